@@ -1,0 +1,34 @@
+"""Whatever worked with a release works now. Never regenerate a file of `frozen/`; a new release adds one."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.released import inputs, surface
+
+FROZEN = Path(__file__).with_name("frozen")
+RELEASES = {path.stem: json.loads(path.read_bytes()) for path in sorted(FROZEN.glob("*.json"))}
+
+
+@pytest.mark.parametrize("release", RELEASES)
+@pytest.mark.parametrize("part", ["functions", "attributes", "flags", "notebooks"])
+def test_no_released_name_is_gone(release, part):
+    now = getattr(surface, part)()
+    gone = {owner: set(names) - set(now.get(owner, ())) for owner, names in RELEASES[release][part].items()}
+    assert {owner: names for owner, names in gone.items() if names or owner not in now} == {}
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_released_calls_still_bind(release):
+    for name, now in surface.functions().items():
+        then = RELEASES[release]["functions"].get(name, now)
+        positional = [word for word in then if "(keyword)" not in word and "**" not in word]
+        assert now[: len(positional)] == positional
+        assert all("=" in word or "*" in word for word in now if word not in then)
+
+
+@pytest.mark.parametrize("release", RELEASES)
+@pytest.mark.parametrize("name", inputs.SWEEPS)
+def test_a_seed_draws_the_released_inputs(pool, release, name):
+    assert inputs.digest(pool, name) == RELEASES[release]["inputs"][name]
