@@ -18,8 +18,8 @@ from pathlib import Path
 
 import psutil
 
-from rocmlab.diagnose.catalog import catalog
-from rocmlab.diagnose.search import spellings, split_phrase
+from rocmlab.diagnosis.catalog import catalog
+from rocmlab.diagnosis.search import spellings, split_phrase
 
 REPEATS = 5
 MAX_RATIO = 20

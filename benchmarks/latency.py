@@ -6,7 +6,7 @@ import torch
 from triton.testing import do_bench
 
 import rocmlab
-from rocmlab.worker.ops import operator
+from rocmlab.ops import operator
 
 AXES = {
     "shape": ["96x64x56x56", "24x256x56x56", "48x512x28x28", "192x512x14x14", "4x32x32x64x64"],

@@ -8,7 +8,7 @@ import psutil
 from benchmarks.common import report
 from rocmlab.engine.plan import make_case, vary
 from rocmlab.engine.pool import Options, Pool
-from rocmlab.worker.ops import operator
+from rocmlab.ops import operator
 
 
 def _largest_worker():

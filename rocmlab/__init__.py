@@ -5,11 +5,48 @@ use, so that importing the package stays quick.
 """
 
 from importlib import import_module
-from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from rocmlab import diagnose
+if TYPE_CHECKING:
+    from rocmlab.api.capture import capture
+    from rocmlab.api.compare import compare
+    from rocmlab.api.diagnosis import diagnose
+    from rocmlab.api.dispatch import why
+    from rocmlab.api.doctor import doctor, probe
+    from rocmlab.api.examples import example
+    from rocmlab.api.investigate import script, shrink, workaround
+    from rocmlab.api.notebook import gate, parameters
+    from rocmlab.api.panel import explore
+    from rocmlab.api.replay import replay
+    from rocmlab.api.reports import report
+    from rocmlab.api.studies import hunt, study
+    from rocmlab.api.sweeps import load, run
+    from rocmlab.model.errors import LabError
+    from rocmlab.views.run import Run
 
+__all__ = [
+    "LabError",
+    "Run",
+    "capture",
+    "compare",
+    "diagnose",
+    "doctor",
+    "example",
+    "explore",
+    "gate",
+    "hunt",
+    "load",
+    "parameters",
+    "probe",
+    "replay",
+    "report",
+    "run",
+    "script",
+    "shrink",
+    "study",
+    "why",
+    "workaround",
+]
 _HOMES = {
     "LabError": "model.errors",
     "Run": "views.run",
@@ -31,30 +68,17 @@ _HOMES = {
     "workaround": "api.investigate",
     "script": "api.investigate",
     "compare": "api.compare",
+    "diagnose": "api.diagnosis",
 }
-__all__ = ["diagnose"]
-__all__.extend(_HOMES)
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'rocmlab' has no attribute {name!r}")
-    return getattr(import_module(f"rocmlab.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:
     return sorted(__all__)
 
 
-class _CallablePackage(ModuleType):
-    """`rocmlab.diagnose` names a function and a subpackage, and an import would overwrite a function."""
+if not TYPE_CHECKING:  # else a type checker would accept any name
 
-    @property
-    def __wrapped__(self) -> Any:
-        return import_module("rocmlab.api.diagnosis").diagnose
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.__wrapped__(*args, **kwargs)
-
-
-diagnose.__class__ = _CallablePackage
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'rocmlab' has no attribute {name!r}")
+        return getattr(import_module(f"rocmlab.{_HOMES[name]}"), name)

@@ -9,13 +9,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rocmlab.api.sweeps import PathLike
-from rocmlab.diagnose.facts import Facts
-from rocmlab.diagnose.matching import diagnose_text
+from rocmlab.diagnosis.facts import Facts
+from rocmlab.diagnosis.matching import diagnose_text
 from rocmlab.engine.pool import TIMEOUT_S, Options, Pool
 from rocmlab.engine.sweep import Output
-from rocmlab.investigate.capture.cases import where, workload
-from rocmlab.investigate.capture.script import Script, record
-from rocmlab.investigate.workload import run_workload
+from rocmlab.investigation.capture.cases import where, workload
+from rocmlab.investigation.capture.script import Script, record
+from rocmlab.investigation.workload import run_workload
 from rocmlab.model.axes import real, whole
 from rocmlab.model.errors import LabError
 from rocmlab.views.capture import Capture

@@ -14,14 +14,14 @@ from rocmlab.engine.plan import expand
 from rocmlab.engine.pool import TIMEOUT_S, Options, Pool
 from rocmlab.engine.sweep import local_lanes, sweep
 from rocmlab.engine.variables import EnvGrid
-from rocmlab.investigate.compare import difference, retimed
+from rocmlab.investigation.compare import difference, retimed
 from rocmlab.model.case import Case
 from rocmlab.model.errors import LabError
 from rocmlab.model.record import RunRecord
+from rocmlab.ops import operators
 from rocmlab.views.compare import Comparison
 from rocmlab.views.progress import progress_bar
 from rocmlab.views.run import Run
-from rocmlab.worker.ops import operators
 
 
 def under_each(

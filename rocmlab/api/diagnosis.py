@@ -9,11 +9,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rocmlab.diagnose import examples
-from rocmlab.diagnose.facts import Facts
-from rocmlab.diagnose.findings import SHELLS
-from rocmlab.diagnose.matching import diagnose_log
-from rocmlab.diagnose.reader import Source
+from rocmlab.diagnosis import examples
+from rocmlab.diagnosis.facts import Facts
+from rocmlab.diagnosis.findings import SHELLS
+from rocmlab.diagnosis.matching import diagnose_log
+from rocmlab.diagnosis.reader import Source
 from rocmlab.model.errors import LabError, unknown
 from rocmlab.views.diagnosis import LogDiagnosis
 

@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterable
 from typing import Any, Union
 
-from rocmlab.diagnose.dispatch import Build, predict
-from rocmlab.diagnose.dispatch_facts import OPS
+from rocmlab.diagnosis.dispatch import Build, predict
+from rocmlab.diagnosis.dispatch_facts import OPS
 from rocmlab.engine.plan import MOST_CASES, expand
 from rocmlab.engine.variables import EnvGrid
 from rocmlab.model.axes import parse_switch

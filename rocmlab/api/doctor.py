@@ -6,15 +6,15 @@ import os
 import threading
 from dataclasses import replace
 
-from rocmlab.diagnose.doctor.examine import examine
-from rocmlab.diagnose.doctor.hardware import compile_target, read_hardware
-from rocmlab.diagnose.doctor.report import Checkup
-from rocmlab.diagnose.toolchain import cmake, hiprtc, thrust
-from rocmlab.diagnose.toolchain.site import survey_site
+from rocmlab.diagnosis.doctor.examine import examine
+from rocmlab.diagnosis.doctor.hardware import compile_target, read_hardware
+from rocmlab.diagnosis.doctor.report import Checkup
+from rocmlab.diagnosis.toolchain import cmake, hiprtc, thrust
+from rocmlab.diagnosis.toolchain.site import survey_site
 from rocmlab.engine.interpreter import find_python
 from rocmlab.engine.pool import TIMEOUT_S, Options, Pool
 from rocmlab.engine.stop import Stop
-from rocmlab.investigate.workaround import Search, search
+from rocmlab.investigation.workaround import Search, search
 from rocmlab.model.errors import LabError, unknown
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Result

@@ -7,7 +7,7 @@ from dataclasses import replace
 from rocmlab.api.subject import checked, pick, subject
 from rocmlab.api.sweeps import PathLike, load
 from rocmlab.engine.stop import Stop
-from rocmlab.investigate.evidence import Evidence, gather, untried
+from rocmlab.investigation.evidence import Evidence, gather, untried
 from rocmlab.model.errors import LabError, unknown
 from rocmlab.model.record import RunRecord
 from rocmlab.model.result import Result

@@ -12,10 +12,10 @@ from rocmlab.api.sweeps import RECORDED, PathLike
 from rocmlab.engine.pool import Options
 from rocmlab.engine.stop import Stop
 from rocmlab.engine.variables import EnvGrid
-from rocmlab.investigate.capture.script import Script
-from rocmlab.investigate.script import script
-from rocmlab.investigate.shrink import shrink
-from rocmlab.investigate.workaround import search
+from rocmlab.investigation.capture.script import Script
+from rocmlab.investigation.script import script
+from rocmlab.investigation.shrink import shrink
+from rocmlab.investigation.workaround import search
 from rocmlab.views import script as script_view
 from rocmlab.views import shrink as shrink_view
 from rocmlab.views import workaround as workaround_view

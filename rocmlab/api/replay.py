@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from rocmlab.api.diagnosis import readable
 from rocmlab.api.sweeps import PathLike
-from rocmlab.diagnose.driver.layers import read_layers
-from rocmlab.diagnose.reader import Source
+from rocmlab.diagnosis.driver.layers import read_layers
+from rocmlab.diagnosis.reader import Source
 from rocmlab.engine.pool import TIMEOUT_S, Options, Pool
 from rocmlab.engine.sweep import Output
-from rocmlab.investigate.replay import NO_COMMANDS, caveats, items, machine_caveats
-from rocmlab.investigate.workload import run_workload
+from rocmlab.investigation.replay import NO_COMMANDS, caveats, items, machine_caveats
+from rocmlab.investigation.workload import run_workload
 from rocmlab.model.errors import LabError
 from rocmlab.model.resources import DATA
 from rocmlab.views.progress import progress_bar

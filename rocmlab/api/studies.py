@@ -11,13 +11,14 @@ from rocmlab.engine.plan import expand, make_case
 from rocmlab.engine.pool import TIMEOUT_S, Options, Pool
 from rocmlab.engine.sweep import Output, local_lanes, sweep
 from rocmlab.engine.variables import EnvGrid, env_grid
-from rocmlab.investigate.studies import conv, eig, matrix, reported, stats
-from rocmlab.investigate.studies import hunt as hunts
+from rocmlab.investigation.studies import conv, eig, matrix, reported, stats
+from rocmlab.investigation.studies import hunt as hunts
 from rocmlab.model.axes import parse_switch
 from rocmlab.model.case import Case
 from rocmlab.model.errors import LabError, unknown
 from rocmlab.model.machine import Machine
 from rocmlab.model.record import RunRecord
+from rocmlab.ops import operators
 from rocmlab.views.progress import progress_bar
 from rocmlab.views.studies import conv as conv_view
 from rocmlab.views.studies import eig as eig_view
@@ -26,7 +27,6 @@ from rocmlab.views.studies import matrix as matrix_view
 from rocmlab.views.studies import reported as reported_view
 from rocmlab.views.studies import stats as stats_view
 from rocmlab.views.studies.sheet import Sheet, Study
-from rocmlab.worker.ops import operators
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from rocmlab.api.sweeps import PathLike, load
 from rocmlab.engine.plan import make_case
 from rocmlab.engine.pool import Pool
 from rocmlab.engine.variables import require_listed
-from rocmlab.investigate.override import OVERRIDE
+from rocmlab.investigation.override import OVERRIDE
 from rocmlab.model.case import Case
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine

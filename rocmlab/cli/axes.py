@@ -8,7 +8,7 @@ import typer
 
 from rocmlab.model.axes import Axis
 from rocmlab.model.case import show
-from rocmlab.worker.spec import Operator
+from rocmlab.ops.core.spec import Operator
 
 
 def _option(axis: Axis) -> Parameter:

@@ -10,7 +10,7 @@ import typer
 from rocmlab.cli import options
 from rocmlab.cli.printing import say
 from rocmlab.model.errors import LabError, unknown
-from rocmlab.worker.ops import operators
+from rocmlab.ops import operators
 
 if TYPE_CHECKING:
     from rocmlab.views.compare import Comparison

@@ -34,7 +34,7 @@ def replay(
 ) -> None:
     """Turn a log's MIOpenDriver commands into distinct cases, run them, and rank them by total time."""
     from rocmlab.api.replay import replay
-    from rocmlab.investigate.workload import calls, ranked
+    from rocmlab.investigation.workload import calls, ranked
     from rocmlab.views.ranking import describe
     from rocmlab.views.replay import Listing
 

@@ -7,7 +7,7 @@ import typer
 from rocmlab.cli import options
 from rocmlab.cli.axes import add_for_each
 from rocmlab.cli.printing import finish, name_in_flight
-from rocmlab.worker.ops import operators
+from rocmlab.ops import operators
 
 
 def run(

@@ -6,7 +6,7 @@ import typer
 
 from rocmlab.cli import options
 from rocmlab.cli.printing import name_in_flight, say
-from rocmlab.worker.ops import operators
+from rocmlab.ops import operators
 
 
 def _command(function: str, argument: Any) -> Callable[..., None]:

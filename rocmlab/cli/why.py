@@ -8,8 +8,8 @@ import typer
 from rocmlab.cli import options
 from rocmlab.cli.axes import add_for_each
 from rocmlab.cli.printing import say
-from rocmlab.diagnose.dispatch_facts import OPS
-from rocmlab.worker.ops import operator
+from rocmlab.diagnosis.dispatch_facts import OPS
+from rocmlab.ops import operator
 
 
 def why(

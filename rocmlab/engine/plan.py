@@ -13,7 +13,7 @@ from rocmlab.engine.variables import EnvGrid, env_grid
 from rocmlab.model.case import Case
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
-from rocmlab.worker.ops import operator
+from rocmlab.ops import operator
 
 MOST_CASES = 100_000
 JUDGE_BYTES = 64  # for each element of its piece, the judge holds about eight float64 numbers

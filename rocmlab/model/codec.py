@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from rocmlab.model.case import Case
 from rocmlab.model.machine import Machine
-from rocmlab.model.result import VERDICTS, Check, Kernel, Latency, Result
+from rocmlab.model.result import VERDICTS, Check, Kernel, Known, Latency, Result
 
 T = TypeVar("T")
 
@@ -25,15 +25,24 @@ _JSON_TYPES: dict[str, tuple[type, ...]] = {
     "Mapping": (dict,),
     "Case": (Case,),
     "Latency": (Latency,),
+    "Known": (Known,),
 }
-_ITEM_TYPES: dict[str, tuple[type, ...]] = {"notes": (str,), "samples_us": (int, float)}
+# Left out while they are empty.
+_RARE = ("impact", "known", "unjudged", "minor", "at", "ceiling", "form")
+_ITEM_TYPES: dict[str, tuple[type, ...]] = {
+    **dict.fromkeys(("notes", "sources"), (str,)),
+    "samples_us": (int, float),
+    "at": (int,),
+    "form": (str, int),
+}
 
 
 def encode(value: Any) -> Any:
     if isinstance(value, Case):
         return value.to_json()
     if dataclasses.is_dataclass(value):
-        return {field.name: encode(getattr(value, field.name)) for field in dataclasses.fields(value)}
+        items = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
+        return {f.name: encode(item) for f, item in items if f.name not in _RARE or item != f.default}
     if isinstance(value, Mapping):
         return {key: encode(item) for key, item in value.items()}
     if isinstance(value, (tuple, list)):
@@ -57,7 +66,7 @@ def _build(record: type[T], data: Mapping[str, Any], **decoded: Any) -> T:
             value = decoded.get(name, data[name])
             items = _ITEM_TYPES.get(name)
             fits = isinstance(value, types)
-            if not fits or (items and not all(isinstance(item, items) for item in value)):
+            if not fits or (items and not all(isinstance(item, items) for item in value or ())):
                 raise TypeError(f"{name} cannot be {value!r:.40}")
             values[name] = tuple(value) if isinstance(value, list) else value
     return record(**values)
@@ -78,5 +87,6 @@ def decode_result(data: Mapping[str, Any]) -> Result:
         checks=[_build(Check, check) for check in data.get("checks", ())],
         latency=_build(Latency, latency) if latency.get("median_us") else None,
         kernels=[_build(Kernel, kernel) for kernel in data.get("kernels", ())],
+        known=_build(Known, data["known"]) if data.get("known") else None,
         depends_on=[Case.from_json(case) for case in data.get("depends_on", ())],
     )

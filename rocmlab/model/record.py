@@ -25,6 +25,10 @@ class RunRecord:
     def findings(self) -> tuple[Result, ...]:
         return tuple(result for result in self.results if result.is_finding)
 
+    @property
+    def serious(self) -> tuple[Result, ...]:
+        return tuple(result for result in self.results if result.is_serious)
+
     def machine_of(self, result: Result) -> Machine:
         return next((m for m in self.machines if m.name == result.machine), self.machine)
 

@@ -21,6 +21,11 @@ class Check:
     error: float | None = None
     budget: float | None = None
     note: str = ""
+    minor: bool = False  # it fails, but by no more than the call's narrowest dtype rounds anyway
+    # What a repro script needs to repeat the check:
+    at: tuple[int, ...] | None = None  # the index of that element
+    ceiling: float | None = None  # the largest budget of any element, less its last place
+    form: tuple[Any, ...] | None = None  # the right dtype and sizes, if the output has others
 
     @property
     def ratio(self) -> float | None:
@@ -51,6 +56,21 @@ class Kernel:
 
 
 @dataclass(frozen=True)
+class Known:
+    """A fault that `data/faults.toml` lists."""
+
+    id: str
+    title: str
+    scope: str  # where it occurs, as in "on every GPU"
+    sources: tuple[str, ...] = ()  # the upstream threads; none if no report was found
+
+    def __str__(self) -> str:
+        return (
+            f"{'known upstream' if self.sources else 'known to rocmlab, with no report found'}, {self.scope}"
+        )
+
+
+@dataclass(frozen=True)
 class Result:
     case: Case
     verdict: str
@@ -66,10 +86,20 @@ class Result:
     machine: str = ""  # the name of one of the run's machines
     depends_on: tuple[Case, ...] = ()  # set when the case fails only after these have run
     details: Mapping[str, Any] = field(default_factory=dict)  # what one operator or command adds
+    impact: str = ""  # of a `wrong` result: serious or minor
+    known: Known | None = None
+    # Why an `unsupported` case ran, or could have, and got no verdict: `method` if the judge has no way to
+    # tell right from wrong for it, `own error` if rocmlab's own code failed.
+    unjudged: str = ""
 
     @property
     def is_finding(self) -> bool:
         return self.verdict in FINDINGS
+
+    @property
+    def is_serious(self) -> bool:
+        """An error, a crash and a hang always are, and so is a stored result that has no impact."""
+        return self.is_finding and not (self.verdict == "wrong" and self.impact == "minor")
 
     @property
     def failed_checks(self) -> tuple[str, ...]:

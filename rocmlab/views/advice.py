@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence
 
 from markupsafe import Markup
 
-from rocmlab.diagnose.facts import Facts
-from rocmlab.diagnose.findings import Action, Diagnosis, Finding
-from rocmlab.diagnose.toolchain.probe import Status
+from rocmlab.diagnosis.facts import Facts
+from rocmlab.diagnosis.findings import Action, Diagnosis, Finding
+from rocmlab.diagnosis.toolchain.probe import Status
 from rocmlab.views.diagnosis import LogDiagnosis, diagnosis_html
 
 WIDTH = 110

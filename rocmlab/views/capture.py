@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from markupsafe import Markup
 
-from rocmlab.diagnose.findings import Diagnosis
+from rocmlab.diagnosis.findings import Diagnosis
 from rocmlab.views import summary
 from rocmlab.views.diagnosis import diagnosis_html
 from rocmlab.views.ranking import Ranking

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from rocmlab.investigate.compare import CHANGES, REGRESSIONS, Difference, Pair, machine_differences
+from rocmlab.investigation.compare import CHANGES, REGRESSIONS, Difference, Pair, machine_differences
 from rocmlab.model.codec import encode
 from rocmlab.model.result import Result
 from rocmlab.views.compare_plots import CHANGE_MARKS, error_plot, speed_plot

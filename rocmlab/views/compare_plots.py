@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from rocmlab.investigate.compare import Pair
+from rocmlab.investigation.compare import Pair
 from rocmlab.model.result import Result
 from rocmlab.views.labels import MARKS, Mark
 from rocmlab.views.plots import INK, LARGEST, SERIES, SMALLEST, CasePlot, axis, text

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from markupsafe import Markup
 
-from rocmlab.diagnose.findings import Action, Diagnosis, Finding
+from rocmlab.diagnosis.findings import Action, Diagnosis, Finding
 from rocmlab.views.view import View, render
 
 if TYPE_CHECKING:

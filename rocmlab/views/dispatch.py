@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
-from rocmlab.diagnose.dispatch import UNKNOWN, Prediction, surprise
+from rocmlab.diagnosis.dispatch import UNKNOWN, Prediction, surprise
 from rocmlab.model.case import phrase
 from rocmlab.model.record import RunRecord
 from rocmlab.views.view import View, render

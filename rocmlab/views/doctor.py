@@ -8,8 +8,8 @@ from typing import Any
 
 from markupsafe import Markup
 
-from rocmlab.diagnose.doctor.report import Check, Checkup
-from rocmlab.investigate.workaround import Search
+from rocmlab.diagnosis.doctor.report import Check, Checkup
+from rocmlab.investigation.workaround import Search
 from rocmlab.views import workaround
 from rocmlab.views.advice import MARKS, actions_text, findings_html, findings_text, prose, quoted
 from rocmlab.views.view import View, render

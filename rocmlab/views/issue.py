@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import cache
 
-from rocmlab.diagnose.facts import Facts
+from rocmlab.diagnosis.facts import Facts
 from rocmlab.engine.pool import Pool
 from rocmlab.engine.stop import Stop
-from rocmlab.investigate.evidence import Evidence, gather
+from rocmlab.investigation.evidence import Evidence, gather
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
 from rocmlab.model.record import RunRecord

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from rocmlab.diagnose.dispatch import surprise
-from rocmlab.investigate.evidence import Evidence
+from rocmlab.diagnosis.dispatch import surprise
+from rocmlab.investigation.evidence import Evidence
 from rocmlab.model.case import phrase
 from rocmlab.model.machine import Machine
 from rocmlab.model.record import RunRecord, settings

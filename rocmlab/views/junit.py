@@ -12,9 +12,9 @@ from rocmlab.model.case import phrase, show
 from rocmlab.model.codec import encode
 from rocmlab.model.record import RunRecord
 from rocmlab.model.result import Result
+from rocmlab.ops import operators
 from rocmlab.views.redact import Redactor
 from rocmlab.views.sharing import plain, redactor_for
-from rocmlab.worker.ops import operators
 
 _ELEMENTS = {
     "wrong": "failure",

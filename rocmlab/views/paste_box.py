@@ -10,9 +10,9 @@ import anywidget
 import traitlets
 from markupsafe import Markup
 
-from rocmlab.diagnose.facts import Facts
-from rocmlab.diagnose.matching import diagnose_log
-from rocmlab.diagnose.reader import IN_MEMORY, MAX_BYTES, too_large
+from rocmlab.diagnosis.facts import Facts
+from rocmlab.diagnosis.matching import diagnose_log
+from rocmlab.diagnosis.reader import IN_MEMORY, MAX_BYTES, too_large
 from rocmlab.model.errors import LabError
 from rocmlab.views.diagnosis import LogDiagnosis, diagnosis_html
 from rocmlab.views.view import TEMPLATES, View, boxed, render, style

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from rocmlab.diagnose.facts import Facts
-from rocmlab.diagnose.toolchain.probe import Place, Probe, Step
+from rocmlab.diagnosis.facts import Facts
+from rocmlab.diagnosis.toolchain.probe import Place, Probe, Step
 from rocmlab.views.advice import MARKS, actions_text, findings_html, findings_text, prose, quoted
 from rocmlab.views.view import View, render
 

@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from markupsafe import Markup
 
-from rocmlab.investigate.workload import calls, ranked, total_us
+from rocmlab.investigation.workload import calls, ranked, total_us
 from rocmlab.model.case import Case, phrase
 from rocmlab.model.record import RunRecord
 from rocmlab.model.result import Result
+from rocmlab.ops import operators
 from rocmlab.views import summary
 from rocmlab.views.labels import MARKS
 from rocmlab.views.run import Run, banner
 from rocmlab.views.view import View, render
-from rocmlab.worker.ops import operators
 
 if TYPE_CHECKING:
     import pandas

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 
 from rocmlab.engine.variables import ignored
-from rocmlab.investigate.noise import HOST_RATIO
+from rocmlab.investigation.noise import HOST_RATIO
 from rocmlab.model.case import phrase
 from rocmlab.model.record import RunRecord, settings, varying
 from rocmlab.model.result import Result

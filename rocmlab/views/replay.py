@@ -8,8 +8,8 @@ from typing import Any
 
 from markupsafe import Markup
 
-from rocmlab.diagnose.driver.commands import driver_commands
-from rocmlab.diagnose.driver.layers import Skipped
+from rocmlab.diagnosis.driver.commands import driver_commands
+from rocmlab.diagnosis.driver.layers import Skipped
 from rocmlab.model.case import Case
 from rocmlab.views.ranking import MOST_ROWS, Ranking, describe
 from rocmlab.views.summary import count

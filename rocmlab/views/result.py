@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from markupsafe import Markup
 
-from rocmlab.diagnose.dispatch import surprise
-from rocmlab.diagnose.driver.commands import driver_commands
-from rocmlab.diagnose.facts import Facts
-from rocmlab.diagnose.findings import Diagnosis
-from rocmlab.diagnose.matching import diagnose_text
+from rocmlab.diagnosis.dispatch import surprise
+from rocmlab.diagnosis.driver.commands import driver_commands
+from rocmlab.diagnosis.facts import Facts
+from rocmlab.diagnosis.findings import Diagnosis
+from rocmlab.diagnosis.matching import diagnose_text
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Result
 from rocmlab.views.diagnosis import diagnosis_html

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from markupsafe import Markup
 
-from rocmlab.diagnose.driver.commands import driver_commands
+from rocmlab.diagnosis.driver.commands import driver_commands
 from rocmlab.engine import runfile
 from rocmlab.model.case import show
 from rocmlab.model.record import RunRecord

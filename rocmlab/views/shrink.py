@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
-from rocmlab.investigate.reducer import differences
-from rocmlab.investigate.shrink import Shrunk
+from rocmlab.investigation.reducer import differences
+from rocmlab.investigation.shrink import Shrunk
 from rocmlab.model.result import Result
 from rocmlab.views.labels import MARKS
 from rocmlab.views.plots import axis, figure, text

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import textwrap
 
-from rocmlab.investigate.workaround import Search, Workaround
+from rocmlab.investigation.workaround import Search, Workaround
 from rocmlab.views.labels import MARKS
 from rocmlab.views.summary import count, micros
 from rocmlab.views.view import View, render

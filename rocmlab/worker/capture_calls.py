@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rocmlab.model.case import show
-from rocmlab.worker.lazy import torch
-from rocmlab.worker.tensors import layout_of, strides_of
+from rocmlab.ops.core.lazy import torch
+from rocmlab.ops.core.tensors import layout_of, strides_of
 
 
 @dataclass

@@ -15,10 +15,10 @@ from collections.abc import Hashable
 from contextlib import suppress
 from typing import Any, Callable
 
+from rocmlab.ops.core.lazy import torch
 from rocmlab.worker import capture_calls as calls
 from rocmlab.worker.capture_calls import Call
 from rocmlab.worker.capture_recorder import Recorder, Ticket
-from rocmlab.worker.lazy import torch
 
 MOST_PENDING = 1024  # like calls whose backward pass has not come; it may never come
 Function = Callable[..., Any]

@@ -14,10 +14,10 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
+from rocmlab.ops.core.lazy import torch
 from rocmlab.worker import wire
 from rocmlab.worker.capture_calls import Call, layout
 from rocmlab.worker.capture_values import Values, measure
-from rocmlab.worker.lazy import torch
 from rocmlab.worker.serve import one_line
 
 _PLUMBING = ("torch", "rocmlab", "contextlib", "threading", "runpy")

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from rocmlab.worker.lazy import torch
+from rocmlab.ops.core.lazy import torch
 
 SAMPLE = 2048  # elements of a channel: they give its deviation to 2%, and a case keeps one digit
 OFF_CENTRE = 8.0  # deviations from zero; nearer than this, no way of summing loses even two digits

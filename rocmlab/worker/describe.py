@@ -12,7 +12,7 @@ from pathlib import Path
 
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
-from rocmlab.worker.lazy import torch
+from rocmlab.ops.core.lazy import torch
 
 
 def _processor() -> str:

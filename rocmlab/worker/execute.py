@@ -13,11 +13,11 @@ from typing import Any
 from rocmlab.model.case import Case
 from rocmlab.model.errors import LabError
 from rocmlab.model.result import Check, Result
+from rocmlab.ops import operator
+from rocmlab.ops.core.lazy import torch
+from rocmlab.ops.core.spec import Trial
 from rocmlab.worker import timing, waiting
-from rocmlab.worker.lazy import torch
-from rocmlab.worker.ops import operator
 from rocmlab.worker.serve import one_line
-from rocmlab.worker.spec import Trial
 
 _OUT_OF_MEMORY = re.compile(r"MemoryError|out of memory|can't allocate memory|not enough memory")
 _NO_KERNEL = re.compile(r"not implemented for '\w+'")

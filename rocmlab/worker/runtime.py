@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from rocmlab.model.errors import LabError
-from rocmlab.worker.lazy import torch
+from rocmlab.ops.core.lazy import torch
 
 _SIDE = 64  # whole numbers below 8 then sum to less than 2^24, so float32 must be exact
 

@@ -11,7 +11,7 @@ from functools import cache
 from typing import Any, Callable
 
 from rocmlab.model.result import Latency
-from rocmlab.worker.lazy import torch
+from rocmlab.ops.core.lazy import torch
 
 Call = Callable[[], object]
 

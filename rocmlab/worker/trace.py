@@ -10,8 +10,8 @@ from typing import Any
 
 from rocmlab.model.case import Case
 from rocmlab.model.result import Kernel, Result
+from rocmlab.ops.core.lazy import torch
 from rocmlab.worker.execute import prepared
-from rocmlab.worker.lazy import torch
 from rocmlab.worker.timing import synchronize
 
 CALLS = 3

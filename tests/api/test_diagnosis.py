@@ -3,7 +3,7 @@ import io
 import pytest
 
 import rocmlab
-from rocmlab.diagnose.examples import examples
+from rocmlab.diagnosis.examples import examples
 
 LOG = "RuntimeError: HIP error: invalid device function"
 

@@ -19,7 +19,7 @@ from rocmlab.model.case import Case
 from rocmlab.model.machine import Machine
 from rocmlab.model.record import RunRecord
 from rocmlab.model.result import Latency, Result
-from tests.investigate.planted import MIOPEN_BATCH_NORM, Planted
+from tests.investigation.planted import MIOPEN_BATCH_NORM, Planted
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import venv
 import pytest
 
 import rocmlab
-from rocmlab.diagnose.doctor.examine import examine
+from rocmlab.diagnosis.doctor.examine import examine
 
 FAILS_AS_MIOPEN_DOES = """
 import os

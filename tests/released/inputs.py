@@ -36,19 +36,40 @@ VALUES = "normal,offset,constant,huge,nan"
 LAYOUTS = {"layout": "contiguous,channels_last,strided", "seed": 3}
 MATRICES = {"shape": "2x6x6", "values": f"{VALUES},repeated,defective,scaled,singular", "shift": "0,1"}
 SWEEPS = {
-    "batchnorm values": ("batchnorm", {"shape": "2x3x4x5", "values": f"{VALUES},uniform", "dtype": "half,double"}),
-    "batchnorm layouts": ("batchnorm", {"shape": "6x3,2x1x5x5,2x3x2x3x4", "grad_layout": "same,strided", **LAYOUTS}),
-    "batchnorm forms": ("batchnorm", {"shape": "6x3", "affine": "on,off", "backward": "on,off", "running_stats": "on,off"}),
-    "batchnorm parameters": ("batchnorm", {"shape": "6x3", "dtype": "bf16", "param_dtype": "same,mixed", "buffers": "strided"}),
-    "stats large": ("batchnorm_stats", {"shape": "3x5x271x271,3x5x1061x1061", "dtype": "bf16", "values": "offset"}),
-    "stats strides": ("batchnorm_stats", {"shape": "2x3x4", "strides": "0x4x1,50x1x3", "values": VALUES, "scale": 0.3}),
+    "batchnorm values": (
+        "batchnorm",
+        {"shape": "2x3x4x5", "values": f"{VALUES},uniform", "dtype": "half,double"},
+    ),
+    "batchnorm layouts": (
+        "batchnorm",
+        {"shape": "6x3,2x1x5x5,2x3x2x3x4", "grad_layout": "same,strided", **LAYOUTS},
+    ),
+    "batchnorm forms": (
+        "batchnorm",
+        {"shape": "6x3", "affine": "on,off", "backward": "on,off", "running_stats": "on,off"},
+    ),
+    "batchnorm parameters": (
+        "batchnorm",
+        {"shape": "6x3", "dtype": "bf16", "param_dtype": "same,mixed", "buffers": "strided"},
+    ),
+    "stats large": (
+        "batchnorm_stats",
+        {"shape": "3x5x271x271,3x5x1061x1061", "dtype": "bf16", "values": "offset"},
+    ),
+    "stats strides": (
+        "batchnorm_stats",
+        {"shape": "2x3x4", "strides": "0x4x1,50x1x3", "values": VALUES, "scale": 0.3},
+    ),
     "stats shift": ("batchnorm_stats", {"shape": "2x3x4", "values": VALUES, "shift": -2.5}),
     "conv": ("conv", {"shape": "2x4x5x5", "bias": "on,off", "transposed": "on,off", "groups": 2, **LAYOUTS}),
-    "conv 1-D and 3-D": ("conv", {"shape": "2x4x5,1x2x3x4x5", "mode": "eval,train", "weight_layout": "strided", "dtype": "bf16"}),
+    "conv 1-D and 3-D": (
+        "conv",
+        {"shape": "2x4x5,1x2x3x4x5", "mode": "eval,train", "weight_layout": "strided", "dtype": "bf16"},
+    ),
     "eig": ("eig", {**MATRICES, "dtype": "float32,complex64", "layout": "contiguous,column_major"}),
     "eigvalsh": ("eigvalsh", {**MATRICES, "dtype": "float32,complex64", "layout": "strided"}),
     "matrix": ("batchnorm_matrix", {"test": "test_batchnorm_2D_train_NHWC_vs_NCHW_mixed_float16"}),
-}  # fmt: skip
+}
 # torch's vectorised sampler rounds differently from its plain one.
 PLAIN = {"ATEN_CPU_CAPABILITY": "default"}
 

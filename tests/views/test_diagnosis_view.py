@@ -2,11 +2,11 @@ import gzip
 
 import pytest
 
-from rocmlab.diagnose.matching import diagnose_text
-from rocmlab.diagnose.reader import MAX_BYTES
+from rocmlab.diagnosis.matching import diagnose_text
+from rocmlab.diagnosis.reader import MAX_BYTES
 from rocmlab.views.diagnosis import LogDiagnosis, diagnosis_html
 from rocmlab.views.paste_box import PasteBox
-from tests.diagnose.known_logs import KNOWN
+from tests.diagnosis.known_logs import KNOWN
 
 
 @pytest.mark.parametrize("compact", [False, True])

@@ -13,7 +13,7 @@ from rocmlab.model.axes import Axis
 from rocmlab.model.case import show
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
-from rocmlab.worker.spec import Operator
+from rocmlab.ops.core.spec import Operator
 
 
 def box(*children: Any, kind: str) -> Any:

@@ -20,6 +20,7 @@ from rocmlab.engine.variables import EnvGrid, ignored
 from rocmlab.model.case import Case
 from rocmlab.model.errors import LabError
 from rocmlab.model.result import Result
+from rocmlab.ops import operator
 from rocmlab.views.grid import verdict_grid
 from rocmlab.views.panel.background import Background, Job
 from rocmlab.views.panel.board import Board
@@ -30,7 +31,6 @@ from rocmlab.views.progress import unattended
 from rocmlab.views.result import result_html
 from rocmlab.views.run import Run, banner
 from rocmlab.views.view import View, render, style
-from rocmlab.worker.ops import operator
 
 MOST_CASES = 2000
 REDRAW_S = 0.25  # a plot takes the browser about a fifth of this

@@ -5,7 +5,7 @@ from __future__ import annotations
 import shlex
 
 from rocmlab.model.case import Case, show
-from rocmlab.worker.ops import operator
+from rocmlab.ops import operator
 
 
 def command(case: Case) -> str:

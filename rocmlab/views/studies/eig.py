@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from rocmlab.investigate.studies.eig import CLIFF, SKIP_CONDITION, Curve, Point, curves
+from rocmlab.investigation.studies.eig import CLIFF, SKIP_CONDITION, Curve, Point, curves
 from rocmlab.model.case import show
 from rocmlab.model.record import RunRecord
 from rocmlab.model.result import Result

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from rocmlab.investigate.studies.hunt import probes
+from rocmlab.investigation.studies.hunt import probes
 from rocmlab.model.record import RunRecord, tally
+from rocmlab.ops import operator
 from rocmlab.views import summary
 from rocmlab.views.groups import Group, by_cause
 from rocmlab.views.labels import tone_of
@@ -11,7 +12,6 @@ from rocmlab.views.plots import error_plot
 from rocmlab.views.remarks import remarks_on
 from rocmlab.views.studies.commands import commented
 from rocmlab.views.studies.sheet import Badge, Cell, Sheet, Table
-from rocmlab.worker.ops import operator
 
 
 def _smallest(group: Group) -> str:

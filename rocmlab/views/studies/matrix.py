@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from rocmlab.investigate.studies.figures import figures
-from rocmlab.investigate.studies.matrix import side_errors, upstream_passes
+from rocmlab.investigation.studies.figures import figures
+from rocmlab.investigation.studies.matrix import side_errors, upstream_passes
 from rocmlab.model.record import RunRecord, tally
 from rocmlab.model.result import Result
 from rocmlab.views import summary

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from rocmlab.investigate.studies.reported import Report, reports
+from rocmlab.investigation.studies.reported import Report, reports
 from rocmlab.model.record import RunRecord, tally
 from rocmlab.model.result import Result
 from rocmlab.views.labels import short_labels

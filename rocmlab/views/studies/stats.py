@@ -8,16 +8,16 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from rocmlab.investigate.studies.figures import figures
+from rocmlab.investigation.studies.figures import figures
 from rocmlab.model.case import show
 from rocmlab.model.record import RunRecord
 from rocmlab.model.result import Result
+from rocmlab.ops.core.tensors import ITEM_BYTES
 from rocmlab.views import plots, summary
 from rocmlab.views.remarks import remarks_on
 from rocmlab.views.studies.kernels import kernel_tables
 from rocmlab.views.studies.sheet import Badge, Cell, Sheet, Table, time_of, variables_of, verdict
 from rocmlab.views.view import Figure
-from rocmlab.worker.tensors import ITEM_BYTES
 
 _METHODS = {"loop": "mean of 100 calls in a row", "median": "median of single calls"}
 _COLUMNS = ("", "shape", "layout", "method", "time", "GB/s", "of a copy", "kernels only", "verdict")

@@ -1,0 +1,1 @@
+"""Logs, known failures, the doctor, toolchain probes and command logs."""

@@ -1,0 +1,116 @@
+"""The known failures: one file each in `data/failures/`, named after its id."""
+
+from __future__ import annotations
+
+import re
+from functools import cache
+from pathlib import Path
+from typing import Annotated, Literal
+
+from packaging.specifiers import SpecifierSet
+from pydantic import AfterValidator, Field
+
+from rocmlab.diagnosis.search import phrase
+from rocmlab.engine.knowledge import Entry, read
+from rocmlab.model.errors import LabError, unknown
+from rocmlab.model.resources import DATA
+
+
+def _phrase(text: str) -> str:
+    phrase(text)
+    return text
+
+
+def _regex(text: str) -> str:
+    try:
+        re.compile(text)
+    except re.error as error:
+        raise ValueError(str(error)) from None
+    return text
+
+
+def _versions(text: str) -> str:
+    SpecifierSet(text)
+    return text
+
+
+Phrase = Annotated[str, AfterValidator(_phrase)]
+Versions = Annotated[str, AfterValidator(_versions)]
+Url = Annotated[str, Field(pattern=r"^https://\S+$")]
+Target = Annotated[str, Field(pattern=r"^(gfx[0-9a-c]*\*?|unknown)$")]
+Variable = Annotated[str, Field(pattern=r"^[A-Z][A-Z0-9_]*$")]
+Severity = Literal["error", "warning"]
+
+
+class Rule(Entry):
+    """One way to recognise a failure. An empty condition always holds."""
+
+    score: int = Field(ge=1, le=100)
+    any: tuple[Phrase, ...] = Field(min_length=1)  # one of these is in the log
+    also: tuple[tuple[Phrase, ...], ...] = ()  # and one of each of these groups
+    unless: tuple[Phrase, ...] = ()  # and none of these
+    nearby: Annotated[str, AfterValidator(_regex)] | None = None  # for what a phrase ignores: spacing
+    os: tuple[Literal["linux", "windows", "wsl", "unknown"], ...] = ()
+    gfx: tuple[Target, ...] = ()
+    platform: tuple[Literal["amd", "other-build", "unknown"], ...] = ()
+    mixed_gpus: bool = False  # the machine has an integrated GPU and a card
+    severity: Severity | None = None  # where it differs from the failure's
+
+    @property
+    def phrases(self) -> tuple[str, ...]:
+        return (*self.any, *(text for group in self.also for text in group), *self.unless)
+
+
+class Step(Entry):
+    """Something to do. `commands` work in every shell; a shell's own list replaces them."""
+
+    text: str
+    commands: tuple[str, ...] = ()
+    powershell: tuple[str, ...] = ()
+    cmd: tuple[str, ...] = ()
+    env: dict[Variable, str] = Field(default_factory=dict)
+    unset: tuple[Variable, ...] = ()
+    python: str = ""
+
+
+class Remedy(Step):
+    status: Literal["maintainer-confirmed", "reporter-confirmed", "unconfirmed"]
+    note: str = ""
+    source: Url | None = None
+    os: Literal["linux", "windows"] | None = None
+    gfx: tuple[Target, ...] = ()
+
+
+class Fixed(Entry):
+    """Which releases have the upstream fix. A version in neither list is not judged."""
+
+    text: str
+    of: Literal["rocm", "torch"] = "rocm"
+    has: tuple[Versions, ...] = ()
+    lacks: tuple[Versions, ...] = ()
+
+
+class Failure(Entry):
+    title: str
+    severity: Severity = "error"
+    cause: str
+    sources: tuple[Url, ...] = Field(min_length=1)
+    rules: tuple[Rule, ...] = Field(min_length=1)
+    fixes: tuple[Remedy, ...] = Field(min_length=1)
+    verify: Step
+    settle: Step | None = None  # tells this failure from its look-alikes, where the log cannot
+    fixed: Fixed | None = None
+
+
+@cache
+def catalog(folder: Path = DATA / "failures") -> dict[str, Failure]:
+    failures = {path.stem: read(path, Failure) for path in sorted(folder.glob("*.toml"))}
+    if not failures:
+        raise LabError(f"no known failures in {folder}; reinstall rocmlab")
+    return failures
+
+
+def failure(name: str) -> Failure:
+    if name not in catalog():
+        raise unknown("failure", name, catalog())
+    return catalog()[name]

@@ -1,0 +1,92 @@
+"""The doctor: every check, in the order in which one problem causes the next."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+from rocmlab.diagnosis.doctor import build, devices, operators, settings
+from rocmlab.diagnosis.doctor.report import Answer, Check, Checkup
+from rocmlab.diagnosis.doctor.survey import Survey, take_survey
+from rocmlab.diagnosis.toolchain import cmake, hiprtc, thrust
+from rocmlab.diagnosis.toolchain.probe import Probe
+from rocmlab.diagnosis.toolchain.site import Site
+from rocmlab.engine.pool import Pool
+
+_CHECKS = (
+    ("torch", "torch imports", build.torch_imports),
+    ("build", "Build suits the GPU", build.suits_hardware),
+    ("variables", "Variables", settings.environment),
+    ("permissions", "Device permissions", devices.permissions),
+    ("override", "gfx override", devices.override),
+    ("gpu", "torch sees the GPU", devices.visible),
+    ("order", "Card before iGPU", devices.order),
+    ("architecture", "Kernels for the GPU", devices.architectures),
+    ("companions", "Companion packages", build.companions),
+    ("cuda-packages", "CUDA packages", build.cuda_leftovers),
+    ("caches", "MIOpen's caches", settings.caches),
+)
+
+
+def judge(survey: Survey) -> list[Check]:
+    """The checks that need nothing more than the survey."""
+    return [Check(name, title, check(survey)) for name, title, check in _CHECKS]
+
+
+def _answer(probe: Probe, excuse: str = "") -> Answer:
+    """With an `excuse`, a failure is only a warning."""
+    if probe.status in ("pass", "skip"):
+        return Answer(probe.status, probe.summary)
+    log = "\n".join(step.output for step in probe.steps if not step.passed)
+    answer = Answer(probe.status, probe.summary, probe.findings, probe.actions, log)
+    excused = excuse and probe.status == "fail"
+    return replace(answer, status="warn", summary=f"{probe.summary} {excuse}") if excused else answer
+
+
+def hiprtc_check(site: Site, probe: Probe, runs: Sequence[Check]) -> Check:
+    backends = {c.run[0].backend for c in runs if c.run and c.id.partition("@")[0] == "batchnorm"}
+    works = backends == {"miopen"} and all(check.answer.status != "fail" for check in runs)
+    excuse = (
+        "MIOpen's batch norm works all the same."
+        if works
+        else ""
+        if site.hip
+        else "This torch does not use it."
+    )
+    return Check("hiprtc", "hipRTC", _answer(probe, excuse))
+
+
+def build_checks(site: Site) -> list[Check]:
+    titles = {"thrust": "Thrust", "cmake-hip": "CMake finds hip", "cmake-migraphx": "CMake finds migraphx"}
+    if not site.has_sdk:
+        absent = Answer("skip", "Only for building, and no HIP compiler or headers are installed.")
+        return [Check(name, title, absent) for name, title in titles.items()]
+    probes = [
+        thrust.probe(site, stage=False),
+        *(cmake.probe(site, p, stage=False) for p in ("hip", "migraphx")),
+    ]
+    answers = [_answer(probe, "It matters only if you build from source.") for probe in probes]
+    if probes[-1].status == "fail" and not probes[-1].actions:
+        answers[-1] = Answer("skip", "MIGraphX is not installed; only torch_migraphx and its kin need it.")
+    return [Check(name, title, answer) for (name, title), answer in zip(titles.items(), answers)]
+
+
+def examine(pool: Pool, device: str | None, timeout: float) -> Checkup:
+    survey = take_survey(pool, device, timeout)
+    site, checks = survey.site, judge(survey)
+    with ThreadPoolExecutor() as threads:
+        compiled = threads.submit(hiprtc.probe, site, survey.gfx, stage=False)
+        builds = threads.submit(build_checks, site)
+        if survey.gpus and devices.override(survey).status == "fail":
+            runs = [Check("operators", "Operators", Answer("blocked", "That override can hang the machine."))]
+        else:
+            runs = operators.run_operators(pool, survey, timeout)
+        checks += [
+            Check("magma", "MAGMA", operators.magma(survey, runs)),
+            *runs,
+            hiprtc_check(site, compiled.result(), runs),
+            *builds.result(),
+        ]
+    machine = str(survey.chosen[0] if survey.chosen else site)
+    return Checkup(site.python, machine, survey.facts(), tuple(checks))

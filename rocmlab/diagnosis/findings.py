@@ -1,0 +1,189 @@
+"""A known failure, fitted to one machine: its fixes, in its shell, with its version judged."""
+
+from __future__ import annotations
+
+import re
+import shlex
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from packaging.specifiers import SpecifierSet
+from packaging.version import InvalidVersion, Version
+
+from rocmlab.diagnosis.catalog import Fixed, Remedy, Step, failure
+from rocmlab.diagnosis.facts import Facts
+from rocmlab.diagnosis.gpus import gpu
+
+SHELLS = ("bash", "powershell", "cmd")
+_BLANK = re.compile(r"<[a-z][a-z -]*>")  # for the reader to fill in
+
+
+@dataclass(frozen=True)
+class Action:
+    text: str
+    commands: tuple[str, ...] = ()  # in `shell`; they begin by applying `env`
+    shell: str = "bash"
+    env: Mapping[str, str | None] = field(default_factory=dict)  # None unsets; empty if a value is unknown
+    python: str = ""  # to paste after `import torch`
+
+
+@dataclass(frozen=True)
+class Fix(Action):
+    status: str = "unconfirmed"  # or reporter-confirmed, maintainer-confirmed
+    note: str = ""
+    source: str | None = None
+    os: str | None = None  # the only system that it is for
+
+
+@dataclass(frozen=True)
+class Finding:
+    id: str
+    title: str
+    severity: str  # error, or warning: the program went on
+    confidence: str  # high, medium, or low: a candidate
+    evidence: tuple[str, ...]
+    cause: str
+    fixes: tuple[Fix, ...]
+    verify: Action
+    settle: Action | None  # what would confirm it, unless the confidence is high
+    fixed_in: str  # empty if no upstream fix is known
+    has_fix: bool | None  # whether this machine's version has that fix; None if unknown
+    sources: tuple[str, ...]
+
+
+@dataclass(frozen=True, repr=False)
+class Diagnosis:
+    facts: Facts
+    findings: tuple[Finding, ...]
+    first_error: str | None = None  # the first error that no finding cites
+    source: str = ""  # where the log came from, for the reader
+    empty: bool = False
+
+    @property
+    def candidates(self) -> tuple[Finding, ...]:
+        """The findings that the text cannot choose among."""
+        return tuple(f for f in self.findings if f.confidence == "low")
+
+    @property
+    def settle(self) -> Action | None:
+        """The one thing to run when the best finding is not certain."""
+        return self.findings[0].settle if self.findings else None
+
+    @property
+    def headline(self) -> str:
+        if self.empty:
+            return "The log is empty. Errors go to standard error: capture them with 2>&1."
+        if not self.findings:
+            return "No known ROCm failure matches this log."
+        best = self.findings[0]
+        if best.severity == "warning" and self.first_error:
+            return "No known ROCm failure explains this error; the log also holds a known warning."
+        if len(self.candidates) > 1:
+            return f"The log fits {len(self.candidates)} known causes, and does not say which."
+        hedge = {"high": "", "medium": "Probably: ", "low": "Possibly: "}[best.confidence]
+        return f"{'A warning only: ' if best.severity == 'warning' else hedge}{best.title}."
+
+    def to_dict(self) -> dict[str, Any]:
+        settle = asdict(self.settle) if self.settle else None
+        return {**asdict(self), "headline": self.headline, "settle": settle}
+
+    def __repr__(self) -> str:
+        return f"<Diagnosis: {self.headline}>"
+
+
+def fits(gfx: str | None, targets: Sequence[str]) -> bool:
+    return not targets or any(fnmatchcase(gfx or "unknown", target) for target in targets)
+
+
+def assignment(name: str, value: str | None, shell: str) -> str:
+    """The command that sets a variable, or with None unsets it."""
+    if shell == "cmd":
+        return f'set "{name}={value or ""}"'
+    if shell == "powershell":
+        quoted = (value or "").replace("'", "''")
+        return f"$env:{name} = " + ("$null" if value is None else f"'{quoted}'")
+    return f"unset {name}" if value is None else f"export {name}={shlex.quote(value)}"
+
+
+def _shell(facts: Facts, only: str | None) -> str:
+    system = only or facts.os or ("windows" if sys.platform == "win32" else "linux")
+    if only == "linux":
+        return "bash"
+    return facts.shell or ("powershell" if system == "windows" else "bash")
+
+
+def _blanks(facts: Facts, shell: str) -> dict[str, str]:
+    entry = gpu(facts.gfx) if facts.gfx else None
+    local = (shell == "bash") != (sys.platform == "win32")
+    scratch = (
+        "/tmp/miopen" if shell == "bash" else str(Path(tempfile.gettempdir(), "miopen")) if local else None
+    )
+    known = {"<gfx>": facts.gfx, "<override>": entry and entry.override, "<local folder>": scratch}
+    return {blank: value for blank, value in known.items() if isinstance(value, str)}
+
+
+def _action(step: Step, facts: Facts, only: str | None = None) -> Action:
+    shell = _shell(facts, only)
+    blanks = _blanks(facts, shell)
+
+    def fill(text: str) -> str:
+        return _BLANK.sub(lambda blank: blanks.get(blank[0], blank[0]), text)
+
+    env: dict[str, str | None] = {name: fill(value) for name, value in step.env.items()}
+    env.update(dict.fromkeys(step.unset))
+    own = {"powershell": step.powershell, "cmd": step.cmd}.get(shell) or step.commands
+    commands = (*(assignment(name, value, shell) for name, value in env.items()), *map(fill, own))
+    complete = not any(_BLANK.search(value or "") for value in env.values())
+    return Action(step.text, commands, shell, env if complete else {}, step.python)
+
+
+def _fix(remedy: Remedy, facts: Facts) -> Fix:
+    action = vars(_action(remedy, facts, remedy.os))
+    return Fix(**action, status=remedy.status, note=remedy.note, source=remedy.source, os=remedy.os)
+
+
+def _has_fix(fixed: Fixed, facts: Facts) -> bool | None:
+    try:
+        version = Version(getattr(facts, fixed.of) or "")
+    except InvalidVersion:
+        return None
+    for verdict, ranges in ((True, fixed.has), (False, fixed.lacks)):
+        if any(SpecifierSet(versions).contains(version, prereleases=True) for versions in ranges):
+            return verdict
+    return None
+
+
+def finding_for(
+    name: str,
+    facts: Facts | None = None,
+    *,
+    evidence: Sequence[str] = (),
+    confidence: str = "high",
+    severity: str | None = None,
+) -> Finding:
+    """The finding for the failure with this id, with or without a log."""
+    known, facts = failure(name), facts or Facts()
+    remedies = [
+        remedy
+        for remedy in known.fixes
+        if (remedy.os is None or facts.os in (None, remedy.os)) and fits(facts.gfx, remedy.gfx)
+    ]
+    return Finding(
+        id=name,
+        title=known.title,
+        severity=severity or known.severity,
+        confidence=confidence,
+        evidence=tuple(evidence),
+        cause=known.cause,
+        fixes=tuple(_fix(remedy, facts) for remedy in remedies or known.fixes),
+        verify=_action(known.verify, facts),
+        settle=_action(known.settle, facts) if known.settle and confidence != "high" else None,
+        fixed_in=known.fixed.text if known.fixed else "",
+        has_fix=_has_fix(known.fixed, facts) if known.fixed else None,
+        sources=known.sources,
+    )

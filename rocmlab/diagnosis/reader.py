@@ -1,0 +1,169 @@
+"""Reading a log in any of the forms that people bring, in bounded memory."""
+
+from __future__ import annotations
+
+import bz2
+import codecs
+import gzip
+import io
+import lzma
+import os
+import re
+import tempfile
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from itertools import chain
+from pathlib import Path
+from typing import IO, Any, Union
+
+from rocmlab.diagnosis.cleaning import clean
+from rocmlab.diagnosis.ipynb import is_notebook, notebook_outputs
+from rocmlab.model.errors import LabError
+
+Source = Union[str, bytes, "os.PathLike[str]", IO[bytes]]
+
+MAX_BYTES = 512 * 2**20  # after decompression; a verbose PyTorch build writes a fraction of this
+CHUNK = 2**20  # large enough that the work per chunk is negligible, small enough to stay in cache
+_HEAD = 2**14  # what the encoding and the kind of file are judged from
+IN_MEMORY = 16 * 2**20  # a longer pipe goes to a temporary file
+_MAX_NESTING = 3  # a browser may compress a download again; an archive that holds itself must end
+_MAX_CONTROL_SHARE = 0.02  # random bytes have 0.09, and a log next to none
+_MAX_NUL_SHARE = 0.6  # UTF-16 appended to a UTF-8 file, as PowerShell's >> does, has at most 0.5
+
+_CONTROL = re.compile(r"[\x01-\x06\x0e-\x1a\x1c-\x1f]")
+_BOMS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_COMPRESSED: dict[bytes, Callable[[IO[bytes]], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"\xfd7zXZ\0": lzma.open,
+    **{b"BZh%d1AY" % level: bz2.open for level in range(1, 10)},
+}
+_NOT_TEXT = {
+    b"PK\x03\x04": "a zip archive; unpack it and pass the log inside",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd; decompress it first",
+    b"\x89PNG": "an image; copy the text instead of taking a screenshot",
+    b"\xff\xd8\xff": "an image; copy the text instead of taking a screenshot",
+    b"%PDF-": "a PDF; copy the text out of it",
+    b"\x7fELF": "a binary file, not a log",
+}
+
+
+def read_log(source: Source, *, limit: int = MAX_BYTES) -> Iterator[str]:
+    """The text of a log, in order, without colour codes, line prefixes or carriage returns.
+
+    A `str` is the text itself, never a file's name. Bytes, a path or a binary stream may be
+    compressed, in UTF-8, -16 or -32, and a notebook. A chunk ends with a line, unless that line is
+    longer than `CHUNK`. Hard-wrapped lines are not joined.
+    """
+    pieces = _slices(source, limit) if isinstance(source, str) else _decoded(source, limit)
+    first = next(pieces, "")
+    pieces = chain([first], pieces)
+    at_line_start = True
+    for chunk in _whole_lines(notebook_outputs(pieces) if is_notebook(first) else pieces):
+        yield clean(chunk, at_line_start=at_line_start)
+        at_line_start = chunk.endswith(("\n", "\r"))
+
+
+def too_large(name: str, limit: int) -> LabError:
+    size = f"{limit / 2**20:g} MiB"
+    return LabError(f"{name} is too large: the limit is {size}, uncompressed; pass the part near the error")
+
+
+def _slices(text: str, limit: int) -> Iterator[str]:
+    if len(text) > limit:
+        raise too_large("the text", limit)
+    return (text[start : start + CHUNK] for start in range(0, len(text), CHUNK))
+
+
+def _decoded(source: bytes | os.PathLike[str] | IO[bytes], limit: int) -> Iterator[str]:
+    name = os.fspath(source) if isinstance(source, os.PathLike) else "the input"
+    with ExitStack() as stack:
+        try:
+            stream = _uncompressed(_opened(source, stack), name, limit, stack)
+            block = stream.read(max(CHUNK, _HEAD))
+            decoder = codecs.getincrementaldecoder(_encoding(block[:_HEAD], name))("replace")
+            while block:
+                yield decoder.decode(block)
+                block = stream.read(CHUNK)
+            yield decoder.decode(b"", final=True)
+        except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+            reason = getattr(error, "strerror", None) or f"its compressed data is damaged or cut ({error})"
+            raise LabError(f"cannot read {name}: {reason}") from None
+
+
+def _opened(source: bytes | os.PathLike[str] | IO[bytes], stack: ExitStack) -> IO[bytes]:
+    if isinstance(source, bytes):
+        return io.BytesIO(source)
+    if not isinstance(source, os.PathLike):
+        return source
+    if Path(source).is_dir():
+        raise LabError(f"{os.fspath(source)} is a folder; name the log in it")
+    return stack.enter_context(Path(source).open("rb"))
+
+
+def _uncompressed(stream: IO[bytes], name: str, limit: int, stack: ExitStack) -> IO[bytes]:
+    """The size is measured before any text is looked at, so that too large a log is refused quickly."""
+    if not stream.seekable():
+        pipe, stream = stream, stack.enter_context(tempfile.SpooledTemporaryFile(IN_MEMORY))  # noqa: SIM115
+        for block in _blocks(pipe, name, limit):
+            stream.write(block)
+        stream.seek(0)
+    start = stream.tell()
+    if stream.seek(0, os.SEEK_END) - start > limit:
+        raise too_large(name, limit)
+    for _ in range(_MAX_NESTING):
+        stream.seek(start)
+        head = stream.read(8)
+        stream.seek(start)
+        opener = next((opener for magic, opener in _COMPRESSED.items() if head.startswith(magic)), None)
+        if opener is None:
+            break
+        stream, start = stack.enter_context(opener(stream)), 0
+        for _block in _blocks(stream, name, limit):
+            pass
+    stream.seek(start)
+    return stream
+
+
+def _blocks(stream: IO[bytes], name: str, limit: int) -> Iterator[bytes]:
+    size = 0
+    while block := stream.read(CHUNK):
+        size += len(block)
+        if size > limit:
+            raise too_large(name, limit)
+        yield block
+
+
+def _encoding(head: bytes, name: str) -> str:
+    for magic, what in _NOT_TEXT.items():
+        if head.startswith(magic):
+            raise LabError(f"{name} is {what}")
+    encoding = next((encoding for bom, encoding in _BOMS if head.startswith(bom)), "utf-8-sig")
+    if encoding == "utf-8-sig":
+        # In UTF-16 every other byte of ASCII text is zero. Judge by the start, where no append reaches.
+        even, odd = head[:128:2].count(0), head[1:128:2].count(0)
+        if max(even, odd) > len(head[:128]) / 4 > 2 * min(even, odd):
+            encoding = "utf-16-le" if odd > even else "utf-16-be"
+    text = head.decode(encoding, "replace")
+    controls = len(_CONTROL.findall(text)) - 1  # one stray key press does not make a short log binary
+    if controls > len(text) * _MAX_CONTROL_SHARE or text.count("\0") > len(text) * _MAX_NUL_SHARE:
+        raise LabError(f"{name} is a binary file, not a log")
+    return encoding
+
+
+def _whole_lines(pieces: Iterable[str]) -> Iterator[str]:
+    held = ""
+    for piece in pieces:
+        held += piece
+        if len(held) >= CHUNK:
+            # Not after a final \r, whose \n may be yet to come; failing a line break, between words.
+            cut = held.rfind("\n") + 1 or held.rfind("\r", 0, -1) + 1 or held.rfind(" ") + 1 or len(held)
+            yield held[:cut]
+            held = held[cut:]
+    if held:
+        yield held

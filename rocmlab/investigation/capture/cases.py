@@ -1,0 +1,114 @@
+"""From a script's journal to a workload, with its failure laid on the call that was in flight."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+from rocmlab.engine.plan import make_case
+from rocmlab.engine.variables import lookup
+from rocmlab.investigation.capture.journal import Entry, Flight, Journal
+from rocmlab.investigation.capture.script import Ending
+from rocmlab.investigation.workload import Item
+from rocmlab.model.case import Case
+from rocmlab.model.errors import LabError
+from rocmlab.model.result import Result
+
+MOST_LINES = 8  # kept for one case
+MOST_NOTES = 10  # about calls that no case can stand for
+_BACKWARD: dict[str, dict[str, object]] = {"conv": {"mode": "train"}, "batchnorm": {"backward": True}}
+
+
+def _label(entry: Entry) -> str:
+    return Case(entry.op, entry.axes).label()
+
+
+def where(flight: Flight | None) -> str:
+    if flight is None:
+        return ""
+    if flight.entry is None:
+        return "The GPU was still at work on something before the next recorded call."
+    part = "the backward pass of " if flight.grad else ""
+    return f"In flight: {part}{_label(flight.entry)}" + (
+        f", called at {flight.line}." if flight.line else "."
+    )
+
+
+def _shares(entry: Entry) -> Counter[str]:
+    """The calls by their gradient's layout. Those with no backward pass join the commonest."""
+    calls = sum(entry.lines.values())  # a retained graph has more backward passes than that
+    shares = Counter({grad: min(passes, calls) for grad, passes in entry.gradients.items()} or {"": 0})
+    shares[shares.most_common(1)[0][0]] += max(0, calls - sum(shares.values()))
+    return shares
+
+
+def _blamed(ending: Ending, result: Result) -> Result:
+    """A failure that was seen stays a finding, even if the call does not fail again by itself."""
+    notes = (*result.notes, f"The script {ending.message.rstrip('.')}, in this call.")
+    result = replace(result, details={**result.details, "in_flight": True})
+    if result.verdict != "pass" or any(check.name == "refuses_nan" for check in result.checks):
+        return replace(result, notes=notes)
+    advice = "" if result.case.get("data") else "; it may need the real values, which --tensors saves"
+    return replace(
+        result,
+        verdict=ending.failure,
+        message=f"the script {ending.message}",
+        log=ending.log,
+        notes=(*result.notes, f"It failed in the script, and passes by itself{advice}."),
+    )
+
+
+def _legal(env: dict[str, str | None], notes: list[str]) -> dict[str, str | None]:
+    refused = {n: known.refusal(n, v) for n, v in env.items() if v is not None and (known := lookup(n))}
+    notes.extend(f"The cases run without a variable of the script: {why}." for why in refused.values() if why)
+    return {name: value for name, value in env.items() if not refused.get(name)}
+
+
+def _items(entry: Entry, ending: Ending, notes: list[str]) -> Iterator[Item]:
+    if entry.problem:
+        raise LabError(entry.problem)
+    env, lines = _legal(entry.env, notes), [line for line, _ in entry.lines.most_common(MOST_LINES)]
+    flight = ending.flight if ending.failure and ending.flight and ending.flight.entry is entry else None
+    line = flight.line if flight else entry.hardest_line if entry.values else lines[0]
+    details = {"line": line, "lines": lines, "autocast": entry.autocast, "input": entry.seen}
+    for index, (grad, count) in enumerate(_shares(entry).most_common()):
+        axes = {
+            **entry.axes,
+            **entry.values,
+            **({"grad_layout": grad, **_BACKWARD[entry.op]} if grad else {}),
+        }
+        # A list would be read as several values of the axis.
+        case = make_case(entry.op, {k: tuple(v) if isinstance(v, list) else v for k, v in axes.items()}, env)
+        item = Item(case, count, details, entry.device)
+        blamed = flight and (flight.grad == grad if flight.grad else index == 0)
+        yield replace(item, amend=partial(_blamed, ending)) if blamed else item
+
+
+def _merged(items: list[Item]) -> list[Item]:
+    """A layer that ran both compiled and not, say, comes to the same case twice."""
+    merged: dict[tuple[Case, str | None], Item] = {}
+    for item in items:
+        if first := merged.get((item.case, item.device)):
+            item = replace(item if item.amend else first, count=first.count + item.count)
+        merged[item.case, item.device] = item
+    return list(merged.values())
+
+
+def workload(journal: Journal, ending: Ending) -> tuple[list[Item], list[str]]:
+    """The cases, and what there is to say about the rest."""
+    items: list[Item] = []
+    notes, unchecked = list(journal.notes), []
+    for entry in journal.entries.values():
+        try:
+            items.extend(_items(entry, ending, notes) if entry.lines else ())
+        except LabError as reason:
+            unchecked.append(f"Not checked: {_label(entry)} at {next(iter(entry.lines))}: {reason}.")
+    if unchecked[MOST_NOTES:]:
+        unchecked[MOST_NOTES:] = [f"Not checked: {len(unchecked) - MOST_NOTES:,} more distinct call(s)."]
+    survived = [(text, f) for text, f in journal.raised.items() if f.entry and f is not ending.flight]
+    notes += [
+        f"The script went on after a call at {f.line} raised {text}" for text, f in survived[:MOST_NOTES]
+    ]
+    return _merged(items), list(dict.fromkeys((*notes, *unchecked)))

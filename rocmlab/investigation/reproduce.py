@@ -1,0 +1,118 @@
+"""Running a failure again in a fresh worker, and telling whether two failures are the same one."""
+
+from __future__ import annotations
+
+import math
+import re
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from rocmlab.diagnosis.facts import Facts
+from rocmlab.diagnosis.findings import Finding
+from rocmlab.diagnosis.matching import diagnose_text
+from rocmlab.engine.plan import too_big
+from rocmlab.engine.pool import Options, Pool
+from rocmlab.model.case import Case
+from rocmlab.model.codec import decode_result
+from rocmlab.model.machine import Machine
+from rocmlab.model.result import Result
+
+# A few runs tell a steady failure from an intermittent one, and the rest estimate the latter's rate.
+FEW_RUNS, MOST_RUNS = 4, 12
+SAMPLING_S = 3.0  # a slow case is sampled less
+MISS = 0.02  # the accepted chance that an intermittent failure hides in every repeat
+MOST_REPEATS = 30
+
+
+def attempt(pool: Pool, machine: Machine, case: Case, options: Options, after: Sequence[Case] = ()) -> Result:
+    """Run `case` in a worker that has run only the cases `after`."""
+    options.stop.check()
+    if not after or too_big(case, machine):
+        return pool.run(case, machine, replace(options, fresh=True))
+    cases = [*(earlier for earlier in after if not too_big(earlier, machine)), case]
+    reply = pool.call(
+        "sequence.run",
+        env=case.env,
+        options=replace(options, timeout=options.timeout * 2),  # as long again for all the earlier ones
+        cases=[one.to_json() for one in cases],
+        device=machine.device,
+        timed=options.timing,
+        prelude=options.prelude,
+    )
+    result = (
+        Result(case, reply.failure, message=reply.message) if reply.failure else decode_result(reply.value)
+    )
+    details = {name: value for name, value in result.details.items() if name != "gpu"}
+    history = tuple(after) if result.is_finding else ()
+    return replace(result, log=reply.log, machine=machine.name, depends_on=history, details=details)
+
+
+def diagnoses(result: Result, machine: Machine) -> tuple[Finding, ...]:
+    return diagnose_text(result.log, Facts.from_machine(machine)).findings if result.log else ()
+
+
+def _cause(result: Result, machine: Machine) -> str:
+    certain = (f.id for f in diagnoses(result, machine) if f.confidence == "high" and f.severity == "error")
+    return next(certain, "")
+
+
+def wording(message: str) -> str:
+    """A message without its sizes, addresses and dtypes, which change as a case shrinks."""
+    return re.sub(r"0x[0-9a-fA-F]+|\d+(\W+\d+)*|\b(Half|BFloat16|Float|Double)\b", "#", message)
+
+
+def same_failure(first: Result, second: Result, machine: Machine) -> bool:
+    """The same check, signal, exception or diagnosis."""
+    if first.verdict != second.verdict:
+        return False
+    if first.verdict == "wrong":
+        return all(name in second.failed_checks for name in first.failed_checks[:1])
+    if first.verdict == "timeout":
+        return True
+    if first.verdict == "crash" and first.message != second.message:
+        return False
+    return wording(first.message) == wording(second.message) and _cause(first, machine) == _cause(
+        second, machine
+    )
+
+
+@dataclass(frozen=True)
+class Rate:
+    failures: int
+    runs: int
+
+    @property
+    def intermittent(self) -> bool:
+        return 0 < self.failures < self.runs
+
+    @property
+    def repeats(self) -> int:
+        """How many passes in a row show that the failure is gone."""
+        if not self.intermittent:
+            return 1
+        # Half a failure less: an overestimated rate would let a useless change pass.
+        chance = (self.failures - 0.5) / self.runs
+        return min(MOST_REPEATS, math.ceil(math.log(MISS) / math.log(1 - chance)))
+
+    def __str__(self) -> str:
+        return f"{self.failures} of {self.runs} run{'s' * (self.runs != 1)}"
+
+
+def sample(run: Callable[[], Result], fails: Callable[[Result], bool]) -> tuple[Result, Rate]:
+    """The first failing result, or else a passing one, and how often it fails."""
+    start = time.monotonic()
+    results = [run()]
+    while True:
+        failed = [result for result in results if fails(result)]
+        steady = len(failed) == len(results)
+        late = time.monotonic() - start > (SAMPLING_S if steady or not failed else SAMPLING_S * 5)
+        if late or len(results) >= (FEW_RUNS if steady else MOST_RUNS):
+            return (failed or results)[0], Rate(len(failed), len(results))
+        results.append(run())
+
+
+def time_limit(result: Result, timeout: float) -> float:
+    """A timeout is only the same failure under the limit that it missed."""
+    missed = re.search(r"after (\d+(?:\.\d+)?) s\b", result.message) if result.verdict == "timeout" else None
+    return min(timeout, float(missed[1]) or timeout) if missed else timeout

@@ -1,0 +1,205 @@
+"""The smallest case that fails in the same way, and the nearest one that passes."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from rocmlab.engine.pool import TIMEOUT_S, Options, Pool
+from rocmlab.engine.stop import Stop, Stopped
+from rocmlab.engine.sweep import now
+from rocmlab.investigation import override, reducer
+from rocmlab.investigation.reproduce import Rate, attempt, same_failure, sample, time_limit
+from rocmlab.model.case import Case
+from rocmlab.model.errors import LabError
+from rocmlab.model.machine import Machine
+from rocmlab.model.record import RunRecord
+from rocmlab.model.result import Result
+
+SECONDS = 60.0
+# A wrong case stays this many times over its budget. One at the very edge would pass on the next machine.
+MARGIN = 2.0
+REDUCING = 0.85  # of the time; the rest goes to finding a passing neighbour
+HANG_PROBES = 12  # each probe of a hang lasts its whole limit, so the limit is cut to let this many fit
+MOST_EARLIER = 3  # earlier cases are shrunk too when no more than this many are needed
+
+History = tuple[Case, ...]
+
+
+@dataclass(frozen=True, repr=False)
+class Shrunk:
+    machine: Machine
+    original: Result
+    smallest: Result  # the original's case, if it could not be shrunk or does not fail here
+    rate: Rate | None = None  # of `smallest`; None if it was stopped before anything ran
+    passing: tuple[Result, ...] = ()  # the nearest first; any others differ from `smallest` in one setting
+    steps: tuple[Result, ...] = ()  # every probe, in order
+    notes: tuple[str, ...] = ()
+
+    @property
+    def reproduced(self) -> bool:
+        return bool(self.rate and self.rate.failures)
+
+    @property
+    def nearest(self) -> Result | None:
+        return self.passing[0] if self.passing else None
+
+    @property
+    def record(self) -> RunRecord:
+        """The smallest case, then the nearest passing one."""
+        results = (self.smallest, *self.passing[:1]) if self.rate else ()
+        return RunRecord((self.machine,), results, now(), self.notes)
+
+
+class _Deadline(Stop):
+    """A stop that also comes by itself."""
+
+    def __init__(self, outer: Stop, seconds: float) -> None:
+        super().__init__()
+        self.outer, self.end = outer, time.monotonic() + seconds
+
+    def check(self) -> None:
+        self.outer.check()
+        if time.monotonic() >= self.end:
+            raise Stopped
+
+
+def _excess(result: Result, names: Sequence[str]) -> float:
+    return next((c.ratio or math.inf for c in result.checks if c.name in names[:1]), math.inf)
+
+
+class Prober:
+    """Runs cases for the reducer, and keeps the last that failed as `target` does."""
+
+    def __init__(self, pool: Pool, machine: Machine, target: Result, options: Options, repeats: int) -> None:
+        self.pool, self.machine, self.options, self.repeats = pool, machine, options, repeats
+        self.target = self.best = target
+        self.margin = min(MARGIN, _excess(target, target.failed_checks))
+        self.seen: dict[tuple[Case, History], Result] = {}
+
+    def run(self, case: Case, after: History) -> Result:
+        if (case, after) not in self.seen:
+            for _ in range(self.repeats):
+                result = attempt(self.pool, self.machine, case, self.options, after)
+                if result.verdict != "pass":
+                    break
+            self.seen[case, after] = result
+        return self.seen[case, after]
+
+    def holds(self, case: Case, after: History) -> bool:
+        result = self.run(case, after)
+        same = same_failure(self.target, result, self.machine)
+        if same and _excess(result, self.target.failed_checks) >= self.margin:
+            self.best = result
+            return True
+        return False
+
+    def reduce_history(self) -> None:
+        reducer.reduce_list(self.best.depends_on, lambda fewer: self.holds(self.best.case, fewer))
+
+    def reduce(self) -> None:
+        self.reduce_history()
+        reducer.reduce(self.best.case, lambda case: self.holds(case, self.best.depends_on))
+        for at in range(len(self.best.depends_on)) if len(self.best.depends_on) <= MOST_EARLIER else ():
+            self._reduce_earlier(at)
+
+    def _reduce_earlier(self, at: int) -> None:
+        case, after = self.best.case, self.best.depends_on
+        reducer.reduce(after[at], lambda one: self.holds(case, (*after[:at], one, *after[at + 1 :])))
+
+    def passing(self) -> tuple[Result, ...]:
+        """The nearest passing case, then the nearest for each other single setting."""
+        case = self.best.case
+        passed = (result for result in self.seen.values() if result.verdict == "pass")
+        each: dict[tuple[str, ...], Result] = {}
+        for result in sorted(passed, key=lambda result: reducer.distance(case, result.case)):
+            names = tuple(reducer.differences(case, result.case))
+            if len(names) <= 1 or not each:
+                each.setdefault(names, result)
+        return tuple(each.values())
+
+    def find_passing(self) -> None:
+        if self.best.depends_on:
+            self.run(self.best.case, ())
+        for smaller in reducer.halves(self.best.case):
+            if self.run(smaller, self.best.depends_on).verdict == "pass":
+                break
+        for sibling in reducer.siblings(self.best.case):
+            if any(len(reducer.differences(self.best.case, r.case)) <= 1 for r in self.passing()):
+                return
+            self.run(sibling, self.best.depends_on)
+
+
+def shrink(
+    pool: Pool,
+    machine: Machine,
+    result: Result,
+    *,
+    seconds: float = SECONDS,
+    timeout: float = TIMEOUT_S,
+    stop: Stop | None = None,
+) -> Shrunk:
+    """`seconds` bounds the search, not the confirmations around it. A stop returns the best so far."""
+    if isinstance(seconds, bool) or not isinstance(seconds, (int, float)) or not seconds > 0:
+        raise LabError(f"seconds must be a positive number, not {seconds!r}")
+    if not result.is_finding:
+        raise LabError(f"only a finding can be shrunk, and this case's verdict is {result.verdict}")
+    if refusal := override.refusal(result.case.env, machine):
+        raise LabError(refusal)
+    stop = stop or Stop()
+    options = Options(False, timeout, stop=stop)
+    options = replace(options, timeout=time_limit(result, timeout))
+
+    def confirm(one: Result) -> tuple[Result, Rate]:
+        return sample(
+            lambda: attempt(pool, machine, one.case, options, one.depends_on),
+            lambda again: same_failure(result, again, machine),
+        )
+
+    try:
+        first, rate = confirm(result)
+    except Stopped:
+        return Shrunk(
+            machine, result, result, notes=("It was stopped before the failure had been confirmed.",)
+        )
+    if not rate.failures:
+        return Shrunk(machine, result, first, rate)
+
+    limit = min(options.timeout, seconds / HANG_PROBES) if result.verdict == "timeout" else options.timeout
+    reducing, whole = _Deadline(stop, seconds * REDUCING), _Deadline(stop, seconds)
+    prober = Prober(pool, machine, first, replace(options, timeout=limit, stop=reducing), rate.repeats)
+    notes = []
+    try:
+        prober.reduce()
+    except Stopped:
+        why = "It was stopped" if stop.requested else f"The {seconds:g} s ran out"
+        notes.append(f"{why}, so a smaller case may exist.")
+    prober.options = replace(prober.options, stop=whole)
+    with suppress(Stopped):
+        prober.find_passing()
+    if prober.best is not first:
+        with suppress(Stopped):
+            again, later = confirm(prober.best)
+            if not later.failures:
+                notes.append(f"{prober.best.case.label()} failed once and not again, so it was not kept.")
+            prober.best, rate = (again, later) if later.failures else (first, rate)
+    if rate.intermittent:
+        notes.append(f"The failure is intermittent: {rate} failed.")
+    if prober.best.case.get("data"):
+        notes.append("It needs the saved tensors, so it keeps their shape.")
+    return Shrunk(
+        machine, result, prober.best, rate, prober.passing(), tuple(prober.seen.values()), tuple(notes)
+    )
+
+
+def fewest_earlier(pool: Pool, machine: Machine, result: Result, options: Options, rate: Rate) -> Result:
+    """`result`, which fails here, after only the earlier cases that it needs."""
+    prober = Prober(
+        pool, machine, result, replace(options, stop=_Deadline(options.stop, SECONDS)), rate.repeats
+    )
+    with suppress(Stopped):
+        prober.reduce_history()
+    return prober.best

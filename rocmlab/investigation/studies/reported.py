@@ -1,0 +1,69 @@
+"""Public reports of wrong or slow operators, as cases."""
+
+from __future__ import annotations
+
+import math
+from functools import cache
+from typing import Any, Literal
+
+from pydantic import Field, model_validator
+
+from rocmlab.engine import knowledge
+from rocmlab.engine.plan import expand
+from rocmlab.model.case import Case
+from rocmlab.model.machine import Machine
+from rocmlab.model.resources import DATA
+from rocmlab.ops.conv.geometry import Geometry
+
+# The float64 judge runs on the CPU, and within these limits it takes a few seconds for a case. On a GPU
+# only the judge is slow; on a CPU the operator is too, above all in 16 bits.
+MOST_ELEMENTS = {"gpu": 150e6, "cpu": 20e6, "quick": 1e6}
+MOST_PRODUCTS = {"gpu": 40e9, "cpu": 2e9, "quick": 1e8}
+
+
+class Report(knowledge.Entry):
+    id: str
+    title: str
+    kind: Literal["wrong", "error", "crash", "slow"]
+    where: str
+    sources: tuple[str, ...] = Field(min_length=1)
+    op: str = ""  # none where rocmlab lacks the operator
+    sweeps: tuple[dict[str, Any], ...] = ()
+    env: dict[str, str] = Field(default_factory=dict)
+    note: str = ""
+
+    @model_validator(mode="after")
+    def _runnable_or_explained(self) -> Report:
+        if not (self.cases or self.note):
+            raise ValueError("a report needs sweeps, or a note that says why it has none")
+        return self
+
+    @property
+    def cases(self) -> list[Case]:
+        return [case for axes in self.sweeps for case in expand(self.op, axes, self.env)]
+
+
+class _File(knowledge.Entry):
+    reports: tuple[Report, ...]
+
+
+@cache
+def reports() -> tuple[Report, ...]:
+    return knowledge.read(DATA / "studies" / "reports.toml", _File).reports
+
+
+def _affordable(case: Case, scale: str) -> bool:
+    elements, products = math.prod(case["shape"]), 0
+    if case.op == "conv":
+        geometry = Geometry.of(case)
+        products = (
+            math.prod(geometry.output) * geometry.terms["output"] * (3 if case["mode"] == "train" else 1)
+        )
+    elif case.op.startswith("eig"):
+        products = 10 * elements * case["shape"][-1] * case.get("calls", 1)
+    return elements <= MOST_ELEMENTS[scale] and products <= MOST_PRODUCTS[scale]
+
+
+def plan(machine: Machine, quick: bool) -> list[Case]:
+    scale = "quick" if quick else "cpu" if machine.kind == "cpu" else "gpu"
+    return [case for report in reports() for case in report.cases if _affordable(case, scale)]

@@ -1,0 +1,23 @@
+"""One module for each family of operators. Each lists its own in `OPERATORS`."""
+
+from __future__ import annotations
+
+import pkgutil
+from collections.abc import Mapping
+from functools import cache
+from importlib import import_module
+
+from rocmlab.model.errors import unknown
+from rocmlab.ops.core.spec import Operator
+
+
+@cache
+def operators() -> Mapping[str, Operator]:
+    modules = (import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__))
+    return {op.name: op for module in modules for op in getattr(module, "OPERATORS", ())}
+
+
+def operator(name: str) -> Operator:
+    if name not in operators():
+        raise unknown("operator", name, (op.name for op in operators().values() if op.listed))
+    return operators()[name]

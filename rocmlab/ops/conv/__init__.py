@@ -1,0 +1,5 @@
+"""Convolution."""
+
+from rocmlab.ops.conv import operator
+
+OPERATORS = operator.OPERATORS

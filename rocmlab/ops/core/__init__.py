@@ -1,0 +1,1 @@
+"""What every operator is built from. Nothing here names one."""

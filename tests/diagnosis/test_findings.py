@@ -1,0 +1,87 @@
+import re
+import shutil
+import subprocess
+
+import pytest
+
+from rocmlab.diagnosis.catalog import catalog
+from rocmlab.diagnosis.facts import Facts
+from rocmlab.diagnosis.findings import finding_for
+from rocmlab.model.errors import LabError
+from rocmlab.model.resources import DATA
+
+OVERRIDE = "HSA_OVERRIDE_GFX_VERSION"
+
+
+@pytest.mark.parametrize(
+    ("facts", "setting", "unsetting"),
+    [
+        (Facts(os="linux"), "export MIOPEN_LOG_LEVEL=3", f"unset {OVERRIDE}"),
+        (Facts(os="windows"), "$env:MIOPEN_LOG_LEVEL = '3'", f"$env:{OVERRIDE} = $null"),
+        (Facts(os="windows", shell="cmd"), 'set "MIOPEN_LOG_LEVEL=3"', f'set "{OVERRIDE}="'),
+    ],
+)
+def test_commands_are_in_the_users_shell(facts, setting, unsetting):
+    sets, unsets = (
+        finding_for(id, facts).fixes[0] for id in ("miopen-workspace-warning", "gfx-override-mismatch")
+    )
+    assert (sets.commands, sets.env) == ((setting,), {"MIOPEN_LOG_LEVEL": "3"})
+    assert (unsets.commands, unsets.env) == ((unsetting,), {OVERRIDE: None})
+
+
+@pytest.mark.parametrize(
+    ("gfx", "system", "values"),
+    [
+        ("gfx1031", "linux", ["10.3.0"]),
+        ("gfx1102", "linux", ["11.0.0"]),
+        ("gfx1201", "linux", []),
+        ("gfx1010", "linux", []),
+        ("gfx1031", "windows", []),
+        (None, "linux", []),
+    ],
+)
+def test_an_override_never_crosses_generations(gfx, system, values):
+    fixes = finding_for("gfx-not-in-wheel", Facts(gfx, system)).fixes
+    assert [fix.env[OVERRIDE] for fix in fixes if OVERRIDE in fix.env] == values
+
+
+@pytest.mark.parametrize(
+    ("rocm", "has_fix"),
+    [("7.1.1", False), ("7.2.0", True), ("7.10.0a20251112", False), ("7.13", True), (None, None)],
+)
+def test_the_version_is_judged(rocm, has_fix):
+    assert finding_for("cwsr-gpu-hang", Facts(rocm=rocm)).has_fix is has_fix
+
+
+def test_every_candidate_says_what_would_settle_it():
+    assert [n for n, f in catalog().items() if min(r.score for r in f.rules) < 50 and not f.settle] == []
+
+
+@pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
+def test_every_bash_command_parses():
+    findings = [finding_for(name, Facts("gfx1031", "linux"), confidence="low") for name in catalog()]
+    actions = [action for f in findings for action in (*f.fixes, f.verify, f.settle) if action]
+    script = "\n".join(command for action in actions for command in action.commands)
+    script = re.sub(r"<[a-z][a-z -]*>", "blank", script)
+    subprocess.run(["bash", "-n"], input=script.encode(), check=True)
+
+
+def test_an_unknown_id_is_named():
+    with pytest.raises(LabError, match="did you mean kfd-access"):
+        finding_for("kfd-acess")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "reason"),
+    [
+        ("score =", "scor =", "rules.0.score"),
+        ("name 'amdsmi' is not defined", "abc", "letters or digits"),
+        ("name 'amdsmi' is not defined", "name {amdsmi", "brace"),
+        ('"unconfirmed"', '"sure"', "fixes.0.status"),
+    ],
+)
+def test_a_bad_file_is_refused_by_name(old, new, reason, tmp_path):
+    text = (DATA / "failures" / "amdsmi-not-defined.toml").read_text(encoding="utf-8")
+    (tmp_path / "new.toml").write_text(text.replace(old, new), encoding="utf-8")
+    with pytest.raises(LabError, match=f"new.toml: .*{reason}"):
+        catalog(tmp_path)

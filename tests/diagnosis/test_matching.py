@@ -1,0 +1,121 @@
+import pytest
+
+from rocmlab.diagnosis import reader
+from rocmlab.diagnosis.catalog import catalog
+from rocmlab.diagnosis.facts import Facts
+from rocmlab.diagnosis.matching import diagnose_log, diagnose_text
+from rocmlab.model.machine import Machine
+from tests.diagnosis.known_logs import KNOWN, NO_GPU, NOT_ROCM, UNKNOWN, WORDINGS, cmake
+from tests.diagnosis.log_forms import BYTE_FORMS, PREFIXES, TEXT_FORMS
+
+COMBINED = [
+    *((name,) for name in TEXT_FORMS),
+    *(("hard-wrapped", prefix) for prefix in (*PREFIXES, "srun", "compose", "nix")),
+    ("rank", "hard-wrapped"),
+    ("coloured", "hard-wrapped", "actions"),
+    ("hard-wrapped", "rank", "actions", "one-line"),
+    ("no-underscores", "word-wrapped", "quoted", "fenced", "crlf"),
+    ("coloured", "rank", "notebook-error"),
+]
+
+
+def ids(text, known=None):
+    return [finding.id for finding in diagnose_text(text, known).findings]
+
+
+def test_every_failure_has_a_log():
+    assert set(KNOWN) == set(catalog())
+
+
+@pytest.mark.parametrize("name", KNOWN)
+def test_the_cause_comes_first_with_lines_from_the_log(name):
+    best = diagnose_text(KNOWN[name]).findings[0]
+    assert (best.id, best.confidence != "low") == (name, True)
+    assert best.evidence and all(lines in KNOWN[name] for lines in best.evidence)
+    assert best.fixes
+
+
+@pytest.mark.parametrize("name", WORDINGS)
+def test_another_wording_gives_the_same_cause(name):
+    cause, log = WORDINGS[name]
+    assert ids(log)[:1] == [cause]
+
+
+@pytest.mark.parametrize("name", NOT_ROCM)
+def test_rocm_is_not_blamed(name):
+    assert ids(NOT_ROCM[name]) == []
+
+
+@pytest.mark.parametrize("forms", COMBINED, ids="+".join)
+def test_a_mangled_log_gives_the_same_cause(forms):
+    for name, text in KNOWN.items():
+        if name == "space-in-install-path" and {"hard-wrapped", "one-line"} <= set(forms):
+            continue  # joining wrapped lines puts spaces in every path
+        text = f"Starting the run.\nReading the settings.\n{text}\n"
+        for form in forms:
+            text = TEXT_FORMS[form](text)
+        assert ids(text)[:1] == [name]
+
+
+@pytest.mark.parametrize("form", BYTE_FORMS)
+def test_an_encoding_changes_nothing(form):
+    text = "OS: Microsoft Windows 11 专业版\r\n" + KNOWN["miopen-missing-std-headers-windows"]
+    assert diagnose_log(BYTE_FORMS[form](text)) == diagnose_text(text)
+
+
+def test_a_cause_outranks_warnings_and_drops_guesses():
+    log = "\n".join((KNOWN["miopen-workspace-warning"], UNKNOWN, KNOWN["miopen-batchnorm-inline-asm"]))
+    assert ids(log) == ["miopen-batchnorm-inline-asm", "miopen-workspace-warning"]
+
+
+def test_a_warning_does_not_explain_another_error():
+    diagnosis = diagnose_text(KNOWN["miopen-tn-model-noise"] + "\n" + NOT_ROCM["shapes"])
+    assert [finding.severity for finding in diagnosis.findings] == ["warning"]
+    assert diagnosis.first_error.startswith("RuntimeError: mat1")
+    assert diagnosis.headline.startswith("No known ROCm failure explains")
+
+
+def test_an_optional_package_is_a_warning():
+    log = f"{cmake('hipsparselt', 'Warning')}\n{KNOWN['hipify-not-run']}"
+    assert [finding.severity for finding in diagnose_text(log).findings] == ["error", "warning"]
+
+
+def test_a_bare_status_lists_its_candidates_and_one_command():
+    diagnosis = diagnose_text(UNKNOWN)
+    assert len(diagnosis.candidates) == len(diagnosis.findings) == 6
+    assert "2>&1" in diagnosis.settle.commands[0]
+    assert "miopen-missing-std-headers-windows" not in ids(UNKNOWN, Facts(os="linux"))
+    assert ids(NO_GPU, Facts(os="windows")) == ["visible-devices-conflict"]
+
+
+@pytest.mark.parametrize(
+    ("log", "first"),
+    [
+        ('    raise ValueError("Error: no")\nValueError: no\nOSError: later', "ValueError: no"),
+        ("cc -Werror=all a.c\na.c:1: warning: error: is a label\na.c:2: error: oops", "a.c:2: error: oops"),
+        (
+            "CMake Error at a.txt:1 (message):\n  no compiler\nmore",
+            "CMake Error at a.txt:1 (message):\n  no compiler",
+        ),
+        ("step 1\nSegmentation fault (core dumped)", "Segmentation fault (core dumped)"),
+        ("mean error 0.1\ndone", None),
+    ],
+)
+def test_the_first_real_error_is_shown(log, first):
+    assert diagnose_text(log).first_error == first
+
+
+@pytest.mark.parametrize(("kind", "found"), [("rocm", ["linalg-needs-magma"]), ("cuda", []), ("cpu", [])])
+def test_only_a_rocm_run_is_blamed_on_rocm(kind, found):
+    known = Facts.from_machine(Machine(kind=kind, torch="2.10.0"))
+    assert ids("eig on a CUDA tensor requires compiling PyTorch with MAGMA", known) == found
+
+
+@pytest.mark.parametrize("filler", ["x", "step 1 ok\n"])
+def test_a_cause_is_found_across_any_chunk_boundary(filler, monkeypatch):
+    monkeypatch.setattr(reader, "CHUNK", 1000)
+    for before in range(2940, 3001, 6):
+        log = (filler * before)[:before] + "\n"[: len(filler) - 1] + KNOWN["gfx-not-in-wheel"] + filler * 3000
+        (finding,) = diagnose_text(log).findings
+        assert finding.id == "gfx-not-in-wheel"
+        assert len(finding.evidence[0]) < 500

@@ -1,0 +1,135 @@
+import bz2
+import gzip
+import io
+import json
+import lzma
+import random
+import tracemalloc
+from unittest import mock
+
+import pytest
+from hypothesis import given, seed, settings
+from hypothesis import strategies as st
+
+from rocmlab.diagnosis import reader
+from rocmlab.diagnosis.matching import diagnose_log
+from rocmlab.diagnosis.reader import MAX_BYTES, read_log
+from rocmlab.diagnosis.search import Squashed
+from rocmlab.model.errors import LabError
+from tests.diagnosis.log_forms import BYTE_FORMS, PREFIXES, SHARED_PREFIXES, TEXT_FORMS, notebook
+
+COMMANDS = "".join(f"./bin/MIOpenDriver conv -n {n} --in_d 5 -_ 1 -# 2 -! 3 -@ 1 -$ 0\n" for n in range(5))
+LINE = st.text("abXY -_#!/\\\"'{},é漢", max_size=40).map("line {}.".format)
+LOGS = st.lists(LINE, min_size=1, max_size=12).map(lambda lines: "\n".join(lines) + "\n")
+SEEDED = settings(max_examples=60, deadline=None, database=None)
+
+
+class Pipe(io.BytesIO):
+    def seekable(self):
+        return False
+
+
+def read(source, **options):
+    return "".join(read_log(source, **options))
+
+
+@pytest.mark.parametrize("form", [*PREFIXES, *SHARED_PREFIXES, "crlf", "coloured", "notebook-stream"])
+def test_flags_and_order_survive(form):
+    assert read(TEXT_FORMS[form](COMMANDS)).rstrip("\n") == COMMANDS.rstrip("\n")
+
+
+@seed(1)
+@SEEDED
+@given(LOGS, st.lists(st.sampled_from(list(PREFIXES)), max_size=2), st.sampled_from(list(BYTE_FORMS)))
+def test_any_prefix_and_encoding_is_undone(log, prefixes, encoding):
+    text = log
+    for prefix in prefixes:
+        text = PREFIXES[prefix](text)
+    assert read(Pipe(BYTE_FORMS[encoding](text.replace("\n", "\r\n")))) == log
+
+
+@seed(2)
+@SEEDED
+@given(LOGS, st.integers(12, 90), st.booleans())
+def test_the_chunk_size_changes_nothing(log, size, in_notebook):
+    text = notebook(log, "stream") if in_notebook else log.replace("\n", "\r\n")
+    with mock.patch.object(reader, "CHUNK", max(size, 20) if in_notebook else size):
+        assert read(text).rstrip("\n") == log.rstrip("\n")
+
+
+@seed(3)
+@SEEDED
+@given(st.sampled_from([b"", b"\x1f\x8b", b"\xff\xfe", b'{"cells": [', b"BZh91AY"]), st.binary(max_size=60))
+def test_any_bytes_are_read_or_refused(start, rest):
+    try:
+        assert diagnose_log(start + rest).findings == ()
+    except LabError as error:
+        assert "\n" not in str(error)
+
+
+@seed(4)
+@SEEDED
+@given(st.text(max_size=40), st.integers(1, 40))
+def test_a_squashed_character_leads_back_to_itself(piece, copies):
+    squashed = Squashed(piece * copies)
+    for offset in range(0, len(squashed.data), 7):
+        assert squashed.text[squashed.origin(offset)].lower() == chr(squashed.data[offset])
+
+
+@pytest.mark.parametrize("compress", [bz2.compress, lzma.compress, lambda b: gzip.compress(gzip.compress(b))])
+def test_other_compression(compress, tmp_path):
+    path = tmp_path / "a log"
+    path.write_bytes(compress(COMMANDS.encode()))
+    assert read(path) == COMMANDS
+
+
+def test_utf16_appended_to_utf8_and_a_legacy_code_page():
+    assert read(b"first " * 40 + b"\n" + "second\n".encode("utf-16-le")).endswith("\nsecond\n")
+    assert read("café: failed".encode("cp1252")).endswith(": failed")
+
+
+def test_a_notebook_gives_outputs_only_even_when_cut():
+    outputs = [{"data": {"image/png": "QUJD", "text/plain": ["<Figure>"]}}, {"text": "last line"}]
+    text = json.dumps({"cells": [{"source": ["# HIP out of memory"], "outputs": outputs}]})
+    assert read(text).split() == ["<Figure>", "last", "line"]
+    assert read(text[:-9]).split() == ["<Figure>", "last", "l"]
+
+
+@pytest.mark.parametrize(
+    ("data", "reason"),
+    [
+        (random.Random(0).randbytes(4000), "binary"),
+        (bytes(4000), "binary"),
+        (b"\x89PNG\r\n", "image"),
+        (b"PK\x03\x04", "zip"),
+        (gzip.compress(COMMANDS.encode())[:-12], "damaged or cut"),
+    ],
+    ids=["random", "zeros", "image", "zip", "cut"],
+)
+def test_what_is_not_a_log_is_refused(data, reason):
+    with pytest.raises(LabError, match=reason):
+        read(data)
+
+
+@pytest.mark.parametrize("wrap", [bytes, bytes.decode, Pipe, gzip.compress, lambda b: Pipe(gzip.compress(b))])
+def test_too_much_is_refused_before_any_text(wrap):
+    assert len(read(wrap(b"a" * 5000), limit=5000)) == 5000
+    with pytest.raises(LabError, match="too large"):
+        next(read_log(wrap(b"a" * 5001), limit=5000))
+
+
+def test_the_limit_is_at_least_500_megabytes():
+    assert MAX_BYTES >= 500 * 2**20
+
+
+def test_one_huge_line_needs_little_memory(tmp_path):
+    path = tmp_path / "line.log"
+    path.write_bytes(b"x" * 20 * 2**20 + b"HIP out of memory" + b"x" * 20 * 2**20)
+    tracemalloc.start()
+    try:
+        (finding,) = diagnose_log(path).findings
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert finding.id == "hip-out-of-memory"
+    assert peak < 20 * 2**20

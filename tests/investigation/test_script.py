@@ -1,0 +1,173 @@
+import ast
+from dataclasses import replace
+
+import pytest
+
+from rocmlab.engine.plan import expand, make_case
+from rocmlab.engine.stop import Stop
+from rocmlab.investigation.script import script, source, trial
+from rocmlab.investigation.script_checks import body
+from rocmlab.model.errors import LabError
+from rocmlab.model.machine import Machine
+from rocmlab.model.result import Check, Result
+from tests.investigation.planted import BATCH_NORM, CONV, LEAK, Planted, after_leak, wrapped
+
+SAME_INPUTS = """
+from rocmlab.model.case import Case
+from rocmlab.worker.execute import prepared
+
+for case, lines in CASES:
+    mine = {"torch": torch, "device": "cpu", "dtype": getattr(torch, case["dtype"])}
+    torch.manual_seed(case["seed"])
+    exec("\\n".join(lines), mine)
+    with prepared(Case.from_json(case), "cpu") as trial:
+        theirs = {**vars(trial), **dict(zip(("weight", "bias"), getattr(trial, "affine", ())))}
+        theirs.update(zip(("running_mean", "running_var"), getattr(trial, "running", ())))
+        theirs.setdefault("x", theirs.get("a"))
+    for name in ("x", "weight", "bias", "running_mean", "running_var", "grad"):
+        if theirs.get(name) is not None:
+            torch.testing.assert_close(
+                mine[name], theirs[name], rtol=0, atol=0, equal_nan=True, check_stride=True,
+                msg=lambda text: f"{name} of {case}: {text}",
+            )
+"""
+VALUES = "normal,offset,constant,huge,nan"
+LAYOUTS = {"layout": "contiguous,channels_last,strided", "seed": 3}
+
+
+def test_a_script_has_the_workers_inputs(pool, tmp_path):
+    lab, saved = Planted(pool), str(tmp_path / "it's saved.pt")
+    assert lab.complaint(f"torch.save({{'input': torch.rand(2, 3, 4, 4)}}, {saved!r})") == ""
+    shapes = "6x3,2x1x5x5,2x3x4x5,2x3x2x3x4"
+    cases = [
+        *expand(
+            "batchnorm", {"shape": shapes, "values": f"{VALUES},uniform", "dtype": "half,double", **LAYOUTS}
+        ),
+        *expand(
+            "batchnorm", {"shape": "6x3", "affine": "on,off", "backward": "on,off", "running_stats": "off"}
+        ),
+        *expand("batchnorm", {"shape": "6x3", "dtype": "bf16", "param_dtype": "same", "buffers": "strided"}),
+        *expand("batchnorm", {"shape": "2x3x4x4", "data": saved, **LAYOUTS}),
+        *expand("batchnorm_stats", {"shape": "3x5x271x271"}),  # drawn in more than one piece
+        *expand(
+            "batchnorm_stats", {"shape": "2x3x4", "strides": "0x4x1,50x1x3", "values": VALUES, "scale": 0.3}
+        ),
+        *expand("batchnorm_stats", {"shape": "2x3x4", "values": VALUES, "shift": -2.5}),
+        *expand(
+            "conv", {"shape": "2x4x5x5", "bias": "on,off", "transposed": "on,off", "groups": 2, **LAYOUTS}
+        ),
+        *expand(
+            "conv", {"shape": "2x4x5", "mode": "eval,train", "weight_layout": "strided", "dtype": "bf16"}
+        ),
+    ]
+    for op in ("eig", "eigvalsh"):
+        axes = {"shape": "2x6x6", "dtype": "float32,complex64", "layout": "contiguous,column_major"}
+        cases += expand(
+            op, {**axes, "values": f"{VALUES},repeated,defective,scaled,singular", "shift": "0,1"}
+        )
+    pairs = [(case.to_json(), body(case, None, False).inputs) for case in cases]
+    assert lab.complaint(f"CASES = {pairs!r}\n{SAME_INPUTS}") == ""
+
+
+def gradient_fault(function, argument):
+    return wrapped(function, f"{argument}.register_hook(lambda grad: grad * 1.1)")
+
+
+def eig_fault(op, change):
+    return wrapped(f"torch.linalg.{op}", f"out = real()\nreturn {change}")
+
+
+SMALL = {"shape": "4x3x6x6"}
+TRANSPOSED = "torch.nn.functional.conv_transpose2d"
+THIRD_CALL = wrapped(BATCH_NORM, "state.append(1); return real() + len(state) // 3")
+VARIANCE = wrapped("torch.batch_norm_update_stats", "mean, variance = real(); return mean, variance * 2")
+FINITE = wrapped("torch.linalg.eigvalsh", "return torch.ones(4, 16)")
+WRONG = [
+    ("output", "batchnorm", {**SMALL, "dtype": "bf16"}, wrapped(BATCH_NORM, "return real() * 1.05")),
+    ("output", "batchnorm", {**SMALL, "mode": "eval"}, wrapped(BATCH_NORM, "return real() * torch.nan")),
+    ("output", "batchnorm", {**SMALL, "values": "nan"}, wrapped(BATCH_NORM, "return real().nan_to_num()")),
+    ("output", "batchnorm", SMALL, wrapped(BATCH_NORM, "return real().double()")),
+    ("output", "batchnorm", {**SMALL, "calls": 3}, THIRD_CALL),
+    ("grad_input", "batchnorm", {**SMALL, "affine": False}, gradient_fault(BATCH_NORM, "x")),
+    ("grad_bias", "batchnorm", SMALL, gradient_fault(BATCH_NORM, "args[3]")),
+    ("running_var", "batchnorm", SMALL, wrapped(BATCH_NORM, "args[1].mul_(1.01)")),
+    ("layout", "batchnorm", {**SMALL, "layout": "nhwc"}, wrapped(BATCH_NORM, "return real().contiguous()")),
+    ("invstd", "batchnorm_stats", SMALL, VARIANCE),
+    ("output", "conv", {**SMALL, "mode": "eval", "stride": 2}, wrapped(CONV, "return real() + 0.01")),
+    ("grad_weight", "conv", {**SMALL, "transposed": True}, gradient_fault(TRANSPOSED, "args[0]")),
+    ("residual", "eig", {}, eig_fault("eig", "out[0] * 1.01, out[1]")),
+    ("unit_vectors", "eig", {}, eig_fault("eig", "out[0], out[1] * 2")),
+    ("orthogonality", "eigh", {}, eig_fault("eigh", "out[0], out[1] * 2")),
+    ("eigenvalues", "eigvals", {}, eig_fault("eigvals", "out + 0.01")),
+    ("eigenvalues", "eigvals", {}, eig_fault("eigvals", "out.real")),
+    ("complete", "eigvals", {}, eig_fault("eigvals", "out[..., :1].expand(out.shape)")),
+    ("nan_in_nan_out", "eigvalsh", {"values": "nan"}, FINITE),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize(("check", "op", "axes", "fault"), WRONG, ids=[f"{row[1]}-{row[0]}" for row in WRONG])
+def test_a_script_tells_a_wrong_result_from_a_right_one(pool, check, op, axes, fault):
+    lab = Planted(pool, fault)
+    result = lab.result(op, **axes)
+    assert result.failed_checks[0] == check
+    text = source(lab.machine, result)
+    assert "WRONG" in lab.complaint(text)
+    assert Planted(pool).complaint(text) == ""
+    assert len([line for line in text.splitlines() if line]) <= 36
+
+
+def test_a_crash_and_a_hang_exit_with_exactly_1(pool, plant):
+    lab = Planted(pool)
+    crash = Result(make_case("eigvals", {"values": "nan"}), "crash")
+    hang = Result(make_case("eigh", {}), "timeout", message="no answer after 0.2 s")
+    plant(
+        "import ctypes, os, time\n"
+        "if not os.environ.get('MIOPEN_FIND_MODE'):\n"
+        "    torch.linalg.eigvals = lambda x: ctypes.string_at(0) if os.name == 'posix' else os.abort()\n"
+        "else:\n"
+        "    torch.linalg.eigvals = torch.linalg.eig\n"
+        "torch.linalg.eigh = lambda x: time.sleep(600)\n"
+    )
+    for result in (crash, hang):
+        written = script(lab, lab.machine, result)
+        assert (written.status, written.reproduced) == (1, True), written.output
+    # The plant reads this variable as torch is imported.
+    cured = replace(crash, case=make_case("eigvals", {"values": "nan"}, {"MIOPEN_FIND_MODE": "1"}))
+    assert trial(pool.python, source(lab.machine, cured), 120, Stop())[0] == 0
+
+
+def test_a_hangs_script_passes_on_a_healthy_build(pool):
+    lab = Planted(pool)
+    text = source(lab.machine, Result(make_case("conv", SMALL), "timeout"), limit=60)
+    assert "dump_traceback_later(60" in text and lab.complaint(text) == ""
+
+
+def test_a_script_runs_only_the_earlier_cases_that_matter(pool, monkeypatch):
+    lab = Planted(pool, LEAK)
+    monkeypatch.setattr("rocmlab.investigation.script.trial", lambda _, text, *rest: (1, lab.complaint(text)))
+    written = script(lab, lab.machine, after_leak(lab))
+    assert written.reproduced and written.source.count("def earlier") == 1
+    assert Planted(pool).complaint(written.source + "assert torch.backends.mkldnn.enabled") == ""
+
+
+def test_another_exception_is_not_the_fault(pool):
+    lab, stop = Planted(pool), Stop()
+    stop.request()
+    result = Result(make_case("eigh", {}), "error", message="RuntimeError: miopenStatusUnknownError")
+    untried = script(lab, lab.machine, result, stop=stop)
+    assert untried.status is None and not untried.reproduced
+    assert not replace(untried, status=1, output="ModuleNotFoundError: No module named 'torch'").reproduced
+    assert replace(untried, status=1, output=f"Traceback\n{result.message}").reproduced
+
+
+def test_text_from_a_run_file_stays_text():
+    text = "'\"\nimport antigravity # é\\"
+    case = make_case("batchnorm", {"data": text}, {"NOTE": text})
+    result = Result(case, "wrong", checks=(Check("output", False, 1, 0.1, text),), message=text, threads=3)
+    written = source(Machine(kind="rocm", device="cuda:0"), result)
+    nodes = list(ast.walk(ast.parse(written)))
+    assert [node.names[0].name for node in nodes if isinstance(node, ast.Import)] == ["os", "torch"]
+    assert [node.value for node in nodes if isinstance(node, ast.Constant)].count(text) == 2
+    assert written.isascii() and "torch.set_num_threads(3)" in written
+    with pytest.raises(LabError, match="names a check"):
+        source(Machine(), replace(result, checks=(Check(text, False),)))

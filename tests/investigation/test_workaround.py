@@ -1,0 +1,167 @@
+from dataclasses import replace
+
+from rocmlab.engine.plan import make_case
+from rocmlab.engine.stop import Stop
+from rocmlab.investigation.workaround import search
+from rocmlab.model.result import Latency, Result
+from rocmlab.views import workaround as views
+from tests.investigation.planted import (
+    BATCH_NORM,
+    CONV,
+    LEAK,
+    MIOPEN_BATCH_NORM,
+    Planted,
+    after_leak,
+    wrapped,
+)
+
+SMALL = (2, 4, 6, 6)
+
+
+def searched(lab, op, **axes):
+    return search(lab, lab.machine, lab.result(op, **axes))
+
+
+def changes(tried):
+    return [one.change for one in tried]
+
+
+def test_the_narrowest_change_leads(pool):
+    found = searched(Planted(pool, MIOPEN_BATCH_NORM), "batchnorm", shape=SMALL)
+    assert changes(found.workarounds) == [
+        "Turn the vendor library off for batch norm only",
+        "Compute batch norm from plain tensor operations",
+        "Turn the vendor library off for every operator",
+    ]
+    assert all(w.verdict == "pass" and w.median_us > 0 for w in found.workarounds)
+    assert {w.verdict for w in found.failed} == {"error"}
+    assert found.workarounds[0].snippet.strip() in views.terminal(found)
+
+
+def test_vendor_off_covers_a_convolutions_backward_pass_and_nothing_else(pool):
+    fault = """
+    original = torch.nn.functional.conv2d
+    class Backward(torch.autograd.Function):
+        forward = staticmethod(lambda context, y: y.clone())
+        backward = staticmethod(lambda context, grad: grad * (2 if torch.backends.mkldnn.enabled else 1))
+    torch.nn.functional.conv2d = lambda *args, **kwargs: Backward.apply(original(*args, **kwargs))
+    """
+    lab = Planted(pool, fault)
+    best = searched(lab, "conv", shape=SMALL).workarounds[0]
+    assert best.change == "Turn the vendor library off for conv2d only" and best.cost > 0
+    use = """
+with torch.profiler.profile() as profile:
+    torch.nn.Conv2d(8, 8, 3)(torch.randn(8, 8, 32, 32)).sum().backward()
+names = {event.name for event in profile.events()}
+assert "aten::_slow_conv2d_backward" in names and "aten::mkldnn_convolution" not in names, names
+assert torch.backends.mkldnn.enabled
+"""
+    assert Planted(pool).complaint(best.snippet + use) == ""
+
+
+def test_a_convolution_is_judged_by_the_backend_that_the_workaround_picks(pool):
+    lab = Planted(pool, wrapped(CONV, "if torch.backends.mkldnn.enabled: raise RuntimeError('no kernel')"))
+    found = searched(lab, "conv", shape=(32, 4, 8, 8), kernel=5, padding=2, dtype="bfloat16")
+    best = found.workarounds[0]
+    assert (best.change, best.result.backend) == ("Turn the vendor library off for conv2d only", "native")
+
+
+def test_a_crash_gets_a_workaround(pool):
+    lab = Planted(pool, wrapped("torch.linalg.eigvals", "os.abort()"))
+    assert changes(searched(lab, "eigvals").workarounds) == ["Take the eigenvalues from linalg.eig"]
+
+
+def test_a_hang_is_waited_for_only_as_long_as_in_the_run(pool):
+    lab = Planted(pool, wrapped("torch.linalg.eigh", "if x.dtype == torch.float32: time.sleep(600)"))
+    hung = Result(make_case("eigh", {"shape": "2x2"}), "timeout", message="no answer after 2 s")
+    found = search(lab, lab.machine, hung)
+    assert found.baseline.message == hung.message
+    assert changes(found.workarounds) == ["Run linalg.eigh in double precision"]
+
+
+def test_an_eig_without_magma_goes_through_the_cpu(pool):
+    # With no GPU here, a tensor counts as being on the CPU once .cpu() has been called on it.
+    fault = "torch.Tensor.cpu = lambda t: (setattr(t, 'moved', True), t)[1]\n" + wrapped(
+        "torch.linalg.eig",
+        "if not hasattr(x, 'moved'): raise RuntimeError('This requires compiling PyTorch with MAGMA')",
+    )
+    lab = Planted(pool, fault)
+    found = search(lab, replace(lab.machine, kind="rocm"), lab.result("eig", library="magma"))
+    assert found.baseline.verdict == "unsupported"
+    assert changes(found.workarounds) == ["Run linalg.eig on the CPU and copy the result back"]
+
+
+def test_an_order_dependent_failure_is_tried_after_its_history(pool):
+    lab = Planted(pool, LEAK)
+    found = search(lab, lab.machine, after_leak(lab))
+    assert found.workarounds[0].change == "Run batch norm in float64"
+    assert "Turn the vendor library off for batch norm only" in changes(found.failed)
+
+
+def test_luck_does_not_prove_a_workaround(pool, tmp_path):
+    every_other = f"""
+    with open({str(tmp_path / "calls")!r}, "a") as calls:
+        calls.write(".")
+        if calls.tell() % 2: raise RuntimeError("now and then")
+    """
+    found = searched(Planted(pool, wrapped("torch.linalg.eigh", every_other)), "eigh")
+    assert found.rate.intermittent and not found.workarounds
+    assert views.headline(found).startswith("Nothing works")
+
+
+def test_a_variable_read_at_import_is_not_offered_as_a_snippet_to_paste_after_it(pool):
+    fault = "import os\nearly = os.environ.get('HIP_ENABLE_DEFERRED_LOADING') == '1'\n" + wrapped(
+        "torch.linalg.eigh", "if early or os.environ.get('MIOPEN_FIND_MODE'): raise RuntimeError('bad')"
+    )
+    lab = Planted(pool, fault)
+    late = searched(lab, "eigh", env={"MIOPEN_FIND_MODE": "2"}).to_dict()
+    assert [w["change"] for w in late["workarounds"]] == ["Unset MIOPEN_FIND_MODE"]
+    early = searched(lab, "eigh", env={"HIP_ENABLE_DEFERRED_LOADING": "1"}).to_dict()
+    assert early["workarounds"] == []
+    assert "BEFORE `import torch`" in early["before_import"][0]["snippet"]
+
+
+def test_an_override_of_another_generation_is_never_run(pool):
+    cases = []
+
+    class Watched(Planted):
+        def run(self, case, machine, options):
+            cases.append(case)
+            return super().run(case, self.machine, options)
+
+    lab = Watched(pool)
+    radeon = replace(lab.machine, kind="rocm", arch="gfx1030")
+    result = Result(make_case("eigh", {}, {"HSA_OVERRIDE_GFX_VERSION": "11.0.0"}), "crash")
+    found = search(lab, radeon, result)
+    assert {case.env["HSA_OVERRIDE_GFX_VERSION"] for case in cases} == {None}
+    assert found.workarounds[0].before_import and "can hang the machine" in found.notes[0]
+
+
+def test_a_failure_that_is_gone_is_said_to_be(pool):
+    lab = Planted(pool)
+    found = search(lab, lab.machine, Result(make_case("eigh", {}), "crash"))
+    assert not found.workarounds and not found.failed
+    assert "does not happen on this machine" in views.headline(found) and not views.view(found).finding
+
+
+def test_a_passing_case_gets_the_fastest_setting_that_is_correct(pool):
+    class FakeClock(Planted):
+        def run(self, case, machine, options):
+            times = {"double()": 1, "x, w = (t.movedim": 20, "def off": 40}
+            us = next((us for word, us in times.items() if word in options.prelude), 100)
+            return replace(super().run(case, machine, replace(options, timing=False)), latency=Latency(us))
+
+    lab = FakeClock(pool, wrapped(CONV, "if x.dtype == torch.float64: return real() + 1"))
+    found = searched(lab, "conv", shape=SMALL)
+    assert [w.cost for w in found.workarounds] == [0.2, 0.4]
+    assert views.headline(found).startswith("Run conv2d on channels_last tensors: still correct")
+    assert {w.change: w.verdict for w in found.failed}["Run conv2d in float64"] == "wrong"
+
+
+def test_a_stop_returns_what_there_is(pool):
+    lab, stop = Planted(pool, wrapped(BATCH_NORM, "raise RuntimeError('<b>no</b>')")), Stop()
+    result = lab.result("batchnorm", shape=SMALL)
+    assert "&lt;b&gt;no" in views.view(search(lab, lab.machine, result)).parts[0]
+    stop.request()
+    found = search(lab, lab.machine, result, stop=stop)
+    assert found.stopped and views.headline(found).startswith("Stopped")
