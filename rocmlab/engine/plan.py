@@ -68,7 +68,7 @@ def common_env(cases: Sequence[Case]) -> dict[str, str | None]:
 def too_big(case: Case, machine: Machine) -> str:
     """Why the case cannot fit, or nothing. Linux would grant the memory, then kill something for it."""
     spec, host = operator(case.op), psutil.virtual_memory().available
-    tensors, judge = spec.footprint(case), spec.judged_at_once(case) * JUDGE_BYTES
+    tensors, judge = spec.footprint(case), (spec.judged_at_once or spec.elements)(case) * JUDGE_BYTES
     needs = [(tensors + judge, host, "this machine has free")]
     if machine.kind != "cpu":
         needs = [

@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 from rocmlab.engine.pool import Pool
 from rocmlab.engine.process import START_S
 from rocmlab.engine.stop import Stop, Stopped
-from rocmlab.investigation.script import Script, script, source, trial
+from rocmlab.investigation.script import Script, script, trial
+from rocmlab.investigation.script_text import source
 from rocmlab.investigation.workaround import Search, search
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine

@@ -10,15 +10,10 @@ from rocmlab.engine.plan import vary
 from rocmlab.model.case import Case
 from rocmlab.model.errors import LabError
 from rocmlab.ops import operator
+from rocmlab.ops.core.smaller import Knob, knobs_of
 
 T = TypeVar("T")
 Holds = Callable[[Case], bool]
-
-# Less work than the default, and so fewer suspects.
-_PLAINEST: dict[str, Any] = dict.fromkeys(("backward", "affine", "running_stats", "bias"), False)
-# Without these a fault can be so faint that only a large input shows it, so the input shrinks first.
-_LAST = ("affine", "running_stats", "bias")
-_LEAST = {"out_channels": 1, "groups": 1, "calls": 1, "kernel": 1, "stride": 1, "dilation": 1, "padding": 0}
 
 
 def changed(case: Case, **changes: Any) -> Case | None:
@@ -30,63 +25,28 @@ def changed(case: Case, **changes: Any) -> Case | None:
     return None if other == case else other
 
 
-def _square(case: Case) -> bool:
-    """Whether the last two sizes can only change together."""
-    return case.op.startswith("eig")
-
-
 def _plainer(case: Case, name: str) -> Case | None:
     if name in case.env:
         return changed(case, env={other: value for other, value in case.env.items() if other != name})
-    if name == "mode" and case.op == "conv":
-        return changed(case, mode="eval")  # the same forward pass, without the backward one
-    return changed(case, **{name: _PLAINEST.get(name)})
+    return changed(case, **{name: operator(case.op).smaller.plainest.get(name)})
 
 
-def _flatter(case: Case) -> Iterator[Case | None]:
-    """Without one dimension of size 1."""
-    shape = case["shape"]
-    for at in range(len(shape) - 2) if _square(case) else range(2, len(shape)):
-        if shape[at] == 1:
-            per_dimension = {
-                name: (*value[: at - 2], *value[at - 1 :])
-                for name, value in case.axes.items()
-                if isinstance(value, tuple) and name not in ("shape", "strides") and len(value) > 1
-            }
-            yield changed(case, shape=(*shape[:at], *shape[at + 1 :]), **per_dimension)
+def _knobs(case: Case) -> list[Knob]:
+    """Saved tensors have one shape."""
+    own = [] if case.get("data") else operator(case.op).smaller.knobs(case)
+    return [*own, *knobs_of(case, "calls")]
 
 
-def _numbers(case: Case) -> list[tuple[str, int | None]]:
-    """Each number that can be lowered: its axis, and its place if the axis holds several."""
-    places: list[tuple[str, int | None]] = []
-    for name in ("shape", *(name for name in _LEAST if name in case.axes)):
-        count = len(case[name]) - (name == "shape" and _square(case)) if isinstance(case[name], tuple) else 0
-        places += [(name, at) for at in range(count)] or [(name, None)]
-    return places
-
-
-def _lowered(case: Case, name: str, at: int | None, number: int) -> Case | None:
-    if name == "groups":  # each group keeps its channels
-        batch, channels, *space = case["shape"]
-        out = case.get("out_channels") and case["out_channels"] // case["groups"] * number
-        shape = (batch, channels // case["groups"] * number, *space)
-        return changed(case, groups=number, shape=shape, out_channels=out)
-    if at is None:
-        return changed(case, **{name: number})
-    width = 2 if name == "shape" and _square(case) and at == len(case[name]) - 2 else 1
-    return changed(case, **{name: (*case[name][:at], *[number] * width, *case[name][at + width :])})
-
-
-def _lower(case: Case, name: str, at: int | None, holds: Holds) -> Case:
+def _lower(case: Case, knob: Knob, holds: Holds) -> Case:
     """The least value first, then halves, which keep any alignment, then a bisection of what is left."""
-    low, high = _LEAST.get(name, 1) - 1, case[name] if at is None else case[name][at]
-    number, best, halving = low + 1, case, True
+    low, high = knob.least - 1, knob.value
+    number, best, halving = knob.least, case, True
     while low < number < high:
-        smaller = _lowered(case, name, at, number)
+        smaller = changed(case, **knob.changes(number))
         if smaller and holds(smaller):
             best, high = smaller, number
         else:
-            halving, low = halving and number == _LEAST.get(name, 1), number
+            halving, low = halving and number == knob.least, number
         number = max(high // 2, low + 1) if halving else (low + high) // 2
     return best
 
@@ -100,15 +60,19 @@ def _simplify(case: Case, names: Sequence[str], holds: Holds) -> Case:
 
 def reduce(case: Case, holds: Holds) -> Case:
     """A case for which `holds` is true, and false after any one more step. Each true answer is adopted."""
+    op = operator(case.op)
+    early = [axis.name for axis in op.axes if axis.name not in (*op.smaller.kept, *op.smaller.last)]
     while True:
         before = case
-        early = (axis.name for axis in operator(case.op).axes if axis.name not in ("shape", *_LAST))
         case = _simplify(case, (*case.env, *early), holds)
-        if not case.get("data"):  # saved tensors have one shape
-            for name, at in _numbers(case):
-                case = _lower(case, name, at, holds)
-            case = next((flat for flat in _flatter(case) if flat and holds(flat)), case)
-        case = _simplify(case, [name for name in _LAST if name in case.axes], holds)
+        for at in range(len(_knobs(case))):
+            for knob in _knobs(case)[at : at + 1]:  # lowering one changes the others
+                case = _lower(case, knob, holds)
+        simpler = (
+            changed(case, **changes) for changes in ([] if case.get("data") else op.smaller.simpler(case))
+        )
+        case = next((other for other in simpler if other and holds(other)), case)
+        case = _simplify(case, op.smaller.last, holds)
         if case == before:
             return case
 
@@ -127,10 +91,8 @@ def reduce_list(items: Sequence[T], holds: Callable[[tuple[T, ...]], bool]) -> t
 
 def halves(case: Case) -> Iterator[Case]:
     """Ever smaller inputs, each with the largest size of the last one halved."""
-    while not case.get("data"):
-        places = [at for name, at in _numbers(case) if name == "shape" and at is not None]
-        at = max(places, key=case["shape"].__getitem__)
-        smaller = _lowered(case, "shape", at, case["shape"][at] // 2)
+    while knob := max((knob for knob in _knobs(case) if knob.is_size), key=lambda k: k.value, default=None):
+        smaller = changed(case, **knob.changes(knob.value // 2)) if knob.value > 1 else None
         if smaller is None:
             return
         yield (case := smaller)
@@ -139,7 +101,7 @@ def halves(case: Case) -> Iterator[Case]:
 def siblings(case: Case) -> Iterator[Case]:
     """The cases that differ in one of the main choices."""
     for axis in operator(case.op).axes:
-        if axis.name in ("vendor", "layout", "mode", "dtype", "values", "library", "via"):
+        if axis.name in ("vendor", "backend", "layout", "mode", "dtype", "values", "library", "via"):
             yield from filter(None, (changed(case, **{axis.name: value}) for value in axis.choices))
 
 
@@ -149,7 +111,11 @@ def differences(first: Case, second: Case) -> dict[str, tuple[str, str]]:
     return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
 
 
+def elements(case: Case) -> int:
+    return operator(case.op).elements(case)
+
+
 def distance(first: Case, second: Case) -> float:
     """One for each setting that differs, and one more for each doubling of the input."""
-    doublings = abs(math.log2(math.prod(first["shape"]) / math.prod(second["shape"])))
+    doublings = abs(math.log2(elements(first) / elements(second)))
     return len(differences(first, second)) + doublings

@@ -16,7 +16,7 @@ from rocmlab.engine.pool import Options, Pool
 from rocmlab.model.case import Case
 from rocmlab.model.codec import decode_result
 from rocmlab.model.machine import Machine
-from rocmlab.model.result import Result
+from rocmlab.model.result import Result, leading
 
 # A few runs tell a steady failure from an intermittent one, and the rest estimate the latter's rate.
 FEW_RUNS, MOST_RUNS = 4, 12
@@ -67,7 +67,9 @@ def same_failure(first: Result, second: Result, machine: Machine) -> bool:
     if first.verdict != second.verdict:
         return False
     if first.verdict == "wrong":
-        return all(name in second.failed_checks for name in first.failed_checks[:1])
+        if first.impact == "serious" and second.impact == "minor":
+            return False
+        return not first.checks or leading(first.checks).name in second.failed_checks
     if first.verdict == "timeout":
         return True
     if first.verdict == "crash" and first.message != second.message:

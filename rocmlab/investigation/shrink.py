@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -17,7 +16,7 @@ from rocmlab.model.case import Case
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
 from rocmlab.model.record import RunRecord
-from rocmlab.model.result import Result
+from rocmlab.model.result import Result, leading
 
 SECONDS = 60.0
 # A wrong case stays this many times over its budget. One at the very edge would pass on the next machine.
@@ -67,8 +66,10 @@ class _Deadline(Stop):
             raise Stopped
 
 
-def _excess(result: Result, names: Sequence[str]) -> float:
-    return next((c.ratio or math.inf for c in result.checks if c.name in names[:1]), math.inf)
+def _excess(result: Result, target: Result) -> float:
+    """How far over its budget the check is that `target` is told by."""
+    name = leading(target.checks).name if target.verdict == "wrong" and target.checks else ""
+    return next((check.ratio or math.inf for check in result.checks if check.name == name), math.inf)
 
 
 class Prober:
@@ -77,7 +78,7 @@ class Prober:
     def __init__(self, pool: Pool, machine: Machine, target: Result, options: Options, repeats: int) -> None:
         self.pool, self.machine, self.options, self.repeats = pool, machine, options, repeats
         self.target = self.best = target
-        self.margin = min(MARGIN, _excess(target, target.failed_checks))
+        self.margin = min(MARGIN, _excess(target, target))
         self.seen: dict[tuple[Case, History], Result] = {}
 
     def run(self, case: Case, after: History) -> Result:
@@ -92,7 +93,7 @@ class Prober:
     def holds(self, case: Case, after: History) -> bool:
         result = self.run(case, after)
         same = same_failure(self.target, result, self.machine)
-        if same and _excess(result, self.target.failed_checks) >= self.margin:
+        if same and _excess(result, self.target) >= self.margin:
             self.best = result
             return True
         return False

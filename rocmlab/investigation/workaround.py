@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,13 +13,19 @@ from rocmlab.engine.pool import TIMEOUT_S, Options, Pool
 from rocmlab.engine.stop import Stop, Stopped
 from rocmlab.engine.variables import needs_fresh_interpreter
 from rocmlab.investigation import override
-from rocmlab.investigation.candidates import Candidate, candidates, read_at_import, setting
-from rocmlab.investigation.noise import Timing, compare_timing
+from rocmlab.investigation.candidates import candidates, read_at_import, setting
+from rocmlab.investigation.noise import THREADED_RATIO, Timing, best_case_us, compare_timing
 from rocmlab.investigation.reproduce import Rate, attempt, same_failure, sample, time_limit
+from rocmlab.model.case import Case
 from rocmlab.model.machine import Machine
+from rocmlab.model.record import RunRecord
 from rocmlab.model.result import Result
+from rocmlab.ops import operator
+from rocmlab.ops.core.remedies import Remedy
 
 BUSY = "Other programs were using the CPU, so the times are rough, and each ratio is of the best calls."
+MOST_OTHERS = 6  # further findings of the run that each workaround is tried on
+SPEED_TRIES = 3  # timings of a change that looks faster, before the noise is blamed
 BEFORE_IMPORT = "# Put this BEFORE `import torch`: it has no effect afterwards.\n"
 
 
@@ -30,6 +38,7 @@ class Workaround:
     result: Result
     cost: float | None = None  # its time over the unchanged call's, if that could be timed
     before_import: bool = False  # it sets a variable that is read too early for a pasted snippet
+    leaves: tuple[Case, ...] = ()  # those of the search's other findings that it does not mend
 
     @property
     def verdict(self) -> str:
@@ -41,7 +50,8 @@ class Workaround:
 
     def to_dict(self) -> dict[str, Any]:
         names = ("change", "snippet", "verdict", "median_us", "cost")
-        return {**{name: getattr(self, name) for name in names}, "message": self.result.message}
+        rest = {"message": self.result.message, "leaves": [case.to_json() for case in self.leaves]}
+        return {**{name: getattr(self, name) for name in names}, **rest}
 
 
 @dataclass(frozen=True, repr=False)
@@ -54,6 +64,7 @@ class Search:
     failed: tuple[Workaround, ...] = ()  # for a passing case, also those that were no faster
     notes: tuple[str, ...] = ()
     stopped: bool = False
+    others: tuple[Result, ...] = ()  # the run's other findings of this operator that fail here too
 
     @property
     def for_speed(self) -> bool:
@@ -96,14 +107,22 @@ class _Searcher:
     def note(self, text: str) -> None:
         self.found = replace(self.found, notes=(*self.found.notes, text))
 
-    def run(self, timing: bool, candidate: Candidate | None = None, early: bool = False) -> Result:
-        case = self.case
-        if candidate and early:
-            case = vary(case, {**case.env, **candidate.env})
+    def run(self, timing: bool, candidate: Remedy | None = None, early: bool = False) -> Result:
+        return self.run_as(self.result, timing, candidate, early)
+
+    def run_as(self, result: Result, timing: bool, candidate: Remedy | None, early: bool = False) -> Result:
+        case = result.case
+        if candidate:
+            env = {**case.env, **candidate.env} if early else None
+            case = vary(case, env, **dict.fromkeys(candidate.without))
         # The many calls of a timing must not be mistaken for the hang.
-        limit = self.options.timeout if timing else time_limit(self.result, self.options.timeout)
+        limit = self.options.timeout if timing else time_limit(result, self.options.timeout)
         options = Options(timing, limit, candidate.snippet if candidate else "", stop=self.options.stop)
-        return attempt(self.pool, self.machine, case, options, self.result.depends_on)
+        ran = attempt(self.pool, self.machine, case, options, result.depends_on)
+        complaint = operator(case.op).complaint
+        if ran.verdict == "pass" and complaint and (said := re.search(f".*(?:{complaint}).*", ran.log)):
+            return replace(ran, verdict="error", message=f"it passed only by luck: {said[0].strip()}")
+        return ran
 
     def confirm(self) -> Result:
         if self.result.verdict == "pass":
@@ -124,7 +143,7 @@ class _Searcher:
             self.found = replace(self.found, baseline=baseline)
         return baseline
 
-    def trial(self, candidate: Candidate, early: bool = False) -> Workaround:
+    def trial(self, candidate: Remedy, early: bool = False) -> Workaround:
         if early:
             change = f"{candidate.change} before torch is imported"
             candidate = replace(candidate, change=change, snippet=BEFORE_IMPORT + candidate.snippet)
@@ -142,29 +161,55 @@ class _Searcher:
             candidate.change, candidate.snippet, result, timing.ratio if timing else None, early
         )
 
-    def beats(self, baseline: Result, tried: Workaround) -> bool:
-        timing = _timing(baseline, tried.result, self.machine)
-        return timing is not None and timing.change == "faster"
+    def is_faster(self, tried: Workaround, candidate: Remedy) -> bool:
+        """Twice, the second time against a new baseline, so that a passing load cannot crown a change."""
+        baseline, result, wins = self.found.baseline, tried.result, 0
+        for _ in range(SPEED_TRIES + 1):
+            timing = _timing(baseline, result, self.machine)
+            if timing is None or timing.ratio >= 1 or result.verdict != "pass":
+                return False
+            wins += timing.change == "faster"
+            if wins == 2 or (timing.change == "same" and timing.ratio > 1 / THREADED_RATIO):
+                break
+            baseline = self.run(True)
+            if timing.change != "faster":
+                result = min(result, self.run(True, candidate, tried.before_import), key=best_case_us)
+        return wins == 2
 
-    def consider(self, candidate: Candidate, early: bool = False) -> None:
+    def mends(self, other: Result, candidate: Remedy, early: bool) -> bool:
+        after = self.run_as(other, False, candidate, early)
+        return after.verdict == "pass" or (other.is_serious and after.is_finding and not after.is_serious)
+
+    def consider(self, candidate: Remedy, early: bool = False) -> None:
         early = early or read_at_import(candidate.env)
         tried = self.trial(candidate, early)
         if tried.verdict != "pass" and not early and any(map(needs_fresh_interpreter, candidate.env)):
             tried = self.trial(candidate, early=True)  # this build may read it during the import
-        good = tried.verdict == "pass"
-        if good and self.found.for_speed and self.found.baseline:
-            # The baseline is timed again, so that a passing load on the machine cannot crown a change.
-            good = self.beats(self.found.baseline, tried) and self.beats(self.run(True), tried)
-        if good:
-            ranked = sorted((*self.found.workarounds, tried), key=self.rank)
-            self.found = replace(self.found, workarounds=tuple(ranked))
-        else:
+        if tried.verdict != "pass" or (self.found.for_speed and not self.is_faster(tried, candidate)):
             self.found = replace(self.found, failed=(*self.found.failed, tried))
+            return
+        left = (one.case for one in self.found.others if not self.mends(one, candidate, tried.before_import))
+        ranked = sorted((*self.found.workarounds, replace(tried, leaves=tuple(left))), key=self.rank)
+        self.found = replace(self.found, workarounds=tuple(ranked))
+        for name in candidate.without:
+            advice = f"Stop preferring {self.case[name]} too: the changes were tried without that."
+            if advice not in self.found.notes:
+                self.note(advice)
 
-    def rank(self, workaround: Workaround) -> float:
-        return (workaround.cost or 0) if self.found.for_speed else workaround.before_import
+    def rank(self, workaround: Workaround) -> tuple[float, bool]:
+        first = (workaround.cost or 0) if self.found.for_speed else len(workaround.leaves)
+        return first, workaround.before_import
 
-    def search(self) -> None:
+    def confirm_others(self, others: Sequence[Result]) -> None:
+        safe = [one for one in others if not override.dangerous(one.case.env, self.machine)]
+        if left_out := len(others) - len(safe[:MOST_OTHERS]):
+            self.note(
+                f"The changes were not tried on {left_out:,} more finding(s) of {self.case.op} in the run."
+            )
+        failing = (one for one in safe[:MOST_OTHERS] if self.run_as(one, False, None).is_finding)
+        self.found = replace(self.found, others=tuple(failing))
+
+    def search(self, others: Sequence[Result]) -> None:
         env = self.case.env
         if names := override.dangerous(env, self.machine):
             self.note(f"The failure was not run again: {override.refusal(env, self.machine)}.")
@@ -173,26 +218,45 @@ class _Searcher:
         baseline = self.confirm()
         if not self.found.reproduced and not self.found.for_speed:
             return
-        if baseline.verdict == "unsupported" and self.case.get("library", "default") != "default":
-            # A build refuses the preference for a library that it lacks, before any solver runs.
-            self.note(f"Stop preferring {self.case['library']} too: the changes were tried without that.")
-            self.case = vary(self.case, library=None)
-        for candidate in candidates(baseline, self.machine):
-            solved = any(not workaround.before_import for workaround in self.found.workarounds)
+        self.confirm_others(others)
+        found = [
+            one for failure in (baseline, *self.found.others) for one in candidates(failure, self.machine)
+        ]
+        unique = {candidate.change: candidate for candidate in reversed(found)}
+        ordered = (unique[change] for change in dict.fromkeys(candidate.change for candidate in found))
+        for candidate in sorted(ordered, key=lambda candidate: candidate.last_resort):
+            solved = any(not (one.before_import or one.leaves) for one in self.found.workarounds)
             if not (candidate.last_resort and (solved or self.found.for_speed)):
                 self.consider(candidate)
 
 
+def akin(run: RunRecord, result: Result) -> list[Result]:
+    """The run's other findings that one snippet could mend too. Minor ones do not rank a serious one's."""
+
+    def kind(one: Result) -> tuple[object, ...]:
+        return one.case.op, one.case.get("function"), one.case.env, one.machine
+
+    others = (one for one in run.findings if one.case != result.case and kind(one) == kind(result))
+    return [one for one in others if one.is_serious or not result.is_serious]
+
+
 def search(
-    pool: Pool, machine: Machine, result: Result, *, timeout: float = TIMEOUT_S, stop: Stop | None = None
+    pool: Pool,
+    machine: Machine,
+    result: Result,
+    *,
+    others: Sequence[Result] = (),
+    timeout: float = TIMEOUT_S,
+    stop: Stop | None = None,
 ) -> Search:
     """Confirm the failure here, then judge and time each candidate's snippet in a fresh worker.
 
     For a result that passed, look for the fastest setting that is still correct. A stop returns
-    what has been found so far.
+    what has been found so far. A change that also mends the `others`, which are validated findings of the
+    same operator, leads.
     """
     searcher = _Searcher(pool, machine, result, Options(timeout=timeout, stop=stop or Stop()))
     with suppress(Stopped):
-        searcher.search()
+        searcher.search(others)
         return searcher.found
     return replace(searcher.found, stopped=True)

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import json
+import re
+import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Optional
 
 UNSET = "unset"
+_LONG_LIST = re.compile(r"(?<=values=)\[[^\[\]]{24,}\]")
+# The axes whose values explain themselves.
+_MAIN = ("op", "test", "function", "arguments", "shape", "dtype", "layout", "mode", "values")
 
 # A value of None removes the variable; a variable that is not named is inherited.
 Env = Mapping[str, Optional[str]]
@@ -22,7 +27,14 @@ def show(value: object) -> str:
         return "on" if value else "off"
     if isinstance(value, (tuple, list)):
         return "x".join(map(str, value))
-    return f"{value:g}" if isinstance(value, float) else str(value)
+    if isinstance(value, float) and float(f"{value:g}") == value:
+        return f"{value:g}"
+    return str(value)
+
+
+def _brief(text: str) -> str:
+    """A long list of numbers gives way to a digest, which still tells two cases apart."""
+    return _LONG_LIST.sub(lambda found: f"[...{zlib.crc32(found[0].encode(errors='replace')):08x}]", text)
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,12 +62,14 @@ class Case:
     @cached_property
     def settings(self) -> Mapping[str, str]:
         """The operator, every axis and every variable, as text."""
-        return {"op": self.op, **{name: show(v) for name, v in (*self.axes.items(), *self.env.items())}}
+        chosen = (*self.axes.items(), *self.env.items())
+        return {"op": self.op, **{name: _brief(show(value)) for name, value in chosen}}
 
     def label(self, names: Iterable[str] | None = None) -> str:
         """A short name. By default it holds the main axes and the variables."""
-        if names is None:
-            names = ("op", "test", "shape", "dtype", "layout", "mode", "values", "scale", "shift", *self.env)
+        names = [*_MAIN, "scale", "shift", *self.env] if names is None else list(names)
+        if "function" in self.axes and "op" in names:  # it says more
+            names = list(dict.fromkeys("function" if name == "op" else name for name in names))
         return " ".join(phrase(name, self.settings[name]) for name in names if name in self.settings)
 
     def to_json(self) -> dict[str, Any]:
@@ -70,6 +84,6 @@ class Case:
 
 def phrase(name: str, value: str) -> str:
     """`name=value`, or only the value where that explains itself."""
-    return (
-        value if name in ("op", "test", "shape", "dtype", "layout", "mode", "values") else f"{name}={value}"
-    )
+    if name == "arguments":
+        return f"({value})"
+    return value if name in _MAIN else f"{name}={value}"

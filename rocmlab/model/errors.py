@@ -14,6 +14,15 @@ class LabError(ValueError):
         return [f"{type(self).__name__}: {self}"]
 
 
+def exception_line(name: str, said: str) -> str:
+    lines = said.strip().splitlines()
+    return f"{name}: {lines[0][:400].rstrip()}" if lines else name
+
+
+def one_line(error: BaseException) -> str:
+    return exception_line(type(error).__name__, str(error))
+
+
 def unknown(what: str, given: object, legal: Iterable[str]) -> LabError:
     """The error for a name that is not one of `legal`."""
     names = list(legal)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,6 +31,11 @@ class Check:
     def ratio(self) -> float | None:
         """Error over budget: above 1 fails. None for a check that is only yes or no."""
         return self.error / self.budget if self.error is not None and self.budget else None
+
+
+def leading(checks: Sequence[Check]) -> Check:
+    """The one that a result is told by: the first serious failure, else the first failure."""
+    return min(checks, key=lambda check: (check.passed, check.minor))
 
 
 @dataclass(frozen=True)

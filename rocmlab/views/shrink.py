@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import math
-
-from rocmlab.investigation.reducer import differences
+from rocmlab.investigation.reducer import differences, elements
 from rocmlab.investigation.shrink import Shrunk
 from rocmlab.model.result import Result
 from rocmlab.views.labels import MARKS
@@ -16,7 +14,7 @@ FEWEST_STEPS = 5  # fewer make no path to plot
 
 
 def _elements(result: Result) -> int:
-    return math.prod(result.case["shape"])
+    return elements(result.case)
 
 
 def headline(shrunk: Shrunk) -> str:

@@ -17,7 +17,8 @@ def headline(found: Search) -> str:
         if found.for_speed:
             return f"{best.change}: still correct, and {cost(best)}."
         verb = "works" if len(found.workarounds) == 1 else "work"
-        return f"{len(found.workarounds)} of {count(tried, 'change')} {verb}. Least invasive: {best.change}."
+        which = f"Least invasive{' that mends the most' if found.others else ''}: {best.change}."
+        return f"{len(found.workarounds)} of {count(tried, 'change')} {verb}. {which} {reach(found, best)}".strip()
     if found.stopped:
         return f"Stopped after {count(tried, 'change')}, with nothing found yet."
     if found.for_speed:
@@ -25,6 +26,14 @@ def headline(found: Search) -> str:
     if found.baseline and not found.reproduced:
         return f"The failure does not happen on this machine: {label} failed in {found.rate}."
     return f"Nothing works: {label} failed with each of {count(tried, 'change')}."
+
+
+def reach(found: Search, workaround: Workaround) -> str:
+    """What it does for the run's other findings."""
+    others, left = count(len(found.others), "other finding"), workaround.leaves
+    if not left:
+        return f"It also mends the run's {others}." if found.others else ""
+    return f"It leaves {len(left)} of the run's {others} unmended, such as {left[0].label()}."
 
 
 def cost(workaround: Workaround) -> str:
@@ -61,7 +70,7 @@ def terminal(found: Search, *, most: int | None = None) -> str:
     """Plain text with the snippets of the first `most` workarounds. Print it with `cli.printing.say`."""
     blocks = ["\n".join((headline(found), *remarks(found)))]
     for number, workaround in enumerate(found.workarounds, 1):
-        title = f"{number}. {workaround.change} ({cost(workaround)})."
+        title = f"{number}. {workaround.change} ({cost(workaround)}). {reach(found, workaround)}".strip()
         shown = most is None or number <= most
         # Not indented: a snippet must survive being copied from the terminal.
         blocks.append(f"{title} {_where(workaround)}:\n\n{workaround.snippet.rstrip()}" if shown else title)
@@ -75,5 +84,5 @@ def view(found: Search) -> View:
     tone = "good" if found.workarounds else "bad" if found.reproduced and not found.stopped else "plain"
     title, machine = headline(found), str(found.machine)
     banner = render("banner.html.j2", tone=tone, headline=title, remarks=remarks(found), machines=[machine])
-    body = render("workaround.html.j2", found=found, marks=MARKS, cost=cost, reason=reason)
+    body = render("workaround.html.j2", found=found, marks=MARKS, cost=cost, reach=reach, reason=reason)
     return View(title, (banner + body,), found.finding, machine)

@@ -18,9 +18,9 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from typing import Any, Callable
 
+from rocmlab.model.errors import one_line
 from rocmlab.worker import capture_hooks
 from rocmlab.worker.capture_recorder import Recorder
-from rocmlab.worker.serve import one_line
 
 
 class _AfterTorch:

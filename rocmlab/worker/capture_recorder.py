@@ -14,11 +14,11 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
+from rocmlab.model.errors import one_line
 from rocmlab.ops.core.lazy import torch
 from rocmlab.worker import wire
 from rocmlab.worker.capture_calls import Call, layout
 from rocmlab.worker.capture_values import Values, measure
-from rocmlab.worker.serve import one_line
 
 _PLUMBING = ("torch", "rocmlab", "contextlib", "threading", "runpy")
 _GENERATED = ("<eval_with_key>", "torch/")  # the file names of code that torch.fx and torch.compile write

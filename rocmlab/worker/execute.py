@@ -6,21 +6,25 @@ import re
 import time
 import traceback
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+from inspect import isbuiltin
 from typing import Any
 
 from rocmlab.model.case import Case
-from rocmlab.model.errors import LabError
-from rocmlab.model.result import Check, Result
+from rocmlab.model.errors import LabError, one_line
+from rocmlab.model.result import Check, Result, leading
 from rocmlab.ops import operator
+from rocmlab.ops.core.budget import Unjudged
 from rocmlab.ops.core.lazy import torch
-from rocmlab.ops.core.spec import Trial
+from rocmlab.ops.core.trial import CallFailed, Tensors, Trial
 from rocmlab.worker import timing, waiting
-from rocmlab.worker.serve import one_line
 
 _OUT_OF_MEMORY = re.compile(r"MemoryError|out of memory|can't allocate memory|not enough memory")
-_NO_KERNEL = re.compile(r"not implemented for '\w+'")
+_NO_KERNEL = re.compile(r"not implemented for '\w+'|Could not run '[\w:.]+' with arguments from")
+_DEVICE_ERROR = re.compile(
+    r"AcceleratorError|(HIP|CUDA)( driver)? error|hipError|No (HIP|CUDA) GPUs|NVIDIA driver"
+)
 _KEPT_BYTES = 1 << 30  # an idle worker gives back cached GPU memory beyond this
 
 
@@ -29,15 +33,65 @@ def paste(source: str) -> None:
     exec("import torch\n" + source, {"__name__": "workaround"})
 
 
+class _OwnError(Exception):
+    """rocmlab's own code failed, which says nothing of torch."""
+
+
+@contextmanager
+def _own_work(doing: str) -> Iterator[None]:
+    """Only the device's refusal to take or return a tensor, and a call that the judge makes, are torch's."""
+    try:
+        yield
+    except (LabError, Unjudged):
+        raise
+    except Exception as error:
+        said = one_line(error)
+        if _OUT_OF_MEMORY.search(said) or _DEVICE_ERROR.search(said) or isinstance(error, CallFailed):
+            raise
+        raise _OwnError(f"rocmlab's own error while {doing}, please report it: {said}") from error
+
+
 @contextmanager
 def prepared(case: Case, device: str) -> Iterator[Trial]:
-    where = torch.device(device)
+    where, op = torch.device(device), operator(case.op)
     with ExitStack() as cleanup:
         if where.type == "cuda":
             if (where.index or 0) >= torch.cuda.device_count() or not torch.cuda.is_available():
                 raise LabError(f"with these variables torch has no device {device}")
             torch.cuda.set_device(where.index or 0)
-        yield operator(case.op).trial(case, where, cleanup)
+        with _own_work("building the inputs"):
+            trial = op.trial(case, op.call_of(case), where, cleanup)
+        yield trial
+
+
+def _watching(trial: Trial, see: Any) -> AbstractContextManager[Any]:
+    """A pasted workaround picks its own tensors and switches, and so the backend, which may set the budget."""
+    name, trial.backend = trial.call.function.rpartition(".")[2], "tensor operations"
+
+    class Watcher(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if getattr(func, "__name__", "") == name:
+                see(trial, *args, **(kwargs or {}))
+            return func(*args, **(kwargs or {}))
+
+    return Watcher()
+
+
+def first_call(trial: Trial) -> tuple[Tensors, float]:
+    """The results, and the microseconds that they took."""
+    op, watching = operator(trial.case.op), nullcontext()
+    trial.reset()
+    if op.backend and op.is_builtin and not isbuiltin(trial.function):
+        watching = _watching(trial, op.backend)  # type: ignore[assignment]
+    elif op.backend:
+        args, kwargs = trial.arguments()
+        op.backend(trial, *args, **kwargs)
+    timing.synchronize(trial.device)
+    start = time.perf_counter()
+    with watching:
+        results = trial.run()
+    timing.synchronize(trial.device)
+    return results, round((time.perf_counter() - start) * 1e6, 1)
 
 
 def _describe(check: Check) -> str:
@@ -47,42 +101,56 @@ def _describe(check: Check) -> str:
 
 
 def _judged(trial: Trial, timed: bool) -> Result:
-    case, first_us = trial.case, None
+    case, op = trial.case, operator(trial.case.op)
+    results, first_us = first_call(trial)
     for call in range(case.get("calls", 1)):
-        trial.reset()
-        timing.synchronize(trial.device)
-        start = time.perf_counter()
-        outputs = trial.call()
-        timing.synchronize(trial.device)
-        first_us = first_us or round((time.perf_counter() - start) * 1e6, 1)
-        checks = tuple(trial.judge(outputs))
-        del outputs
-        failed = [check for check in checks if not check.passed]
-        if failed:
+        if call:
+            trial.reset()
+            results = trial.run()
+            timing.synchronize(trial.device)
+        with _own_work("judging"):
+            checks = tuple(op.judge(trial, results))
+        results = {}
+        if failed := [check for check in checks if not check.passed]:
             if call:
                 trial.notes.append(f"The first {call} call(s) were right; call {call + 1} was not.")
             break
     latency = None
     if timed and trial.timed:
+        moved = op.bytes_moved(trial) if op.bytes_moved else None
         with waiting.recorded(trial.details):
-            latency = timing.measure(trial.call, trial.device, trial.bytes_moved, case.get("timer") == "loop")
-    message = _describe(failed[0]) if failed else ""
-    return Result(
-        case, "wrong" if failed else "pass", "", checks, latency, message=message, first_us=first_us
-    )
+            latency = timing.measure(trial.run, trial.device, moved, case.get("timer") == "loop")
+    result = Result(case, "pass", checks=checks, latency=latency, first_us=first_us)
+    if not failed:
+        return result
+    impact = "minor" if all(check.minor for check in failed) else "serious"
+    return replace(result, verdict="wrong", message=_describe(leading(checks)), impact=impact)
+
+
+def _refuses_nan(trial: Trial, error: Exception) -> bool:
+    pattern = operator(trial.case.op).refusal
+    return bool(pattern and re.search(pattern, str(error))) and not trial.given("input").isfinite().all()
 
 
 def _raised(case: Case, trial: Trial | None, error: Exception) -> Result:
+    error = error.args[0] if isinstance(error, CallFailed) else error
     message = one_line(error)
     if isinstance(error, LabError):
         return Result(case, "unsupported", message=str(error))
+    if isinstance(error, Unjudged):
+        return Result(case, "unsupported", message=f"it cannot be judged: {error}", unjudged="method")
     if _OUT_OF_MEMORY.search(message):
         return Result(case, "unsupported", message=f"too big for the free memory ({message})")
-    verdict = "unsupported" if _NO_KERNEL.search(message) else trial and trial.excuse(error)
-    if verdict == "pass":
-        return Result(case, "pass", checks=(Check("refuses_nan", True, note=message),))
+    if not isinstance(error, _OwnError):
+        excuse = message if _NO_KERNEL.search(message) else trial and operator(case.op).excuse(trial, error)
+        if excuse:
+            return Result(case, "unsupported", message=excuse)
+        if trial and _refuses_nan(trial, error):
+            return Result(case, "pass", checks=(Check("refuses_nan", True, note=message),))
     traceback.print_exception(type(error), error, error.__traceback__)
-    return Result(case, verdict or "error", message=message)
+    if isinstance(error, _OwnError):
+        return Result(case, "unsupported", message=str(error), unjudged="own error")
+    return Result(case, "error", message=message)
 
 
 def run(case: Mapping[str, Any], device: str, timed: bool) -> Result:

@@ -13,15 +13,10 @@ from importlib import import_module
 from typing import Any, NoReturn
 
 from rocmlab.model.codec import encode
-from rocmlab.model.errors import LabError
+from rocmlab.model.errors import LabError, one_line
 from rocmlab.worker import wire
 
 channel: list[int] = []  # the descriptors of the requests and the replies, which a fork must close
-
-
-def one_line(error: BaseException) -> str:
-    lines = str(error).strip().splitlines()
-    return f"{type(error).__name__}: {lines[0][:400]}" if lines else type(error).__name__
 
 
 def die_quietly() -> None:

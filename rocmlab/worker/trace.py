@@ -10,8 +10,9 @@ from typing import Any
 
 from rocmlab.model.case import Case
 from rocmlab.model.result import Kernel, Result
+from rocmlab.ops import operator
 from rocmlab.ops.core.lazy import torch
-from rocmlab.worker.execute import prepared
+from rocmlab.worker.execute import first_call, prepared
 from rocmlab.worker.timing import synchronize
 
 CALLS = 3
@@ -37,12 +38,11 @@ def run(case: Mapping[str, Any], device: str) -> Result:
     """A result that holds only the kernels, and what they tell of the backend."""
     with prepared(Case.from_json(case), device) as trial, warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        trial.reset()
-        trial.call()
-        synchronize(trial.device)
+        op = operator(trial.case.op)
+        first_call(trial)
         with torch.profiler.profile() as profile:
             for _ in range(CALLS):
-                trial.call()
+                trial.run()
             synchronize(trial.device)
         times = defaultdict(list)
         events = profile.events() or ()
@@ -50,7 +50,7 @@ def run(case: Mapping[str, Any], device: str) -> Result:
         for event in events:
             if event.device_type == torch.autograd.DeviceType.CUDA:  # type: ignore[attr-defined]
                 times[event.name].append(event.time_range.elapsed_us())
-        converts = trial.bytes_moved is not None  # a solver's copies are part of its algorithm
+        converts = op.bytes_moved is not None  # a solver's copies are part of its algorithm
         kernels = tuple(
             Kernel(
                 name[:NAME_LIMIT],
@@ -60,6 +60,6 @@ def run(case: Mapping[str, Any], device: str) -> Result:
             )
             for name, us in times.items()
         )
-        if kernels:
-            trial.recognise(kernels)
+        if kernels and op.recognise:
+            op.recognise(trial, kernels)
     return Result(trial.case, "pass", trial.backend, notes=tuple(trial.notes), kernels=kernels)

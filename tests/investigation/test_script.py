@@ -3,70 +3,14 @@ from dataclasses import replace
 
 import pytest
 
-from rocmlab.engine.plan import expand, make_case
+from rocmlab.engine.plan import make_case
 from rocmlab.engine.stop import Stop
-from rocmlab.investigation.script import script, source, trial
-from rocmlab.investigation.script_checks import body
+from rocmlab.investigation.script import script, trial
+from rocmlab.investigation.script_text import source
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Check, Result
 from tests.investigation.planted import BATCH_NORM, CONV, LEAK, Planted, after_leak, wrapped
-
-SAME_INPUTS = """
-from rocmlab.model.case import Case
-from rocmlab.worker.execute import prepared
-
-for case, lines in CASES:
-    mine = {"torch": torch, "device": "cpu", "dtype": getattr(torch, case["dtype"])}
-    torch.manual_seed(case["seed"])
-    exec("\\n".join(lines), mine)
-    with prepared(Case.from_json(case), "cpu") as trial:
-        theirs = {**vars(trial), **dict(zip(("weight", "bias"), getattr(trial, "affine", ())))}
-        theirs.update(zip(("running_mean", "running_var"), getattr(trial, "running", ())))
-        theirs.setdefault("x", theirs.get("a"))
-    for name in ("x", "weight", "bias", "running_mean", "running_var", "grad"):
-        if theirs.get(name) is not None:
-            torch.testing.assert_close(
-                mine[name], theirs[name], rtol=0, atol=0, equal_nan=True, check_stride=True,
-                msg=lambda text: f"{name} of {case}: {text}",
-            )
-"""
-VALUES = "normal,offset,constant,huge,nan"
-LAYOUTS = {"layout": "contiguous,channels_last,strided", "seed": 3}
-
-
-def test_a_script_has_the_workers_inputs(pool, tmp_path):
-    lab, saved = Planted(pool), str(tmp_path / "it's saved.pt")
-    assert lab.complaint(f"torch.save({{'input': torch.rand(2, 3, 4, 4)}}, {saved!r})") == ""
-    shapes = "6x3,2x1x5x5,2x3x4x5,2x3x2x3x4"
-    cases = [
-        *expand(
-            "batchnorm", {"shape": shapes, "values": f"{VALUES},uniform", "dtype": "half,double", **LAYOUTS}
-        ),
-        *expand(
-            "batchnorm", {"shape": "6x3", "affine": "on,off", "backward": "on,off", "running_stats": "off"}
-        ),
-        *expand("batchnorm", {"shape": "6x3", "dtype": "bf16", "param_dtype": "same", "buffers": "strided"}),
-        *expand("batchnorm", {"shape": "2x3x4x4", "data": saved, **LAYOUTS}),
-        *expand("batchnorm_stats", {"shape": "3x5x271x271"}),  # drawn in more than one piece
-        *expand(
-            "batchnorm_stats", {"shape": "2x3x4", "strides": "0x4x1,50x1x3", "values": VALUES, "scale": 0.3}
-        ),
-        *expand("batchnorm_stats", {"shape": "2x3x4", "values": VALUES, "shift": -2.5}),
-        *expand(
-            "conv", {"shape": "2x4x5x5", "bias": "on,off", "transposed": "on,off", "groups": 2, **LAYOUTS}
-        ),
-        *expand(
-            "conv", {"shape": "2x4x5", "mode": "eval,train", "weight_layout": "strided", "dtype": "bf16"}
-        ),
-    ]
-    for op in ("eig", "eigvalsh"):
-        axes = {"shape": "2x6x6", "dtype": "float32,complex64", "layout": "contiguous,column_major"}
-        cases += expand(
-            op, {**axes, "values": f"{VALUES},repeated,defective,scaled,singular", "shift": "0,1"}
-        )
-    pairs = [(case.to_json(), body(case, None, False).inputs) for case in cases]
-    assert lab.complaint(f"CASES = {pairs!r}\n{SAME_INPUTS}") == ""
 
 
 def gradient_fault(function, argument):

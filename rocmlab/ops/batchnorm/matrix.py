@@ -10,14 +10,15 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from rocmlab.model.axes import choice, whole
+from rocmlab.model.call import Call
 from rocmlab.model.case import Case
 from rocmlab.model.result import Check
-from rocmlab.ops.batchnorm.operator import BatchNorm, backend_that_ran
-from rocmlab.ops.core import tensors
+from rocmlab.ops.batchnorm import operator as batchnorm
+from rocmlab.ops.core import norms
 from rocmlab.ops.core.budget import Comparison, malformed, sum_error, wide
 from rocmlab.ops.core.lazy import torch
-from rocmlab.ops.core.moments import PIECE
-from rocmlab.ops.core.spec import Operator, Trial
+from rocmlab.ops.core.spec import Operator
+from rocmlab.ops.core.trial import CallFailed, Tensors, Trial
 
 SHAPES = {
     ("2D", "train"): (4, 8, 2, 2),
@@ -28,7 +29,7 @@ SHAPES = {
 PAIRS = (("NCHW", "cpu"), ("NCHW", "native"), ("NHWC", "cpu"), ("NHWC", "native"), ("NHWC", "NCHW"))
 # torch.testing's defaults, which go by the dtype of each compared tensor.
 ATOL, RTOL = 1e-5, {"torch.float32": 1.3e-6, "torch.float16": 1e-3, "torch.bfloat16": 1.6e-2}
-EPS, MOMENTUM = 1e-5, 0.1  # the module's defaults
+EPS = 1e-5  # the module's default
 SIDES = ("tested", "reference")
 FURTHER = 2  # of two sides that are both within rounding, one is named only if its error is this much larger
 
@@ -65,44 +66,44 @@ def _drawn(shape: tuple[int, ...], training: bool, seed: int) -> tuple[torch.Ten
     return (torch.ones(channels), torch.zeros(channels), *data)
 
 
-class Side(BatchNorm):
-    """Batch norm's call and judge, on upstream's inputs."""
+def _call(test: Test, vendor: bool = True) -> Call:
+    axes = {axis.name: axis.default for axis in batchnorm.AXES if axis.default is not None}
+    axes.update(shape=test.shape, dtype=test.dtype, layout=test.layout, vendor=vendor, backward=test.training)
+    return batchnorm.call(Case("batchnorm", {**axes, "mode": "train" if test.training else "eval"}))
 
-    def __init__(self, test: Test, seed: int, device: torch.device, cleanup: ExitStack, vendor: bool) -> None:
-        case = Case("batchnorm", {"eps": EPS, "momentum": MOMENTUM, "vendor": vendor})
-        Trial.__init__(self, case, device, cleanup)
-        weight, bias, *data = _drawn(test.shape, test.training, seed)
-        strides, dtype = tensors.strides_of(test.shape, test.layout), getattr(torch, test.dtype)
-        self.x, *grad = (
-            torch.empty_strided(test.shape, strides, dtype=dtype, device=device).copy_(drawn.to(device))
-            for drawn in data
-        )
-        self.grad = grad[0] if grad else None
-        self.training, self.param_dtype = test.training, torch.float32
-        self.x.requires_grad_(test.training)
-        self.affine = [drawn.to(device, copy=True).requires_grad_() for drawn in (weight, bias)]
-        self.before = [torch.zeros_like(weight, device=device), torch.ones_like(weight, device=device)]
-        self.running = [statistic.clone() for statistic in self.before]
 
-    def named(self, outputs: tuple[torch.Tensor, ...]) -> dict[str, torch.Tensor]:
-        """What upstream compares."""
-        named = dict(zip(("output", "grad_input", "grad_weight", "grad_bias"), outputs))
-        return {**named, **dict(zip(("running_mean", "running_var"), self.running if self.training else ()))}
+def _side(case: Case, call: Call, device: torch.device, cleanup: ExitStack) -> Trial:
+    """Batch norm's call, on upstream's inputs."""
+    spec = call.tensors["input"]
+    weight, bias, *data = _drawn(spec.shape, bool(call.leaves), case["seed"])
+    dtype = getattr(torch, spec.dtype)
+    given = {
+        name: torch.empty_strided(spec.shape, spec.steps, dtype=dtype, device=device).copy_(drawn.to(device))
+        for name, drawn in zip(("input", "grad"), data)
+    }
+    given["input"].requires_grad_(bool(call.leaves))
+    given["weight"], given["bias"] = (
+        drawn.to(device, copy=True).requires_grad_() for drawn in (weight, bias)
+    )
+    given["running_mean"] = torch.zeros_like(weight, device=device)
+    given["running_var"] = torch.ones_like(weight, device=device)
+    return Trial(case, call, device, cleanup, given)
 
-    def judge(self, outputs: tuple[torch.Tensor, ...]) -> list[Check]:
-        if self.training:
-            return super().judge(outputs)
-        # In a fresh module all channels are alike, so the pieces can follow memory: several times faster.
-        x, y = self.x, outputs[0]
-        self.backend = backend_that_ran(y) or self.backend
-        if wrong := malformed("output", y, x.shape, x.dtype):
-            return [wrong]
-        comparison, inner = Comparison("output", x.dtype), 1 if x.is_contiguous() else -1
-        flat = (tensor.detach().movedim(1, inner).flatten().cpu() for tensor in (x, y))
-        for given, got in zip(*(torch.split(tensor, PIECE) for tensor in flat)):
-            true = wide(given).div_(math.sqrt(1 + EPS))
-            comparison.add(wide(got), true, true * sum_error(0, x.dtype))
-        return [comparison.check, *self._layout(y)]
+
+def _judge_side(trial: Trial, got: Tensors) -> list[Check]:
+    if trial.call.leaves:
+        return batchnorm.judge(trial, got)
+    # In a fresh module all channels are alike, so the pieces can follow memory: several times faster.
+    x, y = trial.tensors["input"], got["output"]
+    trial.backend = batchnorm.backend_that_ran(y) or trial.backend
+    if wrong := malformed("output", y, x.shape, x.dtype):
+        return [wrong]
+    comparison, inner = Comparison("output", x.dtype), 1 if x.is_contiguous() else -1
+    flat = (tensor.detach().movedim(1, inner).flatten().cpu() for tensor in (x, y))
+    for given, seen in zip(*(torch.split(tensor, norms.PIECE) for tensor in flat)):
+        true = wide(given).div_(math.sqrt(1 + EPS))
+        comparison.add(wide(seen), true, true * sum_error(0, x.dtype))
+    return [comparison.check, *batchnorm.layout_checks(trial, y)]
 
 
 def _mismatch(name: str, got: torch.Tensor | None, wanted: torch.Tensor | None) -> str:
@@ -133,61 +134,43 @@ def _blame(judged: list[list[Check]], names: list[str], differing: str) -> tuple
     )
 
 
-class Matrix(Trial):
-    def __init__(self, case: Case, device: torch.device, cleanup: ExitStack) -> None:
-        super().__init__(case, device, cleanup)
-        self.test = TESTS[case["test"]]
-        self.tested = Side(self.test, case["seed"], device, cleanup, vendor=True)
-        self.backend = ""
-        self.bytes_moved = self.tested.x.nbytes * (5 if self.test.training else 2)
+def judge(tested: Trial, got: Tensors) -> list[Check]:
+    test = TESTS[tested.case["test"]]
+    judged = [_judge_side(tested, got)]
+    other = test._replace(layout="contiguous") if test.against == "NCHW" else test
+    device = torch.device("cpu") if test.against == "cpu" else tested.device
+    with ExitStack() as cleanup:
+        reference = _side(tested.case, _call(other, vendor=test.against != "native"), device, cleanup)
+        reference.reset()
+        try:
+            wanted = reference.run()
+        except Exception as error:
+            tested.notes.append("The tested side ran; it is the reference side that raised.")
+            raise CallFailed(error) from None
+        judged.append(_judge_side(reference, wanted))
 
-    def reset(self) -> None:
-        self.tested.reset()
-
-    def call(self) -> tuple[torch.Tensor, ...]:
-        return self.tested.call()
-
-    def judge(self, outputs: tuple[torch.Tensor, ...]) -> list[Check]:
-        test, tested = self.test, self.tested
-        judged = [tested.judge(outputs)]
-        self.backend, self.details["output_layout"] = tested.backend, tested.details.get("output_layout")
-        other = test._replace(layout="contiguous") if test.against == "NCHW" else test
-        device = torch.device("cpu") if test.against == "cpu" else self.device
-        self.notes.append("The tested side ran; it is the reference side that raised.")
-        with ExitStack() as cleanup:
-            reference = Side(other, self.case["seed"], device, cleanup, vendor=test.against != "native")
-            wanted = reference.named(reference.call())
-            judged.append(reference.judge(tuple(wanted.values())[:4]))
-        self.notes.pop()
-
-        got = tested.named(outputs)
-        apart = {name: how for name in wanted if (how := _mismatch(name, got.get(name), wanted[name]))}
-        if any(check.name == "layout" and not check.passed for checks in judged for check in checks):
-            apart["layout"] = "an output loses its input's layout"
-        alike = (device, other.layout, reference.backend) == (self.device, test.layout, tested.backend)
-        vacuous = alike and not apart
-        if vacuous:
-            self.notes.append("Upstream's comparison is vacuous here: both sides ran the same kernel.")
-        labels = (
-            tested.backend,
-            f"{reference.backend} on the CPU" if device != self.device else reference.backend,
-        )
-        names = [f"the {side} side ({label})" for side, label in zip(SIDES, labels)]
-        guilty, words = _blame(judged, names, next(iter(apart), ""))
-        self.details.update(
-            reference_backend=labels[1], vacuous=vacuous, guilty=guilty, differing=list(apart)
-        )
-        how = next(iter(apart.values()), "")
-        return [
-            Check("upstream", not apart, note=how and f"{how}; {words}"),
-            Check("float64", guilty == "neither", note="" if guilty == "neither" else words),
-            *(replace(c, name=f"{side} {c.name}") for side, checks in zip(SIDES, judged) for c in checks),
-        ]
-
-
-def footprint(case: Case) -> int:
-    test = TESTS[case["test"]]
-    return 4 * math.prod(test.shape) * tensors.ITEM_BYTES[test.dtype]
+    compared = wanted if test.training else ("output",)
+    apart = {name: how for name in compared if (how := _mismatch(name, got.get(name), wanted[name]))}
+    if any(check.name == "layout" and not check.passed for checks in judged for check in checks):
+        apart["layout"] = "an output loses its input's layout"
+    alike = (device, other.layout, reference.backend) == (tested.device, test.layout, tested.backend)
+    vacuous = alike and not apart
+    if vacuous:
+        tested.notes.append("Upstream's comparison is vacuous here: both sides ran the same kernel.")
+    labels = (
+        tested.backend,
+        f"{reference.backend} on the CPU" if device != tested.device else reference.backend,
+    )
+    names = [f"the {side} side ({label})" for side, label in zip(SIDES, labels)]
+    guilty, words = _blame(judged, names, next(iter(apart), ""))
+    tested.details.update(reference_backend=labels[1], vacuous=vacuous, guilty=guilty, differing=list(apart))
+    how, right = next(iter(apart.values()), ""), guilty == "neither"
+    minor = all(check.passed or check.minor for checks in judged for check in checks)
+    return [
+        Check("upstream", not apart, note=how and f"{how}; {words}", minor=minor and bool(apart)),
+        Check("float64", right, note="" if right else words, minor=minor and not right),
+        *(replace(c, name=f"{side} {c.name}") for side, checks in zip(SIDES, judged) for c in checks),
+    ]
 
 
 OPERATORS = (
@@ -198,9 +181,11 @@ OPERATORS = (
             choice("test", "The name of the test upstream.", *TESTS),
             whole("seed", "Seed of the inputs.", 1234, least=0),
         ),
-        Matrix,
-        validate=lambda case: None,
-        footprint=footprint,
+        lambda case: _call(TESTS[case["test"]]),
+        judge=judge,
+        trial=_side,
+        bytes_moved=batchnorm.OPERATORS[0].bytes_moved,
+        remedies=lambda result, call, machine: (),
         listed=False,
     ),
 )

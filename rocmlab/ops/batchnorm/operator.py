@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 import math
-from contextlib import ExitStack
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from rocmlab.model.axes import choice, real, sizes, switch
+from rocmlab.model.call import Call, Code, TensorSpec, Values, strides_of
 from rocmlab.model.case import Case, show
 from rocmlab.model.errors import LabError
-from rocmlab.model.result import Check
-from rocmlab.ops.core import tensors
-from rocmlab.ops.core.budget import Comparison, malformed, sum_error
+from rocmlab.model.machine import Machine
+from rocmlab.model.result import Check, Result
+from rocmlab.ops.core import norms, remedies, tensors
+from rocmlab.ops.core.budget import narrow, sum_error
 from rocmlab.ops.core.lazy import torch
-from rocmlab.ops.core.moments import CAP, Moments, channel_pieces, channel_size, rows
-from rocmlab.ops.core.spec import COMMON_AXES, Operator, Trial
+from rocmlab.ops.core.remedies import Remedy, Target
+from rocmlab.ops.core.smaller import Smaller, without_a_dimension
+from rocmlab.ops.core.spec import COMMON_AXES, Operator, Smoke
+from rocmlab.ops.core.trial import Tensors, Trial
 
 AXES = (
     sizes("shape", "N x C, then up to three spatial sizes.", (20, 100, 35, 45)),
@@ -37,15 +43,72 @@ AXES = (
     *COMMON_AXES,
 )
 _BACKENDS = {"CudnnBatchNorm": "cudnn", "MiopenBatchNorm": "miopen", "NativeBatchNorm": "native"}
+_STATISTICS = ("running_mean", "running_var")
+_TARGET = Target(
+    "batch norm",
+    ("torch.nn.functional.batch_norm",),
+    written="t.dim() == 1 and not t.requires_grad",
+    images=True,
+)
 
 
-def validate(case: Case) -> None:
-    tensors.validate_input(case, 2, 5, "N x C and up to three spatial sizes")
-    shape = case["shape"]
-    if case["mode"] == "train" and math.prod(shape) == shape[1]:
+def batch_norm(
+    input: Any,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any = None,
+    bias: Any = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Any:
+    x, mean, var = input.movedim(1, -1), running_mean, running_var
+    if training:
+        var, mean = torch.var_mean(x, [*range(x.dim() - 1)], correction=0)
+    if training and running_mean is not None:
+        running_mean.data.lerp_(mean.data, momentum)
+        running_var.data.lerp_(var.data / (1 - len(var) / x.numel()), momentum)
+    y = (x - mean) * ((var + eps).rsqrt() * (1 if weight is None else weight))
+    return (y if bias is None else y + bias).movedim(-1, 1)
+
+
+def call(case: Case) -> Call:
+    tensors.require_rank(case, 2, 5, "N x C and up to three spatial sizes")
+    shape, backward, training = case["shape"], case["backward"], case["mode"] == "train"
+    if training and math.prod(shape) == shape[1]:
         raise LabError(f"shape {show(shape)} has one value per channel, and training needs at least two")
-    if case["mode"] == "eval" and not case["running_stats"]:
+    if not training and not case["running_stats"]:
         raise LabError("mode eval needs running_stats on; a layer without them always runs as in train")
+    mixed = case["param_dtype"] == "mixed" and case["dtype"] != "float64"
+    vector = TensorSpec(
+        shape[1:2], "float32" if mixed else case["dtype"], strides_of(shape[1:2], case["buffers"])
+    )
+    learnt = replace(vector, requires_grad=backward, used=case["affine"])
+    running, positive = replace(vector, used=case["running_stats"]), Values("uniform", shift=0.5)
+    specs = {
+        "input": tensors.main_input(case, requires_grad=backward),
+        "weight": replace(learnt, values=positive),
+        "bias": learnt,
+        "running_mean": running,
+        "running_var": replace(running, values=positive),
+        **({"grad": tensors.gradient(case, shape)} if backward else {}),
+    }
+    given = (Code(name) if specs[name].used else None for name in ("input", *_STATISTICS, "weight", "bias"))
+    return Call(
+        "torch.nn.functional.batch_norm",
+        specs,
+        (*given, training, case["momentum"], case["eps"]),
+        settings=() if case["vendor"] else tensors.VENDOR_OFF,
+        definition=batch_norm,
+        written=_STATISTICS if case["running_stats"] else (),
+    )
+
+
+def backend(trial: Trial, x: Any, mean: Any, variance: Any, weight: Any, bias: Any, *rest: Any) -> None:
+    if x.is_cuda and weight is not None:  # the vendor libraries need a weight and a bias
+        select = getattr(torch._C, "_select_batch_norm_backend", None)
+        statistics = (mean, variance) if mean is not None else (weight.detach(), weight.detach())
+        trial.backend = select(x, weight, bias, *statistics, rest[0], rest[2]).name.lower() if select else ""
 
 
 def backend_that_ran(output: torch.Tensor) -> str | None:
@@ -60,134 +123,79 @@ def backend_that_ran(output: torch.Tensor) -> str | None:
     return "tensor operations" if output.grad_fn else None
 
 
-class BatchNorm(Trial):
-    def __init__(self, case: Case, device: torch.device, cleanup: ExitStack) -> None:
-        super().__init__(case, device, cleanup)
-        inputs = tensors.Inputs(case, device)
-        channels = case["shape"][1]
-        # With no parameter and no statistic nothing is float32, and the call is that of param_dtype=same.
-        has_parameters = case["affine"] or case["running_stats"]
-        mixed = case["param_dtype"] == "mixed" and has_parameters and inputs.dtype != torch.float64
-        self.param_dtype = torch.float32 if mixed else inputs.dtype
-        self.training = case["mode"] == "train"
-
-        def parameter(name: str, drawn: torch.Tensor) -> torch.Tensor:
-            return inputs.place(name, drawn.to(self.param_dtype), case["buffers"])
-
-        self.x = inputs.input()
-        weight, bias = (
-            parameter("weight", inputs.rand(channels) + 0.5),
-            parameter("bias", inputs.randn(channels)),
+def _budgets(trial: Trial, piece: Tensors) -> norms.Budgets:
+    x, dtype = piece["input"], trial.tensors["input"].dtype
+    training, momentum, eps = trial.call.arguments[-3:]
+    dims, each = (0, *range(2, x.dim())), (1, -1, *[1] * (x.dim() - 2))
+    vectors = {name: tensor.view(each) for name, tensor in piece.items() if tensor.dim() == 1}
+    # 16-bit parameters mean 16-bit statistics, which the user chose. So does having no parameter at all.
+    stored = narrow(trial.tensors[next(iter(vectors), "input")].dtype)
+    step = sum_error(0, dtype) + stored
+    weight = vectors.get("weight", x.new_ones(x.shape[1]).view(each))
+    if training:
+        moments = norms.Moments(x, dims, eps, dtype)
+        normal, unbiased = (
+            norms.Normalised.of(moments, dims, dtype, stored),
+            moments.count / (moments.count - 1),
         )
-        mean = parameter("running_mean", inputs.randn(channels))
-        variance = parameter("running_var", inputs.rand(channels) + 0.5)
-        self.affine = [weight, bias] if case["affine"] else []
-        self.running = [mean, variance] if case["running_stats"] else []
-        self.before = [statistic.clone() for statistic in self.running]
-        self.grad = inputs.gradient(case["shape"]) if case["backward"] else None
-        for leaf in (self.x, *self.affine):
-            leaf.requires_grad_(case["backward"])
-        self.bytes_moved = self.x.nbytes * (5 if case["backward"] else 2)
-        select = getattr(torch._C, "_select_batch_norm_backend", None)
-        if device.type == "cuda" and self.affine:  # the vendor libraries need a weight and a bias
-            arguments = (self.x, weight, bias, mean, variance, self.training, case["eps"])
-            self.backend = select(*arguments).name.lower() if select else ""
-
-    def reset(self) -> None:
-        for statistic, before in zip(self.running, self.before):
-            statistic.copy_(before)
-
-    def call(self) -> tuple[torch.Tensor, ...]:
-        mean, variance = self.running or (None, None)
-        weight, bias = self.affine or (None, None)
-        y = torch.nn.functional.batch_norm(
-            self.x, mean, variance, weight, bias, self.training, self.case["momentum"], self.case["eps"]
-        )
-        if self.grad is None or y.shape != self.grad.shape:
-            return (y,)
-        return (y, *torch.autograd.grad(y, (self.x, *self.affine), self.grad, allow_unused=True))
-
-    def judge(self, outputs: tuple[torch.Tensor, ...]) -> list[Check]:
-        self.backend = backend_that_ran(outputs[0]) or self.backend
-        got = dict(zip(("output", "grad_input", "grad_weight", "grad_bias"), outputs))
-        for (name, tensor), like in zip(got.items(), (self.x, self.x, *self.affine)):
-            if wrong := malformed(name, tensor, like.shape, like.dtype):
-                return [wrong]
-        got.update(zip(("running_mean", "running_var"), self.running))
-        comparisons = {name: Comparison(name, tensor.dtype) for name, tensor in got.items()}
-        for channels in channel_pieces(self.x.shape):
-            for name, true, budget in self._reference(channels):
-                if name in got:
-                    comparisons[name].add(rows(got[name], channels), true, budget)
-        return [*(comparison.check for comparison in comparisons.values()), *self._layout(outputs[0])]
-
-    def _layout(self, output: torch.Tensor) -> list[Check]:
-        given, kept = tensors.layout_of(self.x), tensors.layout_of(output)
-        self.details["output_layout"] = kept
-        # torch has a channels_last format only in 4-D and 5-D, and knows it by the exact strides.
-        known = self.x.dim() > 3 and self.x.stride() == tensors.strides_of(self.x.shape, "channels_last")
-        if given == "strided" or (given == "channels_last" and not known):
-            return []
-        return [Check("layout", kept == given, note="" if kept == given else f"{given} in, {kept} out")]
-
-    def _reference(self, channels: slice) -> Any:
-        """Yield each output's name, true value and arithmetic budget, for some channels."""
-        dtype, eps = self.x.dtype, self.case["eps"]
-        x = rows(self.x, channels)
-        count = x.shape[1]
-        step, long_sum = sum_error(0, dtype), sum_error(count, dtype)
-        weight, bias = [rows(p, channels) for p in self.affine] or (x.new_ones(1, 1), x.new_zeros(1, 1))
-        before = [rows(statistic, channels) for statistic in self.before]
-        # 16-bit parameters mean 16-bit statistics, which the user chose; that rounding is not capped.
-        stored = torch.finfo(self.param_dtype).eps if self.param_dtype.itemsize == 2 else 0.0
-
-        # `shift` and `stretch` bound the absolute and the relative error of the normalised input.
-        if self.training:
-            moments = Moments(x, eps, dtype)
-            mean, invstd = moments.mean, moments.invstd
-            shift = (moments.mean_error * invstd + step * mean.abs() * invstd).clamp_(max=CAP)
-            stretch = moments.invstd_error + 2 * stored
-            yield from self._running(moments, before, count, stored)
-        else:
-            mean, invstd = before[0], (before[1] + eps).rsqrt()
-            x -= mean
-            shift = (step * mean.abs() * invstd).clamp_(max=CAP)
-            stretch = torch.full_like(mean, step + 2 * stored)
-            yield from zip(("running_mean", "running_var"), before, (0.0, 0.0))
-        shift += stored * mean.abs() * invstd
-        normal = x.mul_(invstd)
-        slack = normal.abs().mul_(stretch).add_(shift)
-        yield "output", normal * weight + bias, (slack * weight.abs()).add_((step + stored) * bias.abs())
-        if self.grad is None:
-            return
-
-        grad = rows(self.grad, channels)
-        products = grad * normal
-        grad_bias, grad_weight = grad.sum(1, keepdim=True), products.sum(1, keepdim=True)
-        bias_size = grad_bias.abs() + grad.norm(dim=1, keepdim=True)
-        weight_size = grad_weight.abs() + products.norm(dim=1, keepdim=True)
-        bias_error = long_sum * bias_size
-        weight_error = (long_sum + stretch) * weight_size + shift * bias_size
-        yield "grad_bias", grad_bias, bias_error
-        yield "grad_weight", grad_weight, weight_error
-
-        error = grad.abs().mul_(stretch)
-        if self.training:
-            error += (bias_error + stretch * grad_bias.abs()) / count
-            error.addcmul_(slack, 2 * grad_weight.abs() / count).addcmul_(normal.abs(), weight_error / count)
-            grad.sub_(grad_bias / count).addcmul_(normal, -grad_weight / count)
-        yield "grad_input", grad.mul_(weight * invstd), error.mul_(weight.abs() * invstd)
-
-    def _running(self, moments: Moments, before: list[torch.Tensor], count: int, stored: float) -> Any:
-        momentum, unbiased = self.case["momentum"], count / (count - 1)
         batch = (
-            ("running_mean", moments.mean, moments.mean_error),
-            ("running_var", moments.variance * unbiased, moments.variance_error * unbiased),
+            (moments.mean, moments.mean_error),
+            (moments.variance * unbiased, moments.variance_error * unbiased),
         )
-        step = sum_error(0, self.x.dtype) + stored
-        for (name, value, error), old in zip(batch, before):
-            kept, added = (1 - momentum) * old, momentum * value
-            yield name, kept + added, momentum * error + step * (kept.abs() + added.abs())
+        for name, (value, error) in zip(_STATISTICS, batch):
+            if name in vectors:  # the momentum is rounded too, before it is taken from 1
+                size = (abs(1 - momentum) + momentum) * vectors[name].abs() + momentum * value.abs()
+                yield name, momentum * error + step * size, size + momentum * moments.variance.sqrt()
+    else:
+        mean, invstd = vectors["running_mean"], (vectors["running_var"] + eps).rsqrt()
+        offset = mean.abs() * invstd
+        shift = (sum_error(0, dtype) * offset).clamp_(max=norms.CAP) + stored * offset
+        normal = norms.Normalised(
+            (x - mean).mul_(invstd), invstd, shift, torch.full_like(mean, step + stored), ()
+        )
+        yield from ((name, 0.0, None) for name in _STATISTICS)
+    yield from norms.output_budget(normal, weight, vectors.get("bias", 0 * weight), step)
+    if "grad" in piece:
+        yield from norms.gradient_budgets(normal, weight, piece["grad"], dtype, x.numel() // x.shape[1])
+
+
+def layout(input: torch.Tensor, output: torch.Tensor) -> bool:
+    """Whether it was lost."""
+    return not (output if input.is_contiguous() else output.movedim(1, -1)).is_contiguous()
+
+
+def layout_checks(trial: Trial, output: torch.Tensor) -> list[Check]:
+    x = trial.tensors["input"]
+    given, kept = tensors.layout_of(x), tensors.layout_of(output)
+    trial.details["output_layout"] = kept
+    # torch has a channels_last format only in 4-D and 5-D, and knows it by the exact strides.
+    known = x.dim() > 3 and x.stride() == strides_of(x.shape, "channels_last")
+    if given == "strided" or (given == "channels_last" and not known):
+        return []
+    return [
+        Check("layout", False, note=f"{given} in, {kept} out") if layout(x, output) else Check("layout", True)
+    ]
+
+
+def judge(trial: Trial, got: Tensors) -> list[Check]:
+    trial.backend = backend_that_ran(got["output"]) or trial.backend
+    along = {name: int(tensor.dim() > 1) for name, tensor in trial.tensors.items()}
+    along.update({f"grad_{name}": dim for name, dim in along.items()}, output=1)
+    checks = norms.judge_in_pieces(trial, got, along, partial(_budgets, trial))
+    return checks if checks[0].form else [*checks, *layout_checks(trial, got["output"])]
+
+
+def _remedies(result: Result, call: Call, machine: Machine) -> Iterator[Remedy]:
+    library, off = remedies.vendor_library(machine), remedies.vendor_off(machine)
+    if result.case["vendor"]:
+        yield remedies.switched(f"Turn {library} off for batch norm only", _TARGET, off)
+    yield from remedies.all_for(_TARGET, call, machine)
+    if result.case["vendor"]:
+        yield remedies.everywhere(f"Turn {library} off for every operator", off)
+
+
+def channel_size(case: Case) -> int:
+    return int(math.prod(case["shape"]) // case["shape"][1])
 
 
 OPERATORS = (
@@ -195,9 +203,22 @@ OPERATORS = (
         "batchnorm",
         "Batch norm, 1-D to 3-D",
         AXES,
-        BatchNorm,
-        validate,
-        footprint=lambda case: tensors.input_bytes(case) * (4 if case["backward"] else 2),
+        call,
+        judge=judge,
+        measures={"layout": layout},
+        backend=backend,
+        bytes_moved=lambda trial: trial.tensors["input"].nbytes * (5 if "grad" in trial.tensors else 2),
+        remedies=_remedies,
+        smaller=Smaller(
+            simpler=partial(without_a_dimension, first=2),
+            plainest=dict.fromkeys(("backward", "affine", "running_stats"), False),
+            last=("affine", "running_stats"),
+        ),
+        smoke=(
+            # MIOpen picks a kernel by the shape, and this one's is known to fail to compile.
+            Smoke("batchnorm", "Batch norm, training", {"shape": (20, 100, 35, 45)}),
+            Smoke("batchnorm-eval", "Batch norm, inference", {"shape": (4, 16, 16, 16), "mode": "eval"}),
+        ),
         judged_at_once=channel_size,
         panel={"layout": ["contiguous", "channels_last"], "dtype": ["float32", "float16", "bfloat16"]},
         gpu_axes=("vendor",),  # oneDNN takes only its own tensors here

@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 from rocmlab.model.axes import real, sizes
+from rocmlab.model.call import Call, Code
 from rocmlab.model.case import Case
-from rocmlab.model.result import Check
-from rocmlab.ops.core import tensors
-from rocmlab.ops.core.budget import Comparison, malformed
+from rocmlab.model.machine import Machine
+from rocmlab.model.result import Check, Result
+from rocmlab.ops.batchnorm.operator import channel_size
+from rocmlab.ops.core import norms, remedies, tensors
+from rocmlab.ops.core.budget import Comparison, malformed, wide
 from rocmlab.ops.core.lazy import torch
-from rocmlab.ops.core.moments import Moments, channel_pieces, channel_size, rows
-from rocmlab.ops.core.spec import COMMON_AXES, Operator, Trial
+from rocmlab.ops.core.remedies import Remedy, Target
+from rocmlab.ops.core.smaller import Smaller, without_a_dimension
+from rocmlab.ops.core.spec import COMMON_AXES, Operator
+from rocmlab.ops.core.trial import Tensors, Trial
 
 AXES = (
     sizes("shape", "N x C, then up to three spatial sizes.", (20, 100, 35, 45)),
@@ -24,37 +32,78 @@ AXES = (
 )
 
 
-class BatchNormStats(Trial):
-    def __init__(self, case: Case, device: torch.device, cleanup: ExitStack) -> None:
-        super().__init__(case, device, cleanup)
-        self.x = tensors.Inputs(case, device).input()
-        self.bytes_moved = self.x.nbytes
-        if device.type == "cpu":
-            self.backend = "native (update_stats)"
-            self.notes.append(
-                "torch.batch_norm_stats has only a GPU kernel, so this is its CPU counterpart, "
-                "torch.batch_norm_update_stats."
-            )
+def on_any_device(input: Any, eps: float) -> Any:
+    if input.is_cuda:
+        return torch.batch_norm_stats(input, eps)
+    # That has no CPU kernel. float32 running statistics make this one return float32 for 16-bit input too.
+    running = torch.zeros(2, input.shape[1], dtype=torch.promote_types(input.dtype, torch.float32))
+    mean, var = torch.batch_norm_update_stats(input, running[0], running[1], 0.0)
+    return mean, (var + eps).rsqrt()
 
-    def call(self) -> tuple[torch.Tensor, ...]:
-        if self.device.type != "cpu":
-            return torch.batch_norm_stats(self.x, self.case["eps"])
-        # float32 running statistics make the kernel return float32 for 16-bit input, as the GPU's does.
-        running = torch.zeros(2, self.x.shape[1], dtype=torch.promote_types(self.x.dtype, torch.float32))
-        mean, variance = torch.batch_norm_update_stats(self.x, running[0], running[1], 0.0)
-        return mean, (variance + self.case["eps"]).rsqrt()
 
-    def judge(self, outputs: tuple[torch.Tensor, ...]) -> list[Check]:
-        dtype = torch.promote_types(self.x.dtype, torch.float32)
-        for name, tensor in zip(("mean", "invstd"), outputs):
-            if wrong := malformed(name, tensor, self.x.shape[1:2], dtype):
-                return [wrong]
-        mean, invstd = Comparison("mean", dtype), Comparison("invstd", dtype)
-        for channels in channel_pieces(self.x.shape):
-            true = Moments(rows(self.x, channels), self.case["eps"], self.x.dtype)
-            mean.add(rows(outputs[0], channels), true.mean, true.mean_error)
-            invstd.add(rows(outputs[1], channels), true.invstd, true.invstd * true.invstd_error)
-        return [mean.check, invstd.check]
+def batch_norm_stats(input: Any, eps: float) -> Any:
+    var, mean = torch.var_mean(input, (0, *range(2, input.dim())), correction=0)
+    return mean, (var + eps).rsqrt()
+
+
+def update_stats(input: Any, running_mean: Any, running_var: Any, momentum: float) -> Any:
+    var, mean = torch.var_mean(input, (0, *range(2, input.dim())), correction=0)
+    if running_mean is not None:
+        running_mean.data.lerp_(mean.data, momentum)
+        running_var.data.lerp_(var.data * input.numel() / max(1, input.numel() - len(var)), momentum)
+    return mean, var
+
+
+def call(case: Case) -> Call:
+    tensors.require_rank(case, 2, 5, "N x C and up to three spatial sizes")
+    return Call(
+        "torch.batch_norm_stats",
+        {"input": tensors.main_input(case)},
+        (Code("input"), case["eps"]),
+        definition=batch_norm_stats,
+        outputs=("mean", "invstd"),
+        through="on_any_device",
+        helpers=(on_any_device,),
+    )
+
+
+def backend(trial: Trial, *arguments: Any) -> None:
+    if trial.device.type == "cpu":
+        trial.backend = "native (update_stats)"
+        trial.notes.append(
+            "torch.batch_norm_stats has only a GPU kernel, so this is its CPU counterpart, "
+            "torch.batch_norm_update_stats."
+        )
+
+
+def judge(trial: Trial, got: Tensors) -> list[Check]:
+    x = trial.tensors["input"]
+    dtype = torch.promote_types(x.dtype, torch.float32)
+    for name, tensor in got.items():
+        if wrong := malformed(name, tensor, x.shape[1:2], dtype):
+            return [wrong]
+    mean, invstd = (Comparison(name, dtype, trial.eps) for name in got)
+    for cut in norms.pieces(x.shape[1], x.numel()):
+        piece = wide(x[:, cut])
+        true, eps = trial.reference({"input": piece}), trial.case["eps"]
+        moments = norms.Moments(piece, (0, *range(2, x.dim())), eps, x.dtype)
+        deviation = moments.variance.sqrt().flatten()
+        mean.add(wide(got["mean"][cut]), true["mean"], moments.mean_error.flatten(), (cut,), deviation)
+        invstd.add(
+            wide(got["invstd"][cut]), true["invstd"], true["invstd"] * moments.invstd_error.flatten(), (cut,)
+        )
+    return [mean.check, invstd.check]
+
+
+def _remedies(result: Result, call: Call, machine: Machine) -> Iterator[Remedy]:
+    at_least_float32 = "torch.promote_types(x.dtype, torch.float32)"
+    target = Target("the statistics", ("torch.batch_norm_stats",), dtype=at_least_float32, images=True)
+    definition: Any = batch_norm_stats
+    if machine.kind == "cpu":
+        names, definition = ("torch.batch_norm_update_stats",), update_stats
+        target = replace(target, functions=names, dtype="tensors[-1].dtype", written="t.dim() == 1")
+    yield from remedies.conversions(target, call)
+    yield from remedies.plain(target, definition)
 
 
 OPERATORS = (
@@ -62,9 +111,13 @@ OPERATORS = (
         "batchnorm_stats",
         "Per-channel statistics, as in SyncBatchNorm",
         AXES,
-        BatchNormStats,
-        lambda case: tensors.validate_input(case, 2, 5, "N x C and up to three spatial sizes"),
-        tensors.input_bytes,
+        call,
+        judge=judge,
+        backend=backend,
+        bytes_moved=lambda trial: trial.tensors["input"].nbytes,
+        remedies=_remedies,
+        smaller=Smaller(simpler=partial(without_a_dimension, first=2)),
+        memory=lambda case: tensors.main_input(case).nbytes,
         judged_at_once=channel_size,
         panel={"layout": ["contiguous", "channels_last"], "dtype": ["float32", "bfloat16"]},
     ),

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import math
-from contextlib import AbstractContextManager, ExitStack, nullcontext
-from inspect import isbuiltin
-from typing import Any, Callable
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 from rocmlab.model.axes import choice, sizes, switch, whole
+from rocmlab.model.call import ITEM_BYTES, Call, Code, Setting, Values
 from rocmlab.model.case import Case
-from rocmlab.model.result import Check
+from rocmlab.model.machine import Machine
+from rocmlab.model.result import Result
 from rocmlab.ops.conv.geometry import Geometry
-from rocmlab.ops.conv.taps import Taps
-from rocmlab.ops.core import tensors
-from rocmlab.ops.core.budget import Comparison, malformed, sum_error, wide
+from rocmlab.ops.conv.judge import judge
+from rocmlab.ops.core import remedies, tensors
 from rocmlab.ops.core.lazy import torch
-from rocmlab.ops.core.spec import COMMON_AXES, Operator, Trial
+from rocmlab.ops.core.remedies import Remedy, Target
+from rocmlab.ops.core.smaller import Changes, Knob, Smaller, knobs_of
+from rocmlab.ops.core.spec import COMMON_AXES, Operator, Smoke
+from rocmlab.ops.core.trial import Trial
 
 AXES = (
     sizes("shape", "N x C, then one to three spatial sizes.", (8, 32, 28, 28)),
@@ -39,149 +44,109 @@ AXES = (
     *tensors.INPUT_DETAILS,
     *COMMON_AXES,
 )
-# Vendor libraries use Winograd's algorithm and the FFT. Their transforms round a few hundred times, and
-# for 4x4 tiles they multiply by coefficients of up to 8, which enlarges the partial sums as much.
-TRANSFORM_STEPS, TRANSFORM_GAIN = 256, 8
-# TF32 cuts each factor to 10 bits. The products' errors walk, so eight of these units cover them.
-TF32_ERROR = 8 * 2.0**-11
-PIECE = 1 << 21  # elements of input and output judged at a time
+_LEAST = {"out_channels": 1, "kernel": 1, "stride": 1, "dilation": 1, "padding": 0}
+_PER_DIMENSION = ("kernel", "stride", "padding", "dilation", "output_padding")
 
 
-def validate(case: Case) -> None:
-    tensors.validate_input(case, 3, 5, "N x C and one to three spatial sizes")
-    Geometry.of(case)
+def convolution(input: Any, weight: Any, bias: Any, output_padding: Any = None, **shape: Any) -> Any:
+    transposed = output_padding is not None
+    return torch.convolution(
+        input, weight, bias, transposed=transposed, output_padding=output_padding or [0], **shape
+    )
 
 
-def footprint(case: Case) -> int:
-    geometry = Geometry.of(case)
-    rest = (math.prod(geometry.output) + math.prod(geometry.weight)) * tensors.ITEM_BYTES[case["dtype"]]
-    return (tensors.input_bytes(case) + rest) * (2 if case["mode"] == "train" else 1)
+def call(case: Case) -> Call:
+    tensors.require_rank(case, 3, 5, "N x C and one to three spatial sizes")
+    g, training = Geometry.of(case), case["mode"] == "train"
+    layout = case["layout" if case["weight_layout"] == "same" else "weight_layout"]
+    weight = tensors.tensor(case, g.weight, layout, Values(steps=(f"({{}} / {g.terms['output']} ** 0.5)",)))
+    specs = {
+        "input": tensors.main_input(case, requires_grad=training),
+        "weight": replace(weight, requires_grad=training),
+        "bias": replace(tensors.tensor(case, g.output[1:2]), requires_grad=training, used=case["bias"]),
+        **({"grad": tensors.gradient(case, g.output)} if training else {}),
+    }
+    shape = {"stride": g.stride, "padding": g.padding, "dilation": g.dilation, "groups": g.groups}
+    tf32 = Setting("torch.backends.cudnn.allow_tf32", case["tf32"], only_on="gpu")
+    return Call(
+        f"torch.nn.functional.conv{'_transpose' if g.transposed else ''}{len(g.kernel)}d",
+        specs,
+        (Code("input"), Code("weight"), Code("bias") if case["bias"] else None),
+        {**shape, "output_padding": g.output_padding} if g.transposed else shape,
+        (tf32, *(() if case["vendor"] else tensors.VENDOR_OFF)),
+        convolution,
+    )
 
 
-def _level(tensor: torch.Tensor) -> float:
-    """The root mean square of the largest channel."""
-    squares = tensor.nan_to_num(0).square_().transpose(0, 1).flatten(1)
-    return float(squares.mean(1).max().sqrt())
+def backend(trial: Trial, x: torch.Tensor, weight: torch.Tensor, bias: Any = None, **rest: Any) -> None:
+    g = Geometry.of(trial.case)
+    shape: Any = (g.stride, g.padding, g.dilation, g.transposed, g.output_padding, g.groups)
+    chosen = torch._C._select_conv_backend(x, weight, bias, *shape).name.lower()
+    vendor = next((name for name in ("miopen", "cudnn", "mkldnn") if chosen.startswith(name)), "native")
+    trial.backend = vendor.replace("mkldnn", "onednn")
+    trial.details["path"] = chosen
 
 
-def _watching(name: str, see: Callable[..., None]) -> AbstractContextManager[Any]:
-    """Shows `see` the input, weight and bias with which torch's own function `name` is called."""
-
-    class Watcher(torch.overrides.TorchFunctionMode):
-        def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            if getattr(func, "__name__", "") == name:
-                see(*args[:3])
-            return func(*args, **(kwargs or {}))
-
-    return Watcher()
+def _bytes(case: Case) -> int:
+    """Of the input, the weight and the output."""
+    g = Geometry.of(case)
+    return (
+        tensors.main_input(case).nbytes
+        + (math.prod(g.output) + math.prod(g.weight)) * ITEM_BYTES[case["dtype"]]
+    )
 
 
-class Conv(Trial):
-    def __init__(self, case: Case, device: torch.device, cleanup: ExitStack) -> None:
-        super().__init__(case, device, cleanup)
-        self.override(torch.backends.cudnn, "allow_tf32", case["tf32"])
-        self.geometry = g = Geometry.of(case)
-        inputs = tensors.Inputs(case, device)
-        self.x = inputs.input()
-        drawn = inputs.randn(*g.weight) / math.sqrt(g.terms["output"])
-        layout = case["layout" if case["weight_layout"] == "same" else "weight_layout"]
-        self.weight = inputs.place("weight", drawn.to(inputs.dtype), layout)
-        bias = inputs.place("bias", inputs.randn(g.output[1]).to(inputs.dtype))
-        self.bias = bias if case["bias"] else None
-        self.grad = inputs.gradient(g.output) if case["mode"] == "train" else None
-        self.leaves = [t for t in (self.x, self.weight, self.bias) if t is not None]
-        for leaf in self.leaves:
-            leaf.requires_grad_(self.grad is not None)
-        once = self.x.nbytes + self.weight.nbytes + math.prod(g.output) * self.x.itemsize
-        self.bytes_moved = once * (1 if self.grad is None else 3)
-        self.function = f"conv{'_transpose' if g.transposed else ''}{len(g.kernel)}d"
-        self.options = {"stride": g.stride, "padding": g.padding, "dilation": g.dilation, "groups": g.groups}
-        self.options.update({"output_padding": g.output_padding} if g.transposed else {})
-        self._select(self.x, self.weight, self.bias)
-        # A pasted workaround picks its own tensors and switches, and so the backend, which sets the budget.
-        self.unseen = not isbuiltin(getattr(torch.nn.functional, self.function))
+def _passes(case: Case) -> int:
+    return 3 if case["mode"] == "train" else 1
 
-    def _select(self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> None:
-        g = self.geometry
-        shape: Any = (g.stride, g.padding, g.dilation, g.transposed, g.output_padding, g.groups)
-        chosen = torch._C._select_conv_backend(x, weight, bias, *shape).name.lower()
-        vendor = next((name for name in ("miopen", "cudnn", "mkldnn") if chosen.startswith(name)), "native")
-        self.backend = vendor.replace("mkldnn", "onednn")
-        self.details["path"] = chosen
 
-    def call(self) -> tuple[torch.Tensor, ...]:
-        with _watching(self.function, self._select) if self.unseen else nullcontext():
-            y = getattr(torch.nn.functional, self.function)(self.x, self.weight, self.bias, **self.options)
-        self.unseen = False
-        if self.grad is None or y.shape != self.grad.shape:
-            return (y,)
-        return (y, *torch.autograd.grad(y, self.leaves, self.grad, allow_unused=True))
+def _work(case: Case) -> float:
+    g = Geometry.of(case)
+    return math.prod(g.output) * g.terms["output"] * _passes(case)
 
-    def judge(self, outputs: tuple[torch.Tensor, ...]) -> list[Check]:
-        g = self.geometry
-        got = dict(zip(("output", "grad_input", "grad_weight", "grad_bias"), outputs))
-        for (name, tensor), shape in zip(got.items(), (g.output, g.input, g.weight, g.output[1:2])):
-            if wrong := malformed(name, tensor, shape, self.x.dtype):
-                return [wrong]
-        comparisons = {name: Comparison(name, self.x.dtype) for name in got}
 
-        def compare(name: str, part: slice, true: torch.Tensor, level: float, bias: Any = 0.0) -> None:
-            seen = wide(got[name][part])
-            budget = self._budget(name, true, level * math.sqrt(g.terms[name]))
-            if true.isnan().any() or (name == "grad_weight" and self.case["values"] == "nan"):
-                # Fast algorithms spread a NaN over their whole tile, and may skip a product with padding.
-                spread = seen.isnan() if name == "output" else seen.isnan() | true.isnan()
-                seen[spread] = true[spread] = math.nan
-            comparisons[name].add(seen, true + bias, budget + torch.finfo(self.x.dtype).eps * abs(bias))
-
-        weight = wide(self.weight)
-        taps, weight_level = Taps(g, weight), _level(weight)
-        bias = 0.0 if self.bias is None else wide(self.bias).view(-1, *[1] * len(g.kernel))
-        grad_weight, grad_bias = torch.zeros_like(weight), weight.new_zeros(g.output[1])
-        product_level = grad_level = 0.0
-        step = max(1, PIECE * g.input[0] // (math.prod(g.input) + math.prod(g.output)))
-        for part in (slice(start, start + step) for start in range(0, g.input[0], step)):
-            x = wide(self.x[part])
-            compare("output", part, taps.output(x), _level(x) * weight_level, bias)
-            if self.grad is not None:
-                grad = wide(self.grad[part])
-                compare("grad_input", part, taps.grad_input(grad), _level(grad) * weight_level)
-                grad_weight += taps.grad_weight(x, grad)
-                grad_bias += grad.transpose(0, 1).flatten(1).sum(1)
-                grad_level = max(grad_level, _level(grad))
-                product_level = max(product_level, _level(x) * grad_level)
-        for name, true, level in (
-            ("grad_weight", grad_weight, product_level),
-            ("grad_bias", grad_bias, grad_level),
+def _remedies(result: Result, call: Call, machine: Machine) -> Iterator[Remedy]:
+    name, vendor = call.function.rpartition(".")[2], result.case["vendor"]
+    target = Target(name, (call.function, f"torch.{name}"), dtype=remedies.AS_UNDER_AUTOCAST, images=True)
+    library, off = remedies.vendor_library(machine), remedies.vendor_off(machine)
+    if vendor and machine.kind != "cpu":
+        for flag, change in (
+            ("benchmark", "time its kernels and pick one"),
+            ("deterministic", "be deterministic"),
         ):
-            if name in got:
-                compare(name, slice(None), true, level)
-        return [*(comparison.check for comparison in comparisons.values()), self._layout(outputs[0])]
+            yield remedies.everywhere(
+                f"Make {library} {change}", [Setting(f"torch.backends.cudnn.{flag}", True)]
+            )
+    yield from remedies.conversions(target, call)
+    if vendor:
+        yield remedies.switched(f"Turn {library} off for {name} only", target, off, backward=True)
+        yield remedies.everywhere(f"Turn {library} off for every operator", off)
+    yield from remedies.on_the_cpu(target, machine)
 
-    def _budget(self, name: str, true: torch.Tensor, typical: float) -> torch.Tensor:
-        """`typical` is how far a sum of this many products wanders."""
-        dtype = self.x.dtype
-        relative = sum_error(self.geometry.terms[name], dtype)
-        if self.backend != "native" and max(self.geometry.kernel) > 1 and name != "grad_bias":
-            relative = TRANSFORM_GAIN * relative + sum_error(0, dtype, TRANSFORM_STEPS)
-        if dtype.itemsize == 2:
-            # A sum may pass through the output's dtype once. torch's own kernels keep it there by design,
-            # adding one kernel position at a time, or for the parameters one sample or one level of a tree.
-            parts: float = math.prod(self.geometry.kernel)
-            if name in ("grad_weight", "grad_bias"):
-                parts = self.x.shape[0] + math.log2(self.geometry.terms[name])
-            relative += torch.finfo(dtype).eps * math.sqrt(parts if self.backend == "native" else 1)
-        elif dtype == torch.float32 and self.case["tf32"] and self.device.type == "cuda":
-            relative += TF32_ERROR
-        return (true.abs() + typical) * relative
 
-    def _layout(self, output: torch.Tensor) -> Check:
-        """Only a note: several backends return a contiguous output by design."""
-        given = {tensors.layout_of(self.x), tensors.layout_of(self.weight)}
-        self.details["output_layout"] = kept = tensors.layout_of(output)
-        if "channels_last" in given and kept == "contiguous":
-            self.notes.append("channels_last went in and the output is contiguous.")
-        return Check("layout", True, note=f"{kept} out")
+def _with_groups(case: Case, groups: int) -> Changes:
+    """Each group keeps its channels."""
+    batch, channels, *space = case["shape"]
+    out = case.get("out_channels") and case["out_channels"] // case["groups"] * groups
+    return {
+        "groups": groups,
+        "shape": (batch, channels // case["groups"] * groups, *space),
+        "out_channels": out,
+    }
+
+
+def _knobs(case: Case) -> list[Knob]:
+    own = (knob for name, least in _LEAST.items() for knob in knobs_of(case, name, least))
+    return [*knobs_of(case, "shape"), Knob(case["groups"], 1, partial(_with_groups, case)), *own]
+
+
+def _flatter(case: Case) -> Iterator[Changes]:
+    """Without one spatial dimension of size 1."""
+    shape, each = case["shape"], [name for name in _PER_DIMENSION if len(case[name]) > 1]
+    for at in range(len(shape) - 2):
+        if shape[at + 2] == 1:
+            rest = {name: (*case[name][:at], *case[name][at + 1 :]) for name in each}
+            yield {"shape": (*shape[: at + 2], *shape[at + 3 :]), **rest}
 
 
 OPERATORS = (
@@ -189,10 +154,22 @@ OPERATORS = (
         "conv",
         "Convolution, 1-D to 3-D",
         AXES,
-        Conv,
-        validate,
-        footprint,
+        call,
+        judge=judge,
+        backend=backend,
+        is_builtin=True,
+        bytes_moved=lambda trial: _bytes(trial.case) * _passes(trial.case),
+        remedies=_remedies,
+        smaller=Smaller(_knobs, _flatter, {"mode": "eval", "bias": False}, last=("bias",)),
+        smoke=(
+            Smoke("conv", "Convolution", {"shape": (4, 16, 16, 16)}),
+            Smoke(
+                "conv-float16", "Convolution, float16", {"shape": (4, 16, 16, 16), "dtype": "float16"}, True
+            ),
+        ),
+        memory=lambda case: _bytes(case) * (2 if case["mode"] == "train" else 1),
         judged_at_once=lambda case: max(math.prod(s[1:]) for s in (case["shape"], Geometry.of(case).output)),
+        work=_work,
         panel={"layout": ["contiguous", "channels_last"], "dtype": ["float32", "bfloat16"]},
         gpu_axes=("tf32",),
         variables=("PYTORCH_MIOPEN_SUGGEST_NHWC", "MIOPEN_FIND_MODE"),

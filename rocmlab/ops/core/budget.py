@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 from rocmlab.model.case import show
 from rocmlab.model.result import Check
@@ -14,15 +16,32 @@ from rocmlab.ops.core.lazy import torch
 WALK = 4
 # The roundings of the few operations around a sum.
 STEPS = 8
+# TF32 cuts each factor to 10 bits. The products' errors walk, so eight of these units cover them.
+TF32_ERROR = 8 * 2.0**-11
+# An excess is minor within this many last places of the call's narrowest dtype,
+MINOR_PLACES = 4
+# or within this many more budgets, if that is no more than this share of the output's size.
+MINOR_BUDGETS, MINOR_SHARE = 3, 1e-3
+
+Index = tuple[slice, ...]
+
+
+class Unjudged(Exception):
+    """The call ran, and the judge has no way to tell right from wrong for it."""
 
 
 def unit(dtype: torch.dtype) -> float:
     """The unit roundoff of the arithmetic: kernels compute on 16-bit data in float32."""
     # float64 gets two units, since the reference rounds as much as the kernel does.
-    return 2.0**-52 if dtype == torch.float64 else 2.0**-24
+    return 2.0**-52 if dtype in (torch.float64, torch.complex128) else 2.0**-24
 
 
-def sum_error(terms: int, dtype: torch.dtype, steps: int = STEPS) -> float:
+def narrow(dtype: torch.dtype) -> float:
+    """One last place of a 16-bit dtype, for an intermediate that a kernel may store in it. Else zero."""
+    return torch.finfo(dtype).eps if dtype.itemsize == 2 else 0.0
+
+
+def sum_error(terms: float, dtype: torch.dtype, steps: int = STEPS) -> float:
     """The error allowed in a sum, relative to the size of its partial sums."""
     return (WALK * math.sqrt(terms) + steps) * unit(dtype)
 
@@ -33,39 +52,109 @@ def wide(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().cpu().to(dtype, memory_format=torch.contiguous_format, copy=True)
 
 
+def level(tensor: torch.Tensor) -> float:
+    """The root mean square of its finite elements."""
+    size = tensor.abs().nan_to_num_(0, 0)
+    peak = float(size.max()) if size.numel() else 0.0
+    return peak and peak * float(size.div_(peak).square_().mean().sqrt())
+
+
 def malformed(name: str, got: object, shape: Sequence[int], dtype: torch.dtype) -> Check | None:
     """A failed check if `got` is not even the right kind of tensor."""
     if isinstance(got, torch.Tensor) and got.shape == tuple(shape) and got.dtype == dtype:
         return None
     seen = f"{got.dtype} {show(got.shape)}" if isinstance(got, torch.Tensor) else type(got).__name__
-    return Check(name, False, note=f"{seen} where {dtype} {show(tuple(shape))} is expected")
+    note = f"{seen} where {dtype} {show(tuple(shape))} is expected"
+    return Check(name, False, note=note, form=(str(dtype).removeprefix("torch."), *shape))
+
+
+def first_malformed(inputs: Mapping[str, Any], got: Mapping[str, Any], output: Sequence[int]) -> Check | None:
+    """The output has this shape and the first input's dtype. A gradient is like its tensor."""
+    for name, tensor in got.items():
+        like = inputs.get(name.removeprefix("grad_"), next(iter(inputs.values())))
+        if wrong := malformed(name, tensor, output if name == "output" else like.shape, like.dtype):
+            return wrong
+    return None
+
+
+def measured(name: str, error: float, budget: float, note: str = "") -> Check:
+    """A check of one number, which is already relative to the size of the result."""
+    if not math.isfinite(error):
+        return Check(name, False, budget=budget, note="not finite")
+    minor = budget < error <= budget + min(MINOR_BUDGETS * budget, MINOR_SHARE)
+    return Check(name, error <= budget, error, budget, note if error > budget else "", minor)
 
 
 class Comparison:
     """Takes one output a piece at a time, and keeps the element that is furthest over its budget."""
 
-    def __init__(self, name: str, dtype: torch.dtype) -> None:
+    def __init__(self, name: str, dtype: torch.dtype, narrowest: float = 0.0) -> None:
+        """`narrowest` is the spacing of the call's narrowest dtype."""
         self.limits = torch.finfo(dtype)
+        self.narrowest = max(narrowest, self.limits.eps)
         # Hardware may flush subnormal numbers to zero, but float16's are ordinary float32 numbers.
-        self.floor = self.limits.tiny * (self.limits.eps if dtype == torch.float16 else 1)
-        self.check = Check(name, True, note="no true value is finite in this dtype")
-        self.worst = -1.0
+        self.floor = self.limits.tiny * (self.limits.eps if self.limits.tiny > 1e-30 else 1)
+        self.ceiling: float | None = 0.0  # None once some elements have been passed over
+        self._check = Check(name, True, note="no true value is finite in this dtype")
+        self._worst, self._serious = -1.0, False
 
-    def add(self, got: torch.Tensor, true: torch.Tensor, arithmetic: torch.Tensor | float) -> Comparison:
-        """The budget is one unit in the last place of the output, plus the `arithmetic` error."""
-        budget = true.abs().mul_(self.limits.eps).add_(arithmetic).add_(self.floor)
-        ratio = (got - true).abs_().div_(budget)
+    @property
+    def check(self) -> Check:
+        ceiling = self.ceiling and float(f"{1.05 * self.ceiling:.2g}")  # rounded up
+        minor = not self._check.passed and not self._serious
+        return replace(self._check, minor=minor, ceiling=ceiling or None)
+
+    def budget(self, true: torch.Tensor, arithmetic: Any) -> torch.Tensor:
+        """One unit in the last place of the output, plus the `arithmetic` error."""
+        return true.abs().mul_(self.limits.eps).add_(arithmetic).add_(self.floor)
+
+    def ratio(self, got: torch.Tensor, true: torch.Tensor, budget: torch.Tensor) -> torch.Tensor:
+        """Error over budget. Where the truth is NaN or does not fit the dtype, NaN or infinity is right."""
+        ratio = (got - true).abs().div_(budget)
+        if not ratio.max() <= 1:
+            fits = true.abs() + budget.nan_to_num(0, 0) <= self.limits.max
+            ratio = torch.where(fits | got.isfinite(), ratio.nan_to_num(math.inf, math.inf), -1.0)
+        return ratio
+
+    def add(
+        self,
+        got: torch.Tensor,
+        true: torch.Tensor,
+        arithmetic: Any,
+        part: Index = (),
+        size: Any = None,
+        harmless: Any = None,
+    ) -> Comparison:
+        """`part` is where the piece lies in the output. `size` is that of the partial sums, if it is known.
+
+        `harmless` marks the elements whose failure is minor, however large.
+        """
+        if not true.numel():
+            return self
+        arithmetic = torch.as_tensor(arithmetic, dtype=torch.float64).nan_to_num(0, 0)
+        budget = self.budget(true, arithmetic)
+        ratio = self.ratio(got, true, budget)
         worst = ratio.max().item()
-        if not worst <= 1:
-            fits = true.abs() + budget <= self.limits.max
-            ratio = torch.where(fits, ratio.nan_to_num(math.inf, math.inf), -1.0)
-            ratio[true.isnan() & got.isfinite()] = math.inf
-            worst = ratio.max().item()
-        if worst > self.worst:
-            self.worst = worst
-            at = int(ratio.argmax())
-            seen, wanted, allowed = (t.reshape(-1)[at].item() for t in (got, true, budget))
-            note = f"{seen:.8g} where {wanted:.8g} is right" if worst > 1 else ""
-            error, limit = (abs(seen - wanted), allowed) if math.isfinite(worst) else (None, None)
-            self.check = Check(self.check.name, worst <= 1, error, limit, note)
+        if self.ceiling is not None:
+            self.ceiling = max(self.ceiling, float(arithmetic.max()) + self.floor)
+        if worst > 1 and not self._serious:
+            size = true.abs() + (level(true) if size is None else size)
+            more = torch.minimum(MINOR_BUDGETS * budget, MINOR_SHARE * size)
+            minor = budget + torch.maximum(MINOR_PLACES * self.narrowest * size, more)
+            serious = (ratio > 1) & ~((got - true).abs() / minor <= 1)
+            self._serious = bool((serious if harmless is None else serious & ~harmless).any())
+        if worst > self._worst:
+            self._worst, flat = worst, int(ratio.argmax())
+            seen, wanted, allowed = (t.reshape(-1)[flat].item() for t in (got, true, budget))
+            error = abs(seen - wanted) if math.isfinite(worst) else None
+            self._check = Check(self._check.name, worst <= 1, error, allowed if allowed < math.inf else None)
+            if worst > 1:
+                note = f"{seen:.8g} where {wanted:.8g} is right"
+                self._check = replace(self._check, note=note, at=index(flat, true.shape, part))
         return self
+
+
+def index(flat: int, shape: Sequence[int], part: Index = ()) -> tuple[int, ...]:
+    """The place in a whole tensor of element number `flat` of one of its parts."""
+    starts = [*(cut.start or 0 for cut in part), *[0] * len(shape)]
+    return tuple(starts[d] + flat // math.prod(shape[d + 1 :]) % size for d, size in enumerate(shape))

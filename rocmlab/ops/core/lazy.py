@@ -1,9 +1,15 @@
 """torch, imported on first use. The lab reads an operator's axes from its module without loading torch."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["torch"]
+__all__ = ["real_torch", "torch"]
+
+
+def real_torch() -> Any:
+    return import_module("torch")
+
 
 if TYPE_CHECKING:
     import torch
@@ -11,6 +17,6 @@ else:
 
     class _Torch:
         def __getattr__(self, name: str) -> Any:
-            return getattr(import_module("torch"), name)
+            return getattr(sys.modules.get("torch") or real_torch(), name)
 
     torch = _Torch()

@@ -1,18 +1,24 @@
-"""What an operator module provides: an `Operator` for the lab, and a `Trial` for the worker."""
+"""The record of an operator. Only its name, title, axes and call are required."""
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
-from typing import Any, Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, Callable, NamedTuple
 
 from rocmlab.model.axes import Axis, choice, whole
+from rocmlab.model.call import Call
 from rocmlab.model.case import Case
 from rocmlab.model.errors import unknown
-from rocmlab.model.result import Check, Kernel
+from rocmlab.model.machine import Machine
+from rocmlab.model.result import Check, Kernel, Result
+from rocmlab.ops.core import spread
 from rocmlab.ops.core.lazy import torch
+from rocmlab.ops.core.remedies import Remedy, usual_remedies
+from rocmlab.ops.core.smaller import Smaller
+from rocmlab.ops.core.trial import Tensors, Trial
 
 COMMON_AXES = (
     whole("seed", "Seed of the inputs.", 0, least=0),
@@ -27,42 +33,19 @@ COMMON_AXES = (
 )
 
 
-class Trial(ABC):
-    """One case made real: its tensors, the call, and the judge of what the call returns."""
+class Smoke(NamedTuple):
+    """One of the doctor's checks."""
 
-    bytes_moved: int | None = None  # the least that a call must read and write
-    timed = True
+    id: str
+    title: str
+    axes: Mapping[str, Any]
+    gpu_only: bool = False
+    first: bool = False  # if this cannot run on a device, nothing can
 
-    def __init__(self, case: Case, device: torch.device, cleanup: ExitStack) -> None:
-        self.case, self.device, self.cleanup = case, device, cleanup
-        self.backend = "native"  # set before the call, so that it is known when the call raises
-        self.notes: list[str] = []
-        self.details: dict[str, Any] = {}
-        if case.get("vendor") is False:
-            self.override(torch.backends.cudnn, "enabled", False)  # MIOpen too
-            self.override(torch.backends.mkldnn, "enabled", False)
 
-    def override(self, owner: object, name: str, value: object) -> None:
-        """Change one of torch's settings until the case ends."""
-        self.cleanup.callback(setattr, owner, name, getattr(owner, name))
-        setattr(owner, name, value)
-
-    def reset(self) -> None:  # noqa: B027
-        """Undo what an earlier call changed."""
-
-    @abstractmethod
-    def call(self) -> Any:
-        """Call the operator as users do. This is what is timed."""
-
-    @abstractmethod
-    def judge(self, outputs: Any) -> list[Check]: ...
-
-    def recognise(self, kernels: Sequence[Kernel]) -> None:  # noqa: B027
-        """Learn the backend from the GPU kernels that a call ran, where nothing else tells."""
-
-    def excuse(self, error: Exception) -> str | None:
-        """The verdict, if this exception is not a fault: `pass` or `unsupported`."""
-        return None
+def in_three_dtypes(id: str, title: str, **axes: Any) -> tuple[Smoke, ...]:
+    narrow = (Smoke(f"{id}-{d}", f"{title}, {d}", {**axes, "dtype": d}) for d in ("float16", "bfloat16"))
+    return (Smoke(id, title, axes), *narrow)
 
 
 @dataclass(frozen=True)
@@ -70,10 +53,28 @@ class Operator:
     name: str
     title: str
     axes: tuple[Axis, ...]
-    trial: Callable[[Case, torch.device, ExitStack], Trial]
-    validate: Callable[[Case], None]  # raises LabError; runs in the lab, without torch
-    footprint: Callable[[Case], int]  # bytes of the tensors that the operator itself needs
-    judged_at_once: Callable[[Case], int] = lambda case: 0  # elements of the judge's largest piece
+    call: Callable[[Case], Call]  # pure, and without torch; raises LabError if there is no such call
+
+    # In a worker.
+    judge: Callable[[Trial, Tensors], list[Check]] = spread.judge
+    # The checks that are no comparison of elements: each gives an error from tensors and results by name.
+    measures: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    backend: Callable[..., None] | None = None  # sets the trial's, from the arguments, before the call
+    is_builtin: bool = False  # so `backend` can be shown the arguments that a pasted workaround passes on
+    recognise: Callable[[Trial, Sequence[Kernel]], None] | None = None  # the backend, from GPU kernels
+    excuse: Callable[[Trial, Exception], str] = lambda trial, error: ""  # why it means only `unsupported`
+    trial: Callable[[Case, Call, torch.device, ExitStack], Trial] = Trial
+    bytes_moved: Callable[[Trial], int] | None = None  # the least that a call must read and write
+
+    # In the lab.
+    remedies: Callable[[Result, Call, Machine], Iterable[Remedy]] = usual_remedies
+    complaint: str = ""  # a pattern in a log that shows that a call passed only by luck
+    refusal: str = ""  # a pattern in the exception with which a call may refuse a NaN
+    smaller: Smaller = field(default_factory=Smaller)
+    smoke: Sequence[Smoke] = ()
+    memory: Callable[[Case], int] | None = None  # bytes that the operator needs; by default twice its inputs
+    judged_at_once: Callable[[Case], int] | None = None  # elements of the judge's largest piece
+    work: Callable[[Case], float] = lambda case: 0  # the judge's multiplications, where they outnumber these
     panel: Mapping[str, Any] = field(default_factory=dict)  # what the panel starts with
     variables: Sequence[str] = ()  # the ones that the panel offers first
     gpu_axes: Sequence[str] = ()  # those that make no difference on a CPU
@@ -84,3 +85,19 @@ class Operator:
             if axis.name == name:
                 return axis
         raise unknown(f"{self.name} axis", name, (axis.name for axis in self.axes))
+
+    def call_of(self, case: Case) -> Call:
+        """With the case's seed and saved tensors."""
+        return replace(self.call(case), seed=case.get("seed", 0), saved=case.get("data", ""))
+
+    def validate(self, case: Case) -> None:
+        self.call(case)
+
+    def footprint(self, case: Case) -> int:
+        return self.memory(case) if self.memory else 2 * sum(t.nbytes for t in self.call(case).used.values())
+
+    def elements(self, case: Case) -> int:
+        """The size of a case, to tell a smaller one by."""
+        if case.get("shape"):
+            return int(math.prod(case["shape"]))
+        return max(1, sum(spec.elements for spec in self.call(case).used.values()))

@@ -4,18 +4,25 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from rocmlab.model.axes import choice, sizes
+from rocmlab.model.call import Call, Code, Setting, Values
 from rocmlab.model.case import Case, show
-from rocmlab.model.errors import LabError
-from rocmlab.model.result import Check, Kernel
-from rocmlab.ops.core import tensors
-from rocmlab.ops.core.budget import malformed, wide
+from rocmlab.model.errors import LabError, one_line
+from rocmlab.model.machine import Machine
+from rocmlab.model.result import Check, Kernel, Result
+from rocmlab.ops.core import remedies, tensors
+from rocmlab.ops.core.budget import malformed
 from rocmlab.ops.core.lazy import torch
-from rocmlab.ops.core.spec import COMMON_AXES, Operator, Trial
+from rocmlab.ops.core.lines import scaled
+from rocmlab.ops.core.remedies import Remedy, Target
+from rocmlab.ops.core.smaller import Knob, Smaller, knobs_of, without_a_dimension
+from rocmlab.ops.core.spec import COMMON_AXES, Operator, Smoke
+from rocmlab.ops.core.trial import Tensors, Trial
 from rocmlab.ops.eig import spectra
 
 AXES = (
@@ -39,106 +46,161 @@ NEEDS_LIBRARY = re.compile(
     r"requires .*(MAGMA|hipSOLVER|cuSOLVER|LAPACK)|not been compiled with|LAPACK library not"
 )
 _SOLVER_KERNEL = re.compile(r"^(?!.*(at::native|Memcpy|Memset|rocclr))")  # not torch's own, and no copy
-_REFUSES_NAN = re.compile(r"\bNaNs?\b|non-finite|failed to converge", re.IGNORECASE)
+_REFUSES_NAN = r"(?i)\bNaNs?\b|non-finite|failed to converge"
+_PREFER = "torch.backends.cuda.preferred_linalg_library"
 
 
-def validate(case: Case) -> None:
-    tensors.validate_input(case, 2, 8, "any batch sizes and then n x n")
+def similar(a: Any, kind: str, coupling: float) -> Any:
+    """A matrix with a chosen spectrum, in the basis that `a` gives."""
+    index = torch.arange(a.shape[-1], dtype=torch.float64)
+    core = torch.diag(index.ge(len(index) // 2) * (1 + index) if kind == "singular" else 1 + index // 4)
+    core += torch.diag((index[1:] % 4 != 0).double(), 1) * coupling
+    basis = torch.linalg.qr(a).Q
+    return basis @ core.to(a.dtype) @ basis.mH
+
+
+def graded(a: Any, both_ways: bool) -> Any:
+    grade = torch.logspace(-6, 6, a.shape[-1], dtype=torch.float64)
+    return a * (grade[:, None] * grade).sqrt() if both_ways else a * grade[:, None]
+
+
+def hermitian(a: Any) -> Any:
+    return ((a + a.mH) / 2).contiguous()
+
+
+def round_trip(solve: Any, a: Any) -> Any:
+    return torch.utils._pytree.tree_map(lambda t: t.to(a.device), solve(a.cpu()))
+
+
+def _prefer(library: str) -> Setting:
+    return Setting(f"{_PREFER}()", library, f"{_PREFER}({{}})", only_on="gpu")
+
+
+def _values(case: Case) -> tuple[Values, tuple[Any, ...]]:
+    """Built in double precision, then rounded once. With the functions that build them."""
+    kind, symmetric = case["values"], case.op.endswith("h")
+    coupling = (1e-6 if symmetric else 1) if kind == "defective" else 0
+    step, helpers = {
+        **dict.fromkeys(
+            ("repeated", "defective", "singular"), (f"similar({{}}, {kind!r}, {coupling})", (similar,))
+        ),
+        "scaled": (f"graded({{}}, {symmetric})", (graded,)),
+        "constant": (f"torch.full_like({{}}, {tensors.OFFSET})", ()),
+        "offset": (f"({{}} + {tensors.OFFSET})", ()),
+        "huge": ("({} * 1e30)", ()),
+        "nan": ("({} * torch.nan)", ()),
+    }.get(kind, ("{}", ()))
+    steps = (
+        step,
+        scaled("{}", case.get("scale", 1), case.get("shift", 0)),
+        "hermitian({})" if symmetric else "{}",
+    )
+    wide = "complex128" if "complex" in case["dtype"] else "float64"
+    return Values(wide=wide, steps=steps), (*helpers, hermitian) if symmetric else helpers
+
+
+def call(case: Case) -> Call:
+    tensors.require_rank(case, 2, 8, "any batch sizes and then n x n")
     if case["shape"][-1] != case["shape"][-2]:
         raise LabError(f"shape {show(case['shape'])} is not square: {case.op} needs the last two sizes equal")
+    (values, helpers), direct = _values(case), case["via"] == "device"
+    return Call(
+        f"torch.linalg.{case.op}",
+        {"input": replace(tensors.main_input(case), values=values)},
+        (Code("input"),),
+        settings=(_prefer(case["library"]),) if direct and case["library"] != "default" else (),
+        outputs=("eigenvalues",) if "vals" in case.op else ("eigenvalues", "eigenvectors"),
+        through="" if direct else "(lambda a: round_trip({}, a))",
+        helpers=helpers if direct else (*helpers, round_trip),
+    )
 
 
-def matrices(inputs: tensors.Inputs, hermitian: bool) -> torch.Tensor:
-    """Built in double precision, then rounded once."""
-    case = inputs.case
-    values, n = case["values"], case["shape"][-1]
-    a = inputs.randn(*case["shape"], dtype=torch.promote_types(inputs.dtype, torch.float64))
-    index = torch.arange(n, dtype=torch.float64)
-    if values in ("repeated", "defective", "singular"):
-        core = torch.diag(index.ge(n // 2) * (1 + index) if values == "singular" else 1 + index // 4)
-        if values == "defective":
-            chain = torch.diag((index[1:] % 4 != 0).double(), 1)
-            core += chain * (1e-6 if hermitian else 1)
-        basis = torch.linalg.qr(a).Q
-        a = basis @ core.to(a.dtype) @ basis.mH
-    elif values == "scaled":
-        grade = torch.logspace(-6, 6, n, dtype=torch.float64)
-        a = a * (grade[:, None] * grade).sqrt() if hermitian else a * grade[:, None]
-    elif values == "constant":
-        a = torch.full_like(a, tensors.OFFSET)
+def _on_gpu(trial: Trial) -> bool:
+    return trial.device.type == "cuda" and trial.case["via"] == "device"
+
+
+def backend(trial: Trial, *arguments: Any) -> None:
+    trial.backend = "" if _on_gpu(trial) else "lapack"  # on a GPU only the kernels tell
+
+
+def recognise(trial: Trial, kernels: Sequence[Kernel]) -> None:
+    if not _on_gpu(trial):
+        return
+    work = " ".join(kernel.name for kernel in kernels if _SOLVER_KERNEL.search(kernel.name))
+    if not work:
+        trial.backend = "lapack (on the CPU)"
+        trial.notes.append("No solver kernel ran on the GPU: the matrix was solved on the CPU.")
+    elif "magma" in work.lower():
+        trial.backend = "magma"
     else:
-        a = a * {"huge": 1e30, "nan": math.nan}.get(values, 1) + (tensors.OFFSET if values == "offset" else 0)
-    a = a * case.get("scale", 1) + case.get("shift", 0)
-    rounded: torch.Tensor = ((a + a.mH) / 2 if hermitian else a).to(inputs.dtype)
-    return rounded
+        trial.backend = "hipsolver" if torch.version.hip else "cusolver"
 
 
-class Eig(Trial):
-    def __init__(self, case: Case, device: torch.device, cleanup: ExitStack) -> None:
-        super().__init__(case, device, cleanup)
-        self.hermitian = case.op.endswith("h")
-        inputs = tensors.Inputs(case, device)
-        self.a = inputs.place("input", matrices(inputs, self.hermitian), case["layout"], case.get("strides"))
-        self.given = wide(self.a)
-        self.on_gpu = device.type == "cuda" and case["via"] == "device"
-        self.backend = "" if self.on_gpu else "lapack"  # on a GPU only the kernels tell
+def excuse(trial: Trial, error: Exception) -> str:
+    if not NEEDS_LIBRARY.search(str(error)):
+        return ""
+    if "LAPACK" not in str(error):
+        trial.notes.append(f"The CPU can do it: torch.linalg.{trial.case.op}(A.cpu()), or via=cpu here.")
+    return one_line(error)
 
-    def reset(self) -> None:
-        if self.on_gpu and self.case["library"] != "default":
-            prefer = torch.backends.cuda.preferred_linalg_library
-            self.cleanup.callback(prefer, prefer())  # first: a refused choice is stored before it raises
-            prefer(self.case["library"])
 
-    def call(self) -> Any:
-        solve = getattr(torch.linalg, self.case.op)
-        if self.case["via"] == "device":
-            return solve(self.a)
-        solved = solve(self.a.cpu())
-        return solved.to(self.device) if torch.is_tensor(solved) else [t.to(self.device) for t in solved]
+def judge(trial: Trial, got: Tensors) -> list[Check]:
+    a, symmetric = trial.given("input"), trial.case.op.endswith("h")
+    values, vectors = got["eigenvalues"], got.get("eigenvectors")
+    as_complex = torch.promote_types(a.dtype, torch.complex64)
+    wrong = malformed("eigenvalues", values, a.shape[:-1], a.real.dtype if symmetric else as_complex)
+    if vectors is not None:
+        wrong = wrong or malformed("eigenvectors", vectors, a.shape, a.dtype if symmetric else as_complex)
+        trial.details["eigenvector_strides"] = list(vectors.stride())
+    return [wrong] if wrong else spectra.judge(a, values, vectors)
 
-    def recognise(self, kernels: Sequence[Kernel]) -> None:
-        if not self.on_gpu:
-            return
-        work = " ".join(kernel.name for kernel in kernels if _SOLVER_KERNEL.search(kernel.name))
-        if not work:
-            self.backend = "lapack (on the CPU)"
-            self.notes.append("No solver kernel ran on the GPU: the matrix was solved on the CPU.")
-        elif "magma" in work.lower():
-            self.backend = "magma"
-        else:
-            self.backend = "hipsolver" if torch.version.hip else "cusolver"
 
-    def excuse(self, error: Exception) -> str | None:
-        if NEEDS_LIBRARY.search(str(error)):
-            if "LAPACK" not in str(error):
-                self.notes.append(
-                    f"The CPU can do it: torch.linalg.{self.case.op}(A.cpu()), or via=cpu here."
-                )
-            return "unsupported"
-        return "pass" if not self.given.isfinite().all() and _REFUSES_NAN.search(str(error)) else None
-
-    def judge(self, outputs: Any) -> list[Check]:
-        values, vectors = (outputs, None) if "vals" in self.case.op else outputs
-        dtype, shape = self.a.dtype, self.a.shape
-        as_complex = torch.promote_types(dtype, torch.complex64)
-        wrong = malformed(
-            "eigenvalues", values, shape[:-1], self.a.real.dtype if self.hermitian else as_complex
+def _remedies(result: Result, call: Call, machine: Machine) -> Iterator[Remedy]:
+    case, name = result.case, call.function.removeprefix("torch.")
+    dtype = "torch.promote_types(x.dtype, torch.complex64) if y.is_complex() else x.real.dtype"
+    target, on_gpu = (
+        Target(name, (call.function,), dtype=dtype),
+        machine.kind != "cpu" and case["via"] == "device",
+    )
+    if case["values"] == "nan" or case.get("data"):
+        guard = [
+            "if not [*args, *kwargs.values()][0].isfinite().all():",
+            f'    raise torch.linalg.LinAlgError("{name}: the input holds a NaN or an infinity")',
+            "return original(*args, **kwargs)",
+        ]
+        yield Remedy(
+            f"Make {name} raise a clean error on a NaN or an infinity", remedies.wrapper(target, guard)
         )
-        if vectors is not None:
-            wrong = wrong or malformed(
-                "eigenvectors", vectors, shape, dtype if self.hermitian else as_complex
-            )
-            self.details["eigenvector_strides"] = list(vectors.stride())
-        if wrong:
-            return [wrong]
-        a = self.given
-        if self.hermitian:  # eigh reads only the lower triangle
-            a = a.tril(-1) + a.tril(-1).mH + torch.diag_embed(a.diagonal(dim1=-2, dim2=-1).real)
-        if not a.isfinite().all():
-            told = not values.isfinite().all()
-            return [Check("nan_in_nan_out", told, note="" if told else "finite eigenvalues of a NaN matrix")]
-        vectors = None if vectors is None else wide(vectors)
-        return spectra.judge(a, wide(values), vectors, torch.finfo(dtype).eps, self.hermitian)
+    found = []
+    titles = {"cusolver": "hipSOLVER" if machine.kind == "rocm" else "cuSOLVER", "magma": "MAGMA"}
+    for library, title in titles.items():
+        if on_gpu and library != case["library"] and (library != "magma" or machine.magma):
+            found.append(remedies.switched(f"Prefer {title} for {name} only", target, [_prefer(library)]))
+    if not call.tensors["input"].contiguous:
+        found.append(
+            Remedy(f"Give {name} a contiguous matrix", remedies.converted(target, layout="contiguous"))
+        )
+    if "vals" in name:
+        full = call.function.replace("vals", "")
+        snippet = remedies.wrapper(target, [f"return {full}(*args, **kwargs)[0]"])
+        found.append(Remedy(f"Take the eigenvalues from {full.removeprefix('torch.')}", snippet))
+    # What a solver does with a NaN is chance: another one, or the same in double precision, proves nothing.
+    if on_gpu and case["values"] != "nan":
+        snippet = remedies.converted(target, cpu=True)
+        found.append(Remedy(f"Run {name} on the CPU and copy the result back", snippet))
+    if case["dtype"] in ("float32", "complex64") and case["values"] != "nan":
+        found.append(Remedy(f"Run {name} in double precision", remedies.converted(target, dtype="float64")))
+        if on_gpu:
+            snippet = remedies.converted(target, dtype="float64", cpu=True)
+            found.append(Remedy(f"Run {name} on the CPU in double precision", snippet, last_resort=True))
+    # A build refuses the preference for a library that it lacks, before any solver runs.
+    refused = result.verdict == "unsupported" and case["library"] != "default"
+    yield from (replace(remedy, without=("library",)) if refused else remedy for remedy in found)
+
+
+def _knobs(case: Case) -> list[Knob]:
+    *batch, _, n = case["shape"]
+    return [*knobs_of(case, "shape")[:-2], Knob(n, 1, lambda size: {"shape": (*batch, size, size)}, True)]
 
 
 OPERATORS = tuple(
@@ -146,10 +208,22 @@ OPERATORS = tuple(
         name,
         title,
         AXES,
-        Eig,
-        validate,
-        footprint=lambda case: 8 * tensors.input_bytes(case),  # complex vectors, and the solver's workspace
+        call,
+        judge=judge,
+        measures=spectra.MEASURES,
+        backend=backend,
+        recognise=recognise,
+        excuse=excuse,
+        remedies=_remedies,
+        complaint=r"Parameter +\d+ was incorrect|had an illegal value",  # LAPACK's words, before it goes astray
+        refusal=_REFUSES_NAN,
+        smaller=Smaller(_knobs, partial(without_a_dimension, last=2)),
+        smoke=(Smoke("eig", "linalg.eig", {"shape": (8, 8)}),) if name == "eig" else (),
+        memory=lambda case: (
+            8 * tensors.main_input(case).nbytes
+        ),  # complex vectors, and the solver's workspace
         judged_at_once=lambda case: 2 * math.prod(case["shape"]),  # complex
+        work=lambda case: 10 * math.prod(case["shape"]) * case["shape"][-1],
         panel={"dtype": ["float32", "complex64"], "values": ["normal", "defective", "scaled", "nan"]},
         gpu_axes=("library", "via"),
         variables=("TORCH_LINALG_PREFER_CUSOLVER",),

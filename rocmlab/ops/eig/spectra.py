@@ -1,10 +1,12 @@
-"""The judge of an eigendecomposition. All tensors are float64 or complex128, on the CPU."""
+"""The judge of an eigendecomposition. Each measure gives an error for each matrix, and scripts print it."""
 
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from rocmlab.model.result import Check
+from rocmlab.ops.core.budget import measured
 from rocmlab.ops.core.lazy import torch
 
 # The limits of LAPACK's own tests, in units of the dtype's eps.
@@ -18,86 +20,110 @@ DOUBTFUL = 8
 BALANCING_STEPS = 20  # each one halves the logarithm of the imbalance
 
 
-def _check(name: str, errors: torch.Tensor, budget: float) -> Check:
-    error = errors.max().item()
-    if not math.isfinite(error):
-        return Check(name, False, note="not finite")
-    matrix = int(errors.reshape(len(errors), -1).amax(1).argmax())
-    note = f"worst in matrix {matrix}" if error > budget and len(errors) > 1 else ""
-    return Check(name, error <= budget, error, budget, note)
+def batch(t: Any, dims: int = 2) -> Any:
+    return t.detach().to("cpu", torch.complex128).reshape(-1, *t.shape[-dims:])
 
 
-def _norm1(m: torch.Tensor) -> torch.Tensor:
-    return m.abs().sum(-2).amax(-1).clamp_min(torch.finfo(torch.float64).tiny)
+def normalised(input: Any, eigenvalues: Any) -> Any:
+    """The matrices and their eigenvalues over the Frobenius norm, in double precision on the CPU."""
+    a = batch(input)
+    if not eigenvalues.is_complex():  # a Hermitian solver reads only the lower triangle
+        a = a.tril(-1) + a.tril(-1).mH + a.diagonal(0, 1, 2).real.diag_embed()
+    size = a.abs().amax((1, 2), keepdim=True).clamp_min(1e-300)
+    size = size * (a / size).norm(dim=(1, 2), keepdim=True).clamp_min(1)  # so that no square overflows
+    return a / size, batch(eigenvalues, 1) / size[:, 0]
 
 
-def _residual(a: torch.Tensor, values: torch.Tensor, vectors: torch.Tensor) -> torch.Tensor:
-    return _norm1(a @ vectors - vectors * values[:, None]) / (_norm1(a) * _norm1(vectors))
+def _residual(a: Any, values: Any, v: Any) -> Any:
+    norm = torch.linalg.matrix_norm
+    return norm(a @ v - v * values[:, None], 1) / (norm(a, 1) * norm(v, 1)).clamp_min(1e-300)
 
 
-def _balanced_residual(a: torch.Tensor, values: torch.Tensor, vectors: torch.Tensor) -> torch.Tensor:
-    """A general solver first evens out the rows and columns, and is only stable for that similar matrix."""
-    for _ in range(BALANCING_STEPS):
+def residual(input: Any, eigenvalues: Any, eigenvectors: Any, budget: float) -> Any:
+    (a, values), v = normalised(input, eigenvalues), batch(eigenvectors)
+    error = _residual(a, values, v)
+    # A general solver first evens out the rows and columns, and is only stable for that similar matrix.
+    for _ in range(BALANCING_STEPS if eigenvalues.is_complex() and error.max() > budget else 0):
         factor = (a.norm(dim=2) / a.norm(dim=1)).nan_to_num(1, 1).clamp(1e-8, 1e8) ** 0.25
-        a, vectors = a * factor[:, None] / factor[..., None], vectors / factor[..., None]
-    return _residual(a, values, vectors / vectors.norm(dim=1, keepdim=True))
+        a, v = a * factor[:, None] / factor[..., None], v / factor[..., None]
+    return error.fmin(_residual(a, values, v / v.norm(dim=1, keepdim=True)))
 
 
-def _distance_to_singular(a: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+def orthogonality(eigenvectors: Any) -> Any:
+    v = batch(eigenvectors)
+    return torch.linalg.matrix_norm(v.mH @ v - torch.eye(v.shape[-1]), 1)
+
+
+def unit_vectors(eigenvectors: Any) -> Any:
+    return (batch(eigenvectors).norm(dim=1) - 1).abs().amax(1)
+
+
+def _distance_to_singular(a: Any, values: Any) -> Any:
     """The smallest change to `a` that makes each of `values` an exact eigenvalue."""
-    shifted = a[:, None] - values[..., None, None] * torch.eye(a.shape[-1])
-    smallest: torch.Tensor = torch.linalg.svdvals(shifted)[..., -1]
-    return smallest
+    return torch.linalg.svdvals(a[:, None] - values[..., None, None] * torch.eye(a.shape[-1]))[..., -1]
 
 
-def _backward_errors(a: torch.Tensor, values: torch.Tensor, budget: float) -> torch.Tensor:
+def backward_error(input: Any, eigenvalues: Any, budget: float) -> Any:
+    a, values = normalised(input, eigenvalues)
     if not values.isfinite().all():
-        return values.abs()
+        return values.abs().amax(1)
     if a.shape[-1] <= SMALL:
-        return torch.cat(
-            [_distance_to_singular(*pair) for pair in zip(torch.split(a, 64), torch.split(values, 64))]
-        )
+        return torch.cat([*map(_distance_to_singular, a.split(64), values.split(64))]).amax(1)
     # Any unit vector's residual bounds that distance. The float64 solver only proposes the vectors.
-    known, vectors = torch.linalg.eig(a)
-    residuals = (a @ vectors - vectors * known[:, None]).norm(dim=-2) / vectors.norm(dim=-2)
-    bounds: torch.Tensor = ((values[..., None] - known[:, None]).abs() + residuals[:, None]).amin(-1)
+    known, v = torch.linalg.eig(a)
+    residuals = (a @ v - v * known[:, None]).norm(dim=1) / v.norm(dim=1)
+    bounds = ((values[..., None] - known[:, None]).abs() + residuals[:, None]).amin(-1)
     for matrix, row, bound in zip(a, values, bounds):
         if bound.max() > budget:  # ill-conditioned eigenvalues are far from the true ones, and still right
             worst = bound.topk(DOUBTFUL).indices
             bound[bound > budget] = 0
             bound[worst] = _distance_to_singular(matrix[None], row[None, worst])[0]
-    return bounds
+    return bounds.amax(1)
 
 
-def judge(
-    a: torch.Tensor, values: torch.Tensor, vectors: torch.Tensor | None, eps: float, hermitian: bool
-) -> list[Check]:
-    n = a.shape[-1]
-    a, values = a.reshape(-1, n, n), values.reshape(-1, n)
-    size = a.abs().amax((1, 2)).clamp_min(torch.finfo(torch.float64).tiny)
-    size = size * (a / size[:, None, None]).norm(dim=(1, 2)).clamp_min(1)  # Frobenius, without overflow
-    checks = []  # none is on the order: cuSOLVER's repeated eigenvalues do not always ascend
-    a, values = (a / size[:, None, None]).to(torch.complex128), (values / size[:, None]).to(torch.complex128)
-    limit = (HERMITIAN if hermitian else GENERAL) * eps * math.sqrt(max(1, n / TESTED_SIZE))
-
-    if vectors is None:
-        checks.append(_check("eigenvalues", _backward_errors(a, values, limit), limit))
-    else:
-        v = vectors.reshape(-1, n, n).to(torch.complex128)
-        residual = _residual(a, values, v)
-        if not hermitian and residual.max() > limit:
-            residual = torch.minimum(residual, _balanced_residual(a, values, v))
-        checks.append(_check("residual", residual, limit))
-        if hermitian:
-            checks.append(_check("orthogonality", _norm1(v.mH @ v - torch.eye(n)), limit * n))
-        else:
-            # A norm sums n squares, whose roundings can all fall the same way.
-            checks.append(_check("unit_vectors", (v.norm(dim=-2) - 1).abs(), limit + n * eps / 2))
-
+def complete(input: Any, eigenvalues: Any) -> Any:
     # Residuals would pass one eigenpair returned twice. The traces of A and A^2 need every eigenvalue.
-    first = values.sum(-1) - a.diagonal(dim1=1, dim2=2).sum(-1)
-    second = (values.square().sum(-1) - (a * a.mT).sum((1, 2))) / 2
+    a, values = normalised(input, eigenvalues)
+    first = values.sum(1) - a.diagonal(0, 1, 2).sum(1)
+    return first.abs().maximum((values.square().sum(1) - (a * a.mT).sum((1, 2))).abs() / 2)
+
+
+def swallowed_nan(eigenvalues: Any) -> Any:
+    return eigenvalues.isfinite().all()
+
+
+MEASURES: dict[str, Any] = {
+    **{measure.__name__: measure for measure in (residual, orthogonality, unit_vectors, complete)},
+    "eigenvalues": backward_error,
+    "nan_in_nan_out": swallowed_nan,
+}
+
+
+def _check(name: str, errors: torch.Tensor, budget: float) -> Check:
+    note = f"worst in matrix {int(errors.argmax())}" if len(errors) > 1 else ""
+    return measured(name, errors.max().item(), budget, note)
+
+
+def judge(a: torch.Tensor, values: torch.Tensor, vectors: torch.Tensor | None) -> list[Check]:
+    """None is on the order: cuSOLVER's repeated eigenvalues do not always ascend."""
+    if not normalised(a, values)[0].isfinite().all():
+        swallowed = bool(swallowed_nan(values))
+        return [
+            Check(
+                "nan_in_nan_out",
+                not swallowed,
+                note="finite eigenvalues of a NaN matrix" if swallowed else "",
+            )
+        ]
+    n, eps, hermitian = a.shape[-1], torch.finfo(a.dtype).eps, not values.is_complex()
+    limit = (HERMITIAN if hermitian else GENERAL) * eps * math.sqrt(max(1, n / TESTED_SIZE))
+    if vectors is None:
+        checks = [_check("eigenvalues", backward_error(a, values, limit), limit)]
+    else:
+        checks = [_check("residual", residual(a, values, vectors, limit), limit)]
+        if hermitian:
+            checks.append(_check("orthogonality", orthogonality(vectors), limit * n))
+        else:  # a norm sums n squares, whose roundings can all fall the same way
+            checks.append(_check("unit_vectors", unit_vectors(vectors), limit + n * eps / 2))
     # A general solver's errors walk. Jacobi's rotations shrink or grow every eigenvalue the same way.
-    spread = n if hermitian else math.sqrt(n)
-    checks.append(_check("complete", torch.maximum(first.abs(), second.abs()), limit * spread))
-    return checks
+    return [*checks, _check("complete", complete(a, values), limit * (n if hermitian else math.sqrt(n)))]

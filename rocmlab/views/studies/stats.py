@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from rocmlab.investigation.studies.figures import figures
+from rocmlab.model.call import ITEM_BYTES
 from rocmlab.model.case import show
 from rocmlab.model.record import RunRecord
 from rocmlab.model.result import Result
-from rocmlab.ops.core.tensors import ITEM_BYTES
 from rocmlab.views import plots, summary
 from rocmlab.views.remarks import remarks_on
 from rocmlab.views.studies.kernels import kernel_tables

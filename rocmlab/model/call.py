@@ -1,0 +1,132 @@
+"""A call as a record. Its inputs, repro script and workarounds are all written from this."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Callable
+
+ITEM_BYTES = {
+    **dict.fromkeys(("bool", "uint8", "int8"), 1),
+    **dict.fromkeys(("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"), 1),
+    **dict.fromkeys(("float16", "bfloat16", "int16"), 2),
+    **dict.fromkeys(("float32", "int32", "complex32"), 4),
+    **dict.fromkeys(("float64", "int64", "complex64"), 8),
+    "complex128": 16,
+}
+
+
+def is_floating(dtype: str) -> bool:
+    """Complex types are, too."""
+    return "float" in dtype or "complex" in dtype
+
+
+def strides_of(shape: Sequence[int], layout: str) -> tuple[int, ...]:
+    """Spelt out, because `contiguous(memory_format=...)` keeps any strides that a size-1 dimension allows."""
+    order = list(range(len(shape)))
+    if layout == "channels_last":
+        order = [*order[:1], *order[2:], *order[1:2]]
+    elif layout == "column_major":
+        order[-2:] = order[:-3:-1]
+    elif layout == "transposed":  # dimensions 1 and 2, as a projection leaves attention's heads
+        order[1:3] = order[2:0:-1]
+    strides, step = [0] * len(shape), 2 if layout == "strided" else 1
+    for dimension in reversed(order):
+        strides[dimension] = step
+        step *= max(1, shape[dimension])
+    return tuple(strides)
+
+
+class Code(str):
+    """An argument that is source, such as a tensor's name. Text from a user or a file never becomes one."""
+
+
+@dataclass(frozen=True)
+class Values:
+    """The numbers of a tensor. They are drawn on the CPU, so a seed gives the same ones on every device."""
+
+    # normal, uniform, whole (from `shift`, `scale` of them), levels (one for each channel), zeros or given
+    kind: str = "normal"
+    scale: float = 1
+    shift: float = 0
+    numbers: tuple[Any, ...] = ()  # the given ones, flat
+    wide: str = ""  # the dtype to draw in, if not float32
+    steps: tuple[str, ...] = ()  # applied in order before the rounding to the dtype; {} is the tensor so far
+    nan: bool = False  # the first element is NaN
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    shape: tuple[int, ...]
+    dtype: str
+    strides: tuple[int, ...] | None = None  # None is contiguous
+    values: Values = Values()
+    requires_grad: bool = False
+    used: bool = True  # else it is drawn only so that the later ones get their usual numbers
+    on_cpu: bool = False  # whatever the call's device
+
+    @property
+    def steps(self) -> tuple[int, ...]:
+        return strides_of(self.shape, "contiguous") if self.strides is None else self.strides
+
+    @property
+    def contiguous(self) -> bool:
+        return self.steps == strides_of(self.shape, "contiguous")
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def span(self) -> int:
+        """The elements of its buffer."""
+        return (
+            1 + sum((size - 1) * step for size, step in zip(self.shape, self.steps)) if self.elements else 0
+        )
+
+    @property
+    def nbytes(self) -> int:
+        return max(self.span, self.elements) * ITEM_BYTES[self.dtype]
+
+
+@dataclass(frozen=True)
+class Setting:
+    """One of torch's switches, and a value for it."""
+
+    read: str  # an expression
+    value: object
+    write: str = ""  # a statement with {} for the value; by default, an assignment to `read`
+    only_on: str = ""  # cpu or gpu
+
+
+@dataclass(frozen=True)
+class Call:
+    function: str  # such as torch.nn.functional.batch_norm, or torch.ops.aten.addmm.default
+    # In the order in which they are drawn. One named `grad` is the upstream gradient of a backward pass.
+    tensors: Mapping[str, TensorSpec]
+    arguments: tuple[Any, ...]
+    keywords: Mapping[str, Any] = field(default_factory=dict)
+    settings: tuple[Setting, ...] = ()
+    # Plain torch, with the function's own arguments. In float64 it is the truth; without one, the function is.
+    definition: Callable[..., Any] | None = None
+    outputs: tuple[str, ...] = ("output",)  # empty for any number of them, as output_0 and so on
+    written: tuple[str, ...] = ()  # the tensors that it may change
+    through: str = ""  # an expression that is called in place of the function; {} is that function
+    then: str = ""  # an expression of `output` that is judged in its place, where that is not unique
+    helpers: tuple[Callable[..., Any], ...] = ()  # the functions that `through`, `then` and the steps use
+    seed: int = 0
+    saved: str = ""  # a file of tensors that replace the drawn ones of the same names
+
+    @property
+    def used(self) -> dict[str, TensorSpec]:
+        return {name: spec for name, spec in self.tensors.items() if spec.used}
+
+    @property
+    def leaves(self) -> list[str]:
+        """The tensors whose gradients it computes."""
+        return [name for name, spec in self.used.items() if spec.requires_grad and "grad" in self.tensors]
+
+    @property
+    def results(self) -> tuple[str, ...]:
+        return (*self.outputs, *(f"grad_{name}" for name in self.leaves), *self.written)

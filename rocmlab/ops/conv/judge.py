@@ -1,0 +1,106 @@
+"""The judge of a convolution, a few samples at a time."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from rocmlab.model.result import Check
+from rocmlab.ops.conv.geometry import Geometry
+from rocmlab.ops.conv.taps import Taps
+from rocmlab.ops.core import tensors
+from rocmlab.ops.core.budget import TF32_ERROR, Comparison, first_malformed, narrow, sum_error, wide
+from rocmlab.ops.core.lazy import torch
+from rocmlab.ops.core.trial import Tensors, Trial
+
+# Vendor libraries use Winograd's algorithm and the FFT. Their transforms round a few hundred times, and
+# for 4x4 tiles they multiply by coefficients of up to 8, which enlarges the partial sums as much.
+TRANSFORM_STEPS, TRANSFORM_GAIN = 256, 8
+TILE = 7  # the furthest that Winograd's largest tile carries a NaN
+PIECE = 1 << 21  # elements of input and output judged at a time
+
+
+def _level(tensor: torch.Tensor) -> float:
+    """The root mean square of the largest channel."""
+    squares = tensor.nan_to_num(0, 0, 0).square_().transpose(0, 1).flatten(1)
+    return float(squares.mean(1).max().sqrt())
+
+
+def _relative(trial: Trial, g: Geometry, name: str) -> float:
+    """The error allowed in one element, over the size of its partial sums."""
+    dtype = trial.tensors["input"].dtype
+    relative = sum_error(g.terms[name], dtype)
+    if trial.backend != "native" and max(g.kernel) > 1 and name != "grad_bias":
+        relative = TRANSFORM_GAIN * relative + sum_error(0, dtype, TRANSFORM_STEPS)
+    # A sum may pass through a 16-bit output's dtype once. torch's own kernels keep it there by design,
+    # adding one kernel position at a time, or for the parameters one sample or one level of a tree.
+    parts: float = math.prod(g.kernel)
+    if name in ("grad_weight", "grad_bias"):
+        parts = g.input[0] + math.log2(g.terms[name])
+    relative += narrow(dtype) * math.sqrt(parts if trial.backend == "native" else 1)
+    tf32 = dtype == torch.float32 and trial.case["tf32"] and trial.device.type == "cuda"
+    return relative + TF32_ERROR if tf32 else relative
+
+
+def _near(nan: torch.Tensor) -> torch.Tensor:
+    """The elements within a tile of these, in the same sample and channel."""
+    pool = getattr(torch.nn.functional, f"max_pool{nan.dim() - 2}d")
+    widths = [2 * min(TILE, size - 1) + 1 for size in nan.shape[2:]]
+    near: torch.Tensor = pool(nan.float(), widths, 1, [width // 2 for width in widths]).bool()
+    return near
+
+
+def _layout(trial: Trial, output: torch.Tensor) -> Check:
+    """Only a note: several backends return a contiguous output by design."""
+    given = {tensors.layout_of(trial.tensors[name]) for name in ("input", "weight")}
+    trial.details["output_layout"] = kept = tensors.layout_of(output)
+    if "channels_last" in given and kept == "contiguous":
+        trial.notes.append("channels_last went in and the output is contiguous.")
+    return Check("layout", True, note=f"{kept} out")
+
+
+def judge(trial: Trial, got: Tensors) -> list[Check]:
+    g, given = Geometry.of(trial.case), trial.tensors
+    if wrong := first_malformed(given, got, g.output):
+        return [wrong]
+    dtype = given["input"].dtype
+    comparisons = {name: Comparison(name, dtype) for name in got}
+
+    def compare(name: str, part: slice, true: torch.Tensor, level: float, bias: Any = 0.0) -> None:
+        seen, comparison = wide(got[name][part]), comparisons[name]
+        size = true.abs() + level * math.sqrt(g.terms[name])
+        budget = size * _relative(trial, g, name) + torch.finfo(dtype).eps * abs(bias)
+        spread = None
+        if (nan := true.isnan()).any():
+            if name == "grad_weight" and g.transposed and any(g.padding):
+                # A NaN times the padding's zero is a product that a kernel may skip.
+                seen[nan], comparison.ceiling = math.nan, None
+            if (
+                trial.backend != "native" and true.dim() > 2
+            ):  # a stray NaN is wrong, but it only adds to others
+                spread = _near(nan) & seen.isnan()
+        comparison.add(seen, true + bias, budget, (part,), size, spread)
+
+    weight = wide(given["weight"])
+    taps, weight_level = Taps(g, weight), _level(weight)
+    bias = wide(given["bias"]).view(-1, *[1] * len(g.kernel)) if "bias" in given else 0.0
+    grad_weight, grad_bias = torch.zeros_like(weight), weight.new_zeros(g.output[1])
+    product_level = grad_level = 0.0
+    step = max(1, PIECE * g.input[0] // (math.prod(g.input) + math.prod(g.output)))
+    for part in (slice(start, start + step) for start in range(0, g.input[0], step)):
+        x = wide(given["input"][part])
+        compare("output", part, taps.output(x), _level(x) * weight_level, bias)
+        if "grad" in given:
+            grad = wide(given["grad"][part])
+            compare("grad_input", part, taps.grad_input(grad), _level(grad) * weight_level)
+            grad_weight += taps.grad_weight(x, grad)
+            grad_bias += grad.transpose(0, 1).flatten(1).sum(1)
+            grad_level = max(grad_level, _level(grad))
+            product_level = max(product_level, _level(x) * grad_level)
+    for name, true, level in (
+        ("grad_weight", grad_weight, product_level),
+        ("grad_bias", grad_bias, grad_level),
+    ):
+        if name in got:
+            compare(name, slice(None), true, level)
+    return [*(comparison.check for comparison in comparisons.values()), _layout(trial, got["output"])]

@@ -1,0 +1,26 @@
+"""Putting a function in front of one ATen operator, in every thread. Snippets print this."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from rocmlab.ops.core.lazy import torch
+
+
+def intercept(op: Any, mend: Any, backward: bool = False) -> None:
+    core: Any = torch._C
+    key, library = core.DispatchKey, torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+    op.__dict__.setdefault("workarounds", []).append(library)  # torch drops its kernels when it is collected
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        keys = core.DispatchKeySet(key.Undefined)
+        for t in filter(torch.is_tensor, torch.utils._pytree.tree_leaves((args, kwargs))):
+            keys = keys | core._dispatch_keys(t)
+        backend = (keys & core._dispatch_keyset_full_after(key.BackendSelect)).highestPriorityTypeId()
+        return op._op_dk(torch._ops.resolve_key(op, backend), *args, **kwargs)
+
+    library.impl(op, mend(kernel), "BackendSelect")
+    composite = op.has_kernel_for_dispatch_key(key.CompositeImplicitAutograd)  # autograd takes it apart
+    above = key.CompositeImplicitAutograd if composite else key.Autograd
+    for name in ("AutogradCPU", "AutogradCUDA") if composite or backward else ():
+        library.impl(op, mend(lambda *args, **kwargs: op._op_dk(above, *args, **kwargs)), name)

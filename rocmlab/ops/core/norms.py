@@ -1,0 +1,148 @@
+"""The judge of every normalisation: its definition, and a budget carried through the formulas."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Callable
+
+from rocmlab.model.result import Check
+from rocmlab.ops.core.budget import Comparison, Index, first_malformed, sum_error, wide
+from rocmlab.ops.core.lazy import torch
+from rocmlab.ops.core.trial import Tensors, Trial
+
+# Ill-conditioned input excuses error only up to half a deviation; without a cap, a large constant input
+# would excuse any output at all. It cannot be much lower: on a constant of 1000, each float32 rounding of
+# the mean moves the output by 0.02, and a GPU merges its partial means about ten levels deep.
+CAP = 0.5
+# Elements judged at a time: this bounds memory, and float64 pieces of this size stay in the cache.
+PIECE = 1 << 18
+
+# A result's name, its arithmetic budget, and for a sum the size of its partial sums.
+Budgets = Iterator[tuple[str, Any, Any]]
+
+
+class Moments:
+    """Of `x` over `dims`, with the error that a sound kernel may make in them."""
+
+    def __init__(
+        self, x: torch.Tensor, dims: Sequence[int], eps: float, dtype: torch.dtype, centred: bool = True
+    ) -> None:
+        self.count = math.prod(x.shape[dim] for dim in dims)
+        relative = sum_error(self.count, dtype)
+        self.mean = x.mean(dims, keepdim=True) * centred
+        self.centred = x - self.mean if centred else x
+        self.variance = self.centred.square().mean(dims, keepdim=True)
+        self.invstd = (self.variance + eps).rsqrt()
+        deviation, size = self.variance.sqrt(), self.mean.abs()
+        # A sum's partial sums are as large as its total plus the wander of its terms. A running
+        # mean's own roundings are as large as the first terms, which the square root covers too.
+        error = torch.minimum(relative * (size + deviation / math.sqrt(self.count)), CAP / self.invstd)
+        self.mean_error = error * centred
+        # A stable algorithm (two passes, or Welford's) loses mean * deviation; E[x^2] - mean^2 loses mean^2.
+        lost = relative * (self.variance + size * deviation) + self.mean_error.square()
+        self.variance_error = torch.minimum(lost, CAP * (self.variance + eps))
+        self.invstd_error = self.variance_error * self.invstd.square() / 2 + sum_error(0, dtype)  # relative
+
+
+@dataclass(frozen=True)
+class Normalised:
+    """The input after normalising. `shift` and `stretch` bound its absolute and its relative error."""
+
+    values: torch.Tensor
+    invstd: torch.Tensor
+    shift: torch.Tensor
+    stretch: torch.Tensor
+    dims: Sequence[int]  # over which the statistics were taken; none if they were given
+
+    @classmethod
+    def of(cls, moments: Moments, dims: Sequence[int], dtype: torch.dtype, stored: float) -> Normalised:
+        """`stored` is a last place of the statistics, if they are kept in 16 bits. That is not capped."""
+        offset = moments.mean.abs() * moments.invstd
+        shift = (moments.mean_error * moments.invstd + sum_error(0, dtype) * offset).clamp_(max=CAP)
+        values, stretch = moments.centred * moments.invstd, moments.invstd_error + 2 * stored
+        return cls(values, moments.invstd, shift + stored * offset, stretch, dims)
+
+    @property
+    def slack(self) -> torch.Tensor:
+        return self.values.abs().mul_(self.stretch).add_(self.shift)
+
+
+def _size(terms: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """Of the partial sums, when `terms` are summed to this shape."""
+    return terms.sum_to_size(*shape).abs() + terms.square().sum_to_size(*shape).sqrt()
+
+
+def output_budget(normal: Normalised, weight: torch.Tensor, bias: torch.Tensor, step: float) -> Budgets:
+    yield "output", normal.slack.mul_(weight.abs()).add_(step * bias.abs()), None
+
+
+def gradient_budgets(
+    normal: Normalised, weight: torch.Tensor, grad: torch.Tensor, dtype: torch.dtype, terms: int
+) -> Budgets:
+    """`terms` are summed into each element of a parameter's gradient, over all the pieces."""
+    products, long_sum = grad * normal.values, sum_error(terms, dtype)
+    bias_size, weight_size = _size(grad, weight.shape), _size(products, weight.shape)
+    # Elements with the same statistics share their error. Those of different statistics walk.
+    shared = torch.broadcast_shapes(weight.shape, normal.shift.shape)
+    sizes = (bias_size, weight_size)
+    if shared != weight.shape:
+        sizes = (_size(grad, shared), _size(products, shared))
+    carried = normal.shift * sizes[0] + normal.stretch * sizes[1]
+    walk = 2 * carried.square().sum_to_size(weight.shape).sqrt()
+    yield "grad_bias", long_sum * bias_size, bias_size
+    yield "grad_weight", long_sum * weight_size + carried.sum_to_size(weight.shape).minimum(walk), weight_size
+
+    grad, products, each = grad * weight, products.mul_(weight), normal.shift.shape
+    error = grad.abs().mul_(normal.stretch)
+    if normal.dims:  # the gradient flows through the statistics too
+        count = math.prod(grad.shape[dim] for dim in normal.dims)
+        relative, first, second = sum_error(count, dtype), _size(grad, each), _size(products, each)
+        slope_error = (relative + normal.stretch) * second + normal.shift * first
+        error += (relative + normal.stretch) * first / count
+        error.addcmul_(normal.slack, 2 * second / count).addcmul_(normal.values.abs(), slope_error / count)
+    yield "grad_input", error.mul_(normal.invstd), None
+
+
+def pieces(length: int, elements: int) -> Iterator[slice]:
+    """Of a dimension of this length, in a tensor of this many elements."""
+    step = max(1, PIECE * length // elements)
+    return (slice(start, start + step) for start in range(0, length, step))
+
+
+def judge_in_pieces(
+    trial: Trial,
+    got: Tensors,
+    along: Mapping[str, int],
+    budgets: Callable[[Tensors], Budgets],
+) -> list[Check]:
+    """`along` has the dimension in which a tensor or a result is cut.
+
+    Any other input goes whole into each piece, and any other result is the sum over the pieces.
+    """
+    if wrong := first_malformed(trial.tensors, got, trial.tensors["input"].shape):
+        return [wrong]
+    comparisons = {name: Comparison(name, tensor.dtype, trial.eps) for name, tensor in got.items()}
+    sums: dict[str, list[Any]] = {name: [0, 0, 0] for name in got if name not in along}
+    x = trial.given("input")
+
+    def part(name: str, cut: slice) -> Index:
+        return (*[slice(None)] * along[name], cut) if name in along else ()
+
+    for cut in pieces(x.shape[along["input"]], x.numel()):
+        copies = {name: wide(trial.given(name)[part(name, cut)]) for name in trial.tensors}
+        truth = trial.reference(copies)
+        for name, budget, size in budgets(copies):
+            if name not in got:
+                continue
+            true, where = truth[name], part(name, cut)
+            budget, size = (t.reshape(true.shape) if torch.is_tensor(t) else t for t in (budget, size))
+            if name in sums:
+                sums[name] = [old + new for old, new in zip(sums[name], (true, budget**2, size**2))]
+            else:
+                comparisons[name].add(wide(got[name].detach()[where]), true, budget, where, size)
+    for name, (true, budget, size) in sums.items():
+        total = sum_error(x.numel() / true.numel(), x.dtype) * true.abs()
+        comparisons[name].add(wide(got[name]), true, budget.sqrt() + total, size=size.sqrt())
+    return [comparison.check for comparison in comparisons.values()]

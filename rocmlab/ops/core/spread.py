@@ -1,0 +1,190 @@
+"""The judge of a call that has no budget of its own. docs/verdicts.md derives the rule.
+
+The truth is the call itself in float64 on the CPU. An element's spread is how far the truth moves when each
+input is moved by one rounding.
+"""
+
+from __future__ import annotations
+
+import math
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from rocmlab.model.errors import one_line
+from rocmlab.model.result import Check
+from rocmlab.ops.core.budget import Comparison, Unjudged, index, level, malformed, sum_error, wide
+from rocmlab.ops.core.lazy import torch
+from rocmlab.ops.core.trial import Tensors, Trial
+
+# Two random moves can cancel, so a call that is over its budget gets many more before it is called wrong.
+FEW_MOVES, MANY_MOVES = 2, 16
+FUNCTION_STEPS = 32  # the roundings of a library's special functions, and of the operations around a sum
+STORED = 2  # spreads, for the intermediates that a kernel stores in 16 bits
+CAP = 0.1  # of an element's size. An error beyond it is never a pass, however ill-conditioned the call
+MOST_DOUBTFUL = 0.01  # of an output's elements
+VANISHING = 1e-10  # of the inputs' size: such an output is zero but for float64's own rounding
+
+
+def _floating(tensor: Any) -> bool:
+    return torch.is_tensor(tensor) and (tensor.is_floating_point() or tensor.is_complex())
+
+
+def _tensor(value: Any) -> Any:
+    """A result that is a Python number is judged as a tensor."""
+    if isinstance(value, (float, complex)):
+        return torch.tensor(value, dtype=torch.complex128 if isinstance(value, complex) else torch.float64)
+    return torch.tensor(value) if isinstance(value, int) else value
+
+
+def _terms(inputs: Tensors, true: torch.Tensor) -> float:
+    """How many terms may be summed into one element: as in a reduction, a scan, or a product of two."""
+    sizes = sorted((tensor.numel() for tensor in inputs.values()), reverse=True) + [1, 1]
+    longest = max((size for tensor in inputs.values() for size in tensor.shape), default=1)
+    outputs = max(1, true.numel())
+    return max(sizes[0] / outputs, longest, math.sqrt(sizes[0] * sizes[1] / outputs))
+
+
+class _Truth:
+    """The true results, and how far each has moved."""
+
+    def __init__(self, trial: Trial) -> None:
+        self.trial = trial
+        given = {name: trial.given(name) for name in trial.tensors}
+        self.roundoffs = {name: torch.finfo(t.dtype).eps / 2 for name, t in given.items() if _floating(t)}
+        self.inputs = {
+            name: wide(t) if _floating(t) else t.cpu().clone(memory_format=torch.contiguous_format)
+            for name, t in given.items()
+        }
+        try:
+            self.results = self._run(self.inputs)
+        except Exception as error:
+            raise Unjudged(f"in float64 on the CPU it raises {one_line(error)}") from None
+        self.moves = {
+            name: torch.zeros(true.shape, dtype=torch.float64)
+            for name, true in self.results.items()
+            if torch.is_tensor(true)
+        }
+        self._signs = torch.Generator().manual_seed(0)
+
+    def _run(self, inputs: Tensors) -> Tensors:
+        return {name: _tensor(value) for name, value in self.trial.reference(inputs).items()}
+
+    def move(self, times: int) -> None:
+        for _ in range(times if self.roundoffs else 0):
+            moved = dict(self.inputs)
+            for name, roundoff in self.roundoffs.items():
+                signs = torch.randint(2, moved[name].shape, generator=self._signs, dtype=torch.float64)
+                moved[name] = moved[name] * signs.mul_(2 * roundoff).add_(1 - roundoff)
+            with suppress(Exception):  # the move may leave the operator's domain
+                for name, other in self._run(moved).items():
+                    if name in self.moves and other.shape == self.moves[name].shape:
+                        true = self.results[name]
+                        apart = (other - true).abs() if _floating(true) else (other != true).double()
+                        torch.maximum(self.moves[name], apart.nan_to_num(0, 0), out=self.moves[name])
+
+
+def _doubts(doubtful: torch.Tensor, name: str) -> str:
+    """A few elements that cannot be judged are a note. More leave the whole call unjudged."""
+    count = int(doubtful.sum())
+    if count > MOST_DOUBTFUL * doubtful.numel():
+        raise Unjudged(
+            f"{name} differs from float64's, but one rounding of the inputs changes it as much: "
+            "it lies at a step or a tie, or is ill-conditioned"
+        )
+    return f"{count:,} element(s) at a step or a tie were not judged" if count else ""
+
+
+def _exact(name: str, got: torch.Tensor, true: torch.Tensor, moves: torch.Tensor) -> tuple[Check, Any]:
+    apart = got.cpu() != true
+    wrong = apart & (moves == 0)
+    if not wrong.any():
+        return Check(name, True), apart
+    at = index(int(wrong.flatten().byte().argmax()), true.shape)
+    return Check(name, False, note=f"{got[at].item()} where {true[at].item()} is right", at=at), None
+
+
+def _rounded(name: str, got: torch.Tensor, truth: _Truth, pointwise: bool) -> tuple[Check, Any]:
+    true, own, seen = wide(truth.results[name]), truth.moves[name], wide(got)
+    comparison = Comparison(name, got.dtype, truth.trial.eps)
+    roundoff = max(truth.roundoffs.values(), default=comparison.limits.eps / 2)
+    size = level(true)
+    cap = CAP * (true.abs() + size)
+    smooth = own.where(own <= cap, 0)  # one element's jump at a step says nothing of its neighbours
+    row = smooth.square().mean(-1, keepdim=True).sqrt() if own.dim() else 0
+    spread = own + row + level(smooth) + roundoff * size
+    terms = 0.0 if pointwise else _terms(truth.inputs, true)
+    largest = max((level(t) for t in truth.inputs.values() if _floating(t)), default=0.0)
+    # The arithmetic is float32 at the least, so it moves a result far less than one 16-bit rounding does.
+    arithmetic = torch.float64 if roundoff < 2.0**-24 else torch.float32
+    relative = sum_error(terms, arithmetic, FUNCTION_STEPS)
+    allowed = spread * (relative / roundoff)
+    if roundoff > 2.0**-24:
+        allowed += STORED * (own if pointwise and truth.roundoffs else spread)
+    if got.dtype == torch.float16:  # each stored intermediate may underflow
+        allowed += comparison.floor * (1 + math.sqrt(terms)) * max(1.0, largest)
+    if size <= VANISHING * largest and not pointwise:  # its terms cancel, and their roundings do not
+        allowed += (relative + STORED * roundoff) * max(1.0, largest) * largest
+        cap += (relative + STORED * roundoff) * largest
+    capped = torch.minimum(allowed, cap)
+    ratios = [comparison.ratio(seen, true, comparison.budget(true, limit)) for limit in (capped, allowed)]
+    doubtful = (ratios[0] > 1) & (ratios[1] <= 1)
+    if doubtful.any():
+        seen, comparison.ceiling = seen.where(~doubtful, true), None
+    partial = size if pointwise else torch.minimum(spread, cap) / roundoff
+    return comparison.add(seen, true, capped, size=partial).check, doubtful
+
+
+def _compared(truth: _Truth, got: Tensors, pointwise: bool) -> list[tuple[Check, Any]]:
+    """Each check, with its doubtful elements."""
+    checks: list[tuple[Check, Any]] = []
+    for name, true in truth.results.items():
+        seen = _tensor(got.get(name))
+        if not torch.is_tensor(true) or (seen is None and name.startswith("output_") and name != "output_0"):
+            continue
+        if name in truth.inputs:  # an input that it may write
+            before = truth.inputs[name]
+            if all(t.shape == before.shape and _same(t, before) for t in (seen, true)):
+                continue
+        dtype = seen.dtype if _floating(seen) and _floating(true) else true.dtype
+        if wrong := malformed(name, seen, true.shape, dtype):
+            checks.append((wrong, None))
+        elif not true.numel():
+            checks.append((Check(name, True, note="empty"), None))
+        elif _floating(true):
+            checks.append(_rounded(name, seen, truth, pointwise))
+        else:
+            checks.append(_exact(name, seen, true, truth.moves[name]))
+    return checks
+
+
+def _same(tensor: torch.Tensor, before: torch.Tensor) -> bool:
+    tensor = tensor.detach().cpu().to(before.dtype)
+    return torch.equal(tensor, before) or bool(((tensor == before) | (tensor.isnan() & before.isnan())).all())
+
+
+def judge(trial: Trial, got: Tensors, pointwise: bool = False) -> list[Check]:
+    """`pointwise`: each element depends on one of each input, so it has no sum and shares no error."""
+    if trial.device.type == "cpu" and not trial.call.definition:
+        tensors = [t for t in (*trial.tensors.values(), *got.values()) if torch.is_tensor(t)]
+        wide_already = (torch.float64, torch.complex128)
+        if all(t.is_contiguous() and (t.dtype in wide_already or not _floating(t)) for t in tensors):
+            raise Unjudged(
+                "on the CPU, with no floating dtype below float64, its reference is the same kernel"
+            )
+    truth = _Truth(trial)
+    for moves in (FEW_MOVES, MANY_MOVES):
+        truth.move(moves)
+        compared = _compared(truth, got, pointwise)
+        if all(check.passed for check, _ in compared):
+            break
+    else:
+        return [check for check, _ in compared]
+    if not compared:
+        raise Unjudged("it returns no numbers")
+    if not trial.call.definition:
+        trial.notes.append("Judged by the same operator, in float64 on contiguous CPU copies.")
+    return [
+        check if doubtful is None else replace(check, note=_doubts(doubtful, check.name) or check.note)
+        for check, doubtful in compared
+    ]
