@@ -19,10 +19,10 @@ if TYPE_CHECKING:
     from rocmlab.api.panel import explore
     from rocmlab.api.replay import replay
     from rocmlab.api.reports import report
+    from rocmlab.api.run import Run
     from rocmlab.api.studies import hunt, study
     from rocmlab.api.sweeps import load, run
     from rocmlab.model.errors import LabError
-    from rocmlab.views.run import Run
 
 __all__ = [
     "LabError",
@@ -49,7 +49,7 @@ __all__ = [
 ]
 _HOMES = {
     "LabError": "model.errors",
-    "Run": "views.run",
+    "Run": "api.run",
     "run": "api.sweeps",
     "load": "api.sweeps",
     "explore": "api.panel",

@@ -5,10 +5,10 @@ import textwrap
 
 import pytest
 
+from rocmlab.api.run import Run
 from rocmlab.engine.plan import expand
 from rocmlab.engine.pool import Options, Pool
 from rocmlab.engine.sweep import local_lanes, sweep
-from rocmlab.views.run import Run
 
 # Tests run side by side, and OpenMP threads that spin while they wait make each other a hundred times slower.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")

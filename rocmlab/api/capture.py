@@ -8,6 +8,7 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
+from rocmlab.api.run import Capture
 from rocmlab.api.sweeps import PathLike
 from rocmlab.diagnosis.facts import Facts
 from rocmlab.diagnosis.matching import diagnose_text
@@ -18,7 +19,6 @@ from rocmlab.investigation.capture.script import Script, record
 from rocmlab.investigation.workload import run_workload
 from rocmlab.model.axes import real, whole
 from rocmlab.model.errors import LabError
-from rocmlab.views.capture import Capture
 from rocmlab.views.progress import progress_bar
 
 _NO_CALLS = "It made no batch norm, convolution or eig call in its own process."

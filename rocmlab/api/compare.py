@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from rocmlab.api.run import Run
 from rocmlab.api.subject import checked
 from rocmlab.api.sweeps import PathLike, load
 from rocmlab.engine.plan import expand
@@ -21,7 +22,6 @@ from rocmlab.model.record import RunRecord
 from rocmlab.ops import operators
 from rocmlab.views.compare import Comparison
 from rocmlab.views.progress import progress_bar
-from rocmlab.views.run import Run
 
 
 def under_each(
@@ -61,7 +61,7 @@ def compare(
 
     Give runs or run files: `compare(old, new)`. Each Python in `python` adds a run of the first run's
     cases; `allow_env` applies variables of that run's that rocmlab does not list. Or give an operator,
-    with the axes and `env` of `run`: `compare("batchnorm", python=[old, new], layout="channels_last")`.
+    with the axes and `env` of `run`: `compare(op, python=[old, new], layout="channels_last")`.
     """
     pythons = [python] if isinstance(python, (str, os.PathLike)) else list(python or ())
     op = runs[0] if len(runs) == 1 and isinstance(runs[0], str) and runs[0] in operators() else ""

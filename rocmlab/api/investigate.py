@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from rocmlab.api.run import Run
 from rocmlab.api.subject import subject
 from rocmlab.api.sweeps import PathLike
 from rocmlab.engine.pool import TIMEOUT_S
@@ -15,7 +16,6 @@ from rocmlab.model.record import RunRecord
 from rocmlab.views import script as script_view
 from rocmlab.views import shrink as shrink_view
 from rocmlab.views import workaround as workaround_view
-from rocmlab.views.run import Run
 from rocmlab.views.view import View
 
 

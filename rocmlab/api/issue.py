@@ -6,9 +6,11 @@ from dataclasses import replace
 
 from rocmlab.api.subject import checked, pick, subject
 from rocmlab.api.sweeps import PathLike, load
+from rocmlab.engine.pool import Pool
 from rocmlab.engine.stop import Stop
 from rocmlab.investigation.evidence import Evidence, gather, untried
 from rocmlab.model.errors import LabError, unknown
+from rocmlab.model.machine import Machine
 from rocmlab.model.record import RunRecord
 from rocmlab.model.result import Result
 from rocmlab.views.issue import FORMS, issue_text
@@ -35,6 +37,12 @@ def _evidence(
             return untried(recorded, valid, f"the case ran on {then}, and here it would run on {now}")
     except LabError as error:
         return untried(recorded, valid, str(error))
+
+
+def issue_for(pool: Pool, machine: Machine, run: RunRecord, result: Result, stop: Stop) -> str:
+    """For the panel, whose results need no validation. A GPU of AMD's gets ROCm's form."""
+    evidence = gather(pool, machine, run.machine_of(result), result, stop)
+    return issue_text(run, result, evidence, form="rocm" if machine.kind == "rocm" else "pytorch")
 
 
 def issue_markdown(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 from typing import Any
 
+from rocmlab.investigation.status import FAIL_ON, OWN_ERROR, Found, exit_status
 from rocmlab.model.axes import parse_switch
 from rocmlab.model.errors import LabError, unknown
 
@@ -20,7 +21,17 @@ def assigned_names(source: str) -> list[str]:
     return [node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)]
 
 
+def _parse_fail(name: str, value: object) -> bool | str:
+    word = str(value).strip().lower()
+    try:
+        return word if word in FAIL_ON else parse_switch(name, value)
+    except LabError:
+        raise LabError(f"{name} must be on or off (true or false), or serious, not {value!r}") from None
+
+
 def like(default: object, name: str, value: Any) -> Any:
+    if name == "fail_on_finding":
+        return _parse_fail(name, value)
     if isinstance(default, bool):
         return parse_switch(name, value)
     if isinstance(default, (int, float)):
@@ -51,8 +62,17 @@ def parameters(namespace: dict[str, Any]) -> None:
         namespace[name] = like(defaults[name], name, namespace[name])
 
 
-def gate(*outcomes: Any, fail: bool) -> None:
-    """With `fail`, raise if any of these runs, diagnoses or other outcomes has a finding."""
-    found = [view.headline for view in (outcome.view() for outcome in outcomes) if view.finding]
-    if parse_switch("fail", fail) and found:
-        raise FindingError(" ".join(found))
+def gate(*outcomes: Any, fail: bool | str) -> None:
+    """With `fail`, raise if any of these runs, diagnoses or other outcomes has a finding.
+
+    `fail="serious"` lets minor findings through. Either way it raises if rocmlab's own code failed on a case.
+    """
+    views, wanted = [outcome.view() for outcome in outcomes], _parse_fail("fail", fail)
+    if not wanted:
+        return
+    fail_on = "any" if wanted is True else wanted
+    statuses = [exit_status(Found(view.finding, view.minor, view.own_error), fail_on) for view in views]
+    if 1 in statuses:
+        raise FindingError(" ".join(view.headline for view, status in zip(views, statuses) if status == 1))
+    if 2 in statuses:
+        raise LabError(OWN_ERROR)

@@ -8,6 +8,9 @@ from typing import Any
 
 from rocmlab.api.capture import capture_in, script_path, split_arguments
 from rocmlab.api.compare import compare, under_each
+from rocmlab.api.issue import issue_for
+from rocmlab.api.live import Panel, Selection, Step
+from rocmlab.api.run import Run
 from rocmlab.api.sweeps import RECORDED, PathLike
 from rocmlab.engine.pool import Options
 from rocmlab.engine.stop import Stop
@@ -19,10 +22,6 @@ from rocmlab.investigation.workaround import search
 from rocmlab.views import script as script_view
 from rocmlab.views import shrink as shrink_view
 from rocmlab.views import workaround as workaround_view
-from rocmlab.views.issue import issue_for
-from rocmlab.views.panel import Panel
-from rocmlab.views.panel.steps import Selection, Step
-from rocmlab.views.run import Run
 from rocmlab.views.view import View, render
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from rocmlab.api.diagnosis import readable
+from rocmlab.api.run import Replay
 from rocmlab.api.sweeps import PathLike
 from rocmlab.diagnosis.driver.layers import read_layers
 from rocmlab.diagnosis.reader import Source
@@ -13,7 +14,7 @@ from rocmlab.investigation.workload import run_workload
 from rocmlab.model.errors import LabError
 from rocmlab.model.resources import DATA
 from rocmlab.views.progress import progress_bar
-from rocmlab.views.replay import Listing, Replay
+from rocmlab.views.replay import Listing
 
 EXAMPLE = DATA / "examples" / "miopen_commands.txt"
 MOST_NOTES = 10  # skipped commands that a run file names

@@ -6,17 +6,19 @@ from pathlib import Path
 from typing import Any
 
 from rocmlab.api.sweeps import PathLike, load
+from rocmlab.investigation.status import parse_fail_on
 from rocmlab.model.errors import LabError
 from rocmlab.model.record import RunRecord
 
 
-def report(outcome: Any, out: PathLike, *, redact: bool = True, **issue: Any) -> Path:
+def report(outcome: Any, out: PathLike, *, redact: bool = True, fail_on: str = "any", **issue: Any) -> Path:
     """Write a run, or a run file, as `.html` (one offline page), `.md` (an issue) or `.xml` (JUnit).
 
     A diagnosis, a comparison or any other outcome can be written as `.html`. Names, home paths and tokens are
     removed unless `redact` is false. For `.md`, the further options are those of `rocmlab report`.
+    For `.xml`, `fail_on="serious"` makes minor findings no failures.
     """
-    path = Path(out)
+    path, fail_on = Path(out), parse_fail_on(fail_on)
     kind = path.suffix.lower()
     if kind not in (".html", ".htm", ".md", ".xml"):
         raise LabError(f"cannot tell the format from {path.name}; end the name with .html, .md or .xml")
@@ -37,7 +39,7 @@ def report(outcome: Any, out: PathLike, *, redact: bool = True, **issue: Any) ->
     else:
         from rocmlab.views.junit import junit_xml
 
-        text = junit_xml(subject, redact=redact)
+        text = junit_xml(subject, redact=redact, fail_on=fail_on)
     write_text(path, text)
     return path
 

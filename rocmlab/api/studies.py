@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from rocmlab.api.run import Study
 from rocmlab.api.sweeps import PathLike, load
 from rocmlab.engine.plan import expand, make_case
 from rocmlab.engine.pool import TIMEOUT_S, Options, Pool
@@ -26,7 +27,7 @@ from rocmlab.views.studies import hunt as hunt_view
 from rocmlab.views.studies import matrix as matrix_view
 from rocmlab.views.studies import reported as reported_view
 from rocmlab.views.studies import stats as stats_view
-from rocmlab.views.studies.sheet import Sheet, Study
+from rocmlab.views.studies.sheet import Sheet
 
 
 @dataclass(frozen=True)

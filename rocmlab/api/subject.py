@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 
+from rocmlab.api.run import Run
 from rocmlab.api.sweeps import PathLike, load
 from rocmlab.engine.plan import make_case
 from rocmlab.engine.pool import Pool
@@ -16,7 +17,6 @@ from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
 from rocmlab.model.record import RunRecord, tally
 from rocmlab.model.result import Result
-from rocmlab.views.run import Run
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ def pick(run: RunRecord, finding: int = 0, *, or_slowest: bool = False) -> Resul
         raise LabError(f"the run has no finding to investigate: {tally(run.results) or 'it has no results'}")
     return max(
         run.results,
-        key=lambda r: (r.verdict == "unsupported", r.latency.median_us if r.latency else r.first_us or 0),
+        key=lambda r: (r.shown == "unsupported", r.latency.median_us if r.latency else r.first_us or 0),
     )
 
 

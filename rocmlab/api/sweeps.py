@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Union
 
+from rocmlab.api.run import Run, as_run
 from rocmlab.engine import runfile
 from rocmlab.engine.plan import expand, too_big
 from rocmlab.engine.pool import TIMEOUT_S, Options, Pool
@@ -17,8 +18,7 @@ from rocmlab.model.errors import LabError, unknown
 from rocmlab.model.record import RunRecord
 from rocmlab.model.resources import DATA
 from rocmlab.views.progress import progress_bar
-from rocmlab.views.ranking import as_run
-from rocmlab.views.run import RECORDED_NOTE, Run
+from rocmlab.views.run import RECORDED_NOTE
 
 PathLike = Union[str, "os.PathLike[str]"]
 RECORDED = "recorded:"

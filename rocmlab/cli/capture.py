@@ -6,8 +6,9 @@ from typing import Annotated, Optional
 import typer
 
 from rocmlab.cli import options
-from rocmlab.cli.printing import say
+from rocmlab.cli.printing import leave, say
 from rocmlab.cli.ranking import print_ranking
+from rocmlab.investigation.status import found_in
 from rocmlab.model.errors import LabError
 
 
@@ -37,6 +38,7 @@ def capture(
         float, typer.Option(metavar="S", help="Seconds that one call may take, or the script may sit idle.")
     ] = 120,
     timing: options.Timing = True,
+    fail_on: options.FailOn = "any",
 ) -> None:
     """Run a script unmodified, then check and time each distinct batch norm, convolution and eig call."""
     from rocmlab.api.capture import capture
@@ -62,7 +64,7 @@ def capture(
     print_ranking(run)
     for finding in run.diagnosis.findings[:1] if run.diagnosis else ():
         say(f"Cause: {finding.title} ({finding.id})")
-    raise typer.Exit(1 if run.findings or run.failure else 0)
+    leave(found_in(run.results, failed=bool(run.failure)), fail_on)
 
 
 def register(app: typer.Typer) -> None:

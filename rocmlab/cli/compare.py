@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Optional
 import typer
 
 from rocmlab.cli import options
-from rocmlab.cli.printing import say
+from rocmlab.cli.printing import leave, say
 from rocmlab.model.errors import LabError, unknown
 from rocmlab.ops import operators
 
@@ -70,10 +70,12 @@ def compare(
     as_json: options.Json = False,
     out: Annotated[Optional[Path], typer.Option(metavar="PAGE", help="Also write this .html page.")] = None,
     redact: options.Redact = True,
+    fail_on: options.FailOn = "any",
 ) -> None:
     """Show what was fixed, broke, got faster or slower. Exits 1 on a regression."""
     from rocmlab.api import compare as api
     from rocmlab.api.reports import report
+    from rocmlab.investigation.compare import found_between
 
     if out and out.suffix.lower() not in (".html", ".htm"):
         raise LabError(f"a comparison is written as a page; end {out.name} with .html, or use --json")
@@ -86,7 +88,7 @@ def compare(
         _print(comparison)
     if out:
         report(comparison, out, redact=redact)
-    raise typer.Exit(1 if comparison.regressions else 0)
+    leave(found_between(comparison.differences), fail_on)
 
 
 def register(app: typer.Typer) -> None:

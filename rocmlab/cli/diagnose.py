@@ -23,7 +23,7 @@ def diagnose(
         Optional[str], typer.Option(help="Write commands for bash, powershell or cmd. Default: the log's.")
     ] = None,
     example: Annotated[
-        Optional[str], typer.Option(metavar="NAME", help="Diagnose an example log, such as batchnorm.")
+        Optional[str], typer.Option(metavar="NAME", help="Diagnose an example log, such as status-only.")
     ] = None,
 ) -> None:
     """Name the cause of a failure from its log, with the fixes."""

@@ -58,7 +58,7 @@ def notebook(
     redact: options.Redact = True,
     python: options.Python = None,
 ) -> None:
-    """Run a notebook through papermill. With -p fail_on_finding true, a finding makes it exit 1."""
+    """Run a notebook through papermill. With -p fail_on_finding true, or serious, a finding exits 1."""
     names, parameters = [], {}
     while words:
         word = words.pop(0)

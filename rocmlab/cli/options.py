@@ -5,6 +5,8 @@ from typing import Annotated, Optional
 
 import typer
 
+from rocmlab.investigation.status import parse_fail_on
+
 Python = Annotated[
     Optional[str], typer.Option(metavar="PATH", help="The Python under test, or its environment's folder.")
 ]
@@ -25,4 +27,8 @@ Env = Annotated[
     Optional[list[str]], typer.Option(metavar="NAME=0,1,unset", help=r"A variable to toggle. \, is a comma.")
 ]
 Resume = Annotated[bool, typer.Option("--resume", help="Continue the run file of this same command.")]
+FailOn = Annotated[
+    str,
+    typer.Option(metavar="any|serious", callback=parse_fail_on, help="Which findings make it exit 1."),
+]
 Redact = Annotated[bool, typer.Option(help="Remove names, home paths, serials and tokens.")]

@@ -8,11 +8,14 @@ from typing import TYPE_CHECKING, NoReturn
 
 import typer
 
+from rocmlab.investigation.status import OWN_ERROR, Found, exit_status, found_in
+from rocmlab.model.errors import LabError
+
 if TYPE_CHECKING:
     from rocmlab.model.record import RunRecord
 
 MOST_ROWS = 60
-_COLOURS = {"pass": "green", "unsupported": None}
+_COLOURS = {"pass": "green", "minor": "cyan", "unsupported": None, "not judged": None}
 
 
 def say(text: str = "", err: bool = False) -> None:
@@ -28,11 +31,12 @@ def name_in_flight(resumed: Path | None) -> None:
 
 
 def print_run(run: RunRecord, rows: bool = True) -> None:
+    from rocmlab.investigation.groups import by_cause
+    from rocmlab.investigation.logs import diagnosis_of
     from rocmlab.views import summary
-    from rocmlab.views.groups import by_cause
     from rocmlab.views.labels import short_labels
     from rocmlab.views.remarks import remarks_on
-    from rocmlab.views.result import diagnosis_of
+    from rocmlab.views.result import links
     from rocmlab.views.run import machine_lines
 
     say("\n".join(machine_lines(run)) + "\n")
@@ -40,20 +44,31 @@ def print_run(run: RunRecord, rows: bool = True) -> None:
         labels = [label.replace(" · ", " ") for label in short_labels(run.results)]
         for label, result in zip(labels, run.results):
             latency = summary.micros(result.latency.median_us).replace("µ", "u") if result.latency else ""
-            typer.secho(f"{result.verdict:<12}", fg=_COLOURS.get(result.verdict, "red"), nl=False)
+            typer.secho(f"{result.shown:<12}", fg=_COLOURS.get(result.shown, "red"), nl=False)
             say(f"{label:<{max(map(len, labels))}}  {result.backend:<7} {latency:>8}".rstrip())
         say()
-    for group in by_cause(run)[:MOST_ROWS]:
+    groups = by_cause(run)
+    for group in groups[:MOST_ROWS]:
         first = group.results[0]
         say(f"{group.title}\n  {first.case.label()}: {first.message}")
+        for link in links(group.known):
+            say(f"  {link}")
         if diagnosis := diagnosis_of(first, run.machine_of(first)):
             say(f"  Cause: {diagnosis.findings[0].title} ({diagnosis.findings[0].id})")
         say()
+    if groups[MOST_ROWS:]:
+        say(f"{summary.count(len(groups) - MOST_ROWS, 'more likely cause')}; `rocmlab report` lists them.\n")
     advice = (note for result in run.results if result.verdict == "unsupported" for note in result.notes)
-    say("\n".join((summary.headline(run.results), *dict.fromkeys(advice), *remarks_on(run))))
+    say(
+        "\n".join((summary.headline(run.results), *list(dict.fromkeys(advice))[:MOST_ROWS], *remarks_on(run)))
+    )
 
 
-def finish(run: RunRecord) -> NoReturn:
-    """Print the run, and exit 1 if it has a finding."""
+def leave(found: Found, fail_on: str) -> NoReturn:
+    status = exit_status(found, fail_on)
+    raise LabError(OWN_ERROR) if status == 2 else typer.Exit(status)
+
+
+def finish(run: RunRecord, fail_on: str) -> NoReturn:
     print_run(run)
-    raise typer.Exit(1 if run.findings else 0)
+    leave(found_in(run.results), fail_on)

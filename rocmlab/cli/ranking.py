@@ -18,7 +18,7 @@ def print_ranking(run: RunRecord) -> None:
         for row in (shown := rows(run.results, MOST_ROWS)):
             share, line = f"{row.share:.0%}" if row.share else "", f"  ({row.line})" if row.line else ""
             figures = f"{row.total:>8} {share:>5} {row.calls:>7} {row.each:>8}".replace("µ", "u")
-            say(f"{row.result.verdict:<11} {figures}  {row.name}{line}")
+            say(f"{row.result.shown:<11} {figures}  {row.name}{line}")
         if hidden := len(run.results) - len(shown):
             say(f"and {hidden:,} more, none with a finding")
         say(f"\n{where_time_goes(run.results)}\n".replace("µ", "u"))

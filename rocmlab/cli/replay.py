@@ -8,8 +8,9 @@ from typing import Annotated, Optional
 import typer
 
 from rocmlab.cli import options
-from rocmlab.cli.printing import say
+from rocmlab.cli.printing import leave, say
 from rocmlab.cli.ranking import print_ranking
+from rocmlab.investigation.status import found_in
 from rocmlab.model.codec import encode
 
 
@@ -31,6 +32,7 @@ def replay(
     ] = None,
     timeout: options.Timeout = 120,
     timing: options.Timing = True,
+    fail_on: options.FailOn = "any",
 ) -> None:
     """Turn a log's MIOpenDriver commands into distinct cases, run them, and rank them by total time."""
     from rocmlab.api.replay import replay
@@ -58,7 +60,7 @@ def replay(
             print(json.dumps({**listed.to_dict(), "results": encode(results)}, indent=2))
         else:
             print_ranking(found)
-        raise typer.Exit(1 if found.findings else 0)
+        leave(found_in(found.results), fail_on)
     data = found.to_dict()
     if as_json:
         print(json.dumps(data, indent=2))

@@ -6,7 +6,8 @@ from typing import Annotated
 import typer
 
 from rocmlab.cli import options
-from rocmlab.cli.printing import say
+from rocmlab.cli.printing import leave, say
+from rocmlab.investigation.status import found_in
 
 
 def report(
@@ -19,6 +20,7 @@ def report(
     python: options.Python = None,
     device: options.Device = None,
     allow_env: options.AllowEnv = False,
+    fail_on: options.FailOn = "any",
 ) -> None:
     """Write a run as one offline page, an issue ready to file, or JUnit XML."""
     from rocmlab.api import reports
@@ -34,9 +36,11 @@ def report(
         "device": device,
         "allow_env": allow_env,
     }
-    reports.report(loaded, out, redact=redact, **(issue if out.suffix.lower() == ".md" else {}))
+    reports.report(
+        loaded, out, redact=redact, fail_on=fail_on, **(issue if out.suffix.lower() == ".md" else {})
+    )
     say("\n".join((headline(loaded.results), *loaded.notes, f"Wrote {out}")))
-    raise typer.Exit(1 if loaded.findings else 0)
+    leave(found_in(loaded.results), fail_on)
 
 
 def register(app: typer.Typer) -> None:

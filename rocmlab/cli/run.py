@@ -23,6 +23,7 @@ def run(
     timing: options.Timing = True,
     ray: Annotated[Optional[str], typer.Option(metavar="ADDRESS", help="Run on this Ray cluster.")] = None,
     each_kind: Annotated[bool, typer.Option("--each-kind", help="Repeat it on each kind of GPU.")] = False,
+    fail_on: options.FailOn = "any",
 ) -> None:
     """Check and time an operator over the product of its axes."""
     from rocmlab.api import sweeps
@@ -30,7 +31,7 @@ def run(
     name_in_flight(out if resume else None)
     where: dict[str, Any] = {"python": python, "device": device, "ray": ray, "each_kind": each_kind}
     saving: dict[str, Any] = {"out": out, "overwrite": overwrite, "resume": resume}
-    finish(sweeps.run(op, env=env, timing=timing, timeout=timeout, **where, **saving, **axes))
+    finish(sweeps.run(op, env=env, timing=timing, timeout=timeout, **where, **saving, **axes), fail_on)
 
 
 def register(app: typer.Typer) -> None:

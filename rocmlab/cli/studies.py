@@ -5,7 +5,8 @@ from typing import Annotated, Any, Callable, Optional
 import typer
 
 from rocmlab.cli import options
-from rocmlab.cli.printing import name_in_flight, say
+from rocmlab.cli.printing import leave, name_in_flight, say
+from rocmlab.investigation.status import found_in
 from rocmlab.ops import operators
 
 
@@ -26,6 +27,7 @@ def _command(function: str, argument: Any) -> Callable[..., None]:
         python: options.Python = None,
         device: options.Device = None,
         timeout: options.Timeout = 120,
+        fail_on: options.FailOn = "any",
     ) -> None:
         from rocmlab.api import studies
 
@@ -34,7 +36,7 @@ def _command(function: str, argument: Any) -> Callable[..., None]:
         saving = {"out": out, "overwrite": overwrite, "resume": resume}
         outcome = getattr(studies, function)(name, run=run, quick=quick, env=env, **where, **saving)
         say(outcome.text)
-        raise typer.Exit(1 if outcome.findings else 0)
+        leave(found_in(outcome.results), fail_on)
 
     return command
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from rocmlab.engine.pool import Options, Pool
 from rocmlab.investigation.noise import Timing, best_case_us, compare_timing
+from rocmlab.investigation.status import Found
 from rocmlab.model.case import Case, show
 from rocmlab.model.machine import Machine
 from rocmlab.model.record import RunRecord
@@ -15,7 +16,7 @@ from rocmlab.model.result import Result
 from rocmlab.ops import operators
 
 # In the order in which a reader needs them.
-CHANGES = ("broken", "slower", "fixed", "faster", "changed", "failing", "same")
+CHANGES = ("broken", "slower", "fixed", "faster", "changed", "unjudged", "failing", "same")
 REGRESSIONS = CHANGES[:2]
 RETIMINGS = 2  # a passing load rarely hits the same side three times
 _TRAITS = (
@@ -37,12 +38,20 @@ class Pair:
         if old.verdict == new.verdict == "pass":
             speed = self.timing.change if self.timing and self.same_device else ""
             return speed if speed in CHANGES else "same"
+        if old.is_unjudged != new.is_unjudged and not new.is_finding:
+            return "unjudged"  # the judge's doing, not the build's
         if new.verdict == "pass":
             return "fixed"
         # Losing support breaks a program as surely as a wrong answer does.
-        if old.verdict == "pass" or (new.is_finding and not old.is_finding):
+        if (
+            old.verdict == "pass"
+            or (new.is_finding and not old.is_finding)
+            or (new.is_serious and old.is_minor)
+        ):
             return "broken"
         if (old.verdict, old.failed_checks) != (new.verdict, new.failed_checks):
+            return "changed"
+        if old.impact == "serious" and new.is_minor:  # an older release's results have no impact
             return "changed"
         return "failing" if new.is_finding else "same"
 
@@ -54,6 +63,19 @@ class Difference:
     pairs: tuple[Pair, ...]
     only_before: tuple[Result, ...]
     only_after: tuple[Result, ...]
+
+
+def regressions(differences: Sequence[Difference]) -> tuple[Pair, ...]:
+    """Those that end in a minor finding come last."""
+    pairs = (pair for found in differences for pair in found.pairs if pair.change in REGRESSIONS)
+    return tuple(sorted(pairs, key=lambda pair: pair.after.is_minor))
+
+
+def found_between(differences: Sequence[Difference]) -> Found:
+    pairs = regressions(differences)
+    later = (r for found in differences for r in (*(pair.after for pair in found.pairs), *found.only_after))
+    minor = bool(pairs) and all(pair.after.is_minor for pair in pairs)
+    return Found(bool(pairs), minor, any(result.is_own_error for result in later))
 
 
 def _device(machine: Machine) -> Hashable:

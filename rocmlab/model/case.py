@@ -55,7 +55,8 @@ class Case:
     def label(self, names: Iterable[str] | None = None) -> str:
         """A short name. By default it holds the main axes and the variables."""
         if names is None:
-            names = ("op", "test", "shape", "dtype", "layout", "mode", "values", "scale", "shift", *self.env)
+            what = "function" if "function" in self.axes else "op"
+            names = (what, "test", "shape", "dtype", "layout", "mode", "values", "scale", "shift", *self.env)
         return " ".join(phrase(name, self.settings[name]) for name in names if name in self.settings)
 
     def to_json(self) -> dict[str, Any]:
@@ -71,5 +72,7 @@ class Case:
 def phrase(name: str, value: str) -> str:
     """`name=value`, or only the value where that explains itself."""
     return (
-        value if name in ("op", "test", "shape", "dtype", "layout", "mode", "values") else f"{name}={value}"
+        value
+        if name in ("op", "function", "test", "shape", "dtype", "layout", "mode", "values")
+        else f"{name}={value}"
     )

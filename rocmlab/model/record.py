@@ -6,8 +6,9 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from rocmlab.model.case import Case
 from rocmlab.model.machine import Machine
-from rocmlab.model.result import VERDICTS, Result
+from rocmlab.model.result import SHOWN, Result
 
 
 @dataclass(frozen=True, repr=False)
@@ -23,7 +24,8 @@ class RunRecord:
 
     @property
     def findings(self) -> tuple[Result, ...]:
-        return tuple(result for result in self.results if result.is_finding)
+        """The serious ones first."""
+        return (*self.serious, *(result for result in self.results if result.is_minor))
 
     @property
     def serious(self) -> tuple[Result, ...]:
@@ -37,8 +39,18 @@ class RunRecord:
 
 
 def tally(results: Sequence[Result]) -> str:
-    counts = Counter(result.verdict for result in results)
-    return ", ".join(f"{counts[verdict]} {verdict}" for verdict in VERDICTS if counts[verdict])
+    counts = Counter(result.shown for result in results)
+    return ", ".join(f"{counts[word]:,} {word}" for word in SHOWN if counts[word])
+
+
+def name_of(case: Case) -> str:
+    """What was called."""
+    return str(case.get("function", case.op))
+
+
+def unlike(results: Sequence[Result]) -> bool:
+    """Whether some are calls of any function, which share no axes that could tell them apart."""
+    return any("function" in result.case.axes for result in results)
 
 
 def settings(result: Result) -> dict[str, str]:

@@ -10,6 +10,7 @@ from rocmlab.model.case import Case
 
 FINDINGS = ("wrong", "error", "crash", "timeout")
 VERDICTS = ("pass", *FINDINGS, "unsupported")
+SHOWN = ("pass", *FINDINGS, "minor", "unsupported", "not judged")  # the verdicts as readers see them
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,23 @@ class Result:
     def is_serious(self) -> bool:
         """An error, a crash and a hang always are, and so is a stored result that has no impact."""
         return self.is_finding and not (self.verdict == "wrong" and self.impact == "minor")
+
+    @property
+    def is_minor(self) -> bool:
+        return self.is_finding and not self.is_serious
+
+    @property
+    def is_unjudged(self) -> bool:
+        return self.verdict == "unsupported" and bool(self.unjudged)
+
+    @property
+    def is_own_error(self) -> bool:
+        return self.is_unjudged and self.unjudged == "own error"
+
+    @property
+    def shown(self) -> str:
+        """One of SHOWN."""
+        return "minor" if self.is_minor else "not judged" if self.is_unjudged else self.verdict
 
     @property
     def failed_checks(self) -> tuple[str, ...]:

@@ -1,43 +1,29 @@
-"""A captured script: how it ended, and its calls."""
+"""A captured script that failed: how it ended, and its calls."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-
-from markupsafe import Markup
-
 from rocmlab.diagnosis.findings import Diagnosis
+from rocmlab.model.record import RunRecord
 from rocmlab.views import summary
 from rocmlab.views.diagnosis import diagnosis_html
-from rocmlab.views.ranking import Ranking
+from rocmlab.views.plots import run_plots
+from rocmlab.views.ranking import ranking_html
 from rocmlab.views.remarks import remarks_on
-from rocmlab.views.run import banner, machine_lines
-from rocmlab.views.view import View, render
+from rocmlab.views.run import machine_lines, view_of
+from rocmlab.views.view import Part, View, render
 
 
-@dataclass(frozen=True, repr=False)
-class Capture(Ranking):
-    """A run, and how its script ended. The first of its `notes` says so in words."""
-
-    failure: str = ""  # error, crash or timeout, if the script failed
-    status: int | None = None  # its exit status; None if rocmlab stopped it
-    stderr: str = ""
-    diagnosis: Diagnosis | None = None  # of `stderr`, if the script failed in a known way
-
-    def lead(self) -> Markup:
-        if not self.failure:
-            return banner(self)
-        remarks = [summary.headline(self.results)] if self.results else []
-        top = render(
-            "banner.html.j2",
-            tone="bad",
-            headline=self.notes[0],
-            remarks=remarks + remarks_on(self)[1:],
-            machines=machine_lines(self),
-        )
-        diagnosis = diagnosis_html(self.diagnosis, compact=True) if self.diagnosis else ""
-        return top + render("capture.html.j2", diagnosis=diagnosis, log=self.stderr)
-
-    def view(self) -> View:
-        view = super().view()
-        return replace(view, headline=self.notes[0], finding=True) if self.failure else view
+def failure_view(run: RunRecord, stderr: str, diagnosis: Diagnosis | None) -> View:
+    """The first of the run's notes says how the script ended."""
+    remarks = [summary.headline(run.results)] if run.results else []
+    top = render(
+        "banner.html.j2",
+        tone="bad",
+        headline=run.notes[0],
+        remarks=remarks + remarks_on(run)[1:],
+        machines=machine_lines(run),
+    )
+    cause = diagnosis_html(diagnosis, compact=True) if diagnosis else ""
+    top += render("capture.html.j2", diagnosis=cause, log=stderr)
+    parts: list[Part] = [top + ranking_html(run.results), *run_plots(run.results)]
+    return view_of(run, run.notes[0], parts, failed=True)

@@ -8,30 +8,46 @@ from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from rocmlab.investigation.compare import CHANGES, REGRESSIONS, Difference, Pair, machine_differences
+from rocmlab.investigation.compare import (
+    CHANGES,
+    Difference,
+    Pair,
+    found_between,
+    machine_differences,
+    regressions,
+)
 from rocmlab.model.codec import encode
 from rocmlab.model.result import Result
 from rocmlab.views.compare_plots import CHANGE_MARKS, error_plot, speed_plot
-from rocmlab.views.labels import short_labels
-from rocmlab.views.run import Run, machine_lines
+from rocmlab.views.labels import MARKS, short_labels, urgency
+from rocmlab.views.run import machine_lines
 from rocmlab.views.summary import count, micros
 from rocmlab.views.view import Part, View, render
 
 if TYPE_CHECKING:
     import pandas
 
+    from rocmlab.api.run import Run
+
 MOST_ROWS = 40  # of each kind of change
-_WORDS = {"changed": "failing differently", "failing": "still failing", "same": "unchanged"}
+_WORDS = {
+    "changed": "failing differently",
+    "failing": "still failing",
+    "unjudged": "judged on one side only",
+    "same": "unchanged",
+}
 
 
 class Row(NamedTuple):
     change: str
     label: str
     detail: str
+    minor: bool = False
 
 
 def _outcome(result: Result) -> str:
-    return result.verdict if result.verdict == "pass" else f"{result.verdict} ({result.message})"
+    why = "; ".join(filter(None, (result.message, str(result.known or ""))))
+    return f"{result.shown} ({why})" if why and result.verdict != "pass" else result.shown
 
 
 def describe(pair: Pair) -> str:
@@ -39,7 +55,7 @@ def describe(pair: Pair) -> str:
     parts = []
     if pair.change == "failing":
         parts.append(_outcome(new))
-    elif pair.change in ("broken", "fixed", "changed"):
+    elif pair.change in ("broken", "fixed", "changed", "unjudged"):
         parts.append(f"{_outcome(old)} → {_outcome(new)}")
     elif timing:
         doubt = (
@@ -51,17 +67,22 @@ def describe(pair: Pair) -> str:
         parts.append(f"{timing.basis} {span} ({float(f'{timing.ratio:.2g}'):g}x{doubt})")
     if old.backend and new.backend and old.backend != new.backend:
         parts.append(f"backend {old.backend} → {new.backend}")
-    return "; ".join(parts) or new.verdict
+    return "; ".join(parts) or new.shown
 
 
 def _tally(found: Difference) -> str:
     counts = Counter(pair.change for pair in found.pairs)
+    minor = Counter(pair.change for pair in found.pairs if pair.after.is_minor)
+
+    def said(change: str, aside: str = " ({})") -> str:
+        words = f"{counts[change]:,} {_WORDS.get(change, change)}"
+        which = "minor" if minor[change] == counts[change] else f"{minor[change]:,} minor"
+        return words + aside.format(which) if minor[change] else words
+
     if not counts.keys() - {"same", "failing"}:
-        failing = f" ({counts['failing']:,} still failing)" if counts["failing"] else ""
+        failing = f" ({said('failing', ', {}')})" if counts["failing"] else ""
         return f"no change in {count(len(found.pairs), 'case')}{failing}"
-    return ", ".join(
-        f"{counts[change]:,} {_WORDS.get(change, change)}" for change in CHANGES if counts[change]
-    )
+    return ", ".join(said(change) for change in CHANGES if counts[change])
 
 
 def _remarks(found: Difference, before: str, after: str) -> Iterator[str]:
@@ -76,13 +97,18 @@ def _remarks(found: Difference, before: str, after: str) -> Iterator[str]:
         if alone:
             findings = sum(result.is_finding for result in alone)
             among = f", with {count(findings, 'finding')}" if findings else ""
+            if minor := sum(result.is_minor for result in alone):
+                among += f" ({minor:,} minor)"
             yield f"Not compared: {count(len(alone), 'case')} only in {name}{among}."
 
 
 def _brief(result: Result) -> dict[str, Any]:
     median = result.latency.median_us if result.latency else None
-    named = {name: getattr(result, name) for name in ("verdict", "message", "backend", "machine")}
-    return {**named, "median_us": median}
+    named = {
+        name: getattr(result, name)
+        for name in ("verdict", "impact", "unjudged", "message", "backend", "machine")
+    }
+    return {**named, "known": result.known.id if result.known else "", "median_us": median}
 
 
 @dataclass(frozen=True, repr=False)
@@ -95,18 +121,22 @@ class Comparison:
 
     @property
     def regressions(self) -> tuple[Pair, ...]:
-        return tuple(p for found in self.differences for p in found.pairs if p.change in REGRESSIONS)
+        return regressions(self.differences)
 
     def each(self) -> Iterator[tuple[str, Difference]]:
         return zip(self.names[1:], self.differences)
 
     @property
     def headline(self) -> str:
-        return " ".join(f"{self.names[0]} → {name}: {_tally(found)}." for name, found in self.each())
+        lead = "No serious regression. " if found_between(self.differences).minor else ""
+        return lead + " ".join(f"{self.names[0]} → {name}: {_tally(found)}." for name, found in self.each())
 
     @property
     def remarks(self) -> list[str]:
         lines = [f"{name}: {note}" for name, run in zip(self.names, self.runs) for note in run.notes]
+        for name, run in zip(self.names, self.runs):
+            if unjudged := sum(result.is_unjudged for result in run.results):
+                lines.append(f"{name}: {count(unjudged, 'case')} not judged.")
         for name, found in self.each():
             prefix = f"{name}: " * (len(self.runs) > 2)
             lines += [prefix + remark for remark in _remarks(found, self.names[0], name)]
@@ -121,22 +151,30 @@ class Comparison:
         return machine_differences(self.runs)
 
     def rows(self, found: Difference, name: str) -> list[Row]:
-        """Regressions first, with a line in place of what is beyond MOST_ROWS."""
+        """Regressions first and minor findings late, with a line in place of what is beyond MOST_ROWS."""
         alone = {f"only in {self.names[0]}": found.only_before, f"only in {name}": found.only_after}
         results = [*(pair.before for pair in found.pairs), *found.only_before, *found.only_after]
         labels = dict(zip(map(id, results), short_labels(results)))
-        groups: dict[str, list[Any]] = {change: [] for change in CHANGES}
+        groups: dict[tuple[str, bool], list[Any]] = {
+            (c, minor): [] for minor in (False, True) for c in CHANGES
+        }
+        groups["same", False] = groups.pop(("same", False))
         for pair in found.pairs:
-            groups[pair.change].append(pair)
+            groups[pair.change, pair.after.is_minor].append(pair)
         rows = []
-        for change, pairs in groups.items():
+        for (change, minor), pairs in groups.items():
             if change in ("slower", "faster"):
                 pairs.sort(key=lambda pair: -max(pair.timing.ratio, 1 / pair.timing.ratio))
-            rows += [Row(change, labels[id(pair.before)], describe(pair)) for pair in pairs[:MOST_ROWS]]
-            rows += [Row(change, f"and {len(pairs) - MOST_ROWS:,} more", "")] * (len(pairs) > MOST_ROWS)
+            rows += [
+                Row(change, labels[id(pair.before)], describe(pair), minor) for pair in pairs[:MOST_ROWS]
+            ]
+            if len(pairs) > MOST_ROWS:
+                rows.append(Row(change, f"and {len(pairs) - MOST_ROWS:,} more", "", minor))
         for where, left in alone.items():
-            rows += [Row("alone", labels[id(r)], f"{where}: {_outcome(r)}") for r in left[:MOST_ROWS]]
-            rows += [Row("alone", f"and {len(left) - MOST_ROWS:,} more", where)] * (len(left) > MOST_ROWS)
+            first = sorted(left, key=urgency)[:MOST_ROWS]
+            rows += [Row("alone", labels[id(r)], f"{where}: {_outcome(r)}") for r in first]
+            if len(left) > MOST_ROWS:
+                rows.append(Row("alone", f"and {len(left) - MOST_ROWS:,} more", where))
         return rows
 
     def to_dict(self) -> dict[str, Any]:
@@ -183,7 +221,11 @@ class Comparison:
 
     def view(self) -> View:
         improved = any(p.change in ("fixed", "faster") for found in self.differences for p in found.pairs)
-        tone = "bad" if self.regressions else "good" if improved else "plain"
+        worst = found_between(self.differences)
+        if worst.finding:
+            tone = "minor" if worst.minor else "bad"
+        else:
+            tone = "warn" if worst.own_error else "good" if improved else "plain"
         parts: list[Part] = [
             render(
                 "banner.html.j2",
@@ -196,13 +238,21 @@ class Comparison:
         for name, found in self.each():
             sides = (self.names[0], name)
             parts.append(
-                render("compare.html.j2", sides=sides, rows=self.rows(found, name), marks=CHANGE_MARKS)
+                render(
+                    "compare.html.j2",
+                    sides=sides,
+                    rows=self.rows(found, name),
+                    marks=CHANGE_MARKS,
+                    minor=MARKS["minor"],
+                )
             )
             parts += filter(None, (error_plot(found.pairs, sides), speed_plot(found.pairs, sides)))
         parts.append(
             render("compare_machines.html.j2", names=self.names, differences=self.machine_differences)
         )
-        return View(self.headline, tuple(parts), bool(self.regressions), "; ".join(self.machines))
+        return View(
+            self.headline, tuple(parts), worst.finding, "; ".join(self.machines), worst.minor, worst.own_error
+        )
 
     def _ipython_display_(self) -> None:
         self.view()._ipython_display_()

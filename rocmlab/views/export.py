@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import copy
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from datetime import date
 from typing import Any
 
@@ -20,6 +20,8 @@ from rocmlab.views.page import page, plot_html
 from rocmlab.views.redact import Redactor
 from rocmlab.views.run import RECORDED_NOTE
 from rocmlab.views.view import PLOTLY_MIME, render, style
+
+_FIRST = ("! stopped", "✗ finding", "? not judged", "≈ minor")
 
 
 def _outputs(notebook: NotebookNode) -> Iterator[Any]:
@@ -59,8 +61,16 @@ def _redact(notebook: NotebookNode) -> None:
                 output.data[mime] = redactor.data(content)
 
 
+def _badge(summary: Mapping[str, Any]) -> tuple[str, str]:
+    if summary["finding"] and not summary.get("minor"):
+        return "bad", "✗ finding"
+    if summary.get("own_error"):
+        return "warn", "? not judged"
+    return ("minor", "≈ minor") if summary["finding"] else ("plain", "note")
+
+
 def _summaries(notebook: NotebookNode) -> list[dict[str, str]]:
-    """Give each of rocmlab's outputs an anchor, and list them with the findings first."""
+    """Give each of rocmlab's outputs an anchor, and list them with the serious findings first."""
     summaries = []
     for number, output in enumerate(_outputs(notebook)):
         if output.output_type == "error" and output.ename != "FindingError":
@@ -74,11 +84,9 @@ def _summaries(notebook: NotebookNode) -> list[dict[str, str]]:
         summary = output.get("metadata", {}).get("rocmlab")
         if summary and summary["headline"]:
             data["text/html"] = f'<span id="output-{number}"></span>' + data.get("text/html", "")
-            tone, word = ("bad", "✗ finding") if summary["finding"] else ("plain", "note")
-            if RECORDED_NOTE in data["text/html"]:
-                tone, word = "plain", "recorded"
+            tone, word = ("plain", "recorded") if RECORDED_NOTE in data["text/html"] else _badge(summary)
             summaries.append({**summary, "tone": tone, "word": word, "anchor": f"output-{number}"})
-    return sorted(summaries, key=lambda summary: ("warn", "bad", "plain").index(summary["tone"]))
+    return sorted(summaries, key=lambda summary: [summary["word"] != word for word in _FIRST])
 
 
 def _take_title(notebook: NotebookNode, name: str) -> str:

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from markupsafe import Markup
 
 from rocmlab.model.case import phrase
-from rocmlab.model.record import settings, varying
+from rocmlab.model.record import settings, unlike, varying
 from rocmlab.model.result import Result
-from rocmlab.views.labels import MARKS, short_labels
+from rocmlab.views.labels import MARKS, short_labels, urgency
 from rocmlab.views.summary import micros
 from rocmlab.views.view import render
 
@@ -37,16 +37,15 @@ def verdict_grid(results: Sequence[Result], selected: int | None = None) -> Mark
         cells.setdefault(tuple(row.get(name, "-") for name in down), {}).setdefault(column, []).append(
             (index, result)
         )
-    if len(down) > 4 or len(cells) * len(columns) > 2 * len(results):
+    rows = list(cells.items())
+    listed = unlike(results) or len(down) > 4 or len(cells) * len(columns) > 2 * len(results)
+    if listed:
         # Not a product, as from a capture: a list reads better than a table of gaps.
         down, columns = ["case"], {(): None}
-        cells = {}
-        for index, (label, result) in enumerate(zip(short_labels(results), results)):
-            cells.setdefault((label,), {}).setdefault((), []).append((index, result))
-    rows = list(cells.items())
+        rows = [((label,), {(): [pair]}) for label, pair in zip(short_labels(results), enumerate(results))]
     most = MOST_CELLS // max(1, len(columns))
-    if len(rows) > most:
-        rows.sort(key=lambda row: not any(r.is_finding for cell in row[1].values() for _, r in cell))
+    if listed or len(rows) > most:
+        rows.sort(key=lambda row: min(urgency(r) for cell in row[1].values() for _, r in cell))
     return render(
         "grid.html.j2",
         down=down,

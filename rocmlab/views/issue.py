@@ -6,12 +6,10 @@ from collections.abc import Callable
 from functools import cache
 
 from rocmlab.diagnosis.facts import Facts
-from rocmlab.engine.pool import Pool
-from rocmlab.engine.stop import Stop
-from rocmlab.investigation.evidence import Evidence, gather
+from rocmlab.investigation.evidence import Evidence
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
-from rocmlab.model.record import RunRecord
+from rocmlab.model.record import RunRecord, name_of
 from rocmlab.model.result import Result
 from rocmlab.views import summary
 from rocmlab.views.issue_sections import MOST_NOTES, Sections, environment
@@ -25,6 +23,8 @@ SHRINK, SMALLEST_SCALE = 0.7, 0.001
 _EMPTY = "_No response_"  # as GitHub fills a field that was left blank
 _SYMPTOMS = {
     "wrong": "gives a wrong result",
+    "minor": "has a minor rounding error",
+    "not judged": "was not judged",
     "error": "raises an error",
     "crash": "crashes",
     "timeout": "hangs",
@@ -75,8 +75,8 @@ def _title(md: Markdown, run: RunRecord, result: Result | None) -> str:
     if result is None:
         return "# No finding"
     machine = run.machine_of(result)
-    label = result.case.label(("op", "test", "dtype", "layout", "mode"))
-    return "# " + md.text(f"{label} {_SYMPTOMS[result.verdict]} on {machine.device_name or machine.device}")
+    label = f"{name_of(result.case)} {result.case.label(('test', 'dtype', 'layout', 'mode'))}"
+    return "# " + md.text(f"{label} {_SYMPTOMS[result.shown]} on {machine.device_name or machine.device}")
 
 
 def _fits(text: str) -> bool:
@@ -100,9 +100,3 @@ def issue_text(
             return text
         scale *= SHRINK
     raise LabError(f"this result cannot be told in GitHub's {LIMIT:,} characters")
-
-
-def issue_for(pool: Pool, machine: Machine, run: RunRecord, result: Result, stop: Stop) -> str:
-    """For the panel, whose results need no validation. A GPU of AMD's gets ROCm's form."""
-    evidence = gather(pool, machine, run.machine_of(result), result, stop)
-    return issue_text(run, result, evidence, form="rocm" if machine.kind == "rocm" else "pytorch")

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 
 from rocmlab.diagnosis.dispatch import surprise
 from rocmlab.investigation.evidence import Evidence
+from rocmlab.investigation.logs import diagnosis_of
 from rocmlab.model.case import phrase
 from rocmlab.model.machine import Machine
-from rocmlab.model.record import RunRecord, settings
+from rocmlab.model.record import RunRecord, name_of, settings, unlike
 from rocmlab.model.result import Result
 from rocmlab.views import summary, workaround
 from rocmlab.views.markdown import Markdown, folded
-from rocmlab.views.result import diagnosis_of
+from rocmlab.views.result import links
 
 # Characters, before any shortening to fit GitHub's limit.
 LOG, OUTPUT, VERSIONS, SNIPPET = 30_000, 3_000, 12_000, 4_000
@@ -22,6 +23,10 @@ _JUDGE = (
     "The reference is not another kernel: it is the operator's definition in float64, on the CPU, from the "
     "same rounded inputs. The budget is what rounding can explain, given the dtype, the length of each sum "
     "and the input's conditioning. An error above it is therefore in torch's result."
+)
+_JUDGE_OF_ANY_CALL = (
+    "The reference is the same operator in float64, on contiguous CPU copies of the same rounded inputs. "
+    "The budget is what rounding can explain, given the dtype and the input's conditioning."
 )
 
 
@@ -66,7 +71,12 @@ class Sections:
         md, result, evidence = self.md, self.result, self.evidence
         backend = f", backend {result.backend}" if result.backend else ""
         said = f": {md.code(result.message)}" if result.message else "."
-        notes = [*result.notes[:MOST_NOTES], *filter(None, [surprise(result, self.machine)])]
+        notes = [f"It is over its budget, but by {summary.MINOR}."] if result.is_minor else []
+        if known := result.known:
+            threads = "".join(f" {url}" for url in links(known)[:MOST_NOTES])
+            notes.append(f"This fault is {known}: {summary.sentence(known.title)}{threads}")
+        notes += [*result.notes[:MOST_NOTES], *filter(None, [surprise(result, self.machine)])]
+        verdict = "wrong, minor" if result.is_minor else result.shown
         if result.depends_on:
             notes.append(f"It fails only after earlier cases, such as {result.depends_on[-1].label()}.")
         if len(self.run.results) > 1:
@@ -79,7 +89,7 @@ class Sections:
         axes = "\n".join(f"{name}: {value}" for name, value in result.case.settings.items())
         return [
             f"{md.code(result.case.label())} {md.text(f'on {self.machine}{backend}.')}",
-            f"Verdict **{result.verdict}**{said}",
+            f"Verdict **{verdict}**{said}",
             md.bullets(notes),
             folded("Every setting of the case", md.block(axes, OUTPUT)),
         ]
@@ -109,6 +119,8 @@ class Sections:
         """The run's passing cases that differ from this one in a single setting."""
         own, rows = settings(self.result), []
         for other in self.run.results if self.result.verdict != "pass" else ():
+            if name_of(other.case) != name_of(self.result.case):
+                continue
             theirs = settings(other) if other.verdict == "pass" else own
             apart = [name for name in {**own, **theirs} if own.get(name) != theirs.get(name)]
             if len(apart) == 1:
@@ -118,15 +130,22 @@ class Sections:
     def proof(self) -> list[str]:
         md, checks = self.md, sorted(self.result.checks, key=lambda check: check.passed)[:MOST_ROWS]
         rows = [
-            [c.name, "pass" if c.passed else "FAIL", _number(c.error), _number(c.budget), c.note]
+            [
+                c.name,
+                "pass" if c.passed else "minor" if c.minor else "FAIL",
+                _number(c.error),
+                _number(c.budget),
+                c.note,
+            ]
             for c in checks
         ]
+        judge = _JUDGE_OF_ANY_CALL if unlike([self.result]) else _JUDGE
         neighbours = md.table(
             ("with only this changed", "backend", "worst error / budget"), self._neighbours()
         )
         return [
             "#### Which side is wrong" if rows or neighbours else "",
-            _JUDGE if any(check.ratio is not None for check in checks) else "",
+            judge if any(check.ratio is not None for check in checks) else "",
             md.table(("check", "verdict", "error", "budget", "note"), rows),
             *(("These pass in the same sweep:", neighbours) if neighbours else ()),
         ]

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
+from rocmlab.investigation.status import exit_status, found_in
 from rocmlab.model.case import phrase, show
 from rocmlab.model.codec import encode
 from rocmlab.model.record import RunRecord
@@ -39,8 +40,17 @@ def _seconds(results: Sequence[Result]) -> str:
     return f"{sum(r.latency.median_us if r.latency else r.first_us or 0 for r in results) / 1e6:.6f}"
 
 
-def _totals(results: Sequence[Result]) -> dict[str, str]:
-    kinds = Counter(_ELEMENTS.get(result.verdict) for result in results)
+def _element(result: Result, fail_on: str) -> str | None:
+    excused = result.is_finding and not exit_status(found_in([result]), fail_on)
+    return None if excused else _ELEMENTS.get(result.verdict)
+
+
+def _message(result: Result) -> str:
+    return result.message if result.shown == result.verdict else f"{result.shown}: {result.message}"
+
+
+def _totals(results: Sequence[Result], fail_on: str) -> dict[str, str]:
+    kinds = Counter(_element(result, fail_on) for result in results)
     counts = {"failures": kinds["failure"], "errors": kinds["error"], "skipped": kinds["skipped"]}
     return {"tests": str(len(results)), **{k: str(n) for k, n in counts.items()}, "time": _seconds(results)}
 
@@ -54,28 +64,32 @@ def _explanation(result: Result) -> str:
     )
     earlier = (f"Ran before it: {case.label()}" for case in result.depends_on)
     backend = [f"backend: {result.backend}"] if result.backend else []
-    return "\n".join((result.message, *checks, *backend, *result.notes, *earlier))
+    known = [f"{result.known.title}: {result.known}", *result.known.sources] if result.known else []
+    return "\n".join((_message(result), *known, *checks, *backend, *result.notes, *earlier))
 
 
-def _add_cases(suite: Element, results: Sequence[Result], clean: Callable[[str], str]) -> None:
+def _add_cases(suite: Element, results: Sequence[Result], clean: Callable[[str], str], fail_on: str) -> None:
     seen: Counter[str] = Counter()
     for result in results:
         name = clean(_name(result))
         seen[name] += 1
-        name += f" #{seen[name]}" * (seen[name] > 1)
+        if seen[name] > 1:
+            name += f" #{seen[name]}"
         group = clean(f"{suite.get('name')}.{result.case.op}")
         case = SubElement(suite, "testcase", classname=group, name=name, time=_seconds([result]))
-        if tag := _ELEMENTS.get(result.verdict):
-            outcome = SubElement(case, tag, message=clean(result.message), type=result.verdict)
+        if tag := _element(result, fail_on):
+            outcome = SubElement(case, tag, message=clean(_message(result)), type=result.verdict)
             outcome.text = clean(_explanation(result))
+        elif result.is_minor:
+            SubElement(case, "system-out").text = clean(_explanation(result))
         if result.log:
             SubElement(case, "system-err").text = clean(result.log)
 
 
-def junit_xml(run: RunRecord, *, redact: bool = True) -> str:
+def junit_xml(run: RunRecord, *, redact: bool = True, fail_on: str = "any") -> str:
     """A suite for each machine, and a test for each case, whose time is that of one call."""
     hide: Redactor | type[str] = redactor_for(run) if redact else str
-    root = Element("testsuites", {"name": "rocmlab", **_totals(run.results)})
+    root = Element("testsuites", {"name": "rocmlab", **_totals(run.results, fail_on)})
 
     def clean(text: str) -> str:
         return hide(plain(text))
@@ -85,7 +99,9 @@ def junit_xml(run: RunRecord, *, redact: bool = True) -> str:
         by_machine[run.machine_of(result).name].append(result)
     for machine in run.machines:
         results = by_machine.pop(machine.name, [])
-        suite = SubElement(root, "testsuite", {"name": clean(f"rocmlab.{machine.name}"), **_totals(results)})
+        suite = SubElement(
+            root, "testsuite", {"name": clean(f"rocmlab.{machine.name}"), **_totals(results, fail_on)}
+        )
         if stamp := re.match(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d", run.created):
             suite.set("timestamp", stamp[0])  # the schema has no time zone
         properties = SubElement(suite, "properties")
@@ -94,7 +110,7 @@ def junit_xml(run: RunRecord, *, redact: bool = True) -> str:
             if value not in (None, ""):
                 key, _, setting = clean(f"{name}={value}").partition("=")
                 SubElement(properties, "property", name=key, value=setting)
-        _add_cases(suite, results, clean)
+        _add_cases(suite, results, clean, fail_on)
         if run.notes:
             SubElement(suite, "system-out").text = clean("\n".join(run.notes))
     ElementTree.indent(root)

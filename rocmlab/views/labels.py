@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from rocmlab.model.case import phrase
-from rocmlab.model.record import settings, varying
+from rocmlab.model.record import settings, unlike, varying
 from rocmlab.model.result import Result
 
 
@@ -17,25 +17,38 @@ class Mark(NamedTuple):
     marker: str  # plotly's
 
 
-MARKS = {
+MARKS = {  # for each `Result.shown`
     "pass": Mark("✓", "good", "#1b9e77", "circle"),
     "wrong": Mark("✗", "bad", "#e5484d", "x"),
     "error": Mark("!", "warn", "#d98a00", "triangle-up"),
     "crash": Mark("✸", "odd", "#9d5fe0", "star"),
     "timeout": Mark("◷", "warn", "#d98a00", "hourglass"),
+    "minor": Mark("≈", "minor", "#4a90d9", "diamond"),
     "unsupported": Mark("∅", "plain", "#838b98", "circle-open"),
+    "not judged": Mark("?", "plain", "#838b98", "square-open"),
 }
 
 
 def tone_of(results: Sequence[Result]) -> str:
-    """The tone of several results together. Only a pass makes it good."""
-    if any(result.is_finding for result in results):
+    """The tone of several results together. It is good only if every one passed."""
+    if any(result.is_serious for result in results):
         return "bad"
-    return "good" if any(result.verdict == "pass" for result in results) else "plain"
+    if any(result.is_own_error for result in results):
+        return "warn"
+    if any(result.is_minor for result in results):
+        return "minor"
+    return "good" if results and all(result.verdict == "pass" for result in results) else "plain"
+
+
+def urgency(result: Result) -> tuple[bool, ...]:
+    """A sort key: serious findings, rocmlab's own errors, minor findings, what was not checked, passes."""
+    return not result.is_serious, not result.is_own_error, not result.is_minor, result.verdict == "pass"
 
 
 def short_labels(results: Sequence[Result]) -> list[str]:
     """Name each result by what tells it from the others."""
+    if unlike(results):
+        return [result.case.label() for result in results]
     rows = [settings(result) for result in results]
     names: list[str] = []
     distinct = 1

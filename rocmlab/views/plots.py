@@ -8,7 +8,7 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
-from rocmlab.model.result import Latency, Result
+from rocmlab.model.result import FINDINGS, Latency, Result
 from rocmlab.views.labels import MARKS, short_labels
 from rocmlab.views.summary import micros
 from rocmlab.views.view import Figure
@@ -95,11 +95,11 @@ class CasePlot:
         }
 
     def by_verdict(self, values: dict[int, float], tips: dict[int, str]) -> list[dict[str, Any]]:
-        groups = {v: [(i, x) for i, x in values.items() if self.results[i].verdict == v] for v in MARKS}
+        groups = {v: [(i, x) for i, x in values.items() if self.results[i].shown == v] for v in MARKS}
         return [
-            self.trace(verdict, points, tips, color=MARKS[verdict].colour, symbol=MARKS[verdict].marker)
-            for verdict, points in groups.items()
-            if points
+            self.trace(word, groups[word], tips, color=MARKS[word].colour, symbol=MARKS[word].marker)
+            for word in sorted(groups, key=lambda word: word in FINDINGS)  # the serious ones are drawn on top
+            if groups[word]
         ]
 
     def figure(self, title: str, data: list[dict[str, Any]], scale: dict[str, Any], **layout: Any) -> Figure:

@@ -10,6 +10,8 @@ import keyword
 import re
 import sys
 
+from rocmlab.ops import operators
+
 _SEP = r"(?:\\{1,8}|/{1,2})"  # a repr doubles each backslash, and JSON doubles them again
 _NAME = r"[^\s\\/:;,*?\"'`<>|=()\[\]{}$%&]"
 _WORD = rf"{_NAME}{{1,64}}(?:'{_NAME}{{1,32}})?"
@@ -92,16 +94,17 @@ _WORDS = """
     build builder runner worker work workspace home host node server desktop laptop main master local lab
     app apps data docker container ubuntu debian fedora arch linux windows python conda venv jupyter notebook
     torch pytorch rocm rocmlab hip amd radeon instinct nvidia intel cuda cudnn miopen magma triton gpu cpu
-    native vendor model models train training eval batch norm batchnorm conv eig linalg functional backends
-    weight bias mean var std grad eps momentum stride padding dilation groups kernel shape dtype device
+    native vendor model models train training eval batch norm linalg functional backends
+    weight bias mean var std grad kernel shape dtype device
     layout mode values normal offset constant huge nan inf seed double half tensor output result error
     wrong pass crash timeout run case check budget log script env environ lib bin src tmp opt usr name
     the and all one new old out ref got want true false none contiguous uniform rand randn generator
     system service agent machine computer compute cluster login demo temp info debug version memory
 """
+_OF_OPERATORS = [word for op in operators().values() for word in (op.name, *(axis.name for axis in op.axes))]
 _ORDINARY = frozenset(
     word.lower()
-    for word in (*_WORDS.split(), *keyword.kwlist, *dir(builtins), *sys.stdlib_module_names)
+    for word in (*_WORDS.split(), *_OF_OPERATORS, *keyword.kwlist, *dir(builtins), *sys.stdlib_module_names)
     if word.isalnum()
 )
 _TECHNICAL = re.compile(r".{0,2}|\d+|gfx\w+|mi\d+[ax]?|[abhv][12]00|rx\d+\w*|(b?float|complex|python)\d+")

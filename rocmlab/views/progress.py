@@ -5,10 +5,12 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from rocmlab.engine.sweep import Progress
 from rocmlab.model.result import Result
+
+if TYPE_CHECKING:
+    from rocmlab.engine.sweep import Progress
 
 
 def _kernel() -> Any:

@@ -2,30 +2,26 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from markupsafe import Markup
 
 from rocmlab.investigation.workload import calls, ranked, total_us
 from rocmlab.model.case import Case, phrase
-from rocmlab.model.record import RunRecord
+from rocmlab.model.record import RunRecord, name_of
 from rocmlab.model.result import Result
 from rocmlab.ops import operators
 from rocmlab.views import summary
 from rocmlab.views.labels import MARKS
-from rocmlab.views.run import Run, banner
-from rocmlab.views.view import View, render
-
-if TYPE_CHECKING:
-    import pandas
+from rocmlab.views.plots import run_plots
+from rocmlab.views.run import banner, view_of
+from rocmlab.views.view import Part, View, render
 
 MOST_ROWS = 200  # and every finding; the rest are in the frame
-_MAIN = ("op", "shape", "dtype", "layout", "mode")
-_CONV = {"out_channels": "to {}", "kernel": "kernel={}"}
-_UNSAID = (*_MAIN, *_CONV, "bias", "momentum", "data")
+LONGEST_VALUE = 60
+_MAIN = ("dtype", "layout", "mode")
+_UNSAID = ("function", "shape", *_MAIN, "data")
 
 
 class Row(NamedTuple):
@@ -40,15 +36,22 @@ class Row(NamedTuple):
 
 def describe(case: Case) -> str:
     """The main axes, and the others where they are not at their default."""
-    words = [case.settings[name] for name in _MAIN if name in case.settings]
-    words[2:2] = [form.format(case.settings[name]) for name, form in _CONV.items() if name in case.settings]
-    spec = operators().get(case.op)  # a run file may name any
+    spec, given = operators().get(case.op), case.settings  # a run file may name any operator
     defaults = {axis.name: axis.default for axis in spec.axes} if spec else {}
-    others = (n for n, value in case.axes.items() if n not in _UNSAID and value != defaults.get(n))
-    return " ".join((*words, *(phrase(name, case.settings[name]) for name in (*others, *case.env))))
+    wording = spec.wording if spec else {}
+    changed = (n for n, value in case.axes.items() if value != defaults.get(n))
+    others = [n for n in changed if n not in (*_UNSAID, *wording) and len(given[n]) <= LONGEST_VALUE]
+    words = (
+        name_of(case),
+        given.get("shape", ""),
+        *(form.format(given[name]) for name, form in wording.items() if name in given),
+        *(phrase(name, given[name]) for name in (*_MAIN, *others, *case.env) if name in given),
+    )
+    return " ".join(filter(None, words))
 
 
 def rows(results: Sequence[Result], most: int = MOST_ROWS) -> list[Row]:
+    """The serious findings, then the rest, each in order of total time."""
     whole = sum(total_us(result) or 0 for result in results)
     return [
         Row(
@@ -60,7 +63,7 @@ def rows(results: Sequence[Result], most: int = MOST_ROWS) -> list[Row]:
             total / whole if total else None,
             str(result.details.get("line", "")),
         )
-        for rank, result in enumerate(ranked(results))
+        for rank, result in enumerate(sorted(ranked(results), key=lambda result: not result.is_serious))
         if rank < most or result.is_finding
     ]
 
@@ -69,11 +72,11 @@ def where_time_goes(results: Sequence[Result]) -> str:
     made = (
         f"{summary.count(sum(map(calls, results)), 'call')} in {summary.count(len(results), 'distinct case')}"
     )
-    top = rows(results, 1)[0]
-    if top.share is None:
+    top, whole = ranked(results)[0], sum(total_us(result) or 0 for result in results)
+    if not whole:
         return f"{made}."
-    whole = summary.micros(sum(total_us(result) or 0 for result in results))
-    return f"{made}, {whole} in all" + (f"; {top.share:.0%} of it in {top.name}." if results[1:] else ".")
+    most = f"; {(total_us(top) or 0) / whole:.0%} of it in {describe(top.case)}" if results[1:] else ""
+    return f"{made}, {summary.micros(whole)} in all{most}."
 
 
 def ranking_html(results: Sequence[Result]) -> Markup:
@@ -85,34 +88,12 @@ def ranking_html(results: Sequence[Result]) -> Markup:
         rows=shown,
         sentence=where_time_goes(results),
         hidden=len(results) - len(shown),
-        widest=shown[0].share,
+        widest=max(row.share or 0 for row in shown),
         lines=any(row.line for row in shown),
         marks=MARKS,
     )
 
 
-class Ranking(Run):
-    """A run whose cases have counts. Its `frame` is in order of total time."""
-
-    @property
-    def frame(self) -> pandas.DataFrame:
-        """One row for each case, with `count`, `total_us` and the calling `line`."""
-        results = tuple(ranked(self.results))
-        return Run(self.machines, results).frame.assign(
-            count=[calls(result) for result in results],
-            total_us=[total_us(result) or math.nan for result in results],
-            line=[result.details.get("line", "") for result in results],
-        )
-
-    def lead(self) -> Markup:
-        return banner(self)
-
-    def view(self) -> View:
-        plain = super().view()
-        return replace(plain, parts=(self.lead() + ranking_html(self.results), *plain.parts[1:]))
-
-
-def as_run(record: RunRecord) -> Run:
-    """A saved capture or replay opens as its ranking."""
-    counted = record.results and all("count" in result.details for result in record.results)
-    return (Ranking if counted else Run).of(record)
+def ranking_view(run: RunRecord) -> View:
+    parts: list[Part] = [banner(run) + ranking_html(run.results), *run_plots(run.results)]
+    return view_of(run, summary.headline(run.results), parts)

@@ -1,4 +1,4 @@
-"""A log's MIOpenDriver commands: as a list of cases, and as a run."""
+"""A log's MIOpenDriver commands: as a list of cases."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from markupsafe import Markup
 from rocmlab.diagnosis.driver.commands import driver_commands
 from rocmlab.diagnosis.driver.layers import Skipped
 from rocmlab.model.case import Case
-from rocmlab.views.ranking import MOST_ROWS, Ranking, describe
+from rocmlab.views.ranking import MOST_ROWS, describe
 from rocmlab.views.summary import count
 from rocmlab.views.view import View, render
 
@@ -55,10 +55,3 @@ class Listing:
 
     def _ipython_display_(self) -> None:
         self.view()._ipython_display_()
-
-
-@dataclass(frozen=True, repr=False)
-class Replay(Ranking):
-    """A run of a log's cases, and the commands that were `skipped`."""
-
-    skipped: tuple[Skipped, ...] = ()

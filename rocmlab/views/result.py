@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
+import re
+
 from markupsafe import Markup
 
 from rocmlab.diagnosis.dispatch import surprise
 from rocmlab.diagnosis.driver.commands import driver_commands
-from rocmlab.diagnosis.facts import Facts
-from rocmlab.diagnosis.findings import Diagnosis
-from rocmlab.diagnosis.matching import diagnose_text
+from rocmlab.investigation.logs import diagnosis_of
 from rocmlab.model.machine import Machine
-from rocmlab.model.result import Result
+from rocmlab.model.result import Known, Result
 from rocmlab.views.diagnosis import diagnosis_html
 from rocmlab.views.labels import MARKS
-from rocmlab.views.summary import count, micros
+from rocmlab.views.summary import MINOR, count, micros
 from rocmlab.views.view import render
 
 
-def diagnosis_of(result: Result, machine: Machine) -> Diagnosis | None:
-    if result.verdict == "pass" or not result.log:
-        return None
-    diagnosis = diagnose_text(result.log, Facts.from_machine(machine))
-    return diagnosis if diagnosis.findings else None
+def links(known: Known | None) -> list[str]:
+    """A run file may come from a stranger, so only addresses of web pages are links."""
+    return [url for url in known.sources if re.fullmatch(r"https?://[!-~]+", url)] if known else []
 
 
 def _facts(result: Result) -> list[str]:
@@ -58,7 +56,9 @@ def result_html(result: Result, machine: Machine) -> Markup:
     return render(
         "result.html.j2",
         result=result,
-        mark=MARKS[result.verdict],
+        mark=MARKS[result.shown],
+        minor=MINOR,
+        links=links(result.known),
         facts=list(filter(None, (*_facts(result), surprise(result, machine)))),
         kernel_time=_kernel_time(result),
         diagnosis=diagnosis_html(diagnosis, compact=True) if diagnosis else "",

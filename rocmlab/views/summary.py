@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 
-from rocmlab.model.record import tally
+from rocmlab.investigation.separation import separation
+from rocmlab.model.record import name_of, tally, unlike
 from rocmlab.model.result import Result
-from rocmlab.views.separation import separation
 
+MOST_NAMES = 3
+MINOR = "no more than the call's narrowest dtype rounds anyway"
 _FAILS = {"wrong": "wrong", "error": "raised an error", "crash": "crashed", "timeout": "timed out"}
 
 
@@ -23,22 +26,76 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def sentence(text: str) -> str:
+    return text.rstrip(".: ") + "."
+
+
+def _known(findings: Sequence[Result]) -> str:
+    """How many of these are known faults, as a sentence with a space before it."""
+    scopes = Counter(str(result.known) for result in findings if result.known)
+    if not scopes:
+        return ""
+    known = scopes.total()
+    upstream = all(result.known.sources for result in findings if result.known)
+    how = next(iter(scopes)) if len(scopes) == 1 else "known upstream" if upstream else "known"
+    if known == len(findings):
+        return f" {'It is' if known == 1 else 'They are'} {how}."
+    return f" {known:,} of them {'is' if known == 1 else 'are'} {how}."
+
+
+def _nothing_found(results: Sequence[Result]) -> str:
+    skipped = [result for result in results if result.verdict != "pass"]
+    if not skipped:
+        return "The case passes." if len(results) == 1 else f"All {len(results):,} cases pass."
+    if len(results) == 1 and skipped[0].is_unjudged:
+        whose = ", through an error in rocmlab" if skipped[0].is_own_error else ""
+        return sentence(f"{skipped[0].case.label()} was not judged{whose}: {skipped[0].message}")
+    why = next((result.message for result in skipped if not result.is_unjudged), "")
+    return f"Nothing found in {count(len(results), 'case')}: {tally(results)}. {why}".strip()
+
+
+def _only_minor(minor: Sequence[Result], total: int) -> str:
+    which = f"{len(minor):,} of {total:,} cases" if total > 1 else minor[0].case.label()
+    have = "has a minor error" if len(minor) == 1 else "have minor errors"
+    return f"Nothing serious was found. {which} {have}: {MINOR}.{_known(minor)}"
+
+
+def _where(serious: Sequence[Result], results: Sequence[Result]) -> str:
+    first = serious[0]
+    if unlike(results) and len(serious) > 1:
+        names = [name for name, _ in Counter(name_of(result.case) for result in serious).most_common()]
+        more = f" and {len(names) - MOST_NAMES:,} more" if len(names) > MOST_NAMES else ""
+        return f"They are in {', '.join(names[:MOST_NAMES])}{more}."
+    if unlike(results) or "count" in first.details:  # a workload's cases too differ in everything
+        return sentence(f"{'' if len(serious) == 1 else 'First: '}{first.case.label()}: {first.message}")
+    return separation(results)
+
+
+def _serious(serious: Sequence[Result], minor: Sequence[Result], results: Sequence[Result]) -> str:
+    first = serious[0]
+    kind = _FAILS[first.verdict] if len({result.verdict for result in serious}) == 1 else ""
+    what = kind or f"failed ({tally(serious)})"
+    if kind == "wrong":
+        what = f"{'is' if len(serious) == 1 else 'are'} {'seriously ' if minor else ''}wrong"
+    if len(results) == 1:
+        return sentence(f"{first.case.label()} {what}: {first.message}") + _known(serious)
+    said = f"{len(serious):,} of {len(results):,} cases {what}.{_known(serious)} {_where(serious, results)}"
+    if not minor:
+        return said.strip()
+    have = "has a minor error" if len(minor) == 1 else "have minor errors"
+    return f"{said.strip()} {len(minor):,} more {have}.{_known(minor)}"
+
+
 def headline(results: Sequence[Result]) -> str:
-    findings = [result for result in results if result.is_finding]
+    """The serious findings, then the minor ones, then what was not checked."""
     if not results:
         return "No case has run."
-    if not findings:
-        skipped = [result for result in results if result.verdict == "unsupported"]
-        if skipped:
-            return f"Nothing found in {count(len(results), 'case')}: {tally(results)}. {skipped[0].message}"
-        return "The case passes." if len(results) == 1 else f"All {len(results):,} cases pass."
-    first = findings[0]
-    one = len(findings) == 1
-    kind = _FAILS[first.verdict] if len({result.verdict for result in findings}) == 1 else ""
-    what = f"{'is' if one else 'are'} wrong" if kind == "wrong" else kind or f"failed ({tally(findings)})"
-    if len(results) == 1:
-        return f"{first.case.label()} {what}: {first.message}".rstrip(".: ") + "."
-    if "count" in first.details:  # a workload's cases differ in everything, so no axis explains a failure
-        which = f"{first.case.label()}: {first.message.rstrip('.')}"
-        return f"{len(findings):,} of {len(results):,} cases {what}. {'' if one else 'First: '}{which}."
-    return f"{len(findings):,} of {len(results):,} cases {what}. {separation(results)}".strip()
+    serious, minor = [r for r in results if r.is_serious], [r for r in results if r.is_minor]
+    if serious or minor:
+        said = _serious(serious, minor, results) if serious else _only_minor(minor, len(results))
+        if unchecked := tally([result for result in results if result.verdict == "unsupported"]):
+            said += f" Of the rest: {unchecked}."
+    else:
+        said = _nothing_found(results)
+    own = sum(result.is_own_error for result in results)
+    return f"{said} rocmlab's own code failed on {count(own, 'case')}." if own and results[1:] else said

@@ -51,10 +51,12 @@ class View:
     parts: tuple[Part, ...]
     finding: bool = False
     machine: str = ""
+    minor: bool = False  # every finding is
+    own_error: bool = False  # rocmlab's own code failed on a case
 
     def outputs(self) -> Iterator[dict[str, Any]]:
         """Each part as a notebook's output."""
-        summary = {"headline": self.headline, "finding": self.finding, "machine": self.machine}
+        summary = {name: value for name, value in vars(self).items() if name != "parts"}
         for index, part in enumerate(self.parts):
             first = index == 0
             data: dict[str, Any] = {"text/plain": self.headline if first else ""}

@@ -6,7 +6,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 import rocmlab
-from rocmlab.api.issue import issue_markdown
+from rocmlab.api.issue import issue_for, issue_markdown
 from rocmlab.engine.plan import make_case
 from rocmlab.engine.stop import Stop
 from rocmlab.model.case import Case
@@ -14,7 +14,7 @@ from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
 from rocmlab.model.resources import DATA
 from rocmlab.model.result import Check, Result
-from rocmlab.views.issue import LIMIT, issue_for
+from rocmlab.views.issue import LIMIT
 
 CASE = make_case("batchnorm", {})
 RADEON = Machine(

@@ -4,14 +4,14 @@ from dataclasses import replace
 import pytest
 
 import rocmlab
+from rocmlab.api.run import Run
 from rocmlab.api.studies import STUDIES, hunt_recipe
 from rocmlab.engine.pool import Options
 from rocmlab.engine.sweep import local_lanes, sweep
+from rocmlab.investigation.groups import by_cause
 from rocmlab.model.machine import Machine
 from rocmlab.model.record import RunRecord
 from rocmlab.model.result import Kernel, Latency, Result
-from rocmlab.views.groups import by_cause
-from rocmlab.views.run import Run
 
 GPU = Machine("cuda:0", "cuda:0", "Stand-in GPU", "rocm", torch="2.9.1", vendor_library="MIOpen 3.5.0")
 

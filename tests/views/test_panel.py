@@ -25,38 +25,38 @@ def explore():
 
 
 def press(panel, name):
-    next(button for step, button in panel._steps.buttons.items() if step.name == name).click()
+    panel._screen.steps.buttons[name].click()
     panel.wait()
-    assert panel._problem.value == ""
+    assert panel._screen._problem.value == ""
     return html.unescape(
-        "".join(output["data"].get("text/html", "") for output in panel._steps._output.outputs)
+        "".join(output["data"].get("text/html", "") for output in panel._screen.steps._output.outputs)
     )
 
 
 def test_fifty_quick_toggles_end_on_the_last_state_and_its_python_repeats_it(explore):
     before = set(psutil.Process().children(recursive=True))
     panel = explore()
-    rows = panel._controls.rows
+    rows = panel._screen.controls.rows
     for turn in range(50):
         chip = (rows["layout"].chips["channels_last"], rows["dtype"].chips["float64"])[turn % 2]
         chip.value = not chip.value
         time.sleep(0.02)
-    panel._controls.variables["PYTORCH_MIOPEN_SUGGEST_NHWC"].chips["1"].value = True
+    panel._screen.controls.variables["PYTORCH_MIOPEN_SUGGEST_NHWC"].chips["1"].value = True
     run = panel.wait()
     assert len(run.results) == 8
     assert all(result.verdict == "pass" and result.latency for result in run.results)
-    assert "read only on ROCm" in panel._controls.variables["PYTORCH_MIOPEN_SUGGEST_NHWC"]._mark.value
+    assert "read only on ROCm" in panel._screen.controls.variables["PYTORCH_MIOPEN_SUGGEST_NHWC"]._mark.value
 
-    code = html.unescape(re.search(r"<pre>rocmlab\.(.*)</pre>", panel._code.value, re.S)[1])
+    code = html.unescape(re.search(r"<pre>rocmlab\.(.*)</pre>", panel._screen._code.value, re.S)[1])
     cases = eval(code, {"run": lambda op, env, **axes: expand(op, axes, env)})
     assert cases == [result.case for result in run.results]
 
     rows["mode"].chips["train"].value = False
     assert rows["mode"].value == ["train"]
     rows["shape"].field.value = "1x4"
-    assert "one value per channel" in panel._problem.value
-    panel._controls.adder.value = "HSA_XNACK=true"
-    assert "0 or 1" in panel._problem.value
+    assert "one value per channel" in panel._screen._problem.value
+    panel._screen.controls.adder.value = "HSA_XNACK=true"
+    assert "0 or 1" in panel._screen._problem.value
     panel.close()
     assert set(psutil.Process().children(recursive=True)) <= before
 
@@ -64,22 +64,22 @@ def test_fifty_quick_toggles_end_on_the_last_state_and_its_python_repeats_it(exp
 def test_cancel_ends_a_hang_and_keeps_what_finished(explore, plant):
     plant(before_batch_norm(f"if x.dtype == torch.float16: {NATIVE_HANG}"))
     panel = explore(dtype="float32,float16")
-    until(lambda: "2 of 2" in panel._status.value)
-    panel._cancel.click()
+    until(lambda: "2 of 2" in panel._screen._status.value)
+    panel._screen._cancel.click()
     assert [result.verdict for result in panel.wait().results] == ["pass"]
-    assert "Cancelled" in panel._status.value
+    assert "Cancelled" in panel._screen._status.value
 
 
 def test_every_button_takes_a_finding_further(explore, plant, tmp_path):
     plant(before_batch_norm("if not x.is_contiguous(): raise RuntimeError('<b>no NHWC</b>')"))
     panel = explore(layout="contiguous,channels_last")
     panel.wait().save(tmp_path / "before.jsonl")
-    assert "&lt;b&gt;no NHWC" in panel._detail.value
+    assert "&lt;b&gt;no NHWC" in panel._screen._detail.value
     assert "contiguous" in press(panel, "Workaround")
     assert "no NHWC" in press(panel, "Shrink")
     assert "import torch" in press(panel, "Script")
     assert "Describe the bug" in press(panel, "Report")
-    compare, capture = (pair.children[0] for pair in panel._steps.widget.children[0].children[-2:])
+    compare, capture = (pair.children[0] for pair in panel._screen.steps.widget.children[0].children[-2:])
     compare.value = str(tmp_path / "before.jsonl")
     assert "before.jsonl" in press(panel, "Compare")
     (tmp_path / "my script.py").write_text("import torch\ntorch.linalg.eigh(torch.eye(3))")

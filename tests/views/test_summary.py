@@ -1,12 +1,12 @@
 from dataclasses import replace
 
+from rocmlab.api.run import Run
 from rocmlab.engine.plan import expand
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Kernel, Result
 from rocmlab.views.grid import MOST_CELLS, verdict_grid
 from rocmlab.views.plots import MOST_POINTS, error_plot
 from rocmlab.views.remarks import remarks_on
-from rocmlab.views.run import Run
 from rocmlab.views.summary import headline
 
 AXES = {"dtype": "float32,float16,bfloat16", "layout": "contiguous,channels_last", "mode": "train,eval"}

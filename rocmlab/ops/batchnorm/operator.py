@@ -15,6 +15,7 @@ from rocmlab.ops.core.budget import Comparison, malformed, sum_error
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.moments import CAP, Moments, channel_pieces, channel_size, rows
 from rocmlab.ops.core.spec import COMMON_AXES, Operator, Trial
+from rocmlab.ops.core.suspects import CHANNELS_LAST_OR_FLAT, on_axis
 
 AXES = (
     sizes("shape", "N x C, then up to three spatial sizes.", (20, 100, 35, 45)),
@@ -202,5 +203,10 @@ OPERATORS = (
         panel={"layout": ["contiguous", "channels_last"], "dtype": ["float32", "float16", "bfloat16"]},
         gpu_axes=("vendor",),  # oneDNN takes only its own tensors here
         variables=("PYTORCH_MIOPEN_SUGGEST_NHWC_BATCHNORM", "PYTORCH_MIOPEN_SUGGEST_NHWC"),
+        suspects=(
+            on_axis("strided parameters", "buffers", ("strided",), "contiguous"),
+            CHANNELS_LAST_OR_FLAT,
+        ),
+        wording={"momentum": ""},
     ),
 )

@@ -12,6 +12,7 @@ from rocmlab.ops.core.budget import Comparison, malformed
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.moments import Moments, channel_pieces, channel_size, rows
 from rocmlab.ops.core.spec import COMMON_AXES, Operator, Trial
+from rocmlab.ops.core.suspects import CHANNELS_LAST_OR_FLAT
 
 AXES = (
     sizes("shape", "N x C, then up to three spatial sizes.", (20, 100, 35, 45)),
@@ -67,5 +68,6 @@ OPERATORS = (
         tensors.input_bytes,
         judged_at_once=channel_size,
         panel={"layout": ["contiguous", "channels_last"], "dtype": ["float32", "bfloat16"]},
+        suspects=(CHANNELS_LAST_OR_FLAT,),
     ),
 )

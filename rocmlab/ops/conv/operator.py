@@ -16,6 +16,7 @@ from rocmlab.ops.core import tensors
 from rocmlab.ops.core.budget import Comparison, malformed, sum_error, wide
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.spec import COMMON_AXES, Operator, Trial
+from rocmlab.ops.core.suspects import mixed_layouts
 
 AXES = (
     sizes("shape", "N x C, then one to three spatial sizes.", (8, 32, 28, 28)),
@@ -196,5 +197,8 @@ OPERATORS = (
         panel={"layout": ["contiguous", "channels_last"], "dtype": ["float32", "bfloat16"]},
         gpu_axes=("tf32",),
         variables=("PYTORCH_MIOPEN_SUGGEST_NHWC", "MIOPEN_FIND_MODE"),
+        suspects=(mixed_layouts("grad_layout", "weight_layout"),),
+        backend_axes=("tf32",),
+        wording={"out_channels": "to {}", "kernel": "kernel={}", "bias": ""},
     ),
 )

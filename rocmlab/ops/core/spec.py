@@ -13,6 +13,7 @@ from rocmlab.model.case import Case
 from rocmlab.model.errors import unknown
 from rocmlab.model.result import Check, Kernel
 from rocmlab.ops.core.lazy import torch
+from rocmlab.ops.core.suspects import Suspect
 
 COMMON_AXES = (
     whole("seed", "Seed of the inputs.", 0, least=0),
@@ -78,6 +79,10 @@ class Operator:
     variables: Sequence[str] = ()  # the ones that the panel offers first
     gpu_axes: Sequence[str] = ()  # those that make no difference on a CPU
     listed: bool = True  # False for one that only a study uses
+    suspects: Sequence[Suspect] = ()  # its own, besides those that findings of any operator are grouped by
+    backend_axes: Sequence[str] = ()  # those that ask for other kernels; a run says if one changed nothing
+    # How a ranking words an axis, with {} for the value. An empty text leaves the axis out.
+    wording: Mapping[str, str] = field(default_factory=dict)
 
     def axis(self, name: str) -> Axis:
         for axis in self.axes:

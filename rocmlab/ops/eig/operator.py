@@ -153,6 +153,7 @@ OPERATORS = tuple(
         panel={"dtype": ["float32", "complex64"], "values": ["normal", "defective", "scaled", "nan"]},
         gpu_axes=("library", "via"),
         variables=("TORCH_LINALG_PREFER_CUSOLVER",),
+        backend_axes=("library",),
     )
     for name, title in {
         "eig": "Eigenvalues and eigenvectors",

@@ -1,5 +1,1 @@
-"""The live panel."""
-
-from rocmlab.views.panel.panel import Panel
-
-__all__ = ["Panel"]
+"""The live panel's widgets."""

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from rocmlab.investigation.groups import Group, by_cause
 from rocmlab.investigation.studies.hunt import probes
 from rocmlab.model.record import RunRecord, tally
 from rocmlab.ops import operator
 from rocmlab.views import summary
-from rocmlab.views.groups import Group, by_cause
 from rocmlab.views.labels import tone_of
 from rocmlab.views.plots import error_plot
 from rocmlab.views.remarks import remarks_on

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
+from rocmlab.investigation.status import found_in
 from rocmlab.investigation.studies.figures import figures
 from rocmlab.investigation.studies.matrix import side_errors, upstream_passes
 from rocmlab.model.record import RunRecord, tally
@@ -36,11 +37,13 @@ def _row(result: Result, kind: str) -> list[Cell]:
     notes = ["skipped upstream"] if kind in figures().matrix.skipped.get(name, ()) else []
     if passes is None:
         return [name, verdict(result), result.backend, "", "", "", "; ".join((result.message, *notes))]
+    tone = "minor" if result.is_minor else "bad"
     tested, reference = (
-        f"{ratio or 0:.2f}" if right else Badge(f"{ratio:.3g}" if (ratio or 0) > 1 else "wrong", "bad")
+        f"{ratio or 0:.2f}" if right else Badge(f"{ratio:.3g}" if (ratio or 0) > 1 else "wrong", tone)
         for right, ratio in side_errors(result)
     )
     notes += [_fault(result)] if result.is_finding else []
+    notes += ["minor"] if result.is_minor else []
     notes += ["vacuous"] if result.details.get("vacuous") else []
     notes += ["converts layout"] if any(kernel.converts for kernel in result.kernels) else []
     upstream = Badge("pass", "good") if passes else Badge("FAIL", "bad")
@@ -55,7 +58,8 @@ def _headline(results: Sequence[Result], settings: int) -> str:
         return f"All {tests} pass, with both sides within rounding of float64."
     failing = Counter(_fault(result) for result in results if upstream_passes(result) is False)
     hidden = sum(result.is_finding and bool(upstream_passes(result)) for result in results)
-    sentences = [f"{tests}: {tally(results)}."]
+    sentences = ["Nothing serious was found."] if found_in(results).minor else []
+    sentences.append(f"{tests}: {tally(results)}.")
     if failing:
         sides = ", ".join(f"in {number} {fault}" for fault, number in failing.most_common())
         sentences.append(f"Upstream's comparison fails in {failing.total()}: {sides}.")

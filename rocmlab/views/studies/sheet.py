@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, Union
 
+from rocmlab.investigation.groups import by_cause
 from rocmlab.model.record import RunRecord
 from rocmlab.model.result import Result
-from rocmlab.views.groups import by_cause
 from rocmlab.views.labels import MARKS, tone_of
 from rocmlab.views.markdown import backticks
-from rocmlab.views.run import Run, details_html, machine_lines
+from rocmlab.views.run import machine_lines, view_of
 from rocmlab.views.summary import micros
 from rocmlab.views.view import Figure, Part, View, render
 
-_SYMBOLS = {"good": "✓ ", "bad": "✗ ", "warn": "! ", "odd": "✸ ", "plain": ""}
+_SYMBOLS = {"good": "✓ ", "bad": "✗ ", "warn": "! ", "odd": "✸ ", "minor": "≈ ", "plain": ""}
 
 
 class Badge(NamedTuple):
@@ -45,7 +45,7 @@ class Sheet:
 
 
 def verdict(result: Result) -> Badge:
-    return Badge(result.verdict, MARKS[result.verdict].tone)
+    return Badge(result.shown, MARKS[result.shown].tone)
 
 
 def time_of(result: Result | None) -> str:
@@ -74,34 +74,24 @@ def _text_table(table: Table) -> Iterator[str]:
         yield table.code.rstrip()
 
 
-@dataclass(frozen=True, repr=False)
-class Study(Run):
-    """A run that shows itself as the study that it belongs to. `text` is that for pasting."""
+def sheet_text(run: RunRecord, sheet: Sheet) -> str:
+    blocks = ["\n".join(map(_plain, (sheet.headline, *machine_lines(run), *sheet.remarks)))]
+    blocks += ["\n".join(_text_table(part)) for part in sheet.parts if isinstance(part, Table)]
+    for group in () if sheet.lists_causes else by_cause(run):
+        first = group.results[0]
+        blocks.append(f"{_plain(group.title)}\n  {_plain(f'{first.case.label()}: {first.message}')}")
+    body = "\n\n".join(blocks)
+    fence = backticks(body, 3)
+    return f"{fence}text\n{body}\n{fence}"
 
-    _read: Callable[[RunRecord], Sheet] = field(kw_only=True, compare=False)
 
-    @property
-    def text(self) -> str:
-        """One fenced block, which reads the same in a terminal and in a pull request."""
-        sheet = self._read(self)
-        blocks = ["\n".join(map(_plain, (sheet.headline, *machine_lines(self), *sheet.remarks)))]
-        blocks += ["\n".join(_text_table(part)) for part in sheet.parts if isinstance(part, Table)]
-        for group in () if sheet.lists_causes else by_cause(self):
-            first = group.results[0]
-            blocks.append(f"{_plain(group.title)}\n  {_plain(f'{first.case.label()}: {first.message}')}")
-        body = "\n\n".join(blocks)
-        fence = backticks(body, 3)
-        return f"{fence}text\n{body}\n{fence}"
-
-    def view(self) -> View:
-        sheet, machines = self._read(self), machine_lines(self)
-        tone = tone_of(self.results)
-        top = render(
-            "banner.html.j2", tone=tone, headline=sheet.headline, remarks=sheet.remarks, machines=machines
-        )
-        parts: list[Part] = [
-            render("sheet.html.j2", table=part, marks=_SYMBOLS) if isinstance(part, Table) else part
-            for part in sheet.parts
-        ]
-        details = details_html(self)
-        return View(sheet.headline, (top, *parts, details), bool(self.findings), "; ".join(machines))
+def sheet_view(run: RunRecord, sheet: Sheet) -> View:
+    tone, machines = tone_of(run.results), machine_lines(run)
+    top = render(
+        "banner.html.j2", tone=tone, headline=sheet.headline, remarks=sheet.remarks, machines=machines
+    )
+    parts: list[Part] = [
+        render("sheet.html.j2", table=part, marks=_SYMBOLS) if isinstance(part, Table) else part
+        for part in sheet.parts
+    ]
+    return view_of(run, sheet.headline, [top, *parts])

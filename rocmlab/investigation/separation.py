@@ -34,16 +34,21 @@ def _rules(names: Sequence[str], failing: set[tuple[str, ...]]) -> list[Rule]:
 
 
 def separation(results: Sequence[Result]) -> str:
-    """The fewest axes whose values tell every failing case from every passing one."""
+    """The fewest axes whose values tell every serious finding from the other cases.
+
+    Where none is serious, it is the minor findings that are told from the rest.
+    """
     judged = [result for result in results if result.verdict != "unsupported"]
     axes = varying(judged)
-    rows = [({**settings(result), "backend": result.backend}, result.is_finding) for result in judged]
+    serious = any(result.is_serious for result in judged)
+    backend = "the backend that ran" if any("backend" in r.case.axes for r in judged) else "backend"
+    rows = [({**settings(r), backend: r.backend}, r.is_serious if serious else r.is_finding) for r in judged]
     failing, passing = ([row for row, failed in rows if failed == side] for side in (True, False))
     if not failing or not passing:
         return f"No value of {_join(list(axes), 'or')} avoids it." if failing and axes else ""
     backends = list(dict.fromkeys(result.backend for result in judged))
     if all(backends) and len(backends) > 1:  # no axis, but often the simplest explanation
-        axes["backend"] = backends
+        axes[backend] = backends
     for size in range(1, MOST_AXES + 1):
         found = []
         for names in itertools.combinations(axes, size):

@@ -1,0 +1,99 @@
+"""A run as users hold it: it displays itself, and gives its results as a table."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from rocmlab.engine import runfile
+from rocmlab.model.record import RunRecord
+from rocmlab.views.frame import ranking_frame, run_frame
+from rocmlab.views.ranking import ranking_view
+from rocmlab.views.run import run_view
+from rocmlab.views.studies.sheet import Sheet, sheet_text, sheet_view
+from rocmlab.views.view import View
+
+if TYPE_CHECKING:
+    import pandas
+
+    from rocmlab.diagnosis.driver.layers import Skipped
+    from rocmlab.diagnosis.findings import Diagnosis
+
+
+class Run(RunRecord):
+    """`results`, `findings`, `serious`, `machine`, `frame` and `save`. It displays what was found."""
+
+    @classmethod
+    def of(cls, record: RunRecord) -> Run:
+        return cls(record.machines, record.results, record.created, record.notes)
+
+    @property
+    def frame(self) -> pandas.DataFrame:
+        """One row for each case."""
+        return run_frame(self.results)
+
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        runfile.write(path, self, overwrite)
+
+    def view(self) -> View:
+        return run_view(self)
+
+    def _ipython_display_(self) -> None:
+        self.view()._ipython_display_()
+
+
+class Ranking(Run):
+    """A run whose cases have counts. Its `frame` is in order of total time."""
+
+    @property
+    def frame(self) -> pandas.DataFrame:
+        """One row for each case, with `count`, `total_us` and the calling `line`."""
+        return ranking_frame(self.results)
+
+    def view(self) -> View:
+        return ranking_view(self)
+
+
+@dataclass(frozen=True, repr=False)
+class Capture(Ranking):
+    """A run, and how its script ended. The first of its `notes` says so in words."""
+
+    failure: str = ""  # error, crash or timeout, if the script failed
+    status: int | None = None  # its exit status; None if rocmlab stopped it
+    stderr: str = ""
+    diagnosis: Diagnosis | None = None  # of `stderr`, if the script failed in a known way
+
+    def view(self) -> View:
+        from rocmlab.views.capture import failure_view
+
+        return failure_view(self, self.stderr, self.diagnosis) if self.failure else super().view()
+
+
+@dataclass(frozen=True, repr=False)
+class Replay(Ranking):
+    """A run of a log's cases, and the commands that were `skipped`."""
+
+    skipped: tuple[Skipped, ...] = ()
+
+
+@dataclass(frozen=True, repr=False)
+class Study(Run):
+    """A run that shows itself as the study that it belongs to. `text` is that for pasting."""
+
+    _read: Callable[[RunRecord], Sheet] = field(kw_only=True, compare=False)
+
+    @property
+    def text(self) -> str:
+        """One fenced block, which reads the same in a terminal and in a pull request."""
+        return sheet_text(self, self._read(self))
+
+    def view(self) -> View:
+        return sheet_view(self, self._read(self))
+
+
+def as_run(record: RunRecord) -> Run:
+    """A saved capture or replay opens as its ranking."""
+    counted = record.results and all("count" in result.details for result in record.results)
+    return (Ranking if counted else Run).of(record)

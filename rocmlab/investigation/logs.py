@@ -1,0 +1,16 @@
+"""The known failures in what a case printed."""
+
+from __future__ import annotations
+
+from rocmlab.diagnosis.facts import Facts
+from rocmlab.diagnosis.findings import Diagnosis
+from rocmlab.diagnosis.matching import diagnose_text
+from rocmlab.model.machine import Machine
+from rocmlab.model.result import Result
+
+
+def diagnosis_of(result: Result, machine: Machine) -> Diagnosis | None:
+    if result.verdict == "pass" or not result.log:
+        return None
+    diagnosis = diagnose_text(result.log, Facts.from_machine(machine))
+    return diagnosis if diagnosis.findings else None

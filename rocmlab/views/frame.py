@@ -1,0 +1,56 @@
+"""Results as a pandas table."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from rocmlab.diagnosis.driver.commands import driver_commands
+from rocmlab.investigation.workload import calls, ranked, total_us
+from rocmlab.model.case import show
+from rocmlab.model.result import Result
+
+if TYPE_CHECKING:
+    import pandas
+
+_TIMING = ("median_us", "spread_us", "bandwidth_gbps", "copy_gbps")
+
+
+def _row(result: Result) -> dict[str, Any]:
+    case = result.case
+    outcome = {
+        "verdict": result.verdict,
+        "impact": "minor" if result.is_minor else "serious" if result.is_finding else "",
+        "known": result.known.id if result.known else "",
+        "unjudged": result.unjudged,
+        "backend": result.backend,
+        "error_ratio": result.ratio,
+        "failed_checks": ", ".join(result.failed_checks),
+        "first_us": result.first_us,
+        **{name: getattr(result.latency, name, None) for name in _TIMING},
+        "kernel_us": sum(kernel.total_us for kernel in result.kernels) or None,
+        "machine": result.machine,
+        "message": result.message,
+        "miopen_driver": "\n".join(driver_commands(case)),
+    }
+    axes = {
+        f"case_{name}" if name in outcome else name: show(value) if isinstance(value, tuple) else value
+        for name, value in case.axes.items()
+    }
+    return {"op": case.op, **axes, **{name: show(value) for name, value in case.env.items()}, **outcome}
+
+
+def run_frame(results: Sequence[Result]) -> pandas.DataFrame:
+    import pandas
+
+    return pandas.DataFrame([_row(result) for result in results])
+
+
+def ranking_frame(results: Sequence[Result]) -> pandas.DataFrame:
+    results = ranked(results)
+    return run_frame(results).assign(
+        count=[calls(result) for result in results],
+        total_us=[total_us(result) or math.nan for result in results],
+        line=[result.details.get("line", "") for result in results],
+    )
