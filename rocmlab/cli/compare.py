@@ -43,7 +43,7 @@ def _print(comparison: "Comparison") -> None:
         rows = [row for row in comparison.rows(found, name) if row.change != "same" or moved]
         width = max((len(row.label) for row in rows), default=0)
         lines += ["", *([f"{name}:"] if len(comparison.runs) > 2 else [])]
-        lines += [f"{row.change:<8} {row.label:<{width}}  {row.detail}".rstrip() for row in rows]
+        lines += [f"{row.change:<10} {row.label:<{width}}  {row.detail}".rstrip() for row in rows]
     text = "\n".join((*lines, "", comparison.headline, *comparison.remarks))
     while "\n\n\n" in text:
         text = text.replace("\n\n\n", "\n\n")

@@ -16,7 +16,7 @@ from rocmlab.model.result import Result
 from rocmlab.ops import operators
 
 # In the order in which a reader needs them.
-CHANGES = ("broken", "slower", "fixed", "faster", "changed", "unjudged", "failing", "same")
+CHANGES = ("broken", "slower", "fixed", "faster", "changed", "not judged", "failing", "same")
 REGRESSIONS = CHANGES[:2]
 RETIMINGS = 2  # a passing load rarely hits the same side three times
 _TRAITS = (
@@ -39,7 +39,7 @@ class Pair:
             speed = self.timing.change if self.timing and self.same_device else ""
             return speed if speed in CHANGES else "same"
         if old.is_unjudged != new.is_unjudged and not new.is_finding:
-            return "unjudged"  # the judge's doing, not the build's
+            return "not judged"  # the judge's doing, not the build's
         if new.verdict == "pass":
             return "fixed"
         # Losing support breaks a program as surely as a wrong answer does.

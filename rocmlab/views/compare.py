@@ -33,7 +33,7 @@ MOST_ROWS = 40  # of each kind of change
 _WORDS = {
     "changed": "failing differently",
     "failing": "still failing",
-    "unjudged": "judged on one side only",
+    "not judged": "judged on one side only",
     "same": "unchanged",
 }
 
@@ -55,7 +55,7 @@ def describe(pair: Pair) -> str:
     parts = []
     if pair.change == "failing":
         parts.append(_outcome(new))
-    elif pair.change in ("broken", "fixed", "changed", "unjudged"):
+    elif pair.change in ("broken", "fixed", "changed", "not judged"):
         parts.append(f"{_outcome(old)} → {_outcome(new)}")
     elif timing:
         doubt = (

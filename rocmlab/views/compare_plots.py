@@ -21,7 +21,7 @@ CHANGE_MARKS = {
     "fixed": Mark("✓", "good", _GOOD, "star"),
     "faster": Mark("▼", "good", _GOOD, "triangle-down"),
     "changed": Mark("≠", "warn", _ODD, "diamond"),
-    "unjudged": MARKS["not judged"],
+    "not judged": MARKS["not judged"],
     "failing": Mark("!", "warn", _ODD, "square"),
     "same": Mark("=", "plain", INK, "circle"),
     "alone": Mark("∅", "plain", INK, "circle-open"),

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from markupsafe import Markup
 
 from rocmlab.model.case import phrase
-from rocmlab.model.record import settings, unlike, varying
+from rocmlab.model.record import name_of, settings, tally, unlike, varying
 from rocmlab.model.result import Result
 from rocmlab.views.labels import MARKS, short_labels, urgency
 from rocmlab.views.summary import micros
@@ -16,10 +18,31 @@ from rocmlab.views.view import render
 
 MOST_COLUMNS = 6
 MOST_CELLS = 600  # a browser lays these out at once; the rest are in the run's frame
+MOST_LISTED = 60  # more calls of any function than this are shown by function and dtype
 _ACROSS = ("layout", "dtype", "vendor", "mode", "values")  # short words, which suit column heads
 
+_Head = tuple[str, ...]
 
-def verdict_grid(results: Sequence[Result], selected: int | None = None) -> Markup:
+
+class _Cell(NamedTuple):
+    number: int  # of the result in its run
+    result: Result
+    note: str
+
+
+class _Grid(NamedTuple):
+    down: Sequence[str]
+    columns: Sequence[_Head]
+    rows: list[tuple[_Head, dict[_Head, list[_Cell]]]]
+
+
+def _cell(number: int, result: Result) -> _Cell:
+    time = micros(result.latency.median_us) if result.latency else ""
+    return _Cell(number, result, " · ".join(filter(None, (result.backend, time))))
+
+
+def _product(results: Sequence[Result]) -> _Grid | None:
+    """None where the cases are no product of their axes, as a capture's are not."""
     axes = varying(results)
     across: list[str] = []
     for name in (*_ACROSS, *axes):
@@ -28,31 +51,47 @@ def verdict_grid(results: Sequence[Result], selected: int | None = None) -> Mark
             across.append(name)
     across = [name for name in axes if name in across]
     down = [name for name in axes if name not in across]
-    cells: dict[tuple[str, ...], dict[tuple[str, ...], list[tuple[int, Result]]]] = {}
-    columns: dict[tuple[str, ...], None] = {}
-    for index, result in enumerate(results):
+    cells: defaultdict[_Head, dict[_Head, list[_Cell]]] = defaultdict(dict)
+    columns: dict[_Head, None] = {}
+    for number, result in enumerate(results):
         row = settings(result)
         column = tuple(phrase(name, row.get(name, "-")) for name in across)
         columns[column] = None
-        cells.setdefault(tuple(row.get(name, "-") for name in down), {}).setdefault(column, []).append(
-            (index, result)
-        )
-    rows = list(cells.items())
-    listed = unlike(results) or len(down) > 4 or len(cells) * len(columns) > 2 * len(results)
-    if listed:
-        # Not a product, as from a capture: a list reads better than a table of gaps.
-        down, columns = ["case"], {(): None}
-        rows = [((label,), {(): [pair]}) for label, pair in zip(short_labels(results), enumerate(results))]
-    most = MOST_CELLS // max(1, len(columns))
-    if listed or len(rows) > most:
-        rows.sort(key=lambda row: min(urgency(r) for cell in row[1].values() for _, r in cell))
+        cells[tuple(row.get(name, "-") for name in down)].setdefault(column, []).append(_cell(number, result))
+    if len(down) > 4 or len(cells) * len(columns) > 2 * len(results):
+        return None
+    return _Grid(down, list(columns), list(cells.items()))
+
+
+def _list(results: Sequence[Result]) -> _Grid:
+    labelled = enumerate(zip(short_labels(results), results))
+    return _Grid(["case"], [()], [((label,), {(): [_cell(n, result)]}) for n, (label, result) in labelled])
+
+
+def _by_function(results: Sequence[Result]) -> _Grid:
+    """Each cell stands for many cases, and shows the most urgent."""
+    numbers = defaultdict(list)
+    for number, result in enumerate(results):
+        numbers[(name_of(result.case),), (result.case.settings.get("dtype", "-"),)].append(number)
+    cells: defaultdict[_Head, dict[_Head, list[_Cell]]] = defaultdict(dict)
+    for (row, column), some in numbers.items():
+        worst = min(some, key=lambda number: urgency(results[number]))
+        cells[row][column] = [_Cell(worst, results[worst], tally([results[number] for number in some]))]
+    return _Grid(["function"], list(dict.fromkeys(column for _, column in numbers)), list(cells.items()))
+
+
+def verdict_grid(results: Sequence[Result], selected: int | None = None) -> Markup:
+    product = None if unlike(results) else _product(results)
+    grid = product or (_by_function if unlike(results) and len(results) > MOST_LISTED else _list)(results)
+    most = MOST_CELLS // max(1, len(grid.columns))
+    if not product or len(grid.rows) > most:
+        grid.rows.sort(key=lambda row: min(urgency(c.result) for cells in row[1].values() for c in cells))
     return render(
         "grid.html.j2",
-        down=down,
-        columns=list(columns),
-        rows=rows[:most],
-        hidden=max(0, len(rows) - most),
+        down=grid.down,
+        columns=grid.columns,
+        rows=grid.rows[:most],
+        hidden=max(0, len(grid.rows) - most),
         marks=MARKS,
-        micros=micros,
         selected=selected,
     )

@@ -8,6 +8,7 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
+from rocmlab.investigation.status import found_in
 from rocmlab.model.result import FINDINGS, Latency, Result
 from rocmlab.views.labels import MARKS, short_labels
 from rocmlab.views.summary import micros
@@ -134,12 +135,13 @@ def error_plot(results: Sequence[Result]) -> Figure:
     title = "worst error ÷ budget" + (" (failures with no size are at the end)" if unmeasured else "")
     side, other = cases.across, cases.along
     over = {f"{side}0": 1, f"{other}0": 0, f"{other}1": 1, f"{other}ref": "paper", "layer": "below"}
+    shade = "rgba(74,144,217,.08)" if found_in(results).minor else "rgba(229,72,77,.08)"
     shapes = [
         {
             "type": "rect",
             **over,
             f"{side}1": top * 2,
-            "fillcolor": "rgba(229,72,77,.08)",
+            "fillcolor": shade,
             "line": {"width": 0},
         },
         {"type": "line", **over, f"{side}1": 1, "line": {"color": INK, "dash": "dash", "width": 1.5}},

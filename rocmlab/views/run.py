@@ -31,7 +31,8 @@ def machine_lines(run: RunRecord) -> list[str]:
 
 def banner(run: RunRecord) -> Markup:
     tone = tone_of(run.results)
-    headline, remarks = summary.headline(run.results), remarks_on(run)
+    headline, rest = summary.headline_parts(run.results)
+    remarks = list(filter(None, (rest, *remarks_on(run))))
     return render(
         "banner.html.j2", tone=tone, headline=headline, remarks=remarks, machines=machine_lines(run)
     )

@@ -54,10 +54,13 @@ def _nothing_found(results: Sequence[Result]) -> str:
     return f"Nothing found in {count(len(results), 'case')}: {tally(results)}. {why}".strip()
 
 
+def _have(minor: Sequence[Result]) -> str:
+    return "has a minor error" if len(minor) == 1 else "have minor errors"
+
+
 def _only_minor(minor: Sequence[Result], total: int) -> str:
     which = f"{len(minor):,} of {total:,} cases" if total > 1 else minor[0].case.label()
-    have = "has a minor error" if len(minor) == 1 else "have minor errors"
-    return f"Nothing serious was found. {which} {have}: {MINOR}.{_known(minor)}"
+    return f"Nothing serious was found. {which} {_have(minor)}: {MINOR}.{_known(minor)}"
 
 
 def _where(serious: Sequence[Result], results: Sequence[Result]) -> str:
@@ -80,22 +83,27 @@ def _serious(serious: Sequence[Result], minor: Sequence[Result], results: Sequen
     if len(results) == 1:
         return sentence(f"{first.case.label()} {what}: {first.message}") + _known(serious)
     said = f"{len(serious):,} of {len(results):,} cases {what}.{_known(serious)} {_where(serious, results)}"
-    if not minor:
-        return said.strip()
-    have = "has a minor error" if len(minor) == 1 else "have minor errors"
-    return f"{said.strip()} {len(minor):,} more {have}.{_known(minor)}"
+    return said.strip()
+
+
+def headline_parts(results: Sequence[Result]) -> tuple[str, str]:
+    """What matters most, and the rest: minor findings beside serious ones, and what was not checked."""
+    if not results:
+        return "No case has run.", ""
+    serious, minor = [r for r in results if r.is_serious], [r for r in results if r.is_minor]
+    rest = []
+    if serious:
+        lead = _serious(serious, minor, results)
+        if minor:
+            rest.append(f"{len(minor):,} more {_have(minor)}.{_known(minor)}")
+    else:
+        lead = _only_minor(minor, len(results)) if minor else _nothing_found(results)
+    if (serious or minor) and (unchecked := tally([r for r in results if r.verdict == "unsupported"])):
+        rest.append(f"Of the rest: {unchecked}.")
+    if len(results) > 1 and (own := sum(result.is_own_error for result in results)):
+        rest.append(f"rocmlab's own code failed on {count(own, 'case')}.")
+    return lead, " ".join(rest)
 
 
 def headline(results: Sequence[Result]) -> str:
-    """The serious findings, then the minor ones, then what was not checked."""
-    if not results:
-        return "No case has run."
-    serious, minor = [r for r in results if r.is_serious], [r for r in results if r.is_minor]
-    if serious or minor:
-        said = _serious(serious, minor, results) if serious else _only_minor(minor, len(results))
-        if unchecked := tally([result for result in results if result.verdict == "unsupported"]):
-            said += f" Of the rest: {unchecked}."
-    else:
-        said = _nothing_found(results)
-    own = sum(result.is_own_error for result in results)
-    return f"{said} rocmlab's own code failed on {count(own, 'case')}." if own and results[1:] else said
+    return " ".join(filter(None, headline_parts(results)))

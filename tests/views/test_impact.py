@@ -165,7 +165,8 @@ def test_a_run_of_many_functions_stays_small_and_names_them():
         "aten.f498.default and 1 more. 992 more have minor errors."
     )
     grid, details = view.parts[0], view.parts[-1]
-    assert re.findall(r"<b>(.*)</b>", grid) == ["✗ wrong"] * 152 + ["≈ minor"] * (MOST_CELLS - 152)
+    assert re.findall(r"<b>(.*)</b>", grid) == ["✗ wrong"] * 8 + ["≈ minor"] * (MOST_CELLS - 8)
+    assert "<span>1 pass, 19 wrong</span>" in grid
     assert "480 more likely causes" in details
     assert len(grid + details) < 1_000_000
     assert describe(results[0].case) == "aten.f0.default float32"
