@@ -8,7 +8,8 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
-from rocmlab.model.result import Latency, Result
+from rocmlab.investigation.status import found_in
+from rocmlab.model.result import FINDINGS, Latency, Result
 from rocmlab.views.labels import MARKS, short_labels
 from rocmlab.views.summary import micros
 from rocmlab.views.view import Figure
@@ -95,11 +96,11 @@ class CasePlot:
         }
 
     def by_verdict(self, values: dict[int, float], tips: dict[int, str]) -> list[dict[str, Any]]:
-        groups = {v: [(i, x) for i, x in values.items() if self.results[i].verdict == v] for v in MARKS}
+        groups = {v: [(i, x) for i, x in values.items() if self.results[i].shown == v] for v in MARKS}
         return [
-            self.trace(verdict, points, tips, color=MARKS[verdict].colour, symbol=MARKS[verdict].marker)
-            for verdict, points in groups.items()
-            if points
+            self.trace(word, groups[word], tips, color=MARKS[word].colour, symbol=MARKS[word].marker)
+            for word in sorted(groups, key=lambda word: word in FINDINGS)  # the serious ones are drawn on top
+            if groups[word]
         ]
 
     def figure(self, title: str, data: list[dict[str, Any]], scale: dict[str, Any], **layout: Any) -> Figure:
@@ -134,12 +135,13 @@ def error_plot(results: Sequence[Result]) -> Figure:
     title = "worst error ÷ budget" + (" (failures with no size are at the end)" if unmeasured else "")
     side, other = cases.across, cases.along
     over = {f"{side}0": 1, f"{other}0": 0, f"{other}1": 1, f"{other}ref": "paper", "layer": "below"}
+    shade = "rgba(74,144,217,.08)" if found_in(results).minor else "rgba(229,72,77,.08)"
     shapes = [
         {
             "type": "rect",
             **over,
             f"{side}1": top * 2,
-            "fillcolor": "rgba(229,72,77,.08)",
+            "fillcolor": shade,
             "line": {"width": 0},
         },
         {"type": "line", **over, f"{side}1": 1, "line": {"color": INK, "dash": "dash", "width": 1.5}},

@@ -20,6 +20,7 @@ from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.remedies import Remedy, Target
 from rocmlab.ops.core.smaller import Smaller, without_a_dimension
 from rocmlab.ops.core.spec import COMMON_AXES, Operator, Smoke
+from rocmlab.ops.core.suspects import CHANNELS_LAST_OR_FLAT, on_axis
 from rocmlab.ops.core.trial import Tensors, Trial
 
 AXES = (
@@ -223,5 +224,10 @@ OPERATORS = (
         panel={"layout": ["contiguous", "channels_last"], "dtype": ["float32", "float16", "bfloat16"]},
         gpu_axes=("vendor",),  # oneDNN takes only its own tensors here
         variables=("PYTORCH_MIOPEN_SUGGEST_NHWC_BATCHNORM", "PYTORCH_MIOPEN_SUGGEST_NHWC"),
+        suspects=(
+            on_axis("strided parameters", "buffers", ("strided",), "contiguous"),
+            CHANNELS_LAST_OR_FLAT,
+        ),
+        wording={"momentum": ""},
     ),
 )

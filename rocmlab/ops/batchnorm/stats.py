@@ -19,6 +19,7 @@ from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.remedies import Remedy, Target
 from rocmlab.ops.core.smaller import Smaller, without_a_dimension
 from rocmlab.ops.core.spec import COMMON_AXES, Operator
+from rocmlab.ops.core.suspects import CHANNELS_LAST_OR_FLAT
 from rocmlab.ops.core.trial import Tensors, Trial
 
 AXES = (
@@ -120,5 +121,6 @@ OPERATORS = (
         memory=lambda case: tensors.main_input(case).nbytes,
         judged_at_once=channel_size,
         panel={"layout": ["contiguous", "channels_last"], "dtype": ["float32", "bfloat16"]},
+        suspects=(CHANNELS_LAST_OR_FLAT,),
     ),
 )

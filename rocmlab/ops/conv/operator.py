@@ -20,6 +20,7 @@ from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.remedies import Remedy, Target
 from rocmlab.ops.core.smaller import Changes, Knob, Smaller, knobs_of
 from rocmlab.ops.core.spec import COMMON_AXES, Operator, Smoke
+from rocmlab.ops.core.suspects import mixed_layouts
 from rocmlab.ops.core.trial import Trial
 
 AXES = (
@@ -173,5 +174,8 @@ OPERATORS = (
         panel={"layout": ["contiguous", "channels_last"], "dtype": ["float32", "bfloat16"]},
         gpu_axes=("tf32",),
         variables=("PYTORCH_MIOPEN_SUGGEST_NHWC", "MIOPEN_FIND_MODE"),
+        suspects=(mixed_layouts("grad_layout", "weight_layout"),),
+        backend_axes=("tf32",),
+        wording={"out_channels": "to {}", "kernel": "kernel={}", "bias": ""},
     ),
 )

@@ -18,6 +18,7 @@ from rocmlab.ops.core import spread
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.remedies import Remedy, usual_remedies
 from rocmlab.ops.core.smaller import Smaller
+from rocmlab.ops.core.suspects import Suspect
 from rocmlab.ops.core.trial import Tensors, Trial
 
 COMMON_AXES = (
@@ -79,6 +80,10 @@ class Operator:
     variables: Sequence[str] = ()  # the ones that the panel offers first
     gpu_axes: Sequence[str] = ()  # those that make no difference on a CPU
     listed: bool = True  # False for one that only a study uses
+    suspects: Sequence[Suspect] = ()  # its own, besides those that findings of any operator are grouped by
+    backend_axes: Sequence[str] = ()  # those that ask for other kernels; a run says if one changed nothing
+    # How a ranking words an axis, with {} for the value. An empty text leaves the axis out.
+    wording: Mapping[str, str] = field(default_factory=dict)
 
     def axis(self, name: str) -> Axis:
         for axis in self.axes:
