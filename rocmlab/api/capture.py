@@ -14,7 +14,7 @@ from rocmlab.diagnosis.matching import diagnose_text
 from rocmlab.engine.pool import TIMEOUT_S, Options, Pool
 from rocmlab.engine.sweep import Output
 from rocmlab.investigation.capture.cases import where, workload
-from rocmlab.investigation.capture.script import Script, record
+from rocmlab.investigation.capture.script import Program, record
 from rocmlab.investigation.workload import run_workload
 from rocmlab.model.axes import real, whole
 from rocmlab.model.errors import LabError
@@ -47,7 +47,7 @@ def capture(
     one call may take, in the script and afterwards.
     """
     options, output = Options(timing, timeout), Output(out or None, overwrite)
-    planned = Script(
+    planned = Program(
         script_path(script, module),
         module or "",
         split_arguments(args) if isinstance(args, str) else [str(argument) for argument in args],
@@ -60,14 +60,14 @@ def capture(
 
 
 def capture_in(
-    pool: Pool, script: Script, options: Options, device: str | None = None, output: Output | None = None
+    pool: Pool, script: Program, options: Options, device: str | None = None, output: Output | None = None
 ) -> Capture:
     if device:
         pool.machines(device)  # refuse a wrong one before the script has run for an hour
     pool.warm([{}])
     journal, ending = record(script, pool.python, options)
     items, notes = workload(journal, ending)
-    said = f"{script.name} {ending.message.rstrip('.')}. {where(ending.flight)}".strip()
+    said = f"{script.name} {ending.message.rstrip('.')}. {where(ending.call)}".strip()
     notes = [said, *notes, *([] if journal.entries else [_NO_CALLS])]
     with progress_bar() as progress:
         run = run_workload(

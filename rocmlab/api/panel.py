@@ -12,7 +12,7 @@ from rocmlab.api.sweeps import RECORDED, PathLike
 from rocmlab.engine.pool import Options
 from rocmlab.engine.stop import Stop
 from rocmlab.engine.variables import EnvGrid
-from rocmlab.investigation.capture.script import Script
+from rocmlab.investigation.capture.script import Program
 from rocmlab.investigation.script import script
 from rocmlab.investigation.shrink import shrink
 from rocmlab.investigation.workaround import search
@@ -55,7 +55,7 @@ def _compare(chosen: Selection, text: str, stop: Stop) -> View:
 
 def _capture(chosen: Selection, text: str, stop: Stop) -> Run:
     path, *arguments = [text] if Path(text).is_file() else split_arguments(text)
-    return capture_in(chosen.pool, Script(script_path(path, None), args=arguments), Options(stop=stop))
+    return capture_in(chosen.pool, Program(script_path(path, None), args=arguments), Options(stop=stop))
 
 
 STEPS = (

@@ -1,4 +1,4 @@
-"""Collecting what a worker prints, request by request, in bounded memory."""
+"""Collecting what a program prints, or a worker for each request, in bounded memory."""
 
 from __future__ import annotations
 
@@ -25,7 +25,8 @@ def decoded(output: bytes) -> str:
 
 
 class LogReader:
-    def __init__(self, pipe: IO[bytes]) -> None:
+    def __init__(self, pipe: IO[bytes], head: int = HEAD_BYTES) -> None:
+        self._head = head
         self._kept = bytearray()
         self._dropped = 0
         self._lock = threading.Lock()
@@ -43,17 +44,17 @@ class LogReader:
 
     def _cut(self, end: int) -> str:
         self._trim(end)
-        end = min(end, HEAD_BYTES + TAIL_BYTES)
+        end = min(end, self._head + TAIL_BYTES)
         gap = b"\n[... %d bytes left out ...]\n" % self._dropped if self._dropped else b""
         text = bytes(self._kept[:end])
         del self._kept[: end + len(END_OF_LOG)]
         self._dropped = 0
-        return decoded(text[:HEAD_BYTES] + gap + text[HEAD_BYTES:])
+        return decoded(text[: self._head] + gap + text[self._head :])
 
     def _trim(self, end: int) -> None:
-        excess = end - HEAD_BYTES - TAIL_BYTES
+        excess = end - self._head - TAIL_BYTES
         if excess > 0:
-            del self._kept[HEAD_BYTES : HEAD_BYTES + excess]
+            del self._kept[self._head : self._head + excess]
             self._dropped += excess
 
     def _read(self, pipe: IO[bytes]) -> None:

@@ -44,11 +44,11 @@ class Worker:
         requests: IO[bytes],
         replies: IO[bytes],
         log: IO[bytes],
-        keeper: subprocess.Popen[bytes] | None = None,
+        supervisor: subprocess.Popen[bytes] | None = None,
     ) -> None:
         self.history: list[Case] = []  # the cases that it has run
         self.started: Reply | None = None  # how importing torch went
-        self._requests, self._keeper = requests, keeper
+        self._requests, self._supervisor = requests, supervisor
         self._log = LogReader(log)
         self._messages: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
         self._process: psutil.Process | None = None
@@ -60,8 +60,8 @@ class Worker:
     @classmethod
     def spawn(cls, python: str, environ: Mapping[str, str], pass_fds: Sequence[int] = ()) -> Worker:
         # -u also unbuffers C's stdout, or a crash would lose its last words; -B writes no .pyc files there.
-        command = [sys.executable, "-I", "-S", "-B", BOOT, "keeper", python, "-u", "-B", BOOT, "serve"]
-        keeper = subprocess.Popen(
+        command = [sys.executable, "-I", "-S", "-B", BOOT, "supervisor", python, "-u", "-B", BOOT, "serve"]
+        supervisor = subprocess.Popen(
             command,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -73,8 +73,8 @@ class Worker:
             start_new_session=True,
             creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
         )
-        assert keeper.stdin and keeper.stdout and keeper.stderr
-        return cls(keeper.stdin, keeper.stdout, keeper.stderr, keeper)
+        assert supervisor.stdin and supervisor.stdout and supervisor.stderr
+        return cls(supervisor.stdin, supervisor.stdout, supervisor.stderr, supervisor)
 
     @property
     def alive(self) -> bool:
@@ -103,16 +103,16 @@ class Worker:
 
     def close(self) -> None:
         if self._process and not self._ended.is_set():
-            with suppress(psutil.Error):  # Windows has no process groups for the keeper to kill
+            with suppress(psutil.Error):  # Windows has no process groups for the supervisor to kill
                 for process in (*self._process.children(recursive=True), self._process):
                     with suppress(psutil.Error):
                         process.kill()
         with suppress(OSError):
             self._requests.close()
         self._reader.join(EXIT_S)
-        if self._keeper:
+        if self._supervisor:
             with suppress(subprocess.TimeoutExpired):
-                self._keeper.wait(EXIT_S)
+                self._supervisor.wait(EXIT_S)
 
     def _read(self, replies: IO[bytes]) -> None:
         with replies, open(replies.fileno(), "rb", closefd=False) as lines:

@@ -39,6 +39,15 @@ class Lane:
     run: Callable[[Case, Options], Result]
 
 
+@dataclass(frozen=True, eq=False)
+class Job:
+    """A case that is tied to one device, or whose result gains something before it is written."""
+
+    case: Case
+    lane: Lane | None = None
+    amend: Callable[[Result], Result] = lambda result: result
+
+
 @dataclass(frozen=True)
 class Output:
     path: str | os.PathLike[str] | None = None
@@ -55,6 +64,10 @@ class Output:
 
 def now() -> str:
     return datetime.now(timezone.utc).isoformat(timespec="seconds")
+
+
+def local_lane(pool: Pool, machine: Machine) -> Lane:
+    return Lane(machine, lambda case, options: pool.run(case, machine, options))
 
 
 def local_lanes(
@@ -76,58 +89,66 @@ def local_lanes(
     toggled = {name for env in envs for name in env if name not in shared}
     if any((known := lookup(name)) and known.selects_device for name in toggled):
         machines = machines[:1]  # the other GPUs come and go with the variable
-    return [Lane(m, lambda case, options, m=m: pool.run(case, m, options)) for m in machines]  # type: ignore[misc]
+    return [local_lane(pool, machine) for machine in machines]
 
 
 def sweep(
-    cases: Sequence[Case],
+    cases: Sequence[Case | Job],
     lanes: Sequence[Lane],
     options: Options,
     output: Output | None = None,
     progress: Progress = lambda results, total: None,
     each_kind: bool = False,
+    notes: Sequence[str] = (),
 ) -> RunRecord:
     """Split the cases among the lanes, or with `each_kind` repeat them on each kind of device.
 
+    If any is tied to a device, all run in turn, so that no time is disturbed by another device's work.
     A requested stop returns what has finished. Results come back in the order of `cases`.
     """
     output = output or Output()
-    run = RunRecord(tuple(lane.machine for lane in lanes), (), now())
+    run = RunRecord(tuple(lane.machine for lane in lanes), (), now(), tuple(notes))
+    jobs = [one if isinstance(one, Job) else Job(one) for one in dict.fromkeys(cases)]
+    tied = any(job.lane for job in jobs)
+    working = lanes[:1] if tied else lanes
     path = None if output.path is None else Path(output.path)
     resuming = bool(output.resume and path and path.exists() and path.stat().st_size)
     last: list[Case] = []
     if path and resuming:
         old = runfile.read(path)
         runfile.require_same_machines(path, old, run.machines)
-        run, last = replace(old, notes=()), runfile.in_flight(path)
+        run, last = replace(old, notes=run.notes), runfile.in_flight(path)
 
     def kind(machine: Machine) -> Hashable:
+        if tied:
+            return machine.name
         return (machine.device_name, machine.arch, machine.torch) if each_kind else None
 
     done = {(result.case, kind(run.machine_of(result))) for result in run.results}
     # The case that was in flight may be what took the machine down, so it goes last.
-    ordered = sorted(dict.fromkeys(cases), key=last.__contains__)
+    ordered = sorted(jobs, key=lambda job: job.case in last)
     queues = {
-        k: deque(c for c in ordered if (c, k) not in done) for k in (kind(lane.machine) for lane in lanes)
+        k: deque(job for job in ordered if (job.case, kind((job.lane or lane).machine)) not in done)
+        for k, lane in {kind(lane.machine): lane for lane in working}.items()
     }
     with ExitStack() as stack:
         writer = None
         if path:
             start = None if resuming else run
             writer = stack.enter_context(runfile.Writer(path, start, output.overwrite or output.resume))
-        crew = _Crew(list(run.results), sum(map(len, queues.values())), options, writer, progress)
-        lost = crew.work([(lane, queues[kind(lane.machine)]) for lane in lanes])
+        threads = _Threads(list(run.results), sum(map(len, queues.values())), options, writer, progress)
+        lost = threads.work([(lane, queues[kind(lane.machine)]) for lane in working])
     left = sum(map(len, queues.values()))
     if left and not options.stop.requested:
         kept = f"; {path} has the finished ones, and --resume continues" if path else ""
         raise LabError(f"lost {', '.join(lost)} with {left} case(s) still to run{kept}")
-    order = {case: index for index, case in enumerate(cases)}
-    results = sorted(crew.results, key=lambda result: order.get(result.case, -1))
-    notes = (*run.notes, *(f"Lost {name} during the run; its case ran elsewhere." for name in lost))
-    return replace(run, results=tuple(results), notes=notes)
+    order = {job.case: index for index, job in enumerate(jobs)}
+    results = sorted(threads.results, key=lambda result: order.get(result.case, -1))
+    losses = (f"Lost {name} during the run; its case ran elsewhere." for name in lost)
+    return replace(run, results=tuple(results), notes=(*run.notes, *losses))
 
 
-class _Crew:
+class _Threads:
     """The threads of one sweep, one for each lane."""
 
     def __init__(
@@ -143,19 +164,18 @@ class _Crew:
         self.lock = threading.Lock()
         self.lost: list[str] = []
 
-    def work(self, lanes: list[tuple[Lane, deque[Case]]]) -> list[str]:
+    def work(self, lanes: list[tuple[Lane, deque[Job]]]) -> list[str]:
         """Returns the names of the machines that were lost."""
         self.progress(self.results, self.total)
         # A lost lane hands its case back, perhaps after the others have found the queue empty.
         while not self.options.stop.requested and (
             busy := [(lane, queue) for lane, queue in lanes if queue and lane.machine.name not in self.lost]
         ):
-            with ThreadPoolExecutor(len(busy)) as threads:
+            with ThreadPoolExecutor(len(busy)) as executor:
                 try:
-                    futures = [threads.submit(self._drain, *pair) for pair in busy]
-                    while wait(
-                        futures, timeout=0.1
-                    ).not_done:  # on Windows, Ctrl-C cannot break an endless wait
+                    futures = [executor.submit(self._drain, *pair) for pair in busy]
+                    # On Windows, Ctrl-C cannot break an endless wait.
+                    while wait(futures, timeout=0.1).not_done:
                         pass
                 except BaseException:
                     self.options.stop.request()
@@ -164,23 +184,23 @@ class _Crew:
                 future.result()
         return self.lost
 
-    def _drain(self, lane: Lane, queue: deque[Case]) -> None:
+    def _drain(self, lane: Lane, queue: deque[Job]) -> None:
         while not self.options.stop.requested:
             with self.lock:
                 if not queue:
                     return
-                case = queue.popleft()
+                job = queue.popleft()
             try:
                 if self.writer:
-                    self.writer.begin(case)
-                result = lane.run(case, self.options)
+                    self.writer.begin(job.case)
+                result = job.amend((job.lane or lane).run(job.case, self.options))
                 with self.lock:
                     if self.writer:
                         self.writer.add(result)
                     self.results.append(result)
                     self.progress(self.results, self.total)
             except LaneLost:
-                queue.appendleft(case)
+                queue.appendleft(job)
                 self.lost.append(lane.machine.name)
                 return
             except Stopped:

@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import os
-import subprocess
 import tempfile
-import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import psutil
-
+from rocmlab.engine.child import Child
 from rocmlab.engine.pool import TIMEOUT_S, Options, Pool
-from rocmlab.engine.process import EXIT_S, POLL_S, START_S
+from rocmlab.engine.process import START_S
 from rocmlab.engine.stop import Stop, Stopped
 from rocmlab.engine.variables import ignored, lookup
 from rocmlab.investigation import override
@@ -128,33 +124,15 @@ def source(machine: Machine, result: Result, *, limit: float = TIMEOUT_S, repeat
     )
 
 
-def _end(process: subprocess.Popen[bytes]) -> None:
-    with suppress(psutil.Error):
-        for child in psutil.Process(process.pid).children(recursive=True):
-            child.kill()
-    process.kill()
-    with suppress(subprocess.TimeoutExpired):
-        process.wait(EXIT_S)
-
-
 def trial(python: str, text: str, seconds: float, stop: Stop) -> tuple[int | None, str]:
     """Run a script as its reader will. The status is None if it was stopped, or outlasted `seconds`."""
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, tempfile.TemporaryFile() as log:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         path = Path(folder, "repro.py")
         path.write_text(text, encoding="utf-8")
         command = [python, "-u", "-B", "-W", "ignore:Failed to initialize NumPy", str(path)]
-        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
-        deadline = time.monotonic() + seconds
-        try:
-            with suppress(Stopped):
-                while process.poll() is None and time.monotonic() < deadline:
-                    stop.check()
-                    time.sleep(POLL_S)
-        finally:
-            if (status := process.poll()) is None:
-                _end(process)
-        log.seek(max(0, log.seek(0, os.SEEK_END) - OUTPUT_BYTES))
-        return status, log.read().decode(errors="replace").replace(str(path), path.name).replace("\r\n", "\n")
+        with Child(command, scratch=Path(folder)) as child, suppress(Stopped):
+            child.wait(seconds, stop)
+    return child.status, child.output.replace(str(path), path.name)[-OUTPUT_BYTES:]
 
 
 def script(

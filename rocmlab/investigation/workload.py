@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from rocmlab.engine import runfile
 from rocmlab.engine.pool import Options, Pool
-from rocmlab.engine.sweep import Output, Progress, now
+from rocmlab.engine.stop import Stopped
+from rocmlab.engine.sweep import Job, Output, Progress, local_lane, sweep
 from rocmlab.model.case import Case
 from rocmlab.model.record import RunRecord
 from rocmlab.model.result import Result
@@ -22,6 +21,10 @@ class Item:
     details: Mapping[str, Any] = field(default_factory=dict)
     device: str | None = None  # where it was called, if that is known
     amend: Callable[[Result], Result] | None = None  # adds what the workload itself showed
+
+    def counted(self, result: Result) -> Result:
+        result = replace(result, details={**result.details, "count": self.count, **self.details})
+        return self.amend(result) if self.amend else result
 
 
 def total_us(result: Result) -> float | None:
@@ -49,23 +52,12 @@ def run_workload(
     output: Output | None = None,
     progress: Progress = lambda results, total: None,
 ) -> RunRecord:
-    """Not split among GPUs as a sweep is: times are ranked against each other."""
+    """Each case is tied to one device, not split among GPUs: times are ranked against each other."""
     machines = [pool.machines(device or item.device, item.case.env)[0] for item in items]
+    jobs = [Job(item.case, local_lane(pool, on), item.counted) for item, on in zip(items, machines)]
     distinct = {machine.name: machine for machine in machines or pool.machines(device)[:1]}
-    run = RunRecord(tuple(sorted(distinct.values(), key=lambda m: m.kind == "cpu")), (), now(), tuple(notes))
-    results: list[Result] = []
-    with ExitStack() as stack:
-        writer = None
-        if output and output.path:
-            writer = stack.enter_context(runfile.Writer(output.path, run, output.overwrite))
-        progress(results, len(items))
-        for item, machine in zip(items, machines):
-            if writer:
-                writer.begin(item.case)
-            result = pool.run(item.case, machine, options)
-            result = replace(result, details={**result.details, "count": item.count, **item.details})
-            results.append(item.amend(result) if item.amend else result)
-            if writer:
-                writer.add(results[-1])
-            progress(results, len(items))
-    return replace(run, results=tuple(results))
+    lanes = [local_lane(pool, on) for on in sorted(distinct.values(), key=lambda on: on.kind == "cpu")]
+    run = sweep(jobs, lanes, options, output, progress, notes=notes)
+    if len(run.results) < len(jobs):
+        raise Stopped  # a part of a workload would be ranked as if it were the whole
+    return run

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from rocmlab.model.case import Env
-from rocmlab.worker import keeper, serve
+from rocmlab.worker import serve, supervisor
 
 _GPU_DEVICES = ("/dev/kfd", "/dev/dri/", "/dev/dxg", "/dev/nvidia")
 
@@ -27,7 +27,7 @@ def can_fork() -> bool:
 if sys.platform == "linux":
 
     def fork(socket_fd: int, env: Env) -> None:
-        """Start a keeper and its worker on the three pipes that the lab has just sent."""
+        """Start a supervisor and its worker on the three pipes that the lab has just sent."""
         with socket.socket(fileno=os.dup(socket_fd)) as line:
             _, pipes, _, _ = socket.recv_fds(line, 1, 3)
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # leaves no zombies
@@ -37,13 +37,13 @@ if sys.platform == "linux":
                     os.dup2(pipe, standard)
                 for descriptor in (*pipes, *serve.channel, socket_fd):
                     os.close(descriptor)
-                _become_keeper(env)
+                _become_supervisor(env)
             finally:
                 os._exit(1)
         for pipe in pipes:
             os.close(pipe)
 
-    def _become_keeper(env: Env) -> None:
+    def _become_supervisor(env: Env) -> None:
         os.setsid()
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         read, write = os.pipe()
@@ -62,8 +62,8 @@ if sys.platform == "linux":
         os.close(read)
 
         def kill() -> None:
-            keeper.kill_group(pid)
+            supervisor.kill_group(pid)
             with suppress(OSError):
                 os.kill(pid, signal.SIGKILL)  # it may not lead its group yet
 
-        keeper.keep(pid, write, lambda: os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), kill)
+        supervisor.supervise(pid, write, lambda: os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), kill)

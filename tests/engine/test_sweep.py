@@ -7,7 +7,7 @@ from rocmlab import LabError
 from rocmlab.engine import runfile
 from rocmlab.engine.plan import expand
 from rocmlab.engine.pool import Options
-from rocmlab.engine.sweep import Lane, LaneLost, Output, sweep
+from rocmlab.engine.sweep import Job, Lane, LaneLost, Output, sweep
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Result
 
@@ -37,6 +37,21 @@ def test_each_kind_of_device_repeats_the_sweep():
     run = sweep(CASES, [lane("a"), lane("b"), lane("c", "other")], Options(), each_kind=True)
     assert len(run.results) == 12
     assert [result.case for result in run.results if result.machine == "c"] == CASES
+
+
+def test_tied_cases_run_in_turn_on_their_own_devices_and_are_amended_before_they_are_written(tmp_path):
+    threads = set()
+    a, b = (lane(name, before=lambda case: threads.add(threading.get_ident())) for name in "ab")
+    jobs = [Job(CASES[0], b), Job(CASES[0], a), Job(CASES[1], b, lambda r: replace(r, verdict="crash"))]
+    run = sweep(jobs, [a, b], Options(), Output(tmp_path / "run"), notes=["A note."])
+    for record in (run, runfile.read(tmp_path / "run")):
+        assert [(r.machine, r.verdict) for r in record.results] == [
+            ("b", "pass"),
+            ("a", "pass"),
+            ("b", "crash"),
+        ]
+        assert record.notes == ("A note.",)
+    assert len(threads) == 1
 
 
 def test_losing_every_lane_is_an_error_that_keeps_the_file(tmp_path):

@@ -12,7 +12,7 @@ import rocmlab
 from rocmlab.api.capture import capture_in
 from rocmlab.engine.pool import Options, Pool
 from rocmlab.engine.sweep import Output
-from rocmlab.investigation.capture.script import Script
+from rocmlab.investigation.capture.script import Program
 from rocmlab.model.resources import DATA
 from tests.waiting import until
 
@@ -63,7 +63,7 @@ def capture(pool, tmp_path, monkeypatch):
 
     def run(source, *, pool=pool, timeout=120, out=None, **more):
         (tmp_path / "my script.py").write_text(textwrap.dedent(source), encoding="utf-8")
-        return capture_in(pool, Script("my script.py", **more), Options(False, timeout), None, Output(out))
+        return capture_in(pool, Program("my script.py", **more), Options(False, timeout), None, Output(out))
 
     return run
 

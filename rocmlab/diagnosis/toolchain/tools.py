@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import os
 import shlex
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
-
+from rocmlab.engine.child import Child
 from rocmlab.engine.exits import describe_exit
-from rocmlab.engine.log import decoded
 
 TOOL_S = 120.0  # each takes about a second, but a compiler may sit on a cold network disk
 _MOST_BYTES = 1 << 20  # of output; a compiler's first error is near the start
@@ -46,35 +43,17 @@ class Scratch:
         """Whatever happens to the tool is in the output. Its temporary files stay in this folder."""
         temporary = dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(self.folder))
         # Messages are parsed in English, and ROCm's compiler would keep a cache in the home folder.
-        environ = {**os.environ, **temporary, "LANGUAGE": "en", "AMD_COMGR_CACHE": "0", **(env or {})}
-        with tempfile.TemporaryFile() as log:  # a grandchild could hold a pipe open for ever
-            try:
-                process = subprocess.Popen(
-                    command, cwd=self.folder, env=environ, stdin=subprocess.DEVNULL, stdout=log, stderr=log
-                )
-            except OSError as error:
-                return Ran(False, f"{command[0]} cannot be started: {error.strerror}")
-            try:
-                status = process.wait(timeout)
-                ending = "" if status in (0, 1) else describe_exit(status)
-            except subprocess.TimeoutExpired:
-                status, ending = 1, f"no answer after {timeout:g} s"
-            finally:
-                _end(process)
-            log.seek(0)
-            output = decoded(log.read(_MOST_BYTES))
+        changes = {**temporary, "LANGUAGE": "en", "AMD_COMGR_CACHE": "0", **(env or {})}
+        with Child(command, env=changes, cwd=self.folder, scratch=self.folder, head=_MOST_BYTES) as tool:
+            answered = tool.wait(timeout)
+        status, output = tool.status, tool.output
+        if status is None:
+            ending = "" if answered else f"no answer after {timeout:g} s"
+        else:
+            ending = "" if status in (0, 1) else describe_exit(status)
         for spelling in (str(self.folder), self.folder.as_posix()):
             output = output.replace(spelling, "<scratch>")
         return Ran(status == 0, f"{output.strip()}\n{ending}".strip())
-
-
-def _end(process: subprocess.Popen[bytes]) -> None:
-    if process.poll() is None:
-        with suppress(psutil.Error):
-            for child in psutil.Process(process.pid).children(recursive=True):
-                child.kill()
-        process.kill()
-        process.wait()
 
 
 @contextmanager

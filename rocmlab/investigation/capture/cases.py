@@ -9,7 +9,7 @@ from functools import partial
 
 from rocmlab.engine.plan import make_case
 from rocmlab.engine.variables import lookup
-from rocmlab.investigation.capture.journal import Entry, Flight, Journal
+from rocmlab.investigation.capture.journal import Entry, Journal, OpenCall
 from rocmlab.investigation.capture.script import Ending
 from rocmlab.investigation.workload import Item
 from rocmlab.model.case import Case
@@ -25,15 +25,13 @@ def _label(entry: Entry) -> str:
     return Case(entry.op, entry.axes).label()
 
 
-def where(flight: Flight | None) -> str:
-    if flight is None:
+def where(call: OpenCall | None) -> str:
+    if call is None:
         return ""
-    if flight.entry is None:
+    if call.entry is None:
         return "The GPU was still at work on something before the next recorded call."
-    part = "the backward pass of " if flight.grad else ""
-    return f"In flight: {part}{_label(flight.entry)}" + (
-        f", called at {flight.line}." if flight.line else "."
-    )
+    part = "the backward pass of " if call.grad else ""
+    return f"In flight: {part}{_label(call.entry)}" + (f", called at {call.line}." if call.line else ".")
 
 
 def _shares(entry: Entry) -> Counter[str]:
@@ -70,8 +68,8 @@ def _items(entry: Entry, ending: Ending, notes: list[str]) -> Iterator[Item]:
     if entry.problem:
         raise LabError(entry.problem)
     env, lines = _legal(entry.env, notes), [line for line, _ in entry.lines.most_common(MOST_LINES)]
-    flight = ending.flight if ending.failure and ending.flight and ending.flight.entry is entry else None
-    line = flight.line if flight else entry.hardest_line if entry.values else lines[0]
+    call = ending.call if ending.failure and ending.call and ending.call.entry is entry else None
+    line = call.line if call else entry.hardest_line if entry.values else lines[0]
     details = {"line": line, "lines": lines, "autocast": entry.autocast, "input": entry.seen}
     for index, (grad, count) in enumerate(_shares(entry).most_common()):
         axes = {
@@ -82,7 +80,7 @@ def _items(entry: Entry, ending: Ending, notes: list[str]) -> Iterator[Item]:
         # A list would be read as several values of the axis.
         case = make_case(entry.op, {k: tuple(v) if isinstance(v, list) else v for k, v in axes.items()}, env)
         item = Item(case, count, details, entry.device)
-        blamed = flight and (flight.grad == grad if flight.grad else index == 0)
+        blamed = call and (call.grad == grad if call.grad else index == 0)
         yield replace(item, amend=partial(_blamed, ending)) if blamed else item
 
 
@@ -107,7 +105,7 @@ def workload(journal: Journal, ending: Ending) -> tuple[list[Item], list[str]]:
             unchecked.append(f"Not checked: {_label(entry)} at {next(iter(entry.lines))}: {reason}.")
     if unchecked[MOST_NOTES:]:
         unchecked[MOST_NOTES:] = [f"Not checked: {len(unchecked) - MOST_NOTES:,} more distinct call(s)."]
-    survived = [(text, f) for text, f in journal.raised.items() if f.entry and f is not ending.flight]
+    survived = [(text, f) for text, f in journal.raised.items() if f.entry and f is not ending.call]
     notes += [
         f"The script went on after a call at {f.line} raised {text}" for text, f in survived[:MOST_NOTES]
     ]

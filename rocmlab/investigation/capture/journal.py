@@ -27,8 +27,8 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Flight:
-    """`entry` is None while the script waits for the GPU to finish earlier work."""
+class OpenCall:
+    """A call that has begun. `entry` is None while the script waits for the GPU to finish earlier work."""
 
     entry: Entry | None
     line: str
@@ -39,8 +39,8 @@ class Flight:
 class Journal:
     def __init__(self, file: IO[bytes]) -> None:
         self.entries: dict[int, Entry] = {}
-        self.flying: dict[int, Flight] = {}
-        self.raised: dict[str, Flight] = {}  # the latest call to raise each message
+        self.open_calls: dict[int, OpenCall] = {}
+        self.raised: dict[str, OpenCall] = {}  # the latest call to raise each message
         self.notes: dict[str, None] = {}
         self.exception = ""
         self.enough = False
@@ -56,13 +56,13 @@ class Journal:
     def _apply(self, event: dict[str, Any]) -> None:
         if "begin" in event:
             entry, line, grad = self.entries.get(event["begin"]), event.get("line", ""), event.get("grad", "")
-            self.flying[event["thread"]] = Flight(entry, line, grad, time.monotonic())
+            self.open_calls[event["thread"]] = OpenCall(entry, line, grad, time.monotonic())
             if entry:
                 (entry.gradients if grad else entry.lines)[grad or line] += 1
         elif "end" in event:
-            flight = self.flying.pop(event["end"], None)
-            if flight and "error" in event:
-                self.raised[event["error"]] = flight
+            call = self.open_calls.pop(event["end"], None)
+            if call and "error" in event:
+                self.raised[event["error"]] = call
         elif "new" in event:
             rest = (event[name] for name in ("env", "device", "autocast", "problem"))
             self.entries[event["new"]] = Entry(event["op"], {**event["axes"], **event["loose"]}, *rest)

@@ -1,6 +1,6 @@
 """A small process between the lab and a worker: it reports the worker's end, and ends it with the lab.
 
-A worker that hangs in native code cannot watch for anything. Its keeper passes requests on, and kills it
+A worker that hangs in native code cannot watch for anything. This process passes requests on, and kills it
 as soon as the lab's end of that pipe closes, which happens however the lab dies and on every system.
 """
 
@@ -17,7 +17,7 @@ from typing import Callable, NoReturn
 from rocmlab.worker import wire
 
 
-def keep(pid: int, requests: int, wait: Callable[[], int], kill: Callable[[], None]) -> NoReturn:
+def supervise(pid: int, requests: int, wait: Callable[[], int], kill: Callable[[], None]) -> NoReturn:
     def relay() -> None:
         with suppress(OSError):
             while data := os.read(0, 1 << 16):
@@ -53,4 +53,4 @@ def main(*command: str) -> None:
         child.kill()
 
     assert child.stdin
-    keep(child.pid, child.stdin.fileno(), child.wait, kill)
+    supervise(child.pid, child.stdin.fileno(), child.wait, kill)

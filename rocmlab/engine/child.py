@@ -1,0 +1,128 @@
+"""The one way to run a program to its end. Whatever it starts ends with it, also when the lab is killed."""
+
+from __future__ import annotations
+
+import codecs
+import io
+import json
+import math
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any, TextIO
+
+import psutil
+
+from rocmlab.engine import supervisor
+from rocmlab.engine.log import HEAD_BYTES, LogReader
+from rocmlab.engine.stop import Stop
+from rocmlab.model.case import Env
+
+
+class _Echo(io.RawIOBase):
+    """A pipe that shows what is read from it. A notebook shows only what goes through `sys.stdout`."""
+
+    def __init__(self, pipe: IO[bytes], shown: TextIO) -> None:
+        self._pipe, self._shown = pipe, shown
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self.heard = 0.0
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._pipe.read(len(buffer))
+        buffer[: len(data)] = data
+        self.heard = time.monotonic()
+        with suppress(OSError, ValueError):  # the reader has gone, as with `| head`
+            if hasattr(self._shown, "buffer"):
+                self._shown.buffer.write(data)
+            else:
+                self._shown.write(self._decoder.decode(data))
+            self._shown.flush()
+        return len(data)
+
+    def close(self) -> None:
+        self._pipe.close()
+
+
+class Child:
+    """A program that runs until the `with` block ends, at the latest. That sets `status` and `output`.
+
+    `status` is None if the program did not end by itself, or could not be started. `output` has the first
+    `head` bytes and the end of all that it printed. With `echo` the program has the lab's input and output,
+    and only its standard error is kept. `env` holds changes to the lab's variables. `scratch` is a temporary
+    folder of the caller's, which is deleted if the lab is killed.
+    """
+
+    def __init__(
+        self,
+        command: Sequence[str],
+        *,
+        env: Env | None = None,
+        cwd: Path | None = None,
+        scratch: Path | None = None,
+        echo: bool = False,
+        head: int = HEAD_BYTES,
+    ) -> None:
+        self.status: int | None = None
+        self.output = ""
+        self._temporary = tempfile.TemporaryDirectory(prefix="rocmlab-", ignore_cleanup_errors=True)
+        self._folder = Path(self._temporary.name)
+        # Variables and a working folder that suit the program could stop the lab's own Python from starting.
+        plan = {"command": list(command), "env": dict(env or {}), "cwd": cwd, "scratch": scratch}
+        (self._folder / supervisor.PLAN).write_text(json.dumps(plan, default=os.fspath), encoding="utf-8")
+        if echo:
+            sys.stdout.flush()
+        self._supervisor = process = subprocess.Popen(
+            [sys.executable, "-B", supervisor.__file__, str(os.getpid()), str(self._folder)],
+            stdin=None if echo else subprocess.DEVNULL,
+            stdout=None if echo and sys.stdout.isatty() else subprocess.PIPE,
+            stderr=subprocess.PIPE if echo else subprocess.STDOUT,
+            bufsize=0,
+            # Ctrl-C is for the lab, which then ends the program.
+            start_new_session=True,
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+        )
+        pipes = ((process.stderr, sys.stderr), (process.stdout, sys.stdout))
+        self._echoes = [_Echo(pipe, shown) for pipe, shown in pipes if pipe and echo]
+        read: Sequence[Any] = self._echoes or [process.stdout]
+        self._readers = [LogReader(pipe, head) for pipe in read]
+
+    def __enter__(self) -> Child:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        with self._temporary:
+            (self._folder / supervisor.STOP).touch()
+            self._supervisor.wait()
+            self.output, *_ = [reader.take() for reader in self._readers]
+            with suppress(FileNotFoundError):
+                self.status = int((self._folder / supervisor.STATUS).read_bytes())
+
+    def wait(self, seconds: float = math.inf, stop: Stop | None = None) -> bool:
+        """Whether it ended within `seconds`. Raises Stopped."""
+        deadline = time.monotonic() + seconds
+        while self._supervisor.poll() is None:
+            if stop:
+                stop.check()
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(supervisor.POLL_S)
+        return True
+
+    @property
+    def heard(self) -> float:
+        """When its output was last echoed, by `time.monotonic`."""
+        return max((echo.heard for echo in self._echoes), default=0.0)
+
+    def processor_seconds(self) -> float:
+        """Of the whole family. It lists every process of the machine, so ask seldom."""
+        total = 0.0
+        with suppress(psutil.Error):
+            for process in psutil.Process(self._supervisor.pid).children(recursive=True):
+                with suppress(psutil.Error):
+                    total += sum(process.cpu_times()[:4])
+        return total
