@@ -15,13 +15,12 @@ from rocmlab.engine.pool import TIMEOUT_S, Options, Pool
 from rocmlab.engine.sweep import Output
 from rocmlab.investigation.capture.cases import where, workload
 from rocmlab.investigation.capture.script import Program, record
+from rocmlab.investigation.capture.watched import watched
 from rocmlab.investigation.workload import run_workload
 from rocmlab.model.axes import real, whole
 from rocmlab.model.errors import LabError
 from rocmlab.views.capture import Capture
 from rocmlab.views.progress import progress_bar
-
-_NO_CALLS = "It made no batch norm, convolution or eig call in its own process."
 
 
 def capture(
@@ -68,7 +67,11 @@ def capture_in(
     journal, ending = record(script, pool.python, options)
     items, notes = workload(journal, ending)
     said = f"{script.name} {ending.message.rstrip('.')}. {where(ending.call)}".strip()
-    notes = [said, *notes, *([] if journal.entries else [_NO_CALLS])]
+    notes = [
+        said,
+        *notes,
+        *([] if journal.entries else [f"It made no {watched('or')} call in its own process."]),
+    ]
     with progress_bar() as progress:
         run = run_workload(
             pool,

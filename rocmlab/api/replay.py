@@ -1,4 +1,4 @@
-"""`rocmlab.replay`: from the MIOpenDriver commands in a log to cases, checked and ranked."""
+"""`rocmlab.replay`: from the library calls in a log to cases, checked and ranked."""
 
 from __future__ import annotations
 
@@ -31,8 +31,9 @@ def replay(
     out: PathLike | None = None,
     overwrite: bool = False,
 ) -> Replay | Listing:
-    """Turn a log made with MIOPEN_ENABLE_LOGGING_CMD=1 into distinct cases, run them and rank them.
+    """Turn the library calls in a log into distinct cases, run them and rank them.
 
+    It reads MIOpenDriver, rocblas-bench and hipblaslt-bench commands, and the rows of TunableOp files.
     `source` is the log's text, its bytes, its path or an open file, in any form that `diagnose` reads.
     `example` takes the log that comes with rocmlab instead. `list_only` runs nothing, and needs no torch.
     """

@@ -8,6 +8,7 @@ import typer
 from rocmlab.cli import options
 from rocmlab.cli.printing import say
 from rocmlab.cli.ranking import print_ranking
+from rocmlab.investigation.capture.watched import watched
 from rocmlab.model.errors import LabError
 
 
@@ -38,7 +39,6 @@ def capture(
     ] = 120,
     timing: options.Timing = True,
 ) -> None:
-    """Run a script unmodified, then check and time each distinct batch norm, convolution and eig call."""
     from rocmlab.api.capture import capture
 
     args = list(words or ())
@@ -66,4 +66,5 @@ def capture(
 
 
 def register(app: typer.Typer) -> None:
-    app.command()(capture)
+    summary = f"Run a script unmodified, then check and time each distinct {watched('and')} call."
+    app.command(help=summary)(capture)

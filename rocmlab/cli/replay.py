@@ -17,7 +17,8 @@ def replay(
     file: Annotated[
         Optional[str],
         typer.Argument(
-            metavar="FILE", help="A log made with MIOPEN_ENABLE_LOGGING_CMD=1. - is standard input."
+            metavar="FILE",
+            help="A log of MIOpen, rocBLAS or hipBLASLt, or a TunableOp file. - is standard input.",
         ),
     ] = None,
     list_only: Annotated[bool, typer.Option("--list", help="Only list the cases; run nothing.")] = False,
@@ -32,7 +33,7 @@ def replay(
     timeout: options.Timeout = 120,
     timing: options.Timing = True,
 ) -> None:
-    """Turn a log's MIOpenDriver commands into distinct cases, run them, and rank them by total time."""
+    """Turn a log's library calls into distinct cases, run them, and rank them by total time."""
     from rocmlab.api.replay import replay
     from rocmlab.investigation.workload import calls, ranked
     from rocmlab.views.ranking import describe

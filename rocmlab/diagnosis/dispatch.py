@@ -11,7 +11,7 @@ from typing import Literal, Optional
 from packaging.specifiers import SpecifierSet
 from pydantic import field_validator, model_validator
 
-from rocmlab.diagnosis.dispatch_facts import LEGAL, OPS, Value, facts_of
+from rocmlab.diagnosis.dispatch_facts import DISPATCH, OPS, facts_of, legal_facts
 from rocmlab.engine import knowledge
 from rocmlab.engine.plan import make_case
 from rocmlab.model.case import Case
@@ -19,6 +19,7 @@ from rocmlab.model.errors import LabError, unknown
 from rocmlab.model.machine import Machine
 from rocmlab.model.resources import DATA
 from rocmlab.model.result import Result
+from rocmlab.ops.core.dispatch import Value
 
 UNKNOWN, MAIN = "unknown", "main"
 
@@ -40,13 +41,16 @@ class Rule(knowledge.Entry):
 
     @model_validator(mode="after")
     def _can_fit(self) -> Rule:
-        for name, values in {"ops": self.ops, **self.when}.items():
-            legal = OPS if name == "ops" else LEGAL.get(name)
-            if legal is None:
-                raise unknown("fact", name, LEGAL)
-            for value in values:
-                if value not in legal:
-                    raise unknown(name, value, map(str, legal))
+        for op in self.ops:
+            if op not in OPS:
+                raise unknown("ops", op, OPS)
+            legal = legal_facts(op)
+            for name, values in self.when.items():
+                if name not in legal:
+                    raise unknown("fact", name, legal)
+                for value in values:
+                    if value not in legal[name]:
+                        raise unknown(name, value, map(str, legal[name]))
         return self
 
     def fits(self, facts: Mapping[str, Value | None]) -> bool:
@@ -147,7 +151,7 @@ def predict(case: Case, build: Build) -> Prediction:
             UNKNOWN, f"torch {build.torch} was not read; the rules cover {rules().read} and main."
         )
         return Prediction(case, build, unread, unread)
-    facts: dict[str, Value | None] = {**facts_of(case, case.env), "magma": build.magma}
+    facts: dict[str, Value | None] = {**facts_of(case), "magma": build.magma}
     answers = []
     for name, table in (("backend", book.backend), ("layout", book.layout)):
         rule = next(rule for rule in table if rule.fits(facts))
@@ -159,14 +163,10 @@ def predict(case: Case, build: Build) -> Prediction:
 
 def _observed(result: Result, case: Case) -> dict[str, str]:
     """Only what the result really shows."""
-    seen = {"backend": result.backend}
-    if result.verdict == "unsupported":
-        seen["backend"] = "error" if re.search(r"MAGMA|hipSOLVER", result.message) else ""
+    seen = {"backend": "" if result.verdict == "unsupported" else result.backend}
     if result.details.get("output_layout") in ("contiguous", "channels_last"):
         seen["layout"] = result.details["output_layout"]
-    strides = result.details.get("eigenvector_strides")
-    if isinstance(strides, list) and strides and case["shape"][-1] > 1:
-        seen["layout"] = "contiguous" if strides[-1] == 1 else "column_major"
+    seen.update(DISPATCH[case.op].observed(result, case))
     return {name: value for name, value in seen.items() if value}
 
 

@@ -1,18 +1,22 @@
-"""From a log's MIOpenDriver commands to a workload."""
+"""From a log's commands to a workload."""
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 
+from rocmlab.diagnosis.dispatch_facts import SWITCHES
+from rocmlab.diagnosis.driver.finding import READERS
 from rocmlab.diagnosis.driver.layers import Layer
 from rocmlab.investigation.workload import Item
 from rocmlab.model.machine import Machine
+from rocmlab.model.words import listed
+from rocmlab.ops import operator
+from rocmlab.ops.core.logs import Program
 
-NO_COMMANDS = (
-    "the log has no MIOpenDriver command; "
-    "run the program with MIOPEN_ENABLE_LOGGING_CMD=1 and keep its standard error"
-)
-_NHWC = {"conv": "PYTORCH_MIOPEN_SUGGEST_NHWC", "batchnorm": "PYTORCH_MIOPEN_SUGGEST_NHWC_BATCHNORM"}
+_KINDS = listed((f"{one.name} {'command' if isinstance(one, Program) else 'row'}" for one in READERS), "or")
+_VARIABLES = listed((one.variable for one in READERS if isinstance(one, Program)), "or")
+NO_COMMANDS = f"the log has no {_KINDS}; run the program with {_VARIABLES}, and keep all its output"
 
 
 def items(layers: Sequence[Layer]) -> list[Item]:
@@ -22,9 +26,7 @@ def items(layers: Sequence[Layer]) -> list[Item]:
 def caveats(layers: Sequence[Layer]) -> list[str]:
     """Where the cases say more than the log does."""
     remarks = {
-        "batch norm case(s) have no layout in the log, and are taken as contiguous": sum(
-            not layer.layout_known for layer in layers
-        ),
+        **Counter(remark for layer in layers for remark in sorted((*layer.guesses, *layer.caveats))),
         "case(s) were only searched for, never called; the program may have died in the search": sum(
             not layer.calls for layer in layers
         ),
@@ -37,8 +39,10 @@ def caveats(layers: Sequence[Layer]) -> list[str]:
 
 def machine_caveats(workload: Sequence[Item], machine: Machine) -> list[str]:
     if machine.kind != "rocm":
-        return ["This machine has no MIOpen: the same layers ran through its own PyTorch backends."]
-    last = {item.case.op for item in workload if item.case["layout"] == "channels_last"}
-    unset = [f"{_NHWC[op]}=1" for op in sorted(last) if machine.env.get(_NHWC[op]) != "1"]
+        logs = (operator(item.case.op).logs for item in workload)
+        libraries = listed((name for one in logs if one for name in one.libraries), "or")
+        return [f"This machine has no {libraries}: the same layers ran through its own PyTorch backends."]
+    last = {item.case.op for item in workload if item.case.get("layout") == "channels_last"}
+    unset = [f"{name}=1" for op, name in SWITCHES.items() if op in last and machine.env.get(name) != "1"]
     advice = f"The log has NHWC commands; this PyTorch may need {' and '.join(unset)} to send them so."
     return [advice] if unset else []

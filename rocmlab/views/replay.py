@@ -1,4 +1,4 @@
-"""A log's MIOpenDriver commands: as a list of cases, and as a run."""
+"""A log's commands: as a list of cases, and as a run."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 from markupsafe import Markup
 
-from rocmlab.diagnosis.driver.commands import driver_commands
+from rocmlab.diagnosis.driver.commands import library_commands
 from rocmlab.diagnosis.driver.layers import Skipped
 from rocmlab.model.case import Case
 from rocmlab.views.ranking import MOST_ROWS, Ranking, describe
@@ -41,14 +41,14 @@ class Listing:
         return {
             "cases": [case.to_json() for case in self.cases],
             "counts": list(self.counts),
-            "commands": [driver_commands(case) for case in self.cases],
+            "commands": [library_commands(case) for case in self.cases],
             "skipped": [asdict(command) for command in self.skipped],
             "notes": list(self.notes),
         }
 
     def view(self) -> View:
         shown = sorted(zip(self.cases, self.counts), key=lambda pair: -pair[1])[:MOST_ROWS]
-        rows = [(describe(case), f"{calls:,}", "\n".join(driver_commands(case))) for case, calls in shown]
+        rows = [(describe(case), f"{calls:,}", "\n".join(library_commands(case))) for case, calls in shown]
         top = render("banner.html.j2", tone="plain", headline=self.headline, remarks=self.notes, machines=())
         table = render("listing.html.j2", rows=rows, hidden=len(self.cases) - len(rows))
         return View(self.headline, (top + table + _skipped_html(self.skipped),))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from markupsafe import Markup
 
 from rocmlab.diagnosis.dispatch import surprise
-from rocmlab.diagnosis.driver.commands import driver_commands
+from rocmlab.diagnosis.driver.commands import library_commands
 from rocmlab.diagnosis.facts import Facts
 from rocmlab.diagnosis.findings import Diagnosis
 from rocmlab.diagnosis.matching import diagnose_text
@@ -54,7 +54,7 @@ def _kernel_time(result: Result) -> str:
 def result_html(result: Result, machine: Machine) -> Markup:
     diagnosis = diagnosis_of(result, machine)
     settings = "\n".join(f"{name}: {value}" for name, value in result.case.settings.items())
-    commands = "\n".join(driver_commands(result.case))
+    commands = "\n".join(library_commands(result.case))
     return render(
         "result.html.j2",
         result=result,
@@ -62,6 +62,6 @@ def result_html(result: Result, machine: Machine) -> Markup:
         facts=list(filter(None, (*_facts(result), surprise(result, machine)))),
         kernel_time=_kernel_time(result),
         diagnosis=diagnosis_html(diagnosis, compact=True) if diagnosis else "",
-        extras=[("Every axis", settings), *([("MIOpenDriver", commands)] if commands else [])],
+        extras=[("Every axis", settings), *([("Without PyTorch", commands)] if commands else [])],
         micros=micros,
     )

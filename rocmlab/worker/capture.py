@@ -18,6 +18,7 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from typing import Any, Callable
 
+from rocmlab.ops import operators
 from rocmlab.worker import capture_hooks
 from rocmlab.worker.capture_recorder import Recorder
 from rocmlab.worker.serve import one_line
@@ -69,6 +70,7 @@ def _run(script: str, module: str, args: list[str]) -> None:
 def main(plan_file: str) -> None:
     plan = json.loads(Path(plan_file).read_bytes())
     recorder = Recorder(plan["journal"], plan["variables"], plan["calls"], plan["tensors"])
+    watches = {name: op.watches for name, op in operators().items() if op.watches}
     faulthandler.enable()
     if sys.platform == "win32":
         import ctypes
@@ -77,9 +79,9 @@ def main(plan_file: str) -> None:
     else:
         os.register_at_fork(after_in_child=recorder.close)  # DataLoader workers
     if "torch" in sys.modules:
-        capture_hooks.install(recorder)
+        capture_hooks.install(recorder, watches)
     else:
-        sys.meta_path.insert(0, _AfterTorch(lambda: capture_hooks.install(recorder)))
+        sys.meta_path.insert(0, _AfterTorch(lambda: capture_hooks.install(recorder, watches)))
     for name in [name for name in sys.modules if name.partition(".")[0] == "rocmlab"]:
         del sys.modules[name]  # the script may import the real rocmlab
     try:

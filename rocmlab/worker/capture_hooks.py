@@ -8,48 +8,21 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 import threading
-import types
 from collections import defaultdict, deque
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from contextlib import suppress
+from operator import attrgetter
 from typing import Any, Callable
 
 from rocmlab.ops.core.lazy import torch
-from rocmlab.worker import capture_calls as calls
-from rocmlab.worker.capture_calls import Call
-from rocmlab.worker.capture_recorder import Recorder, Ticket
+from rocmlab.ops.core.watch import CaseOf, LiveCall, Watches
+from rocmlab.worker.capture_recorder import Recorded, Recorder
 
 MOST_PENDING = 1024  # like calls whose backward pass has not come; it may never come
 Function = Callable[..., Any]
 _installed: list[Any] = []  # torch removes a library's kernels when it is collected
-
-
-def _kernel_batchnorm(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, *rest: Any) -> Call:
-    return calls.batchnorm(x, mean, variance, weight, bias, *rest)
-
-
-def _eigh(a: Any, triangle: str = "L", vectors: bool = True, **out: Any) -> Call:
-    return calls.eig("eigh" if vectors else "eigvalsh", a, triangle)
-
-
-_FORWARD: dict[str, Callable[..., Call]] = {
-    **dict.fromkeys(("convolution", "_convolution"), calls.conv),
-    **dict.fromkeys(
-        ("native_batch_norm", "_native_batch_norm_legit", "cudnn_batch_norm", "miopen_batch_norm"),
-        _kernel_batchnorm,
-    ),
-    **dict.fromkeys(("linalg_eig", "linalg_eig.out"), lambda a, **out: calls.eig("eig", a)),
-    **dict.fromkeys(("_linalg_eigvals", "linalg_eigvals.out"), lambda a, **out: calls.eig("eigvals", a)),
-    **dict.fromkeys(("_linalg_eigh", "_linalg_eigh.eigenvalues"), _eigh),
-}
-# Where the gradient and the input are among the arguments.
-_BACKWARD = {
-    "convolution_backward": (0, 1),
-    "native_batch_norm_backward": (0, 1),
-    "cudnn_batch_norm_backward": (1, 0),
-    "miopen_batch_norm_backward": (1, 0),
-}
 
 
 def _real(x: Any) -> bool:
@@ -89,60 +62,60 @@ class _Described(Exception):
 
 class _Thread(threading.local):
     describing = False
-    upstream: tuple[Ticket, torch.Tensor] | None = None
+    upstream: tuple[Recorded, torch.Tensor] | None = None
 
 
 class _Hooks:
-    def __init__(self, recorder: Recorder) -> None:
-        self.recorder, self.thread = recorder, _Thread()
-        self.pending: defaultdict[Hashable, deque[Ticket]] = defaultdict(lambda: deque(maxlen=MOST_PENDING))
+    def __init__(self, recorder: Recorder, watches: Mapping[str, Watches]) -> None:
+        self.recorder, self.watches, self.thread = recorder, watches, _Thread()
+        self.pending: defaultdict[Hashable, deque[Recorded]] = defaultdict(lambda: deque(maxlen=MOST_PENDING))
         # A compiled graph runs its forward pass without autograd, and has a backward pass all the same.
-        self.unwatched: dict[Hashable, Ticket] = {}
+        self.unwatched: dict[Hashable, Recorded] = {}
 
-    def record(self, call: Call, run: Callable[[], Any]) -> Any:
-        with self.recorder.forward(call) as ticket:
+    def record(self, call: LiveCall, run: Callable[[], Any]) -> Any:
+        with self.recorder.forward(call) as recorded:
             output = run()
-        node = (
-            output.grad_fn if call.op == "batchnorm" and call.backward and torch.is_tensor(output) else None
-        )
+        copied = self.watches[call.op].copies_gradient
+        node = output.grad_fn if copied and call.backward and torch.is_tensor(output) else None
         signature = _signature(call.tensors["input"], call.tensors.get("weight"))
-        if node:  # the vendor libraries' kernels are handed a copy of the gradient, in the input's layout
-            node.register_prehook(lambda grads: setattr(self.thread, "upstream", (ticket, grads[0])))
+        if node:  # it sees the gradient before it is copied
+            node.register_prehook(lambda grads: setattr(self.thread, "upstream", (recorded, grads[0])))
         elif call.backward:
-            self.pending[signature].append(ticket)
+            self.pending[signature].append(recorded)
         else:
-            self.unwatched[signature] = ticket
+            self.unwatched[signature] = recorded
         return output
 
-    def forward(self, op: Any, describe: Callable[..., Call], *args: Any, **kwargs: Any) -> Any:
+    def forward(self, op: Any, describe: CaseOf, *args: Any, **kwargs: Any) -> Any:
         run = functools.partial(_below, op, *args, **kwargs)
         call = self.describe(describe, args, kwargs)
         if self.thread.describing:
             raise _Described(call)
         return self.record(call, run) if call else run()
 
-    def backward(self, op: Any, grad_at: int, input_at: int, *args: Any) -> Any:
-        ticket, grad = None, args[grad_at]
+    def backward(self, op: Any, copied: bool, places: tuple[int, int, int], *args: Any) -> Any:
+        grad_at, input_at, weight_at = places
+        recorded, grad = None, args[grad_at]
         if self.recorder.listening and _real(grad):
             upstream, self.thread.upstream = self.thread.upstream, None
-            if upstream and "batch_norm" in op.name() and getattr(upstream[1], "shape", None) == grad.shape:
-                ticket, grad = upstream
+            if upstream and copied and getattr(upstream[1], "shape", None) == grad.shape:
+                recorded, grad = upstream
             else:
-                signature = _signature(args[input_at], args[2])
+                signature = _signature(args[input_at], args[weight_at])
                 waiting = self.pending.get(signature)  # the backward pass meets them last first
-                ticket = waiting.pop() if waiting else self.unwatched.get(signature)
-        if ticket is None:
+                recorded = waiting.pop() if waiting else self.unwatched.get(signature)
+        if recorded is None:
             return _below(op, *args)
-        with self.recorder.backward(ticket, grad):
+        with self.recorder.backward(recorded, grad):
             return _below(op, *args)
 
-    def describe(self, describe: Callable[..., Call], args: Any, kwargs: Any) -> Call | None:
+    def describe(self, describe: CaseOf, args: Any, kwargs: Any) -> LiveCall | None:
         if self.recorder.listening and _real(args[0] if args else kwargs.get("input")):
             with suppress(TypeError, ValueError, AttributeError):  # bad arguments are torch's to refuse
                 return describe(*args, **kwargs)
         return None
 
-    def rehearsed(self, builtin: Function, *args: Any, **kwargs: Any) -> Call | None:
+    def rehearsed(self, builtin: Function, *args: Any, **kwargs: Any) -> LiveCall | None:
         """The call that `builtin` would send to the dispatcher."""
         self.thread.describing = True
         try:
@@ -153,39 +126,44 @@ class _Hooks:
             self.thread.describing = False
         return None
 
-    def wrap(self, owner: types.ModuleType, name: str, describe: Callable[..., Any]) -> None:
+    def wrap(self, path: str, describe: Callable[..., Any]) -> None:
+        """`path` names a function below `torch`."""
+        module, _, name = path.rpartition(".")
+        owner = attrgetter(module)(torch) if module else sys.modules["torch"]
         original, compiling = getattr(owner, name), torch.compiler.is_compiling
 
         @functools.wraps(original)
-        def recorded(*args: Any, **kwargs: Any) -> Any:
+        def watched(*args: Any, **kwargs: Any) -> Any:
             call = None if compiling() else self.describe(describe, args, kwargs)
             return self.record(call, lambda: original(*args, **kwargs)) if call else original(*args, **kwargs)
 
-        recorded.__prepare_scriptable__ = lambda: original  # type: ignore[attr-defined]
-        setattr(owner, name, recorded)
+        watched.__prepare_scriptable__ = lambda: original  # type: ignore[attr-defined]
+        setattr(owner, name, watched)
 
 
-def install(recorder: Recorder) -> None:
+def _aten(name: str) -> Any:
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(torch.ops.aten, packet, None), overload or "default", None)
+
+
+def install(recorder: Recorder, watches: Mapping[str, Watches]) -> None:
+    """`watches` are by the operator's name."""
     recorder.imported()
-    hooks = _Hooks(recorder)
+    hooks = _Hooks(recorder, watches)
     library: Any = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
     _installed.append(library)
-    for name in (*_FORWARD, *_BACKWARD):
-        packet, _, overload = name.partition(".")
-        op = getattr(getattr(torch.ops.aten, packet, None), overload or "default", None)
-        if op is not None and name in _FORWARD:
-            library.impl(name, functools.partial(hooks.forward, op, _FORWARD[name]), "BackendSelect")
-        elif op is not None:
-            library.impl(name, functools.partial(hooks.backward, op, *_BACKWARD[name]), "BackendSelect")
 
-    # Batch norm may copy its input to another layout on the way to the dispatcher.
-    functional, core = torch.nn.functional, torch._C
-    hooks.wrap(functional, "batch_norm", calls.batchnorm)
-    # A start-up hook may have put its own function in torch's place, and that one can fail first.
-    convolutions = [f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3)]
-    builtins = [(functional, name, getattr(core._VariableFunctions, name)) for name in convolutions]
-    solvers = ("eig", "eigvals", "eigh", "eigvalsh")
-    builtins += [(torch.linalg, name, getattr(core._linalg, f"linalg_{name}")) for name in solvers]  # type: ignore[attr-defined]
-    for owner, name, builtin in builtins:
-        if not inspect.isbuiltin(getattr(owner, name)):
-            hooks.wrap(owner, name, functools.partial(hooks.rehearsed, builtin))
+    def intercept(name: str, hook: Function, *arguments: Any) -> None:
+        if (op := _aten(name)) is not None:
+            library.impl(name, functools.partial(hook, op, *arguments), "BackendSelect")
+
+    for watched in dict.fromkeys(watches.values()):
+        for name, case_of in watched.forward.items():
+            intercept(name, hooks.forward, case_of)
+        for name, places in watched.backward.items():
+            intercept(name, hooks.backward, watched.copies_gradient, places)
+        for path, case_of in watched.functions.items():
+            hooks.wrap(path, case_of)
+        for path, builtin in watched.builtins.items():
+            if not inspect.isbuiltin(attrgetter(path)(torch)):  # what took its place can fail first
+                hooks.wrap(path, functools.partial(hooks.rehearsed, attrgetter(builtin)(torch)))

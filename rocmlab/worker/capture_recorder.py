@@ -15,8 +15,8 @@ from types import FrameType
 from typing import Any
 
 from rocmlab.ops.core.lazy import torch
+from rocmlab.ops.core.watch import LiveCall, layout
 from rocmlab.worker import wire
-from rocmlab.worker.capture_calls import Call, layout
 from rocmlab.worker.capture_values import Values, measure
 from rocmlab.worker.serve import one_line
 
@@ -25,7 +25,7 @@ _GENERATED = ("<eval_with_key>", "torch/")  # the file names of code that torch.
 
 
 @dataclass(frozen=True)
-class Ticket:
+class Recorded:
     """One forward call, as its backward pass finds it again."""
 
     number: int
@@ -99,7 +99,7 @@ class Recorder:
         return {name: value for name, value in now.items() if value != self._inherited[name]}
 
     @contextmanager
-    def _flight(self, x: torch.Tensor) -> Iterator[None]:
+    def _running(self, x: torch.Tensor) -> Iterator[None]:
         thread = threading.get_ident()
         self.thread.inside = True
         try:
@@ -117,34 +117,34 @@ class Recorder:
             self.thread.inside = False
 
     @contextmanager
-    def forward(self, call: Call) -> Iterator[Ticket]:
+    def forward(self, call: LiveCall) -> Iterator[Recorded]:
         x = call.tensors["input"]
-        with self._flight(x):
+        with self._running(x):
             with self._lock, torch.no_grad():
                 if self._calls == self._most:
                     self.write(enough=True)
                     os._exit(0)  # an exception could be caught, or end only this thread
                 self._calls += 1
-                ticket = self._enter(call, measure(x, by_channel=call.op == "batchnorm"))
-                self.write(begin=ticket.number, thread=threading.get_ident(), line=ticket.line)
+                recorded = self._enter(call, measure(x, by_channel=call.by_channel))
+                self.write(begin=recorded.number, thread=threading.get_ident(), line=recorded.line)
             try:
-                yield ticket
+                yield recorded
             except Exception:
                 with suppress(Exception):  # a failed GPU may no longer give them back
-                    self._keep(ticket.number, ticket.values, call)
+                    self._keep(recorded.number, recorded.values, call)
                 raise
 
     @contextmanager
-    def backward(self, ticket: Ticket, grad: torch.Tensor) -> Iterator[None]:
-        with self._flight(grad):
-            named = layout(grad, either=ticket.layout)
-            if self._folder and self._hardest[ticket.number] is ticket.values:
-                self._save(ticket.number, {"grad": grad}, add=True)
-            same = "same" if named == ticket.layout else named
-            self.write(begin=ticket.number, thread=threading.get_ident(), line=ticket.line, grad=same)
+    def backward(self, recorded: Recorded, grad: torch.Tensor) -> Iterator[None]:
+        with self._running(grad):
+            named = layout(grad, either=recorded.layout)
+            if self._folder and self._hardest[recorded.number] is recorded.values:
+                self._save(recorded.number, {"grad": grad}, add=True)
+            same = "same" if named == recorded.layout else named
+            self.write(begin=recorded.number, thread=threading.get_ident(), line=recorded.line, grad=same)
             yield
 
-    def _enter(self, call: Call, values: Values) -> Ticket:
+    def _enter(self, call: LiveCall, values: Values) -> Recorded:
         x = call.tensors["input"]
         identity = {"op": call.op, "axes": call.axes, "env": self._env(), "problem": call.problem}
         key = repr((identity, x.device, values.kind))
@@ -156,9 +156,9 @@ class Recorder:
         number = self._numbers[key]
         if number not in self._hardest or values.harder_than(self._hardest[number]):
             self._keep(number, values, call)
-        return Ticket(number, values, _calling_line(), call.axes["layout"])
+        return Recorded(number, values, _calling_line(), call.axes["layout"])
 
-    def _keep(self, number: int, values: Values, call: Call) -> None:
+    def _keep(self, number: int, values: Values, call: LiveCall) -> None:
         self._hardest[number] = values
         seen = {} if values.kind == "nan" else {"mean": values.mean, "deviation": values.deviation}
         self.write(values=number, axes=values.axes(), seen=seen, line=_calling_line())

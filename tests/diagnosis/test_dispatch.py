@@ -7,7 +7,7 @@ import pytest
 
 import rocmlab
 from rocmlab.diagnosis.dispatch import Build, Rules, predict, surprise
-from rocmlab.diagnosis.dispatch_facts import OPS, SWITCHES, suggests_channels_last
+from rocmlab.diagnosis.dispatch_facts import OPS, SWITCHES
 from rocmlab.engine import knowledge
 from rocmlab.engine.plan import make_case
 from rocmlab.model.case import Case
@@ -15,6 +15,7 @@ from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
 from rocmlab.model.resources import DATA
 from rocmlab.model.result import Result
+from rocmlab.ops.core.dispatch import suggests_channels_last
 from rocmlab.ops.core.tensors import strides_of
 from rocmlab.views.remarks import remarks_on
 from rocmlab.views.result import result_html

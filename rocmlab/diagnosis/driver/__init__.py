@@ -1,1 +1,1 @@
-"""MIOpenDriver commands: from a log to cases, and from a case to commands."""
+"""The commands that ROCm's libraries log: from a log to cases, and from a case to commands."""

@@ -4,21 +4,30 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
-from rocmlab.diagnosis.driver.finding import Sighting, sightings
-from rocmlab.diagnosis.driver.meaning import FORWARD, meaning
+from rocmlab.diagnosis.driver.finding import READERS, Sighting, sightings
 from rocmlab.diagnosis.reader import Source, read_log
-from rocmlab.engine.plan import MOST_CASES, vary
+from rocmlab.engine.plan import MOST_CASES, make_case, vary
 from rocmlab.model.case import Case
 from rocmlab.model.errors import LabError
+from rocmlab.ops.core.logs import Flags, Meaning, Program, Rows
 
 
 @dataclass
 class Layer:
     forward: Case
+    guesses: set[str]
     passes: Counter[str] = field(default_factory=Counter)  # a pass that was only searched for counts 0
-    running_stats: set[bool] = field(default_factory=set)
-    layout_known: bool = False
+    axes: dict[str, Any] = field(default_factory=dict)  # what single passes told
+    caveats: set[str] = field(default_factory=set)
+
+    def add(self, meant: Meaning, calls: int) -> None:
+        self.passes.update(dict.fromkeys(meant.passes, calls))
+        self.axes.update({name: max(value, self.axes.get(name, value)) for name, value in meant.axes.items()})
+        self.caveats.update(meant.caveats)
+        self.guesses.intersection_update(meant.guesses)
 
     @property
     def calls(self) -> int:
@@ -26,10 +35,7 @@ class Layer:
 
     @property
     def case(self) -> Case:
-        backward = set(self.passes) != {FORWARD}
-        if self.forward.op == "conv":
-            return vary(self.forward, mode="train") if backward else self.forward
-        return vary(self.forward, backward=backward, running_stats=self.running_stats != {False})
+        return vary(self.forward, None, **self.axes) if self.axes else self.forward
 
 
 @dataclass(frozen=True)
@@ -39,11 +45,27 @@ class Skipped:
     count: int
 
 
+def _meaning(sighting: Sighting) -> Meaning:
+    """Raises LabError with the reason, if no case can stand for the command."""
+    command, reader = sighting.command, sighting.command.reader
+    if reader is None:
+        known = (
+            op.logs.title for one, op in READERS.items() if op.logs and isinstance(one, Program) and one.base
+        )
+        raise LabError(f"{command.base} is neither {' nor '.join(known)}")
+    if command.problem:
+        raise LabError(command.problem)
+    make = partial(make_case, READERS[reader].name)
+    if isinstance(reader, Rows):
+        return reader.meaning(command.text, make)
+    return reader.meaning(Flags(command.base, dict(command.flags), reader.flags, sighting.logged), make)
+
+
 def read_layers(source: Source) -> tuple[list[Layer], list[Skipped]]:
     """Both in the order of their first command."""
     seen: Counter[Sighting] = Counter()
     for sighting in sightings(read_log(source)):
-        seen[sighting] += 1
+        seen[sighting] = 1 if isinstance(sighting.command.reader, Rows) else seen[sighting] + 1
         if len(seen) > MOST_CASES:
             raise LabError(f"the log has over {MOST_CASES:,} distinct commands, which is the limit")
     layers: dict[Case, Layer] = {}
@@ -51,12 +73,9 @@ def read_layers(source: Source) -> tuple[list[Layer], list[Skipped]]:
     for sighting, times in seen.items():
         calls = 0 if sighting.search else times
         try:
-            meant = meaning(sighting.command, sighting.logged)
+            meant = _meaning(sighting)
         except LabError as reason:
             skipped[sighting.command.text, str(reason)] += calls
             continue
-        layer = layers.setdefault(meant.layer, Layer(meant.layer))
-        layer.passes.update(dict.fromkeys(meant.passes, calls))
-        layer.running_stats.update(() if meant.running_stats is None else (meant.running_stats,))
-        layer.layout_known |= meant.layout_known
+        layers.setdefault(meant.layer, Layer(meant.layer, set(meant.guesses))).add(meant, calls)
     return list(layers.values()), [Skipped(*key, count) for key, count in skipped.items()]

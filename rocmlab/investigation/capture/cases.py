@@ -15,10 +15,10 @@ from rocmlab.investigation.workload import Item
 from rocmlab.model.case import Case
 from rocmlab.model.errors import LabError
 from rocmlab.model.result import Result
+from rocmlab.ops import operator
 
 MOST_LINES = 8  # kept for one case
 MOST_NOTES = 10  # about calls that no case can stand for
-_BACKWARD: dict[str, dict[str, object]] = {"conv": {"mode": "train"}, "batchnorm": {"backward": True}}
 
 
 def _label(entry: Entry) -> str:
@@ -71,11 +71,13 @@ def _items(entry: Entry, ending: Ending, notes: list[str]) -> Iterator[Item]:
     call = ending.call if ending.failure and ending.call and ending.call.entry is entry else None
     line = call.line if call else entry.hardest_line if entry.values else lines[0]
     details = {"line": line, "lines": lines, "autocast": entry.autocast, "input": entry.seen}
+    watches = operator(entry.op).watches
+    trained = watches.trained if watches else {}
     for index, (grad, count) in enumerate(_shares(entry).most_common()):
         axes = {
             **entry.axes,
             **entry.values,
-            **({"grad_layout": grad, **_BACKWARD[entry.op]} if grad else {}),
+            **({"grad_layout": grad, **trained} if grad else {}),
         }
         # A list would be read as several values of the axis.
         case = make_case(entry.op, {k: tuple(v) if isinstance(v, list) else v for k, v in axes.items()}, env)

@@ -10,6 +10,7 @@ from rocmlab.model.axes import choice, real, sizes, switch
 from rocmlab.model.case import Case, show
 from rocmlab.model.errors import LabError
 from rocmlab.model.result import Check
+from rocmlab.ops.batchnorm import dispatch, driver, watch
 from rocmlab.ops.core import tensors
 from rocmlab.ops.core.budget import Comparison, malformed, sum_error
 from rocmlab.ops.core.lazy import torch
@@ -202,5 +203,8 @@ OPERATORS = (
         panel={"layout": ["contiguous", "channels_last"], "dtype": ["float32", "float16", "bfloat16"]},
         gpu_axes=("vendor",),  # oneDNN takes only its own tensors here
         variables=("PYTORCH_MIOPEN_SUGGEST_NHWC_BATCHNORM", "PYTORCH_MIOPEN_SUGGEST_NHWC"),
+        watches=watch.WATCHES,
+        logs=driver.LOGS,
+        dispatch=dispatch.DISPATCH,
     ),
 )

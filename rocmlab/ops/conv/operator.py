@@ -10,6 +10,7 @@ from typing import Any, Callable
 from rocmlab.model.axes import choice, sizes, switch, whole
 from rocmlab.model.case import Case
 from rocmlab.model.result import Check
+from rocmlab.ops.conv import dispatch, driver, watch
 from rocmlab.ops.conv.geometry import Geometry
 from rocmlab.ops.conv.taps import Taps
 from rocmlab.ops.core import tensors
@@ -196,5 +197,8 @@ OPERATORS = (
         panel={"layout": ["contiguous", "channels_last"], "dtype": ["float32", "bfloat16"]},
         gpu_axes=("tf32",),
         variables=("PYTORCH_MIOPEN_SUGGEST_NHWC", "MIOPEN_FIND_MODE"),
+        watches=watch.WATCHES,
+        logs=driver.LOGS,
+        dispatch=dispatch.DISPATCH,
     ),
 )

@@ -12,7 +12,10 @@ from rocmlab.model.axes import Axis, choice, whole
 from rocmlab.model.case import Case
 from rocmlab.model.errors import unknown
 from rocmlab.model.result import Check, Kernel
+from rocmlab.ops.core.dispatch import Dispatch
 from rocmlab.ops.core.lazy import torch
+from rocmlab.ops.core.logs import Logs
+from rocmlab.ops.core.watch import Watches
 
 COMMON_AXES = (
     whole("seed", "Seed of the inputs.", 0, least=0),
@@ -78,6 +81,9 @@ class Operator:
     variables: Sequence[str] = ()  # the ones that the panel offers first
     gpu_axes: Sequence[str] = ()  # those that make no difference on a CPU
     listed: bool = True  # False for one that only a study uses
+    watches: Watches | None = None  # capture records the operators that have these
+    logs: Logs | None = None  # for replay, and for a case's commands
+    dispatch: Dispatch | None = None  # for the rules of data/dispatch.toml
 
     def axis(self, name: str) -> Axis:
         for axis in self.axes:

@@ -16,7 +16,7 @@ from rocmlab.ops.core import tensors
 from rocmlab.ops.core.budget import malformed, wide
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.spec import COMMON_AXES, Operator, Trial
-from rocmlab.ops.eig import spectra
+from rocmlab.ops.eig import dispatch, spectra, watch
 
 AXES = (
     sizes("shape", "Any batch sizes, then n x n.", (4, 16, 16)),
@@ -153,6 +153,8 @@ OPERATORS = tuple(
         panel={"dtype": ["float32", "complex64"], "values": ["normal", "defective", "scaled", "nan"]},
         gpu_axes=("library", "via"),
         variables=("TORCH_LINALG_PREFER_CUSOLVER",),
+        watches=watch.WATCHES,
+        dispatch=dispatch.DISPATCH,
     )
     for name, title in {
         "eig": "Eigenvalues and eigenvectors",

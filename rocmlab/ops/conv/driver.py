@@ -1,0 +1,145 @@
+"""Convolution as `MIOpenDriver conv`: a command's case, and a case's commands."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from rocmlab.model.case import Case
+from rocmlab.model.errors import LabError
+from rocmlab.ops.conv.geometry import Geometry, Sizes
+from rocmlab.ops.core import miopen
+from rocmlab.ops.core.logs import CUT_SHORT, FORWARD, Flag, Flags, Logs, MakeCase, Meaning
+
+_FLAGS = {
+    "batchsize": Flag("n", "100"),
+    "in_channels": Flag("c", "3"),
+    "out_channels": Flag("k", "32"),
+    "group_count": Flag("g", "1"),
+    **miopen.sizes("in", "!HW", "32"),
+    **miopen.sizes("fil", "@yx", "3"),
+    **miopen.sizes("pad", "$pq", "0"),
+    **miopen.sizes("conv_stride", "#uv", "1"),
+    **miopen.sizes("dilation", "^lj", "1"),
+    **miopen.sizes("trans_output_pad", "%YX", "0"),
+    "spatial_dim": Flag("_", "2", "code"),
+    "mode": Flag("m", "conv", "word"),
+    "pad_mode": Flag("z", "default", "word"),
+    "in_layout": Flag("I", "", "word"),
+    "fil_layout": Flag("f", "", "word"),
+    "out_layout": Flag("O", "", "word"),
+    "in_cast_type": Flag("U", "-1", "text"),
+    "wei_cast_type": Flag("R", "-1", "text"),
+    "out_cast_type": Flag("T", "-1", "text"),
+    "math_type": Flag("M", "-1", "code"),
+    **miopen.codes(pad_val="r", bias="b", search="s", tensor_vect="Z", vector_length="L"),
+    **miopen.codes(dump_output="o", gpualloc="G", init_output_nan="N"),
+    "solution": Flag("S", "", "text"),
+    "in_data": Flag("d", "", "text"),
+    "weights": Flag("e", "", "text"),
+    "in_bias": Flag("a", "", "text"),
+    "dout_data": Flag("D", "", "text"),
+    "verification_cache": Flag("C", "", "text"),
+}
+_WORDS = ("conv", "trans", "default", "same", "valid")
+_PASSES = {1: FORWARD, 2: "input gradient", 4: "weight gradient"}  # the bits of -F
+
+
+def _padding(flags: Flags, sizes: dict[str, tuple[int, ...]]) -> tuple[int, ...]:
+    flags.one_of("pad_mode", "default", "same", "valid")
+    mode, dense = flags.word("pad_mode"), {1} in (set(sizes["dilation"]), set(sizes["fil"]))
+    if mode == "default" or flags.word("mode") == "trans" or not dense or min(sizes["conv_stride"]) < 1:
+        return sizes["pad"]
+    # As the driver does it: an odd total is rounded down, not shared unequally.
+    each = zip(sizes["in"], sizes["fil"], sizes["conv_stride"])
+    return tuple(max(0, k - (size % step or step)) // 2 if mode == "same" else 0 for size, k, step in each)
+
+
+def _layouts(flags: Flags, geometry: Geometry) -> dict[str, str]:
+    """The logger may give either name to a tensor with one channel or one position, such as a 1x1 kernel."""
+    shapes = {"in_layout": geometry.input, "fil_layout": geometry.weight, "out_layout": geometry.output}
+    given = {name: miopen.read_layout(flags, name, len(geometry.kernel)) for name in shapes}
+    firm = {name: given[name] for name, shape in shapes.items() if 1 not in (shape[1], math.prod(shape[2:]))}
+    usual = "channels_last" if "channels_last" in (firm or given).values() else "contiguous"
+    x, weight, output = (firm.get(name, usual) for name in shapes)
+    if (output == "channels_last") != ("channels_last" in (x, weight)):
+        raise LabError(
+            "PyTorch chooses the output's layout: channels last exactly when the input or weight is"
+        )
+    return {"layout": x, "weight_layout": "same" if weight == x else weight}
+
+
+def _meaning(flags: Flags, make_case: MakeCase) -> Meaning:
+    if flags.logged and "forw" not in flags.given:  # the driver's defaults would make another layer of it
+        raise LabError(CUT_SHORT)
+    dtype = miopen.read_dtype(flags, "conv")
+    flags.refuse("vectorised layouts", "tensor_vect")
+    flags.refuse("convolution that casts its operands", "in_cast_type", "wei_cast_type", "out_cast_type")
+    flags.refuse("convolution that pads with anything but zero", "pad_val")
+    for name, legal in (("mode", ("conv", "trans")), ("spatial_dim", (2, 3)), ("forw", range(8))):
+        flags.one_of(name, *legal)
+    names = ("in", "fil", "pad", "conv_stride", "dilation", "trans_output_pad")
+    sizes = {
+        name: tuple(flags[f"{name}_{axis}"] for axis in "dhw"[-flags["spatial_dim"] :]) for name in names
+    }
+    transposed = flags.word("mode") == "trans"
+    each = {
+        "kernel": sizes["fil"],
+        "stride": sizes["conv_stride"],
+        "padding": _padding(flags, sizes),
+        "dilation": sizes["dilation"],
+        "output_padding": sizes["trans_output_pad"] if transposed else (0,),
+    }
+    axes: dict[str, Any] = {
+        "shape": (flags["batchsize"], flags["in_channels"], *sizes["in"]),
+        "dtype": dtype,
+        "mode": "eval",
+        "out_channels": flags["out_channels"],
+        **{name: values[:1] if len(set(values)) == 1 else values for name, values in each.items()},
+        "groups": flags["group_count"] or 1,
+        "transposed": transposed,
+        "bias": bool(flags["bias"]),
+        "tf32": dtype == "float32" and flags["math_type"] == 0,
+    }
+    layer = make_case({**axes, **_layouts(flags, Geometry.of(make_case(axes)))})
+    passes = tuple(name for bit, name in _PASSES.items() if (flags["forw"] or 7) & bit)
+    return Meaning(layer, passes, {} if passes == (FORWARD,) else {"mode": "train"})
+
+
+def _sizes(prefix: str, values: Sizes) -> str:
+    *depth, height, width = values
+    letters = [_FLAGS[f"{prefix}_{axis}"].letters for axis in "hw"]
+    return "".join(f"--{prefix}_d {d} " for d in depth) + f"-{letters[0]} {height} -{letters[1]} {width}"
+
+
+def _commands(case: Case) -> list[str]:
+    """With the flags in the order of MIOpen's logger."""
+    g = Geometry.of(case)
+    flat = len(g.kernel) == 1  # PyTorch gives it a height of 1
+
+    def sizes(prefix: str, values: Sizes, height: int) -> str:
+        return _sizes(prefix, (height, *values) if flat else values)
+
+    words = [
+        miopen.command("conv", case["dtype"]),
+        f"-n {g.input[0]} -c {g.input[1]} {sizes('in', g.input[2:], 1)} -k {g.output[1]}",
+        sizes("fil", g.kernel, 1),
+        sizes("pad", g.padding, 0),
+        sizes("conv_stride", g.stride, 1),
+        sizes("dilation", g.dilation, 1),
+    ]
+    words += [sizes("trans_output_pad", g.output_padding, 0)] if any(g.output_padding) else []
+    words += ["--spatial_dim 3"] if len(g.kernel) == 3 else []
+    if not flat and "channels_last" in (case["layout"], case["weight_layout"]):  # PyTorch converts the other
+        words += [
+            f"--{name}_layout {miopen.LAYOUTS[len(g.kernel)]['channels_last']}"
+            for name in ("in", "fil", "out")
+        ]
+    words.append(f"-m {'trans' if g.transposed else 'conv'} -g {g.groups}")
+    tf32 = " -M 0" if case["tf32"] and case["dtype"] == "float32" else ""
+    return [
+        f"{' '.join(words)} -F {bit} -t 1{tf32}" for bit in ((1, 2, 4) if case["mode"] == "train" else (1,))
+    ]
+
+
+LOGS = Logs("a convolution", ("MIOpen",), [miopen.program("conv", _FLAGS, _meaning, *_WORDS)], _commands)

@@ -1,0 +1,52 @@
+"""What torch's dispatch looks at in a call: the facts that the rules in data/dispatch.toml test."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Callable, Union
+
+from rocmlab.model.case import UNSET, Case
+from rocmlab.model.result import Result
+from rocmlab.ops.core.tensors import strides_of
+
+Value = Union[bool, int, str]
+Facts = Mapping[str, Value]
+Legal = Mapping[str, tuple[Value, ...]]
+
+EITHER = (True, False)
+FLOATS = ("float16", "bfloat16", "float32", "float64")
+# Of the operators that MIOpen takes in two layouts.
+MIOPEN_FACTS: Legal = {
+    "vendor": EITHER,
+    "dtype": FLOATS,
+    "mode": ("train", "eval"),
+    "suggested": ("contiguous", "channels_last"),  # by the strides of the input, or of a weight
+    "switch": ("0", "1", UNSET),  # the operator's own channels_last variable
+    "switch_ignored": EITHER,  # that variable is set to something else
+}
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    legal: Legal  # the values that a rule may ask of each fact; those without a comment are axes
+    facts: Callable[[Case], Facts]  # those that are not axes
+    switch: str = ""  # the variable that lets MIOpen take channels_last
+    # The `backend` and the `layout`, where only the operator can read them from a result.
+    observed: Callable[[Result, Case], Mapping[str, str]] = lambda result, case: {}
+
+
+def input_strides(case: Case) -> tuple[int, ...]:
+    return tuple(case.get("strides") or strides_of(case["shape"], case["layout"]))
+
+
+def suggests_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """As `Tensor.suggest_memory_format`, which is not `is_contiguous`: it allows gaps, and breaks ties."""
+    if len(shape) not in (4, 5) or not strides[1]:
+        return False
+    least = 0
+    for dimension in (1, *range(len(shape) - 1, 1, -1)):
+        if strides[dimension] < least:
+            return False
+        least = strides[dimension] * shape[dimension]
+    return strides[0] >= least != strides[1]

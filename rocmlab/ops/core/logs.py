@@ -1,0 +1,97 @@
+"""What replay needs from an operator: the lines that libraries log for it, and a case's own commands."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Callable, NamedTuple
+
+from rocmlab.model.case import Case
+from rocmlab.model.errors import LabError
+
+FORWARD = "forward"
+CUT_SHORT = "the line is cut short"
+MakeCase = Callable[[Mapping[str, Any]], Case]  # parses, adds the defaults and validates
+
+
+class Flag(NamedTuple):
+    """`kind` says how a value is found where lines are wrapped.
+
+    size: a whole number. code: one digit, a fraction, or without bearing on the case. word: one of the
+    program's `words`. text: anything. switch: a single character, or no value, which reads as 1.
+    """
+
+    letters: str
+    default: str = "0"
+    kind: str = "size"
+
+
+class Flags:
+    """The flags of one command, under their long names and in its order."""
+
+    def __init__(self, base: str, given: Mapping[str, str], table: Mapping[str, Flag], logged: bool) -> None:
+        self.base, self.given, self._table = base, given, table
+        self.logged = logged  # MIOpen's logger wrote it, so it names every flag that matters
+
+    def word(self, name: str) -> str:
+        return self.given.get(name, self._table[name].default)
+
+    def __getitem__(self, name: str) -> int:
+        try:
+            return int(self.word(name))
+        except ValueError:
+            raise LabError(f"--{name} must be a whole number, not {self.word(name):.40}") from None
+
+    def one_of(self, name: str, *legal: object) -> None:
+        if self.word(name) not in map(str, legal):
+            raise LabError(
+                f"--{name} is {self.word(name):.40}, and must be one of {', '.join(map(str, legal))}"
+            )
+
+    def refuse(self, reason: str, *names: str) -> None:
+        for name in names:
+            word, default = self.word(name), self._table[name].default
+            if word != default and word.rstrip("0") != default + ".":
+                raise LabError(f"PyTorch has no {reason} (--{name} {word})")
+
+
+@dataclass(frozen=True)
+class Meaning:
+    """What one line asks for. Remarks continue a sentence that begins with a number."""
+
+    layer: Case  # the same for the forward and the backward lines of one layer
+    passes: tuple[str, ...] = (FORWARD,)
+    axes: Mapping[str, Any] = field(default_factory=dict)  # what only this pass tells; the greatest wins
+    caveats: tuple[str, ...] = ()  # remarks on how the case differs from the line
+    guesses: tuple[str, ...] = ()  # remarks on what the line leaves open, unless another line tells
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """Lines that are commands. `meaning` raises LabError with the reason, if no case can stand for one."""
+
+    name: str
+    variable: str  # the setting that makes a library log them
+    flags: Mapping[str, Flag]
+    words: Sequence[str]
+    meaning: Callable[[Flags, MakeCase], Meaning]
+    base: str = ""  # how the first argument of MIOpenDriver starts; other programs may have unknown flags
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """Lines of a file that lists each distinct call once. `rest` matches what follows one of `starts`."""
+
+    name: str
+    starts: Sequence[str]
+    rest: re.Pattern[str]  # its groups, joined by commas, are the row; a line break may fall anywhere
+    meaning: Callable[[str, MakeCase], Meaning]
+
+
+@dataclass(frozen=True)
+class Logs:
+    title: str  # as a sentence names one call
+    libraries: tuple[str, ...]
+    reads: Sequence[Program | Rows]
+    commands: Callable[[Case], list[str]]  # one for each pass; raises LabError with why there are none
