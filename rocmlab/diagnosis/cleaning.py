@@ -35,9 +35,9 @@ _INLINE_PREFIX = re.compile(rf" (?=[\d\[(#A-Z])(?:{_SURE}){{1,8}}")
 _JOINED_LINE = 300  # above this mean length, lines were probably joined, prefixes and all
 
 # srun, docker compose, nix and others. The rest of a wrapped line can begin this way by chance,
-# so these are removed only where several lines share one.
+# so these are removed only where several lines share one. A number before a flag is a value.
 _LIKELY = re.compile(
-    r"\n( {0,3}(?!\d+ +\|)(?:\d+(?:\.\d+|:)|[\w.+-]{1,40}(?: {1,30}\||>)|\[[\w .:,/=-]{1,40}\]:?) )"
+    r"\n( {0,3}(?!\d+ +\|)(?:\d+(?:\.\d+(?! --)|:)|[\w.+-]{1,40}(?: {1,30}\||>)|\[[\w .:,/=-]{1,40}\]:?) )"
 )
 _SAMPLE = 2**14
 _SHARED_BY = 3  # lines; or half of those in a short log

@@ -145,7 +145,8 @@ def _examine(compiler: _Compiler, gfx: str | None) -> tuple[Probe, str | None]:
         old = bool(version and int(version[1]) < NEEDS_HEADERS)
         problem = "finds no" if "file not found" in headers.output else "cannot compile the"
         summary = f"{tool} compiles for {usable}, but {problem} C++ standard headers."
-        summary += f" MIOpen's batch norm needs them from HIP {NEEDS_HEADERS} on." * old
+        if old:
+            summary += f" Some of MIOpen's kernels need them from HIP {NEEDS_HEADERS} on."
         found = replace(found, status="warn" if old else "fail", summary=summary, findings=headers.findings)
     return found, usable
 

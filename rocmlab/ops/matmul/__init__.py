@@ -1,0 +1,5 @@
+"""Matrix products."""
+
+from rocmlab.ops.matmul import operator
+
+OPERATORS = operator.OPERATORS
