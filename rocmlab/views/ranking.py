@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from markupsafe import Markup
 
+from rocmlab.diagnosis.driver.commands import library_commands
 from rocmlab.investigation.workload import calls, ranked, total_us
 from rocmlab.model.case import Case, phrase
 from rocmlab.model.record import RunRecord
@@ -102,6 +103,7 @@ class Ranking(Run):
             count=[calls(result) for result in results],
             total_us=[total_us(result) or math.nan for result in results],
             line=[result.details.get("line", "") for result in results],
+            commands=["\n".join(library_commands(result.case)) for result in results],
         )
 
     def lead(self) -> Markup:

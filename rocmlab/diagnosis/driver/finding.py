@@ -43,7 +43,6 @@ _MARKS: Mapping[str, Program | Rows] = {
     if reader not in _BASES
     for mark in (reader.starts if isinstance(reader, Rows) else (reader.name,))
 }
-_MARK = re.compile(f"({_any((_LIBRARY, *_MARKS))})")
 _CONTINUED = re.compile(r" [\\^`]\n")  # by bash, cmd or PowerShell
 _THEN_FLAG = r"(?=\s+-\n*[-A-Za-z!@$#^%_&])"
 _NAME_END = re.compile(rf"(?:\n*{_broken('.exe')})?[\"']?")
@@ -101,8 +100,16 @@ def _grammar(program: Program) -> _Grammar:
     )
 
 
-def _flags(program: Program, base: str, text: str, at: int) -> Command | None:
-    grammar = _grammar(program)
+class _Read(NamedTuple):
+    flags: tuple[tuple[str, str], ...]
+    words: tuple[str, ...]
+    problem: str
+    whole: bool  # nothing but flags was there
+
+
+@lru_cache(_REMEMBERED)
+def _read(program: Program, text: str) -> _Read:
+    grammar, at = _grammar(program), 0
     flags: dict[str, str] = {}
     words: list[str] = []
     problem = ""
@@ -121,8 +128,8 @@ def _flags(program: Program, base: str, text: str, at: int) -> Command | None:
                 break
             flags[long], at = grammar.words.get(_bare(value[0]), value[0].replace("\n", "")), value.end()
             words.append(flags[long])
-        elif other := (_ANY_FLAG if base else _LOOSE_FLAG).match(text, at):
-            if base:
+        elif other := (_ANY_FLAG if program.base else _LOOSE_FLAG).match(text, at):
+            if program.base:
                 problem = (
                     problem or f"rocmlab does not know the flag {other[1] or other[2]} of {program.base}"
                 )
@@ -130,8 +137,18 @@ def _flags(program: Program, base: str, text: str, at: int) -> Command | None:
             at = other.end()
         else:
             break
-    shown = " ".join(filter(None, (program.name, base, *words)))
-    return Command(program, base, tuple(flags.items()), shown, problem) if words else None
+    return _Read(tuple(flags.items()), tuple(words), problem, not (problem or text[at:].strip()))
+
+
+def _flags(program: Program, base: str, text: str) -> Command | None:
+    # What follows a command may be new every time, but it can change only the reading of the last flag.
+    last = max(0, text.partition("\n")[0].rfind(" --"))
+    head = _read(program, text[:last])
+    flags, words, problem, _ = _read(program, text[last:] if head.whole else text)
+    if head.whole:
+        flags, words = head.flags + flags, head.words + words
+    shown = " ".join((f"{program.name} {base}".strip(), *words))
+    return Command(program, base, flags, shown, problem) if words else None
 
 
 def _driver_command(text: str) -> Command | None:
@@ -140,7 +157,7 @@ def _driver_command(text: str) -> Command | None:
         return None
     base = start[1].replace("\n", "")
     if program := next((one for one in _BASES if base.startswith(one.base)), None):
-        return _flags(program, base, text, start.end())
+        return _flags(program, base, text[start.end() :])
     rest = _OTHER_FLAGS.match(text, start.end())
     return Command(None, base, (), " ".join((DRIVER, base, *rest[0].split()))) if rest else None
 
@@ -156,7 +173,12 @@ def _command(mark: str, text: str) -> Command | None:
         return None
     if isinstance(reader, Rows):
         return Command(reader, "", (), mark + re.sub(r"[\n\\]", "", ",".join(filter(None, found.groups()))))
-    return _flags(reader, "", text, found.end())
+    return _flags(reader, "", text[found.end() :])
+
+
+@cache
+def _marks(present: tuple[str, ...]) -> re.Pattern[str]:
+    return re.compile(f"({_any((_LIBRARY, *present))})")
 
 
 def _pieces(chunks: Iterable[str]) -> Iterator[tuple[str, str]]:
@@ -165,7 +187,9 @@ def _pieces(chunks: Iterable[str]) -> Iterator[tuple[str, str]]:
     for chunk in chunks:
         lines = "\n".join(map(str.strip, chunk.split("\n")))
         # A chunk of one long line ends at a space, which a break stands for.
-        parts = _MARK.split(held + _CONTINUED.sub("\n", lines) + ("\n" if chunk[-1:] == " " else ""))
+        text = held + _CONTINUED.sub("\n", lines) + ("\n" if chunk[-1:] == " " else "")
+        unbroken = text.replace("\n", "")  # each test of it is many times faster than the pattern's branch
+        parts = _marks(tuple(one for one in _MARKS if one in unbroken)).split(text)
         *whole, (mark, held) = zip((mark, *parts[1::2]), parts[::2])
         yield from whole
         if len(held) > 2 * LONGEST:
