@@ -7,7 +7,7 @@ import pytest
 
 from rocmlab.engine.plan import expand
 from rocmlab.engine.pool import Options, Pool
-from rocmlab.engine.sweep import local_lanes, sweep
+from rocmlab.engine.sweep import local_runners, sweep
 from rocmlab.views.run import Run
 
 # Tests run side by side, and OpenMP threads that spin while they wait make each other a hundred times slower.
@@ -31,7 +31,7 @@ def check(pool):
     def run(op, *, fault="", env=None, timing=False, timeout=120, **axes):
         cases = expand(op, axes, env)
         options = Options(timing, timeout, prelude=textwrap.dedent(fault))
-        return Run.of(sweep(cases, local_lanes(pool, cases, "cpu"), options))
+        return Run.of(sweep(cases, local_runners(pool, cases, "cpu"), options))
 
     return run
 

@@ -12,7 +12,7 @@ from rocmlab.api.subject import checked
 from rocmlab.api.sweeps import PathLike, load
 from rocmlab.engine.plan import expand
 from rocmlab.engine.pool import TIMEOUT_S, Options, Pool
-from rocmlab.engine.sweep import local_lanes, sweep
+from rocmlab.engine.sweep import local_runners, sweep
 from rocmlab.engine.variables import EnvGrid
 from rocmlab.investigation.compare import difference, retimed
 from rocmlab.model.case import Case
@@ -30,7 +30,7 @@ def under_each(
     with ExitStack() as stack:
         # Every Python is tried before any sweep, so that a mistake in the last costs no time.
         pools = [stack.enter_context(Pool(python)) for python in pythons]
-        lanes = [local_lanes(pool, cases, device) for pool in pools]
+        lanes = [local_runners(pool, cases, device) for pool in pools]
         runs = []
         for own in lanes:
             with progress_bar() as progress:

@@ -9,7 +9,7 @@ from functools import partial
 from rocmlab.api.sweeps import PathLike, load
 from rocmlab.engine.plan import expand, make_case
 from rocmlab.engine.pool import TIMEOUT_S, Options, Pool
-from rocmlab.engine.sweep import Output, local_lanes, sweep
+from rocmlab.engine.sweep import Output, local_runners, sweep
 from rocmlab.engine.variables import EnvGrid, env_grid
 from rocmlab.investigation.studies import conv, eig, matrix, reported, stats
 from rocmlab.investigation.studies import hunt as hunts
@@ -94,10 +94,10 @@ def _carry_out(
     with Pool(python) as pool, progress_bar() as progress:
         # The variables may be what makes the GPU work, so they are set when asking what the machine is.
         sample = expand(recipe.ops[0], {}, grid)
-        machine = local_lanes(pool, sample, device)[0].machine
+        machine = local_runners(pool, sample, device)[0].machine
         cases = recipe.cases(machine, quick, grid)
         options = replace(options, timing=machine.kind in recipe.timed_on)
-        return recipe.show(sweep(cases, local_lanes(pool, cases, device), options, output, progress))
+        return recipe.show(sweep(cases, local_runners(pool, cases, device), options, output, progress))
 
 
 def study(

@@ -11,7 +11,7 @@ from typing import Any, Union
 from rocmlab.engine import runfile
 from rocmlab.engine.plan import expand, too_big
 from rocmlab.engine.pool import TIMEOUT_S, Options, Pool
-from rocmlab.engine.sweep import Output, local_lanes, sweep
+from rocmlab.engine.sweep import Output, local_runners, sweep
 from rocmlab.engine.variables import EnvGrid
 from rocmlab.model.errors import LabError, unknown
 from rocmlab.model.record import RunRecord
@@ -50,11 +50,11 @@ def run(
     options, output = Options(timing, timeout), Output(out or None, overwrite, resume)
     with ExitStack() as stack:
         if ray:
-            from rocmlab.engine.cluster import cluster_lanes
+            from rocmlab.engine.cluster import cluster_runners
 
-            lanes = stack.enter_context(cluster_lanes(ray, python, device))
+            lanes = stack.enter_context(cluster_runners(ray, python, device))
         else:
-            lanes = local_lanes(stack.enter_context(Pool(python)), cases, device)
+            lanes = local_runners(stack.enter_context(Pool(python)), cases, device)
         for case in cases:
             if all(reasons := [too_big(case, lane.machine) for lane in lanes]):
                 raise LabError(reasons[0])

@@ -1,4 +1,4 @@
-"""Lanes on a Ray cluster: one actor for each GPU, or for each node that has none."""
+"""Runners on a Ray cluster: one actor for each GPU, or for each node that has none."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ import psutil
 
 from rocmlab.engine.pool import Options, Pool
 from rocmlab.engine.process import START_S
-from rocmlab.engine.sweep import Lane, LaneLost
+from rocmlab.engine.sweep import Runner, RunnerLost
 from rocmlab.model.case import Case
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
@@ -104,14 +104,14 @@ def _run(ray: Any, actor: Any, name: str, case: Case, options: Options) -> Resul
             options.stop.check()
         result: Result = ray.get(pending)
     except ray.exceptions.RayError:
-        raise LaneLost from None
+        raise RunnerLost from None
     return replace(result, machine=name)
 
 
 @contextmanager
-def cluster_lanes(
+def cluster_runners(
     address: str, python: str | os.PathLike[str] | None, device: str | None
-) -> Iterator[list[Lane]]:
+) -> Iterator[list[Runner]]:
     _check_address(address)
     try:
         ray: Any = importlib.import_module("ray")
@@ -144,7 +144,7 @@ def cluster_lanes(
             name: actor.describe.remote(python and os.fspath(python), chosen)
             for name, actor in actors.items()
         }
-        lanes = []
+        runners = []
         for name, pending in asked.items():
             try:
                 machine = ray.get(pending, timeout=START_S)
@@ -152,5 +152,5 @@ def cluster_lanes(
                 machine = str(error).strip().splitlines()[-1]
             if isinstance(machine, str):
                 raise LabError(f"{name}: {machine}")
-            lanes.append(Lane(replace(machine, name=name), partial(_run, ray, actors[name], name)))
-        yield lanes
+            runners.append(Runner(replace(machine, name=name), partial(_run, ray, actors[name], name)))
+        yield runners

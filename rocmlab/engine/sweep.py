@@ -27,12 +27,12 @@ from rocmlab.model.result import Result
 Progress = Callable[[Sequence[Result], int], None]
 
 
-class LaneLost(Exception):
-    """A lane's machine is gone. Its case goes to another lane."""
+class RunnerLost(Exception):
+    """A runner's machine is gone. Its case goes to another runner."""
 
 
 @dataclass(frozen=True)
-class Lane:
+class Runner:
     """A device that runs one case at a time."""
 
     machine: Machine
@@ -44,7 +44,7 @@ class Job:
     """A case that is tied to one device, or whose result gains something before it is written."""
 
     case: Case
-    lane: Lane | None = None
+    runner: Runner | None = None
     amend: Callable[[Result], Result] = lambda result: result
 
 
@@ -66,14 +66,14 @@ def now() -> str:
     return datetime.now(timezone.utc).isoformat(timespec="seconds")
 
 
-def local_lane(pool: Pool, machine: Machine) -> Lane:
-    return Lane(machine, lambda case, options: pool.run(case, machine, options))
+def local_runner(pool: Pool, machine: Machine) -> Runner:
+    return Runner(machine, lambda case, options: pool.run(case, machine, options))
 
 
-def local_lanes(
+def local_runners(
     pool: Pool, cases: Sequence[Case], device: str | None, stop: Stop | None = None
-) -> list[Lane]:
-    """One lane for each GPU that `device` selects, or one for the CPU."""
+) -> list[Runner]:
+    """One runner for each GPU that `device` selects, or one for the CPU."""
     shared = common_env(cases)
     envs = list({tuple(env.items()): env for env in (shared, *(case.env for case in cases))}.values())
     try:
@@ -89,28 +89,28 @@ def local_lanes(
     toggled = {name for env in envs for name in env if name not in shared}
     if any((known := lookup(name)) and known.selects_device for name in toggled):
         machines = machines[:1]  # the other GPUs come and go with the variable
-    return [local_lane(pool, machine) for machine in machines]
+    return [local_runner(pool, machine) for machine in machines]
 
 
 def sweep(
     cases: Sequence[Case | Job],
-    lanes: Sequence[Lane],
+    runners: Sequence[Runner],
     options: Options,
     output: Output | None = None,
     progress: Progress = lambda results, total: None,
     each_kind: bool = False,
     notes: Sequence[str] = (),
 ) -> RunRecord:
-    """Split the cases among the lanes, or with `each_kind` repeat them on each kind of device.
+    """Split the cases among the runners, or with `each_kind` repeat them on each kind of device.
 
     If any is tied to a device, all run in turn, so that no time is disturbed by another device's work.
     A requested stop returns what has finished. Results come back in the order of `cases`.
     """
     output = output or Output()
-    run = RunRecord(tuple(lane.machine for lane in lanes), (), now(), tuple(notes))
+    run = RunRecord(tuple(runner.machine for runner in runners), (), now(), tuple(notes))
     jobs = [one if isinstance(one, Job) else Job(one) for one in dict.fromkeys(cases)]
-    tied = any(job.lane for job in jobs)
-    working = lanes[:1] if tied else lanes
+    tied = any(job.runner for job in jobs)
+    working = runners[:1] if tied else runners
     path = None if output.path is None else Path(output.path)
     resuming = bool(output.resume and path and path.exists() and path.stat().st_size)
     last: list[Case] = []
@@ -128,8 +128,8 @@ def sweep(
     # The case that was in flight may be what took the machine down, so it goes last.
     ordered = sorted(jobs, key=lambda job: job.case in last)
     queues = {
-        k: deque(job for job in ordered if (job.case, kind((job.lane or lane).machine)) not in done)
-        for k, lane in {kind(lane.machine): lane for lane in working}.items()
+        k: deque(job for job in ordered if (job.case, kind((job.runner or runner).machine)) not in done)
+        for k, runner in {kind(runner.machine): runner for runner in working}.items()
     }
     with ExitStack() as stack:
         writer = None
@@ -137,7 +137,7 @@ def sweep(
             start = None if resuming else run
             writer = stack.enter_context(runfile.Writer(path, start, output.overwrite or output.resume))
         threads = _Threads(list(run.results), sum(map(len, queues.values())), options, writer, progress)
-        lost = threads.work([(lane, queues[kind(lane.machine)]) for lane in working])
+        lost = threads.work([(runner, queues[kind(runner.machine)]) for runner in working])
     left = sum(map(len, queues.values()))
     if left and not options.stop.requested:
         kept = f"; {path} has the finished ones, and --resume continues" if path else ""
@@ -149,7 +149,7 @@ def sweep(
 
 
 class _Threads:
-    """The threads of one sweep, one for each lane."""
+    """The threads of one sweep, one for each runner."""
 
     def __init__(
         self,
@@ -164,12 +164,14 @@ class _Threads:
         self.lock = threading.Lock()
         self.lost: list[str] = []
 
-    def work(self, lanes: list[tuple[Lane, deque[Job]]]) -> list[str]:
+    def work(self, runners: list[tuple[Runner, deque[Job]]]) -> list[str]:
         """Returns the names of the machines that were lost."""
         self.progress(self.results, self.total)
-        # A lost lane hands its case back, perhaps after the others have found the queue empty.
+        # A lost runner hands its case back, perhaps after the others have found the queue empty.
         while not self.options.stop.requested and (
-            busy := [(lane, queue) for lane, queue in lanes if queue and lane.machine.name not in self.lost]
+            busy := [
+                (runner, queue) for runner, queue in runners if queue and runner.machine.name not in self.lost
+            ]
         ):
             with ThreadPoolExecutor(len(busy)) as executor:
                 try:
@@ -184,7 +186,7 @@ class _Threads:
                 future.result()
         return self.lost
 
-    def _drain(self, lane: Lane, queue: deque[Job]) -> None:
+    def _drain(self, runner: Runner, queue: deque[Job]) -> None:
         while not self.options.stop.requested:
             with self.lock:
                 if not queue:
@@ -193,15 +195,15 @@ class _Threads:
             try:
                 if self.writer:
                     self.writer.begin(job.case)
-                result = job.amend((job.lane or lane).run(job.case, self.options))
+                result = job.amend((job.runner or runner).run(job.case, self.options))
                 with self.lock:
                     if self.writer:
                         self.writer.add(result)
                     self.results.append(result)
                     self.progress(self.results, self.total)
-            except LaneLost:
+            except RunnerLost:
                 queue.appendleft(job)
-                self.lost.append(lane.machine.name)
+                self.lost.append(runner.machine.name)
                 return
             except Stopped:
                 return

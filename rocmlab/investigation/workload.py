@@ -8,7 +8,7 @@ from typing import Any
 
 from rocmlab.engine.pool import Options, Pool
 from rocmlab.engine.stop import Stopped
-from rocmlab.engine.sweep import Job, Output, Progress, local_lane, sweep
+from rocmlab.engine.sweep import Job, Output, Progress, local_runner, sweep
 from rocmlab.model.case import Case
 from rocmlab.model.record import RunRecord
 from rocmlab.model.result import Result
@@ -54,10 +54,10 @@ def run_workload(
 ) -> RunRecord:
     """Each case is tied to one device, not split among GPUs: times are ranked against each other."""
     machines = [pool.machines(device or item.device, item.case.env)[0] for item in items]
-    jobs = [Job(item.case, local_lane(pool, on), item.counted) for item, on in zip(items, machines)]
+    jobs = [Job(item.case, local_runner(pool, on), item.counted) for item, on in zip(items, machines)]
     distinct = {machine.name: machine for machine in machines or pool.machines(device)[:1]}
-    lanes = [local_lane(pool, on) for on in sorted(distinct.values(), key=lambda on: on.kind == "cpu")]
-    run = sweep(jobs, lanes, options, output, progress, notes=notes)
+    runners = [local_runner(pool, on) for on in sorted(distinct.values(), key=lambda on: on.kind == "cpu")]
+    run = sweep(jobs, runners, options, output, progress, notes=notes)
     if len(run.results) < len(jobs):
         raise Stopped  # a part of a workload would be ranked as if it were the whole
     return run

@@ -6,7 +6,7 @@ import pytest
 import rocmlab
 from rocmlab.api.studies import STUDIES, hunt_recipe
 from rocmlab.engine.pool import Options
-from rocmlab.engine.sweep import local_lanes, sweep
+from rocmlab.engine.sweep import local_runners, sweep
 from rocmlab.model.machine import Machine
 from rocmlab.model.record import RunRecord
 from rocmlab.model.result import Kernel, Latency, Result
@@ -20,7 +20,7 @@ GPU = Machine("cuda:0", "cuda:0", "Stand-in GPU", "rocm", torch="2.9.1", vendor_
 def quick(pool):
     def run(recipe, fault="", timing=False):
         cases = recipe.cases(pool.machines("cpu")[0], True)
-        return recipe.show(sweep(cases, local_lanes(pool, cases, "cpu"), Options(timing, prelude=fault)))
+        return recipe.show(sweep(cases, local_runners(pool, cases, "cpu"), Options(timing, prelude=fault)))
 
     return run
 

@@ -7,41 +7,41 @@ from rocmlab import LabError
 from rocmlab.engine import runfile
 from rocmlab.engine.plan import expand
 from rocmlab.engine.pool import Options
-from rocmlab.engine.sweep import Job, Lane, LaneLost, Output, sweep
+from rocmlab.engine.sweep import Job, Output, Runner, RunnerLost, sweep
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Result
 
 CASES = expand("batchnorm", {"seed": range(6)})
 
 
-def lane(name, device_name="A", before=lambda case: None):
+def runner(name, device_name="A", before=lambda case: None):
     def run(case, options):
         before(case)
         return Result(case, "pass", machine=name)
 
-    return Lane(Machine(name=name, device_name=device_name), run)
+    return Runner(Machine(name=name, device_name=device_name), run)
 
 
 def lost(case):
-    raise LaneLost
+    raise RunnerLost
 
 
-def test_lanes_work_at_the_same_time_and_results_keep_their_order():
+def test_runners_work_at_the_same_time_and_results_keep_their_order():
     both = threading.Barrier(2, timeout=60)
-    run = sweep(CASES, [lane(name, before=lambda case: both.wait()) for name in "ab"], Options())
+    run = sweep(CASES, [runner(name, before=lambda case: both.wait()) for name in "ab"], Options())
     assert [result.case for result in run.results] == CASES
     assert sorted(result.machine for result in run.results) == list("aaabbb")
 
 
 def test_each_kind_of_device_repeats_the_sweep():
-    run = sweep(CASES, [lane("a"), lane("b"), lane("c", "other")], Options(), each_kind=True)
+    run = sweep(CASES, [runner("a"), runner("b"), runner("c", "other")], Options(), each_kind=True)
     assert len(run.results) == 12
     assert [result.case for result in run.results if result.machine == "c"] == CASES
 
 
 def test_tied_cases_run_in_turn_on_their_own_devices_and_are_amended_before_they_are_written(tmp_path):
     threads = set()
-    a, b = (lane(name, before=lambda case: threads.add(threading.get_ident())) for name in "ab")
+    a, b = (runner(name, before=lambda case: threads.add(threading.get_ident())) for name in "ab")
     jobs = [Job(CASES[0], b), Job(CASES[0], a), Job(CASES[1], b, lambda r: replace(r, verdict="crash"))]
     run = sweep(jobs, [a, b], Options(), Output(tmp_path / "run"), notes=["A note."])
     for record in (run, runfile.read(tmp_path / "run")):
@@ -54,13 +54,13 @@ def test_tied_cases_run_in_turn_on_their_own_devices_and_are_amended_before_they
     assert len(threads) == 1
 
 
-def test_losing_every_lane_is_an_error_that_keeps_the_file(tmp_path):
-    dying = lane("a", before=lambda case: case["seed"] == 3 and lost(case))
+def test_losing_every_runner_is_an_error_that_keeps_the_file(tmp_path):
+    dying = runner("a", before=lambda case: case["seed"] == 3 and lost(case))
     with pytest.raises(LabError, match=r"lost a with 3 case.*--resume"):
         sweep(CASES, [dying], Options(), Output(tmp_path / "run"))
     assert "In flight" in runfile.read(tmp_path / "run").notes[0]
     ran = []
-    run = sweep(CASES, [lane("a", before=ran.append)], Options(), Output(tmp_path / "run", resume=True))
+    run = sweep(CASES, [runner("a", before=ran.append)], Options(), Output(tmp_path / "run", resume=True))
     assert [case["seed"] for case in ran] == [4, 5, 3]
     assert len(run.results) == 6
     assert [path.name for path in tmp_path.iterdir()] == ["run"]
@@ -68,15 +68,15 @@ def test_losing_every_lane_is_an_error_that_keeps_the_file(tmp_path):
 
 def test_resume_mends_a_cut_line(tmp_path):
     path = tmp_path / "run"
-    sweep(CASES, [lane("a")], Options(), Output(path))
+    sweep(CASES, [runner("a")], Options(), Output(path))
     path.write_bytes(path.read_bytes()[:-40])
-    sweep(CASES, [lane("a")], Options(), Output(path, resume=True))
+    sweep(CASES, [runner("a")], Options(), Output(path, resume=True))
     run = runfile.read(path)
     assert ([result.case for result in run.results], run.notes) == (CASES, ())
 
 
 def test_resume_refuses_another_build(tmp_path):
-    first = lane("a")
+    first = runner("a")
     sweep(CASES, [first], Options(), Output(tmp_path / "run"))
     other = replace(first, machine=replace(first.machine, torch="9.9"))
     with pytest.raises(LabError, match=r"cannot resume.*9\.9"):

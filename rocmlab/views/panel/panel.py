@@ -15,7 +15,7 @@ from markupsafe import Markup
 from rocmlab.engine.plan import expand
 from rocmlab.engine.pool import Options, Pool
 from rocmlab.engine.stop import Stop, Stopped
-from rocmlab.engine.sweep import Lane, local_lanes, now, sweep
+from rocmlab.engine.sweep import Runner, local_runners, now, sweep
 from rocmlab.engine.variables import EnvGrid, ignored
 from rocmlab.model.case import Case
 from rocmlab.model.errors import LabError
@@ -146,7 +146,7 @@ class Panel:
         if forget:
             self._known.clear()
             self._timed.clear()
-        lanes = local_lanes(self._pool, cases, self._device, stop)
+        lanes = local_runners(self._pool, cases, self._device, stop)
         self._controls.mark(lanes[0].machine)
         # Verdicts first, since they are what a toggle asks about. Timings follow.
         self._pass(
@@ -165,7 +165,7 @@ class Panel:
             self._pool.warm({**cases[0].env, name: value} for name in heeded for value in rows[name].chips)
 
     def _pass(
-        self, doing: str, cases: Sequence[Case], todo: list[Case], lanes: list[Lane], options: Options
+        self, doing: str, cases: Sequence[Case], todo: list[Case], lanes: list[Runner], options: Options
     ) -> None:
         def draw() -> None:
             results = tuple(self._known[case] for case in cases if case in self._known)
