@@ -63,19 +63,25 @@ def _meaning(sighting: Sighting) -> Meaning:
 
 def read_layers(source: Source) -> tuple[list[Layer], list[Skipped]]:
     """Both in the order of their first command."""
-    seen: Counter[Sighting] = Counter()
+    # By the command's text, since its flags would take ten times the memory.
+    meanings: dict[tuple[str, bool], Meaning | str] = {}  # or why there is none
+    calls: Counter[tuple[str, bool]] = Counter()
     for sighting in sightings(read_log(source)):
-        seen[sighting] = 1 if isinstance(sighting.command.reader, Rows) else seen[sighting] + 1
-        if len(seen) > MOST_CASES:
-            raise LabError(f"the log has over {MOST_CASES:,} distinct commands, which is the limit")
+        key = sighting.command.text, sighting.logged
+        if key not in meanings:
+            if len(meanings) == MOST_CASES:
+                raise LabError(f"the log has over {MOST_CASES:,} distinct commands, which is the limit")
+            try:
+                meanings[key] = _meaning(sighting)
+            except LabError as reason:
+                meanings[key] = str(reason)
+        if not sighting.search:
+            calls[key] = 1 if isinstance(sighting.command.reader, Rows) else calls[key] + 1
     layers: dict[Case, Layer] = {}
     skipped: Counter[tuple[str, str]] = Counter()
-    for sighting, times in seen.items():
-        calls = 0 if sighting.search else times
-        try:
-            meant = _meaning(sighting)
-        except LabError as reason:
-            skipped[sighting.command.text, str(reason)] += calls
-            continue
-        layers.setdefault(meant.layer, Layer(meant.layer, set(meant.guesses))).add(meant, calls)
+    for key, meant in meanings.items():
+        if isinstance(meant, str):
+            skipped[key[0], meant] += calls[key]
+        else:
+            layers.setdefault(meant.layer, Layer(meant.layer, set(meant.guesses))).add(meant, calls[key])
     return list(layers.values()), [Skipped(*key, count) for key, count in skipped.items()]
