@@ -14,7 +14,7 @@ from rocmlab.api.run import Run
 from rocmlab.engine.plan import expand
 from rocmlab.engine.pool import Pool
 from rocmlab.engine.stop import Stop, Stopped
-from rocmlab.engine.sweep import Lane, local_lanes
+from rocmlab.engine.sweep import Runner, local_runners
 from rocmlab.engine.variables import EnvGrid, ignored
 from rocmlab.investigation.background import Background, Job
 from rocmlab.investigation.live import LiveSweep
@@ -131,12 +131,12 @@ class Panel:
     def _sweep(self, cases: Sequence[Case], forget: bool, stop: Stop) -> None:
         if forget:
             self._live = LiveSweep()
-        lanes = local_lanes(self._pool, cases, self._device, stop)
-        machine, controls = lanes[0].machine, self._screen.controls
+        runners = local_runners(self._pool, cases, self._device, stop)
+        machine, controls = runners[0].machine, self._screen.controls
         controls.mark(machine)
         for doing, stage in ("Checking", self._live.check), ("Timing", self._live.time):
-            stage(cases, lanes, stop, partial(self._progress, doing, cases, lanes))
-            record = self._live.record(cases, lanes)
+            stage(cases, runners, stop, partial(self._progress, doing, cases, runners))
+            record = self._live.record(cases, runners)
             if record.results or stop.requested:
                 self._draw(Run.of(record))
             if stop.requested:
@@ -145,10 +145,10 @@ class Panel:
         heeded = {n: row for n, row in controls.variables.items() if not ignored(n, machine, self._op.name)}
         self._pool.warm({**cases[0].env, name: value} for name, row in heeded.items() for value in row.chips)
 
-    def _progress(self, doing: str, cases: Sequence[Case], lanes: list[Lane], done: int, total: int) -> None:
+    def _progress(self, doing: str, cases: Sequence[Case], runners: list[Runner], done: int, total: int) -> None:
         self._screen.report(f"{doing} {min(done + 1, total)} of {total}", done, total)
         if 0 < done < total and time.monotonic() - self._drawn_at > REDRAW_S:
-            self._draw(Run.of(self._live.record(cases, lanes)))
+            self._draw(Run.of(self._live.record(cases, runners)))
 
     def _take(self, step: Step, text: str) -> None:
         run, result = self.run, self._screen.selected

@@ -9,6 +9,7 @@ from rocmlab.cli import options
 from rocmlab.cli.printing import leave, say
 from rocmlab.cli.ranking import print_ranking
 from rocmlab.investigation.status import found_in
+from rocmlab.investigation.capture.watched import watched
 from rocmlab.model.errors import LabError
 
 
@@ -40,7 +41,6 @@ def capture(
     timing: options.Timing = True,
     fail_on: options.FailOn = "any",
 ) -> None:
-    """Run a script unmodified, then check and time each distinct batch norm, convolution and eig call."""
     from rocmlab.api.capture import capture
 
     args = list(words or ())
@@ -68,4 +68,5 @@ def capture(
 
 
 def register(app: typer.Typer) -> None:
-    app.command()(capture)
+    summary = f"Run a script unmodified, then check and time each distinct {watched('and')} call."
+    app.command(help=summary)(capture)

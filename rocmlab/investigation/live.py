@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from rocmlab.engine.pool import Options
 from rocmlab.engine.stop import Stop
-from rocmlab.engine.sweep import Lane, now, sweep
+from rocmlab.engine.sweep import Runner, now, sweep
 from rocmlab.model.case import Case
 from rocmlab.model.record import RunRecord
 from rocmlab.model.result import Result
@@ -20,13 +20,13 @@ class LiveSweep:
         self._results: dict[Case, Result] = {}
         self._timed: set[Case] = set()
 
-    def record(self, cases: Sequence[Case], lanes: Sequence[Lane]) -> RunRecord:
+    def record(self, cases: Sequence[Case], runners: Sequence[Runner]) -> RunRecord:
         """What is known of these cases so far."""
         results = tuple(self._results[case] for case in cases if case in self._results)
-        return RunRecord(tuple(lane.machine for lane in lanes), results, now())
+        return RunRecord(tuple(lane.machine for lane in runners), results, now())
 
     def check(
-        self, cases: Sequence[Case], lanes: list[Lane], stop: Stop, report: Callable[[int, int], None]
+        self, cases: Sequence[Case], runners: list[Runner], stop: Stop, report: Callable[[int, int], None]
     ) -> None:
         def progress(results: Sequence[Result], total: int) -> None:
             for result in results[-1:]:
@@ -34,10 +34,10 @@ class LiveSweep:
             report(len(results), total)
 
         todo = [case for case in cases if case not in self._results]
-        sweep(todo, lanes, Options(False, stop=stop), progress=progress)
+        sweep(todo, runners, Options(False, stop=stop), progress=progress)
 
     def time(
-        self, cases: Sequence[Case], lanes: list[Lane], stop: Stop, report: Callable[[int, int], None]
+        self, cases: Sequence[Case], runners: list[Runner], stop: Stop, report: Callable[[int, int], None]
     ) -> None:
         def progress(results: Sequence[Result], total: int) -> None:
             for timed in results[-1:]:
@@ -49,4 +49,4 @@ class LiveSweep:
             report(len(results), total)
 
         todo = [case for case in cases if self._results[case].first_us and case not in self._timed]
-        sweep(todo, lanes, Options(True, stop=stop), progress=progress)
+        sweep(todo, runners, Options(True, stop=stop), progress=progress)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from rocmlab.diagnosis.driver.commands import driver_commands
+from rocmlab.diagnosis.driver.commands import driver_commands, library_commands
 from rocmlab.investigation.workload import calls, ranked, total_us
 from rocmlab.model.case import show
 from rocmlab.model.result import Result
@@ -53,4 +53,5 @@ def ranking_frame(results: Sequence[Result]) -> pandas.DataFrame:
         count=[calls(result) for result in results],
         total_us=[total_us(result) or math.nan for result in results],
         line=[result.details.get("line", "") for result in results],
+        commands=["\n".join(library_commands(result.case)) for result in results],
     )

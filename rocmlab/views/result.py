@@ -7,7 +7,7 @@ import re
 from markupsafe import Markup
 
 from rocmlab.diagnosis.dispatch import surprise
-from rocmlab.diagnosis.driver.commands import driver_commands
+from rocmlab.diagnosis.driver.commands import library_commands
 from rocmlab.investigation.logs import diagnosis_of
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Known, Result
@@ -52,7 +52,7 @@ def _kernel_time(result: Result) -> str:
 def result_html(result: Result, machine: Machine) -> Markup:
     diagnosis = diagnosis_of(result, machine)
     settings = "\n".join(f"{name}: {value}" for name, value in result.case.settings.items())
-    commands = "\n".join(driver_commands(result.case))
+    commands = "\n".join(library_commands(result.case))
     return render(
         "result.html.j2",
         result=result,
@@ -62,6 +62,6 @@ def result_html(result: Result, machine: Machine) -> Markup:
         facts=list(filter(None, (*_facts(result), surprise(result, machine)))),
         kernel_time=_kernel_time(result),
         diagnosis=diagnosis_html(diagnosis, compact=True) if diagnosis else "",
-        extras=[("Every axis", settings), *([("MIOpenDriver", commands)] if commands else [])],
+        extras=[("Every axis", settings), *([("Without PyTorch", commands)] if commands else [])],
         micros=micros,
     )

@@ -16,6 +16,7 @@ from rocmlab.model.machine import Machine
 from rocmlab.model.result import Check, Result
 from rocmlab.ops.core import norms, remedies, tensors
 from rocmlab.ops.core.budget import narrow, sum_error
+from rocmlab.ops.batchnorm import dispatch, driver, watch
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.remedies import Remedy, Target
 from rocmlab.ops.core.smaller import Smaller, without_a_dimension
@@ -229,5 +230,8 @@ OPERATORS = (
             CHANNELS_LAST_OR_FLAT,
         ),
         wording={"momentum": ""},
+        watches=watch.WATCHES,
+        logs=driver.LOGS,
+        dispatch=dispatch.DISPATCH,
     ),
 )

@@ -13,6 +13,7 @@ from rocmlab.model.call import ITEM_BYTES, Call, Code, Setting, Values
 from rocmlab.model.case import Case
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Result
+from rocmlab.ops.conv import dispatch, driver, watch
 from rocmlab.ops.conv.geometry import Geometry
 from rocmlab.ops.conv.judge import judge
 from rocmlab.ops.core import remedies, tensors
@@ -177,5 +178,8 @@ OPERATORS = (
         suspects=(mixed_layouts("grad_layout", "weight_layout"),),
         backend_axes=("tf32",),
         wording={"out_channels": "to {}", "kernel": "kernel={}", "bias": ""},
+        watches=watch.WATCHES,
+        logs=driver.LOGS,
+        dispatch=dispatch.DISPATCH,
     ),
 )

@@ -20,6 +20,9 @@ from rocmlab.ops.core.remedies import Remedy, usual_remedies
 from rocmlab.ops.core.smaller import Smaller
 from rocmlab.ops.core.suspects import Suspect
 from rocmlab.ops.core.trial import Tensors, Trial
+from rocmlab.ops.core.dispatch import Dispatch
+from rocmlab.ops.core.logs import Logs
+from rocmlab.ops.core.watch import Watches
 
 COMMON_AXES = (
     whole("seed", "Seed of the inputs.", 0, least=0),
@@ -84,6 +87,9 @@ class Operator:
     backend_axes: Sequence[str] = ()  # those that ask for other kernels; a run says if one changed nothing
     # How a ranking words an axis, with {} for the value. An empty text leaves the axis out.
     wording: Mapping[str, str] = field(default_factory=dict)
+    watches: Watches | None = None  # capture records the operators that have these
+    logs: Logs | None = None  # for replay, and for a case's commands
+    dispatch: Dispatch | None = None  # for the rules of data/dispatch.toml
 
     def axis(self, name: str) -> Axis:
         for axis in self.axes:

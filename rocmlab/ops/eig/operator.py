@@ -24,6 +24,7 @@ from rocmlab.ops.core.smaller import Knob, Smaller, knobs_of, without_a_dimensio
 from rocmlab.ops.core.spec import COMMON_AXES, Operator, Smoke
 from rocmlab.ops.core.trial import Tensors, Trial
 from rocmlab.ops.eig import spectra
+from rocmlab.ops.eig import dispatch, watch
 
 AXES = (
     sizes("shape", "Any batch sizes, then n x n.", (4, 16, 16)),
@@ -228,6 +229,8 @@ OPERATORS = tuple(
         gpu_axes=("library", "via"),
         variables=("TORCH_LINALG_PREFER_CUSOLVER",),
         backend_axes=("library",),
+        watches=watch.WATCHES,
+        dispatch=dispatch.DISPATCH,
     )
     for name, title in {
         "eig": "Eigenvalues and eigenvectors",
