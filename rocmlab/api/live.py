@@ -145,7 +145,9 @@ class Panel:
         heeded = {n: row for n, row in controls.variables.items() if not ignored(n, machine, self._op.name)}
         self._pool.warm({**cases[0].env, name: value} for name, row in heeded.items() for value in row.chips)
 
-    def _progress(self, doing: str, cases: Sequence[Case], runners: list[Runner], done: int, total: int) -> None:
+    def _progress(
+        self, doing: str, cases: Sequence[Case], runners: list[Runner], done: int, total: int
+    ) -> None:
         self._screen.report(f"{doing} {min(done + 1, total)} of {total}", done, total)
         if 0 < done < total and time.monotonic() - self._drawn_at > REDRAW_S:
             self._draw(Run.of(self._live.record(cases, runners)))

@@ -8,8 +8,8 @@ import typer
 from rocmlab.cli import options
 from rocmlab.cli.printing import leave, say
 from rocmlab.cli.ranking import print_ranking
-from rocmlab.investigation.status import found_in
 from rocmlab.investigation.capture.watched import watched
+from rocmlab.investigation.status import found_in
 from rocmlab.model.errors import LabError
 
 

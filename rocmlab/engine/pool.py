@@ -7,7 +7,7 @@ import re
 import threading
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -96,11 +96,12 @@ class Pool:
     ) -> Reply:
         """Call a function of rocmlab.worker, such as `describe.machines`, in a worker of its own."""
         options = options or Options()
-        worker = self._launcher.launch(env or {}, options.stop)
-        try:
+        with self.worker(env or {}, options.stop) as worker:
             return worker.call(function, arguments, options.timeout, options.stop)
-        finally:
-            worker.close()
+
+    def worker(self, env: Env, stop: Stop) -> closing[Worker]:
+        """One that is the caller's alone, for a `with` block."""
+        return closing(self._launcher.launch(env, stop))
 
     def machines(
         self, device: str | None = None, env: Env | None = None, stop: Stop | None = None
@@ -136,7 +137,7 @@ class Pool:
             return Result(case, "unsupported", message=reason, machine=machine.name)
         with _turn(machine.device, options.stop):
             result, earlier = self._attempt(case, machine.device, options)
-            if result.is_finding and earlier:
+            if result.is_serious and earlier:
                 again, _ = self._attempt(case, machine.device, replace(options, fresh=True))
                 note = f"It passes in a fresh worker, and failed after {len(earlier)} earlier case(s)."
                 result = (

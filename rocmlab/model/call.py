@@ -108,13 +108,14 @@ class Call:
     arguments: tuple[Any, ...]
     keywords: Mapping[str, Any] = field(default_factory=dict)
     settings: tuple[Setting, ...] = ()
-    # Plain torch, with the function's own arguments. In float64 it is the truth; without one, the function is.
+    # Plain torch, with the function's own arguments. In float64 it is the truth; if none, the function is.
     definition: Callable[..., Any] | None = None
     outputs: tuple[str, ...] = ("output",)  # empty for any number of them, as output_0 and so on
     written: tuple[str, ...] = ()  # the tensors that it may change
     through: str = ""  # an expression that is called in place of the function; {} is that function
     then: str = ""  # an expression of `output` that is judged in its place, where that is not unique
-    helpers: tuple[Callable[..., Any], ...] = ()  # the functions that `through`, `then` and the steps use
+    upstream: str = "grad"  # an expression for the upstream gradient; {} is the output
+    helpers: tuple[Callable[..., Any], ...] = ()  # the functions that these expressions and the steps use
     seed: int = 0
     saved: str = ""  # a file of tensors that replace the drawn ones of the same names
 

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from markupsafe import Markup
 
-from rocmlab.diagnosis.driver.commands import library_commands
 from rocmlab.investigation.workload import calls, ranked, total_us
 from rocmlab.model.case import Case, phrase
 from rocmlab.model.record import RunRecord, name_of

@@ -14,9 +14,9 @@ from rocmlab.model.case import Case, show
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Check, Result
+from rocmlab.ops.batchnorm import dispatch, driver, watch
 from rocmlab.ops.core import norms, remedies, tensors
 from rocmlab.ops.core.budget import narrow, sum_error
-from rocmlab.ops.batchnorm import dispatch, driver, watch
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.remedies import Remedy, Target
 from rocmlab.ops.core.smaller import Smaller, without_a_dimension

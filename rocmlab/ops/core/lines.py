@@ -115,7 +115,8 @@ def statements(call: Call, function: str) -> list[str]:
     if call.leaves:
         first = call.outputs[0] if call.outputs else "torch.utils._pytree.tree_leaves(output)[0]"
         names, leaves = ", ".join(f"grad_{name}" for name in call.leaves), ", ".join(call.leaves)
-        lines.append(f"[{names}] = torch.autograd.grad({first}, [{leaves}], grad, allow_unused=True)")
+        grad = call.upstream.replace("{}", first)
+        lines.append(f"[{names}] = torch.autograd.grad({first}, [{leaves}], {grad}, allow_unused=True)")
     return [wrapped(line) for line in lines]
 
 

@@ -15,13 +15,13 @@ from rocmlab.model.errors import unknown
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Check, Kernel, Result
 from rocmlab.ops.core import spread
+from rocmlab.ops.core.dispatch import Dispatch
 from rocmlab.ops.core.lazy import torch
+from rocmlab.ops.core.logs import Logs
 from rocmlab.ops.core.remedies import Remedy, usual_remedies
 from rocmlab.ops.core.smaller import Smaller
 from rocmlab.ops.core.suspects import Suspect
 from rocmlab.ops.core.trial import Tensors, Trial
-from rocmlab.ops.core.dispatch import Dispatch
-from rocmlab.ops.core.logs import Logs
 from rocmlab.ops.core.watch import Watches
 
 COMMON_AXES = (

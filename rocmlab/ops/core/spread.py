@@ -39,7 +39,7 @@ def _tensor(value: Any) -> Any:
 
 def _terms(inputs: Tensors, true: torch.Tensor) -> float:
     """How many terms may be summed into one element: as in a reduction, a scan, or a product of two."""
-    sizes = sorted((tensor.numel() for tensor in inputs.values()), reverse=True) + [1, 1]
+    sizes = [*sorted((tensor.numel() for tensor in inputs.values()), reverse=True), 1, 1]
     longest = max((size for tensor in inputs.values() for size in tensor.shape), default=1)
     outputs = max(1, true.numel())
     return max(sizes[0] / outputs, longest, math.sqrt(sizes[0] * sizes[1] / outputs))

@@ -129,12 +129,12 @@ class Trial:
         leaves = torch.utils._pytree.tree_leaves(self.function(*args, **kwargs))
         return dict(zip(self.call.outputs or (f"output_{at}" for at in range(len(leaves))), leaves))
 
-    def reference(self, copies: Tensors) -> Tensors:
+    def reference(self, copies: Tensors, truth: Any = None) -> Tensors:
         """The true results of float64 copies of the tensors, or of parts of them. It changes none of them."""
         own = {name: t.clone() if name in self.call.written else t.detach() for name, t in copies.items()}
         for name in self.call.leaves:
             own[name].requires_grad_()
-        results = self._results(self.truth, own)
+        results = self._results(truth or self.truth, own)
         return {name: value.detach() if torch.is_tensor(value) else value for name, value in results.items()}
 
     @property

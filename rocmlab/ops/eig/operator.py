@@ -23,8 +23,7 @@ from rocmlab.ops.core.remedies import Remedy, Target
 from rocmlab.ops.core.smaller import Knob, Smaller, knobs_of, without_a_dimension
 from rocmlab.ops.core.spec import COMMON_AXES, Operator, Smoke
 from rocmlab.ops.core.trial import Tensors, Trial
-from rocmlab.ops.eig import spectra
-from rocmlab.ops.eig import dispatch, watch
+from rocmlab.ops.eig import dispatch, spectra, watch
 
 AXES = (
     sizes("shape", "Any batch sizes, then n x n.", (4, 16, 16)),
