@@ -18,6 +18,8 @@ from rocmlab.ops.core.trial import Tensors, Trial
 CAP = 0.5
 # Elements judged at a time: this bounds memory, and float64 pieces of this size stay in the cache.
 PIECE = 1 << 18
+# The kernels that normalise one sample sum in trees, or in blocks of no more than this many terms.
+BLOCK = 4096
 
 # A result's name, its arithmetic budget, and for a sum the size of its partial sums.
 Budgets = Iterator[tuple[str, Any, Any]]
@@ -27,10 +29,11 @@ class Moments:
     """Of `x` over `dims`, with the error that a sound kernel may make in them."""
 
     def __init__(
-        self, x: torch.Tensor, dims: Sequence[int], eps: float, dtype: torch.dtype, centred: bool = True
+        self, x: torch.Tensor, dims: Sequence[int], eps: float, dtype: torch.dtype, centred: bool = True, block: float = math.inf
     ) -> None:
+        """`block` is the most terms that a kernel may add in a row, where they share a large mean."""
         self.count = math.prod(x.shape[dim] for dim in dims)
-        relative = sum_error(self.count, dtype)
+        relative, blocked = sum_error(self.count, dtype), sum_error(min(self.count, block), dtype)
         self.mean = x.mean(dims, keepdim=True) * centred
         self.centred = x - self.mean if centred else x
         self.variance = self.centred.square().mean(dims, keepdim=True)
@@ -38,10 +41,10 @@ class Moments:
         deviation, size = self.variance.sqrt(), self.mean.abs()
         # A sum's partial sums are as large as its total plus the wander of its terms. A running
         # mean's own roundings are as large as the first terms, which the square root covers too.
-        error = torch.minimum(relative * (size + deviation / math.sqrt(self.count)), CAP / self.invstd)
+        error = torch.minimum(blocked * size + relative * deviation / math.sqrt(self.count), CAP / self.invstd)
         self.mean_error = error * centred
         # A stable algorithm (two passes, or Welford's) loses mean * deviation; E[x^2] - mean^2 loses mean^2.
-        lost = relative * (self.variance + size * deviation) + self.mean_error.square()
+        lost = relative * self.variance + blocked * size * deviation + self.mean_error.square()
         self.variance_error = torch.minimum(lost, CAP * (self.variance + eps))
         self.invstd_error = self.variance_error * self.invstd.square() / 2 + sum_error(0, dtype)  # relative
 
@@ -105,9 +108,9 @@ def gradient_budgets(
     yield "grad_input", error.mul_(normal.invstd), None
 
 
-def pieces(length: int, elements: int) -> Iterator[slice]:
-    """Of a dimension of this length, in a tensor of this many elements."""
-    step = max(1, PIECE * length // elements)
+def pieces(length: int, elements: int, together: int = 1) -> Iterator[slice]:
+    """Of a dimension of this length, in a tensor of this many elements. `together` are never parted."""
+    step = max(1, PIECE * length // elements // together) * together
     return (slice(start, start + step) for start in range(0, length, step))
 
 
@@ -116,6 +119,8 @@ def judge_in_pieces(
     got: Tensors,
     along: Mapping[str, int],
     budgets: Callable[[Tensors], Budgets],
+    together: int = 1,
+    truth_of_piece: Callable[..., Any] | None = None,
 ) -> list[Check]:
     """`along` has the dimension in which a tensor or a result is cut.
 
@@ -130,9 +135,9 @@ def judge_in_pieces(
     def part(name: str, cut: slice) -> Index:
         return (*[slice(None)] * along[name], cut) if name in along else ()
 
-    for cut in pieces(x.shape[along["input"]], x.numel()):
+    for cut in pieces(x.shape[along["input"]], x.numel(), together):
         copies = {name: wide(trial.given(name)[part(name, cut)]) for name in trial.tensors}
-        truth = trial.reference(copies)
+        truth = trial.reference(copies, truth_of_piece)
         for name, budget, size in budgets(copies):
             if name not in got:
                 continue
@@ -146,3 +151,7 @@ def judge_in_pieces(
         total = sum_error(x.numel() / true.numel(), x.dtype) * true.abs()
         comparisons[name].add(wide(got[name]), true, budget.sqrt() + total, size=size.sqrt())
     return [comparison.check for comparison in comparisons.values()]
+
+
+def bytes_moved(trial: Trial) -> int:
+    return int(trial.tensors["input"].nbytes * (5 if "grad" in trial.tensors else 2))

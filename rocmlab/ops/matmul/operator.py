@@ -1,40 +1,193 @@
-"""The axes of a matrix product."""
+"""Matrix products: mm, bmm, and with a bias linear and baddbmm. Forward and backward."""
 
 from __future__ import annotations
 
-from contextlib import ExitStack
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import replace
 
 from rocmlab.model.axes import choice, sizes, switch, whole
+from rocmlab.model.call import ITEM_BYTES, Call, Code, Setting, TensorSpec, Values
 from rocmlab.model.case import Case
-from rocmlab.model.errors import LabError
-from rocmlab.ops.core import tensors
+from rocmlab.model.errors import LabError, one_line
+from rocmlab.model.machine import Machine
+from rocmlab.model.result import Result
+from rocmlab.ops.core import remedies, tensors
 from rocmlab.ops.core.lazy import torch
-from rocmlab.ops.core.spec import COMMON_AXES, Operator, Trial
-from rocmlab.ops.matmul import logs
+from rocmlab.ops.core.remedies import Remedy, Target
+from rocmlab.ops.core.smaller import Knob, Smaller, knobs_of
+from rocmlab.ops.core.spec import COMMON_AXES, Operator, in_three_dtypes
+from rocmlab.ops.core.suspects import Suspect, on_axis
+from rocmlab.ops.core.trial import Trial
+from rocmlab.ops.matmul import judge, logs
 
+_LAYOUTS = ("contiguous", "column_major", "strided")
 AXES = (
-    sizes("shape", "M x K x N.", (64, 64, 64)),
+    sizes("shape", "M x K x N: the input is M x K, and the other matrix K x N.", (256, 512, 384)),
     tensors.DTYPE,
-    whole("batch", "A batch of products.", None),
-    switch("bias", "Add a bias.", False),
-    choice("layout", "Memory order of the input.", "contiguous", "column_major", "strided"),
-    choice("other_layout", "Memory order of the other matrix.", "contiguous", "column_major", "strided"),
-    whole("lead", "Leading dimension of the input.", None),
-    whole("other_lead", "Leading dimension of the other matrix.", None),
-    choice("library", "The preferred GPU library.", "default", "cublas", "cublaslt", "ck"),
-    switch("tf32", "Allow TF32 arithmetic.", False),
+    choice("layout", "Memory order of the input. column_major: a transposed matrix.", *_LAYOUTS),
+    choice("other_layout", "Memory order of the other matrix. A Linear's weight is column_major.", *_LAYOUTS),
     tensors.MODE,
     tensors.VALUES,
+    switch("bias", "Add a bias, as Linear does.", False),
+    choice(
+        "library",
+        "The GPU's BLAS library. On ROCm, cublas is rocBLAS and cublaslt is hipBLASLt.",
+        *("default", "cublas", "cublaslt", "ck"),
+    ),
+    switch("tf32", "Allow TF32 arithmetic in float32.", False),
+    whole("batch", "This many products in one call.", None, advanced=False),
+    whole("lead", "Leading dimension of the input, which is then a slice of a wider matrix.", None),
+    whole("other_lead", "Leading dimension of the other matrix.", None),
+    *(axis for axis in tensors.INPUT_DETAILS if axis.name != "strides"),
     *COMMON_AXES,
 )
+_PREFERRED = "torch.backends.cuda.preferred_blas_library"
+_ROCM_NAMES = {"cublas": "rocBLAS", "cublaslt": "hipBLASLt", "ck": "Composable Kernel"}
+_CUDA_NAMES = {"cublas": "cuBLAS", "cublaslt": "cuBLASLt"}
+# `@`, matmul, linear and einsum all end in these, and so do their backward passes.
+_TARGET = Target(
+    "matrix products", kernels=tuple(f"aten.{n}.default" for n in ("mm", "addmm", "bmm", "baddbmm"))
+)
+ROWS = 1 << 16  # of one product, in the workaround for very tall ones
 
 
-def validate(case: Case) -> None:
-    tensors.validate_input(case, 3, 3, "M x K x N")
+def _library(name: str) -> Setting:
+    return Setting(f"{_PREFERRED}()", name, f"{_PREFERRED}({{}})", only_on="gpu")
 
 
-def trial(case: Case, device: torch.device, cleanup: ExitStack) -> Trial:
-    raise LabError("matmul cases can be listed, and not run")
+def _tf32(allowed: bool) -> Setting:
+    return Setting("torch.backends.cuda.matmul.allow_tf32", allowed, only_on="gpu")
 
 
-OPERATORS = (Operator("matmul", "Matrix product", AXES, trial, validate, lambda case: 0, logs=logs.LOGS),)
+def _with_lead(spec: TensorSpec, case: Case, prefix: str) -> TensorSpec:
+    lead, layout = case.get(f"{prefix}lead"), case[f"{prefix}layout"]
+    if lead is None:
+        return spec
+    runs, length = spec.shape[:-3:-1] if layout == "column_major" else spec.shape[-2:]
+    if layout == "strided" or lead < length:
+        raise LabError(f"{prefix}lead must be at least {length}, and its layout cannot be strided")
+    steps = (lead * runs, *((1, lead) if layout == "column_major" else (lead, 1)))
+    return replace(spec, strides=steps[-len(spec.shape) :])
+
+
+def call(case: Case) -> Call:
+    tensors.require_rank(case, 3, 3, "M x K x N")
+    (rows, inner, columns), training = case["shape"], case["mode"] == "train"
+    batch = (case["batch"],) if case.get("batch") else ()
+    # Scaled as a layer's weight is, so that the output stays as large as the input.
+    values = Values("uniform" if case["values"] == "uniform" else "normal", float(f"{inner**-0.5:.2g}"))
+    other = tensors.tensor(case, (*batch, inner, columns), case["other_layout"], values)
+    specs = {
+        "input": _with_lead(tensors.main_input(case, (*batch, rows, inner)), case, ""),
+        "other": _with_lead(other, case, "other_"),
+        **({"bias": tensors.tensor(case, (columns,))} if case["bias"] else {}),
+    }
+    if training:
+        specs = {name: replace(spec, requires_grad=True) for name, spec in specs.items()}
+        specs["grad"] = tensors.gradient(case, (*batch, rows, columns), "contiguous")
+    function, *arguments = {
+        (False, False): ("torch.mm", "input", "other"),
+        (True, False): ("torch.bmm", "input", "other"),
+        (False, True): ("torch.nn.functional.linear", "input", "other.mT", "bias"),
+        (True, True): ("torch.baddbmm", "bias", "input", "other"),
+    }[bool(batch), case["bias"]]
+    chosen = () if case["library"] == "default" else (_library(case["library"]),)
+    return Call(function, specs, tuple(map(Code, arguments)), settings=(_tf32(case["tf32"]), *chosen))
+
+
+def backend(trial: Trial, *arguments: object) -> None:
+    """The library that torch prefers. It may still pass a product on to another."""
+    if trial.device.type != "cuda":
+        return
+    preferred = getattr(torch.backends.cuda, "preferred_blas_library", None)
+    name = preferred().name.lower() if preferred else "cublas"
+    trial.backend = (_ROCM_NAMES if torch.version.hip else _CUDA_NAMES).get(name, name)
+    if trial.case["library"] not in ("default", name):
+        trial.notes.append(
+            f"torch did not take the library {trial.case['library']}, and kept {trial.backend}."
+        )
+
+
+def _excuse(trial: Trial, error: Exception) -> str:
+    refused = re.search(r"Cannot set preferred|Unknown input value|Ck backend", str(error), re.IGNORECASE)
+    return f"this build cannot use the library {trial.case['library']}: {one_line(error)}" if refused else ""
+
+
+def _in_slices() -> str:
+    body = [
+        "*added, a, b = args",
+        f"if len(a) <= {ROWS}:",
+        "    return original(*args, **kwargs)",
+        "added = [t.expand(*a.shape[:-1], b.shape[-1]) for t in added]",
+        f"cuts = [slice(at, at + {ROWS}) for at in range(0, len(a), {ROWS})]",
+        "parts = [(*(t[cut] for t in added), a[cut], b[cut] if b.dim() == 3 else b) for cut in cuts]",
+        "return torch.cat([original(*part, **kwargs) for part in parts])",
+    ]
+    return remedies.wrapper(_TARGET, body)
+
+
+def _remedies(result: Result, call: Call, machine: Machine) -> Iterator[Remedy]:
+    case = result.case
+    if machine.kind != "cpu":
+        for name, title in (_ROCM_NAMES if machine.kind == "rocm" else _CUDA_NAMES).items():
+            if title != result.backend:
+                change = f"Use {title} for matrix products"
+                yield replace(remedies.everywhere(change, [_library(name)]), without=("library",))
+        if case["tf32"]:
+            yield replace(remedies.everywhere("Turn TF32 off", [_tf32(False)]), without=("tf32",))
+    if case.get("batch", case["shape"][0]) > ROWS:
+        yield Remedy(f"Multiply at most {ROWS:,} rows or matrices at a time", _in_slices())
+    yield from remedies.all_for(_TARGET, call, machine)
+    if machine.kind == "cpu":
+        yield remedies.everywhere("Turn oneDNN off for every operator", remedies.vendor_off(machine)[1:])
+    # A fault above the kernels, such as a library that replaces the function, is out of their reach.
+    name = call.function.rpartition(".")[2]
+    itself = Target(name, (call.function,), dtype=remedies.AS_UNDER_AUTOCAST)
+    yield from (replace(remedy, last_resort=True) for remedy in remedies.conversions(itself, call))
+
+
+def _bytes(case: Case) -> int:
+    rows, _, columns = case["shape"]
+    operands = sum(spec.nbytes for name, spec in call(case).tensors.items() if name != "grad")
+    return int(operands + case.get("batch", 1) * rows * columns * ITEM_BYTES[case["dtype"]])
+
+
+def _passes(case: Case) -> int:
+    return 3 if case["mode"] == "train" else 1
+
+
+def _knobs(case: Case) -> list[Knob]:
+    return [knob for name in ("batch", "shape", "lead", "other_lead") for knob in knobs_of(case, name)]
+
+
+_FLOAT32, *_NARROW = in_three_dtypes("matmul", "Matrix product", shape=(96, 128, 80), bias=True)
+OPERATORS = (
+    Operator(
+        "matmul",
+        "Matrix product: mm, bmm and linear",
+        AXES,
+        call,
+        judge=judge.judge,
+        backend=backend,
+        excuse=_excuse,
+        bytes_moved=lambda trial: _bytes(trial.case) * _passes(trial.case),
+        remedies=_remedies,
+        smaller=Smaller(_knobs, lambda case: (), {"mode": "eval"}),
+        smoke=(_FLOAT32._replace(first=True), *_NARROW),
+        memory=lambda case: _bytes(case) * (2 if case["mode"] == "train" else 1),
+        judged_at_once=lambda case: judge.PIECE + _bytes(case) // 32,  # and a copy of each tensor
+        work=lambda case: math.prod(case["shape"]) * case.get("batch", 1) * _passes(case),
+        panel={"dtype": ["float32", "float16", "bfloat16"], "other_layout": ["contiguous", "column_major"]},
+        gpu_axes=("library", "tf32"),
+        variables=("TORCH_BLAS_PREFER_HIPBLASLT", "ROCBLAS_USE_HIPBLASLT", "PYTORCH_TUNABLEOP_ENABLED"),
+        suspects=(
+            Suspect("very tall input", lambda case: case.get("shape", (0,))[0] > ROWS, {}),
+            on_axis("TF32", "tf32", (True,), False),
+            on_axis("a bias", "bias", (True,), False),
+        ),
+        backend_axes=("library", "tf32"),
+        logs=logs.LOGS,
+    ),
+)

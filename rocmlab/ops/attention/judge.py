@@ -1,0 +1,130 @@
+"""The judge of attention, a block of queries at a time. docs/verdicts.md derives the budget."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from rocmlab.model.result import Check
+from rocmlab.ops.core.budget import Comparison, Unjudged, first_malformed, narrow, sum_error, wide
+from rocmlab.ops.core.lazy import torch
+from rocmlab.ops.core.trial import Tensors, Trial
+
+PIECE = 1 << 18  # scores judged at a time
+WALKED = (
+    2  # independent errors, each within its bound, add up to less than this many of their root square sums
+)
+VAGUE = 0.5  # where rounding can move a weight by this much, the output says little
+
+# A result's true value, the square of its walking errors, its shared error, and the square of its terms.
+Parts = tuple[Any, Any, Any, Any]
+
+
+def _weighted(weights: torch.Tensor, error: torch.Tensor, rows: torch.Tensor, shared: Any = 0.0) -> Parts:
+    squares = rows.square()
+    return weights @ rows, error.square() @ squares, shared, weights.square() @ squares
+
+
+class _Block:
+    """Some queries of some heads, with all their keys. Each `error` bounds a sound kernel's."""
+
+    def __init__(self, dtype: torch.dtype, scale: float, q: Any, k: Any, v: Any, mask: Any) -> None:
+        self.q, self.k, self.v, self.scale = q, k, v, scale
+        self.stored = narrow(dtype) / 2  # kernels keep the scaled query, the weights and their gradients so
+        self.dot = sum_error(max(q.shape[-1], v.shape[-1]), dtype) + self.stored
+        self.floor = 2.0**-25 if dtype == torch.float16 else 2.0**-126  # what underflow loses
+        step, scores = sum_error(0, dtype), q @ k.mT * scale
+        error = (q.square() @ k.square().mT).sqrt_().mul_(abs(scale)).add_(scores.abs())
+        if error.nan_to_num(0).max() > torch.finfo(dtype if dtype == torch.float64 else torch.float32).max:
+            raise Unjudged("the products of queries and keys overflow the arithmetic that kernels use")
+        error *= self.dot
+        if mask is not None:
+            scores = scores + mask if mask.is_floating_point() else scores.where(mask, -math.inf)
+        # The exponent is a difference of two scores, and is rounded as the larger one is.
+        error += scores.abs().nan_to_num_(0, 0).add_(1).mul_(step)
+        self.weights = scores.softmax(-1).masked_fill_(scores.isneginf().all(-1, keepdim=True), 0)
+        most = (scores + error - (scores - error).logsumexp(-1, keepdim=True)).exp_().nan_to_num_(0)
+        self.most = most.clamp(max=1)
+        error = self.most - self.weights
+        self.vague = bool((error > VAGUE).any())
+        rounding = self.weights * (self.stored + step) + self.floor
+        self.output = _weighted(self.weights, error + rounding, v)
+        # The backward pass computes the weights anew, and does not normalise them again.
+        self.error = most.clamp_(max=1e30).sub_(self.weights).add_(rounding)
+
+    def gradients(self, grad: torch.Tensor) -> Iterator[tuple[str, Parts]]:
+        output, walking = self.output[:2]
+        pulls = grad @ self.v.mT
+        pulls_error = (grad.square() @ self.v.square().mT).sqrt_().add_(pulls.abs()).mul_(self.dot)
+        # Fused kernels take each row's mean pull from the stored output.
+        mean = (grad * output).sum(-1, keepdim=True)
+        stored = (grad.square() * (walking + (self.dot * output).square())).sum(-1, keepdim=True)
+        mean_error = WALKED * stored.sqrt() + self.dot * mean.abs()
+        slopes = self.weights * pulls.sub_(mean)
+        error = pulls.abs_().mul_(self.error).addcmul_(self.most, pulls_error.add_(mean_error))
+        error.add_(slopes.abs(), alpha=self.stored).add_(self.floor * max(1, 1 / abs(self.scale or 1)))
+        keys, queries = self.k * self.scale, self.q * self.scale
+        yield "grad_query", _weighted(slopes, error, keys, mean_error * (self.weights @ keys).abs())
+        yield "grad_key", _weighted(slopes.mT, error.mT, queries)
+        yield "grad_value", _weighted(self.weights.mT, self.error.mT, grad)
+
+
+def _mask(trial: Trial, batch: int, heads: slice, rows: slice) -> torch.Tensor | None:
+    query, keys = trial.tensors["query"], trial.tensors["key"].shape[2]
+    if trial.case["causal"]:
+        return torch.arange(keys) <= torch.arange(query.shape[2])[rows, None]
+    if "mask" not in trial.tensors:
+        return None
+    mask: torch.Tensor = trial.tensors["mask"].expand(*query.shape[:3], keys)[batch, heads, rows]
+    return wide(mask) if mask.is_floating_point() else mask.cpu()
+
+
+def judge(trial: Trial, got: Tensors) -> list[Check]:
+    given = trial.tensors
+    (batches, heads, length, size), (_, shared, keys, value_size) = given["query"].shape, given["value"].shape
+    if wrong := first_malformed(given, got, (batches, heads, length, value_size)):
+        return [wrong]
+    dtype, group, scale = given["query"].dtype, heads // shared, trial.case.get("softmax_scale", size**-0.5)
+    comparisons = {name: Comparison(name, dtype) for name in got}
+    masked, vague = trial.case["causal"] or "mask" in given, False
+
+    def compare(name: str, part: tuple[slice, ...], parts: Parts, terms: int) -> None:
+        true, walking, common, squares = (t[None] if torch.is_tensor(t) else t for t in parts)
+        seen, size = wide(got[name][part]), true.abs() + squares.sqrt()
+        budget = (
+            WALKED * walking.sqrt() + common + sum_error(terms, dtype) * size + narrow(dtype) * true.abs()
+        )
+        if masked and name in ("grad_key", "grad_value") and true.isnan().any():
+            # A NaN times a masked weight is a product that a kernel may skip.
+            seen, comparisons[name].ceiling = seen.masked_fill(true.isnan(), math.nan), None
+        comparisons[name].add(seen, true, budget, part, size)
+
+    step = max(1, min(length, PIECE // (keys * group)))
+    together = max(1, PIECE // (keys * group * step))  # of the keys' heads
+    for batch in range(batches):
+        for first in range(0, shared, together):
+            own, one = slice(first, first + together), slice(batch, batch + 1)
+            served = slice(own.start * group, own.stop * group)
+            k, v = (wide(given[name][batch, own]).repeat_interleave(group, 0) for name in ("key", "value"))
+            totals: dict[str, Any] = {}
+            for rows in (slice(start, start + step) for start in range(0, length, step)):
+                q = wide(given["query"][batch, served, rows])
+                block = _Block(dtype, scale, q, k, v, _mask(trial, batch, served, rows))
+                vague |= block.vague
+                compare("output", (one, served, rows), block.output, keys)
+                grad = wide(given["grad"][batch, served, rows]) if "grad" in given else None
+                for name, parts in () if grad is None else block.gradients(grad):
+                    if name == "grad_query":
+                        compare(name, (one, served, rows), parts, keys)
+                    else:
+                        each = torch.stack([parts[at] for at in (0, 1, 3)]).unflatten(1, (-1, group))
+                        totals[name] = totals.get(name, 0) + each.sum(2)
+            for name, (true, walking, squares) in totals.items():
+                compare(name, (one, own), (true, walking, 0.0, squares), length * group)
+    if vague:
+        trial.notes.append(
+            "The scores are so large that rounding them decides which key wins. "
+            "Such rows were checked only for being finite and of the values' size."
+        )
+    return [comparison.check for comparison in comparisons.values()]

@@ -1,0 +1,125 @@
+"""Layer norm, forward and backward."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from rocmlab.model.axes import choice, real, sizes, switch, whole
+from rocmlab.model.call import Call, Code, TensorSpec, Values
+from rocmlab.model.case import Case, show
+from rocmlab.model.errors import LabError
+from rocmlab.model.machine import Machine
+from rocmlab.model.result import Check, Result
+from rocmlab.ops.core import norms, remedies, tensors
+from rocmlab.ops.core.budget import narrow, sum_error
+from rocmlab.ops.core.lazy import torch
+from rocmlab.ops.core.smaller import Smaller, without_a_dimension
+from rocmlab.ops.core.spec import COMMON_AXES, Operator, Smoke, in_three_dtypes
+from rocmlab.ops.core.trial import Tensors, Trial
+
+_LAYOUTS = ("contiguous", "column_major", "strided")
+AXES = (
+    sizes("shape", "Any batch sizes, then the sizes to normalise over.", (8, 128, 768)),
+    tensors.DTYPE,
+    choice("layout", "Memory layout of the input. column_major: its last two sizes swapped.", *_LAYOUTS),
+    tensors.MODE,
+    tensors.VALUES,
+    switch("affine", "Learn a weight, and in layer norm a bias.", True),
+    choice("grad_layout", "Layout of the upstream gradient.", "same", *_LAYOUTS, advanced=True),
+    whole("dims", "Normalise over this many of the last dimensions.", 1),
+    real("eps", "Added to the variance.", 1e-5, least=1e-30),
+    *tensors.INPUT_DETAILS,
+    *COMMON_AXES,
+)
+# Under autocast a GPU runs it in float32, and the CPU in the input's dtype.
+TARGET = remedies.Target(
+    "layer norm",
+    ("torch.nn.functional.layer_norm",),
+    dtype="torch.float32 if x.is_cuda and torch.is_autocast_enabled() else x.dtype",
+)
+
+
+def layer_norm(
+    input: Any, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5
+) -> Any:
+    var, mean = torch.var_mean(input, [*range(-len(normalized_shape), 0)], correction=0, keepdim=True)
+    y = (input - mean) * (var + eps).rsqrt() * (1 if weight is None else weight)
+    return y if bias is None else y + bias
+
+
+def normalised_shape(case: Case) -> tuple[int, ...]:
+    shape: tuple[int, ...] = case["shape"]
+    if len(shape) <= case["dims"]:
+        raise LabError(f"shape {show(shape)} needs a batch size before the {case['dims']} to normalise over")
+    return shape[-case["dims"] :]
+
+
+def specs(case: Case, shape: tuple[int, ...], *parameters: str) -> dict[str, TensorSpec]:
+    """The input, the parameters of this shape, and in training the upstream gradient."""
+    training = case["mode"] == "train"
+    learnt = replace(tensors.tensor(case, shape), requires_grad=training)
+    each = {"weight": replace(learnt, values=Values("uniform", shift=0.5)), "bias": learnt}
+    return {
+        "input": tensors.main_input(case, requires_grad=training),
+        **{name: each[name] for name in parameters if case["affine"]},
+        **({"grad": tensors.gradient(case, case["shape"])} if training else {}),
+    }
+
+
+def call(case: Case) -> Call:
+    shape = normalised_shape(case)
+    parameters = (Code("weight"), Code("bias")) if case["affine"] else (None, None)
+    arguments = (Code("input"), shape, *parameters, case["eps"])
+    return Call(TARGET.functions[0], specs(case, shape, "weight", "bias"), arguments, definition=layer_norm)
+
+
+def _budgets(trial: Trial, centred: bool, piece: Tensors) -> norms.Budgets:
+    x, dtype, dims = piece["input"], trial.tensors["input"].dtype, range(-trial.case["dims"], 0)
+    weight = piece.get("weight", x.new_ones(normalised_shape(trial.case)))
+    moments = norms.Moments(x, tuple(dims), trial.case["eps"], dtype, centred, norms.BLOCK)
+    # Several releases round RMS norm's output before the weight is applied.
+    normal = norms.Normalised.of(moments, tuple(dims), dtype, 0 if centred else narrow(dtype) / 4)
+    yield from norms.output_budget(normal, weight, piece.get("bias", 0 * weight), sum_error(0, dtype))
+    if "grad" in piece:
+        if trial.device.type == "cpu" or not centred:  # the backward pass gets its statistics in 16 bits
+            normal = norms.Normalised.of(moments, tuple(dims), dtype, narrow(dtype))
+        rows = trial.tensors["input"].numel() // weight.numel()
+        yield from norms.gradient_budgets(normal, weight, piece["grad"], dtype, rows)
+
+
+def judge(trial: Trial, got: Tensors, centred: bool = True) -> list[Check]:
+    batch = trial.case["shape"][: -trial.case["dims"]]
+    along = dict.fromkeys(("input", "grad", "output", "grad_input"), batch.index(max(batch)))
+    return norms.judge_in_pieces(trial, got, along, partial(_budgets, trial, centred))
+
+
+def _remedies(result: Result, call: Call, machine: Machine) -> Iterator[remedies.Remedy]:
+    return remedies.all_for(TARGET, call, machine)
+
+
+OPERATOR = Operator(
+    "layernorm",
+    "Layer norm",
+    AXES,
+    call,
+    judge=judge,
+    bytes_moved=norms.bytes_moved,
+    remedies=_remedies,
+    smaller=Smaller(
+        simpler=partial(without_a_dimension, last=1),
+        plainest={"mode": "eval", "affine": False},
+        last=("affine",),
+    ),
+    smoke=(
+        # Enough rows for a GPU's tiled kernel for the parameters' gradients. A CPU would sum them in 16 bits.
+        Smoke("layernorm", "Layer norm", {"shape": (4, 160, 96)}),
+        *in_three_dtypes("layernorm", "Layer norm", shape=(2, 1536))[1:],
+    ),
+    judged_at_once=lambda case: math.prod(case["shape"]) // max(case["shape"][: -case["dims"]]),
+    panel={"dtype": ["float32", "float16", "bfloat16"], "values": ["normal", "uniform"]},
+)
+OPERATORS = (OPERATOR,)

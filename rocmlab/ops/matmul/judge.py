@@ -1,0 +1,143 @@
+"""The judge of a product. A large one is checked whole for about the cost of reading it."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+from rocmlab.model.result import Check
+from rocmlab.ops.core.budget import TF32_ERROR, Comparison, first_malformed, narrow, sum_error, wide
+from rocmlab.ops.core.lazy import torch
+from rocmlab.ops.core.trial import Tensors, Trial
+
+PIECE, SIDE = 1 << 20, 1 << 10  # elements of each matrix judged at a time, and a square of them
+EXACT_WORK = 1 << 31  # up to this many multiplications, every element is judged
+# Each row is projected on random signs, in blocks of columns so that healthy rounding hides less.
+BLOCKS, PROBES = 16, 4
+SUSPECTS = 32  # the rows that are judged exactly
+
+
+def _cuts(size: int, step: int) -> list[slice]:
+    return [slice(start, start + step) for start in range(0, size, step)]
+
+
+@dataclass(frozen=True)
+class _Product:
+    """`got` should be `a @ b + bias`. All are on the CPU, and the matrices have a batch."""
+
+    comparison: Comparison
+    got: torch.Tensor
+    a: torch.Tensor
+    b: torch.Tensor
+    bias: torch.Tensor | None
+    relative: float  # the error allowed, over the size of an element's partial sums
+    batched: bool
+
+    def _true(self, a: torch.Tensor, b: torch.Tensor, columns: slice, step: int) -> tuple[Any, Any, Any]:
+        """The elements, their budgets, and the size of their partial sums."""
+        true: Any = 0.0
+        squares: Any = 0.0
+        for cut in _cuts(a.shape[-1], step):
+            left, right = wide(a[..., cut]), wide(b[..., cut, columns])
+            true, squares = true + left @ right, squares + left.square_() @ right.square_()
+        size = squares.sqrt_().add_(true.abs())
+        if self.bias is None:
+            return true, self.relative * size, size
+        bias, stored = wide(self.bias[columns]), narrow(self.got.dtype) / 2  # the product may be stored first
+        size += bias.abs()
+        return true + bias, self.relative * size + stored * true.abs(), size
+
+    def _add(self, part: tuple[slice, slice, slice], true: Any, budget: Any, size: Any) -> None:
+        seen, at = wide(self.got[part]), slice(None) if self.batched else 0
+        self.comparison.add(seen[at], true[at], budget[at], part if self.batched else part[1:], size[at])
+
+    def judge_exactly(self) -> None:
+        (batch, rows, inner), columns = self.a.shape, self.b.shape[-1]
+        m = min(rows, PIECE // min(SIDE, max(inner, columns)))
+        n = min(columns, PIECE // max(m, min(SIDE, inner)))
+        k = min(inner, PIECE // max(m, n))
+        together = max(1, PIECE // max(m * k, k * n, m * n))
+        for part in itertools.product(_cuts(batch, together), _cuts(rows, m), _cuts(columns, n)):
+            self._add(part, *self._true(self.a[part[:2]], self.b[part[0]], part[2], k))
+
+    def _scores(self, item: int) -> torch.Tensor:
+        """For each row, how far `got @ r` is from `a @ (b @ r)`, over what its elements' size explains."""
+        a, b, got = self.a[item], self.b[item], self.got[item]
+        columns, seeded = b.shape[1], torch.Generator().manual_seed(item)
+        blocks = torch.nn.functional.one_hot(torch.arange(columns) * BLOCKS // columns, BLOCKS).double()
+        signs = torch.randint(2, (columns, 1, PROBES), generator=seeded) * 2 - 1
+        probes, step = (blocks[..., None] * signs).flatten(1), max(1, PIECE // max(b.shape))
+        pieces = (wide(b[cut]) for cut in _cuts(len(b), step))
+        projected, squares = map(torch.cat, zip(*((p @ probes, p.square_() @ blocks) for p in pieces)))
+        bias = 0.0 if self.bias is None else wide(self.bias) @ probes
+        scores = []
+        for cut in _cuts(len(a), step):
+            left, seen = wide(a[cut]), wide(got[cut])
+            apart = (seen @ probes - left @ projected - bias).unflatten(1, (BLOCKS, PROBES)).square_().sum(2)
+            scores.append((apart / (left.square_() @ squares + seen.square_() @ blocks + 1e-300)).amax(1))
+        return torch.cat(scores)
+
+    def judge_suspects(self) -> None:
+        """The projections only choose rows. The verdict is theirs, element by element."""
+        scores = torch.stack([self._scores(item) for item in range(len(self.a))])
+        chosen = ~scores.isfinite()
+        chosen.view(-1)[scores.masked_fill(chosen, -1).view(-1).topk(SUSPECTS).indices] = True
+        step = max(1, PIECE // max(self.b.shape[1:]))
+        for item, mask in enumerate(chosen):
+            for rows in mask.nonzero()[:, 0].split(step) if mask.any() else ():
+                found = self._true(self.a[item, rows], self.b[item], slice(None), step)
+                for at, row in enumerate(rows.tolist()):
+                    part = (slice(item, item + 1), slice(row, row + 1), slice(None))
+                    self._add(part, *(t[None, at : at + 1] for t in found))
+        self.comparison.ceiling = None  # the other rows' budgets are not known
+
+    @property
+    def is_large(self) -> bool:
+        """A thin product costs no more to compute than to project."""
+        (batch, rows, inner), columns = self.a.shape, self.b.shape[-1]
+        return batch * rows * inner * columns > EXACT_WORK and min(rows, inner, columns) > 2 * BLOCKS * PROBES
+
+
+def _relative(trial: Trial, terms: int) -> float:
+    dtype, gpu = trial.tensors["input"].dtype, trial.device.type == "cuda"
+    relative = sum_error(terms, dtype)
+    if gpu and dtype == torch.float32 and trial.case["tf32"]:
+        relative += TF32_ERROR
+    # cuBLAS may add the parts of a long sum in 16 bits, unless told not to. torch asks ROCm for float32.
+    return relative + narrow(dtype) if gpu and not torch.version.hip else relative
+
+
+def judge(trial: Trial, got: Tensors) -> list[Check]:
+    x, other = trial.tensors["input"], trial.tensors["other"]
+    if wrong := first_malformed(trial.tensors, got, (*x.shape[:-1], other.shape[-1])):
+        return [wrong]
+
+    def matrices(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.detach().cpu() if x.dim() == 3 else tensor.detach().cpu()[None]
+
+    a, b, bias = matrices(x), matrices(other), trial.tensors.get("bias")
+    operands = {"output": (a, b, bias)}
+    if "grad" in trial.tensors:
+        grad = matrices(trial.tensors["grad"])
+        operands.update(grad_input=(grad, b.mT, None), grad_other=(a.mT, grad, None))
+    checks = []
+    for name, (left, right, added) in operands.items():
+        comparison, relative = Comparison(name, x.dtype), _relative(trial, left.shape[-1])
+        product = _Product(comparison, matrices(got[name]), left, right, added, relative, x.dim() == 3)
+        if product.is_large:
+            product.judge_suspects()
+            trial.notes.append(
+                f"Every row was checked by random projections, and the {SUSPECTS} worst exactly."
+            )
+        else:
+            product.judge_exactly()
+        checks.append(comparison.check)
+    if "grad_bias" in got:
+        rows = grad.flatten(0, 1)
+        pieces = (wide(rows[cut]) for cut in _cuts(len(rows), max(1, PIECE // rows.shape[1])))
+        true, squares = sum(torch.stack((piece.sum(0), piece.square().sum(0))) for piece in pieces)  # type: ignore[misc]
+        size, comparison = true.abs() + squares.sqrt(), Comparison("grad_bias", x.dtype)
+        budget = sum_error(len(rows), x.dtype) * size
+        checks.append(comparison.add(wide(got["grad_bias"]), true, budget, size=size).check)
+    return checks
