@@ -29,7 +29,13 @@ class Moments:
     """Of `x` over `dims`, with the error that a sound kernel may make in them."""
 
     def __init__(
-        self, x: torch.Tensor, dims: Sequence[int], eps: float, dtype: torch.dtype, centred: bool = True, block: float = math.inf
+        self,
+        x: torch.Tensor,
+        dims: Sequence[int],
+        eps: float,
+        dtype: torch.dtype,
+        centred: bool = True,
+        block: float = math.inf,
     ) -> None:
         """`block` is the most terms that a kernel may add in a row, where they share a large mean."""
         self.count = math.prod(x.shape[dim] for dim in dims)
@@ -41,7 +47,9 @@ class Moments:
         deviation, size = self.variance.sqrt(), self.mean.abs()
         # A sum's partial sums are as large as its total plus the wander of its terms. A running
         # mean's own roundings are as large as the first terms, which the square root covers too.
-        error = torch.minimum(blocked * size + relative * deviation / math.sqrt(self.count), CAP / self.invstd)
+        error = torch.minimum(
+            blocked * size + relative * deviation / math.sqrt(self.count), CAP / self.invstd
+        )
         self.mean_error = error * centred
         # A stable algorithm (two passes, or Welford's) loses mean * deviation; E[x^2] - mean^2 loses mean^2.
         lost = relative * self.variance + blocked * size * deviation + self.mean_error.square()

@@ -45,21 +45,30 @@ def _terms(inputs: Tensors, true: torch.Tensor) -> float:
     return max(sizes[0] / outputs, longest, math.sqrt(sizes[0] * sizes[1] / outputs))
 
 
+def copies(trial: Trial) -> Tensors:
+    """Of the inputs: contiguous, on the CPU, and where they are floating, in float64."""
+    given = {name: trial.given(name) for name in trial.tensors}
+    return {
+        name: wide(t) if _floating(t) else t.cpu().clone(memory_format=torch.contiguous_format)
+        for name, t in given.items()
+    }
+
+
 class _Truth:
     """The true results, and how far each has moved."""
 
     def __init__(self, trial: Trial) -> None:
         self.trial = trial
-        given = {name: trial.given(name) for name in trial.tensors}
-        self.roundoffs = {name: torch.finfo(t.dtype).eps / 2 for name, t in given.items() if _floating(t)}
-        self.inputs = {
-            name: wide(t) if _floating(t) else t.cpu().clone(memory_format=torch.contiguous_format)
-            for name, t in given.items()
+        self.roundoffs = {
+            name: torch.finfo(t.dtype).eps / 2 for name, t in trial.tensors.items() if _floating(t)
         }
+        self.inputs, random = copies(trial), torch.get_rng_state()
         try:
             self.results = self._run(self.inputs)
         except Exception as error:
             raise Unjudged(f"in float64 on the CPU it raises {one_line(error)}") from None
+        if not torch.equal(random, torch.get_rng_state()):
+            raise Unjudged("it draws random numbers")
         self.moves = {
             name: torch.zeros(true.shape, dtype=torch.float64)
             for name, true in self.results.items()

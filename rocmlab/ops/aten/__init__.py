@@ -1,0 +1,5 @@
+"""Any ATen call."""
+
+from rocmlab.ops.aten import operator
+
+OPERATORS = operator.OPERATORS

@@ -1,0 +1,156 @@
+"""The arguments of an ATen call as text. It looks like Python, and is only ever parsed."""
+
+from __future__ import annotations
+
+import ast
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, fields
+from functools import lru_cache
+from typing import Any, Callable, NamedTuple
+
+from rocmlab.model.call import ITEM_BYTES, is_floating
+from rocmlab.model.errors import LabError, unknown
+
+LONGEST = 1 << 20  # characters
+FORMATS = ("strided", "contiguous_format", "channels_last", "channels_last_3d", "preserve_format")
+_NUMBERS = {"inf": math.inf, "nan": math.nan}
+
+
+class Name(str):
+    """x, dtype or device, which are the case's own; cpu; or a dtype or a memory format of torch's."""
+
+
+_NAMES = ("x", "dtype", "device", "cpu", *ITEM_BYTES, *FORMATS)
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """`tensor(3, 4, ...)`. Without `values`, `uniform` or `normal`, a standard normal sample or zeros."""
+
+    shape: tuple[int, ...]
+    dtype: Name | None = None  # the case's
+    strides: tuple[int, ...] | None = None
+    uniform: tuple[float, float] | None = None  # from and to; whole numbers stop short of the second
+    normal: tuple[float, float] | None = None  # mean and deviation
+    values: list[Any] | None = None  # flat
+    on_cpu: bool = False
+    requires_grad: bool = False
+
+
+class Arguments(NamedTuple):
+    positional: tuple[Any, ...]
+    keywords: Mapping[str, Any]
+
+    def leaves(self) -> Iterator[Any]:
+        found: list[Any] = []
+        self.map(found.append)
+        return iter(found)
+
+    def map(self, change: Callable[[Any], Any]) -> Arguments:
+        def each(value: Any) -> Any:
+            return [*map(each, value)] if isinstance(value, (list, tuple)) else change(value)
+
+        return Arguments(tuple(each(self.positional)), {name: each(v) for name, v in self.keywords.items()})
+
+    def __str__(self) -> str:
+        named = (f"{name}={_text(value)}" for name, value in self.keywords.items())
+        return ", ".join((*map(_text, self.positional), *named))
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, Tensor):
+        given = {
+            f.name: getattr(value, f.name) for f in fields(value)[1:] if getattr(value, f.name) != f.default
+        }
+        return f"tensor({Arguments(value.shape, given)})"
+    if isinstance(value, complex):
+        return f"complex({value.real!r},{value.imag!r})"
+    if isinstance(value, (list, tuple)):
+        return f"[{','.join(map(_text, value))}]"
+    return str(value) if isinstance(value, Name) else ascii(value)
+
+
+def _all(values: Any, kinds: tuple[type, ...], count: int | None = None) -> bool:
+    fits = isinstance(values, (list, tuple)) and count in (None, len(values))
+    return fits and all(type(value) in kinds for value in values)
+
+
+def _sizes(values: Any, count: int | None = None) -> bool:
+    return _all(values, (int,), count) and all(0 <= size < 2**63 for size in values)
+
+
+def _tensor(shape: tuple[Any, ...], given: dict[str, Any]) -> Tensor:
+    if len(shape) == 1 and isinstance(shape[0], list):
+        shape = tuple(shape[0])
+    if not _sizes(shape):
+        raise LabError("a tensor's sizes are whole numbers, as in tensor(3, 4)")
+    kinds = (bool, int, float, complex) if is_floating(str(given.get("dtype", "float"))) else (bool, int)
+    pair = (lambda v: _all(v, (int, float), 2) and all(abs(n) < 1e300 for n in v), "two finite numbers")
+    rules: dict[str, tuple[Callable[[Any], bool], str]] = {
+        "dtype": (lambda v: isinstance(v, Name) and v in ITEM_BYTES, f"one of {', '.join(ITEM_BYTES)}"),
+        "strides": (lambda v: _sizes(v, len(shape)), "a whole number for each size"),
+        "uniform": pair,
+        "normal": pair,
+        "values": (lambda v: _all(v, kinds, math.prod(shape)), "a flat list, with a number for each element"),
+        **dict.fromkeys(("on_cpu", "requires_grad"), (lambda v: isinstance(v, bool), "True or False")),
+    }
+    for name, value in given.items():
+        if name not in rules:
+            raise unknown("argument of tensor()", name, rules)
+        if not rules[name][0](value):
+            raise LabError(f"a tensor's {name} must be {rules[name][1]}")
+    if len(given.keys() & {"uniform", "normal", "values"}) > 1:
+        raise LabError("a tensor takes only one of uniform, normal and values")
+    return Tensor(
+        shape, **{k: tuple(v) if k != "values" and isinstance(v, list) else v for k, v in given.items()}
+    )
+
+
+def _value(node: ast.expr) -> Any:
+    if isinstance(node, ast.Constant) and not isinstance(node.value, (bytes, type(...))):
+        return node.value
+    if isinstance(node, (ast.List, ast.Tuple)):
+        return [*map(_value, node.elts)]
+    if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
+        if type(number := _value(node.operand)) in (int, float, complex):
+            return -number
+    elif isinstance(node, (ast.Name, ast.Attribute)):
+        name = ast.unparse(node).removeprefix("torch.")
+        if name not in (*_NAMES, *_NUMBERS):
+            raise unknown("name in arguments:", name, _NAMES)
+        return _NUMBERS.get(name, Name(name))
+    elif isinstance(node, ast.Call) and isinstance(node.func, ast.Name):
+        positional, keywords = _arguments(node)
+        if node.func.id == "tensor":
+            return _tensor(positional, dict(keywords))
+        if node.func.id == "complex" and _all(positional, (int, float), 2):
+            return complex(*positional)
+    raise LabError(
+        f"arguments take numbers, text, lists, x and tensor(...), and not {ast.unparse(node)[:60]!r}"
+    )
+
+
+def _arguments(call: ast.Call) -> Arguments:
+    names = [keyword.arg or "" for keyword in call.keywords]
+    if not all(name and name.isascii() for name in names) or len(set(names)) < len(names):
+        raise LabError("each named argument needs a plain name of its own")
+    return Arguments(
+        tuple(map(_value, call.args)), {n: _value(k.value) for n, k in zip(names, call.keywords)}
+    )
+
+
+@lru_cache(256)
+def parse(text: str) -> Arguments:
+    if len(text) > LONGEST:
+        raise LabError(f"arguments may have {LONGEST:,} characters; give large tensors as `data`")
+    try:
+        call = ast.parse(f"f({text}\n)", mode="eval").body
+        if isinstance(call, ast.Call) and isinstance(call.func, ast.Name):
+            return _arguments(call)
+        problem = "its brackets do not match"
+    except LabError:
+        raise
+    except (SyntaxError, ValueError, RecursionError, MemoryError, OverflowError) as error:
+        problem = getattr(error, "msg", "") or str(error)
+    raise LabError(f"cannot read the arguments {text[:60]!r}: {problem}")

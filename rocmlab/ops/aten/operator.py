@@ -1,0 +1,186 @@
+"""Any ATen call, judged by the same operator in float64 on the CPU."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from rocmlab.model.axes import Axis, choice, sizes
+from rocmlab.model.call import ITEM_BYTES, Call, Code, Setting, TensorSpec, Values, is_floating
+from rocmlab.model.case import Case
+from rocmlab.model.errors import LabError
+from rocmlab.model.machine import Machine
+from rocmlab.model.result import Result
+from rocmlab.ops.aten import judge, smaller, unique
+from rocmlab.ops.aten.arguments import Name, Tensor, parse
+from rocmlab.ops.aten.twins import TWINS
+from rocmlab.ops.core import remedies, tensors
+from rocmlab.ops.core.remedies import Remedy, Target
+from rocmlab.ops.core.smaller import Smaller
+from rocmlab.ops.core.spec import COMMON_AXES, Operator
+
+_FUNCTION = re.compile(
+    r"(?:torch\.ops\.)?(?:aten(?:\.|::))?((?!__)[A-Za-z_]\w*|__i?(?:and|or|xor|lshift|rshift)__)(?:\.([A-Za-z]\w*))?",
+    re.ASCII,
+)
+_FILES = re.compile(r"\w*file\w*|save|load|_?print")
+GRADIENTS = 4099  # numbers in the upstream gradient; a prime, so that they fall differently in each row
+# They are judged as a program that asks for exact float32 would run them.
+_NO_TF32 = Setting("torch.backends.cudnn.allow_tf32", False, only_on="gpu")
+
+
+def _function(given: Any) -> str:
+    found = _FUNCTION.fullmatch(str(given).strip())
+    if not found:
+        raise LabError(f"function must be an ATen operator, such as aten.addmm.default, and not {given!r}")
+    if _FILES.fullmatch(found[1]):
+        raise LabError(f"aten.{found[1]} reads or writes outside its tensors, so rocmlab does not run it")
+    return f"aten.{found[1]}.{found[2] or 'default'}"
+
+
+AXES = (
+    Axis("function", "The operator, as in aten.addmm.default.", "aten.gelu.default", _function),
+    Axis(
+        "arguments",
+        "As in Python: x, tensor(64, 32), dim=-1. x is the tensor that shape, layout and values describe.",
+        "x",
+        lambda given: str(parse(str(given).strip())),
+        holds_commas=True,
+    ),
+    sizes("shape", "Of x. Default: 64x64.", None),
+    choice(
+        "dtype",
+        "Of x, and of each tensor that names none.",
+        *tensors.DTYPE.choices,
+        "complex64",
+        "complex128",
+    ),
+    choice("layout", "Memory layout of x.", *tensors.LAYOUTS, "column_major", optional=True),
+    replace(tensors.VALUES, default=None),
+    choice("mode", "train: also the gradient of the first floating tensor.", "eval", "train", optional=True),
+    *tensors.INPUT_DETAILS,
+    *COMMON_AXES,
+)
+
+
+def tiled(numbers: Any, like: Any) -> Any:
+    """Only torch knows the output's shape."""
+    return numbers.repeat(like.numel() // len(numbers) + 1)[: like.numel()].view(like.shape).to(like)
+
+
+def _values(tensor: Tensor, dtype: str) -> Values:
+    if tensor.values is not None:
+        if "complex" not in dtype and any(isinstance(number, complex) for number in tensor.values):
+            raise LabError(f"a {dtype} tensor cannot hold complex values")
+        return Values("given", numbers=tuple(tensor.values))
+    if not is_floating(dtype):
+        low, high = map(int, tensor.uniform or (0, 2 if dtype == "bool" else 1))
+        if tensor.normal or not -(2**53) < low < high < 2**53:
+            raise LabError(f"a {dtype} tensor takes values, or uniform=[from, to] with to above from")
+        return Values("whole", high - low, low)
+    wide = "complex64" if "complex" in dtype else ""
+    if tensor.uniform:
+        return Values("uniform", tensor.uniform[1] - tensor.uniform[0], tensor.uniform[0], wide=wide)
+    mean, deviation = tensor.normal or (0, 1)
+    return Values("normal", deviation, mean, wide=wide)
+
+
+def _spec(tensor: Tensor, case: Case) -> TensorSpec:
+    dtype = str(tensor.dtype or case["dtype"])
+    learns = tensor.requires_grad and case.get("mode") == "train" and is_floating(dtype)
+    return TensorSpec(
+        tensor.shape, dtype, tensor.strides, _values(tensor, dtype), learns, on_cpu=tensor.on_cpu
+    )
+
+
+def call(case: Case) -> Call:
+    specs: dict[str, TensorSpec] = {}
+    own = {"dtype": f"torch.{case['dtype']}", "device": "torch.device(device)", "cpu": "torch.device('cpu')"}
+
+    def source(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            specs[name := f"t{len(specs)}"] = _spec(leaf, case)
+            return Code(name)
+        if isinstance(leaf, Name) and leaf == "x":
+            specs["x"] = tensors.main_input(case, smaller.shape_of_x(case))
+            return Code("x")
+        return Code(own.get(leaf, f"torch.{leaf}")) if isinstance(leaf, Name) else leaf
+
+    given, name = parse(case["arguments"]).map(source), case["function"].split(".")[1]
+    if "x" not in specs and (
+        idle := case.axes.keys() & {"shape", "layout", "values", "strides", "scale", "shift"}
+    ):
+        raise LabError(f"{min(idle)} describes x, and the arguments have no x")
+    then, helpers = unique.judged_form(case["function"], given, next(iter(specs), ""))
+    written = tuple(specs)  # only torch knows which it may write, and no other may change
+    if case.get("mode") == "train":
+        first = next((key for key, spec in specs.items() if is_floating(spec.dtype)), None)
+        if first is None:
+            raise LabError("mode train needs a floating tensor among the arguments")
+        specs[first] = replace(specs[first], requires_grad=True)
+        specs["grad"], helpers = tensors.gradient(case, (GRADIENTS,), "contiguous"), (*helpers, tiled)
+    return Call(
+        f"torch.ops.{case['function']}",
+        specs,
+        given.positional,
+        given.keywords,
+        (_NO_TF32,) if re.search("conv(?!ert)|rnn", name) else (),
+        TWINS.get(name),
+        outputs=(),
+        written=written,
+        then=then,
+        upstream="tiled(grad, {})",
+        helpers=helpers,
+    )
+
+
+def _remedies(result: Result, call: Call, machine: Machine) -> Iterator[Remedy]:
+    function, specs = result.case["function"], [spec for name, spec in call.used.items() if name != "grad"]
+    if not specs:
+        return
+    floating = [spec.dtype for spec in specs if is_floating(spec.dtype)]
+    narrowest = min(floating, key=ITEM_BYTES.__getitem__, default=specs[0].dtype)
+    stored = result.details.get("dtypes")
+    outputs = (
+        [f"torch.{d if str(d) in ITEM_BYTES else narrowest}" for d in stored]
+        if isinstance(stored, list)
+        else []
+    )
+    dtype = f"[{', '.join(outputs)}][at]" if len(set(outputs)) > 1 else (*outputs, f"torch.{narrowest}")[0]
+    if function.split(".")[1] in unique.COMPLEX:
+        dtype = "x.dtype.to_complex()"
+    target = Target(
+        function,
+        kernels=(function,),
+        backward=bool(call.leaves),
+        dtype=dtype,
+        only=f"any(t.dtype == torch.{narrowest} for t in tensors)",
+    )
+    changed = any(check.name in call.written for check in result.checks)
+    if changed or re.search(r"_\.|out", function):
+        target = replace(target, written="not torch.equal(convert(t), copy)")
+    yield from remedies.conversions(target, call)
+    yield from remedies.on_the_cpu(target, machine, last_resort=False)
+
+
+def _elements(case: Case) -> int:
+    return sum(spec.elements for spec in call(case).used.values())
+
+
+OPERATORS = (
+    Operator(
+        "aten",
+        "Any ATen call, judged by the same operator in float64",
+        AXES,
+        call,
+        judge=judge.judge,
+        excuse=judge.excuse,
+        trial=judge.trial,
+        remedies=_remedies,
+        smaller=Smaller(smaller.knobs, smaller.simpler, kept=("function", "arguments", "shape")),
+        judged_at_once=lambda case: 2 * _elements(case),
+        panel={"dtype": ["float32", "float16", "bfloat16"]},
+    ),
+)

@@ -1,0 +1,127 @@
+"""Definitions for the kernels that the CPU lacks, or takes other arguments for. Each has its kernel's own."""
+
+from __future__ import annotations
+
+from typing import Any, Callable
+
+from rocmlab.ops.attention.definition import attention
+from rocmlab.ops.batchnorm.operator import batch_norm
+from rocmlab.ops.core.lazy import torch
+from rocmlab.ops.rmsnorm import rms_norm
+
+
+def gradients(function: Any, inputs: Any, grad: Any) -> Any:
+    leaves = [t if t is None else t.detach().requires_grad_() for t in inputs]
+    found = iter(torch.autograd.grad(function(*leaves), [t for t in leaves if t is not None], grad))
+    return [t if t is None else next(found) for t in leaves]
+
+
+def softmax(x: Any, dim: int, half_to_float: bool) -> Any:
+    return x.softmax(dim)
+
+
+def log_softmax(x: Any, dim: int, half_to_float: bool) -> Any:
+    return x.log_softmax(dim)
+
+
+def log_sigmoid_backward(grad: Any, x: Any, buffer: Any) -> Any:
+    return grad * (-x).sigmoid()
+
+
+def vendor_batch_norm(x: Any, weight: Any, bias: Any, mean: Any, var: Any, *rest: Any) -> Any:
+    return [batch_norm(x, mean, var, weight, bias, *rest)]
+
+
+def vendor_batch_norm_backward(x: Any, grad: Any, weight: Any, *rest: Any) -> Any:
+    return torch.ops.aten.native_batch_norm_backward(grad, x, weight, *rest[:4], True, rest[4], [True] * 3)
+
+
+def cudnn_convolution(
+    x: Any, weight: Any, padding: Any, stride: Any, dilation: Any, groups: int, *_: Any
+) -> Any:
+    return torch.convolution(x, weight, None, stride, padding, dilation, False, [0], groups)
+
+
+def miopen_convolution(x: Any, weight: Any, bias: Any, padding: Any, stride: Any, *rest: Any) -> Any:
+    return torch.convolution(x, weight, bias, stride, padding, rest[0], False, [0], rest[1])
+
+
+def fused_rms_norm(x: Any, shape: Any, weight: Any, eps: Any) -> Any:
+    return [rms_norm(x, shape, weight, 2.0**-23 if eps is None else eps)]
+
+
+def fused_rms_norm_backward(grad: Any, x: Any, shape: Any, rstd: Any, weight: Any, wanted: Any) -> Any:
+    y, pull = x * rstd, grad if weight is None else grad * weight
+    grad_x = (pull - y * (pull * y).mean([*range(-len(shape), 0)], keepdim=True)) * rstd
+    return [grad_x if wanted[0] else None, (grad * y).sum_to_size(shape) if wanted[1] else None]
+
+
+def scaled_mm(a: Any, b: Any, scale_a: Any, scale_b: Any, bias: Any = None, *_: Any, **__: Any) -> Any:
+    return a @ b * scale_a * scale_b + (0 if bias is None else bias)
+
+
+def flash_attention(
+    q: Any, k: Any, v: Any, p: float = 0, causal: bool = False, *_: Any, scale: Any = None
+) -> Any:
+    """Its causal mask ends at the last key, where the other kernels' starts at the first."""
+    mask = q.new_ones(q.shape[-2], k.shape[-2]).tril(k.shape[-2] - q.shape[-2]).bool() if causal else None
+    return [attention(q, k, v, mask, p, False, scale, True)]
+
+
+def biased_attention(
+    q: Any, k: Any, v: Any, bias: Any, with_sums: bool, *rest: Any, scale: Any = None
+) -> Any:
+    dropout, causal = (*rest, 0, False)[0], len(rest) > 1 and rest[1]
+    return [attention(q, k, v, bias, dropout, causal, scale, True)]
+
+
+def attention_gradients(forward: Any, inputs: Any, output: Any, grad: Any) -> Any:
+    """The sums that a kernel saved are in its own units, so they are computed anew."""
+    if (forward(*inputs) - output).norm() > 0.1 * output.norm():
+        raise ValueError("its `out` is not the attention of its query, key and value")
+    return gradients(forward, inputs, grad)
+
+
+def flash_attention_backward(
+    grad: Any, q: Any, k: Any, v: Any, out: Any, *rest: Any, scale: Any = None
+) -> Any:
+    return attention_gradients(
+        lambda *t: flash_attention(*t, *rest[5:7], scale=scale)[0], (q, k, v), out, grad
+    )
+
+
+def efficient_attention_backward(grad: Any, q: Any, k: Any, v: Any, *rest: Any, scale: Any = None) -> Any:
+    bias, out, dropout, causal = rest[0], rest[1], rest[5], len(rest) > 7 and rest[7]
+    return attention_gradients(lambda *t: attention(*t, bias, dropout, causal, scale), (q, k, v), out, grad)
+
+
+def cudnn_attention_backward(
+    grad: Any, q: Any, k: Any, v: Any, out: Any, *rest: Any, scale: Any = None
+) -> Any:
+    bias, dropout, causal = rest[3], rest[8], rest[9]
+    return attention_gradients(
+        lambda *t: attention(*t, bias, dropout, causal, scale, True), (q, k, v), out, grad
+    )
+
+
+TWINS: dict[str, Callable[..., Any]] = {
+    "_softmax": softmax,
+    "_log_softmax": log_softmax,
+    "log_sigmoid_backward": log_sigmoid_backward,
+    "cudnn_batch_norm": vendor_batch_norm,
+    "miopen_batch_norm": vendor_batch_norm,
+    "cudnn_batch_norm_backward": vendor_batch_norm_backward,
+    "miopen_batch_norm_backward": vendor_batch_norm_backward,
+    "cudnn_convolution": cudnn_convolution,
+    "miopen_convolution": miopen_convolution,
+    "miopen_depthwise_convolution": miopen_convolution,
+    "_fused_rms_norm": fused_rms_norm,
+    "_fused_rms_norm_backward": fused_rms_norm_backward,
+    "_scaled_mm": scaled_mm,
+    "_scaled_dot_product_flash_attention": flash_attention,
+    "_scaled_dot_product_efficient_attention": biased_attention,
+    "_scaled_dot_product_cudnn_attention": biased_attention,
+    "_scaled_dot_product_flash_attention_backward": flash_attention_backward,
+    "_scaled_dot_product_efficient_attention_backward": efficient_attention_backward,
+    "_scaled_dot_product_cudnn_attention_backward": cudnn_attention_backward,
+}

@@ -1,0 +1,127 @@
+"""The ATen calls that the samples of torch's own test database make, forward and backward, as cases."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import sys
+import types
+import unittest
+import warnings
+from collections import Counter, defaultdict
+from contextlib import suppress
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import IO, Any
+
+from rocmlab.model.errors import LabError
+from rocmlab.ops.aten.record import NoCase, case_of
+from rocmlab.ops.core.lazy import torch
+from rocmlab.worker.timing import synchronize
+
+LOOKED_AT = 48  # an entry's first samples, among which the chosen ones are spread
+MOST_GUESTS = 2  # entries that may supply an operator other than their own, such as `mul` in a backward pass
+
+_drawn: dict[tuple[int, float], tuple[float, float]] = {}  # the range of each uniform sample, by fingerprint
+_guests: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
+
+
+def _fingerprint(tensor: torch.Tensor) -> tuple[int, float]:
+    """It survives a copy or a transpose."""
+    return tensor.numel(), round(float(tensor.detach().cpu().double().sum()), 9)
+
+
+def _uniform(tensor: torch.Tensor, low: float = 0, high: float = 1, **options: Any) -> torch.Tensor:
+    filled: torch.Tensor = torch._C.TensorBase.uniform_(tensor, low, high, **options)
+    if tensor.is_floating_point() and tensor.numel() > 1:
+        _drawn[_fingerprint(tensor)] = (float(f"{low:.6g}"), float(f"{high:.6g}"))
+    return filled
+
+
+@cache
+def _database() -> dict[str, Any]:
+    """Importing it freezes torch's backend flags, so a worker that has done so runs no case."""
+    if find_spec("numpy") is None:
+        raise LabError(f"torch's test database needs numpy, and {sys.executable} has none")
+    # The database imports expecttest only as the base class of its tests.
+    sys.modules["expecttest"] = stand_in = types.ModuleType("expecttest")
+    stand_in.__dict__.update(TestCase=unittest.TestCase, ACCEPT=False)
+    warnings.simplefilter("ignore")
+    found = import_module("torch.testing._internal.common_methods_invocations").op_db
+    torch.Tensor.uniform_ = _uniform  # type: ignore[assignment]
+    return {f"{entry.name}.{entry.variant_test_name}".rstrip("."): entry for entry in found}
+
+
+def names() -> list[str]:
+    return list(_database())
+
+
+def _recorder(name: str, dtype: str, device: torch.device, most: int, journal: IO[str]) -> Any:
+    seen: Counter[str] = Counter()
+    words = [word for word in name.split(".") if word not in ("nn", "functional", "special", "linalg")]
+
+    def is_wanted(function: str, args: Any, kwargs: Any) -> bool:
+        leaves = torch.utils._pytree.tree_leaves((args, kwargs))
+        if not function.startswith("aten.") or seen[function] >= most:
+            return False
+        if not any(getattr(leaf, "dtype", leaf) is getattr(torch, dtype) for leaf in leaves):
+            return False
+        own, guests = words[0].strip("_") in function, _guests[function, dtype]
+        if not own and len(guests) < MOST_GUESTS:
+            guests.add(name)
+        return own or name in guests
+
+    class Recorder(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if is_wanted(str(func), args, kwargs or {}):
+                seen[str(func)] += 1
+                try:
+                    case = case_of(
+                        func, args, kwargs or {}, dtype, device, lambda t: _drawn.get(_fingerprint(t))
+                    )
+                    line: dict[str, Any] = {"case": case.to_json()}
+                except NoCase as why:
+                    line = {"function": str(func), "skipped": str(why)}
+                print(json.dumps(line), file=journal, flush=True)  # first: the call may end the process
+            return func(*args, **(kwargs or {}))
+
+    return Recorder()  # type: ignore[no-untyped-call]
+
+
+def _both_passes(entry: Any, sample: Any, recorder: Any) -> None:
+    with recorder:
+        output = entry.op(sample.input, *sample.args, **sample.kwargs)
+    leaves = torch.utils._pytree.tree_leaves(sample.output_process_fn_grad(output))
+    outputs = [t for t in leaves if torch.is_tensor(t) and t.requires_grad and t.layout == torch.strided]
+    grads = [torch.empty_like(t).uniform_(-1, 1) for t in outputs]
+    with recorder:
+        torch.autograd.backward(outputs, grads)
+
+
+def harvest(name: str, dtype: str, device: str, samples: int, first: int, journal: str) -> None:
+    """Append each call to `journal`, for one entry's samples from number `first` on.
+
+    An exception is left for the call's own case to meet. Only one that leaves the device unusable is raised.
+    """
+    entry, where, kind = _database()[name], torch.device(device), getattr(torch, dtype)
+    if kind not in entry.supported_dtypes(where.type):
+        return
+    learns = entry.supports_autograd and kind in entry.supported_backward_dtypes(where.type)
+    _drawn.clear()
+    torch.manual_seed(0)
+    found: list[Any] = []
+    with Path(journal).open("a", encoding="utf-8") as file:
+        try:
+            found.extend(itertools.islice(entry.sample_inputs(device, kind, requires_grad=learns), LOOKED_AT))
+        except Exception:
+            print(json.dumps({"function": name, "skipped": "torch could not make its samples"}), file=file)
+        found = [s for s in found if not torch.is_tensor(s.input) or s.input.numel() > 1] or found
+        chosen = sorted({(2 * at + 1) * len(found) // (2 * samples) for at in range(samples if found else 0)})
+        recorder = _recorder(name, dtype, where, samples, file)
+        for number, at in list(enumerate(chosen))[first:]:
+            print(json.dumps({"sample": number}), file=file, flush=True)
+            with suppress(Exception):
+                _both_passes(entry, found[at], recorder)
+            synchronize(where)
