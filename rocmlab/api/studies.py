@@ -8,11 +8,11 @@ from functools import partial
 
 from rocmlab.api.run import Study
 from rocmlab.api.sweeps import PathLike, load
-from rocmlab.engine.plan import expand, make_case
+from rocmlab.engine.plan import common_env, expand, make_case
 from rocmlab.engine.pool import TIMEOUT_S, Options, Pool
 from rocmlab.engine.sweep import Output, local_runners, sweep
 from rocmlab.engine.variables import EnvGrid, env_grid
-from rocmlab.investigation.studies import conv, eig, matrix, reported, stats
+from rocmlab.investigation.studies import conv, eig, everything, matrix, reported, stats
 from rocmlab.investigation.studies import hunt as hunts
 from rocmlab.model.axes import parse_switch
 from rocmlab.model.case import Case
@@ -20,7 +20,7 @@ from rocmlab.model.errors import LabError, unknown
 from rocmlab.model.machine import Machine
 from rocmlab.model.record import RunRecord
 from rocmlab.ops import operators
-from rocmlab.views.progress import progress_bar
+from rocmlab.views.progress import counter, progress_bar
 from rocmlab.views.studies import conv as conv_view
 from rocmlab.views.studies import eig as eig_view
 from rocmlab.views.studies import hunt as hunt_view
@@ -38,10 +38,13 @@ class Recipe:
     sheet: Callable[[RunRecord], Sheet]
     timed_on: Sequence[str] = ("cpu", "cuda", "rocm")  # on a GPU, timing also lists the kernels
     variables: Sequence[str] = ()  # crossed on ROCm, unless the caller gives others
+    harvests: bool = False  # its first cases come from the test database of the torch under test
 
-    def cases(self, machine: Machine, quick: bool, env: EnvGrid = None) -> list[Case]:
+    def cases(
+        self, machine: Machine, quick: bool, env: EnvGrid = None, first: Sequence[Case] = ()
+    ) -> list[Case]:
         grid = env_grid(env) or {name: ["0", "1"] for name in self.variables if machine.kind == "rocm"}
-        planned = self.plan(machine, quick)
+        planned = [*first, *self.plan(machine, quick)]
         settings = [case.env for case in expand(planned[0].op, planned[0].axes, grid)]
         return [Case(case.op, case.axes, {**case.env, **setting}) for setting in settings for case in planned]
 
@@ -70,6 +73,9 @@ STUDIES = {
 
 
 def hunt_recipe(op: str) -> Recipe:
+    if op == "all":
+        ops = tuple(operators())
+        return Recipe("hunt of all", ops, everything.written_down, hunt_view.map_sheet, (), harvests=True)
     hunts.probes(op)  # refuses an unknown operator before a worker starts
     return Recipe(f"hunt of {op}", (op,), partial(hunts.plan, op), hunt_view.sheet, timed_on=())
 
@@ -92,13 +98,19 @@ def _carry_out(
             )
         return recipe.show(load(run))
     options = Options(timeout=timeout)
-    with Pool(python) as pool, progress_bar() as progress:
+    with Pool(python) as pool:
         # The variables may be what makes the GPU work, so they are set when asking what the machine is.
         sample = expand(recipe.ops[0], {}, grid)
         machine = local_runners(pool, sample, device)[0].machine
-        cases = recipe.cases(machine, quick, grid)
+        found = everything.Harvest()
+        if recipe.harvests:
+            with counter("operator") as count:
+                found = everything.harvest(pool, machine, common_env(sample), quick, options, count)
+        cases = recipe.cases(machine, quick, grid, found.cases)
         options = replace(options, timing=machine.kind in recipe.timed_on)
-        return recipe.show(sweep(cases, local_runners(pool, cases, device), options, output, progress))
+        runners = local_runners(pool, cases, device)
+        with progress_bar() as progress:
+            return recipe.show(sweep(cases, runners, options, output, progress, notes=found.remarks()))
 
 
 def study(
@@ -138,6 +150,9 @@ def hunt(
     overwrite: bool = False,
     resume: bool = False,
 ) -> Study:
-    """Check `op` where reported bugs hid, and group the findings by likely cause. Options are `study`'s."""
+    """Check `op` where reported bugs hid, and group the findings by likely cause. Options are `study`'s.
+
+    `all` checks every operator that torch's own test database describes, and shows a map of them.
+    """
     output = Output(out or None, overwrite, resume)
     return _carry_out(hunt_recipe(op), run, quick, env, python, device, timeout, output)

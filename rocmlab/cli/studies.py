@@ -52,5 +52,8 @@ def register(app: typer.Typer) -> None:
     )
     ops = ", ".join(op.name for op in operators().values() if op.listed)
     app.command("hunt", help="Check an operator where reported bugs hid, and group the findings by cause.")(
-        _command("hunt", typer.Argument(metavar="OP", help=f"One of {ops}."))
+        _command(
+            "hunt",
+            typer.Argument(metavar="OP", help=f"One of {ops}; or all, to ask whether this build is sound."),
+        )
     )

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
-
-from rocmlab.model.result import Result
 
 if TYPE_CHECKING:
     from rocmlab.engine.sweep import Progress
@@ -24,17 +22,24 @@ def unattended() -> bool:
 
 
 @contextmanager
-def progress_bar() -> Iterator[Progress]:
+def counter(unit: str) -> Iterator[Callable[[int, int], None]]:
+    """Call it with how many are done, and of how many."""
     if unattended() or not (_kernel() or sys.stderr.isatty()):
-        yield lambda results, total: None
+        yield lambda done, total: None
         return
     from tqdm.auto import tqdm
 
-    with tqdm(unit="case", leave=False) as bar:
+    with tqdm(unit=unit, leave=False) as bar:
 
-        def advance(results: Sequence[Result], total: int) -> None:
+        def advance(done: int, total: int) -> None:
             if bar.total != total:
                 bar.reset(total)
-            bar.update(len(results) - bar.n)
+            bar.update(done - bar.n)
 
         yield advance
+
+
+@contextmanager
+def progress_bar() -> Iterator[Progress]:
+    with counter("case") as count:
+        yield lambda results, total: count(len(results), total)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import json
+import math
 import sys
 import types
 import unittest
@@ -22,6 +23,7 @@ from rocmlab.ops.core.lazy import torch
 from rocmlab.worker.timing import synchronize
 
 LOOKED_AT = 48  # an entry's first samples, among which the chosen ones are spread
+LARGEST = 1 << 16  # elements of a sample; the hunt has large sizes of its own
 MOST_GUESTS = 2  # entries that may supply an operator other than their own, such as `mul` in a backward pass
 
 _drawn: dict[tuple[int, float], tuple[float, float]] = {}  # the range of each uniform sample, by fingerprint
@@ -58,7 +60,7 @@ def names() -> list[str]:
     return list(_database())
 
 
-def _recorder(name: str, dtype: str, device: torch.device, most: int, journal: IO[str]) -> Any:
+def _recorder(name: str, dtype: str, device: torch.device, most: float, journal: IO[str]) -> Any:
     seen: Counter[str] = Counter()
     words = [word for word in name.split(".") if word not in ("nn", "functional", "special", "linalg")]
 
@@ -66,6 +68,8 @@ def _recorder(name: str, dtype: str, device: torch.device, most: int, journal: I
         leaves = torch.utils._pytree.tree_leaves((args, kwargs))
         if not function.startswith("aten.") or seen[function] >= most:
             return False
+        if most == math.inf:
+            return True
         if not any(getattr(leaf, "dtype", leaf) is getattr(torch, dtype) for leaf in leaves):
             return False
         own, guests = words[0].strip("_") in function, _guests[function, dtype]
@@ -85,7 +89,9 @@ def _recorder(name: str, dtype: str, device: torch.device, most: int, journal: I
                 except NoCase as why:
                     line = {"function": str(func), "skipped": str(why)}
                 print(json.dumps(line), file=journal, flush=True)  # first: the call may end the process
-            return func(*args, **(kwargs or {}))
+            output = func(*args, **(kwargs or {}))
+            # Else what was in that memory would reach a later case, and differ in each run.
+            return output.zero_() if "empty" in str(func) else output
 
     return Recorder()  # type: ignore[no-untyped-call]
 
@@ -100,9 +106,10 @@ def _both_passes(entry: Any, sample: Any, recorder: Any) -> None:
         torch.autograd.backward(outputs, grads)
 
 
-def harvest(name: str, dtype: str, device: str, samples: int, first: int, journal: str) -> None:
+def harvest(name: str, dtype: str, device: str, samples: int, first: int, again: bool, journal: str) -> None:
     """Append each call to `journal`, for one entry's samples from number `first` on.
 
+    Calls that others stand for are passed over, but not `again`: sample `first` has ended a worker before.
     An exception is left for the call's own case to meet. Only one that leaves the device unusable is raised.
     """
     entry, where, kind = _database()[name], torch.device(device), getattr(torch, dtype)
@@ -117,11 +124,11 @@ def harvest(name: str, dtype: str, device: str, samples: int, first: int, journa
             found.extend(itertools.islice(entry.sample_inputs(device, kind, requires_grad=learns), LOOKED_AT))
         except Exception:
             print(json.dumps({"function": name, "skipped": "torch could not make its samples"}), file=file)
-        found = [s for s in found if not torch.is_tensor(s.input) or s.input.numel() > 1] or found
+        found = [s for s in found if not torch.is_tensor(s.input) or 1 < s.input.numel() <= LARGEST] or found
         chosen = sorted({(2 * at + 1) * len(found) // (2 * samples) for at in range(samples if found else 0)})
-        recorder = _recorder(name, dtype, where, samples, file)
+        some, every = (_recorder(name, dtype, where, most, file) for most in (samples, math.inf))
         for number, at in list(enumerate(chosen))[first:]:
             print(json.dumps({"sample": number}), file=file, flush=True)
             with suppress(Exception):
-                _both_passes(entry, found[at], recorder)
+                _both_passes(entry, found[at], every if again and number == first else some)
             synchronize(where)

@@ -50,7 +50,7 @@ class Harvest:
         covered = {case["function"] for case in self.cases}
         left = {why: sorted(names - covered) for why, names in self.skipped.items()}
         return [
-            *self.notes,
+            *dict.fromkeys(self.notes),
             *(f"Not run, since {why}: {', '.join(names)}." for why, names in left.items() if names),
         ]
 
@@ -65,7 +65,7 @@ def harvest(
 ) -> Harvest:
     """A call is written down before it runs, so one that crashes or hangs still becomes a case."""
     found, stop = Harvest(), options.stop
-    todo: deque[tuple[str, str, int]] = deque()
+    todo: deque[tuple[str, str, int, bool]] = deque()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         (journal := Path(folder, "calls.jsonl")).touch()
         fixed = {"device": machine.device, "samples": 1 if quick else SAMPLES, "journal": str(journal)}
@@ -76,17 +76,21 @@ def harvest(
                     raise LabError(f"cannot hunt all: {reply.message}")
                 if not lost:
                     for at, name in enumerate(reply.value):
-                        todo.extend((name, dtype, 0) for dtype in ([DTYPES[at % 3]] if quick else DTYPES))
+                        todo.extend(
+                            (name, dtype, 0, False) for dtype in ([DTYPES[at % 3]] if quick else DTYPES)
+                        )
                     total = len(todo)
                 while todo and not reply.failure:
                     progress(total - len(todo), total)
-                    name, dtype, first = todo.popleft()
-                    arguments = {"name": name, "dtype": dtype, "first": first, **fixed}
+                    name, dtype, first, again = todo.popleft()
+                    arguments = {"name": name, "dtype": dtype, "first": first, "again": again, **fixed}
                     reply = worker.call("opinfo.harvest", arguments, options.timeout, stop)
                     sample = found.read(journal)
                     if reply.failure:
                         found.notes.append(f"A {dtype} sample of {name} ended its worker: {reply.message}.")
-                        todo.extendleft([] if sample is None else [(name, dtype, sample + 1)])
+                    if reply.failure and sample is not None:
+                        twice = again and sample == first
+                        todo.appendleft((name, dtype, sample + twice, not twice))
             if not todo:
                 return found
     found.notes.append(
@@ -96,7 +100,7 @@ def harvest(
 
 
 def written_down(machine: Machine, quick: bool) -> list[Case]:
-    """The probes of data/studies/hunts.toml. The named operators have hunts of their own, and get a sample."""
+    """The probes of hunts.toml. The named operators have hunts of their own, and get a sample."""
     cases = []
     for op in (op for op in operators().values() if op.listed):
         if any(axis.name == "function" for axis in op.axes):

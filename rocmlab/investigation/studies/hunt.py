@@ -23,10 +23,13 @@ class Probe(knowledge.Entry):
     about: str
     axes: dict[str, Any]
     gpu: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies it)
+    each: tuple[dict[str, Any], ...] = ({},)
+    always: bool = False
     reports: tuple[str, ...] = ()
 
     def cases(self, op: str, machine: Machine) -> list[Case]:
-        return expand(op, {**self.axes, **(self.gpu if machine.kind != "cpu" else {})}, skip_impossible=True)
+        shared = {**self.axes, **(self.gpu if machine.kind != "cpu" else {})}
+        return [case for own in self.each for case in expand(op, {**shared, **own}, skip_impossible=True)]
 
 
 class _File(knowledge.Entry):
@@ -38,18 +41,18 @@ def probes(op: str) -> tuple[Probe, ...]:
     """An operator that has no preset yet gets the sweep that its panel starts with."""
     listed = [spec.name for spec in operators().values() if spec.listed]
     if op not in listed:
-        raise unknown("operator", op, listed)
+        raise unknown("operator", op, [*listed, "all"])
     preset = tuple(p for p in knowledge.read(DATA / "studies" / "hunts.toml", _File).probes if op in p.ops)
     return preset or (Probe(ops=(op,), about="the main axes", axes=dict(operator(op).panel)),)
 
 
-def plan(op: str, machine: Machine, quick: bool) -> list[Case]:
+def plan(op: str, machine: Machine, quick: bool, sampled: int = QUICK_CASES) -> list[Case]:
     cases: list[Case] = []
     for probe in probes(op):
         own = probe.cases(op, machine)
-        if quick:
+        if quick and not probe.always:
             small = [case for case in own if operator(op).footprint(case) <= QUICK_BYTES]
-            chosen = set(random.Random(0).sample(small, min(QUICK_CASES, len(small))))
+            chosen = set(random.Random(0).sample(small, min(sampled, len(small))))
             own = [case for case in own if case in chosen]
         cases += own
     return list(dict.fromkeys(cases))

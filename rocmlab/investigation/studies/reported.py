@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from functools import cache
 from typing import Any, Literal
 
@@ -13,7 +12,7 @@ from rocmlab.engine.plan import expand
 from rocmlab.model.case import Case
 from rocmlab.model.machine import Machine
 from rocmlab.model.resources import DATA
-from rocmlab.ops.conv.geometry import Geometry
+from rocmlab.ops import operator
 
 # The float64 judge runs on the CPU, and within these limits it takes a few seconds for a case. On a GPU
 # only the judge is slow; on a CPU the operator is too, above all in 16 bits.
@@ -53,15 +52,9 @@ def reports() -> tuple[Report, ...]:
 
 
 def _affordable(case: Case, scale: str) -> bool:
-    elements, products = math.prod(case["shape"]), 0
-    if case.op == "conv":
-        geometry = Geometry.of(case)
-        products = (
-            math.prod(geometry.output) * geometry.terms["output"] * (3 if case["mode"] == "train" else 1)
-        )
-    elif case.op.startswith("eig"):
-        products = 10 * elements * case["shape"][-1] * case.get("calls", 1)
-    return elements <= MOST_ELEMENTS[scale] and products <= MOST_PRODUCTS[scale]
+    op = operator(case.op)
+    elements = max((spec.elements for spec in op.call(case).used.values()), default=0)
+    return elements <= MOST_ELEMENTS[scale] and op.work(case) <= MOST_PRODUCTS[scale]
 
 
 def plan(machine: Machine, quick: bool) -> list[Case]:

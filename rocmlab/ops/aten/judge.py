@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from contextlib import ExitStack
 from typing import Any
@@ -23,8 +24,8 @@ _UNJUDGED = {
 }
 # Torch's ways of saying that it has no such kernel.
 _REFUSED = re.compile(
-    r"NotImplementedError|not (currently |yet )?(supported|implemented)|[Uu]nsupported|n.t support|only supports?"
-    r"|[Ee]xpected .*(dtype|type|tensor)|must (be|have) .*(dtype|type)|requires? .*(compiling|MAGMA|LAPACK)"
+    r"NotImplementedError|not (currently |yet )?(supported|implemented)|[Uu]nsupported|n.t support"
+    r"|only supports?|[Ee]xpected .*(dtype|type|tensor)|must (be|have) .*(dtype|type)|requires? .*(compiling|MAGMA|LAPACK)"
     r"|without overflow|powers of two"
 )
 _LIBRARY = re.compile(
@@ -58,6 +59,8 @@ def judge(trial: Trial, got: Tensors) -> list[Check]:
     function = trial.case["function"]
     if why := why_unjudged(function):
         raise Unjudged(why)
+    if re.match(r"aten\._[cp]dist_backward", function) and math.inf in trial.call.arguments:
+        raise Unjudged("it looks for the difference that equals a rounded distance, which float64 never does")
     outputs = [value for name, value in got.items() if name.startswith("output_") and torch.is_tensor(value)]
     if any(tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized for tensor in outputs):
         raise Unjudged("its output is not a dense tensor")

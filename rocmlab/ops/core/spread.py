@@ -13,7 +13,16 @@ from typing import Any
 
 from rocmlab.model.errors import one_line
 from rocmlab.model.result import Check
-from rocmlab.ops.core.budget import Comparison, Unjudged, index, level, malformed, sum_error, wide
+from rocmlab.ops.core.budget import (
+    MINOR_PLACES,
+    Comparison,
+    Unjudged,
+    index,
+    level,
+    malformed,
+    sum_error,
+    wide,
+)
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.trial import Tensors, Trial
 
@@ -69,28 +78,45 @@ class _Truth:
             raise Unjudged(f"in float64 on the CPU it raises {one_line(error)}") from None
         if not torch.equal(random, torch.get_rng_state()):
             raise Unjudged("it draws random numbers")
-        self.moves = {
-            name: torch.zeros(true.shape, dtype=torch.float64)
-            for name, true in self.results.items()
-            if torch.is_tensor(true)
-        }
-        self._signs = torch.Generator().manual_seed(0)
+        shapes = {name: true.shape for name, true in self.results.items() if torch.is_tensor(true)}
+        self.moves, self.reach = (
+            {name: torch.zeros(shape, dtype=torch.float64) for name, shape in shapes.items()}
+            for _ in range(2)
+        )
+        self._seeded = torch.Generator().manual_seed(0)
 
     def _run(self, inputs: Tensors) -> Tensors:
         return {name: _tensor(value) for name, value in self.trial.reference(inputs).items()}
 
+    def _follow(self, moved: Tensors, furthest: Tensors) -> None:
+        with suppress(Exception):  # the move may leave the operator's domain
+            for name, other in self._run({**self.inputs, **moved}).items():
+                if name in furthest and other.shape == furthest[name].shape:
+                    true = self.results[name]
+                    apart = (other - true).abs() if _floating(true) else (other != true).double()
+                    torch.maximum(furthest[name], apart.nan_to_num(0, 0), out=furthest[name])
+
+    def _noise(self, name: str) -> torch.Tensor:
+        return torch.rand(self.inputs[name].shape, generator=self._seeded).double().sub_(0.5)
+
     def move(self, times: int) -> None:
+        """By one rounding."""
         for _ in range(times if self.roundoffs else 0):
-            moved = dict(self.inputs)
-            for name, roundoff in self.roundoffs.items():
-                signs = torch.randint(2, moved[name].shape, generator=self._signs, dtype=torch.float64)
-                moved[name] = moved[name] * signs.mul_(2 * roundoff).add_(1 - roundoff)
-            with suppress(Exception):  # the move may leave the operator's domain
-                for name, other in self._run(moved).items():
-                    if name in self.moves and other.shape == self.moves[name].shape:
-                        true = self.results[name]
-                        apart = (other - true).abs() if _floating(true) else (other != true).double()
-                        torch.maximum(self.moves[name], apart.nan_to_num(0, 0), out=self.moves[name])
+            factors = {
+                name: self._noise(name).sign_().mul_(by).add_(1) for name, by in self.roundoffs.items()
+            }
+            self._follow({name: self.inputs[name] * factor for name, factor in factors.items()}, self.moves)
+
+    def stretch(self, times: int, pointwise: bool) -> None:
+        """By as much as a minor error may be. A kernel that rounds as it goes can land beyond a step so near."""
+        sizes = {name: self.inputs[name].abs().nan_to_num(0, 0) for name in self.roundoffs}
+        widths = {
+            name: (size + (0 if pointwise else level(size))) * 4 * MINOR_PLACES * self.roundoffs[name]
+            for name, size in sizes.items()
+        }
+        for _ in range(times if widths else 0):
+            moved = {name: self.inputs[name] + self._noise(name) * width for name, width in widths.items()}
+            self._follow(moved, self.reach)
 
 
 def _doubts(doubtful: torch.Tensor, name: str) -> str:
@@ -104,13 +130,15 @@ def _doubts(doubtful: torch.Tensor, name: str) -> str:
     return f"{count:,} element(s) at a step or a tie were not judged" if count else ""
 
 
-def _exact(name: str, got: torch.Tensor, true: torch.Tensor, moves: torch.Tensor) -> tuple[Check, Any]:
+def _exact(name: str, got: torch.Tensor, truth: _Truth) -> tuple[Check, Any]:
+    true = truth.results[name]
     apart = got.cpu() != true
-    wrong = apart & (moves == 0)
+    wrong = apart & (truth.moves[name] == 0)
     if not wrong.any():
         return Check(name, True), apart
     at = index(int(wrong.flatten().byte().argmax()), true.shape)
-    return Check(name, False, note=f"{got[at].item()} where {true[at].item()} is right", at=at), None
+    note, minor = f"{got[at].item()} where {true[at].item()} is right", bool(truth.reach[name][wrong].all())
+    return Check(name, False, note=note, minor=minor, at=at), None
 
 
 def _rounded(name: str, got: torch.Tensor, truth: _Truth, pointwise: bool) -> tuple[Check, Any]:
@@ -141,7 +169,8 @@ def _rounded(name: str, got: torch.Tensor, truth: _Truth, pointwise: bool) -> tu
     if doubtful.any():
         seen, comparison.ceiling = seen.where(~doubtful, true), None
     partial = size if pointwise else torch.minimum(spread, cap) / roundoff
-    return comparison.add(seen, true, capped, size=partial).check, doubtful
+    harmless = (seen - true).abs() <= comparison.budget(true, capped) + truth.reach[name]
+    return comparison.add(seen, true, capped, size=partial, harmless=harmless).check, doubtful
 
 
 def _compared(truth: _Truth, got: Tensors, pointwise: bool) -> list[tuple[Check, Any]]:
@@ -163,7 +192,7 @@ def _compared(truth: _Truth, got: Tensors, pointwise: bool) -> list[tuple[Check,
         elif _floating(true):
             checks.append(_rounded(name, seen, truth, pointwise))
         else:
-            checks.append(_exact(name, seen, true, truth.moves[name]))
+            checks.append(_exact(name, seen, truth))
     return checks
 
 
@@ -188,6 +217,9 @@ def judge(trial: Trial, got: Tensors, pointwise: bool = False) -> list[Check]:
         if all(check.passed for check, _ in compared):
             break
     else:
+        if not all(check.passed or check.minor for check, _ in compared):
+            truth.stretch(MANY_MOVES, pointwise)
+            compared = _compared(truth, got, pointwise)
         return [check for check, _ in compared]
     if not compared:
         raise Unjudged("it returns no numbers")

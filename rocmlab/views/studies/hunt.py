@@ -2,35 +2,98 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Sequence
+
 from rocmlab.investigation.groups import Group, by_cause
 from rocmlab.investigation.studies.hunt import probes
-from rocmlab.model.record import RunRecord, tally
+from rocmlab.model.record import RunRecord, name_of, tally
+from rocmlab.model.result import Result
 from rocmlab.ops import operator
 from rocmlab.views import summary
-from rocmlab.views.labels import tone_of
+from rocmlab.views.labels import tone_of, urgency
 from rocmlab.views.plots import error_plot
 from rocmlab.views.remarks import remarks_on
-from rocmlab.views.studies.commands import commented
+from rocmlab.views.studies.commands import command, commented
 from rocmlab.views.studies.sheet import Badge, Cell, Sheet, Table
+
+LONGEST_COMMAND = 600  # characters; a longer one spells out its tensors
 
 
 def _smallest(group: Group) -> str:
-    result = min(group.results, key=lambda result: operator(result.case.op).footprint(result.case))
-    seen = f": {result.message}" if result.verdict == "wrong" else ""
-    return commented(group.title + seen, [result.case])
+    def size(result: Result) -> tuple[bool, bool, int]:
+        long = len(command(result.case)) > LONGEST_COMMAND
+        return result.is_minor, long, operator(result.case.op).footprint(result.case)
+
+    result = min(group.results, key=size)
+    title = group.title + (f": {result.message}" if result.verdict == "wrong" else "")
+    if size(result)[1]:
+        return commented(f"{title}. The case is in the run file: {result.case.label()}", [])
+    return commented(title, [result.case])
+
+
+def _causes(run: RunRecord, fold_minor: bool = False) -> tuple[str, list[Table]]:
+    """The headline, and the smallest case of each cause."""
+    groups = by_cause(run)
+    serious = [group for group in groups if group.is_serious]
+    minor = groups[len(serious) :]
+    headline = summary.headline(run.results)
+    if serious:
+        causes = summary.count(len(serious), "likely cause")
+        headline = f"{len(run.serious):,} of {summary.count(len(run.results), 'case')} fail, from {causes}."
+        headline += f" {summary.headline_parts(run.results)[1]}"
+    titled = {"The smallest case of each cause": serious, "The smallest case of each minor cause": minor}
+    return headline.strip(), [
+        Table(title, code="\n\n".join(map(_smallest, some)), folded=fold_minor and some is minor)
+        for title, some in titled.items()
+        if some
+    ]
+
+
+def _badge(results: Sequence[Result]) -> Cell:
+    return Badge(tally(results), tone_of(results)) if results else ""
 
 
 def sheet(run: RunRecord) -> Sheet:
-    op, groups = run.results[0].case.op, by_cause(run)
-    rows: list[list[Cell]] = []
+    op, rows = run.results[0].case.op, []
     for probe in probes(op):
         own = [dict(case.axes) for case in probe.cases(op, run.machine)]
         if results := [result for result in run.results if result.case.axes in own]:
-            rows.append([probe.about, Badge(tally(results), tone_of(results))])
-    parts = [Table("Where it looked", ("probe", "cases"), rows)]
-    headline = summary.headline(run.results) if not groups else ""
-    if groups:
-        causes = summary.count(len(groups), "likely cause")
-        headline = f"{len(run.findings):,} of {summary.count(len(run.results), 'case')} fail, from {causes}."
-        parts.insert(0, Table("The smallest case of each cause", code="\n\n".join(map(_smallest, groups))))
-    return Sheet(f"{op}: {headline}", remarks_on(run), [*parts, error_plot(run.results)], lists_causes=True)
+            rows.append([probe.about, _badge(results)])
+    headline, causes = _causes(run)
+    parts = [*causes, Table("Where it looked", ("probe", "cases"), rows), error_plot(run.results)]
+    return Sheet(f"{op}: {headline}", remarks_on(run), parts, lists_causes=True)
+
+
+def map_sheet(run: RunRecord) -> Sheet:
+    """Every operator by dtype. Those with a finding lead, and those that only pass are folded away."""
+    by_name: defaultdict[str, list[Result]] = defaultdict(list)
+    for result in run.results:
+        by_name[name_of(result.case)].append(result)
+    dtypes = list(dict.fromkeys(("float32", "float16", "bfloat16", *(r.case["dtype"] for r in run.results))))
+
+    def row(title: str, results: Sequence[Result]) -> list[Cell]:
+        return [title, *(_badge([r for r in results if r.case["dtype"] == dtype]) for dtype in dtypes)]
+
+    kinds: dict[str, list[list[Cell]]] = {"findings": [], "unchecked": [], "pass": []}
+    for name in sorted(by_name, key=lambda name: (min(map(urgency, by_name[name]))[:3], name)):
+        results = by_name[name]
+        passes = all(result.verdict == "pass" for result in results)
+        kind = "findings" if any(r.is_finding for r in results) else "pass" if passes else "unchecked"
+        kinds[kind].append(row(name, results))
+    judged = {
+        r.case["function"] for r in run.results if "function" in r.case.axes and r.verdict != "unsupported"
+    }
+    coverage = (
+        f"{len({name.split('.')[1] for name in judged}):,} ATen operators were judged, in {len(judged):,} overloads, "
+        "each against itself in float64 on the CPU."
+    )
+    columns, (headline, causes) = ("operator", *dtypes), _causes(run, fold_minor=True)
+    unchecked = f"{len(kinds['unchecked']):,} with cases that were not judged or cannot run"
+    parts = [
+        Table("The map", columns, [row("all", run.results), *kinds["findings"]]),
+        Table(unchecked, columns, kinds["unchecked"], folded=True),
+        Table(f"{len(kinds['pass']):,} that pass every case", columns, kinds["pass"], folded=True),
+        *causes,
+    ]
+    return Sheet(headline, [coverage, *remarks_on(run)], parts, lists_causes=True)

@@ -34,6 +34,7 @@ class Table:
     rows: Sequence[Sequence[Cell]] = ()
     caption: str = ""
     code: str = ""
+    folded: bool = False  # it opens on a click, and the text leaves it out
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,9 @@ def _text_table(table: Table) -> Iterator[str]:
 
 def sheet_text(run: RunRecord, sheet: Sheet) -> str:
     blocks = ["\n".join(map(_plain, (sheet.headline, *machine_lines(run), *sheet.remarks)))]
-    blocks += ["\n".join(_text_table(part)) for part in sheet.parts if isinstance(part, Table)]
+    blocks += [
+        "\n".join(_text_table(part)) for part in sheet.parts if isinstance(part, Table) and not part.folded
+    ]
     for group in () if sheet.lists_causes else by_cause(run):
         first = group.results[0]
         blocks.append(f"{_plain(group.title)}\n  {_plain(f'{first.case.label()}: {first.message}')}")
