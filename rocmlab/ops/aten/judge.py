@@ -25,8 +25,8 @@ _UNJUDGED = {
 # Torch's ways of saying that it has no such kernel.
 _REFUSED = re.compile(
     r"NotImplementedError|not (currently |yet )?(supported|implemented)|[Uu]nsupported|n.t support"
-    r"|only supports?|[Ee]xpected .*(dtype|type|tensor)|must (be|have) .*(dtype|type)|requires? .*(compiling|MAGMA|LAPACK)"
-    r"|without overflow|powers of two"
+    r"|only supports?|[Ee]xpected .*(dtype|type)|must (be|have) .*(dtype|type)"
+    r"|requires? .*(compiling|MAGMA|LAPACK)|without overflow|powers of two"
 )
 _LIBRARY = re.compile(
     r"MKL|BLAS_|SOLVER_|FFT_|CUDNN_|miopen|(HIP|CUDA) error|AcceleratorError|INTERNAL ASSERT"

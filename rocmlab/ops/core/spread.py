@@ -108,7 +108,7 @@ class _Truth:
             self._follow({name: self.inputs[name] * factor for name, factor in factors.items()}, self.moves)
 
     def stretch(self, times: int, pointwise: bool) -> None:
-        """By as much as a minor error may be. A kernel that rounds as it goes can land beyond a step so near."""
+        """By as much as a minor error may be. A kernel that rounds as it goes can cross a step so near."""
         sizes = {name: self.inputs[name].abs().nan_to_num(0, 0) for name in self.roundoffs}
         widths = {
             name: (size + (0 if pointwise else level(size))) * 4 * MINOR_PLACES * self.roundoffs[name]

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from rocmlab.investigation.groups import Group, by_cause
+from rocmlab.investigation.studies.everything import DTYPES
 from rocmlab.investigation.studies.hunt import probes
 from rocmlab.model.record import RunRecord, name_of, tally
 from rocmlab.model.result import Result
@@ -50,8 +51,14 @@ def _causes(run: RunRecord, fold_minor: bool = False) -> tuple[str, list[Table]]
     ]
 
 
-def _badge(results: Sequence[Result]) -> Cell:
-    return Badge(tally(results), tone_of(results)) if results else ""
+def _cell(results: Sequence[Result]) -> Cell:
+    """How many have the most urgent verdict."""
+    if not results:
+        return "-"
+    worst = min(results, key=urgency).shown
+    count = sum(result.shown == worst for result in results)
+    share = f"{count} of {len(results)}" if count < len(results) else count
+    return Badge(f"{share} {worst}", tone_of(results))
 
 
 def sheet(run: RunRecord) -> Sheet:
@@ -59,7 +66,7 @@ def sheet(run: RunRecord) -> Sheet:
     for probe in probes(op):
         own = [dict(case.axes) for case in probe.cases(op, run.machine)]
         if results := [result for result in run.results if result.case.axes in own]:
-            rows.append([probe.about, _badge(results)])
+            rows.append([probe.about, Badge(tally(results), tone_of(results))])
     headline, causes = _causes(run)
     parts = [*causes, Table("Where it looked", ("probe", "cases"), rows), error_plot(run.results)]
     return Sheet(f"{op}: {headline}", remarks_on(run), parts, lists_causes=True)
@@ -70,11 +77,12 @@ def map_sheet(run: RunRecord) -> Sheet:
     by_name: defaultdict[str, list[Result]] = defaultdict(list)
     for result in run.results:
         by_name[name_of(result.case)].append(result)
-    dtypes = list(dict.fromkeys(("float32", "float16", "bfloat16", *(r.case["dtype"] for r in run.results))))
 
     def row(title: str, results: Sequence[Result]) -> list[Cell]:
-        return [title, *(_badge([r for r in results if r.case["dtype"] == dtype]) for dtype in dtypes)]
+        columns = [r.case["dtype"] if r.case["dtype"] in DTYPES else "others" for r in results]
+        return [title, *(_cell([r for r, own in zip(results, columns) if own == name]) for name in dtypes)]
 
+    dtypes = (*DTYPES, "others")
     kinds: dict[str, list[list[Cell]]] = {"findings": [], "unchecked": [], "pass": []}
     for name in sorted(by_name, key=lambda name: (min(map(urgency, by_name[name]))[:3], name)):
         results = by_name[name]
@@ -84,16 +92,17 @@ def map_sheet(run: RunRecord) -> Sheet:
     judged = {
         r.case["function"] for r in run.results if "function" in r.case.axes and r.verdict != "unsupported"
     }
+    distinct = len({name.split(".")[1] for name in judged})
     coverage = (
-        f"{len({name.split('.')[1] for name in judged}):,} ATen operators were judged, in {len(judged):,} overloads, "
+        f"{distinct:,} ATen operators were judged, in {len(judged):,} overloads, "
         "each against itself in float64 on the CPU."
     )
     columns, (headline, causes) = ("operator", *dtypes), _causes(run, fold_minor=True)
-    unchecked = f"{len(kinds['unchecked']):,} with cases that were not judged or cannot run"
+    unchecked = f"{len(kinds['unchecked']):,} operators with cases that were not judged or cannot run"
     parts = [
-        Table("The map", columns, [row("all", run.results), *kinds["findings"]]),
+        Table("Operators with a finding" if kinds["findings"] else "", columns, kinds["findings"]),
         Table(unchecked, columns, kinds["unchecked"], folded=True),
-        Table(f"{len(kinds['pass']):,} that pass every case", columns, kinds["pass"], folded=True),
+        Table(f"{len(kinds['pass']):,} operators that pass every case", columns, kinds["pass"], folded=True),
         *causes,
     ]
     return Sheet(headline, [coverage, *remarks_on(run)], parts, lists_causes=True)
