@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from datetime import datetime, timezone
+from functools import partial
 from pathlib import Path
 
 from rocmlab.engine import runfile
@@ -148,6 +149,22 @@ def sweep(
     return replace(run, results=tuple(results), notes=(*run.notes, *losses))
 
 
+def in_threads(tasks: Sequence[Callable[[], None]], stop: Stop) -> None:
+    """Run them side by side. Ctrl-C or an exception in one stops the others, and is raised."""
+    with ThreadPoolExecutor(len(tasks)) as executor:
+        try:
+            futures = [executor.submit(task) for task in tasks]
+            while True:
+                done, running = wait(futures, timeout=0.1)  # on Windows, Ctrl-C cannot break an endless wait
+                for future in done:
+                    future.result()
+                if not running:
+                    return
+        except BaseException:
+            stop.request()
+            raise
+
+
 class _Threads:
     """The threads of one sweep, one for each runner."""
 
@@ -173,17 +190,7 @@ class _Threads:
                 (runner, queue) for runner, queue in runners if queue and runner.machine.name not in self.lost
             ]
         ):
-            with ThreadPoolExecutor(len(busy)) as executor:
-                try:
-                    futures = [executor.submit(self._drain, *pair) for pair in busy]
-                    # On Windows, Ctrl-C cannot break an endless wait.
-                    while wait(futures, timeout=0.1).not_done:
-                        pass
-                except BaseException:
-                    self.options.stop.request()
-                    raise
-            for future in futures:
-                future.result()
+            in_threads([partial(self._drain, *pair) for pair in busy], self.options.stop)
         return self.lost
 
     def _drain(self, runner: Runner, queue: deque[Job]) -> None:

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import tempfile
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from rocmlab.engine.plan import make_case
 from rocmlab.engine.pool import Options, Pool
 from rocmlab.engine.process import START_S
+from rocmlab.engine.sweep import in_threads
 from rocmlab.investigation.studies import hunt
 from rocmlab.model.case import Case, Env
 from rocmlab.model.errors import LabError
@@ -21,14 +25,29 @@ from rocmlab.ops import operators
 DTYPES = ("float32", "float16", "bfloat16")
 SAMPLES = 6  # of each entry of the database, in each dtype
 # Each costs a new worker, which imports the database again. A device with so many has shown enough.
-MOST_LOST_WORKERS = 25
+MOST_LOST_WORKERS = 20
+
+
+class _Entry(NamedTuple):
+    name: str
+    dtype: str
+    first: int = 0  # the sample to begin with
+    again: bool = False  # that sample has ended a worker, and now each of its calls is written down
 
 
 @dataclass
 class Harvest:
     cases: list[Case] = field(default_factory=list)
-    skipped: defaultdict[str, set[str]] = field(default_factory=lambda: defaultdict(set))  # names, by reason
+    skipped: set[tuple[str, str]] = field(default_factory=set)  # why, and which operator
     notes: list[str] = field(default_factory=list)
+    todo: deque[_Entry] = field(default_factory=deque)
+    entries: int = 0
+
+    def lose(self, entry: _Entry, sample: int | None, how: str) -> None:
+        self.notes.append(f"A {entry.dtype} sample of {entry.name} ended its worker: {how}.")
+        if sample is not None:
+            twice = entry.again and sample == entry.first
+            self.todo.appendleft(entry._replace(first=sample + twice, again=not twice))
 
     def read(self, journal: Path) -> int | None:
         """Take in its lines, and empty it. Returns the number of the last sample that was begun."""
@@ -39,20 +58,52 @@ class Harvest:
                 try:
                     self.cases.append(make_case(case.op, case.axes))
                 except LabError as refusal:
-                    self.skipped[str(refusal)].add(case["function"])
+                    self.skipped.add((str(refusal), case["function"]))
             elif "skipped" in line:
-                self.skipped[line["skipped"]].add(line["function"])
+                self.skipped.add((line["skipped"], line["function"]))
             sample = line.get("sample", sample)
         journal.write_bytes(b"")
         return sample
 
     def remarks(self) -> list[str]:
         covered = {case["function"] for case in self.cases}
-        left = {why: sorted(names - covered) for why, names in self.skipped.items()}
+        left = defaultdict(list)
+        for why, name in sorted(self.skipped):
+            left[why] += [] if name in covered else [name.removeprefix("aten.").removesuffix(".default")]
         return [
             *dict.fromkeys(self.notes),
             *(f"Not run, since {why}: {', '.join(names)}." for why, names in left.items() if names),
         ]
+
+
+def _share(
+    pool: Pool, env: Env, options: Options, dtypes: Sequence[str], fixed: dict[str, Any]
+) -> Iterator[Harvest]:
+    """Each entry in one of these dtypes, by turns. Yields the growing harvest after each."""
+    found, stop = Harvest(), options.stop
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        (journal := Path(folder, "calls.jsonl")).touch()
+        for lost in range(MOST_LOST_WORKERS):
+            with pool.worker(env, stop) as worker:
+                reply = worker.call("opinfo.names", {}, START_S, stop)
+                if reply.failure:
+                    raise LabError(f"cannot hunt all: {reply.message}")
+                if not lost:
+                    found.todo.extend(map(_Entry, reply.value, itertools.cycle(dtypes)))
+                    found.entries = len(found.todo)
+                while found.todo and not reply.failure:
+                    entry = found.todo.popleft()
+                    arguments = {**entry._asdict(), **fixed, "journal": str(journal)}
+                    reply = worker.call("opinfo.harvest", arguments, options.timeout, stop)
+                    sample = found.read(journal)
+                    if reply.failure:
+                        found.lose(entry, sample, reply.message)
+                    yield found
+            if not found.todo:
+                return
+    found.notes.append(
+        f"After so many lost workers, {len(found.todo):,} entries of the database were left out."
+    )
 
 
 def harvest(
@@ -63,40 +114,26 @@ def harvest(
     options: Options,
     progress: Callable[[int, int], None],
 ) -> Harvest:
-    """A call is written down before it runs, so one that crashes or hangs still becomes a case."""
-    found, stop = Harvest(), options.stop
-    todo: deque[tuple[str, str, int, bool]] = deque()
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        (journal := Path(folder, "calls.jsonl")).touch()
-        fixed = {"device": machine.device, "samples": 1 if quick else SAMPLES, "journal": str(journal)}
-        for lost in range(MOST_LOST_WORKERS):
-            with pool.worker(env, stop) as worker:
-                reply = worker.call("opinfo.names", {}, START_S, stop)
-                if reply.failure:
-                    raise LabError(f"cannot hunt all: {reply.message}")
-                if not lost:
-                    for at, name in enumerate(reply.value):
-                        todo.extend(
-                            (name, dtype, 0, False) for dtype in ([DTYPES[at % 3]] if quick else DTYPES)
-                        )
-                    total = len(todo)
-                while todo and not reply.failure:
-                    progress(total - len(todo), total)
-                    name, dtype, first, again = todo.popleft()
-                    arguments = {"name": name, "dtype": dtype, "first": first, "again": again, **fixed}
-                    reply = worker.call("opinfo.harvest", arguments, options.timeout, stop)
-                    sample = found.read(journal)
-                    if reply.failure:
-                        found.notes.append(f"A {dtype} sample of {name} ended its worker: {reply.message}.")
-                    if reply.failure and sample is not None:
-                        twice = again and sample == first
-                        todo.appendleft((name, dtype, sample + twice, not twice))
-            if not todo:
-                return found
-    found.notes.append(
-        f"After {MOST_LOST_WORKERS} lost workers, {len(todo):,} of {total:,} entries were left out."
-    )
-    return found
+    """A call is written down before it runs, so one that crashes or hangs still becomes a case.
+
+    Each dtype has a worker, since a GPU spends most of this time compiling kernels on one core.
+    """
+    fixed = {"device": machine.device, "samples": 1 if quick else SAMPLES}
+    shares = dict.fromkeys([DTYPES] if quick else [(dtype,) for dtype in DTYPES], Harvest())
+
+    def work(dtypes: Sequence[str]) -> None:
+        for found in _share(pool, env, options, dtypes, fixed):
+            shares[tuple(dtypes)] = found
+            done = sum(share.entries - len(share.todo) for share in shares.values())
+            progress(done, found.entries * len(shares))
+
+    in_threads([partial(work, dtypes) for dtypes in shares], options.stop)
+    whole = Harvest()
+    for share in shares.values():
+        whole.cases += share.cases
+        whole.skipped |= share.skipped
+        whole.notes += share.notes
+    return whole
 
 
 def written_down(machine: Machine, quick: bool) -> list[Case]:

@@ -66,7 +66,7 @@ def case_of(
     ranges = {id(t): drawn(t) for t in tensors if t.is_floating_point() and t.numel() > 1}
     ranges = ranges if all(ranges.values()) else {}
     if sum(t.numel() for t in tensors if id(t) not in ranges) > MOST_NUMBERS:
-        raise NoCase("its tensors are too large to spell out")
+        raise NoCase("the tensors are too large to spell out")
 
     def name(value: Any) -> Name:
         word = str(value).removeprefix("torch.")

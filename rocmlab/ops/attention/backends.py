@@ -15,7 +15,7 @@ from rocmlab.ops.core.trial import Trial
 SWITCHES = {"flash": "flash", "efficient": "mem_efficient", "math": "math", "cudnn": "cudnn"}
 _NUMBERS = {0: "math", 1: "flash", 2: "efficient", 3: "cudnn"}  # of torch.nn.attention.SDPBackend
 _NO_REASON = re.compile(r"not used because|runtime disabled|TORCH_CUDNN_SDPA_ENABLED")
-NONE_LEFT = re.compile(r"No available kernel|No viable backend")
+NONE_LEFT = re.compile(r"No available kernel|No viable backend|Invalid backend")
 
 
 def only(backends: Collection[str]) -> tuple[Setting, ...]:

@@ -164,12 +164,15 @@ def _rounded(name: str, got: torch.Tensor, truth: _Truth, pointwise: bool) -> tu
         allowed += (relative + STORED * roundoff) * max(1.0, largest) * largest
         cap += (relative + STORED * roundoff) * largest
     capped = torch.minimum(allowed, cap)
-    ratios = [comparison.ratio(seen, true, comparison.budget(true, limit)) for limit in (capped, allowed)]
-    doubtful = (ratios[0] > 1) & (ratios[1] <= 1)
+    budget = comparison.budget(true, capped)
+    doubtful = comparison.ratio(seen, true, budget) > 1
+    if not doubtful.any():
+        return comparison.add(seen, true, capped).check, None
+    doubtful &= comparison.ratio(seen, true, comparison.budget(true, allowed)) <= 1
     if doubtful.any():
         seen, comparison.ceiling = seen.where(~doubtful, true), None
     partial = size if pointwise else torch.minimum(spread, cap) / roundoff
-    harmless = (seen - true).abs() <= comparison.budget(true, capped) + truth.reach[name]
+    harmless = (seen - true).abs() <= budget + truth.reach[name]
     return comparison.add(seen, true, capped, size=partial, harmless=harmless).check, doubtful
 
 
@@ -201,6 +204,11 @@ def _same(tensor: torch.Tensor, before: torch.Tensor) -> bool:
     return torch.equal(tensor, before) or bool(((tensor == before) | (tensor.isnan() & before.isnan())).all())
 
 
+def _is_plainly_right(check: Check, doubtful: Any) -> bool:
+    """Moves only add to the budget, so most calls need none."""
+    return (check.ratio or 0) <= 0.5 and (doubtful is None or not doubtful.any())
+
+
 def judge(trial: Trial, got: Tensors, pointwise: bool = False) -> list[Check]:
     """`pointwise`: each element depends on one of each input, so it has no sum and shares no error."""
     if trial.device.type == "cpu" and not trial.call.definition:
@@ -211,10 +219,10 @@ def judge(trial: Trial, got: Tensors, pointwise: bool = False) -> list[Check]:
                 "on the CPU, with no floating dtype below float64, its reference is the same kernel"
             )
     truth = _Truth(trial)
-    for moves in (FEW_MOVES, MANY_MOVES):
+    for moves in (0, FEW_MOVES, MANY_MOVES):
         truth.move(moves)
         compared = _compared(truth, got, pointwise)
-        if all(check.passed for check, _ in compared):
+        if all(check.passed and (moves or _is_plainly_right(check, doubts)) for check, doubts in compared):
             break
     else:
         if not all(check.passed or check.minor for check, _ in compared):
