@@ -53,7 +53,8 @@ def _package(scratch: Path) -> str:
         Path(__file__).parents[1], package, ignore=shutil.ignore_patterns("__pycache__", "data", "notebooks")
     )
     (package / "data").mkdir()
-    shutil.copy(DATA / "variables.toml", package / "data")
+    for name in ("variables.toml", "faults.toml"):  # those that a pool reads
+        shutil.copy(DATA / name, package / "data")
     return str(package)
 
 

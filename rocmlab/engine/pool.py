@@ -13,6 +13,7 @@ from typing import Any
 
 import psutil
 
+from rocmlab.engine.faults import known_fault
 from rocmlab.engine.interpreter import find_python
 from rocmlab.engine.launcher import Launcher, settle
 from rocmlab.engine.plan import too_big
@@ -150,7 +151,8 @@ class Pool:
         details = dict(result.details)
         gpu = details.pop("gpu", machine.device_name)
         moved = () if gpu == machine.device_name else (f"With these variables it ran on {gpu}.",)
-        return replace(result, machine=machine.name, details=details, notes=(*result.notes, *moved))
+        notes, known = (*result.notes, *moved), known_fault(result, machine)
+        return replace(result, machine=machine.name, details=details, notes=notes, known=known)
 
     @staticmethod
     def _key(env: Env, role: str) -> Hashable:
