@@ -36,14 +36,17 @@ def _bounded_search(pool: Pool, result: Result, machine: Machine, timeout: float
 
 
 def _workarounds(pool: Pool, checkup: Checkup, timeout: float) -> dict[str, Search]:
-    """One search for each operator that fails on a device where kernels run at all."""
-    failed = checkup.having("fail")
-    dead = {check.id.partition("@")[2] for check in failed if check.id.startswith("matmul")}
+    """One search for each operator that fails. If the first check cannot run, the others only repeat it."""
     searches: dict[str, Search] = {}
-    for check in failed:
-        if not check.run or check.id.partition("@")[2] in dead:
+    dead = set()
+    for check in checkup.having("fail"):
+        if not check.run or check.run[1].device in dead:
             continue
         result, machine = check.run
+        if check.first and result.verdict != "wrong":
+            dead.add(machine.device)
+            if result.verdict == "timeout":
+                continue
         if not any(s.result.case.op == result.case.op and s.machine == machine for s in searches.values()):
             searches[check.id] = _bounded_search(pool, result, machine, timeout)
     return searches

@@ -7,6 +7,7 @@ import typer
 
 from rocmlab.cli.options import Device, Json, Python
 from rocmlab.cli.printing import say
+from rocmlab.model.errors import LabError
 
 
 def doctor(
@@ -19,11 +20,14 @@ def doctor(
 ) -> None:
     """Check an installation; for an operator that fails, give the cause and a proven workaround."""
     from rocmlab.api import doctor as api
+    from rocmlab.investigation.status import OWN_ERROR
 
     report = api.doctor(python=python, device=device, timeout=timeout)
     say(json.dumps(report.to_dict(), indent=2) if as_json else str(report))
     if not report.healthy:
         raise typer.Exit(1)
+    if report.own_error:
+        raise LabError(OWN_ERROR)
 
 
 def probe(

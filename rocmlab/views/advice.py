@@ -17,6 +17,7 @@ WIDTH = 110
 MARKS: dict[Status, tuple[str, str, str]] = {
     "pass": ("✓", "pass", "good"),
     "fail": ("✗", "FAIL", "bad"),
+    "minor": ("≈", "minor", "minor"),
     "warn": ("!", "warn", "warn"),
     "blocked": ("?", "not run", "odd"),
     "skip": ("–", "n/a", "plain"),

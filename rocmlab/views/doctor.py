@@ -42,7 +42,9 @@ class DoctorReport(Checkup):
                 yield replace(check, answer=replace(answer, findings=new))
 
     def view(self) -> View:
-        tone = "bad" if not self.healthy else "good"
+        minor = self.healthy and bool(self.having("minor"))
+        tone = "minor" if minor else "plain" if self.unjudged else "good"
+        tone = "bad" if not self.healthy else "warn" if self.own_error else tone
         remarks = [f"{self.tally}."]
         banner = render(
             "banner.html.j2", tone=tone, headline=self.headline, remarks=remarks, machines=[self.machine]
@@ -59,7 +61,8 @@ class DoctorReport(Checkup):
             marks=MARKS,
             findings_html=findings_html,
         )
-        return View(self.headline, (banner + body,), not self.healthy, self.machine)
+        finding = minor or not self.healthy
+        return View(self.headline, (banner + body,), finding, self.machine, minor, self.own_error)
 
     def __str__(self) -> str:
         width = max(len(check.title) for check in self.checks)

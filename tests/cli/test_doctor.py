@@ -7,6 +7,9 @@ import pytest
 
 import rocmlab
 from rocmlab.diagnosis.doctor.examine import examine
+from rocmlab.ops import operators
+from rocmlab.views.doctor import DoctorReport
+from tests.investigation.planted import BATCH_NORM, Planted, wrapped
 
 FAILS_AS_MIOPEN_DOES = """
 import os
@@ -118,3 +121,38 @@ def test_the_probe_command_exits_1_only_for_a_finding_about_this_machine(cli):
     report = json.loads(done.stdout)
     assert not report["staged"][0]["passed"]
     assert done.returncode == (report["status"] == "fail")
+
+
+class Faulty(Planted):
+    """A pool for the doctor, whose cases alone get the fault."""
+
+    def __getattr__(self, name):
+        return getattr(self.pool, name)
+
+    def call(self, function, **arguments):
+        return self.pool.call(function, **arguments)
+
+
+def checked_with(pool, fault):
+    return DoctorReport(**vars(examine(Faulty(pool, fault), "cpu", 120)))
+
+
+def test_every_operators_checks_run_and_the_first_ones_lead(pool):
+    smokes = [smoke for op in operators().values() for smoke in op.smoke if not smoke.gpu_only]
+    ran = [check for check in examine(pool, "cpu", 120).checks if check.run]
+    assert sorted(check.id for check in ran) == sorted(smoke.id for smoke in smokes)
+    assert [check.first for check in ran] == sorted((smoke.first for smoke in smokes), reverse=True)
+
+
+def test_a_minor_error_looks_minor_and_fails_nothing(pool):
+    report = checked_with(pool, wrapped(BATCH_NORM, "if not args[4]: return real() * (1 + 1.2e-6)"))
+    assert report.healthy and statuses(report.to_dict())["batchnorm-eval"] == "minor"
+    assert report.headline.startswith("Nothing serious was found. A minor error: Batch norm, inference")
+    assert report.view().minor and "rl-banner rl-minor" in report.view().parts[0]
+
+
+def test_a_check_that_was_not_judged_is_no_pass(pool):
+    report = checked_with(pool, "import rocmlab.ops.eig.spectra as spectra; spectra.judge = None")
+    assert report.healthy and statuses(report.to_dict())["eig"] == "blocked"
+    assert "Not judged: linalg.eig" in report.headline
+    assert report.view().own_error and "rl-banner rl-warn" in report.view().parts[0]

@@ -6,13 +6,15 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-from rocmlab.diagnosis.doctor import build, devices, operators, settings
+from rocmlab.diagnosis.doctor import build, devices, settings
+from rocmlab.diagnosis.doctor.operators import magma, run_operators
 from rocmlab.diagnosis.doctor.report import Answer, Check, Checkup
 from rocmlab.diagnosis.doctor.survey import Survey, take_survey
 from rocmlab.diagnosis.toolchain import cmake, hiprtc, thrust
 from rocmlab.diagnosis.toolchain.probe import Probe
 from rocmlab.diagnosis.toolchain.site import Site
 from rocmlab.engine.pool import Pool
+from rocmlab.ops import operators
 
 _CHECKS = (
     ("torch", "torch imports", build.torch_imports),
@@ -45,15 +47,11 @@ def _answer(probe: Probe, excuse: str = "") -> Answer:
 
 
 def hiprtc_check(site: Site, probe: Probe, runs: Sequence[Check]) -> Check:
-    backends = {c.run[0].backend for c in runs if c.run and c.id.partition("@")[0] == "batchnorm"}
-    works = backends == {"miopen"} and all(check.answer.status != "fail" for check in runs)
-    excuse = (
-        "MIOpen's batch norm works all the same."
-        if works
-        else ""
-        if site.hip
-        else "This torch does not use it."
-    )
+    compiling = {op.dispatch.compiles for op in operators().values() if op.dispatch}
+    backends = {c.run[0].backend for c in runs if c.run and c.id.partition("@")[0] in compiling}
+    excuse = "" if site.hip else "This torch does not use it."
+    if backends == {"miopen"} and all(check.answer.status != "fail" for check in runs):
+        excuse = "MIOpen's kernels work all the same."
     return Check("hiprtc", "hipRTC", _answer(probe, excuse))
 
 
@@ -81,9 +79,9 @@ def examine(pool: Pool, device: str | None, timeout: float) -> Checkup:
         if survey.gpus and devices.override(survey).status == "fail":
             runs = [Check("operators", "Operators", Answer("blocked", "That override can hang the machine."))]
         else:
-            runs = operators.run_operators(pool, survey, timeout)
+            runs = run_operators(pool, survey, timeout)
         checks += [
-            Check("magma", "MAGMA", operators.magma(survey, runs)),
+            Check("magma", "MAGMA", magma(survey, runs)),
             *runs,
             hiprtc_check(site, compiled.result(), runs),
             *builds.result(),

@@ -16,6 +16,7 @@ from rocmlab.model.result import Result
 WORDS: dict[Status, str] = {
     "pass": "passed",
     "fail": "failed",
+    "minor": "minor",
     "warn": "warning",
     "blocked": "not run",
     "skip": "not applicable",
@@ -39,9 +40,12 @@ class Check:
     title: str
     answer: Answer
     run: tuple[Result, Machine] | None = None  # of an operator
+    first: bool = False  # if this cannot run on a device, nothing can
 
     def to_dict(self) -> dict[str, Any]:
         ran = {"case": encode(self.run[0].case), "device": self.run[1].device} if self.run else {}
+        if self.run and self.run[0].known:
+            ran["known"] = encode(self.run[0].known)
         return {"id": self.id, "title": self.title, **asdict(self.answer), **ran}
 
 
@@ -60,6 +64,22 @@ class Checkup:
         return not self.having("fail")
 
     @property
+    def unjudged(self) -> list[Check]:
+        return [check for check in self.checks if check.run and check.run[0].is_unjudged]
+
+    @property
+    def own_error(self) -> bool:
+        return any(check.run and check.run[0].is_own_error for check in self.checks)
+
+    def _no_failure(self) -> str:
+        minor, unjudged = self.having("minor"), self.unjudged
+        parts = ["Nothing serious was found." if minor or unjudged else "No problem found."]
+        for what, checks in ("A minor error", minor), ("Not judged", unjudged):
+            if checks:
+                parts.append(f"{what}: {'; '.join(check.title for check in checks)}.")
+        return " ".join(parts)
+
+    @property
     def tally(self) -> str:
         counts = Counter(check.answer.status for check in self.checks)
         plural = {"warn": "s"}
@@ -73,7 +93,7 @@ class Checkup:
     @property
     def headline(self) -> str:
         if self.healthy:
-            return "No problem found."
+            return self._no_failure()
         first = self.having("fail")[0]
         causes = [f for f in first.answer.findings if f.confidence != "low" and f.severity == "error"]
         if first.run:

@@ -13,7 +13,7 @@ from rocmlab.diagnosis.toolchain.site import Site, best_of
 from rocmlab.model.resources import DATA
 
 # `skip` does not apply here; `blocked` applies, but an earlier problem kept it from running.
-Status = Literal["pass", "warn", "fail", "skip", "blocked"]
+Status = Literal["pass", "minor", "warn", "fail", "skip", "blocked"]
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from rocmlab.model.call import strides_of
 from rocmlab.model.case import Case
 from rocmlab.ops.conv import dispatch as conv
 from rocmlab.ops.core.dispatch import (
@@ -13,7 +14,6 @@ from rocmlab.ops.core.dispatch import (
     input_strides,
     suggests_channels_last,
 )
-from rocmlab.ops.core.tensors import strides_of
 
 
 def _facts(case: Case) -> Facts:
@@ -39,4 +39,5 @@ DISPATCH = Dispatch(
     },
     _facts,
     switch="PYTORCH_MIOPEN_SUGGEST_NHWC_BATCHNORM",
+    compiles="batchnorm",
 )

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Callable, Union
 
+from rocmlab.model.call import strides_of
 from rocmlab.model.case import UNSET, Case
 from rocmlab.model.result import Result
-from rocmlab.ops.core.tensors import strides_of
 
 Value = Union[bool, int, str]
 Facts = Mapping[str, Value]
@@ -32,6 +32,7 @@ class Dispatch:
     legal: Legal  # the values that a rule may ask of each fact; those without a comment are axes
     facts: Callable[[Case], Facts]  # those that are not axes
     switch: str = ""  # the variable that lets MIOpen take channels_last
+    compiles: str = ""  # the id of the doctor's check in which MIOpen must compile a kernel with hipRTC
     # The `backend` and the `layout`, where only the operator can read them from a result.
     observed: Callable[[Result, Case], Mapping[str, str]] = lambda result, case: {}
 
