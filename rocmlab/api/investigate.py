@@ -72,14 +72,16 @@ def workaround(
 ) -> Workarounds:
     """Try changes on `run.findings[finding]`, and return those that pass the judge, least invasive first.
 
+    One that also mends the run's other findings of that operator leads; each one's `leaves` has the rest.
     For a run without findings it takes the first unsupported case, or else looks for the fastest setting
     that is still correct for the slowest case. `allow_env` applies variables that rocmlab does not list.
     """
     with subject(
         run, finding=finding, python=python, device=device, allow_env=allow_env, or_slowest=True
     ) as s:
-        found = search(s.pool, s.machine, s.result, timeout=timeout)
-    return Workarounds(**vars(replace(found, notes=(*s.notes, *found.notes))))
+        others, refused = s.others()
+        found = search(s.pool, s.machine, s.result, others=others, timeout=timeout)
+    return Workarounds(**vars(replace(found, notes=(*s.notes, *refused, *found.notes))))
 
 
 def shrink(

@@ -9,6 +9,7 @@ from rocmlab.api.sweeps import PathLike, load
 from rocmlab.engine.pool import Pool
 from rocmlab.engine.stop import Stop
 from rocmlab.investigation.evidence import Evidence, gather, untried
+from rocmlab.investigation.workaround import akin
 from rocmlab.model.errors import LabError, unknown
 from rocmlab.model.machine import Machine
 from rocmlab.model.record import RunRecord
@@ -19,8 +20,9 @@ _KINDS = {"rocm": "an AMD GPU", "cuda": "an NVIDIA GPU", "cpu": "the CPU"}
 
 
 def _evidence(
-    run: RunRecord, result: Result, python: PathLike | None, device: str | None, allow_env: bool, rerun: bool
+    run: RunRecord, finding: int, python: PathLike | None, device: str | None, allow_env: bool, rerun: bool
 ) -> Evidence:
+    result = pick(run, finding)
     recorded = run.machine_of(result)
     try:
         valid = checked(result, allow_env=True)  # writing a script applies no variable
@@ -28,11 +30,15 @@ def _evidence(
         return Evidence(no_script=str(error), not_run=str(error))
     if not rerun:
         return untried(recorded, valid, "rerunning was turned off")
-    alone = replace(run, results=(result,))
     try:
-        with subject(alone, python=python, device=device, allow_env=allow_env, or_slowest=True) as found:
+        with subject(run, finding=finding, python=python, device=device, allow_env=allow_env) as found:
             if device or found.machine.kind == recorded.kind:
-                return gather(found.pool, found.machine, recorded, found.result, Stop())
+                others, refused = found.others()
+                gathered = gather(found.pool, found.machine, recorded, found.result, Stop(), others)
+                search = gathered.search and replace(
+                    gathered.search, notes=(*refused, *gathered.search.notes)
+                )
+                return replace(gathered, search=search)
             then, now = (_KINDS.get(machine.kind, machine.kind) for machine in (recorded, found.machine))
             return untried(recorded, valid, f"the case ran on {then}, and here it would run on {now}")
     except LabError as error:
@@ -41,7 +47,7 @@ def _evidence(
 
 def issue_for(pool: Pool, machine: Machine, run: RunRecord, result: Result, stop: Stop) -> str:
     """For the panel, whose results need no validation. A GPU of AMD's gets ROCm's form."""
-    evidence = gather(pool, machine, run.machine_of(result), result, stop)
+    evidence = gather(pool, machine, run.machine_of(result), result, stop, akin(run, result))
     return issue_text(run, result, evidence, form="rocm" if machine.kind == "rocm" else "pytorch")
 
 
@@ -65,5 +71,5 @@ def issue_markdown(
         raise unknown("form", form, FORMS)
     loaded = load(run)
     result = pick(loaded, finding) if loaded.findings or finding else None
-    evidence = _evidence(loaded, result, python, device, allow_env, rerun) if result else Evidence()
+    evidence = _evidence(loaded, finding, python, device, allow_env, rerun) if result else Evidence()
     return issue_text(loaded, result, evidence, form=form.lower(), redact=redact)

@@ -18,7 +18,7 @@ from rocmlab.engine.variables import EnvGrid
 from rocmlab.investigation.capture.script import Program
 from rocmlab.investigation.script import script
 from rocmlab.investigation.shrink import shrink
-from rocmlab.investigation.workaround import search
+from rocmlab.investigation.workaround import akin, search
 from rocmlab.views import script as script_view
 from rocmlab.views import shrink as shrink_view
 from rocmlab.views import workaround as workaround_view
@@ -26,7 +26,8 @@ from rocmlab.views.view import View, render
 
 
 def _workaround(chosen: Selection, text: str, stop: Stop) -> View:
-    return workaround_view.view(search(chosen.pool, chosen.machine, chosen.result, stop=stop))
+    others = akin(chosen.run, chosen.result)
+    return workaround_view.view(search(chosen.pool, chosen.machine, chosen.result, others=others, stop=stop))
 
 
 def _shrink(chosen: Selection, text: str, stop: Stop) -> View:

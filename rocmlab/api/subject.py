@@ -12,6 +12,7 @@ from rocmlab.engine.plan import make_case
 from rocmlab.engine.pool import Pool
 from rocmlab.engine.variables import require_listed
 from rocmlab.investigation.override import OVERRIDE
+from rocmlab.investigation.workaround import akin
 from rocmlab.model.case import Case
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
@@ -26,6 +27,19 @@ class Subject:
     pool: Pool
     machine: Machine
     notes: tuple[str, ...]  # how this machine differs from the run's
+    akin: tuple[Result, ...] = ()  # as the file has them; `others` makes them safe to run
+    allow_env: bool = False
+
+    def others(self) -> tuple[list[Result], tuple[str, ...]]:
+        """The findings that a workaround is tried on too, validated, and a note on any refused."""
+        valid, reasons = [], []
+        for other in self.akin:
+            try:
+                valid.append(checked(other, self.allow_env))
+            except LabError as error:
+                reasons.append(str(error))
+        note = f"The changes were not tried on {len(reasons):,} other finding(s): "
+        return valid, tuple(f"{note}{reason.rstrip('.')}." for reason in reasons[:1])
 
 
 def pick(run: RunRecord, finding: int = 0, *, or_slowest: bool = False) -> Result:
@@ -94,8 +108,9 @@ def subject(
 ) -> Iterator[Subject]:
     """The caller chooses the Python, never the file. The default device is of the result's kind."""
     loaded = load(run)
-    result = checked(pick(loaded, finding, or_slowest=or_slowest), allow_env)
+    picked = pick(loaded, finding, or_slowest=or_slowest)
+    result, others = checked(picked, allow_env), tuple(akin(loaded, picked))
     recorded = loaded.machine_of(result)
     with Pool(python) as pool:
         machine = _machine(pool, recorded, result.case, device)
-        yield Subject(loaded, result, pool, machine, _differences(recorded, machine))
+        yield Subject(loaded, result, pool, machine, _differences(recorded, machine), others, allow_env)

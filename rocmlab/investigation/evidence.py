@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -41,8 +42,13 @@ def _identity(machine: Machine) -> tuple[str, ...]:
     return machine.device_name, machine.torch, machine.python, machine.os
 
 
-def gather(pool: Pool, machine: Machine, recorded: Machine, result: Result, stop: Stop) -> Evidence:
-    """Run a validated result of the `recorded` machine's on `machine`. A stop keeps what is finished."""
+def gather(
+    pool: Pool, machine: Machine, recorded: Machine, result: Result, stop: Stop, others: Sequence[Result] = ()
+) -> Evidence:
+    """Run a validated result of the `recorded` machine's on `machine`. A stop keeps what is finished.
+
+    The workarounds are tried on the `others` too, which must be validated as well.
+    """
     same = _identity(machine) == _identity(recorded)
     found = Evidence(ran_on=None if same else machine)
     try:
@@ -50,7 +56,7 @@ def gather(pool: Pool, machine: Machine, recorded: Machine, result: Result, stop
     except LabError as error:
         found = replace(found, no_script=str(error))
     if result.verdict != "pass":
-        found = replace(found, search=search(pool, machine, result, stop=stop))
+        found = replace(found, search=search(pool, machine, result, others=others, stop=stop))
     if same and not stop.requested:  # of another machine, these would mislead
         status, printed = trial(pool.python, _COLLECT_ENV, START_S, stop)
         found = replace(found, collect_env=printed if status == 0 else "")

@@ -232,6 +232,8 @@ class _Searcher:
 
 def akin(run: RunRecord, result: Result) -> list[Result]:
     """The run's other findings that one snippet could mend too. Minor ones do not rank a serious one's."""
+    if not result.is_finding:
+        return []
 
     def kind(one: Result) -> tuple[object, ...]:
         return one.case.op, one.case.get("function"), one.case.env, one.machine

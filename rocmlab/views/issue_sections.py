@@ -177,7 +177,10 @@ class Sections:
         if found is None:
             return ["#### Workarounds tried", "None was tried."]
         rows = [
-            *([w.change, "works", workaround.cost(w)] for w in found.workarounds),
+            *(
+                [w.change, "works", f"{workaround.cost(w)}. {workaround.reach(found, w)}".removesuffix(". ")]
+                for w in found.workarounds
+            ),
             *([w.change, w.verdict, workaround.reason(w)] for w in found.failed),
         ]
         return [
@@ -186,7 +189,7 @@ class Sections:
             md.bullets(found.notes[:MOST_NOTES]),
             md.table(("change", "outcome", "cost, or what went wrong"), rows[:MOST_ROWS]),
             *(
-                folded("The least invasive one", md.block(w.snippet, language="python"))
+                folded("The first one", md.block(w.snippet, language="python"))
                 for w in found.workarounds[:1]
                 if len(w.snippet) <= SNIPPET
             ),

@@ -25,7 +25,10 @@ def terminal(script: Script) -> str:
 
 
 def view(script: Script) -> View:
-    tone = "bad" if script.reproduced else "plain" if script.status == 0 else "warn"
+    minor = script.reproduced and script.result.is_minor
+    tone = "minor" if minor else "bad" if script.reproduced else "plain" if script.status == 0 else "warn"
     title, machine = headline(script), str(script.machine)
     banner = render("banner.html.j2", tone=tone, headline=title, remarks=script.notes, machines=[machine])
-    return View(title, (banner + render("script.html.j2", script=script),), bool(script.status), machine)
+    return View(
+        title, (banner + render("script.html.j2", script=script),), bool(script.status), machine, minor
+    )

@@ -72,7 +72,7 @@ def terminal(shrunk: Shrunk) -> str:
 def _path(shrunk: Shrunk) -> Figure:
     data = []
     for verdict, mark in MARKS.items():
-        if points := [(at, r) for at, r in enumerate(shrunk.steps, 1) if r.verdict == verdict]:
+        if points := [(at, r) for at, r in enumerate(shrunk.steps, 1) if r.shown == verdict]:
             trace = {
                 "x": [at for at, _ in points],
                 "y": [_elements(result) for _, result in points],
@@ -85,7 +85,8 @@ def _path(shrunk: Shrunk) -> Figure:
 
 def view(shrunk: Shrunk) -> View:
     title, machine = headline(shrunk), str(shrunk.machine)
-    tone = "bad" if shrunk.reproduced else "plain"
+    minor = shrunk.reproduced and shrunk.smallest.is_minor
+    tone = "minor" if minor else "bad" if shrunk.reproduced else "plain"
     banner = render("banner.html.j2", tone=tone, headline=title, remarks=remarks(shrunk), machines=[machine])
     passing = [step(shrunk, result) for result in shrunk.passing]
     body = render("shrink.html.j2", changes=changes(shrunk), passing=passing)
@@ -94,4 +95,5 @@ def view(shrunk: Shrunk) -> View:
         (banner + body, *([_path(shrunk)] if len(shrunk.steps) >= FEWEST_STEPS else [])),
         shrunk.reproduced,
         machine,
+        minor,
     )

@@ -18,7 +18,8 @@ def headline(found: Search) -> str:
             return f"{best.change}: still correct, and {cost(best)}."
         verb = "works" if len(found.workarounds) == 1 else "work"
         which = f"Least invasive{' that mends the most' if found.others else ''}: {best.change}."
-        return f"{len(found.workarounds)} of {count(tried, 'change')} {verb}. {which} {reach(found, best)}".strip()
+        works = f"{len(found.workarounds)} of {count(tried, 'change')} {verb}."
+        return f"{works} {which} {reach(found, best)}".strip()
     if found.stopped:
         return f"Stopped after {count(tried, 'change')}, with nothing found yet."
     if found.for_speed:
@@ -75,14 +76,16 @@ def terminal(found: Search, *, most: int | None = None) -> str:
         # Not indented: a snippet must survive being copied from the terminal.
         blocks.append(f"{title} {_where(workaround)}:\n\n{workaround.snippet.rstrip()}" if shown else title)
     if found.failed:
-        rows = "\n".join(f"{w.change}: {w.verdict}, {reason(w)}" for w in found.failed)
+        rows = "\n".join(f"{w.change}: {w.result.shown}, {reason(w)}" for w in found.failed)
         blocks.append("Also tried:\n" + textwrap.indent(rows, "  "))
     return "\n\n".join(blocks).replace("µ", "u")
 
 
 def view(found: Search) -> View:
-    tone = "good" if found.workarounds else "bad" if found.reproduced and not found.stopped else "plain"
+    minor = (found.baseline or found.result).is_minor
+    unsolved = "minor" if minor else "bad"
+    tone = "good" if found.workarounds else unsolved if found.reproduced and not found.stopped else "plain"
     title, machine = headline(found), str(found.machine)
     banner = render("banner.html.j2", tone=tone, headline=title, remarks=remarks(found), machines=[machine])
     body = render("workaround.html.j2", found=found, marks=MARKS, cost=cost, reach=reach, reason=reason)
-    return View(title, (banner + body,), found.finding, machine)
+    return View(title, (banner + body,), found.finding, machine, minor)

@@ -159,3 +159,16 @@ def test_a_strangers_cases_are_checked():
 def test_another_kind_of_device_is_pointed_out(shared_pool):
     with subject(record(Result(CASE, "crash"), kind="rocm", device="cuda:0"), device="cpu") as chosen:
         assert chosen.machine.kind == "cpu" and "not the kind of device" in chosen.notes[0]
+
+
+def test_a_runs_other_findings_are_checked_before_a_workaround_is_tried_on_them(pool, shared_pool, tmp_path):
+    lab = Planted(pool)
+    first, second = (lab.result("batchnorm", shape=shape, values="huge") for shape in ("2x2", "3x2"))
+    damaged = replace(second, case=Case("batchnorm", {**second.case.axes, "dtype": "float32; import os"}))
+    preload = replace(second, depends_on=(make_case("eigh", {}, {"LD_PRELOAD": "x.so"}),))
+    run = record(first, damaged, preload, second)
+    found = rocmlab.workaround(run)
+    assert [other.case for other in found.others] == [second.case]
+    assert "not tried on 2 other finding(s)" in found.notes[0]
+    issue = rocmlab.report(run, tmp_path / "issue.md").read_text(encoding="utf-8")
+    assert "also mends the run" in issue and "not tried on 2 other" in issue

@@ -1,8 +1,11 @@
 from dataclasses import replace
 
+import pytest
+
 from rocmlab.engine.plan import make_case
 from rocmlab.engine.stop import Stop
-from rocmlab.investigation.workaround import search
+from rocmlab.investigation.workaround import akin, search
+from rocmlab.model.record import RunRecord
 from rocmlab.model.result import Latency, Result
 from rocmlab.views import workaround as views
 from tests.investigation.planted import (
@@ -147,7 +150,7 @@ def test_a_failure_that_is_gone_is_said_to_be(pool):
 def test_a_passing_case_gets_the_fastest_setting_that_is_correct(pool):
     class FakeClock(Planted):
         def run(self, case, machine, options):
-            times = {"double()": 1, "x, w = (t.movedim": 20, "def off": 40}
+            times = {"double()": 1, "return t.movedim": 20, "def switch": 40}
             us = next((us for word, us in times.items() if word in options.prelude), 100)
             return replace(super().run(case, machine, replace(options, timing=False)), latency=Latency(us))
 
@@ -165,3 +168,52 @@ def test_a_stop_returns_what_there_is(pool):
     stop.request()
     found = search(lab, lab.machine, result, stop=stop)
     assert found.stopped and views.headline(found).startswith("Stopped")
+
+
+@pytest.mark.parametrize("saved", [False, True])
+def test_a_solver_that_survives_a_nan_by_luck_is_not_offered(pool, tmp_path, saved):
+    lab, path = Planted(pool), str(tmp_path / "nan.pt")
+    assert lab.complaint(f"torch.save(dict(input=torch.full((3, 3), torch.nan)), {path!r})") == ""
+    found = searched(lab, "eigvals", shape="3x3", **({"data": path} if saved else {"values": "nan"}))
+    assert changes(found.workarounds) == [
+        "Make linalg.eigvals raise a clean error on a NaN or an infinity",
+        "Take the eigenvalues from linalg.eig",
+    ]
+
+
+# One needs channels_last float32, and the other any float32 input with five channels.
+TWO_FAULTS = wrapped(
+    BATCH_NORM, "if x.dtype == torch.float32 and (x.shape[1] == 5 or x.stride(1) == 1): return real() + 1"
+)
+
+
+def test_a_change_that_mends_both_findings_leads_and_the_others_say_what_they_leave(pool):
+    lab = Planted(pool, TWO_FAULTS)
+    first = lab.result("batchnorm", shape=SMALL, layout="channels_last")
+    second = lab.result("batchnorm", shape=(2, 5, 3, 3))
+    others = akin(RunRecord((lab.machine,), (first, lab.result("batchnorm", shape=SMALL), second)), first)
+    found = search(lab, lab.machine, first, others=others)
+    leaves = {w.change: w.leaves for w in found.workarounds}
+    assert leaves["Run batch norm on contiguous tensors"] == (second.case,)
+    assert (found.workarounds[0].change, found.workarounds[0].leaves) == ("Run batch norm in float64", ())
+    assert "also mends the run's 1 other finding" in views.headline(found)
+    for shown in (views.terminal(found), views.view(found).parts[0]):
+        assert "leaves 1 of the run" in shown
+
+
+def test_a_slow_case_whose_timing_is_noisy_every_other_run_still_gets_its_faster_setting(pool):
+    class FakeClock(Planted):
+        baselines = 0
+
+        def run(self, case, machine, options):
+            result = super().run(case, machine, replace(options, timing=False))
+            if options.prelude:
+                return replace(result, latency=Latency(160 if "def switch" in options.prelude else 1e5))
+            self.baselines += options.timing
+            samples = (150, 150, 1e5, 1e5, 2e5) if self.baselines % 2 else (1e5,) * 5
+            return replace(result, latency=Latency(1e5, samples_us=samples))
+
+    found = searched(FakeClock(pool), "conv", shape=SMALL)
+    assert [(w.change, w.cost) for w in found.workarounds] == [
+        ("Turn the vendor library off for conv2d only", 0.0016)
+    ]

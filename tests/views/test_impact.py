@@ -8,9 +8,14 @@ import pytest
 import rocmlab
 from rocmlab.api.issue import issue_markdown
 from rocmlab.api.run import Ranking
+from rocmlab.investigation.reproduce import Rate
+from rocmlab.investigation.script import Script
+from rocmlab.investigation.shrink import Shrunk
+from rocmlab.investigation.workaround import Search
 from rocmlab.model.case import Case
 from rocmlab.model.machine import Machine
 from rocmlab.ops import operator
+from rocmlab.views import script, shrink, workaround
 from rocmlab.views.export import notebook_page
 from rocmlab.views.grid import MOST_CELLS, verdict_grid
 from rocmlab.views.junit import junit_xml
@@ -170,3 +175,15 @@ def test_a_run_of_many_functions_stays_small_and_names_them():
     assert "480 more likely causes" in details
     assert len(grid + details) < 1_000_000
     assert describe(results[0].case) == "aten.f0.default float32"
+
+
+@pytest.mark.parametrize("kind", ["minor", "serious"])
+def test_the_steps_after_a_finding_keep_its_impact(kind):
+    finding, machine = run_of(kind).results[0], Machine()
+    views = (
+        workaround.view(Search(machine, finding, finding)),
+        shrink.view(Shrunk(machine, finding, finding, Rate(1, 1))),
+        script.view(Script(machine, finding, "", 1, "WRONG: output")),
+    )
+    assert {(view.finding, view.minor) for view in views} == {(True, kind == "minor")}
+    assert all(f"rl-banner rl-{'minor' if kind == 'minor' else 'bad'}" in view.parts[0] for view in views)
