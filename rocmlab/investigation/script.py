@@ -21,7 +21,7 @@ from rocmlab.model.machine import Machine
 from rocmlab.model.result import Result
 
 OUTPUT_BYTES = 16 << 10  # the end of what the trial printed
-_RAISED = re.compile(r"^Traceback .*\n(?:[ \t].*\n)*(?:\w+\.)*(\w+)(?:: \s*(.*))?", re.MULTILINE)
+_RAISED = re.compile(r"^Traceback\b.*\n(?:[ \t].*\n)*(?:\w+\.)*(\w+)(?:: \s*(.*))?", re.MULTILINE)
 
 
 @dataclass(frozen=True, repr=False)

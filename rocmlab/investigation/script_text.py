@@ -113,9 +113,8 @@ def _everywhere(first: Check, ceilings: dict[str, float | None]) -> list[str]:
     )
     there = []
     if first.at is not None and first.budget:
-        there = [
-            f"allowed[{', '.join(map(str, first.at)) or '()'}] = {_number(first.budget)}  # the worst one's own"
-        ]
+        place = ", ".join(map(str, first.at)) or "()"
+        there = [f"allowed[{place}] = {_number(first.budget)}  # the worst one's own"]
         there = [f"if name == {first.name!r}:", *indented(there)] if len(ceilings) > 1 else there
     loop = [
         "seen, true, limits = got[name].detach().cpu(), truth[name].detach(), torch.finfo(got[name].dtype)",
@@ -136,8 +135,8 @@ def _at_one_element(check: Check) -> list[str]:
 
 def _compared(first: Check, checks: Sequence[Check], call: Call) -> _Test:
     """Every element against the largest budget of its output, and the worst one against its own."""
-    ceilings = {check.name: ceiling for check in checks if (ceiling := _ceiling(check))}
-    ceilings = {first.name: _ceiling(first), **ceilings}
+    others = {check.name: ceiling for check in checks if (ceiling := _ceiling(check))}
+    ceilings = {first.name: _ceiling(first), **others}
     test = (
         _at_one_element(first) if first.at is not None and not first.ceiling else _everywhere(first, ceilings)
     )
@@ -208,10 +207,12 @@ def _repeated(test: _Test, result: Result, call: Call, times: int) -> list[str]:
     if times == 1:
         return test.body
     checked = {check.name for check in result.checks}
-    written = [name for name in call.written if name in checked]
-    keep = [f"first_{name} = {name}.detach().clone()" for name in written]
-    restore = [f"{name}.data.copy_(first_{name})" for name in written]
-    return [*keep, f"for _ in range({times}):", *indented([*restore, *test.body])]
+    loop, written = f"for _ in range({times}):", [name for name in call.written if name in checked]
+    if not written:
+        return [loop, *indented(test.body)]
+    keep = f"before = {', '.join(f'{name}.detach().clone()' for name in written)}"
+    restore = f"{', '.join(f'{name}.data[...]' for name in written)} = before"
+    return [keep, loop, *indented([restore, *test.body])]
 
 
 def _variables(case: Case, machine: Machine) -> Env:
@@ -219,7 +220,8 @@ def _variables(case: Case, machine: Machine) -> Env:
     inherited = {
         name: value
         for name, value in machine.env.items()
-        if (known := lookup(name))
+        if name != "OMP_NUM_THREADS"  # the script sets the number itself
+        and (known := lookup(name))
         and not (known.is_path or known.selects_device or ignored(name, machine, case.op))
     }
     return {**inherited, **case.env}

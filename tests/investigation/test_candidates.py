@@ -125,3 +125,16 @@ def test_an_override_must_stay_in_its_generation(machine, value, refused):
 def test_a_suggested_override_of_another_generation_is_left_out():
     posing = replace(RADEON, arch="gfx1103")
     assert not any(c.env.get("HSA_OVERRIDE_GFX_VERSION") for c in offered("conv", posing, NO_KERNELS))
+
+
+SCRIPTED = """
+for _ in range(2):
+    exec(SNIPPET)
+model, x = torch.nn.Sequential(torch.nn.Conv2d(2, 3, 1), torch.nn.BatchNorm2d(3)), torch.randn(4, 2, 5, 5)
+torch.testing.assert_close(torch.jit.script(model)(x), model(x))
+"""
+
+
+@pytest.mark.parametrize("candidate", LAYERS, ids=lambda candidate: candidate.change)
+def test_a_model_can_still_be_scripted(pool, candidate):
+    assert Planted(pool).complaint(f"SNIPPET = {candidate.snippet!r}\n{SCRIPTED}") == ""

@@ -5,7 +5,7 @@ import pytest
 
 from rocmlab.engine.plan import make_case
 from rocmlab.engine.stop import Stop
-from rocmlab.investigation.script import script, trial
+from rocmlab.investigation.script import Script, script, trial
 from rocmlab.investigation.script_text import source
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
@@ -57,7 +57,7 @@ def test_a_script_tells_a_wrong_result_from_a_right_one(pool, check, op, axes, f
     text = source(lab.machine, result)
     assert "WRONG" in lab.complaint(text)
     assert Planted(pool).complaint(text) == ""
-    assert len([line for line in text.splitlines() if line]) <= 36
+    assert len([line for line in text.splitlines() if line]) <= 42
 
 
 def test_a_crash_and_a_hang_exit_with_exactly_1(pool, plant):
@@ -115,3 +115,59 @@ def test_text_from_a_run_file_stays_text():
     assert written.isascii() and "torch.set_num_threads(3)" in written
     with pytest.raises(LabError, match="names a check"):
         source(Machine(), replace(result, checks=(Check(text, False),)))
+
+
+def saved(pool, folder, tensors):
+    """The path of a file with these tensors, which are source for a dict's arguments."""
+    path = str(folder / "saved.pt")
+    assert Planted(pool).complaint(f"torch.manual_seed(5)\ntorch.save(dict({tensors}), {path!r})") == ""
+    return path
+
+
+@pytest.mark.parametrize("change", ["real() * torch.nan", "real().index_fill(3, torch.tensor(1), torch.inf)"])
+def test_a_script_with_saved_tensors_sees_what_is_not_finite(pool, tmp_path, change):
+    lab = Planted(pool, wrapped(CONV, f"return {change}"))
+    data = saved(pool, tmp_path, "input=torch.rand(2, 3, 7, 7), weight=torch.randn(3, 3, 3, 3)")
+    text = source(lab.machine, lab.result("conv", shape="2x3x7x7", data=data))
+    assert "WRONG: output" in lab.complaint(text)
+    assert Planted(pool).complaint(text) == ""
+
+
+@pytest.mark.parametrize("error", ["1e-4", "torch.tensor([0, 0, 1e-4]).view(3, 1, 1)"])
+def test_a_script_gives_each_channel_its_own_tolerance_and_the_judges_figure(pool, tmp_path, error):
+    lab = Planted(pool, wrapped(BATCH_NORM, f"return real() + {error}"))
+    data = saved(pool, tmp_path, "input=torch.randn(8, 3, 9, 9) + torch.tensor([3000, 0, 0]).view(3, 1, 1)")
+    result = lab.result("batchnorm", shape="8x3x9x9", data=data)
+    text = source(lab.machine, result)
+    assert result.message.startswith("output is off by 0.0001;")
+    assert "WRONG: output is off by 0.0001\n" in lab.complaint(text) + "\n"
+    assert Planted(pool).complaint(text) == ""
+
+
+def test_a_script_and_the_judge_name_one_figure_for_a_real_fault(pool):
+    lab = Planted(pool)
+    result = lab.result("batchnorm", shape="12x2x200x200", layout="channels_last", values="offset")
+    figure = result.message.partition(";")[0]
+    assert (
+        figure.startswith("output is off by")
+        and f"WRONG: {figure}\n" in lab.complaint(source(lab.machine, result)) + "\n"
+    )
+
+
+LONG = "the workspace that this solver asks for is larger than the {} bytes that are left"
+
+
+@pytest.mark.parametrize(
+    ("raised", "again", "same"),
+    [
+        (f"RuntimeError({LONG.format(123456789)!r})", f"RuntimeError({LONG.format(98)!r})", True),
+        (f"RuntimeError({LONG.format(1)!r})", f"RuntimeError({LONG.format(1) + ' over'!r})", False),
+        ("AssertionError", "AssertionError", True),
+        ("AssertionError", "AssertionError('something else')", False),
+        ("AssertionError", "KeyError", False),
+    ],
+)
+def test_an_error_is_reproduced_by_the_same_exception_alone(pool, raised, again, same):
+    lab = Planted(pool, wrapped("torch.linalg.eigh", f"raise {raised}"))
+    status, output = trial(pool.python, f"raise {again}", 60, Stop())
+    assert Script(lab.machine, lab.result("eigh"), "", status, output).reproduced == same
