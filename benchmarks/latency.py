@@ -1,12 +1,10 @@
 """Our warm latency against triton's `do_bench`, and a run against its own repeat. Needs a GPU and triton."""
 
-from contextlib import ExitStack
-
 import torch
 from triton.testing import do_bench
 
 import rocmlab
-from rocmlab.ops import operator
+from rocmlab.worker.execute import prepared
 
 AXES = {
     "shape": ["96x64x56x56", "24x256x56x56", "48x512x28x28", "192x512x14x14", "4x32x32x64x64"],
@@ -18,9 +16,9 @@ if __name__ == "__main__":
     run, repeat = (rocmlab.run("batchnorm", device="cuda:0", **AXES) for _ in range(2))
     ratios = []
     for result in run.results:
-        with ExitStack() as cleanup, torch.autograd.set_multithreading_enabled(False):
-            trial = operator("batchnorm").trial(result.case, torch.device("cuda:0"), cleanup)
-            theirs = do_bench(trial.call, return_mode="median") * 1e3
+        with prepared(result.case, "cuda:0") as trial, torch.autograd.set_multithreading_enabled(False):
+            trial.reset()
+            theirs = do_bench(trial.run, return_mode="median") * 1e3
         ratios.append(result.latency.median_us / theirs)
         print(
             f"{result.case.label():<64}{result.latency.median_us:8.1f} us {theirs:8.1f} us {ratios[-1]:6.3f}"

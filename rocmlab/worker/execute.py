@@ -65,7 +65,7 @@ def prepared(case: Case, device: str) -> Iterator[Trial]:
 
 
 def _watching(trial: Trial, see: Any) -> AbstractContextManager[Any]:
-    """A pasted workaround picks its own tensors and switches, and so the backend, which may set the budget."""
+    """A pasted workaround picks its own tensors and switches, and so the backend, which sets the budget."""
     name, trial.backend = trial.call.function.rpartition(".")[2], "tensor operations"
 
     class Watcher(torch.overrides.TorchFunctionMode):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from rocmlab.model.call import strides_of
 from rocmlab.model.case import Case
 from rocmlab.ops.conv.geometry import Geometry
 from rocmlab.ops.core.dispatch import (
@@ -14,7 +15,6 @@ from rocmlab.ops.core.dispatch import (
     input_strides,
     suggests_channels_last,
 )
-from rocmlab.ops.core.tensors import strides_of
 
 INT32_MAX = 2**31 - 1
 

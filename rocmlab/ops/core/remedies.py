@@ -149,7 +149,8 @@ def converted(
         restore.append(f"y = y.to({target.dtype}) if y.is_floating_point() or y.is_complex() else y")
     if target.images:
         restore += [
-            "last = any(t.dim() == y.dim() > 3 and t.stride(1) == 1 and not t.is_contiguous() for t in tensors)",
+            "last = any(t.dim() == y.dim() > 3 and t.stride(1) == 1 and not t.is_contiguous()"
+            " for t in tensors)",
             f"y = {_LAST.format('y')} if last else y.contiguous()",
         ]
     if restore or cpu:

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Callable
 
+from rocmlab.model.call import strides_of
 from rocmlab.ops.core.lazy import torch
-from rocmlab.ops.core.tensors import layout_of, strides_of
+from rocmlab.ops.core.tensors import layout_of
 
 
 @dataclass

@@ -215,13 +215,13 @@ OPERATORS = tuple(
         recognise=recognise,
         excuse=excuse,
         remedies=_remedies,
-        complaint=r"Parameter +\d+ was incorrect|had an illegal value",  # LAPACK's words, before it goes astray
+        # LAPACK's words, before it goes astray.
+        complaint=r"Parameter +\d+ was incorrect|had an illegal value",
         refusal=_REFUSES_NAN,
         smaller=Smaller(_knobs, partial(without_a_dimension, last=2)),
         smoke=(Smoke("eig", "linalg.eig", {"shape": (8, 8)}),) if name == "eig" else (),
-        memory=lambda case: (
-            8 * tensors.main_input(case).nbytes
-        ),  # complex vectors, and the solver's workspace
+        # Complex vectors, and the solver's workspace.
+        memory=lambda case: 8 * tensors.main_input(case).nbytes,
         judged_at_once=lambda case: 2 * math.prod(case["shape"]),  # complex
         work=lambda case: 10 * math.prod(case["shape"]) * case["shape"][-1],
         panel={"dtype": ["float32", "complex64"], "values": ["normal", "defective", "scaled", "nan"]},
