@@ -4,6 +4,7 @@ from rocmlab import LabError
 from rocmlab.engine.plan import expand, make_case
 from rocmlab.engine.variables import env_grid, ignored, require_listed, variables
 from rocmlab.model.machine import Machine
+from rocmlab.views.studies.commands import command
 
 
 @pytest.mark.parametrize(
@@ -87,3 +88,10 @@ def test_a_strangers_variables_need_a_flag():
     require_listed(["LD_PRELOAD"], allowed=True)
     with pytest.raises(LabError, match=r"LD_PRELOAD.*--allow-env"):
         require_listed(["LD_PRELOAD"], allowed=False)
+
+
+def test_close_numbers_keep_apart_in_labels_and_commands():
+    shifts = [250.0001, 250.0002, 1e7 + 1, 1e7 + 2]
+    cases = expand("batchnorm", {"shift": shifts}, None)
+    assert len({case.label() for case in cases}) == len(shifts)
+    assert [float(command(case).partition("--shift ")[2].split()[0]) for case in cases] == shifts

@@ -1,5 +1,6 @@
 import pytest
 
+from rocmlab.views.summary import headline
 from tests.faults import in_batch_norm
 
 DTYPES = "float32,float16,bfloat16,float64"
@@ -112,3 +113,21 @@ def test_stats_are_judged(check):
     fault = "real = torch.batch_norm_update_stats\n"
     fault += "torch.batch_norm_update_stats = lambda *a: (real(*a)[0], real(*a)[1] * 1.002)"
     assert check("batchnorm_stats", fault=fault, **SMALL).results[0].failed_checks == ("invstd",)
+
+
+def test_a_momentum_that_is_rounded_to_16_bits_is_allowed_for(check):
+    axes = {"dtype": "float16,bfloat16", "param_dtype": "same", "momentum": [0.9, 0.97, 0.999]}
+    run = check("batchnorm", shape=["12x12x12", "6x40x5x5"], seed=range(3), **axes)
+    assert {result.verdict for result in run.results} == {"pass"}
+
+
+def test_the_precision_that_a_16_bit_backward_pass_loses_is_minor_and_known(check):
+    axes = {"dtype": "float16,bfloat16", "layout": "channels_last,strided", "grad_layout": "contiguous"}
+    run = check("batchnorm", shape=["3x5x17", "6x4x9x7"], values="normal,uniform", seed=range(4), **axes)
+    assert {(result.impact, result.known and result.known.id) for result in run.findings} == {
+        ("minor", "cpu-batchnorm-16-bit-backward")
+    }
+    assert headline(run.results).startswith("Nothing serious was found")
+    fault = in_batch_norm(SCALE_GRADIENT.format(0).replace("1.002", "1.2"))
+    planted = check("batchnorm", fault=fault, shape="6x4x9x7", **axes)
+    assert {(result.impact, result.known) for result in planted.results} == {("serious", None)}

@@ -69,3 +69,11 @@ def test_a_lost_layout_is_only_a_note(check):
     (result,) = check("conv", fault=fault, shape="2x8x9x9", layout="channels_last").results
     assert result.verdict == "pass"
     assert "contiguous" in result.notes[0]
+
+
+@pytest.mark.parametrize("vendor", [True, False])
+@pytest.mark.parametrize("where", ["[...]", "[1]", "[0, :, -1, -1]"])
+def test_a_nan_belongs_only_where_the_mathematics_puts_it(check, where, vendor):
+    fault = planted(f"y = real(*args, **kwargs); y.data{where} = float('nan'); return y")
+    (result,) = check("conv", fault=fault, shape="2x4x16x16", values="nan", vendor=vendor).results
+    assert result.is_serious and "output" in result.failed_checks

@@ -58,3 +58,10 @@ def test_a_build_without_magma_is_unsupported(check):
     assert "MAGMA" in run.results[0].message
     assert "A.cpu()" in run.results[0].notes[0]
     assert not run.findings
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_a_zero_matrix_is_judged(check, op):
+    axes = {"shape": ["2x5x5", "30x30"], "dtype": "float32,complex128", "scale": 0}
+    assert {result.verdict for result in check(op, **axes).results} == {"pass"}
+    assert verdicts(check, op, "return real(x + 1e-3)", **axes) == {"wrong"}
