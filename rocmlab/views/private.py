@@ -94,7 +94,7 @@ _WORDS = """
     build builder runner worker work workspace home host node server desktop laptop main master local lab
     app apps data docker container ubuntu debian fedora arch linux windows python conda venv jupyter notebook
     torch pytorch rocm rocmlab hip amd radeon instinct nvidia intel cuda cudnn miopen magma triton gpu cpu
-    native vendor model models train training eval batch norm linalg functional backends
+    native vendor model models train training eval batch linalg norm functional backends
     weight bias mean var std grad kernel shape dtype device
     layout mode values normal offset constant huge nan inf seed double half tensor output result error
     wrong pass crash timeout run case check budget log script env environ lib bin src tmp opt usr name

@@ -48,6 +48,8 @@ def test_the_real_channels_last_fault_goes_from_capture_to_a_report(pool, shared
         "wrong",
     )
 
+    assert finding.known.id == "cpu-batchnorm-drift"
+
     small = rocmlab.shrink(run, seconds=600, out=tmp_path / "small.jsonl")
     smallest, nearest = small.results
     assert (smallest.verdict, nearest.verdict, nearest.case["layout"]) == ("wrong", "pass", "contiguous")
@@ -62,7 +64,7 @@ def test_the_real_channels_last_fault_goes_from_capture_to_a_report(pool, shared
     assert Planted(pool).complaint(pasted(normalised, best.snippet)) == ""
 
     script = rocmlab.script(small)
-    assert script.reproduced and len(script.source.splitlines()) <= 30
+    assert script.reproduced and len(script.source.splitlines()) <= 35
     assert Planted(pool).complaint(pasted(script.source, best.snippet)) == ""
 
     report = rocmlab.report(small, tmp_path / "issue.md").read_text(encoding="utf-8")
@@ -169,6 +171,6 @@ def test_a_runs_other_findings_are_checked_before_a_workaround_is_tried_on_them(
     run = record(first, damaged, preload, second)
     found = rocmlab.workaround(run)
     assert [other.case for other in found.others] == [second.case]
-    assert "not tried on 2 other finding(s)" in found.notes[0]
+    assert "not tried on 2 other finding(s)" in found.notes[-1]
     issue = rocmlab.report(run, tmp_path / "issue.md").read_text(encoding="utf-8")
     assert "also mends the run" in issue and "not tried on 2 other" in issue

@@ -128,6 +128,7 @@ def test_a_suggested_override_of_another_generation_is_left_out():
 
 
 SCRIPTED = """
+__name__ = "__main__"
 for _ in range(2):
     exec(SNIPPET)
 model, x = torch.nn.Sequential(torch.nn.Conv2d(2, 3, 1), torch.nn.BatchNorm2d(3)), torch.randn(4, 2, 5, 5)

@@ -72,10 +72,11 @@ def test_cancel_ends_a_hang_and_keeps_what_finished(explore, plant):
 
 def test_every_button_takes_a_finding_further(explore, plant, tmp_path):
     plant(before_batch_norm("if not x.is_contiguous(): raise RuntimeError('<b>no NHWC</b>')"))
-    panel = explore(layout="contiguous,channels_last")
+    panel = explore(layout="contiguous,channels_last,strided")
     panel.wait().save(tmp_path / "before.jsonl")
     assert "&lt;b&gt;no NHWC" in panel._screen._detail.value
-    assert "contiguous" in press(panel, "Workaround")
+    offered = press(panel, "Workaround")
+    assert "contiguous" in offered and "also mends" in offered
     assert "no NHWC" in press(panel, "Shrink")
     assert "import torch" in press(panel, "Script")
     assert "Describe the bug" in press(panel, "Report")
