@@ -53,7 +53,9 @@ def _own_work(doing: str) -> Iterator[None]:
 
 @contextmanager
 def prepared(case: Case, device: str) -> Iterator[Trial]:
-    where, op = torch.device(device), operator(case.op)
+    where = torch.device(device)
+    with _own_work("loading the operator"):
+        op = operator(case.op)
     with ExitStack() as cleanup:
         if where.type == "cuda":
             if (where.index or 0) >= torch.cuda.device_count() or not torch.cuda.is_available():

@@ -171,6 +171,6 @@ def test_a_runs_other_findings_are_checked_before_a_workaround_is_tried_on_them(
     run = record(first, damaged, preload, second)
     found = rocmlab.workaround(run)
     assert [other.case for other in found.others] == [second.case]
-    assert "not tried on 2 other finding(s)" in found.notes[-1]
+    assert any("not tried on 2 other finding(s)" in note for note in found.notes)
     issue = rocmlab.report(run, tmp_path / "issue.md").read_text(encoding="utf-8")
     assert "also mends the run" in issue and "not tried on 2 other" in issue

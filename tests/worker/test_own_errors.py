@@ -15,6 +15,7 @@ module.{name} = broken
 @pytest.mark.parametrize(
     ("module", "name", "doing"),
     [
+        ("rocmlab.ops", "operators", "loading the operator"),
         ("rocmlab.ops.core.lines", "inputs", "building the inputs"),
         ("rocmlab.ops.core.budget", "Comparison.add", "judging"),
     ],
