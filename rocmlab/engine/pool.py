@@ -138,7 +138,7 @@ class Pool:
             return Result(case, "unsupported", message=reason, machine=machine.name)
         with _turn(machine.device, options.stop):
             result, earlier = self._attempt(case, machine.device, options)
-            if result.is_serious and earlier:
+            if result.is_serious and earlier and not known_fault(result, machine):
                 again, _ = self._attempt(case, machine.device, replace(options, fresh=True))
                 note = f"It passes in a fresh worker, and failed after {len(earlier)} earlier case(s)."
                 result = (

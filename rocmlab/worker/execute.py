@@ -140,7 +140,7 @@ def _raised(case: Case, trial: Trial | None, error: Exception) -> Result:
     if isinstance(error, LabError):
         return Result(case, "unsupported", message=str(error))
     if isinstance(error, Unjudged):
-        return Result(case, "unsupported", message=f"it cannot be judged: {error}", unjudged="method")
+        return Result(case, "unsupported", message=str(error), unjudged="method")
     if _OUT_OF_MEMORY.search(message):
         return Result(case, "unsupported", message=f"too big for the free memory ({message})")
     if not isinstance(error, _OwnError):

@@ -77,7 +77,7 @@ def _recorder(name: str, dtype: str, device: torch.device, most: float, journal:
             guests.add(name)
         return own or name in guests
 
-    class Recorder(torch.utils._python_dispatch.TorchDispatchMode):
+    class Recorder(torch.utils._python_dispatch.TorchDispatchMode):  # type: ignore[no-untyped-call]
         def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             if is_wanted(str(func), args, kwargs or {}):
                 seen[str(func)] += 1

@@ -67,7 +67,7 @@ class Harvest:
 
     def remarks(self) -> list[str]:
         covered = {case["function"] for case in self.cases}
-        left = defaultdict(list)
+        left: defaultdict[str, list[str]] = defaultdict(list)
         for why, name in sorted(self.skipped):
             left[why] += [] if name in covered else [name.removeprefix("aten.").removesuffix(".default")]
         return [

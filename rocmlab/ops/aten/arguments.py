@@ -102,9 +102,8 @@ def _tensor(shape: tuple[Any, ...], given: dict[str, Any]) -> Tensor:
             raise LabError(f"a tensor's {name} must be {rules[name][1]}")
     if len(given.keys() & {"uniform", "normal", "values"}) > 1:
         raise LabError("a tensor takes only one of uniform, normal and values")
-    return Tensor(
-        shape, **{k: tuple(v) if k != "values" and isinstance(v, list) else v for k, v in given.items()}
-    )
+    given.update({name: tuple(given[name]) for name in given.keys() & {"strides", "uniform", "normal"}})
+    return Tensor(shape, **given)
 
 
 def _value(node: ast.expr) -> Any:

@@ -35,8 +35,8 @@ _LIBRARY = re.compile(
 
 def looked_up(function: str) -> Any:
     _, name, overload = function.split(".")
-    packet = getattr(torch.ops.aten, name, None)
-    known = packet.overloads() if isinstance(packet, torch._ops.OpOverloadPacket) else []
+    packet: Any = getattr(torch.ops.aten, name, None)
+    known = packet.overloads() if hasattr(packet, "overloads") else []
     # TorchScript's own operators, on lists and text, share the namespace and have no kernels.
     known = [one for one in known if torch._C._dispatch_has_kernel(getattr(packet, one).name())]
     if overload not in known:
@@ -70,7 +70,7 @@ def judge(trial: Trial, got: Tensors) -> list[Check]:
             for name, value in got.items()
             if name.startswith("output_")
         ]
-    pointwise = torch.Tag.pointwise in looked_up(function).tags  # type: ignore[attr-defined]
+    pointwise = torch.Tag.pointwise in looked_up(function).tags
     return spread.judge(trial, got, pointwise and not trial.call.leaves)
 
 

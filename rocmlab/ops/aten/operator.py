@@ -101,8 +101,9 @@ def call(case: Case) -> Call:
 
     def source(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
-            specs[name := f"t{len(specs)}"] = _spec(leaf, case)
-            return Code(name)
+            name = Code(f"t{len(specs)}")
+            specs[str(name)] = _spec(leaf, case)
+            return name
         if isinstance(leaf, Name) and leaf == "x":
             specs["x"] = tensors.main_input(case, smaller.shape_of_x(case))
             return Code("x")

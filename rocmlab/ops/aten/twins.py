@@ -92,7 +92,9 @@ def flash_attention_backward(
 
 def efficient_attention_backward(grad: Any, q: Any, k: Any, v: Any, *rest: Any, scale: Any = None) -> Any:
     bias, out, dropout, causal = rest[0], rest[1], rest[5], len(rest) > 7 and rest[7]
-    return attention_gradients(lambda *t: attention(*t, bias, dropout, causal, scale), (q, k, v), out, grad)
+    return attention_gradients(
+        lambda q, k, v: attention(q, k, v, bias, dropout, causal, scale), (q, k, v), out, grad
+    )
 
 
 def cudnn_attention_backward(
@@ -100,7 +102,7 @@ def cudnn_attention_backward(
 ) -> Any:
     bias, dropout, causal = rest[3], rest[8], rest[9]
     return attention_gradients(
-        lambda *t: attention(*t, bias, dropout, causal, scale, True), (q, k, v), out, grad
+        lambda q, k, v: attention(q, k, v, bias, dropout, causal, scale, True), (q, k, v), out, grad
     )
 
 

@@ -49,7 +49,7 @@ def from_qr(output: Any) -> Any:
 
 def picked(output: Any, source: Any, dim: int, in_order: bool = True) -> Any:
     """Among equal elements any index is right, so judge what the indices point to."""
-    values, indices, source = (torch.atleast_1d(t.detach().cpu()) for t in (*output, source))
+    values, indices, source = (t.detach().cpu().reshape(t.shape or 1) for t in (*output, source))
     if values.numel() != indices.numel() or not source.numel():
         return output
     sizes = [*source.shape]
@@ -81,6 +81,7 @@ _FACTORS: dict[str, tuple[Callable[..., Any], str]] = {
     "linalg_qr": (from_qr, ""),
 }
 COMPLEX = ("linalg_eig", "linalg_eigvals", "_linalg_eigvals")  # whatever the input
+_ASKED_AT = {"unique_consecutive": 1, "unique_dim_consecutive": 2, "_unique2": 2, "unique_dim": 3}
 _DIM_AT = {"sort": 1, "mode": 1, "median": 1, "nanmedian": 1, "topk": 2, "kthvalue": 2}
 
 
@@ -92,6 +93,12 @@ def judged_form(function: str, given: Arguments, first: str) -> tuple[str, tuple
     if name in _FACTORS and first:
         helper, more = _FACTORS[name]
         return f"{helper.__name__}(output{more.format(first)})", (helper,)
+    if name in _ASKED_AT:  # the CPU returns the others too
+        flags = (*given.positional[_ASKED_AT[name] :], False, False)
+        wanted = [
+            given.keywords.get(key, flag) for key, flag in zip(("return_inverse", "return_counts"), flags)
+        ]
+        return f"[{', '.join(f'output[{at}]' for at, flag in enumerate((True, *wanted)) if flag)}]", ()
     whole = name.endswith("median") and overload == "default"
     if name in _DIM_AT and first and not whole and not given.keywords.get("stable"):
         rest = given.positional[_DIM_AT[name] :]

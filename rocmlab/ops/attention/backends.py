@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import warnings
 from collections.abc import Collection
-from contextlib import ExitStack
+from importlib import import_module
 from typing import Any
 
 from rocmlab.model.call import Setting
@@ -26,27 +26,36 @@ def only(backends: Collection[str]) -> tuple[Setting, ...]:
     )
 
 
-def _choice(*args: Any, **kwargs: Any) -> tuple[str, str]:
-    """The backend, or if there is none, torch's reasons."""
-    always = torch.is_warn_always_enabled()
-    with warnings.catch_warnings(record=True) as said:
+def _choice(*args: Any, **kwargs: Any) -> str:
+    try:
+        return _NUMBERS.get(torch._fused_sdp_choice(*args, **kwargs), "another")
+    except RuntimeError:
+        return ""
+
+
+def _reason(name: str, query: torch.Tensor, *args: Any, **kwargs: Any) -> str:
+    """Torch says why a backend declines only when no other is allowed."""
+    if name != "flash" and not query.is_cuda:
+        return "it needs a GPU"
+    module, always = import_module("torch.nn.attention"), torch.is_warn_always_enabled()
+    alone = module.sdpa_kernel(getattr(module.SDPBackend, f"{name.upper()}_ATTENTION"))
+    with warnings.catch_warnings(record=True) as said, alone:
         warnings.simplefilter("always")
         torch.set_warn_always(True)
-        try:
-            return _NUMBERS.get(torch._fused_sdp_choice(*args, **kwargs), "another"), ""
-        except RuntimeError:
-            texts = (" ".join(str(one.message).partition("(Triggered")[0].split()) for one in said)
-            reasons = dict.fromkeys(text.rstrip(".") for text in texts if not _NO_REASON.search(text))
-            return "", ". ".join(reasons) or "torch gives no reason"
-        finally:
-            torch.set_warn_always(always)
+        taken = _choice(query, *args, **kwargs)
+        torch.set_warn_always(always)
+    texts = (" ".join(str(one.message).partition("(Triggered")[0].split()) for one in said)
+    reasons = dict.fromkeys(text.rstrip(".") for text in texts if not _NO_REASON.search(text))
+    return "it is switched off" if taken else ". ".join(reasons) or "torch gives no reason"
 
 
 def backend(trial: Trial, query: torch.Tensor, key: torch.Tensor, *args: Any, **kwargs: Any) -> None:
     asked = trial.case["backend"]
-    trial.backend, reason = _choice(query, key, *args, **kwargs)
-    if not trial.backend:
-        trial.details["declined"] = {asked: reason if query.is_cuda or asked == "flash" else "it needs a GPU"}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the call itself will warn
+        trial.backend = _choice(query, key, *args, **kwargs)
+    if not trial.backend and asked not in ("default", "math"):
+        trial.details["declined"] = {asked: _reason(asked, query, key, *args, **kwargs)}
     if trial.backend != "math":
         return
     # Math widens 16-bit input, and holds the scores and their softmax at once.
@@ -54,14 +63,14 @@ def backend(trial: Trial, query: torch.Tensor, key: torch.Tensor, *args: Any, **
     trial.details["scores_bytes"] = held
     if asked == "math":
         return
-    declined = {}
-    for name in ("flash", "efficient") if query.is_cuda else ("flash",):
-        with ExitStack() as undo:
-            trial.apply(only([name]), undo)
-            declined[name] = _choice(query, key, *args, **kwargs)[1] or "it is switched off"
-    trial.details["declined"] = declined
-    trial.notes.append(f"It fell to the math backend, which needs {held / 1e6:,.3g} MB more for the scores.")
+    fast = ("flash", "efficient") if query.is_cuda else ("flash",)
+    trial.details["declined"] = declined = {name: _reason(name, query, key, *args, **kwargs) for name in fast}
+    trial.notes.append(f"It fell to the math backend, which needs {_size(held)} more for the scores.")
     trial.notes += [f"{name.capitalize()} declined it: {reason}." for name, reason in declined.items()]
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 999e6 else f"{count / 1e6:.3g} MB"
 
 
 def excuse(trial: Trial, error: Exception) -> str:

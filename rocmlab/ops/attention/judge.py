@@ -48,10 +48,13 @@ class _Block:
         self.most = most.clamp(max=1)
         error = self.most - self.weights
         self.vague = bool((error > VAGUE).any())
+        error = error.maximum(
+            self.weights * error.sum(-1, keepdim=True).clamp_(max=1)
+        )  # what others gain, it loses
         rounding = self.weights * (self.stored + step) + self.floor
         self.output = _weighted(self.weights, error + rounding, v)
         # The backward pass computes the weights anew, and does not normalise them again.
-        self.error = most.clamp_(max=1e30).sub_(self.weights).add_(rounding)
+        self.error = most.clamp_(max=1e30).sub_(self.weights).maximum(error).add_(rounding)
 
     def gradients(self, grad: torch.Tensor) -> Iterator[tuple[str, Parts]]:
         output, walking = self.output[:2]
@@ -118,7 +121,9 @@ def judge(trial: Trial, got: Tensors) -> list[Check]:
                     if name == "grad_query":
                         compare(name, (one, served, rows), parts, keys)
                     else:
-                        each = torch.stack([parts[at] for at in (0, 1, 3)]).unflatten(1, (-1, group))
+                        each = torch.stack([parts[at] for at in (0, 1, 3)]).view(
+                            3, -1, group, *parts[0].shape[1:]
+                        )
                         totals[name] = totals.get(name, 0) + each.sum(2)
             for name, (true, walking, squares) in totals.items():
                 compare(name, (one, own), (true, walking, 0.0, squares), length * group)

@@ -9,7 +9,8 @@ from rocmlab.ops.core.lazy import torch
 
 def intercept(op: Any, mend: Any, backward: bool = False) -> None:
     core: Any = torch._C
-    key, library = core.DispatchKey, torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+    library: Any = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+    key = core.DispatchKey
     op.__dict__.setdefault("workarounds", []).append(library)  # torch drops its kernels when it is collected
 
     def kernel(*args: Any, **kwargs: Any) -> Any:

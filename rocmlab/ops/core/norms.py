@@ -40,9 +40,9 @@ class Moments:
         """`block` is the most terms that a kernel may add in a row, where they share a large mean."""
         self.count = math.prod(x.shape[dim] for dim in dims)
         relative, blocked = sum_error(self.count, dtype), sum_error(min(self.count, block), dtype)
-        self.mean = x.mean(dims, keepdim=True) * centred
+        self.mean = x.mean(tuple(dims), keepdim=True) * centred
         self.centred = x - self.mean if centred else x
-        self.variance = self.centred.square().mean(dims, keepdim=True)
+        self.variance = self.centred.square().mean(tuple(dims), keepdim=True)
         self.invstd = (self.variance + eps).rsqrt()
         deviation, size = self.variance.sqrt(), self.mean.abs()
         # A sum's partial sums are as large as its total plus the wander of its terms. A running
@@ -96,7 +96,7 @@ def gradient_budgets(
     products, long_sum = grad * normal.values, sum_error(terms, dtype)
     bias_size, weight_size = _size(grad, weight.shape), _size(products, weight.shape)
     # Elements with the same statistics share their error. Those of different statistics walk.
-    shared = torch.broadcast_shapes(weight.shape, normal.shift.shape)
+    shared = torch.broadcast_shapes(weight.shape, normal.shift.shape)  # type: ignore[no-untyped-call]
     sizes = (bias_size, weight_size)
     if shared != weight.shape:
         sizes = (_size(grad, shared), _size(products, shared))

@@ -98,7 +98,7 @@ class Trial:
 
     def given(self, name: str) -> torch.Tensor:
         """An input as it was before the call."""
-        tensor: torch.Tensor = self._before.get(name, self.tensors[name])
+        tensor: torch.Tensor = {**self.tensors, **self._before}[name]
         return tensor.detach()
 
     def reset(self) -> None:

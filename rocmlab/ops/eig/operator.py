@@ -16,6 +16,7 @@ from rocmlab.model.errors import LabError, one_line
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Check, Kernel, Result
 from rocmlab.ops.core import remedies, tensors
+from rocmlab.ops.core.budget import index as place
 from rocmlab.ops.core.budget import malformed
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.lines import scaled
@@ -110,6 +111,7 @@ def call(case: Case) -> Call:
         (Code("input"),),
         settings=(_prefer(case["library"]),) if direct and case["library"] != "default" else (),
         outputs=("eigenvalues",) if "vals" in case.op else ("eigenvalues", "eigenvectors"),
+        written=("input",),  # it must not be, but solvers work in place
         through="" if direct else "(lambda a: round_trip({}, a))",
         helpers=helpers if direct else (*helpers, round_trip),
     )
@@ -152,7 +154,12 @@ def judge(trial: Trial, got: Tensors) -> list[Check]:
     if vectors is not None:
         wrong = wrong or malformed("eigenvectors", vectors, a.shape, a.dtype if symmetric else as_complex)
         trial.details["eigenvector_strides"] = list(vectors.stride())
-    return [wrong] if wrong else spectra.judge(a, values, vectors)
+    checks = [wrong] if wrong else spectra.judge(a, values, vectors)
+    changed = ~torch.isclose(got["input"].cpu(), a, 0, 0, equal_nan=True) & a.isfinite()
+    if changed.any():
+        at = place(int(changed.flatten().byte().argmax()), a.shape)
+        checks.insert(0, Check("input", False, note="the call overwrote it", at=at))
+    return checks
 
 
 def _remedies(result: Result, call: Call, machine: Machine) -> Iterator[Remedy]:

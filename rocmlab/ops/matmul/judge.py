@@ -74,7 +74,7 @@ class _Product:
         scores = []
         for cut in _cuts(len(a), step):
             left, seen = wide(a[cut]), wide(got[cut])
-            apart = (seen @ probes - left @ projected - bias).unflatten(1, (BLOCKS, PROBES)).square_().sum(2)
+            apart = (seen @ probes - left @ projected - bias).view(-1, BLOCKS, PROBES).square_().sum(2)
             scores.append((apart / (left.square_() @ squares + seen.square_() @ blocks + 1e-300)).amax(1))
         return torch.cat(scores)
 

@@ -17,6 +17,7 @@ from rocmlab.views.plots import error_plot
 from rocmlab.views.remarks import remarks_on
 from rocmlab.views.studies.commands import command, commented
 from rocmlab.views.studies.sheet import Badge, Cell, Sheet, Table
+from rocmlab.views.view import Figure
 
 LONGEST_COMMAND = 600  # characters; a longer one spells out its tensors
 
@@ -62,13 +63,18 @@ def _cell(results: Sequence[Result]) -> Cell:
 
 
 def sheet(run: RunRecord) -> Sheet:
-    op, rows = run.results[0].case.op, []
+    op = run.results[0].case.op
+    rows: list[list[Cell]] = []
     for probe in probes(op):
         own = [dict(case.axes) for case in probe.cases(op, run.machine)]
         if results := [result for result in run.results if result.case.axes in own]:
             rows.append([probe.about, Badge(tally(results), tone_of(results))])
     headline, causes = _causes(run)
-    parts = [*causes, Table("Where it looked", ("probe", "cases"), rows), error_plot(run.results)]
+    parts: list[Table | Figure] = [
+        *causes,
+        Table("Where it looked", ("probe", "cases"), rows),
+        error_plot(run.results),
+    ]
     return Sheet(f"{op}: {headline}", remarks_on(run), parts, lists_causes=True)
 
 
