@@ -1,0 +1,53 @@
+"""Faults for any operator. They spare float64, so the reference stays right and a wider dtype mends them."""
+
+import textwrap
+
+from rocmlab.engine.plan import make_case
+from rocmlab.ops import operator
+
+_IN_FUNCTION = """
+real = {function}
+def planted(*args, **kwargs):
+    x = args[0]
+    if x.dtype in (torch.float64, torch.complex128) or not ({when}):
+        return real(*args, **kwargs)
+    args = list(args)
+{before}
+    output = real(*args, **kwargs)
+    y = (output if torch.is_tensor(output) else output[0]).data
+{after}
+    return output
+{function} = planted
+"""
+_IN_KERNEL = """
+import warnings
+warnings.simplefilter("ignore")
+torch.planted = torch.library.Library("aten", "IMPL")
+def planted(*args, **kwargs):
+    x = next(filter(torch.is_tensor, args))
+    y = torch.ops.aten.{name}.{out}(*args, **kwargs, {keyword}=x.new_empty(0))
+    if x.dtype != torch.float64 and ({when}):
+{after}
+    return y
+torch.planted.impl("{name}", planted, "CPU")
+"""
+
+
+def in_kernel(name, after, when="True"):
+    """`after` changes the output `y` in place."""
+    out = "grad_input" if name.endswith("backward") else "out"
+    return _IN_KERNEL.format(
+        name=name, out=out, keyword=out, when=when, after=textwrap.indent(after, " " * 8)
+    )
+
+
+def in_call(op, axes, after="pass", before="pass", when="True"):
+    function = operator(op).call(make_case(op, axes)).function
+    if op == "aten":
+        return in_kernel(function.split(".")[3], after, when)
+    after, before = (textwrap.indent(lines, "    ") for lines in (after, before))
+    return _IN_FUNCTION.format(function=function, after=after, before=before, when=when)
+
+
+def scaled_gradient(at):
+    return f"args[{at}] = args[{at}].view_as(args[{at}])\nargs[{at}].register_hook(lambda grad: grad * 1.002)"

@@ -1,0 +1,203 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rocmlab.engine.plan import make_case
+from rocmlab.investigation.script_text import WRONG, source
+from rocmlab.investigation.shrink import shrink
+from rocmlab.investigation.workaround import search
+from rocmlab.model.errors import LabError
+from rocmlab.ops.aten.arguments import Arguments, Tensor, parse
+from tests.investigation.planted import Planted
+from tests.ops.planting import in_kernel
+
+
+@pytest.mark.parametrize("name", ["addmm", "aten.addmm", "aten::addmm", "torch.ops.aten.addmm.default"])
+def test_a_function_has_one_name(name):
+    assert make_case("aten", {"function": name})["function"] == "aten.addmm.default"
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["from_file", "aten.from_file.out", "save", "aten.add.__class__", "__class__.mro", "os.system('x')", ""],
+)
+def test_only_a_tensor_operator_can_be_named(name):
+    with pytest.raises(LabError):
+        make_case("aten", {"function": name})
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "__import__('os').getcwd()",
+        "x.sum()",
+        "x) + f(x",
+        "*x",
+        "**x",
+        "lambda: 1",
+        "f'{x}'",
+        "x, dim=1, dim=2",
+        "tensor(-1)",
+        "tensor(2, values=[1])",
+        "tensor(2, values=[x, x])",
+        "tensor(2, dtype='int64')",
+        "tensor(2, dtype=int64, values=[0.5, 1])",
+        "tensor(2, strides=[1, 1])",
+        "tensor(2, uniform=[0, inf])",
+        "tensor(2, colour=1)",
+        "x, \0",
+        "[" * 5000,
+        "1," * 600_000,
+    ],
+    ids=lambda text: repr(text[:30]),
+)
+def test_arguments_are_data_and_anything_else_is_refused(text):
+    with pytest.raises(LabError):
+        make_case("aten", {"arguments": text})
+
+
+_PLAIN = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text()
+
+
+@given(st.lists(st.recursive(_PLAIN, st.lists, max_leaves=6)))
+def test_written_arguments_read_back(values):
+    written = Arguments((Tensor((2, 1), strides=(1, 7), values=[0.5, -3]), *values), {"last": values})
+    assert parse(str(written)) == written
+
+
+def test_text_stays_text_in_a_script(pool):
+    lab, text = Planted(pool), "'); raise SystemExit('ran')  # {}\n"
+    result = lab.result("aten", function="gelu", arguments=f"x, approximate={text!r}")
+    assert result.verdict == "unsupported"
+    assert "approximate argument must be" in lab.complaint(source(lab.machine, result))
+
+
+@pytest.mark.parametrize(
+    ("function", "arguments", "dtype", "why"),
+    [
+        ("bernoulli", "tensor(50, uniform=[0, 1])", "float32", "random numbers"),
+        ("empty_like", "x", "float32", "nothing has written"),
+        ("as_strided", "x, [2, 2], [1, 3]", "float32", "lie in memory"),
+        ("gelu", "x", "float64", "the same kernel"),
+        ("_to_sparse", "x", "float32", "not a dense tensor"),
+        ("linalg_inv_ex", "tensor(2, 2, values=[1, 3, 0.33333337, 1])", "float32", "ill-conditioned"),
+    ],
+)
+def test_a_call_that_cannot_be_judged_says_why(check, function, arguments, dtype, why):
+    (result,) = check("aten", function=function, arguments=arguments, dtype=dtype).results
+    assert result.shown == "not judged" and why in result.message
+
+
+@pytest.mark.parametrize(
+    ("function", "arguments", "why"),
+    [
+        ("no_such", "x", "has no tensor operator"),
+        ("add", "x, x", "it has aten.add.Tensor"),
+        ("len.str", "'a'", "has no tensor operator"),
+        ("mm", "x, tensor(3, 3)", "in float64 on the CPU too"),
+        ("linalg_cholesky_ex", "tensor(2, 2, dtype=float16)", "not implemented for 'Half'"),
+    ],
+)
+def test_a_call_that_torch_refuses_is_no_finding(check, function, arguments, why):
+    (result,) = check("aten", function=function, arguments=arguments).results
+    assert result.verdict == "unsupported" and why in result.message
+
+
+def test_an_exception_on_valid_input_is_a_finding(check):
+    assert (
+        check("aten", fault=in_kernel("gelu", "raise RuntimeError('no luck')")).results[0].verdict == "error"
+    )
+
+
+@pytest.mark.parametrize(
+    ("function", "arguments"),
+    [
+        ("_linalg_svd", "x, False, True"),
+        ("_linalg_eigh", "x"),
+        ("linalg_eig", "x"),
+        ("linalg_qr", "x"),
+        ("topk", "tensor(3, 40, uniform=[256, 260], dtype=bfloat16), 5, -1, True, False"),
+        ("unique_dim", "x, 0"),
+        ("add_.Tensor", "x, tensor(12), alpha=2"),
+        ("sum.dim_IntList", "x, [0], dtype=dtype"),
+        ("linspace", "0, 7, 50, dtype=dtype, device=device"),
+        ("_local_scalar_dense", "tensor()"),
+        ("native_batch_norm", "x, None, None, tensor(12), tensor(12, uniform=[1, 2]), True, 0.1, 1e-5"),
+        ("mul.Tensor", "tensor(5, dtype=complex64), complex(0, 1)"),
+    ],
+)
+def test_any_form_of_call_passes_and_so_does_its_script(pool, function, arguments):
+    lab = Planted(pool)
+    shape = (12, 12) if "x" in arguments.split(", ") else None
+    result = lab.result("aten", function=function, arguments=arguments, shape=shape)
+    assert result.verdict == "pass", result.message
+    assert not lab.complaint(source(lab.machine, result))
+
+
+def test_a_kernel_that_writes_its_input_is_wrong(pool):
+    lab = Planted(pool, in_kernel("gelu", "x.data[3, 4] = 9"))
+    result = lab.result("aten")
+    assert result.failed_checks == ("x",)
+    assert WRONG in lab.complaint(source(lab.machine, result))
+
+
+def test_a_wrong_index_shows_in_the_script(pool):
+    lab = Planted(
+        pool, in_kernel("argmax", "y[2] += 1").replace("x.new_empty(0)", "torch.empty(0, dtype=int)")
+    )
+    result = lab.result("aten", function="argmax", arguments="x, 1")
+    assert result.is_serious and WRONG in lab.complaint(source(lab.machine, result))
+    assert not Planted(pool).complaint(source(lab.machine, result))
+
+
+def test_contiguous_copies_mend_a_program_in_every_thread_and_in_the_backward_pass(pool):
+    lab = Planted(pool, in_kernel("gelu_backward", "y *= 2", when="not args[1].is_contiguous()"))
+    found = lab.result("aten", function="gelu_backward", arguments="tensor(64, 64), x", layout="column_major")
+    best = search(lab, lab.machine, found).workarounds[0]
+    assert best.change == "Run aten.gelu_backward.default on contiguous tensors"
+    program = (
+        "from concurrent.futures import ThreadPoolExecutor\n"
+        "x = torch.zeros(4, 3).T.requires_grad_()\n"
+        "ThreadPoolExecutor().submit(lambda: torch.nn.GELU()(x).sum().backward()).result()\n"
+        "assert (x.grad == 0.5).all()\n"
+    )
+    assert lab.complaint(program) and not lab.complaint(best.snippet + program)
+
+
+def test_a_wider_dtype_mends_a_real_fault_and_keeps_the_outputs_dtype(pool):
+    lab = Planted(pool)
+    found = lab.result("aten", function="linalg_matrix_exp", shape=(5, 5), dtype="bfloat16")
+    best = search(lab, lab.machine, found).workarounds[0]
+    assert best.change.endswith("in float32")
+    program = "y = torch.linalg.matrix_exp(torch.randn(5, 5).bfloat16())\n"
+    assert not lab.complaint(
+        best.snippet + program + "assert y.dtype == torch.bfloat16 and y.isfinite().all()"
+    )
+
+
+def test_spelt_out_tensors_and_equal_sizes_shrink_together(pool):
+    lab = Planted(pool, in_kernel("mm", "y += 1", when="x.shape[1] > 2"))
+    arguments = f"tensor(4, 6, values={[*range(24)]}), tensor(6, 5, uniform=[1, 2])"
+    smallest = shrink(lab, lab.machine, lab.result("aten", function="mm", arguments=arguments)).smallest
+    assert smallest.case["arguments"] == "tensor(1, 3), tensor(3, 1)"
+
+
+def test_a_kernel_that_only_gpus_have_has_a_definition_that_agrees_with_torch(pool):
+    program = """
+        from rocmlab.ops.aten.twins import TWINS as twins, gradients
+        F, close = torch.nn.functional, torch.testing.assert_close
+        q, k, v, grad = torch.randn(4, 1, 2, 6, 8, dtype=torch.float64)
+        attend = lambda *t: F.scaled_dot_product_attention(*t, is_causal=True)
+        out, true = attend(q, k, v), gradients(attend, (q, k, v), grad)
+        name = "_scaled_dot_product_{}_attention".format
+        close(twins[name("flash")](q, k, v, 0.0, True)[0], out)
+        close(twins[name("efficient")](q, k, v, None, True, 0.0, True)[0], out)
+        close(twins[name("flash") + "_backward"](grad, q, k, v, out, *[None] * 3, 6, 6, 0.0, True, None, None), true)
+        weight, bias = torch.randn(2, 2, dtype=torch.float64)
+        close(twins["miopen_batch_norm"](q, weight, bias, None, None, True, 0.1, 1e-5)[0],
+              F.batch_norm(q, None, None, weight, bias, True))
+        kernel = k[..., :3, :3]
+        close(twins["miopen_convolution"](q, kernel, None, [1, 1], [2, 2], [1, 1], 1, False, False),
+              F.conv2d(q, kernel, None, 2, 1))
+    """
+    assert not Planted(pool).complaint(program)
