@@ -133,13 +133,21 @@ def _at_one_element(check: Check) -> list[str]:
     return [f"seen, true = got{place}, truth{place}", *_require(close, complaint)]
 
 
+def _exactly(check: Check) -> list[str]:
+    pair = f"seen, true = got[{check.name!r}].detach().cpu(), truth[{check.name!r}].detach()"
+    return [pair, *_require("torch.allclose(seen, true.to(seen), 0, 0, True)", f"{check.name} differs")]
+
+
 def _compared(first: Check, checks: Sequence[Check], call: Call) -> _Test:
     """Every element against the largest budget of its output, and the worst one against its own."""
     others = {check.name: ceiling for check in checks if (ceiling := _ceiling(check))}
     ceilings = {first.name: _ceiling(first), **others}
-    test = (
-        _at_one_element(first) if first.at is not None and not first.ceiling else _everywhere(first, ceilings)
-    )
+    if first.at is not None and not first.ceiling:
+        test = _at_one_element(first)
+    elif first.passed and not first.budget:  # whole numbers, or none that is finite
+        test = _exactly(first)
+    else:
+        test = _everywhere(first, ceilings)
     wide = "torch.float64"
     if not all(is_floating(spec.dtype) and "complex" not in spec.dtype for spec in call.used.values()):
         wide = "torch.cdouble if t.is_complex() else torch.double if t.is_floating_point() else t.dtype"

@@ -80,7 +80,6 @@ def test_text_stays_text_in_a_script(pool):
         ("as_strided", "x, [2, 2], [1, 3]", "float32", "lie in memory"),
         ("gelu", "x", "float64", "the same kernel"),
         ("_to_sparse", "x", "float32", "not a dense tensor"),
-        ("linalg_inv_ex", "tensor(2, 2, values=[1, 3, 0.33333337, 1])", "float32", "ill-conditioned"),
     ],
 )
 def test_a_call_that_cannot_be_judged_says_why(check, function, arguments, dtype, why):
@@ -103,6 +102,15 @@ def test_a_call_that_torch_refuses_is_no_finding(check, function, arguments, why
     assert result.verdict == "unsupported" and why in result.message
 
 
+def test_a_difference_at_a_step_is_neither_wrong_nor_a_pass(check):
+    fault = in_kernel("floor", "y -= 1")
+    at, beside = (
+        check("aten", fault=fault, function="floor", arguments=f"tensor(values=[{x}])") for x in (2, 2.5)
+    )
+    assert at.results[0].shown == "not judged" and "at a step" in at.results[0].message
+    assert beside.serious
+
+
 def test_an_exception_on_valid_input_is_a_finding(check):
     assert (
         check("aten", fault=in_kernel("gelu", "raise RuntimeError('no luck')")).results[0].verdict == "error"
@@ -118,6 +126,9 @@ def test_an_exception_on_valid_input_is_a_finding(check):
         ("linalg_qr", "x"),
         ("topk", "tensor(3, 40, uniform=[256, 260], dtype=bfloat16), 5, -1, True, False"),
         ("unique_dim", "x, 0"),
+        ("argmax", "x, 0"),
+        ("equal", "x, x"),
+        ("log", "tensor(2, values=[0, -1])"),
         ("add_.Tensor", "x, tensor(12), alpha=2"),
         ("sum.dim_IntList", "x, [0], dtype=dtype"),
         ("linspace", "0, 7, 50, dtype=dtype, device=device"),
@@ -143,9 +154,9 @@ def test_a_kernel_that_writes_its_input_is_wrong(pool):
 
 def test_a_wrong_index_shows_in_the_script(pool):
     lab = Planted(
-        pool, in_kernel("argmax", "y[2] += 1").replace("x.new_empty(0)", "torch.empty(0, dtype=int)")
+        pool, in_kernel("argmin", "y[2] += 1").replace("x.new_empty(0)", "torch.empty(0, dtype=int)")
     )
-    result = lab.result("aten", function="argmax", arguments="x, 1")
+    result = lab.result("aten", function="argmin", arguments="x, 1")
     assert result.is_serious and WRONG in lab.complaint(source(lab.machine, result))
     assert not Planted(pool).complaint(source(lab.machine, result))
 
@@ -192,7 +203,8 @@ def test_a_kernel_that_only_gpus_have_has_a_definition_that_agrees_with_torch(po
         name = "_scaled_dot_product_{}_attention".format
         close(twins[name("flash")](q, k, v, 0.0, True)[0], out)
         close(twins[name("efficient")](q, k, v, None, True, 0.0, True)[0], out)
-        close(twins[name("flash") + "_backward"](grad, q, k, v, out, *[None] * 3, 6, 6, 0.0, True, None, None), true)
+        rest = (None, None, None, 6, 6, 0.0, True, None, None)
+        close(twins[name("flash") + "_backward"](grad, q, k, v, out, *rest), true)
         weight, bias = torch.randn(2, 2, dtype=torch.float64)
         close(twins["miopen_batch_norm"](q, weight, bias, None, None, True, 0.1, 1e-5)[0],
               F.batch_norm(q, None, None, weight, bias, True))

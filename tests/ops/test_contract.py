@@ -107,7 +107,7 @@ print(json.dumps({
     "smallest": small.results[0].case["shape"],
     "changes": [one.change for one in rocmlab.workaround(run).workarounds],
     "reproduced": rocmlab.script(small).reproduced,
-    "doctor": {check.id: check.status for check in rocmlab.doctor().checks},
+    "doctor": {check.id: check.answer.status for check in rocmlab.doctor().checks},
 }))
 """
 

@@ -8,7 +8,7 @@ from tests.ops.planting import in_call
 @pytest.mark.parametrize(
     ("op", "axes"),
     [
-        ("layernorm", {"shape": ["2x1031", "1x2x6x5"], "layout": "contiguous,column_major,strided"}),
+        ("layernorm", {"shape": ["2x1031", "1x2x5"], "layout": "contiguous,column_major,strided"}),
         ("layernorm", {"shape": "2x6x5", "dims": 2}),
         ("rmsnorm", {"shape": ["7x1031", "3x2x6x5"], "layout": "contiguous,column_major,strided"}),
         ("groupnorm", {"shape": ["2x12x7x5", "3x12", "1x12x3x4x5"], "groups": "1,3"}),

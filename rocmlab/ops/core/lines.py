@@ -126,6 +126,7 @@ def run(call: Call) -> list[str]:
     if not call.outputs:
         end = [
             f"leaves = torch.utils._pytree.tree_leaves({call.then or 'output'})",
+            "leaves = [torch.tensor(t) if isinstance(t, (int, float, complex)) else t for t in leaves]",
             'return {**locals(), **{f"output_{at}": leaf for at, leaf in enumerate(leaves)}}',
         ]
     head = wrapped(f"def run({', '.join(('function', *call.used))}):")

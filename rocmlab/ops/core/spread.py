@@ -39,13 +39,6 @@ def _floating(tensor: Any) -> bool:
     return torch.is_tensor(tensor) and (tensor.is_floating_point() or tensor.is_complex())
 
 
-def _tensor(value: Any) -> Any:
-    """A result that is a Python number is judged as a tensor."""
-    if isinstance(value, (float, complex)):
-        return torch.tensor(value, dtype=torch.complex128 if isinstance(value, complex) else torch.float64)
-    return torch.tensor(value) if isinstance(value, int) else value
-
-
 def _terms(inputs: Tensors, true: torch.Tensor) -> float:
     """How many terms may be summed into one element: as in a reduction, a scan, or a product of two."""
     sizes = [*sorted((tensor.numel() for tensor in inputs.values()), reverse=True), 1, 1]
@@ -73,7 +66,7 @@ class _Truth:
         }
         self.inputs, random = copies(trial), torch.get_rng_state()
         try:
-            self.results = self._run(self.inputs)
+            self.results = trial.reference(self.inputs)
         except Exception as error:
             raise Unjudged(f"in float64 on the CPU it raises {one_line(error)}") from None
         if not torch.equal(random, torch.get_rng_state()):
@@ -85,12 +78,9 @@ class _Truth:
         )
         self._seeded = torch.Generator().manual_seed(0)
 
-    def _run(self, inputs: Tensors) -> Tensors:
-        return {name: _tensor(value) for name, value in self.trial.reference(inputs).items()}
-
     def _follow(self, moved: Tensors, furthest: Tensors) -> None:
         with suppress(Exception):  # the move may leave the operator's domain
-            for name, other in self._run({**self.inputs, **moved}).items():
+            for name, other in self.trial.reference({**self.inputs, **moved}).items():
                 if name in furthest and other.shape == furthest[name].shape:
                     true = self.results[name]
                     apart = (other - true).abs() if _floating(true) else (other != true).double()
@@ -180,7 +170,7 @@ def _compared(truth: _Truth, got: Tensors, pointwise: bool) -> list[tuple[Check,
     """Each check, with its doubtful elements."""
     checks: list[tuple[Check, Any]] = []
     for name, true in truth.results.items():
-        seen = _tensor(got.get(name))
+        seen = got.get(name)
         if not torch.is_tensor(true) or (seen is None and name.startswith("output_") and name != "output_0"):
             continue
         if name in truth.inputs:  # an input that it may write

@@ -38,14 +38,17 @@ def test_the_layers_are_resnet50s():
 
 
 def test_every_probe_has_cases_and_cites_known_reports():
+    assert sum(len(hunt.probes(op)) > 1 for op in LISTED) == len(LISTED)
     ids = {report.id for report in reported.reports()}
     for op in LISTED:
         for probe in hunt.probes(op):
-            assert probe.cases(op, CPU) and set(probe.reports) <= ids, probe.about
+            assert set(probe.reports) <= ids, probe.about
+            for own in probe.each:  # an impossible item would be left out in silence
+                assert probe.model_copy(update={"each": (own,)}).cases(op, CPU), own
 
 
 def test_every_report_on_an_operator_of_ours_is_a_case_whose_command_gives_it_back():
-    assert len({report.id for report in reported.reports()}) == 32
+    assert len({report.id for report in reported.reports()}) == 61
     assert [report.id for report in reported.reports() if not report.cases] == ["cuda-syncbn-half-counts"]
     for case in (case for report in reported.reports() for case in report.cases):
         _, _, op, *words = shlex.split(command(case))
