@@ -58,7 +58,10 @@ def print_run(run: RunRecord, rows: bool = True) -> None:
         say()
     if groups[MOST_ROWS:]:
         say(f"{summary.count(len(groups) - MOST_ROWS, 'more likely cause')}; `rocmlab report` lists them.\n")
-    advice = (note for result in run.results if result.verdict == "unsupported" for note in result.notes)
+    noted = (
+        result for result in run.results if len(run.results) <= MOST_ROWS or result.verdict == "unsupported"
+    )
+    advice = (note for result in noted for note in result.notes)
     say(
         "\n".join((summary.headline(run.results), *list(dict.fromkeys(advice))[:MOST_ROWS], *remarks_on(run)))
     )
