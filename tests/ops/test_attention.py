@@ -62,6 +62,7 @@ def test_large_scores_say_how_little_was_checked_and_a_nan_still_shows(check):
 def test_a_key_that_wins_by_rounding_is_no_fault(check):
     axes = {"shape": "2x3x128x48", "values": "offset", "mode": "eval", "backend": "flash,math"}
     assert verdicts(check("attention", seed=range(4860, 4870), **axes)) == {"pass"}
+    assert verdicts(check("attention", shape="2x5x128x88", values="offset", seed=3828)) == {"pass"}
 
 
 def test_the_math_backend_mends_the_swallowed_nan_even_where_flash_is_forced(pool):

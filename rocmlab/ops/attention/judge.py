@@ -45,8 +45,7 @@ class _Block:
         error += scores.abs().nan_to_num_(0, 0).add_(1).mul_(step)
         self.weights = scores.softmax(-1).masked_fill_(scores.isneginf().all(-1, keepdim=True), 0)
         most = (scores + error - (scores - error).logsumexp(-1, keepdim=True)).exp_().nan_to_num_(0)
-        self.most = most.clamp(max=1)
-        error = self.most - self.weights
+        error = most.clamp(max=1).sub_(self.weights)
         self.vague = bool((error > VAGUE).any())
         error = error.maximum(
             self.weights * error.sum(-1, keepdim=True).clamp_(max=1)
@@ -54,10 +53,12 @@ class _Block:
         rounding = self.weights * (self.stored + step) + self.floor
         self.output = _weighted(self.weights, error + rounding, v)
         # The backward pass computes the weights anew, and does not normalise them again.
-        self.error = most.clamp_(max=1e30).sub_(self.weights).maximum(error).add_(rounding)
+        self.most = most.clamp_(max=1e30)
+        self.error = (most - self.weights).maximum(error).add_(rounding)
 
     def gradients(self, grad: torch.Tensor) -> Iterator[tuple[str, Parts]]:
         output, walking = self.output[:2]
+        self.vague |= bool((self.error > VAGUE).any())
         pulls = grad @ self.v.mT
         pulls_error = (grad.square() @ self.v.square().mT).sqrt_().add_(pulls.abs()).mul_(self.dot)
         # Fused kernels take each row's mean pull from the stored output.
@@ -114,7 +115,6 @@ def judge(trial: Trial, got: Tensors) -> list[Check]:
             for rows in (slice(start, start + step) for start in range(0, length, step)):
                 q = wide(given["query"][batch, served, rows])
                 block = _Block(dtype, scale, q, k, v, _mask(trial, batch, served, rows))
-                vague |= block.vague
                 compare("output", (one, served, rows), block.output, keys)
                 grad = wide(given["grad"][batch, served, rows]) if "grad" in given else None
                 for name, parts in () if grad is None else block.gradients(grad):
@@ -125,11 +125,12 @@ def judge(trial: Trial, got: Tensors) -> list[Check]:
                             3, -1, group, *parts[0].shape[1:]
                         )
                         totals[name] = totals.get(name, 0) + each.sum(2)
+                vague |= block.vague
             for name, (true, walking, squares) in totals.items():
                 compare(name, (one, own), (true, walking, 0.0, squares), length * group)
     if vague:
         trial.notes.append(
             "The scores are so large that rounding them decides which key wins. "
-            "Such rows were checked only for being finite and of the values' size."
+            "Such rows were checked only for being finite, and their output for being of the values' size."
         )
     return [comparison.check for comparison in comparisons.values()]
