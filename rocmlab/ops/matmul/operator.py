@@ -101,6 +101,8 @@ def backend(trial: Trial, *arguments: object) -> None:
     """The library that torch prefers. It may still pass a product on to another."""
     if trial.device.type != "cuda":
         return
+    if trial.case["library"] == "ck" and not torch.version.hip:  # torch accepts it, and runs cuBLAS
+        raise LabError("only a ROCm build has Composable Kernel")
     preferred = getattr(torch.backends.cuda, "preferred_blas_library", None)
     name = preferred().name.lower() if preferred else "cublas"
     trial.backend = (_ROCM_NAMES if torch.version.hip else _CUDA_NAMES).get(name, name)
