@@ -40,13 +40,23 @@ def _fallback(run: RunRecord) -> Iterator[str]:
         yield f"{cases} silently ran on torch's native kernels with {library} on{which}."
 
 
-def remarks_on(run: RunRecord) -> list[str]:
+def caveats(run: RunRecord) -> list[str]:
+    """The remarks that hold even for a run of unrelated cases."""
     remarks = list(run.notes)
     if len(run.results) > 1:  # a single case's reason is in the headline
         remarks += _not_judged(run)
     if dependent := sum(bool(result.depends_on) for result in run.results):
         remarks.append(f"{count(dependent, 'finding')} appeared only after earlier cases had run.")
-    remarks += [*(_idle(run, idle) for idle in idle_switches(run)), *_fallback(run), *surprises(run)]
+    return remarks
+
+
+def remarks_on(run: RunRecord) -> list[str]:
+    remarks = [
+        *caveats(run),
+        *(_idle(run, idle) for idle in idle_switches(run)),
+        *_fallback(run),
+        *surprises(run),
+    ]
     if converting := sum(any(kernel.converts for kernel in result.kernels) for result in run.results):
         remarks.append(f"{count(converting, 'case')} spent kernel time on hidden layout conversions.")
     return remarks

@@ -64,7 +64,7 @@ def test_it_says_that_numpy_is_missing(plant):
 
 
 def test_the_recorded_gpu_hunt_is_a_map_whose_serious_findings_are_all_listed():
-    study = rocmlab.hunt("all", run="recorded:RECORDED-hunt-all")
+    study = rocmlab.hunt("all", run="recorded:h100-hunt-all")
     assert study.serious and all(result.known for result in study.serious)
     assert {"cuda-interpolate-16-bit-backward", "matrix-exp-16-bit"} <= {r.known.id for r in study.serious}
     row = next(line for line in study.text.splitlines() if line.startswith("aten.linalg_matrix_exp"))

@@ -14,7 +14,7 @@ from rocmlab.ops import operator
 from rocmlab.views import summary
 from rocmlab.views.labels import tone_of, urgency
 from rocmlab.views.plots import error_plot
-from rocmlab.views.remarks import remarks_on
+from rocmlab.views.remarks import caveats, remarks_on
 from rocmlab.views.studies.commands import command, commented
 from rocmlab.views.studies.sheet import Badge, Cell, Sheet, Table
 from rocmlab.views.view import Figure
@@ -111,4 +111,4 @@ def map_sheet(run: RunRecord) -> Sheet:
         Table(f"{len(kinds['pass']):,} operators that pass every case", columns, kinds["pass"], folded=True),
         *causes,
     ]
-    return Sheet(headline, [coverage, *remarks_on(run)], parts, lists_causes=True)
+    return Sheet(headline, [coverage, *caveats(run)], parts, lists_causes=True)
