@@ -13,7 +13,6 @@ from collections import Counter, defaultdict
 from contextlib import suppress
 from functools import cache
 from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 from typing import IO, Any
 
@@ -45,13 +44,14 @@ def _uniform(tensor: torch.Tensor, low: float = 0, high: float = 1, **options: A
 @cache
 def _database() -> dict[str, Any]:
     """Importing it freezes torch's backend flags, so a worker that has done so runs no case."""
-    if find_spec("numpy") is None:
-        raise LabError(f"torch's test database needs numpy, and {sys.executable} has none")
     # The database imports expecttest only as the base class of its tests.
     sys.modules["expecttest"] = stand_in = types.ModuleType("expecttest")
     stand_in.__dict__.update(TestCase=unittest.TestCase, ACCEPT=False)
     warnings.simplefilter("ignore")
-    found = import_module("torch.testing._internal.common_methods_invocations").op_db
+    try:
+        found = import_module("torch.testing._internal.common_methods_invocations").op_db
+    except ModuleNotFoundError as error:
+        raise LabError(f"torch's test database needs {error.name}, and {sys.executable} has none") from None
     torch.Tensor.uniform_ = _uniform  # type: ignore[assignment]
     return {f"{entry.name}.{entry.variant_test_name}".rstrip("."): entry for entry in found}
 

@@ -1,8 +1,12 @@
+import subprocess
+import sys
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from rocmlab.engine.plan import make_case
+from rocmlab.investigation.candidates import candidates
 from rocmlab.investigation.script_text import WRONG, source
 from rocmlab.investigation.shrink import shrink
 from rocmlab.investigation.workaround import search
@@ -213,3 +217,18 @@ def test_a_kernel_that_only_gpus_have_has_a_definition_that_agrees_with_torch(po
               F.conv2d(q, kernel, None, 2, 1))
     """
     assert not Planted(pool).complaint(program)
+
+
+@pytest.mark.parametrize("oldest", [False, True])
+def test_snippets_for_one_operator_can_be_pasted_together_and_twice(pool, request, oldest):
+    lab = Planted(pool)
+    dtypes = ("float16", "bfloat16", "float16")
+    found = (lab.result("aten", function="linalg_matrix_exp", shape=(5, 5), dtype=dtype) for dtype in dtypes)
+    snippets = "".join(
+        c.snippet for one in found for c in candidates(one, lab.machine) if "float32" in c.change
+    )
+    check = (
+        "for t in torch.half, torch.bfloat16: assert torch.randn(5, 5).to(t).matrix_exp().isfinite().all()"
+    )
+    python = request.getfixturevalue("torch23") if oldest else sys.executable
+    subprocess.run([python, "-c", f"import torch\n{snippets}\n{check}"], check=True)

@@ -9,9 +9,17 @@ from rocmlab.ops.core.lazy import torch
 
 def intercept(op: Any, mend: Any, backward: bool = False) -> None:
     core: Any = torch._C
-    library: Any = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
     key = core.DispatchKey
-    op.__dict__.setdefault("workarounds", []).append(library)  # torch drops its kernels when it is collected
+    earlier, mends = getattr(op, "workaround", (None, ()))  # an operator takes only one Python kernel
+    if earlier:
+        earlier._destroy()
+    library: Any = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+    op.workaround = library, (*mends, mend)  # torch drops its kernels when it is collected
+
+    def with_all(function: Any) -> Any:
+        for one in (*mends, mend):
+            function = one(function)
+        return function
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         keys = core.DispatchKeySet(key.Undefined)
@@ -20,8 +28,8 @@ def intercept(op: Any, mend: Any, backward: bool = False) -> None:
         backend = (keys & core._dispatch_keyset_full_after(key.BackendSelect)).highestPriorityTypeId()
         return op._op_dk(torch._ops.resolve_key(op, backend), *args, **kwargs)
 
-    library.impl(op, mend(kernel), "BackendSelect")
+    library.impl(op, with_all(kernel), "BackendSelect")
     composite = op.has_kernel_for_dispatch_key(key.CompositeImplicitAutograd)  # autograd takes it apart
     above = key.CompositeImplicitAutograd if composite else key.Autograd
     for name in ("AutogradCPU", "AutogradCUDA") if composite or backward else ():
-        library.impl(op, mend(lambda *args, **kwargs: op._op_dk(above, *args, **kwargs)), name)
+        library.impl(op, with_all(lambda *args, **kwargs: op._op_dk(above, *args, **kwargs)), name)
