@@ -29,7 +29,8 @@ def report(outcome: Any, out: PathLike, *, redact: bool = True, fail_on: str = "
         from rocmlab.views.page import view_page
 
         ops = dict.fromkeys(result.case.op for result in getattr(subject, "results", ()))
-        text = view_page(subject.view(), f"Report on {', '.join(ops)}" if ops else "Report", redact)
+        what = ", ".join(ops) if len(ops) <= 4 else "many operators"
+        text = view_page(subject.view(), f"Report on {what}" if ops else "Report", redact)
     elif not isinstance(subject, RunRecord):
         raise LabError(f"only a run can be written as {kind}; use .html")
     elif kind == ".md":

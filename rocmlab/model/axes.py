@@ -41,7 +41,7 @@ class Axis:
     choices: tuple[Any, ...] = ()  # all the legal values, where they can be listed
     holds_sizes: bool = False  # one value is itself a sequence, such as a shape
     advanced: bool = False  # the panel keeps it folded away
-    holds_commas: bool = False  # one value is text that may have commas of its own
+    separator: str = ","  # of several values in one text
 
     def values(self, given: Any) -> list[Any]:
         """Read one value, a list of them, or a comma list."""
@@ -49,10 +49,8 @@ class Axis:
 
     def _split(self, given: Any) -> list[Any]:
         if isinstance(given, str):
-            if self.holds_commas:
-                return [given]
             if not self.holds_sizes:
-                return given.split(",")
+                return given.split(self.separator)
             bracketed = re.findall(r"[(\[][^()\[\]]*[)\]]", given)
             if bracketed:
                 return bracketed if not re.sub(r"[(\[][^()\[\]]*[)\]]|[,\s]", "", given) else [given]

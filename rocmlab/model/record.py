@@ -49,8 +49,8 @@ def name_of(case: Case) -> str:
 
 
 def unlike(results: Sequence[Result]) -> bool:
-    """Whether some are calls of any function, which share no axes that could tell them apart."""
-    return any("function" in result.case.axes for result in results)
+    """Whether they are different calls of any function, which share no axes that could tell them apart."""
+    return len({(result.case.get("function"), result.case.get("arguments")) for result in results}) > 1
 
 
 def settings(result: Result) -> dict[str, str]:

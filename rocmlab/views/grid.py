@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -19,6 +19,7 @@ from rocmlab.views.view import render
 MOST_COLUMNS = 6
 MOST_CELLS = 600  # a browser lays these out at once; the rest are in the run's frame
 MOST_LISTED = 60  # more calls of any function than this are shown by function and dtype
+MAIN_DTYPES = 3  # that get a column of their own there
 _ACROSS = ("layout", "dtype", "vendor", "mode", "values")  # short words, which suit column heads
 
 _Head = tuple[str, ...]
@@ -71,8 +72,12 @@ def _list(results: Sequence[Result]) -> _Grid:
 def _by_function(results: Sequence[Result]) -> _Grid:
     """Each cell stands for many cases, and shows the most urgent."""
     numbers = defaultdict(list)
+    dtypes = [result.case.settings.get("dtype", "-") for result in results]
+    main = [dtype for dtype, _ in Counter(dtypes).most_common(MAIN_DTYPES)]
     for number, result in enumerate(results):
-        numbers[(name_of(result.case),), (result.case.settings.get("dtype", "-"),)].append(number)
+        numbers[(name_of(result.case),), (dtypes[number] if dtypes[number] in main else "others",)].append(
+            number
+        )
     cells: defaultdict[_Head, dict[_Head, list[_Cell]]] = defaultdict(dict)
     for (row, column), some in numbers.items():
         worst = min(some, key=lambda number: urgency(results[number]))

@@ -9,7 +9,7 @@ from rocmlab.investigation.evidence import Evidence
 from rocmlab.investigation.logs import diagnosis_of
 from rocmlab.model.case import phrase
 from rocmlab.model.machine import Machine
-from rocmlab.model.record import RunRecord, name_of, settings, unlike
+from rocmlab.model.record import RunRecord, name_of, settings
 from rocmlab.model.result import Result
 from rocmlab.views import summary, workaround
 from rocmlab.views.markdown import Markdown, folded
@@ -139,7 +139,7 @@ class Sections:
             ]
             for c in checks
         ]
-        judge = _JUDGE_OF_ANY_CALL if unlike([self.result]) else _JUDGE
+        judge = _JUDGE_OF_ANY_CALL if "function" in self.result.case.axes else _JUDGE
         neighbours = md.table(
             ("with only this changed", "backend", "worst error / budget"), self._neighbours()
         )

@@ -132,7 +132,7 @@ def error_plot(results: Sequence[Result]) -> Figure:
     cases = CasePlot(results)
     limits = [math.log10(bottom) - 0.2, math.log10(top) + 0.2]
     unmeasured = any(r.is_finding and (r.ratio or 0) <= 1 for r in results)
-    title = "worst error ÷ budget" + (" (failures with no size are at the end)" if unmeasured else "")
+    title = "worst error ÷ budget" + (" (far end: no size)" if unmeasured else "")
     side, other = cases.across, cases.along
     over = {f"{side}0": 1, f"{other}0": 0, f"{other}1": 1, f"{other}ref": "paper", "layer": "below"}
     shade = "rgba(74,144,217,.08)" if found_in(results).minor else "rgba(229,72,77,.08)"

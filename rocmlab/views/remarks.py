@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from rocmlab.investigation.switches import Idle, fallback, idle_switches
 from rocmlab.model.case import phrase
-from rocmlab.model.record import RunRecord
+from rocmlab.model.record import RunRecord, unlike
 from rocmlab.views.dispatch import surprises
 from rocmlab.views.summary import count, sentence
 
@@ -40,23 +40,15 @@ def _fallback(run: RunRecord) -> Iterator[str]:
         yield f"{cases} silently ran on torch's native kernels with {library} on{which}."
 
 
-def caveats(run: RunRecord) -> list[str]:
-    """The remarks that hold even for a run of unrelated cases."""
+def remarks_on(run: RunRecord) -> list[str]:
     remarks = list(run.notes)
     if len(run.results) > 1:  # a single case's reason is in the headline
         remarks += _not_judged(run)
     if dependent := sum(bool(result.depends_on) for result in run.results):
         remarks.append(f"{count(dependent, 'finding')} appeared only after earlier cases had run.")
-    return remarks
-
-
-def remarks_on(run: RunRecord) -> list[str]:
-    remarks = [
-        *caveats(run),
-        *(_idle(run, idle) for idle in idle_switches(run)),
-        *_fallback(run),
-        *surprises(run),
-    ]
+    if len({result.case.op for result in run.results}) > 1 and unlike(run.results):
+        return remarks  # a sample of everything has too few neighbours to say more
+    remarks += [*(_idle(run, idle) for idle in idle_switches(run)), *_fallback(run), *surprises(run)]
     if converting := sum(any(kernel.converts for kernel in result.kernels) for result in run.results):
         remarks.append(f"{count(converting, 'case')} spent kernel time on hidden layout conversions.")
     return remarks

@@ -30,7 +30,7 @@ def sentence(text: str) -> str:
     return text.rstrip(".: ") + "."
 
 
-def _known(findings: Sequence[Result]) -> str:
+def known_among(findings: Sequence[Result]) -> str:
     """How many of these are known faults, as a sentence with a space before it."""
     scopes = Counter(str(result.known) for result in findings if result.known)
     if not scopes:
@@ -60,7 +60,7 @@ def _have(minor: Sequence[Result]) -> str:
 
 def _only_minor(minor: Sequence[Result], total: int) -> str:
     which = f"{len(minor):,} of {total:,} cases" if total > 1 else minor[0].case.label()
-    return f"Nothing serious was found. {which} {_have(minor)}: {MINOR}.{_known(minor)}"
+    return f"Nothing serious was found. {which} {_have(minor)}: {MINOR}.{known_among(minor)}"
 
 
 def _where(serious: Sequence[Result], results: Sequence[Result]) -> str:
@@ -81,8 +81,10 @@ def _serious(serious: Sequence[Result], minor: Sequence[Result], results: Sequen
     if kind == "wrong":
         what = f"{'is' if len(serious) == 1 else 'are'} {'seriously ' if minor else ''}wrong"
     if len(results) == 1:
-        return sentence(f"{first.case.label()} {what}: {first.message}") + _known(serious)
-    said = f"{len(serious):,} of {len(results):,} cases {what}.{_known(serious)} {_where(serious, results)}"
+        return sentence(f"{first.case.label()} {what}: {first.message}") + known_among(serious)
+    said = (
+        f"{len(serious):,} of {len(results):,} cases {what}.{known_among(serious)} {_where(serious, results)}"
+    )
     return said.strip()
 
 
@@ -95,7 +97,7 @@ def headline_parts(results: Sequence[Result]) -> tuple[str, str]:
     if serious:
         lead = _serious(serious, minor, results)
         if minor:
-            rest.append(f"{len(minor):,} more {_have(minor)}.{_known(minor)}")
+            rest.append(f"{len(minor):,} more {_have(minor)}.{known_among(minor)}")
     else:
         lead = _only_minor(minor, len(results)) if minor else _nothing_found(results)
     if (serious or minor) and (unchecked := tally([r for r in results if r.verdict == "unsupported"])):

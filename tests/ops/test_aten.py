@@ -71,7 +71,7 @@ def test_written_arguments_read_back(values):
 
 def test_text_stays_text_in_a_script(pool):
     lab, text = Planted(pool), "'); raise SystemExit('ran')  # {}\n"
-    result = lab.result("aten", function="gelu", arguments=f"x, approximate={text!r}")
+    result = lab.result("aten", function="gelu", arguments=f"x, approximate={text!r}".replace(";", r"\x3b"))
     assert result.verdict == "unsupported"
     assert "approximate argument must be" in lab.complaint(source(lab.machine, result))
 
@@ -232,3 +232,9 @@ def test_snippets_for_one_operator_can_be_pasted_together_and_twice(pool, reques
     )
     python = request.getfixturevalue("torch23") if oldest else sys.executable
     subprocess.run([python, "-c", f"import torch\n{snippets}\n{check}"], check=True)
+
+
+def test_a_sweep_of_one_call_names_the_axis_that_matters(check):
+    run = check("aten", function="linalg_matrix_exp", shape="5x5", dtype="float32,bfloat16", seed="0,1")
+    assert "when dtype is bfloat16" in run.view().headline
+    assert len(check("aten", arguments="x; x, approximate='tanh'").results) == 2

@@ -68,7 +68,8 @@ def _text(value: Any) -> str:
         return f"complex({value.real!r},{value.imag!r})"
     if isinstance(value, (list, tuple)):
         return f"[{','.join(map(_text, value))}]"
-    return str(value) if isinstance(value, Name) else ascii(value)
+    # A semicolon would end the axis's value.
+    return str(value) if isinstance(value, Name) else ascii(value).replace(";", r"\x3b")
 
 
 def _all(values: Any, kinds: tuple[type, ...], count: int | None = None) -> bool:

@@ -47,7 +47,7 @@ AXES = (
         "As in Python: x, tensor(64, 32), dim=-1. x is the tensor that shape, layout and values describe.",
         "x",
         lambda given: str(parse(str(given).strip())),
-        holds_commas=True,
+        separator=";",
     ),
     sizes("shape", "Of x. Default: 64x64.", None),
     choice(

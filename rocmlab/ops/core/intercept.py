@@ -10,14 +10,12 @@ from rocmlab.ops.core.lazy import torch
 def intercept(op: Any, mend: Any, backward: bool = False) -> None:
     core: Any = torch._C
     key = core.DispatchKey
-    earlier, mends = getattr(op, "workaround", (None, ()))  # an operator takes only one Python kernel
-    if earlier:
-        earlier._destroy()
-    library: Any = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
-    op.workaround = library, (*mends, mend)  # torch drops its kernels when it is collected
+    op.mends = (*getattr(op, "mends", ()), mend)
+    op.library = None  # an operator takes only one Python kernel, and this frees an earlier snippet's
+    op.library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
 
     def with_all(function: Any) -> Any:
-        for one in (*mends, mend):
+        for one in op.mends:
             function = one(function)
         return function
 
@@ -28,8 +26,8 @@ def intercept(op: Any, mend: Any, backward: bool = False) -> None:
         backend = (keys & core._dispatch_keyset_full_after(key.BackendSelect)).highestPriorityTypeId()
         return op._op_dk(torch._ops.resolve_key(op, backend), *args, **kwargs)
 
-    library.impl(op, with_all(kernel), "BackendSelect")
+    op.library.impl(op, with_all(kernel), "BackendSelect")
     composite = op.has_kernel_for_dispatch_key(key.CompositeImplicitAutograd)  # autograd takes it apart
     above = key.CompositeImplicitAutograd if composite else key.Autograd
     for name in ("AutogradCPU", "AutogradCUDA") if composite or backward else ():
-        library.impl(op, with_all(lambda *args, **kwargs: op._op_dk(above, *args, **kwargs)), name)
+        op.library.impl(op, with_all(lambda *args, **kwargs: op._op_dk(above, *args, **kwargs)), name)

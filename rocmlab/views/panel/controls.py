@@ -69,10 +69,14 @@ class _Chips(_Row):
 class _Field(_Row):
     def __init__(self, axis: Axis, chosen: Sequence[Any], changed: Callable[[], None]) -> None:
         self._axis = axis
-        text = ", ".join(repr(value) if isinstance(value, float) else show(value) for value in chosen)
+        text = f"{axis.separator} ".join(
+            repr(value) if isinstance(value, float) else show(value) for value in chosen
+        )
         self.field = widgets.Text(text, placeholder="default", tooltip=axis.help, continuous_update=False)
         self.field.observe(lambda change: changed(), "value")
-        super().__init__(axis.name, f"{axis.help} Commas separate several values.", [self.field])
+        super().__init__(
+            axis.name, f"{axis.help} Separate several values with '{axis.separator}'.", [self.field]
+        )
 
     @property
     def value(self) -> list[Any]:

@@ -14,11 +14,12 @@ from rocmlab.ops import operator
 from rocmlab.views import summary
 from rocmlab.views.labels import tone_of, urgency
 from rocmlab.views.plots import error_plot
-from rocmlab.views.remarks import caveats, remarks_on
+from rocmlab.views.remarks import remarks_on
 from rocmlab.views.studies.commands import command, commented
 from rocmlab.views.studies.sheet import Badge, Cell, Sheet, Table
 from rocmlab.views.view import Figure
 
+Parts = Sequence[Table | Figure]
 LONGEST_COMMAND = 600  # characters; a longer one spells out its tensors
 
 
@@ -34,32 +35,33 @@ def _smallest(group: Group) -> str:
     return commented(title, [result.case])
 
 
-def _causes(run: RunRecord, fold_minor: bool = False) -> tuple[str, list[Table]]:
-    """The headline, and the smallest case of each cause."""
+def _sheet(run: RunRecord, name: str, about: Sequence[str], before: Parts, after: Parts) -> Sheet:
+    """The smallest case of each cause stands between these parts."""
     groups = by_cause(run)
     serious = [group for group in groups if group.is_serious]
-    minor = groups[len(serious) :]
-    headline = summary.headline(run.results)
+    headline, rest = summary.headline_parts(run.results)
     if serious:
         causes = summary.count(len(serious), "likely cause")
         headline = f"{len(run.serious):,} of {summary.count(len(run.results), 'case')} fail, from {causes}."
-        headline += f" {summary.headline_parts(run.results)[1]}"
-    titled = {"The smallest case of each cause": serious, "The smallest case of each minor cause": minor}
-    return headline.strip(), [
-        Table(title, code="\n\n".join(map(_smallest, some)), folded=fold_minor and some is minor)
-        for title, some in titled.items()
+        headline += summary.known_among(run.serious)
+    titled = {"cause": serious, "minor cause": groups[len(serious) :]}
+    smallest = [
+        Table(f"The smallest case of each {kind}", code="\n\n".join(map(_smallest, some)))
+        for kind, some in titled.items()
         if some
     ]
+    remarks = [*filter(None, [rest]), *about, *remarks_on(run)]
+    return Sheet(name + headline, remarks, [*before, *smallest, *after], lists_causes=True)
 
 
 def _cell(results: Sequence[Result]) -> Cell:
-    """How many have the most urgent verdict."""
+    """How many have the most urgent kind of verdict."""
     if not results:
         return "-"
-    worst = min(results, key=urgency).shown
-    count = sum(result.shown == worst for result in results)
-    share = f"{count} of {len(results)}" if count < len(results) else count
-    return Badge(f"{share} {worst}", tone_of(results))
+    first = min(map(urgency, results))
+    worst = [result.shown for result in results if urgency(result) == first]
+    share = f"{len(worst)} of {len(results)}" if len(worst) < len(results) else len(worst)
+    return Badge(f"{share} {' or '.join(dict.fromkeys(worst))}", tone_of(results))
 
 
 def sheet(run: RunRecord) -> Sheet:
@@ -69,13 +71,8 @@ def sheet(run: RunRecord) -> Sheet:
         own = [dict(case.axes) for case in probe.cases(op, run.machine)]
         if results := [result for result in run.results if result.case.axes in own]:
             rows.append([probe.about, Badge(tally(results), tone_of(results))])
-    headline, causes = _causes(run)
-    parts: list[Table | Figure] = [
-        *causes,
-        Table("Where it looked", ("probe", "cases"), rows),
-        error_plot(run.results),
-    ]
-    return Sheet(f"{op}: {headline}", remarks_on(run), parts, lists_causes=True)
+    looked = Table("Where it looked", ("probe", "cases"), rows)
+    return _sheet(run, f"{op}: ", (), (), (looked, error_plot(run.results)))
 
 
 def map_sheet(run: RunRecord) -> Sheet:
@@ -103,12 +100,11 @@ def map_sheet(run: RunRecord) -> Sheet:
         f"{distinct:,} ATen operators were judged, in {len(judged):,} overloads, "
         "each against itself in float64 on the CPU."
     )
-    columns, (headline, causes) = ("operator", *dtypes), _causes(run, fold_minor=True)
+    columns = ("operator", *dtypes)
     unchecked = f"{len(kinds['unchecked']):,} operators with cases that were not judged or cannot run"
     parts = [
         Table("Operators with a finding" if kinds["findings"] else "", columns, kinds["findings"]),
         Table(unchecked, columns, kinds["unchecked"], folded=True),
         Table(f"{len(kinds['pass']):,} operators that pass every case", columns, kinds["pass"], folded=True),
-        *causes,
     ]
-    return Sheet(headline, [coverage, *caveats(run)], parts, lists_causes=True)
+    return _sheet(run, "", [coverage], parts, ())
