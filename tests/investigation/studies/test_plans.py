@@ -64,3 +64,8 @@ def test_a_cliff_is_a_step_that_the_work_does_not_explain():
     ]
     (curve,) = eig.curves(results)
     assert [(a.n, b.n) for a, b in curve.cliffs] == [(32, 33), (64, 65)]
+
+
+def test_a_command_is_quoted_for_windows_too_unless_a_shell_would_expand_it():
+    assert command(make_case("aten", {"arguments": "x, [2, 2]"})).endswith('--arguments "x, [2,2]"')
+    assert '"$(' not in command(make_case("aten", {}, {"A": "$(ls)"})).replace("A=", "")
