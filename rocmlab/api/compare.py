@@ -30,9 +30,9 @@ def under_each(
     with ExitStack() as stack:
         # Every Python is tried before any sweep, so that a mistake in the last costs no time.
         pools = [stack.enter_context(Pool(python)) for python in pythons]
-        lanes = [local_runners(pool, cases, device) for pool in pools]
+        runners = [local_runners(pool, cases, device) for pool in pools]
         runs = []
-        for own in lanes:
+        for own in runners:
             with progress_bar() as progress:
                 runs.append(sweep(cases, own, options, progress=progress))
         return retimed(runs, pools, options)

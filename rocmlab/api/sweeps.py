@@ -52,13 +52,13 @@ def run(
         if ray:
             from rocmlab.engine.cluster import cluster_runners
 
-            lanes = stack.enter_context(cluster_runners(ray, python, device))
+            runners = stack.enter_context(cluster_runners(ray, python, device))
         else:
-            lanes = local_runners(stack.enter_context(Pool(python)), cases, device)
+            runners = local_runners(stack.enter_context(Pool(python)), cases, device)
         for case in cases:
-            if all(reasons := [too_big(case, lane.machine) for lane in lanes]):
+            if all(reasons := [too_big(case, runner.machine) for runner in runners]):
                 raise LabError(reasons[0])
-        return Run.of(sweep(cases, lanes, options, output, stack.enter_context(progress_bar()), each_kind))
+        return Run.of(sweep(cases, runners, options, output, stack.enter_context(progress_bar()), each_kind))
 
 
 def load(run: RunRecord | PathLike) -> Run:

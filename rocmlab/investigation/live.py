@@ -23,7 +23,7 @@ class LiveSweep:
     def record(self, cases: Sequence[Case], runners: Sequence[Runner]) -> RunRecord:
         """What is known of these cases so far."""
         results = tuple(self._results[case] for case in cases if case in self._results)
-        return RunRecord(tuple(lane.machine for lane in runners), results, now())
+        return RunRecord(tuple(runner.machine for runner in runners), results, now())
 
     def check(
         self, cases: Sequence[Case], runners: list[Runner], stop: Stop, report: Callable[[int, int], None]

@@ -12,6 +12,7 @@ from rocmlab.investigation.shrink import shrink
 from rocmlab.investigation.workaround import search
 from rocmlab.model.errors import LabError
 from rocmlab.ops.aten.arguments import Arguments, Tensor, parse
+from tests.faults import wrap
 from tests.investigation.planted import Planted
 from tests.ops.planting import in_kernel
 
@@ -49,6 +50,8 @@ def test_only_a_tensor_operator_can_be_named(name):
         "tensor(2, strides=[1, 1])",
         "tensor(2, uniform=[0, inf])",
         "tensor(2, colour=1)",
+        "tensor(dtype=int8, values=[128])",
+        f"tensor(values=[{10**400}])",
         "x, \0",
         "[" * 5000,
         "1," * 600_000,
@@ -238,3 +241,25 @@ def test_a_sweep_of_one_call_names_the_axis_that_matters(check):
     run = check("aten", function="linalg_matrix_exp", shape="5x5", dtype="float32,bfloat16", seed="0,1")
     assert "when dtype is bfloat16" in run.view().headline
     assert len(check("aten", arguments="x; x, approximate='tanh'").results) == 2
+
+
+def test_float8_input_does_not_excuse_a_wrong_result(check):
+    axes = {"function": "_to_copy", "arguments": "tensor(40, 40, dtype=float8_e4m3fn), dtype=float32"}
+    fault = wrap(
+        "torch.ops.aten._to_copy.default",
+        "y = real(*args, **kwargs)\nreturn y * 1.09 if x.itemsize == 1 else y",
+    )
+    assert check("aten", **axes).results[0].verdict == "pass"
+    assert check("aten", fault=fault + "planted.tags, planted.name = real.tags, real.name", **axes).findings
+
+
+def test_a_gradient_may_be_missing_only_if_it_was_not_asked_for(check):
+    body = "y = real(*args, **kwargs)\nreturn y if x.dtype == torch.float64 else (y[0], None, y[2])"
+    fault = (
+        wrap("torch.ops.aten.convolution_backward.default", body)
+        + "planted.tags, planted.name = real.tags, real.name"
+    )
+    rest = "tensor(1, 2, 3), tensor(1, 2, 3), tensor(2, 2, 1), [2], [1], [0], [1], False, [0], 1"
+    masks = [f"{rest}, [True, {wanted}, True]" for wanted in (True, False)]
+    run = check("aten", fault=fault, function="convolution_backward", arguments=masks)
+    assert [result.verdict for result in run.results] == ["wrong", "pass"]

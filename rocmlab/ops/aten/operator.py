@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from rocmlab.model.axes import Axis, choice, sizes
@@ -70,10 +71,19 @@ def tiled(numbers: Any, like: Any) -> Any:
     return numbers.repeat(like.numel() // len(numbers) + 1)[: like.numel()].view(like.shape).to(like)
 
 
+def _fits(dtype: str, number: Any) -> bool:
+    """A float that is too large becomes infinity. torch refuses such a whole number."""
+    bits = 8 * ITEM_BYTES[dtype] if "int" in dtype else 64
+    least = 0 if dtype.startswith("uint") else -(2 ** (bits - 1))
+    return not isinstance(number, int) or least <= number < least + 2**bits
+
+
 def _values(tensor: Tensor, dtype: str) -> Values:
     if tensor.values is not None:
         if "complex" not in dtype and any(isinstance(number, complex) for number in tensor.values):
             raise LabError(f"a {dtype} tensor cannot hold complex values")
+        if not all(map(partial(_fits, dtype), tensor.values)):
+            raise LabError(f"a value does not fit {dtype}")
         return Values("given", numbers=tuple(tensor.values))
     if not is_floating(dtype):
         low, high = map(int, tensor.uniform or (0, 2 if dtype == "bool" else 1))
@@ -105,14 +115,15 @@ def call(case: Case) -> Call:
             specs[str(name)] = _spec(leaf, case)
             return name
         if isinstance(leaf, Name) and leaf == "x":
-            specs["x"] = tensors.main_input(case, smaller.shape_of_x(case))
+            x = tensors.main_input(case, smaller.shape_of_x(case))
+            wide = "complex64" if "complex" in x.dtype and not x.values.steps else ""
+            specs["x"] = replace(x, values=replace(x.values, wide=wide))
             return Code("x")
         return Code(own.get(leaf, f"torch.{leaf}")) if isinstance(leaf, Name) else leaf
 
     given, name = parse(case["arguments"]).map(source), case["function"].split(".")[1]
-    if "x" not in specs and (
-        idle := case.axes.keys() & {"shape", "layout", "values", "strides", "scale", "shift"}
-    ):
+    idle = case.axes.keys() & {"shape", "layout", "values", "strides", "scale", "shift"}
+    if idle and "x" not in specs:
         raise LabError(f"{min(idle)} describes x, and the arguments have no x")
     then, helpers = unique.judged_form(case["function"], given, next(iter(specs), ""))
     written = tuple(specs)  # only torch knows which it may write, and no other may change
@@ -143,12 +154,9 @@ def _remedies(result: Result, call: Call, machine: Machine) -> Iterator[Remedy]:
         return
     floating = [spec.dtype for spec in specs if is_floating(spec.dtype)]
     narrowest = min(floating, key=ITEM_BYTES.__getitem__, default=specs[0].dtype)
-    stored = result.details.get("dtypes")
-    outputs = (
-        [f"torch.{d if str(d) in ITEM_BYTES else narrowest}" for d in stored]
-        if isinstance(stored, list)
-        else []
-    )
+    stored = result.details.get("dtypes")  # from a run file, perhaps a stranger's
+    seen = stored if isinstance(stored, list) else []
+    outputs = [f"torch.{dtype if str(dtype) in ITEM_BYTES else narrowest}" for dtype in seen]
     dtype = f"[{', '.join(outputs)}][at]" if len(set(outputs)) > 1 else (*outputs, f"torch.{narrowest}")[0]
     if function.split(".")[1] in unique.COMPLEX:
         dtype = "x.dtype.to_complex()"

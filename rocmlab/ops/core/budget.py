@@ -41,6 +41,11 @@ def narrow(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).eps if dtype.itemsize == 2 else 0.0
 
 
+def spacing(dtype: torch.dtype) -> float:
+    """No kernel computes in float8, so such an input excuses no more than a bfloat16 one."""
+    return min(torch.finfo(dtype).eps, torch.finfo(torch.bfloat16).eps)
+
+
 def sum_error(terms: float, dtype: torch.dtype, steps: int = STEPS) -> float:
     """The error allowed in a sum, relative to the size of its partial sums."""
     return (WALK * math.sqrt(terms) + steps) * unit(dtype)

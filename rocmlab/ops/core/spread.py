@@ -20,6 +20,7 @@ from rocmlab.ops.core.budget import (
     index,
     level,
     malformed,
+    spacing,
     sum_error,
     wide,
 )
@@ -61,9 +62,7 @@ class _Truth:
 
     def __init__(self, trial: Trial) -> None:
         self.trial = trial
-        self.roundoffs = {
-            name: torch.finfo(t.dtype).eps / 2 for name, t in trial.tensors.items() if _floating(t)
-        }
+        self.roundoffs = {name: spacing(t.dtype) / 2 for name, t in trial.tensors.items() if _floating(t)}
         self.inputs, random = copies(trial), torch.get_rng_state()
         try:
             self.results = trial.reference(self.inputs)
@@ -166,12 +165,18 @@ def _rounded(name: str, got: torch.Tensor, truth: _Truth, pointwise: bool) -> tu
     return comparison.add(seen, true, capped, size=partial, harmless=harmless).check, doubtful
 
 
+def _unwanted(trial: Trial) -> set[str]:
+    """A backward kernel takes a list that says which outputs it need compute."""
+    masks = (one for one in (*trial.call.arguments, *trial.call.keywords.values()) if isinstance(one, list))
+    return {f"output_{at}" for mask in masks for at, wanted in enumerate(mask) if wanted is False}
+
+
 def _compared(truth: _Truth, got: Tensors, pointwise: bool) -> list[tuple[Check, Any]]:
     """Each check, with its doubtful elements."""
     checks: list[tuple[Check, Any]] = []
     for name, true in truth.results.items():
         seen = got.get(name)
-        if not torch.is_tensor(true) or (seen is None and name.startswith("output_") and name != "output_0"):
+        if not torch.is_tensor(true) or (seen is None and name in _unwanted(truth.trial)):
             continue
         if name in truth.inputs:  # an input that it may write
             before = truth.inputs[name]

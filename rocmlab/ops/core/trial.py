@@ -12,6 +12,7 @@ from rocmlab.model.call import Call, Setting
 from rocmlab.model.case import Case, show
 from rocmlab.model.errors import LabError
 from rocmlab.ops.core import lines
+from rocmlab.ops.core.budget import spacing
 from rocmlab.ops.core.lazy import real_torch, torch
 
 Tensors = dict[str, Any]  # by name: inputs, or results
@@ -141,4 +142,4 @@ class Trial:
     def eps(self) -> float:
         """The spacing of the narrowest dtype among the inputs."""
         floating = (t for t in self.tensors.values() if t.is_floating_point() or t.is_complex())
-        return max((torch.finfo(t.dtype).eps for t in floating), default=0.0)
+        return max((spacing(t.dtype) for t in floating), default=0.0)
