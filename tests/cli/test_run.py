@@ -35,12 +35,12 @@ def test_a_sweep_writes_the_documented_run_file(cli, tmp_path):
         ("run batchnorm --timeout 0", "timeout"),
         ("run batchnorm --resume", "--out"),
         ("run eig --kernel 3", "--kernel"),
-        ("run softmax", "Choose from batchnorm"),
+        ("run softmax", "Choose from aten, attention, batchnorm"),
         ("report missing --out r.html", "missing"),
         ("notebook eig -p dtpye float32", "did you mean dtype"),
         ("notebook eig -p timing maybe", "on or off"),
         ("notebook eig -p dtype", "-p KEY VALUE"),
-        ("notebook nothing", "choose from batchnorm"),
+        ("notebook nothing", "choose from attention, batchnorm"),
     ],
 )
 def test_bad_input_is_one_line_and_status_2(cli, command, says):

@@ -175,7 +175,7 @@ def _compared(truth: _Truth, got: Tensors, pointwise: bool) -> list[tuple[Check,
     """Each check, with its doubtful elements."""
     checks: list[tuple[Check, Any]] = []
     for name, true in truth.results.items():
-        seen = got.get(name)
+        seen: Any = got.get(name)
         if not torch.is_tensor(true) or (seen is None and name in _unwanted(truth.trial)):
             continue
         if name in truth.inputs:  # an input that it may write
