@@ -69,3 +69,10 @@ def test_a_cliff_is_a_step_that_the_work_does_not_explain():
 def test_a_command_is_quoted_for_windows_too_unless_a_shell_would_expand_it():
     assert command(make_case("aten", {"arguments": "x, [2, 2]"})).endswith('--arguments "x, [2,2]"')
     assert '"$(' not in command(make_case("aten", {}, {"A": "$(ls)"})).replace("A=", "")
+
+
+def test_even_a_quick_hunt_has_the_case_whose_weight_gradient_is_garbage_with_avx512():
+    geometry = {"shape": "4x40x4x3x3", "out_channels": 56, "kernel": 5, "padding": 2, "groups": 8}
+    assert make_case("conv", {**geometry, "dtype": "bfloat16", "layout": "channels_last"}) in hunt.plan(
+        "conv", CPU, True, 1
+    )
