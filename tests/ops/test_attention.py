@@ -67,7 +67,7 @@ def test_a_key_that_wins_by_rounding_is_no_fault(check):
 
 def test_the_math_backend_mends_the_swallowed_nan_even_where_flash_is_forced(pool):
     lab = Planted(pool)
-    found = lab.result("attention", shape=(1, 2, 8, 8), values="nan", backend="flash", mode="eval")
+    found = lab.result("attention", shape=(1, 2, 4, 8), values="nan", backend="flash", mode="eval")
     best = search(lab, lab.machine, found).workarounds[0]
     assert (best.change, best.result.backend) == ("Use the math attention backend", "math")
 

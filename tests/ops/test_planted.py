@@ -81,11 +81,12 @@ def test_one_tile_of_a_product_too_large_to_compute_again(check, dtype, fault):
     assert broken.is_serious and broken.checks[0].at[0] in (*range(700, 716), 1301)
 
 
-def test_the_designs_real_faults_on_a_cpu(check):
+def test_real_faults_of_torch_on_a_cpu(check, pool):
+    few = (4, 8, 15) if pool.machines("cpu")[0].arch == "AVX512" else (4,)  # fewer than a vector holds
     runs = [
         check("layernorm", shape="4096x64", dtype="bfloat16", values="uniform"),
         check("groupnorm", shape="2x32x128x128", groups=4, shift=100, layout="channels_last"),
-        check("attention", shape=["2x4x4x8", "2x4x8x8", "2x4x15x8"], values="nan", mode="eval"),
+        check("attention", shape=[(2, 4, keys, 8) for keys in few], values="nan", mode="eval"),
         check("aten", function="linalg_matrix_exp", shape="5x5", dtype="float16,bfloat16"),
     ]
     for result in (result for run in runs for result in run.results):
