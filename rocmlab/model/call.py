@@ -46,7 +46,7 @@ class Code(str):
 class Values:
     """The numbers of a tensor. They are drawn on the CPU, so a seed gives the same ones on every device."""
 
-    # normal, uniform, whole (from `shift`, `scale` of them), levels (one for each channel), zeros or given
+    # normal, uniform, whole (from `shift`, `scale` of them), levels (one for each channel) or given
     kind: str = "normal"
     scale: float = 1
     shift: float = 0

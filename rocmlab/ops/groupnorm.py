@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from rocmlab.model.axes import real, sizes, switch, whole
+from rocmlab.model.axes import sizes, switch, whole
 from rocmlab.model.call import Call, Code
 from rocmlab.model.case import Case
 from rocmlab.model.errors import LabError
@@ -16,7 +16,7 @@ from rocmlab.ops import layernorm
 from rocmlab.ops.core import norms, remedies, tensors
 from rocmlab.ops.core.budget import narrow, sum_error
 from rocmlab.ops.core.lazy import torch
-from rocmlab.ops.core.smaller import Changes, Knob, Smaller, knobs_of, without_a_dimension
+from rocmlab.ops.core.smaller import Knob, Smaller, knobs_of, with_groups, without_a_dimension
 from rocmlab.ops.core.spec import COMMON_AXES, Operator, in_three_dtypes
 from rocmlab.ops.core.trial import Tensors, Trial
 
@@ -31,7 +31,7 @@ AXES = (
     ),
     switch("affine", "Learn a weight and a bias.", True),
     tensors.GRAD_LAYOUT,
-    real("eps", "Added to the variance.", 1e-5, least=1e-30),
+    tensors.EPS,
     *tensors.INPUT_DETAILS,
     *COMMON_AXES,
 )
@@ -92,10 +92,9 @@ def judge(trial: Trial, got: Tensors) -> list[Check]:
     return norms.judge_in_pieces(trial, got, along, partial(_budgets, trial, size), size, of_piece)
 
 
-def _with_groups(case: Case, groups: int) -> Changes:
-    """Each group keeps its channels."""
-    batch, channels, *space = case["shape"]
-    return {"groups": groups, "shape": (batch, channels // _groups(case) * groups, *space)}
+def _knobs(case: Case) -> list[Knob]:
+    groups = _groups(case)
+    return [Knob(groups, 1, partial(with_groups, case, "groups", groups)), *knobs_of(case, "shape")]
 
 
 OPERATORS = (
@@ -106,9 +105,9 @@ OPERATORS = (
         call,
         judge=judge,
         bytes_moved=norms.bytes_moved,
-        remedies=lambda result, call, machine: remedies.all_for(_TARGET, call, machine),
+        remedies=partial(remedies.usual_remedies, target=_TARGET),
         smaller=Smaller(
-            lambda case: [Knob(_groups(case), 1, partial(_with_groups, case)), *knobs_of(case, "shape")],
+            _knobs,
             partial(without_a_dimension, first=2),
             {"mode": "eval", "affine": False},
             last=("affine",),

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from rocmlab.model.axes import choice, real, sizes, switch, whole
+from rocmlab.model.axes import choice, sizes, switch, whole
 from rocmlab.model.call import Call, Code, TensorSpec, Values
 from rocmlab.model.case import Case, show
 from rocmlab.model.errors import LabError
-from rocmlab.model.machine import Machine
-from rocmlab.model.result import Check, Result
+from rocmlab.model.result import Check
 from rocmlab.ops.core import norms, remedies, tensors
 from rocmlab.ops.core.budget import narrow, sum_error
 from rocmlab.ops.core.lazy import torch
@@ -21,17 +19,20 @@ from rocmlab.ops.core.smaller import Smaller, without_a_dimension
 from rocmlab.ops.core.spec import COMMON_AXES, Operator, Smoke, in_three_dtypes
 from rocmlab.ops.core.trial import Tensors, Trial
 
-_LAYOUTS = ("contiguous", "column_major", "strided")
 AXES = (
     sizes("shape", "Any batch sizes, then the sizes to normalise over.", (8, 128, 768)),
     tensors.DTYPE,
-    choice("layout", "Memory layout of the input. column_major: its last two sizes swapped.", *_LAYOUTS),
+    choice(
+        "layout",
+        "Memory layout of the input. column_major: its last two sizes swapped.",
+        *tensors.MATRIX_LAYOUTS,
+    ),
     tensors.MODE,
     tensors.VALUES,
     switch("affine", "Learn a weight, and in layer norm a bias.", True),
-    choice("grad_layout", "Layout of the upstream gradient.", "same", *_LAYOUTS, advanced=True),
+    choice("grad_layout", "Layout of the upstream gradient.", "same", *tensors.MATRIX_LAYOUTS, advanced=True),
     whole("dims", "Normalise over this many of the last dimensions.", 1),
-    real("eps", "Added to the variance.", 1e-5, least=1e-30),
+    tensors.EPS,
     *tensors.INPUT_DETAILS,
     *COMMON_AXES,
 )
@@ -78,15 +79,15 @@ def call(case: Case) -> Call:
 
 
 def _budgets(trial: Trial, centred: bool, piece: Tensors) -> norms.Budgets:
-    x, dtype, dims = piece["input"], trial.tensors["input"].dtype, range(-trial.case["dims"], 0)
+    x, dtype, dims = piece["input"], trial.tensors["input"].dtype, tuple(range(-trial.case["dims"], 0))
     weight = piece.get("weight", x.new_ones(normalised_shape(trial.case)))
-    moments = norms.Moments(x, tuple(dims), trial.case["eps"], dtype, centred, norms.BLOCK)
+    moments = norms.Moments(x, dims, trial.case["eps"], dtype, centred, norms.BLOCK)
     # Several releases round RMS norm's output before the weight is applied.
-    normal = norms.Normalised.of(moments, tuple(dims), dtype, 0 if centred else narrow(dtype) / 4)
+    normal = norms.Normalised.of(moments, dims, dtype, 0 if centred else narrow(dtype) / 4)
     yield from norms.output_budget(normal, weight, piece.get("bias", 0 * weight), sum_error(0, dtype))
     if "grad" in piece:
         if trial.device.type == "cpu" or not centred:  # the backward pass gets its statistics in 16 bits
-            normal = norms.Normalised.of(moments, tuple(dims), dtype, narrow(dtype))
+            normal = norms.Normalised.of(moments, dims, dtype, narrow(dtype))
         rows = trial.tensors["input"].numel() // weight.numel()
         yield from norms.gradient_budgets(normal, weight, piece["grad"], dtype, rows)
 
@@ -97,10 +98,6 @@ def judge(trial: Trial, got: Tensors, centred: bool = True) -> list[Check]:
     return norms.judge_in_pieces(trial, got, along, partial(_budgets, trial, centred))
 
 
-def _remedies(result: Result, call: Call, machine: Machine) -> Iterator[remedies.Remedy]:
-    return remedies.all_for(TARGET, call, machine)
-
-
 OPERATOR = Operator(
     "layernorm",
     "Layer norm",
@@ -108,7 +105,7 @@ OPERATOR = Operator(
     call,
     judge=judge,
     bytes_moved=norms.bytes_moved,
-    remedies=_remedies,
+    remedies=partial(remedies.usual_remedies, target=TARGET),
     smaller=Smaller(
         simpler=partial(without_a_dimension, last=1),
         plainest={"mode": "eval", "affine": False},

@@ -35,7 +35,7 @@ OPERATORS = (
         title="RMS norm",
         call=call,
         judge=partial(layernorm.judge, centred=False),
-        remedies=lambda result, call, machine: remedies.all_for(_TARGET, call, machine),
+        remedies=partial(remedies.usual_remedies, target=_TARGET),
         smoke=in_three_dtypes("rmsnorm", "RMS norm", shape=(4, 40, 96)),
     ),
 )

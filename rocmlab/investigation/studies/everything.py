@@ -6,7 +6,7 @@ import itertools
 import json
 import tempfile
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -76,11 +76,17 @@ class Harvest:
         ]
 
 
-def _share(
-    pool: Pool, env: Env, options: Options, dtypes: Sequence[str], fixed: dict[str, Any]
-) -> Iterator[Harvest]:
-    """Each entry in one of these dtypes, by turns. Yields the growing harvest after each."""
-    found, stop = Harvest(), options.stop
+def _fill(
+    found: Harvest,
+    dtypes: Sequence[str],
+    pool: Pool,
+    env: Env,
+    options: Options,
+    fixed: dict[str, Any],
+    report: Callable[[], None],
+) -> None:
+    """With each entry in one of these dtypes, by turns."""
+    stop = options.stop
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         (journal := Path(folder, "calls.jsonl")).touch()
         for lost in range(MOST_LOST_WORKERS):
@@ -98,7 +104,7 @@ def _share(
                     sample = found.read(journal)
                     if reply.failure:
                         found.lose(entry, sample, reply.message)
-                    yield found
+                    report()
             if not found.todo:
                 return
     found.notes.append(
@@ -119,17 +125,15 @@ def harvest(
     Each dtype has a worker, since a GPU spends most of this time compiling kernels on one core.
     """
     fixed = {"device": machine.device, "samples": 1 if quick else SAMPLES}
-    shares = dict.fromkeys([DTYPES] if quick else [(dtype,) for dtype in DTYPES], Harvest())
+    shares = [(Harvest(), dtypes) for dtypes in ([DTYPES] if quick else [(dtype,) for dtype in DTYPES])]
 
-    def work(dtypes: Sequence[str]) -> None:
-        for found in _share(pool, env, options, dtypes, fixed):
-            shares[tuple(dtypes)] = found
-            done = sum(share.entries - len(share.todo) for share in shares.values())
-            progress(done, found.entries * len(shares))
+    def report() -> None:
+        done = sum(share.entries - len(share.todo) for share, _ in shares)
+        progress(done, max(share.entries for share, _ in shares) * len(shares))
 
-    in_threads([partial(work, dtypes) for dtypes in shares], options.stop)
+    in_threads([partial(_fill, *share, pool, env, options, fixed, report) for share in shares], options.stop)
     whole = Harvest()
-    for share in shares.values():
+    for share, _ in shares:
         whole.cases += share.cases
         whole.skipped |= share.skipped
         whole.notes += share.notes

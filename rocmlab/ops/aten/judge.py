@@ -33,7 +33,7 @@ _LIBRARY = re.compile(
 )
 
 
-def looked_up(function: str) -> Any:
+def _require_kernel(function: str) -> None:
     _, name, overload = function.split(".")
     packet: Any = getattr(torch.ops.aten, name, None)
     known = packet.overloads() if hasattr(packet, "overloads") else []
@@ -42,11 +42,10 @@ def looked_up(function: str) -> Any:
     if overload not in known:
         others = f"; it has {', '.join(f'aten.{name}.{one}' for one in known)}" if known else ""
         raise LabError(f"torch {torch.__version__} has no tensor operator {function}{others}")
-    return getattr(packet, overload)
 
 
 def trial(case: Case, call: Call, device: torch.device, cleanup: ExitStack) -> Trial:
-    looked_up(case["function"])
+    _require_kernel(case["function"])
     return Trial(case, call, device, cleanup)
 
 
@@ -70,7 +69,7 @@ def judge(trial: Trial, got: Tensors) -> list[Check]:
             for name, value in got.items()
             if name.startswith("output_")
         ]
-    pointwise = torch.Tag.pointwise in looked_up(function).tags
+    pointwise = torch.Tag.pointwise in trial.function.tags
     return spread.judge(trial, got, pointwise and not trial.call.leaves)
 
 

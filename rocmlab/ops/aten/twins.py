@@ -11,9 +11,8 @@ from rocmlab.ops.rmsnorm import rms_norm
 
 
 def gradients(function: Any, inputs: Any, grad: Any) -> Any:
-    leaves = [t if t is None else t.detach().requires_grad_() for t in inputs]
-    found = iter(torch.autograd.grad(function(*leaves), [t for t in leaves if t is not None], grad))
-    return [t if t is None else next(found) for t in leaves]
+    leaves = [t.detach().requires_grad_() for t in inputs]
+    return list(torch.autograd.grad(function(*leaves), leaves, grad))
 
 
 def softmax(x: Any, dim: int, half_to_float: bool) -> Any:

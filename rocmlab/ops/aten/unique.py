@@ -5,11 +5,8 @@ from __future__ import annotations
 from typing import Any, Callable
 
 from rocmlab.ops.aten.arguments import Arguments
+from rocmlab.ops.core.budget import wide
 from rocmlab.ops.core.lazy import torch
-
-
-def exact(t: Any) -> Any:
-    return t.detach().to("cpu", torch.complex128 if t.is_complex() else torch.float64)
 
 
 def gram(vectors: Any) -> Any:
@@ -18,7 +15,7 @@ def gram(vectors: Any) -> Any:
 
 
 def from_eigh(output: Any) -> Any:
-    values, vectors = map(exact, output)
+    values, vectors = map(wide, output)
     return (
         [values, vectors * values.unsqueeze(-2) @ vectors.mH, gram(vectors)] if vectors.numel() else [values]
     )
@@ -26,16 +23,16 @@ def from_eigh(output: Any) -> Any:
 
 def spectrum(values: Any) -> Any:
     """Eigenvalues come in any order."""
-    return torch.view_as_real(exact(values)).sort(-2).values.flatten(-2)
+    return torch.view_as_real(wide(values)).sort(-2).values.flatten(-2)
 
 
 def from_eig(output: Any, matrix: Any) -> Any:
-    values, vectors, a = *map(exact, output), exact(matrix).cdouble()
+    values, vectors, a = *map(wide, output), wide(matrix).to(torch.complex128)
     return [spectrum(values), a + a @ vectors - vectors * values.unsqueeze(-2), vectors.norm(dim=-2)]
 
 
 def from_svd(output: Any) -> Any:
-    u, values, vh = map(exact, output)
+    u, values, vh = map(wide, output)
     if not u.numel():
         return [values]
     rank = values.shape[-1]
@@ -43,7 +40,7 @@ def from_svd(output: Any) -> Any:
 
 
 def from_qr(output: Any) -> Any:
-    q, r = map(exact, output)
+    q, r = map(wide, output)
     return [r.abs(), q @ r, gram(q)] if q.numel() else [r.abs()]
 
 

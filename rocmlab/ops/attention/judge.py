@@ -7,14 +7,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from rocmlab.model.result import Check
-from rocmlab.ops.core.budget import Comparison, Unjudged, first_malformed, narrow, sum_error, wide
+from rocmlab.ops.core.budget import Comparison, Unjudged, cuts, first_malformed, narrow, sum_error, wide
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.trial import Tensors, Trial
 
 PIECE = 1 << 18  # scores judged at a time
-WALKED = (
-    2  # independent errors, each within its bound, add up to less than this many of their root square sums
-)
+# Independent errors, each within its bound, add up to less than this many of their root square sums.
+WALKED = 2
 VAGUE = 0.5  # where rounding can move a weight by this much, the output says little
 
 # A result's true value, the square of its walking errors, its shared error, and the square of its terms.
@@ -47,9 +46,8 @@ class _Block:
         most = (scores + error - (scores - error).logsumexp(-1, keepdim=True)).exp_().nan_to_num_(0)
         error = most.clamp(max=1).sub_(self.weights)
         self.vague = bool((error > VAGUE).any())
-        error = error.maximum(
-            self.weights * error.sum(-1, keepdim=True).clamp_(max=1)
-        )  # what others gain, it loses
+        # What the others gain, it loses.
+        error = error.maximum(self.weights * error.sum(-1, keepdim=True).clamp_(max=1))
         rounding = self.weights * (self.stored + step) + self.floor
         self.output = _weighted(self.weights, error + rounding, v)
         # The backward pass computes the weights anew, and does not normalise them again.
@@ -106,13 +104,12 @@ def judge(trial: Trial, got: Tensors) -> list[Check]:
 
     step = max(1, min(length, PIECE // (keys * group)))
     together = max(1, PIECE // (keys * group * step))  # of the keys' heads
-    for batch in range(batches):
-        for first in range(0, shared, together):
-            own, one = slice(first, first + together), slice(batch, batch + 1)
-            served = slice(own.start * group, own.stop * group)
+    for one in cuts(batches, 1):
+        for own in cuts(shared, together):
+            batch, served = one.start, slice(own.start * group, own.stop * group)
             k, v = (wide(given[name][batch, own]).repeat_interleave(group, 0) for name in ("key", "value"))
             totals: dict[str, Any] = {}
-            for rows in (slice(start, start + step) for start in range(0, length, step)):
+            for rows in cuts(length, step):
                 q = wide(given["query"][batch, served, rows])
                 block = _Block(dtype, scale, q, k, v, _mask(trial, batch, served, rows))
                 compare("output", (one, served, rows), block.output, keys)

@@ -18,7 +18,7 @@ from rocmlab.ops.attention import backends, judge
 from rocmlab.ops.attention.definition import attention
 from rocmlab.ops.core import remedies, tensors
 from rocmlab.ops.core.remedies import Remedy, Target
-from rocmlab.ops.core.smaller import Changes, Knob, Smaller, knobs_of
+from rocmlab.ops.core.smaller import Knob, Smaller, knobs_of, with_groups
 from rocmlab.ops.core.spec import COMMON_AXES, Operator, in_three_dtypes
 from rocmlab.ops.core.suspects import Suspect, on_axis
 
@@ -128,14 +128,9 @@ def _remedies(result: Result, call: Call, machine: Machine) -> Iterator[Remedy]:
     yield from remedies.all_for(_TARGET, call, machine)
 
 
-def _with_kv_heads(case: Case, shared: int) -> Changes:
-    """Each keeps its queries."""
-    batch, heads, *rest = case["shape"]
-    return {"kv_heads": shared, "shape": (batch, heads // case["kv_heads"] * shared, *rest)}
-
-
 def _knobs(case: Case) -> list[Knob]:
-    grouped = [Knob(case["kv_heads"], 1, partial(_with_kv_heads, case))] if case.get("kv_heads") else []
+    shared = case.get("kv_heads")
+    grouped = [Knob(shared, 1, partial(with_groups, case, "kv_heads", shared))] if shared else []
     return [
         *grouped,
         *(knob for name in ("shape", "kv_length", "value_size") for knob in knobs_of(case, name)),

@@ -184,7 +184,7 @@ OPERATORS = (
         lambda case: _call(TESTS[case["test"]]),
         judge=judge,
         trial=_side,
-        bytes_moved=batchnorm.OPERATORS[0].bytes_moved,
+        bytes_moved=norms.bytes_moved,
         remedies=lambda result, call, machine: (),
         listed=False,
     ),

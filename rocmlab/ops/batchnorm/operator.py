@@ -39,7 +39,7 @@ AXES = (
     switch("backward", "Run the backward pass too.", True, advanced=True),
     switch("running_stats", "Keep a running mean and variance.", True, advanced=True),
     choice("buffers", "Layout of the parameters and statistics.", "contiguous", "strided", advanced=True),
-    real("eps", "Added to the variance.", 1e-5, least=1e-30),
+    tensors.EPS,
     real("momentum", "Weight of this batch in the running statistics.", 0.1, least=0),
     *tensors.INPUT_DETAILS,
     *COMMON_AXES,
@@ -209,7 +209,7 @@ OPERATORS = (
         judge=judge,
         measures={"layout": layout},
         backend=backend,
-        bytes_moved=lambda trial: trial.tensors["input"].nbytes * (5 if "grad" in trial.tensors else 2),
+        bytes_moved=norms.bytes_moved,
         remedies=_remedies,
         smaller=Smaller(
             simpler=partial(without_a_dimension, first=2),

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from rocmlab.model.axes import real, sizes
+from rocmlab.model.axes import sizes
 from rocmlab.model.call import Call, Code
 from rocmlab.model.case import Case
 from rocmlab.model.machine import Machine
@@ -27,7 +27,7 @@ AXES = (
     tensors.DTYPE,
     tensors.LAYOUT,
     tensors.VALUES,
-    real("eps", "Added to the variance.", 1e-5, least=1e-30),
+    tensors.EPS,
     *tensors.INPUT_DETAILS,
     *COMMON_AXES,
 )

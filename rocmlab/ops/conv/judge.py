@@ -9,7 +9,7 @@ from rocmlab.model.result import Check
 from rocmlab.ops.conv.geometry import Geometry
 from rocmlab.ops.conv.taps import Taps
 from rocmlab.ops.core import tensors
-from rocmlab.ops.core.budget import TF32_ERROR, Comparison, first_malformed, narrow, sum_error, wide
+from rocmlab.ops.core.budget import TF32_ERROR, Comparison, cuts, first_malformed, narrow, sum_error, wide
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.trial import Tensors, Trial
 
@@ -87,7 +87,7 @@ def judge(trial: Trial, got: Tensors) -> list[Check]:
     grad_weight, grad_bias = torch.zeros_like(weight), weight.new_zeros(g.output[1])
     product_level = grad_level = 0.0
     step = max(1, PIECE * g.input[0] // (math.prod(g.input) + math.prod(g.output)))
-    for part in (slice(start, start + step) for start in range(0, g.input[0], step)):
+    for part in cuts(g.input[0], step):
         x = wide(given["input"][part])
         compare("output", part, taps.output(x), _level(x) * weight_level, bias)
         if "grad" in given:

@@ -19,7 +19,7 @@ from rocmlab.ops.conv.judge import judge
 from rocmlab.ops.core import remedies, tensors
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.remedies import Remedy, Target
-from rocmlab.ops.core.smaller import Changes, Knob, Smaller, knobs_of
+from rocmlab.ops.core.smaller import Changes, Knob, Smaller, knobs_of, with_groups
 from rocmlab.ops.core.spec import COMMON_AXES, Operator, Smoke
 from rocmlab.ops.core.suspects import mixed_layouts
 from rocmlab.ops.core.trial import Trial
@@ -128,13 +128,8 @@ def _remedies(result: Result, call: Call, machine: Machine) -> Iterator[Remedy]:
 
 def _with_groups(case: Case, groups: int) -> Changes:
     """Each group keeps its channels."""
-    batch, channels, *space = case["shape"]
     out = case.get("out_channels") and case["out_channels"] // case["groups"] * groups
-    return {
-        "groups": groups,
-        "shape": (batch, channels // case["groups"] * groups, *space),
-        "out_channels": out,
-    }
+    return {**with_groups(case, "groups", case["groups"], groups), "out_channels": out}
 
 
 def _knobs(case: Case) -> list[Knob]:

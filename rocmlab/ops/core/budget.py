@@ -163,3 +163,11 @@ def index(flat: int, shape: Sequence[int], part: Index = ()) -> tuple[int, ...]:
     """The place in a whole tensor of element number `flat` of one of its parts."""
     starts = [*(cut.start or 0 for cut in part), *[0] * len(shape)]
     return tuple(starts[d] + flat // math.prod(shape[d + 1 :]) % size for d, size in enumerate(shape))
+
+
+def first_true(mask: torch.Tensor) -> tuple[int, ...]:
+    return index(int(mask.flatten().byte().argmax()), mask.shape)
+
+
+def cuts(length: int, step: int) -> list[slice]:
+    return [slice(start, start + step) for start in range(0, length, step)]

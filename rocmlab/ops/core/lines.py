@@ -33,7 +33,7 @@ def _drawn(values: Values, shape: Sequence[object], dtype: str) -> str:
         levels = scaled(f"(torch.rand({shape[1]}) * {LEVELS})", values.scale, values.shift)
         text = f"{levels}.view(-1{', 1' * (len(shape) - 2)}).expand({sizes}).contiguous()"
     else:
-        draw = {"normal": "randn", "uniform": "rand", "zeros": "zeros"}[values.kind]
+        draw = {"normal": "randn", "uniform": "rand"}[values.kind]
         wide = f", dtype=torch.{values.wide}" if values.wide else ""
         text = scaled(f"torch.{draw}({sizes}{wide})", values.scale, values.shift)
     for step in values.steps:

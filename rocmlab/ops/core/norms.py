@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Callable
 
 from rocmlab.model.result import Check
-from rocmlab.ops.core.budget import Comparison, Index, first_malformed, sum_error, wide
+from rocmlab.ops.core.budget import Comparison, Index, cuts, first_malformed, sum_error, wide
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.trial import Tensors, Trial
 
@@ -116,10 +116,9 @@ def gradient_budgets(
     yield "grad_input", error.mul_(normal.invstd), None
 
 
-def pieces(length: int, elements: int, together: int = 1) -> Iterator[slice]:
+def pieces(length: int, elements: int, together: int = 1) -> list[slice]:
     """Of a dimension of this length, in a tensor of this many elements. `together` are never parted."""
-    step = max(1, PIECE * length // elements // together) * together
-    return (slice(start, start + step) for start in range(0, length, step))
+    return cuts(length, max(1, PIECE * length // elements // together) * together)
 
 
 def judge_in_pieces(

@@ -212,5 +212,7 @@ def all_for(target: Target, call: Call, machine: Machine) -> Iterator[Remedy]:
     yield from on_the_cpu(target, machine)
 
 
-def usual_remedies(result: Result, call: Call, machine: Machine) -> Iterator[Remedy]:
-    return all_for(Target(call.function.rpartition(".")[2], (call.function,)), call, machine)
+def usual_remedies(
+    result: Result, call: Call, machine: Machine, target: Target | None = None
+) -> Iterator[Remedy]:
+    return all_for(target or Target(call.function.rpartition(".")[2], (call.function,)), call, machine)

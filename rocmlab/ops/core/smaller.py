@@ -32,6 +32,12 @@ def knobs_of(case: Case, name: str, least: int = 1) -> list[Knob]:
     return [Knob(number, least, partial(_with, case, name, at), name == "shape") for at, number in places]
 
 
+def with_groups(case: Case, axis: str, now: int, groups: int) -> Changes:
+    """`axis` splits the shape's second size into `now` groups. Each that is left keeps its share."""
+    batch, split, *rest = case["shape"]
+    return {axis: groups, "shape": (batch, split // now * groups, *rest)}
+
+
 def without_a_dimension(case: Case, first: int = 0, last: int = 0) -> Iterator[Changes]:
     """Without one of size 1, other than the `first` few and the `last` few."""
     shape = case.get("shape", ())

@@ -17,7 +17,7 @@ from rocmlab.ops.core.budget import (
     MINOR_PLACES,
     Comparison,
     Unjudged,
-    index,
+    first_true,
     level,
     malformed,
     spacing,
@@ -125,7 +125,7 @@ def _exact(name: str, got: torch.Tensor, truth: _Truth) -> tuple[Check, Any]:
     wrong = apart & (truth.moves[name] == 0)
     if not wrong.any():
         return Check(name, True), apart
-    at = index(int(wrong.flatten().byte().argmax()), true.shape)
+    at = first_true(wrong)
     note, minor = f"{got[at].item()} where {true[at].item()} is right", bool(truth.reach[name][wrong].all())
     return Check(name, False, note=note, minor=minor, at=at), None
 

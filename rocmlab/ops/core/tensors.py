@@ -12,12 +12,14 @@ from rocmlab.model.errors import LabError
 from rocmlab.ops.core.lazy import torch
 
 LAYOUTS = ("contiguous", "channels_last", "strided")
+MATRIX_LAYOUTS = ("contiguous", "column_major", "strided")
 OFFSET = 1000.0
 
 DTYPE = choice("dtype", "Type of the input.", "float32", "float16", "bfloat16", "float64")
 LAYOUT = choice("layout", "Memory layout of the input. strided: every other element of a buffer.", *LAYOUTS)
 GRAD_LAYOUT = choice("grad_layout", "Layout of the upstream gradient.", "same", *LAYOUTS)
 MODE = choice("mode", "Training or inference.", "train", "eval")
+EPS = real("eps", "Added to the variance.", 1e-5, least=1e-30)
 VENDOR = switch("vendor", "The vendor library: MIOpen, cuDNN or oneDNN.", True)
 VALUES = choice(
     "values",

@@ -83,7 +83,7 @@ class Trial:
         both: tuple[tuple[Any, ...], dict[str, Any]] = eval(f"both({lines.arguments(self.call)})", names)
         return both
 
-    def apply(self, settings: Iterable[Setting], cleanup: ExitStack | None = None) -> None:
+    def _apply(self, settings: Iterable[Setting]) -> None:
         """Change these of torch's settings until the case ends."""
         for setting in settings:
             try:
@@ -94,19 +94,19 @@ class Trial:
                 raise LabError(f"torch {torch.__version__} has no {setting.read}") from None
             write = _compiled(lines.assignment(setting, "value"))
             # First: a refused choice may be stored before it raises.
-            (cleanup or self.cleanup).callback(exec, write, {**self._names, "value": before})
+            self.cleanup.callback(exec, write, {**self._names, "value": before})
             exec(write, {**self._names, "value": setting.value})
 
     def given(self, name: str) -> torch.Tensor:
         """An input as it was before the call."""
-        tensor: torch.Tensor = {**self.tensors, **self._before}[name]
+        tensor: torch.Tensor = (self._before if name in self._before else self.tensors)[name]
         return tensor.detach()
 
     def reset(self) -> None:
         """Before the first call, apply its settings. Before a later one, undo what the last one wrote."""
         if self._fresh:
             self._fresh = False
-            self.apply(lines.settings(self.call, self.device.type != "cpu"))
+            self._apply(lines.settings(self.call, self.device.type != "cpu"))
             return
         for name, before in self._before.items():
             tensor = self.tensors[name].detach()

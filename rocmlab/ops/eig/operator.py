@@ -16,8 +16,7 @@ from rocmlab.model.errors import LabError, one_line
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Check, Kernel, Result
 from rocmlab.ops.core import remedies, tensors
-from rocmlab.ops.core.budget import index as place
-from rocmlab.ops.core.budget import malformed
+from rocmlab.ops.core.budget import first_true, malformed
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.lines import scaled
 from rocmlab.ops.core.remedies import Remedy, Target
@@ -29,7 +28,7 @@ from rocmlab.ops.eig import dispatch, spectra, watch
 AXES = (
     sizes("shape", "Any batch sizes, then n x n.", (4, 16, 16)),
     choice("dtype", "Type of the matrix.", "float32", "float64", "complex64", "complex128"),
-    choice("layout", "Memory layout of the matrix.", "contiguous", "column_major", "strided"),
+    choice("layout", "Memory layout of the matrix.", *tensors.MATRIX_LAYOUTS),
     choice(
         "values",
         "repeated: multiple eigenvalues. defective: Jordan blocks (clusters, if Hermitian). "
@@ -157,8 +156,7 @@ def judge(trial: Trial, got: Tensors) -> list[Check]:
     checks = [wrong] if wrong else spectra.judge(a, values, vectors)
     changed = ~torch.isclose(got["input"].cpu(), a, 0, 0, equal_nan=True) & a.isfinite()
     if changed.any():
-        at = place(int(changed.flatten().byte().argmax()), a.shape)
-        checks.insert(0, Check("input", False, note="the call overwrote it", at=at))
+        checks.insert(0, Check("input", False, note="the call overwrote it", at=first_true(changed)))
     return checks
 
 

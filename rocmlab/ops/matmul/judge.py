@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rocmlab.model.result import Check
-from rocmlab.ops.core.budget import TF32_ERROR, Comparison, first_malformed, narrow, sum_error, wide
+from rocmlab.ops.core.budget import TF32_ERROR, Comparison, cuts, first_malformed, narrow, sum_error, wide
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.trial import Tensors, Trial
 
@@ -16,10 +16,6 @@ EXACT_WORK = 1 << 31  # up to this many multiplications, every element is judged
 # Each row is projected on random signs, in blocks of columns so that healthy rounding hides less.
 BLOCKS, PROBES = 16, 4
 SUSPECTS = 32  # the rows that are judged exactly
-
-
-def _cuts(size: int, step: int) -> list[slice]:
-    return [slice(start, start + step) for start in range(0, size, step)]
 
 
 @dataclass(frozen=True)
@@ -38,7 +34,7 @@ class _Product:
         """The elements, their budgets, and the size of their partial sums."""
         true: Any = 0.0
         squares: Any = 0.0
-        for cut in _cuts(a.shape[-1], step):
+        for cut in cuts(a.shape[-1], step):
             left, right = wide(a[..., cut]), wide(b[..., cut, columns])
             true, squares = true + left @ right, squares + left.square_() @ right.square_()
         size = squares.sqrt_().add_(true.abs())
@@ -58,7 +54,7 @@ class _Product:
         n = min(columns, PIECE // max(m, min(SIDE, inner)))
         k = min(inner, PIECE // max(m, n))
         together = max(1, PIECE // max(m * k, k * n, m * n))
-        for part in itertools.product(_cuts(batch, together), _cuts(rows, m), _cuts(columns, n)):
+        for part in itertools.product(cuts(batch, together), cuts(rows, m), cuts(columns, n)):
             self._add(part, *self._true(self.a[part[:2]], self.b[part[0]], part[2], k))
 
     def _scores(self, item: int) -> torch.Tensor:
@@ -68,11 +64,11 @@ class _Product:
         blocks = torch.nn.functional.one_hot(torch.arange(columns) * BLOCKS // columns, BLOCKS).double()
         signs = torch.randint(2, (columns, 1, PROBES), generator=seeded) * 2 - 1
         probes, step = (blocks[..., None] * signs).flatten(1), max(1, PIECE // max(b.shape))
-        pieces = (wide(b[cut]) for cut in _cuts(len(b), step))
+        pieces = (wide(b[cut]) for cut in cuts(len(b), step))
         projected, squares = map(torch.cat, zip(*((p @ probes, p.square_() @ blocks) for p in pieces)))
         bias = 0.0 if self.bias is None else wide(self.bias) @ probes
         scores = []
-        for cut in _cuts(len(a), step):
+        for cut in cuts(len(a), step):
             left, seen = wide(a[cut]), wide(got[cut])
             apart = (seen @ probes - left @ projected - bias).view(-1, BLOCKS, PROBES).square_().sum(2)
             scores.append((apart / (left.square_() @ squares + seen.square_() @ blocks + 1e-300)).amax(1))
@@ -135,7 +131,7 @@ def judge(trial: Trial, got: Tensors) -> list[Check]:
         checks.append(comparison.check)
     if "grad_bias" in got:
         rows = grad.flatten(0, 1)
-        pieces = (wide(rows[cut]) for cut in _cuts(len(rows), max(1, PIECE // rows.shape[1])))
+        pieces = (wide(rows[cut]) for cut in cuts(len(rows), max(1, PIECE // rows.shape[1])))
         true, squares = sum(torch.stack((piece.sum(0), piece.square().sum(0))) for piece in pieces)  # type: ignore[misc]
         size, comparison = true.abs() + squares.sqrt(), Comparison("grad_bias", x.dtype)
         budget = sum_error(len(rows), x.dtype) * size

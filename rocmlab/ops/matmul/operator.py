@@ -22,12 +22,17 @@ from rocmlab.ops.core.suspects import Suspect, on_axis
 from rocmlab.ops.core.trial import Trial
 from rocmlab.ops.matmul import judge, logs
 
-_LAYOUTS = ("contiguous", "column_major", "strided")
 AXES = (
     sizes("shape", "M x K x N: the input is M x K, and the other matrix K x N.", (256, 512, 384)),
     tensors.DTYPE,
-    choice("layout", "Memory order of the input. column_major: a transposed matrix.", *_LAYOUTS),
-    choice("other_layout", "Memory order of the other matrix. A Linear's weight is column_major.", *_LAYOUTS),
+    choice(
+        "layout", "Memory order of the input. column_major: a transposed matrix.", *tensors.MATRIX_LAYOUTS
+    ),
+    choice(
+        "other_layout",
+        "Memory order of the other matrix. A Linear's weight is column_major.",
+        *tensors.MATRIX_LAYOUTS,
+    ),
     tensors.MODE,
     tensors.VALUES,
     switch("bias", "Add a bias, as Linear does.", False),
