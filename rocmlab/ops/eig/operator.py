@@ -228,7 +228,7 @@ OPERATORS = tuple(
         # Complex vectors, and the solver's workspace.
         memory=lambda case: 8 * tensors.main_input(case).nbytes,
         judged_at_once=lambda case: 2 * math.prod(case["shape"]),  # complex
-        work=lambda case: 10 * math.prod(case["shape"]) * case["shape"][-1],
+        work=lambda case: 10 * math.prod(case["shape"]) * case["shape"][-1] * case.get("calls", 1),
         panel={"dtype": ["float32", "complex64"], "values": ["normal", "defective", "scaled", "nan"]},
         gpu_axes=("library", "via"),
         variables=("TORCH_LINALG_PREFER_CUSOLVER",),

@@ -76,3 +76,8 @@ def test_even_a_quick_hunt_has_the_case_whose_weight_gradient_is_garbage_with_av
     assert make_case("conv", {**geometry, "dtype": "bfloat16", "layout": "channels_last"}) in hunt.plan(
         "conv", CPU, True, 1
     )
+
+
+def test_a_quick_study_of_the_reports_counts_every_call_of_a_repeated_solve():
+    repeated = [case for case in reported.plan(CPU, True) if case.op == "eigh" and case.get("calls")]
+    assert [case["shape"] for case in repeated] == [(3, 40, 40)]
