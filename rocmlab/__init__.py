@@ -4,6 +4,7 @@ The names in `__all__` are the public interface; every submodule is private. The
 use, so that importing the package stays quick.
 """
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
     from rocmlab.api.dispatch import why
     from rocmlab.api.doctor import doctor, probe
     from rocmlab.api.examples import example
-    from rocmlab.api.investigate import script, shrink, workaround
+    from rocmlab.api.investigate import script, shrink
     from rocmlab.api.notebook import gate, parameters
     from rocmlab.api.panel import explore
     from rocmlab.api.replay import replay
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from rocmlab.api.run import Run
     from rocmlab.api.studies import hunt, study
     from rocmlab.api.sweeps import load, run
+    from rocmlab.api.workaround import workaround
     from rocmlab.model.errors import LabError
 
 __all__ = [
@@ -65,7 +67,7 @@ _HOMES = {
     "capture": "api.capture",
     "example": "api.examples",
     "shrink": "api.investigate",
-    "workaround": "api.investigate",
+    "workaround": "api.workaround",
     "script": "api.investigate",
     "compare": "api.compare",
     "diagnose": "api.diagnosis",
@@ -75,6 +77,24 @@ _HOMES = {
 def __dir__() -> list[str]:
     return sorted(__all__)
 
+
+def load_ipython_extension(shell: Any) -> None:
+    """Importing rocmlab in a notebook does this, as `%load_ext rocmlab` does."""
+
+    def rocmlab(line: str, cell: str) -> Any:
+        """Run the cell in a process of its own, under a panel of toggles.
+
+        %%rocmlab [NAME=A,B ...] [--env NAME=0,1] [--switch vendor=on,off] [--python PATH] [--repeat N]
+                  [--fail-pattern REGEX] [--check COMMAND] [--timeout S] [--cwd FOLDER] [--device DEVICE]
+        """
+        return import_module("rocmlab.api.magic").cell_panel(line, cell, shell.user_ns)
+
+    rocmlab._ipython_magic_no_var_expand = True  # type: ignore[attr-defined]  # $ and {} are a pattern's own
+    shell.register_magic_function(rocmlab, "cell")
+
+
+if _shell := getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)():
+    load_ipython_extension(_shell)
 
 if not TYPE_CHECKING:  # else a type checker would accept any name
 

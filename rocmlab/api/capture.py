@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
-import os
-import re
-import shlex
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from rocmlab.api.run import Capture
 from rocmlab.api.sweeps import PathLike
-from rocmlab.diagnosis.facts import Facts
-from rocmlab.diagnosis.matching import diagnose_text
 from rocmlab.engine.pool import TIMEOUT_S, Options, Pool
 from rocmlab.engine.sweep import Output
-from rocmlab.investigation.capture.cases import where, workload
-from rocmlab.investigation.capture.script import Program, record
+from rocmlab.investigation.capture.cases import script_result, workload
+from rocmlab.investigation.capture.script import Extent, record
 from rocmlab.investigation.capture.watched import watched
+from rocmlab.investigation.logs import diagnosis_of
+from rocmlab.investigation.program.program import Program, program_of
 from rocmlab.investigation.workload import run_workload
 from rocmlab.model.axes import real, whole
 from rocmlab.model.errors import LabError
 from rocmlab.views.progress import progress_bar
+from rocmlab.views.summary import script_ending
 
 
 def capture(
@@ -46,29 +45,32 @@ def capture(
     one call may take, in the script and afterwards.
     """
     options, output = Options(timing, timeout), Output(out or None, overwrite)
-    planned = Program(
-        script_path(script, module),
-        module or "",
-        split_arguments(args) if isinstance(args, str) else [str(argument) for argument in args],
+    program = program_of(script, module, args, pythons=[python])
+    extent = Extent(
         None if calls is None else whole("calls", "", None).parse(calls),
         None if seconds is None else real("seconds", "", None, least=0.001).parse(seconds),
         _folder(tensors, overwrite) if tensors else "",
     )
     with Pool(python) as pool:
-        return capture_in(pool, planned, options, device, output)
+        return capture_in(pool, program, options, device, output, extent)
 
 
 def capture_in(
-    pool: Pool, script: Program, options: Options, device: str | None = None, output: Output | None = None
+    pool: Pool,
+    program: Program,
+    options: Options,
+    device: str | None = None,
+    output: Output | None = None,
+    extent: Extent | None = None,
 ) -> Capture:
     if device:
         pool.machines(device)  # refuse a wrong one before the script has run for an hour
     pool.warm([{}])
-    journal, ending = record(script, pool.python, options)
+    journal, ending = record(program, extent or Extent(), pool.python, options)
     items, notes = workload(journal, ending)
-    said = f"{script.name} {ending.message.rstrip('.')}. {where(ending.call)}".strip()
+    whole_script = script_result(program, ending)
     notes = [
-        said,
+        script_ending(whole_script),
         *notes,
         *([] if journal.entries else [f"It made no {watched('or')} call in its own process."]),
     ]
@@ -81,42 +83,10 @@ def capture_in(
             notes=notes,
             output=output,
             progress=progress,
+            ending=whole_script if ending.failure or ending.status == 0 else None,
         )
-    diagnosis = None
-    if ending.failure and ending.log.strip():
-        # Calls on the CPU do not show that the script left the GPU alone.
-        facts = Facts() if run.machine.kind == "cpu" else Facts.from_machine(run.machine)
-        diagnosis = diagnose_text(ending.log, facts)
-    known = diagnosis if diagnosis and diagnosis.findings else None
-    return Capture(
-        run.machines, run.results, run.created, run.notes, ending.failure, ending.status, ending.log, known
-    )
-
-
-def script_path(script: PathLike | None, module: str | None) -> str:
-    if bool(script) == bool(module):
-        raise LabError("give a script or a module to capture" + (", not both" if script else ""))
-    if not script:
-        if not re.fullmatch(r"[\w-]+(\.[\w-]+)*", module or ""):
-            raise LabError(f"{module!r} is not the name of a module")
-        return ""
-    path = Path(script).expanduser()
-    if path.suffix == ".ipynb":
-        raise LabError(f"{path} is a notebook; make a script of it with `jupyter nbconvert --to script`")
-    if not path.is_file():
-        raise LabError(
-            f"{path} is a folder; name the script in it" if path.is_dir() else f"there is no script {path}"
-        )
-    return str(path) if os.fspath(script).startswith("~") else os.fspath(script)
-
-
-def split_arguments(args: str) -> list[str]:
-    words = shlex.shlex(args, posix=True)
-    words.whitespace_split, words.commenters, words.escape = True, "", ""  # Windows paths hold backslashes
-    try:
-        return list(words)
-    except ValueError:
-        raise LabError(f"args has a quote that is not closed: {args}") from None
+    told: dict[str, Any] = {"failure": ending.failure, "status": ending.status, "stderr": ending.log}
+    return Capture(**vars(run), **told, diagnosis=diagnosis_of(whole_script, run.machine))
 
 
 def _folder(tensors: PathLike, overwrite: bool) -> str:

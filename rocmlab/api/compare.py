@@ -8,17 +8,24 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from rocmlab.api.programs import each_python, sweep_program, warn_once
 from rocmlab.api.run import Run
 from rocmlab.api.subject import checked
-from rocmlab.api.sweeps import PathLike, load
+from rocmlab.api.sweeps import PathLike, load, refuse_others
+from rocmlab.engine.interpreter import find_python
 from rocmlab.engine.plan import expand
 from rocmlab.engine.pool import TIMEOUT_S, Options, Pool
 from rocmlab.engine.sweep import local_runners, sweep
+from rocmlab.engine.switches import SwitchGrid
 from rocmlab.engine.variables import EnvGrid
-from rocmlab.investigation.compare import difference, retimed
+from rocmlab.investigation.compare import Rerun, difference, retimed
+from rocmlab.investigation.program import cases as program_cases
+from rocmlab.investigation.program.builds import PythonBuild, labels, open_builds
+from rocmlab.investigation.program.program import Program, is_program, program_of
+from rocmlab.investigation.program.trial import Trials
 from rocmlab.model.case import Case
 from rocmlab.model.errors import LabError
-from rocmlab.model.record import RunRecord
+from rocmlab.model.record import RunRecord, calls_among
 from rocmlab.ops import operators
 from rocmlab.views.compare import Comparison
 from rocmlab.views.progress import progress_bar
@@ -35,13 +42,33 @@ def under_each(
         for own in runners:
             with progress_bar() as progress:
                 runs.append(sweep(cases, own, options, progress=progress))
-        return retimed(runs, pools, options)
+        return retimed(runs, [pool.run for pool in pools], options)
 
 
-def _names(sources: Sequence[object], runs: Sequence[RunRecord]) -> tuple[str, ...]:
-    """The first way of naming the runs that tells them all apart."""
+def _program_under_each(
+    program: Program, cases: Sequence[Case], pythons: Sequence[PathLike], options: Options
+) -> tuple[list[RunRecord], list[str]]:
+    builds = open_builds(program, pythons)
+    warn_once(program)
+    runs = [sweep_program(program, [build], cases, options) for build in builds]
+
+    def rerun(build: PythonBuild) -> Rerun:
+        return lambda case, machine, options: Trials(program, build).run(case, options)
+
+    return retimed(runs, list(map(rerun, builds)), options), [build.python for build in builds]
+
+
+def _cases_of(run: RunRecord, allow_env: bool) -> list[Case]:
+    if not (calls := calls_among(run.results)):
+        raise LabError("a run file never chooses which script starts; give the script, and --python twice")
+    return [checked(result, allow_env).case for result in calls]
+
+
+def _names(sources: Sequence[object], pythons: Sequence[str], runs: Sequence[RunRecord]) -> tuple[str, ...]:
+    """The first way of naming the runs that tells them all apart. The Pythons' runs are the last."""
     versions = [f"torch {run.machine.torch}" for run in runs]
     files = [Path(s).name if isinstance(s, (str, os.PathLike)) else v for s, v in zip(sources, versions)]
+    files += labels(pythons, [run.machine for run in runs[len(sources) :]])
     devices = [run.machine.device_name for run in runs]
     numbers = [f"run {number}" for number in range(1, len(runs) + 1)]
     return next(tuple(names) for names in (files, versions, devices, numbers) if len(set(names)) == len(runs))
@@ -55,38 +82,55 @@ def compare(
     timing: bool = True,
     timeout: float = TIMEOUT_S,
     allow_env: bool = False,
+    module: str | None = None,
+    args: Sequence[object] | str = (),
+    cwd: PathLike | None = None,
+    switches: SwitchGrid = None,
+    repeat: int = 1,
+    fail_pattern: str | None = None,
+    check: str | None = None,
     **axes: Any,
 ) -> Comparison:
     """What was fixed, broke, or got faster or slower in each run, against the first.
 
     Give runs or run files: `compare(old, new)`. Each Python in `python` adds a run of the first run's
     cases; `allow_env` applies variables of that run's that rocmlab does not list. Or give an operator,
-    with the axes and `env` of `run`: `compare(op, python=[old, new], layout="channels_last")`.
+    or a script, with the options of `run`: `compare(op, python=[old, new], layout="channels_last")`.
     """
-    pythons = [python] if isinstance(python, (str, os.PathLike)) else list(python or ())
+    pythons, options = each_python(python), Options(timing, timeout)
     op = runs[0] if len(runs) == 1 and isinstance(runs[0], str) and runs[0] in operators() else ""
-    sources = () if op else runs
-    if not runs or len(sources) + len(pythons) < 2:
-        raise LabError("compare needs two runs, a run and a --python, or an operator and --python twice")
-    if not op and (axes or env):
+    whole = bool(module) or (not op and any(is_program(run, pythons) for run in runs))
+    sources = () if op or whole else runs
+    if not (runs or module) or len(sources) + len(pythons) < 2 or (whole and runs[1:]):
+        raise LabError(
+            "compare needs two runs, a run and a --python, or an operator or a script and --python twice"
+        )
+    if sources and (axes or env):
         raise LabError(f"{', '.join(axes) or 'env'} applies only to a sweep; a run has its own cases")
     if not pythons and (device or not timing):
         raise LabError("--device and --no-timing apply only to the runs that --python makes")
     loaded = [load(source) for source in sources]
     for number, run in enumerate(loaded, 1):
-        if not run.results:
+        if not run.results and not run.ending:
             raise LabError(f"run {number} has no results to compare")
-    if pythons:
-        if op:
-            cases = expand(op, axes, env)
-        else:
-            cases = [checked(result, allow_env).case for result in loaded[0].results]
-            device = device or ("cpu" if loaded[0].machine.kind == "cpu" else None)
-        loaded += map(Run.of, under_each(cases, pythons, device, Options(timing, timeout)))
-    names = _names([*sources, *[None] * len(pythons)], loaded)
+    if whole:
+        refuse_others("a script", **dict.fromkeys(axes, True))
+        program = program_of(runs[0] if runs else None, module, args, cwd, fail_pattern, check, pythons)  # type: ignore[arg-type]
+        cases = program_cases.expand(program, env, switches, repeat, device)
+        made, executables = _program_under_each(program, cases, pythons, options)
+    else:
+        own = {"args": args, "cwd": cwd, "fail_pattern": fail_pattern, "check": check, "switches": switches}
+        refuse_others("an operator" if op else "a run", **own, repeat=repeat != 1)
+        cases = expand(op, axes, env) if op else _cases_of(loaded[0], allow_env) if pythons else []
+        device = device or ("cpu" if loaded and loaded[0].machine.kind == "cpu" else None)
+        made, executables = under_each(cases, pythons, device, options), list(map(find_python, pythons))
+    loaded += map(Run.of, made)
+    names = _names(sources, executables, loaded)
     differences = tuple(difference(loaded[0], run) for run in loaded[1:])
     for name, found in zip(names[1:], differences):
         if not found.pairs:  # a gate that passed here would have checked nothing
+            if not (found.only_before and found.only_after):
+                raise LabError(f"{names[0]} and {name} have no case in common")
             old, new = found.only_before[0].case.settings, found.only_after[0].case.settings
             apart = [setting for setting in {**old, **new} if old.get(setting) != new.get(setting)]
             raise LabError(

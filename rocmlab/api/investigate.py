@@ -1,4 +1,4 @@
-"""From a run's finding to a workaround, a smallest case and a script."""
+"""From a run's finding to a smallest case and a script."""
 
 from __future__ import annotations
 
@@ -11,25 +11,10 @@ from rocmlab.engine.pool import TIMEOUT_S
 from rocmlab.engine.runfile import require_new
 from rocmlab.investigation import script as scripting
 from rocmlab.investigation import shrink as shrinking
-from rocmlab.investigation.workaround import Search, search
 from rocmlab.model.record import RunRecord
 from rocmlab.views import script as script_view
 from rocmlab.views import shrink as shrink_view
-from rocmlab.views import workaround as workaround_view
 from rocmlab.views.view import View
-
-
-class Workarounds(Search):
-    """`workarounds` passed the judge, best first, with `change`, `snippet` and `cost`; `failed` did not."""
-
-    def view(self) -> View:
-        return workaround_view.view(self)
-
-    def _ipython_display_(self) -> None:
-        self.view()._ipython_display_()
-
-    def __repr__(self) -> str:
-        return workaround_view.terminal(self)
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -59,29 +44,6 @@ class Script(scripting.Script):
 
     def __repr__(self) -> str:
         return f"<Script: {script_view.headline(self)}>"
-
-
-def workaround(
-    run: RunRecord | PathLike,
-    *,
-    finding: int = 0,
-    python: PathLike | None = None,
-    device: str | None = None,
-    timeout: float = TIMEOUT_S,
-    allow_env: bool = False,
-) -> Workarounds:
-    """Try changes on `run.findings[finding]`, and return those that pass the judge, least invasive first.
-
-    One that also mends the run's other findings of that operator leads; each one's `leaves` has the rest.
-    For a run without findings it takes the first unsupported case, or else looks for the fastest setting
-    that is still correct for the slowest case. `allow_env` applies variables that rocmlab does not list.
-    """
-    with subject(
-        run, finding=finding, python=python, device=device, allow_env=allow_env, or_slowest=True
-    ) as s:
-        others, refused = s.others()
-        found = search(s.pool, s.machine, s.result, others=others, timeout=timeout)
-    return Workarounds(**vars(replace(found, notes=(*s.notes, *refused, *found.notes))))
 
 
 def shrink(

@@ -24,6 +24,8 @@ def _evidence(
 ) -> Evidence:
     result = pick(run, finding)
     recorded = run.machine_of(result)
+    if result.case.is_script:
+        return Evidence(not_run="a report never starts your program; `rocmlab workaround` does")
     try:
         valid = checked(result, allow_env=True)  # writing a script applies no variable
     except LabError as error:
@@ -46,9 +48,17 @@ def _evidence(
 
 
 def issue_for(pool: Pool, machine: Machine, run: RunRecord, result: Result, stop: Stop) -> str:
-    """For the panel, whose results need no validation. A GPU of AMD's gets ROCm's form."""
-    evidence = gather(pool, machine, run.machine_of(result), result, stop, akin(run, result))
-    return issue_text(run, result, evidence, form="rocm" if machine.kind == "rocm" else "pytorch")
+    """For the panel, whose results need no validation."""
+    return issue_of(
+        run, result, gather(pool, machine, run.machine_of(result), result, stop, akin(run, result))
+    )
+
+
+def issue_of(run: RunRecord, result: Result, evidence: Evidence) -> str:
+    """A GPU of AMD's gets ROCm's form."""
+    return issue_text(
+        run, result, evidence, form="rocm" if run.machine_of(result).kind == "rocm" else "pytorch"
+    )
 
 
 def issue_markdown(

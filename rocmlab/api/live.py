@@ -10,11 +10,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from rocmlab.api.benches import Bench
 from rocmlab.api.run import Run
-from rocmlab.engine.plan import expand
-from rocmlab.engine.pool import Pool
 from rocmlab.engine.stop import Stop, Stopped
-from rocmlab.engine.sweep import Runner, local_runners
+from rocmlab.engine.sweep import Runner
 from rocmlab.engine.variables import EnvGrid, ignored
 from rocmlab.investigation.background import Background, Job
 from rocmlab.investigation.live import LiveSweep
@@ -22,7 +21,6 @@ from rocmlab.model.case import Case
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Result
-from rocmlab.ops import operator
 from rocmlab.views.panel.screen import Screen
 from rocmlab.views.progress import unattended
 from rocmlab.views.view import View
@@ -33,9 +31,9 @@ REDRAW_S = 0.25  # a plot takes the browser about a fifth of this
 
 @dataclass(frozen=True)
 class Selection:
-    pool: Pool
     run: Run
     result: Result
+    report: Callable[[str, int, int], None]  # a step's progress
 
     @property
     def machine(self) -> Machine:
@@ -51,34 +49,21 @@ class Step:
     take: Callable[[Selection, str, Stop], View | Run]
     needs_finding: bool = False
     asks: str = ""  # what its field wants, if it has one
+    optional: bool = False  # the field may stay empty
 
 
 class Panel:
     """`run` is what it shows now; `wait()` blocks until that is complete; `close()` ends its workers."""
 
-    def __init__(
-        self,
-        op: str,
-        axes: Mapping[str, Any],
-        env: EnvGrid,
-        python: str | os.PathLike[str] | None,
-        device: str | None,
-        steps: Sequence[Step],
-    ) -> None:
-        self._op = operator(op)
-        start = axes or self._op.panel
-        expand(op, start, env)  # bad input is refused here, in the cell
-        self._pool, self._device = Pool(python), device
-        self._where = {
-            name: os.fspath(value) for name, value in (("python", python), ("device", device)) if value
-        }
-        self._background = Background(self._pool.close)
-        self._live = LiveSweep()
+    def __init__(self, bench: Bench, start: Mapping[str, Any], env: EnvGrid, steps: Sequence[Step]) -> None:
+        self._bench = bench
+        self._background = Background(bench.close)
+        self._live = LiveSweep(bench.each_runner)
         self._started = False
         self._drawn_at = -math.inf
         self.run = Run((), ())
         again = partial(self._changed, forget=True)
-        self._screen = Screen(self._op, start, env, self._changed, again, self._background.cancel)
+        self._screen = Screen(bench.toggles, start, env, self._changed, again, self._background.cancel)
         for step in steps:
             self._screen.steps.add(
                 step.name, step.about, partial(self._take, step), step.needs_finding, step.asks
@@ -103,14 +88,14 @@ class Panel:
         screen.dim()
         try:
             axes, env = screen.controls.axes(), screen.controls.env(os.environ)
-            cases = expand(self._op.name, axes, env)
+            cases = self._bench.cases(axes, env)
             if len(cases) > MOST_CASES:
                 raise LabError(f"that makes {len(cases):,} cases; beyond {MOST_CASES:,}, use rocmlab.run")
         except LabError as error:
             self._background.cancel()
             screen.refuse(str(error))
             return
-        screen.show_code(axes, env, self._where)
+        screen.show_code(self._bench.code(axes, env))
         self._started = True
         self._submit("Starting torch…", lambda stop: self._sweep(cases, forget, stop))
 
@@ -130,8 +115,8 @@ class Panel:
 
     def _sweep(self, cases: Sequence[Case], forget: bool, stop: Stop) -> None:
         if forget:
-            self._live = LiveSweep()
-        runners = local_runners(self._pool, cases, self._device, stop)
+            self._live = LiveSweep(self._bench.each_runner)
+        runners = self._bench.runners(cases, stop)
         machine, controls = runners[0].machine, self._screen.controls
         controls.mark(machine)
         for doing, stage in ("Checking", self._live.check), ("Timing", self._live.time):
@@ -142,8 +127,8 @@ class Panel:
             if stop.requested:
                 return
         # The next toggle of a variable may need an import of its own.
-        heeded = {n: row for n, row in controls.variables.items() if not ignored(n, machine, self._op.name)}
-        self._pool.warm({**cases[0].env, name: value} for name, row in heeded.items() for value in row.chips)
+        heeded = {n: row for n, row in controls.variables.items() if not ignored(n, machine, cases[0].op)}
+        self._bench.warm({**cases[0].env, name: value} for name, row in heeded.items() for value in row.chips)
 
     def _progress(
         self, doing: str, cases: Sequence[Case], runners: list[Runner], done: int, total: int
@@ -157,10 +142,10 @@ class Panel:
 
         def job(stop: Stop) -> None:
             assert result  # the buttons are disabled without one
-            if step.asks and not text:
+            if step.asks and not text and not step.optional:
                 wanted = step.asks[0].lower() + step.asks[1:]
                 raise LabError(f"{step.name} needs {wanted}, in the field beside it")
-            outcome = step.take(Selection(self._pool, run, result), text, stop)
+            outcome = step.take(Selection(run, result, self._screen.report), text, stop)
             if isinstance(outcome, Run):
                 self._draw(outcome)
             else:

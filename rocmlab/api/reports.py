@@ -8,7 +8,7 @@ from typing import Any
 from rocmlab.api.sweeps import PathLike, load
 from rocmlab.investigation.status import parse_fail_on
 from rocmlab.model.errors import LabError
-from rocmlab.model.record import RunRecord
+from rocmlab.model.record import RunRecord, name_of
 
 
 def report(outcome: Any, out: PathLike, *, redact: bool = True, fail_on: str = "any", **issue: Any) -> Path:
@@ -28,7 +28,10 @@ def report(outcome: Any, out: PathLike, *, redact: bool = True, fail_on: str = "
     if kind.startswith(".htm"):
         from rocmlab.views.page import view_page
 
-        ops = dict.fromkeys(result.case.op for result in getattr(subject, "results", ()))
+        ops = dict.fromkeys(
+            name_of(result.case) if result.case.is_script else result.case.op
+            for result in getattr(subject, "results", ())
+        )
         what = ", ".join(ops) if len(ops) <= 4 else "many operators"
         text = view_page(subject.view(), f"Report on {what}" if ops else "Report", redact)
     elif not isinstance(subject, RunRecord):

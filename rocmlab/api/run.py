@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from rocmlab.engine import runfile
-from rocmlab.model.record import RunRecord
+from rocmlab.engine.pool import TIMEOUT_S
+from rocmlab.model.record import RunRecord, is_captured
 from rocmlab.views.frame import ranking_frame, run_frame
 from rocmlab.views.ranking import ranking_view
 from rocmlab.views.run import run_view
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
     from rocmlab.diagnosis.driver.layers import Skipped
     from rocmlab.diagnosis.findings import Diagnosis
+    from rocmlab.investigation.program.program import Program
 
 
 class Run(RunRecord):
@@ -27,7 +29,7 @@ class Run(RunRecord):
 
     @classmethod
     def of(cls, record: RunRecord) -> Run:
-        return cls(record.machines, record.results, record.created, record.notes)
+        return cls(record.machines, record.results, record.created, record.notes, record.ending)
 
     @property
     def frame(self) -> pandas.DataFrame:
@@ -44,6 +46,15 @@ class Run(RunRecord):
         self.view()._ipython_display_()
 
 
+@dataclass(frozen=True, repr=False)
+class ProgramRun(Run):
+    """A run of the user's program. Unlike its file, it knows what the caller chose to start."""
+
+    _program: Program | None = field(kw_only=True, compare=False, default=None)
+    _pythons: Mapping[str, str] = field(kw_only=True, compare=False, default_factory=dict)  # by machine
+    _timeout: float = field(kw_only=True, compare=False, default=TIMEOUT_S)
+
+
 class Ranking(Run):
     """A run whose cases have counts. Its `frame` is in order of total time."""
 
@@ -58,17 +69,12 @@ class Ranking(Run):
 
 @dataclass(frozen=True, repr=False)
 class Capture(Ranking):
-    """A run, and how its script ended. The first of its `notes` says so in words."""
+    """A run, and how its script ended. A failure is its last result too."""
 
     failure: str = ""  # error, crash or timeout, if the script failed
     status: int | None = None  # its exit status; None if rocmlab stopped it
     stderr: str = ""
     diagnosis: Diagnosis | None = None  # of `stderr`, if the script failed in a known way
-
-    def view(self) -> View:
-        from rocmlab.views.capture import failure_view
-
-        return failure_view(self, self.stderr, self.diagnosis) if self.failure else super().view()
 
 
 @dataclass(frozen=True, repr=False)
@@ -95,5 +101,5 @@ class Study(Run):
 
 def as_run(record: RunRecord) -> Run:
     """A saved capture or replay opens as its ranking."""
-    counted = record.results and all("count" in result.details for result in record.results)
+    counted = record.results and all("count" in r.details or is_captured(r) for r in record.results)
     return (Ranking if counted else Run).of(record)

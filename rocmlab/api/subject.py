@@ -16,7 +16,7 @@ from rocmlab.investigation.workaround import akin
 from rocmlab.model.case import Case
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
-from rocmlab.model.record import RunRecord, tally
+from rocmlab.model.record import RunRecord, name_of, tally
 from rocmlab.model.result import Result
 
 
@@ -59,6 +59,10 @@ def pick(run: RunRecord, finding: int = 0, *, or_slowest: bool = False) -> Resul
 
 
 def _validated(case: Case) -> Case:
+    if case.is_script:
+        raise LabError(
+            f"that is a result of the whole of {name_of(case)}; `rocmlab capture` finds the calls in it"
+        )
     try:
         return make_case(case.op, case.axes, case.env)
     except LabError as error:
@@ -83,7 +87,7 @@ def _machine(pool: Pool, recorded: Machine, case: Case, device: str | None) -> M
     return max(machines, key=lambda m: (m.device_name == recorded.device_name, m.device == recorded.device))
 
 
-def _differences(recorded: Machine, machine: Machine) -> tuple[str, ...]:
+def differences(recorded: Machine, machine: Machine) -> tuple[str, ...]:
     if (recorded.kind, recorded.device_name, recorded.torch) == (
         machine.kind,
         machine.device_name,
@@ -113,4 +117,4 @@ def subject(
     recorded = loaded.machine_of(result)
     with Pool(python) as pool:
         machine = _machine(pool, recorded, result.case, device)
-        yield Subject(loaded, result, pool, machine, _differences(recorded, machine), others, allow_env)
+        yield Subject(loaded, result, pool, machine, differences(recorded, machine), others, allow_env)

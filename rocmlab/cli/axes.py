@@ -34,9 +34,12 @@ def _bound(function: Callable[..., None], op: Operator) -> Callable[..., None]:
     return command
 
 
-def add_for_each(app: typer.Typer, function: Callable[..., None], ops: Iterable[Operator]) -> None:
+def add_for_each(
+    app: typer.Typer, function: Callable[..., None], ops: Iterable[Operator], **options: Any
+) -> typer.Typer:
     """`function` takes the operator's name, the axes that were given, and then options of its own."""
-    group = typer.Typer(help=function.__doc__, subcommand_metavar="OP")
+    group = typer.Typer(**{"help": function.__doc__, "subcommand_metavar": "OP", **options})
     for op in ops:
         group.command(op.name, help=f"{op.title}.")(_bound(function, op))
     app.add_typer(group, name=function.__name__)
+    return group

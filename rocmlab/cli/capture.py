@@ -11,6 +11,7 @@ from rocmlab.cli.ranking import print_ranking
 from rocmlab.investigation.capture.watched import watched
 from rocmlab.investigation.status import found_in
 from rocmlab.model.errors import LabError
+from rocmlab.model.record import calls_among
 
 
 def capture(
@@ -18,9 +19,7 @@ def capture(
         Optional[list[str]],
         typer.Argument(metavar="SCRIPT [-- ARGS]", help="The script and its arguments; with -m, only those."),
     ] = None,
-    module: Annotated[
-        Optional[str], typer.Option("-m", "--module", help="Run this module, as python -m does.")
-    ] = None,
+    module: options.Module = None,
     calls: Annotated[Optional[int], typer.Option(metavar="N", help="Stop the script after N calls.")] = None,
     seconds: Annotated[
         Optional[float], typer.Option(metavar="S", help="Stop the script after S seconds.")
@@ -58,13 +57,11 @@ def capture(
         out=out,
         overwrite=overwrite,
     )
-    if run.failure == "error" and not run.results and not run.diagnosis:
+    if run.failure == "error" and not calls_among(run.results) and not run.diagnosis:
         raise LabError(f"nothing to check: {' '.join(run.notes)}")
     say()
     print_ranking(run)
-    for finding in run.diagnosis.findings[:1] if run.diagnosis else ():
-        say(f"Cause: {finding.title} ({finding.id})")
-    leave(found_in(run.results, failed=bool(run.failure)), fail_on)
+    leave(found_in(run.results), fail_on)
 
 
 def register(app: typer.Typer) -> None:

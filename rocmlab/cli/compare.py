@@ -51,13 +51,14 @@ def _print(comparison: "Comparison") -> None:
 
 
 def compare(
+    context: typer.Context,
     words: Annotated[
-        list[str],
+        Optional[list[str]],
         typer.Argument(
-            metavar="RUN RUN2... | OP [AXES]",
-            help="Run files, the baseline first. Or an operator with the axes of `rocmlab run OP`.",
+            metavar="RUN RUN2... | OP [AXES] | SCRIPT [-- ARGS]",
+            help="Run files, the baseline first. Or an operator or a script, as for `rocmlab run`.",
         ),
-    ],
+    ] = None,
     python: Annotated[
         Optional[list[str]],
         typer.Option(metavar="PATH", help="Run the sweep, or RUN's cases, under this Python. Repeatable."),
@@ -71,6 +72,12 @@ def compare(
     out: Annotated[Optional[Path], typer.Option(metavar="PAGE", help="Also write this .html page.")] = None,
     redact: options.Redact = True,
     fail_on: options.FailOn = "any",
+    switch: options.Switch = None,
+    repeat: options.Repeat = 1,
+    module: options.Module = None,
+    cwd: options.Cwd = None,
+    fail_pattern: options.FailPattern = None,
+    check: options.Check = None,
 ) -> None:
     """Show what was fixed, broke, got faster or slower. Exits 1 on a regression."""
     from rocmlab.api import compare as api
@@ -79,9 +86,17 @@ def compare(
 
     if out and out.suffix.lower() not in (".html", ".htm"):
         raise LabError(f"a comparison is written as a page; end {out.name} with .html, or use --json")
-    runs, axes = _split(words)
+    from rocmlab.investigation.program.program import is_program
+
+    words = list(words or ())
+    args = options.arguments(context, words)
+    if words and not module and (words[0] in operators() or not is_program(words[0], python or ())):
+        words, args = [*words, *args], []
+    runs, axes = _split(words) if words else ([], {})
+    own: dict[str, Any] = {"module": module, "args": args, "cwd": cwd, "switches": switch, "repeat": repeat}
+    own |= {"fail_pattern": fail_pattern, "check": check}
     where: dict[str, Any] = {"python": python, "device": device, "allow_env": allow_env}
-    comparison = api.compare(*runs, env=env, timing=timing, timeout=timeout, **where, **axes)
+    comparison = api.compare(*runs, env=env, timing=timing, timeout=timeout, **where, **own, **axes)
     if as_json:
         print(json.dumps(comparison.to_dict(), indent=2))
     else:
@@ -92,4 +107,4 @@ def compare(
 
 
 def register(app: typer.Typer) -> None:
-    app.command(context_settings={"ignore_unknown_options": True})(compare)
+    app.command(cls=options.WithArguments, context_settings={"ignore_unknown_options": True})(compare)

@@ -1,31 +1,11 @@
-"""`rocmlab workaround`, `rocmlab shrink` and `rocmlab script`."""
+"""`rocmlab shrink` and `rocmlab script`."""
 
-import json
 from typing import Annotated
 
 import typer
 
 from rocmlab.cli import options
 from rocmlab.cli.printing import say
-
-
-def workaround(
-    run: options.RunFile,
-    finding: options.Finding = 0,
-    as_json: options.Json = False,
-    python: options.Python = None,
-    device: options.Device = None,
-    timeout: options.Timeout = 120,
-    allow_env: options.AllowEnv = False,
-) -> None:
-    """Find lines to paste that avoid a finding, or that speed up a passing run's slowest case."""
-    from rocmlab.api import investigate
-
-    found = investigate.workaround(
-        run, finding=finding, python=python, device=device, timeout=timeout, allow_env=allow_env
-    )
-    say(json.dumps(found.to_dict(), indent=2) if as_json else f"{found.machine}\n\n{found!r}")
-    raise typer.Exit(1 if found.finding else 0)
 
 
 def shrink(
@@ -78,5 +58,5 @@ def script(
 
 
 def register(app: typer.Typer) -> None:
-    for command in (workaround, shrink, script):
+    for command in (shrink, script):
         app.command()(command)

@@ -1,9 +1,10 @@
 """Options that several commands share."""
 
 from pathlib import Path
-from typing import Annotated, Optional
+from typing import Annotated, Any, Optional
 
 import typer
+from typer.core import TyperCommand
 
 from rocmlab.investigation.status import parse_fail_on
 
@@ -32,3 +33,55 @@ FailOn = Annotated[
     typer.Option(metavar="any|serious", callback=parse_fail_on, help="Which findings make it exit 1."),
 ]
 Redact = Annotated[bool, typer.Option(help="Remove names, home paths, serials and tokens.")]
+
+# Of the user's own program.
+_PROGRAM = "For a script"
+Module = Annotated[
+    Optional[str],
+    typer.Option("-m", "--module", help="Run this module, as python -m does.", rich_help_panel=_PROGRAM),
+]
+Switch = Annotated[
+    Optional[list[str]],
+    typer.Option(
+        metavar="NAME=A,B",
+        help="A switch to toggle; `rocmlab switches` lists them.",
+        rich_help_panel=_PROGRAM,
+    ),
+]
+Repeat = Annotated[int, typer.Option(metavar="N", help="Run each setting N times.", rich_help_panel=_PROGRAM)]
+Cwd = Annotated[
+    Optional[Path], typer.Option(metavar="FOLDER", help="Its working folder.", rich_help_panel=_PROGRAM)
+]
+FailPattern = Annotated[
+    Optional[str],
+    typer.Option(
+        metavar="REGEX",
+        help="It has failed if it prints a line with this, in any case.",
+        rich_help_panel=_PROGRAM,
+    ),
+]
+Check = Annotated[
+    Optional[str],
+    typer.Option(
+        metavar="COMMAND",
+        help="It has failed if this shell command fails afterwards.",
+        rich_help_panel=_PROGRAM,
+    ),
+]
+
+
+class WithArguments(TyperCommand):
+    """Keeps what follows `--` apart, for `arguments`. click would mix it with the other words."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        at = args.index("--") if "--" in args else len(args)
+        ctx.meta["arguments"] = args[at + 1 :]
+        return super().parse_args(ctx, args[:at])
+
+
+def arguments(context: typer.Context, words: list[str]) -> list[str]:
+    """The script's. Where no word came before `--`, the first after it is moved to `words`."""
+    after: list[str] = context.meta["arguments"]
+    if after and not words and not context.params.get("module"):
+        words.append(after.pop(0))
+    return after

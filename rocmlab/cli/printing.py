@@ -33,7 +33,8 @@ def name_in_flight(resumed: Path | None) -> None:
 def print_run(run: RunRecord, rows: bool = True) -> None:
     from rocmlab.investigation.groups import by_cause
     from rocmlab.investigation.logs import diagnosis_of
-    from rocmlab.views import summary
+    from rocmlab.model.ending import Ending
+    from rocmlab.views import program, summary
     from rocmlab.views.labels import short_labels
     from rocmlab.views.remarks import remarks_on
     from rocmlab.views.result import links
@@ -44,8 +45,13 @@ def print_run(run: RunRecord, rows: bool = True) -> None:
         labels = [label.replace(" · ", " ") for label in short_labels(run.results)]
         for label, result in zip(labels, run.results):
             latency = summary.micros(result.latency.median_us).replace("µ", "u") if result.latency else ""
+            figures = f"{result.backend:<7} {latency:>8}"
+            if result.case.is_script:
+                peak = Ending.of(result).gpu_peak_bytes or Ending.of(result).peak_bytes
+                memory = program.size(peak) if peak else ""
+                figures = f"{program.wall(result):>8} {memory:>8}  {program.rate(result)}"
             typer.secho(f"{result.shown:<12}", fg=_COLOURS.get(result.shown, "red"), nl=False)
-            say(f"{label:<{max(map(len, labels))}}  {result.backend:<7} {latency:>8}".rstrip())
+            say(f"{label:<{max(map(len, labels))}}  {figures}".rstrip())
         say()
     groups = by_cause(run)
     for group in groups[:MOST_ROWS]:

@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, TextIO
@@ -23,25 +23,36 @@ from rocmlab.engine.log import HEAD_BYTES, LogReader
 from rocmlab.engine.stop import Stop
 from rocmlab.model.case import Env
 
+Listener = Callable[[bytes], None]
 
-class _Echo(io.RawIOBase):
-    """A pipe that shows what is read from it. A notebook shows only what goes through `sys.stdout`."""
 
-    def __init__(self, pipe: IO[bytes], shown: TextIO) -> None:
-        self._pipe, self._shown = pipe, shown
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+def _echo(shown: TextIO) -> Listener:
+    """A notebook shows only what goes through `sys.stdout`."""
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def show(data: bytes) -> None:
+        with suppress(OSError, ValueError):  # the reader has gone, as with `| head`
+            if hasattr(shown, "buffer"):
+                shown.buffer.write(data)
+            else:
+                shown.write(decoder.decode(data))
+            shown.flush()
+
+    return show
+
+
+class _Tap(io.RawIOBase):
+    """A pipe that tells a listener what is read from it."""
+
+    def __init__(self, pipe: IO[bytes], listener: Listener) -> None:
+        self._pipe, self._listener = pipe, listener
         self.heard = 0.0
 
     def readinto(self, buffer: Any) -> int:
         data = self._pipe.read(len(buffer))
         buffer[: len(data)] = data
-        self.heard = time.monotonic()
-        with suppress(OSError, ValueError):  # the reader has gone, as with `| head`
-            if hasattr(self._shown, "buffer"):
-                self._shown.buffer.write(data)
-            else:
-                self._shown.write(self._decoder.decode(data))
-            self._shown.flush()
+        self.heard = time.monotonic() if data else self.heard
+        self._listener(data)
         return len(data)
 
     def close(self) -> None:
@@ -49,46 +60,50 @@ class _Echo(io.RawIOBase):
 
 
 class Child:
-    """A program that runs until the `with` block ends, at the latest. That sets `status` and `output`.
+    """A program that runs until the `with` block ends, at the latest. That sets its attributes.
 
-    `status` is None if the program did not end by itself, or could not be started. `output` has the first
-    `head` bytes and the end of all that it printed. With `echo` the program has the lab's input and output,
-    and only its standard error is kept. `env` holds changes to the lab's variables. `scratch` is a temporary
-    folder of the caller's, which is deleted if the lab is killed.
+    A `command` that is one string goes to the shell. `status` is None if the program did not end by itself,
+    or could not be started. `output` has the first `head` bytes and the end of all that it printed. With
+    `listeners`, for standard error and standard output, `output` is the one and `stdout` the other. `echo`
+    does the same, and gives the program the lab's input and output. `env` holds changes to the lab's
+    variables. `scratch` is a temporary folder of the caller's, which is deleted if the lab is killed.
     """
 
     def __init__(
         self,
-        command: Sequence[str],
+        command: Sequence[str] | str,
         *,
         env: Env | None = None,
         cwd: Path | None = None,
         scratch: Path | None = None,
         echo: bool = False,
+        listeners: Sequence[Listener] = (),
         head: int = HEAD_BYTES,
     ) -> None:
         self.status: int | None = None
-        self.output = ""
+        self.output = self.stdout = ""
+        self.seconds, self.peak_bytes = 0.0, 0
         self._temporary = tempfile.TemporaryDirectory(prefix="rocmlab-", ignore_cleanup_errors=True)
         self._folder = Path(self._temporary.name)
         # Variables and a working folder that suit the program could stop the lab's own Python from starting.
-        plan = {"command": list(command), "env": dict(env or {}), "cwd": cwd, "scratch": scratch}
+        plan = {"command": command, "env": dict(env or {}), "cwd": cwd, "scratch": scratch}
         (self._folder / supervisor.PLAN).write_text(json.dumps(plan, default=os.fspath), encoding="utf-8")
         if echo:
             sys.stdout.flush()
+            listeners = (_echo(sys.stderr), _echo(sys.stdout))
         self._supervisor = process = subprocess.Popen(
             [sys.executable, "-B", supervisor.__file__, str(os.getpid()), str(self._folder)],
             stdin=None if echo else subprocess.DEVNULL,
             stdout=None if echo and sys.stdout.isatty() else subprocess.PIPE,
-            stderr=subprocess.PIPE if echo else subprocess.STDOUT,
+            stderr=subprocess.PIPE if listeners else subprocess.STDOUT,
             bufsize=0,
             # Ctrl-C is for the lab, which then ends the program.
             start_new_session=True,
             creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
         )
-        pipes = ((process.stderr, sys.stderr), (process.stdout, sys.stdout))
-        self._echoes = [_Echo(pipe, shown) for pipe, shown in pipes if pipe and echo]
-        read: Sequence[Any] = self._echoes or [process.stdout]
+        pipes = zip((process.stderr, process.stdout), listeners)
+        self._taps = [_Tap(pipe, listener) for pipe, listener in pipes if pipe]
+        read: Sequence[Any] = self._taps or [process.stdout]
         self._readers = [LogReader(pipe, head) for pipe in read]
 
     def __enter__(self) -> Child:
@@ -98,9 +113,10 @@ class Child:
         with self._temporary:
             (self._folder / supervisor.STOP).touch()
             self._supervisor.wait()
-            self.output, *_ = [reader.take() for reader in self._readers]
+            self.output, self.stdout, *_ = *(reader.take() for reader in self._readers), ""
             with suppress(FileNotFoundError):
-                self.status = int((self._folder / supervisor.STATUS).read_bytes())
+                ending = json.loads((self._folder / supervisor.ENDING).read_bytes())
+                self.status, self.seconds, self.peak_bytes = ending
 
     def wait(self, seconds: float = math.inf, stop: Stop | None = None) -> bool:
         """Whether it ended within `seconds`. Raises Stopped."""
@@ -115,8 +131,8 @@ class Child:
 
     @property
     def heard(self) -> float:
-        """When its output was last echoed, by `time.monotonic`."""
-        return max((echo.heard for echo in self._echoes), default=0.0)
+        """When its output was last heard, by `time.monotonic`."""
+        return max((tap.heard for tap in self._taps), default=0.0)
 
     def processor_seconds(self) -> float:
         """Of the whole family. It lists every process of the machine, so ask seldom."""

@@ -34,3 +34,9 @@ def describe_exit(status: int | None) -> str:
     if code >= 0x80000000:
         return f"the process died of 0x{code:08X}" + (f" ({_WINDOWS[code]})" if code in _WINDOWS else "")
     return f"the process exited with status {status}"
+
+
+def crashed(status: int | None, stderr: str) -> bool:
+    """Whether Python died, rather than exited. On Windows an abort exits with a plain 3."""
+    aborted = status == 3 and "Fatal Python error: Aborted" in stderr
+    return aborted or not describe_exit(status).startswith("the process exited")

@@ -50,7 +50,7 @@ class Options:
 
 
 @contextmanager
-def _turn(device: str, stop: Stop) -> Iterator[None]:
+def turn(device: str, stop: Stop) -> Iterator[None]:
     while not _turns[device].acquire(timeout=POLL_S):
         stop.check()
     try:
@@ -59,7 +59,7 @@ def _turn(device: str, stop: Stop) -> Iterator[None]:
         _turns[device].release()
 
 
-def _device(given: str | None) -> str:
+def parse_device(given: str | None) -> str:
     name = re.sub(r"^(gpu|hip|rocm)", "cuda", str(given or "").strip().lower())
     if not re.fullmatch(r"|auto|cpu|cuda(:\d+)?", name):
         raise LabError(f"unknown device {given!r}; choose from cpu, cuda, cuda:N (ROCm GPUs are cuda too)")
@@ -108,7 +108,7 @@ class Pool:
         self, device: str | None = None, env: Env | None = None, stop: Stop | None = None
     ) -> tuple[Machine, ...]:
         """One for each device that cases may run on. Raises LabError if that Python cannot run any."""
-        device, env, stop = _device(device), env or {}, stop or Stop()
+        device, env, stop = parse_device(device), env or {}, stop or Stop()
         key = (device, *env.items())
         if key not in self._machines:
             worker = self._launcher.launch(env, stop)
@@ -136,7 +136,7 @@ class Pool:
         """Whatever happens to the worker is a result. Raises only Stopped and KeyboardInterrupt."""
         if reason := too_big(case, machine):
             return Result(case, "unsupported", message=reason, machine=machine.name)
-        with _turn(machine.device, options.stop):
+        with turn(machine.device, options.stop):
             result, earlier = self._attempt(case, machine.device, options)
             if result.is_serious and earlier and not known_fault(result, machine):
                 again, _ = self._attempt(case, machine.device, replace(options, fresh=True))

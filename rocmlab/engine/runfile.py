@@ -11,6 +11,7 @@ import threading
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -34,7 +35,8 @@ def _line(data: Any) -> bytes:
 def _header(run: RunRecord) -> dict[str, Any]:
     others = {"other_machines": run.machines[1:]} if run.machines[1:] else {}
     notes = {"notes": run.notes} if run.notes else {}
-    return {"format": FORMAT, "created": run.created, "machine": run.machine, **others, **notes}
+    ending = {"ending": run.ending} if run.ending else {}
+    return {"format": FORMAT, "created": run.created, "machine": run.machine, **others, **notes, **ending}
 
 
 def _in_flight_path(path: Path) -> Path:
@@ -84,9 +86,9 @@ def _read_header(path: Path, line: str) -> RunRecord:
         if version != FORMAT:
             raise ValueError
         machines = tuple(map(decode_machine, (header.get("machine", {}), *header.get("other_machines", ()))))
-        return RunRecord(
-            machines, (), str(header.get("created", "")), tuple(map(str, header.get("notes", ())))
-        )
+        notes, ending = tuple(map(str, header.get("notes", ()))), header.get("ending")
+        created = str(header.get("created", ""))
+        return RunRecord(machines, (), created, notes, decode_result(ending) if ending else None)
     except LabError:
         raise
     except _DAMAGE:
@@ -119,7 +121,7 @@ def read(path: str | os.PathLike[str]) -> RunRecord:
     notes += [
         f"In flight when the run stopped: {case.label()}." for case in in_flight(path) if case not in done
     ]
-    return RunRecord(head.machines, tuple(results), head.created, tuple(notes))
+    return replace(head, results=tuple(results), notes=tuple(notes))
 
 
 def require_new(path: str | os.PathLike[str] | None, overwrite: bool, alternative: str = "") -> None:

@@ -13,6 +13,14 @@ class Stopped(Exception):
 class Stop:
     def __init__(self) -> None:
         self._deadline = math.inf
+        self._outer: Stop | None = None
+
+    def within(self, seconds: float) -> Stop:
+        """Another, which kills what is in flight when this one does, or else after `seconds`."""
+        inner = Stop()
+        inner.request(seconds)
+        inner._outer = self
+        return inner
 
     def request(self, grace: float = 0.0) -> None:
         """Start no more cases, and kill the one in flight if it lasts `grace` more seconds."""
@@ -23,5 +31,7 @@ class Stop:
         return self._deadline < math.inf
 
     def check(self) -> None:
+        if self._outer:
+            self._outer.check()
         if time.monotonic() >= self._deadline:
             raise Stopped

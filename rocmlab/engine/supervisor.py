@@ -21,7 +21,7 @@ from typing import Any
 
 import psutil
 
-PLAN, STOP, STATUS = "plan", "stop", "status"  # the files in FOLDER
+PLAN, STOP, ENDING = "plan", "stop", "ending"  # the files in FOLDER
 POLL_S = 0.02
 CENSUS_S = 0.5  # outside Linux an orphan can be known only from an earlier look at the family
 _SET_CHILD_SUBREAPER = 36
@@ -43,29 +43,45 @@ def _end(family: set[psutil.Process]) -> None:
         family |= doomed
 
 
-def _run(plan: dict[str, Any], wanted: Callable[[], bool]) -> int | None:
-    """The exit status, if the program ends while it is still wanted."""
+def _peak_bytes(family: set[psutil.Process]) -> int:
+    """Of the largest process: on Windows of those that still run, elsewhere of those that have ended."""
+    if sys.platform == "win32":
+        peaks = [0]
+        for process in family:
+            with suppress(psutil.Error):
+                peaks.append(process.memory_info().peak_wset)
+        return max(peaks)
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def _run(plan: dict[str, Any], wanted: Callable[[], bool]) -> tuple[int | None, float, int]:
+    """The exit status, if the program ends while it is still wanted; its seconds; and its peak memory."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # orphans become this process's children
     env = {name: value for name, value in {**os.environ, **plan["env"]}.items() if value is not None}
+    command, start = plan["command"], time.monotonic()
     try:
-        program = subprocess.Popen(plan["command"], env=env, cwd=plan["cwd"], start_new_session=True)
+        shell = isinstance(command, str)
+        program = subprocess.Popen(command, shell=shell, env=env, cwd=plan["cwd"], start_new_session=True)
     except OSError as error:
-        sys.exit(f"{plan['command'][0]} cannot be started: {error.strerror}")
+        sys.exit(f"{command if shell else command[0]} cannot be started: {error.strerror}")
     family: set[psutil.Process] = set()
-    counted = 0.0
+    counted, peak = 0.0, 0
     while program.poll() is None and wanted():
         if time.monotonic() > counted + CENSUS_S:
             family = {p for p in (*family, *psutil.Process().children(recursive=True)) if _alive(p)}
             counted = time.monotonic()
+        peak = max(peak, _peak_bytes(family))
         time.sleep(POLL_S)
-    status = program.poll()
+    status, seconds = program.poll(), time.monotonic() - start
     if sys.platform != "win32":
         with suppress(OSError):
             os.killpg(program.pid, signal.SIGKILL)
     _end(family)
     psutil.wait_procs(psutil.Process().children(), timeout=1)
-    return status
+    return status, seconds, max(peak, _peak_bytes(set()))
 
 
 def main(lab_pid: str, folder_name: str) -> None:
@@ -73,10 +89,9 @@ def main(lab_pid: str, folder_name: str) -> None:
     plan = json.loads((folder / PLAN).read_bytes())
     with suppress(psutil.NoSuchProcess):
         lab = psutil.Process(int(lab_pid))
-        status = _run(plan, lambda: _alive(lab) and not (folder / STOP).exists())
+        ending = _run(plan, lambda: _alive(lab) and not (folder / STOP).exists())
         if _alive(lab):
-            if status is not None:
-                (folder / STATUS).write_text(str(status), encoding="utf-8")
+            (folder / ENDING).write_text(json.dumps(ending), encoding="utf-8")
             return
     for abandoned in filter(None, (folder, plan["scratch"])):
         shutil.rmtree(abandoned, ignore_errors=True)

@@ -101,6 +101,7 @@ def sweep(
     progress: Progress = lambda results, total: None,
     each_kind: bool = False,
     notes: Sequence[str] = (),
+    ending: Result | None = None,
 ) -> RunRecord:
     """Split the cases among the runners, or with `each_kind` repeat them on each kind of device.
 
@@ -108,7 +109,7 @@ def sweep(
     A requested stop returns what has finished. Results come back in the order of `cases`.
     """
     output = output or Output()
-    run = RunRecord(tuple(runner.machine for runner in runners), (), now(), tuple(notes))
+    run = RunRecord(tuple(runner.machine for runner in runners), (), now(), tuple(notes), ending)
     jobs = [one if isinstance(one, Job) else Job(one) for one in dict.fromkeys(cases)]
     tied = any(job.runner for job in jobs)
     working = runners[:1] if tied else runners

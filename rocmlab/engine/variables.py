@@ -10,12 +10,13 @@ from typing import Any, Literal, Union
 from packaging.specifiers import SpecifierSet
 
 from rocmlab.engine import knowledge
-from rocmlab.model.case import UNSET
+from rocmlab.model.case import SCRIPT, UNSET
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
 from rocmlab.model.resources import DATA
 
 EnvGrid = Union[Mapping[str, Any], Iterable[str], str, None]
+Kind = Literal["rocm", "cuda", "cpu"]
 
 _MIOPEN_WORDS = r"(?i)1|0|yes|no|on|off|true|false|enabled?|disabled?"
 _KINDS = {
@@ -30,7 +31,7 @@ _BUILDS = {"rocm": "ROCm", "cuda": "CUDA", "cpu": "the CPU"}
 class Variable(knowledge.Entry):
     about: str
     read: Literal["call", "first", "init", "import"]
-    used_by: tuple[Literal["rocm", "cuda", "cpu"], ...]
+    used_by: tuple[Kind, ...]
     source: str
     kind: Literal["flag", "miopen_flag", "integer", "text"] = "text"
     pattern: str = ""  # with `legal`, in place of the kind's
@@ -73,14 +74,18 @@ def needs_fresh_interpreter(name: str) -> bool:
     return known is None or known.read in ("init", "import")
 
 
+def only_on(builds: Iterable[Kind]) -> str:
+    return f"only on {' and '.join(_BUILDS[kind] for kind in builds)}"
+
+
 def ignored(name: str, machine: Machine, op: str) -> str:
     """Why this build pays no attention to the variable, or nothing."""
     known = lookup(name)
     if known is None:
         return ""
     if machine.kind not in known.used_by:
-        return f"read only on {' and '.join(_BUILDS[kind] for kind in known.used_by)}"
-    if known.ops and op not in known.ops:
+        return f"read {only_on(known.used_by)}"
+    if known.ops and op not in (*known.ops, SCRIPT):
         return f"does not affect {op}"
     release = re.match(r"\d+\.\d+", machine.torch)
     if known.torch and release and release[0] not in SpecifierSet(known.torch):
@@ -106,20 +111,24 @@ def _values(name: str, given: Any) -> list[str | None]:
     return values
 
 
+def pairs(given: EnvGrid, what: str) -> list[tuple[str, Any]]:
+    """The names and values of a mapping, or of `NAME=VALUES` once or in a list."""
+    if isinstance(given, Mapping):
+        return list(given.items())
+    found = []
+    for setting in re.split(r"\s+(?=\w+=)", given.strip()) if isinstance(given, str) else given or ():
+        name, equals, values = str(setting).partition("=")
+        if equals:
+            found.append((name.strip(), values))
+        elif setting:
+            raise LabError(f"give a {what} as NAME=VALUE,VALUE, not {setting!r}")
+    return found
+
+
 def env_grid(given: EnvGrid) -> dict[str, list[str | None]]:
     """Read `{"NAME": [0, 1, None]}`, or `NAME=0,1,unset` once or in a list."""
-    if isinstance(given, Mapping):
-        pairs = list(given.items())
-    else:
-        pairs = []
-        for setting in re.split(r"\s+(?=\w+=)", given.strip()) if isinstance(given, str) else given or ():
-            name, equals, values = str(setting).partition("=")
-            if equals:
-                pairs.append((name.strip(), values))
-            elif setting:
-                raise LabError(f"give a variable as NAME=VALUE,VALUE, not {setting!r}")
     grid: dict[str, list[str | None]] = {}
-    for name, values in pairs:
+    for name, values in pairs(given, "variable"):
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", str(name)):
             raise LabError(f"{name!r} cannot be the name of an environment variable")
         grid[name] = list(dict.fromkeys([*grid.get(name, ()), *_values(name, values)]))

@@ -6,12 +6,13 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 
-from rocmlab.engine.pool import Options, Pool
+from rocmlab.engine.pool import Options
 from rocmlab.investigation.noise import Timing, best_case_us, compare_timing
+from rocmlab.investigation.program.cases import once
 from rocmlab.investigation.status import Found
 from rocmlab.model.case import Case, show
 from rocmlab.model.machine import Machine
-from rocmlab.model.record import RunRecord
+from rocmlab.model.record import RunRecord, is_captured
 from rocmlab.model.result import Result
 from rocmlab.ops import operators
 
@@ -40,8 +41,8 @@ class Pair:
             return speed if speed in CHANGES else "same"
         if old.is_unjudged != new.is_unjudged and not new.is_finding:
             return "not judged"  # the judge's doing, not the build's
-        if new.verdict == "pass":
-            return "fixed"
+        if new.verdict == "pass":  # but a call that failed only in its script passed by itself before, too
+            return "failing" if old.details.get("only_in_script") and "count" not in new.details else "fixed"
         # Losing support breaks a program as surely as a wrong answer does.
         if (
             old.verdict == "pass"
@@ -92,17 +93,18 @@ def _run_wide(runs: Sequence[RunRecord]) -> set[str]:
     }
 
 
-def _by_case(run: RunRecord, run_wide: set[str]) -> dict[Case, list[Result]]:
+def _by_case(run: RunRecord, run_wide: set[str], other: RunRecord) -> dict[Case, list[Result]]:
+    ending = run.ending if any(map(is_captured, other.results)) else None  # it matters only beside a failure
     # A release that adds an axis must still meet the cases of an earlier one.
     defaults = {
         name: {axis.name: axis.default for axis in op.axes if axis.default is not None}
         for name, op in operators().items()
     }
     groups = defaultdict(list)
-    for result in run.results:
-        case = result.case
+    for result in (*run.results, *filter(None, [ending])):
+        case = once(result.case)
         env = {name: value for name, value in case.env.items() if name not in run_wide}
-        groups[Case(case.op, {**defaults.get(case.op, {}), **case.axes}, env)].append(result)
+        groups[replace(case, axes={**defaults.get(case.op, {}), **case.axes}, env=env)].append(result)
     return groups
 
 
@@ -117,14 +119,14 @@ def _take(
 def difference(before: RunRecord, after: RunRecord) -> Difference:
     """Where a case ran on several machines, like is paired with like first."""
     run_wide = _run_wide((before, after))
-    others = _by_case(after, run_wide)
+    others = _by_case(after, run_wide, before)
     keys: tuple[Callable[[Machine], Hashable], ...] = (
         lambda m: (_device(m), m.name),
         _device,
         lambda m: None,
     )
     pairs, only_before = [], []
-    for case, waiting in _by_case(before, run_wide).items():
+    for case, waiting in _by_case(before, run_wide, after).items():
         for key in keys:
             unpaired = []
             for old in waiting:
@@ -159,7 +161,10 @@ def machine_differences(runs: Sequence[RunRecord]) -> dict[str, list[str]]:
     return {name: row for name, row in rows.items() if len(set(row)) > 1}
 
 
-def retimed(runs: Sequence[RunRecord], pools: Sequence[Pool], options: Options) -> list[RunRecord]:
+Rerun = Callable[[Case, Machine, Options], Result]
+
+
+def retimed(runs: Sequence[RunRecord], runners: Sequence[Rerun], options: Options) -> list[RunRecord]:
     """Time each case whose speed seems to differ again, by turns, and keep each side's best timing."""
     runs = list(runs)
     for _ in range(RETIMINGS):
@@ -174,9 +179,9 @@ def retimed(runs: Sequence[RunRecord], pools: Sequence[Pool], options: Options) 
         }
         results = [{result.case: result for result in run.results} for run in runs]
         for case in suspects:
-            for run, pool, kept in zip(runs, pools, results):
+            for run, rerun, kept in zip(runs, runners, results):
                 if kept[case].verdict == "pass":
-                    again = pool.run(case, run.machine_of(kept[case]), options)
+                    again = rerun(case, run.machine_of(kept[case]), options)
                     kept[case] = again if again.is_finding else min(kept[case], again, key=best_case_us)
         runs = [replace(run, results=tuple(kept.values())) for run, kept in zip(runs, results)]
     return runs

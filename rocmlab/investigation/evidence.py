@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from rocmlab.engine.pool import Pool
 from rocmlab.engine.process import START_S
 from rocmlab.engine.stop import Stop, Stopped
+from rocmlab.investigation.program.search import Mending
 from rocmlab.investigation.script import Script, script, trial
 from rocmlab.investigation.script_text import source
 from rocmlab.investigation.workaround import Search, search
@@ -23,7 +24,7 @@ _COLLECT_ENV = "from torch.utils.collect_env import get_pretty_env_info\nprint(g
 class Evidence:
     script: Script | None = None
     no_script: str = ""  # why there is none
-    search: Search | None = None
+    search: Search | Mending | None = None
     not_run: str = ""  # why nothing was run for the report
     ran_on: Machine | None = None  # set if that is not the run's own device and build
     collect_env: str = ""

@@ -2,27 +2,50 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from rocmlab.engine.pool import Options
 from rocmlab.engine.stop import Stop
-from rocmlab.engine.sweep import Runner, now, sweep
-from rocmlab.model.case import Case
+from rocmlab.engine.sweep import Job, Runner, now, sweep
+from rocmlab.model.case import DEFAULT, Case
 from rocmlab.model.record import RunRecord
 from rocmlab.model.result import Result
 
 
-class LiveSweep:
-    """`check` gives verdicts, which are what a toggle asks about, and `time` adds timings to them."""
+def _essence(case: Case) -> Case:
+    """A program is not run again merely because a toggle that stays as it was has been spelt out."""
+    if not case.is_script:
+        return case
+    env = {name: value for name, value in case.env.items() if os.environ.get(name) != value}
+    return replace(
+        case, env=env, switches={name: word for name, word in case.switches.items() if word != DEFAULT}
+    )
 
-    def __init__(self) -> None:
-        self._results: dict[Case, Result] = {}
+
+class LiveSweep:
+    """`check` gives verdicts, which are what a toggle asks about, and `time` adds timings to them.
+
+    With `each_runner` every case runs on every runner. Else the cases are split among them.
+    """
+
+    def __init__(self, each_runner: bool = False) -> None:
+        self._each_runner = each_runner
+        self._results: dict[tuple[Case, str], Result] = {}
         self._timed: set[Case] = set()
+
+    def _key(self, case: Case, machine: str) -> tuple[Case, str]:
+        return _essence(case), machine if self._each_runner else ""
+
+    def _jobs(self, cases: Sequence[Case], runners: Sequence[Runner]) -> list[tuple[Job, tuple[Case, str]]]:
+        tied = runners if self._each_runner else [None]
+        return [(Job(c, r), self._key(c, r.machine.name if r else "")) for c in cases for r in tied]
 
     def record(self, cases: Sequence[Case], runners: Sequence[Runner]) -> RunRecord:
         """What is known of these cases so far."""
-        results = tuple(self._results[case] for case in cases if case in self._results)
+        known = ((job, self._results.get(key)) for job, key in self._jobs(cases, runners))
+        results = tuple(replace(result, case=job.case) for job, result in known if result)
         return RunRecord(tuple(runner.machine for runner in runners), results, now())
 
     def check(
@@ -30,10 +53,10 @@ class LiveSweep:
     ) -> None:
         def progress(results: Sequence[Result], total: int) -> None:
             for result in results[-1:]:
-                self._results[result.case] = result
+                self._results[self._key(result.case, result.machine)] = result
             report(len(results), total)
 
-        todo = [case for case in cases if case not in self._results]
+        todo = [job for job, key in self._jobs(cases, runners) if key not in self._results]
         sweep(todo, runners, Options(False, stop=stop), progress=progress)
 
     def time(
@@ -41,12 +64,16 @@ class LiveSweep:
     ) -> None:
         def progress(results: Sequence[Result], total: int) -> None:
             for timed in results[-1:]:
-                checked = self._results[timed.case]
+                checked = self._results[timed.case, ""]
                 # An intermittent fault stays found.
                 worse = max(timed, checked, key=lambda result: (result.is_serious, result.is_finding))
-                self._results[timed.case] = replace(worse, latency=timed.latency, first_us=checked.first_us)
+                self._results[timed.case, ""] = replace(
+                    worse, latency=timed.latency, first_us=checked.first_us
+                )
                 self._timed.add(timed.case)
             report(len(results), total)
 
-        todo = [case for case in cases if self._results[case].first_us and case not in self._timed]
+        todo = [
+            r.case for r in self.record(cases, runners).results if r.first_us and r.case not in self._timed
+        ]
         sweep(todo, runners, Options(True, stop=stop), progress=progress)

@@ -8,11 +8,10 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from rocmlab.diagnosis.facts import Facts
 from rocmlab.diagnosis.findings import Finding
-from rocmlab.diagnosis.matching import diagnose_text
 from rocmlab.engine.plan import too_big
 from rocmlab.engine.pool import Options, Pool
+from rocmlab.investigation.logs import diagnosis_of
 from rocmlab.model.case import Case
 from rocmlab.model.codec import decode_result
 from rocmlab.model.machine import Machine
@@ -49,7 +48,8 @@ def attempt(pool: Pool, machine: Machine, case: Case, options: Options, after: S
 
 
 def diagnoses(result: Result, machine: Machine) -> tuple[Finding, ...]:
-    return diagnose_text(result.log, Facts.from_machine(machine)).findings if result.log else ()
+    diagnosis = diagnosis_of(result, machine)
+    return diagnosis.findings if diagnosis else ()
 
 
 def _cause(result: Result, machine: Machine) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rocmlab.engine.plan import vary
@@ -15,6 +15,7 @@ from rocmlab.engine.variables import needs_fresh_interpreter
 from rocmlab.investigation import override
 from rocmlab.investigation.candidates import candidates, read_at_import, setting
 from rocmlab.investigation.noise import THREADED_RATIO, Timing, best_case_us, compare_timing
+from rocmlab.investigation.program.launcher import Setup
 from rocmlab.investigation.reproduce import Rate, attempt, same_failure, sample, time_limit
 from rocmlab.model.case import Case
 from rocmlab.model.machine import Machine
@@ -39,6 +40,7 @@ class Workaround:
     cost: float | None = None  # its time over the unchanged call's, if that could be timed
     before_import: bool = False  # it sets a variable that is read too early for a pasted snippet
     leaves: tuple[Case, ...] = ()  # those of the search's other findings that it does not mend
+    setup: Setup = field(default_factory=Setup)  # the same change, for a launcher
 
     @property
     def verdict(self) -> str:
@@ -157,9 +159,9 @@ class _Searcher:
         timing = _timing(self.found.baseline, result, self.machine)
         if timing and timing.basis == "best call" and BUSY not in self.found.notes:
             self.note(BUSY)
-        return Workaround(
-            candidate.change, candidate.snippet, result, timing.ratio if timing else None, early
-        )
+        launched = Setup(candidate.env) if candidate.env else Setup(code=candidate.snippet)
+        cost = timing.ratio if timing else None
+        return Workaround(candidate.change, candidate.snippet, result, cost, early, setup=launched)
 
     def is_faster(self, tried: Workaround, candidate: Remedy) -> bool:
         """Twice, the second time against a new baseline, so that a passing load cannot crown a change."""

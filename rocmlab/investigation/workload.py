@@ -8,7 +8,7 @@ from typing import Any
 
 from rocmlab.engine.pool import Options, Pool
 from rocmlab.engine.stop import Stopped
-from rocmlab.engine.sweep import Job, Output, Progress, local_runner, sweep
+from rocmlab.engine.sweep import Job, Output, Progress, Runner, local_runner, sweep
 from rocmlab.model.case import Case
 from rocmlab.model.record import RunRecord
 from rocmlab.model.result import Result
@@ -51,13 +51,20 @@ def run_workload(
     notes: Sequence[str] = (),
     output: Output | None = None,
     progress: Progress = lambda results, total: None,
+    ending: Result | None = None,
 ) -> RunRecord:
-    """Each case is tied to one device, not split among GPUs: times are ranked against each other."""
+    """Each case is tied to one device, not split among GPUs: times are ranked against each other.
+
+    `ending` is that of the script that made the calls. A failure becomes the last result.
+    """
     machines = [pool.machines(device or item.device, item.case.env)[0] for item in items]
     jobs = [Job(item.case, local_runner(pool, on), item.counted) for item, on in zip(items, machines)]
     distinct = {machine.name: machine for machine in machines or pool.machines(device)[:1]}
     runners = [local_runner(pool, on) for on in sorted(distinct.values(), key=lambda on: on.kind == "cpu")]
-    run = sweep(jobs, runners, options, output, progress, notes=notes)
+    if ending and (ended := replace(ending, machine=runners[0].machine.name)).is_finding:
+        jobs.append(Job(ending.case, Runner(runners[0].machine, lambda case, options: ended)))
+    passed = ended if ending and not ending.is_finding else None
+    run = sweep(jobs, runners, options, output, progress, notes=notes, ending=passed)
     if len(run.results) < len(jobs):
         raise Stopped  # a part of a workload would be ranked as if it were the whole
     return run

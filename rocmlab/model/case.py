@@ -1,4 +1,4 @@
-"""One call of one operator, fully described."""
+"""One call of one operator, or one setting of the user's program, fully described."""
 
 from __future__ import annotations
 
@@ -11,9 +11,13 @@ from functools import cached_property
 from typing import Any, Optional
 
 UNSET = "unset"
+DEFAULT = "default"  # of a switch
+SCRIPT = "script"  # the `op` of a program
+# They say what was run, to a reader: nothing is ever started from them. Any other axis is a name of a cell.
+PROGRAM_AXES = ("script", "args", "fail_pattern", "check", "repeat")
 _LONG_LIST = re.compile(r"(?<=values=)\[[^\[\]]{24,}\]")
 # The axes whose values explain themselves.
-_MAIN = ("op", "test", "function", "arguments", "shape", "dtype", "layout", "mode", "values")
+_MAIN = ("op", "script", "test", "function", "arguments", "shape", "dtype", "layout", "mode", "values")
 
 # A value of None removes the variable; a variable that is not named is inherited.
 Env = Mapping[str, Optional[str]]
@@ -42,6 +46,11 @@ class Case:
     op: str
     axes: Mapping[str, Any]
     env: Env = field(default_factory=dict)
+    switches: Mapping[str, str] = field(default_factory=dict)  # only a program has any
+
+    @property
+    def is_script(self) -> bool:
+        return self.op == SCRIPT
 
     def __getitem__(self, axis: str) -> Any:
         return self.axes[axis]
@@ -62,11 +71,13 @@ class Case:
     @cached_property
     def settings(self) -> Mapping[str, str]:
         """The operator, every axis and every variable, as text."""
-        chosen = (*self.axes.items(), *self.env.items())
+        chosen = (*self.axes.items(), *self.switches.items(), *self.env.items())
         return {"op": self.op, **{name: _brief(show(value)) for name, value in chosen}}
 
     def label(self, names: Iterable[str] | None = None) -> str:
         """A short name. By default it holds the main axes and the variables."""
+        if names is None and self.is_script:
+            names = (name for name in self.settings if name not in ("op", *PROGRAM_AXES[1:]))
         names = [*_MAIN, "scale", "shift", *self.env] if names is None else list(names)
         if "function" in self.axes and "op" in names:  # it says more
             names = list(dict.fromkeys("function" if name == "op" else name for name in names))
@@ -74,12 +85,14 @@ class Case:
 
     def to_json(self) -> dict[str, Any]:
         axes = {name: list(v) if isinstance(v, tuple) else v for name, v in self.axes.items()}
-        return {"op": self.op, **axes, "env": dict(self.env)}
+        switches = {"switches": dict(self.switches)} if self.is_script else {}
+        return {"op": self.op, **axes, "env": dict(self.env), **switches}
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Case:
-        axes = {k: tuple(v) if isinstance(v, list) else v for k, v in data.items() if k not in ("op", "env")}
-        return cls(str(data["op"]), axes, dict(data.get("env") or {}))
+        apart = ("op", "env", "switches")
+        axes = {k: tuple(v) if isinstance(v, list) else v for k, v in data.items() if k not in apart}
+        return cls(str(data["op"]), axes, dict(data.get("env") or {}), dict(data.get("switches") or {}))
 
 
 def phrase(name: str, value: str) -> str:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rocmlab.model.case import Case
+from rocmlab.model.case import SCRIPT, Case
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import SHOWN, Result
 
@@ -17,6 +17,8 @@ class RunRecord:
     results: tuple[Result, ...]
     created: str = ""  # ISO 8601, UTC
     notes: tuple[str, ...] = ()  # about the run as a whole: a cut file, a case that was in flight
+    # Of a captured script that ran to its end. It is no result, since it says nothing of the script's calls.
+    ending: Result | None = None
 
     @property
     def machine(self) -> Machine:
@@ -45,7 +47,20 @@ def tally(results: Sequence[Result]) -> str:
 
 def name_of(case: Case) -> str:
     """What was called."""
-    return str(case.get("function", case.op))
+    return str(case.get(SCRIPT if case.is_script else "function", case.op))
+
+
+def only_scripts(results: Sequence[Result]) -> bool:
+    return bool(results) and all(result.case.is_script for result in results)
+
+
+def is_captured(result: Result) -> bool:
+    """Whether it tells how a script ended under capture."""
+    return result.case.is_script and result.details.get("captured") is True
+
+
+def calls_among(results: Sequence[Result]) -> list[Result]:
+    return [result for result in results if not result.case.is_script]
 
 
 def unlike(results: Sequence[Result]) -> bool:
@@ -55,7 +70,7 @@ def unlike(results: Sequence[Result]) -> bool:
 
 def settings(result: Result) -> dict[str, str]:
     """All that was chosen for a result, as text."""
-    return {**result.case.settings, "machine": result.machine}
+    return {**result.case.settings, "python" if result.case.is_script else "machine": result.machine}
 
 
 def varying(results: Sequence[Result]) -> dict[str, list[str]]:

@@ -17,7 +17,9 @@ from rocmlab.investigation.compare import (
     regressions,
 )
 from rocmlab.model.codec import encode
+from rocmlab.model.record import only_scripts
 from rocmlab.model.result import Result
+from rocmlab.views import program
 from rocmlab.views.compare_plots import CHANGE_MARKS, error_plot, speed_plot
 from rocmlab.views.labels import MARKS, short_labels, urgency
 from rocmlab.views.run import machine_lines
@@ -46,7 +48,7 @@ class Row(NamedTuple):
 
 
 def _outcome(result: Result) -> str:
-    why = "; ".join(filter(None, (result.message, str(result.known or ""))))
+    why = "; ".join(filter(None, (program.rate(result), result.message, str(result.known or ""))))
     return f"{result.shown} ({why})" if why and result.verdict != "pass" else result.shown
 
 
@@ -64,7 +66,8 @@ def describe(pair: Pair) -> str:
             else ", too noisy to tell" * (timing.change == "noisy")
         )
         span = f"{micros(timing.before_us)} → {micros(timing.after_us)}"
-        parts.append(f"{timing.basis} {span} ({float(f'{timing.ratio:.2g}'):g}x{doubt})")
+        basis = "wall time" if new.case.is_script else timing.basis
+        parts.append(f"{basis} {span} ({float(f'{timing.ratio:.2g}'):g}x{doubt})")
     if old.backend and new.backend and old.backend != new.backend:
         parts.append(f"backend {old.backend} → {new.backend}")
     return "; ".join(parts) or new.shown
@@ -127,8 +130,21 @@ class Comparison:
         return zip(self.names[1:], self.differences)
 
     @property
+    def first_broken(self) -> str | None:
+        """The first of the runs in which a case that worked in the baseline is seriously broken."""
+        broken = (
+            name
+            for name, found in self.each()
+            for pair in found.pairs
+            if pair.change == "broken" and not pair.after.is_minor
+        )
+        return next(broken, None)
+
+    @property
     def headline(self) -> str:
         lead = "No serious regression. " if found_between(self.differences).minor else ""
+        if self.first_broken and (self.runs[2:] or only_scripts(self.runs[0].results)):
+            lead = f"The first that breaks is {self.first_broken}. "
         return lead + " ".join(f"{self.names[0]} → {name}: {_tally(found)}." for name, found in self.each())
 
     @property
@@ -197,7 +213,12 @@ class Comparison:
             for where, alone in ((self.names[0], found.only_before), (name, found.only_after))
             for result in alone
         ]
-        whole = {"headline": self.headline, "regressions": len(self.regressions), "runs": self.names}
+        whole: dict[str, Any] = {
+            "headline": self.headline,
+            "regressions": len(self.regressions),
+            "runs": self.names,
+        }
+        whole["first_broken"] = self.first_broken
         parts = {"machines": self.machine_differences, "cases": cases, "unmatched": unmatched}
         return dict(encode({**whole, "remarks": self.remarks, **parts}))
 
@@ -246,7 +267,10 @@ class Comparison:
                     minor=MARKS["minor"],
                 )
             )
-            parts += filter(None, (error_plot(found.pairs, sides), speed_plot(found.pairs, sides)))
+            calls = [pair for pair in found.pairs if not pair.after.case.is_script]
+            parts += filter(
+                None, (error_plot(calls, sides) if calls else None, speed_plot(found.pairs, sides))
+            )
         parts.append(
             render("compare_machines.html.j2", names=self.names, differences=self.machine_differences)
         )

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from rocmlab.diagnosis.driver.commands import driver_commands, library_commands
 from rocmlab.investigation.workload import calls, ranked, total_us
 from rocmlab.model.case import show
+from rocmlab.model.ending import Ending
+from rocmlab.model.record import calls_among
 from rocmlab.model.result import Result
 
 if TYPE_CHECKING:
@@ -34,9 +37,12 @@ def _row(result: Result) -> dict[str, Any]:
         "message": result.message,
         "miopen_driver": "\n".join(driver_commands(case)),
     }
+    if case.is_script:
+        outcome |= {name: value for name, value in asdict(Ending.of(result)).items() if name != "digest"}
+        outcome["stderr"] = result.log
     axes = {
         f"case_{name}" if name in outcome else name: show(value) if isinstance(value, tuple) else value
-        for name, value in case.axes.items()
+        for name, value in {**case.axes, **case.switches}.items()
     }
     return {"op": case.op, **axes, **{name: show(value) for name, value in case.env.items()}, **outcome}
 
@@ -48,7 +54,7 @@ def run_frame(results: Sequence[Result]) -> pandas.DataFrame:
 
 
 def ranking_frame(results: Sequence[Result]) -> pandas.DataFrame:
-    results = ranked(results)
+    results = ranked(calls_among(results))
     return run_frame(results).assign(
         count=[calls(result) for result in results],
         total_us=[total_us(result) or math.nan for result in results],

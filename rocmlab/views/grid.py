@@ -12,6 +12,7 @@ from markupsafe import Markup
 from rocmlab.model.case import phrase
 from rocmlab.model.record import name_of, settings, tally, unlike, varying
 from rocmlab.model.result import Result
+from rocmlab.views import program
 from rocmlab.views.labels import MARKS, short_labels, urgency
 from rocmlab.views.summary import micros
 from rocmlab.views.view import render
@@ -20,7 +21,7 @@ MOST_COLUMNS = 6
 MOST_CELLS = 600  # a browser lays these out at once; the rest are in the run's frame
 MOST_LISTED = 60  # more calls of any function than this are shown by function and dtype
 MAIN_DTYPES = 3  # that get a column of their own there
-_ACROSS = ("layout", "dtype", "vendor", "mode", "values")  # short words, which suit column heads
+_ACROSS = ("python", "layout", "dtype", "vendor", "mode", "values")  # short words, which suit column heads
 
 _Head = tuple[str, ...]
 
@@ -38,6 +39,8 @@ class _Grid(NamedTuple):
 
 
 def _cell(number: int, result: Result) -> _Cell:
+    if result.case.is_script:
+        return _Cell(number, result, " · ".join(filter(None, (program.rate(result), program.wall(result)))))
     time = micros(result.latency.median_us) if result.latency else ""
     return _Cell(number, result, " · ".join(filter(None, (result.backend, time))))
 

@@ -75,7 +75,7 @@ def _title(md: Markdown, run: RunRecord, result: Result | None) -> str:
     if result is None:
         return "# No finding"
     machine = run.machine_of(result)
-    label = f"{name_of(result.case)} {result.case.label(('test', 'dtype', 'layout', 'mode'))}"
+    label = f"{name_of(result.case)} {result.case.label(('test', 'dtype', 'layout', 'mode'))}".strip()
     return "# " + md.text(f"{label} {_SYMPTOMS[result.shown]} on {machine.device_name or machine.device}")
 
 

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 from rocmlab.diagnosis.dispatch import surprise
+from rocmlab.engine.switches import switch_grid
 from rocmlab.investigation.evidence import Evidence
 from rocmlab.investigation.logs import diagnosis_of
+from rocmlab.investigation.program.launcher import Setup
+from rocmlab.investigation.program.search import Mending
 from rocmlab.model.case import phrase
+from rocmlab.model.ending import Ending
+from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
 from rocmlab.model.record import RunRecord, name_of, settings
 from rocmlab.model.result import Result
-from rocmlab.views import summary, workaround
+from rocmlab.views import mending, program, summary, workaround
 from rocmlab.views.markdown import Markdown, folded
 from rocmlab.views.result import links
 
@@ -76,6 +82,8 @@ class Sections:
             threads = "".join(f" {url}" for url in links(known)[:MOST_NOTES])
             notes.append(f"This fault is {known}: {summary.sentence(known.title)}{threads}")
         notes += [*result.notes[:MOST_NOTES], *filter(None, [surprise(result, self.machine)])]
+        if result.case.is_script:
+            notes += [f"The program: {', '.join(program.facts(result))}.", *program.idle_notes(result)]
         verdict = "wrong, minor" if result.is_minor else result.shown
         if result.depends_on:
             notes.append(f"It fails only after earlier cases, such as {result.depends_on[-1].label()}.")
@@ -96,6 +104,8 @@ class Sections:
 
     def script(self) -> list[str]:
         md, script = self.md, self.evidence.script
+        if self.result.case.is_script:
+            return self._command()
         if script is None:
             return [md.text(f"There is no script: {self.evidence.no_script.rstrip('.')}.")]
         block = md.block(script.source, language="python")
@@ -115,6 +125,20 @@ class Sections:
             md.bullets((*script.notes, *saved)),
         ]
 
+    def _command(self) -> list[str]:
+        case, blocks = self.result.case, []
+        with suppress(LabError):  # a run file may name any switch
+            switches = {
+                name: words[0]
+                for name, words in switch_grid({n: [w] for n, w in case.switches.items()}).items()
+            }
+            snippet = Setup(case.env, switches).snippet
+            blocks = (
+                ["It ran with these in force:", self.md.block(snippet, language="python")] if snippet else []
+            )
+        command = " ".join(str(case[name]) for name in ("script", "args") if name in case.axes)
+        return [f"Run {self.md.code(command)}. The program is not part of this report: attach it.", *blocks]
+
     def _neighbours(self) -> list[list[str]]:
         """The run's passing cases that differ from this one in a single setting."""
         own, rows = settings(self.result), []
@@ -124,7 +148,10 @@ class Sections:
             theirs = settings(other) if other.verdict == "pass" else own
             apart = [name for name in {**own, **theirs} if own.get(name) != theirs.get(name)]
             if len(apart) == 1:
-                rows.append([phrase(apart[0], theirs.get(apart[0], "default")), other.backend, _worst(other)])
+                figures = other.backend, _worst(other)
+                if other.case.is_script:
+                    figures = str(Ending.of(other).runs), program.wall(other)
+                rows.append([phrase(apart[0], theirs.get(apart[0], "default")), *figures])
         return rows[:MOST_ROWS]
 
     def proof(self) -> list[str]:
@@ -140,17 +167,28 @@ class Sections:
             for c in checks
         ]
         judge = _JUDGE_OF_ANY_CALL if "function" in self.result.case.axes else _JUDGE
-        neighbours = md.table(
-            ("with only this changed", "backend", "worst error / budget"), self._neighbours()
-        )
+        heading = "#### What was checked" if self.result.case.is_script else "#### Which side is wrong"
+        columns = ("runs", "wall time") if self.result.case.is_script else ("backend", "worst error / budget")
+        neighbours = md.table(("with only this changed", *columns), self._neighbours())
         return [
-            "#### Which side is wrong" if rows or neighbours else "",
+            heading if rows or neighbours else "",
             judge if any(check.ratio is not None for check in checks) else "",
             md.table(("check", "verdict", "error", "budget", "note"), rows),
             *(("These pass in the same sweep:", neighbours) if neighbours else ()),
         ]
 
     def log(self) -> list[str]:
+        if self.result.case.is_script:
+            streams = {
+                "Standard error": (self.result.log, LOG),
+                "Standard output": (Ending.of(self.result).stdout, OUTPUT),
+            }
+            return [
+                b
+                for name, kept in streams.items()
+                if kept[0].strip()
+                for b in (f"#### {name}", self.md.block(*kept))
+            ]
         if not self.result.log.strip():
             return []
         return [
@@ -174,6 +212,8 @@ class Sections:
 
     def workarounds(self) -> list[str]:
         md, found = self.md, self.evidence.search
+        if isinstance(found, Mending):
+            return self._mending(found)
         if found is None:
             return ["#### Workarounds tried", "None was tried."]
         rows = [
@@ -193,6 +233,21 @@ class Sections:
                 for w in found.workarounds[:1]
                 if len(w.snippet) <= SNIPPET
             ),
+        ]
+
+    def _mending(self, found: Mending) -> list[str]:
+        md, offered = self.md, mending.offered(found)
+        rows = [[tried.label, tried.result.shown, mending.reason(tried)] for tried in found.failed]
+        return [
+            "#### Workarounds tried",
+            md.text(" ".join((mending.headline(found), *(tried.evidence for tried in offered)))),
+            md.bullets(mending.remarks(found)[:MOST_NOTES]),
+            *(
+                md.block(tried.snippet, language="python")
+                for tried in offered
+                if 0 < len(tried.snippet) <= SNIPPET
+            ),
+            md.table(("setting", "outcome", "what happened"), rows[:MOST_ROWS]),
         ]
 
     def versions(self) -> list[str]:

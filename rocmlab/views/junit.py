@@ -11,9 +11,11 @@ from xml.etree.ElementTree import Element, SubElement
 from rocmlab.investigation.status import exit_status, found_in
 from rocmlab.model.case import phrase, show
 from rocmlab.model.codec import encode
+from rocmlab.model.ending import Ending
 from rocmlab.model.record import RunRecord
 from rocmlab.model.result import Result
 from rocmlab.ops import operators
+from rocmlab.views import program
 from rocmlab.views.redact import Redactor
 from rocmlab.views.sharing import plain, redactor_for
 
@@ -32,12 +34,16 @@ def _name(result: Result) -> str:
     return " ".join(
         phrase(name, value)
         for name, value in result.case.settings.items()
-        if name in _MAIN_AXES or defaults.get(name) != value
+        if (name in _MAIN_AXES or defaults.get(name) != value)
+        and not (name == "op" and result.case.is_script)
     )
 
 
 def _seconds(results: Sequence[Result]) -> str:
-    return f"{sum(r.latency.median_us if r.latency else r.first_us or 0 for r in results) / 1e6:.6f}"
+    each = (
+        r.latency.median_us if r.latency else r.first_us or 1e6 * (program.seconds(r) or 0) for r in results
+    )
+    return f"{sum(each) / 1e6:.6f}"
 
 
 def _element(result: Result, fail_on: str) -> str | None:
@@ -65,7 +71,8 @@ def _explanation(result: Result) -> str:
     earlier = (f"Ran before it: {case.label()}" for case in result.depends_on)
     backend = [f"backend: {result.backend}"] if result.backend else []
     known = [f"{result.known.title}: {result.known}", *result.known.sources] if result.known else []
-    return "\n".join((_message(result), *known, *checks, *backend, *result.notes, *earlier))
+    facts = program.facts(result) if result.case.is_script else backend
+    return "\n".join((_message(result), *known, *checks, *facts, *result.notes, *earlier))
 
 
 def _add_cases(suite: Element, results: Sequence[Result], clean: Callable[[str], str], fail_on: str) -> None:
@@ -82,6 +89,8 @@ def _add_cases(suite: Element, results: Sequence[Result], clean: Callable[[str],
             outcome.text = clean(_explanation(result))
         elif result.is_minor:
             SubElement(case, "system-out").text = clean(_explanation(result))
+        if stdout := Ending.of(result).stdout:
+            SubElement(case, "system-out").text = clean(stdout)
         if result.log:
             SubElement(case, "system-err").text = clean(result.log)
 

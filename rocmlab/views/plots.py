@@ -193,7 +193,3 @@ def latency_plot(results: Sequence[Result]) -> Figure | None:
         f"{unit} a call: warm median and interquartile range", type="log", minorloglabels="complete", **ticks
     )
     return cases.figure("Latency", data, scale)
-
-
-def run_plots(results: Sequence[Result]) -> list[Figure]:
-    return [plot for plot in (error_plot(results), latency_plot(results)) if plot] if results else []

@@ -43,3 +43,27 @@ def counter(unit: str) -> Iterator[Callable[[int, int], None]]:
 def progress_bar() -> Iterator[Progress]:
     with counter("case") as count:
         yield lambda results, total: count(len(results), total)
+
+
+@contextmanager
+def status_line() -> Iterator[Callable[[str, int, int], None]]:
+    """Call it with what is being done, and the seconds used and allowed. A log gets each new text."""
+    if not (_kernel() or sys.stderr.isatty()):
+        said = [""]
+
+        def log(doing: str, used: int, allowed: int) -> None:
+            if doing != said[0]:
+                print(f"[{used} of {allowed} s] {doing}", file=sys.stderr, flush=True)
+            said[0] = doing
+
+        yield log
+        return
+    from tqdm.auto import tqdm
+
+    with tqdm(leave=False, disable=unattended(), bar_format="{n} of {total} s {bar:12} {desc}") as bar:
+
+        def advance(doing: str, used: int, allowed: int) -> None:
+            bar.total, bar.n = max(1, allowed), min(used, allowed)
+            bar.set_description_str(doing)
+
+        yield advance

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from markupsafe import Markup
 
+from rocmlab.investigation.logs import diagnosis_of
 from rocmlab.investigation.workload import calls, ranked, total_us
 from rocmlab.model.case import Case, phrase
-from rocmlab.model.record import RunRecord, name_of
+from rocmlab.model.record import RunRecord, calls_among, is_captured, name_of
 from rocmlab.model.result import Result
 from rocmlab.ops import operators
 from rocmlab.views import summary
+from rocmlab.views.diagnosis import diagnosis_html
 from rocmlab.views.labels import MARKS
-from rocmlab.views.plots import run_plots
 from rocmlab.views.run import banner, view_of
+from rocmlab.views.run_plots import run_plots
 from rocmlab.views.view import Part, View, render
 
 MOST_ROWS = 200  # and every finding; the rest are in the frame
@@ -95,5 +98,11 @@ def ranking_html(results: Sequence[Result]) -> Markup:
 
 
 def ranking_view(run: RunRecord) -> View:
-    parts: list[Part] = [banner(run) + ranking_html(run.results), *run_plots(run.results)]
-    return view_of(run, summary.headline(run.results), parts)
+    """How a captured script failed comes first."""
+    top, calls = banner(run), replace(run, results=tuple(calls_among(run.results)))
+    for failed in filter(is_captured, run.results):
+        diagnosis = diagnosis_of(failed, run.machine_of(failed))
+        cause = diagnosis_html(diagnosis, compact=True) if diagnosis else ""
+        top += render("capture.html.j2", diagnosis=cause, log=failed.log)
+    parts: list[Part] = [top + ranking_html(calls.results), *run_plots(calls.results)]
+    return view_of(calls, summary.headline(run.results), parts, failed=len(calls.results) < len(run.results))

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 
-from rocmlab.investigation.switches import Idle, fallback, idle_switches
+from rocmlab.investigation.idle import Idle, fallback, idle_in_program, idle_switches
+from rocmlab.investigation.program.builds import first_to_break
 from rocmlab.model.case import phrase
-from rocmlab.model.record import RunRecord, unlike
+from rocmlab.model.record import RunRecord, calls_among, is_captured, only_scripts, unlike
+from rocmlab.views import program
 from rocmlab.views.dispatch import surprises
-from rocmlab.views.summary import count, sentence
+from rocmlab.views.summary import count, script_ending, sentence
 
 MOST_REASONS = 3
 
@@ -25,6 +28,8 @@ def _not_judged(run: RunRecord) -> Iterator[str]:
 
 
 def _idle(run: RunRecord, idle: Idle) -> str:
+    if idle.unmoved:
+        return f"{idle.name} changed nothing: {idle.unmoved}."
     if idle.ignored:
         return f"{idle.name} is ignored by this build: {idle.ignored}."
     changed = "at most the timing" if idle.times_differ else "nothing"
@@ -41,7 +46,13 @@ def _fallback(run: RunRecord) -> Iterator[str]:
 
 
 def remarks_on(run: RunRecord) -> list[str]:
-    remarks = list(run.notes)
+    told = {script_ending(result) for result in run.results if is_captured(result)}  # by the headline
+    remarks = [note for note in run.notes if note not in told]
+    if only_scripts(run.results) and not told:
+        if broke := first_to_break(run):
+            remarks.insert(0, "The first build that breaks is {}; it works under {}.".format(*broke))
+        return [*remarks, *(_idle(run, idle) for idle in idle_in_program(run)), *program.remarks(run)]
+    run = replace(run, results=tuple(calls_among(run.results)))
     if len(run.results) > 1:  # a single case's reason is in the headline
         remarks += _not_judged(run)
     if dependent := sum(bool(result.depends_on) for result in run.results):

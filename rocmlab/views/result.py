@@ -9,8 +9,10 @@ from markupsafe import Markup
 from rocmlab.diagnosis.dispatch import surprise
 from rocmlab.diagnosis.driver.commands import library_commands
 from rocmlab.investigation.logs import diagnosis_of
+from rocmlab.model.ending import Ending
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Known, Result
+from rocmlab.views import program
 from rocmlab.views.diagnosis import diagnosis_html
 from rocmlab.views.labels import MARKS
 from rocmlab.views.summary import MINOR, count, micros
@@ -23,6 +25,8 @@ def links(known: Known | None) -> list[str]:
 
 
 def _facts(result: Result) -> list[str]:
+    if result.case.is_script:
+        return program.facts(result)
     facts = [
         f"backend {result.backend}" if result.backend else "",
         f"on {result.machine}" if result.machine else "",
@@ -59,6 +63,8 @@ def result_html(result: Result, machine: Machine) -> Markup:
         mark=MARKS[result.shown],
         minor=MINOR,
         links=links(result.known),
+        notes=(*result.notes, *program.idle_notes(result)),
+        stdout=Ending.of(result).stdout,
         facts=list(filter(None, (*_facts(result), surprise(result, machine)))),
         kernel_time=_kernel_time(result),
         diagnosis=diagnosis_html(diagnosis, compact=True) if diagnosis else "",

@@ -12,8 +12,8 @@ from rocmlab.model.record import RunRecord
 from rocmlab.views import summary
 from rocmlab.views.grid import verdict_grid
 from rocmlab.views.labels import MARKS, short_labels, tone_of, urgency
-from rocmlab.views.plots import run_plots
 from rocmlab.views.remarks import remarks_on
+from rocmlab.views.run_plots import run_plots
 from rocmlab.views.view import Part, View, render
 
 RECORDED_NOTE = "This run comes with rocmlab. It was recorded on the machine named here, not on this one."

@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 
 from rocmlab.engine.log import without_colour
+from rocmlab.model.case import PROGRAM_AXES
+from rocmlab.model.ending import Ending
 from rocmlab.model.record import RunRecord
 from rocmlab.views.redact import Redactor
 
@@ -24,5 +26,6 @@ def redactor_for(run: RunRecord, *more: str) -> Redactor:
     for env in (*(machine.env for machine in run.machines), *(result.case.env for result in run.results)):
         texts.update(f"{name}={value}" for name, value in env.items())
     for result in run.results:
-        texts.update((result.log, result.message, *result.notes, str(result.case.get("data", ""))))
+        texts.update((result.log, result.message, *result.notes, Ending.of(result).stdout))
+        texts.update(str(result.case.get(name, "")) for name in ("data", *PROGRAM_AXES))
     return Redactor(plain("\n".join(sorted(texts))))

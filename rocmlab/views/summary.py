@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from rocmlab.investigation.separation import separation
-from rocmlab.model.record import name_of, tally, unlike
+from rocmlab.model.record import calls_among, is_captured, name_of, tally, unlike
 from rocmlab.model.result import Result
 
 MOST_NAMES = 3
@@ -88,10 +88,18 @@ def _serious(serious: Sequence[Result], minor: Sequence[Result], results: Sequen
     return said.strip()
 
 
+def script_ending(result: Result) -> str:
+    """Of a captured script."""
+    return sentence(f"{name_of(result.case)} {result.message}")
+
+
 def headline_parts(results: Sequence[Result]) -> tuple[str, str]:
     """What matters most, and the rest: minor findings beside serious ones, and what was not checked."""
     if not results:
         return "No case has run.", ""
+    for failed in filter(is_captured, results):
+        calls = calls_among(results)
+        return script_ending(failed), f"Of its calls: {headline(calls)}" if calls else ""
     serious, minor = [r for r in results if r.is_serious], [r for r in results if r.is_minor]
     rest = []
     if serious:

@@ -12,7 +12,8 @@ import rocmlab
 from rocmlab.api.capture import capture_in
 from rocmlab.engine.pool import Options, Pool
 from rocmlab.engine.sweep import Output
-from rocmlab.investigation.capture.script import Program
+from rocmlab.investigation.capture.script import Extent
+from rocmlab.investigation.program.program import Program
 from rocmlab.model.resources import DATA
 from tests.waiting import until
 
@@ -61,9 +62,10 @@ def capture(pool, tmp_path, monkeypatch):
     pool.machines("cpu")
     monkeypatch.chdir(tmp_path)
 
-    def run(source, *, pool=pool, timeout=120, out=None, **more):
+    def run(source, *, pool=pool, timeout=120, out=None, args=(), **more):
         (tmp_path / "my script.py").write_text(textwrap.dedent(source), encoding="utf-8")
-        return capture_in(pool, Program("my script.py", **more), Options(False, timeout), None, Output(out))
+        program = Program("my script.py", args=args)
+        return capture_in(pool, program, Options(False, timeout), None, Output(out), Extent(**more))
 
     return run
 

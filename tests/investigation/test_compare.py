@@ -159,7 +159,7 @@ def test_a_passing_load_is_timed_away():
         def run(self, case, machine, options):
             return timed(100)
 
-    runs = retimed([run(timed(100)), run(timed(900))], [Calm(), Calm()], Options())
+    runs = retimed([run(timed(100)), run(timed(900))], [Calm().run, Calm().run], Options())
     assert difference(*runs).pairs[0].change == "same"
 
 

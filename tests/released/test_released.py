@@ -15,6 +15,11 @@ RELEASES = {path.stem: json.loads(path.read_bytes()) for path in sorted(FROZEN.g
 @pytest.mark.parametrize("part", ["functions", "attributes", "flags", "notebooks"])
 def test_no_released_name_is_gone(release, part):
     now = getattr(surface, part)()
+    if part == "functions":  # a required parameter may gain a default
+        now = {
+            name: [*words, *(word.partition("=")[0] for word in words if "(" not in word)]
+            for name, words in now.items()
+        }
     gone = {owner: set(names) - set(now.get(owner, ())) for owner, names in RELEASES[release][part].items()}
     assert {owner: names for owner, names in gone.items() if names or owner not in now} == {}
 
@@ -24,7 +29,7 @@ def test_released_calls_still_bind(release):
     for name, now in surface.functions().items():
         then = RELEASES[release]["functions"].get(name, now)
         positional = [word for word in then if "(keyword)" not in word and "**" not in word]
-        assert now[: len(positional)] == positional
+        assert all(old in (new, new.partition("=")[0]) for old, new in zip(positional, now))
         assert all("=" in word or "*" in word for word in now if word not in then)
 
 

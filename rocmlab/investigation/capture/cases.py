@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 
 from rocmlab.engine.plan import make_case
 from rocmlab.engine.variables import lookup
 from rocmlab.investigation.capture.journal import Entry, Journal, OpenCall
-from rocmlab.investigation.capture.script import Ending
+from rocmlab.investigation.capture.script import Outcome
+from rocmlab.investigation.program.program import Program
 from rocmlab.investigation.workload import Item
-from rocmlab.model.case import Case
+from rocmlab.model.case import SCRIPT, Case
+from rocmlab.model.ending import Ending
 from rocmlab.model.errors import LabError
 from rocmlab.model.result import Result
 from rocmlab.ops import operator
@@ -34,6 +36,21 @@ def where(call: OpenCall | None) -> str:
     return f"In flight: {part}{_label(call.entry)}" + (f", called at {call.line}." if call.line else ".")
 
 
+def script_result(program: Program, ending: Outcome) -> Result:
+    """Its message follows the script's name."""
+    failed = bool(ending.failure)
+    kept = Ending(
+        ending.status, ending.seconds, ending.peak_bytes, failures=int(failed), digest=program.digest
+    )
+    return Result(
+        Case(SCRIPT, program.axes),
+        ending.failure or "pass",
+        log=ending.log if failed else "",
+        message=f"{ending.message.rstrip('.')}. {where(ending.call)}".strip(),
+        details={**asdict(kept), "captured": True},
+    )
+
+
 def _shares(entry: Entry) -> Counter[str]:
     """The calls by their gradient's layout. Those with no backward pass join the commonest."""
     calls = sum(entry.lines.values())  # a retained graph has more backward passes than that
@@ -42,7 +59,7 @@ def _shares(entry: Entry) -> Counter[str]:
     return shares
 
 
-def _blamed(ending: Ending, result: Result) -> Result:
+def _blamed(ending: Outcome, result: Result) -> Result:
     """A failure that was seen stays a finding, even if the call does not fail again by itself."""
     notes = (*result.notes, f"The script {ending.message.rstrip('.')}, in this call.")
     result = replace(result, details={**result.details, "in_flight": True})
@@ -54,6 +71,7 @@ def _blamed(ending: Ending, result: Result) -> Result:
         verdict=ending.failure,
         message=f"the script {ending.message}",
         log=ending.log,
+        details={**result.details, "only_in_script": True},
         notes=(*result.notes, f"It failed in the script, and passes by itself{advice}."),
     )
 
@@ -64,7 +82,7 @@ def _legal(env: dict[str, str | None], notes: list[str]) -> dict[str, str | None
     return {name: value for name, value in env.items() if not refused.get(name)}
 
 
-def _items(entry: Entry, ending: Ending, notes: list[str]) -> Iterator[Item]:
+def _items(entry: Entry, ending: Outcome, notes: list[str]) -> Iterator[Item]:
     if entry.problem:
         raise LabError(entry.problem)
     env, lines = _legal(entry.env, notes), [line for line, _ in entry.lines.most_common(MOST_LINES)]
@@ -96,7 +114,7 @@ def _merged(items: list[Item]) -> list[Item]:
     return list(merged.values())
 
 
-def workload(journal: Journal, ending: Ending) -> tuple[list[Item], list[str]]:
+def workload(journal: Journal, ending: Outcome) -> tuple[list[Item], list[str]]:
     """The cases, and what there is to say about the rest."""
     items: list[Item] = []
     notes, unchecked = list(journal.notes), []

@@ -1,8 +1,10 @@
-"""The toggles, made from the axes that an operator declares."""
+"""The toggles, made from the axes of an operator or the switches of a program."""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import ipywidgets as widgets
@@ -13,7 +15,19 @@ from rocmlab.model.axes import Axis
 from rocmlab.model.case import show
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
-from rocmlab.ops.core.spec import Operator
+
+
+@dataclass(frozen=True)
+class Toggles:
+    """What a panel offers."""
+
+    op: str
+    title: str
+    axes: Sequence[Axis]
+    variables: Sequence[str]
+    idle: Callable[[str, Machine], str]  # why an axis makes no difference on a machine, or nothing
+    more: str = "More axes"  # the title of those that start folded
+    warning: str = ""
 
 
 def box(*children: Any, kind: str) -> Any:
@@ -86,7 +100,7 @@ class _Field(_Row):
 class Controls:
     def __init__(
         self,
-        op: Operator,
+        op: Toggles,
         axes: Mapping[str, Any],
         env: EnvGrid,
         changed: Callable[[], None],
@@ -94,7 +108,7 @@ class Controls:
     ) -> None:
         self._op, self._changed, self._refuse = op, changed, refuse
         self._machine: Machine | None = None
-        given = {name: op.axis(name).values(value) for name, value in axes.items() if value is not None}
+        given = {a.name: a.values(axes[a.name]) for a in op.axes if axes.get(a.name) is not None}
         self.rows: dict[str, _Chips | _Field] = {}
         for axis in op.axes:
             chosen = given.get(axis.name, [] if axis.default is None else [axis.default])
@@ -106,7 +120,7 @@ class Controls:
                 self.rows[axis.name] = _Field(axis, chosen, changed)
         folded = [axis.name for axis in op.axes if axis.advanced and axis.name not in given]
         more = widgets.Accordion(
-            [box(*(self.rows[name].widget for name in folded), kind="rows")], titles=["More axes"]
+            [box(*(self.rows[name].widget for name in folded), kind="rows")], titles=[op.more]
         )
         self.adder = widgets.Combobox(
             placeholder="Add a variable: NAME, or NAME=0,1",
@@ -116,14 +130,14 @@ class Controls:
         self.adder.observe(self._add, "value")
         self.variables: dict[str, _Chips] = {}
         self._variable_rows = box(kind="variables")
-        for name, values in (env_grid(dict.fromkeys(op.variables)) | env_grid(env)).items():
+        for name, values in ({name: [os.environ.get(name)] for name in op.variables} | env_grid(env)).items():
             self._offer(name, values)
         main = box(*(row.widget for name, row in self.rows.items() if name not in folded), kind="rows")
         self.widget = box(main, self._variable_rows, box(self.adder, more, kind="extras"), kind="controls")
 
     def _offer(self, name: str, chosen: Sequence[str | None]) -> None:
         known = lookup(name)
-        choices = (None, *(known.choices if known else ()))
+        choices = (None, *(known.choices if known else ("0", "1") if chosen == [None] else ()))
         self.variables[name] = _Chips(name, known.about if known else "", choices, chosen, self._changed)
         self._variable_rows.children = [row.widget for row in self.variables.values()]
 
@@ -147,9 +161,9 @@ class Controls:
         """Say which toggles this build pays no attention to."""
         self._machine = machine
         for name, variable in self.variables.items():
-            variable.mark(ignored(name, machine, self._op.name))
+            variable.mark(ignored(name, machine, self._op.op) if machine.torch else "")
         for name, row in self.rows.items():
-            row.mark("matters only on a GPU" if machine.kind == "cpu" and name in self._op.gpu_axes else "")
+            row.mark(self._op.idle(name, machine))
 
     def axes(self) -> dict[str, list[Any]]:
         """Those that differ from the default."""
@@ -161,9 +175,5 @@ class Controls:
         return {name: values for name, values in chosen.items() if values and values != default[name]}
 
     def env(self, inherited: Mapping[str, str]) -> dict[str, list[str | None]]:
-        """A variable that is only unset, and was never set, is left out."""
-        return {
-            name: row.value
-            for name, row in self.variables.items()
-            if row.value != [None] or name in inherited
-        }
+        """A variable that is only as it was inherited is left out."""
+        return {name: row.value for name, row in self.variables.items() if row.value != [inherited.get(name)]}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import ipywidgets as widgets
@@ -12,16 +12,20 @@ from rocmlab.engine.variables import EnvGrid
 from rocmlab.model.case import Case
 from rocmlab.model.record import RunRecord
 from rocmlab.model.result import Result
-from rocmlab.ops.core.spec import Operator
 from rocmlab.views.grid import verdict_grid
 from rocmlab.views.panel.board import Board
-from rocmlab.views.panel.controls import Controls, box
+from rocmlab.views.panel.controls import Controls, Toggles, box
 from rocmlab.views.panel.steps import Steps
-from rocmlab.views.plots import run_plots
 from rocmlab.views.progress import unattended
 from rocmlab.views.result import result_html
 from rocmlab.views.run import banner
+from rocmlab.views.run_plots import run_plots
 from rocmlab.views.view import View, render, style
+
+
+def _cell(result: Result) -> tuple[Case, str]:
+    """A program's case has a result under each Python, while a call's may move to another GPU."""
+    return result.case, result.machine if result.case.is_script else ""
 
 
 class Screen:
@@ -29,15 +33,15 @@ class Screen:
 
     def __init__(
         self,
-        op: Operator,
+        op: Toggles,
         axes: Mapping[str, Any],
         env: EnvGrid,
         changed: Callable[[], None],
         again: Callable[[], None],
         cancel: Callable[[], None],
     ) -> None:
-        self._op, self._run = op, RunRecord((), ())
-        self._picked: Case | None = None
+        self._run = RunRecord((), ())
+        self._picked: tuple[Case, str] | None = None
         self._drawing = False
         self.controls, self.steps = Controls(op, axes, env, changed, self.refuse), Steps()
         self._board = Board()
@@ -47,7 +51,8 @@ class Screen:
         self._cancel, rerun = widgets.Button(description="Cancel"), widgets.Button(description="Run again")
         self._cancel.on_click(lambda button: cancel())
         rerun.on_click(lambda button: again())
-        title = widgets.HTML(style() + Markup("<h3>{}</h3>").format(op.title))
+        warning = op.warning and Markup('<span class="rl-dim">{}</span>').format(op.warning)
+        title = widgets.HTML(style() + Markup("<h3>{}</h3>").format(op.title) + warning)
         bar = box(title, self._status, self._progress, self._cancel, rerun, kind="bar")
         below = (self._board, self.steps.widget, self._detail, self._code)
         self._widget = box(bar, self.controls.widget, self._problem, *below, kind="panel")
@@ -69,15 +74,8 @@ class Screen:
         """Until the next drawing."""
         self._board.stale = True
 
-    def show_code(
-        self, axes: Mapping[str, Sequence[Any]], env: Mapping[str, Any], where: Mapping[str, str]
-    ) -> None:
-        given = {name: values[0] if len(values) == 1 else values for name, values in axes.items()}
-        if env:
-            given["env"] = env
-        arguments = "".join(f"    {name}={value!r},\n" for name, value in {**given, **where}.items())
-        code = f"rocmlab.run(\n    {self._op.name!r},\n{arguments})"
-        self._code.value = Markup("<h4>The same in Python</h4><pre>{}</pre>").format(code)
+    def show_code(self, code: str) -> None:
+        self._code.value = code and Markup("<h4>The same in Python</h4><pre>{}</pre>").format(code)
 
     def begin(self, doing: str) -> None:
         self.refuse("")
@@ -95,8 +93,8 @@ class Screen:
 
     def draw(self, run: RunRecord) -> None:
         """The selection stays on the case that was clicked, or else goes to the first finding."""
-        self._run, cases = run, [result.case for result in run.results]
-        first = run.findings[0].case if run.findings else None
+        self._run, cases = run, [_cell(result) for result in run.results]
+        first = _cell(run.findings[0]) if run.findings else None
         index = next((cases.index(case) for case in (self._picked, first) if case in cases), 0)
         self._drawing = True
         with self._board.hold_sync():
@@ -114,7 +112,7 @@ class Screen:
     def _clicked(self, change: Any) -> None:
         if not self._drawing:
             result = self.selected
-            self._picked = result.case if result else None
+            self._picked = _cell(result) if result else None
             self._show_selection()
 
     def _show_selection(self) -> None:

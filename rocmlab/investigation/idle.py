@@ -8,9 +8,12 @@ from typing import NamedTuple
 
 from rocmlab.engine.variables import ignored
 from rocmlab.investigation.noise import HOST_RATIO
+from rocmlab.model.case import DEFAULT, SCRIPT
 from rocmlab.model.record import RunRecord, settings, varying
 from rocmlab.model.result import Result
 from rocmlab.ops import operators
+
+ALREADY = "it was so already"
 
 
 class Idle(NamedTuple):
@@ -19,6 +22,7 @@ class Idle(NamedTuple):
     name: str
     ignored: str = ""  # why this build does not read it, if that is known
     times_differ: bool = False
+    unmoved: str = ""  # why a switch of a program changed nothing
 
 
 class Fallback(NamedTuple):
@@ -60,6 +64,40 @@ def _flips(run: RunRecord, name: str) -> list[list[Result]]:
     for result in run.results:
         groups[tuple(item for item in settings(result).items() if item[0] != name)].append(result)
     return [results for results in groups.values() if len({settings(r).get(name) for r in results}) > 1]
+
+
+def idle_in(result: Result) -> dict[str, str]:
+    """The switches of a program's result that changed nothing, and why. A run file may hold anything."""
+    idle = result.details.get("idle")
+    return (
+        {name: str(why) for name, why in idle.items() if name in result.case.switches}
+        if isinstance(idle, dict)
+        else {}
+    )
+
+
+def idle_in_program(run: RunRecord) -> Iterator[Idle]:
+    """What the tables and the trials say, unless the verdicts show that a toggle mattered after all."""
+
+    def mattered(name: str) -> bool:
+        return any(len({result.verdict for result in results}) > 1 for results in _flips(run, name))
+
+    for name in sorted({name for result in run.results for name in result.case.env}):
+        reasons = [machine.torch and ignored(name, machine, SCRIPT) for machine in run.machines]
+        if all(reasons) and not mattered(name):
+            yield Idle(name, ignored=reasons[0])
+    for name in dict.fromkeys(name for result in run.results for name in result.case.switches):
+        reasons_by_word = defaultdict(set)
+        for result in run.results:
+            if (word := result.case.switches.get(name, DEFAULT)) != DEFAULT:
+                reasons_by_word[str(word)].add(idle_in(result).get(name, ""))
+        idle = {word: min(reasons) for word, reasons in reasons_by_word.items() if all(reasons)}
+        if len(idle) < len(reasons_by_word):  # beside a value that works, the default is no news
+            idle = {word: why for word, why in idle.items() if why != ALREADY}
+        elif mattered(name):
+            continue
+        for why in dict.fromkeys(idle.values()):
+            yield Idle(f"{name}={','.join(word for word in idle if idle[word] == why)}", unmoved=why)
 
 
 def idle_switches(run: RunRecord) -> Iterator[Idle]:

@@ -1,0 +1,70 @@
+"""Sweeping the user's own program."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from rocmlab.api.run import ProgramRun
+from rocmlab.engine import runfile
+from rocmlab.engine.pool import Options
+from rocmlab.engine.sweep import Job, Output, sweep
+from rocmlab.investigation.program.builds import PythonBuild
+from rocmlab.investigation.program.program import Program
+from rocmlab.investigation.program.trial import Trials
+from rocmlab.model.case import Case
+from rocmlab.model.ending import Ending
+from rocmlab.model.errors import LabError
+from rocmlab.views.program import SEVERAL_TIMES
+from rocmlab.views.progress import progress_bar
+
+Pythons = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
+_warned: set[str] = set()
+
+
+def each_python(given: Pythons) -> list[str | os.PathLike[str]]:
+    return [
+        python for python in ([given] if isinstance(given, (str, os.PathLike)) else given or ()) if python
+    ]
+
+
+def warn_once(program: Program) -> None:
+    key = str(Path(program.path).absolute()) if program.path else program.name
+    if key not in _warned:
+        _warned.add(key)
+        print(SEVERAL_TIMES.format(program.name), file=sys.stderr, flush=True)
+
+
+def _require_same_program(output: Output, program: Program, cases: Sequence[Case]) -> None:
+    path = Path(output.path or "")
+    for result in (
+        runfile.read(path).results if output.resume and path.is_file() and path.stat().st_size else ()
+    ):
+        if result.case.op != cases[0].op or result.case.axes != cases[0].axes:
+            was = result.case.label(result.case.axes)
+            raise LabError(f"cannot resume {path}: it is a run of {was}; repeat that command")
+        if Ending.of(result).digest != program.digest:
+            raise LabError(f"cannot resume {path}: {program.name} has changed since")
+
+
+def sweep_program(
+    program: Program,
+    builds: Sequence[PythonBuild],
+    cases: Sequence[Case],
+    options: Options,
+    output: Output | None = None,
+) -> ProgramRun:
+    """Every case under every build, one run at a time."""
+    if output:
+        _require_same_program(output, program, cases)
+    runners = [Trials(program, build).runner for build in builds]
+    jobs = [Job(case, runner) for case in cases for runner in runners]
+    if jobs[1:] or cases[0].get("repeat"):
+        warn_once(program)
+    with progress_bar() as progress:
+        notes = [build.problem for build in builds if build.problem]
+        record = sweep(jobs, runners, options, output, progress, notes=notes)
+    pythons = {build.machine.name: build.python for build in builds}
+    return ProgramRun(**vars(record), _program=program, _pythons=pythons, _timeout=options.timeout)

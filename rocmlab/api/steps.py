@@ -1,0 +1,198 @@
+"""What the panel's buttons do, for an operator and for a program."""
+
+from __future__ import annotations
+
+import base64
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from rocmlab.api.benches import ProgramBench
+from rocmlab.api.capture import capture_in
+from rocmlab.api.compare import compare, under_each
+from rocmlab.api.issue import issue_for, issue_of
+from rocmlab.api.live import Selection, Step
+from rocmlab.api.run import Run
+from rocmlab.api.sweeps import RECORDED
+from rocmlab.api.workaround import Mended, Workarounds, search_switches
+from rocmlab.engine.pool import Options, Pool
+from rocmlab.engine.stop import Stop
+from rocmlab.engine.sweep import sweep
+from rocmlab.investigation.evidence import Evidence
+from rocmlab.investigation.program import launcher
+from rocmlab.investigation.program.builds import open_builds
+from rocmlab.investigation.program.cases import once
+from rocmlab.investigation.program.launcher import Setup
+from rocmlab.investigation.program.program import program_of, split_arguments
+from rocmlab.investigation.program.search import SECONDS
+from rocmlab.investigation.program.trial import Trials
+from rocmlab.investigation.script import script
+from rocmlab.investigation.shrink import shrink
+from rocmlab.investigation.workaround import akin, search
+from rocmlab.model.case import Case
+from rocmlab.model.ending import Ending
+from rocmlab.model.errors import LabError
+from rocmlab.model.record import calls_among
+from rocmlab.views import script as script_view
+from rocmlab.views import shrink as shrink_view
+from rocmlab.views.mending import launcher_view
+from rocmlab.views.summary import count
+from rocmlab.views.view import View, render
+
+_ANOTHER = "Another Python, or a run file"
+Found = TypeVar("Found")
+
+
+def _download(issue: str) -> View:
+    encoded = base64.b64encode(issue.encode(errors="replace")).decode()
+    return View("An issue, ready to file.", (render("download.html.j2", text=issue, encoded=encoded),))
+
+
+def _is_run(text: str) -> bool:
+    return text.startswith(RECORDED) or bool({".jsonl", ".json", ".gz"} & set(Path(text).suffixes))
+
+
+def _launcher_step(take: Callable[[Selection, str, Stop], View]) -> Step:
+    about = "Write a file that runs your program with the workaround, and needs no rocmlab."
+    return Step("Launcher", about, take, asks="fixed.py, or another name", optional=True)
+
+
+def _searched(found: dict[Case, Found], chosen: Selection) -> Found:
+    if chosen.result.case not in found:
+        raise LabError("press Workaround first: the launcher is written for what that finds")
+    return found[chosen.result.case]
+
+
+class OperatorSteps:
+    def __init__(self, pool: Pool) -> None:
+        self.pool = pool
+        self.found: dict[Case, Workarounds] = {}
+
+    def workaround(self, chosen: Selection, text: str, stop: Stop) -> View:
+        found = search(
+            self.pool, chosen.machine, chosen.result, others=akin(chosen.run, chosen.result), stop=stop
+        )
+        self.found[chosen.result.case] = Workarounds(**vars(found), _python=self.pool.python)
+        return self.found[chosen.result.case].view()
+
+    def launcher(self, chosen: Selection, text: str, stop: Stop) -> View:
+        return _searched(self.found, chosen).launcher(text or "fixed.py").view()
+
+    def shrink(self, chosen: Selection, text: str, stop: Stop) -> View:
+        return shrink_view.view(shrink(self.pool, chosen.machine, chosen.result, stop=stop))
+
+    def script(self, chosen: Selection, text: str, stop: Stop) -> View:
+        return script_view.view(script(self.pool, chosen.machine, chosen.result, stop=stop))
+
+    def report(self, chosen: Selection, text: str, stop: Stop) -> View:
+        return _download(issue_for(self.pool, chosen.machine, chosen.run, chosen.result, stop))
+
+    def compare(self, chosen: Selection, text: str, stop: Stop) -> View:
+        if _is_run(text):
+            return compare(text, chosen.run).view()
+        cases = [result.case for result in calls_among(chosen.run.results)]
+        (other,) = under_each(cases, [text], chosen.machine.device, Options(stop=stop))
+        stop.check()
+        return compare(other, chosen.run).view()
+
+    def capture(self, chosen: Selection, text: str, stop: Stop) -> Run:
+        path, *arguments = [text] if Path(text).is_file() else split_arguments(text)
+        program = program_of(path, args=arguments, pythons=[self.pool.python])
+        return capture_in(self.pool, program, Options(stop=stop))
+
+    def of_a_call(
+        self, take: Callable[[Selection, str, Stop], View]
+    ) -> Callable[[Selection, str, Stop], View]:
+        """After Capture, the selection can be the whole script."""
+
+        def guarded(chosen: Selection, text: str, stop: Stop) -> View:
+            if chosen.result.case.is_script:
+                raise LabError(
+                    "that is the whole script; select one of its calls, or give it to rocmlab.explore"
+                )
+            return take(chosen, text, stop)
+
+        return guarded
+
+    def all(self) -> tuple[Step, ...]:
+        call = self.of_a_call
+        return (
+            Step(
+                "Workaround",
+                "Try changes on the selected case: what mends it, or speeds it up.",
+                call(self.workaround),
+            ),
+            Step(
+                "Shrink",
+                "Find the smallest case that fails in the same way.",
+                call(self.shrink),
+                needs_finding=True,
+            ),
+            Step(
+                "Script",
+                "Write a torch-only script that shows the fault.",
+                call(self.script),
+                needs_finding=True,
+            ),
+            Step("Report", "Write an issue that is ready to file.", call(self.report), needs_finding=True),
+            _launcher_step(self.launcher),
+            Step("Compare", "Compare these cases with an earlier build.", self.compare, asks=_ANOTHER),
+            Step(
+                "Capture",
+                "Run a script, and show its calls here.",
+                self.capture,
+                asks="A script and its arguments",
+            ),
+        )
+
+
+class ProgramSteps:
+    def __init__(self, bench: ProgramBench) -> None:
+        self.bench = bench
+        self.found: dict[Case, Mended] = {}
+
+    def workaround(self, chosen: Selection, text: str, stop: Stop) -> View:
+        case, slow = chosen.result.case, chosen.result.verdict == "pass"
+        trials, options = self.bench.trials(chosen.machine), Options(timeout=self.bench.timeout, stop=stop)
+        self.found[case] = search_switches(trials, once(case), slow, options, SECONDS, chosen.report)
+        return self.found[case].view()
+
+    def launcher(self, chosen: Selection, text: str, stop: Stop) -> View:
+        """Of the search's answer, or else of a setting that passes."""
+        result, path = chosen.result, text or "fixed.py"
+        found = self.found.get(result.case)
+        setup = Setup(result.case.env, result.case.switches)
+        if result.verdict != "pass" or not setup.snippet or (found and found.workarounds):
+            return _searched(self.found, chosen).launcher(path).view()
+        about = [f"It passed {count(Ending.of(result).runs, 'run')} as {result.case.label()}."]
+        python = self.bench.trials(chosen.machine).build.python
+        return launcher_view(launcher.write(path, setup, about, python, self.bench.program))
+
+    def report(self, chosen: Selection, text: str, stop: Stop) -> View:
+        return _download(
+            issue_of(chosen.run, chosen.result, Evidence(search=self.found.get(chosen.result.case)))
+        )
+
+    def compare(self, chosen: Selection, text: str, stop: Stop) -> View:
+        if _is_run(text):
+            return compare(text, chosen.run).view()
+        (build,) = open_builds(self.bench.program, [text], stop)
+        runner, options = (
+            Trials(self.bench.program, build).runner,
+            Options(timeout=self.bench.timeout, stop=stop),
+        )
+        other = sweep([result.case for result in chosen.run.results], [runner], options)
+        stop.check()
+        return compare(other, chosen.run).view()
+
+    def all(self) -> tuple[Step, ...]:
+        return (
+            Step(
+                "Workaround",
+                "Search the switches: what mends the selected case, or speeds it up.",
+                self.workaround,
+            ),
+            Step("Report", "Write an issue that is ready to file.", self.report, needs_finding=True),
+            _launcher_step(self.launcher),
+            Step("Compare", "Compare these cases with an earlier build.", self.compare, asks=_ANOTHER),
+        )

@@ -1,0 +1,129 @@
+"""The changes worth trying on a program, the likeliest first."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from rocmlab.engine.switches import Purpose, inapplicable, switches, thrown, value_of
+from rocmlab.engine.variables import ignored, lookup, variables
+from rocmlab.investigation.candidates import setting
+from rocmlab.investigation.idle import idle_in
+from rocmlab.investigation.override import dangerous
+from rocmlab.investigation.reproduce import diagnoses
+from rocmlab.model.case import DEFAULT, SCRIPT, Case, Env, show
+from rocmlab.model.machine import Machine
+from rocmlab.model.result import Result
+
+# What makes a change likely. The scores add up.
+DIAGNOSED, SIGN, OWN, USED, UNUSED = 8, 4, 2, 1, -4
+
+
+@dataclass(frozen=True, eq=False)
+class Change:
+    words: str
+    price: str = ""
+    env: Env = field(default_factory=dict)
+    switches: Mapping[str, str] = field(default_factory=dict)
+    score: int = 0
+    applies: bool = True  # to this build, by the tables
+    clue: bool = False
+    learns: bool = False
+
+    @property
+    def label(self) -> str:
+        """As the command line takes it."""
+        return " ".join(f"{name}={show(value)}" for name, value in {**self.switches, **self.env}.items())
+
+    @property
+    def touches(self) -> set[str]:
+        of_switches = (name for value in thrown(self.switches).values() for name in value.env)
+        return {*self.env, *self.switches, *of_switches}
+
+
+def compatible(changes: Iterable[Change]) -> list[Change]:
+    """Of those that set the same thing, the first."""
+    kept: list[Change] = []
+    for change in changes:
+        if not any(change.touches & other.touches for other in kept):
+            kept.append(change)
+    return kept
+
+
+def changed(case: Case, changes: Sequence[Change]) -> Case:
+    env, chosen = dict(case.env), dict(case.switches)
+    for change in changes:
+        env = {**{name: value for name, value in env.items() if name not in change.touches}, **change.env}
+        chosen.update(change.switches)
+    return replace(case, env=env, switches=chosen)
+
+
+def _use(ops: Sequence[str], used: Collection[str] | None) -> int:
+    if used is None or not ops:
+        return 0
+    return USED if set(ops) & set(used) else UNUSED
+
+
+def _switches(
+    result: Result, machine: Machine, used: Collection[str] | None, purpose: Purpose
+) -> Iterator[Change]:
+    case, log = result.case, re.sub(r"Extension modules: .*", "", result.log)  # a crash lists them all
+    said = f"{result.message}\n{log}" if purpose == "failure" else ""
+    diagnosed = {finding.id for finding in diagnoses(result, machine)} if said else set()
+    for name, switch in switches().items():
+        score = _use(switch.ops, used) + DIAGNOSED * bool(diagnosed & set(switch.failures))
+        score += SIGN * bool(switch.signs and re.search(switch.signs, said, re.IGNORECASE))
+        now = case.switches.get(name, DEFAULT)
+        if now != DEFAULT and name != "gpu":  # a program that then runs on another GPU proves nothing
+            words, applies = f"Drop the switch {name}={now}", name not in idle_in(result)
+            yield Change(words, switches={name: DEFAULT}, score=score + OWN * applies, applies=applies)
+        for word in switch.words(machine.gpus if machine.gpus > 1 else 0):
+            value = value_of(name, word)
+            if purpose in value.tried_for and word != now:
+                applies = not inapplicable(name, word, machine)
+                yield Change(
+                    value.change, value.cost, {}, {name: word}, score, applies, value.clue, value.learns
+                )
+
+
+def _variables(
+    result: Result, machine: Machine, used: Collection[str] | None, purpose: Purpose
+) -> Iterator[Change]:
+    now = {**machine.env, **result.case.env}
+    wanted: list[tuple[Env, int]] = []
+    if purpose == "failure":
+        fixes = (fix for finding in diagnoses(result, machine) for fix in finding.fixes)
+        wanted += [(fix.env, DIAGNOSED) for fix in fixes]
+    for name in now:
+        heeded = name in result.case.env or not ignored(name, machine, SCRIPT)
+        if (
+            heeded
+            and not name.endswith("VISIBLE_DEVICES")
+            and not ((known := lookup(name)) and known.is_path)
+        ):
+            wanted.append(({name: None}, OWN))
+    covered = {
+        name for switch in switches().values() for value in switch.values.values() for name in value.env
+    }
+    for name, known in variables().items():
+        steers = known.kind != "text" and _use(known.ops, used) == USED and name not in covered
+        if steers and not ignored(name, machine, SCRIPT):
+            # MIOpen's solvers are all allowed to begin with, so only 0 changes anything.
+            wanted += [
+                ({name: value}, 0) for value in (("0",) if known.kind == "miopen_flag" else known.choices)
+            ]
+    for env, score in wanted:
+        if any(now.get(name) != value for name, value in env.items()) and not dangerous(env, machine):
+            yield Change(setting(env).change, env=env, score=score)
+
+
+def changes_for(
+    result: Result, machine: Machine, used: Collection[str] | None, purpose: Purpose
+) -> list[Change]:
+    """`used` has the operators that the program calls, if that is known."""
+    found = [*_switches(result, machine, used, purpose), *_variables(result, machine, used, purpose)]
+    unique: dict[Case, Change] = {}
+    for change in sorted(found, key=lambda change: -change.score):
+        unique.setdefault(changed(result.case, [change]), change)
+    return list(unique.values())

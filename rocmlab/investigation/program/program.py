@@ -1,0 +1,187 @@
+"""What is started, and what counts as its failure. It comes from the caller, never from a run file."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+import shlex
+import shutil
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rocmlab.engine.interpreter import find_python
+from rocmlab.investigation.program.cell import Cell
+from rocmlab.model.case import SCRIPT
+from rocmlab.model.errors import LabError
+
+SUFFIXES = (".py", ".pyw")
+_SHELL_SCRIPTS = (".sh", ".bat", ".cmd", ".ps1")
+
+
+@dataclass(frozen=True)
+class Program:
+    """One of the first four is set."""
+
+    path: str = ""
+    module: str = ""
+    command: str = ""  # a console script, which each Python has its own copy of
+    cell: Cell | None = None
+    args: Sequence[str] = ()
+    cwd: str = ""
+    fail_pattern: str = ""
+    check: str = ""
+
+    @property
+    def name(self) -> str:
+        return "cell" if self.cell else self.module or self.command or Path(self.path).name
+
+    @property
+    def axes(self) -> dict[str, Any]:
+        told = {"args": shlex.join(self.args), "fail_pattern": self.fail_pattern, "check": self.check}
+        return {SCRIPT: self.name, **{name: text for name, text in told.items() if text}}
+
+    @property
+    def digest(self) -> str:
+        with suppress(OSError):
+            return hashlib.sha256(Path(self.path).read_bytes()).hexdigest()[:16]
+        return ""
+
+    def words(self, python: str) -> list[str]:
+        """What follows `python` on a command line, up to the arguments. A cell has none."""
+        if self.module:
+            return ["-m", self.module]
+        if self.command:
+            return [installed(self.command, python)]
+        return [str(Path(self.path).absolute())] if self.path else []
+
+
+def _folders(python: str) -> list[Path]:
+    return [Path(python).parent, Path(python).parent / "Scripts"]
+
+
+def python_of(command: str) -> str | None:
+    """The Python of the environment that a command on the PATH belongs to."""
+    found = shutil.which(command)
+    for folder in Path(found).parents[:2] if found else ():
+        for name in ("python.exe", "python", "python3"):
+            if (folder / name).is_file() and Path(found or "").parent in _folders(str(folder / name)):
+                return str(folder / name)
+    return None
+
+
+def _find(command: str, python: str) -> Path | None:
+    files = (folder / f"{command}{end}" for end in ("-script.py", ".exe", "") for folder in _folders(python))
+    # One that pip put in the user's own folder belongs to no environment.
+    loose = None if python_of(command) else shutil.which(command)
+    return next((file for file in files if file.is_file()), Path(loose).absolute() if loose else None)
+
+
+def installed(command: str, python: str) -> str:
+    found = _find(command, python)
+    if found is None:
+        hint = f"; it is installed for {other}" if (other := python_of(command)) else ""
+        raise LabError(f"{python} has no command {command}{hint}")
+    _require_python(found)
+    return str(found)
+
+
+def is_command(word: str, pythons: Sequence[str | os.PathLike[str] | None]) -> bool:
+    if not re.fullmatch(r"[\w.+-]+", word) or word.lower().endswith(SUFFIXES) or Path(word).is_file():
+        return False
+    return bool(shutil.which(word)) or any(_find(word, find_python(python)) for python in pythons or [None])
+
+
+def is_program(word: object, pythons: Sequence[str | os.PathLike[str] | None] = ()) -> bool:
+    """Where a run file could be meant too."""
+    if not isinstance(word, (str, os.PathLike)):
+        return False
+    if Path(word).suffix.lower() in (*SUFFIXES, *_SHELL_SCRIPTS, ".exe", ".ipynb"):
+        return True
+    with suppress(OSError), Path(word).open("rb") as file:
+        return file.read(2) == b"#!"
+    return is_command(os.fspath(word), pythons)
+
+
+def _require_python(path: Path) -> None:
+    if path.suffix.lower() in SUFFIXES:
+        return
+    with path.open("rb") as file:
+        start = file.read(512)
+    if path.suffix.lower() == ".exe":
+        import zipfile
+
+        foreign = not zipfile.is_zipfile(path)
+    else:  # pip starts a command through sh where the path of its Python is long or has a space
+        foreign = b"\0" in start or (
+            start[:2] == b"#!" and b"python" not in start and b"'''exec" not in start
+        )
+    if foreign or path.suffix.lower() in _SHELL_SCRIPTS:
+        raise LabError(f"{path} is not a Python program; name the Python script that it starts")
+
+
+def _script(script: str | os.PathLike[str], cwd: str) -> str:
+    path = Path(os.path.expanduser(script))  # noqa: PTH111  # Path.expanduser raises on an unknown user
+    if path.suffix == ".ipynb":
+        raise LabError(f"{path} is a notebook; make a script of it with `jupyter nbconvert --to script`")
+    if cwd and not path.exists() and (cwd / path).exists():
+        path = cwd / path
+    if not path.is_file():
+        raise LabError(
+            f"{path} is a folder; name the script in it" if path.is_dir() else f"there is no script {path}"
+        )
+    _require_python(path)
+    return os.fspath(script) if path == Path(script) else str(path)
+
+
+def split_arguments(args: str) -> list[str]:
+    words = shlex.shlex(args, posix=True)
+    words.whitespace_split, words.commenters, words.escape = True, "", ""  # Windows paths hold backslashes
+    try:
+        return list(words)
+    except ValueError:
+        raise LabError(f"args has a quote that is not closed: {args}") from None
+
+
+def parse_pattern(pattern: str) -> re.Pattern[str]:
+    try:
+        compiled = re.compile(pattern, re.IGNORECASE)
+    except re.error as error:
+        raise LabError(f"the failure pattern {pattern!r} is not a regular expression: {error}") from None
+    if pattern and compiled.search("") and compiled.search("\0"):
+        raise LabError(f"the failure pattern {pattern!r} matches every line")
+    return compiled
+
+
+def program_of(
+    script: str | os.PathLike[str] | Cell | None,
+    module: str | None = None,
+    args: Sequence[object] | str = (),
+    cwd: str | os.PathLike[str] | None = None,
+    fail_pattern: str | None = None,
+    check: str | None = None,
+    pythons: Sequence[str | os.PathLike[str] | None] = (),
+) -> Program:
+    """Refuses whatever is wrong before anything runs."""
+    if bool(script) == bool(module):
+        raise LabError("give a script or a module" + (", not both" if script else ""))
+    folder = str(Path(os.path.expanduser(cwd)).absolute()) if cwd else ""  # noqa: PTH111
+    if folder and not Path(folder).is_dir():
+        raise LabError(f"there is no folder {cwd} to run in")
+    parse_pattern(fail_pattern or "")
+    words = split_arguments(args) if isinstance(args, str) else [str(word) for word in args or ()]
+    if any("\0" in text for text in (*words, check or "")):
+        raise LabError("an argument or the check holds a NUL character")
+    rest: dict[str, Any] = {"cwd": folder, "fail_pattern": fail_pattern or "", "check": check or ""}
+    if isinstance(script, Cell):
+        return Program(cell=script, args=words, **rest)
+    if not script:
+        if not re.fullmatch(r"[\w-]+(\.[\w-]+)*", module or ""):
+            raise LabError(f"{module!r} is not the name of a module")
+        return Program(module=module or "", args=words, **rest)
+    if isinstance(script, str) and not Path(folder, script).is_file() and is_command(script, pythons):
+        return Program(command=script, args=words, **rest)
+    return Program(_script(script, folder), args=words, **rest)

@@ -1,0 +1,70 @@
+"""What is particular to the results of a program: its figures in words, and its plots."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from rocmlab.engine.exits import describe_exit
+from rocmlab.investigation.idle import idle_in
+from rocmlab.model.ending import Ending
+from rocmlab.model.record import RunRecord
+from rocmlab.model.result import Result
+from rocmlab.views.summary import count, micros
+
+SEVERAL_TIMES = "{} will be run several times. Whatever it writes or overwrites, it will do so each time."
+UNCHECKED = (
+    "A pass means only that it exited with status 0. --fail-pattern and --check judge its results too."
+)
+
+
+def size(count: float) -> str:
+    return f"{count / 1e9:.3g} GB" if count >= 999.5e6 else f"{count / 1e6:.3g} MB"
+
+
+def rate(result: Result) -> str:
+    ending = Ending.of(result)
+    return f"{ending.failures:,} of {ending.runs:,} failed" if ending.runs > 1 else ""
+
+
+def seconds(result: Result) -> float | None:
+    return result.latency.median_us / 1e6 if result.latency else Ending.of(result).seconds
+
+
+def wall(result: Result) -> str:
+    return micros(taken * 1e6) if (taken := seconds(result)) else ""
+
+
+def facts(result: Result) -> list[str]:
+    ending = Ending.of(result)
+    ended = "stopped by rocmlab" if ending.status is None else f"exit status {ending.status}"
+    if ending.status and "died" in (how := describe_exit(ending.status)):
+        ended += f" ({how.partition('died of ')[2].partition(' (')[0]})"
+    found = [
+        rate(result) and f"{ending.failures:,} of {count(ending.runs, 'run')} failed",
+        ended,
+        wall(result) and f"wall time {wall(result)}",
+        f"peak memory {size(ending.peak_bytes)}" if ending.peak_bytes else "",
+        f"on the GPU {size(ending.gpu_peak_bytes)}" if ending.gpu_peak_bytes else "",
+    ]
+    return list(filter(None, found))
+
+
+def idle_notes(result: Result) -> list[str]:
+    return [
+        f"{name}={result.case.switches[name]} changed nothing: {why}."
+        for name, why in idle_in(result).items()
+    ]
+
+
+def remarks(run: RunRecord) -> Iterator[str]:
+    """Of a run of nothing but programs."""
+    flaky = [result for result in run.results if 0 < (ending := Ending.of(result)).failures < ending.runs]
+    if flaky:
+        which = (
+            f"{count(len(flaky), 'setting')} failed only sometimes"
+            if flaky[1:]
+            else "It fails only sometimes"
+        )
+        yield f"{which}: {rate(flaky[0])} with {flaky[0].case.label()}. A few passes prove little."
+    if any(result.verdict == "pass" and not result.checks for result in run.results):
+        yield UNCHECKED

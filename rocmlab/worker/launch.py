@@ -1,0 +1,163 @@
+"""Running a program as Python would, and acting the moment that it has imported torch.
+
+Importing torch first would be simpler, but variables that the program sets before its own import would then
+do nothing. A launcher prints these functions, and every Python that it starts reads them. So they import
+what they need only when they need it.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any, Callable
+
+from rocmlab.model.case import Env
+
+
+def hold(torch: Any, *names: str) -> None:
+    # The program can no longer change these settings back.
+    def attribute(kind: Any, name: str) -> None:
+        setter = kind.__setattr__
+        kind.__setattr__ = lambda self, key, value: None if key == name else setter(self, key, value)
+
+    for name in names:
+        owner, (_, *path, last) = torch, name.split(".")
+        for part in path:
+            owner = getattr(owner, part)
+        if callable(getattr(owner, last, None)):
+            setattr(owner, last, lambda *values: None)
+        elif hasattr(owner, last):
+            attribute(type(owner), last)
+
+
+def after_torch(then: Callable[[Any], None]) -> None:
+    import importlib.util
+
+    class Hook:
+        looking = False
+
+        def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
+            if name != "torch" or self.looking:
+                return None
+            self.looking = True
+            try:
+                spec: Any = importlib.util.find_spec(name)
+            finally:
+                self.looking = False
+            if spec and spec.loader:  # the hook stays for now: libraries look torch up without importing it
+                execute = spec.loader.exec_module
+
+                def execute_and_go_on(module: Any) -> None:
+                    execute(module)
+                    if self in sys.meta_path and hasattr(module, "library"):
+                        sys.meta_path.remove(self)
+                        then(module)
+
+                spec.loader.exec_module = execute_and_go_on
+            return spec
+
+    if "torch" in sys.modules:
+        then(sys.modules["torch"])
+    else:
+        sys.meta_path.insert(0, Hook())
+
+
+def adds_script_folder() -> bool:
+    return not (sys.flags.isolated or getattr(sys.flags, "safe_path", False))
+
+
+def run_program(words: list[str]) -> None:
+    # Not runpy.run_path: it takes __main__ away on return, while threads and exit handlers need it.
+    import builtins
+    import runpy
+    from importlib.machinery import SourceFileLoader
+
+    main = sys.modules["__main__"] = type(sys)("__main__")
+    main.__dict__["__builtins__"] = builtins
+    path, module = os.path.abspath(words[0]), words[0] == "-m"
+    sys.argv[:] = ["-m", *words[2:]] if module else words
+    try:
+        if path.lower().endswith(".exe"):  # pip's commands on Windows are zip files
+            sys.path.insert(0, path)
+            runpy._run_module_as_main("__main__", False)  # type: ignore[attr-defined]
+            return
+        if adds_script_folder():
+            sys.path.insert(0, os.getcwd() if module else os.path.dirname(os.path.realpath(path)))
+        if module:
+            runpy._run_module_as_main(words[1])  # type: ignore[attr-defined]
+            return
+        main.__file__, main.__loader__ = path, SourceFileLoader("__main__", path)
+        with open(path, "rb") as file:
+            code = compile(file.read(), path, "exec", dont_inherit=True)
+        exec(code, main.__dict__)
+    except Exception as error:
+        sys.last_value = error.with_traceback(error.__traceback__ and error.__traceback__.tb_next)
+        sys.excepthook(type(error), error, error.__traceback__)
+        sys.exit(1)
+
+
+def set_variables(variables: Env) -> None:
+    import subprocess
+
+    changed = [name for name, value in variables.items() if (os.environ.get(name) or None) != (value or None)]
+    for name, value in variables.items():
+        os.environ.pop(name, None)
+        os.environ.update({} if value is None else {name: value})
+    if any(name.startswith(("LD_", "GLIBC_", "MALLOC_", "PYTHON")) for name in changed):  # read at the start
+        flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+        sys.exit(subprocess.call([sys.executable, *flags, *sys.argv]))
+
+
+def pass_on(launcher: str) -> None:
+    # Every Python imports a sitecustomize.py that is on its PYTHONPATH.
+    import atexit
+    import shutil
+    import tempfile
+
+    folder, name = os.path.split(launcher)
+    if name != "sitecustomize.py":
+        folder, owner = tempfile.mkdtemp(prefix="fixed-"), os.getpid()
+        shutil.copyfile(launcher, os.path.join(folder, "sitecustomize.py"))
+        atexit.register(lambda: shutil.rmtree(folder, ignore_errors=True) if os.getpid() == owner else None)
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (folder, os.environ.get("PYTHONPATH"))))
+
+
+def pass_on_to_spawned(launcher: str) -> None:
+    # An embedded Python ignores PYTHONPATH, so multiprocessing takes this file along in its first message.
+    import runpy
+    from multiprocessing import spawn
+
+    class Launcher:
+        def __reduce__(self) -> Any:
+            return runpy.run_path, (launcher,)
+
+    message = spawn.get_preparation_data
+    spawn.get_preparation_data = lambda name: {**message(name), "launcher": Launcher()}
+
+
+def next_sitecustomize(launcher: str) -> None:
+    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != os.path.dirname(launcher)]
+    own = sys.modules.pop("sitecustomize")
+    try:
+        __import__("sitecustomize")
+    except ImportError:
+        sys.modules["sitecustomize"] = own
+
+
+def launch(mend: Callable[[Any], None], variables: Env, words: list[str], folder: str) -> None:
+    launcher = os.path.abspath(__file__)
+    if __name__ == "sitecustomize":
+        next_sitecustomize(launcher)
+    if __name__ == "__main__" and adds_script_folder():
+        del sys.path[0]
+    if sys.flags.ignore_environment:
+        pass_on_to_spawned(launcher)
+    if __name__ == "__main__":
+        if not words:
+            sys.exit("Name the program to run: a script, or -m and a module, and then its arguments.")
+        set_variables(variables)
+        pass_on(launcher)
+        os.chdir(folder or os.curdir)
+    after_torch(mend)
+    if __name__ == "__main__":
+        run_program(words)
