@@ -63,4 +63,4 @@ def replay(
         run = run_workload(
             pool, workload, options, device=device, notes=notes, output=output, progress=progress
         )
-    return Replay(run.machines, run.results, run.created, run.notes, tuple(skipped))
+    return Replay(**vars(run), skipped=tuple(skipped))

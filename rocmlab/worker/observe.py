@@ -90,6 +90,7 @@ def throw(folder: str, name: str, lines: Callable[[], None], in_force: Any, aske
 
 
 def survey(folder: str, torch: Any, kernels: dict[str, list[str]]) -> None:
+    globals()["torch"] = torch  # for `intercept`
     seen = set()
 
     def noting(name: str) -> Any:

@@ -142,7 +142,8 @@ def test_an_exception_is_laid_on_its_call_and_diagnosed(capture, plant):
         torch.nn.functional.conv2d = refuse
     """)
     run = capture("import torch\ntorch.nn.Conv2d(2, 3, 1)(torch.ones(1, 2, 4, 4))")
-    (result,) = run.results
+    result, script = run.results
+    assert (script.case.op, script.verdict, script.log) == ("script", "error", run.stderr)
     assert (run.failure, run.status, result.verdict) == ("error", 1, "error")
     assert "In flight: conv 1x2x4x4" in run.notes[0]
     assert result.details["in_flight"]
@@ -166,7 +167,7 @@ IN_BACKWARD = """
 @pytest.mark.parametrize(("how", "verdict"), [("os.abort()", "crash"), ("time.sleep(600)", "timeout")])
 def test_a_death_or_hang_names_the_call_in_flight(capture, how, verdict):
     run = capture(IN_BACKWARD.format(how), timeout=2 if verdict == "timeout" else 120)
-    assert [result.verdict for result in run.results] == ["pass", verdict]
+    assert [result.verdict for result in run.results] == ["pass", verdict, verdict]  # the script is last
     assert "In flight: the backward pass of batchnorm 4x2" in run.notes[0]
     assert "<last words>" in run.results[1].log
     assert "&lt;last words&gt;" in run.view().parts[0]
@@ -230,7 +231,7 @@ def test_the_command_runs_a_module_with_its_arguments_and_input(cli, tmp_path):
     assert done.returncode == 1
     assert "['--out', 'theirs']" in done.stderr
     assert "package exited with status 1" in done.stdout
-    (result,) = rocmlab.load(tmp_path / "run.jsonl").results
+    result, _ = rocmlab.load(tmp_path / "run.jsonl").results
     assert (result.case["shape"], result.verdict) == ((6, 6), "pass")
     assert result.latency
 
@@ -288,3 +289,25 @@ def test_every_layer_of_a_timm_resnet_is_found(capture, tmp_path):
     assert found == {tuple(key): count for key, count in json.loads((tmp_path / "hooks.json").read_bytes())}
     assert len(run.results) == 16
     assert not run.findings
+
+
+def test_a_crash_outside_any_call_is_a_crash_in_every_report(capture, cli, tmp_path):
+    healthy = "import os, sys, torch\ntorch.nn.Conv2d(2, 3, 1)(torch.ones(1, 2, 4, 4))\n"
+    before = capture(healthy, out="before.jsonl")
+    assert ([r.case.op for r in before.results], before.ending.verdict) == (["conv"], "pass")
+    capture(healthy + "print('<last words>', file=sys.stderr); os.abort()", out="after.jsonl")
+    for name in ("r.html", "r.xml", "r.md"):
+        ran = cli("report", "after.jsonl", "--out", name)
+        assert (ran.returncode, ran.stdout[:28]) == (1, "my script.py died of SIGABRT")
+        assert "last words" in (tmp_path / name).read_text(encoding="utf-8")
+    assert 'errors="1"' in (tmp_path / "r.xml").read_text(encoding="utf-8")
+    assert "rl-banner rl-bad" in (tmp_path / "r.html").read_text(encoding="utf-8")
+
+    def changes(*files):
+        return [pair.change for pair in rocmlab.compare(*files).differences[0].pairs]
+
+    assert changes("before.jsonl", "after.jsonl") == ["same", "broken"]
+    assert changes("after.jsonl", "before.jsonl") == ["same", "fixed"]
+    assert changes("after.jsonl", "after.jsonl") == ["same", "failing"]
+    with pytest.raises(rocmlab.LabError, match="never chooses which script"):
+        rocmlab.workaround("after.jsonl")

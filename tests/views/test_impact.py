@@ -6,6 +6,7 @@ import nbformat
 import pytest
 
 import rocmlab
+from rocmlab.api.benches import OperatorBench
 from rocmlab.api.issue import issue_markdown
 from rocmlab.api.run import Ranking
 from rocmlab.investigation.reproduce import Rate
@@ -14,7 +15,6 @@ from rocmlab.investigation.shrink import Shrunk
 from rocmlab.investigation.workaround import Search
 from rocmlab.model.case import Case
 from rocmlab.model.machine import Machine
-from rocmlab.ops import operator
 from rocmlab.views import script, shrink, workaround
 from rocmlab.views.export import notebook_page
 from rocmlab.views.grid import MOST_CELLS, verdict_grid
@@ -82,7 +82,7 @@ def test_serious_findings_come_first():
     assert [found.case["seed"] for found in run.findings] == [1, 4, 0, 3]
     assert [row.result.case["seed"] for row in rows(run.results)] == [1, 4, 0, 2, 3]
     assert where_time_goes(run.results).endswith(f"44% of it in {describe(run.results[0].case)}.")
-    screen = Screen(operator("batchnorm"), {}, None, print, print, print)
+    screen = Screen(OperatorBench("batchnorm", None, None).toggles, {}, None, print, print, print)
     screen.draw(run)
     assert screen.selected.verdict == "crash"
 

@@ -1,5 +1,7 @@
 import html
 import re
+import subprocess
+import sys
 import time
 
 import psutil
@@ -77,6 +79,10 @@ def test_every_button_takes_a_finding_further(explore, plant, tmp_path):
     assert "&lt;b&gt;no NHWC" in panel._screen._detail.value
     offered = press(panel, "Workaround")
     assert "contiguous" in offered and "also mends" in offered
+    (field,) = (pair.children[0] for pair in panel._screen.steps.widget.children[0].children[-3:-2])
+    field.value = str(tmp_path / "fixed.py")
+    assert "PROGRAM.py" in press(panel, "Launcher")
+    assert "contiguous" in (tmp_path / "fixed.py").read_text(encoding="utf-8")
     assert "no NHWC" in press(panel, "Shrink")
     assert "import torch" in press(panel, "Script")
     assert "Describe the bug" in press(panel, "Report")
@@ -87,3 +93,28 @@ def test_every_button_takes_a_finding_further(explore, plant, tmp_path):
     capture.value = str(tmp_path / "my script.py")
     press(panel, "Capture")
     assert [result.case.op for result in panel.run.results] == ["eigh"]
+
+
+def test_a_script_runs_once_for_each_setting_and_its_buttons_mend_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    source = (
+        "import os\nopen('runs', 'a').write('.')\nassert os.environ.get('TORCHDYNAMO_DISABLE'), 'inductor'"
+    )
+    (tmp_path / "train.py").write_text(source)
+    panel = rocmlab.explore("train.py", args=["a b"])
+    try:
+        assert [result.verdict for result in panel.wait().results] == ["error"]
+        assert "only on ROCm" in panel._screen.controls.rows["sdma"]._mark.value
+        panel._screen.controls.rows["compile"].chips["off"].value = True
+        assert [result.verdict for result in panel.wait().results] == ["error", "pass"]
+        assert (tmp_path / "runs").read_text() == ".."
+
+        code = html.unescape(re.search(r"<pre>(.*)</pre>", panel._screen._code.value, re.S)[1])
+        assert [result.case for result in eval(code).results] == [result.case for result in panel.run.results]
+
+        assert "train.py is mended: Turn torch.compile off" in press(panel, "Workaround")
+        assert "train.py is mended" in press(panel, "Report")
+        assert "Wrote" in press(panel, "Launcher")
+        assert subprocess.run([sys.executable, "fixed.py"]).returncode == 0
+    finally:
+        panel.close()

@@ -6,12 +6,13 @@ import json
 import os
 import platform
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from rocmlab.engine.child import Child
-from rocmlab.engine.interpreter import find_python
+from rocmlab.engine.interpreter import VARIABLE, find_python
 from rocmlab.engine.pool import Pool
 from rocmlab.engine.process import START_S
 from rocmlab.engine.stop import Stop
@@ -81,11 +82,11 @@ def open_builds(
     """With several, each machine is named by its label. A command runs under its own Python by default."""
     stop = stop or Stop()
     found = [find_python(python) for python in pythons or [None]]
-    if program.command and not any(pythons):
-        try:
-            program.words(found[0])
-        except LabError:
-            found = [python_of(program.command) or found[0]]
+    chosen = any(pythons) or os.environ.get(VARIABLE)
+    if program.command and not chosen and (own := python_of(program.command)):
+        with suppress(LabError):  # it may be the shim of a version manager
+            program.words(own)
+            found = [own]
     described: dict[str, PythonBuild] = {}
 
     def describe(python: str) -> None:

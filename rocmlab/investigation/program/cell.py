@@ -52,7 +52,9 @@ def _unbound(table: symtable.SymbolTable) -> set[str]:
 
 def _word(value: object) -> str:
     """A plain value as it is typed in a field."""
-    sizes = isinstance(value, (tuple, list)) and len(value) > 1 and all(type(n) is int for n in value)
+    sizes = isinstance(value, tuple) and len(value) > 1 and all(type(n) is int and n >= 0 for n in value)
+    if type(value) is float:
+        return repr(value).replace("inf", "1e999")
     return show(value) if sizes else repr(value)
 
 

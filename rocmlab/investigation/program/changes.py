@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from rocmlab.engine.switches import Purpose, inapplicable, switches, thrown, value_of
 from rocmlab.engine.variables import ignored, lookup, variables
@@ -36,7 +37,7 @@ class Change:
         """As the command line takes it."""
         return " ".join(f"{name}={show(value)}" for name, value in {**self.switches, **self.env}.items())
 
-    @property
+    @cached_property
     def touches(self) -> set[str]:
         of_switches = (name for value in thrown(self.switches).values() for name in value.env)
         return {*self.env, *self.switches, *of_switches}

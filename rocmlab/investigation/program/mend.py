@@ -19,7 +19,7 @@ from rocmlab.investigation.program.trial import merged
 from rocmlab.investigation.reproduce import Rate
 from rocmlab.model.ending import Ending
 
-LUCK = 0.01  # the chance that is accepted, that a useless change passes its proof
+LUCK = 0.01  # the accepted chance that a whole search proves a useless change
 TRUST = 0.15  # the same for the passes that the search takes on trust
 FAILURES = 4  # that are waited for at the start, to know the rate
 QUIET, QUIET_AGAIN = 12, 20  # passes in a row that end that wait: with no failure yet, and after one
@@ -78,6 +78,7 @@ class _Mender:
         self.trusted = 1  # passes in a row
         self.best: Set = ()
         self.smallest = False
+        self.allowed = LUCK / 2  # for the next proof; each that fails halves it, so they add up to LUCK
 
     def sample(self) -> None:
         ledger, quiet = self.ledger, 0
@@ -104,7 +105,7 @@ class _Mender:
         ledger = self.ledger
         each = statistics.median(Ending.of(run).seconds or 0 for run in ledger.runs(self.best))
         rate = ledger.rate()
-        needed = 1 + next((n for n in range(1, 100) if luck(rate, n) <= LUCK), 100)
+        needed = 1 + next((n for n in range(1, 100) if luck(rate, n) <= self.allowed), 100)
         return ledger.seconds - ledger.used_s < each * (needed + self.trusted) < ledger.seconds
 
     def drops(self, changes: Set) -> Iterator[Set]:
@@ -135,7 +136,7 @@ class _Mender:
 
     def fails_still(self) -> None:
         """A cache or a file that an earlier run left could have mended it."""
-        for _ in range(runs_to_show(self.ledger.rate(), LUCK)):
+        for _ in range(max(QUIET_AGAIN, runs_to_show(self.ledger.rate(), LUCK / 10))):
             if self.ledger.run(f"{AS_IT_IS} again").verdict != "pass":
                 return
         raise _Faded
@@ -143,9 +144,9 @@ class _Mender:
     def proof(self) -> int:
         """How many new runs it passed, or 0. The runs that chose it could have been the lucky ones."""
         ledger, passes, confirmed = self.ledger, 0, False
-        while luck(ledger.rate(), passes) > LUCK or not confirmed:
+        while luck(ledger.rate(), passes) > self.allowed or not confirmed:
             confirmed = False
-            if luck(ledger.rate(), passes) <= LUCK:
+            if luck(ledger.rate(), passes) <= self.allowed:
                 self.fails_still()
                 confirmed = True
             elif passes > ledger.rate().runs:  # equal numbers of both tell the most
@@ -154,6 +155,7 @@ class _Mender:
                 passes += 1
             else:
                 self.trusted = max(self.trusted + 1, passes + 2)
+                self.allowed /= 2
                 return 0
         return passes
 
@@ -195,8 +197,8 @@ def mend(ledger: Ledger) -> Mending:
         said += f", and failed {ledger.rate()} without"
         if not passes:
             return ledger.close(replace(found, unproven=(ledger.outcome(best, f"{said}."),)))
-        odds = 1 / luck(ledger.rate(), passes)
-        tried = (ledger.outcome(best, f"{said}, also at the end. Luck would do that 1 time in {odds:,.0f}."),)
+        odds = f"Luck does that less than 1 time in {1 / LUCK:.0f}."
+        tried = (ledger.outcome(best, f"{said}, also at the end. {odds}"),)
         hides = any(change.clue for change in best)
         found = replace(found, clues=tried) if hides else replace(found, workarounds=tried)
     return ledger.close(found)

@@ -1,0 +1,134 @@
+"""These use a stand-in for torch, since what matters is when and where the lines run."""
+
+import json
+import subprocess
+import sys
+import tempfile
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from rocmlab import LabError
+from rocmlab.investigation.program import launcher
+from rocmlab.investigation.program.launcher import Setup, shell_lines
+from rocmlab.investigation.program.program import program_of
+
+MARK = Setup({"COMES": "a b", "GOES": None}, code="torch.mended += 1")
+SHOW = (
+    "import json, os, sys, torch\nprint(json.dumps([torch.mended, os.environ.get('COMES'), sys.argv[1:]]))\n"
+)
+
+
+@pytest.fixture(autouse=True)
+def torch(write, monkeypatch):
+    write("library, mended = None, 0", "torch.py")
+    monkeypatch.setenv("GOES", "1")
+
+
+def run(*words, flags=(), **options):
+    ran = subprocess.run([sys.executable, "-B", *flags, *words], capture_output=True, text=True, **options)
+    assert ran.stderr == ""
+    return [json.loads(line) for line in ran.stdout.splitlines()]
+
+
+def fixed(script=None, setup=MARK, **more):
+    program = program_of(script, **more) if script or more else None
+    return launcher.write("fixed.py", setup, ["Why."], sys.executable, program, overwrite=True)
+
+
+def test_it_takes_its_own_arguments_or_else_those_it_was_written_with(write):
+    fixed(write(SHOW + "assert 'GOES' not in os.environ"), args=["--steps", "3"])
+    assert run("fixed.py", "x y") == [[1, "a b", ["x y"]]]
+    assert run(Path("fixed.py").absolute(), cwd="..") == [[1, "a b", ["--steps", "3"]]]
+
+
+def test_without_a_program_it_runs_any(write):
+    write(SHOW, "package/__main__.py")
+    fixed()
+    assert run("fixed.py", write(SHOW), "a") == run("fixed.py", "-m", "package", "a") == [[1, "a b", ["a"]]]
+    assert (
+        "Name the program"
+        in subprocess.run([sys.executable, "fixed.py"], capture_output=True, text=True).stderr
+    )
+
+
+def test_it_runs_a_command_as_pip_installs_it_on_windows():
+    with Path("tool.exe").open("wb") as file:
+        file.write(b"MZ\0\0#!python.exe\n")
+        with zipfile.ZipFile(file, "w") as archive:
+            archive.writestr("__main__.py", "import sys; sys.path.insert(0, '.')\n" + SHOW)
+    fixed("tool.exe")
+    assert run("fixed.py", "a") == [[1, "a b", ["a"]]]
+
+
+FAMILY = """
+    import multiprocessing, subprocess, sys
+    sys.path.insert(0, ".")
+    def show():
+        import torch
+        print(torch.mended, flush=True)
+    if __name__ == "__main__":
+        for method in multiprocessing.get_all_start_methods():
+            child = multiprocessing.get_context(method).Process(target=show)
+            child.start()
+            child.join()
+        code = "import torch; print(torch.mended)"
+        again = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {code!r}])"
+        subprocess.run([sys.executable, "-B", "-c", again])
+"""
+
+
+@pytest.mark.parametrize("flags", [[], ["-I"]], ids=["plain", "embedded"])
+def test_every_child_is_mended_once_and_nothing_is_left_behind(write, monkeypatch, flags):
+    fixed(write(FAMILY))
+    with tempfile.TemporaryDirectory() as temporary:  # a socket's path must be short
+        monkeypatch.setenv("TMPDIR", temporary)
+        assert run("fixed.py", flags=flags) == [1, 1, 1, 1]
+        assert not list(Path(temporary).glob("fixed-*"))
+
+
+def test_the_users_own_sitecustomize_still_runs_in_a_child(write, monkeypatch):
+    write("print(7, flush=True)", "site/sitecustomize.py")
+    monkeypatch.setenv("PYTHONPATH", str(Path("site").absolute()))
+    fixed(write("import subprocess, sys; subprocess.run([sys.executable, '-B', 'show.py'])"))
+    write(SHOW, "show.py")
+    assert run("fixed.py") == [7, 7, [1, "a b", []]]
+
+
+def test_a_variable_that_is_read_as_python_starts_takes_effect(write):
+    fixed(
+        write("import sys; print(sys.flags.hash_randomization); sys.exit(5)"), Setup({"PYTHONHASHSEED": "0"})
+    )
+    ran = subprocess.run([sys.executable, "fixed.py"], capture_output=True, text=True)
+    assert (ran.stdout, ran.returncode) == ("0\n", 5)
+
+
+def test_text_stays_text(write):
+    nasty = "\u00e9'\"\\\n\rimport os; os._exit(9) # %PATH% $(exit 9) {}"
+    program = program_of(write(SHOW, "a'\n\u00e9 #.py"), args=[nasty])
+    file = launcher.write(
+        "fix $x.py", Setup({"COMES": nasty}), [nasty, "coding: utf-7"], sys.executable, program
+    )
+    assert file.source.isascii()
+    assert run(file.path) == [[0, nasty, [nasty]]]
+    assert json.loads(subprocess.check_output(["sh", "-c", file.lines["sh"], "sh", "a b"]))[2] == ["a b"]
+    lines = shell_lines(Setup({"COMES": nasty}))
+    assert "bat" not in lines
+    assert subprocess.check_output(["sh", "-c", lines["sh"] + '\nprintf %s "$COMES"']).decode() == nasty
+
+
+def test_the_lines_for_a_bat_file():
+    assert shell_lines(Setup({"A": "50%&", "B": None}))["bat"] == 'set "A=50%%&"\nset "B="'
+    assert shell_lines(MARK) == {}  # variables alone would not do
+    started = shell_lines(MARK, r"C:\My 100%\python.exe", r"C:\fixed.py")["bat"]
+    assert started == r'"C:\My 100%%\python.exe" "C:\fixed.py" %*'
+
+
+def test_it_replaces_no_file_unasked_and_never_the_program(write):
+    program = program_of(write("mine"))
+    with pytest.raises(LabError, match="is the program itself"):
+        launcher.write(program.path, MARK, [], sys.executable, program, overwrite=True)
+    with pytest.raises(LabError, match="exists"):
+        launcher.write("torch.py", MARK, [], sys.executable, program)
+    assert Path(program.path).read_text() == "mine"

@@ -1,0 +1,158 @@
+import json
+from dataclasses import replace
+
+import pytest
+
+from rocmlab.diagnosis.catalog import failure
+from rocmlab.engine.pool import Options
+from rocmlab.engine.switches import inapplicable, switch_grid, switches, value_of
+from rocmlab.engine.variables import lookup
+from rocmlab.investigation.program.cases import expand
+from rocmlab.model.machine import Machine
+from rocmlab.model.record import RunRecord
+from rocmlab.ops import operators
+from rocmlab.views.remarks import remarks_on
+
+EVERY = [(name, word) for name, switch in switches().items() for word in switch.words(1)]
+
+
+@pytest.mark.parametrize(("name", "word"), EVERY)
+def test_the_data_names_only_what_exists(name, word):
+    switch, value = switches()[name], value_of(name, word)
+    assert all(operators()[op].kernels for op in switch.ops)
+    assert all(failure(id) for id in switch.failures)
+    assert value.env or value.code
+    assert not any(lookup(n) and lookup(n).refusal(n, text) for n, text in value.env.items())
+
+
+def test_the_lines_of_each_switch_leave_it_in_force(check):
+    for name, word in EVERY:
+        value = value_of(name, word)
+        if value.code and name != "blas":  # a build for the CPU has no BLAS library to choose
+            holds = "".join(f"{held}\n" for held in switches()[name].holds)  # each exists
+            lines = f"{value.code}\nassert {value.in_force or True}\n{holds}"
+            assert check("matmul", shape="2x2x2", fault=lines).results[0].verdict == "pass", (name, word)
+
+
+def test_values_are_read_as_people_write_them():
+    given = ["vendor=ON, 0", "compile=on,off gpu=1,none", "vendor=default"]
+    assert switch_grid(" ".join(given[1:])) == {
+        "compile": ["default", "off"],
+        "gpu": ["1", "none"],
+        "vendor": ["default"],
+    }
+    assert switch_grid(given[::2]) == {"vendor": ["on", "off", "default"]}
+    assert switch_grid({"tf32": [True, False, None], "gpu": 0}) == {
+        "tf32": ["on", "off", "default"],
+        "gpu": ["0"],
+    }
+    assert value_of("gpu", "3").env["HIP_VISIBLE_DEVICES"] == "3"
+
+
+def test_where_a_switch_applies():
+    radeon = Machine(kind="rocm", os="Windows 11")
+    assert inapplicable("sdma", "off", radeon) == "it applies only on Linux"
+    assert inapplicable("sdma", "off", replace(radeon, os="Linux 6.8")) == ""
+    assert inapplicable("attention", "cudnn", radeon) == "it applies only on CUDA"
+
+
+UNDOING = """
+    import json, os
+    os.environ["OMP_NUM_THREADS"] = "1"
+    import torch
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+    torch.backends.mkldnn.enabled = torch.backends.cudnn.enabled = True
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True
+    torch.set_float32_matmul_precision("high")
+    torch.backends.cudnn.deterministic = True
+    q = torch.randn(1, 2, 8, 8, dtype=torch.bfloat16, requires_grad=True)
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION), torch.profiler.profile(record_shapes=True) as seen:
+        y = torch.nn.functional.scaled_dot_product_attention(q, q, value=q, is_causal=True)
+    (call,) = (e for e in seen.events() if e.name.startswith("aten::_scaled_dot"))
+    compiled = torch.compile(lambda: torch.compiler.is_compiling(), backend="eager")()
+    print(json.dumps([
+        torch.get_num_threads(), torch._C._get_mkldnn_enabled(), torch._C._get_cudnn_enabled(),
+        torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32,
+        torch.backends.cudnn.deterministic, call.name.rpartition("_")[2], str(y.dtype), compiled,
+    ]))
+"""
+
+
+@pytest.mark.parametrize("python", ["own", "torch23"])
+def test_a_script_cannot_undo_a_switch_and_its_own_variables_still_work(trials, python, request):
+    made = trials(UNDOING)
+    if python != "own":
+        made = replace(made, build=replace(made.build, python=request.getfixturevalue(python)))
+    thrown = "vendor=off tf32=off attention=math attention_dtype=float32 compile=off"
+    result = made.run(expand(made.program, {"OMP_NUM_THREADS": 3}, thrown)[0], Options())
+    assert result.verdict == "pass", result.log
+    expected = [1, False, False, False, False, True, "math", "torch.bfloat16", False]
+    assert json.loads(result.details["stdout"]) == expected
+    assert "The program sets OMP_NUM_THREADS itself" in result.notes[0]
+
+
+def test_attention_in_float32_rounds_only_once(check):
+    lines = value_of("attention_dtype", "float32").code + (
+        "q = torch.randn(1, 2, 64, 16).bfloat16()\n"
+        "wide = attention(q.float(), q.float(), q.float()).bfloat16()\n"
+        "assert torch.equal(torch.nn.functional.scaled_dot_product_attention(q, q, q), wide)\n"
+        "assert not torch.equal(attention(q, q, q), wide)\n"
+        "with torch.autocast('cpu'):\n"
+        "    assert torch.equal(torch.nn.functional.scaled_dot_product_attention(*[q.float()] * 3), wide)\n"
+    )
+    run = check("attention", dtype="bfloat16", mask="none,padding", shape="1x2x8x8", fault=lines)
+    assert [result.verdict for result in run.results] == ["pass", "pass"]
+
+
+def test_a_backend_that_declines_the_call_is_no_finding(trial):
+    source = "import torch; q = torch.ones(2, 2); torch.nn.functional.scaled_dot_product_attention(q, q, q)"
+    result = trial(source, switches="attention=flash")
+    assert (result.verdict, result.message[:32]) == ("unsupported", "attention=flash does not suit it")
+
+
+def test_a_switch_that_this_build_refuses_is_no_finding(trial, plant):
+    plant("del torch.backends.cuda.enable_math_sdp")
+    result = trial("import torch", switches="attention=math")
+    assert (result.verdict, result.message[:33]) == ("unsupported", "this build refuses attention=math")
+
+
+def remarks(trials, source, machine=None, **toggles):
+    made = trials(source)
+    made = replace(made, build=replace(made.build, machine=replace(made.build.machine, **machine or {})))
+    results = tuple(made.run(case, Options()) for case in expand(made.program, **toggles))
+    return [line for line in remarks_on(RunRecord((made.build.machine,), results)) if "A pass" not in line]
+
+
+def test_a_run_says_which_switches_changed_nothing(trials, plant):
+    assert remarks(trials, "pass", switches="sdma=on,off vendor=off", env="HSA_XNACK=0,1") == [
+        "HSA_XNACK is ignored by this build: read only on ROCm.",
+        "sdma=on,off changed nothing: it applies only on ROCm.",
+        "vendor=off changed nothing: the program did not get as far as importing torch.",
+    ]
+    plant("torch.backends.cuda.preferred_blas_library = lambda *_: torch._C._BlasBackend.Cublas")  # RDNA 2
+    assert remarks(trials, "import torch", {"kind": "rocm"}, switches="vendor=on blas=hipblaslt") == [
+        "vendor=on changed nothing: it was so already.",
+        "blas=hipblaslt changed nothing: torch did not take it.",
+    ]
+
+
+def test_the_verdicts_overrule_the_tables(trials):
+    assert (
+        remarks(trials, "import os; assert os.environ['HSA_ENABLE_SDMA'] == '0'", switches="sdma=on,off")
+        == []
+    )
+
+
+def test_the_survey_sees_the_operators_in_any_thread_and_mode(trials):
+    source = """
+        import threading, torch
+        def work():
+            with torch.inference_mode():
+                x = torch.nn.Conv2d(2, 2, 1)(torch.ones(1, 2, 4, 4))
+                torch.nn.functional.scaled_dot_product_attention(x, x, x)
+        thread = threading.Thread(target=work); thread.start(); thread.join()
+        torch.nn.Linear(2, 2)(torch.ones(3, 2)).sum().backward()
+    """
+    made = trials(source)
+    result = made.once(expand(made.program)[0], Options(), survey=True)
+    assert (result.verdict, result.details["operators"]) == ("pass", ["attention", "conv", "matmul"])
