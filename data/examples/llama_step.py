@@ -1,14 +1,17 @@
-"""Training steps of a small Llama with random weights. It needs transformers, and downloads nothing."""
+"""Training steps of a small Llama with random weights. It needs transformers, and downloads nothing.
+
+The variable DTYPE sets its dtype, so that a sweep can toggle that.
+"""
 
 import argparse
+import os
 import time
 
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 parser = argparse.ArgumentParser()
-parser.add_argument("--dtype", default="float32")
-parser.add_argument("--steps", type=int, default=20)
+parser.add_argument("--steps", type=int, default=100)
 parser.add_argument("--length", type=int, default=2048)
 args = parser.parse_args()
 
@@ -22,7 +25,7 @@ config = LlamaConfig(
     num_attention_heads=16,
     attn_implementation="sdpa",
 )
-model = LlamaForCausalLM(config).to(device, getattr(torch, args.dtype))
+model = LlamaForCausalLM(config).to(device, getattr(torch, os.environ.get("DTYPE", "float32")))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 tokens = torch.randint(config.vocab_size, (4, args.length)).to(device)
 for step in range(args.steps):

@@ -7,7 +7,7 @@ from rocmlab.model.resources import DATA
 
 
 def example(name: str) -> Path:
-    """The path of an example script, such as `pressure_maps`, to give to `rocmlab.capture`."""
+    """The path of an example script, such as `pressure_maps`, to give to `capture` or `run`."""
     scripts = {path.stem: path for path in sorted((DATA / "examples").glob("*.py"))}
     if name not in scripts:
         raise unknown("example", name, scripts)

@@ -33,7 +33,7 @@ def name_in_flight(resumed: Path | None) -> None:
 def print_run(run: RunRecord, rows: bool = True) -> None:
     from rocmlab.investigation.groups import by_cause
     from rocmlab.investigation.logs import diagnosis_of
-    from rocmlab.model.ending import Ending
+    from rocmlab.model.record import is_captured
     from rocmlab.views import program, summary
     from rocmlab.views.labels import short_labels
     from rocmlab.views.remarks import remarks_on
@@ -47,16 +47,15 @@ def print_run(run: RunRecord, rows: bool = True) -> None:
             latency = summary.micros(result.latency.median_us).replace("µ", "u") if result.latency else ""
             figures = f"{result.backend:<7} {latency:>8}"
             if result.case.is_script:
-                peak = Ending.of(result).gpu_peak_bytes or Ending.of(result).peak_bytes
-                memory = program.size(peak) if peak else ""
-                figures = f"{program.wall(result):>8} {memory:>8}  {program.rate(result)}"
+                figures = f"{program.wall(result):>8} {program.memory(result):>12}  {program.rate(result)}"
             typer.secho(f"{result.shown:<12}", fg=_COLOURS.get(result.shown, "red"), nl=False)
             say(f"{label:<{max(map(len, labels))}}  {figures}".rstrip())
         say()
     groups = by_cause(run)
     for group in groups[:MOST_ROWS]:
         first = group.results[0]
-        say(f"{group.title}\n  {first.case.label()}: {first.message}")
+        told = f"{group.title}\n  {first.case.label()}: {first.message}"
+        say(summary.script_ending(first) if is_captured(first) else told)
         for link in links(group.known):
             say(f"  {link}")
         if diagnosis := diagnosis_of(first, run.machine_of(first)):

@@ -39,7 +39,8 @@ def report(
     reports.report(
         loaded, out, redact=redact, fail_on=fail_on, **(issue if out.suffix.lower() == ".md" else {})
     )
-    say("\n".join((headline(loaded.results), *loaded.notes, f"Wrote {out}")))
+    lead = headline(loaded.results)
+    say("\n".join((lead, *(note for note in loaded.notes if not lead.startswith(note)), f"Wrote {out}")))
     leave(found_in(loaded.results), fail_on)
 
 

@@ -17,8 +17,19 @@ UNCHECKED = (
 )
 
 
-def size(count: float) -> str:
-    return f"{count / 1e9:.3g} GB" if count >= 999.5e6 else f"{count / 1e6:.3g} MB"
+def size(number: float) -> str:
+    for limit, scale, unit in (999.5e3, 1e3, "kB"), (999.5e6, 1e6, "MB"):
+        if number < limit:
+            return f"{number / scale:.3g} {unit}"
+    return f"{number / 1e9:.3g} GB"
+
+
+def memory(result: Result) -> str:
+    """On the GPU, if it used one."""
+    ending = Ending.of(result)
+    if ending.gpu_peak_bytes:
+        return f"{size(ending.gpu_peak_bytes)} GPU"
+    return f"{size(ending.peak_bytes)} RAM" if ending.peak_bytes else ""
 
 
 def rate(result: Result) -> str:
