@@ -8,10 +8,13 @@ from typing import Any, NoReturn
 from rocmlab.api.benches import ProgramBench
 from rocmlab.api.live import Panel
 from rocmlab.api.panel import program_panel
+from rocmlab.api.programs import sweep_program
 from rocmlab.api.run import Run
-from rocmlab.engine.pool import TIMEOUT_S
+from rocmlab.engine.pool import TIMEOUT_S, Options
 from rocmlab.engine.switches import switches
 from rocmlab.engine.variables import pairs
+from rocmlab.investigation.program.builds import open_builds
+from rocmlab.investigation.program.cases import expand
 from rocmlab.investigation.program.cell import Cell
 from rocmlab.investigation.program.program import program_of, split_arguments
 from rocmlab.model.errors import LabError
@@ -47,6 +50,11 @@ def cell_panel(line: str, text: str, notebook: dict[str, Any]) -> Panel | Run:
             )
         (given.switch if name in switches() else given.env).append(f"{name}={values}")
     program = program_of(cell, cwd=given.cwd, fail_pattern=given.fail_pattern, check=given.check)
+    repeat = given.repeat or 1
+    if unattended():
+        cases = expand(program, given.env, given.switch, repeat, given.device, names)
+        return sweep_program(
+            program, open_builds(program, given.python), cases, Options(timeout=given.timeout)
+        )
     bench = ProgramBench(program, given.python, given.device, given.timeout)
-    panel = program_panel(bench, given.switch, given.env, given.repeat or 1, names)
-    return panel.wait() if unattended() else panel
+    return program_panel(bench, given.switch, given.env, repeat, names)

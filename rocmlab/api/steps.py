@@ -162,7 +162,7 @@ class ProgramSteps:
         result, path = chosen.result, text or "fixed.py"
         found = self.found.get(result.case)
         setup = Setup(result.case.env, result.case.switches)
-        if result.verdict != "pass" or not setup.snippet or (found and found.workarounds):
+        if result.verdict != "pass" or not setup.snippet() or (found and found.workarounds):
             return _searched(self.found, chosen).launcher(path).view()
         about = [f"It passed {count(Ending.of(result).runs, 'run')} as {result.case.label()}."]
         python = self.bench.trials(chosen.machine).build.python

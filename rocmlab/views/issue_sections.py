@@ -132,7 +132,7 @@ class Sections:
                 name: words[0]
                 for name, words in switch_grid({n: [w] for n, w in case.switches.items()}).items()
             }
-            snippet = Setup(case.env, switches).snippet
+            snippet = Setup(case.env, switches).snippet(self.result.details.get("held") is True)
             blocks = (
                 ["It ran with these in force:", self.md.block(snippet, language="python")] if snippet else []
             )

@@ -62,6 +62,10 @@ def remarks(found: Mending) -> list[str]:
         )
     elif baseline and not found.workarounds:
         lines.append(f"As it is, it takes {program.wall(baseline)}.")
+    if found.reproduced and not (offered(found) or found.faded or found.stopped):
+        lines.append(
+            "The fault may be the program's own. `rocmlab capture` and `rocmlab doctor` look further."
+        )
     if found.faded:
         lines.append(
             "A cache or a file that an early run left may have mended it, or the failure is too rare."

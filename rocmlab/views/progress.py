@@ -60,10 +60,14 @@ def status_line() -> Iterator[Callable[[str, int, int], None]]:
         return
     from tqdm.auto import tqdm
 
-    with tqdm(leave=False, disable=unattended(), bar_format="{n} of {total} s {bar:12} {desc}") as bar:
+    form = "{bar}{n} of {total} s: {desc}" if _kernel() else "[{n} of {total} s] {desc}"
+    with tqdm(total=1, leave=False, disable=unattended(), bar_format=form) as bar:
 
         def advance(doing: str, used: int, allowed: int) -> None:
-            bar.total, bar.n = max(1, allowed), min(used, allowed)
+            if bar.total != allowed:
+                bar.reset(allowed)
+            bar.n = min(used, allowed)
             bar.set_description_str(doing)
 
         yield advance
+        bar.n = bar.total  # a notebook keeps an unfinished bar, in red

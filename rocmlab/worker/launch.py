@@ -16,16 +16,19 @@ from rocmlab.model.case import Env
 
 def hold(torch: Any, *names: str) -> None:
     # The program can no longer change these settings back.
+    def ignore(*values: Any) -> None:
+        hold.mattered = True  # type: ignore[attr-defined]
+
     def attribute(kind: Any, name: str) -> None:
         setter = kind.__setattr__
-        kind.__setattr__ = lambda self, key, value: None if key == name else setter(self, key, value)
+        kind.__setattr__ = lambda self, key, value: (ignore if key == name else setter)(self, key, value)
 
     for name in names:
         owner, (_, *path, last) = torch, name.split(".")
         for part in path:
             owner = getattr(owner, part)
         if callable(getattr(owner, last, None)):
-            setattr(owner, last, lambda *values: None)
+            setattr(owner, last, ignore)
         elif hasattr(owner, last):
             attribute(type(owner), last)
 

@@ -38,6 +38,8 @@ def observe(folder: str, seconds: float) -> None:
         torch, error = sys.modules.get("torch"), getattr(sys, "last_value", None)
         if error is not None and owner == os.getpid():
             tell(folder, exception=[type(error).__name__, str(error)])
+        if hasattr(globals().get("hold"), "mattered"):
+            tell(folder, held=True)
         if torch and hasattr(torch, "cuda") and torch.cuda.is_initialized():
             peaks = map(torch.cuda.max_memory_allocated, range(torch.cuda.device_count()))
             tell(folder, gpu_peak_bytes=sum(peaks), gpu=torch.cuda.get_device_name())

@@ -42,12 +42,15 @@ class Setup:
         codes = (*(value.code for value in thrown(self.switches).values()), self.code)
         return "".join(f"{code.strip()}\n" for code in codes if code)
 
-    @property
-    def snippet(self) -> str:
-        """For the top of a script. Unlike a launcher, it cannot keep the script from undoing it."""
+    def snippet(self, held: bool = False) -> str:
+        """For the top of a script. `held` is for one that would set the switches back itself."""
+        lines = self.lines
+        if held:
+            blocks = (line for name, value in thrown(self.switches).items() for line in _held(name, value))
+            lines = "\n".join((*printed(launch.hold), "", *blocks, self.code)).strip() + "\n"
         if not self.variables:
-            return self.lines
-        return f"import os\n{assignments(self.variables)}" + (self.lines and f"import torch\n{self.lines}")
+            return lines
+        return f"import os\n{assignments(self.variables)}" + (lines and f"import torch\n{lines}")
 
 
 @dataclass(frozen=True)

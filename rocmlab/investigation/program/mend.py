@@ -100,6 +100,19 @@ class _Mender:
             self.trusted = max(self.trusted, rate.runs)
         return not rate.failures
 
+    def first_that_passes(self, changes: Set) -> Set:
+        """A switch that this build refuses would spoil every group that has it."""
+        refused: set[Change] = set()
+        for group in sets_to_try(changes):
+            known = -1
+            while known < len(refused):
+                known, usable = len(refused), [change for change in group if change not in refused]
+                if self.passes(usable):
+                    return usable
+                names = {run.details.get("refused") for run in self.ledger.runs(usable)}
+                refused |= {change for change in usable if names & change.switches.keys()}
+        return ()
+
     def hurried(self) -> bool:
         """Whether the time left is needed for the proof."""
         ledger = self.ledger
@@ -169,7 +182,7 @@ class _Mender:
         changes = changes_for(merged(ledger.runs()), ledger.machine, ledger.survey(), "failure")
         while True:
             self.best = ()
-            self.best = next(filter(self.passes, sets_to_try(changes)), ())
+            self.best = self.first_that_passes(changes)
             if not self.best:
                 return 0
             self.reduce(changes)

@@ -37,7 +37,7 @@ class Program:
 
     @property
     def name(self) -> str:
-        return "cell" if self.cell else self.module or self.command or Path(self.path).name
+        return "cell.py" if self.cell else self.module or self.command or Path(self.path).name
 
     @property
     def axes(self) -> dict[str, Any]:

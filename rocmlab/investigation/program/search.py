@@ -146,8 +146,11 @@ class Ledger:
         setup = Setup(case.env, {name: word for name, word in case.switches.items() if word != DEFAULT})
         price = " ".join(change.price for change in changes if change.price)
         result, early = merged(self.runs(changes)), bool(setup.variables)
+        held = any(run.details.get("held") for run in self.runs(changes))
         label = " ".join(change.label for change in changes)
-        return Tried(in_words(changes), setup.snippet, result, cost, early, (), setup, label, price, evidence)
+        return Tried(
+            in_words(changes), setup.snippet(held), result, cost, early, (), setup, label, price, evidence
+        )
 
     def close(self, found: Mending) -> Mending:
         chosen = [tried.result.case for tried in (*found.workarounds, *found.clues, *found.unproven)]

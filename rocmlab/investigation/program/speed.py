@@ -92,7 +92,7 @@ class _Racer:
         if program.check:
             return "Your check passed each time."
         if self.expected.numbers:
-            return f"Its output stayed the same to {TOLERANCE:.0%} (numbers compared: {self.expected.numbers:,})."
+            return f"It printed the same, with {self.expected.numbers:,} number(s) within {TOLERANCE:.0%}."
         return (
             "No line matched your failure pattern; nothing else was checked." if program.fail_pattern else ""
         )

@@ -137,6 +137,8 @@ class Trials:
         seen = {
             "diagnosis": [finding.id for finding in diagnosis.findings] if diagnosis else [],
             "idle": self._idle(case, told),
+            **({"held": True} if told["held"] else {}),
+            **({"refused": told["refused"][0]} if told["refused"] else {}),
             **({"operators": sorted(set(told["used"]))} if survey else {}),
         }
         return replace(result, details={**asdict(ending), **seen})

@@ -94,5 +94,5 @@ def test_the_line_sets_names_switches_and_variables(write):
     first, second = panel.wait().results
     panel.close()
     assert (first.verdict, first.details["stdout"]) == ("pass", "beside 1 x 1\n")
-    assert second.case.label() == "cell N=2 threads=one A=x"
+    assert second.case.label() == "cell.py N=2 threads=one A=x"
     assert 'File "cell.py"' in second.log

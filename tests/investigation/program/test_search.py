@@ -76,6 +76,17 @@ def test_a_change_that_breaks_the_program_does_not_hide_a_pair():
     assert answer(StandIn(fails).search()) == [{"vendor=off", "sdma=off"}]
 
 
+def test_a_switch_that_the_build_refuses_is_left_out_of_the_groups():
+    class Refusing(StandIn):
+        def once(self, case, *args, **how):
+            result = super().once(case, *args, **how)
+            names = [name for name in ("tf32", "blas") if name in case.switches]
+            return Result(case, "unsupported", details={"refused": names[0]}) if names else result
+
+    needed = {"vendor=off", "sdma=off", "compile=off"}
+    assert answer(Refusing(lambda chosen: not needed <= chosen).search()) == [needed]
+
+
 def test_the_diagnosis_comes_first_and_unused_operators_last():
     log = "MIOpenBatchNorm.cpp:1:10: fatal error: 'type_traits' file not found\n"
     log += "RuntimeError: miopenStatusUnknownError"

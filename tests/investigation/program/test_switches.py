@@ -7,9 +7,12 @@ import pytest
 import rocmlab
 from rocmlab.diagnosis.catalog import failure
 from rocmlab.engine.pool import Options
+from rocmlab.engine.stop import Stop
 from rocmlab.engine.switches import inapplicable, switch_grid, switches, value_of
 from rocmlab.engine.variables import lookup
 from rocmlab.investigation.program.cases import expand
+from rocmlab.investigation.program.changes import Change
+from rocmlab.investigation.program.search import Ledger
 from rocmlab.model.machine import Machine
 from rocmlab.model.record import RunRecord
 from rocmlab.ops import operators
@@ -104,6 +107,20 @@ def test_a_script_cannot_undo_a_switch_and_its_own_variables_still_work(trials, 
     expected = [1, False, False, False, False, True, "math", "torch.bfloat16", False]
     assert json.loads(result.details["stdout"]) == expected
     assert "The program sets OMP_NUM_THREADS itself" in result.notes[0]
+
+
+def test_lines_to_paste_hold_a_switch_only_where_the_script_undoes_it(trials):
+    source = rocmlab.example("flash_only").read_text(encoding="utf-8")
+
+    def snippet(source):
+        made = trials(source)
+        ledger = Ledger(made, expand(made.program)[0], 120, 600, Stop(), print)
+        ledger.run("", math := [Change("Math", switches={"attention": "math"})])
+        return ledger.outcome(math).snippet
+
+    assert "hold" not in snippet("import torch")
+    pasted = trials(source.replace("import torch\n", "import torch\n" + snippet(source)))
+    assert pasted.run(expand(pasted.program)[0], Options()).verdict == "pass"
 
 
 def test_attention_in_float32_rounds_only_once(check):
