@@ -14,7 +14,7 @@ from rocmlab.investigation import shrink as shrinking
 from rocmlab.model.record import RunRecord
 from rocmlab.views import script as script_view
 from rocmlab.views import shrink as shrink_view
-from rocmlab.views.view import View
+from rocmlab.views.view import Displayed, View
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -30,14 +30,11 @@ class ShrunkRun(Run):
         return shrink_view.terminal(self.shrunk)
 
 
-class Script(scripting.Script):
+class Script(scripting.Script, Displayed):
     """`source`, and of its trial run `status`, `output` and `reproduced`. `str()` gives the source."""
 
     def view(self) -> View:
         return script_view.view(self)
-
-    def _ipython_display_(self) -> None:
-        self.view()._ipython_display_()
 
     def __str__(self) -> str:
         return self.source

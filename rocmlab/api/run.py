@@ -8,13 +8,12 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from rocmlab.engine import runfile
-from rocmlab.engine.pool import TIMEOUT_S
 from rocmlab.model.record import RunRecord, is_captured
 from rocmlab.views.frame import ranking_frame, run_frame
 from rocmlab.views.ranking import ranking_view
 from rocmlab.views.run import run_view
 from rocmlab.views.studies.sheet import Sheet, sheet_text, sheet_view
-from rocmlab.views.view import View
+from rocmlab.views.view import Displayed, View
 
 if TYPE_CHECKING:
     import pandas
@@ -24,7 +23,7 @@ if TYPE_CHECKING:
     from rocmlab.investigation.program.program import Program
 
 
-class Run(RunRecord):
+class Run(RunRecord, Displayed):
     """`results`, `findings`, `serious`, `machine`, `frame` and `save`. It displays what was found."""
 
     @classmethod
@@ -42,17 +41,14 @@ class Run(RunRecord):
     def view(self) -> View:
         return run_view(self)
 
-    def _ipython_display_(self) -> None:
-        self.view()._ipython_display_()
-
 
 @dataclass(frozen=True, repr=False)
 class ProgramRun(Run):
     """A run of the user's program. Unlike its file, it knows what the caller chose to start."""
 
-    _program: Program | None = field(kw_only=True, compare=False, default=None)
-    _pythons: Mapping[str, str] = field(kw_only=True, compare=False, default_factory=dict)  # by machine
-    _timeout: float = field(kw_only=True, compare=False, default=TIMEOUT_S)
+    _program: Program = field(kw_only=True, compare=False)
+    _pythons: Mapping[str, str] = field(kw_only=True, compare=False)  # by machine
+    _timeout: float = field(kw_only=True, compare=False)
 
 
 class Ranking(Run):

@@ -12,9 +12,10 @@ from rocmlab.api.capture import capture_in
 from rocmlab.api.compare import compare, under_each
 from rocmlab.api.issue import issue_for, issue_of
 from rocmlab.api.live import Selection, Step
+from rocmlab.api.mending import Mended, search_switches
 from rocmlab.api.run import Run
 from rocmlab.api.sweeps import RECORDED
-from rocmlab.api.workaround import Mended, Workarounds, search_switches
+from rocmlab.api.workaround import Workarounds
 from rocmlab.engine.pool import Options, Pool
 from rocmlab.engine.stop import Stop
 from rocmlab.engine.sweep import sweep

@@ -50,6 +50,7 @@ def workaround(
 ) -> None:
     """Find what avoids a finding or mends a script; or, where nothing fails, what speeds it up."""
     from rocmlab.api import workaround as api
+    from rocmlab.api.mending import Mended
     from rocmlab.engine.runfile import require_new
     from rocmlab.investigation.program.launcher import require_place
 
@@ -81,7 +82,7 @@ def workaround(
         say(
             "\nWith --launcher fixed.py it writes a file that applies this, and leaves your program as it is."
         )
-    if out and isinstance(found, api.Mended):
+    if out and isinstance(found, Mended):
         found.run.save(out, overwrite=overwrite)
     elif out:
         say(f"{out} was not written: only a script's trials are saved.", err=True)

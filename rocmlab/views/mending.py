@@ -144,7 +144,7 @@ def launcher_headline(file: LauncherFile) -> str:
 
 def launcher_terminal(file: LauncherFile) -> str:
     return "\n".join(
-        (launcher_headline(file), *(f"{SHELLS[kind]}: {line}" for kind, line in file.lines.items()))
+        (launcher_headline(file), *(f"{SHELLS[kind]}:\n{line}" for kind, line in file.lines.items()))
     )
 
 

@@ -70,4 +70,4 @@ def status_line() -> Iterator[Callable[[str, int, int], None]]:
             bar.set_description_str(doing)
 
         yield advance
-        bar.n = bar.total  # a notebook keeps an unfinished bar, in red
+        bar.n = bar.total or 0  # a notebook keeps an unfinished bar, in red

@@ -71,3 +71,13 @@ class View:
 
         for output in self.outputs():
             publish_display_data(**output)  # type: ignore[no-untyped-call]
+
+
+class Displayed:
+    """An outcome that shows its `view` as a cell's last line."""
+
+    def view(self) -> View:
+        raise NotImplementedError
+
+    def _ipython_display_(self) -> None:
+        self.view()._ipython_display_()

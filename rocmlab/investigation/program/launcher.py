@@ -135,8 +135,7 @@ def _for_cmd(word: str) -> str:
     return '"' + word.replace("%", "%%") + '"'  # a Windows path holds no quote
 
 
-def shell_lines(setup: Setup, python: str = "", launcher: str = "", takes: str = "") -> dict[str, str]:
-    """For a .bat file and a shell script: the line that starts the launcher, or else the variables."""
+def _shell_lines(setup: Setup, python: str, launcher: str, takes: str) -> dict[str, str]:
     if launcher:
         words = [python, launcher]
         return {
@@ -152,6 +151,14 @@ def shell_lines(setup: Setup, python: str = "", launcher: str = "", takes: str =
             assignment(name, value, "cmd").replace("%", "%%") for name, value in variables.items()
         ]
     return {kind: "\n".join(lines[kind]) for kind in ("bat", "sh") if lines.get(kind)}
+
+
+def shell_lines(setup: Setup, python: str = "", launcher: str = "", takes: str = "") -> dict[str, str]:
+    """For a .bat file and a shell script: the line that starts the launcher, or else the variables."""
+    lines = _shell_lines(setup, python, launcher, takes)
+    if not lines.get("bat", "").isascii():  # Notepad saves UTF-8, and cmd reads another code page
+        lines["bat"] = f"chcp 65001 >nul\n{lines['bat']}"
+    return lines
 
 
 @dataclass(frozen=True, repr=False)

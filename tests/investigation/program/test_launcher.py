@@ -120,6 +120,7 @@ def test_text_stays_text(write):
 
 def test_the_lines_for_a_bat_file():
     assert shell_lines(Setup({"A": "50%&", "B": None}))["bat"] == 'set "A=50%%&"\nset "B="'
+    assert shell_lines(Setup({"A": "\u00e9"}))["bat"].startswith("chcp 65001")
     assert shell_lines(MARK) == {}  # variables alone would not do
     started = shell_lines(MARK, r"C:\My 100%\python.exe", r"C:\fixed.py")["bat"]
     assert started == r'"C:\My 100%%\python.exe" "C:\fixed.py" %*'

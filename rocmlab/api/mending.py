@@ -1,0 +1,121 @@
+"""Searching the switches of the user's program."""
+
+from __future__ import annotations
+
+import shlex
+from dataclasses import dataclass, field, replace
+
+from rocmlab.api.launcher import Launcher, numbered
+from rocmlab.api.programs import warn_once
+from rocmlab.api.run import ProgramRun, Run
+from rocmlab.api.subject import differences
+from rocmlab.api.sweeps import PathLike
+from rocmlab.engine.pool import TIMEOUT_S, Options
+from rocmlab.engine.sweep import now
+from rocmlab.engine.variables import EnvGrid, require_listed
+from rocmlab.investigation import override
+from rocmlab.investigation.program import launcher
+from rocmlab.investigation.program.builds import open_builds
+from rocmlab.investigation.program.cases import expand, setting_of
+from rocmlab.investigation.program.mend import mend
+from rocmlab.investigation.program.program import Program
+from rocmlab.investigation.program.search import Ledger, Mending, Report
+from rocmlab.investigation.program.speed import speed_up
+from rocmlab.investigation.program.trial import Trials
+from rocmlab.model.case import PROGRAM_AXES, Case
+from rocmlab.model.errors import LabError
+from rocmlab.model.record import name_of
+from rocmlab.model.result import Result
+from rocmlab.views import mending as mending_view
+from rocmlab.views.progress import status_line
+from rocmlab.views.view import Displayed, View
+
+_FLAGS = {"args": "its arguments after --", "fail_pattern": "--fail-pattern", "check": "--check"}
+
+
+@dataclass(frozen=True, repr=False)
+class Mended(Mending, Displayed):
+    """`workarounds` has the proven one, if any; see also `clues` and `unproven`. `run` has every trial."""
+
+    _python: str = field(kw_only=True)
+    _program: Program = field(kw_only=True)
+
+    @property
+    def run(self) -> Run:
+        return Run((self.machine,), self.results, now(), (mending_view.headline(self),))
+
+    def launcher(self, path: PathLike = "fixed.py", *, number: int = 1, overwrite: bool = False) -> Launcher:
+        """Write the workaround, or else the clue, as a file that runs the program."""
+        chosen = numbered(self.workarounds or self.clues, number)
+        about = mending_view.about(self, chosen)
+        return Launcher(
+            **vars(launcher.write(path, chosen.setup, about, self._python, self._program, overwrite))
+        )
+
+    def view(self) -> View:
+        return mending_view.view(self)
+
+    def __repr__(self) -> str:
+        return mending_view.terminal(self)
+
+
+def search_switches(
+    trials: Trials, case: Case, slow: bool, options: Options, seconds: float, report: Report
+) -> Mended:
+    if refusal := override.refusal(case.env, trials.build.machine):
+        raise LabError(refusal)
+    ledger = Ledger(trials, case, options.timeout, seconds, options.stop, report)
+    found = (speed_up if slow else mend)(ledger)
+    return Mended(**vars(found), _python=trials.build.python, _program=trials.program)
+
+
+def _unlike(recorded: Case, case: Case) -> list[str]:
+    """The caller's program is run, whatever the file says."""
+    return [
+        f"The run had {name} {shlex.quote(str(recorded[name]))}, which a run file cannot choose"
+        + (f": pass {_FLAGS[name]}." if name in _FLAGS else ".")
+        for name in PROGRAM_AXES[:-1]
+        if name in recorded.axes and recorded[name] != case.get(name)
+    ]
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the caller asked for."""
+
+    program: Program | None
+    python: PathLike | None
+    device: str | None
+    timeout: float
+    slow: bool
+    seconds: float
+
+    def _from(self, program: Program, case: Case) -> Mended:
+        options = Options(timeout=self.timeout)
+        (build,) = open_builds(program, [self.python])
+        warn_once(program)
+        with status_line() as report:
+            return search_switches(Trials(program, build), case, self.slow, options, self.seconds, report)
+
+    def from_start(self, env: EnvGrid) -> Mended:
+        assert self.program
+        case, *more = expand(self.program, env, device=self.device)
+        if more:
+            raise LabError("a search starts from one setting; give each variable one value")
+        return self._from(self.program, case)
+
+    def from_result(self, run: Run, result: Result, allow_env: bool) -> Mended:
+        """Only its variables and switches are taken, unless the caller has just made the run."""
+        asked, recorded = replace(self, slow=self.slow or result.verdict == "pass"), run.machine_of(result)
+        if isinstance(run, ProgramRun):
+            allow_env, timeout = True, run._timeout if self.timeout == TIMEOUT_S else self.timeout
+            python = self.python or run._pythons[recorded.name]
+            asked = replace(asked, program=self.program or run._program, python=python, timeout=timeout)
+        if not asked.program:
+            name = name_of(result.case)
+            raise LabError(f"a run file never chooses which script starts; name {name} with --script, or -m")
+        case = setting_of(result.case, asked.program, self.device)
+        require_listed(case.env, allow_env)
+        found = asked._from(asked.program, case)
+        notes = (*differences(recorded, found.machine), *_unlike(result.case, case), *found.notes)
+        return replace(found, notes=notes)
