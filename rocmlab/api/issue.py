@@ -25,7 +25,7 @@ def _evidence(
     result = pick(run, finding)
     recorded = run.machine_of(result)
     if result.case.is_script:
-        return Evidence(not_run="a report never starts your program; `rocmlab workaround` does")
+        return Evidence(not_run="a report never starts your program")
     try:
         valid = checked(result, allow_env=True)  # writing a script applies no variable
     except LabError as error:

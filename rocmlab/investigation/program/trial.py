@@ -38,6 +38,12 @@ GRACE_S = 3.0  # for a program to end by itself once it has printed its failure
 TRACEBACK_S = 0.5  # for it to say where it hangs
 LONGEST_LINE = 16 << 10
 _NOT_FOUND = (126, 127, 9009)  # what shells exit with
+# In the stacks that a crash or a hang prints: the launcher's thread, and its frames.
+_OWN_FRAMES = re.compile(
+    r"^(Current t|T)hread .*\n  File .* in show_where_it_hangs\n\n?"
+    r'|^  File "site.sitecustomize.py", line \d+ in .*\n',
+    re.MULTILINE,
+)
 
 Told = dict[str, list[Any]]
 
@@ -128,7 +134,7 @@ class Trials:
         timed = options.timing and result.verdict == "pass"
         result = replace(
             result,
-            log=child.output.replace(f"{scratch}{os.sep}", ""),
+            log=_OWN_FRAMES.sub("", child.output.replace(f"{scratch}{os.sep}", "")),
             latency=Latency(child.seconds * 1e6, 0, (child.seconds * 1e6,)) if timed else None,
             notes=(*result.notes, *self._notes(told, child.status)),
             machine=machine.name,

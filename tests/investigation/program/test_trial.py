@@ -77,6 +77,7 @@ def test_a_hang_says_where_and_leaves_no_process(trial):
     result = trial(source, timeout=5)
     assert (result.verdict, result.details["status"]) == ("timeout", None)
     assert "in stuck" in result.log
+    assert (result.log.count("hread"), "sitecustomize" in result.log) == (1, False)
     assert not psutil.pid_exists(int(result.details["stdout"]))
 
 
