@@ -28,7 +28,7 @@ def tell(folder: str, **event: Any) -> None:
             file.write(json.dumps(event) + "\n")
 
 
-def observe(folder: str, seconds: float) -> None:
+def observe(folder: str, deadline: float) -> None:
     import _thread
     import atexit
     import faulthandler
@@ -45,7 +45,7 @@ def observe(folder: str, seconds: float) -> None:
             tell(folder, gpu_peak_bytes=sum(peaks), gpu=torch.cuda.get_device_name())
 
     def show_where_it_hangs() -> None:
-        time.sleep(seconds)
+        time.sleep(max(0, deadline - time.time()))
         os.write(2, b"\nAt the time limit:\n")
         faulthandler.dump_traceback(2)
 

@@ -58,7 +58,7 @@ class Observed:
     """Of a trial."""
 
     folder: str
-    seconds: float
+    deadline: float  # by `time.time`
     kernels: Mapping[str, Sequence[str]]  # the operators whose use is noted
 
 
@@ -115,7 +115,7 @@ def source(
             observe.throw,
             *([observe.survey] if observed.kernels else []),
         ]
-        start.insert(0, f"observe({observed.folder!a}, {observed.seconds!a})")
+        start.insert(0, f"observe({observed.folder!a}, {observed.deadline!a})")
     head = [
         *map(_comment, about),
         "import os",

@@ -35,7 +35,7 @@ from rocmlab.model.result import Check, Latency, Result
 from rocmlab.ops import operators
 
 GRACE_S = 3.0  # for a program to end by itself once it has printed its failure
-TRACEBACK_S = 0.5  # for it to say where it hangs
+TRACEBACK_S = 1.5  # for it to say where it hangs
 LONGEST_LINE = 16 << 10
 _NOT_FOUND = (126, 127, 9009)  # what shells exit with
 # In the stacks that a crash or a hang prints: the launcher's thread, and its frames.
@@ -161,7 +161,7 @@ class Trials:
             words = [str(scratch / "cell.py")]
             Path(words[0]).write_text(program.cell.source(case.axes), encoding="utf-8")
         kernels = {op.name: list(op.kernels) for op in operators().values() if op.kernels and survey}
-        observed = launcher.Observed(str(scratch / "told"), min(seconds, 1e8), kernels)
+        observed = launcher.Observed(str(scratch / "told"), time.time() + min(seconds, 1e6), kernels)
         file = scratch / "site" / "sitecustomize.py"  # under that name it needs no temporary copy
         for folder in ("told", "site"):
             (scratch / folder).mkdir()
@@ -200,7 +200,7 @@ class Trials:
             return Result(case, "unsupported", message=message)
         if matches and not status:
             return replace(result, verdict="wrong", impact="serious", message=f"it printed {matches[0]!r}")
-        if status is None:
+        if status is None or child.seconds > limit:
             notes = ("If it is only slow, give it a longer --timeout.",)
             return replace(result, verdict="timeout", message=f"it timed out after {limit:g} s", notes=notes)
         if status == 0:
