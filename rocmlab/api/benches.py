@@ -114,7 +114,7 @@ class ProgramBench:
             return ""
         more = {name: getattr(program, name) for name in ("module", "args", "cwd", "fail_pattern", "check")}
         more |= {"switches": thrown, "env": env, "repeat": repeat > 1 and repeat, "device": self._device}
-        more |= {"python": [os.fspath(one) for one in self._pythons], "timeout": self.timeout}
+        more |= {"python": [os.fspath(one) for one in self._pythons if one], "timeout": self.timeout}
         return _call(repr(first) if (first := program.path or program.command) else "", {}, more)
 
     def trials(self, machine: Machine) -> Trials:

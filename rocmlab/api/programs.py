@@ -25,9 +25,8 @@ _warned: set[str] = set()
 
 
 def each_python(given: Pythons) -> list[str | os.PathLike[str]]:
-    return [
-        python for python in ([given] if isinstance(given, (str, os.PathLike)) else given or ()) if python
-    ]
+    """An empty name stands for the default one."""
+    return [given] if isinstance(given, (str, os.PathLike)) else list(given or ())
 
 
 def warn_once(program: Program) -> None:

@@ -83,6 +83,8 @@ def _find(command: str, python: str) -> Path | None:
 def installed(command: str, python: str) -> str:
     found = _find(command, python)
     if found is None:
+        if elsewhere := shutil.which(command):
+            _require_python(Path(elsewhere))
         hint = f"; it is installed for {other}" if (other := python_of(command)) else ""
         raise LabError(f"{python} has no command {command}{hint}")
     _require_python(found)
