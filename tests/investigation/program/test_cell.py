@@ -96,3 +96,9 @@ def test_the_line_sets_names_switches_and_variables(write):
     assert (first.verdict, first.details["stdout"]) == ("pass", "beside 1 x 1\n")
     assert second.case.label() == "cell.py N=2 threads=one A=x"
     assert 'File "cell.py"' in second.log
+
+
+def test_under_papermill_it_gives_the_run_of_its_first_line(monkeypatch):
+    monkeypatch.setattr("rocmlab.api.magic.unattended", lambda: True)
+    run = cell_panel("n=1,2 --fail-pattern 'got 2'", "print('got', n)", {})
+    assert [result.verdict for result in run.results] == ["pass", "wrong"]
