@@ -206,3 +206,13 @@ def test_the_nan_gradient_of_torch_26_is_fixed(cli, torch26):
     assert (done.returncode, case["change"]) == (0, "fixed")
     assert case["before"]["message"].startswith("grad_input: nan")
     assert answer["machines"]["torch"][0].startswith("2.6")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no /dev/stdin")
+def test_a_run_file_may_come_through_a_pipe(cli, tmp_path):
+    rocmlab.load("recorded:h100-eig").save(tmp_path / "run.jsonl")
+    ran = cli(
+        "compare", "/dev/stdin", "run.jsonl", input=(tmp_path / "run.jsonl").read_text(encoding="utf-8")
+    )
+    assert (ran.returncode, ran.stderr) == (0, "")
+    assert "no change" in ran.stdout

@@ -103,8 +103,10 @@ def is_program(word: object, pythons: Sequence[str | os.PathLike[str] | None] = 
         return False
     if Path(word).suffix.lower() in (*SUFFIXES, *_SHELL_SCRIPTS, ".exe", ".ipynb"):
         return True
-    with suppress(OSError), Path(word).open("rb") as file:
-        return file.read(2) == b"#!"
+    with suppress(OSError):
+        if Path(word).is_file():  # what is read from a pipe is gone
+            with Path(word).open("rb") as file:
+                return file.read(2) == b"#!"
     return is_command(os.fspath(word), pythons)
 
 
