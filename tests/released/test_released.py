@@ -29,6 +29,7 @@ def test_released_calls_still_bind(release):
     for name, now in surface.functions().items():
         then = RELEASES[release]["functions"].get(name, now)
         positional = [word for word in then if "(keyword)" not in word and "**" not in word]
+        assert len(now) >= len(positional)
         assert all(old in (new, new.partition("=")[0]) for old, new in zip(positional, now))
         assert all("=" in word or "*" in word for word in now if word not in then)
 
