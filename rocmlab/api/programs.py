@@ -38,13 +38,14 @@ def warn_once(program: Program) -> None:
 
 def _require_same_program(output: Output, program: Program, cases: Sequence[Case]) -> None:
     path = Path(output.path or "")
-    for result in (
-        runfile.read(path).results if output.resume and path.is_file() and path.stat().st_size else ()
-    ):
+    if not (output.resume and path.is_file() and path.stat().st_size):
+        return
+    digest = program.digest
+    for result in runfile.read(path).results:
         if result.case.op != cases[0].op or result.case.axes != cases[0].axes:
             was = result.case.label(result.case.axes)
             raise LabError(f"cannot resume {path}: it is a run of {was}; repeat that command")
-        if Ending.of(result).digest != program.digest:
+        if Ending.of(result).digest != digest:
             raise LabError(f"cannot resume {path}: {program.name} has changed since")
 
 

@@ -83,11 +83,10 @@ def compare(
     from rocmlab.api import compare as api
     from rocmlab.api.reports import report
     from rocmlab.investigation.compare import found_between
+    from rocmlab.investigation.program.program import is_program
 
     if out and out.suffix.lower() not in (".html", ".htm"):
         raise LabError(f"a comparison is written as a page; end {out.name} with .html, or use --json")
-    from rocmlab.investigation.program.program import is_program
-
     words = list(words or ())
     args = options.arguments(context, words)
     if words and not module and (words[0] in operators() or not is_program(words[0], python or ())):

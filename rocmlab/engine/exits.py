@@ -24,19 +24,25 @@ _WINDOWS = {
 }
 
 
+def died_of(status: int) -> tuple[str, str] | None:
+    """The signal or the Windows exception, and what it means if that is known. None for a plain exit."""
+    if -128 < status < 0:
+        name = next((s.name for s in signal.Signals if s == -status), f"signal {-status}")
+        return name, _SIGNALS.get(name, "")
+    code = status & 0xFFFFFFFF  # Windows reports the same code signed or unsigned
+    return (f"0x{code:08X}", _WINDOWS.get(code, "")) if code >= 0x80000000 else None
+
+
 def describe_exit(status: int | None) -> str:
     if status is None:
         return "the process disappeared"
-    if -128 < status < 0:
-        name = next((s.name for s in signal.Signals if s == -status), f"signal {-status}")
-        return f"the process died of {name}" + (f" ({_SIGNALS[name]})" if name in _SIGNALS else "")
-    code = status & 0xFFFFFFFF  # Windows reports the same code signed or unsigned
-    if code >= 0x80000000:
-        return f"the process died of 0x{code:08X}" + (f" ({_WINDOWS[code]})" if code in _WINDOWS else "")
+    if cause := died_of(status):
+        name, meaning = cause
+        return f"the process died of {name}" + (meaning and f" ({meaning})")
     return f"the process exited with status {status}"
 
 
 def crashed(status: int | None, stderr: str) -> bool:
     """Whether Python died, rather than exited. On Windows an abort exits with a plain 3."""
     aborted = status == 3 and "Fatal Python error: Aborted" in stderr
-    return aborted or not describe_exit(status).startswith("the process exited")
+    return aborted or status is None or died_of(status) is not None

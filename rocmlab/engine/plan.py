@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import psutil
@@ -17,6 +17,11 @@ from rocmlab.ops import operator
 
 MOST_CASES = 100_000
 JUDGE_BYTES = 64  # for each element of its piece, the judge holds about eight float64 numbers
+
+
+def combinations(grid: Mapping[str, Sequence[Any]]) -> Iterator[dict[str, Any]]:
+    """Each way to take one value for every name. The last name varies fastest."""
+    return (dict(zip(grid, values)) for values in itertools.product(*grid.values()))
 
 
 def expand(
@@ -35,16 +40,15 @@ def expand(
     if count > MOST_CASES:
         raise LabError(f"these axes make {count:,} cases, and the limit is {MOST_CASES:,}")
     possible = []
-    for values in itertools.product(*grid.values()):
-        case = Case(op, dict(zip(grid, values)))
+    for chosen in combinations(grid):
+        case = Case(op, chosen)
         try:
             spec.validate(case)
             possible.append(case)
         except LabError:
             if not skip_impossible:
                 raise
-    envs = (dict(zip(settings, values)) for values in itertools.product(*settings.values()))
-    return [Case(op, case.axes, one) for one in envs for case in possible]
+    return [Case(op, case.axes, one) for one in combinations(settings) for case in possible]
 
 
 def make_case(op: str, axes: Mapping[str, Any], env: Mapping[str, str | None] | None = None) -> Case:

@@ -13,14 +13,6 @@ class Stopped(Exception):
 class Stop:
     def __init__(self) -> None:
         self._deadline = math.inf
-        self._outer: Stop | None = None
-
-    def within(self, seconds: float) -> Stop:
-        """Another, which kills what is in flight when this one does, or else after `seconds`."""
-        inner = Stop()
-        inner.request(seconds)
-        inner._outer = self
-        return inner
 
     def request(self, grace: float = 0.0) -> None:
         """Start no more cases, and kill the one in flight if it lasts `grace` more seconds."""
@@ -31,7 +23,18 @@ class Stop:
         return self._deadline < math.inf
 
     def check(self) -> None:
-        if self._outer:
-            self._outer.check()
         if time.monotonic() >= self._deadline:
+            raise Stopped
+
+
+class Deadline(Stop):
+    """A stop that also comes by itself."""
+
+    def __init__(self, outer: Stop, seconds: float) -> None:
+        super().__init__()
+        self.outer, self.end = outer, time.monotonic() + seconds
+
+    def check(self) -> None:
+        self.outer.check()
+        if time.monotonic() >= self.end:
             raise Stopped

@@ -47,6 +47,11 @@ class Variable(knowledge.Entry):
     def choices(self) -> tuple[str, ...]:
         return self.suggest or (("0", "1") if self.kind.endswith("flag") else ())
 
+    @property
+    def worth_trying(self) -> tuple[str, ...]:
+        """MIOpen's solvers are all allowed to begin with, so only 0 changes anything."""
+        return ("0",) if self.kind == "miopen_flag" else self.choices
+
     def refusal(self, name: str, value: str) -> str:
         """Why `value` is illegal, or nothing."""
         pattern, legal = (self.pattern, self.legal) if self.pattern else _KINDS[self.kind]

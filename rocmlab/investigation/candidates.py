@@ -27,8 +27,7 @@ def _switches(case: Case, machine: Machine) -> Iterator[Env]:
     for name, known in variables().items():
         steers = name in operator(case.op).variables or (known.ops and known.kind != "text")
         if steers and known.read != "import" and not ignored(name, machine, case.op):
-            # MIOpen's solvers are all allowed to begin with, so only 0 changes anything.
-            yield from ({name: value} for value in (("0",) if known.kind == "miopen_flag" else known.choices))
+            yield from ({name: value} for value in known.worth_trying)
 
 
 def _variables(result: Result, machine: Machine) -> Iterator[Remedy]:

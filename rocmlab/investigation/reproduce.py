@@ -91,11 +91,13 @@ class Rate:
     @property
     def repeats(self) -> int:
         """How many passes in a row show that the failure is gone."""
-        if not self.intermittent:
-            return 1
+        return min(MOST_REPEATS, self.runs_to_show(MISS)) if self.intermittent else 1
+
+    def runs_to_show(self, miss: float) -> int:
+        """In how many runs the failure shows, but for a chance of `miss`."""
         # Half a failure less: an overestimated rate would let a useless change pass.
         chance = (self.failures - 0.5) / self.runs
-        return min(MOST_REPEATS, math.ceil(math.log(MISS) / math.log(1 - chance)))
+        return math.ceil(math.log(miss) / math.log(1 - chance))
 
     def __str__(self) -> str:
         return f"{self.failures} of {self.runs} run{'s' * (self.runs != 1)}"

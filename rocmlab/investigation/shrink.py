@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import math
-import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from rocmlab.engine.pool import TIMEOUT_S, Options, Pool
-from rocmlab.engine.stop import Stop, Stopped
+from rocmlab.engine.stop import Deadline, Stop, Stopped
 from rocmlab.engine.sweep import now
 from rocmlab.investigation import override, reducer
 from rocmlab.investigation.reproduce import Rate, attempt, same_failure, sample, time_limit
@@ -51,19 +50,6 @@ class Shrunk:
         """The smallest case, then the nearest passing one."""
         results = (self.smallest, *self.passing[:1]) if self.rate else ()
         return RunRecord((self.machine,), results, now(), self.notes)
-
-
-class _Deadline(Stop):
-    """A stop that also comes by itself."""
-
-    def __init__(self, outer: Stop, seconds: float) -> None:
-        super().__init__()
-        self.outer, self.end = outer, time.monotonic() + seconds
-
-    def check(self) -> None:
-        self.outer.check()
-        if time.monotonic() >= self.end:
-            raise Stopped
 
 
 def _excess(result: Result, target: Result) -> float:
@@ -170,7 +156,7 @@ def shrink(
         return Shrunk(machine, result, first, rate)
 
     limit = min(options.timeout, seconds / HANG_PROBES) if result.verdict == "timeout" else options.timeout
-    reducing, whole = _Deadline(stop, seconds * REDUCING), _Deadline(stop, seconds)
+    reducing, whole = Deadline(stop, seconds * REDUCING), Deadline(stop, seconds)
     prober = Prober(pool, machine, first, replace(options, timeout=limit, stop=reducing), rate.repeats)
     notes = []
     try:
@@ -199,7 +185,7 @@ def shrink(
 def fewest_earlier(pool: Pool, machine: Machine, result: Result, options: Options, rate: Rate) -> Result:
     """`result`, which fails here, after only the earlier cases that it needs."""
     prober = Prober(
-        pool, machine, result, replace(options, stop=_Deadline(options.stop, SECONDS)), rate.repeats
+        pool, machine, result, replace(options, stop=Deadline(options.stop, SECONDS)), rate.repeats
     )
     with suppress(Stopped):
         prober.reduce_history()

@@ -61,9 +61,13 @@ def run_workload(
     jobs = [Job(item.case, local_runner(pool, on), item.counted) for item, on in zip(items, machines)]
     distinct = {machine.name: machine for machine in machines or pool.machines(device)[:1]}
     runners = [local_runner(pool, on) for on in sorted(distinct.values(), key=lambda on: on.kind == "cpu")]
-    if ending and (ended := replace(ending, machine=runners[0].machine.name)).is_finding:
-        jobs.append(Job(ending.case, Runner(runners[0].machine, lambda case, options: ended)))
-    passed = ended if ending and not ending.is_finding else None
+    passed = None
+    if ending:
+        ended = replace(ending, machine=runners[0].machine.name)
+        if ended.is_finding:
+            jobs.append(Job(ended.case, Runner(runners[0].machine, lambda case, options: ended)))
+        else:
+            passed = ended
     run = sweep(jobs, runners, options, output, progress, notes=notes, ending=passed)
     if len(run.results) < len(jobs):
         raise Stopped  # a part of a workload would be ranked as if it were the whole

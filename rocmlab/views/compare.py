@@ -24,7 +24,7 @@ from rocmlab.views.compare_plots import CHANGE_MARKS, error_plot, speed_plot
 from rocmlab.views.labels import MARKS, short_labels, urgency
 from rocmlab.views.run import machine_lines
 from rocmlab.views.summary import count, micros
-from rocmlab.views.view import Part, View, render
+from rocmlab.views.view import Displayed, Part, View, render
 
 if TYPE_CHECKING:
     import pandas
@@ -115,7 +115,7 @@ def _brief(result: Result) -> dict[str, Any]:
 
 
 @dataclass(frozen=True, repr=False)
-class Comparison:
+class Comparison(Displayed):
     """`regressions`, `frame`, `to_dict` and `runs`. As a cell's last line it shows what changed."""
 
     runs: tuple[Run, ...]  # the baseline first
@@ -277,9 +277,6 @@ class Comparison:
         return View(
             self.headline, tuple(parts), worst.finding, "; ".join(self.machines), worst.minor, worst.own_error
         )
-
-    def _ipython_display_(self) -> None:
-        self.view()._ipython_display_()
 
     def __repr__(self) -> str:
         return f"<Comparison of {self.headline}>"

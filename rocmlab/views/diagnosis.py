@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from markupsafe import Markup
 
 from rocmlab.diagnosis.findings import Action, Diagnosis, Finding
-from rocmlab.views.view import View, render
+from rocmlab.views.view import Displayed, View, render
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -29,7 +29,7 @@ _WIDEST = 110  # columns of prose that stay readable
 _Line = tuple[str, str]  # text and its rich style
 
 
-class LogDiagnosis(Diagnosis):
+class LogDiagnosis(Diagnosis, Displayed):
     """A diagnosis that shows itself in a notebook."""
 
     @classmethod
@@ -41,9 +41,6 @@ class LogDiagnosis(Diagnosis):
 
     def __str__(self) -> str:
         return "\n".join(text for text, _ in _lines(self, _WIDEST, compact=False))
-
-    def _ipython_display_(self) -> None:
-        self.view()._ipython_display_()
 
 
 def label(finding: Finding) -> str:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from rocmlab.diagnosis.dispatch import UNKNOWN, Prediction, surprise
 from rocmlab.model.case import phrase
 from rocmlab.model.record import RunRecord
-from rocmlab.views.view import View, render
+from rocmlab.views.view import Displayed, View, render
 
 if TYPE_CHECKING:
     import pandas
@@ -36,7 +36,7 @@ def _settings(prediction: Prediction) -> dict[str, str]:
 
 
 @dataclass(frozen=True, repr=False)
-class Why:
+class Why(Displayed):
     """`predictions`, `frame` and `to_dict`. As a cell's last line it shows each deciding condition."""
 
     predictions: tuple[Prediction, ...]
@@ -118,9 +118,6 @@ class Why:
             unknown=UNKNOWN,
         )
         return View(self.headline, (page,))
-
-    def _ipython_display_(self) -> None:
-        self.view()._ipython_display_()
 
     def __repr__(self) -> str:
         return f"<{self.headline}>"

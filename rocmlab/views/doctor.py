@@ -12,13 +12,13 @@ from rocmlab.diagnosis.doctor.report import Check, Checkup
 from rocmlab.investigation.workaround import Search
 from rocmlab.views import workaround
 from rocmlab.views.advice import MARKS, actions_text, findings_html, findings_text, prose, quoted
-from rocmlab.views.view import View, render
+from rocmlab.views.view import Displayed, View, render
 
 _LOG_LINES = 12
 
 
 @dataclass(frozen=True, repr=False)
-class DoctorReport(Checkup):
+class DoctorReport(Checkup, Displayed):
     searches: Mapping[str, Search] = field(default_factory=dict)  # by the id of the check that failed
 
     def to_dict(self) -> dict[str, Any]:
@@ -84,6 +84,3 @@ class DoctorReport(Checkup):
             if search := self.searches.get(check.id):
                 blocks.append(f"Workarounds, tried on this machine: {workaround.terminal(search, most=1)}")
         return "\n\n".join((*blocks, f"{prose(self.headline)}\n{self.tally}."))
-
-    def _ipython_display_(self) -> None:
-        self.view()._ipython_display_()

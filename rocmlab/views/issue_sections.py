@@ -236,7 +236,7 @@ class Sections:
         ]
 
     def _mending(self, found: Mending) -> list[str]:
-        md, offered = self.md, mending.offered(found)
+        md, offered = self.md, found.offered
         rows = [[tried.label, tried.result.shown, mending.reason(tried)] for tried in found.failed]
         return [
             "#### Workarounds tried",

@@ -54,15 +54,16 @@ def remarks(found: Mending) -> list[str]:
             lines.append(f"Cause: {diagnosis.headline}")
         lines += baseline.notes
     elif baseline and not found.for_speed and not found.stopped:
-        lines.append(
-            "If it is wrong, say how with --fail-pattern or --check. If it is slow, pass --slow. If it fails "
-            "outside rocmlab, suspect the folder of MIOpen's database: each trial has its own copy."
-            if found.machine.kind == "rocm"
-            else "If it is wrong, say how with --fail-pattern or --check. If it is slow, pass --slow."
-        )
+        advice = "If it is wrong, say how with --fail-pattern or --check. If it is slow, pass --slow."
+        if found.machine.kind == "rocm":
+            advice += (
+                " If it fails outside rocmlab, suspect the folder of MIOpen's database: each trial has its "
+                "own copy."
+            )
+        lines.append(advice)
     elif baseline and not found.workarounds:
         lines.append(f"As it is, it takes {program.wall(baseline)}.")
-    if found.reproduced and not (offered(found) or found.faded or found.stopped):
+    if found.reproduced and not (found.offered or found.faded or found.stopped):
         lines.append(
             "The fault may be the program's own. `rocmlab capture` and `rocmlab doctor` look further."
         )
@@ -98,14 +99,10 @@ def _where(tried: Tried) -> str:
     return "Paste at the top of the script" if tried.before_import else "Paste right after `import torch`"
 
 
-def offered(found: Mending) -> tuple[Tried, ...]:
-    return *found.workarounds, *found.clues, *found.unproven
-
-
 def terminal(found: Mending) -> str:
     """Print it with `cli.printing.say`."""
     blocks = ["\n".join((headline(found), *remarks(found)))]
-    for tried in offered(found):
+    for tried in found.offered:
         blocks.append("\n".join(filter(None, (tried.evidence, _price(tried)))))
         # Not indented: a snippet must survive being copied from the terminal.
         blocks.append(f"{_where(tried)}:\n\n{tried.snippet.rstrip()}" if tried.snippet else "Run it plainly.")
@@ -123,7 +120,7 @@ def view(found: Mending) -> View:
     banner = render("banner.html.j2", tone=tone, headline=title, remarks=remarks(found), machines=[machine])
     cards = [
         (tried, _price(tried), _where(tried).replace("`", ""), shell_lines(tried.setup))
-        for tried in offered(found)
+        for tried in found.offered
     ]
     log = found.baseline.log if found.baseline and found.reproduced else ""
     body = render(

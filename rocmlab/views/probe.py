@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from rocmlab.diagnosis.facts import Facts
 from rocmlab.diagnosis.toolchain.probe import Place, Probe, Step
 from rocmlab.views.advice import MARKS, actions_text, findings_html, findings_text, prose, quoted
-from rocmlab.views.view import View, render
+from rocmlab.views.view import Displayed, View, render
 
 _OUTPUT_LINES = 24
 _SEARCHED = {
@@ -32,7 +32,7 @@ def _step_text(step: Step) -> str:
 
 
 @dataclass(frozen=True, repr=False)
-class ProbeReport(Probe):
+class ProbeReport(Probe, Displayed):
     @property
     def _staging(self) -> str:
         if self.recorded:
@@ -66,6 +66,3 @@ class ProbeReport(Probe):
             blocks.append("\n".join((_SEARCHED[self.name], *rows)))
         blocks.append(prose(self.summary, f"{MARKS[self.status][1]}: "))
         return "\n\n".join((*blocks, *findings_text(self.findings), *actions_text(self.actions)))
-
-    def _ipython_display_(self) -> None:
-        self.view()._ipython_display_()

@@ -1,10 +1,10 @@
-"""What is particular to the results of a program: its figures in words, and its plots."""
+"""What is particular to the results of a program: its figures in words."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
-from rocmlab.engine.exits import describe_exit
+from rocmlab.engine.exits import died_of
 from rocmlab.investigation.idle import idle_in
 from rocmlab.model.ending import Ending
 from rocmlab.model.record import RunRecord
@@ -48,8 +48,8 @@ def wall(result: Result) -> str:
 def facts(result: Result) -> list[str]:
     ending = Ending.of(result)
     ended = "stopped by rocmlab" if ending.status is None else f"exit status {ending.status}"
-    if ending.status and "died" in (how := describe_exit(ending.status)):
-        ended += f" ({how.partition('died of ')[2].partition(' (')[0]})"
+    if ending.status and (cause := died_of(ending.status)):
+        ended += f" ({cause[0]})"
     found = [
         rate(result) and f"{ending.failures:,} of {count(ending.runs, 'run')} failed",
         ended,

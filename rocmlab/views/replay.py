@@ -13,7 +13,7 @@ from rocmlab.diagnosis.driver.layers import Skipped
 from rocmlab.model.case import Case
 from rocmlab.views.ranking import MOST_ROWS, describe
 from rocmlab.views.summary import count
-from rocmlab.views.view import View, render
+from rocmlab.views.view import Displayed, View, render
 
 
 def _skipped_html(skipped: Sequence[Skipped]) -> Markup:
@@ -21,7 +21,7 @@ def _skipped_html(skipped: Sequence[Skipped]) -> Markup:
 
 
 @dataclass(frozen=True, repr=False)
-class Listing:
+class Listing(Displayed):
     """The distinct `cases` of a log with their `counts`, and the commands that were `skipped`."""
 
     cases: tuple[Case, ...]
@@ -52,6 +52,3 @@ class Listing:
         top = render("banner.html.j2", tone="plain", headline=self.headline, remarks=self.notes, machines=())
         table = render("listing.html.j2", rows=rows, hidden=len(self.cases) - len(rows))
         return View(self.headline, (top + table + _skipped_html(self.skipped),))
-
-    def _ipython_display_(self) -> None:
-        self.view()._ipython_display_()

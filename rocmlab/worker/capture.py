@@ -12,14 +12,14 @@ from rocmlab.ops import operators
 from rocmlab.worker import capture_hooks
 from rocmlab.worker.capture_recorder import Recorder
 from rocmlab.worker.launch import after_torch, run_program
-from rocmlab.worker.observe import die_loudly
+from rocmlab.worker.observe import report_crashes
 
 
 def main(plan_file: str) -> None:
     plan = json.loads(Path(plan_file).read_bytes())
     recorder = Recorder(plan["journal"], plan["variables"], plan["calls"], plan["tensors"])
     watches = {name: op.watches for name, op in operators().items() if op.watches}
-    die_loudly()
+    report_crashes()
     if sys.platform != "win32":
         os.register_at_fork(after_in_child=recorder.close)  # DataLoader workers
     after_torch(lambda torch: capture_hooks.install(recorder, watches))

@@ -10,7 +10,7 @@ from rocmlab.model.case import Env
 from rocmlab.ops.core.intercept import intercept
 
 
-def die_loudly() -> None:
+def report_crashes() -> None:
     import faulthandler
 
     faulthandler.enable(2)
@@ -50,7 +50,7 @@ def observe(folder: str, deadline: float) -> None:
         faulthandler.dump_traceback(2)
 
     owner = os.getpid() if __name__ == "__main__" else None
-    die_loudly()
+    report_crashes()
     atexit.register(at_exit)
     for stream in (sys.stdout, sys.stderr) if owner else ():
         # Into a pipe, Windows would refuse characters that its console takes.

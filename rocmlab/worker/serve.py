@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import faulthandler
 import json
 import os
 import sys
@@ -15,18 +14,15 @@ from typing import Any, NoReturn
 from rocmlab.model.codec import encode
 from rocmlab.model.errors import LabError, one_line
 from rocmlab.worker import wire
+from rocmlab.worker.observe import report_crashes
 
 channel: list[int] = []  # the descriptors of the requests and the replies, which a fork must close
 
 
 def die_quietly() -> None:
     """A crash is an expected result: leave a Python traceback, but no core file and no dialog."""
-    faulthandler.enable()
-    if sys.platform == "win32":
-        import ctypes
-
-        ctypes.windll.kernel32.SetErrorMode(0x8003)
-    else:
+    report_crashes()
+    if sys.platform != "win32":
         import resource
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

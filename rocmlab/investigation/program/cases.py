@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from rocmlab.engine.plan import MOST_CASES
+from rocmlab.engine.plan import MOST_CASES, combinations
 from rocmlab.engine.pool import parse_device
 from rocmlab.engine.switches import SwitchGrid, switch_grid, thrown
 from rocmlab.engine.variables import EnvGrid, env_grid
@@ -19,10 +19,6 @@ from rocmlab.model.errors import LabError, unknown
 
 REPEAT = whole("repeat", "Run each setting this many times, to show how often it fails.", 1, advanced=False)
 MOST_REPEATS = 10_000
-
-
-def _product(grid: Mapping[str, list[Any]]) -> list[dict[str, Any]]:
-    return [dict(zip(grid, values)) for values in itertools.product(*grid.values())]
 
 
 def expand(
@@ -53,7 +49,7 @@ def expand(
         for clash in (variable for value in values for variable in value.env if variable in variables):
             raise LabError(f"the switch {name} sets {clash}; toggle the one or the other")
     told = {**program.axes, **({"repeat": times} if times > 1 else {})}
-    settings = itertools.product(_product(variables), _product(toggled), _product(grid))
+    settings = itertools.product(combinations(variables), combinations(toggled), combinations(grid))
     return [Case(SCRIPT, {**told, **own}, one_env, chosen) for one_env, chosen, own in settings]
 
 

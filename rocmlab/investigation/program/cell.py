@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import builtins
-import doctest
 import re
 import symtable
 import textwrap
@@ -35,6 +34,8 @@ def _pasted(text: str) -> str:
     """Without the fences of Markdown, or the prompts and answers of a terminal."""
     text = textwrap.dedent(re.sub(r"(?m)^ *```\w*\r?$\n?", "", text))
     if text.lstrip().startswith(">>> "):
+        import doctest  # it brings pdb and unittest, which no other run should wait for
+
         return "".join(example.source for example in doctest.DocTestParser().get_examples(text))
     return text
 

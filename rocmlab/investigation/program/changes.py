@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from rocmlab.diagnosis.findings import Finding
 from rocmlab.engine.switches import Purpose, inapplicable, switches, thrown, value_of
 from rocmlab.engine.variables import ignored, lookup, variables
 from rocmlab.investigation.candidates import setting
@@ -67,11 +68,15 @@ def _use(ops: Sequence[str], used: Collection[str] | None) -> int:
 
 
 def _switches(
-    result: Result, machine: Machine, used: Collection[str] | None, purpose: Purpose
+    result: Result,
+    machine: Machine,
+    used: Collection[str] | None,
+    purpose: Purpose,
+    causes: Sequence[Finding],
 ) -> Iterator[Change]:
     case, log = result.case, re.sub(r"Extension modules: .*", "", result.log)  # a crash lists them all
     said = f"{result.message}\n{log}" if purpose == "failure" else ""
-    diagnosed = {finding.id for finding in diagnoses(result, machine)} if said else set()
+    diagnosed = {cause.id for cause in causes}
     for name, switch in switches().items():
         score = _use(switch.ops, used) + DIAGNOSED * bool(diagnosed & set(switch.failures))
         score += SIGN * bool(switch.signs and re.search(switch.signs, said, re.IGNORECASE))
@@ -89,13 +94,10 @@ def _switches(
 
 
 def _variables(
-    result: Result, machine: Machine, used: Collection[str] | None, purpose: Purpose
+    result: Result, machine: Machine, used: Collection[str] | None, causes: Sequence[Finding]
 ) -> Iterator[Change]:
     now = {**machine.env, **result.case.env}
-    wanted: list[tuple[Env, int]] = []
-    if purpose == "failure":
-        fixes = (fix for finding in diagnoses(result, machine) for fix in finding.fixes)
-        wanted += [(fix.env, DIAGNOSED) for fix in fixes]
+    wanted: list[tuple[Env, int]] = [(fix.env, DIAGNOSED) for cause in causes for fix in cause.fixes]
     for name in now:
         heeded = name in result.case.env or not ignored(name, machine, SCRIPT)
         if (
@@ -110,10 +112,7 @@ def _variables(
     for name, known in variables().items():
         steers = known.kind != "text" and _use(known.ops, used) == USED and name not in covered
         if steers and not ignored(name, machine, SCRIPT):
-            # MIOpen's solvers are all allowed to begin with, so only 0 changes anything.
-            wanted += [
-                ({name: value}, 0) for value in (("0",) if known.kind == "miopen_flag" else known.choices)
-            ]
+            wanted += [({name: value}, 0) for value in known.worth_trying]
     for env, score in wanted:
         if any(now.get(name) != value for name, value in env.items()) and not dangerous(env, machine):
             yield Change(setting(env).change, env=env, score=score)
@@ -123,7 +122,8 @@ def changes_for(
     result: Result, machine: Machine, used: Collection[str] | None, purpose: Purpose
 ) -> list[Change]:
     """`used` has the operators that the program calls, if that is known."""
-    found = [*_switches(result, machine, used, purpose), *_variables(result, machine, used, purpose)]
+    causes = diagnoses(result, machine) if purpose == "failure" else ()
+    found = [*_switches(result, machine, used, purpose, causes), *_variables(result, machine, used, causes)]
     unique: dict[Case, Change] = {}
     for change in sorted(found, key=lambda change: -change.score):
         unique.setdefault(changed(result.case, [change]), change)

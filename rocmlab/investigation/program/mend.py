@@ -40,10 +40,12 @@ def luck(baseline: Rate, passes: int) -> float:
     return math.comb(baseline.runs, baseline.failures) / math.comb(baseline.runs + passes, baseline.failures)
 
 
-def runs_to_show(baseline: Rate, miss: float) -> int:
-    """In how many runs the failure shows, but for a chance of `miss`."""
-    chance = (baseline.failures - 0.5) / baseline.runs  # an overestimate would let a useless change pass
-    return math.ceil(math.log(miss) / math.log(1 - chance))
+def _cures(changes: Set) -> Set:
+    return [change for change in changes if change.applies and not change.clue]
+
+
+def _likely_pairs(cures: Set) -> list[Set]:
+    return [pair for pair in itertools.combinations(cures[:PAIRED], 2) if compatible(pair)[1:]]
 
 
 def _groups(changes: Set) -> list[Set]:
@@ -58,7 +60,7 @@ def _groups(changes: Set) -> list[Set]:
 
 
 def sets_to_try(changes: Set) -> Iterator[Set]:
-    cures = [change for change in changes if change.applies and not change.clue]
+    cures = _cures(changes)
     yield from ([change] for change in cures[:LIKELY] if change.score > 0)
     yield from (groups := _groups(cures))
     yield from ([change] for change in cures)  # one member of a group may itself break the program
@@ -68,7 +70,7 @@ def sets_to_try(changes: Set) -> Iterator[Set]:
     yield from ([change] for change in clues if change.applies)
     yield from _groups(clues)
     yield from ([change for change in group if change is not out] for group in groups[:1] for out in group)
-    yield from (pair for pair in itertools.combinations(cures[:PAIRED], 2) if compatible(pair)[1:])
+    yield from _likely_pairs(cures)
     yield from _groups(changes)
 
 
@@ -132,11 +134,10 @@ class _Mender:
 
     def reduce(self, changes: Set) -> None:
         """Until no member can go, and no one change or, for a larger set, no likely pair does as well."""
-        cures = [change for change in changes if change.applies and not change.clue]
+        cures = _cures(changes)
         self.smallest = False
         while self.best[1:]:
-            pairs = itertools.combinations(cures[:PAIRED], 2) if self.best[2:] else ()
-            others = [*([change] for change in cures), *(pair for pair in pairs if compatible(pair)[1:])]
+            others = [*([change] for change in cures), *(_likely_pairs(cures) if self.best[2:] else ())]
             for smaller in (*self.drops(self.best), *others):
                 if not self.ledger.rate(smaller).failures and self.hurried():
                     return
@@ -149,7 +150,7 @@ class _Mender:
 
     def fails_still(self) -> None:
         """A cache or a file that an earlier run left could have mended it."""
-        for _ in range(max(QUIET_AGAIN, runs_to_show(self.ledger.rate(), LUCK / 10))):
+        for _ in range(max(QUIET_AGAIN, self.ledger.rate().runs_to_show(LUCK / 10))):
             if self.ledger.run(f"{AS_IT_IS} again").verdict != "pass":
                 return
         raise _Faded
@@ -178,7 +179,7 @@ class _Mender:
         self.sample()
         if not ledger.rate().failures:
             return 0
-        self.trusted = runs_to_show(ledger.rate(), TRUST) if ledger.rate().intermittent else 1
+        self.trusted = ledger.rate().runs_to_show(TRUST) if ledger.rate().intermittent else 1
         changes = changes_for(merged(ledger.runs()), ledger.machine, ledger.survey(), "failure")
         while True:
             self.best = ()

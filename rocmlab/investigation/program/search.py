@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rocmlab.engine.pool import Options
-from rocmlab.engine.stop import Stop
+from rocmlab.engine.stop import Deadline, Stop
 from rocmlab.investigation.program.changes import Change, changed
 from rocmlab.investigation.program.launcher import Setup, shell_lines
 from rocmlab.investigation.program.trial import Trials, merged
@@ -63,6 +63,10 @@ class Mending:
     results: tuple[Result, ...] = ()  # one for each setting
 
     @property
+    def offered(self) -> tuple[Tried, ...]:
+        return *self.workarounds, *self.clues, *self.unproven
+
+    @property
     def reproduced(self) -> bool:
         return self.baseline is not None and self.baseline.verdict != "pass"
 
@@ -96,9 +100,9 @@ class Ledger:
         self, trials: Trials, case: Case, timeout: float, seconds: float, stop: Stop, report: Report
     ) -> None:
         self.trials, self.case, self.seconds, self._report = trials, case, seconds, report
-        self.machine, self.stop = trials.build.machine, stop
+        self.machine = trials.build.machine
         self._start = time.monotonic()
-        self.options = Options(True, timeout, stop=stop.within(seconds))
+        self.options = Options(True, timeout, stop=Deadline(stop, seconds))
         self._runs: defaultdict[Case, list[Result]] = defaultdict(list)
         self.tried: dict[Case, Sequence[Change]] = {}
         self.notes = list(filter(None, [trials.build.problem]))
@@ -115,7 +119,12 @@ class Ledger:
         return Rate(sum(run.verdict != "pass" for run in runs), len(runs))
 
     def attempt(
-        self, doing: str, changes: Sequence[Change], limit: float | None = None, **how: bool | Path | None
+        self,
+        doing: str,
+        changes: Sequence[Change],
+        limit: float | None = None,
+        survey: bool = False,
+        keep: Path | None = None,
     ) -> Result:
         """A run that is not counted."""
         self.options.stop.check()
@@ -123,12 +132,10 @@ class Ledger:
             f"{doing}: {in_words(changes)}" if changes else doing, int(self.used_s), int(self.seconds)
         )
         options = replace(self.options, timeout=min(limit or self.options.timeout, self.options.timeout))
-        return self.trials.once(changed(self.case, changes), options, **how)  # type: ignore[arg-type]
+        return self.trials.once(changed(self.case, changes), options, survey=survey, keep=keep)
 
-    def run(
-        self, doing: str, changes: Sequence[Change] = (), limit: float | None = None, keep: Path | None = None
-    ) -> Result:
-        return self.add(changes, self.attempt(doing, changes, limit, keep=keep))
+    def run(self, doing: str, changes: Sequence[Change] = ()) -> Result:
+        return self.add(changes, self.attempt(doing, changes))
 
     def add(self, changes: Sequence[Change], result: Result) -> Result:
         self.runs(changes).append(result)
@@ -153,7 +160,7 @@ class Ledger:
         )
 
     def close(self, found: Mending) -> Mending:
-        chosen = [tried.result.case for tried in (*found.workarounds, *found.clues, *found.unproven)]
+        chosen = [tried.result.case for tried in found.offered]
         others = (changes for case, changes in self.tried.items() if changes and case not in chosen)
         if chosen and not found.for_speed:  # the larger sets that also passed are no news
             others = (changes for changes in others if self.rate(changes).failures)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from rocmlab.engine.stop import Stopped
 from rocmlab.investigation.program.changes import Change, changes_for, compatible
-from rocmlab.investigation.program.mend import AS_IT_IS, mend
+from rocmlab.investigation.program.mend import AS_IT_IS, Set, mend
 from rocmlab.investigation.program.outputs import TOLERANCE, Expected
 from rocmlab.investigation.program.search import Ledger, Mending, in_words
 from rocmlab.model.ending import Ending
@@ -22,8 +22,6 @@ GAIN = 0.9  # a change must take at most this share of the time
 ROUNDS = 4  # of both, by turns. Luck makes every changed run beat every unchanged one 1 time in 70
 FINALISTS = 3
 PATIENCE = 1.5  # a run is ended once it has taken this many times as long as the unchanged program
-
-Set = Sequence[Change]
 
 
 def _seconds(runs: Sequence[Result]) -> list[float]:
