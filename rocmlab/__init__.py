@@ -15,14 +15,17 @@ if TYPE_CHECKING:
     from rocmlab.api.dispatch import why
     from rocmlab.api.doctor import doctor, probe
     from rocmlab.api.examples import example
-    from rocmlab.api.investigate import script, shrink
+    from rocmlab.api.form import investigation_form
+    from rocmlab.api.investigate import investigate
     from rocmlab.api.notebook import gate, parameters
     from rocmlab.api.panel import explore
+    from rocmlab.api.reducing import script, shrink
     from rocmlab.api.replay import replay
     from rocmlab.api.reports import report
     from rocmlab.api.run import Run
     from rocmlab.api.studies import hunt, study
     from rocmlab.api.sweeps import load, run
+    from rocmlab.api.watch import watch
     from rocmlab.api.workaround import workaround
     from rocmlab.model.errors import LabError
 
@@ -37,6 +40,8 @@ __all__ = [
     "explore",
     "gate",
     "hunt",
+    "investigate",
+    "investigation_form",
     "load",
     "parameters",
     "probe",
@@ -46,6 +51,7 @@ __all__ = [
     "script",
     "shrink",
     "study",
+    "watch",
     "why",
     "workaround",
 ]
@@ -65,10 +71,13 @@ _HOMES = {
     "why": "api.dispatch",
     "replay": "api.replay",
     "capture": "api.capture",
+    "investigate": "api.investigate",
+    "investigation_form": "api.form",
+    "watch": "api.watch",
     "example": "api.examples",
-    "shrink": "api.investigate",
+    "shrink": "api.reducing",
     "workaround": "api.workaround",
-    "script": "api.investigate",
+    "script": "api.reducing",
     "compare": "api.compare",
     "diagnose": "api.diagnosis",
 }

@@ -10,16 +10,19 @@ from rocmlab.api.run import Capture
 from rocmlab.api.sweeps import PathLike
 from rocmlab.engine.pool import TIMEOUT_S, Options, Pool
 from rocmlab.engine.sweep import Output
-from rocmlab.investigation.capture.cases import script_result, workload
-from rocmlab.investigation.capture.script import Extent, record
+from rocmlab.investigation.capture.cases import other_calls, script_result, workload
 from rocmlab.investigation.capture.watched import watched
 from rocmlab.investigation.logs import diagnosis_of
 from rocmlab.investigation.program.program import Program, program_of
+from rocmlab.investigation.program.start import Start
+from rocmlab.investigation.watching.running import Extent, limits, record
+from rocmlab.investigation.watching.seen import seen_in
 from rocmlab.investigation.workload import run_workload
-from rocmlab.model.axes import real, whole
-from rocmlab.model.errors import LabError
+from rocmlab.model.errors import LabError, unknown
 from rocmlab.views.progress import progress_bar
 from rocmlab.views.summary import script_ending
+
+OPS = ("default", "all")
 
 
 def capture(
@@ -36,21 +39,21 @@ def capture(
     timeout: float = TIMEOUT_S,
     out: PathLike | None = None,
     overwrite: bool = False,
+    ops: str = OPS[0],
 ) -> Capture:
     """Run a script, or a `module`, unmodified; then check and time each distinct call that it made.
 
     `args` is a list, or one string that is split at spaces outside quotes. The script is stopped after
     `calls` calls or `seconds` seconds, if given. `tensors` names a folder for the real inputs, which the
     cases then use. Each case runs where the script ran it, unless `device` is given. `timeout` is how long
-    one call may take, in the script and afterwards.
+    one call may take, in the script and afterwards. `ops="all"` adds every other operator, as it was judged
+    and timed in the script.
     """
     options, output = Options(timing, timeout), Output(out or None, overwrite)
     program = program_of(script, module, args, pythons=[python])
-    extent = Extent(
-        None if calls is None else whole("calls", "", None).parse(calls),
-        None if seconds is None else real("seconds", "", None, least=0.001).parse(seconds),
-        _folder(tensors, overwrite) if tensors else "",
-    )
+    if ops not in OPS:
+        raise unknown("choice of ops", ops, OPS)
+    extent = Extent(*limits(calls, seconds), _folder(tensors, overwrite) if tensors else "", ops == "all")
     with Pool(python) as pool:
         return capture_in(pool, program, options, device, output, extent)
 
@@ -66,14 +69,18 @@ def capture_in(
     if device:
         pool.machines(device)  # refuse a wrong one before the script has run for an hour
     pool.warm([{}])
-    journal, ending = record(program, extent or Extent(), pool.python, options)
-    items, notes = workload(journal, ending)
-    whole_script = script_result(program, ending)
+    start, extent = Start(program, pool.python), extent or Extent()
+    journals, ending = record(start, extent, options)
+    (items, notes), seen = workload(journals.cases, ending), seen_in(journals)
+    whole_script = script_result(start, journals, ending)
+    nothing = "no torch call" if extent.every_call else f"no {watched('or')} call in its own process"
     notes = [
         script_ending(whole_script),
         *notes,
-        *([] if journal.entries else [f"It made no {watched('or')} call in its own process."]),
+        *seen.notes,
+        *([] if journals.cases.entries or seen.results else [f"It made {nothing}."]),
     ]
+    items += other_calls(seen, items, again=bool(device), timing=options.timing)
     with progress_bar() as progress:
         run = run_workload(
             pool,

@@ -1,84 +1,204 @@
-"""From a run's finding to a smallest case and a script."""
+"""`rocmlab.investigate`: from any failing program to the guilty call, a proven fix and a report."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+import itertools
+import re
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
 
-from rocmlab.api.run import Run
-from rocmlab.api.subject import subject
+from rocmlab.api.issue import issue_of
+from rocmlab.api.programs import warn_once
+from rocmlab.api.reports import write_text
+from rocmlab.api.run import Ranking, Run
 from rocmlab.api.sweeps import PathLike
-from rocmlab.engine.pool import TIMEOUT_S
-from rocmlab.engine.runfile import require_new
-from rocmlab.investigation import script as scripting
-from rocmlab.investigation import shrink as shrinking
+from rocmlab.engine import runfile
+from rocmlab.engine.child import echo_to
+from rocmlab.engine.pool import TIMEOUT_S, Options, Pool
+from rocmlab.engine.variables import EnvGrid
+from rocmlab.investigation.evidence import Evidence
+from rocmlab.investigation.inquiry.answer import Answer
+from rocmlab.investigation.inquiry.inquiry import Inquiry, Wishes
+from rocmlab.investigation.inquiry.runs import Control, Runs
+from rocmlab.investigation.program import launcher
+from rocmlab.investigation.program.builds import pythons_for, version_of
+from rocmlab.investigation.program.cases import expand
+from rocmlab.investigation.program.program import Program, program_of
+from rocmlab.investigation.program.start import Start
+from rocmlab.investigation.watching.running import Extent, limits
+from rocmlab.model.axes import real, whole
+from rocmlab.model.errors import LabError
 from rocmlab.model.record import RunRecord
-from rocmlab.views import script as script_view
-from rocmlab.views import shrink as shrink_view
+from rocmlab.views.answer import page, words
+from rocmlab.views.page import view_page
+from rocmlab.views.progress import doing_line
 from rocmlab.views.view import Displayed, View
 
 
-@dataclass(frozen=True, repr=False, kw_only=True)
-class ShrunkRun(Run):
-    """A run of the smallest failing case, then the nearest passing one."""
+@dataclass(frozen=True, repr=False)
+class Investigation(Answer, Displayed):
+    """`outcome`, `culprit`, `coverage` and `workaround`; `files` by name; and the `run` of its calls."""
 
-    shrunk: shrinking.Shrunk
+    files: Mapping[str, Path] = field(default_factory=dict)
+
+    @property
+    def run(self) -> Run:
+        return Ranking.of(self.record)
+
+    def to_dict(self) -> dict[str, Any]:
+        fix, names = self.workaround, ("change", "snippet", "proven", "evidence")
+        return {
+            "outcome": self.outcome,
+            "culprit": self.culprit and self.culprit.to_dict(),
+            "coverage": self.coverage,
+            "workaround": fix and {name: getattr(fix, name) for name in names},
+            "answer": [text for _, text in page.five_lines(self, self.files)],
+            "faults": [
+                {**one.culprit.to_dict(), "change": one.change and one.change.words} for one in self.faults
+            ],
+            "diagnosis": [finding.id for finding in self.diagnosis.findings] if self.diagnosis else [],
+            "times": [vars(one) for one in self.seen.times],
+            "notes": words.remarks(self),
+            "stopped": self.stopped,
+            "files": {name: str(path) for name, path in self.files.items()},
+        }
 
     def view(self) -> View:
-        return shrink_view.view(self.shrunk)
+        return page.view(self, self.files)
 
     def __repr__(self) -> str:
-        return shrink_view.terminal(self.shrunk)
+        return page.terminal(self, self.files)
 
 
-class Script(scripting.Script, Displayed):
-    """`source`, and of its trial run `status`, `output` and `reproduced`. `str()` gives the source."""
+def _folder(out: PathLike | None, program: Program, overwrite: bool) -> Path:
+    """It is refused before the work, and made only after it."""
+    if not out:
+        stem = re.sub(r"[^\w.-]", "_", program.name.removesuffix(".py")) + "-investigation"
+        names = (Path(stem if number == 1 else f"{stem}-{number}") for number in itertools.count(1))
+        out = next(name for name in names if not name.exists())
+    folder = Path(out).expanduser().absolute()
+    nearest = next(one for one in (folder, *folder.parents) if one.exists())
+    if not nearest.is_dir():
+        raise LabError(f"{nearest} is a file; name a folder for the answer")
+    tempfile.TemporaryFile(dir=nearest).close()
+    for path in (folder / name for name in page.FILES):
+        if program.path and path.exists() and path.samefile(program.path):
+            raise LabError(f"{path} is the program itself; name another folder for the answer")
+        if path.exists():
+            runfile.require_new(path, overwrite)
+    return folder
 
-    def view(self) -> View:
-        return script_view.view(self)
 
-    def __str__(self) -> str:
-        return self.source
+def _issue(answer: Answer) -> str:
+    """About the smallest case, or else the call or the program as it was seen."""
+    culprit, fix = answer.culprit, answer.workaround
+    subject = answer.smallest or (culprit.result if culprit else None) or answer.ending
+    if subject is None or answer.outcome not in ("kernel", "unknown") or not subject.is_finding:
+        return ""
+    notes = (
+        [f"It was found in {answer.name}, at {words.place(culprit)}."]
+        if culprit and culprit.site.line
+        else []
+    )
+    notes += [f"{fix.change}. {fix.evidence}"] if fix else []
+    run = RunRecord((answer.machine,), (subject,), answer.created, tuple(notes))
+    unscripted = Evidence(no_script="the call did not fail again outside the program", search=answer.switches)
+    return issue_of(run, subject, answer.evidence or unscripted)
 
-    def __repr__(self) -> str:
-        return f"<Script: {script_view.headline(self)}>"
+
+def _written(answer: Answer, start: Start, folder: Path) -> Investigation:
+    fix, script = answer.workaround, answer.evidence.script if answer.evidence else None
+    texts = {"repro.py": script.source if script and script.reproduced else "", "issue.md": _issue(answer)}
+    names = [
+        *filter(texts.get, texts),
+        "run.jsonl",
+        "report.html",
+        *(["fixed.py"] if fix and fix.proven else []),
+    ]
+    names += (
+        ["tensors.pt"] if answer.fault and answer.fault.alone and answer.fault.alone.case.get("data") else []
+    )
+    found = Investigation(**vars(answer), files={name: folder / name for name in names})
+    for name in page.FILES.keys() - names:  # an earlier answer's
+        (folder / name).unlink(missing_ok=True)
+    runfile.write(folder / "run.jsonl", answer.record, overwrite=True)
+    if fix and fix.proven:
+        about = [f"{fix.change}.", fix.evidence]
+        launcher.write(folder / "fixed.py", fix.setup, about, start.python, start.program, overwrite=True)
+    for name in filter(texts.get, texts):
+        write_text(folder / name, texts[name])
+    write_text(
+        folder / "report.html", view_page(found.view(), f"Investigation of {answer.name}", redact=True)
+    )
+    return found
 
 
-def shrink(
-    run: RunRecord | PathLike,
+def inquire(control: Control, asked: Any) -> Investigation:
+    """`asked` has every argument of `investigate` as an attribute."""
+    program = program_of(
+        asked.script, asked.module, asked.args, asked.cwd, asked.fail_pattern, asked.check, [asked.python]
+    )
+    case, *more = expand(program, asked.env, device=asked.device)
+    if more:
+        raise LabError("an investigation starts from one setting; give each variable one value")
+    folder = _folder(asked.out, program, asked.overwrite)
+    spans = (
+        real(name, "", None, least=0.001).parse(getattr(asked, name))
+        for name in ("search_seconds", "shrink_seconds")
+    )
+    wishes = Wishes(
+        folder / "tensors.pt", bool(asked.slow), whole("finding", "", 0, least=0).parse(asked.finding), *spans
+    )
+    extent = Extent(*limits(asked.calls, asked.seconds), every_call=True, named=False, waits=wishes.slow)
+    start = Start(program, *pythons_for(program, [asked.python]))
+    options, version = (
+        Options(False, asked.timeout, stop=control.stop),
+        version_of(start.python, program, control.stop),
+    )
+    warn_once(program)
+    with (
+        Pool(start.python) as pool,
+        tempfile.TemporaryDirectory(prefix="rocmlab-", ignore_cleanup_errors=True) as saved,
+    ):
+        pool.warm([{}])
+        runs = Runs(start, pool, replace(extent, tensors=saved), options, control)
+        answer = Inquiry(runs, version, wishes).answer(launcher.Setup(case.env, case.switches))
+    return _written(answer, start, folder)
+
+
+def investigate(
+    script: PathLike | None = None,
     *,
-    finding: int = 0,
-    seconds: float = shrinking.SECONDS,
+    module: str | None = None,
+    args: Sequence[object] | str = (),
     python: PathLike | None = None,
-    device: str | None = None,
-    timeout: float = TIMEOUT_S,
-    allow_env: bool = False,
     out: PathLike | None = None,
     overwrite: bool = False,
-) -> ShrunkRun:
-    """Search for `seconds` for the smallest case that fails as `run.findings[finding]` does.
-
-    It returns a run of that case and the nearest passing one, and saves it to `out`.
-    """
-    require_new(out or None, overwrite)
-    with subject(run, finding=finding, python=python, device=device, allow_env=allow_env) as s:
-        shrunk = shrinking.shrink(s.pool, s.machine, s.result, seconds=seconds, timeout=timeout)
-    shrunk = replace(shrunk, notes=(*s.notes, *shrunk.notes))
-    small = ShrunkRun(**vars(shrunk.record), shrunk=shrunk)
-    if out:
-        small.save(out, overwrite=overwrite)
-    return small
-
-
-def script(
-    run: RunRecord | PathLike,
-    *,
-    finding: int = 0,
-    python: PathLike | None = None,
+    slow: bool = False,
+    cwd: PathLike | None = None,
+    env: EnvGrid = None,
     device: str | None = None,
+    fail_pattern: str | None = None,
+    check: str | None = None,
+    calls: int | None = None,
+    seconds: float | None = None,
     timeout: float = TIMEOUT_S,
-    allow_env: bool = False,
-) -> Script:
-    """Write and try a torch-only script of `run.findings[finding]`. It exits 1 while the fault is there."""
-    with subject(run, finding=finding, python=python, device=device, allow_env=allow_env) as s:
-        written = scripting.script(s.pool, s.machine, s.result, timeout=timeout)
-    return Script(**vars(replace(written, notes=(*s.notes, *written.notes))))
+    finding: int = 0,
+    search_seconds: float = Wishes.search_seconds,
+    shrink_seconds: float = Wishes.shrink_seconds,
+) -> Investigation:
+    """Watch every operator call of a script, a command or a `module`; find the guilty one; and prove a fix.
+
+    The program is run several times, unmodified. The folder `out` gets `run.jsonl` and `report.html`, and
+    where they apply `fixed.py`, `repro.py` and `issue.md`. With `slow`, the question is where the time goes.
+    The watching ends with the program, after `calls` calls or `seconds` seconds, or on Ctrl-C. `timeout` is
+    how long one call may take. `finding` follows another culprit than the likeliest.
+    """
+    asked = SimpleNamespace(**locals())
+    with doing_line() as say:
+        return inquire(Control(say, echo_to(sys.stderr)), asked)

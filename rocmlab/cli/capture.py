@@ -20,10 +20,8 @@ def capture(
         typer.Argument(metavar="SCRIPT [-- ARGS]", help="The script and its arguments; with -m, only those."),
     ] = None,
     module: options.Module = None,
-    calls: Annotated[Optional[int], typer.Option(metavar="N", help="Stop the script after N calls.")] = None,
-    seconds: Annotated[
-        Optional[float], typer.Option(metavar="S", help="Stop the script after S seconds.")
-    ] = None,
+    calls: options.Calls = None,
+    seconds: options.Seconds = None,
     tensors: Annotated[
         Optional[Path],
         typer.Option(metavar="FOLDER", help="Save the real tensors here, and check with them."),
@@ -34,11 +32,12 @@ def capture(
     device: Annotated[
         Optional[str], typer.Option(help="cpu, cuda or cuda:N. Default: where the script made each call.")
     ] = None,
-    timeout: Annotated[
-        float, typer.Option(metavar="S", help="Seconds that one call may take, or the script may sit idle.")
-    ] = 120,
+    timeout: options.CallTimeout = 120,
     timing: options.Timing = True,
     fail_on: options.FailOn = "any",
+    ops: Annotated[
+        str, typer.Option(metavar="default|all", help="all: also judge every other operator, in the script.")
+    ] = "default",
 ) -> None:
     from rocmlab.api.capture import capture
 
@@ -56,6 +55,7 @@ def capture(
         timeout=timeout,
         out=out,
         overwrite=overwrite,
+        ops=ops,
     )
     if run.failure == "error" and not calls_among(run.results) and not run.diagnosis:
         raise LabError(f"nothing to check: {' '.join(run.notes)}")

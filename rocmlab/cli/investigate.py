@@ -1,62 +1,61 @@
-"""`rocmlab shrink` and `rocmlab script`."""
+"""`rocmlab investigate`."""
 
-from typing import Annotated
+import json
+from pathlib import Path
+from typing import Annotated, Optional
 
 import typer
 
 from rocmlab.cli import options
 from rocmlab.cli.printing import say
+from rocmlab.model.errors import LabError
 
 
-def shrink(
-    run: options.RunFile,
-    out: options.Out = None,
+def investigate(
+    context: typer.Context,
+    words: Annotated[
+        Optional[list[str]],
+        typer.Argument(metavar="SCRIPT [-- ARGS]", help="A script or a command, and its arguments."),
+    ] = None,
+    python: options.Python = None,
+    out: Annotated[
+        Optional[Path],
+        typer.Option(metavar="FOLDER", help="For the files. Default: a new SCRIPT-investigation."),
+    ] = None,
     overwrite: options.Overwrite = False,
-    finding: options.Finding = 0,
-    seconds: Annotated[float, typer.Option(metavar="S", help="Seconds to search for.")] = 60,
-    python: options.Python = None,
-    device: options.Device = None,
-    timeout: options.Timeout = 120,
-    allow_env: options.AllowEnv = False,
+    as_json: options.Json = False,
+    slow: Annotated[bool, typer.Option("--slow", help="It works: find where its time goes.")] = False,
+    calls: options.Calls = None,
+    seconds: options.Seconds = None,
+    timeout: options.CallTimeout = 120,
+    device: Annotated[
+        Optional[str], typer.Option(help="cuda:N shows it only that GPU, and cpu none.")
+    ] = None,
+    env: options.OneEnv = None,
+    finding: Annotated[
+        int, typer.Option(metavar="N", help="Follow another culprit than the likeliest, 0.")
+    ] = 0,
+    search_seconds: Annotated[
+        float, typer.Option(metavar="S", help="Seconds for the search over switches, if it comes to that.")
+    ] = 300,
+    shrink_seconds: Annotated[float, typer.Option(metavar="S", help="Seconds to shrink the call for.")] = 15,
+    module: options.Module = None,
+    cwd: options.Cwd = None,
+    fail_pattern: options.FailPattern = None,
+    check: options.Check = None,
 ) -> None:
-    """Find the smallest case that fails as a finding does, and the nearest one that passes."""
-    from rocmlab.api import investigate
+    """From a program that fails, is wrong or is slow, to the guilty call and a proven fix. Start here."""
+    from rocmlab.api import investigate as api
 
-    small = investigate.shrink(
-        run,
-        finding=finding,
-        seconds=seconds,
-        python=python,
-        device=device,
-        timeout=timeout,
-        allow_env=allow_env,
-        out=out,
-        overwrite=overwrite,
-    )
-    say(f"{small.machine}\n\n{small!r}")
-    raise typer.Exit(1 if small.findings else 0)
-
-
-def script(
-    run: options.RunFile,
-    finding: options.Finding = 0,
-    python: options.Python = None,
-    device: options.Device = None,
-    timeout: options.Timeout = 120,
-    allow_env: options.AllowEnv = False,
-) -> None:
-    """Print a torch-only script of a finding, which exits 1 while the fault is there."""
-    from rocmlab.api import investigate
-    from rocmlab.views.script import terminal
-
-    written = investigate.script(
-        run, finding=finding, python=python, device=device, timeout=timeout, allow_env=allow_env
-    )
-    typer.echo(written.source, nl=False)
-    say(terminal(written), err=True)
-    raise typer.Exit(1 if written.status != 0 else 0)
+    words = list(words or ())
+    args = options.arguments(context, words)
+    if words[1:]:
+        raise LabError("investigate takes one script; its arguments go after --")
+    own = {name: value for name, value in context.params.items() if name not in ("words", "as_json")}
+    found = api.investigate(next(iter(words), None), args=args, **own)
+    say(json.dumps(found.to_dict(), indent=2) if as_json else repr(found))
+    raise typer.Exit(0 if found.outcome == "healthy" else 1)
 
 
 def register(app: typer.Typer) -> None:
-    for command in (shrink, script):
-        app.command()(command)
+    app.command(cls=options.WithArguments)(investigate)

@@ -40,6 +40,12 @@ Module = Annotated[
     Optional[str],
     typer.Option("-m", "--module", help="Run this module, as python -m does.", rich_help_panel=_PROGRAM),
 ]
+Calls = Annotated[Optional[int], typer.Option(metavar="N", help="Stop the script after N calls.")]
+Seconds = Annotated[Optional[float], typer.Option(metavar="S", help="Stop the script after S seconds.")]
+CallTimeout = Annotated[
+    float, typer.Option(metavar="S", help="Seconds that one call may take, or the script may sit idle.")
+]
+OneEnv = Annotated[Optional[list[str]], typer.Option(metavar="NAME=VALUE", help="A variable for the script.")]
 Switch = Annotated[
     Optional[list[str]],
     typer.Option(

@@ -37,9 +37,7 @@ def workaround(
     seconds: Annotated[
         float, typer.Option(metavar="S", help="Seconds to search a script's switches for.")
     ] = 600,
-    env: Annotated[
-        Optional[list[str]], typer.Option(metavar="NAME=VALUE", help="A variable for the script.")
-    ] = None,
+    env: options.OneEnv = None,
     out: Annotated[
         Optional[Path], typer.Option(metavar="RUN", help="Save a script's trials as a run file.")
     ] = None,

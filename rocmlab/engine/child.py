@@ -26,7 +26,7 @@ from rocmlab.model.case import Env
 Listener = Callable[[bytes], None]
 
 
-def _echo(shown: TextIO) -> Listener:
+def echo_to(shown: TextIO) -> Listener:
     """A notebook shows only what goes through `sys.stdout`."""
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
@@ -65,7 +65,7 @@ class Child:
     A `command` that is one string goes to the shell. `status` is None if the program did not end by itself,
     or could not be started. `output` has the first `head` bytes and the end of all that it printed. With
     `listeners`, for standard error and standard output, `output` is the one and `stdout` the other. `echo`
-    does the same, and gives the program the lab's input and output. `env` holds changes to the lab's
+    gives the program the lab's input, and by default echoes both. `env` holds changes to the lab's
     variables. `scratch` is a temporary folder of the caller's, which is deleted if the lab is killed.
     """
 
@@ -88,13 +88,14 @@ class Child:
         # Variables and a working folder that suit the program could stop the lab's own Python from starting.
         plan = {"command": command, "env": dict(env or {}), "cwd": cwd, "scratch": scratch}
         (self._folder / supervisor.PLAN).write_text(json.dumps(plan, default=os.fspath), encoding="utf-8")
-        if echo:
+        direct = echo and not listeners and sys.stdout.isatty()
+        if echo and not listeners:
             sys.stdout.flush()
-            listeners = (_echo(sys.stderr), _echo(sys.stdout))
+            listeners = (echo_to(sys.stderr), echo_to(sys.stdout))
         self._supervisor = process = subprocess.Popen(
             [sys.executable, "-B", supervisor.__file__, str(os.getpid()), str(self._folder)],
             stdin=None if echo else subprocess.DEVNULL,
-            stdout=None if echo and sys.stdout.isatty() else subprocess.PIPE,
+            stdout=None if direct else subprocess.PIPE,
             stderr=subprocess.PIPE if listeners else subprocess.STDOUT,
             bufsize=0,
             # Ctrl-C is for the lab, which then ends the program.
@@ -133,6 +134,15 @@ class Child:
     def heard(self) -> float:
         """When its output was last heard, by `time.monotonic`."""
         return max((tap.heard for tap in self._taps), default=0.0)
+
+    def listens(self) -> bool:
+        """Whether one of the family waits for connections, as a server does."""
+        with suppress(psutil.Error):
+            for process in psutil.Process(self._supervisor.pid).children(recursive=True):
+                with suppress(psutil.Error):
+                    if any(one.status == psutil.CONN_LISTEN for one in process.net_connections()):
+                        return True
+        return False
 
     def processor_seconds(self) -> float:
         """Of the whole family. It lists every process of the machine, so ask seldom."""

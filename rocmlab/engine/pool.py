@@ -81,11 +81,15 @@ class Pool:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def close(self) -> None:
-        """End every process. The pool starts new ones if it is used again."""
+    def rest(self) -> None:
+        """End the idle workers, which hold GPU memory. New ones start quickly."""
         for idle in list(self._idle.values()):
             while idle:
                 idle.popitem()[1].close()
+
+    def close(self) -> None:
+        """End every process. The pool starts new ones if it is used again."""
+        self.rest()
         self._launcher.close()
 
     def warm(self, envs: Iterable[Env]) -> None:

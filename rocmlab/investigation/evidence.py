@@ -44,11 +44,18 @@ def _identity(machine: Machine) -> tuple[str, ...]:
 
 
 def gather(
-    pool: Pool, machine: Machine, recorded: Machine, result: Result, stop: Stop, others: Sequence[Result] = ()
+    pool: Pool,
+    machine: Machine,
+    recorded: Machine,
+    result: Result,
+    stop: Stop,
+    others: Sequence[Result] = (),
+    searched: Search | None = None,
 ) -> Evidence:
     """Run a validated result of the `recorded` machine's on `machine`. A stop keeps what is finished.
 
-    The workarounds are tried on the `others` too, which must be validated as well.
+    The workarounds are tried on the `others` too, which must be validated as well. `searched` has
+    them, if they have been tried already.
     """
     same = _identity(machine) == _identity(recorded)
     found = Evidence(ran_on=None if same else machine)
@@ -57,7 +64,7 @@ def gather(
     except LabError as error:
         found = replace(found, no_script=str(error))
     if result.verdict != "pass":
-        found = replace(found, search=search(pool, machine, result, others=others, stop=stop))
+        found = replace(found, search=searched or search(pool, machine, result, others=others, stop=stop))
     if same and not stop.requested:  # of another machine, these would mislead
         status, printed = trial(pool.python, _COLLECT_ENV, START_S, stop)
         found = replace(found, collect_env=printed if status == 0 else "")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -56,6 +56,9 @@ class Workaround:
         return {**{name: getattr(self, name) for name in names}, **rest}
 
 
+Enough = Callable[[Workaround], bool] | None
+
+
 @dataclass(frozen=True, repr=False)
 class Search:
     machine: Machine
@@ -92,6 +95,10 @@ class Search:
         }
 
 
+def setup_of(remedy: Remedy) -> Setup:
+    return Setup(remedy.env) if remedy.env else Setup(code=remedy.snippet)
+
+
 def _timing(before: Result | None, after: Result, machine: Machine) -> Timing | None:
     """Of whole calls: a workaround's own launches are part of its cost, so kernel time alone will not do."""
     timing = compare_timing(before, after, machine.kind != "cpu") if before else None
@@ -101,8 +108,11 @@ def _timing(before: Result | None, after: Result, machine: Machine) -> Timing | 
 
 
 class _Searcher:
-    def __init__(self, pool: Pool, machine: Machine, result: Result, options: Options) -> None:
+    def __init__(
+        self, pool: Pool, machine: Machine, result: Result, options: Options, enough: Enough
+    ) -> None:
         self.pool, self.machine, self.result, self.options = pool, machine, result, options
+        self.enough, self.done = enough, False
         self.case = result.case
         self.found = Search(machine, result)
 
@@ -159,9 +169,8 @@ class _Searcher:
         timing = _timing(self.found.baseline, result, self.machine)
         if timing and timing.basis == "best call" and BUSY not in self.found.notes:
             self.note(BUSY)
-        launched = Setup(candidate.env) if candidate.env else Setup(code=candidate.snippet)
         cost = timing.ratio if timing else None
-        return Workaround(candidate.change, candidate.snippet, result, cost, early, setup=launched)
+        return Workaround(candidate.change, candidate.snippet, result, cost, early, setup=setup_of(candidate))
 
     def is_faster(self, tried: Workaround, candidate: Remedy) -> bool:
         """Twice, the second time against a new baseline, so that a passing load cannot crown a change."""
@@ -197,6 +206,7 @@ class _Searcher:
             advice = f"Stop preferring {self.case[name]} too: the changes were tried without that."
             if advice not in self.found.notes:
                 self.note(advice)
+        self.done = bool(self.enough and self.enough(tried))
 
     def rank(self, workaround: Workaround) -> tuple[float, bool]:
         first = (workaround.cost or 0) if self.found.for_speed else len(workaround.leaves)
@@ -228,7 +238,8 @@ class _Searcher:
         ordered = (unique[change] for change in dict.fromkeys(candidate.change for candidate in found))
         for candidate in sorted(ordered, key=lambda candidate: candidate.last_resort):
             solved = any(not (one.before_import or one.leaves) for one in self.found.workarounds)
-            if not (candidate.last_resort and (solved or self.found.for_speed)):
+            solved = solved and not self.enough  # the caller has the last word
+            if not (self.done or (candidate.last_resort and (solved or self.found.for_speed))):
                 self.consider(candidate)
 
 
@@ -252,14 +263,15 @@ def search(
     others: Sequence[Result] = (),
     timeout: float = TIMEOUT_S,
     stop: Stop | None = None,
+    enough: Enough = None,
 ) -> Search:
     """Confirm the failure here, then judge and time each candidate's snippet in a fresh worker.
 
     For a result that passed, look for the fastest setting that is still correct. A stop returns
     what has been found so far. A change that also mends the `others`, which are validated findings of the
-    same operator, leads.
+    same operator, leads. `enough` is shown each change that passes, and can end the search.
     """
-    searcher = _Searcher(pool, machine, result, Options(timeout=timeout, stop=stop or Stop()))
+    searcher = _Searcher(pool, machine, result, Options(timeout=timeout, stop=stop or Stop()), enough)
     with suppress(Stopped):
         searcher.search(others)
         return searcher.found

@@ -10,6 +10,7 @@ from rocmlab.engine.pool import Options, Pool
 from rocmlab.engine.stop import Stopped
 from rocmlab.engine.sweep import Job, Output, Progress, Runner, local_runner, sweep
 from rocmlab.model.case import Case
+from rocmlab.model.machine import Machine
 from rocmlab.model.record import RunRecord
 from rocmlab.model.result import Result
 
@@ -21,6 +22,7 @@ class Item:
     details: Mapping[str, Any] = field(default_factory=dict)
     device: str | None = None  # where it was called, if that is known
     amend: Callable[[Result], Result] | None = None  # adds what the workload itself showed
+    result: Result | None = None  # if it has been judged already, in the workload itself
 
     def counted(self, result: Result) -> Result:
         result = replace(result, details={**result.details, "count": self.count, **self.details})
@@ -42,6 +44,10 @@ def ranked(results: Sequence[Result]) -> list[Result]:
     return sorted(results, key=lambda result: (-(total_us(result) or 0), -calls(result)))
 
 
+def _told(machine: Machine, result: Result) -> Runner:
+    return Runner(machine, lambda case, options: replace(result, machine=machine.name))
+
+
 def run_workload(
     pool: Pool,
     items: Sequence[Item],
@@ -58,14 +64,17 @@ def run_workload(
     `ending` is that of the script that made the calls. A failure becomes the last result.
     """
     machines = [pool.machines(device or item.device, item.case.env)[0] for item in items]
-    jobs = [Job(item.case, local_runner(pool, on), item.counted) for item, on in zip(items, machines)]
+    jobs = [
+        Job(item.case, _told(on, item.result) if item.result else local_runner(pool, on), item.counted)
+        for item, on in zip(items, machines)
+    ]
     distinct = {machine.name: machine for machine in machines or pool.machines(device)[:1]}
     runners = [local_runner(pool, on) for on in sorted(distinct.values(), key=lambda on: on.kind == "cpu")]
     passed = None
     if ending:
         ended = replace(ending, machine=runners[0].machine.name)
         if ended.is_finding:
-            jobs.append(Job(ended.case, Runner(runners[0].machine, lambda case, options: ended)))
+            jobs.append(Job(ended.case, _told(runners[0].machine, ended)))
         else:
             passed = ended
     run = sweep(jobs, runners, options, output, progress, notes=notes, ending=passed)

@@ -33,6 +33,12 @@ class Check:
         """Error over budget: above 1 fails. None for a check that is only yes or no."""
         return self.error / self.budget if self.error is not None and self.budget else None
 
+    @property
+    def complaint(self) -> str:
+        if self.ratio is None:
+            return f"{self.name}: {self.note or 'failed'}"
+        return f"{self.name} is off by {self.error:.2g}; rounding explains {self.budget:.2g}"
+
 
 def leading(checks: Sequence[Check]) -> Check:
     """The one that a result is told by: the first serious failure, else the first failure."""
@@ -97,6 +103,14 @@ class Result:
     # Why an `unsupported` case ran, or could have, and got no verdict: `method` if the judge has no way to
     # tell right from wrong for it, `own error` if rocmlab's own code failed.
     unjudged: str = ""
+
+    @classmethod
+    def of_checks(cls, case: Case, checks: Sequence[Check]) -> Result:
+        failed = [check for check in checks if not check.passed]
+        if not failed:
+            return cls(case, "pass", checks=tuple(checks))
+        impact = "minor" if all(check.minor for check in failed) else "serious"
+        return cls(case, "wrong", checks=tuple(checks), message=leading(checks).complaint, impact=impact)
 
     @property
     def is_finding(self) -> bool:

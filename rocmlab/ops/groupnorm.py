@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,9 +17,11 @@ from rocmlab.ops import layernorm
 from rocmlab.ops.core import norms, remedies, tensors
 from rocmlab.ops.core.budget import narrow, sum_error
 from rocmlab.ops.core.lazy import torch
+from rocmlab.ops.core.live import Aim, Named, Piece, Reading, present, shrunk, spaced, wanted
 from rocmlab.ops.core.smaller import Knob, Smaller, knobs_of, with_groups, without_a_dimension
 from rocmlab.ops.core.spec import COMMON_AXES, Operator, in_three_dtypes
 from rocmlab.ops.core.trial import Tensors, Trial
+from rocmlab.ops.core.watch import input_axes, layout
 
 AXES = (
     sizes("shape", "N x C, then up to three spatial sizes.", (2, 64, 32, 32)),
@@ -92,6 +95,44 @@ def judge(trial: Trial, got: Tensors) -> list[Check]:
     return norms.judge_in_pieces(trial, got, along, partial(_budgets, trial, size), size, of_piece)
 
 
+def _pieces(invstd: Any, reading: Reading, got: Named, aim: Aim) -> Iterator[Piece]:
+    """Some groups. The parameters' gradients need the whole batch."""
+    x, groups = reading.tensors["input"], reading.axes["groups"]
+    at = aim.through(got.get("output", got.get("grad_input", x)))
+    sizes = (1 if got.keys() & {"grad_weight", "grad_bias"} else len(x), groups)
+    fits = shrunk(x.numel(), sizes, norms.LIVE * aim.most)
+    batch, some = spaced(sizes, (at[0], at[1] * groups // x.shape[1]), fits)
+
+    def cut(tensor: Any) -> Any:
+        if tensor.dim() == 1:
+            return tensor.unflatten(0, (groups, -1))[some].flatten()
+        return tensor[batch].unflatten(1, (groups, -1))[:, some].flatten(1, 2)
+
+    tensors, got = ({name: cut(tensor) for name, tensor in of.items()} for of in (reading.tensors, got))
+    axes = {"shape": tuple(tensors["input"].shape), "groups": len(range(groups)[some]), "strides": None}
+    if invstd is not None:
+        axes["eps"] = norms.eps_behind(tensors["input"], invstd.view(len(x), -1)[batch, some], True)
+    yield Piece(axes, tensors, got, axes["shape"] == x.shape)
+
+
+def _read(given: Named) -> Reading | None:
+    """A program's call of the kernel, forward or backward."""
+    x, grad = given["input"], given.get("grad_out")
+    if x.shape[:2] != (given["N"], given["C"]):
+        return None
+    parameters = layernorm.parameters_of(given, x.shape[1:2], ("weight", "bias"))
+    axes = {
+        **input_axes(x, layout(x)),
+        "mode": "eval" if grad is None else "train",
+        "groups": given["group"],
+        "affine": bool(parameters),
+        "eps": max(given.get("eps", 1e-5), 1e-30),
+    }
+    gradients = wanted([f"grad_{name}" for name in ("input", *parameters)], given.get("output_mask"))
+    tensors, pieces = present(input=x, **parameters, grad=grad), partial(_pieces, given.get("rstd"))
+    return Reading(axes, tensors, ["output"] if grad is None else gradients, pieces)
+
+
 def _knobs(case: Case) -> list[Knob]:
     groups = _groups(case)
     return [Knob(groups, 1, partial(with_groups, case, "groups", groups)), *knobs_of(case, "shape")]
@@ -114,6 +155,7 @@ OPERATORS = (
         ),
         smoke=in_three_dtypes("groupnorm", "Group norm", shape=(2, 64, 16, 16)),
         judged_at_once=lambda case: math.prod(case["shape"]) // _groups(case),
+        reads=dict.fromkeys(("native_group_norm", "native_group_norm_backward"), _read),
         panel={"layout": ["contiguous", "channels_last"], "dtype": ["float32", "float16", "bfloat16"]},
     ),
 )

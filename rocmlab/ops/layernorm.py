@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,9 +16,11 @@ from rocmlab.model.result import Check
 from rocmlab.ops.core import norms, remedies, tensors
 from rocmlab.ops.core.budget import narrow, sum_error
 from rocmlab.ops.core.lazy import torch
+from rocmlab.ops.core.live import WHOLE, Aim, Named, Piece, Reading, present, shrunk, spaced, wanted
 from rocmlab.ops.core.smaller import Smaller, without_a_dimension
 from rocmlab.ops.core.spec import COMMON_AXES, Operator, Smoke, in_three_dtypes
 from rocmlab.ops.core.trial import Tensors, Trial
+from rocmlab.ops.core.watch import dtype_of
 
 AXES = (
     sizes("shape", "Any batch sizes, then the sizes to normalise over.", (8, 128, 768)),
@@ -98,6 +101,51 @@ def judge(trial: Trial, got: Tensors, centred: bool = True) -> list[Check]:
     return norms.judge_in_pieces(trial, got, along, partial(_budgets, trial, centred))
 
 
+def _pieces(invstd: Any, centred: bool, reading: Reading, got: Named, aim: Aim) -> Iterator[Piece]:
+    x = reading.tensors["input"]
+    batch = x.shape[: -reading.axes["dims"]]
+    summed = {name: got[name] for name in ("grad_weight", "grad_bias") if name in got}  # over every row
+    most = WHOLE if summed and aim.thorough and x.numel() <= WHOLE else norms.LIVE * aim.most
+    first = got.get("output", got.get("grad_input", x))
+    rows = tuple(spaced(batch, aim.through(first), shrunk(x.numel(), batch, most)))
+    whole = all(cut.step == 1 for cut in rows)
+    tensors = {n: t[rows] if t.shape == x.shape else t for n, t in reading.tensors.items()}
+    axes: dict[str, Any] = {"shape": tuple(tensors["input"].shape)}
+    if invstd is not None:
+        axes["eps"] = norms.eps_behind(tensors["input"], invstd.view(batch)[rows], centred)
+    if got := (got if whole else {name: t[rows] for name, t in got.items() if name not in summed}):
+        yield Piece(axes, tensors, got, whole)
+
+
+def parameters_of(given: Named, shape: Sequence[int], names: Sequence[str]) -> Named:
+    """A case has all of them or none, so one that is absent is filled in."""
+    found = present(**{name: given.get(name) for name in names})
+    like = next(iter(found.values()), None)
+    return found and {n: found[n] if n in found else like.new_full(shape, n == "weight") for n in names}  # type: ignore[union-attr]
+
+
+def read(centred: bool, given: Named) -> Reading:
+    """A program's call of the kernel, forward or backward."""
+    x, grad, shape = given["input"], given.get("grad_out"), given["normalized_shape"]
+    names = ("weight", "bias") if centred else ("weight",)
+    parameters = parameters_of(given, shape, names)
+    # RMS norm's default is that of its arithmetic.
+    eps = given.get("eps", 1e-5) or torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps * (
+        not centred
+    )
+    axes = {
+        "shape": tuple(x.shape),
+        "dtype": dtype_of(x),
+        "mode": "eval" if grad is None else "train",
+        "affine": bool(parameters),
+        "dims": len(shape),
+        "eps": max(eps, 1e-30),
+    }
+    gradients = wanted([f"grad_{name}" for name in ("input", *parameters)], given.get("output_mask"))
+    tensors, pieces = present(input=x, **parameters, grad=grad), partial(_pieces, given.get("rstd"), centred)
+    return Reading(axes, tensors, ["output"] if grad is None else gradients, pieces)
+
+
 OPERATOR = Operator(
     "layernorm",
     "Layer norm",
@@ -118,5 +166,6 @@ OPERATOR = Operator(
     ),
     judged_at_once=lambda case: math.prod(case["shape"]) // max(case["shape"][: -case["dims"]]),
     panel={"dtype": ["float32", "float16", "bfloat16"], "values": ["normal", "uniform"]},
+    reads=dict.fromkeys(("native_layer_norm", "native_layer_norm_backward"), partial(read, True)),
 )
 OPERATORS = (OPERATOR,)

@@ -36,6 +36,7 @@ OPERATORS = (
         call=call,
         judge=partial(layernorm.judge, centred=False),
         remedies=partial(remedies.usual_remedies, target=_TARGET),
+        reads=dict.fromkeys(("_fused_rms_norm", "_fused_rms_norm_backward"), partial(layernorm.read, False)),
         smoke=in_three_dtypes("rmsnorm", "RMS norm", shape=(4, 40, 96)),
     ),
 )

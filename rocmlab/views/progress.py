@@ -71,3 +71,23 @@ def status_line() -> Iterator[Callable[[str, int, int], None]]:
 
         yield advance
         bar.n = bar.total or 0  # a notebook keeps an unfinished bar, in red
+
+
+@contextmanager
+def doing_line() -> Iterator[Callable[[str, str], None]]:
+    """Call it with what is being done, and a detail that keeps changing. A log gets each new text once."""
+    said = [""]
+    from tqdm.auto import tqdm
+
+    live = not unattended() and bool(_kernel() or sys.stderr.isatty())
+    with tqdm(total=1, leave=False, disable=not live, bar_format="{desc}") as bar:
+
+        def say(doing: str, detail: str) -> None:
+            if live:
+                bar.set_description_str(f"{doing}: {detail}" if detail else doing)
+            elif doing != said[0] and not unattended():
+                print(f"[rocmlab] {doing}", file=sys.stderr, flush=True)
+            said[0] = doing
+
+        yield say
+        bar.n = 1  # a notebook keeps an unfinished bar, in red

@@ -12,15 +12,14 @@ from inspect import isbuiltin
 from typing import Any
 
 from rocmlab.model.case import Case
-from rocmlab.model.errors import LabError, one_line
-from rocmlab.model.result import Check, Result, leading
+from rocmlab.model.errors import OUT_OF_MEMORY, LabError, one_line
+from rocmlab.model.result import Check, Result
 from rocmlab.ops import operator
 from rocmlab.ops.core.budget import Unjudged
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.trial import CallFailed, Tensors, Trial
 from rocmlab.worker import timing, waiting
 
-_OUT_OF_MEMORY = re.compile(r"MemoryError|out of memory|can't allocate memory|not enough memory")
 _NO_KERNEL = re.compile(r"not implemented for '\w+'|Could not run '[\w:.]+' with arguments from")
 _DEVICE_ERROR = re.compile(
     r"AcceleratorError|(HIP|CUDA)( driver)? error|hipError|No (HIP|CUDA) GPUs|NVIDIA driver"
@@ -46,7 +45,7 @@ def _own_work(doing: str) -> Iterator[None]:
         raise
     except Exception as error:
         said = one_line(error)
-        if _OUT_OF_MEMORY.search(said) or _DEVICE_ERROR.search(said) or isinstance(error, CallFailed):
+        if OUT_OF_MEMORY.search(said) or _DEVICE_ERROR.search(said) or isinstance(error, CallFailed):
             raise
         raise _OwnError(f"rocmlab's own error while {doing}, please report it: {said}") from error
 
@@ -96,12 +95,6 @@ def first_call(trial: Trial) -> tuple[Tensors, float]:
     return results, round((time.perf_counter() - start) * 1e6, 1)
 
 
-def _describe(check: Check) -> str:
-    if check.ratio is None:
-        return f"{check.name}: {check.note or 'failed'}"
-    return f"{check.name} is off by {check.error:.2g}; rounding explains {check.budget:.2g}"
-
-
 def _judged(trial: Trial, timed: bool) -> Result:
     case, op = trial.case, operator(trial.case.op)
     results, first_us = first_call(trial)
@@ -113,7 +106,7 @@ def _judged(trial: Trial, timed: bool) -> Result:
         with _own_work("judging"):
             checks = tuple(op.judge(trial, results))
         results = {}
-        if failed := [check for check in checks if not check.passed]:
+        if not all(check.passed for check in checks):
             if call:
                 trial.notes.append(f"The first {call} call(s) were right; call {call + 1} was not.")
             break
@@ -122,11 +115,7 @@ def _judged(trial: Trial, timed: bool) -> Result:
         moved = op.bytes_moved(trial) if op.bytes_moved else None
         with waiting.recorded(trial.details):
             latency = timing.measure(trial.run, trial.device, moved, case.get("timer") == "loop")
-    result = Result(case, "pass", checks=checks, latency=latency, first_us=first_us)
-    if not failed:
-        return result
-    impact = "minor" if all(check.minor for check in failed) else "serious"
-    return replace(result, verdict="wrong", message=_describe(leading(checks)), impact=impact)
+    return replace(Result.of_checks(case, checks), latency=latency, first_us=first_us)
 
 
 def _refuses_nan(trial: Trial, error: Exception) -> bool:
@@ -141,7 +130,7 @@ def _raised(case: Case, trial: Trial | None, error: Exception) -> Result:
         return Result(case, "unsupported", message=str(error))
     if isinstance(error, Unjudged):
         return Result(case, "unsupported", message=str(error), unjudged="method")
-    if _OUT_OF_MEMORY.search(message):
+    if OUT_OF_MEMORY.search(message):
         return Result(case, "unsupported", message=f"too big for the free memory ({message})")
     if not isinstance(error, _OwnError):
         excuse = message if _NO_KERNEL.search(message) else trial and operator(case.op).excuse(trial, error)

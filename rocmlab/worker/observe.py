@@ -110,3 +110,21 @@ def survey(folder: str, torch: Any, kernels: dict[str, list[str]]) -> None:
     for name, names in kernels.items():
         for kernel in names:
             intercept(getattr(torch.ops.aten, kernel).default, noting(name))
+
+
+def record(package: str, orders: dict[str, Any], inherited: Env) -> None:
+    # rocmlab need not be installed here, and the program may import one that is.
+    import importlib
+
+    def take_out() -> dict[str, Any]:
+        return {name: sys.modules.pop(name) for name in [*sys.modules] if name.partition(".")[0] == "rocmlab"}
+
+    own = take_out()
+    sys.modules["rocmlab"] = type(sys)("rocmlab")
+    sys.modules["rocmlab"].__path__ = [package]
+    try:
+        start = importlib.import_module("rocmlab.worker.recorder.start")
+        start.main({**orders, "launcher": os.path.abspath(__file__)}, __name__ == "__main__", inherited)
+    finally:
+        take_out()
+        sys.modules.update(own)

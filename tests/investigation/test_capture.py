@@ -12,8 +12,8 @@ import rocmlab
 from rocmlab.api.capture import capture_in
 from rocmlab.engine.pool import Options, Pool
 from rocmlab.engine.sweep import Output
-from rocmlab.investigation.capture.script import Extent
 from rocmlab.investigation.program.program import Program
+from rocmlab.investigation.watching.running import Extent
 from rocmlab.model.resources import DATA
 from tests.waiting import until
 

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import asdict, replace
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 from rocmlab.engine.plan import make_case
 from rocmlab.engine.variables import lookup
 from rocmlab.investigation.capture.journal import Entry, Journal, OpenCall
-from rocmlab.investigation.capture.script import Outcome
-from rocmlab.investigation.program.program import Program
-from rocmlab.investigation.workload import Item
-from rocmlab.model.case import SCRIPT, Case
-from rocmlab.model.ending import Ending
+from rocmlab.investigation.program.start import Start
+from rocmlab.investigation.watching.culprits import in_flight
+from rocmlab.investigation.watching.journals import Journals
+from rocmlab.investigation.watching.running import Outcome
+from rocmlab.investigation.watching.seen import Seen
+from rocmlab.investigation.workload import Item, calls
+from rocmlab.model.case import Case
 from rocmlab.model.errors import LabError
 from rocmlab.model.result import Result
 from rocmlab.ops import operator
@@ -36,19 +39,25 @@ def where(call: OpenCall | None) -> str:
     return f"In flight: {part}{_label(call.entry)}" + (f", called at {call.line}." if call.line else ".")
 
 
-def script_result(program: Program, ending: Outcome) -> Result:
-    """Its message follows the script's name."""
-    failed = bool(ending.failure)
-    kept = Ending(
-        ending.status, ending.seconds, ending.peak_bytes, failures=int(failed), digest=program.digest
-    )
-    return Result(
-        Case(SCRIPT, program.axes),
-        ending.failure or "pass",
-        log=ending.log if failed else "",
-        message=f"{ending.message.rstrip('.')}. {where(ending.call)}".strip(),
-        details={**asdict(kept), "captured": True},
-    )
+def script_result(start: Start, journals: Journals, ending: Outcome) -> Result:
+    result, flying = ending.result(start), where(ending.call)
+    for call in () if flying else in_flight(journals, ending):
+        flying = flying or f"In flight: {call.function}, called at {call.site.line}."
+    return replace(result, message=f"{result.message} {flying}".strip())
+
+
+def other_calls(seen: Seen, cases: Sequence[Item], again: bool, timing: bool) -> list[Item]:
+    """With the verdicts that they got in the script, unless they are to be run `again`."""
+    covered = {item.case.op for item in cases}
+    found = []
+    for result in (one for one in seen.results if one.case.op not in covered or one.is_finding):
+        item = Item(result.case, calls(result), {"line": result.details["line"]}, result.machine)
+        with suppress(LabError):  # such as another library's operator
+            if again and not result.is_unjudged:
+                found.append(replace(item, case=make_case(result.case.op, result.case.axes)))
+                continue
+        found.append(replace(item, result=result if timing else replace(result, latency=None)))
+    return found
 
 
 def _shares(entry: Entry) -> Counter[str]:

@@ -1,12 +1,11 @@
-"""Reading what a script's recorder writes, as it is written."""
+"""The recorder's events about capture's cases."""
 
 from __future__ import annotations
 
-import json
 import time
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import IO, Any
+from typing import Any
 
 
 @dataclass
@@ -37,23 +36,13 @@ class OpenCall:
 
 
 class Journal:
-    def __init__(self, file: IO[bytes]) -> None:
+    def __init__(self) -> None:
         self.entries: dict[int, Entry] = {}
         self.open_calls: dict[int, OpenCall] = {}
         self.raised: dict[str, OpenCall] = {}  # the latest call to raise each message
         self.notes: dict[str, None] = {}
-        self.exception = ""
-        self.enough = False
-        self._file, self._held = file, b""
 
-    def read(self) -> bool:
-        """Take in the new events, and say whether there were any."""
-        *lines, self._held = (self._held + self._file.read()).split(b"\n")
-        for line in lines:
-            self._apply(json.loads(line))
-        return bool(lines)
-
-    def _apply(self, event: dict[str, Any]) -> None:
+    def apply(self, event: dict[str, Any]) -> None:
         if "begin" in event:
             entry, line, grad = self.entries.get(event["begin"]), event.get("line", ""), event.get("grad", "")
             self.open_calls[event["thread"]] = OpenCall(entry, line, grad, time.monotonic())
@@ -73,6 +62,3 @@ class Journal:
             self.entries[event["saved"]].axes["data"] = event["path"]
         elif "note" in event:
             self.notes[event["note"]] = None
-        else:
-            self.exception = event.get("exception", self.exception)
-            self.enough = event.get("enough", self.enough)

@@ -50,7 +50,9 @@ def labels(pythons: Sequence[str], machines: Sequence[Machine]) -> list[str]:
     return [f"{folder} ({version})" for folder, version in zip(folders, versions)]
 
 
-def _version(python: str, program: Program, stop: Stop) -> str:
+def version_of(python: str, program: Program, stop: Stop) -> str:
+    """It refuses a Python that cannot start the program."""
+    program.words(python)
     command = [python, "-B", "-c", _ASK, program.module.partition(".")[0]]
     with Child(command, cwd=Path(program.cwd or ".").absolute(), listeners=[lambda data: None] * 2) as child:
         child.wait(START_S, stop)
@@ -64,33 +66,36 @@ def _version(python: str, program: Program, stop: Stop) -> str:
     return str(version)
 
 
-def _describe(python: str, program: Program, stop: Stop) -> PythonBuild:
-    program.words(python)
-    version = _version(python, program, stop)
+def build_of(pool: Pool, version: str, stop: Stop) -> PythonBuild:
     try:
-        with Pool(python) as pool:  # closed at once: the program may need all of the GPU's memory
-            return PythonBuild(python, pool.machines(stop=stop)[0])
+        return PythonBuild(pool.python, pool.machines(stop=stop)[0])
     except LabError as error:
         system = f"{platform.system()} {platform.release()}"
-        bare = Machine(device_name="An unknown device", python=version, executable=python, os=system)
-        return PythonBuild(python, bare, f"{str(error).partition('; ')[0]}.")
+        bare = Machine(device_name="An unknown device", python=version, executable=pool.python, os=system)
+        return PythonBuild(pool.python, bare, f"{str(error).partition('; ')[0]}.")
+
+
+def pythons_for(program: Program, pythons: Sequence[str | os.PathLike[str] | None]) -> list[str]:
+    """A command runs under its own Python by default."""
+    chosen = any(pythons) or os.environ.get(VARIABLE)
+    if program.command and not chosen and (own := python_of(program.command)):
+        with suppress(LabError):  # it may be the shim of a version manager
+            program.words(own)
+            return [own]
+    return [find_python(python) for python in pythons or [None]]
 
 
 def open_builds(
     program: Program, pythons: Sequence[str | os.PathLike[str] | None], stop: Stop | None = None
 ) -> list[PythonBuild]:
-    """With several, each machine is named by its label. A command runs under its own Python by default."""
-    stop = stop or Stop()
-    found = [find_python(python) for python in pythons or [None]]
-    chosen = any(pythons) or os.environ.get(VARIABLE)
-    if program.command and not chosen and (own := python_of(program.command)):
-        with suppress(LabError):  # it may be the shim of a version manager
-            program.words(own)
-            found = [own]
+    """With several, each machine is named by its label."""
+    stop, found = stop or Stop(), pythons_for(program, pythons)
     described: dict[str, PythonBuild] = {}
 
     def describe(python: str) -> None:
-        described[python] = _describe(python, program, stop)
+        version = version_of(python, program, stop)
+        with Pool(python) as pool:  # closed at once: the program may need all of the GPU's memory
+            described[python] = build_of(pool, version, stop)
 
     in_threads([partial(describe, python) for python in dict.fromkeys(found)], stop)
     builds = [described[python] for python in found]

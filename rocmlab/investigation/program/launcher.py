@@ -11,6 +11,7 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from rocmlab.diagnosis.findings import assignment
 from rocmlab.engine.runfile import require_new
@@ -37,6 +38,10 @@ class Setup:
         values = thrown(self.switches).values()
         return {**self.env, **{name: text for value in values for name, text in value.env.items()}}
 
+    def plus(self, other: Setup) -> Setup:
+        code = "\n".join(filter(None, (self.code, other.code)))
+        return Setup({**self.env, **other.env}, {**self.switches, **other.switches}, code)
+
     @property
     def lines(self) -> str:
         codes = (*(value.code for value in thrown(self.switches).values()), self.code)
@@ -60,6 +65,7 @@ class Observed:
     folder: str
     deadline: float  # by `time.time`
     kernels: Mapping[str, Sequence[str]]  # the operators whose use is noted
+    orders: Mapping[str, Any] = field(default_factory=dict)  # the recorder's, if it is to run
 
 
 def _held(name: str, value: Value) -> list[str]:
@@ -84,6 +90,11 @@ def _mend(setup: Setup, observed: Observed | None) -> str:
     lines += [setup.code.strip()] if setup.code else []
     if observed and observed.kernels:
         lines.append(f"survey({observed.folder!a}, torch, {dict(observed.kernels)!a})")
+    if observed and observed.orders:
+        now = {**os.environ, **setup.variables}
+        inherited = {name: now.get(name) for name in observed.orders["variables"]}
+        package = str(Path(launch.__file__).parents[1])
+        lines.append(f"record({package!a}, {dict(observed.orders)!a}, {inherited!a})")
     return "\n".join(("def mend(torch):", *indented(lines or ["pass"])))
 
 
@@ -114,6 +125,7 @@ def source(
             observe.imported,
             observe.throw,
             *([observe.survey] if observed.kernels else []),
+            *([observe.record] if observed.orders else []),
         ]
         start.insert(0, f"observe({observed.folder!a}, {observed.deadline!a})")
     head = [

@@ -23,12 +23,12 @@ _UNJUDGED = {
     r"nextafter_?|hash_tensor": "its result depends on the dtype's own bits",
 }
 # Torch's ways of saying that it has no such kernel.
-_REFUSED = re.compile(
+REFUSED = re.compile(
     r"NotImplementedError|not (currently |yet )?(supported|implemented)|[Uu]nsupported|n.t support"
     r"|only supports?|[Ee]xpected .*(dtype|type)|must (be|have) .*(dtype|type)"
     r"|requires? .*(compiling|MAGMA|LAPACK)|without overflow|powers of two"
 )
-_LIBRARY = re.compile(
+LIBRARY = re.compile(
     r"MKL|BLAS_|SOLVER_|FFT_|CUDNN_|miopen|(HIP|CUDA) error|AcceleratorError|INTERNAL ASSERT"
 )
 
@@ -76,9 +76,9 @@ def judge(trial: Trial, got: Tensors) -> list[Check]:
 def excuse(trial: Trial, error: Exception) -> str:
     """An exception is a finding only if the call is valid, or if a library fails beneath it."""
     said = one_line(error)
-    if _LIBRARY.search(said):
+    if LIBRARY.search(said):
         return ""
-    if _REFUSED.search(said):
+    if REFUSED.search(said):
         return said
     try:
         trial.reference(spread.copies(trial))

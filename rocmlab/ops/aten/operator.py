@@ -172,6 +172,9 @@ def _remedies(result: Result, call: Call, machine: Machine) -> Iterator[Remedy]:
         target = replace(target, written="not torch.equal(convert(t), copy)")
     yield from remedies.conversions(target, call)
     yield from remedies.on_the_cpu(target, machine, last_resort=False)
+    before = [f"parts = torch._decomp.decomposition_table[torch.ops.{function}]"]
+    snippet = remedies.wrapper(replace(target, backward=False), ["return parts(*args, **kwargs)"], before)
+    yield Remedy(f"Compute {function} from simpler operators", snippet, last_resort=True)
 
 
 def _elements(case: Case) -> int:

@@ -10,8 +10,15 @@ from rocmlab.model.call import ITEM_BYTES, strides_of
 from rocmlab.model.case import Case
 from rocmlab.ops.aten.arguments import FORMATS, Arguments, Name, Tensor
 from rocmlab.ops.core.lazy import torch
+from rocmlab.ops.core.live import shrunk, spaced
+from rocmlab.ops.core.tensors import DTYPE
+from rocmlab.ops.core.watch import dtype_of
 
 MOST_NUMBERS = 2500  # that one case spells out
+SPELT, SAMPLE = (
+    16,
+    4096,
+)  # of a program's tensor: whole numbers that are spelt out, and those that are measured
 
 # The range that a tensor was drawn from, if it is a plain uniform sample.
 Drawn = Callable[[Any], "tuple[float, float] | None"]
@@ -49,6 +56,13 @@ def _strides(tensor: torch.Tensor) -> tuple[int, ...] | None:
     return None if usual else tensor.stride()
 
 
+def _dense(given: Arguments) -> list[Any]:
+    tensors = [leaf for leaf in given.leaves() if torch.is_tensor(leaf)]
+    if any(t.layout != torch.strided or t.is_nested or t.is_meta or t._is_zerotensor() for t in tensors):
+        raise NoCase("a tensor is not dense")
+    return tensors
+
+
 def case_of(
     function: Any,
     args: Sequence[Any],
@@ -57,17 +71,54 @@ def case_of(
     device: torch.device,
     drawn: Drawn,
 ) -> Case:
-    """`dtype` is the case's, if the call has such a tensor. Raises NoCase."""
+    """With the very numbers. `dtype` is the case's, if the call has such a tensor. Raises NoCase."""
     given = Arguments(tuple(args), kwargs)
-    tensors = [leaf for leaf in given.leaves() if torch.is_tensor(leaf)]
-    if any(t.layout != torch.strided or t.is_nested or t.is_meta or t._is_zerotensor() for t in tensors):
-        raise NoCase("a tensor is not dense")
+    tensors = _dense(given)
     # One tensor's numbers may follow from another's, so either all are drawn anew or none is.
     ranges = {id(t): drawn(t) for t in tensors if t.is_floating_point() and t.numel() > 1}
     ranges = ranges if all(ranges.values()) else {}
     if sum(t.numel() for t in tensors if id(t) not in ranges) > MOST_NUMBERS:
         raise NoCase("the tensors are too large to spell out")
 
+    def numbers(tensor: Any) -> dict[str, Any]:
+        return {"uniform": ranges[id(tensor)]} if id(tensor) in ranges else {"values": _numbers(tensor)}
+
+    return _written(function, given, dtype, device, numbers)
+
+
+def _alike(tensor: Any) -> dict[str, Any]:
+    """How to draw numbers like these. A sample serves, since a case keeps two digits."""
+    if tensor.numel() <= (1 if tensor.is_floating_point() else SPELT):
+        return {"values": _numbers(tensor)}
+    fits = shrunk(tensor.numel(), tensor.shape, SAMPLE)
+    sample = tensor.detach()[tuple(spaced(tensor.shape, [0] * tensor.dim(), fits))].cpu()
+    sample = (sample.real if sample.is_complex() else sample).double().flatten()
+    sample = sample[sample.abs() < 1e30]
+    if not len(sample):
+        return {}
+    low, high = map(float, sample.aminmax())
+    if not (tensor.is_floating_point() or tensor.is_complex()):
+        return {"uniform": (int(low), int(high) + 1)} if max(-low, high) < 2**52 else {}
+    if low >= 0:  # a root or a logarithm may need that
+        return {"uniform": (_number(low, 2), _number(high, 2))}
+    return {"normal": (_number(float(sample.mean()), 1), _number(float(sample.std(correction=0)), 1))}
+
+
+def case_like(function: Any, given: Arguments, device: torch.device, measured: bool = True) -> Case:
+    """With tensors of the same sizes and, if `measured`, numbers of the same size. Raises NoCase."""
+    dtypes = (dtype_of(tensor) for tensor in _dense(given))
+    dtype = next((one for one in dtypes if one in DTYPE.choices), DTYPE.default)
+    plain = given.map(lambda leaf: None if isinstance(leaf, torch.Generator) else leaf)
+    return _written(function, plain, dtype, device, _alike if measured else lambda tensor: {})
+
+
+def _written(
+    function: Any,
+    given: Arguments,
+    dtype: str,
+    device: torch.device,
+    numbers: Callable[[Any], dict[str, Any]],
+) -> Case:
     def name(value: Any) -> Name:
         word = str(value).removeprefix("torch.")
         if word not in (*ITEM_BYTES, *FORMATS):
@@ -76,11 +127,9 @@ def case_of(
 
     def written(leaf: Any) -> Any:
         if torch.is_tensor(leaf):
-            own, uniform = name(leaf.dtype), ranges.get(id(leaf))
-            values = None if uniform or not leaf.numel() else _numbers(leaf)
-            elsewhere = leaf.device.type != device.type
-            kind = None if own == dtype else own
-            return Tensor(tuple(leaf.shape), kind, _strides(leaf), uniform, None, values, elsewhere)
+            kind = None if name(leaf.dtype) == dtype else name(leaf.dtype)
+            drawn, elsewhere = numbers(leaf) if leaf.numel() else {}, leaf.device.type != device.type
+            return Tensor(tuple(leaf.shape), kind, _strides(leaf), **drawn, on_cpu=elsewhere)
         if isinstance(leaf, torch.device):
             return Name("device" if leaf.type == device.type else "cpu")
         if leaf is None or type(leaf) in (bool, int, float, complex, str):

@@ -56,7 +56,7 @@ def picked(output: Any, source: Any, dim: int, in_order: bool = True) -> Any:
 
 
 # The number of outputs that mean something. The rest are for the backward pass, and differ between devices.
-_MEANINGFUL = {
+MEANINGFUL = {
     **dict.fromkeys(("_ctc_loss", "_cudnn_ctc_loss", "miopen_ctc_loss", "log_sigmoid_forward"), 1),
     **dict.fromkeys(("nll_loss_forward", "nll_loss2d_forward", "_embedding_bag"), 1),
     **dict.fromkeys(("_embedding_bag_forward_only", "_linalg_det", "_linalg_solve_ex", "linalg_lstsq"), 1),
@@ -85,8 +85,8 @@ _DIM_AT = {"sort": 1, "mode": 1, "median": 1, "nanmedian": 1, "topk": 2, "kthval
 def judged_form(function: str, given: Arguments, first: str) -> tuple[str, tuple[Callable[..., Any], ...]]:
     """An expression of `output`, and the functions that it needs. `first` names the first tensor."""
     _, name, overload = function.split(".")
-    if name in _MEANINGFUL:
-        return f"output[:{_MEANINGFUL[name]}]", ()
+    if name in MEANINGFUL:
+        return f"output[:{MEANINGFUL[name]}]", ()
     if name in _FACTORS and first:
         helper, more = _FACTORS[name]
         return f"{helper.__name__}(output{more.format(first)})", (helper,)

@@ -92,6 +92,8 @@ def judge(trial: Trial, got: Tensors) -> list[Check]:
     masked, vague = trial.case["causal"] or "mask" in given, False
 
     def compare(name: str, part: tuple[slice, ...], parts: Parts, terms: int) -> None:
+        if name not in got:
+            return
         true, walking, common, squares = (t[None] if torch.is_tensor(t) else t for t in parts)
         seen, size = wide(got[name][part]), true.abs() + squares.sqrt()
         budget = (

@@ -14,7 +14,7 @@ from rocmlab.model.case import Case
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Result
-from rocmlab.ops.attention import backends, judge
+from rocmlab.ops.attention import backends, judge, live
 from rocmlab.ops.attention.definition import attention
 from rocmlab.ops.core import remedies, tensors
 from rocmlab.ops.core.remedies import Remedy, Target
@@ -157,6 +157,7 @@ OPERATORS = (
             "backend": ["default", "flash", "efficient", "math"],
             "dtype": ["float32", "float16", "bfloat16"],
         },
+        reads=live.READS,
         kernels=("scaled_dot_product_attention",),
         variables=("TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL", "TORCH_ROCM_FA_PREFER_CK"),
         suspects=(

@@ -14,7 +14,7 @@ from rocmlab.model.case import Case, show
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Check, Result
-from rocmlab.ops.batchnorm import dispatch, driver, watch
+from rocmlab.ops.batchnorm import dispatch, driver, live, watch
 from rocmlab.ops.core import norms, remedies, tensors
 from rocmlab.ops.core.budget import narrow, sum_error
 from rocmlab.ops.core.lazy import torch
@@ -180,10 +180,12 @@ def layout_checks(trial: Trial, output: torch.Tensor) -> list[Check]:
 
 
 def judge(trial: Trial, got: Tensors) -> list[Check]:
-    trial.backend = backend_that_ran(got["output"]) or trial.backend
     along = {name: int(tensor.dim() > 1) for name, tensor in trial.tensors.items()}
     along.update({f"grad_{name}": dim for name, dim in along.items()}, output=1)
     checks = norms.judge_in_pieces(trial, got, along, partial(_budgets, trial))
+    if "output" not in got:
+        return checks
+    trial.backend = backend_that_ran(got["output"]) or trial.backend
     return checks if checks[0].form else [*checks, *layout_checks(trial, got["output"])]
 
 
@@ -232,6 +234,7 @@ OPERATORS = (
         ),
         wording={"momentum": ""},
         watches=watch.WATCHES,
+        reads=live.READS,
         logs=driver.LOGS,
         dispatch=dispatch.DISPATCH,
     ),

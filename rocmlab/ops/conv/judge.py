@@ -89,11 +89,14 @@ def judge(trial: Trial, got: Tensors) -> list[Check]:
     step = max(1, PIECE * g.input[0] // (math.prod(g.input) + math.prod(g.output)))
     for part in cuts(g.input[0], step):
         x = wide(given["input"][part])
-        compare("output", part, taps.output(x), _level(x) * weight_level, bias)
+        if "output" in got:
+            compare("output", part, taps.output(x), _level(x) * weight_level, bias)
         if "grad" in given:
             grad = wide(given["grad"][part])
-            compare("grad_input", part, taps.grad_input(grad), _level(grad) * weight_level)
-            grad_weight += taps.grad_weight(x, grad)
+            if "grad_input" in got:
+                compare("grad_input", part, taps.grad_input(grad), _level(grad) * weight_level)
+            if "grad_weight" in got:
+                grad_weight += taps.grad_weight(x, grad)
             grad_bias += grad.transpose(0, 1).flatten(1).sum(1)
             grad_level = max(grad_level, _level(grad))
             product_level = max(product_level, _level(x) * grad_level)
@@ -103,4 +106,5 @@ def judge(trial: Trial, got: Tensors) -> list[Check]:
     ):
         if name in got:
             compare(name, slice(None), true, level)
-    return [*(comparison.check for comparison in comparisons.values()), _layout(trial, got["output"])]
+    checks = [comparison.check for comparison in comparisons.values()]
+    return [*checks, _layout(trial, got["output"])] if "output" in got else checks

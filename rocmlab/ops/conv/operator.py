@@ -13,7 +13,7 @@ from rocmlab.model.call import ITEM_BYTES, Call, Code, Setting, Values
 from rocmlab.model.case import Case
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Result
-from rocmlab.ops.conv import dispatch, driver, watch
+from rocmlab.ops.conv import dispatch, driver, live, watch
 from rocmlab.ops.conv.geometry import Geometry
 from rocmlab.ops.conv.judge import judge
 from rocmlab.ops.core import remedies, tensors
@@ -83,10 +83,7 @@ def call(case: Case) -> Call:
 def backend(trial: Trial, x: torch.Tensor, weight: torch.Tensor, bias: Any = None, **rest: Any) -> None:
     g = Geometry.of(trial.case)
     shape: Any = (g.stride, g.padding, g.dilation, g.transposed, g.output_padding, g.groups)
-    chosen = torch._C._select_conv_backend(x, weight, bias, *shape).name.lower()
-    vendor = next((name for name in ("miopen", "cudnn", "mkldnn") if chosen.startswith(name)), "native")
-    trial.backend = vendor.replace("mkldnn", "onednn")
-    trial.details["path"] = chosen
+    trial.backend, trial.details["path"] = live.chosen(x, weight, bias, *shape)
 
 
 def _bytes(case: Case) -> int:
@@ -175,6 +172,7 @@ OPERATORS = (
         backend_axes=("tf32",),
         wording={"out_channels": "to {}", "kernel": "kernel={}", "bias": ""},
         watches=watch.WATCHES,
+        reads=live.READS,
         logs=driver.LOGS,
         dispatch=dispatch.DISPATCH,
     ),

@@ -6,16 +6,10 @@ from collections.abc import Sequence
 
 from rocmlab.model.case import show
 from rocmlab.ops.core.lazy import torch
+from rocmlab.ops.core.live import allows_tf32
 from rocmlab.ops.core.watch import LiveCall, Watches, input_axes, layout, needs_grad
 
 _FUNCTIONS = [f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3)]
-
-
-def _tf32() -> bool:
-    try:
-        return bool(torch.backends.cudnn.allow_tf32)
-    except RuntimeError:  # it refuses to answer once the script has used the newer setting
-        return bool(torch.backends.cudnn.conv.fp32_precision == "tf32")  # type: ignore[attr-defined]
 
 
 def _short(sizes: Sequence[int]) -> tuple[int, ...]:
@@ -51,7 +45,7 @@ def case_of(
         "transposed": transposed,
         "output_padding": _short(output_padding) if transposed else (0,),
         "bias": bias is not None,
-        "tf32": x.is_cuda and x.dtype == torch.float32 and _tf32(),
+        "tf32": x.is_cuda and x.dtype == torch.float32 and allows_tf32(torch.backends.cudnn, "conv"),
     }
     problem = ""
     if x.dim() != weight.dim() or x.shape[1] != channels or (bias is not None and bias.shape != (out,)):

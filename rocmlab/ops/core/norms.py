@@ -20,6 +20,7 @@ CAP = 0.5
 PIECE = 1 << 18
 # The kernels that normalise one sample sum in trees, or in blocks of no more than this many terms.
 BLOCK = 4096
+LIVE = 4  # elements of a program's call that are judged, for each that a piece of any call may have
 
 # A result's name, its arithmetic budget, and for a sum the size of its partial sums.
 Budgets = Iterator[tuple[str, Any, Any]]
@@ -158,6 +159,14 @@ def judge_in_pieces(
         total = sum_error(x.numel() / true.numel(), x.dtype) * true.abs()
         comparisons[name].add(wide(got[name]), true, budget.sqrt() + total, size=size.sqrt())
     return [comparison.check for comparison in comparisons.values()]
+
+
+def eps_behind(x: torch.Tensor, invstd: torch.Tensor, centred: bool) -> float:
+    """A backward kernel is given only the statistics. The row that varies least shows the eps best."""
+    rows, invstd = wide(x).view(invstd.numel(), -1), wide(invstd).flatten()
+    row = int(invstd.nan_to_num(0, 0).argmax())
+    variance = (rows[row] - rows[row].mean() * centred).square().mean()
+    return float((invstd[row] ** -2 - variance).nan_to_num(0, 0).clamp(min=1e-30))
 
 
 def bytes_moved(trial: Trial) -> int:

@@ -58,7 +58,7 @@ def vendor_off(machine: Machine) -> tuple[Setting, ...]:
     return VENDOR_OFF if machine.kind == "cpu" else VENDOR_OFF[:1]
 
 
-def _private(blocks: Sequence[str], text: str) -> str:
+def private(blocks: Sequence[str], text: str) -> str:
     """The user's own names must survive the paste."""
     text = "\n\n".join((*blocks, text)) + "\n"
     for name in re.findall(r"^(?:def )?([A-Za-z]\w*)(?:\(| = )", "\n".join(blocks), re.MULTILINE):
@@ -83,7 +83,7 @@ def wrapper(
         ]
         install = [f"{' = '.join(target.functions)} = _mended({target.functions[0]})"]
     text = "\n".join(("def _mended(original):", *indented([*lines, "return wrapper"]), "", *install))
-    return _private(printed(*uses), text)
+    return private(printed(*uses), text)
 
 
 def everywhere(change: str, settings: Sequence[Setting]) -> Remedy:

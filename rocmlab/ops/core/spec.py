@@ -17,6 +17,7 @@ from rocmlab.model.result import Check, Kernel, Result
 from rocmlab.ops.core import spread
 from rocmlab.ops.core.dispatch import Dispatch
 from rocmlab.ops.core.lazy import torch
+from rocmlab.ops.core.live import Reader
 from rocmlab.ops.core.logs import Logs
 from rocmlab.ops.core.remedies import Remedy, usual_remedies
 from rocmlab.ops.core.smaller import Smaller
@@ -89,6 +90,8 @@ class Operator:
     # How a ranking words an axis, with {} for the value. An empty text leaves the axis out.
     wording: Mapping[str, str] = field(default_factory=dict)
     watches: Watches | None = None  # capture records the operators that have these
+    # By ATen operator: how a program's real call is read, so that this operator's judge takes it.
+    reads: Mapping[str, Reader] = field(default_factory=dict)
     logs: Logs | None = None  # for replay, and for a case's commands
     dispatch: Dispatch | None = None  # for the rules of data/dispatch.toml
 
@@ -97,6 +100,11 @@ class Operator:
             if axis.name == name:
                 return axis
         raise unknown(f"{self.name} axis", name, (axis.name for axis in self.axes))
+
+    def case(self, axes: Mapping[str, Any]) -> Case:
+        """With the defaults for the axes left out. None leaves one out. Nothing is validated."""
+        chosen = ((axis.name, axes.get(axis.name, axis.default)) for axis in self.axes)
+        return Case(self.name, {name: value for name, value in chosen if value is not None})
 
     def call_of(self, case: Case) -> Call:
         """With the case's seed and saved tensors."""

@@ -118,6 +118,10 @@ class Trial:
         numbered = (name for name in named if name.startswith("output_")) if not self.call.outputs else ()
         return {name: named[name] for name in (*numbered, *self._wanted)}
 
+    def results_of(self, output: Any, tensors: Mapping[str, Any]) -> Tensors:
+        """Of a call that has been made already. `tensors` are as it left them."""
+        return self._results(lambda *args, **kwargs: output, tensors)
+
     def run(self) -> Tensors:
         """Call the operator as users do. This is what is timed."""
         try:

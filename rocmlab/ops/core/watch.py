@@ -50,8 +50,12 @@ def layout(tensor: torch.Tensor, either: str = "contiguous") -> str:
     return exact[0] if len(exact) == 1 else either
 
 
+def dtype_of(tensor: torch.Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
 def input_axes(x: torch.Tensor, named: str) -> dict[str, Any]:
-    axes = {"shape": tuple(x.shape), "dtype": str(x.dtype).removeprefix("torch."), "layout": named}
+    axes = {"shape": tuple(x.shape), "dtype": dtype_of(x), "layout": named}
     return axes if x.stride() == strides_of(x.shape, named) else {**axes, "strides": x.stride()}
 
 

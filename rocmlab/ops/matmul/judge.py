@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Callable
 
 from rocmlab.model.result import Check
 from rocmlab.ops.core.budget import TF32_ERROR, Comparison, cuts, first_malformed, narrow, sum_error, wide
@@ -16,6 +16,23 @@ EXACT_WORK = 1 << 31  # up to this many multiplications, every element is judged
 # Each row is projected on random signs, in blocks of columns so that healthy rounding hides less.
 BLOCKS, PROBES = 16, 4
 SUSPECTS = 32  # the rows that are judged exactly
+
+
+def projected_errors(a: Any, b: Any, got: Any, bias: Any, seed: int, widen: Callable[[Any], Any]) -> Any:
+    """For each row, how far `got @ r` is from `a @ (b @ r)`, over what its elements' size explains."""
+    columns, seeded, like = b.shape[1], torch.Generator().manual_seed(seed), widen(b[:0])
+    blocks = torch.nn.functional.one_hot(torch.arange(columns) * BLOCKS // columns, BLOCKS).to(like)
+    signs = (torch.randint(2, (columns, 1, PROBES), generator=seeded) * 2 - 1).to(like)
+    probes, step = (blocks[..., None] * signs).flatten(1), max(1, PIECE // max(b.shape))
+    pieces = (widen(b[cut]) for cut in cuts(len(b), step))
+    projected, squares = map(torch.cat, zip(*((p @ probes, p.square_() @ blocks) for p in pieces)))
+    added, least = 0.0 if bias is None else widen(bias) @ probes, torch.finfo(like.dtype).tiny
+    scores = []
+    for cut in cuts(len(a), step):
+        left, seen = widen(a[cut]), widen(got[cut])
+        apart = (seen @ probes - left @ projected - added).view(-1, BLOCKS, PROBES).square_().sum(2)
+        scores.append((apart / (left.square_() @ squares + seen.square_() @ blocks + least)).amax(1))
+    return torch.cat(scores)
 
 
 @dataclass(frozen=True)
@@ -57,26 +74,14 @@ class _Product:
         for part in itertools.product(cuts(batch, together), cuts(rows, m), cuts(columns, n)):
             self._add(part, *self._true(self.a[part[:2]], self.b[part[0]], part[2], k))
 
-    def _scores(self, item: int) -> torch.Tensor:
-        """For each row, how far `got @ r` is from `a @ (b @ r)`, over what its elements' size explains."""
-        a, b, got = self.a[item], self.b[item], self.got[item]
-        columns, seeded = b.shape[1], torch.Generator().manual_seed(item)
-        blocks = torch.nn.functional.one_hot(torch.arange(columns) * BLOCKS // columns, BLOCKS).double()
-        signs = torch.randint(2, (columns, 1, PROBES), generator=seeded) * 2 - 1
-        probes, step = (blocks[..., None] * signs).flatten(1), max(1, PIECE // max(b.shape))
-        pieces = (wide(b[cut]) for cut in cuts(len(b), step))
-        projected, squares = map(torch.cat, zip(*((p @ probes, p.square_() @ blocks) for p in pieces)))
-        bias = 0.0 if self.bias is None else wide(self.bias) @ probes
-        scores = []
-        for cut in cuts(len(a), step):
-            left, seen = wide(a[cut]), wide(got[cut])
-            apart = (seen @ probes - left @ projected - bias).view(-1, BLOCKS, PROBES).square_().sum(2)
-            scores.append((apart / (left.square_() @ squares + seen.square_() @ blocks + 1e-300)).amax(1))
-        return torch.cat(scores)
-
     def judge_suspects(self) -> None:
         """The projections only choose rows. The verdict is theirs, element by element."""
-        scores = torch.stack([self._scores(item) for item in range(len(self.a))])
+        scores = torch.stack(
+            [
+                projected_errors(*one, self.bias, item, wide)
+                for item, one in enumerate(zip(self.a, self.b, self.got))
+            ]
+        )
         chosen = ~scores.isfinite()
         chosen.view(-1)[scores.masked_fill(chosen, -1).view(-1).topk(SUSPECTS).indices] = True
         step = max(1, PIECE // max(self.b.shape[1:]))

@@ -20,7 +20,7 @@ from rocmlab.ops.core.smaller import Knob, Smaller, knobs_of
 from rocmlab.ops.core.spec import COMMON_AXES, Operator, in_three_dtypes
 from rocmlab.ops.core.suspects import Suspect, on_axis
 from rocmlab.ops.core.trial import Trial
-from rocmlab.ops.matmul import judge, logs
+from rocmlab.ops.matmul import judge, live, logs
 
 AXES = (
     sizes("shape", "M x K x N: the input is M x K, and the other matrix K x N.", (256, 512, 384)),
@@ -196,6 +196,7 @@ OPERATORS = (
             on_axis("a bias", "bias", (True,), False),
         ),
         backend_axes=("library", "tf32"),
+        reads=live.READS,
         logs=logs.LOGS,
     ),
 )

@@ -1,27 +1,22 @@
-"""The journal of a captured script. Each event is on disk before the call runs, so a crash loses none."""
+"""Capture's cases: each distinct call of an operator that has `watches`, with its hardest input."""
 
 from __future__ import annotations
 
-import json
 import os
-import sys
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
-from types import FrameType
 from typing import Any
 
 from rocmlab.model.errors import one_line
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.watch import LiveCall, layout
-from rocmlab.worker import wire
-from rocmlab.worker.capture_values import Values, measure
-
-_PLUMBING = ("torch", "rocmlab", "contextlib", "threading", "runpy")
-_GENERATED = ("<eval_with_key>", "torch/")  # the file names of code that torch.fx and torch.compile write
+from rocmlab.worker.recorder.journal import Journal
+from rocmlab.worker.recorder.judging import copies_to_save
+from rocmlab.worker.recorder.sites import Sites
+from rocmlab.worker.recorder.values import Values, measure
 
 
 @dataclass(frozen=True)
@@ -34,27 +29,15 @@ class Recorded:
     layout: str
 
 
-@cache
-def _short_path(path: str) -> str:
-    with suppress(ValueError, OSError):
-        path = str(Path(path).relative_to(Path.cwd()))
-    return Path(path).as_posix().rpartition("site-packages/")[2]
-
-
-def _calling_line() -> str:
-    frame: FrameType | None = sys._getframe()
-    while frame and (
-        str(frame.f_globals.get("__name__")).partition(".")[0] in _PLUMBING
-        or _short_path(frame.f_code.co_filename).startswith(_GENERATED)
-    ):
-        frame = frame.f_back
-    return f"{_short_path(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""
-
-
 def _in_autocast(x: torch.Tensor) -> bool:
     """`is_autocast_enabled` is false inside an operator that autocast has already handled."""
     torch.autocast_increment_nesting()
     return torch.autocast_decrement_nesting() > 0 and x.element_size() == 2
+
+
+def _unseen() -> Any:
+    """A wrapped function runs above the mode, which would take the measuring for the program's own calls."""
+    return torch._C._DisableTorchDispatch()
 
 
 def _wait(x: torch.Tensor) -> None:
@@ -66,14 +49,21 @@ class _Thread(threading.local):
     inside = False  # a recorded call is running, and those that it makes are part of it
 
 
-class Recorder:
-    def __init__(self, journal: str, variables: Mapping[str, str], most: int | None, folder: str) -> None:
+class Cases:
+    def __init__(
+        self,
+        journal: Journal,
+        sites: Sites,
+        variables: Mapping[str, str],
+        inherited: Mapping[str, str | None],
+        most: int | None,
+        folder: str,
+    ) -> None:
         """`variables` says when each one is read. `folder`, if given, receives the tensors."""
-        self.thread = _Thread()
-        self._fd: int | None = os.open(journal, os.O_WRONLY | os.O_APPEND | getattr(os, "O_BINARY", 0))
-        self._variables, self._most, self._folder = variables, most, folder
-        self._inherited = {name: os.environ.get(name) for name in variables}
-        self._at_import: dict[str, str | None] = {}
+        self.thread, self._sites = _Thread(), sites
+        self._journal: Journal | None = journal
+        self._variables, self._inherited, self._most, self._folder = variables, inherited, most, folder
+        self._at_import = {name: os.environ.get(name) for name, read in variables.items() if read == "import"}
         self._numbers: dict[str, int] = {}
         self._hardest: dict[int, Values] = {}
         self._calls = 0
@@ -81,22 +71,18 @@ class Recorder:
 
     @property
     def listening(self) -> bool:
-        return self._fd is not None and not self.thread.inside
+        return self._journal is not None and not self.thread.inside
 
     def close(self) -> None:
-        self._fd = None
+        self._journal = None
 
     def write(self, **event: Any) -> None:
-        if self._fd is not None:
-            with self._lock:
-                wire.write_all(self._fd, json.dumps(event).encode() + b"\n")
-
-    def imported(self) -> None:
-        self._at_import = {n: os.environ.get(n) for n, read in self._variables.items() if read == "import"}
+        if self._journal:
+            self._journal.write(**event)
 
     def _env(self) -> dict[str, str | None]:
         now = {**{name: os.environ.get(name) for name in self._variables}, **self._at_import}
-        return {name: value for name, value in now.items() if value != self._inherited[name]}
+        return {name: value for name, value in now.items() if value != self._inherited.get(name)}
 
     @contextmanager
     def _running(self, x: torch.Tensor) -> Iterator[None]:
@@ -120,7 +106,7 @@ class Recorder:
     def forward(self, call: LiveCall) -> Iterator[Recorded]:
         x = call.tensors["input"]
         with self._running(x):
-            with self._lock, torch.no_grad():
+            with self._lock, torch.no_grad(), _unseen():
                 if self._calls == self._most:
                     self.write(enough=True)
                     os._exit(0)  # an exception could be caught, or end only this thread
@@ -130,7 +116,7 @@ class Recorder:
             try:
                 yield recorded
             except Exception:
-                with suppress(Exception):  # a failed GPU may no longer give them back
+                with suppress(Exception), _unseen():  # a failed GPU may no longer give them back
                     self._keep(recorded.number, recorded.values, call)
                 raise
 
@@ -156,22 +142,20 @@ class Recorder:
         number = self._numbers[key]
         if number not in self._hardest or values.harder_than(self._hardest[number]):
             self._keep(number, values, call)
-        return Recorded(number, values, _calling_line(), call.axes["layout"])
+        return Recorded(number, values, self._sites.here().line, call.axes["layout"])
 
     def _keep(self, number: int, values: Values, call: LiveCall) -> None:
         self._hardest[number] = values
         seen = {} if values.kind == "nan" else {"mean": values.mean, "deviation": values.deviation}
-        self.write(values=number, axes=values.axes(), seen=seen, line=_calling_line())
+        self.write(values=number, axes=values.axes(), seen=seen, line=self._sites.here().line)
         if self._folder and not call.problem:
             self._save(number, call.tensors)
 
     def _save(self, number: int, tensors: Mapping[str, Any], add: bool = False) -> None:
         path = Path(self._folder, f"call-{number}.pt")
-        # Copies, because saving a view writes the whole of its storage.
-        plain = {n: t.detach().cpu().resolve_conj().clone() for n, t in tensors.items() if t is not None}
         try:
             kept = torch.load(path, weights_only=True) if add else {}
-            torch.save({**kept, **plain}, path.with_suffix(".part"))
+            torch.save({**kept, **copies_to_save(tensors)}, path.with_suffix(".part"))
             path.with_suffix(".part").replace(path)
             self.write(saved=number, path=str(path))
         except (OSError, RuntimeError) as error:  # a full disk must not look like the script's failure

@@ -1,8 +1,4 @@
-"""Where calls are intercepted: in torch's dispatcher, just above the kernels.
-
-A `TorchFunctionMode` belongs to one thread, misses TorchScript and the backward pass, and turns off fast
-paths elsewhere in the model. A dispatcher kernel is global, and costs other operators nothing.
-"""
+"""Finding the calls that are capture's cases, and the forward call of each backward one."""
 
 from __future__ import annotations
 
@@ -16,13 +12,14 @@ from contextlib import suppress
 from operator import attrgetter
 from typing import Any, Callable
 
+from rocmlab.ops.aten.traits import Traits
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.watch import CaseOf, LiveCall, Watches
-from rocmlab.worker.capture_recorder import Recorded, Recorder
+from rocmlab.worker.recorder.mode import Handler
+from rocmlab.worker.recorder.named import Cases, Recorded
 
 MOST_PENDING = 1024  # like calls whose backward pass has not come; it may never come
 Function = Callable[..., Any]
-_installed: list[Any] = []  # torch removes a library's kernels when it is collected
 
 
 def _real(x: Any) -> bool:
@@ -32,7 +29,7 @@ def _real(x: Any) -> bool:
         and x.device.type in ("cpu", "cuda")
         and x.layout == torch.strided
         and not (x.is_nested or x.is_quantized or torch._is_functional_tensor(x))
-        and not (torch._C._is_tracing() or torch._C._len_torch_dispatch_stack())
+        and not (torch._C._is_tracing() or torch._C._len_torch_dispatch_stack() > 1)
         and not torch._C._functorch.is_functorch_wrapped_tensor(x)
         and not (x.is_cuda and torch.cuda.is_current_stream_capturing())
     )
@@ -40,20 +37,6 @@ def _real(x: Any) -> bool:
 
 def _signature(x: torch.Tensor, weight: torch.Tensor | None) -> Hashable:
     return x.shape, x.dtype, x.device, weight.shape if weight is not None and weight.dim() > 1 else None
-
-
-def _below(op: Any, *args: Any, **kwargs: Any) -> Any:
-    """Call the kernel that the dispatcher would have. torch 2.3 has no `redispatch`."""
-    core: Any = torch._C
-    keys = core._dispatch_tls_local_include_set()
-    for argument in args:
-        if isinstance(argument, torch.Tensor):
-            keys = keys | core._dispatch_keys(argument)
-    keys = keys & core._dispatch_keyset_full_after(core.DispatchKey.BackendSelect)
-    if hasattr(op, "redispatch"):
-        return op.redispatch(keys, *args, **kwargs)
-    backend = keys.remove(core.DispatchKey.PythonDispatcher).highestPriorityTypeId()
-    return op._op_dk(torch._ops.resolve_key(op, backend), *args, **kwargs)
 
 
 class _Described(Exception):
@@ -65,12 +48,29 @@ class _Thread(threading.local):
     upstream: tuple[Recorded, torch.Tensor] | None = None
 
 
-class _Hooks:
-    def __init__(self, recorder: Recorder, watches: Mapping[str, Watches]) -> None:
-        self.recorder, self.watches, self.thread = recorder, watches, _Thread()
+class Hooks:
+    """A handler for the mode. `watches` are by the operator's name, and `below` makes each call."""
+
+    def __init__(self, recorder: Cases, watches: Mapping[str, Watches], below: Handler) -> None:
+        self.recorder, self.watches, self.below, self.thread = recorder, watches, below, _Thread()
         self.pending: defaultdict[Hashable, deque[Recorded]] = defaultdict(lambda: deque(maxlen=MOST_PENDING))
         # A compiled graph runs its forward pass without autograd, and has a backward pass all the same.
         self.unwatched: dict[Hashable, Recorded] = {}
+        self.hooks: dict[str, Function] = {}
+        for watched in dict.fromkeys(watches.values()):
+            for name, case_of in watched.forward.items():
+                self.hooks[name] = functools.partial(self.forward, case_of)
+            for name, places in watched.backward.items():
+                self.hooks[name] = functools.partial(self.backward, watched.copies_gradient, places)
+            for path, case_of in watched.functions.items():
+                self.wrap(path, case_of)
+            for path, builtin in watched.builtins.items():
+                if not inspect.isbuiltin(attrgetter(path)(torch)):  # what took its place can fail first
+                    self.wrap(path, functools.partial(self.rehearsed, attrgetter(builtin)(torch)))
+
+    def __call__(self, traits: Traits, args: Any, kwargs: Any) -> Any:
+        hook = self.hooks.get(traits.label.removeprefix("aten.").removesuffix(".default"), self.below)
+        return hook(traits, args, kwargs)
 
     def record(self, call: LiveCall, run: Callable[[], Any]) -> Any:
         with self.recorder.forward(call) as recorded:
@@ -86,14 +86,16 @@ class _Hooks:
             self.unwatched[signature] = recorded
         return output
 
-    def forward(self, op: Any, describe: CaseOf, *args: Any, **kwargs: Any) -> Any:
-        run = functools.partial(_below, op, *args, **kwargs)
+    def forward(self, describe: CaseOf, traits: Traits, args: Any, kwargs: Any) -> Any:
+        run = functools.partial(self.below, traits, args, kwargs)
         call = self.describe(describe, args, kwargs)
         if self.thread.describing:
             raise _Described(call)
         return self.record(call, run) if call else run()
 
-    def backward(self, op: Any, copied: bool, places: tuple[int, int, int], *args: Any) -> Any:
+    def backward(
+        self, copied: bool, places: tuple[int, int, int], traits: Traits, args: Any, kwargs: Any
+    ) -> Any:
         grad_at, input_at, weight_at = places
         recorded, grad = None, args[grad_at]
         if self.recorder.listening and _real(grad):
@@ -105,9 +107,9 @@ class _Hooks:
                 waiting = self.pending.get(signature)  # the backward pass meets them last first
                 recorded = waiting.pop() if waiting else self.unwatched.get(signature)
         if recorded is None:
-            return _below(op, *args)
+            return self.below(traits, args, kwargs)
         with self.recorder.backward(recorded, grad):
-            return _below(op, *args)
+            return self.below(traits, args, kwargs)
 
     def describe(self, describe: CaseOf, args: Any, kwargs: Any) -> LiveCall | None:
         if self.recorder.listening and _real(args[0] if args else kwargs.get("input")):
@@ -139,31 +141,3 @@ class _Hooks:
 
         watched.__prepare_scriptable__ = lambda: original  # type: ignore[attr-defined]
         setattr(owner, name, watched)
-
-
-def _aten(name: str) -> Any:
-    packet, _, overload = name.partition(".")
-    return getattr(getattr(torch.ops.aten, packet, None), overload or "default", None)
-
-
-def install(recorder: Recorder, watches: Mapping[str, Watches]) -> None:
-    """`watches` are by the operator's name."""
-    recorder.imported()
-    hooks = _Hooks(recorder, watches)
-    library: Any = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
-    _installed.append(library)
-
-    def intercept(name: str, hook: Function, *arguments: Any) -> None:
-        if (op := _aten(name)) is not None:
-            library.impl(name, functools.partial(hook, op, *arguments), "BackendSelect")
-
-    for watched in dict.fromkeys(watches.values()):
-        for name, case_of in watched.forward.items():
-            intercept(name, hooks.forward, case_of)
-        for name, places in watched.backward.items():
-            intercept(name, hooks.backward, watched.copies_gradient, places)
-        for path, case_of in watched.functions.items():
-            hooks.wrap(path, case_of)
-        for path, builtin in watched.builtins.items():
-            if not inspect.isbuiltin(attrgetter(path)(torch)):  # what took its place can fail first
-                hooks.wrap(path, functools.partial(hooks.rehearsed, attrgetter(builtin)(torch)))

@@ -1,0 +1,1 @@
+"""Running a program under the recorder, and what that shows."""

@@ -1,0 +1,210 @@
+"""Running a program under the recorder, until it ends, hangs or has run long enough."""
+
+from __future__ import annotations
+
+import re
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from rocmlab.engine.child import Child, Listener
+from rocmlab.engine.exits import crashed, describe_exit
+from rocmlab.engine.pool import Options
+from rocmlab.engine.variables import variables
+from rocmlab.investigation.capture.journal import OpenCall
+from rocmlab.investigation.program.launcher import Setup
+from rocmlab.investigation.program.start import Lines, Start, last_line, log_of, told_in
+from rocmlab.investigation.program.trial import GRACE_S
+from rocmlab.investigation.watching.journals import Journals
+from rocmlab.model.axes import real, whole
+from rocmlab.model.case import SCRIPT, Case
+from rocmlab.model.ending import Ending
+from rocmlab.model.errors import LabError, exception_line
+from rocmlab.model.result import Result
+from rocmlab.worker.recorder.watcher import Orders
+
+BUSY_SHARE = 0.02  # of one core; the timers of a sleeping process use less
+_POLL_S, _LOOK_S = 0.1, 0.5  # the second is between readings of the processor time, which list every process
+_CHILD_DIED = re.compile(
+    r"Fatal Python error: (Segm|Abort|Bus|Illegal|Floating)|Windows fatal exception|killed by signal"
+)
+
+# Called as the program runs, with whether it is a server. A text ends the run, and says why.
+Look = Callable[[Journals, bool], str]
+
+
+@dataclass(frozen=True)
+class Extent:
+    """How much of a program to record."""
+
+    calls: int | None = None
+    seconds: float | None = None
+    tensors: str = ""  # the folder to save them in
+    every_call: bool = False
+    named: bool = True  # capture's cases
+    waits: bool = False  # for the GPU, after every call
+    judges: bool = True
+
+
+def limits(calls: object, seconds: object) -> tuple[int | None, float | None]:
+    """An extent's first two fields, as the user gave them."""
+    return (
+        None if calls is None else whole("calls", "", None).parse(calls),
+        None if seconds is None else real("seconds", "", None, least=0.001).parse(seconds),
+    )
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How the program ended. `failure` is empty, or the verdict for it: error, crash, timeout or wrong."""
+
+    message: str
+    failure: str = ""
+    status: int | None = None  # None if rocmlab stopped it
+    log: str = ""  # its standard error
+    call: OpenCall | None = None  # of capture's cases, the one in flight
+    seconds: float | None = None
+    peak_bytes: int | None = None
+    stdout: str = ""
+    exception: str = ""
+    interrupted: bool = False  # by the user
+    serves: bool = False  # it waited for connections
+
+    def result(self, start: Start, setup: Setup | None = None) -> Result:
+        """Its message follows the program's name."""
+        program, failed, setup = start.program, bool(self.failure), setup or Setup()
+        kept = Ending(self.status, self.seconds, self.peak_bytes, failures=int(failed), digest=program.digest)
+        return Result(
+            Case(SCRIPT, program.axes, setup.env, setup.switches),
+            self.failure or "pass",
+            log=self.log if failed else "",
+            message=f"{self.message.rstrip('.')}.",
+            details={**asdict(kept), "captured": True},
+            impact="serious" if self.failure == "wrong" else "",
+        )
+
+
+INTERRUPTED = "was interrupted"
+
+
+class _Supervision:
+    def __init__(self, journals: Journals, extent: Extent, options: Options, look: Look | None) -> None:
+        self.journals, self.extent, self.options, self.look = journals, extent, options, look
+        self.matches: list[str] = []
+        self.serves = False
+
+    def _hung(self, now: float) -> bool:
+        began = [call.began for call in self.journals.cases.open_calls.values()]
+        return any(
+            now > since + self.options.timeout
+            for since in (*began, *(one.since for one in self.journals.busy))
+        )
+
+    def wait(self, child: Child) -> tuple[str, str] | None:
+        """The message and the failure, if the program has to be stopped."""
+        start = active = looked = unmatched = time.monotonic()
+        used, timeout, journals, seconds = 0.0, self.options.timeout, self.journals, self.extent.seconds
+        while not child.wait(_POLL_S, self.options.stop):
+            now = time.monotonic()
+            active = max(now if journals.read() else active, child.heard)
+            if now > looked + _LOOK_S:
+                before, used = used, child.processor_seconds()
+                active = now if abs(used - before) > BUSY_SHARE * (now - looked) else active
+                looked = now
+                # Ranks listen for each other.
+                self.serves = (
+                    bool(self.look)
+                    and not any(one.rank for one in journals)
+                    and (self.serves or child.listens())
+                )
+            if self._hung(now):
+                return f"hung for {timeout:g} s", "timeout"
+            if looked > active + timeout and not self.serves:
+                return f"hung: no call, no output and no work for {timeout:g} s", "timeout"
+            if seconds and now > start + seconds:
+                return f"was stopped after {seconds:g} s, as asked", ""
+            unmatched = unmatched if self.matches else now
+            if journals.events("enough") or now > unmatched + GRACE_S:
+                return "", ""
+            if self.look and (why := self.look(journals, self.serves)):
+                return why, ""
+        return None
+
+    def ending(
+        self, stopped: tuple[str, str] | None, status: int | None, log: str, exception: str
+    ) -> Outcome:
+        cases = self.journals.cases
+        call = min(cases.open_calls.values(), key=lambda call: call.began, default=None)
+        enough = self.journals.events("enough")
+        if self.matches and (enough or not status):
+            return Outcome(f"printed {self.matches[0]!r}", "wrong", None if enough else status, log)
+        if enough:
+            return Outcome(f"was stopped after {self.extent.calls:,} call(s), as asked", log=log)
+        if stopped:
+            return Outcome(*stopped, None, log, call, interrupted=stopped[0] == INTERRUPTED)
+        if status == 0:
+            return Outcome("ran to its end", "", 0, log)
+        how = describe_exit(status).removeprefix("the process ")
+        if ((call or self.journals.busy) and not exception) or crashed(status, log):
+            return Outcome(how, "crash", status, log, call)
+        if self.journals.busy and _CHILD_DIED.search(log):
+            return Outcome("lost a process to a crash", "crash", status, log)
+        # The exception may have been wrapped in another, or printed by a handler that then gave up.
+        shown = (f for text, f in reversed(cases.raised.items()) if text.split(": ", 1)[-1] in log)
+        call = cases.raised.get(exception) or next(shown, None)
+        return Outcome(f"raised {exception}" if exception else how, "error", status, log, call)
+
+
+def _both(first: Listener, second: Listener) -> Listener:
+    def tell(data: bytes) -> None:
+        first(data)
+        second(data)
+
+    return tell
+
+
+def record(
+    start: Start,
+    extent: Extent,
+    options: Options,
+    setup: Setup | None = None,
+    shown: Sequence[Listener] = (),
+    look: Look | None = None,
+) -> tuple[Journals, Outcome]:
+    """Ctrl-C stops the program, and keeps what it has called so far.
+
+    `shown` are given its standard error and its standard output. By default they are the lab's own.
+    """
+    program, setup = start.program, setup or Setup()
+    with tempfile.TemporaryDirectory(prefix="rocmlab-", ignore_cleanup_errors=True) as name:
+        scratch = Path(name)
+        (folder := scratch / "journals").mkdir()
+        reads = {name: variable.read for name, variable in variables().items() if extent.named}
+        wanted = {name: value for name, value in asdict(extent).items() if name != "seconds"}
+        orders = asdict(Orders(str(folder), variables=reads, **wanted))
+        command = start.command(Case(SCRIPT, {}), setup, scratch, float("inf"), orders=orders)
+        journals = Journals(folder)
+        watch = _Supervision(journals, extent, options, look)
+        listeners = [_both(Lines(program.fail_pattern, watch.matches), one) for one in shown]
+        env = start.env(setup, scratch)
+        with Child(command, env=env, cwd=start.cwd, scratch=scratch, echo=True, listeners=listeners) as child:
+            try:
+                stopped = watch.wait(child)
+            except KeyboardInterrupt:
+                stopped = (INTERRUPTED, "")
+        if not child.seconds and not stopped:
+            raise LabError(last_line(child.output) or f"{start.python} cannot be started")
+        journals.read()
+        raised = told_in(scratch / "told")["exception"]
+        exception = exception_line(*raised[:2]) if raised else ""
+        outcome = watch.ending(stopped, child.status, log_of(child, scratch), exception)
+        if outcome.status == 0 and not outcome.failure and program.check:
+            checked = start.checked(outcome.result(start), scratch, options)
+            if checked.verdict != "pass":
+                outcome = replace(outcome, message=f"ran, and {checked.message}", failure="wrong")
+    told = {"stdout": child.stdout, "exception": exception, "serves": watch.serves}
+    return journals, replace(
+        outcome, seconds=round(child.seconds, 3), peak_bytes=child.peak_bytes or None, **told
+    )  # type: ignore[arg-type]

@@ -1,0 +1,273 @@
+"""The five lines that lead an answer, in a hobbyist's words, and the remarks that follow them."""
+
+from __future__ import annotations
+
+import re
+
+from rocmlab.investigation.inquiry.answer import Answer
+from rocmlab.investigation.watching.culprits import Culprit, Growth
+from rocmlab.investigation.watching.seen import Seen, Time
+from rocmlab.model.ending import Ending
+from rocmlab.model.machine import Machine
+from rocmlab.model.result import leading
+from rocmlab.model.words import listed
+from rocmlab.ops import operators
+from rocmlab.views.summary import count, micros, sentence
+
+LABELS = ("What", "Where", "Whose fault", "What to do", "Checked")
+MOST_OPS = 6  # named for one reason
+_FRAME = re.compile(r'File "([^"\n]+)", line (\d+)')
+_NOT_OWN = re.compile(r"-packages|sitecustomize|^<|[Ll]ib.python|\\Lib\\")
+
+
+def op_name(op: str) -> str:
+    """A named operator by the start of its title."""
+    named = operators().get(op)
+    title = re.split("[,:]", named.title)[0] if named else op
+    return title if title[1:2].isupper() else title[0].lower() + title[1:]
+
+
+def _capital(text: str) -> str:
+    return text if re.match(r"\w+\.\w", text) else text[:1].upper() + text[1:]
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if 100 <= value < 1e9 else f"{value:.3g}"
+
+
+def seconds(value: float) -> str:
+    return micros(value * 1e6)
+
+
+def _subject(culprit: Culprit) -> str:
+    dtype = culprit.result.case.get("dtype") if culprit.result else ""
+    name = op_name(culprit.op) + (f" in {dtype}" if dtype and culprit.how not in ("slow", "misuse") else "")
+    return f"the backward pass of {name}" if culprit.backward else name
+
+
+def _spoilt(growth: Growth | None) -> str:
+    return "NaN" if growth and growth.nan else "infinity"
+
+
+def _wrong(culprit: Culprit) -> str:
+    if culprit.growth:
+        return f"gives {_spoilt(culprit.growth)}, though the right answer is an ordinary number"
+    check = leading(culprit.result.checks) if culprit.result and culprit.result.checks else None
+    return "gives wrong numbers" + (
+        f", such as {_rounded(check.note)}" if check and " where " in check.note else ""
+    )
+
+
+def _rounded(note: str) -> str:
+    """To four digits, if those show the difference."""
+    short = re.sub(r"-?\d+\.\d+(e[-+]\d+)?", lambda found: f"{float(found[0]):.4g}", note)
+    return short if len(set(short.split()[:3:2])) == 2 else note
+
+
+def _slow(top: Time, times: list[Time]) -> str:
+    whole = sum(one.total_s for one in times) or 1
+    text = f"takes {top.total_s / whole:.0%} of the time in operators, {seconds(top.total_s)}"
+    if top.first_s > top.later_s:
+        shapes = count(top.shapes, "shape")
+        return f"{text}; {seconds(top.first_s)} of that is the first call of each of {shapes}"
+    return f"{text} in {count(top.calls, 'call')}"
+
+
+def happening(culprit: Culprit, seen: Seen) -> str:
+    """A sentence without its full stop."""
+    growth, said = culprit.growth or Growth(), culprit.message
+    if culprit.how == "compile":
+        return "It fails when torch.compile compiles it, and works when it does not"
+    if culprit.how == "slow":
+        return _capital(f"{_subject(culprit)} {_slow(seen.times[0], seen.times)}")
+    does = {
+        "wrong": _wrong(culprit),
+        "crash": f"crashes: {said}",
+        "timeout": "hangs",
+        "error": f"fails on valid input: {said}",
+        "misuse": f"was given input that it cannot take: {said}",
+        "memory": f"ran out of memory: {said}",
+        "overflow": f"overflows: the true value is {number(growth.true or 0)}, "
+        f"and {growth.dtype} ends at {number(growth.limit or 0)}",
+        "mathematics": f"gives {_spoilt(growth)}, and so does exact arithmetic, as in 0 / 0 or log(0)",
+        "given": "was handed a NaN that no operator had made",
+    }.get(culprit.how, f"gave the first {_spoilt(growth)}, and that call could not be judged")
+    return _capital(f"{_subject(culprit)} {does}")
+
+
+def place(culprit: Culprit) -> str:
+    site = culprit.site
+    layer = (
+        f"the layer {site.module} ({site.kind})" if site.module else site.kind and f"the model {site.kind}"
+    )
+    parts = [", in ".join(filter(None, (site.line, layer)))]
+    parts += [f"reached from {site.own_line}"] if site.own_line not in ("", site.line) else []
+    parts += [f"on rank {culprit.rank}"] if culprit.rank else []
+    parts += [f"in call {culprit.repeat:,} of this shape"] if culprit.repeat > 1 else []
+    return ", ".join(filter(None, parts))
+
+
+def _what(answer: Answer) -> str:
+    ending = answer.ending
+    if answer.outcome == "setup" and answer.diagnosis:
+        return answer.diagnosis.headline
+    if answer.culprit:
+        return happening(answer.culprit, answer.seen)
+    if ending and ending.is_finding:
+        return f"{answer.name} {ending.message}"
+    if not answer.seen.judged:
+        return "Nothing could be checked" + ("" if answer.seen.calls else ": no torch operator was called")
+    minor = sum(result.is_minor for result in answer.seen.results)
+    text = "Nothing serious was found" + (f". {answer.name} {ending.message.rstrip('.')}" if ending else "")
+    return text + (f"; {count(minor, 'distinct call')} had minor rounding errors" if minor else "")
+
+
+def _where(answer: Answer) -> str:
+    if answer.culprit and (text := place(answer.culprit)):
+        return text
+    log = answer.ending.log if answer.ending else ""
+    frames = [
+        (re.split(r"[/\\]", path)[-1], line)
+        for path, line in _FRAME.findall(log)
+        if not _NOT_OWN.search(path)
+    ]
+    if frames:  # a crash and a hang list the innermost first
+        return ":".join(frames[0 if "most recent call first" in log else -1]) + ", outside any one operator"
+    return "Nowhere" if answer.outcome == "healthy" else "Not in any one call that was seen"
+
+
+def _vendor(machine: Machine) -> str:
+    return {"rocm": "PyTorch's or ROCm's", "cuda": "PyTorch's or CUDA's"}.get(machine.kind, "PyTorch's")
+
+
+def _whose(answer: Answer) -> str:
+    culprit, fault, machine = answer.culprit, answer.fault, answer.machine
+    how = culprit.how if culprit else ""
+    if answer.outcome == "kernel":
+        text = f"{_vendor(machine)}, not your program's"
+        if fault and fault.alone:
+            return f"{text}. The call fails by itself too" + (
+                f", and is {fault.alone.known}" if fault.alone.known else ""
+            )
+        return text + (". The call did not fail again by itself" if fault and how != "compile" else "")
+    if answer.outcome == "slow":
+        top = answer.seen.times[0]
+        searches = top.first_s > top.later_s and machine.kind != "cpu"
+        return (
+            "The GPU's libraries load, compile or search kernels for each new shape"
+            if searches
+            else "Nobody's, unless a change makes it faster: its results are not in doubt"
+        )
+    return {
+        "overflow": "The dtype's: the kernel is right, and the model's values are too large for it",
+        "mathematics": "The model's or the data's: any GPU would give this",
+        "given": "The data's or the checkpoint's, or memory that was never written",
+        "memory": "The program needs more memory than was free",
+    }.get(how) or {
+        "healthy": "Nobody's",
+        "script": "The program's own, not the GPU's",
+        "setup": "The installation's, not your program's",
+    }.get(answer.outcome, f"Not known. Ruled out: {_ruled_out(answer)}")
+
+
+def _ruled_out(answer: Answer) -> str:
+    seen, found = answer.seen, answer.switches
+    parts = [f"wrong numbers in {count(seen.judged, 'distinct call')}"] if seen.judged else []
+    parts += ["NaN"] if seen.judged and not answer.culprit else []
+    parts += (
+        ["the known faults of installations"]
+        if answer.ending and answer.ending.log and not answer.diagnosis
+        else []
+    )
+    parts += [count(len(found.failed), "setting") + " of the switches"] if found and found.failed else []
+    return listed(parts, "and") if parts else "nothing"
+
+
+def _to_do(answer: Answer, fixed: str) -> str:
+    fix, how = answer.workaround, answer.culprit.how if answer.culprit else ""
+    if fix and fix.proven:
+        return f"{fix.change}. " + (
+            f"`python {fixed}` runs your program that way" if fixed else "The lines are below"
+        )
+    if answer.outcome == "setup" and answer.diagnosis and answer.diagnosis.findings[0].fixes:
+        return answer.diagnosis.findings[0].fixes[0].text
+    if answer.ending is None and answer.outcome != "healthy":
+        return "Put the code in a script, and `rocmlab.investigate` looks for a workaround and proves it"
+    stopped = "It was stopped before a workaround was proven"
+    advice = {
+        "overflow": "Use bfloat16 or float32 for this model, or scale its values down",
+        "mathematics": "Guard that operation, with an epsilon or a clamp, or lower the learning rate",
+        "given": "Look for NaN in the data and in the checkpoint",
+        "memory": "Use a smaller batch, image or model, or close what else uses the GPU",
+        "slow": "No change that was tried is faster and still right. Fewer shapes mean fewer first calls",
+    }.get(how) or {
+        "healthy": "Nothing. If the result is still wrong, look at the model, its data and what was left out",
+        "script": "Mend the program at that line",
+        "kernel": "No workaround was proven. Try another build of torch, and report the fault",
+    }.get(answer.outcome, "Run `rocmlab doctor`, and read the program's own output")
+    return stopped if answer.stopped else advice
+
+
+def _checked(answer: Answer) -> str:
+    seen, fix = answer.seen, answer.workaround
+    text = f"{seen.judged:,} of {count(len(seen.results), 'distinct call')} judged"
+    return f"{fix.evidence} {text}" if fix else text
+
+
+def five_lines(answer: Answer, fixed: str = "") -> list[tuple[str, str]]:
+    """`fixed` is the launcher's path, if one was written."""
+    texts = (_what(answer), _where(answer), _whose(answer), _to_do(answer, fixed), _checked(answer))
+    return [(label, sentence(" ".join(text.split()))) for label, text in zip(LABELS, texts)]
+
+
+def growth_lines(culprit: Culprit | None) -> list[str]:
+    growth = culprit.growth if culprit else None
+    if not growth:
+        return []
+    trail = " > ".join(f"{name} {number(size)}" for name, size in growth.trail[-6:])
+    history = " > ".join(map(number, growth.history[-8:]))
+    return [
+        *([f"The largest values on the way there: {trail}."] if trail else []),
+        *([f"Its own last outputs: {history} > {_spoilt(growth)}."] if history else []),
+    ]
+
+
+def remarks(answer: Answer) -> list[str]:
+    lines = growth_lines(answer.culprit)
+    for fault in answer.faults:
+        if fault.culprit is not answer.culprit:
+            mended = f" Mended: {fault.change.words}." if fault.change else ""
+            lines.append(
+                f"Another fault, at {place(fault.culprit)}. {happening(fault.culprit, fault.run.seen)}."
+                + mended
+            )
+        if fault.change and fault.change.cost:
+            lines.append(f"Mended, {op_name(fault.culprit.op)} takes {fault.change.cost:.2g} times as long.")
+        if fault.failed:
+            lines.append(f"The program was also run, in vain, with: {'; '.join(fault.failed)}.")
+    named = {fault.culprit.op for fault in answer.faults} | {answer.culprit and answer.culprit.op}
+    if others := [
+        r.details["op"] for r in answer.seen.results if r.is_serious and r.details["op"] not in named
+    ]:
+        lines.append(f"Also wrong in that run: {listed(map(op_name, others), 'and')}.")
+    if answer.ending and Ending.of(answer.ending).status is None and not answer.ending.is_finding:
+        lines.append("What the program would have done later was not checked.")
+    if answer.stopped:
+        lines.append("The investigation was stopped before its end.")
+    return [*lines, *answer.notes]
+
+
+def coverage_lines(seen: Seen) -> list[str]:
+    told = seen.coverage
+    processes = f" in {seen.processes} processes" if seen.processes > 1 else ""
+    part = f" {count(told['in_part'], 'large one')} had only slices judged." if told["in_part"] else ""
+    lines = [
+        f"{count(seen.calls, 'call')}{processes} were watched, and {told['calls_judged']:,} of them "
+        f"judged. That covers {told['floating_judged']:,} of {told['floating']:,} distinct floating-point "
+        f"calls.{part}"
+    ]
+    for reason, ops in seen.reasons.items():
+        names = [op.removeprefix("aten.").removesuffix(".default") for op, _ in ops.most_common()]
+        more = ", ..." if names[MOST_OPS:] else ""
+        lines.append(f"Not judged, {ops.total():,}: {reason} ({', '.join(names[:MOST_OPS])}{more}).")
+    return lines

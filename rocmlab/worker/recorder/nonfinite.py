@@ -1,0 +1,140 @@
+"""Following NaNs and infinities from the call that made them, to learn which of them matter.
+
+One matters while it is at large: until an operator takes it in and gives finite numbers for it, as softmax
+does with a mask, or a loss scaler skips the step.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Container
+from dataclasses import dataclass
+from typing import Any
+
+from rocmlab.ops.aten.traits import Traits
+from rocmlab.ops.core.lazy import torch
+from rocmlab.ops.core.live import Named, peak
+
+FLOODED = 0.9  # a tensor that is this much NaN is lost, whatever replaces the NaN
+MOST_CARRIERS = 1 << 16
+
+
+@dataclass(eq=False)
+class Origin:
+    """`kind` is wrong, overflow, mathematics, given (it came from outside) or unjudged."""
+
+    counter: int  # its step's, in the journal's numbers
+    kind: str
+    backward: bool = False
+    saturates: bool = False
+    at_large: bool = False
+    spread: bool = False
+    forgiven: bool = False
+
+
+def has_numbers(tensor: Any) -> bool:
+    """Floating ones, that can be read."""
+    return bool(
+        type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        and tensor.dtype in (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+        and tensor.layout == torch.strided
+        and (tensor.is_cuda or tensor.is_cpu)
+        and not tensor.is_nested
+        and tensor.numel()
+        and not tensor._is_zerotensor()
+    )
+
+
+def largest(peaks: list[float]) -> float:
+    return math.nan if any(map(math.isnan, peaks)) else max(peaks, default=0.0)
+
+
+def _address(tensor: Any) -> int:
+    return int(tensor.untyped_storage().data_ptr())
+
+
+def _is_asked_for(value: Any) -> bool:
+    values = value if isinstance(value, (list, tuple)) else (value,)
+    return any(isinstance(one, float) and not math.isfinite(one) for one in values)
+
+
+class Tracker:
+    def __init__(self, numbers: Any) -> None:
+        self._numbers = numbers
+        # By the address of a tensor's memory. None is for what the program asked for, such as a mask.
+        self.carriers: dict[int, Origin | None] = {}
+        self._in_backward: list[Origin] = []
+
+    def _set(self, origin: Origin | None, at_large: bool) -> None:
+        if origin and origin.at_large != (at_large := at_large and not origin.forgiven):
+            origin.at_large = at_large
+            self._numbers[origin.counter] += 1 if at_large else -1
+
+    def inputs(
+        self, traits: Traits, before: Named, after: Named, lost: Container[int] = ()
+    ) -> list[tuple[float, int, Any]]:
+        """For each floating one: its peak, its address, and the tensor as it was.
+
+        `lost` has the `id` of those that were overwritten without a copy. They count only if they are marked.
+        """
+        pairs = ((old, new) for old, new in zip(traits.read(before), traits.read(after)) if has_numbers(old))
+        known = (
+            (old, _address(new))
+            for old, new in pairs
+            if id(new) not in lost or _address(new) in self.carriers
+        )
+        return [(peak(old), address, old) for old, address in known]
+
+    def inherited(
+        self, traits: Traits, given: Named, inputs: list[tuple[float, int, Any]], nan: bool
+    ) -> tuple[str, Origin | None]:
+        """How a non-finite output came about: `passed` on, `given` from outside, or `made`; and from what."""
+        spoilt = [(size, address) for size, address, _ in inputs if not math.isfinite(size)]
+        alike = [address for size, address in spoilt if math.isnan(size) or not nan]
+        origins = (self.carriers.get(address) for address in alike or [address for _, address in spoilt])
+        parent = next(filter(None, origins), None)
+        if alike and nan and not traits.moves and not any(address in self.carriers for address in alike):
+            return "given", None
+        return ("passed" if alike or any(map(_is_asked_for, given.values())) else "made"), parent
+
+    def carry(self, outputs: list[Any], origin: Origin | None, new: bool) -> None:
+        if len(self.carriers) >= MOST_CARRIERS:
+            self.carriers.clear()
+        self.carriers.update(dict.fromkeys(map(_address, outputs), origin))
+        if origin:
+            origin.spread = not new
+            self._set(origin, True)
+            if new and origin.backward and origin.kind in ("overflow", "unjudged"):
+                self._in_backward = [*self._in_backward[-MOST_CARRIERS:], origin]
+
+    def concerns(self, traits: Traits, given: Named) -> bool:
+        return any(has_numbers(t) and self.carriers.get(_address(t)) for t in traits.read(given))
+
+    def absorb(self, traits: Traits, inputs: list[tuple[float, int, Any]], floating: bool) -> None:
+        """The call's outputs are finite."""
+        for size, address, tensor in inputs:
+            origin = self.carriers.get(address)
+            if not origin or math.isfinite(size) or traits.tests:
+                continue
+            if not floating:  # it has become a token, a pixel or a printed number
+                self._set(origin, True)
+            elif math.isinf(size):
+                self._set(origin, traits.divides and not origin.saturates)
+            elif traits.cleans and (tensor.numel() < 16 or tensor.isnan().sum() < FLOODED * tensor.numel()):
+                self._set(origin, False)
+
+    def rewritten(self, traits: Traits, outputs: list[Any]) -> None:
+        """These hold finite numbers."""
+        for tensor in outputs:
+            if traits.writes and tensor.nbytes < tensor.untyped_storage().nbytes():
+                continue
+            origin = self.carriers.pop(_address(tensor), None)
+            if origin and traits.overwrites and traits.writes and not origin.spread:
+                self._set(origin, False)
+
+    def step_skipped(self) -> None:
+        """A loss scaler has looked at the gradients. It makes them overflow on purpose."""
+        for origin in self._in_backward:
+            origin.forgiven = True
+            self._set(origin, False)
+        self._in_backward = []

@@ -1,0 +1,142 @@
+"""Where in the program a call is made. It is read from the stack, so that no module needs a hook."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import Any
+
+from rocmlab.model.site import Site
+from rocmlab.ops.core.lazy import torch
+
+_PLUMBING = ("torch", "rocmlab", "contextlib", "threading", "runpy")
+_GENERATED = ("<eval_with_key>", "torch/")  # the file names of code that torch.fx and torch.compile write
+_OTHER, _PROGRAM, _MODULE = range(3)
+REMEMBERED = 1 << 16  # forward calls, for their backward pass
+NEAR = (0, *(sign * by for by in range(1, 9) for sign in (1, -1)))
+NOWHERE = Site()
+
+
+@cache
+def _short_path(path: str) -> str:
+    with suppress(ValueError, OSError):
+        path = str(Path(path).relative_to(Path.cwd()))
+    return Path(path).as_posix().rpartition("-packages/")[2]
+
+
+def _line(frame: FrameType) -> str:
+    path = frame.f_code.co_filename
+    return f"{'cell' if 'ipykernel_' in path else _short_path(path)}:{frame.f_lineno}"
+
+
+class Sites:
+    def __init__(self, launcher: str) -> None:
+        """The frames of the file `launcher` are a workaround's, and not the program's."""
+        self._launcher = launcher
+        self._module_call = torch.nn.Module._wrapped_call_impl.__code__
+        self._kinds: dict[int, int] = {}
+        self._codes: list[CodeType] = []  # so that no other takes their `id`
+        self._known: dict[tuple[int, int, int], tuple[Site, Any]] = {}
+        self._paths: weakref.WeakKeyDictionary[Any, dict[int, str]] = weakref.WeakKeyDictionary()
+        self._prefixes: dict[int, str] = {}
+        self._forward: list[tuple[int, Site]] = [(-1, NOWHERE)] * REMEMBERED
+        self._last_number, self._last_backward = -1, NOWHERE
+        self._node, self._next_number = torch._C._current_autograd_node, torch._C._autograd._get_sequence_nr
+        self._learning = torch.is_grad_enabled
+
+    def _kind(self, frame: FrameType) -> int:
+        code = frame.f_code
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        other = package in _PLUMBING or code.co_filename == self._launcher
+        other = (
+            other or _short_path(code.co_filename).startswith(_GENERATED) or "inductor" in code.co_filename
+        )
+        kind = self._kinds[id(code)] = _MODULE if code is self._module_call else _OTHER if other else _PROGRAM
+        self._codes.append(code)
+        return kind
+
+    def _path(self, root: Any, module: Any) -> str | None:
+        with suppress(TypeError):  # a module that is a dataclass has no hash
+            if id(module) not in self._paths.get(root, ()):
+                self._paths[root] = {id(one): name for name, one in root.named_modules()}
+            return self._paths[root].get(id(module))
+        return next((name for name, one in root.named_modules() if one is module), None)
+
+    def _prefix(self, model: Any, frames: list[FrameType]) -> str:
+        """Its path in a module that holds it and was not called, as in `vae.decode(x)`.
+
+        Reading a frame's variables keeps them alive for longer, so it is done once for each model.
+        """
+        if id(model) not in self._prefixes:
+            methods = (frame for frame in frames if frame.f_code.co_varnames[:1] == ("self",))
+            owners = [frame.f_locals.get("self") for frame in methods]
+            owners += frames[0].f_globals.values() if frames else ()
+            modules = (one for one in owners if issubclass(type(one), torch.nn.Module))
+            self._prefixes[id(model)] = next(filter(None, (self._path(one, model) for one in modules)), "")
+            weakref.finalize(model, self._prefixes.pop, id(model), None)
+        return self._prefixes[id(model)]
+
+    def _describe(self) -> Site:
+        frames: list[FrameType] = []  # the program's, from the inside out
+        called, inside = [], 0
+        frame: FrameType | None = sys._getframe(1)
+        while frame:
+            kind = self._kinds.get(id(frame.f_code))
+            kind = self._kind(frame) if kind is None else kind
+            if kind == _MODULE:
+                called.append(frame.f_locals["self"])
+                inside = len(frames)
+            elif kind == _PROGRAM:
+                frames.append(frame)
+            frame = frame.f_back
+        line = _line(frames[0]) if frames else ""
+        own = next((_line(one) for one in frames if "-packages" not in one.f_code.co_filename), "")
+        if not called:
+            return Site(line, own)
+        model = next(one for one in reversed(called) if self._path(one, called[0]) is not None)
+        layers = [path for one in called if (path := self._path(model, one)) is not None]
+        path = ".".join(filter(None, (self._prefix(model, frames[inside:][::-1]), layers[0])))
+        return Site(line, own, path, type(called[0]).__name__, type(model).__name__, tuple(layers))
+
+    def here(self) -> Site:
+        """Of the innermost frame of the program, in the innermost module."""
+        kinds, code, offset, module = self._kinds, 0, 0, None
+        frame: FrameType | None = sys._getframe(2)
+        while frame and not (code and module is not None):
+            kind = kinds.get(id(frame.f_code))
+            if kind is None:
+                kind = self._kind(frame)
+            if kind == _PROGRAM and not code:
+                code, offset = id(frame.f_code), frame.f_lasti
+            elif kind == _MODULE and module is None:
+                module = frame.f_locals["self"]
+            frame = frame.f_back
+        known = self._known.get((code, offset, id(module)))
+        if known is None or known[1]() is not module:
+            if len(self._known) >= REMEMBERED:
+                self._known.clear()
+            alive = (lambda: None) if module is None else weakref.ref(module)
+            known = self._known[code, offset, id(module)] = self._describe(), alive
+        return known[0]
+
+    def now(self) -> tuple[Site, bool]:
+        """And whether this is a backward pass. Its site is that of the forward call."""
+        node = self._node()
+        if node is None or self._learning():
+            site = self.here()
+            if node is None or site.model:  # a checkpoint runs its layers again inside the backward pass
+                # Autograd has just numbered this call's node, if it has one.
+                if (number := self._next_number() - 1) != self._last_number:
+                    self._forward[number % REMEMBERED], self._last_number = (number, site), number
+                return site, False
+        number = node._sequence_nr()
+        for by in NEAR:
+            stored, site = self._forward[(number + by) % REMEMBERED]
+            if stored == number + by:
+                self._last_backward = site
+                break
+        return self._last_backward, True

@@ -1,0 +1,105 @@
+"""Starting the recorder in a process, and anew in each that it forks."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+from rocmlab.ops import operators
+from rocmlab.ops.aten.traits import Traits
+from rocmlab.worker.recorder.journal import Journal
+from rocmlab.worker.recorder.mode import Handler, intercepted
+from rocmlab.worker.recorder.named import Cases
+from rocmlab.worker.recorder.named_hooks import Hooks
+from rocmlab.worker.recorder.sites import Sites
+from rocmlab.worker.recorder.watcher import Orders, Watcher
+
+_kept = ExitStack()  # for the life of the process
+
+
+def _unwatched(traits: Traits, args: Any, kwargs: Any) -> Any:
+    return traits.run(*args, **kwargs)
+
+
+class _Recorder:
+    """A process that never makes a call, such as torchrun's own, gets no journal."""
+
+    def __init__(self, orders: Orders) -> None:
+        self.orders, self.handlers = orders, [self.first_call]
+        self.journal: Journal | None = None
+        self.watcher: Watcher | None = None
+        self.cases: Cases | None = None
+        self.lock, self.alone = threading.Lock(), threading.active_count() == 1
+
+    def opened(self) -> Handler:
+        with self.lock:
+            if self.journal is None:
+                self.journal, self.sites = Journal(self.orders.folder), Sites(self.orders.launcher)
+                if self.orders.launcher and not self.alone:
+                    self.journal.write(noticed="threads")
+                if self.orders.every_call:
+                    self.watcher = Watcher(self.orders, self.journal, self.sites)
+                if self.handlers:
+                    self.handlers[0] = self.watcher or _unwatched  # type: ignore[call-overload]
+        return self.watcher or _unwatched
+
+    def first_call(self, traits: Traits, args: Any, kwargs: Any) -> Any:
+        return self.opened()(traits, args, kwargs)
+
+    def add_cases(self, inherited: dict[str, str | None]) -> None:
+        orders, below = self.orders, self.opened()
+        assert self.journal
+        most = None if orders.every_call else orders.calls
+        self.cases = Cases(self.journal, self.sites, orders.variables, inherited, most, orders.tensors)
+        watches = {name: op.watches for name, op in operators().items() if op.watches}
+        self.handlers[0] = Hooks(self.cases, watches, below)  # type: ignore[call-overload]
+
+    def compiling(self, compiles: bool) -> None:
+        self.opened()
+        assert self.journal
+        self.journal.write(noticed="compiled" if compiles else "eager")
+
+    def forked(self) -> None:
+        self.journal, self.watcher, self.lock, self.alone = None, None, threading.Lock(), True
+        if self.cases:
+            self.cases.close()
+        if self.handlers:
+            self.handlers[0] = self.first_call if self.orders.every_call else _unwatched
+
+    def flush(self) -> None:
+        with suppress(RuntimeError):  # the GPU has failed, and the program has been told
+            if self.watcher:
+                self.watcher.flush()
+
+
+@contextmanager
+def recording(orders: Orders) -> Iterator[_Recorder]:
+    recorder = _Recorder(orders)
+    if sys.platform != "win32":
+        os.register_at_fork(after_in_child=recorder.forked)
+    with intercepted(recorder.handlers, recorder.compiling):  # type: ignore[arg-type]
+        try:
+            yield recorder
+        finally:
+            recorder.handlers.clear()
+            recorder.flush()
+            if recorder.watcher:
+                recorder.watcher.findings.aside.close()
+            recorder.forked()  # which lets go of the journal
+
+
+def main(orders: dict[str, Any], first: bool, inherited: dict[str, str | None]) -> None:
+    """`first` is for the program's own process. `inherited` has the variables that it started with."""
+    if not (first or orders["every_call"]) or not os.path.isdir(orders["folder"]):  # noqa: PTH112
+        return
+    recorder = _kept.enter_context(recording(Orders(**orders)))
+    if first and recorder.orders.named:
+        recorder.add_cases(inherited)
+    # The mode is left by the thread that entered it.
+    own = threading.current_thread() is threading.main_thread()
+    atexit.register(_kept.close if own else recorder.flush)

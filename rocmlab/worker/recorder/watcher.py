@@ -1,0 +1,251 @@
+"""What is done with every call: it is noted as in flight, timed, searched for NaN, and at times judged."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import os
+import threading
+import zlib
+from collections import deque
+from contextlib import suppress
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import Any
+
+from rocmlab.model.site import Site
+from rocmlab.ops.aten.cutting import Real, narrowed
+from rocmlab.ops.aten.traits import Traits, tensors_in
+from rocmlab.ops.core.lazy import torch
+from rocmlab.ops.core.live import WHOLE, peak
+from rocmlab.worker.recorder import journal as j
+from rocmlab.worker.recorder import judging, peaks
+from rocmlab.worker.recorder.findings import Distinct, Findings, Step
+from rocmlab.worker.recorder.nonfinite import has_numbers, largest
+from rocmlab.worker.recorder.sites import NOWHERE, Sites
+
+# A GPU is waited for after each of this many calls: at the start, and after a NaN that came unseen.
+WAITED = 10_000
+# Repeats are judged for this many seconds, and then for this share of the time. A step's first gets half.
+ALLOWED_S, SHARE = 6.0, 0.08
+JUMP = 1e3  # an output that is this many times its step's largest so far is judged
+_CPU = "cpu"
+
+
+@dataclass(frozen=True)
+class Orders:
+    folder: str  # for the journal
+    launcher: str = ""
+    every_call: bool = True
+    named: bool = False  # capture's cases, in the first process
+    variables: dict[str, str] = field(default_factory=dict)  # for those: when each one is read
+    calls: int | None = None  # end the process after this many
+    tensors: str = ""  # the folder to save some in
+    waits: bool = False  # for the GPU, after every call
+    judges: bool = True
+
+
+class Watcher:
+    def __init__(self, orders: Orders, journal: j.Journal, sites: Sites) -> None:
+        self.orders, self.journal, self.numbers, self.sites = orders, journal, journal.numbers, sites
+        self.findings, self.peaks = Findings(journal, orders.tensors), peaks.Peaks()
+        self.distinct: dict[Any, Distinct] = {}
+        self.steps: dict[Any, Step] = {}
+        self.threads: dict[int, int] = {}
+        self.waits_until = math.inf if orders.waits else WAITED
+        self.most = orders.calls or math.inf
+        self.start, self.spent = perf_counter(), 0.0
+        self.lock, self.slots = threading.RLock(), itertools.count()
+        self.tensor, self.strided = torch.Tensor, torch.strided
+        self.floating = {torch.float32, torch.bfloat16, torch.float16, torch.float64}
+        self.capturing = getattr(torch._C, "_cuda_isCurrentStreamCapturing", bool)
+
+    def signature(self, traits: Traits, args: Any, kwargs: Any) -> tuple[Any, ...]:
+        """Raises for a tensor that has no plain sizes and strides."""
+        parts: list[Any] = [traits]
+        is_data, tensor = traits.is_data, self.tensor
+        pairs = zip(traits.names, args)
+        for name, value in itertools.chain(pairs, kwargs.items()) if kwargs else pairs:
+            if isinstance(value, tensor):
+                parts += value.shape, value.stride(), value.dtype, value.device
+            elif type(value) is list:
+                if not is_data[name]:
+                    parts += value
+                elif value and isinstance(value[0], tensor):
+                    some = value[:1] if traits.lists else [t for t in value if t is not None]
+                    parts += [len(value), *((t.shape, t.stride(), t.dtype, t.device) for t in some)]
+            elif not is_data[name] and name != "generator":
+                parts.append(value)
+        return tuple(parts)
+
+    def new_call(self, key: tuple[Any, ...], traits: Traits, args: Any, kwargs: Any) -> Distinct | None:
+        tensors = tensors_in([*args, *kwargs.values()])
+        devices = [*(t.device for t in tensors), torch.device(kwargs.get("device") or _CPU)]
+        if any(device.type == "meta" for device in devices):
+            return None
+        device = next((one for one in devices if one.type != _CPU), devices[0])
+        if device.type == "cuda" and device.index is None:
+            device = torch.device("cuda", torch.cuda.current_device())
+        with self.lock:
+            if len(self.distinct) >= j.MOST_CALLS:
+                self.numbers[j.UNLISTED] += 1
+                known = (
+                    one for one in self.distinct.values() if one.traits is traits and one.device == device
+                )
+                return next(known, None)
+            name = f"{zlib.crc32(repr((traits.label, key[1:])).encode()):08x}"
+            odd = device.type not in (_CPU, "cuda") or any(
+                t.layout != self.strided or t.is_nested or t.is_quantized for t in tensors
+            )
+            return self.distinct.setdefault(key, Distinct(len(self.distinct), name, traits, device, odd))
+
+    def new_step(self, traits: Traits, site: Site, backward: bool) -> Step:
+        with self.lock:
+            if len(self.steps) >= j.MOST_STEPS - 1024:  # the rest is for each operator's calls beyond these
+                site = NOWHERE
+            key = site, traits, backward
+            if key not in self.steps:
+                self.steps[key] = step = Step(
+                    min(len(self.steps), j.MOST_STEPS - 1), site, backward, deque(maxlen=24)
+                )
+                self.journal.write(step=step.number, function=traits.label, site=site, backward=backward)
+            return self.steps[key]
+
+    def wait(self, call: Distinct) -> None:
+        if call.gpu is not None:
+            torch.cuda.current_stream(call.gpu).synchronize()
+            self.flush()
+
+    def flush(self) -> None:
+        if self.peaks.count:
+            for (call, step), size in self.peaks.read():
+                if not self.findings.unseen(call, step, size):
+                    self.waits_until = max(self.waits_until, self.numbers[j.CALLS] + WAITED)
+
+    def affords(self, part: float) -> bool:
+        return self.spent < part * (ALLOWED_S + SHARE * (perf_counter() - self.start))
+
+    def __call__(self, traits: Traits, args: Any, kwargs: Any) -> Any:
+        if traits.passive:
+            if not traits.leaves_no_work:
+                self.sites.now()
+            try:
+                return traits.run(*args, **kwargs)
+            except Exception as error:
+                self.raised(None, traits, args, kwargs, error)
+                raise
+        try:
+            key = self.signature(traits, args, kwargs)
+            call = self.distinct.get(key)
+        except (RuntimeError, TypeError):
+            call = self.distinct.get(key := (traits,))
+        call = call or self.new_call(key, traits, args, kwargs)
+        if call is None or (call.gpu is not None and self.capturing()):
+            if call:
+                self.findings.note("graph")
+            return traits.run(*args, **kwargs)
+        site, backward = self.sites.now()
+        step = self.steps.get((site, traits, backward)) or self.new_step(traits, site, backward)
+        numbers, ident = self.numbers, threading.get_ident()
+        slot = self.threads.get(ident) or self.threads.setdefault(
+            ident, j.THREADS + j.THREAD * (next(self.slots) % j.MOST_THREADS)
+        )
+        if (serial := numbers[j.CALLS] + 1) > self.most:
+            self.flush()
+            self.journal.write(enough=True)
+            os._exit(0)  # an exception could be caught, or end only this thread
+        numbers[j.CALLS] = numbers[slot + j.SERIAL] = serial
+        numbers[slot], numbers[slot + j.STEP], numbers[slot + j.DOING] = call.number, step.number, j.CALLING
+        numbers[call.at] = count = numbers[call.at] + 1
+        numbers[step.at] += 1
+        try:
+            due = count >= call.due and (count == 1 or self.affords(1))
+            if due or call.gpu is None or serial <= self.waits_until:
+                return self.closely(call, step, slot, due, args, kwargs)
+            try:
+                output = traits.run(*args, **kwargs)
+            except Exception as error:
+                self.raised(call, traits, args, kwargs, error)
+                raise
+            self.later(call, step, args, kwargs, output)
+            return output
+        finally:
+            numbers[slot + j.DOING] = j.IDLE
+
+    def later(self, call: Distinct, step: Step, args: Any, kwargs: Any, output: Any) -> None:
+        """The GPU is not waited for."""
+        traits, plain = call.traits, self.tensor
+        if traits.is_scaler:
+            self.findings.scaler_looked()
+        outputs = [output] if type(output) is plain else traits.results(traits.bound(args, kwargs), output)
+        outputs = [
+            t
+            for t in outputs
+            if isinstance(t, plain) and t.dtype in self.floating and t.is_cuda and t.numel()
+        ]
+        try:
+            if outputs and call.readable:
+                self.peaks.add((call, step), outputs, call.gpu)
+        except (RuntimeError, TypeError):  # no memory, or a kind of tensor that has no norm
+            self.findings.note("unread")
+        if self.peaks.count >= peaks.MOST or (traits.reads_back and not getattr(output, "is_cuda", False)):
+            self.flush()
+
+    def raised(self, call: Distinct | None, traits: Traits, args: Any, kwargs: Any, error: Exception) -> None:
+        with suppress(Exception):
+            site, backward = self.sites.now()
+            given = traits.bound(args, kwargs)
+            self.findings.raised(
+                call, self.new_step(traits, site, backward), Real(traits, given, given), error
+            )
+
+    def kept(self, real: Real, turn: int) -> Real | None:
+        """With copies of what the call will overwrite: all of it, or else of the part that is judged."""
+        with suppress(RuntimeError):  # no memory
+            if sum(t.numel() for t in real.overwritten.values()) > WHOLE:
+                real = narrowed(real, judging.aims(turn, False)[-1])
+            if sum(t.numel() for t in real.overwritten.values()) <= WHOLE:
+                return real.kept()
+        return None
+
+    def closely(self, call: Distinct, step: Step, slot: int, due: bool, args: Any, kwargs: Any) -> Any:
+        """Wait for the call, so that its inputs are still there when its output is known."""
+        traits, numbers, findings, count = call.traits, self.numbers, self.findings, self.numbers[call.at]
+        given = traits.bound(args, kwargs)
+        real: Real | None = Real(traits, given, given)
+        try:
+            if call.gpu is not None:  # so that an earlier kernel's fault is not laid on this call
+                numbers[slot + j.DOING] = j.WAITING
+                self.wait(call)
+            numbers[slot + j.DOING] = j.JUDGING
+            if count == 1:
+                findings.introduce(call, step, Real(traits, given, given), self.orders.judges)
+            if traits.writes and call.readable:
+                real = self.kept(Real(traits, given, given), call.turn)
+            numbers[slot + j.DOING], start = j.CALLING, perf_counter()
+            output = traits.run(*args, **kwargs)
+            if call.gpu is not None and not traits.is_collective:
+                self.wait(call)
+        except Exception as error:
+            self.raised(call if numbers[slot + j.DOING] == j.CALLING else None, traits, args, kwargs, error)
+            raise
+        end, numbers[slot + j.DOING] = perf_counter(), j.JUDGING
+        numbers[call.at + (j.FIRST_S if count == 1 else j.TIMED_S)] += end - start
+        numbers[call.at + j.TIMED] += count > 1
+        if due:
+            call.due = 2 * count
+        if not self.orders.judges or not call.readable:
+            return output
+        try:
+            outputs = [tensor for tensor in traits.results(given, output) if has_numbers(tensor)]
+            sizes = [peak(tensor) for tensor in outputs]
+            size, before = largest(sizes), numbers[step.at + j.PEAK]
+            real = real and real.returning(output)
+            sound = findings.follow(call, step, given, real, [*zip(outputs, sizes)])
+            jumped = math.isfinite(size) and size > JUMP * before > 0
+            if due or (self.affords(1) if jumped else not step.judged and self.affords(0.5)):
+                findings.judge(call, step, real, sound, jumped)
+                self.spent += perf_counter() - end if count > 1 else 0
+        except RuntimeError:  # no memory
+            findings.note("unread")
+        return output
