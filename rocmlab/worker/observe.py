@@ -112,7 +112,7 @@ def survey(folder: str, torch: Any, kernels: dict[str, list[str]]) -> None:
             intercept(getattr(torch.ops.aten, kernel).default, noting(name))
 
 
-def record(package: str, orders: dict[str, Any], inherited: Env) -> None:
+def record(package: str, orders: dict[str, Any]) -> None:
     # rocmlab need not be installed here, and the program may import one that is.
     import importlib
 
@@ -124,7 +124,7 @@ def record(package: str, orders: dict[str, Any], inherited: Env) -> None:
     sys.modules["rocmlab"].__path__ = [package]
     try:
         start = importlib.import_module("rocmlab.worker.recorder.start")
-        start.main({**orders, "launcher": os.path.abspath(__file__)}, __name__ == "__main__", inherited)
+        start.main({**orders, "launcher": os.path.abspath(__file__)}, __name__ == "__main__")
     finally:
         take_out()
         sys.modules.update(own)

@@ -31,6 +31,30 @@ def planted(*args, **kwargs):
     return y
 torch.planted.impl("{name}", planted, "CPU")
 """
+_AROUND_KERNEL = """
+import os, warnings
+warnings.simplefilter("ignore")
+def plant():
+    op, calls = torch.ops.aten.{name}, [0]
+    real = torch.library.get_kernel(op, "{key}")
+    def planted(keys, *args, **kwargs):
+        x = next(filter(torch.is_tensor, args))
+        calls[0] += 1
+        output = real.call_boxed(keys, *args, **kwargs)
+        y = output if torch.is_tensor(output) else output[0]
+        if x.dtype != torch.float64 and ({when}):
+{after}
+        return output
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(op, planted, "{key}", with_keyset=True)
+    return library
+torch.libraries = [*getattr(torch, "libraries", ()), plant()]
+"""
+
+
+def around_kernel(name, after, when="True", key="CPU"):
+    """As `in_kernel`, for an overload that need not have an out form. Needs torch 2.9."""
+    return _AROUND_KERNEL.format(name=name, key=key, when=when, after=textwrap.indent(after, " " * 12))
 
 
 def in_kernel(name, after, when="True"):

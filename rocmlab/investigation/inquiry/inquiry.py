@@ -32,7 +32,7 @@ from rocmlab.model.site import Site
 from rocmlab.ops.aten.judge import LIBRARY
 
 MOST_FAULTS = 4
-PLAIN_RUN_S = 120.0  # a sound program that is no longer than this is also run unwatched, if it uses a GPU
+PLAIN_RUN_S = 120.0  # a program that is no longer than this is also run unwatched, where that could differ
 EAGER = Change("Turn torch.compile off", Setup(switches={"compile": "off"}))
 
 
@@ -64,7 +64,7 @@ class Inquiry:
         self.changes: list[Change] = []
         self.notes: list[str] = []
         self.switches: Mending | None = None
-        self.unwatched: Result | None = None  # a failure that only the plain program has
+        self.unlike: Result | None = None  # a failure that it has only when watched, or only when not
 
     def _describe(self, run: Watched) -> None:
         """After the first run, so that no worker holds the GPU during it."""
@@ -144,23 +144,37 @@ class Inquiry:
             self.changes += filter(None, [fixer.fault.change])
         return fixer.fault.change is not None
 
-    def _run_unwatched(self, run: Watched) -> None:
-        """Watching slows a GPU down, which can hide a race. Under an old torch it also stops compilation."""
-        changed = "eager" in run.journals.noticed or run.seen.devices[:1] not in ([], ["cpu"])
-        if not changed or run.cut or (run.ending.seconds or 0) > PLAIN_RUN_S:
-            return
+    def _plain(self, run: Watched) -> Result | None:
+        """How the program ends when it is not watched, if it ends soon."""
+        if run.cut or (run.ending.seconds or 0) > PLAIN_RUN_S:
+            return None
         runs, program = self.runs, self.runs.start.program
         runs.control.say("Running it unwatched", "")
         runs.pool.rest()
-        limit = replace(runs.options, timeout=max(runs.options.timeout, 3 * PLAIN_RUN_S))
-        result = Trials(program, self.build).once(
-            Case(SCRIPT, program.axes, run.setup.env, run.setup.switches), limit
+        options = replace(
+            runs.options, timeout=PLAIN_RUN_S + (run.ending.seconds or 0), prelude=run.setup.code
         )
-        if result.is_finding:
-            self.unwatched = replace(
-                result, message=f"failed only when it was not watched: {result.message}."
-            )
+        case = Case(SCRIPT, program.axes, run.setup.env, run.setup.switches)
+        return Trials(program, self.build).once(case, options)
+
+    def _confirm_sound(self, run: Watched) -> None:
+        """Watching slows a GPU down, which can hide a race. Under an old torch it also stops compilation."""
+        changed = "eager" in run.journals.noticed or run.seen.devices[:1] not in ([], ["cpu"])
+        if changed and (plain := self._plain(run)) and plain.is_finding:
+            self.unlike = replace(plain, message=f"failed only when it was not watched: {plain.message}.")
             self._search_switches(run, None, watched=False)
+
+    def _explain_failure(self, run: Watched) -> None:
+        culprit = next(iter(run.culprits), None)
+        outcome = self._outcome(culprit, run)
+        if not culprit and outcome != "setup" and (plain := self._plain(run)) and plain.verdict == "pass":
+            ending = run.result(self.runs.start)
+            self.unlike = replace(ending, message=f"passed by itself, and while watched it {ending.message}")
+            self.notes.append(
+                "It may fail by chance. If it always fails when watched, that is rocmlab's fault."
+            )
+        elif outcome in ("kernel", "setup", "unknown") or (culprit and culprit.how == "memory"):
+            self._search_switches(run, culprit)
 
     def _go(self, first: Watched) -> None:
         self.last = run = self._with_compilation_off(first)
@@ -171,11 +185,7 @@ class Inquiry:
             if not (compiled := self.runs.watch("Running it with torch.compile on again", setup)).failed:
                 self.changes, self.last = rest, compiled
         elif run.failed:
-            culprit = next(iter(run.culprits), None)
-            if self._outcome(culprit, run) in ("kernel", "setup", "unknown") or (
-                culprit and culprit.how == "memory"
-            ):
-                self._search_switches(run, culprit)
+            self._explain_failure(run)
         elif self.wishes.slow and not self.faults and (slowest := _slowest(run)):
             top = run.seen.times[0]
             if top.first_s > top.later_s and top.calls > top.shapes:  # a change to the call would not help
@@ -186,7 +196,7 @@ class Inquiry:
                 self._search_switches(run, slowest, watched=False)
             self.last = self.faults[-1].after or run
         elif not self.faults:
-            self._run_unwatched(run)
+            self._confirm_sound(run)
 
     def _outcome(self, culprit: Culprit | None, run: Watched) -> str:
         ending = run.ending
@@ -248,7 +258,7 @@ class Inquiry:
     def _answer(self, first: Watched, stopped: bool) -> Answer:
         culprit, run = self._explaining(first)
         machine, start = self._machine(culprit), self.runs.start
-        ending = self.unwatched or (first if first.failed else run).result(start)
+        ending = self.unlike or (first if first.failed else run).result(start)
         shown = (
             first
             if culprit and culprit.how == "compile"
@@ -259,7 +269,7 @@ class Inquiry:
         notes = dict.fromkeys((*first.seen.notes, *first.notes, *run.notes, *self.notes))
         return Answer(
             start.program.name,
-            "unknown" if self.unwatched else self._outcome(culprit, run),
+            "unknown" if self.unlike else self._outcome(culprit, run),
             shown.seen,
             tuple(self.machines.values()),
             replace(ending, machine=machine.name),

@@ -91,10 +91,8 @@ def _mend(setup: Setup, observed: Observed | None) -> str:
     if observed and observed.kernels:
         lines.append(f"survey({observed.folder!a}, torch, {dict(observed.kernels)!a})")
     if observed and observed.orders:
-        now = {**os.environ, **setup.variables}
-        inherited = {name: now.get(name) for name in observed.orders["variables"]}
         package = str(Path(launch.__file__).parents[1])
-        lines.append(f"record({package!a}, {dict(observed.orders)!a}, {inherited!a})")
+        lines.append(f"record({package!a}, {dict(observed.orders)!a})")
     return "\n".join(("def mend(torch):", *indented(lines or ["pass"])))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import tempfile
 import time
@@ -183,12 +184,13 @@ def record(
         (folder := scratch / "journals").mkdir()
         reads = {name: variable.read for name, variable in variables().items() if extent.named}
         wanted = {name: value for name, value in asdict(extent).items() if name != "seconds"}
-        orders = asdict(Orders(str(folder), variables=reads, **wanted))
+        env = start.env(setup, scratch)
+        inherited = {name: env.get(name, os.environ.get(name)) for name in reads}
+        orders = asdict(Orders(str(folder), variables=reads, inherited=inherited, **wanted))
         command = start.command(Case(SCRIPT, {}), setup, scratch, float("inf"), orders=orders)
         journals = Journals(folder)
         watch = _Supervision(journals, extent, options, look)
         listeners = [_both(Lines(program.fail_pattern, watch.matches), one) for one in shown]
-        env = start.env(setup, scratch)
         with Child(command, env=env, cwd=start.cwd, scratch=scratch, echo=True, listeners=listeners) as child:
             try:
                 stopped = watch.wait(child)

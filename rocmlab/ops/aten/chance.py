@@ -41,6 +41,16 @@ def _dropout(given: Named, results: list[Any]) -> list[Check]:
     ]
 
 
+def _integers(drawn: Any, low: int, high: int) -> list[Check]:
+    shares = (drawn.cpu().double().flatten() - low + 0.5) / (high - low)
+    inside = bool(shares.min() >= 0 and shares.max() <= 1)
+    return [_in_range(inside), _mean_is("mean", shares, 0.5, 1 / math.sqrt(12), 0)]
+
+
+def _in_range(inside: bool) -> Check:
+    return Check("range", inside, note="" if inside else "a number lies outside its distribution")
+
+
 def judge(stem: str, given: Named, results: list[Any]) -> list[Check]:
     """`given` has every argument by name."""
     if stem == "native_dropout":
@@ -51,6 +61,8 @@ def judge(stem: str, given: Named, results: list[Any]) -> list[Check]:
     if kind in ("uniform", "rand"):
         start, width = given.get("from", 0.0), given.get("to", 1.0) - given.get("from", 0.0)
         mean, deviation, fourth, reach = start + width / 2, width / math.sqrt(12), 1.8, math.sqrt(3)
+    elif kind == "randint" or (kind == "random" and given.get("to") is not None):
+        return _integers(drawn, given.get("low", given.get("from", 0)), given.get("high", given.get("to")))
     elif kind in ("normal", "randn"):
         mean, deviation, fourth, reach = given.get("mean", 0.0), given.get("std", 1.0), 3.0, DEVIATIONS
     else:
@@ -59,8 +71,7 @@ def judge(stem: str, given: Named, results: list[Any]) -> list[Check]:
         raise Unjudged("it draws random numbers")
     limits, numbers = torch.finfo(drawn.dtype), (wide(drawn).flatten() - mean) / deviation
     rounding = 2 * limits.eps * (abs(mean) + reach * deviation + limits.tiny) / deviation
-    inside = bool(numbers.abs().max() <= reach + rounding)
-    checks = [Check("range", inside, note="" if inside else "a number lies outside its distribution")]
+    checks = [_in_range(bool(numbers.abs().max() <= reach + rounding))]
     checks.append(_mean_is("mean", numbers, 0, 1, rounding))
     if len(numbers) >= LEAST:
         checks.append(

@@ -45,7 +45,7 @@ def lowered(real: Real, device: torch.device, knows_tf32: bool) -> str:
     if device.type == "cpu":
         parts = (getattr(torch.backends.mkldnn, part, None) for part in ("matmul", "conv"))
         rough = any(getattr(part, "fp32_precision", "") in ("bf16", "tf32") for part in parts)
-        return "the program allows 16-bit arithmetic in float32" * (rough and torch.float32 in dtypes)
+        return "the program allows 16-bit arithmetic in float32" if rough and torch.float32 in dtypes else ""
     if torch.float16 in dtypes and getattr(gpu, "allow_fp16_accumulation", False):
         return "the program allows sums in float16"
     tf32 = allows_tf32(torch.backends.cudnn, "conv") if re.search("conv|rnn", name) else allows_tf32(gpu)

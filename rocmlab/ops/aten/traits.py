@@ -21,7 +21,7 @@ _PLAIN_VIEWS = (
     r"_?(unsafe_)?view|_reshape_alias|t|transpose|permute|detach|alias|(un)?squeeze|(new_)?empty\w*"
 )
 _POINTWISE = (
-    r"_to_copy|clone|copy|fill|zero|(new_)?(zeros|ones|full)|(zeros|ones|full|randn?)_like|randn?|normal|uniform"
+    r"_to_copy|clone|copy|fill|zero|(new_)?(zeros|ones|full)|(zeros|ones|full|rand(n|int)?)_like|rand(n|int)?|random|normal|uniform"
     r"|bernoulli|native_dropout|masked_fill|where|lerp|floor_divide|rsub|_fused_(adamw?|sgd|adagrad)"
     r"|(gelu|silu|mish|elu|relu|leaky_relu|threshold|softplus|hard\w+|sigmoid|tanh)(_backward)?"
 )
@@ -89,6 +89,7 @@ class Traits:
         self.cleans, self.tests, self.divides = named(_CLEANS), named(_TESTS), named(_DIVIDES)
         self.saturates = stem == "exp"  # 1 / (1 + exp(x)) is right even where exp(x) overflows
         self.is_scaler = stem == _SCALER
+        self.prints = stem == "_local_scalar_dense"
         self.reads_back = named("_local_scalar_dense|_to_copy|copy")  # perhaps to the CPU
         self.unjudged = why_unjudged(self.label) if self.is_aten else "it is not an ATen operator"
         if self.is_scaler:

@@ -181,7 +181,7 @@ class Findings:
             name = earlier.site.module or earlier.site.line
             if earlier is step or (len(layers) == 16 and name not in layers):
                 break
-            if math.isfinite(size):
+            if math.isfinite(size) and earlier.site.model == step.site.model:
                 layers[name] = max(layers.get(name, 0), size)
         growth = {"trail": [*layers.items()][::-1], "history": [*filter(math.isfinite, step.recent)]}
         self.journal.write(origin=kind, nan=nan, **growth, **more, **self._now(call, step))

@@ -31,7 +31,8 @@ def _mode(handlers: list[Handler]) -> tuple[Any, bool]:
     base = import_module("torch.utils._python_dispatch").TorchDispatchMode
     core: Any = torch._C
     known: dict[int, Traits] = {}
-    plain, overload, parts = torch.Tensor, torch._ops.OpOverload, core.DispatchKey.CompositeImplicitAutograd
+    plain, overload = core._disabled_torch_dispatch_impl, torch._ops.OpOverload
+    parts = core.DispatchKey.CompositeImplicitAutograd
 
     def dispatch(self: Any, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -43,7 +44,7 @@ def _mode(handlers: list[Handler]) -> tuple[Any, bool]:
         for kind in types:
             if kind.__name__ in _STAND_INS:
                 return function(*args, **kwargs)
-            if kind is not plain:
+            if kind.__torch_dispatch__ is not plain:
                 return NotImplemented  # the subclass takes it apart, and its parts come back here
         if traits.composite:
             tensors = tensors_in(args)
@@ -74,7 +75,8 @@ def intercepted(handlers: list[Handler], on_compile: Callable[[bool], None]) -> 
     bootstrap, compile = thread._bootstrap_inner, module.compile
 
     def in_mode(self: threading.Thread) -> None:
-        torch._C._push_on_torch_dispatch_stack(mode())  # a mode belongs to one thread
+        own = mode()  # a mode belongs to one thread. torch 2.3 crashes if it pops the last reference to one
+        torch._C._push_on_torch_dispatch_stack(own)
         try:
             bootstrap(self)
         finally:

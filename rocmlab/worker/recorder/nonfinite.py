@@ -35,7 +35,7 @@ class Origin:
 def has_numbers(tensor: Any) -> bool:
     """Floating ones, that can be read."""
     return bool(
-        type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        isinstance(tensor, torch.Tensor)
         and tensor.dtype in (torch.float32, torch.bfloat16, torch.float16, torch.float64)
         and tensor.layout == torch.strided
         and (tensor.is_cuda or tensor.is_cpu)
@@ -117,7 +117,8 @@ class Tracker:
             if not origin or math.isfinite(size) or traits.tests:
                 continue
             if not floating:  # it has become a token, a pixel or a printed number
-                self._set(origin, True)
+                exact = math.isinf(size) and origin.kind == "mathematics"  # as log(0) is
+                self._set(origin, traits.prints or not exact)
             elif math.isinf(size):
                 self._set(origin, traits.divides and not origin.saturates)
             elif traits.cleans and (tensor.numel() < 16 or tensor.isnan().sum() < FLOODED * tensor.numel()):

@@ -51,11 +51,11 @@ class _Recorder:
     def first_call(self, traits: Traits, args: Any, kwargs: Any) -> Any:
         return self.opened()(traits, args, kwargs)
 
-    def add_cases(self, inherited: dict[str, str | None]) -> None:
+    def add_cases(self) -> None:
         orders, below = self.orders, self.opened()
         assert self.journal
         most = None if orders.every_call else orders.calls
-        self.cases = Cases(self.journal, self.sites, orders.variables, inherited, most, orders.tensors)
+        self.cases = Cases(self.journal, self.sites, orders.variables, orders.inherited, most, orders.tensors)
         watches = {name: op.watches for name, op in operators().items() if op.watches}
         self.handlers[0] = Hooks(self.cases, watches, below)  # type: ignore[call-overload]
 
@@ -93,13 +93,13 @@ def recording(orders: Orders) -> Iterator[_Recorder]:
             recorder.forked()  # which lets go of the journal
 
 
-def main(orders: dict[str, Any], first: bool, inherited: dict[str, str | None]) -> None:
-    """`first` is for the program's own process. `inherited` has the variables that it started with."""
+def main(orders: dict[str, Any], first: bool) -> None:
+    """`first` is for the program's own process."""
     if not (first or orders["every_call"]) or not os.path.isdir(orders["folder"]):  # noqa: PTH112
         return
     recorder = _kept.enter_context(recording(Orders(**orders)))
     if first and recorder.orders.named:
-        recorder.add_cases(inherited)
+        recorder.add_cases()
     # The mode is left by the thread that entered it.
     own = threading.current_thread() is threading.main_thread()
     atexit.register(_kept.close if own else recorder.flush)

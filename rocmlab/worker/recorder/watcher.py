@@ -39,6 +39,7 @@ class Orders:
     every_call: bool = True
     named: bool = False  # capture's cases, in the first process
     variables: dict[str, str] = field(default_factory=dict)  # for those: when each one is read
+    inherited: dict[str, str | None] = field(default_factory=dict)  # and its value at the start
     calls: int | None = None  # end the process after this many
     tensors: str = ""  # the folder to save some in
     waits: bool = False  # for the GPU, after every call

@@ -1,0 +1,181 @@
+"""Each outcome, with nothing planted unless the test says so."""
+
+import pytest
+
+import rocmlab
+from rocmlab.api.form import investigation_form
+from tests.ops.planting import around_kernel
+from tests.waiting import until
+
+OVERFLOWS = """
+    import torch
+    from torch import nn
+    class Norm(nn.Module):
+        def forward(self, x):
+            return x / x.square().mean(-1, keepdim=True).sqrt()
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Linear(16, 16, bias=False) for _ in range(3)), Norm(), nn.Linear(16, 2))
+    for layer in model[:3]:
+        layer.weight.data *= 14
+    with torch.no_grad():
+        print(model.half()(torch.randn(4, 16).half()).float().std(0).mean().item())
+"""
+
+
+def test_a_float16_overflow_is_mended_by_a_wider_layer(investigate, python):
+    found = investigate(OVERFLOWS)
+    assert (found.outcome, found.culprit.site.module, found.culprit.site.line) == (
+        "overflow",
+        "3",
+        "train.py:5",
+    )
+    growth = found.culprit.growth
+    sizes = dict(growth.trail)
+    assert sizes["0"] < sizes["1"] < sizes["2"] and growth.true == pytest.approx(sizes["2"] ** 2)
+    assert (found.workaround.change, found.workaround.proven) == ("Run the layer 3 in float32", True)
+    assert float(python("out/fixed.py")) > 0.1 > float(python("train.py"))
+    assert "issue.md" not in found.files
+
+
+@pytest.mark.parametrize(
+    ("line", "op", "said"),
+    [
+        ("torch.nn.Linear(3, 4)(torch.ones(2, 5))", "aten.addmm.default", "cannot be multiplied"),
+        ("torch.ones(6).view(4, 2)", "aten.view.default", "invalid for input of size 6"),
+        ("torch.load('missing.pt')", None, "FileNotFoundError"),
+    ],
+)
+def test_the_programs_own_error(investigate, line, op, said):
+    found = investigate(f"import torch\ntorch.ones(2).exp()\n{line}")
+    assert (found.outcome, found.culprit and found.culprit.op, found.workaround) == ("script", op, None)
+    what, where, *_ = found.to_dict()["answer"]
+    assert said in what and where.startswith("train.py:3")
+
+
+def test_the_real_bfloat16_layer_norm_fault(investigate, python):
+    found = investigate("""
+        import torch
+        from torch import nn
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(16, 64), nn.LayerNorm(64)).bfloat16()
+        optimizer = torch.optim.SGD(model.parameters(), 1e-6)
+        (model(torch.randn(4096, 16).bfloat16()).float() - 4).abs().sum().backward()
+        optimizer.step()
+        print(model[1].bias.grad.float().mean().item())
+    """)
+    assert (found.outcome, found.culprit.op, found.culprit.backward) == ("kernel", "layernorm", True)
+    assert (found.culprit.site.module, found.workaround.proven) == ("1", True)
+    assert float(python("out/fixed.py")) == pytest.approx(-4096, rel=2**-7)
+
+
+def test_a_sound_program_is_healthy_and_one_without_calls_is_not(investigate):
+    found = investigate("import torch\nprint(torch.randn(8, 8).softmax(1).sum())")
+    assert (found.outcome, found.culprit, found.coverage["unjudged"]) == ("healthy", None, 0)
+    assert {*found.files} == {"run.jsonl", "report.html"}
+    nothing = investigate("print(1)", overwrite=True)
+    assert nothing.outcome == "unknown" and "Nothing could be checked" in repr(nothing)
+    assert "rl-good" not in nothing.view().parts[0]
+
+
+def test_a_known_fault_of_the_installation(investigate):
+    found = investigate(
+        """
+        import torch
+        raise RuntimeError("HIP error: no kernel image is available for execution on the device")
+    """,
+        search_seconds=1,
+    )
+    assert found.outcome == "setup" and found.diagnosis.findings
+
+
+def test_what_no_call_explains_goes_to_the_search_over_switches(investigate, python):
+    found = investigate("""
+        import os, torch
+        torch.ones(4).exp()
+        if torch.get_num_threads() > 1:
+            os.abort()
+    """)
+    assert (found.outcome, found.culprit, found.workaround.proven) == ("unknown", None, True)
+    assert "Ruled out: wrong numbers in 2 distinct calls" in repr(found)
+    python("out/fixed.py")
+
+
+def test_a_failure_that_only_the_watching_causes_is_not_laid_on_the_program(investigate):
+    found = investigate("import torch\nif torch._C._len_torch_dispatch_stack():\n    raise KeyError")
+    assert found.outcome == "unknown" and "passed by itself" in repr(found)
+
+
+def test_slow_tells_first_calls_from_later_ones(investigate, plant):
+    first = "x.shape not in (seen := torch.__dict__.setdefault('seen', set())) and not seen.add(x.shape)"
+    plant(around_kernel("gelu.default", "import time; time.sleep(1)", first))
+    source = "import torch\nfor n in 3 * [1, 2, 3]:\n    torch.nn.functional.gelu(torch.ones(n)).exp()"
+    found = investigate(source, slow=True, search_seconds=1)
+    top = found.seen.times[0]
+    assert (found.outcome, found.culprit.op, top.shapes, top.calls) == ("slow", "aten.gelu.default", 3, 9)
+    assert top.first_s >= 3 and "first call of each of 3 shapes" in repr(found)
+
+
+COMPILED = """
+    import torch
+    def broken(graph, inputs):
+        return lambda *args: [out * float("nan") for out in graph(*args)]
+    y = torch.compile(lambda x: x.sin() + 1, backend=broken)(torch.ones(3))
+    assert y.isfinite().all()
+"""
+
+
+def test_compiled_code_is_said_to_be_so_and_tried_without(investigate, python):
+    found = investigate(COMPILED)
+    assert (found.outcome, found.culprit.op) == ("kernel", "torch.compile")
+    assert found.workaround.proven and "was not seen" in repr(found)
+    python("out/fixed.py")
+
+
+def test_an_old_torch_says_that_compiled_code_ran_eagerly(investigate, torch23):
+    source = "import torch\nprint(torch.compile(lambda x: x.sin() + 1, backend='eager')(torch.ones(3)))"
+    found = investigate(source, python=torch23)
+    assert found.outcome == "healthy" and "ran eagerly" in repr(found)
+
+
+SERVER = """
+    import socket, threading, torch
+    def work():
+        with torch.inference_mode():
+            torch.nn.functional.gelu(torch.randn(4, 4)).sum().item()
+        open("served", "w").close()
+    server = socket.create_server(("127.0.0.1", 0))
+    threading.Thread(target=work).start()
+    server.accept()
+"""
+
+
+def test_a_server_is_watched_until_stop(investigate, plant, tmp_path):
+    plant(around_kernel("gelu.default", "y.mul_(2)"))
+    (tmp_path / "server.py").write_text(SERVER.replace("\n    ", "\n"), encoding="utf-8")
+    form = investigation_form("server.py", out="out", shrink_seconds=1, device="cpu")
+    form._screen._start.click()
+    until(lambda: (tmp_path / "served").exists() and "press Stop" in form._screen._status.value)
+    form._screen._stop.click()
+    form._thread.join()
+    found = form.investigation
+    assert (found.outcome, found.culprit.op, found.stopped) == ("kernel", "aten.gelu.default", False)
+    assert found.workaround.proven and "past the call that had failed" in found.workaround.evidence
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"script": "missing.py"}, "there is no script"),
+        ({"out": "train.py"}, "is a file"),
+        ({"out": "."}, "exists"),
+        ({"calls": 0}, "calls needs"),
+        ({"shrink_seconds": -1}, "shrink_seconds must be"),
+        ({"env": {"A": [1, 2]}}, "one value"),
+        ({"python": "no such python"}, "no such python"),
+    ],
+)
+def test_bad_arguments_are_refused_before_the_program_runs(investigate, options, cause, tmp_path):
+    (tmp_path / "fixed.py").write_text("mine", encoding="utf-8")
+    with pytest.raises(rocmlab.LabError, match=cause):
+        investigate("open('ran', 'w')", **options)
+    assert not (tmp_path / "ran").exists() and (tmp_path / "fixed.py").read_text() == "mine"
