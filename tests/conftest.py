@@ -9,6 +9,7 @@ from rocmlab.api.run import Run
 from rocmlab.engine.plan import expand
 from rocmlab.engine.pool import Options, Pool
 from rocmlab.engine.sweep import local_runners, sweep
+from tests.ops.planting import site_with
 
 # Tests run side by side, and OpenMP threads that spin while they wait make each other a hundred times slower.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
@@ -41,35 +42,9 @@ def plant(tmp_path, monkeypatch):
     """`plant(source)` makes every Python started from now on run `source` right after it imports torch."""
 
     def install(source):
-        folder = tmp_path / "planted"
-        folder.mkdir(exist_ok=True)
-        (folder / "sitecustomize.py").write_text(
-            _HOOK.format(source=textwrap.dedent(source)), encoding="utf-8"
-        )
-        monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+        monkeypatch.setenv("PYTHONPATH", site_with(source, tmp_path / "planted"), prepend=os.pathsep)
 
     return install
-
-
-_HOOK = """
-import importlib.util, sys
-
-class Hook:
-    def find_spec(self, name, path, target=None):
-        if name != "torch":
-            return None
-        sys.meta_path.remove(self)
-        spec = importlib.util.find_spec(name)
-        sys.meta_path.insert(0, self)
-        run = spec.loader.exec_module
-        def run_and_plant(module):
-            run(module)
-            exec({source!r}, {{"torch": module}})
-        spec.loader.exec_module = run_and_plant
-        return spec
-
-sys.meta_path.insert(0, Hook())
-"""
 
 
 @pytest.fixture

@@ -50,6 +50,32 @@ def plant():
     return library
 torch.libraries = [*getattr(torch, "libraries", ()), plant()]
 """
+_HOOK = """
+import importlib.util, sys
+
+class Hook:
+    def find_spec(self, name, path, target=None):
+        if name != "torch":
+            return None
+        sys.meta_path.remove(self)
+        spec = importlib.util.find_spec(name)
+        sys.meta_path.insert(0, self)
+        run = spec.loader.exec_module
+        def run_and_plant(module):
+            run(module)
+            exec({source!r}, {{"torch": module}})
+        spec.loader.exec_module = run_and_plant
+        return spec
+
+sys.meta_path.insert(0, Hook())
+"""
+
+
+def site_with(source, folder):
+    """A Python with this folder on its PYTHONPATH runs `source` right after it imports torch."""
+    folder.mkdir(exist_ok=True)
+    (folder / "sitecustomize.py").write_text(_HOOK.format(source=textwrap.dedent(source)), encoding="utf-8")
+    return str(folder)
 
 
 def around_kernel(name, after, when="True", key="CPU"):

@@ -1,0 +1,51 @@
+"""A watched training step against the plain one, anomaly detection and `DebugMode`. Needs a GPU.
+
+The watcher's figure is a mean, so the repeats that it judges count.
+"""
+
+import statistics
+import warnings
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch.utils._debug_mode import DebugMode
+
+import rocmlab
+from benchmarks.common import seconds
+from benchmarks.models import training_step
+
+# The precision, the steps that warm the watcher up, and those that are timed.
+STEPS = {"llama-1.1b": ("bfloat16", 40, 60), "resnet-50": ("float16", 200, 400)}
+
+
+@contextmanager
+def hashing():
+    with DebugMode(), DebugMode.log_tensor_hashes():
+        yield
+
+
+def median_seconds(step, context=ExitStack):
+    def one():
+        with context():
+            step()
+
+    return statistics.median([seconds(one) for _ in range(13)][3:])
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    for name, (precision, warming, timed) in STEPS.items():
+        step = training_step(name, precision)
+        plain = median_seconds(step)
+        with rocmlab.watch() as seen:
+            times = [seconds(step) for _ in range(warming + timed)]
+        others = {
+            "watched": statistics.mean(times[warming:]),
+            "set_detect_anomaly": median_seconds(step, torch.autograd.detect_anomaly),
+            "DebugMode with hashes": median_seconds(step, hashing),
+        }
+        print(f"{name} {precision}, {seen.machine}: a plain step takes {plain * 1e3:.1f} ms")
+        for what, each in others.items():
+            print(f"  {what}: {each / plain:.2f}x")
+        print(f"  watched, the first step: {times[0]:.1f} s; the first {warming}: {sum(times[:warming]):.1f} s")
+        print(f"  {seen.outcome}: {seen.coverage['judged']} of {len(seen.seen.results)} distinct calls judged")

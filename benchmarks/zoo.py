@@ -1,0 +1,35 @@
+"""What `rocmlab investigate` says of nine small models in four precisions, and how much of them it judges."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from benchmarks import models
+
+PRECISIONS = ("float32", "bfloat16", "float16", "autocast")
+
+
+def investigate(name, precision):
+    with tempfile.TemporaryDirectory() as folder:
+        words = ["investigate", models.__file__, "--json", "--out", Path(folder), "--", name, precision]
+        env = {**os.environ, "OMP_NUM_THREADS": "2"}
+        done = subprocess.run([sys.executable, "-m", "rocmlab", *words], env=env, capture_output=True)
+    told = json.loads(done.stdout)
+    judged, floating = (told["coverage"][key] for key in ("floating_judged", "floating"))
+    said = "" if told["outcome"] == "healthy" else " ".join(told["answer"])
+    print(f"{name:<13}{precision:<9}{told['outcome']:<9}{judged:>4} of {floating:<5}{said}", flush=True)
+    return judged, floating
+
+
+if __name__ == "__main__":
+    runs = [(name, precision) for name in sys.argv[1:] or models.SMALL for precision in PRECISIONS]
+    with ThreadPoolExecutor(max(1, os.cpu_count() * 3 // 4)) as threads:
+        counts = list(threads.map(lambda run: investigate(*run), runs))
+    judged, floating = map(sum, zip(*counts))
+    least = min(part / whole for part, whole in counts)
+    print(f"{judged:,} of {floating:,} distinct floating-point calls judged: {judged / floating:.1%}")
+    print(f"In the run with the fewest: {least:.1%}")

@@ -1,0 +1,135 @@
+"""What only a GPU has: it runs ahead of the program, and its memory is small."""
+
+import pytest
+import torch
+
+from tests.ops.planting import around_kernel
+
+pytestmark = [pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"), pytest.mark.timeout(600)]
+
+# The 4,000th call of gelu comes long after the recorder has stopped waiting for each kernel.
+LOOP = """
+    import torch
+    from torch import nn
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 64), nn.Tanh()).cuda()
+    total = 0
+    with torch.no_grad():
+        for step in range(4100):
+            total = total + model(torch.randn(8, 64, device="cuda")).mean()
+    print(f"{total.item():.2f}")
+"""
+WILD_WRITE = """\
+nowhere = torch._C._construct_storage_from_data_pointer(1 << 40, y.device, 1024)
+y.new_empty(0).set_(nowhere).fill_(1)"""
+
+
+@pytest.mark.parametrize(
+    ("fault", "how"), [("y[0, 0] = float('nan')", "wrong"), (WILD_WRITE, "error")], ids=["nan", "memory"]
+)
+def test_a_late_fault_is_laid_on_its_own_call(investigate, plant, python, fault, how):
+    plant(around_kernel("gelu.default", fault, "calls[0] == 4000", "CUDA"))
+    found = investigate(LOOP, device=None)
+    culprit = found.culprit
+    assert (found.outcome, culprit.op, culprit.how) == ("kernel", "aten.gelu.default", how), found
+    assert (culprit.repeat, culprit.site.module, found.workaround.proven) == (4000, "1", True), found
+    assert python("out/fixed.py") == python("train.py", planted=False)
+
+
+def test_a_late_index_out_of_range_is_the_programs(investigate):
+    source = """
+        import torch
+        table, total = torch.nn.Embedding(4000, 4).cuda(), 0
+        for step in range(4010):
+            total = total + table(torch.full((2,), step, device="cuda")).detach().sum()
+        print(total.item())
+    """
+    found = investigate(source, device=None)
+    assert (found.outcome, found.culprit.site.line, found.culprit.repeat) == ("script", "train.py:4", 4001), found
+
+
+def test_the_real_bilinear_fault(investigate, python):
+    source = """
+        import torch
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Conv2d(3, 2, 1), torch.nn.Upsample(scale_factor=32, mode="bilinear"))
+        x = torch.randn(1, 3, 4, 4).to("cuda", torch.bfloat16)
+        (model.to(x)(x) + 8).abs().sum().backward()
+        print(model[0].bias.grad[0].item())
+    """
+    found = investigate(source, device=None)
+    assert (found.outcome, found.culprit.op) == ("kernel", "aten.upsample_bilinear2d_backward.default"), found
+    assert (found.culprit.site.module, found.workaround.proven) == ("1", True), found
+    assert float(python("out/fixed.py")) == 128 * 128 > 2 * float(python("train.py"))
+
+
+def test_a_loss_scaler_that_skips_steps_early_and_late_is_healthy(investigate):
+    source = """
+        import torch
+        from torch import nn
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(64, 64), nn.LayerNorm(64), nn.GELU(), nn.Linear(64, 4)).cuda()
+        optimizer, scaler = torch.optim.AdamW(model.parameters()), torch.amp.GradScaler(growth_interval=5)
+        skipped = []
+        for step in range(400):
+            with torch.autocast("cuda"):
+                loss = model(torch.randn(8, 64, device="cuda")).square().sum()
+            scaler.scale(loss).backward()
+            scaler.unscale_(optimizer)
+            nn.utils.clip_grad_norm_(model.parameters(), 1)
+            scaler.step(optimizer)
+            before = scaler.get_scale()
+            scaler.update()
+            optimizer.zero_grad()
+            skipped += [step] if scaler.get_scale() < before else []
+        assert skipped[0] == 0 and skipped[-1] > 350
+    """
+    found = investigate(source, device=None)
+    assert found.outcome == "healthy", found
+
+
+def test_compiled_code_and_a_graph_run_as_they_do_unwatched(investigate):
+    source = """
+        import torch
+        x = torch.randn(64, 64, device="cuda")
+        compiled = torch.compile(lambda x: (x @ x).sin() * 2 + torch.compiler.is_compiling())
+        compiled(x)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            y = x.cos()
+        graph.replay()
+        assert y.equal(x.cos())
+    """
+    found = investigate(source, device=None)
+    assert found.outcome == "healthy" and "GPU graph" in repr(found) and "torch.compile off" in repr(found), found
+
+
+def test_slow_shows_the_search_for_each_new_shape(investigate):
+    source = """
+        import torch
+        torch.backends.cudnn.benchmark = True
+        conv = torch.nn.Conv2d(64, 64, 3).cuda()
+        for size in 2 * [*range(64, 96)]:
+            conv(torch.ones(8, 64, size, size, device="cuda"))
+    """
+    found = investigate(source, device=None, slow=True, search_seconds=1)
+    assert (found.outcome, found.culprit.op, found.seen.times[0].shapes) == ("slow", "conv", 32), found
+
+
+def test_a_model_that_fills_the_card_still_runs(investigate):
+    source = """
+        import torch
+        from torch import nn
+        model = nn.Sequential(nn.Linear(4096, 4096), nn.LayerNorm(4096), nn.ReLU(True), nn.Linear(4096, 4096))
+        model.to("cuda", torch.bfloat16)
+        x = torch.randn(32768, 4096, device="cuda", dtype=torch.bfloat16)
+        def step():
+            model.zero_grad()
+            model(x).add_(1).mean().backward()
+        with torch.utils._python_dispatch._disable_current_modes():
+            step(), step()
+        rest = torch.empty(torch.cuda.mem_get_info()[0] - (64 << 20), dtype=torch.uint8, device="cuda")
+        step(), step()
+    """
+    found = investigate(source, device=None)
+    assert found.outcome == "healthy" and found.coverage["floating_judged"] >= 0.9 * found.coverage["floating"], found
