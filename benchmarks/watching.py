@@ -47,5 +47,9 @@ if __name__ == "__main__":
         print(f"{name} {precision}, {seen.machine}: a plain step takes {plain * 1e3:.1f} ms")
         for what, each in others.items():
             print(f"  {what}: {each / plain:.2f}x")
-        print(f"  watched, the first step: {times[0]:.1f} s; the first {warming}: {sum(times[:warming]):.1f} s")
-        print(f"  {seen.outcome}: {seen.coverage['judged']} of {len(seen.seen.results)} distinct calls judged")
+        print(
+            f"  watched, the first step: {times[0]:.1f} s; the first {warming}: {sum(times[:warming]):.1f} s"
+        )
+        print(
+            f"  {seen.outcome}: {seen.coverage['judged']} of {len(seen.seen.results)} distinct calls judged"
+        )

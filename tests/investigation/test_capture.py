@@ -15,6 +15,7 @@ from rocmlab.engine.sweep import Output
 from rocmlab.investigation.program.program import Program
 from rocmlab.investigation.watching.running import Extent
 from rocmlab.model.resources import DATA
+from tests.ops.planting import around_kernel
 from tests.waiting import until
 
 EVERY_WAY = """\
@@ -311,3 +312,31 @@ def test_a_crash_outside_any_call_is_a_crash_in_every_report(capture, cli, tmp_p
     assert changes("after.jsonl", "after.jsonl") == ["same", "failing"]
     with pytest.raises(rocmlab.LabError, match="never chooses which script"):
         rocmlab.workaround("after.jsonl")
+
+
+LOADER = """
+    import torch
+    from torch import nn
+    def collate(batch):
+        return torch.tensor(batch).float().sin()
+    if __name__ == "__main__":
+        model = nn.Sequential(nn.Unflatten(0, (1, 1, 4)), nn.Conv1d(1, 2, 3), nn.GELU())
+        for start in {starts}:
+            workers = dict(num_workers=1, multiprocessing_context=start)
+            for x in torch.utils.data.DataLoader(range(8), 4, collate_fn=collate, **workers):
+                model(x)
+"""
+
+
+def test_all_ops_adds_the_other_calls_and_those_of_workers(cli, plant, tmp_path):
+    starts = ["spawn", "fork"] if sys.platform == "linux" else ["spawn"]
+    (tmp_path / "train.py").write_text(textwrap.dedent(LOADER.format(starts=starts)), encoding="utf-8")
+    plant(around_kernel("sin.default", "y.neg_()"))
+    assert cli("capture", "train.py", "--ops", "all", "--no-timing", "--out", "run.jsonl").returncode == 1
+    run = rocmlab.load(tmp_path / "run.jsonl")
+    found = {r.case.get("function", r.case.op): (r.verdict, r.details["count"]) for r in run.results}
+    assert found["conv"] == found["aten.gelu.default"] == ("pass", 2 * len(starts))
+    assert found["aten.sin.default"] == ("wrong", 2 * len(starts))
+    assert [result.details["line"] for result in run.findings] == ["train.py:5"]
+    with pytest.raises(rocmlab.LabError, match="default, all|all, default"):
+        rocmlab.capture(tmp_path / "train.py", ops="some")

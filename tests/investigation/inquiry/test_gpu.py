@@ -45,7 +45,9 @@ def test_a_late_index_out_of_range_is_the_programs(investigate):
         print(total.item())
     """
     found = investigate(source, device=None)
-    assert (found.outcome, found.culprit.site.line, found.culprit.repeat) == ("script", "train.py:4", 4001), found
+    assert (found.outcome, found.culprit.site.line, found.culprit.repeat) == ("script", "train.py:4", 4001), (
+        found
+    )
 
 
 def test_the_real_bilinear_fault(investigate, python):
@@ -101,7 +103,9 @@ def test_compiled_code_and_a_graph_run_as_they_do_unwatched(investigate):
         assert y.equal(x.cos())
     """
     found = investigate(source, device=None)
-    assert found.outcome == "healthy" and "GPU graph" in repr(found) and "torch.compile off" in repr(found), found
+    assert found.outcome == "healthy" and "GPU graph" in repr(found) and "torch.compile off" in repr(found), (
+        found
+    )
 
 
 def test_slow_shows_the_search_for_each_new_shape(investigate):
@@ -132,4 +136,6 @@ def test_a_model_that_fills_the_card_still_runs(investigate):
         step(), step()
     """
     found = investigate(source, device=None)
-    assert found.outcome == "healthy" and found.coverage["floating_judged"] >= 0.9 * found.coverage["floating"], found
+    assert (
+        found.outcome == "healthy" and found.coverage["floating_judged"] >= 0.9 * found.coverage["floating"]
+    ), found

@@ -1,5 +1,9 @@
 """Each outcome, with nothing planted unless the test says so."""
 
+import os
+import signal
+import sys
+
 import pytest
 
 import rocmlab
@@ -160,6 +164,30 @@ def test_a_server_is_watched_until_stop(investigate, plant, tmp_path):
     found = form.investigation
     assert (found.outcome, found.culprit.op, found.stopped) == ("kernel", "aten.gelu.default", False)
     assert found.workaround.proven and "past the call that had failed" in found.workaround.evidence
+
+
+ENDLESS = """
+    import os, signal, sys, torch
+    torch.ones(4).exp()
+    if sys.argv[1:]:
+        os.kill(int(sys.argv[1]), signal.SIGINT)
+    while True:
+        torch.ones(4).exp()
+"""
+
+
+@pytest.mark.parametrize("how", ["calls", "Ctrl-C"])
+def test_a_program_that_is_cut_short_is_not_green(investigate, how):
+    if how == "Ctrl-C" and sys.platform == "win32":
+        pytest.skip("Ctrl-C cannot be sent to one process")
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    try:
+        found = investigate(ENDLESS, **({"calls": 50} if how == "calls" else {"args": [os.getpid()]}))
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert found.outcome == "healthy" and "done later was not checked" in repr(found)
+    assert "rl-good" not in found.view().parts[0] and found.run.ending is None
+    assert how != "calls" or found.coverage["calls"] == 50
 
 
 @pytest.mark.parametrize(
