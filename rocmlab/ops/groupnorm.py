@@ -98,7 +98,8 @@ def judge(trial: Trial, got: Tensors) -> list[Check]:
 def _pieces(invstd: Any, reading: Reading, got: Named, aim: Aim) -> Iterator[Piece]:
     """Some groups. The parameters' gradients need the whole batch."""
     x, groups = reading.tensors["input"], reading.axes["groups"]
-    at = aim.through(got.get("output", got.get("grad_input", x)))
+    first: Any = got.get("output", got.get("grad_input", x))
+    at = aim.through(first)
     sizes = (1 if got.keys() & {"grad_weight", "grad_bias"} else len(x), groups)
     fits = shrunk(x.numel(), sizes, norms.LIVE * aim.most)
     batch, some = spaced(sizes, (at[0], at[1] * groups // x.shape[1]), fits)

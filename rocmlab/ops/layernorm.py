@@ -106,7 +106,7 @@ def _pieces(invstd: Any, centred: bool, reading: Reading, got: Named, aim: Aim) 
     batch = x.shape[: -reading.axes["dims"]]
     summed = {name: got[name] for name in ("grad_weight", "grad_bias") if name in got}  # over every row
     most = WHOLE if summed and aim.thorough and x.numel() <= WHOLE else norms.LIVE * aim.most
-    first = got.get("output", got.get("grad_input", x))
+    first: Any = got.get("output", got.get("grad_input", x))
     rows = tuple(spaced(batch, aim.through(first), shrunk(x.numel(), batch, most)))
     whole = all(cut.step == 1 for cut in rows)
     tensors = {n: t[rows] if t.shape == x.shape else t for n, t in reading.tensors.items()}

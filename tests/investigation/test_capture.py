@@ -338,5 +338,5 @@ def test_all_ops_adds_the_other_calls_and_those_of_workers(cli, plant, tmp_path)
     assert found["conv"] == found["aten.gelu.default"] == ("pass", 2 * len(starts))
     assert found["aten.sin.default"] == ("wrong", 2 * len(starts))
     assert [result.details["line"] for result in run.findings] == ["train.py:5"]
-    with pytest.raises(rocmlab.LabError, match="default, all|all, default"):
+    with pytest.raises(rocmlab.LabError, match="choice of ops"):
         rocmlab.capture(tmp_path / "train.py", ops="some")

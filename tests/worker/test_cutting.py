@@ -52,7 +52,7 @@ def small_pieces(monkeypatch):
 @pytest.mark.parametrize("name", LAYERS)
 def test_slices_of_a_right_kernel_pass(name, dtype):
     seen = watched(lambda: step(name, dtype))
-    assert seen.outcome == "healthy" and seen.coverage["unjudged"] == 0, seen
+    assert seen.outcome == "healthy" and seen.coverage["floating_judged"] == seen.coverage["floating"], seen
     assert any(name in r.details["function"] and not r.details["whole"] for r in seen.run.results)
 
 

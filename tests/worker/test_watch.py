@@ -82,7 +82,7 @@ def test_a_backward_call_has_the_place_of_its_forward_call():
     with planted("gelu_backward.default", "y.neg_()"), rocmlab.watch() as seen:
         y = model(torch.randn(4, 8))
         y.sum().backward()
-    line = test_a_backward_call_has_the_place_of_its_forward_call.__code__.co_firstlineno + 4
+    line = test_a_backward_call_has_the_place_of_its_forward_call.__code__.co_firstlineno + 3
     assert (seen.culprit.backward, seen.culprit.site.module) == (True, "1.1")
     assert seen.culprit.site.line.endswith(f"test_watch.py:{line}")
 
@@ -94,8 +94,8 @@ def test_one_huge_element_of_a_large_output_is_found(place):
 
 
 def test_an_in_place_call_is_judged_on_what_it_was_given():
-    with planted("mul_.Tensor", "y.add_(0.01)"):
-        assert watched(lambda: torch.randn(64).mul_(torch.randn(64))).culprit.op == "aten.mul_.Tensor"
+    with planted("sin_.default", "y.add_(0.01)"):
+        assert watched(lambda: torch.randn(64).sin_()).culprit.op == "aten.sin_.default"
 
 
 def scaled_steps():
@@ -167,6 +167,7 @@ def test_growth_over_steps_is_shown():
     assert (growth.history, growth.true, growth.limit) == ((10, 100, 1000, 10_000), 100_000, 65504)
 
 
+@pytest.mark.filterwarnings("error")
 def test_the_program_computes_the_same_when_watched():
     def work():
         torch.manual_seed(1)

@@ -135,7 +135,7 @@ def in_flight(journals: Journals, ending: Outcome) -> Iterator[Culprit]:
                 "repeat": int(process.of_call(busy.call, j.COUNT)),
                 "pass": int(process.of_step(busy.step, j.COUNT)),
             }
-            event = {"of": busy.call, "at": busy.step, "time": float("inf"), **counts}
+            event: Event = {"of": busy.call, "at": busy.step, "time": float("inf"), **counts}
             how = "memory" if ending.status == -9 else ending.failure
             yield culprit_at(
                 how,
@@ -176,12 +176,9 @@ def at_large(journals: Journals, cut: bool) -> list[tuple[Process, Event]]:
 def culprits(journals: Journals, ending: Outcome) -> list[Culprit]:
     """A minor finding is never one."""
     origins = at_large(journals, ending.status is None)
-    made = {(process, event["at"]): event for process, event in origins if event["origin"] == "wrong"}
+    made = {(process, e["at"]): _growth(e) for process, e in origins if e["origin"] == "wrong"}
     values = [
-        replace(
-            culprit_at("wrong", process, event),
-            growth=(origin := made.get((process, event["at"]))) and _growth(origin),
-        )  # type: ignore[arg-type]
+        replace(culprit_at("wrong", process, event), growth=made.get((process, event["at"])))
         for process, event in journals.events("judged")
         if event["judged"] == "wrong" and "result" in event
     ]
@@ -198,6 +195,10 @@ def culprits(journals: Journals, ending: Outcome) -> list[Culprit]:
     if _OWN_ERROR.match(ending.exception) and ending.failure == "error" and not flying:
         return []
     # An operator that refuses a NaN, as a sampler does, only shows the earlier fault.
-    refused = flying and flying[0].how == "misuse" and any(one.growth for one in values)
-    refused = refused and re.search(r"nan|inf|assert|prob|between 0", ending.log[-4000:], re.IGNORECASE)
+    refused = (
+        flying
+        and flying[0].how == "misuse"
+        and any(one.growth for one in values)
+        and re.search(r"nan|inf|assert|prob|between 0", ending.log[-4000:], re.IGNORECASE)
+    )
     return [*values, *flying] if refused else [*flying, *values]

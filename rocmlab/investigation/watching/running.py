@@ -182,7 +182,9 @@ def record(
     with tempfile.TemporaryDirectory(prefix="rocmlab-", ignore_cleanup_errors=True) as name:
         scratch = Path(name)
         (folder := scratch / "journals").mkdir()
-        reads = {name: variable.read for name, variable in variables().items() if extent.named}
+        reads: dict[str, str] = {
+            name: variable.read for name, variable in variables().items() if extent.named
+        }
         wanted = {name: value for name, value in asdict(extent).items() if name != "seconds"}
         env = start.env(setup, scratch)
         inherited = {name: env.get(name, os.environ.get(name)) for name in reads}
@@ -206,7 +208,5 @@ def record(
             checked = start.checked(outcome.result(start), scratch, options)
             if checked.verdict != "pass":
                 outcome = replace(outcome, message=f"ran, and {checked.message}", failure="wrong")
-    told = {"stdout": child.stdout, "exception": exception, "serves": watch.serves}
-    return journals, replace(
-        outcome, seconds=round(child.seconds, 3), peak_bytes=child.peak_bytes or None, **told
-    )  # type: ignore[arg-type]
+    outcome = replace(outcome, seconds=round(child.seconds, 3), peak_bytes=child.peak_bytes or None)
+    return journals, replace(outcome, stdout=child.stdout, exception=exception, serves=watch.serves)

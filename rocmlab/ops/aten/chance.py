@@ -61,8 +61,10 @@ def judge(stem: str, given: Named, results: list[Any]) -> list[Check]:
     if kind in ("uniform", "rand"):
         start, width = given.get("from", 0.0), given.get("to", 1.0) - given.get("from", 0.0)
         mean, deviation, fourth, reach = start + width / 2, width / math.sqrt(12), 1.8, math.sqrt(3)
-    elif kind == "randint" or (kind == "random" and given.get("to") is not None):
-        return _integers(drawn, given.get("low", given.get("from", 0)), given.get("high", given.get("to")))
+    elif kind == "randint":
+        return _integers(drawn, given.get("low", 0), given["high"])
+    elif kind == "random" and given.get("to") is not None:
+        return _integers(drawn, given.get("from", 0), given["to"])
     elif kind in ("normal", "randn"):
         mean, deviation, fourth, reach = given.get("mean", 0.0), given.get("std", 1.0), 3.0, DEVIATIONS
     else:

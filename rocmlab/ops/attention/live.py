@@ -20,7 +20,7 @@ def _piece(reading: Reading, got: Named, lag: int, batch: slice, shared: slice, 
     """Some queries of the heads that some of the keys' heads serve."""
     query, key = reading.tensors["query"], reading.tensors["key"]
 
-    def cut(name: str, tensor: torch.Tensor) -> Any:
+    def cut(name: str, tensor: Any) -> Any:
         if name in _OF_KEYS:
             return tensor[batch, shared]
         full = tensor.expand(*query.shape[:3], -1) if name == "mask" else tensor
@@ -47,7 +47,7 @@ def _pieces(lag: int, dropout: float, reading: Reading, got: Named, aim: Aim) ->
     at = aim.through(first)
 
     def fits(batches: int, own: int, rows: int) -> bool:
-        return batches * own * group * keys * max(rows, size // 2) <= most
+        return bool(batches * own * group * keys * max(rows, size // 2) <= most)
 
     cuts = spaced((batch, shared, length), (at[0], at[1] // group, at[2]), fits)
     if "grad_key" not in got or cuts[2].step == 1:  # the keys' gradients need every query

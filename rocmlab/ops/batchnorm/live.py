@@ -28,15 +28,16 @@ def _pieces(reading: Reading, got: Named, aim: Aim) -> Iterator[Piece]:
 def _read(backend: str, training: bool, given: Named) -> Reading | None:
     """`training` is for a kernel that has no such argument."""
     x, grad = given["input"], given.get("grad_out", given.get("grad_output"))
-    training = given.get("training", given.get("train", training))
+    training = bool(given.get("training", given.get("train", training)))
     vectors = present(**{name: given.get(name) for name in ("weight", "bias", *_STATISTICS)})
     if grad is not None and training:
         vectors = present(weight=vectors.get("weight"))
     if "weight" in vectors:
         vectors.setdefault("bias", torch.zeros_like(vectors["weight"]))
-    momentum = given.get("momentum", given.get("exponential_average_factor", 0.1))
-    eps = given.get("eps", given.get("epsilon"))
-    call = case_of(x, *map(vectors.get, (*_STATISTICS, "weight", "bias")), training, momentum, eps)
+    momentum: Any = given.get("momentum", given.get("exponential_average_factor", 0.1))
+    eps = given["eps"] if "eps" in given else given["epsilon"]
+    mean, variance, weight, bias = map(vectors.get, (*_STATISTICS, "weight", "bias"))
+    call = case_of(x, mean, variance, weight, bias, training, momentum, eps)
     if call.problem or ("bias" in vectors and "weight" not in vectors):
         return None
     axes = {**call.axes, **call.loose, "backward": grad is not None}

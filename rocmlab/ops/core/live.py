@@ -17,8 +17,9 @@ Named = dict[str, Any]
 def peak(tensor: torch.Tensor) -> float:
     """The largest magnitude, or NaN if it holds one. It makes no copy."""
     if tensor.is_cuda:
-        return float(torch.linalg.vector_norm(tensor, math.inf))
-    low, high = map(float, tensor.aminmax() if tensor.is_contiguous() else (tensor.amin(), tensor.amax()))
+        return float(torch.linalg.vector_norm(tensor, math.inf).item())
+    ends = tensor.aminmax() if tensor.is_contiguous() else (tensor.amin(), tensor.amax())
+    low, high = (float(end.item()) for end in ends)  # `float` alone warns of a tensor that requires grad
     return math.nan if math.isnan(high) else max(-low, high)
 
 

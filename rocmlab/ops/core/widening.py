@@ -12,11 +12,12 @@ from rocmlab.ops.core.source import literal, printed
 def widen(model: str, path: str, narrow: Any, wide: Any) -> None:
     import weakref
 
-    from torch.nn.utils.stateless import _reparametrize_module
-    from torch.utils._pytree import tree_map_only
+    holding: Any = torch.nn.utils.stateless._reparametrize_module
 
     def cast(values: Any, old: Any, new: Any) -> Any:
-        return tree_map_only(torch.Tensor, lambda t: t.to(new) if t.dtype == old else t, values)
+        return torch.utils._pytree.tree_map_only(
+            torch.Tensor, lambda t: t.to(new) if t.dtype == old else t, values
+        )
 
     def wrap(layer: Any) -> None:
         forward = layer.forward
@@ -24,7 +25,7 @@ def widen(model: str, path: str, narrow: Any, wide: Any) -> None:
         def wider(*args: Any, **kwargs: Any) -> Any:
             state = cast({**dict(layer.named_parameters()), **dict(layer.named_buffers())}, narrow, wide)
             device = next((t.device.type for t in (*args, *state.values()) if torch.is_tensor(t)), "cpu")
-            with torch.autocast(device, enabled=False), _reparametrize_module(layer, state, tie_weights=True):
+            with torch.autocast(device, enabled=False), holding(layer, state, tie_weights=True):
                 output = forward(*cast(args, narrow, wide), **cast(kwargs, narrow, wide))
             for name, buffer in layer.named_buffers():  # running statistics
                 if buffer.dtype == narrow and layer.training:
@@ -43,11 +44,11 @@ def widen(model: str, path: str, narrow: Any, wide: Any) -> None:
                 wrap(layer)
         return call(self, *args, **kwargs)
 
-    torch.nn.Module.__call__ = called
+    torch.nn.Module.__call__ = called  # type: ignore[method-assign]
 
 
 def never_float16() -> None:
-    from torch.utils._pytree import tree_map
+    tree_map = torch.utils._pytree.tree_map
 
     class Wider(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

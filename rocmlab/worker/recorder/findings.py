@@ -94,7 +94,9 @@ class Findings:
             return {"op": "aten", "function": call.traits.label}
 
         dtypes = [t.dtype for t in tensors_in(real.before.values())]
-        made = real.before.get("dtype") or (dtypes or [torch.get_default_dtype()])[0]
+        scalars = [one for name, one in real.before.items() if name in ("start", "end", "step", "fill_value")]
+        counts = scalars and not any(isinstance(one, float) for one in scalars)
+        made = real.before.get("dtype") or (dtypes or [torch.int64 if counts else torch.float32])[0]
         floating = any(dtype.is_floating_point or dtype.is_complex for dtype in (*dtypes, made))
         told = {
             "name": call.name,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -173,7 +173,7 @@ def not_judged(reason: str, kind: str = "method") -> Result:
     return Result(Case("aten", {}), "unsupported", message=reason, unjudged=kind)
 
 
-def copies_to_save(tensors: Named) -> Named:
+def copies_to_save(tensors: Mapping[str, Any]) -> Named:
     """Saving a view writes the whole of its storage."""
     return {n: t.detach().cpu().resolve_conj().clone() for n, t in tensors.items() if t is not None}
 

@@ -21,7 +21,7 @@ class Peaks:
         self._queues: dict[Any, tuple[Any, list[Any], list[Any]]] = {}
         self.count = 0
 
-    def add(self, owner: Any, tensors: list[Any], device: int) -> None:
+    def add(self, owner: Any, tensors: list[Any], device: int | None) -> None:
         if len(tensors) > 2 and len({(t.dtype, t.device) for t in tensors}) == 1:
             norms = [torch.stack(torch._foreach_norm(tensors, math.inf)).amax()]
         else:
@@ -37,7 +37,8 @@ class Peaks:
 
     def read(self) -> Iterator[tuple[Any, float]]:
         """In the order of the calls."""
-        queues, self._queues, self.count, found = self._queues, {}, 0, []
+        queues, self._queues, self.count = self._queues, {}, 0
+        found: list[Any] = []
         for stream, owners, norms in queues.values():
             stream.synchronize()
             found += zip(owners, torch.stack(norms).tolist())

@@ -45,7 +45,7 @@ class _Recorder:
                 if self.orders.every_call:
                     self.watcher = Watcher(self.orders, self.journal, self.sites)
                 if self.handlers:
-                    self.handlers[0] = self.watcher or _unwatched  # type: ignore[call-overload]
+                    self.handlers[0] = self.watcher or _unwatched
         return self.watcher or _unwatched
 
     def first_call(self, traits: Traits, args: Any, kwargs: Any) -> Any:
@@ -57,7 +57,7 @@ class _Recorder:
         most = None if orders.every_call else orders.calls
         self.cases = Cases(self.journal, self.sites, orders.variables, orders.inherited, most, orders.tensors)
         watches = {name: op.watches for name, op in operators().items() if op.watches}
-        self.handlers[0] = Hooks(self.cases, watches, below)  # type: ignore[call-overload]
+        self.handlers[0] = Hooks(self.cases, watches, below)
 
     def compiling(self, compiles: bool) -> None:
         self.opened()

@@ -54,7 +54,8 @@ def test_the_real_bilinear_fault(investigate, python):
     source = """
         import torch
         torch.manual_seed(0)
-        model = torch.nn.Sequential(torch.nn.Conv2d(3, 2, 1), torch.nn.Upsample(scale_factor=32, mode="bilinear"))
+        from torch import nn
+        model = nn.Sequential(nn.Conv2d(3, 2, 1), nn.Upsample(scale_factor=32, mode="bilinear"))
         x = torch.randn(1, 3, 4, 4).to("cuda", torch.bfloat16)
         (model.to(x)(x) + 8).abs().sum().backward()
         print(model[0].bias.grad[0].item())
