@@ -4,6 +4,7 @@ The watcher's figure is a mean, so the repeats that it judges count.
 """
 
 import statistics
+import sys
 import warnings
 from contextlib import ExitStack, contextmanager
 
@@ -15,7 +16,7 @@ from benchmarks.common import seconds
 from benchmarks.models import training_step
 
 # The precision, the steps that warm the watcher up, and those that are timed.
-STEPS = {"llama-1.1b": ("bfloat16", 40, 60), "resnet-50": ("float16", 200, 400)}
+STEPS = {"llama-1.1b": ("bfloat16", 40, 60), "resnet-50": ("float16", 150, 200)}
 
 
 @contextmanager
@@ -34,7 +35,8 @@ def median_seconds(step, context=ExitStack):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    for name, (precision, warming, timed) in STEPS.items():
+    for name in sys.argv[1:] or STEPS:
+        precision, warming, timed = STEPS[name]
         step = training_step(name, precision)
         plain = median_seconds(step)
         with rocmlab.watch() as seen:

@@ -186,6 +186,34 @@ def test_the_program_computes_the_same_when_watched():
     assert all(map(torch.equal, *states)) and coverage["floating_judged"] == coverage["floating"]
 
 
+@pytest.mark.parametrize("context", [nullcontext, torch.inference_mode])
+def test_solvers_compute_no_vectors_that_they_would_not_unwatched(context):
+    def work():
+        with context():
+            a = torch.randn(40, 40, generator=torch.Generator().manual_seed(0))
+            got.append([torch.linalg.eigvals(a), torch.linalg.eigvalsh(a, "U"), torch.linalg.svdvals(a)])
+
+    got = []
+    work()
+    assert "aten._linalg_eigvals.default" in [time.op for time in watched(work).seen.times]
+    assert all(map(torch.equal, *got))
+    leaf = torch.eye(3, requires_grad=True)
+    watched(lambda: torch.linalg.svdvals(leaf).sum().backward())
+    assert leaf.grad.equal(torch.eye(3))
+
+
+@pytest.mark.parametrize(("dtype", "size"), [(torch.float16, 1e-6), (torch.bfloat16, 1e-37)])
+def test_underflow_is_minor_and_the_same_fault_above_it_is_not(dtype, size):
+    with planted("sin.default", "y.zero_()"):
+        small, large = (watched(lambda x=x: torch.full((4,), x, dtype=dtype).sin()) for x in (size, 1e-3))
+    assert (small.outcome, small.run.findings[0].impact, large.outcome) == ("healthy", "minor", "kernel")
+
+
+def test_a_step_that_changes_nothing_is_judged():
+    weights, steps = [torch.ones(4)] * 2, [torch.zeros(4)] * 2
+    assert watched(lambda: torch._foreach_add_(weights, steps)).coverage["judged"] == 1
+
+
 def test_what_was_not_judged_is_said():
     seen = watched(lambda: (torch.poisson(torch.ones(4)), torch.eye(4).to_sparse().sum()))
     assert seen.coverage["reasons"]["it draws random numbers"] == {"aten.poisson.default": 1}

@@ -23,6 +23,7 @@ from rocmlab.investigation.watching.running import INTERRUPTED, Extent, Outcome,
 from rocmlab.investigation.watching.seen import Seen, seen_in
 from rocmlab.model.case import DEFAULT, Case
 from rocmlab.model.result import Result
+from rocmlab.ops.aten.judge import LIBRARY
 from rocmlab.worker.recorder import journal as j
 from rocmlab.worker.recorder.watcher import WAITED
 
@@ -167,7 +168,12 @@ class Runs:
             note = "The program died while a call was being judged, so it was run again with nothing judged."
             run = replace(run, notes=(note,))
         ahead = not self.extent.waits and any(process.numbers[j.CALLS] > WAITED for process in run.journals)
-        vague = died or any(one.how in ("unseen", "error", "misuse") for one in run.culprits[:1])
+        # A GPU's fault is raised by whatever next waits for it, which need not be a call.
+        vague = (
+            died
+            or LIBRARY.search(run.ending.exception)
+            or any(one.how in ("unseen", "error", "misuse") for one in run.culprits[:1])
+        )
         if not (ahead and vague and run.seen.devices[:1] != ["cpu"]):
             return run
         doing, extent = "Watching again, and waiting for each kernel", replace(self.extent, waits=True)

@@ -92,8 +92,8 @@ class Traits:
         self.prints = stem == "_local_scalar_dense"
         self.reads_back = named("_local_scalar_dense|_to_copy|copy")  # perhaps to the CPU
         self.unjudged = why_unjudged(self.label) if self.is_aten else "it is not an ATen operator"
-        if self.is_scaler:
-            self.unjudged = "it is the loss scaler's own check"
+        if named(r"_amp_\w+"):
+            self.unjudged = "it is the loss scaler's own"
 
     def bound(self, args: Any, kwargs: Any) -> Named:
         """By name, without the defaults."""

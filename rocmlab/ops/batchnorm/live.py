@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 from rocmlab.ops.batchnorm.watch import case_of
 from rocmlab.ops.core import norms

@@ -99,6 +99,8 @@ class Comparison:
         self.narrowest = max(narrowest, self.limits.eps)
         # Hardware may flush subnormal numbers to zero, but float16's are ordinary float32 numbers.
         self.floor = self.limits.tiny * (self.limits.eps if self.limits.tiny > 1e-30 else 1)
+        # An error this small is underflow, of stored float16 numbers or of each product in a long sum.
+        self.vanishing = self.limits.tiny * (1 if self.limits.tiny > 1e-30 else 2**24)
         self.ceiling: float | None = 0.0  # None once some elements have been passed over
         self._check = Check(name, True, note="no true value is finite in this dtype")
         self._worst, self._serious = -1.0, False
@@ -145,7 +147,7 @@ class Comparison:
         if worst > 1 and not self._serious:
             size = true.abs() + (level(true) if size is None else size)
             more = torch.minimum(MINOR_BUDGETS * budget, MINOR_SHARE * size)
-            minor = budget + torch.maximum(MINOR_PLACES * self.narrowest * size, more)
+            minor = budget + torch.maximum(MINOR_PLACES * self.narrowest * size, more).clamp(self.vanishing)
             serious = (ratio > 1) & ~((got - true).abs() / minor <= 1)
             self._serious = bool((serious if harmless is None else serious & ~harmless).any())
         if worst > self._worst:

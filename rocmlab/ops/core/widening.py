@@ -22,7 +22,7 @@ def widen(model: str, path: str, narrow: Any, wide: Any) -> None:
     def wrap(layer: Any) -> None:
         forward = layer.forward
 
-        def wider(*args: Any, **kwargs: Any) -> Any:
+        def widened(*args: Any, **kwargs: Any) -> Any:
             state = cast({**dict(layer.named_parameters()), **dict(layer.named_buffers())}, narrow, wide)
             device = next((t.device.type for t in (*args, *state.values()) if torch.is_tensor(t)), "cpu")
             with torch.autocast(device, enabled=False), holding(layer, state, tie_weights=True):
@@ -32,7 +32,7 @@ def widen(model: str, path: str, narrow: Any, wide: Any) -> None:
                     buffer.data.copy_(state[name])
             return cast(output, wide, narrow) if path else output
 
-        layer.forward = wider
+        layer.forward = widened
 
     call = torch.nn.Module.__call__
     searched: Any = weakref.WeakValueDictionary()

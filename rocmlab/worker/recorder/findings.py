@@ -147,13 +147,14 @@ class Findings:
         self, call: Distinct, real: Real | None, suspect: bool, with_truth: bool
     ) -> tuple[Judged | None, Verdict]:
         if real is None:
-            return None, Verdict(not_judged(TOO_LARGE))
+            return None, Verdict(not_judged(call.traits.unjudged or TOO_LARGE))
         aimed, call.turn = aims(call.turn, suspect), call.turn + 1
         return self.aside(lambda: (judged := Judged(real, call.device), judged.verdict(aimed, with_truth)))
 
     def judge(self, call: Distinct, step: Step, real: Real | None, sound: bool, suspect: bool) -> None:
         if not sound:
-            self.tell(call, step, None, Verdict(not_judged("its input already held NaN or infinity")))
+            reason = call.traits.unjudged or "its input already held NaN or infinity"
+            self.tell(call, step, None, Verdict(not_judged(reason)))
             return
         step.judged = True
         if call.worst < 3 and (call.worst != 0 or call.turn < 4):

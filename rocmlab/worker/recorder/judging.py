@@ -121,11 +121,8 @@ class Judged:
             )
             return
         trial = any_call.trial_of(part, self.device)
-        yield (
-            trial,
-            judge.judge(trial, trial.results_of(part.output, any_call.tensors_of(part, part.after))),
-            part.whole,
-        )
+        got = trial.results_of(part.output, any_call.tensors_of(part, part.after))
+        yield trial, judge.judge(trial, got), part.whole
 
     def _verdict(self, case: Case, aimed: list[Aim], with_truth: bool) -> Verdict:
         if self.real.traits.unjudged:

@@ -10,6 +10,7 @@ from importlib import import_module
 from typing import Any, Callable
 
 from rocmlab.ops.aten.traits import Traits, tensors_in
+from rocmlab.ops.aten.unbent import in_parts, unbent
 from rocmlab.ops.core.lazy import torch
 
 Handler = Callable[[Traits, Any, Any], Any]  # makes the call, from its arguments and keywords
@@ -32,7 +33,6 @@ def _mode(handlers: list[Handler]) -> tuple[Any, bool]:
     core: Any = torch._C
     known: dict[int, Traits] = {}
     plain, overload = core._disabled_torch_dispatch_impl, torch._ops.OpOverload
-    parts = core.DispatchKey.CompositeImplicitAutograd
 
     def dispatch(self: Any, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -51,7 +51,7 @@ def _mode(handlers: list[Handler]) -> tuple[Any, bool]:
             if not any(t.device.type in traits.own_kernels or t.is_nested or t.is_mkldnn for t in tensors):
                 core._push_on_torch_dispatch_stack(self)
                 try:
-                    return function._op_dk(parts, *args, **kwargs)
+                    return in_parts(function, *args, **kwargs)
                 finally:
                     core._pop_torch_dispatch_stack(None)
         return handlers[0](traits, args, kwargs)
@@ -89,7 +89,7 @@ def intercepted(handlers: list[Handler], on_compile: Callable[[bool], None]) -> 
 
     thread._bootstrap_inner, module.compile = in_mode, noted
     try:
-        with mode():
+        with unbent(), mode():
             yield
     finally:
         thread._bootstrap_inner, module.compile = bootstrap, compile

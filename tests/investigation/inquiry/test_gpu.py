@@ -30,7 +30,7 @@ y.new_empty(0).set_(nowhere).fill_(1)"""
 def test_a_late_fault_is_laid_on_its_own_call(investigate, plant, python, fault, how):
     plant(around_kernel("gelu.default", fault, "calls[0] == 4000", "CUDA"))
     found = investigate(LOOP, device=None)
-    culprit = found.culprit
+    assert (culprit := found.culprit), found
     assert (found.outcome, culprit.op, culprit.how) == ("kernel", "aten.gelu.default", how), found
     assert (culprit.repeat, culprit.site.module, found.workaround.proven) == (4000, "1", True), found
     assert python("out/fixed.py") == python("train.py", planted=False)
