@@ -127,7 +127,7 @@ def _read(given: Named) -> Reading | None:
         "mode": "eval" if grad is None else "train",
         "groups": given["group"],
         "affine": bool(parameters),
-        "eps": max(given.get("eps", 1e-5), 1e-30),
+        "eps": given.get("eps", 1e-5) or 1e-30,
     }
     gradients = wanted([f"grad_{name}" for name in ("input", *parameters)], given.get("output_mask"))
     tensors, pieces = present(input=x, **parameters, grad=grad), partial(_pieces, given.get("rstd"))

@@ -124,7 +124,7 @@ def parameters_of(given: Named, shape: Sequence[int], names: Sequence[str]) -> N
     return found and {n: found[n] if n in found else like.new_full(shape, n == "weight") for n in names}  # type: ignore[union-attr]
 
 
-def read(centred: bool, given: Named) -> Reading:
+def read(centred: bool, given: Named) -> Reading | None:
     """A program's call of the kernel, forward or backward."""
     x, grad, shape = given["input"], given.get("grad_out"), given["normalized_shape"]
     names = ("weight", "bias") if centred else ("weight",)
@@ -133,6 +133,8 @@ def read(centred: bool, given: Named) -> Reading:
     eps = given.get("eps", 1e-5) or torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps * (
         not centred
     )
+    if eps < 0:
+        return None
     axes = {
         "shape": tuple(x.shape),
         "dtype": dtype_of(x),

@@ -133,10 +133,24 @@ def relative_buckets():  # as T5 does
         lambda: (torch.full((4, 4), torch.finfo(torch.half).min).half().triu(1) - 100).softmax(1),
         lambda: (torch.eye(4) / torch.eye(4)).nan_to_num(),
         lambda: 1 / (1 + torch.full((4,), 100.0).exp()),
+        lambda: (x := torch.randn(4, 4)).mul_(x) + torch.addmm(x, x.sin(), x.cos(), out=x),
+        lambda: torch.randn(0, 2, 2) @ torch.rand(0, 2, 2),
         lambda: torch.empty(4096).normal_().add_(1),
         lambda: F.dropout(torch.rand(64, 64)) + torch.randint(3, 9, (64, 64)),
     ],
-    ids=["scaler", "attention", "log0", "mask", "mask overflow", "cleaned", "sigmoid", "empty", "random"],
+    ids=[
+        "scaler",
+        "attention",
+        "log0",
+        "mask",
+        "mask overflow",
+        "cleaned",
+        "sigmoid",
+        "alias",
+        "no elements",
+        "empty",
+        "random",
+    ],
 )
 def test_what_is_no_fault(work):
     seen = watched(work)

@@ -32,6 +32,7 @@ _MOVES = r"_to_copy|clone|copy|cat|stack|index(_select|_copy|_put)?|repeat|flip|
 _CLEANS = r"nan\w+|where|masked_(fill|select|scatter)|index\w*|gather|scatter|f(max|min)|tri[lu]"
 _TESTS = r"is(nan|inf|finite|posinf|neginf|close)|eq|ne|lt|le|gt|ge|equal"
 _DIVIDES = r"rsqrt|reciprocal|div"
+_WITH_STATISTICS = r"(native|cudnn|miopen)_(batch|layer|group)_norm|_scaled_dot_product_\w+_attention"
 _SCALER = "_amp_foreach_non_finite_check_and_unscale"
 _WHOLE_LISTS = ("_foreach_norm", "_foreach_max", "_foreach_powsum")
 _STATISTICS = ("running_mean", "running_var")  # batch norm's schemas do not say that they are written
@@ -74,10 +75,11 @@ class Traits:
         self.keywords = {one.name for one in arguments if one.kwarg_only}
         marked = [one.name for one in arguments if one.alias_info and one.alias_info.is_write]
         self.outs = [name for name in marked if name in self.keywords]
+        self.mutates = bool(marked) or self.is_collective
         hidden = _STATISTICS if named(r"\w+_batch_norm") else ()
         self.writes = [*marked, *(name for name in hidden if name in self.names)]
         # Numbers that are data, and not a size or a choice, do not make a call distinct.
-        self.is_data = {one.name: bool(re.search("Tensor|number|float", str(one.type))) for one in arguments}
+        self.is_data = [bool(re.search("Tensor|number|float|Generator", str(one.type))) for one in arguments]
         self.meaningful = MEANINGFUL.get(self.name)
         self.mask = next((name for name in self.names if name.endswith(("output_mask", "input_mask"))), "")
 
@@ -88,6 +90,7 @@ class Traits:
         self.overwrites, self.shape_only, self.moves = named(_OVERWRITES), named(_SHAPE_ONLY), named(_MOVES)
         self.cleans, self.tests, self.divides = named(_CLEANS), named(_TESTS), named(_DIVIDES)
         self.saturates = stem == "exp"  # 1 / (1 + exp(x)) is right even where exp(x) overflows
+        self.has_statistics = named(_WITH_STATISTICS) and not self.outs
         self.is_scaler = stem == _SCALER
         self.prints = stem == "_local_scalar_dense"
         self.reads_back = named("_local_scalar_dense|_to_copy|copy")  # perhaps to the CPU

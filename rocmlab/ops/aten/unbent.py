@@ -8,11 +8,11 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Callable
+from typing import Any
 
 from rocmlab.ops.core.lazy import torch
 
-USUAL: dict[str, Callable[..., Any]] = {
+USUAL: dict[str, Any] = {
     "linalg_eigvals": lambda a: torch.ops.aten._linalg_eigvals(a),
     "linalg_eigvalsh": lambda a, UPLO="L": torch.ops.aten._linalg_eigh(a, UPLO, False)[0],
     "linalg_svdvals": lambda a, driver=None: torch.ops.aten._linalg_svd(a, False, False, driver=driver)[1],

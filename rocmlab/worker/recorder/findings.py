@@ -59,6 +59,7 @@ class Step:
     backward: bool
     recent: deque[float]  # the largest values of its last outputs
     judged: bool = False
+    last: Any = None  # its latest distinct call that was not waited for
     # By whether it is NaN: how often it gave one, and for one that it made itself, the kind of origin.
     spoilt: dict[bool, int] = field(default_factory=dict)
     kinds: dict[bool, str] = field(default_factory=dict)
@@ -71,7 +72,8 @@ class Findings:
     def __init__(self, journal: j.Journal, tensors: str) -> None:
         self.journal, self.numbers, self.folder = journal, journal.numbers, tensors
         self.tracker, self.aside = Tracker(journal.numbers), Aside()
-        self.trail: deque[tuple[Step, float]] = deque(maxlen=TRAIL)
+        self.trail: deque[Step] = deque(maxlen=TRAIL)
+        self.sizes: deque[float] = deque(maxlen=TRAIL)  # of those steps' outputs
         self.noted: set[str] = set()
         self.saved: set[str] = set()
         self.origins = 0
@@ -162,25 +164,25 @@ class Findings:
 
     def _remember(self, step: Step, size: float) -> None:
         step.recent.append(size)
-        self.trail.append((step, size))
+        self.trail.append(step)
+        self.sizes.append(size)
         if math.inf > size > self.numbers[step.at + j.PEAK]:
             self.numbers[step.at + j.PEAK] = size
 
-    def unseen(self, call: Distinct, step: Step, size: float) -> bool:
+    def unseen(self, step: Step, size: float) -> bool:
         """An output's largest value, when its inputs are long gone. Whether it is no news."""
-        nan = math.isnan(size)
-        known = math.isfinite(size) or nan in step.spoilt
+        known = size < math.inf or (nan := math.isnan(size)) in step.spoilt
         if not known:
             step.spoilt[nan] = 0
             if self.origins < 64:
                 self.origins += 1
-                self._tell_origin(call, step, "unseen", nan, {})
+                self._tell_origin(step.last, step, "unseen", nan, {})
         self._remember(step, size)
         return known
 
     def _tell_origin(self, call: Distinct, step: Step, kind: str, nan: bool, more: dict[str, Any]) -> None:
         layers: dict[str, float] = {}  # the largest value in each of the last modules or lines
-        for earlier, size in reversed(self.trail):
+        for earlier, size in [*zip(self.trail.copy(), self.sizes.copy())][::-1]:
             name = earlier.site.module or earlier.site.line
             if earlier is step or (len(layers) == 16 and name not in layers):
                 break

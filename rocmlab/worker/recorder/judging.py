@@ -16,6 +16,7 @@ from rocmlab.ops.aten import chance, judge
 from rocmlab.ops.aten import real as any_call
 from rocmlab.ops.aten.cutting import Real, narrowed, picked
 from rocmlab.ops.aten.record import NoCase, case_like
+from rocmlab.ops.aten.traits import tensors_in
 from rocmlab.ops.core import spread
 from rocmlab.ops.core.budget import Unjudged
 from rocmlab.ops.core.lazy import torch
@@ -121,12 +122,16 @@ class Judged:
             )
             return
         trial = any_call.trial_of(part, self.device)
-        got = trial.results_of(part.output, any_call.tensors_of(part, part.after))
+        # An input may share its memory with the output, as in x.mul_(x). In the reference it does not.
+        left = {**part.before, **{name: part.after[name] for name in traits.writes if name in part.after}}
+        got = trial.results_of(part.output, any_call.tensors_of(part, left))
         yield trial, judge.judge(trial, got), part.whole
 
     def _verdict(self, case: Case, aimed: list[Aim], with_truth: bool) -> Verdict:
         if self.real.traits.unjudged:
             raise Unjudged(self.real.traits.unjudged)
+        if (results := tensors_in(self.real.results)) and not any(one.numel() for one in results):
+            return Verdict(Result.of_checks(case, [Check("output", True, note="empty")]))
         worst: dict[str, Check] = {}
         whole, true_peak = False, None
         for aim in aimed:

@@ -1,45 +1,88 @@
-"""The largest values of a GPU's outputs, left on the GPU and read many at a time, so that it never waits."""
+"""The largest values of a GPU's outputs, left on the GPU and read many at a time, so that it never waits.
+
+Starting a kernel for each output would cost more than the rest of the watching. So new outputs are held for
+a moment, and one kernel measures them all.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 
 from rocmlab.ops.core.lazy import torch
 
-MOST = 4096  # unread; each takes 512 bytes of the GPU
+MOST = 4096  # calls that are unread
+HELD = 1 / 64  # of the GPU's memory
+
+
+@dataclass
+class _Queue:
+    """Of one dtype and stream. A tuple for each output would soon set off a full garbage collection."""
+
+    stream: Any
+    held: list[Any] = field(default_factory=list)
+    calls: list[int] = field(default_factory=list)  # the number of each one's call
+    measured: list[tuple[list[int], Any]] = field(default_factory=list)  # those numbers, and the norms
 
 
 class Peaks:
     def __init__(self) -> None:
-        core: Any = torch._C
-        self._norm, self._stream = (
-            core._linalg.linalg_vector_norm,
-            getattr(core, "_cuda_getCurrentRawStream", None),
-        )
-        self._queues: dict[Any, tuple[Any, list[Any], list[Any]]] = {}
-        self.count = 0
+        self._stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+        self._queues: dict[Any, _Queue] = {}
+        self._tensor, self._floating = torch.Tensor, {torch.float32, torch.bfloat16, torch.half, torch.double}
+        self.owners: list[Any] = []  # for each call
+        self.held = self._room = 0.0  # bytes
+        self.missed = False  # some could not be measured
 
-    def add(self, owner: Any, tensors: list[Any], device: int | None) -> None:
-        if len(tensors) > 2 and len({(t.dtype, t.device) for t in tensors}) == 1:
-            norms = [torch.stack(torch._foreach_norm(tensors, math.inf)).amax()]
-        else:
-            norms = [self._norm(tensor, math.inf) for tensor in tensors]
-        for norm in norms:
-            key = norm.dtype, norm.get_device(), self._stream(device)  # type: ignore[misc]
-            queue = self._queues.get(key) or self._queues.setdefault(
-                key, (torch.cuda.current_stream(key[1]), [], [])
-            )
-            queue[1].append((self.count, owner))
-            queue[2].append(norm)
-            self.count += 1
+    def add(self, owner: Any, outputs: Iterable[Any]) -> None:
+        number, last = len(self.owners), None
+        for one in outputs:
+            if isinstance(one, self._tensor) and (dtype := one.dtype) in self._floating:
+                if (device := one.get_device()) < 0 or not (size := one.nbytes):
+                    continue
+                if last is None:
+                    self.owners.append(owner)
+                if (dtype, device) != last:
+                    last, key = (dtype, device), (dtype, device, self._stream(device))
+                    queue = self._queues.get(key) or self._new_queue(key)
+                queue.held.append(one.data)  # autograd would copy a gradient that is itself referred to
+                queue.calls.append(number)
+                self.held += (
+                    math.inf if one.storage_offset() else size
+                )  # only a whole one is seen to be freed
+        if self.held > self._room:
+            self.measure()
+
+    def _new_queue(self, key: tuple[Any, int, int]) -> _Queue:
+        self._room = self._room or HELD * torch.cuda.get_device_properties(key[1]).total_memory
+        return self._queues.setdefault(key, _Queue(torch.cuda.current_stream(key[1])))
+
+    def measure(self) -> None:
+        """Let go of what is held. Call it before any of that may be written."""
+        self.held = 0
+        for (_, device, stream), queue in [*self._queues.items()]:
+            held, calls, queue.held, queue.calls = queue.held, queue.calls, [], []
+            if not all(map(self._tensor.data_ptr, held)):  # FSDP frees the memory under a tensor
+                held = [one if one.data_ptr() else one.new_zeros(1) for one in held]
+            try:
+                if held:
+                    with nullcontext() if stream == self._stream(device) else torch.cuda.stream(queue.stream):
+                        queue.measured.append((calls, torch.stack(torch._foreach_norm(held, math.inf))))
+            except (RuntimeError, TypeError):  # no memory, or a kind of tensor that has no norm
+                self.missed = True
 
     def read(self) -> Iterator[tuple[Any, float]]:
-        """In the order of the calls."""
-        queues, self._queues, self.count = self._queues, {}, 0
-        found: list[Any] = []
-        for stream, owners, norms in queues.values():
-            stream.synchronize()
-            found += zip(owners, torch.stack(norms).tolist())
-        return ((owner, size) for (_, owner), size in sorted(found, key=lambda one: one[0][0]))
+        """For each call, in their order."""
+        self.measure()
+        queues, owners, self._queues, self.owners = self._queues, self.owners, {}, []
+        sizes = [0.0] * len(owners)
+        for queue in queues.values():
+            queue.stream.synchronize()
+            for calls, norms in queue.measured:
+                for call, size in zip(calls, norms.tolist()):
+                    if call < len(sizes) and (size > sizes[call] or math.isnan(size)):
+                        sizes[call] = size
+        return zip(owners, sizes)

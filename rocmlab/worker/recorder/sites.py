@@ -102,10 +102,10 @@ class Sites:
         path = ".".join(filter(None, (self._prefix(model, frames[inside:][::-1]), layers[0])))
         return Site(line, own, path, type(called[0]).__name__, type(model).__name__, tuple(layers))
 
-    def here(self) -> Site:
-        """Of the innermost frame of the program, in the innermost module."""
+    def here(self, own: int = 2) -> Site:
+        """Of the innermost frame of the program, in the innermost module. `own` frames are rocmlab's."""
         kinds, code, offset, module = self._kinds, 0, 0, None
-        frame: FrameType | None = sys._getframe(2)
+        frame: FrameType | None = sys._getframe(own)
         while frame and not (code and module is not None):
             kind = kinds.get(id(frame.f_code))
             if kind is None:
@@ -127,7 +127,7 @@ class Sites:
         """And whether this is a backward pass. Its site is that of the forward call."""
         node = self._node()
         if node is None or self._learning():
-            site = self.here()
+            site = self.here(3)
             if node is None or site.model:  # a checkpoint runs its layers again inside the backward pass
                 # Autograd has just numbered this call's node, if it has one.
                 if (number := self._next_number() - 1) != self._last_number:

@@ -45,8 +45,8 @@ class _Recorder:
                 if self.orders.every_call:
                     self.watcher = Watcher(self.orders, self.journal, self.sites)
                 if self.handlers:
-                    self.handlers[0] = self.watcher or _unwatched
-        return self.watcher or _unwatched
+                    self.handlers[0] = self.watcher.handle if self.watcher else _unwatched
+        return self.watcher.handle if self.watcher else _unwatched
 
     def first_call(self, traits: Traits, args: Any, kwargs: Any) -> Any:
         return self.opened()(traits, args, kwargs)

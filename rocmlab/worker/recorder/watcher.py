@@ -27,7 +27,7 @@ from rocmlab.worker.recorder.sites import NOWHERE, Sites
 # A GPU is waited for after each of this many calls: at the start, and after a NaN that came unseen.
 WAITED = 10_000
 # Repeats are judged for this many seconds, and then for this share of the time. A step's first gets half.
-ALLOWED_S, SHARE = 6.0, 0.08
+ALLOWED_S, SHARE = 6.0, 0.05
 JUMP = 1e3  # an output that is this many times its step's largest so far is judged
 _CPU = "cpu"
 
@@ -57,26 +57,23 @@ class Watcher:
         self.most = orders.calls or math.inf
         self.start, self.spent = perf_counter(), 0.0
         self.lock, self.slots = threading.RLock(), itertools.count()
-        self.tensor, self.strided = torch.Tensor, torch.strided
-        self.floating = {torch.float32, torch.bfloat16, torch.float16, torch.float64}
+        self.tensor, self.strided, self.counts = torch.Tensor, torch.strided, torch.int64
         self.capturing = getattr(torch._C, "_cuda_isCurrentStreamCapturing", bool)
 
     def signature(self, traits: Traits, args: Any, kwargs: Any) -> tuple[Any, ...]:
         """Raises for a tensor that has no plain sizes and strides."""
         parts: list[Any] = [traits]
-        is_data, tensor = traits.is_data, self.tensor
-        pairs = zip(traits.names, args)
-        for name, value in itertools.chain(pairs, kwargs.items()) if kwargs else pairs:
+        pairs, tensor = zip(traits.is_data, args), self.tensor
+        if kwargs:
+            pairs = [*pairs, *((traits.is_data[traits.names.index(n)], v) for n, v in kwargs.items())]  # type: ignore[assignment]
+        for is_data, value in pairs:
             if isinstance(value, tensor):
                 parts += value.shape, value.stride(), value.dtype, value.device
-            elif type(value) is list:
-                if not is_data[name]:
-                    parts += value
-                elif value and isinstance(value[0], tensor):
-                    some = value[:1] if traits.lists else [t for t in value if t is not None]
-                    parts += [len(value), *((t.shape, t.stride(), t.dtype, t.device) for t in some)]
-            elif not is_data[name] and name != "generator":
-                parts.append(value)
+            elif not is_data:
+                parts += value if type(value) is list else (value,)
+            elif type(value) is list and value and isinstance(value[0], tensor):
+                some = value[:1] if traits.lists else [t for t in value if t is not None]
+                parts += [len(value), *((t.shape, t.stride(), t.dtype, t.device) for t in some)]
         return tuple(parts)
 
     def new_call(self, key: tuple[Any, ...], traits: Traits, args: Any, kwargs: Any) -> Distinct | None:
@@ -118,23 +115,24 @@ class Watcher:
             self.flush()
 
     def flush(self) -> None:
-        if self.peaks.count:
-            for (call, step), size in self.peaks.read():
-                if not self.findings.unseen(call, step, size):
+        if self.peaks.owners:
+            for step, size in self.peaks.read():
+                if not self.findings.unseen(step, size):
                     self.waits_until = max(self.waits_until, self.numbers[j.CALLS] + WAITED)
+            if self.peaks.missed:
+                self.findings.note("unread")
 
     def affords(self, part: float) -> bool:
         return self.spent < part * (ALLOWED_S + SHARE * (perf_counter() - self.start))
 
-    def __call__(self, traits: Traits, args: Any, kwargs: Any) -> Any:
+    def handle(self, traits: Traits, args: Any, kwargs: Any) -> Any:
         if traits.passive:
             if not traits.leaves_no_work:
                 self.sites.now()
             try:
                 return traits.run(*args, **kwargs)
             except Exception as error:
-                self.raised(None, traits, args, kwargs, error)
-                raise
+                return self.again(None, traits, args, kwargs, error)
         try:
             key = self.signature(traits, args, kwargs)
             call = self.distinct.get(key)
@@ -163,33 +161,48 @@ class Watcher:
             due = count >= call.due and (count == 1 or self.affords(1))
             if due or call.gpu is None or serial <= self.waits_until:
                 return self.closely(call, step, slot, due, args, kwargs)
+            if traits.mutates and self.peaks.held and self.may_overwrite(args):
+                self.peaks.measure()
             try:
                 output = traits.run(*args, **kwargs)
             except Exception as error:
-                self.raised(call, traits, args, kwargs, error)
-                raise
+                output = self.again(call, traits, args, kwargs, error)
             self.later(call, step, args, kwargs, output)
             return output
         finally:
             numbers[slot + j.DOING] = j.IDLE
 
+    def may_overwrite(self, args: Any) -> bool:
+        """Not so a counter's step, which every batch norm takes."""
+        return not (
+            len(args) == 2 and type(args[1]) is int and getattr(args[0], "dtype", None) is self.counts
+        )
+
+    def again(self, call: Distinct | None, traits: Traits, args: Any, kwargs: Any, error: Exception) -> Any:
+        """After an exception. The memory that it lacked may be held by `peaks`."""
+        try:
+            if not (self.peaks.held and isinstance(error, torch.cuda.OutOfMemoryError)):
+                raise error
+            self.peaks.measure()
+            return traits.run(*args, **kwargs)
+        except Exception as last:
+            self.raised(call, traits, args, kwargs, last)
+            raise
+
     def later(self, call: Distinct, step: Step, args: Any, kwargs: Any, output: Any) -> None:
         """The GPU is not waited for."""
-        traits, plain = call.traits, self.tensor
+        traits, pending = call.traits, self.peaks
         if traits.is_scaler:
             self.findings.scaler_looked()
-        outputs = [output] if type(output) is plain else traits.results(traits.bound(args, kwargs), output)
-        outputs = [
-            t
-            for t in outputs
-            if isinstance(t, plain) and t.dtype in self.floating and t.is_cuda and t.numel()
-        ]
-        try:
-            if outputs and call.readable:
-                self.peaks.add((call, step), outputs, call.gpu)
-        except (RuntimeError, TypeError):  # no memory, or a kind of tensor that has no norm
-            self.findings.note("unread")
-        if self.peaks.count >= peaks.MOST or (traits.reads_back and not getattr(output, "is_cuda", False)):
+        if call.readable:
+            step.last = call
+            if type(output) is self.tensor:
+                pending.add(step, (output,))
+            elif traits.has_statistics:  # whatever spoils those spoils the output
+                pending.add(step, output[:1])
+            else:
+                pending.add(step, traits.results(traits.bound(args, kwargs), output))
+        if len(pending.owners) >= peaks.MOST or (traits.reads_back and not getattr(output, "is_cuda", False)):
             self.flush()
 
     def raised(self, call: Distinct | None, traits: Traits, args: Any, kwargs: Any, error: Exception) -> None:

@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+import rocmlab
+from rocmlab.worker.recorder import watcher
 from tests.ops.planting import around_kernel
 
 pytestmark = [pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"), pytest.mark.timeout(600)]
@@ -20,7 +22,7 @@ LOOP = """
     print(f"{total.item():.2f}")
 """
 WILD_WRITE = """\
-nowhere = torch._C._construct_storage_from_data_pointer(1 << 40, y.device, 1024)
+nowhere = torch._C._construct_storage_from_data_pointer(1 << 12, y.device, 1024)
 y.new_empty(0).set_(nowhere).fill_(1)"""
 
 
@@ -34,6 +36,22 @@ def test_a_late_fault_is_laid_on_its_own_call(investigate, plant, python, fault,
     assert (found.outcome, culprit.op, culprit.how) == ("kernel", "aten.gelu.default", how), found
     assert (culprit.repeat, culprit.site.module, found.workaround.proven) == (4000, "1", True), found
     assert python("out/fixed.py") == python("train.py", planted=False)
+
+
+def test_outputs_are_measured_before_they_are_overwritten_freed_or_in_the_way(monkeypatch):
+    monkeypatch.setattr(watcher, "WAITED", 0)
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(2**29 / torch.cuda.mem_get_info()[1])
+    try:
+        with rocmlab.watch() as seen:
+            for step in range(7):  # the last is no power of two, and so is not judged
+                x = torch.full((1 << 25,), 5.0 - step, device="cuda")
+                x.sin().untyped_storage().resize_(0)
+                x.cos(), x.cos(), x.cos(), x.cos(), x.cos()
+                (x + 0.5).sqrt().zero_()
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert (seen.culprit.op, seen.culprit.how) == ("aten.sqrt.default", "unseen"), seen
 
 
 def test_a_late_index_out_of_range_is_the_programs(investigate):
