@@ -16,7 +16,7 @@ from benchmarks.common import seconds
 from benchmarks.models import training_step
 
 # The precision, the steps that warm the watcher up, and those that are timed.
-STEPS = {"llama-1.1b": ("bfloat16", 40, 60), "resnet-50": ("float16", 150, 200)}
+STEPS = {"llama-1.1b": ("bfloat16", 40, 50), "resnet-50": ("float16", 150, 200)}
 
 
 @contextmanager
@@ -30,7 +30,7 @@ def median_seconds(step, context=ExitStack):
         with context():
             step()
 
-    return statistics.median([seconds(one) for _ in range(13)][3:])
+    return statistics.median([seconds(one) for _ in range(8)][2:])
 
 
 if __name__ == "__main__":

@@ -59,7 +59,9 @@ class Step:
     backward: bool
     recent: deque[float]  # the largest values of its last outputs
     judged: bool = False
-    last: Any = None  # its latest distinct call that was not waited for
+    last: Any = None  # its latest distinct call
+    next: Any = None  # the step that came after it,
+    habit: float = 0  # and how often, if no other ever has
     # By whether it is NaN: how often it gave one, and for one that it made itself, the kind of origin.
     spoilt: dict[bool, int] = field(default_factory=dict)
     kinds: dict[bool, str] = field(default_factory=dict)

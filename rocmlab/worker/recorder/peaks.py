@@ -56,6 +56,22 @@ class Peaks:
         if self.held > self._room:
             self.measure()
 
+    def add_list(self, owner: Any, tensors: list[Any]) -> None:
+        """An optimizer's, which are too many to look at one by one."""
+        first = tensors[0]
+        if first.dtype in self._floating and (device := first.get_device()) >= 0:
+            key = first.dtype, device, self._stream(device)
+            self._measure(
+                self._queues.get(key) or self._new_queue(key), tensors, [len(self.owners)] * len(tensors)
+            )
+            self.owners.append(owner)
+
+    def _measure(self, queue: _Queue, tensors: list[Any], calls: list[int]) -> None:
+        try:
+            queue.measured.append((calls, torch.stack(torch._foreach_norm(tensors, math.inf))))
+        except (RuntimeError, TypeError):  # no memory, or a kind of tensor that has no norm
+            self.missed = True
+
     def _new_queue(self, key: tuple[Any, int, int]) -> _Queue:
         self._room = self._room or HELD * torch.cuda.get_device_properties(key[1]).total_memory
         return self._queues.setdefault(key, _Queue(torch.cuda.current_stream(key[1])))
@@ -67,12 +83,9 @@ class Peaks:
             held, calls, queue.held, queue.calls = queue.held, queue.calls, [], []
             if not all(map(self._tensor.data_ptr, held)):  # FSDP frees the memory under a tensor
                 held = [one if one.data_ptr() else one.new_zeros(1) for one in held]
-            try:
-                if held:
-                    with nullcontext() if stream == self._stream(device) else torch.cuda.stream(queue.stream):
-                        queue.measured.append((calls, torch.stack(torch._foreach_norm(held, math.inf))))
-            except (RuntimeError, TypeError):  # no memory, or a kind of tensor that has no norm
-                self.missed = True
+            if held:
+                with nullcontext() if stream == self._stream(device) else torch.cuda.stream(queue.stream):
+                    self._measure(queue, held, calls)
 
     def read(self) -> Iterator[tuple[Any, float]]:
         """For each call, in their order."""

@@ -43,7 +43,7 @@ class Sites:
         self._known: dict[tuple[int, int, int], tuple[Site, Any]] = {}
         self._paths: weakref.WeakKeyDictionary[Any, dict[int, str]] = weakref.WeakKeyDictionary()
         self._prefixes: dict[int, str] = {}
-        self._forward: list[tuple[int, Site]] = [(-1, NOWHERE)] * REMEMBERED
+        self._numbers, self._forward = [-1] * REMEMBERED, [NOWHERE] * REMEMBERED
         self._last_number, self._last_backward = -1, NOWHERE
         self._node, self._next_number = torch._C._current_autograd_node, torch._C._autograd._get_sequence_nr
         self._learning = torch.is_grad_enabled
@@ -123,20 +123,23 @@ class Sites:
             known = self._known[code, offset, id(module)] = self._describe(), alive
         return known[0]
 
+    def remember(self, site: Site) -> None:
+        """Autograd has just numbered this forward call's node, if it has one."""
+        if (number := self._next_number() - 1) != self._last_number:
+            at = number % REMEMBERED
+            self._numbers[at], self._forward[at], self._last_number = number, site, number
+
     def now(self) -> tuple[Site, bool]:
         """And whether this is a backward pass. Its site is that of the forward call."""
         node = self._node()
         if node is None or self._learning():
             site = self.here(3)
             if node is None or site.model:  # a checkpoint runs its layers again inside the backward pass
-                # Autograd has just numbered this call's node, if it has one.
-                if (number := self._next_number() - 1) != self._last_number:
-                    self._forward[number % REMEMBERED], self._last_number = (number, site), number
+                self.remember(site)
                 return site, False
         number = node._sequence_nr()
         for by in NEAR:
-            stored, site = self._forward[(number + by) % REMEMBERED]
-            if stored == number + by:
-                self._last_backward = site
+            if self._numbers[at := (number + by) % REMEMBERED] == number + by:
+                self._last_backward = self._forward[at]
                 break
         return self._last_backward, True

@@ -10,6 +10,7 @@ import zlib
 from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass, field
+from threading import get_ident
 from time import perf_counter
 from typing import Any
 
@@ -27,8 +28,10 @@ from rocmlab.worker.recorder.sites import NOWHERE, Sites
 # A GPU is waited for after each of this many calls: at the start, and after a NaN that came unseen.
 WAITED = 10_000
 # Repeats are judged for this many seconds, and then for this share of the time. A step's first gets half.
-ALLOWED_S, SHARE = 6.0, 0.05
+ALLOWED_S, SHARE = 6.0, 0.03
 JUMP = 1e3  # an output that is this many times its step's largest so far is judged
+# A step that only one other has followed, this often, is taken to be so again. One call in so many checks it.
+HABIT, CHECKED = 16, 31
 _CPU = "cpu"
 
 
@@ -46,13 +49,19 @@ class Orders:
     judges: bool = True
 
 
+@dataclass
+class _Thread:
+    slot: int  # in the journal's numbers
+    step: Step  # its last
+
+
 class Watcher:
     def __init__(self, orders: Orders, journal: j.Journal, sites: Sites) -> None:
         self.orders, self.journal, self.numbers, self.sites = orders, journal, journal.numbers, sites
         self.findings, self.peaks = Findings(journal, orders.tensors), peaks.Peaks()
         self.distinct: dict[Any, Distinct] = {}
         self.steps: dict[Any, Step] = {}
-        self.threads: dict[int, int] = {}
+        self.threads: dict[int, _Thread] = {}
         self.waits_until = math.inf if orders.waits else WAITED
         self.most = orders.calls or math.inf
         self.start, self.spent = perf_counter(), 0.0
@@ -109,6 +118,17 @@ class Watcher:
                 self.journal.write(step=step.number, function=traits.label, site=site, backward=backward)
             return self.steps[key]
 
+    def new_thread(self) -> _Thread:
+        slot = j.THREADS + j.THREAD * (next(self.slots) % j.MOST_THREADS)
+        return self.threads.setdefault(get_ident(), _Thread(slot, Step(0, NOWHERE, False, deque())))
+
+    def placed(self, traits: Traits, before: Step) -> Step:
+        site, backward = self.sites.now()
+        step = self.steps.get((site, traits, backward)) or self.new_step(traits, site, backward)
+        before.habit = before.habit + 1 if before.next in (None, step) else -math.inf
+        before.next = step
+        return step
+
     def wait(self, call: Distinct) -> None:
         if call.gpu is not None:
             torch.cuda.current_stream(call.gpu).synchronize()
@@ -143,23 +163,27 @@ class Watcher:
             if call:
                 self.findings.note("graph")
             return traits.run(*args, **kwargs)
-        site, backward = self.sites.now()
-        step = self.steps.get((site, traits, backward)) or self.new_step(traits, site, backward)
-        numbers, ident = self.numbers, threading.get_ident()
-        slot = self.threads.get(ident) or self.threads.setdefault(
-            ident, j.THREADS + j.THREAD * (next(self.slots) % j.MOST_THREADS)
-        )
+        numbers, thread = self.numbers, self.threads.get(get_ident()) or self.new_thread()
         if (serial := numbers[j.CALLS] + 1) > self.most:
             self.flush()
             self.journal.write(enough=True)
             os._exit(0)  # an exception could be caught, or end only this thread
+        count, slot = numbers[call.at] + 1, thread.slot
+        due = count >= call.due and (count == 1 or self.affords(1))
+        waits = due or call.gpu is None or serial <= self.waits_until
+        step = thread.step.next
+        # Reading the stack is slow. A call that is not waited for is placed by habit, most of the time.
+        if waits or thread.step.habit < HABIT or step.last is not call or not serial % CHECKED:
+            step = self.placed(traits, thread.step)
+        elif not step.backward:
+            self.sites.remember(step.site)
+        thread.step, step.last = step, call
         numbers[j.CALLS] = numbers[slot + j.SERIAL] = serial
         numbers[slot], numbers[slot + j.STEP], numbers[slot + j.DOING] = call.number, step.number, j.CALLING
-        numbers[call.at] = count = numbers[call.at] + 1
+        numbers[call.at] = count
         numbers[step.at] += 1
         try:
-            due = count >= call.due and (count == 1 or self.affords(1))
-            if due or call.gpu is None or serial <= self.waits_until:
+            if waits:
                 return self.closely(call, step, slot, due, args, kwargs)
             if traits.mutates and self.peaks.held and self.may_overwrite(args):
                 self.peaks.measure()
@@ -195,11 +219,12 @@ class Watcher:
         if traits.is_scaler:
             self.findings.scaler_looked()
         if call.readable:
-            step.last = call
             if type(output) is self.tensor:
                 pending.add(step, (output,))
             elif traits.has_statistics:  # whatever spoils those spoils the output
                 pending.add(step, output[:1])
+            elif traits.lists and traits.mutates and not traits.outs:
+                pending.add_list(step, args[0])
             else:
                 pending.add(step, traits.results(traits.bound(args, kwargs), output))
         if len(pending.owners) >= peaks.MOST or (traits.reads_back and not getattr(output, "is_cuda", False)):
