@@ -100,11 +100,7 @@ def _issue(answer: Answer) -> str:
     subject = answer.smallest or (culprit.result if culprit else None) or answer.ending
     if subject is None or answer.outcome not in ("kernel", "unknown") or not subject.is_finding:
         return ""
-    notes = (
-        [f"It was found in {answer.name}, at {words.place(culprit)}."]
-        if culprit and culprit.site.line
-        else []
-    )
+    notes = [f"A program met it at {words.place(culprit)}."] if culprit and culprit.site.line else []
     notes += [f"{fix.change}. {fix.evidence}"] if fix else []
     run = RunRecord((answer.machine,), (subject,), answer.created, tuple(notes))
     unscripted = Evidence(no_script="the call did not fail again outside the program", search=answer.switches)

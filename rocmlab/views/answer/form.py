@@ -37,7 +37,9 @@ class FormScreen:
         self._fields["slow"] = widgets.Checkbox(
             bool(values.get("slow")), description="It works, but is slow", **wide
         )
-        self._start = widgets.Button(description="Investigate", button_style="primary")
+        self._start = widgets.Button(
+            description="Investigate", button_style="primary", layout={"flex": "none"}
+        )
         self._stop = widgets.Button(description="Stop", disabled=True)
         self._start.on_click(lambda button: start())
         self._stop.on_click(lambda button: stop())

@@ -108,7 +108,8 @@ class _Along:
                     "layer": "below",
                 },
             ]
-            words = f"culprit: {op_name(self.culprit.op)} in {self.layers[self.at].name}"
+            where = "in layer" if self.culprit.site.module else "at"
+            words = f"culprit: {op_name(self.culprit.op)} {where} {self.layers[self.at].name}"
             side = "left" if self.at < count / 2 else "right"
             notes = [
                 {

@@ -22,21 +22,19 @@ NOWHERE = Site()
 
 
 @cache
-def _short_path(path: str) -> str:
+def _short_path(path: str, beside: str = "") -> str:
+    """From the working folder, else from the folder `beside`."""
     with suppress(ValueError, OSError):
         path = str(Path(path).relative_to(Path.cwd()))
+    if beside and "-packages" not in path and Path(path).is_relative_to(beside):
+        path = str(Path(path).relative_to(beside))
     return Path(path).as_posix().rpartition("-packages/")[2]
 
 
-def _line(frame: FrameType) -> str:
-    path = frame.f_code.co_filename
-    return f"{'cell' if 'ipykernel_' in path else _short_path(path)}:{frame.f_lineno}"
-
-
 class Sites:
-    def __init__(self, launcher: str) -> None:
-        """The frames of the file `launcher` are a workaround's, and not the program's."""
-        self._launcher = launcher
+    def __init__(self, launcher: str, script: str = "") -> None:
+        """The frames of the file `launcher` are a workaround's. Files beside `script` need no folder."""
+        self._launcher, self._beside = launcher, script and str(Path(script).absolute().parent)
         self._module_call = torch.nn.Module._wrapped_call_impl.__code__
         self._kinds: dict[int, int] = {}
         self._codes: list[CodeType] = []  # so that no other takes their `id`
@@ -58,6 +56,10 @@ class Sites:
         kind = self._kinds[id(code)] = _MODULE if code is self._module_call else _OTHER if other else _PROGRAM
         self._codes.append(code)
         return kind
+
+    def _line(self, frame: FrameType) -> str:
+        path = frame.f_code.co_filename
+        return f"{'cell' if 'ipykernel_' in path else _short_path(path, self._beside)}:{frame.f_lineno}"
 
     def _path(self, root: Any, module: Any) -> str | None:
         with suppress(TypeError):  # a module that is a dataclass has no hash
@@ -93,8 +95,8 @@ class Sites:
             elif kind == _PROGRAM:
                 frames.append(frame)
             frame = frame.f_back
-        line = _line(frames[0]) if frames else ""
-        own = next((_line(one) for one in frames if "-packages" not in one.f_code.co_filename), "")
+        line = self._line(frames[0]) if frames else ""
+        own = next((self._line(one) for one in frames if "-packages" not in one.f_code.co_filename), "")
         if not called:
             return Site(line, own)
         model = next(one for one in reversed(called) if self._path(one, called[0]) is not None)

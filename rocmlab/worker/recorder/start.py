@@ -39,7 +39,8 @@ class _Recorder:
     def opened(self) -> Handler:
         with self.lock:
             if self.journal is None:
-                self.journal, self.sites = Journal(self.orders.folder), Sites(self.orders.launcher)
+                script = "".join(sys.argv[:1]) if self.orders.launcher and not self.orders.named else ""
+                self.journal, self.sites = Journal(self.orders.folder), Sites(self.orders.launcher, script)
                 if self.orders.launcher and not self.alone:
                     self.journal.write(noticed="threads")
                 if self.orders.every_call:

@@ -49,8 +49,9 @@ def test_a_float16_overflow_is_mended_by_a_wider_layer(investigate, python):
         ("torch.load('missing.pt')", None, "FileNotFoundError"),
     ],
 )
-def test_the_programs_own_error(investigate, line, op, said):
-    found = investigate(f"import torch\ntorch.ones(2).exp()\n{line}")
+def test_the_programs_own_error(investigate, line, op, said, tmp_path):
+    (tmp_path / "elsewhere").mkdir()
+    found = investigate(f"import torch\ntorch.ones(2).exp()\n{line}", tmp_path / "train.py", cwd="elsewhere")
     assert (found.outcome, found.culprit and found.culprit.op, found.workaround) == ("script", op, None)
     what, where, *_ = found.to_dict()["answer"]
     assert said in what and where.startswith("train.py:3")
