@@ -43,6 +43,7 @@ if __name__ == "__main__":
             times = [seconds(step) for _ in range(warming + timed)]
         others = {
             "watched": statistics.mean(times[warming:]),
+            "watched, the median": statistics.median(times[warming:]),
             "set_detect_anomaly": median_seconds(step, torch.autograd.detect_anomaly),
             "DebugMode with hashes": median_seconds(step, hashing),
         }

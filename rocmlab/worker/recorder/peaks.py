@@ -10,6 +10,7 @@ import math
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 from rocmlab.ops.core.lazy import torch
@@ -94,8 +95,12 @@ class Peaks:
         sizes = [0.0] * len(owners)
         for queue in queues.values():
             queue.stream.synchronize()
-            for calls, norms in queue.measured:
-                for call, size in zip(calls, norms.tolist()):
-                    if call < len(sizes) and (size > sizes[call] or math.isnan(size)):
-                        sizes[call] = size
+            measured = queue.measured[:]
+            try:
+                values = torch.cat([norms for _, norms in measured]).tolist() if measured else []
+            except torch.cuda.OutOfMemoryError:
+                self.missed, values = True, []
+            for call, size in zip(chain.from_iterable(calls for calls, _ in measured), values):
+                if call < len(sizes) and (size > sizes[call] or math.isnan(size)):
+                    sizes[call] = size
         return zip(owners, sizes)

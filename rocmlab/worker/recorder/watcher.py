@@ -28,11 +28,12 @@ from rocmlab.worker.recorder.sites import NOWHERE, Sites
 # A GPU is waited for after each of this many calls: at the start, and after a NaN that came unseen.
 WAITED = 10_000
 # Repeats are judged for this many seconds, and then for this share of the time. A step's first gets half.
-ALLOWED_S, SHARE = 6.0, 0.03
+ALLOWED_S, SHARE = 6.0, 0.02
 JUMP = 1e3  # an output that is this many times its step's largest so far is judged
 # A step that only one other has followed, this often, is taken to be so again. One call in so many checks it.
 HABIT, CHECKED = 16, 31
 _CPU = "cpu"
+_CHOICES = {list, int, bool}  # asking whether one is a tensor is slow
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,7 @@ class Watcher:
         self.waits_until = math.inf if orders.waits else WAITED
         self.most = orders.calls or math.inf
         self.start, self.spent = perf_counter(), 0.0
+        self.rested = self.affordable(1)
         self.lock, self.slots = threading.RLock(), itertools.count()
         self.tensor, self.strided, self.counts = torch.Tensor, torch.strided, torch.int64
         self.capturing = getattr(torch._C, "_cuda_isCurrentStreamCapturing", bool)
@@ -76,10 +78,12 @@ class Watcher:
         if kwargs:
             pairs = [*pairs, *((traits.is_data[traits.names.index(n)], v) for n, v in kwargs.items())]  # type: ignore[assignment]
         for is_data, value in pairs:
-            if isinstance(value, tensor):
+            if not is_data and type(value) in _CHOICES:
+                parts += value if type(value) is list else (value,)
+            elif isinstance(value, tensor):
                 parts += value.shape, value.stride(), value.dtype, value.device
             elif not is_data:
-                parts += value if type(value) is list else (value,)
+                parts.append(value)
             elif type(value) is list and value and isinstance(value[0], tensor):
                 some = value[:1] if traits.lists else [t for t in value if t is not None]
                 parts += [len(value), *((t.shape, t.stride(), t.dtype, t.device) for t in some)]
@@ -142,8 +146,9 @@ class Watcher:
             if self.peaks.missed:
                 self.findings.note("unread")
 
-    def affords(self, part: float) -> bool:
-        return self.spent < part * (ALLOWED_S + SHARE * (perf_counter() - self.start))
+    def affordable(self, part: float) -> float:
+        """The time from which the judging so far is within this part of its allowance."""
+        return self.start + (self.spent / part - ALLOWED_S) / SHARE
 
     def handle(self, traits: Traits, args: Any, kwargs: Any) -> Any:
         if traits.passive:
@@ -169,7 +174,7 @@ class Watcher:
             self.journal.write(enough=True)
             os._exit(0)  # an exception could be caught, or end only this thread
         count, slot = numbers[call.at] + 1, thread.slot
-        due = count >= call.due and (count == 1 or self.affords(1))
+        due = count >= call.due and (count == 1 or perf_counter() > self.rested)
         waits = due or call.gpu is None or serial <= self.waits_until
         step = thread.step.next
         # Reading the stack is slow. A call that is not waited for is placed by habit, most of the time.
@@ -223,6 +228,8 @@ class Watcher:
                 pending.add(step, (output,))
             elif traits.has_statistics:  # whatever spoils those spoils the output
                 pending.add(step, output[:1])
+            elif traits.mask_at:
+                pending.add(step, itertools.compress(output, args[traits.mask_at]))
             elif traits.lists and traits.mutates and not traits.outs:
                 pending.add_list(step, args[0])
             else:
@@ -282,9 +289,10 @@ class Watcher:
             real = real and real.returning(output)
             sound = findings.follow(call, step, given, real, [*zip(outputs, sizes)])
             jumped = math.isfinite(size) and size > JUMP * before > 0
-            if due or (self.affords(1) if jumped else not step.judged and self.affords(0.5)):
+            if due or (end > self.rested if jumped else not step.judged and end > self.affordable(0.5)):
                 findings.judge(call, step, real, sound, jumped)
                 self.spent += perf_counter() - end if count > 1 else 0
+                self.rested = self.affordable(1)
         except RuntimeError:  # no memory
             findings.note("unread")
         return output

@@ -47,11 +47,22 @@ def test_outputs_are_measured_before_they_are_overwritten_freed_or_in_the_way(mo
             for step in range(7):  # the last is no power of two, and so is not judged
                 x = torch.full((1 << 25,), 5.0 - step, device="cuda")
                 x.sin().untyped_storage().resize_(0)
-                x.cos(), x.cos(), x.cos(), x.cos(), x.cos()
+                for _ in range(5):
+                    x.cos()
                 (x + 0.5).sqrt().zero_()
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert (seen.culprit.op, seen.culprit.how) == ("aten.sqrt.default", "unseen"), seen
+
+
+def test_a_late_infinity_in_one_of_several_gradients_is_noticed(monkeypatch):
+    monkeypatch.setattr(watcher, "WAITED", 0)
+    weight = torch.zeros(1, 1, 1, 1, device="cuda", requires_grad=True)
+    given = [torch.full((1, 1, 2, 2), value, device="cuda") for value in [1.0] * 6 + [3e38]]
+    with rocmlab.watch() as seen:
+        for x in given:
+            torch.autograd.grad(torch.conv2d(x, weight), weight, x)
+    assert (seen.culprit.function, seen.culprit.how) == ("aten.convolution_backward.default", "unseen"), seen
 
 
 def test_a_late_index_out_of_range_is_the_programs(investigate):
