@@ -1,5 +1,7 @@
 """The recorder, through `rocmlab.watch` in this process."""
 
+import subprocess
+import sys
 import threading
 from contextlib import contextmanager, nullcontext
 
@@ -221,6 +223,56 @@ def test_underflow_is_minor_and_the_same_fault_above_it_is_not(dtype, size):
     with planted("sin.default", "y.zero_()"):
         small, large = (watched(lambda x=x: torch.full((4,), x, dtype=dtype).sin()) for x in (size, 1e-3))
     assert (small.outcome, small.run.findings[0].impact, large.outcome) == ("healthy", "minor", "kernel")
+
+
+KEEPS = """
+import contextlib, gc, torch, rocmlab
+from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._pytree import tree_leaves
+from rocmlab.worker.recorder.watcher import Watcher
+from tests.ops.planting import around_kernel
+
+def work():
+    layers = nn.Conv2d(4, 8, 3), nn.BatchNorm2d(8), nn.ReLU(True), nn.GroupNorm(2, 8), nn.MaxPool2d(2)
+    layers += nn.GELU(), nn.Flatten(2), nn.Linear(1024, 512), nn.LayerNorm(512), nn.Dropout()
+    model = nn.Sequential(*layers)
+    x = model(torch.randn(64, 4, 66, 66))[None]
+    nn.functional.scaled_dot_product_attention(x, x, x).softmax(-1).square().mean().backward()
+    torch.optim.SGD(model.parameters(), foreach=True).step()
+    torch.linalg.eigh(torch.eye(4)), (x * 1e30).square().sum(), x.log()
+    with contextlib.suppress(RuntimeError):
+        x @ x
+
+def noting(self, traits, args, kwargs, handle=Watcher.handle):
+    output = handle(self, traits, args, kwargs)
+    for tensor in filter(torch.is_tensor, tree_leaves(output)):
+        made.append((traits.label, StorageWeakRef(tensor.untyped_storage())))
+    return output
+
+exec(around_kernel("gelu.default", "y *= 2"))
+work()
+made, Watcher.handle = [], noting
+gc.disable()
+with rocmlab.watch() as seen:
+    work()
+    print(sorted({label for label, storage in made if not storage.expired()}), len(made) > 50)
+print(seen.outcome)
+"""
+
+
+def test_no_tensor_outlives_the_programs_use_of_it(pytestconfig):
+    """In a new Python, since the judge's first imports can hold frames too."""
+    done = subprocess.run(
+        [sys.executable, "-c", KEEPS], cwd=pytestconfig.rootpath, capture_output=True, text=True
+    )
+    assert done.stdout.splitlines() == ["[] True", "kernel"], done.stderr
+
+
+def test_a_call_that_lacks_memory_is_made_again_once_rocmlab_has_let_go():
+    with planted("gelu.default", "raise torch.OutOfMemoryError('out of memory')", "calls[0] == 1"):
+        seen = watched(lambda: F.gelu(torch.ones(4)))
+    assert (seen.outcome, seen.coverage["unjudged"]) == ("healthy", 0)
 
 
 def test_a_step_that_changes_nothing_is_judged():

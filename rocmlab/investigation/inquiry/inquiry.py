@@ -167,13 +167,18 @@ class Inquiry:
     def _explain_failure(self, run: Watched) -> None:
         culprit = next(iter(run.culprits), None)
         outcome = self._outcome(culprit, run)
-        if not culprit and outcome != "setup" and (plain := self._plain(run)) and plain.verdict == "pass":
+        short = culprit and culprit.how == "memory"
+        doubtful = short or (not culprit and outcome != "setup")
+        if doubtful and (plain := self._plain(run)) and plain.verdict == "pass":
             ending = run.result(self.runs.start)
             self.unlike = replace(ending, message=f"passed by itself, and while watched it {ending.message}")
+            self.faults = [fault for fault in self.faults if fault.culprit is not culprit]
             self.notes.append(
-                "It may fail by chance. If it always fails when watched, that is rocmlab's fault."
+                "Watching takes a little memory. Investigate it with a smaller batch or image."
+                if short
+                else "It may fail by chance. If it always fails when watched, that is rocmlab's fault."
             )
-        elif outcome in ("kernel", "setup", "unknown") or (culprit and culprit.how == "memory"):
+        elif outcome in ("kernel", "setup", "unknown") or short:
             self._search_switches(run, culprit)
 
     def _go(self, first: Watched) -> None:
@@ -256,7 +261,7 @@ class Inquiry:
         return Fix(change, setup.snippet(held), proven, evidence, setup)
 
     def _answer(self, first: Watched, stopped: bool) -> Answer:
-        culprit, run = self._explaining(first)
+        culprit, run = (None, self.last) if self.unlike and self.last.failed else self._explaining(first)
         machine, start = self._machine(culprit), self.runs.start
         ending = self.unlike or (first if first.failed else run).result(start)
         shown = (

@@ -48,14 +48,17 @@ class Arguments(NamedTuple):
         return iter(found)
 
     def map(self, change: Callable[[Any], Any]) -> Arguments:
-        def each(value: Any) -> Any:
-            return [*map(each, value)] if isinstance(value, (list, tuple)) else change(value)
-
-        return Arguments(tuple(each(self.positional)), {name: each(v) for name, v in self.keywords.items()})
+        keywords = {name: _each(value, change) for name, value in self.keywords.items()}
+        return Arguments(tuple(_each(self.positional, change)), keywords)
 
     def __str__(self) -> str:
         named = (f"{name}={_text(value)}" for name, value in self.keywords.items())
         return ", ".join((*map(_text, self.positional), *named))
+
+
+def _each(value: Any, change: Callable[[Any], Any]) -> Any:
+    """As a closure it would refer to itself, and keep a program's tensors until a garbage collection."""
+    return [_each(one, change) for one in value] if isinstance(value, (list, tuple)) else change(value)
 
 
 def _text(value: Any) -> str:

@@ -164,7 +164,7 @@ class Judged:
         except Unjudged as reason:
             return Verdict(not_judged(str(reason)))
         except Exception as error:
-            if OUT_OF_MEMORY.search(said := one_line(error)):
+            if OUT_OF_MEMORY.search(said := one_line(error)) or "ALLOC_FAILED" in said:
                 return Verdict(not_judged("there was no memory left to judge it"))
             return Verdict(
                 not_judged(f"rocmlab's own error while judging, please report it: {said}", "own error")

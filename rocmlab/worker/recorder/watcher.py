@@ -208,15 +208,20 @@ class Watcher:
         )
 
     def again(self, call: Distinct | None, traits: Traits, args: Any, kwargs: Any, error: Exception) -> Any:
-        """After an exception. The memory that it lacked may be held by `peaks`."""
+        """After an exception. The memory that it lacked may be rocmlab's."""
         try:
-            if not (self.peaks.held and isinstance(error, torch.cuda.OutOfMemoryError)):
+            if not isinstance(error, torch.cuda.OutOfMemoryError) or (traits.mutates and not traits.passive):
                 raise error
             self.peaks.measure()
+            # The judge's thread has a workspace of its own, which may pin a large block. A graph needs its.
+            if "graph" not in self.findings.noted:
+                getattr(torch._C, "_cuda_clearCublasWorkspaces", bool)()
             return traits.run(*args, **kwargs)
         except Exception as last:
             self.raised(call, traits, args, kwargs, last)
             raise
+        finally:
+            del error  # its traceback holds this frame, and so the tensors
 
     def later(self, call: Distinct, step: Step, args: Any, kwargs: Any, output: Any) -> None:
         """The GPU is not waited for."""
@@ -268,13 +273,16 @@ class Watcher:
                 findings.introduce(call, step, Real(traits, given, given), self.orders.judges)
             if traits.writes and call.readable:
                 real = self.kept(Real(traits, given, given), call.turn)
-            numbers[slot + j.DOING], start = j.CALLING, perf_counter()
+        except Exception as error:
+            self.raised(None, traits, args, kwargs, error)
+            raise
+        numbers[slot + j.DOING], start = j.CALLING, perf_counter()
+        try:
             output = traits.run(*args, **kwargs)
             if call.gpu is not None and not traits.is_collective:
                 self.wait(call)
         except Exception as error:
-            self.raised(call if numbers[slot + j.DOING] == j.CALLING else None, traits, args, kwargs, error)
-            raise
+            output = self.again(call, traits, args, kwargs, error)
         end, numbers[slot + j.DOING] = perf_counter(), j.JUDGING
         numbers[call.at + (j.FIRST_S if count == 1 else j.TIMED_S)] += end - start
         numbers[call.at + j.TIMED] += count > 1

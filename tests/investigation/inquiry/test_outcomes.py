@@ -105,9 +105,13 @@ def test_what_no_call_explains_goes_to_the_search_over_switches(investigate, pyt
     python("out/fixed.py")
 
 
-def test_a_failure_that_only_the_watching_causes_is_not_laid_on_the_program(investigate):
-    found = investigate("import torch\nif torch._C._len_torch_dispatch_stack():\n    raise KeyError")
-    assert found.outcome == "unknown" and "passed by itself" in repr(found)
+@pytest.mark.parametrize(
+    ("line", "said"), [("raise KeyError", "by chance"), ("torch.empty(1 << 50)", "takes a little memory")]
+)
+def test_a_failure_that_only_the_watching_causes_is_not_laid_on_the_program(investigate, line, said):
+    found = investigate(f"import torch\nif torch._C._len_torch_dispatch_stack():\n    {line}")
+    assert (found.outcome, found.culprit, found.to_dict()["faults"]) == ("unknown", None, [])
+    assert "passed by itself" in repr(found) and said in repr(found)
 
 
 def test_slow_tells_first_calls_from_later_ones(investigate, plant):
