@@ -69,7 +69,7 @@ def test_a_variable_toggled_on_a_pasted_cell_changes_its_verdict(browser, tmp_pa
         panel.locator('.rl-card pre:has-text("torch.bfloat16")').wait_for()
 
 
-MARKUP = "<img src=x onerror=document.title=1>"
+MARKUP = "<img src=x onerror=alert(1)>"
 OVERFLOWS = f"""
 import torch
 print({MARKUP!r})

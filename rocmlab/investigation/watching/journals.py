@@ -29,6 +29,10 @@ class Busy:
     doing: int
     since: float  # by `time.monotonic`
 
+    @property
+    def is_collective(self) -> bool:
+        return "c10d" in self.process.calls.get(self.call, {}).get("function", "")
+
 
 class Process:
     def __init__(self, path: Path) -> None:
@@ -56,8 +60,12 @@ class Process:
 
     @property
     def busy(self) -> list[Busy]:
-        """A call that the events do not name yet has not begun."""
-        return [one for one in self._busy.values() if one.call in self.calls and one.step in self.steps]
+        """A call that the events do not name yet has not begun, though its inputs may be being read."""
+        return [
+            one
+            for one in self._busy.values()
+            if one.doing == j.JUDGING or (one.call in self.calls and one.step in self.steps)
+        ]
 
     def read(self) -> bool:
         """Take in what is new, and say whether there was any."""
@@ -120,7 +128,7 @@ class Journals:
     def busy(self) -> list[Busy]:
         """The oldest first. A rank that waits for the others is not the one at fault."""
         found = [one for process in self for one in process.busy]
-        return sorted(found, key=lambda one: ("c10d" in one.process.calls[one.call]["function"], one.since))
+        return sorted(found, key=lambda one: (one.is_collective, one.since))
 
     def passes(self, site: Site, backward: bool) -> int:
         """How often every process that has been at this site has been there."""

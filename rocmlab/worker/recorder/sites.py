@@ -141,7 +141,8 @@ class Sites:
                 return site, False
         number = node._sequence_nr()
         for by in NEAR:
-            if self._numbers[at := (number + by) % REMEMBERED] == number + by:
+            at = (number + by) % REMEMBERED
+            if self._numbers[at] == number + by:
                 self._last_backward = self._forward[at]
                 break
         return self._last_backward, True

@@ -114,6 +114,21 @@ def test_a_failure_that_only_the_watching_causes_is_not_laid_on_the_program(inve
     assert "passed by itself" in repr(found) and said in repr(found)
 
 
+def test_a_crash_while_an_input_is_read_is_laid_on_the_call(investigate):
+    source = """
+        import torch
+        nowhere = torch._C._construct_storage_from_data_pointer(4096, torch.device("cpu"), 1024)
+        torch.empty(0).set_(nowhere).sin()
+    """
+    found = investigate(source, search_seconds=1)
+    assert (found.culprit.op, found.culprit.how, found.culprit.site.line) == (
+        "aten.sin.default",
+        "crash",
+        "train.py:3",
+    )
+    assert "run again with nothing judged" in repr(found)
+
+
 def test_slow_tells_first_calls_from_later_ones(investigate, plant):
     first = "x.shape not in (seen := torch.__dict__.setdefault('seen', set())) and not seen.add(x.shape)"
     plant(around_kernel("gelu.default", "import time; time.sleep(1)", first))
