@@ -1,3 +1,12 @@
+let loading, Plotly;
+
+async function load(source) {
+  const parts = ["const module = {exports: {}};\n", source, "\n;export default module.exports;"];
+  const url = URL.createObjectURL(new Blob(parts, { type: "text/javascript" }));
+  Plotly = (await import(url)).default;
+  URL.revokeObjectURL(url);
+}
+
 function render({ model, el }) {
   el.classList.add("rl-board");
   const text = el.appendChild(document.createElement("div"));
@@ -21,6 +30,7 @@ function render({ model, el }) {
   text.addEventListener("keydown", pick);
 
   const drawPlots = () => {
+    if (!Plotly) return;
     const figures = structuredClone(model.get("content").figures ?? []);
     while (plots.children.length > figures.length) {
       Plotly.purge(plots.lastChild);
@@ -57,6 +67,7 @@ function render({ model, el }) {
   model.on("change:stale", dim);
   draw();
   dim();
+  (loading ??= load(model.get("plotly"))).then(soon);
   return () => resized.disconnect();
 }
 
