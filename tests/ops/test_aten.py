@@ -263,3 +263,8 @@ def test_a_gradient_may_be_missing_only_if_it_was_not_asked_for(check):
     masks = [f"{rest}, [True, {wanted}, True]" for wanted in (True, False)]
     run = check("aten", fault=fault, function="convolution_backward", arguments=masks)
     assert [result.verdict for result in run.results] == ["wrong", "pass"]
+
+
+def test_positional_arguments_are_visited_before_keywords():
+    """Saved tensors are named t0, t1 and so on in this order."""
+    assert [*Arguments((1, [2, 3]), {"weight": 4}).leaves()] == [1, 2, 3, 4]

@@ -48,8 +48,8 @@ class Arguments(NamedTuple):
         return iter(found)
 
     def map(self, change: Callable[[Any], Any]) -> Arguments:
-        keywords = {name: _each(value, change) for name, value in self.keywords.items()}
-        return Arguments(tuple(_each(self.positional, change)), keywords)
+        positional = tuple(_each(self.positional, change))
+        return Arguments(positional, {name: _each(value, change) for name, value in self.keywords.items()})
 
     def __str__(self) -> str:
         named = (f"{name}={_text(value)}" for name, value in self.keywords.items())

@@ -83,9 +83,8 @@ class Traits:
         self.meaningful = MEANINGFUL.get(self.name)
         self.mask = next((name for name in self.names if name.endswith(("output_mask", "input_mask"))), "")
         flat = all(str(one.type) == "Tensor" for one in schema.returns) and not (self.outs or self.meaningful)
-        self.mask_at = (
-            self.names.index(self.mask) if self.mask and flat else 0
-        )  # if it alone picks the results
+        # The mask's place among the arguments, if it alone picks the results.
+        self.mask_at = self.names.index(self.mask) if self.mask and flat else 0
 
         self.lists = self.name.startswith("_foreach_") or named(r"_fused_(adamw?|sgd|adagrad)")
         self.pointwise = "pointwise" in tags or named(_POINTWISE) or self.lists
