@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import os
 import sys
@@ -30,10 +31,13 @@ def die_quietly() -> None:
 
 def _import_torch() -> None:
     warnings.filterwarnings("ignore", "Failed to initialize NumPy")
+    gc.disable()  # torch's objects last as long as the worker: searching them for garbage only takes time
     import_module("torch").empty(0)  # a stray folder named torch imports without an error
     with suppress(Exception):
         # The first backward pass imports this, for half a second that is no part of the operator.
         import_module("torch.fx.experimental.symbolic_shapes")
+    gc.freeze()
+    gc.enable()
     warnings.simplefilter("always", UserWarning)  # else only the first case's log has a warning
     warnings.filterwarnings("ignore", "Failed to initialize NumPy")
 
