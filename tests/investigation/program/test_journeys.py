@@ -13,9 +13,11 @@ import pytest
 
 import rocmlab
 
-START = "import os, sys, torch\ny = torch.nn.Conv2d(3, 4, 3)(torch.ones(2, 3, 8, 8))\n"
+# It runs a hundred times, and collecting garbage and tearing torch down would take half of that time.
+START = "import gc; gc.disable()\nimport os, sys, torch\n"
+START += "y = torch.nn.Conv2d(3, 4, 3)(torch.ones(2, 3, 8, 8))\n"
 COUNT = "runs = open('runs', 'a+'); runs.write('.'); runs.seek(0); n = len(runs.read()); runs.close()\n"
-END = "print('trained', sys.argv[1:])\n"
+END = "print('trained', sys.argv[1:])\ngc.freeze()\n"
 FAULTS = {
     "the vendor library": ("torch.backends.mkldnn.enabled", {"vendor": "off"}),
     "two together": (
