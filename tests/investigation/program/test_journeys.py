@@ -13,7 +13,7 @@ import pytest
 
 import rocmlab
 
-# It runs a hundred times, and collecting garbage and tearing torch down would take half of that time.
+# It runs a hundred times, so it spends no time on collecting garbage.
 START = "import gc; gc.disable()\nimport os, sys, torch\n"
 START += "y = torch.nn.Conv2d(3, 4, 3)(torch.ones(2, 3, 8, 8))\n"
 COUNT = "runs = open('runs', 'a+'); runs.write('.'); runs.seek(0); n = len(runs.read()); runs.close()\n"
