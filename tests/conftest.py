@@ -42,6 +42,8 @@ def plant(tmp_path, monkeypatch):
     """`plant(source)` makes every Python started from now on run `source` right after it imports torch."""
 
     def install(source):
+        # Else a short program spends much of its time searching torch's objects for garbage.
+        source = f"import gc; gc.freeze()\n{textwrap.dedent(source)}"
         monkeypatch.setenv("PYTHONPATH", site_with(source, tmp_path / "planted"), prepend=os.pathsep)
 
     return install

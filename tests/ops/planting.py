@@ -51,7 +51,7 @@ def plant():
 torch.libraries = [*getattr(torch, "libraries", ()), plant()]
 """
 _HOOK = """
-import gc, importlib.util, sys
+import importlib.util, sys
 
 class Hook:
     def find_spec(self, name, path, target=None):
@@ -62,10 +62,7 @@ class Hook:
         sys.meta_path.insert(0, self)
         run = spec.loader.exec_module
         def run_and_plant(module):
-            gc.disable()  # a third of a short program's time goes on searching torch's objects for garbage
             run(module)
-            gc.freeze()
-            gc.enable()
             exec({source!r}, {{"torch": module}})
         spec.loader.exec_module = run_and_plant
         return spec
