@@ -286,6 +286,20 @@ def test_what_was_not_judged_is_said():
     assert "not dense" in repr(seen) and seen.coverage["unjudged"] >= 2
 
 
+def test_an_extensions_call_is_counted_only_if_it_has_tensors():
+    library = torch.library.Library("extension", "DEF")
+    for schema, kernel in {"version() -> int": lambda: 7, "noise() -> Tensor": lambda: torch.ones(2)}.items():
+        library.impl(library.define(schema), kernel, "CompositeExplicitAutograd")
+    try:
+        with rocmlab.watch() as seen:
+            assert torch.ops.extension.version() == 7  # as torchaudio asks while it is imported
+            torch.ops.extension.noise()
+    finally:
+        library._destroy()
+    assert seen.coverage["reasons"] == {"it is not an ATen operator": {"extension.noise.default": 1}}
+    assert (seen.coverage["floating"], seen.coverage["unjudged"]) == (1, 1)
+
+
 def test_an_exception_passes_through_and_the_watching_ends():
     with pytest.raises(RuntimeError, match="cannot be multiplied"), rocmlab.watch() as seen:
         with pytest.raises(rocmlab.LabError, match="has not ended"):

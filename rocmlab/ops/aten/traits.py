@@ -63,10 +63,10 @@ class Traits:
         self.own_kernels = {
             key.lower() for key in ("CPU", "CUDA") if self.composite and _has_kernel(function, key)
         }
-        self.passive = (
-            function.is_view or "inplace_view" in tags or named(_PASSIVE) or space in ("prim", "profiler")
-        )
-        self.leaves_no_work = named(_PLAIN_VIEWS) or space in ("prim", "profiler")  # for the backward pass
+        has_tensors = any("Tensor" in str(one.type) for one in (*schema.arguments, *schema.returns))
+        no_numbers = space in ("prim", "profiler") or not has_tensors
+        self.passive = function.is_view or "inplace_view" in tags or named(_PASSIVE) or no_numbers
+        self.leaves_no_work = named(_PLAIN_VIEWS) or no_numbers  # for the backward pass
         self.is_collective = "c10d" in space  # its tensors are not ready when it returns
 
         self.arguments = arguments = list(schema.arguments)
