@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -22,14 +23,20 @@ def investigate(name, precision):
     judged, floating = (told["coverage"][key] for key in ("floating_judged", "floating"))
     said = "" if told["outcome"] == "healthy" else " ".join(told["answer"])
     print(f"{name:<13}{precision:<9}{told['outcome']:<9}{judged:>4} of {floating:<5}{said}", flush=True)
-    return judged, floating
+    return judged, floating, told["coverage"]["reasons"]
 
 
 if __name__ == "__main__":
     runs = [(name, precision) for name in sys.argv[1:] or models.SMALL for precision in PRECISIONS]
     with ThreadPoolExecutor(max(1, os.cpu_count() * 3 // 4)) as threads:
         counts = list(threads.map(lambda run: investigate(*run), runs))
-    judged, floating = map(sum, zip(*counts))
-    least = min(part / whole for part, whole in counts)
+    judged, floating = (sum(count[at] for count in counts) for at in (0, 1))
+    least = min(part / whole for part, whole, _ in counts)
     print(f"{judged:,} of {floating:,} distinct floating-point calls judged: {judged / floating:.1%}")
     print(f"In the run with the fewest: {least:.1%}")
+    left_out = defaultdict(Counter)
+    for *_, reasons in counts:
+        for reason, ops in reasons.items():
+            left_out[reason].update(ops)
+    for reason, ops in left_out.items():
+        print(f"Not judged, of any dtype, since {reason}: {dict(ops)}")
