@@ -156,13 +156,13 @@ def test_a_model_that_fills_the_card_still_runs(investigate):
         from torch import nn
         model = nn.Sequential(nn.Linear(4096, 4096), nn.LayerNorm(4096), nn.ReLU(True), nn.Linear(4096, 4096))
         model.to("cuda", torch.bfloat16)
-        x = torch.randn(65536, 4096, device="cuda", dtype=torch.bfloat16)
+        x = torch.randn(32768, 4096, device="cuda", dtype=torch.bfloat16)
         def step():
             model.zero_grad()
             model(x).add_(1).mean().backward()
         with torch.utils._python_dispatch._disable_current_modes():
             step(), step()
-        rest = torch.empty(torch.cuda.mem_get_info()[0] - (256 << 20), dtype=torch.uint8, device="cuda")
+        rest = torch.empty(torch.cuda.mem_get_info()[0] - (64 << 20), dtype=torch.uint8, device="cuda")
         step(), step(), step()
     """
     found = investigate(source, device=None, search_seconds=1)
