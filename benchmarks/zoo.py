@@ -20,23 +20,25 @@ def investigate(name, precision):
         env = {**os.environ, "OMP_NUM_THREADS": "2"}
         done = subprocess.run([sys.executable, "-m", "rocmlab", *words], env=env, capture_output=True)
     told = json.loads(done.stdout)
-    judged, floating = (told["coverage"][key] for key in ("floating_judged", "floating"))
+    coverage = told["coverage"]
+    judged, floating = coverage["floating_judged"], coverage["floating"]
     said = "" if told["outcome"] == "healthy" else " ".join(told["answer"])
     print(f"{name:<13}{precision:<9}{told['outcome']:<9}{judged:>4} of {floating:<5}{said}", flush=True)
-    return judged, floating, told["coverage"]["reasons"]
+    return coverage
 
 
 if __name__ == "__main__":
     runs = [(name, precision) for name in sys.argv[1:] or models.SMALL for precision in PRECISIONS]
     with ThreadPoolExecutor(max(1, os.cpu_count() * 3 // 4)) as threads:
-        counts = list(threads.map(lambda run: investigate(*run), runs))
-    judged, floating = (sum(count[at] for count in counts) for at in (0, 1))
-    least = min(part / whole for part, whole, _ in counts)
+        coverages = list(threads.map(lambda run: investigate(*run), runs))
+    judged = sum(coverage["floating_judged"] for coverage in coverages)
+    floating = sum(coverage["floating"] for coverage in coverages)
+    least = min(coverage["floating_judged"] / coverage["floating"] for coverage in coverages)
     print(f"{judged:,} of {floating:,} distinct floating-point calls judged: {judged / floating:.1%}")
     print(f"In the run with the fewest: {least:.1%}")
     left_out = defaultdict(Counter)
-    for *_, reasons in counts:
-        for reason, ops in reasons.items():
+    for coverage in coverages:
+        for reason, ops in coverage["reasons"].items():
             left_out[reason].update(ops)
     for reason, ops in left_out.items():
         print(f"Not judged, of any dtype, since {reason}: {dict(ops)}")
