@@ -8,7 +8,8 @@ import pytest
 from rocmlab.api.run import Run
 from rocmlab.engine.plan import expand
 from rocmlab.engine.pool import Options, Pool
-from rocmlab.engine.sweep import local_runners, sweep
+from rocmlab.engine.runners import local_runners
+from rocmlab.engine.sweep import sweep
 from tests.ops.planting import site_with
 
 # Tests run side by side, and OpenMP threads that spin while they wait make each other a hundred times slower.

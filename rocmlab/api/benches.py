@@ -11,8 +11,8 @@ from rocmlab.api.programs import Pythons, each_python
 from rocmlab.engine import plan
 from rocmlab.engine.interpreter import find_python
 from rocmlab.engine.pool import Options, Pool
+from rocmlab.engine.runners import Runner, local_runners
 from rocmlab.engine.stop import Stop
-from rocmlab.engine.sweep import Runner, local_runners
 from rocmlab.engine.switches import inapplicable, parse_value, switches
 from rocmlab.investigation.program import cases as program_cases
 from rocmlab.investigation.program.builds import PythonBuild, open_builds

@@ -15,7 +15,8 @@ from rocmlab.api.sweeps import PathLike, load, refuse_others
 from rocmlab.engine.interpreter import find_python
 from rocmlab.engine.plan import expand
 from rocmlab.engine.pool import TIMEOUT_S, Options, Pool
-from rocmlab.engine.sweep import local_runners, sweep
+from rocmlab.engine.runners import local_runners
+from rocmlab.engine.sweep import sweep
 from rocmlab.engine.switches import SwitchGrid
 from rocmlab.engine.variables import EnvGrid
 from rocmlab.investigation.compare import Rerun, difference, retimed

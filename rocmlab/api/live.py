@@ -12,8 +12,8 @@ from typing import Any
 
 from rocmlab.api.benches import Bench
 from rocmlab.api.run import Run
+from rocmlab.engine.runners import Runner
 from rocmlab.engine.stop import Stop, Stopped
-from rocmlab.engine.sweep import Runner
 from rocmlab.engine.variables import EnvGrid, ignored
 from rocmlab.investigation.background import Background, Job
 from rocmlab.investigation.live import LiveSweep

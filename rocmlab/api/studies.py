@@ -10,7 +10,8 @@ from rocmlab.api.run import Study
 from rocmlab.api.sweeps import PathLike, load
 from rocmlab.engine.plan import common_env, expand, make_case
 from rocmlab.engine.pool import TIMEOUT_S, Options, Pool
-from rocmlab.engine.sweep import Output, local_runners, sweep
+from rocmlab.engine.runners import local_runners
+from rocmlab.engine.sweep import Output, sweep
 from rocmlab.engine.variables import EnvGrid, env_grid
 from rocmlab.investigation.studies import conv, eig, everything, matrix, reported, stats
 from rocmlab.investigation.studies import hunt as hunts

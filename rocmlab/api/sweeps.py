@@ -15,7 +15,8 @@ from rocmlab.api.run import Run, as_run
 from rocmlab.engine import runfile
 from rocmlab.engine.plan import expand, too_big
 from rocmlab.engine.pool import TIMEOUT_S, Options, Pool
-from rocmlab.engine.sweep import Output, local_runners, sweep
+from rocmlab.engine.runners import local_runners
+from rocmlab.engine.sweep import Output, sweep
 from rocmlab.engine.switches import SwitchGrid
 from rocmlab.engine.variables import EnvGrid
 from rocmlab.investigation.program import cases as program_cases

@@ -20,7 +20,7 @@ import psutil
 
 from rocmlab.engine.pool import Options, Pool
 from rocmlab.engine.process import START_S
-from rocmlab.engine.sweep import Runner, RunnerLost
+from rocmlab.engine.runners import Runner, RunnerLost
 from rocmlab.model.case import Case
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine

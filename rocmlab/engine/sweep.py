@@ -7,17 +7,16 @@ import threading
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from datetime import datetime, timezone
 from functools import partial
 from pathlib import Path
 
 from rocmlab.engine import runfile
-from rocmlab.engine.plan import common_env
-from rocmlab.engine.pool import Options, Pool
+from rocmlab.engine.pool import Options
+from rocmlab.engine.runners import Runner, RunnerLost
 from rocmlab.engine.stop import Stop, Stopped
-from rocmlab.engine.variables import lookup
 from rocmlab.model.case import Case
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
@@ -26,18 +25,6 @@ from rocmlab.model.result import Result
 
 # Called with the finished results and the number of cases in all, first before any case runs.
 Progress = Callable[[Sequence[Result], int], None]
-
-
-class RunnerLost(Exception):
-    """A runner's machine is gone. Its case goes to another runner."""
-
-
-@dataclass(frozen=True)
-class Runner:
-    """A device that runs one case at a time."""
-
-    machine: Machine
-    run: Callable[[Case, Options], Result]
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,32 +54,6 @@ def now() -> str:
     return datetime.now(timezone.utc).isoformat(timespec="seconds")
 
 
-def local_runner(pool: Pool, machine: Machine) -> Runner:
-    return Runner(machine, lambda case, options: pool.run(case, machine, options))
-
-
-def local_runners(
-    pool: Pool, cases: Sequence[Case], device: str | None, stop: Stop | None = None
-) -> list[Runner]:
-    """One runner for each GPU that `device` selects, or one for the CPU."""
-    shared = common_env(cases)
-    envs = list({tuple(env.items()): env for env in (shared, *(case.env for case in cases))}.values())
-    try:
-        pool.warm(envs)
-        machines = pool.machines(device, shared, stop)
-    except LabError:
-        for env in envs[1:4]:  # the variable under test may be the one that makes torch work
-            with suppress(LabError):
-                machines = pool.machines(device, env, stop)
-                break
-        else:
-            raise
-    toggled = {name for env in envs for name in env if name not in shared}
-    if any((known := lookup(name)) and known.selects_device for name in toggled):
-        machines = machines[:1]  # the other GPUs come and go with the variable
-    return [local_runner(pool, machine) for machine in machines]
-
-
 def sweep(
     cases: Sequence[Case | Job],
     runners: Sequence[Runner],
@@ -109,7 +70,8 @@ def sweep(
     A requested stop returns what has finished. Results come back in the order of `cases`.
     """
     output = output or Output()
-    run = RunRecord(tuple(runner.machine for runner in runners), (), now(), tuple(notes), ending)
+    said = dict.fromkeys((*notes, *(note for runner in runners for note in runner.notes)))
+    run = RunRecord(tuple(runner.machine for runner in runners), (), now(), tuple(said), ending)
     jobs = [one if isinstance(one, Job) else Job(one) for one in dict.fromkeys(cases)]
     tied = any(job.runner for job in jobs)
     working = runners[:1] if tied else runners

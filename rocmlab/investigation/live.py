@@ -7,8 +7,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from rocmlab.engine.pool import Options
+from rocmlab.engine.runners import Runner
 from rocmlab.engine.stop import Stop
-from rocmlab.engine.sweep import Job, Runner, now, sweep
+from rocmlab.engine.sweep import Job, now, sweep
 from rocmlab.model.case import DEFAULT, Case
 from rocmlab.model.record import RunRecord
 from rocmlab.model.result import Result

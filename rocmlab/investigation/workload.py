@@ -7,8 +7,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rocmlab.engine.pool import Options, Pool
+from rocmlab.engine.runners import Runner, local_runner
 from rocmlab.engine.stop import Stopped
-from rocmlab.engine.sweep import Job, Output, Progress, Runner, local_runner, sweep
+from rocmlab.engine.sweep import Job, Output, Progress, sweep
 from rocmlab.model.case import Case
 from rocmlab.model.machine import Machine
 from rocmlab.model.record import RunRecord

@@ -2,7 +2,8 @@ import pytest
 
 import rocmlab
 from rocmlab.engine.pool import Options, Pool
-from rocmlab.engine.sweep import local_runners, sweep
+from rocmlab.engine.runners import local_runners
+from rocmlab.engine.sweep import sweep
 from rocmlab.investigation.studies import everything
 from rocmlab.model.errors import LabError
 from tests.ops.planting import in_kernel

@@ -7,7 +7,8 @@ import rocmlab
 from rocmlab.api.run import Run
 from rocmlab.api.studies import STUDIES, hunt_recipe
 from rocmlab.engine.pool import Options
-from rocmlab.engine.sweep import local_runners, sweep
+from rocmlab.engine.runners import local_runners
+from rocmlab.engine.sweep import sweep
 from rocmlab.investigation.groups import by_cause
 from rocmlab.model.machine import Machine
 from rocmlab.model.record import RunRecord

@@ -7,7 +7,8 @@ from rocmlab import LabError
 from rocmlab.engine import runfile
 from rocmlab.engine.plan import expand
 from rocmlab.engine.pool import Options
-from rocmlab.engine.sweep import Job, Output, Runner, RunnerLost, sweep
+from rocmlab.engine.runners import Runner, RunnerLost
+from rocmlab.engine.sweep import Job, Output, sweep
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Result
 

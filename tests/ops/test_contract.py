@@ -13,7 +13,8 @@ import pytest
 import rocmlab
 from rocmlab.api.studies import hunt_recipe
 from rocmlab.engine.pool import Options
-from rocmlab.engine.sweep import local_runners, sweep
+from rocmlab.engine.runners import local_runners
+from rocmlab.engine.sweep import sweep
 from rocmlab.investigation.reducer import elements
 from rocmlab.investigation.script_text import WRONG, source
 from rocmlab.investigation.shrink import shrink

@@ -15,7 +15,7 @@ from rocmlab.engine.child import Child
 from rocmlab.engine.exits import crashed, describe_exit
 from rocmlab.engine.pool import Options, turn
 from rocmlab.engine.process import POLL_S
-from rocmlab.engine.sweep import Runner
+from rocmlab.engine.runners import Runner
 from rocmlab.engine.switches import inapplicable, thrown
 from rocmlab.investigation.idle import ALREADY
 from rocmlab.investigation.logs import diagnosis_of
