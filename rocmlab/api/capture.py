@@ -19,6 +19,7 @@ from rocmlab.investigation.watching.running import Extent, limits, record
 from rocmlab.investigation.watching.seen import seen_in
 from rocmlab.investigation.workload import run_workload
 from rocmlab.model.errors import LabError, unknown
+from rocmlab.ops.saved.plain import SUFFIX, remove_unfinished
 from rocmlab.views.progress import progress_bar
 from rocmlab.views.summary import script_ending
 
@@ -71,6 +72,7 @@ def capture_in(
     pool.warm([{}])
     start, extent = Start(program, pool.python), extent or Extent()
     journals, ending = record(start, extent, options)
+    remove_unfinished(extent.tensors)
     (items, notes), seen = workload(journals.cases, ending), seen_in(journals)
     whole_script = script_result(start, journals, ending)
     nothing = "no torch call" if extent.every_call else f"no {watched('or')} call in its own process"
@@ -100,7 +102,7 @@ def _folder(tensors: PathLike, overwrite: bool) -> str:
     folder = Path(tensors).expanduser().absolute()
     if folder.is_file():
         raise LabError(f"{tensors} is a file; name a folder for the tensors")
-    if not overwrite and any(folder.glob("call-*.pt")):
+    if not overwrite and any(path.suffix in (SUFFIX, ".pt") for path in folder.glob("call-*")):
         raise LabError(
             f"{tensors} holds another capture's tensors; choose another folder, or pass --overwrite"
         )

@@ -117,7 +117,9 @@ def _written(answer: Answer, start: Start, folder: Path) -> Investigation:
         *(["fixed.py"] if fix and fix.proven else []),
     ]
     names += (
-        ["tensors.pt"] if answer.fault and answer.fault.alone and answer.fault.alone.case.get("data") else []
+        ["tensors.safetensors"]
+        if answer.fault and answer.fault.alone and answer.fault.alone.case.get("data")
+        else []
     )
     found = Investigation(**vars(answer), files={name: folder / name for name in names})
     for name in page.FILES.keys() - names:  # an earlier answer's
@@ -148,7 +150,10 @@ def inquire(control: Control, asked: Any) -> Investigation:
         for name in ("search_seconds", "shrink_seconds")
     )
     wishes = Wishes(
-        folder / "tensors.pt", bool(asked.slow), whole("finding", "", 0, least=0).parse(asked.finding), *spans
+        folder / "tensors.safetensors",
+        bool(asked.slow),
+        whole("finding", "", 0, least=0).parse(asked.finding),
+        *spans,
     )
     extent = Extent(*limits(asked.calls, asked.seconds), every_call=True, named=False, waits=wishes.slow)
     start = Start(program, *pythons_for(program, [asked.python]))

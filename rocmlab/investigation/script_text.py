@@ -16,7 +16,7 @@ from rocmlab.model.case import Case, Env
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Check, Result, leading
-from rocmlab.ops import operator
+from rocmlab.ops import operator, saved
 from rocmlab.ops.core import lines
 from rocmlab.ops.core.source import assignments, indented, literal, printed, wrapped
 
@@ -25,6 +25,10 @@ DIED = "CRASH: the process ended with status"
 LONGEST_S = 86400  # a timeout may be infinite, which faulthandler refuses
 MOST_THREADS = 1024  # a run file can claim any number
 LOOSE = 0.1  # of the largest true value, where a stored result gives no budget
+_MODULES = (
+    *("contextlib", "faulthandler", "io", "json", "math", "os", "pathlib", "pickletools"),
+    *("re", "subprocess", "sys", "zipfile"),
+)
 _TITLES = {
     "wrong": "gives a wrong result",
     "error": "raises an error",
@@ -180,11 +184,20 @@ def _test(result: Result, call: Call, gpu: bool) -> _Test:
     return _formed(first, call) if first.form else _compared(first, own, call)
 
 
+def _loading(path: str) -> list[str]:
+    return [
+        "try:",
+        f"    saved = {saved.reader(path).__name__}({literal(path)})",
+        "except Exception as error:",
+        '    print("This script cannot load its saved tensors:", error)',
+        "    raise SystemExit(2) from None",
+    ]
+
+
 def _set_up(call: Call, gpu: bool) -> list[str]:
-    load = f"saved = torch.load({literal(call.saved)}, map_location='cpu', weights_only=True)"
     return [
         *map(lines.assignment, lines.settings(call, gpu)),
-        *([load] if call.saved else []),
+        *(_loading(call.saved) if call.saved else []),
         *lines.inputs(call),
     ]
 
@@ -239,15 +252,14 @@ def _opening(machine: Machine, result: Result, body: str) -> list[str]:
     """Up to the import of torch, and the choice of the device."""
     gpu, text = machine.kind != "cpu", [assignments(_variables(result.case, machine)).rstrip()]
     if result.verdict == "crash":
-        died = "status not in (0, 2)" if gpu else "status"
+        died = "status not in (0, 2)" if gpu or "SystemExit(2)" in body else "status"
         text += [
             'if "--child" not in sys.argv:  # a process cannot report its own crash',
             '    status = subprocess.call([sys.executable, "-X", "faulthandler", __file__, "--child"])',
             f'    sys.exit(f"{DIED} {{status}}" if {died} else status)',
         ]
     code = "\n".join((*text, body))
-    modules = ("contextlib", "faulthandler", "os", "re", "subprocess", "sys")
-    imports = [f"import {name}" for name in modules if re.search(rf"(?<![\w.'\"/\\]){name}\.[a-z]", code)]
+    imports = [f"import {name}" for name in _MODULES if re.search(rf"(?<![\w.'\"/\\]){name}\.[A-Za-z]", code)]
     needs_gpu = [
         "if not torch.cuda.is_available():",
         '    print("This script needs a GPU.")',
@@ -288,7 +300,8 @@ def source(machine: Machine, result: Result, *, limit: float = TIMEOUT_S, repeat
             *called,
             "faulthandler.cancel_dump_traceback_later()",
         ]
-    helpers = printed(*(helper for one in (*earlier, call) for helper in one.helpers))
+    readers = [saved.reader(one.saved) for one in (*earlier, call) if one.saved]
+    helpers = printed(*readers, *(helper for one in (*earlier, call) for helper in one.helpers))
     judge = [block for block in printed(*test.functions) if block not in helpers]
     parts = [
         *(f"\n{block}\n" for block in helpers),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -30,6 +31,27 @@ def parse_switch(name: str, value: object) -> bool:
         raise LabError(f"{name} must be on or off (true or false), not {value!r}") from None
 
 
+def _expanded(path: object) -> str:
+    return os.path.expanduser(str(path))  # noqa: PTH111  pathlib would respell the rest
+
+
+def _is_file(path: str) -> bool:
+    return os.path.isfile(_expanded(path))  # noqa: PTH113  pathlib raises for some names
+
+
+def _paths(given: str) -> list[str]:
+    """A comma parts two paths only after a file, or after a name that ends as one of tensors does."""
+    if _is_file(given):
+        return [given]
+    paths: list[str] = []
+    for part in given.split(","):
+        if paths and not (paths[-1].endswith((".safetensors", ".pt", ".pth")) or _is_file(paths[-1])):
+            paths[-1] += f",{part}"
+        else:
+            paths.append(part)
+    return paths
+
+
 @dataclass(frozen=True)
 class Axis:
     """`default` None means that the axis is left out of a case until it is given."""
@@ -42,6 +64,7 @@ class Axis:
     holds_sizes: bool = False  # one value is itself a sequence, such as a shape
     advanced: bool = False  # the panel keeps it folded away
     separator: str = ","  # of several values in one text
+    holds_paths: bool = False  # so a value may have the separator in it
 
     def values(self, given: Any) -> list[Any]:
         """Read one value, a list of them, or a comma list."""
@@ -49,6 +72,8 @@ class Axis:
 
     def _split(self, given: Any) -> list[Any]:
         if isinstance(given, str):
+            if self.holds_paths:
+                return _paths(given)
             if not self.holds_sizes:
                 return given.split(self.separator)
             bracketed = re.findall(r"[(\[][^()\[\]]*[)\]]", given)
@@ -126,5 +151,5 @@ def sizes(
     return Axis(name, help, default, parse, holds_sizes=True, advanced=advanced)
 
 
-def text(name: str, help: str) -> Axis:
-    return Axis(name, help, None, str, advanced=True)
+def file(name: str, help: str) -> Axis:
+    return Axis(name, help, None, _expanded, advanced=True, holds_paths=True)

@@ -15,6 +15,7 @@ from rocmlab.engine.sweep import Output
 from rocmlab.investigation.program.program import Program
 from rocmlab.investigation.watching.running import Extent
 from rocmlab.model.resources import DATA
+from rocmlab.ops.saved.plain import read_safetensors
 from tests.ops.planting import around_kernel
 from tests.waiting import until
 
@@ -130,7 +131,7 @@ def test_saved_tensors_are_the_real_ones_and_the_script_stops_after_n_calls(capt
     (result,) = run.results
     assert (result.verdict, result.details["count"], run.failure) == ("pass", 3, "")
     assert "stopped after 3 call(s)" in run.notes[0]
-    saved = torch.load(result.case["data"], weights_only=True)
+    saved = read_safetensors(result.case["data"])
     assert saved["input"].equal(torch.arange(8.0).view(4, 2) + 500)
     assert saved["grad"].eq(1).all()
     assert saved["running_mean"].tolist() == pytest.approx([0.3, 0.4])  # as it was before that call

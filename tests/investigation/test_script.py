@@ -110,7 +110,8 @@ def test_text_from_a_run_file_stays_text():
     result = Result(case, "wrong", checks=(Check("output", False, 1, 0.1, text),), message=text, threads=3)
     written = source(Machine(kind="rocm", device="cuda:0"), result)
     nodes = list(ast.walk(ast.parse(written)))
-    assert [node.names[0].name for node in nodes if isinstance(node, ast.Import)] == ["os", "torch"]
+    imported = {node.names[0].name for node in nodes if isinstance(node, ast.Import)}
+    assert imported == {"io", "os", "pathlib", "pickletools", "re", "sys", "torch", "zipfile"}
     assert [node.value for node in nodes if isinstance(node, ast.Constant)].count(text) == 2
     assert written.isascii() and "torch.set_num_threads(3)" in written
     with pytest.raises(LabError, match="names a check"):

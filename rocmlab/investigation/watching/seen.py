@@ -20,6 +20,7 @@ NOTICES = {
     "graph": "It records a GPU graph. The calls in that, and its replays, were not seen.",
     "threads": "A thread that began before torch was imported is not watched, unless it imported torch.",
     "unread": "Some outputs could not be searched for NaN, probably for want of memory.",
+    "unsaved": "A faulty call's real inputs could not be saved, probably for want of disk space.",
 }
 
 

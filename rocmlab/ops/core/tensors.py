@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from rocmlab.model.axes import Axis, choice, real, sizes, switch, text
+from rocmlab.model.axes import Axis, choice, file, real, sizes, switch
 from rocmlab.model.call import Setting, TensorSpec, Values, strides_of
 from rocmlab.model.case import Case, show
 from rocmlab.model.errors import LabError
@@ -30,7 +30,7 @@ INPUT_DETAILS: tuple[Axis, ...] = (
     sizes("strides", "Exact strides of the input, in place of its layout.", None, least=0, advanced=True),
     real("scale", "Multiply the input by this.", None),
     real("shift", "Add this to the input.", None),
-    text("data", "A file of real tensors, as saved by capture, in place of seeded ones."),
+    file("data", "A file of real tensors, as saved by capture, in place of seeded ones."),
 )
 VENDOR_OFF = (
     Setting("torch.backends.cudnn.enabled", False),  # MIOpen too

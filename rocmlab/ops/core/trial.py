@@ -9,8 +9,9 @@ from types import CodeType
 from typing import Any
 
 from rocmlab.model.call import Call, Setting
-from rocmlab.model.case import Case, show
+from rocmlab.model.case import Case
 from rocmlab.model.errors import LabError
+from rocmlab.ops import saved
 from rocmlab.ops.core import lines
 from rocmlab.ops.core.budget import spacing
 from rocmlab.ops.core.lazy import real_torch, torch
@@ -25,20 +26,6 @@ class CallFailed(Exception):
 @lru_cache(256)
 def _compiled(text: str) -> CodeType:
     return compile(text, "<the case>", "exec")
-
-
-def _saved(call: Call) -> Tensors:
-    try:
-        saved = dict(torch.load(call.saved, map_location="cpu", weights_only=True))
-    except Exception as error:
-        reason = getattr(error, "strerror", None) or "it is not a file of plain tensors"
-        raise LabError(f"cannot load the saved tensors {call.saved}: {reason}") from None
-    for name, spec in call.used.items():
-        if name in saved and not (torch.is_tensor(saved[name]) and saved[name].shape == spec.shape):
-            raise LabError(
-                f"the saved {name} does not have the shape {show(spec.shape)} that this case needs"
-            )
-    return saved
 
 
 class Trial:
@@ -65,7 +52,7 @@ class Trial:
                 f"torch {torch.__version__} has no {call.function.removeprefix('torch.')}"
             ) from None
         if tensors is None:
-            tensors = {**self._names, "saved": _saved(call) if call.saved else {}}
+            tensors = {**self._names, "saved": saved.load(call) if call.saved else {}}
             exec(_compiled("\n".join(lines.inputs(call))), tensors)
         self.tensors: Tensors = {name: tensors[name] for name in call.used}
         self._before = {name: self.tensors[name].detach().to("cpu", copy=True) for name in call.written}

@@ -22,7 +22,7 @@ from rocmlab.views.view import View, render
 FILES = {
     "fixed.py": "runs your program with the workaround, and needs no rocmlab",
     "repro.py": "shows the fault with torch alone",
-    "tensors.pt": "the real inputs, which the fault needs",
+    "tensors.safetensors": "the real inputs, which the fault needs",
     "issue.md": "a report that is ready to file; read it first",
     "report.html": "this answer with its plots, to share",
     "run.jsonl": "every distinct call, for `rocmlab workaround`, `shrink` and `compare`",

@@ -19,6 +19,7 @@ from rocmlab.ops.aten.traits import Traits, tensors_in
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.live import TOO_LARGE, Named
 from rocmlab.ops.core.watch import dtype_of
+from rocmlab.ops.saved.plain import SUFFIX
 from rocmlab.worker.recorder import journal as j
 from rocmlab.worker.recorder.aside import Aside
 from rocmlab.worker.recorder.judging import Judged, Verdict, aims, not_judged
@@ -130,10 +131,13 @@ class Findings:
         found: dict[str, Any] = {}
         with suppress(Exception):
             found["cases"] = [judged.case().to_json(), judged.as_any_call().to_json()]
-            path = str(Path(self.folder, f"{call.name}-{time.time_ns()}.pt"))
+            path = Path(self.folder, f"{call.name}-{time.time_ns()}{SUFFIX}")
             if self.folder and len(self.saved) < MOST_SAVES and call.traits.label not in self.saved:
                 self.saved.add(call.traits.label)
-                found["data"] = path if judged.save(path) else ""
+                try:
+                    found["data"] = str(path) if judged.save(path) else ""
+                except OSError:
+                    self.note("unsaved")
         return found
 
     def tell(self, call: Distinct, step: Step, judged: Judged | None, verdict: Verdict) -> None:

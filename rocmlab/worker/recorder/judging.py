@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from rocmlab.model.case import Case
@@ -20,9 +21,10 @@ from rocmlab.ops.aten.traits import tensors_in
 from rocmlab.ops.core import spread
 from rocmlab.ops.core.budget import Unjudged
 from rocmlab.ops.core.lazy import torch
-from rocmlab.ops.core.live import TOO_LARGE, Aim, Named, Reading, peak
+from rocmlab.ops.core.live import TOO_LARGE, Aim, Reading, peak
 from rocmlab.ops.core.spec import Operator
 from rocmlab.ops.core.trial import Trial
+from rocmlab.ops.saved import plain
 from rocmlab.worker.recorder.values import measure
 
 FIRST, REPEAT = 1 << 17, 1 << 15  # elements of a piece
@@ -85,7 +87,7 @@ class Judged:
         values = measure(x, self.reading.by_channel).axes() if measured else {}
         return self.op.case({**self.reading.axes, **values})
 
-    def save(self, path: str) -> bool:
+    def save(self, path: Path) -> bool:
         """The inputs, under the names that `case` reads."""
         tensors = self.reading.tensors if self.reading else any_call.tensors_of(self.real, self.real.before)
         if (
@@ -94,7 +96,7 @@ class Judged:
             or sum(t.nbytes for t in tensors.values()) > MOST_SAVED
         ):
             return False
-        torch.save(copies_to_save(tensors), path)
+        plain.write(path, tensors)
         return True
 
     def _named(
@@ -173,11 +175,6 @@ class Judged:
 
 def not_judged(reason: str, kind: str = "method") -> Result:
     return Result(Case("aten", {}), "unsupported", message=reason, unjudged=kind)
-
-
-def copies_to_save(tensors: Mapping[str, Any]) -> Named:
-    """Saving a view writes the whole of its storage."""
-    return {n: t.detach().cpu().resolve_conj().clone() for n, t in tensors.items() if t is not None}
 
 
 def _severity(check: Check) -> tuple[bool, bool, float]:

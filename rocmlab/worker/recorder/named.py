@@ -13,8 +13,8 @@ from typing import Any
 from rocmlab.model.errors import one_line
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.watch import LiveCall, layout
+from rocmlab.ops.saved import plain
 from rocmlab.worker.recorder.journal import Journal
-from rocmlab.worker.recorder.judging import copies_to_save
 from rocmlab.worker.recorder.sites import Sites
 from rocmlab.worker.recorder.values import Values, measure
 
@@ -66,6 +66,7 @@ class Cases:
         self._at_import = {name: os.environ.get(name) for name, read in variables.items() if read == "import"}
         self._numbers: dict[str, int] = {}
         self._hardest: dict[int, Values] = {}
+        self._saved: set[int] = set()
         self._calls = 0
         self._lock = threading.RLock()
 
@@ -124,8 +125,9 @@ class Cases:
     def backward(self, recorded: Recorded, grad: torch.Tensor) -> Iterator[None]:
         with self._running(grad):
             named = layout(grad, either=recorded.layout)
-            if self._folder and self._hardest[recorded.number] is recorded.values:
-                self._save(recorded.number, {"grad": grad}, add=True)
+            if recorded.number in self._saved and self._hardest[recorded.number] is recorded.values:
+                with self._lock:
+                    self._save(recorded.number, {"grad": grad}, add=True)
             same = "same" if named == recorded.layout else named
             self.write(begin=recorded.number, thread=threading.get_ident(), line=recorded.line, grad=same)
             yield
@@ -152,11 +154,19 @@ class Cases:
             self._save(number, call.tensors)
 
     def _save(self, number: int, tensors: Mapping[str, Any], add: bool = False) -> None:
-        path = Path(self._folder, f"call-{number}.pt")
+        path = Path(self._folder, f"call-{number}{plain.SUFFIX}")
         try:
-            kept = torch.load(path, weights_only=True) if add else {}
-            torch.save({**kept, **copies_to_save(tensors)}, path.with_suffix(".part"))
-            path.with_suffix(".part").replace(path)
+            plain.write(path, {**(plain.read_safetensors(str(path)) if add else {}), **tensors})
+        except Exception as error:  # a full disk must not look like the script's failure
+            why = getattr(error, "strerror", None) or one_line(error)
+            self.write(
+                note=f"Some tensors could not be saved in {self._folder}, so seeded ones stand in: {why}."
+            )
+            if not add:  # the file of an earlier call is not this one's
+                self._saved.discard(number)
+                self.write(saved=number, path=None)
+                with suppress(OSError):
+                    path.unlink()
+        else:
+            self._saved.add(number)
             self.write(saved=number, path=str(path))
-        except (OSError, RuntimeError) as error:  # a full disk must not look like the script's failure
-            self.write(note=f"Some tensors could not be saved: {one_line(error)}")
