@@ -5,9 +5,9 @@ from __future__ import annotations
 import ast
 from typing import Any
 
-from rocmlab.investigation.status import FAIL_ON, OWN_ERROR, Found, exit_status
 from rocmlab.model.axes import parse_switch
 from rocmlab.model.errors import LabError, unknown
+from rocmlab.model.state import FAIL_ON
 
 _INJECTED = "# Parameters\n"  # how the cell that papermill adds begins
 
@@ -65,14 +65,14 @@ def parameters(namespace: dict[str, Any]) -> None:
 def gate(*outcomes: Any, fail: bool | str) -> None:
     """With `fail`, raise if any of these runs, diagnoses or other outcomes has a finding.
 
-    `fail="serious"` lets minor findings through. Either way it raises if rocmlab's own code failed on a case.
+    `fail="serious"` lets minor findings through. Either way it raises if an outcome is incomplete.
     """
     views, wanted = [outcome.view() for outcome in outcomes], _parse_fail("fail", fail)
     if not wanted:
         return
     fail_on = "any" if wanted is True else wanted
-    statuses = [exit_status(Found(view.finding, view.minor, view.own_error), fail_on) for view in views]
+    statuses = [view.standing.exit_status(fail_on) for view in views]
     if 1 in statuses:
         raise FindingError(" ".join(view.headline for view, status in zip(views, statuses) if status == 1))
     if 2 in statuses:
-        raise LabError(OWN_ERROR)
+        raise LabError(views[statuses.index(2)].standing.complaint)

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from rocmlab.api.sweeps import PathLike, load
-from rocmlab.investigation.status import parse_fail_on
 from rocmlab.model.errors import LabError
 from rocmlab.model.record import RunRecord, name_of
+from rocmlab.model.state import parse_fail_on
 
 
 def report(outcome: Any, out: PathLike, *, redact: bool = True, fail_on: str = "any", **issue: Any) -> Path:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING
 
 from rocmlab.engine import runfile
@@ -24,11 +24,11 @@ if TYPE_CHECKING:
 
 
 class Run(RunRecord, Displayed):
-    """`results`, `findings`, `serious`, `machine`, `frame` and `save`. It displays what was found."""
+    """`state`, `results`, `findings`, `serious`, `machine`, `frame` and `save`. It displays itself."""
 
     @classmethod
     def of(cls, record: RunRecord) -> Run:
-        return cls(record.machines, record.results, record.created, record.notes, record.ending)
+        return cls(**{one.name: getattr(record, one.name) for one in fields(RunRecord)})
 
     @property
     def frame(self) -> pandas.DataFrame:

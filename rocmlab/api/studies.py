@@ -59,7 +59,9 @@ class Recipe:
             if case.op not in self.ops:
                 raise LabError(f"that run is no {self.title}: it holds cases of {case.op}")
             results.append(replace(result, case=replace(make_case(case.op, case.axes), env=case.env)))
-        return Study(run.machines, tuple(results), run.created, run.notes, _read=self.sheet)
+        return Study(
+            run.machines, tuple(results), run.created, run.notes, missing=run.missing, _read=self.sheet
+        )
 
 
 STUDIES = {

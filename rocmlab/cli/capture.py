@@ -9,7 +9,6 @@ from rocmlab.cli import options
 from rocmlab.cli.printing import leave, say
 from rocmlab.cli.ranking import print_ranking
 from rocmlab.investigation.capture.watched import watched
-from rocmlab.investigation.status import found_in
 from rocmlab.model.errors import LabError
 from rocmlab.model.record import calls_among
 
@@ -61,7 +60,7 @@ def capture(
         raise LabError(f"nothing to check: {' '.join(run.notes)}")
     say()
     print_ranking(run)
-    leave(found_in(run.results), fail_on)
+    leave(run.standing, fail_on)
 
 
 def register(app: typer.Typer) -> None:

@@ -82,7 +82,7 @@ def compare(
     """Show what was fixed, broke, got faster or slower. Exits 1 on a regression."""
     from rocmlab.api import compare as api
     from rocmlab.api.reports import report
-    from rocmlab.investigation.compare import found_between
+    from rocmlab.investigation.compare import standing_between
     from rocmlab.investigation.program.program import is_program
 
     if out and out.suffix.lower() not in (".html", ".htm"):
@@ -102,7 +102,7 @@ def compare(
         _print(comparison)
     if out:
         report(comparison, out, redact=redact)
-    leave(found_between(comparison.differences), fail_on)
+    leave(standing_between(comparison.differences), fail_on)
 
 
 def register(app: typer.Typer) -> None:

@@ -20,7 +20,7 @@ def doctor(
 ) -> None:
     """Check an installation; for an operator that fails, give the cause and a proven workaround."""
     from rocmlab.api import doctor as api
-    from rocmlab.investigation.status import OWN_ERROR
+    from rocmlab.model.state import OWN_ERROR
 
     report = api.doctor(python=python, device=device, timeout=timeout)
     say(json.dumps(report.to_dict(), indent=2) if as_json else str(report))

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Optional
 import typer
 from typer.core import TyperCommand
 
-from rocmlab.investigation.status import parse_fail_on
+from rocmlab.model.state import parse_fail_on
 
 Python = Annotated[
     Optional[str], typer.Option(metavar="PATH", help="The Python under test, or its environment's folder.")

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, NoReturn
 
 import typer
 
-from rocmlab.investigation.status import OWN_ERROR, Found, exit_status, found_in
 from rocmlab.model.errors import LabError
+from rocmlab.model.state import Standing
 
 if TYPE_CHECKING:
     from rocmlab.model.record import RunRecord
@@ -67,16 +67,14 @@ def print_run(run: RunRecord, rows: bool = True) -> None:
         result for result in run.results if len(run.results) <= MOST_ROWS or result.verdict == "unsupported"
     )
     advice = (note for result in noted for note in result.notes)
-    say(
-        "\n".join((summary.headline(run.results), *list(dict.fromkeys(advice))[:MOST_ROWS], *remarks_on(run)))
-    )
+    say("\n".join((summary.verdict(run), *list(dict.fromkeys(advice))[:MOST_ROWS], *remarks_on(run))))
 
 
-def leave(found: Found, fail_on: str) -> NoReturn:
-    status = exit_status(found, fail_on)
-    raise LabError(OWN_ERROR) if status == 2 else typer.Exit(status)
+def leave(whole: Standing, fail_on: str) -> NoReturn:
+    status = whole.exit_status(fail_on)
+    raise LabError(whole.complaint) if status == 2 else typer.Exit(status)
 
 
 def finish(run: RunRecord, fail_on: str) -> NoReturn:
     print_run(run)
-    leave(found_in(run.results), fail_on)
+    leave(run.standing, fail_on)

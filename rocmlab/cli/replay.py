@@ -10,7 +10,6 @@ import typer
 from rocmlab.cli import options
 from rocmlab.cli.printing import leave, say
 from rocmlab.cli.ranking import print_ranking
-from rocmlab.investigation.status import found_in
 from rocmlab.model.codec import encode
 
 
@@ -58,10 +57,12 @@ def replay(
             listed = Listing(
                 tuple(r.case for r in results), tuple(map(calls, results)), found.skipped, found.notes
             )
-            print(json.dumps({**listed.to_dict(), "results": encode(results)}, indent=2))
+            print(
+                json.dumps({**listed.to_dict(), "results": encode(results), "state": found.state}, indent=2)
+            )
         else:
             print_ranking(found)
-        leave(found_in(found.results), fail_on)
+        leave(found.standing, fail_on)
     data = found.to_dict()
     if as_json:
         print(json.dumps(data, indent=2))

@@ -7,7 +7,6 @@ import typer
 
 from rocmlab.cli import options
 from rocmlab.cli.printing import leave, say
-from rocmlab.investigation.status import found_in
 
 
 def report(
@@ -25,7 +24,8 @@ def report(
     """Write a run as one offline page, an issue ready to file, or JUnit XML."""
     from rocmlab.api import reports
     from rocmlab.api.sweeps import load
-    from rocmlab.views.summary import headline
+    from rocmlab.views.run import machine_lines
+    from rocmlab.views.summary import verdict
 
     loaded = load(run)
     issue = {
@@ -39,9 +39,10 @@ def report(
     reports.report(
         loaded, out, redact=redact, fail_on=fail_on, **(issue if out.suffix.lower() == ".md" else {})
     )
-    lead = headline(loaded.results)
-    say("\n".join((lead, *(note for note in loaded.notes if not lead.startswith(note)), f"Wrote {out}")))
-    leave(found_in(loaded.results), fail_on)
+    lead = verdict(loaded)
+    notes = (note for note in loaded.notes if not lead.startswith(note))
+    say("\n".join((lead, *notes, *machine_lines(loaded), f"Wrote {out}")))
+    leave(loaded.standing, fail_on)
 
 
 def register(app: typer.Typer) -> None:

@@ -6,7 +6,6 @@ import typer
 
 from rocmlab.cli import options
 from rocmlab.cli.printing import leave, name_in_flight, say
-from rocmlab.investigation.status import found_in
 from rocmlab.ops import operators
 
 
@@ -36,7 +35,7 @@ def _command(function: str, argument: Any) -> Callable[..., None]:
         saving = {"out": out, "overwrite": overwrite, "resume": resume}
         outcome = getattr(studies, function)(name, run=run, quick=quick, env=env, **where, **saving)
         say(outcome.text)
-        leave(found_in(outcome.results), fail_on)
+        leave(outcome.standing, fail_on)
 
     return command
 

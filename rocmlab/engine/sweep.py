@@ -109,7 +109,9 @@ def sweep(
     order = {job.case: index for index, job in enumerate(jobs)}
     results = sorted(threads.results, key=lambda result: order.get(result.case, -1))
     losses = (f"Lost {name} during the run; its case ran elsewhere." for name in lost)
-    return replace(run, results=tuple(results), notes=(*run.notes, *losses))
+    return replace(
+        run, results=tuple(results), notes=(*run.notes, *losses), missing=threads.total - len(results)
+    )
 
 
 def in_threads(tasks: Sequence[Callable[[], None]], stop: Stop) -> None:

@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 from rocmlab.engine.pool import Options
 from rocmlab.investigation.noise import Timing, best_case_us, compare_timing
 from rocmlab.investigation.program.cases import once
-from rocmlab.investigation.status import Found
 from rocmlab.model.case import Case, show
 from rocmlab.model.machine import Machine
 from rocmlab.model.record import RunRecord, is_captured
 from rocmlab.model.result import Result
+from rocmlab.model.state import OWN_ERROR, Standing
 from rocmlab.ops import operators
 
 # In the order in which a reader needs them.
@@ -22,7 +22,7 @@ REGRESSIONS = CHANGES[:2]
 RETIMINGS = 2  # a passing load rarely hits the same side three times
 _TRAITS = (
     *("device_name", "kind", "arch", "torch", "torch_commit", "hip", "cuda"),
-    *("vendor_library", "magma", "threads", "python", "os"),
+    *("vendor_library", "magma", "threads", "python", "executable", "os"),
 )
 
 
@@ -64,6 +64,7 @@ class Difference:
     pairs: tuple[Pair, ...]
     only_before: tuple[Result, ...]
     only_after: tuple[Result, ...]
+    missing: int = 0  # planned cases that either run has no result for
 
 
 def regressions(differences: Sequence[Difference]) -> tuple[Pair, ...]:
@@ -72,11 +73,16 @@ def regressions(differences: Sequence[Difference]) -> tuple[Pair, ...]:
     return tuple(sorted(pairs, key=lambda pair: pair.after.is_minor))
 
 
-def found_between(differences: Sequence[Difference]) -> Found:
+def standing_between(differences: Sequence[Difference]) -> Standing:
+    """Only a regression is a finding."""
     pairs = regressions(differences)
     later = (r for found in differences for r in (*(pair.after for pair in found.pairs), *found.only_after))
     minor = bool(pairs) and all(pair.after.is_minor for pair in pairs)
-    return Found(bool(pairs), minor, any(result.is_own_error for result in later))
+    gaps = {
+        "a run was cut short or is damaged, and may hide a regression": any(d.missing for d in differences),
+        OWN_ERROR: any(result.is_own_error for result in later),
+    }
+    return Standing(bool(pairs), minor, tuple(filter(gaps.get, gaps)))
 
 
 def _device(machine: Machine) -> Hashable:
@@ -138,7 +144,8 @@ def difference(before: RunRecord, after: RunRecord) -> Difference:
                     unpaired.append(old)
             waiting = unpaired
         only_before += waiting
-    return Difference(tuple(pairs), tuple(only_before), tuple(r for left in others.values() for r in left))
+    only_after = tuple(result for left in others.values() for result in left)
+    return Difference(tuple(pairs), tuple(only_before), only_after, before.missing + after.missing)
 
 
 def machine_differences(runs: Sequence[RunRecord]) -> dict[str, list[str]]:

@@ -45,9 +45,11 @@ class LiveSweep:
 
     def record(self, cases: Sequence[Case], runners: Sequence[Runner]) -> RunRecord:
         """What is known of these cases so far."""
-        known = ((job, self._results.get(key)) for job, key in self._jobs(cases, runners))
+        known = [(job, self._results.get(key)) for job, key in self._jobs(cases, runners)]
         results = tuple(replace(result, case=job.case) for job, result in known if result)
-        return RunRecord(tuple(runner.machine for runner in runners), results, now())
+        notes = tuple(dict.fromkeys(note for runner in runners for note in runner.notes))
+        machines = tuple(runner.machine for runner in runners)
+        return RunRecord(machines, results, now(), notes, missing=len(known) - len(results))
 
     def check(
         self, cases: Sequence[Case], runners: list[Runner], stop: Stop, report: Callable[[int, int], None]

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from rocmlab.model.case import SCRIPT, Case
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import SHOWN, Result
+from rocmlab.model.state import Standing, standing_of
 
 
 @dataclass(frozen=True, repr=False)
@@ -19,6 +20,7 @@ class RunRecord:
     notes: tuple[str, ...] = ()  # about the run as a whole: a cut file, a case that was in flight
     # Of a captured script that ran to its end. It is no result, since it says nothing of the script's calls.
     ending: Result | None = None
+    missing: int = 0  # planned cases without a result: the run was cut short, or its file is damaged
 
     @property
     def machine(self) -> Machine:
@@ -33,11 +35,21 @@ class RunRecord:
     def serious(self) -> tuple[Result, ...]:
         return tuple(result for result in self.results if result.is_serious)
 
+    @property
+    def standing(self) -> Standing:
+        return standing_of(self.results, self.missing)
+
+    @property
+    def state(self) -> str:
+        """pass, minor, serious or incomplete. It is pass only if every planned case passed."""
+        return self.standing.state
+
     def machine_of(self, result: Result) -> Machine:
         return next((m for m in self.machines if m.name == result.machine), self.machine)
 
     def __repr__(self) -> str:
-        return f"<Run on {self.machine}: {tally(self.results) or 'no results'}>"
+        short = f"; incomplete, {self.missing:,} without a result" if self.missing else ""
+        return f"<Run on {self.machine}: {tally(self.results) or 'no results'}{short}>"
 
 
 def tally(results: Sequence[Result]) -> str:

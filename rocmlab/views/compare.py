@@ -12,9 +12,9 @@ from rocmlab.investigation.compare import (
     CHANGES,
     Difference,
     Pair,
-    found_between,
     machine_differences,
     regressions,
+    standing_between,
 )
 from rocmlab.model.codec import encode
 from rocmlab.model.record import only_scripts
@@ -142,9 +142,13 @@ class Comparison(Displayed):
 
     @property
     def headline(self) -> str:
-        lead = "No serious regression. " if found_between(self.differences).minor else ""
+        lead = "No serious regression. " if standing_between(self.differences).minor else ""
         if self.first_broken and (self.runs[2:] or only_scripts(self.runs[0].results)):
             lead = f"The first that breaks is {self.first_broken}. "
+        for name, run in zip(self.names, self.runs):
+            if run.missing:
+                planned = count(len(run.results) + run.missing, "case")
+                lead += f"Incomplete: {name} has {len(run.results):,} of its {planned}. "
         return lead + " ".join(f"{self.names[0]} → {name}: {_tally(found)}." for name, found in self.each())
 
     @property
@@ -218,7 +222,7 @@ class Comparison(Displayed):
             "regressions": len(self.regressions),
             "runs": self.names,
         }
-        whole["first_broken"] = self.first_broken
+        whole |= {"first_broken": self.first_broken, "incomplete": standing_between(self.differences).gaps}
         parts = {"machines": self.machine_differences, "cases": cases, "unmatched": unmatched}
         return dict(encode({**whole, "remarks": self.remarks, **parts}))
 
@@ -242,11 +246,8 @@ class Comparison(Displayed):
 
     def view(self) -> View:
         improved = any(p.change in ("fixed", "faster") for found in self.differences for p in found.pairs)
-        worst = found_between(self.differences)
-        if worst.finding:
-            tone = "minor" if worst.minor else "bad"
-        else:
-            tone = "warn" if worst.own_error else "good" if improved else "plain"
+        worst = standing_between(self.differences)
+        tone = "plain" if worst.state == "pass" and not improved else worst.tone
         parts: list[Part] = [
             render(
                 "banner.html.j2",
@@ -275,7 +276,7 @@ class Comparison(Displayed):
             render("compare_machines.html.j2", names=self.names, differences=self.machine_differences)
         )
         return View(
-            self.headline, tuple(parts), worst.finding, "; ".join(self.machines), worst.minor, worst.own_error
+            self.headline, tuple(parts), worst.finding, "; ".join(self.machines), worst.minor, worst.gaps
         )
 
     def __repr__(self) -> str:

@@ -10,6 +10,7 @@ from markupsafe import Markup
 
 from rocmlab.diagnosis.doctor.report import Check, Checkup
 from rocmlab.investigation.workaround import Search
+from rocmlab.model.state import OWN_ERROR
 from rocmlab.views import workaround
 from rocmlab.views.advice import MARKS, actions_text, findings_html, findings_text, prose, quoted
 from rocmlab.views.view import Displayed, View, render
@@ -62,7 +63,14 @@ class DoctorReport(Checkup, Displayed):
             findings_html=findings_html,
         )
         finding = minor or not self.healthy
-        return View(self.headline, (banner + body,), finding, self.machine, minor, self.own_error)
+        return View(
+            self.headline,
+            (banner + body,),
+            finding,
+            self.machine,
+            minor,
+            (OWN_ERROR,) if self.own_error else (),
+        )
 
     def __str__(self) -> str:
         width = max(len(check.title) for check in self.checks)

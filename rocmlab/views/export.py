@@ -16,12 +16,13 @@ from nbconvert import HTMLExporter
 from nbformat import NotebookNode
 
 from rocmlab.engine.log import without_colour
+from rocmlab.model.state import Standing
 from rocmlab.views.page import page, plot_html
 from rocmlab.views.redact import Redactor
 from rocmlab.views.run import RECORDED_NOTE
 from rocmlab.views.view import PLOTLY_MIME, render, style
 
-_FIRST = ("! stopped", "✗ finding", "? not judged", "≈ minor")
+_FIRST = ("! stopped", "✗ finding", "? incomplete", "≈ minor")
 
 
 def _outputs(notebook: NotebookNode) -> Iterator[Any]:
@@ -62,11 +63,9 @@ def _redact(notebook: NotebookNode) -> None:
 
 
 def _badge(summary: Mapping[str, Any]) -> tuple[str, str]:
-    if summary["finding"] and not summary.get("minor"):
-        return "bad", "✗ finding"
-    if summary.get("own_error"):
-        return "warn", "? not judged"
-    return ("minor", "≈ minor") if summary["finding"] else ("plain", "note")
+    whole = Standing(summary["finding"], summary.get("minor", False), summary.get("gaps", ()))
+    words = dict(zip(("serious", "incomplete", "minor"), _FIRST[1:]))
+    return (whole.tone, words[whole.state]) if whole.state in words else ("plain", "note")
 
 
 def _summaries(notebook: NotebookNode) -> list[dict[str, str]]:
@@ -107,7 +106,8 @@ def notebook_page(executed: NotebookNode, name: str, redact: bool) -> str:
     named = {summary["machine"] for summary in summaries}
     machines = [name for name in named if name and not any(name in other for other in named - {name})]
     host = f"{platform.system()} {platform.machine()}, {date.today()}"
-    lead = render("lead.html.j2", summaries=summaries, machines=machines, host=host)
+    caveats = dict.fromkeys(summary["caveat"] for summary in summaries if summary.get("caveat"))
+    lead = render("lead.html.j2", summaries=summaries, machines=machines, host=host, caveats=caveats)
     exporter: Any = HTMLExporter
     body, _ = exporter(template_name="basic").from_notebook_node(notebook)
     return page(title, lead + Markup(body))

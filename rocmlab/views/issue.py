@@ -56,7 +56,7 @@ def _fields(md: Markdown, run: RunRecord, result: Result | None, evidence: Evide
         finding, steps, versions = parts.finding(), parts.script(), parts.versions()
         proof, tried = [*parts.proof(), *parts.log()], [*parts.diagnosis(), *parts.workarounds()]
     else:
-        said = md.text(f"There is no finding to report. {summary.headline(run.results)}")
+        said = md.text(f"There is no finding to report. {summary.verdict(run)}")
         finding = [said, md.bullets(remarks_on(run)[:MOST_NOTES])]
         versions, steps, proof, tried = [environment(md, machine)], [], [], []
     if form == "pytorch":
@@ -73,7 +73,7 @@ def _fields(md: Markdown, run: RunRecord, result: Result | None, evidence: Evide
 
 def _title(md: Markdown, run: RunRecord, result: Result | None) -> str:
     if result is None:
-        return "# No finding"
+        return "# Incomplete run" if run.standing.gaps else "# No finding"
     machine = run.machine_of(result)
     label = f"{name_of(result.case)} {result.case.label(('test', 'dtype', 'layout', 'mode'))}".strip()
     return "# " + md.text(f"{label} {_SYMPTOMS[result.shown]} on {machine.device_name or machine.device}")

@@ -53,6 +53,7 @@ def environment(md: Markdown, machine: Machine) -> str:
         "ROCM used to build PyTorch": machine.hip,
         "OS": machine.os,
         "Python version": machine.python,
+        "Python executable": machine.executable,
         "Device": f"{machine.device_name} ({machine.arch})" if machine.arch else machine.device_name,
         "Vendor library": machine.vendor_library,
         "Built with MAGMA": machine.kind != "cpu" and ("yes" if machine.magma else "no"),
@@ -87,8 +88,8 @@ class Sections:
         verdict = "wrong, minor" if result.is_minor else result.shown
         if result.depends_on:
             notes.append(f"It fails only after earlier cases, such as {result.depends_on[-1].label()}.")
-        if len(self.run.results) > 1:
-            notes.append(f"In the whole sweep: {summary.headline(self.run.results)}")
+        if len(self.run.results) + self.run.missing > 1:
+            notes.append(f"In the whole sweep: {summary.verdict(self.run)}")
         notes += self.run.notes[:MOST_NOTES]
         if evidence.not_run:
             notes.append(f"Nothing was run again for this report: {evidence.not_run.rstrip('.')}.")

@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
-from rocmlab.investigation.status import exit_status, found_in
 from rocmlab.model.case import phrase, show
 from rocmlab.model.codec import encode
 from rocmlab.model.ending import Ending
 from rocmlab.model.record import RunRecord
 from rocmlab.model.result import Result
+from rocmlab.model.state import standing_of
 from rocmlab.ops import operators
 from rocmlab.views import program
 from rocmlab.views.redact import Redactor
@@ -47,7 +47,7 @@ def _seconds(results: Sequence[Result]) -> str:
 
 
 def _element(result: Result, fail_on: str) -> str | None:
-    excused = result.is_finding and not exit_status(found_in([result]), fail_on)
+    excused = result.is_finding and not standing_of([result]).exit_status(fail_on)
     return None if excused else _ELEMENTS.get(result.verdict)
 
 
@@ -95,6 +95,15 @@ def _add_cases(suite: Element, results: Sequence[Result], clean: Callable[[str],
             SubElement(case, "system-err").text = clean(result.log)
 
 
+def _add_gaps(root: Element, suite: Element, complaint: str) -> None:
+    """A CI system sees only tests, so the run's being incomplete is one."""
+    case = SubElement(suite, "testcase", classname="rocmlab", name="the run is complete", time="0")
+    SubElement(case, "error", message=complaint, type="incomplete").text = complaint
+    for element in (root, suite):
+        for total in ("tests", "errors"):
+            element.set(total, str(int(element.attrib[total]) + 1))
+
+
 def junit_xml(run: RunRecord, *, redact: bool = True, fail_on: str = "any") -> str:
     """A suite for each machine, and a test for each case, whose time is that of one call."""
     hide: Redactor | type[str] = redactor_for(run) if redact else str
@@ -120,6 +129,8 @@ def junit_xml(run: RunRecord, *, redact: bool = True, fail_on: str = "any") -> s
                 key, _, setting = clean(f"{name}={value}").partition("=")
                 SubElement(properties, "property", name=key, value=setting)
         _add_cases(suite, results, clean, fail_on)
+        if run.standing.gaps and len(root) == 1:
+            _add_gaps(root, suite, run.standing.complaint)
         if run.notes:
             SubElement(suite, "system-out").text = clean("\n".join(run.notes))
     ElementTree.indent(root)

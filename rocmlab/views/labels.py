@@ -8,6 +8,7 @@ from typing import NamedTuple
 from rocmlab.model.case import phrase
 from rocmlab.model.record import settings, unlike, varying
 from rocmlab.model.result import Result
+from rocmlab.model.state import standing_of
 
 
 class Mark(NamedTuple):
@@ -30,14 +31,9 @@ MARKS = {  # for each `Result.shown`
 
 
 def tone_of(results: Sequence[Result]) -> str:
-    """The tone of several results together. It is good only if every one passed."""
-    if any(result.is_serious for result in results):
-        return "bad"
-    if any(result.is_own_error for result in results):
-        return "warn"
-    if any(result.is_minor for result in results):
-        return "minor"
-    return "good" if results and all(result.verdict == "pass" for result in results) else "plain"
+    """The tone of some results together. It is good only if every one passed."""
+    own = any(result.is_own_error for result in results)
+    return standing_of(results).tone if own or any(not r.is_unjudged for r in results) else "plain"
 
 
 def urgency(result: Result) -> tuple[bool, ...]:

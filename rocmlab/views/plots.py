@@ -8,8 +8,8 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
-from rocmlab.investigation.status import found_in
 from rocmlab.model.result import FINDINGS, Latency, Result
+from rocmlab.model.state import standing_of
 from rocmlab.views.labels import MARKS, short_labels
 from rocmlab.views.summary import micros
 from rocmlab.views.view import Figure
@@ -135,7 +135,7 @@ def error_plot(results: Sequence[Result]) -> Figure:
     title = "worst error ÷ budget" + (" (far end: no size)" if unmeasured else "")
     side, other = cases.across, cases.along
     over = {f"{side}0": 1, f"{other}0": 0, f"{other}1": 1, f"{other}ref": "paper", "layer": "below"}
-    shade = "rgba(74,144,217,.08)" if found_in(results).minor else "rgba(229,72,77,.08)"
+    shade = "rgba(74,144,217,.08)" if standing_of(results).minor else "rgba(229,72,77,.08)"
     shapes = [
         {
             "type": "rect",

@@ -105,4 +105,4 @@ def ranking_view(run: RunRecord) -> View:
         cause = diagnosis_html(diagnosis, compact=True) if diagnosis else ""
         top += render("capture.html.j2", diagnosis=cause, log=failed.log)
     parts: list[Part] = [top + ranking_html(calls.results), *run_plots(calls.results)]
-    return view_of(calls, summary.headline(run.results), parts, failed=len(calls.results) < len(run.results))
+    return view_of(run, summary.headline(run.results), parts, listed=calls)

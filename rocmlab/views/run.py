@@ -7,11 +7,10 @@ from collections.abc import Sequence
 from markupsafe import Markup
 
 from rocmlab.investigation.groups import by_cause
-from rocmlab.investigation.status import found_in
 from rocmlab.model.record import RunRecord
 from rocmlab.views import summary
 from rocmlab.views.grid import verdict_grid
-from rocmlab.views.labels import MARKS, short_labels, tone_of, urgency
+from rocmlab.views.labels import MARKS, short_labels, urgency
 from rocmlab.views.remarks import remarks_on
 from rocmlab.views.run_plots import run_plots
 from rocmlab.views.view import Part, View, render
@@ -30,12 +29,14 @@ def machine_lines(run: RunRecord) -> list[str]:
 
 
 def banner(run: RunRecord) -> Markup:
-    tone = tone_of(run.results)
     headline, rest = summary.headline_parts(run.results)
-    remarks = list(filter(None, (rest, *remarks_on(run))))
-    return render(
-        "banner.html.j2", tone=tone, headline=headline, remarks=remarks, machines=machine_lines(run)
-    )
+    return banner_of(run, headline, list(filter(None, (rest, *remarks_on(run)))))
+
+
+def banner_of(run: RunRecord, headline: str, remarks: Sequence[str]) -> Markup:
+    """`headline` is of the run's results."""
+    lead, tone = summary.qualified(run, headline), run.standing.tone
+    return render("banner.html.j2", tone=tone, headline=lead, remarks=remarks, machines=machine_lines(run))
 
 
 def details_html(run: RunRecord) -> Markup:
@@ -68,10 +69,19 @@ def details_html(run: RunRecord) -> Markup:
     )
 
 
-def view_of(run: RunRecord, headline: str, parts: Sequence[Part], failed: bool = False) -> View:
-    """`parts`, and below them the findings. `failed` is for a failure that is none of the run's results."""
-    found, machines = found_in(run.results, failed), "; ".join(machine_lines(run))
-    return View(headline, (*parts, details_html(run)), found.finding, machines, found.minor, found.own_error)
+def _caveat(run: RunRecord) -> str:
+    kinds = {machine.kind for machine in run.machines}
+    if "rocm" in kinds or RECORDED_NOTE in run.notes:
+        return ""
+    where = "an NVIDIA GPU" if "cuda" in kinds else "the CPU"
+    return f"The cases ran on {where}, so they say nothing about an AMD GPU or MIOpen."
+
+
+def view_of(run: RunRecord, headline: str, parts: Sequence[Part], listed: RunRecord | None = None) -> View:
+    """`parts`, and below them the findings, or only those of `listed`. `headline` is of the run's results."""
+    whole, machines = run.standing, "; ".join(machine_lines(run))
+    lead, parts = summary.qualified(run, headline), (*parts, details_html(listed or run))
+    return View(lead, parts, whole.finding, machines, whole.minor, whole.gaps, _caveat(run))
 
 
 def run_view(run: RunRecord) -> View:

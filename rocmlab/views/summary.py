@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from rocmlab.investigation.separation import separation
-from rocmlab.model.record import calls_among, is_captured, name_of, tally, unlike
+from rocmlab.model.record import RunRecord, calls_among, is_captured, name_of, tally, unlike
 from rocmlab.model.result import Result
 
 MOST_NAMES = 3
@@ -96,7 +96,7 @@ def script_ending(result: Result) -> str:
 def headline_parts(results: Sequence[Result]) -> tuple[str, str]:
     """What matters most, and the rest: minor findings beside serious ones, and what was not checked."""
     if not results:
-        return "No case has run.", ""
+        return "Nothing was checked: no case has run.", ""
     for failed in filter(is_captured, results):
         calls = calls_among(results)
         return script_ending(failed), f"Of its calls: {headline(calls)}" if calls else ""
@@ -116,4 +116,20 @@ def headline_parts(results: Sequence[Result]) -> tuple[str, str]:
 
 
 def headline(results: Sequence[Result]) -> str:
+    """Of these results alone. A run is told by `verdict`."""
     return " ".join(filter(None, headline_parts(results)))
+
+
+def qualified(run: RunRecord, said: str) -> str:
+    """What was `said` of a run's results, as it holds for the run: those of a part never read as a pass."""
+    if not run.missing:
+        return said
+    planned = count(len(run.results) + run.missing, "case")
+    gap = f"Incomplete: {len(run.results):,} of {planned} checked."
+    if run.findings:
+        return f"{said} {gap}" if run.serious else f"{gap} {said}"
+    return f"{gap} Nothing was found so far." if run.results else gap
+
+
+def verdict(run: RunRecord) -> str:
+    return qualified(run, headline(run.results))

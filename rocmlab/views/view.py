@@ -11,6 +11,8 @@ from typing import Any, Union
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
+from rocmlab.model.state import Standing
+
 TEMPLATES = Path(__file__).with_name("templates")
 PLOTLY_MIME = "application/vnd.plotly.v1+json"
 
@@ -52,7 +54,12 @@ class View:
     finding: bool = False
     machine: str = ""
     minor: bool = False  # every finding is
-    own_error: bool = False  # rocmlab's own code failed on a case
+    gaps: tuple[str, ...] = ()  # as in Standing
+    caveat: str = ""  # what the outcome cannot show, whatever its verdict
+
+    @property
+    def standing(self) -> Standing:
+        return Standing(self.finding, self.minor, self.gaps)
 
     def outputs(self) -> Iterator[dict[str, Any]]:
         """Each part as a notebook's output."""

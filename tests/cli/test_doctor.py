@@ -155,4 +155,4 @@ def test_a_check_that_was_not_judged_is_no_pass(pool):
     report = checked_with(pool, "import rocmlab.ops.eig.spectra as spectra; spectra.judge = None")
     assert report.healthy and statuses(report.to_dict())["eig"] == "blocked"
     assert "Not judged: linalg.eig" in report.headline
-    assert report.view().own_error and "rl-banner rl-warn" in report.view().parts[0]
+    assert report.view().gaps and "rl-banner rl-warn" in report.view().parts[0]

@@ -141,7 +141,7 @@ def test_an_export_leads_with_the_serious_findings():
     cell = nbformat.v4.new_code_cell(outputs=[nbformat.v4.new_output("display_data", **o) for o in outputs])
     page = notebook_page(nbformat.v4.new_notebook(cells=[cell]), "n", redact=False)
     lead = page.partition('id="findings"')[2].partition("</section>")[0]
-    assert re.findall(r"rl-badge[^>]*>([^<]*)", lead) == ["✗ finding", "? not judged", "≈ minor", "note"]
+    assert re.findall(r"rl-badge[^>]*>([^<]*)", lead) == ["✗ finding", "? incomplete", "≈ minor", "note"]
 
 
 def test_a_study_shows_minor_findings_as_minor():

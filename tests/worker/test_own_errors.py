@@ -2,8 +2,6 @@
 
 import pytest
 
-from rocmlab.investigation.status import exit_status, found_in
-
 BROKEN = """
 import {module} as module
 def broken(*args, **kwargs):
@@ -25,4 +23,4 @@ def test_it_is_named_as_ours_and_is_neither_a_finding_nor_a_pass(check, module, 
     (result,) = run.results
     assert result.is_own_error and not run.findings
     assert f"rocmlab's own error while {doing}" in result.message and "a slip" in result.log
-    assert exit_status(found_in(run.results)) == 2
+    assert run.standing.exit_status() == 2

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from rocmlab.investigation.status import found_in
 from rocmlab.investigation.studies.figures import figures
 from rocmlab.investigation.studies.matrix import side_errors, upstream_passes
 from rocmlab.model.record import RunRecord, tally
 from rocmlab.model.result import Result
+from rocmlab.model.state import standing_of
 from rocmlab.views import summary
 from rocmlab.views.remarks import remarks_on
 from rocmlab.views.studies.kernels import kernel_tables
@@ -54,27 +54,26 @@ def _row(result: Result, kind: str) -> list[Cell]:
 def _headline(results: Sequence[Result], settings: int) -> str:
     crossed = f" ({settings} settings of the variables)" if settings > 1 else ""
     tests = summary.count(len(results), "test") + crossed
+    vacuous = sum(bool(result.details.get("vacuous")) for result in results)
+    caveat = f"{vacuous} of the comparisons are vacuous: they set a kernel against itself." if vacuous else ""
     if all(result.verdict == "pass" for result in results):
-        return f"All {tests} pass, with both sides within rounding of float64."
+        return f"{caveat} All {tests} pass, with both sides within rounding of float64.".strip()
     failing = Counter(_fault(result) for result in results if upstream_passes(result) is False)
     hidden = sum(result.is_finding and bool(upstream_passes(result)) for result in results)
-    sentences = ["Nothing serious was found."] if found_in(results).minor else []
+    sentences = ["Nothing serious was found."] if standing_of(results).minor else []
     sentences.append(f"{tests}: {tally(results)}.")
     if failing:
         sides = ", ".join(f"in {number} {fault}" for fault, number in failing.most_common())
         sentences.append(f"Upstream's comparison fails in {failing.total()}: {sides}.")
     if hidden:
         sentences.append(f"In {hidden} it passes although a side is wrong against float64.")
-    return " ".join(sentences)
+    return " ".join((*sentences, caveat)).strip()
 
 
 def _remarks(run: RunRecord) -> Iterator[str]:
-    if vacuous := sum(bool(result.details.get("vacuous")) for result in run.results):
-        why = "With no GPU in use, " if run.machine.kind == "cpu" else "Both sides took the same backend, so "
-        yield (
-            f"{why}{vacuous} of the comparisons are vacuous: they set a kernel against itself. "
-            "Their errors against float64 still count."
-        )
+    if any(result.details.get("vacuous") for result in run.results):
+        why = "no GPU is in use" if run.machine.kind == "cpu" else "both sides took the same backend"
+        yield f"Those comparisons are vacuous because {why}. Their errors against float64 still count."
     fell = [r for r in run.results if r.backend == "native" and run.machine_of(r).kind != "cpu"]
     if fell:
         words = [str(result.case["test"]).split("_vs_") for result in fell]

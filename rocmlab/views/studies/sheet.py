@@ -9,10 +9,10 @@ from typing import NamedTuple, Union
 from rocmlab.investigation.groups import by_cause
 from rocmlab.model.record import RunRecord
 from rocmlab.model.result import Result
-from rocmlab.views.labels import MARKS, tone_of
+from rocmlab.views.labels import MARKS
 from rocmlab.views.markdown import backticks
-from rocmlab.views.run import machine_lines, view_of
-from rocmlab.views.summary import micros
+from rocmlab.views.run import banner_of, machine_lines, view_of
+from rocmlab.views.summary import micros, qualified
 from rocmlab.views.view import Figure, Part, View, render
 
 _SYMBOLS = {"good": "✓ ", "bad": "✗ ", "warn": "! ", "odd": "✸ ", "minor": "≈ ", "plain": ""}
@@ -76,7 +76,7 @@ def _text_table(table: Table) -> Iterator[str]:
 
 
 def sheet_text(run: RunRecord, sheet: Sheet) -> str:
-    blocks = ["\n".join(map(_plain, (sheet.headline, *machine_lines(run), *sheet.remarks)))]
+    blocks = ["\n".join(map(_plain, (qualified(run, sheet.headline), *machine_lines(run), *sheet.remarks)))]
     blocks += [
         "\n".join(_text_table(part)) for part in sheet.parts if isinstance(part, Table) and not part.folded
     ]
@@ -89,10 +89,7 @@ def sheet_text(run: RunRecord, sheet: Sheet) -> str:
 
 
 def sheet_view(run: RunRecord, sheet: Sheet) -> View:
-    tone, machines = tone_of(run.results), machine_lines(run)
-    top = render(
-        "banner.html.j2", tone=tone, headline=sheet.headline, remarks=sheet.remarks, machines=machines
-    )
+    top = banner_of(run, sheet.headline, sheet.remarks)
     parts: list[Part] = [
         render("sheet.html.j2", table=part, marks=_SYMBOLS) if isinstance(part, Table) else part
         for part in sheet.parts
