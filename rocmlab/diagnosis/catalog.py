@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Union
 
 from packaging.specifiers import SpecifierSet
 from pydantic import AfterValidator, Field
@@ -36,6 +36,7 @@ def _versions(text: str) -> str:
 
 Phrase = Annotated[str, AfterValidator(_phrase)]
 Versions = Annotated[str, AfterValidator(_versions)]
+Releases = tuple[Union[Literal["unknown"], Versions], ...]  # any of these; none means every release
 Url = Annotated[str, Field(pattern=r"^https://\S+$")]
 Target = Annotated[str, Field(pattern=r"^(gfx[0-9a-c]*\*?|unknown)$")]
 Variable = Annotated[str, Field(pattern=r"^[A-Z][A-Z0-9_]*$")]
@@ -53,6 +54,8 @@ class Rule(Entry):
     os: tuple[Literal["linux", "windows", "wsl", "unknown"], ...] = ()
     gfx: tuple[Target, ...] = ()
     platform: tuple[Literal["amd", "other-build", "unknown"], ...] = ()
+    rocm: Releases = ()
+    torch: Releases = ()
     mixed_gpus: bool = False  # the machine has an integrated GPU and a card
     severity: Severity | None = None  # where it differs from the failure's
 
@@ -79,6 +82,8 @@ class Remedy(Step):
     source: Url | None = None
     os: Literal["linux", "windows"] | None = None
     gfx: tuple[Target, ...] = ()
+    rocm: Releases = ()
+    torch: Releases = ()
 
 
 class Fixed(Entry):

@@ -15,7 +15,7 @@ from typing import Any
 from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
-from rocmlab.diagnosis.catalog import Fixed, Remedy, Step, failure
+from rocmlab.diagnosis.catalog import Fixed, Releases, Remedy, Rule, Step, failure
 from rocmlab.diagnosis.facts import Facts
 from rocmlab.diagnosis.gpus import gpu
 
@@ -96,8 +96,29 @@ class Diagnosis:
         return f"<Diagnosis: {self.headline}>"
 
 
-def fits(gfx: str | None, targets: Sequence[str]) -> bool:
-    return not targets or any(fnmatchcase(gfx or "unknown", target) for target in targets)
+def _version(text: str | None) -> Version | None:
+    try:
+        return Version(text or "")
+    except InvalidVersion:
+        return None
+
+
+def _is_among(text: str | None, releases: Releases) -> bool:
+    """A nightly counts as the release that it leads to."""
+    version = _version(text)
+    if version is None:
+        return not releases or "unknown" in releases
+    ranges = (SpecifierSet(versions) for versions in releases if versions != "unknown")
+    return not releases or any(version.base_version in versions for versions in ranges)
+
+
+def fits(entry: Rule | Remedy, facts: Facts) -> bool:
+    """Whether it is meant for this GPU and these releases."""
+    return (
+        (not entry.gfx or any(fnmatchcase(facts.gfx or "unknown", target) for target in entry.gfx))
+        and _is_among(facts.rocm, entry.rocm)
+        and _is_among(facts.torch, entry.torch)
+    )
 
 
 def assignment(name: str, value: str | None, shell: str) -> str:
@@ -148,9 +169,8 @@ def _fix(remedy: Remedy, facts: Facts) -> Fix:
 
 
 def _has_fix(fixed: Fixed, facts: Facts) -> bool | None:
-    try:
-        version = Version(getattr(facts, fixed.of) or "")
-    except InvalidVersion:
+    version = _version(getattr(facts, fixed.of))
+    if version is None:
         return None
     for verdict, ranges in ((True, fixed.has), (False, fixed.lacks)):
         if any(SpecifierSet(versions).contains(version, prereleases=True) for versions in ranges):
@@ -171,7 +191,7 @@ def finding_for(
     remedies = [
         remedy
         for remedy in known.fixes
-        if (remedy.os is None or facts.os in (None, remedy.os)) and fits(facts.gfx, remedy.gfx)
+        if (remedy.os is None or facts.os in (None, remedy.os)) and fits(remedy, facts)
     ]
     return Finding(
         id=name,

@@ -18,6 +18,7 @@ _SHORT_NAME = re.compile(r"^rx(?=\d{4}(?:xt|gre))")  # people write "7900 XTX" w
 class Gpu(Entry):
     gfx: str = Field(pattern=f"^{GFX}$")
     generation: str
+    extras: tuple[str, ...] = ()
     integrated: bool = False
     override: str | None = None
     products: tuple[str, ...]
@@ -81,6 +82,9 @@ def gfx_name(major: int, minor: int, stepping: int) -> str:
 def can_pose(real: str, override: str) -> bool:
     """Whether this value of HSA_OVERRIDE_GFX_VERSION keeps a GPU within its own instruction set."""
     posing, entry = gfx_name(*map(int, override.split("."))), gpu(real)
-    return posing == real or bool(
-        entry and (override == entry.override or entry.generation == generation(posing))
+    if posing == real or (entry and override == entry.override):
+        return True
+    other = gpu(posing)
+    return bool(
+        entry and other and entry.generation == other.generation and {*other.extras} <= {*entry.extras}
     )

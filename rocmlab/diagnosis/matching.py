@@ -30,7 +30,7 @@ def _on_this_machine(rule: Rule, facts: Facts) -> bool:
     systems = {facts.os or "unknown", "wsl" if facts.wsl else ""}
     return (
         (not rule.os or not systems.isdisjoint(rule.os))
-        and fits(facts.gfx, rule.gfx)
+        and fits(rule, facts)
         and (not rule.platform or (facts.platform or "unknown") in rule.platform)
         and (not rule.mixed_gpus or len(set(map(is_integrated, facts.gpus))) == 2)
     )

@@ -41,6 +41,7 @@ class Variable(knowledge.Entry):
     selects_device: bool = False
     torch: str = ""  # the upstream releases that read it
     ops: tuple[str, ...] = ()  # the only operators that it affects, where that is known
+    gfx: tuple[str, ...] = ()  # the only GPUs on which it changes anything
     is_path: bool = False
 
     @property
@@ -90,6 +91,8 @@ def ignored(name: str, machine: Machine, op: str) -> str:
         return ""
     if machine.kind not in known.used_by:
         return f"read {only_on(known.used_by)}"
+    if known.gfx and machine.arch not in known.gfx:
+        return f"matters only on {' and '.join(known.gfx)}"
     if known.ops and op not in (*known.ops, SCRIPT):
         return f"does not affect {op}"
     release = re.match(r"\d+\.\d+", machine.torch)

@@ -9,6 +9,7 @@ from typing import Any
 from markupsafe import Markup
 
 from rocmlab.diagnosis.doctor.report import Check, Checkup
+from rocmlab.diagnosis.findings import Action
 from rocmlab.investigation.workaround import Search
 from rocmlab.model.state import OWN_ERROR
 from rocmlab.views import workaround
@@ -33,10 +34,12 @@ class DoctorReport(Checkup, Displayed):
         return data
 
     def _problems(self) -> Iterator[Check]:
-        """Failures, then warnings, each without the causes that an earlier one has explained."""
+        """Failures, gaps, then warnings, each without the causes and advice that an earlier one gave."""
         told: set[str] = set()
-        for check in (*self.having("fail"), *self.having("warn")):
-            answer = check.answer
+        advised: list[Action] = []
+        for check in (*self.having("fail"), *self.having("blocked"), *self.having("warn")):
+            answer = replace(check.answer, actions=tuple(a for a in check.answer.actions if a not in advised))
+            advised += answer.actions
             new = tuple(finding for finding in answer.findings if finding.id not in told)
             told.update(finding.id for finding in new)
             if new or answer.actions or check.id in self.searches or (answer.log and not answer.findings):

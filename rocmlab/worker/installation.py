@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 COMPANIONS = ("torchvision", "torchaudio", "xformers")  # compiled against one build of torch
+DEVEL, ARCHIVE = "rocm_sdk_devel", "_devel.tar*"  # unpacking rocm[devel] deletes this archive
 
 
 def _folder(module: str) -> Path | None:
@@ -58,6 +59,7 @@ def describe() -> dict[str, Any]:
         packages[name] = str(_constants(_folder(name)).get("__version__") or packages[name])
     conda = (path.stem.rsplit("-", 2)[0] for path in Path(sys.prefix, "conda-meta").glob("*.json"))
     sdks = (path for entry in sys.path for path in sorted(Path(entry).glob("_rocm_sdk_*")) if path.is_dir())
+    devel = _folder(DEVEL)
     return {
         "version": platform.python_version(),
         "prefix": sys.prefix,
@@ -69,6 +71,7 @@ def describe() -> dict[str, Any]:
         "requires": requires,
         "conda": sorted(conda),
         "sdks": list(dict.fromkeys(map(str, sdks))),
+        "packed": bool(devel and any(devel.glob(ARCHIVE))),
     }
 
 

@@ -156,3 +156,61 @@ def test_a_check_that_was_not_judged_is_no_pass(pool):
     assert report.healthy and statuses(report.to_dict())["eig"] == "blocked"
     assert "Not judged: linalg.eig" in report.headline
     assert report.view().gaps and "rl-banner rl-warn" in report.view().parts[0]
+
+
+def files_of(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and not path.is_symlink()}
+
+
+def install_hipcc(folder, packages, source):
+    """As ROCm's wheel has it: a Python script beside the interpreter, which imports from the environment."""
+    (packages / "sdk_cli.py").write_text(source)
+    hipcc = folder / "bin/hipcc"
+    hipcc.write_text(f'#!/bin/sh\nexec "{folder}/bin/python" -c "import sdk_cli"\n')
+    hipcc.chmod(0o755)
+    return hipcc
+
+
+@pytest.fixture
+def packed(bare):
+    """Its hipcc unpacks rocm[devel] and deletes the archive, whatever it was asked."""
+    folder, packages = bare
+    archive = packages / "rocm_sdk_devel/_devel.tar"
+    archive.parent.mkdir()
+    archive.touch()
+    archive.with_name("__init__.py").touch()
+    return install_hipcc(folder, packages, f"import os; os.remove({str(archive)!r})")
+
+
+@pytest.mark.skipif(os.name == "nt", reason="the stand-in is a shell script")
+def test_the_doctor_leaves_rocms_development_package_packed(bare, packed):
+    before = files_of(bare[0])
+    report = rocmlab.doctor(python=bare[0])
+    assert files_of(bare[0]) == before
+    assert statuses(report.to_dict())["thrust"] == "blocked"
+    assert str(report).count("rocm-sdk") == 1
+
+
+@pytest.mark.skipif(os.name == "nt", reason="the stand-in is a shell script")
+@pytest.mark.parametrize("way", ["python", "PATH", "CXX", "compiler"])
+def test_no_probe_unpacks_it_however_the_compiler_is_reached(bare, packed, monkeypatch, way):
+    before = files_of(bare[0])
+    if way in ("PATH", "CXX"):
+        monkeypatch.setenv(way, *((str(packed.parent), os.pathsep) if way == "PATH" else (str(packed),)))
+    options = {"python": {"python": bare[0]}, "compiler": {"compiler": packed}}.get(way, {})
+    reports = [
+        rocmlab.probe(name, **options) for name in ("thrust", "cmake")[: 1 if way == "compiler" else 2]
+    ]
+    assert files_of(bare[0]) == before
+    for report in reports:
+        assert report.status == "blocked" and report.recorded
+        assert report.actions[0].commands == (f"'{packed.with_name('rocm-sdk')}' init",)
+
+
+@pytest.mark.skipif(os.name == "nt", reason="the stand-in is a shell script")
+def test_a_tool_written_in_python_leaves_no_bytecode(bare, monkeypatch):
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+    install_hipcc(*bare, "print('a compiler')")
+    before = files_of(bare[0])
+    assert "a compiler" in rocmlab.probe("thrust", python=bare[0]).steps[0].output
+    assert files_of(bare[0]) == before

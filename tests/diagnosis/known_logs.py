@@ -5,6 +5,9 @@ UNKNOWN = "\nRuntimeError: miopenStatusUnknownError"
 ISA = "aborting with error : HSA_STATUS_ERROR_INVALID_ISA: The instruction set architecture is invalid."
 TORCH = "PyTorch version: 2.8.0+rocm6.4\n"
 NO_GPU = "RuntimeError: No HIP GPUs are available"
+NO_KFD = (
+    "W0102 03:04:05.6 77 agent.cpp:608] sysfs nodes path '/sys/class/kfd/kfd/topology/nodes' does not exist"
+)
 OOM = "torch.OutOfMemoryError: HIP out of memory. Tried to allocate 20.00 GiB. GPU 0 has a total capacity of "
 NOT_OPENED = ": cannot open shared object file: No such file or directory"
 
@@ -47,9 +50,14 @@ KNOWN = {
     " for GPU arch"
     " : gfx1031\nTensileLibrary_lazy_gfx1100.dat",
     "hipblaslt-unsupported-arch": "RuntimeError: Attempting to use hipBLASLt on a unsupported architecture!",
+    "hipblaslt-fallback": "a.py:3: UserWarning: bgemm_internal_cublaslt error: HIPBLAS_STATUS_NOT_SUPPORTED"
+    " when calling hipblasLtMatmul with m 8 n 8 k 8. Will attempt to recover by calling cublas instead.",
     "hipblaslt-library-missing": 'rocblaslt error: Could not load "TensileLibrary_lazy_gfx1102.dat"',
     "kfd-access": f"Unable to open /dev/kfd read-write: Permission denied\n{NO_GPU}",
     "wsl-hsa-runtime": f"WSL environment detected.\n{NO_GPU}",
+    "wsl-dxg-library": f"PyTorch version: 2.11.0+rocm7.13.0\nWSL environment detected.\n{NO_GPU}",
+    "rocshmem-import-hang": "Thread 9\n  std::thread::join (thread.cc:1)\n  0x1 (librocprofiler-sdk.so)"
+    "\n  0x2 (libtorch_rocshmem.so)\n  dlopen (libc.so.6)",
     "visible-devices-conflict": f"ROCR_VISIBLE_DEVICES=1 HIP_VISIBLE_DEVICES=1 python a.py\n{NO_GPU}",
     "non-rocm-torch-wheel": "GPU: Radeon RX 7800 XT\nAssertionError: Torch not compiled with CUDA enabled",
     "cuda-built-extension": f"{TORCH}OSError: libtorch_cuda.so{NOT_OPENED}",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from contextlib import suppress
+from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import SpecifierSet
@@ -11,6 +12,7 @@ from packaging.version import InvalidVersion, Version
 
 from rocmlab.diagnosis.doctor.report import Answer
 from rocmlab.diagnosis.doctor.survey import Survey
+from rocmlab.diagnosis.findings import Finding
 from rocmlab.diagnosis.gpus import is_integrated
 from rocmlab.diagnosis.toolchain.site import Site
 
@@ -19,7 +21,23 @@ _INSTALL = "pytorch.org/get-started/locally, or AMD's install page for Radeon an
 _CUDA_WHEEL = re.compile(r"nvidia-(?!ml-py).*|cuda-(toolkit|bindings)|cupy-cuda.*")  # nvidia-ml-py is inert
 _CUDA_CONDA = re.compile(r"magma-cuda\d*|pytorch-cuda|cudatoolkit|cudnn")
 _BACKENDS = {"cu": "CUDA", "cpu": "the CPU", "rocm": "ROCm"}
+_LOADS_ROCSHMEM = (2, 13)
 _WHERE_IT_HANGS = "import faulthandler; faulthandler.dump_traceback_later(60, exit=True); import torch"
+
+
+def _stopped_by_rocshmem(survey: Survey) -> tuple[Finding, ...]:
+    """It ends or hangs the import without a word, so the installation is the only evidence."""
+    site = survey.site
+    release = tuple(map(int, re.findall(r"\d+", site.torch)[:2]))
+    exposed = site.hip and site.os == "linux" and release >= _LOADS_ROCSHMEM
+    if (
+        not exposed
+        or survey.imported.failure == "error"
+        or Path(site.torch_folder, "lib/libnuma.so").exists()
+    ):
+        return ()
+    usual = survey.imported.failure == "timeout" and all(n.path != "/dev/kfd" for n in survey.hardware.nodes)
+    return survey.known("rocshmem-import-hang", confidence="medium" if usual else "low")
 
 
 def torch_imports(survey: Survey) -> Answer:
@@ -34,13 +52,16 @@ def torch_imports(survey: Survey) -> Answer:
             "Raise --timeout if the disk is slow. Otherwise this shows where it hangs:",
             [site.python, "-c", _WHERE_IT_HANGS],
         )
-        return Answer("fail", f"import torch hangs: {reply.message}.", actions=(action,))
+        return Answer(
+            "fail", f"import torch hangs: {reply.message}.", _stopped_by_rocshmem(survey), (action,)
+        )
     if reply.failure:
-        findings = site.explain(f"{reply.log}\n{reply.message}", survey.gfx)
+        findings = survey.explain(f"{reply.log}\n{reply.message}") or _stopped_by_rocshmem(survey)
         advice = f"Install torch again ({_INSTALL})." if site.torch else "Rename or remove that folder."
         action = site.action(f"torch is imported from {site.torch_folder}. {advice}")
         summary = f"import torch {'crashes' if reply.failure == 'crash' else 'fails'}: {reply.message}."
-        return Answer("fail", summary, findings, () if findings else (action,), reply.log)
+        explained = any(f.severity == "error" and f.confidence != "low" for f in findings)
+        return Answer("fail", summary, findings, () if explained else (action,), reply.log)
     summary = f"torch {site.torch}, built for {site.build}."
     if site.hip and site.sdks and " " in site.torch_folder:
         return Answer("warn", f"{summary} Its path holds a space.", survey.known("space-in-install-path"))

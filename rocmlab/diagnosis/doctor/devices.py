@@ -14,6 +14,7 @@ from rocmlab.model.machine import Machine
 
 VISIBILITY = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 _OVERRIDE = "HSA_OVERRIDE_GFX_VERSION"
+_NO_DEVICE = "No HIP GPUs are available"
 _NO_AMD = Answer("skip", "Only for an AMD GPU.")
 
 
@@ -58,7 +59,7 @@ def visible(survey: Survey) -> Answer:
     if not survey.usable:
         return NO_TORCH
     if reply.failure:
-        findings = site.explain(f"{reply.log}\n{reply.message}", survey.gfx)
+        findings = survey.explain(f"{reply.log}\n{reply.message}")
         if not findings and site.hip and len(set(map(is_integrated, hardware.targets))) == 2:
             findings = survey.known("igpu-selected", confidence="low")
         return Answer("fail", f"torch cannot list its devices: {reply.message}.", findings, log=reply.log)
@@ -68,7 +69,7 @@ def visible(survey: Survey) -> Answer:
         return Answer("skip", "The CPU was asked for.")
     if not site.hip and not (site.cuda and len(hardware.adapters) > len(hardware.amd)):
         return Answer("skip", "There is no GPU for this build; operators run on the CPU.")
-    findings = site.explain(reply.log, survey.gfx)
+    findings = survey.explain(reply.log)
     # A container lists its host's GPUs, and the default wheel is the CUDA one even for work on the CPU.
     status: Status = "fail" if site.hip else "warn"
     if hiding := [name for name in VISIBILITY if name in site.environ]:
@@ -76,7 +77,8 @@ def visible(survey: Survey) -> Answer:
         action = site.action("Unset what may hide it.", env=dict.fromkeys(hiding))
         return Answer(status, f"torch sees no GPU, with {settings}.", findings, (action,), reply.log)
     if site.hip and hardware.wsl and not findings:
-        findings = survey.known("wsl-hsa-runtime", confidence="medium")
+        causes = survey.explain(_NO_DEVICE)  # which one it is depends on the release
+        findings = survey.known(causes[0].id, confidence="medium")
     tool = "nvidia-smi" if site.cuda else "hipInfo" if site.os == "windows" else "rocminfo"
     action = site.action("See whether the driver has one, and suits this build.", [tool])
     return Answer(
@@ -161,9 +163,10 @@ def override(survey: Survey) -> Answer:
     kin = [gfx for gfx in real if can_pose(gfx, value)]
     if not kin:
         summary = f"{_OVERRIDE}={value} makes {real[0]} ({generation(real[0])}) run the code of {posed}."
+        summary += " It may hold instructions that this GPU lacks."
         return Answer("fail", summary, survey.known("gfx-override-mismatch", real[0]), (unset,))
     if posed not in kin and any(_covers(target, kin[0]) for target in survey.targets):
         return Answer(
             "warn", f"{kin[0]} poses as {posed}, though torch has its own kernels.", actions=(unset,)
         )
-    return Answer("pass", f"{kin[0]} runs the kernels of {posed}, which has the same instructions.")
+    return Answer("pass", f"{kin[0]} runs the kernels of {posed}, and has every instruction of that target.")

@@ -20,9 +20,7 @@ def _answer(survey: Survey, machine: Machine, result: Result) -> Answer:
         said += f" It is {result.known}: {result.known.title.rstrip('.')}."
     if result.is_serious:
         gfx = machine.arch if machine.kind == "rocm" else None
-        return Answer(
-            "fail", said, survey.site.explain(f"{result.log}\n{result.message}", gfx), log=result.log
-        )
+        return Answer("fail", said, survey.explain(f"{result.log}\n{result.message}", gfx), log=result.log)
     if result.is_minor:
         return Answer("minor", said)
     if result.is_unjudged:

@@ -26,7 +26,9 @@ _SLOW = (  # debugging aids that are easily left on
 _OFF = ("", "0", "no", "off", "false", "disable", "disabled")
 _ROOTS = ("ROCM_PATH", "ROCM_HOME", "HIP_PATH")
 _ALIKE = 0.93  # one or two letters in a name of usual length; real siblings differ by more
-_SHARED = ("nfs", "lustre", "gpfs", "cifs", "smb", "beegfs", "ceph")  # SQLite cannot lock reliably on these
+# SQLite cannot lock reliably on shared file systems. MIOpen recognises some (src/expanduser.cpp).
+_RECOGNISED = ("nfs", "lustre", "cifs", "smb", "ceph", "coda", "ocfs2", "afs")
+_SHARED = (*_RECOGNISED, "gpfs", "beegfs")
 _CACHES = {  # the default under the home folder, on Linux and on Windows
     "MIOPEN_USER_DB_PATH": (".config/miopen", ".miopen/db"),
     "MIOPEN_CUSTOM_CACHE_DIR": (".cache/miopen", ".miopen/cache"),
@@ -92,34 +94,47 @@ def environment(survey: Survey) -> Answer:
     )
 
 
-def _unwritable(folder: Path) -> str:
+def _unwritable(folder: Path, own: bool) -> str:
     """Why MIOpen could not write there. Trying it would change the environment under test."""
     nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path) or path == path.parent)
     if not os.path.isdir(nearest):  # noqa: PTH112  Path raises where it may not look
         return f"{nearest} is not a folder."
     inside = (Path(top, name) for top, folders, files in os.walk(folder) for name in (*folders, *files))
-    locked = next((path for path in (nearest, *inside) if not os.access(path, os.W_OK)), None)
+    paths = (nearest, *(inside if own else ()))
+    locked = next((path for path in paths if not os.access(path, os.W_OK)), None)
     return f"{locked} is not writable." if locked else ""
 
 
 def _file_system(folder: Path) -> str:
     real = Path(os.path.realpath(folder))
     mounts = [mount for mount in psutil.disk_partitions(all=True) if real.is_relative_to(mount.mountpoint)]
-    return max(mounts, key=lambda mount: len(mount.mountpoint)).fstype if mounts else ""
+    # The last mount on a folder hides the earlier ones, such as its automounter's.
+    return max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype if mounts else ""
+
+
+def _cache_folders(site: Site) -> dict[Path, bool]:
+    """Where MIOpen writes, and whether all that is in there is its own."""
+    windows, env = site.os == "windows", site.environ.get
+    home = Path(env("USERPROFILE" if windows else "HOME") or Path.home())
+    temporary = Path(next(filter(None, map(env, ("TMPDIR", "TMP", "TEMP", "TEMPDIR"))), "/tmp"))
+    folders = {}
+    for name, default in _CACHES.items():
+        folder = Path(env(name) or home / default[windows]).expanduser().absolute()
+        left = not (windows or env(name)) and _file_system(folder).startswith(_RECOGNISED)
+        folders[temporary if left else folder] = not left
+    return folders
 
 
 def caches(survey: Survey) -> Answer:
     site = survey.site
     if not site.hip:
         return Answer("skip", "Only for a ROCm torch.")
-    windows = site.os == "windows"
-    home = Path(site.environ.get("USERPROFILE" if windows else "HOME") or Path.home())
-    named = (site.environ.get(name) or home / default[windows] for name, default in _CACHES.items())
-    folders = list(dict.fromkeys(Path(folder).expanduser().absolute() for folder in named))
-    if reasons := list(filter(None, map(_unwritable, folders))):
+    folders = _cache_folders(site)
+    if reasons := list(filter(None, map(_unwritable, folders, folders.values()))):
         return Answer("fail", " ".join(dict.fromkeys(reasons)), survey.known("miopen-db-unwritable"))
     for folder in folders:
         if (kind := _file_system(folder)).startswith(_SHARED):
             summary = f"{folder} is on a shared file system ({kind}), where MIOpen's locks can fail."
             return Answer("warn", summary, survey.known("miopen-db-unwritable", confidence="low"))
-    return Answer("pass", f"Writable: {', '.join(map(str, folders))}.")
+    moved = "" if all(folders.values()) else " MIOpen uses the temporary folder in place of a shared home."
+    return Answer("pass", f"Writable: {', '.join(map(str, folders))}.{moved}")

@@ -10,7 +10,8 @@ from rocmlab.diagnosis.doctor.hardware import Hardware, compile_target, read_har
 from rocmlab.diagnosis.facts import Facts
 from rocmlab.diagnosis.findings import Finding, finding_for
 from rocmlab.diagnosis.gpus import is_integrated
-from rocmlab.diagnosis.toolchain.site import Site, survey_site
+from rocmlab.diagnosis.matching import diagnose_text
+from rocmlab.diagnosis.toolchain.site import Site, best_of, survey_site
 from rocmlab.engine.pool import Options, Pool
 from rocmlab.engine.process import Reply
 from rocmlab.engine.stop import Stop, Stopped
@@ -49,6 +50,11 @@ class Survey:
 
     def known(self, name: str, gfx: str | None = None, confidence: str = "high") -> tuple[Finding]:
         return (finding_for(name, self.facts(gfx), confidence=confidence),)
+
+    def explain(self, log: str, gfx: str | None = None) -> tuple[Finding, ...]:
+        """The causes in a log. Beside another build of torch, ROCm is blamed only if the log names it."""
+        diagnosis = diagnose_text(log, self.facts(gfx))
+        return best_of(diagnosis.findings) if diagnosis.facts.platform == "amd" else ()
 
 
 def ask(pool: Pool, function: str, timeout: float, **arguments: Any) -> Reply:

@@ -7,6 +7,7 @@ import re
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
+from rocmlab.diagnosis.toolchain import devel
 from rocmlab.diagnosis.toolchain.probe import Place, Probe, Step, amd_facts, with_recording
 from rocmlab.diagnosis.toolchain.site import SYSTEM_ROCM, Site
 from rocmlab.diagnosis.toolchain.tools import Scratch, command_line, scratch_folder
@@ -158,6 +159,8 @@ def probe(site: Site, package: str | None = None, *, stage: bool = True) -> Prob
         get = site.action("Install CMake 3.17 or later, from cmake.org or your package manager.", words)
         found = Probe("cmake", "skip", "There is no cmake here.", actions=(get,))
         return with_recording(found) if stage else found
+    if waiting := devel.blocks("cmake", site):
+        return with_recording(waiting) if stage else waiting
     with scratch_folder() as scratch:
         cmake = _CMake(site, path, scratch)
         version = re.search(r"version (\S+)", scratch.run([path, "--version"]).output)

@@ -12,7 +12,6 @@ from pathlib import Path
 
 from rocmlab.diagnosis.facts import Facts
 from rocmlab.diagnosis.findings import Action, Finding, assignment
-from rocmlab.diagnosis.matching import diagnose_text
 from rocmlab.diagnosis.toolchain.tools import command_line, scratch_folder
 from rocmlab.engine.process import BOOT
 from rocmlab.model.errors import LabError
@@ -35,6 +34,7 @@ class Site:
     requires: Mapping[str, Sequence[str]] = field(default_factory=dict)  # of torch's companions
     conda: Sequence[str] = ()
     sdks: Sequence[str] = ()  # the folders of ROCm from pip
+    packed: bool = False  # rocm[devel] is installed, and still in its archive
     os: str = _SYSTEMS.get(sys.platform, "linux")
     environ: Mapping[str, str] = field(default_factory=dict, repr=False)
 
@@ -74,11 +74,6 @@ class Site:
     def facts(self, gfx: str | None = None) -> Facts:
         machine = Machine(kind=self.kind, torch=self.torch, hip=self.hip, os=self.os)
         return replace(Facts.from_machine(machine), gfx=gfx, platform="amd" if self.hip else None)
-
-    def explain(self, log: str, gfx: str | None = None) -> tuple[Finding, ...]:
-        """The causes in a log. Beside another build of torch, ROCm is blamed only if the log names it."""
-        diagnosis = diagnose_text(log, self.facts(gfx))
-        return best_of(diagnosis.findings) if diagnosis.facts.platform == "amd" else ()
 
     def action(
         self, text: str, *commands: Sequence[str], env: Mapping[str, str | None] | None = None

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rocmlab.diagnosis.findings import finding_for
+from rocmlab.diagnosis.toolchain import devel
 from rocmlab.diagnosis.toolchain.probe import Place, Probe, Step, amd_facts, with_recording
 from rocmlab.diagnosis.toolchain.site import SYSTEM_ROCM, Site
 from rocmlab.diagnosis.toolchain.tools import Ran, Scratch, command_line, scratch_folder
@@ -133,6 +134,8 @@ def probe(site: Site, compiler: str | None = None, *, stage: bool = True) -> Pro
     path = site.which(compiler) if compiler else site.which("hipcc") or host
     if compiler and not path:
         raise LabError(f"there is no compiler at {compiler}")
+    if waiting := devel.blocks("thrust", site, compiler):
+        return with_recording(waiting) if stage else waiting
     get = site.action(
         "To run the reproduction live, install a compiler and NVIDIA's Thrust, in a container or on a "
         "machine that does not build for ROCm. On Debian or Ubuntu:",

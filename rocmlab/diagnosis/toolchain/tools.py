@@ -43,7 +43,9 @@ class Scratch:
         """Whatever happens to the tool is in the output. Its temporary files stay in this folder."""
         temporary = dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(self.folder))
         # Messages are parsed in English, and ROCm's compiler would keep a cache in the home folder.
-        changes = {**temporary, "LANGUAGE": "en", "AMD_COMGR_CACHE": "0", **(env or {})}
+        # From pip, hipcc and cmake are Python scripts, which would leave bytecode in their environment.
+        traceless = {"AMD_COMGR_CACHE": "0", "PYTHONDONTWRITEBYTECODE": "1"}
+        changes = {**temporary, **traceless, "LANGUAGE": "en", **(env or {})}
         with Child(command, env=changes, cwd=self.folder, scratch=self.folder, head=_MOST_BYTES) as tool:
             answered = tool.wait(timeout)
         status, output = tool.status, tool.output

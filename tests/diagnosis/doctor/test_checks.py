@@ -73,6 +73,7 @@ def problems(survey):
     [
         {},
         {"os": "windows", "nodes": ()},
+        {"env": {"AMD_LOG_LEVEL": "7"}},
         {"real": ("gfx1100", "gfx1036")},
         {"real": ("gfx1151",), "targets": ["gfx11-generic"]},
         {"real": ("gfx90a",), "targets": ["gfx90a:xnack-"]},
@@ -118,6 +119,15 @@ def test_a_healthy_machine_has_no_problem(survey, facts):
         ({"nodes": (), "seen": ()}, {"permissions": ("fail", "kfd-access"), "gpu": ("fail",)}),
         (
             {"real": ("gfx1010",), "seen": ("gfx1030",), "env": {"HSA_OVERRIDE_GFX_VERSION": "10.3.0"}},
+            {"override": ("fail", "gfx-override-mismatch")},
+        ),
+        (
+            {
+                "real": ("gfx900",),
+                "seen": ("gfx906",),
+                "targets": ("gfx906",),
+                "env": {"HSA_OVERRIDE_GFX_VERSION": "9.0.6"},
+            },
             {"override": ("fail", "gfx-override-mismatch")},
         ),
         (
@@ -191,6 +201,23 @@ def test_wsl_has_its_own_device_and_its_own_cause(survey):
     wsl = replace(survey(seen=()), hardware=Hardware(nodes=(Node("/dev/dxg", True),), wsl=True))
     assert problems(wsl) == {"gpu": ("fail", "wsl-hsa-runtime")}
     assert problems(replace(wsl, hardware=Hardware(wsl=True)))["permissions"] == ("fail",)
+    newer = replace(wsl, site=replace(wsl.site, torch="2.11.0+rocm7.13.0"))
+    assert problems(newer) == {"gpu": ("fail", "wsl-dxg-library")}
+
+
+@pytest.mark.parametrize(("failure", "confidence"), [("timeout", "medium"), ("crash", "low")])
+def test_an_import_that_rocshmem_can_stop_is_named(survey, tmp_path, failure, confidence):
+    def causes(**facts):
+        stopped = survey(seen=(), torch_folder=str(tmp_path), **facts)
+        answer = answers(replace(stopped, imported=Reply(failure=failure, message="no answer")))["torch"]
+        return [(finding.id, finding.confidence) for finding in answer.findings]
+
+    assert causes(torch="2.13.0+rocm7.2", nodes=()) == [("rocshmem-import-hang", confidence)]
+    assert causes(torch="2.13.0+rocm7.2") == [("rocshmem-import-hang", "low")]
+    assert causes(torch="2.12.1+rocm7.2", nodes=()) == causes(torch="2.13.0", os="windows") == []
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "lib/libnuma.so").touch()
+    assert causes(torch="2.13.0+rocm7.2", nodes=()) == []
 
 
 def test_the_files_are_still_checked_when_the_import_fails(survey):
@@ -209,7 +236,7 @@ def test_a_crash_of_the_gpu_runtime_beside_an_igpu_suspects_it(survey):
 
 
 def test_rocm_is_not_blamed_for_a_failure_on_nvidia(survey):
-    assert survey(**CUDA).site.explain("RuntimeError: CUDA error: invalid device function") == ()
+    assert survey(**CUDA).explain("RuntimeError: CUDA error: invalid device function") == ()
 
 
 @pytest.mark.parametrize(("system", "folder"), [("linux", ".config"), ("windows", ".miopen")])
@@ -227,6 +254,16 @@ def test_a_locked_database_and_a_shared_file_system(survey, tmp_path, monkeypatc
     (tmp_path / "gfx1100.udb").touch()
     monkeypatch.setattr("os.access", lambda path, mode: path.suffix != ".udb")  # root may write anything
     assert "gfx1100.udb is not writable" in settings.caches(moved).summary
+
+
+@pytest.mark.parametrize(("kind", "moved"), [("nfs4", True), ("lustre", True), ("gpfs", False)])
+def test_miopen_leaves_a_home_that_it_knows_to_be_shared(survey, tmp_path, monkeypatch, kind, moved):
+    local = tmp_path / "local"
+    (local / "someone else's").mkdir(parents=True)
+    monkeypatch.setattr(settings, "_file_system", lambda folder: "ext4" if folder == local else kind)
+    monkeypatch.setattr("os.access", lambda path, mode: path.name != "someone else's")
+    answer = settings.caches(survey(env={"TMPDIR": str(local)}))
+    assert (answer.status, str(local) in answer.summary) == ("pass" if moved else "warn", moved)
 
 
 def ran(op, verdict, backend=""):
