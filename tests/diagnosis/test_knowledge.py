@@ -89,11 +89,11 @@ def test_a_log_level_has_no_upper_limit(setting):
     assert env_grid(setting)
 
 
-def test_torch_2_13_reads_the_hipsolver_alias():
+def test_the_hipsolver_alias_is_read_from_torch_2_7():
     def on(torch):
         return ignored("TORCH_LINALG_PREFER_HIPSOLVER", Machine(kind="rocm", torch=torch), "eig")
 
-    assert on("2.6.0") and not on("2.13.0+rocm7.2")
+    assert on("2.6.0") and not on("2.7.0") and not on("2.13.0+rocm7.2")
 
 
 @pytest.mark.parametrize(
