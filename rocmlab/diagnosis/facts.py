@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, fields, replace
 from functools import cache
 
@@ -162,7 +163,13 @@ _CUES: dict[str, tuple[Pattern, ...]] = {
         ),
     ),
 }
-_MAC_HOME = '"/Users/'  # only its capital tells it from a cluster's /users
+# Sought in the text as it is. Only its capital tells a Mac's home from a cluster's /users, and a home
+# that IPython or redaction has shortened keeps only its slash.
+_HOMES = {
+    "macos home": re.compile(r'"/Users/'),
+    "windows home": re.compile(r"~(?<![~^\w]~)\\{1,2}(?!n|r\\|x1b|u00)[\w.-]{2}"),
+    "tilde home": re.compile(r"~(?<![~^\w]~)/[\w.]"),
+}
 _SEVERAL = ("listed", "named", "product")  # facts with more than one value
 _PER_CHUNK = 16  # matches of one cue to look at: an eight-GPU node and its CPUs
 _NAME_ROOM = 40  # characters around a product's name that show whether it is a whole word
@@ -194,8 +201,7 @@ class FactReader:
             self._seen.setdefault(match.key, {}).update(dict.fromkeys(values))
             if not match.key.startswith(_SEVERAL):
                 self._wanted.pop(match.key, None)
-        if _MAC_HOME in text:
-            self._seen["macos home"] = {"": None}
+        self._seen.update({key: {"": None} for key, home in _HOMES.items() if home.search(text)})
         if len(self._all("named")) > 1:
             self._wanted.pop("named 0", None)
 
@@ -214,7 +220,7 @@ class FactReader:
         by_paths = (system for system in ("windows", "macos", "linux") if self._all(system))
         word = self._first("system") or next(by_paths, None) or self._first("mentioned")
         if word is None:
-            return None
+            return "linux" if self._all("tilde") else None
         return "windows" if word.startswith("win") else "macos" if word in ("macos", "darwin") else "linux"
 
     def _platform(self, system: str | None) -> str | None:

@@ -9,13 +9,21 @@ import builtins
 import keyword
 import re
 import sys
+from string import ascii_lowercase
 
 from rocmlab.ops import operators
 
-_SEP = r"(?:\\{1,8}|/{1,2})"  # a repr doubles each backslash, and JSON doubles them again
+_SEP = r"(?:\\{1,8}?|/{1,2})"  # a repr doubles each backslash, and JSON doubles them again
 _NAME = r"[^\s\\/:;,*?\"'`<>|=()\[\]{}$%&]"
-_WORD = rf"{_NAME}{{1,64}}(?:'{_NAME}{{1,32}})?"
+# A letter beyond ASCII, as a repr, JSON, a compiler or a URL writes it. \x86 alone is a folder.
+_ESCAPED = (
+    r"(?:\\{1,4}(?:x[89a-f][0-9a-f](?<!\w\\x86)|u[0-9a-f]{4}|[23][0-7]{2})|%[289A-F][0-9A-F](?<!%2[^0]))"
+)
+_WORD = rf"(?:{_NAME}|{_ESCAPED}){{1,64}}(?:'{_NAME}{{1,32}})?"
 _START = r"(?:(?<![\w.~\\/-])|(?<=\\[nt])|(?<=-[IL])|(?<=://)|(?<=\[\dm)|(?<=\d\dm))"
+# After <scratch> or ${ROOT} a path only goes on, and ~ in its place would read as part of that word.
+_ROOTED = rf"(?<![a-z]>)(?<![}})]){_START}"
+_NO_FILE = r"(?![\w.-]{1,64}\.(?:py|ipynb|sh|c|cpp|h|hpp|so|txt|log|out|jsonl?|ya?ml|pth?|csv)(?![\w./-]))"
 _HOST = r"[A-Za-z0-9][\w.-]{0,62}"
 _LOGIN = r"[^\W\d][\w.-]{0,31}"
 
@@ -24,42 +32,82 @@ _WINDOWS = (
     rf"{_SEP}(?i:Users|Documents and Settings){_SEP}"
 )
 _SHARE = rf"(?<![\w\\:/])(?:\\{{2,8}}|//){_HOST}\$?(?:{_SEP}[\w$.-]{{1,64}})?{_SEP}(?i:users|homes?)\$?{_SEP}"
-_POSIX = rf"(?:{_START}(?:/[\w.-]{{1,32}}){{0,3}}/(?:home\d?|homes|Users)|(?<![\w\\])\\{{1,4}}Users){_SEP}"
+# Large sites sort their users: by domain, by kind, by number or by first letter.
+_GROUP = (
+    r"(?:(?:(?!USER\b)[A-Z][A-Z-]{1,14}|(?:[\w-]{1,32}\.){1,4}(?i:com|org|net|edu|gov|local|lan|internal)"
+    r"|(?:[\w-]{1,32}\.){2,4}[a-z]{2}|users|people|staff|students|local|corp|domain|project_?\d{1,12}|\d{1,6})"
+    rf"{_SEP}|{'|'.join(f'{letter}/(?={letter}[a-z0-9])' for letter in ascii_lowercase)}){_NO_FILE}"
+)
+_POSIX = rf"(?:/[\w.-]{{1,32}}){{0,3}}?/(?:home\d?|homes|Users){_SEP}(?:{_GROUP}){{0,2}}"
+_MOUNT = r"(?:/(?!(?:home\d?|homes|Users|opt|usr|app|api|src|v\d)/)[\w.-]{1,32}){0,3}"
 # A space belongs to the name only when the path goes on after it, or the next word looks like a surname.
 _SPACED = rf"{_WORD}(?:(?: {_WORD}){{1,3}}(?=[\\>\"]|/\w)|(?: [A-ZÀ-Þ][a-zß-ÿ]{{1,31}}){{1,2}}(?![\w:]))?"
 _UNSPACED = rf"{_WORD}(?:(?: [A-ZÀ-Þ]{_NAME}{{0,31}}){{1,2}}(?=/))?"
 HOMES = (
-    re.compile(rf"(?:{_WINDOWS}|{_SHARE})(?P<name>{_SPACED})(?<![.!])"),
-    re.compile(rf"{_POSIX}(?P<name>{_UNSPACED})(?<![.!])"),
-    re.compile(rf"{_START}/(?P<name>root)(?![\w.-])"),
+    re.compile(rf"(?:{_WINDOWS}|{_SHARE})(?P<name>{_SPACED})(?<![.!#])"),
+    re.compile(rf"(?:{_ROOTED}{_POSIX}|(?<![\w\\])\\{{1,4}}Users{_SEP})(?P<name>{_UNSPACED})(?<![.!#])"),
+    re.compile(rf"{_ROOTED}/(?P<name>root)(?![\w.-])"),
 )
 
-# Places that hold a `user` or a `host`, whatever it is called.
+# `NAME: ` also begins a shell's complaint about a command or a variable of that name.
+_NO_COMPLAINT = r"(?!command not found|not found|unbound variable|parameter n|No such file|Permission denied)"
+# Neither code, nor the first word of a sentence.
+_A_NAME = r"(?![\w.]{1,64}[(\[]|str\b|(?<=[ \t])[A-Za-z]{1,24} [a-z])"
+_NODE = rf"{_HOST}(?:\[[\d,-]{{1,256}}\][\w.-]{{0,32}}){{0,2}}"
+_NODES = rf"{_NODE}(?:,{_NODE}){{0,63}}"  # Slurm's lists: a[01-04,09],b
+_NUMBERED = rf"(?=[\w.-]{{1,62}}\d){_HOST}"
+_IPV4 = r"\d{1,3}(?:\.\d{1,3}){3}(?!\w|\.\w)"
+# Places that hold a `user` or a `host`, whatever it is called. A `folder` is most likely a user's.
 IDENTITIES = tuple(
     re.compile(pattern, re.MULTILINE)
     for pattern in (
         rf"(?<![\w.-])(?!git@)(?P<user>{_LOGIN})@(?!sha256:)(?P<host>{_HOST})"
         r"(?=:[~/ ]|:\w{1,64}[$#]| [~/]| MINGW| [\w.-]{1,64}(?:\]| ?[%$] ))",
         rf"\b(?:ssh|scp) (?!git@)(?P<user>{_LOGIN})@(?P<host>{_HOST})",
-        rf"\b(?:USER|USERNAME|LOGNAME|SUDO_USER|SLURM_JOB_USER)['\"]?(?:=|: )['\"]?(?P<user>{_LOGIN})",
-        rf"(?:\btorchinductor_|\bpytest-of-|\buid=\d{{1,10}}\(|/run/media/)(?P<user>{_LOGIN})",
-        r"\b(?:HOSTNAME|COMPUTERNAME|USERDOMAIN|SLURMD_NODENAME|MASTER_ADDR|[Hh]ost ?[Nn]ame)"
-        rf"['\"]?(?:=| {{0,24}}: {{1,24}})['\"]?(?P<host>{_HOST})",
+        r"\b(?:USER|USERNAME|LOGNAME|SUDO_USER|SLURM_JOB_USER)['\"]?(?:=|: )['\"]?"
+        rf"{_NO_COMPLAINT}{_A_NAME}(?P<user>{_LOGIN})",
+        r"(?:\btorchinductor_|\bpytest-of-|\buid=\d{1,10}\(|/run/media/|\bUserId=|\[sudo\] password for )"
+        rf"(?P<user>{_LOGIN})",
+        rf"(?<=[>}})]){_POSIX}(?P<user>{_LOGIN})",
+        rf"{_START}{_MOUNT}/users/(?:{_GROUP})?{_NO_FILE}(?P<user>{_LOGIN})(?<!\.)",
+        rf"{_START}{_MOUNT}/scratch\d?/(?:{_GROUP}){{0,2}}{_NO_FILE}(?P<folder>{_LOGIN})(?<!\.)",
+        r"\b(?:HOSTNAME|COMPUTERNAME|USERDOMAIN|MASTER_ADDR|[Hh]ost ?[Nn]ame|Local host)"
+        rf"['\"]?(?:=| {{0,24}}: {{1,24}})['\"]?{_A_NAME}(?P<host>{_HOST})",
+        rf"(?:--(?:master[-_]addr|rdzv[-_]endpoint)[ =]|\btcp://){_A_NAME}(?P<host>{_HOST})",
         rf"^ {{1,8}}host {{2,12}}: (?P<host>{_HOST})",  # torchrun
         # uname -a
         rf"\bLinux (?!version|kernel)(?P<host>{_HOST}) \d{{1,2}}\.\d{{1,3}}\.\d{{1,3}}\S{{0,64}} #",
         rf"(?<![\w.-])(?P<host>{_HOST}):\d{{1,8}}:\d{{1,8}} \[\d{{1,3}}\] ",  # NCCL and RCCL
         rf"\d\d:\d\d:\d\d\S{{0,14}} (?P<host>{_HOST}) (?:kernel|[\w-]{{1,32}}\[\d{{1,8}}\]): ",  # the journal
         r"(?<![^\s\"'=(])\\{2,8}(?P<host>[A-Za-z0-9][\w.-]{2,62})\\{1,4}[\w$]{2}(?<!\\x\w)",  # UNC
-        r"(?:(?<=://)|(?<=@)|(?<![\w.])(?=[\d.]{7,15}:\d))(?P<host>\d{1,3}(?:\.\d{1,3}){3})(?![\w.])",
+        # Slurm, PBS and MPI
+        r"\b(?:(?:SLURMD?|PBS)_[A-Z_]{0,16}(?:NODELIST|NODENAME|HOST|CLUSTER_NAME|ADDR)|NodeList|NodeName"
+        rf"|BatchHost)['\"]?(?:=|: ['\"])['\"]?(?P<host>{_NODES})",
+        rf"\bsrun: (?:error: )?(?P<host>{_NODES}): tasks? \d",
+        rf"\b(?:(?:JOB|STEP) [\w.+]{{1,32}} ON|Node failure on|salloc: Nodes) (?P<host>{_NODES})",
+        rf"\b(?:slurmstepd-|on (?:node|host) (?=[A-Za-z]))(?P<host>{_NUMBERED})(?<!\.)",
+        rf"\[(?P<host>{_HOST})(?::\d{{1,8}}){{1,3}}\] (?=\*\*\* |\[ ?\d{{1,3}}\] |Signal|Caught signal)",
+        # Addresses. Four numbers alone may be a version, so they need a sign of being an address.
+        r"(?:(?<=://)|(?<=@)|(?i:(?<![a-z])(?:ip|inet|addr(?:ess)?|peer|host)['\"]?[=: ]{1,2}['\"]?)"
+        r"|(?<![\w.])(?=[\d.]{7,15}(?::\d|<\d|'?, \d{2,5}\))|192\.168\.|172\.(?:1[6-9]|2\d|3[01])\.))"
+        rf"(?P<host>{_IPV4})",
+        r"(?<![\w\])])\[(?P<host>[0-9a-fA-F]{0,4}(?::[0-9a-fA-F.]{0,15}){2,7}(?:%\w{1,16})?"
+        rf"|(?!(?:rank|default)\d){_NO_FILE}{_HOST})\]:\d{{2,5}}(?![\w.:%/])",
     )
 )
-NOBODY = re.compile(r"(?i)localhost|wsl(\.localhost)?|127\.[\d.]+|0\.0\.0\.0|none|user|host")
+NOBODY = re.compile(r"(?i)localhost|wsl(\.localhost)?|(::ffff:)?127\.[\d.]+|0\.0\.0\.0|::1?|none|user|host")
+# Where text names software. A host is often called after what it runs.
+SOFTWARE = re.compile(
+    r"-packages[\\/]{1,8}(\w{1,64})"
+    r"|\b(?:apt|apt-get|dnf|yum|zypper|pip3?|conda|mamba) install((?: [\w.+=-]{1,64}){1,32})"
+)
 
 _QUOTED = r"(?<=\")[^\"\n]{1,512}(?=\")|(?<=')[^'\n]{1,512}(?=')"
 _NOT_CODE = r"(?!(?:None|True|False|null|true|false)\b|[\w.]{1,64}[(\[]|[$={%])"
 _BARE = r"[^\s\"'<>&,;)\\]"
-_VALUE = rf"[\"']?(?P<secret>{_QUOTED}|{_NOT_CODE}{_BARE}+)"
+_VALUE = rf"[\"']?{_NO_COMPLAINT}(?P<secret>{_QUOTED}|{_NOT_CODE}{_BARE}+)"
+_NO_WORD = r"(?![\"']?(?:[A-Z]?[a-z_./]{1,24}|[A-Z_]{1,24}|\d)\d{0,3}(?![\w+/=.-]))"
+_RANDOM = r"(?=[\"']?(?=[\w+/=-]{16})(?![a-z_-]{1,64}\d{0,4}(?![\w+/=-]))[\w+/=-]{0,64}?\d)"
 _GIVEN = r"\\?[\"']?\]?(?: ?= ?|: ?)\\?"
 # Each gives its `secret`. The first two alone are recognised by their own form.
 SECRETS = tuple(
@@ -75,7 +123,11 @@ SECRETS = tuple(
         r"://(?!git@)(?P<secret>[^\s/\"'<>@:]{1,256}(?::[^\s/\"'<>]{0,512})?)(?=@[\w\[])",
         r"(?i:[?&;](?:\w{0,16}token|\w{0,8}key|sig|(?:x-amz-)?(?:signature|credential|security-token)))="
         rf"(?P<secret>{_BARE}+)",
-        rf"(?<![A-Z])(?:TOKEN|SECRET|(?:API|ACCESS|SECRET|PRIVATE)_?KEY|(?<=_)(?:PASS|PAT)){_GIVEN}{_VALUE}",
+        r"(?<![A-Z])(?:TOKEN|SECRET|CREDENTIALS?|(?:API|ACCESS|SECRET|PRIVATE)_?KEY|(?<=_)(?:PASS|PWD|PAT))"
+        rf"{_GIVEN}{_VALUE}",
+        # A dictionary has keys too: they are words, and these are not.
+        rf"_(?:KEY|AUTH)(?:_?\d{{1,2}}|_ID)?{_GIVEN}{_NO_WORD}{_VALUE}",
+        rf"(?:[_-]key|[a-z]Key)(?:{_GIVEN}| ){_RANDOM}{_VALUE}",
         rf"(?i:passw(?:or)?d|passphrase|api[_-]?key|(?:secret|access)_key|client_secret"
         rf"|(?:auth|access|api|hf|hub|refresh|session)[_-]token){_GIVEN}{_VALUE}",
         # A tokenizer has tokens too, and so has a compiler's error.
@@ -100,6 +152,8 @@ _WORDS = """
     wrong pass crash timeout run case check budget log script env environ lib bin src tmp opt usr name
     the and all one new old out ref got want true false none contiguous uniform rand randn generator
     system service agent machine computer compute cluster login demo temp info debug version memory
+    amdgpu dkms libs sdk core runtime devel base latest nightly vllm comfy comfyui llama ollama stable
+    project projects code cache logs jobs runs outputs results datasets checkpoints
 """
 _OF_OPERATORS = [word for op in operators().values() for word in (op.name, *(axis.name for axis in op.axes))]
 _ORDINARY = frozenset(
@@ -107,8 +161,15 @@ _ORDINARY = frozenset(
     for word in (*_WORDS.split(), *_OF_OPERATORS, *keyword.kwlist, *dir(builtins), *sys.stdlib_module_names)
     if word.isalnum()
 )
-_TECHNICAL = re.compile(r".{0,2}|\d+|gfx\w+|mi\d+[ax]?|[abhv][12]00|rx\d+\w*|(b?float|complex|python)\d+")
+_VERSIONED = ("rocm", "hip", "cuda", "torch", "pytorch", "python", "ubuntu", "debian", "fedora", "linux")
+_TECHNICAL = re.compile(
+    r".?|[ -~]{2}|\d+|gfx\w+|mi\d+[ax]?|[abhv][12]00|rx\d+\w*|(b?float|complex|python)\d+"
+)
 
 
 def is_ordinary(name: str) -> bool:
-    return name.lower() in _ORDINARY or bool(_TECHNICAL.fullmatch(name.lower()))
+    """rocm-dev and rocm-6.4 are, and so is gpu-node; gpu-node-17 is one machine."""
+    words = re.split(r"[-_.]", name.lower())
+    numbered = len(words) > 1 and any(map(str.isdigit, words)) and words[0] not in _VERSIONED
+    short = len(words) > 1 and any(len(word) < 3 and not word.isdigit() for word in words)
+    return not (numbered or short) and all(word in _ORDINARY or _TECHNICAL.fullmatch(word) for word in words)

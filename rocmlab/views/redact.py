@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import getpass
 import html
+import json
 import os
 import platform
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote, unquote
 
 from markupsafe import Markup, escape
 
-from rocmlab.views.private import HOMES, IDENTITIES, NOBODY, SECRETS, is_ordinary
+from rocmlab.views.private import HOMES, IDENTITIES, NOBODY, SECRETS, SOFTWARE, is_ordinary
 
 # Plain words, not <user>: they stay harmless in a script, a shell, HTML and Markdown.
 HOME, SECRET = "~", "REDACTED"
-STAND_INS = {"user": "USER", "host": "HOST"}
+STAND_INS = {"user": "USER", "folder": "USER", "host": "HOST"}
 SHORTEST_SECRET = 8  # a shorter value, sought everywhere, would be found in ordinary text
 LONGEST_KNOWN = 256
 
@@ -48,7 +50,19 @@ def _group(match: re.Match[str], replacements: Mapping[str, str]) -> str:
 
 
 def _named(match: re.Match[str]) -> dict[str, str]:
-    return {kind: name for kind, name in match.groupdict().items() if not NOBODY.fullmatch(name)}
+    found = {kind: name for kind, name in match.groupdict().items() if not NOBODY.fullmatch(name)}
+    return {kind: name for kind, name in found.items() if kind != "folder" or not is_ordinary(name)}
+
+
+def _spellings(name: str) -> set[str]:
+    """A name as it is, and as a repr, JSON or a URL writes it. It may be given in any of these."""
+    plain = unquote(re.sub(r"\\+", r"\\", name))
+    with suppress(UnicodeError):
+        plain = plain.encode("ascii").decode("unicode_escape") if "\\" in plain else plain
+        plain = plain.encode("latin-1").decode()  # if the escapes were of UTF-8's bytes
+    data = plain.encode(errors="replace")
+    escaped = (ascii(plain)[1:-1], json.dumps(plain)[1:-1], repr(data)[2:-1])
+    return {name, plain, quote(data), *escaped, *(form.replace("\\", "\\\\") for form in escaped)}
 
 
 def _through_entities(change: Callable[[str], str], markup: str) -> str:
@@ -65,20 +79,30 @@ class Redactor:
         # Looked up by first word: one pattern of all names would slow down with each host of a cluster.
         self._lengths: defaultdict[str, set[int]] = defaultdict(set)
         self._home: re.Pattern[str] | None = None
+        samples = [html.unescape(text) if isinstance(text, Markup) else text for text in texts]
+        named = (" ".join(found) for text in samples for found in SOFTWARE.findall(text))
+        self._software = {word.partition("=")[0] for words in named for word in words.lower().split()}
         self._learn_this_machine()
-        for text in texts:
-            self._learn_from(html.unescape(text) if isinstance(text, Markup) else text)
+        for text in samples:
+            self._learn_from(text)
 
     def _learn(self, name: str, stand_in: str) -> None:
-        name = name.strip("._-").lower()
+        name = name.strip("._-\\%").lower()
         first = _PIECE.match(name)
         if first and len(name) <= LONGEST_KNOWN and not is_ordinary(name) and not NOBODY.fullmatch(name):
             self._known.setdefault(name, stand_in)
             self._lengths[first[0]].add(len(name))
 
     def _learn_name(self, kind: str, name: str) -> None:
-        parts = [name.partition(".")[0]] if kind == "host" else [name.replace(" ", "%20")]
-        for form in (name, *parts, *(name.split() if name.istitle() else ())):
+        forms: Iterable[str] = ()  # a folder is too weak a sign to seek its name elsewhere
+        if kind == "host":
+            hosts = re.sub(r"[^,]*\[.*?\][^,]*", "", name).split(",")  # a range is no name
+            forms = (form for host in hosts for form in (host, host.partition(".")[0]))
+            forms = (form for form in forms if form.lower() not in self._software)
+        elif kind == "user":
+            spelt = _spellings(name.partition("@")[0])
+            forms = (*spelt, *(word for form in spelt if form.istitle() for word in form.split()))
+        for form in forms:
             self._learn(form, STAND_INS[kind])
 
     def _learn_this_machine(self) -> None:

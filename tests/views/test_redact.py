@@ -6,7 +6,9 @@ from pathlib import Path
 import pytest
 from markupsafe import Markup
 
+from rocmlab.diagnosis.matching import diagnose_text
 from rocmlab.views.redact import Redactor
+from tests.diagnosis.known_logs import KNOWN
 
 
 @pytest.fixture
@@ -16,7 +18,7 @@ def be(monkeypatch):
         monkeypatch.setattr("platform.node", lambda: host)
         monkeypatch.setattr(Path, "home", lambda: Path(home or f"/home/{user}"))
 
-    become("user")
+    become("user", home="/srv/people/user")
     return become
 
 
@@ -62,6 +64,55 @@ def clean(text):
         ("http://localhost:8888/lab?token=0a1b&x=1", "http://localhost:8888/lab?token=REDACTED&x=1"),
         ("train.py --hub-token abc --epochs 3", "train.py --hub-token REDACTED --epochs 3"),
         ("mail zelda@example.org.", "mail REDACTED."),
+        ("BLOB_STORE_KEY=cXVpbGw5OQ== VENDOR_KEY: 0a1b2c", "BLOB_STORE_KEY=REDACTED VENDOR_KEY: REDACTED"),
+        ("{'vendor_key': '0a1b2c3d4e5f6a7b'}", "{'vendor_key': 'REDACTED'}"),
+        ("train.py --wandb-key 0a1b2c3d4e5f6a7b", "train.py --wandb-key REDACTED"),
+        ("Name=a;AccountKey=cXVpbGw5OXF1aWxs+/==;x", "Name=a;AccountKey=REDACTED;x"),
+        (
+            "DB_PWD=abc APP_CREDENTIALS=abc MY_KEY_2=9Ab1x",
+            "DB_PWD=REDACTED APP_CREDENTIALS=REDACTED MY_KEY_2=REDACTED",
+        ),
+        ("peer [10.9.8.7]:4000, then 10.9.8.7 again", "peer [HOST]:4000, then HOST again"),
+        ("[::ffff:10.9.8.7]:4000 [fe80::1a:2b%eth0]:4000 [::1]:80", "[HOST]:4000 [HOST]:4000 [::1]:80"),
+        ("('10.9.8.7', 4000) (10.9.8.6, 4000) eth0:10.9.8.5<0>", "('HOST', 4000) (HOST, 4000) eth0:HOST<0>"),
+        ("(pid=7, ip=10.9.8.7) via 192.168.1.20.", "(pid=7, ip=HOST) via HOST."),
+        ("failed to connect to [rig7.lab]:29500", "failed to connect to [HOST]:29500"),
+        (
+            "--master_addr rig7 --rdzv-endpoint=rig8:1 tcp://rig9:1",
+            "--master_addr HOST --rdzv-endpoint=HOST:1 tcp://HOST:1",
+        ),
+        ("/users/zelda/a.py /scratch/quill/b.py, by zelda", "/users/USER/a.py /scratch/USER/b.py, by USER"),
+        (
+            "/gpfs/scratch/users/zq1/a /scratch/project_12/zq2",
+            "/gpfs/scratch/users/USER/a /scratch/project_12/USER",
+        ),
+        (r"/home/CAMPUS/zelda/a /home/CAMPUS\quill/b, by zelda", "~/a ~/b, by USER"),
+        ("/home/ad.example.edu/zelda/a /home/zelda@example.edu/b", "~/a ~/b"),
+        ("/home/users/zq1/a /homes/z/zq2/b /home1/01234/zq3/c", "~/a ~/b ~/c"),
+        ("/home/zelda.quill/a/b /home/zelda/users/models/c", "~/a/b ~/users/models/c"),
+        ("<build>/home/zelda/a ${ROOT}/home/zelda/b", "<build>/home/USER/a ${ROOT}/home/USER/b"),
+        ("srun: error: rig7.lab.org: task 3: Killed; rig7", "srun: error: HOST: task 3: Killed; HOST"),
+        ("srun: error: rig[01-04,09],big2: tasks 0-3: Killed", "srun: error: HOST: tasks 0-3: Killed"),
+        (
+            "slurmstepd-rig7: error: *** JOB 5 ON rig8 CANCELLED",
+            "slurmstepd-HOST: error: *** JOB 5 ON HOST CANCELLED",
+        ),
+        (
+            "SLURM_JOB_NODELIST=rig[1-2],big2 SLURM_SUBMIT_HOST=door1",
+            "SLURM_JOB_NODELIST=HOST SLURM_SUBMIT_HOST=HOST",
+        ),
+        ("UserId=zelda(1001) NodeList=rig7 BatchHost=rig8", "UserId=USER(1001) NodeList=HOST BatchHost=HOST"),
+        ("salloc: Nodes rig7 are ready for job", "salloc: Nodes HOST are ready for job"),
+        ("[rig7:4321] *** Process received signal ***", "[HOST:4321] *** Process received signal ***"),
+        ("rank 0 with PID 0 on node rig7 exited", "rank 0 with PID 0 on node HOST exited"),
+        ("[sudo] password for zelda: ", "[sudo] password for USER: "),
+        ("Hostname: wombat\nwombat is up", "Hostname: HOST\nHOST is up"),
+        (r"'C:\\Users\\Ren\xe9e\\a.py', by Renée", r"'~\\a.py', by USER"),
+        (r"C:\Users\Ren\xc3\xa9e Quill\a C:\\Users\\Ren\u00e9e\\b", r"~\a ~\\b"),
+        (r"C:\\Users\\\u5f20\u4f1f\\a, by 张伟", r"~\\a, by USER"),
+        (r"/home/ren\303\251e/a file:///C:/Users/Ren%C3%A9e%20Quill/b", "~/a file:///~/b"),
+        (r"C:\Users\zelda\x64\a C:\Users\zelda\x86\b", r"~\x64\a ~\x86\b"),
+        ("root@rig7:/home/zelda# ls", "USER@HOST:~# ls"),
     ],
 )
 def test_removes(be, text, expected):
@@ -82,6 +133,65 @@ git@github.com:ROCm/pytorch.git memcpy@GLIBC_2.14 task-specific-configuration hf
 def test_an_ordinary_name_goes_only_where_it_is_a_name(be, name):
     be(name, host=name)
     assert clean(f"{ORDINARY}/home/{name}/x") == f"{ORDINARY}~/x"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "sh: line 1: hostname: command not found\nThe command failed.",
+        "hostname: Name or service not known\nhostname: unrecognized option",
+        "run.sh: USER: unbound variable\nrun.sh: HF_TOKEN: unbound variable\nsh: passwd: command not found",
+        "connect(hostname=socket.gethostname(), port=1)\ndef connect(hostname: str):",
+        "<scratch>/root/opt/rocm ${STAGE}/root/lib $(pwd)/root/lib",
+        "SORT_KEY=loss cache_key='layers.0.attention.weight' KeyError: 'a' monkey=0a1b2c3d4e5f6a7b PWD=/srv",
+        "nvidia-curand-cu12==10.3.2.106 driver 32.0.101.6078 [10.3.2.106] [rank0]:12 [main.py:1234] x[a]:5",
+        "GET /api/users/list /users/42 /opt/app/users/models.py /scratch/tmp/a /scratch/train.py",
+        "the --master-addr can be left out\n_TOTAL_KEY = 'Total' FORMAT_KEY=SAVED_FORMAT",
+        "srun: error: Unable to allocate resources\nNodeList=(null)\nfailed on node creation",
+    ],
+)
+def test_leaves_alone(be, text):
+    assert clean(text) == text
+
+
+@pytest.mark.parametrize(
+    ("host", "use"),
+    [
+        ("rocm-dev", "apt install -y cmake rocm-dev"),
+        ("pytorch-rocm", "pytorch-rocm is built"),
+        ("rocm-6.4", "/opt/rocm-6.4/lib"),
+        ("diffusers", "lib/site-packages/diffusers/a.py: diffusers failed"),
+        ("libfoo-dev", "sudo apt-get install --yes git libfoo-dev"),
+    ],
+)
+def test_a_host_that_is_named_after_software_goes_only_where_it_is_a_host(be, host, use):
+    assert clean(f"root@{host}:~# {use}") == f"USER@HOST:~# {use}"
+
+
+def test_a_numbered_host_of_plain_words_goes_everywhere(be):
+    assert clean("root@gpu-node-17:~# ping gpu-node-17") == "USER@HOST:~# ping HOST"
+
+
+def test_a_scratch_folders_name_is_not_sought_in_other_text(be):
+    assert clean("/scratch/wombats/a: 3 wombats") == "/scratch/USER/a: 3 wombats"
+
+
+def test_this_machines_user_goes_in_each_spelling(be):
+    be("Renée")
+    assert Redactor()(r"Renée Ren\xe9e Ren\\u00e9e Ren\xc3\xa9e Ren%C3%A9e") == "USER USER USER USER USER"
+
+
+@pytest.mark.parametrize("home", ["/home/zelda/a.py", r"C:\Users\zelda\a.py"])
+def test_a_redacted_log_keeps_its_diagnosis(be, home):
+    for log in KNOWN.values():
+        log = f'File "{home}"\n{log}'
+        before, after = diagnose_text(log), diagnose_text(clean(log))
+        assert [f.id for f in after.findings] == [f.id for f in before.findings], log
+    assert diagnose_text(clean(home)).facts == diagnose_text(home).facts
+
+
+def test_a_compilers_underline_is_no_home():
+    assert diagnose_text(r"'a.cpp:1: error\n  ^~~~\\nint x ~~/2'").facts.os is None
 
 
 def test_knows_this_machine_without_samples(be):
@@ -130,7 +240,13 @@ def test_plot_data(be):
     assert json.dumps(plot) == before
 
 
-@pytest.mark.parametrize("unit", ["a", "\\", "/a", "a@", "eyJ-", "<a '", "://a:", "TOKEN=", "C:/Users/a "])
+@pytest.mark.parametrize(
+    "unit",
+    [
+        *("a", "\\", "/a", "a@", "eyJ-", "<a '", "://a:", "TOKEN=", "C:/Users/a "),
+        *("a_key=", "A_KEY_", "[a:", r"\xe9", "/scratch", "NodeList=a,", "pip install "),
+    ],
+)
 def test_long_repeats_end(be, unit):
     """A quadratic pattern would run into the suite's timeout here."""
     text = unit * (100_000 // len(unit)) + "\n/home/zelda/x"
