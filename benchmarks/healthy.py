@@ -9,7 +9,8 @@ import sys
 from rocmlab.engine.plan import make_case, vary
 from rocmlab.engine.pool import Options, Pool
 from rocmlab.engine.runners import local_runners
-from rocmlab.engine.sweep import Output, sweep
+from rocmlab.engine.saving import Output
+from rocmlab.engine.sweep import sweep
 from rocmlab.investigation.groups import by_cause
 from rocmlab.investigation.studies import everything
 from rocmlab.model.errors import LabError

@@ -17,7 +17,7 @@ from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import DeadKernelError
 
 from rocmlab.api.notebook import FindingError, assigned_names, like
-from rocmlab.api.reports import write_text
+from rocmlab.engine import outputs
 from rocmlab.model.errors import LabError, unknown
 from rocmlab.model.resources import NOTEBOOKS
 from rocmlab.views.export import notebook_page
@@ -34,8 +34,8 @@ class _ThisPython(AsyncKernelManager):
 
 def _find(name: str) -> Path:
     shipped = {path.stem: path for path in sorted(NOTEBOOKS.glob("*.ipynb"))}
-    if Path(name).is_file():
-        return Path(name)
+    if (own := outputs.expanded(name)).is_file():
+        return own
     if name.removesuffix(".ipynb") not in shipped:
         raise unknown("notebook", name, shipped)
     return shipped[name.removesuffix(".ipynb")]
@@ -76,6 +76,8 @@ def run_notebook(name: str, parameters: Mapping[str, str], html: Path | None, re
     typed = _typed(notebook, parameters)
     if html and html.suffix.lower() not in (".html", ".htm"):
         raise LabError(f"--html needs a name that ends with .html, not {html.name}")
+    if html:
+        outputs.checked(html)
     notebook.metadata.kernelspec = {"name": "python3", "language": "python", "display_name": "Python 3"}
     logging.getLogger("papermill").setLevel(logging.CRITICAL)
     failure = kind = ""
@@ -97,7 +99,7 @@ def run_notebook(name: str, parameters: Mapping[str, str], html: Path | None, re
         except DeadKernelError:
             kind, failure = "DeadKernelError", "the kernel died"
         if html:
-            write_text(html, notebook_page(_read(output), path.stem, redact))
+            outputs.replace(html, notebook_page(_read(output), path.stem, redact))
     if kind and kind != FindingError.__name__:
         raise LabError(failure if kind == LabError.__name__ else f"{path.name} stopped: {kind}: {failure}")
     return failure

@@ -9,7 +9,7 @@ from typing import Any
 from rocmlab.api.run import Capture
 from rocmlab.api.sweeps import PathLike
 from rocmlab.engine.pool import TIMEOUT_S, Options, Pool
-from rocmlab.engine.sweep import Output
+from rocmlab.engine.saving import Output
 from rocmlab.investigation.capture.cases import other_calls, script_result, workload
 from rocmlab.investigation.capture.watched import watched
 from rocmlab.investigation.logs import diagnosis_of
@@ -50,12 +50,12 @@ def capture(
     one call may take, in the script and afterwards. `ops="all"` adds every other operator, as it was judged
     and timed in the script.
     """
-    options, output = Options(timing, timeout), Output(out or None, overwrite)
+    options, output = Options(timing, timeout), Output(out, overwrite, resumable=False)
     program = program_of(script, module, args, pythons=[python])
     if ops not in OPS:
         raise unknown("choice of ops", ops, OPS)
     extent = Extent(*limits(calls, seconds), _folder(tensors, overwrite) if tensors else "", ops == "all")
-    with Pool(python) as pool:
+    with output, Pool(python) as pool:
         return capture_in(pool, program, options, device, output, extent)
 
 

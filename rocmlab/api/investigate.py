@@ -6,7 +6,8 @@ import itertools
 import re
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,12 +15,12 @@ from typing import Any
 
 from rocmlab.api.issue import issue_of
 from rocmlab.api.programs import warn_once
-from rocmlab.api.reports import write_text
 from rocmlab.api.run import Ranking, Run
 from rocmlab.api.sweeps import PathLike
-from rocmlab.engine import runfile
+from rocmlab.engine import outputs
 from rocmlab.engine.child import echo_to
 from rocmlab.engine.pool import TIMEOUT_S, Options, Pool
+from rocmlab.engine.saving import Output
 from rocmlab.engine.variables import EnvGrid
 from rocmlab.investigation.evidence import Evidence
 from rocmlab.investigation.inquiry.answer import Answer
@@ -75,23 +76,34 @@ class Investigation(Answer, Displayed):
         return page.terminal(self, self.files)
 
 
-def _folder(out: PathLike | None, program: Program, overwrite: bool) -> Path:
-    """It is refused before the work, and made only after it."""
-    if not out:
-        stem = re.sub(r"[^\w.-]", "_", program.name.removesuffix(".py")) + "-investigation"
-        names = (Path(stem if number == 1 else f"{stem}-{number}") for number in itertools.count(1))
-        out = next(name for name in names if not name.exists())
-    folder = Path(out).expanduser().absolute()
-    nearest = next(one for one in (folder, *folder.parents) if one.exists())
-    if not nearest.is_dir():
-        raise LabError(f"{nearest} is a file; name a folder for the answer")
-    tempfile.TemporaryFile(dir=nearest).close()
-    for path in (folder / name for name in page.FILES):
-        if program.path and path.exists() and path.samefile(program.path):
-            raise LabError(f"{path} is the program itself; name another folder for the answer")
-        if path.exists():
-            runfile.require_new(path, overwrite)
+def _new_folder(program: Program) -> Path:
+    """Made at once, so that two investigations never take the same name."""
+    stem = re.sub(r"[^\w.-]", "_", program.name.removesuffix(".py")) + "-investigation"
+    for number in itertools.count(1):
+        with suppress(FileExistsError):
+            (folder := Path(stem if number == 1 else f"{stem}-{number}")).mkdir()
+            break
     return folder
+
+
+@contextmanager
+def _folder(out: PathLike | None, program: Program, overwrite: bool) -> Iterator[tuple[Path, Output]]:
+    """It is refused before the work. One that is made for it goes again if it stays empty."""
+    folder = (outputs.expanded(out) if out else _new_folder(program)).absolute()
+    made = [one for one in (folder, *folder.parents) if not one.exists()] if out else [folder]
+    if folder.is_file():
+        raise LabError(f"{folder} is a file; name a folder for the answer")
+    try:
+        for path in (folder / name for name in page.FILES if (folder / name).exists()):
+            if program.path and path.samefile(program.path):
+                raise LabError(f"{path} is the program itself; name another folder for the answer")
+            outputs.checked(path, overwrite)
+        with Output(folder / "run.jsonl", overwrite) as output:
+            yield folder, output
+    finally:
+        with suppress(OSError):
+            for one in made:
+                one.rmdir()
 
 
 def _issue(answer: Answer) -> str:
@@ -107,7 +119,7 @@ def _issue(answer: Answer) -> str:
     return issue_of(run, subject, answer.evidence or unscripted)
 
 
-def _written(answer: Answer, start: Start, folder: Path) -> Investigation:
+def _written(answer: Answer, start: Start, folder: Path, output: Output) -> Investigation:
     fix, script = answer.workaround, answer.evidence.script if answer.evidence else None
     texts = {"repro.py": script.source if script and script.reproduced else "", "issue.md": _issue(answer)}
     names = [
@@ -124,13 +136,13 @@ def _written(answer: Answer, start: Start, folder: Path) -> Investigation:
     found = Investigation(**vars(answer), files={name: folder / name for name in names})
     for name in page.FILES.keys() - names:  # an earlier answer's
         (folder / name).unlink(missing_ok=True)
-    runfile.write(folder / "run.jsonl", answer.record, overwrite=True)
+    output.save(found.record)
     if fix and fix.proven:
         about = [f"{fix.change}.", fix.evidence]
         launcher.write(folder / "fixed.py", fix.setup, about, start.python, start.program, overwrite=True)
     for name in filter(texts.get, texts):
-        write_text(folder / name, texts[name])
-    write_text(
+        outputs.replace(folder / name, texts[name])
+    outputs.replace(
         folder / "report.html", view_page(found.view(), f"Investigation of {answer.name}", redact=True)
     )
     return found
@@ -144,7 +156,14 @@ def inquire(control: Control, asked: Any) -> Investigation:
     case, *more = expand(program, asked.env, device=asked.device)
     if more:
         raise LabError("an investigation starts from one setting; give each variable one value")
-    folder = _folder(asked.out, program, asked.overwrite)
+    with _folder(asked.out, program, asked.overwrite) as (folder, output):
+        start = Start(program, *pythons_for(program, [asked.python]))
+        answer = _answer(start, launcher.Setup(case.env, case.switches), folder, control, asked)
+        return _written(answer, start, folder, output)
+
+
+def _answer(start: Start, setup: launcher.Setup, folder: Path, control: Control, asked: Any) -> Answer:
+    program = start.program
     spans = (
         real(name, "", None, least=0.001).parse(getattr(asked, name))
         for name in ("search_seconds", "shrink_seconds")
@@ -156,7 +175,6 @@ def inquire(control: Control, asked: Any) -> Investigation:
         *spans,
     )
     extent = Extent(*limits(asked.calls, asked.seconds), every_call=True, named=False, waits=wishes.slow)
-    start = Start(program, *pythons_for(program, [asked.python]))
     options, version = (
         Options(False, asked.timeout, stop=control.stop),
         version_of(start.python, program, control.stop),
@@ -168,8 +186,7 @@ def inquire(control: Control, asked: Any) -> Investigation:
     ):
         pool.warm([{}])
         runs = Runs(start, pool, replace(extent, tensors=saved), options, control)
-        answer = Inquiry(runs, version, wishes).answer(launcher.Setup(case.env, case.switches))
-    return _written(answer, start, folder)
+        return Inquiry(runs, version, wishes).answer(setup)
 
 
 def investigate(

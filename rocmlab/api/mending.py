@@ -117,5 +117,5 @@ class Request:
         case = setting_of(result.case, asked.program, self.device)
         require_listed(case.env, allow_env)
         found = asked._from(asked.program, case)
-        notes = (*differences(recorded, found.machine), *_unlike(result.case, case), *found.notes)
+        notes = (*differences(recorded, found.machine, case.env), *_unlike(result.case, case), *found.notes)
         return replace(found, notes=notes)

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rocmlab.api.run import ProgramRun
-from rocmlab.engine import runfile
 from rocmlab.engine.pool import Options
-from rocmlab.engine.sweep import Job, Output, sweep
+from rocmlab.engine.saving import Output
+from rocmlab.engine.sweep import Job, sweep
 from rocmlab.investigation.program.builds import PythonBuild
 from rocmlab.investigation.program.program import Program
 from rocmlab.investigation.program.trial import Trials
@@ -37,11 +37,10 @@ def warn_once(program: Program) -> None:
 
 
 def _require_same_program(output: Output, program: Program, cases: Sequence[Case]) -> None:
-    path = Path(output.path or "")
-    if not (output.resume and path.is_file() and path.stat().st_size):
+    if not (old := output.earlier()):
         return
-    digest = program.digest
-    for result in runfile.read(path).results:
+    path, digest = old.path, program.digest
+    for result in old.run.results:
         if result.case.op != cases[0].op or result.case.axes != cases[0].axes:
             was = result.case.label(result.case.axes)
             raise LabError(f"cannot resume {path}: it is a run of {was}; repeat that command")

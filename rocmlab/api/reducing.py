@@ -8,7 +8,7 @@ from rocmlab.api.run import Run
 from rocmlab.api.subject import subject
 from rocmlab.api.sweeps import PathLike
 from rocmlab.engine.pool import TIMEOUT_S
-from rocmlab.engine.runfile import require_new
+from rocmlab.engine.saving import Output
 from rocmlab.investigation import script as scripting
 from rocmlab.investigation import shrink as shrinking
 from rocmlab.model.record import RunRecord
@@ -59,13 +59,12 @@ def shrink(
 
     It returns a run of that case and the nearest passing one, and saves it to `out`.
     """
-    require_new(out or None, overwrite)
-    with subject(run, finding=finding, python=python, device=device, allow_env=allow_env) as s:
-        shrunk = shrinking.shrink(s.pool, s.machine, s.result, seconds=seconds, timeout=timeout)
-    shrunk = replace(shrunk, notes=(*s.notes, *shrunk.notes))
-    small = ShrunkRun(**vars(shrunk.record), shrunk=shrunk)
-    if out:
-        small.save(out, overwrite=overwrite)
+    with Output(out, overwrite) as output:
+        with subject(run, finding=finding, python=python, device=device, allow_env=allow_env) as s:
+            shrunk = shrinking.shrink(s.pool, s.machine, s.result, seconds=seconds, timeout=timeout)
+        shrunk = replace(shrunk, notes=(*s.notes, *shrunk.notes))
+        small = ShrunkRun(**vars(shrunk.record), shrunk=shrunk)
+        output.save(small)
     return small
 
 

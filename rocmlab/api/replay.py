@@ -8,7 +8,7 @@ from rocmlab.api.sweeps import PathLike
 from rocmlab.diagnosis.driver.layers import read_layers
 from rocmlab.diagnosis.reader import Source
 from rocmlab.engine.pool import TIMEOUT_S, Options, Pool
-from rocmlab.engine.sweep import Output
+from rocmlab.engine.saving import Output
 from rocmlab.investigation.replay import NO_COMMANDS, caveats, items, machine_caveats
 from rocmlab.investigation.workload import run_workload
 from rocmlab.model.errors import LabError
@@ -42,7 +42,7 @@ def replay(
         raise LabError("give a log or ask for the example" + (", not both" if example else ""))
     if list_only and out:
         raise LabError("--list runs nothing, so there is no run for --out to save")
-    options, output = Options(timing, timeout), Output(out or None, overwrite)
+    options, output = Options(timing, timeout), Output(out, overwrite, resumable=False)
     layers, skipped = read_layers(EXAMPLE if example else readable(source))
     workload = items(layers)
     notes = ["This log is a written example, not a recording."] if example else []
@@ -58,7 +58,7 @@ def replay(
     notes += [f"Not replayed: {one.command}: {one.reason}." for one in skipped[:MOST_NOTES]]
     if more := len(skipped[MOST_NOTES:]):
         notes.append(f"Not replayed: {more:,} more command(s), which --list names.")
-    with Pool(python) as pool, progress_bar() as progress:
+    with output, Pool(python) as pool, progress_bar() as progress:
         notes += machine_caveats(workload, pool.machines(device)[0])
         run = run_workload(
             pool, workload, options, device=device, notes=notes, output=output, progress=progress

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rocmlab.api.sweeps import PathLike, load
+from rocmlab.engine import outputs
 from rocmlab.model.errors import LabError
 from rocmlab.model.record import RunRecord, name_of
 from rocmlab.model.state import parse_fail_on
@@ -25,6 +26,7 @@ def report(outcome: Any, out: PathLike, *, redact: bool = True, fail_on: str = "
     if issue and kind != ".md":
         raise LabError(f"{', '.join(issue)} applies only to a .md report")
     subject = outcome if hasattr(outcome, "view") else load(outcome)
+    outputs.checked(path)
     if kind.startswith(".htm"):
         from rocmlab.views.page import view_page
 
@@ -44,10 +46,4 @@ def report(outcome: Any, out: PathLike, *, redact: bool = True, fail_on: str = "
         from rocmlab.views.junit import junit_xml
 
         text = junit_xml(subject, redact=redact, fail_on=fail_on)
-    write_text(path, text)
-    return path
-
-
-def write_text(path: Path, text: str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(text, encoding="utf-8", errors="replace", newline="\n")
+    return outputs.replace(path, text)

@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rocmlab.engine import runfile
+from rocmlab.engine.saving import Output
 from rocmlab.model.record import RunRecord, is_captured
 from rocmlab.views.frame import ranking_frame, run_frame
 from rocmlab.views.ranking import ranking_view
@@ -36,7 +37,7 @@ class Run(RunRecord, Displayed):
         return run_frame(self.results)
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        runfile.write(path, self, overwrite)
+        Output(Path(path), overwrite).save(self)
 
     def view(self) -> View:
         return run_view(self)

@@ -11,7 +11,8 @@ from rocmlab.api.sweeps import PathLike, load
 from rocmlab.engine.plan import common_env, expand, make_case
 from rocmlab.engine.pool import TIMEOUT_S, Options, Pool
 from rocmlab.engine.runners import local_runners
-from rocmlab.engine.sweep import Output, sweep
+from rocmlab.engine.saving import Output
+from rocmlab.engine.sweep import sweep
 from rocmlab.engine.variables import EnvGrid, env_grid
 from rocmlab.investigation.studies import conv, eig, everything, matrix, reported, stats
 from rocmlab.investigation.studies import hunt as hunts
@@ -101,7 +102,7 @@ def _carry_out(
             )
         return recipe.show(load(run))
     options = Options(timeout=timeout)
-    with Pool(python) as pool:
+    with output, Pool(python) as pool:
         # The variables may be what makes the GPU work, so they are set when asking what the machine is.
         sample = expand(recipe.ops[0], {}, grid)
         machine = local_runners(pool, sample, device)[0].machine
@@ -136,7 +137,7 @@ def study(
     """
     if name not in STUDIES:
         raise unknown("study", name, STUDIES)
-    output = Output(out or None, overwrite, resume)
+    output = Output(out, overwrite, resume)
     return _carry_out(STUDIES[name], run, quick, env, python, device, timeout, output)
 
 
@@ -157,5 +158,5 @@ def hunt(
 
     `all` checks every operator that torch's own test database describes, and shows a map of them.
     """
-    output = Output(out or None, overwrite, resume)
+    output = Output(out, overwrite, resume)
     return _carry_out(hunt_recipe(op), run, quick, env, python, device, timeout, output)

@@ -8,12 +8,13 @@ from dataclasses import dataclass, replace
 
 from rocmlab.api.run import Run
 from rocmlab.api.sweeps import PathLike, load
+from rocmlab.diagnosis.toolchain.tools import command_line
 from rocmlab.engine.plan import make_case
 from rocmlab.engine.pool import Pool
 from rocmlab.engine.variables import require_listed
 from rocmlab.investigation.override import OVERRIDE
 from rocmlab.investigation.workaround import akin
-from rocmlab.model.case import Case
+from rocmlab.model.case import Case, Env, show
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
 from rocmlab.model.record import RunRecord, name_of, tally
@@ -87,17 +88,25 @@ def _machine(pool: Pool, recorded: Machine, case: Case, device: str | None) -> M
     return max(machines, key=lambda m: (m.device_name == recorded.device_name, m.device == recorded.device))
 
 
-def differences(recorded: Machine, machine: Machine) -> tuple[str, ...]:
-    if (recorded.kind, recorded.device_name, recorded.torch) == (
-        machine.kind,
-        machine.device_name,
-        machine.torch,
-    ):
-        return ()
-    note = f"The run was made on {recorded}; this is {machine}."
+def differences(recorded: Machine, machine: Machine, own: Env) -> tuple[str, ...]:
+    """How what is tested now differs from what the run tested, and how to test that.
+
+    The case sets its `own` variables, so those cannot differ.
+    """
+    notes = []
     if recorded.kind != machine.kind:
-        note = f"This is not the kind of device that the run used. {note}"
-    return (note,)
+        notes.append("This is not the kind of device that the run used; --device chooses one.")
+    if recorded.executable and recorded.executable != machine.executable:
+        notes.append(
+            f"This is another Python than the run's: {machine.executable}. "
+            f"To test that one, pass --python {command_line([recorded.executable])}"
+        )
+    if any(getattr(recorded, trait) != getattr(machine, trait) for trait in ("kind", "device_name", "torch")):
+        notes.append(f"The run was made on {recorded}; this is {machine}.")
+    for name in sorted(recorded.env.keys() | machine.env.keys()):
+        if (then := recorded.env.get(name)) != (now := machine.env.get(name)) and name not in own:
+            notes.append(f"{name} was {show(then)} in the run's environment, and is {show(now)} here.")
+    return tuple(notes)
 
 
 @contextmanager
@@ -117,4 +126,6 @@ def subject(
     recorded = loaded.machine_of(result)
     with Pool(python) as pool:
         machine = _machine(pool, recorded, result.case, device)
-        yield Subject(loaded, result, pool, machine, differences(recorded, machine), others, allow_env)
+        yield Subject(
+            loaded, result, pool, machine, differences(recorded, machine, result.case.env), others, allow_env
+        )

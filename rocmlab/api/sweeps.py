@@ -12,11 +12,12 @@ from typing import Any, Union
 
 from rocmlab.api.programs import Pythons, each_python, sweep_program
 from rocmlab.api.run import Run, as_run
-from rocmlab.engine import runfile
+from rocmlab.engine import outputs, runfile
 from rocmlab.engine.plan import expand, too_big
 from rocmlab.engine.pool import TIMEOUT_S, Options, Pool
 from rocmlab.engine.runners import local_runners
-from rocmlab.engine.sweep import Output, sweep
+from rocmlab.engine.saving import Output
+from rocmlab.engine.sweep import sweep
 from rocmlab.engine.switches import SwitchGrid
 from rocmlab.engine.variables import EnvGrid
 from rocmlab.investigation.program import cases as program_cases
@@ -91,14 +92,14 @@ def run(
         refuse_others("a script", ray=ray, each_kind=each_kind, **dict.fromkeys(axes, True))
         program = program_of(op, module, args, cwd, fail_pattern, check, pythons)
         cases = program_cases.expand(program, env, switches, repeat, device)
-        options, output = Options(timing, timeout), Output(out or None, overwrite, resume)
+        options, output = Options(timing, timeout), Output(out, overwrite, resume)
         return sweep_program(program, open_builds(program, pythons), cases, options, output)
     own = {"module": module, "args": args, "cwd": cwd, "fail_pattern": fail_pattern, "check": check}
     refuse_others("an operator", **own, switches=switches, repeat=repeat != 1)
     if pythons[1:]:
         raise LabError("an operator runs under one Python; `rocmlab compare` takes several")
     one, cases = next(iter(pythons), None), expand(str(op), axes, env)
-    options, output = Options(timing, timeout), Output(out or None, overwrite, resume)
+    options, output = Options(timing, timeout), Output(out, overwrite, resume)
     with ExitStack() as stack:
         if ray:
             from rocmlab.engine.cluster import cluster_runners
@@ -120,7 +121,7 @@ def load(run: RunRecord | PathLike) -> Run:
         raise LabError(f"expected a run or the path of a run file, not {type(run).__name__}")
     name = os.fspath(run)
     if not name.startswith(RECORDED):
-        return as_run(runfile.read(Path(name).expanduser()))
+        return as_run(runfile.read(outputs.expanded(name)))
     shipped = {RECORDED + path.name.split(".")[0]: path for path in sorted((DATA / "runs").glob("*.jsonl*"))}
     if name not in shipped:
         raise unknown("run", name, shipped)

@@ -7,6 +7,7 @@ import json
 from contextlib import suppress
 from pathlib import Path
 
+from rocmlab.engine import outputs
 from rocmlab.model.resources import NOTEBOOKS
 
 _LEDGER = ".rocmlab-copies.json"  # the digest of each notebook as it was copied
@@ -28,7 +29,7 @@ def copy_notebooks(folder: Path) -> list[str]:
         if target.exists() and _digest(target) not in (copied.get(source.name), _digest(source)):
             kept.append(source.name)
         else:
-            target.write_bytes(source.read_bytes())
+            outputs.replace(target, source.read_bytes())
             copied[source.name] = _digest(source)
-    (folder / _LEDGER).write_text(json.dumps(copied, indent=1), encoding="utf-8")
+    outputs.replace(folder / _LEDGER, json.dumps(copied, indent=1))
     return kept

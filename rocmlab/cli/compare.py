@@ -82,11 +82,14 @@ def compare(
     """Show what was fixed, broke, got faster or slower. Exits 1 on a regression."""
     from rocmlab.api import compare as api
     from rocmlab.api.reports import report
+    from rocmlab.engine import outputs
     from rocmlab.investigation.compare import standing_between
     from rocmlab.investigation.program.program import is_program
 
     if out and out.suffix.lower() not in (".html", ".htm"):
         raise LabError(f"a comparison is written as a page; end {out.name} with .html, or use --json")
+    if out:
+        outputs.checked(out)
     words = list(words or ())
     args = options.arguments(context, words)
     if words and not module and (words[0] in operators() or not is_program(words[0], python or ())):

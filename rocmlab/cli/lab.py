@@ -1,6 +1,7 @@
 """`rocmlab lab` and `rocmlab notebook`."""
 
 import os
+import sys
 from pathlib import Path
 from typing import Annotated, Optional
 
@@ -8,7 +9,7 @@ import typer
 
 from rocmlab.cli import options
 from rocmlab.cli.printing import say
-from rocmlab.engine import interpreter
+from rocmlab.engine import interpreter, outputs
 from rocmlab.model.errors import LabError
 from rocmlab.model.resources import NOTEBOOKS
 
@@ -16,8 +17,9 @@ _PASS_THROUGH = {"allow_extra_args": True, "ignore_unknown_options": True}
 
 
 def _hand_to_kernels(python: Optional[str]) -> None:
-    if python:
-        os.environ[interpreter.VARIABLE] = interpreter.find_python(python)
+    """A kernel's own default is its own Python, which is not the terminal's."""
+    if (found := interpreter.find_python(python)) != sys.executable or python:
+        os.environ[interpreter.VARIABLE] = found
 
 
 def lab(
@@ -33,6 +35,7 @@ def lab(
     from rocmlab.api.workspace import copy_notebooks
 
     _hand_to_kernels(python)
+    folder = outputs.expanded(folder)
     if kept := copy_notebooks(folder):
         say(f"Kept your changes to {', '.join(kept)}; delete one to get it anew.")
     settings = {

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import errno
 import io
 import pkgutil
 import sys
 from importlib import import_module
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TextIO
 
 import typer
 
@@ -15,7 +16,7 @@ from rocmlab.model.errors import LabError
 
 HELP = """From a PyTorch failure on an AMD GPU to its cause, a proven workaround and a report.
 
-Exit status: 0 nothing found, 1 a finding, 2 the command could not do its job."""
+Exit status: 0 nothing found, 1 a finding, 2 the command could not do its job, or the run is incomplete."""
 
 
 def build() -> typer.Typer:
@@ -39,10 +40,30 @@ def _usage(error: Any) -> str:
     return f"{said} Choose from {', '.join(names)}." if names and "command" in said else said
 
 
+class _Pipe(io.FileIO):
+    """A reader that goes away, as `head` does, changes neither the work nor its exit status."""
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError as error:
+            if error.errno not in (errno.EPIPE, errno.EINVAL):  # the second is Windows'
+                raise
+            return len(data)
+
+
+def _prepared(stream: TextIO) -> TextIO:
+    if not isinstance(stream, io.TextIOWrapper):
+        return stream
+    if not stream.isatty() and not stream.seekable():
+        pipe = io.BufferedWriter(_Pipe(stream.fileno(), "w", closefd=False))
+        stream = io.TextIOWrapper(pipe, stream.encoding, line_buffering=True)
+    stream.reconfigure(errors="backslashreplace")  # a redirected Windows console is not UTF-8
+    return stream
+
+
 def main() -> NoReturn:
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")  # a redirected Windows console is not UTF-8
+    sys.stdout, sys.stderr = _prepared(sys.stdout), _prepared(sys.stderr)
     try:
         status = build()(sys.argv[1:] or ["--help"], prog_name="rocmlab", standalone_mode=False)
     except LabError as error:

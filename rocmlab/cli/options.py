@@ -9,7 +9,10 @@ from typer.core import TyperCommand
 from rocmlab.model.state import parse_fail_on
 
 Python = Annotated[
-    Optional[str], typer.Option(metavar="PATH", help="The Python under test, or its environment's folder.")
+    Optional[str],
+    typer.Option(
+        metavar="PATH", help="The Python under test, or its environment's folder. Default: the active one."
+    ),
 ]
 Device = Annotated[
     Optional[str], typer.Option(help="cpu, cuda or cuda:N. Default: every visible GPU, else the CPU.")

@@ -24,9 +24,10 @@ def say(text: str = "", err: bool = False) -> None:
 
 
 def name_in_flight(resumed: Path | None) -> None:
+    from rocmlab.engine.outputs import expanded
     from rocmlab.engine.runfile import in_flight
 
-    for case in in_flight(resumed) if resumed else ():
+    for case in in_flight(expanded(resumed)) if resumed else ():
         say(f"In flight when the run stopped, and run last this time: {case.label()}")
 
 

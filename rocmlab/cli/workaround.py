@@ -49,14 +49,14 @@ def workaround(
     """Find what avoids a finding or mends a script; or, where nothing fails, what speeds it up."""
     from rocmlab.api import workaround as api
     from rocmlab.api.mending import Mended
-    from rocmlab.engine.runfile import require_new
+    from rocmlab.engine.saving import Output
     from rocmlab.investigation.program.launcher import require_place
 
     words = list(words or ())
     args = options.arguments(context, words)
     if words[1:] or not (words or module or script):
         raise LabError("workaround takes one run file or one script; a script's arguments go after --")
-    require_new(out, overwrite)
+    output = context.with_resource(Output(out, overwrite))
     if launcher:
         require_place(launcher, script or "".join(words), overwrite)
     what: dict[str, Any] = {"script": script, "module": module, "args": args, "cwd": cwd, "env": env}
@@ -81,7 +81,7 @@ def workaround(
             "\nWith --launcher fixed.py it writes a file that applies this, and leaves your program as it is."
         )
     if out and isinstance(found, Mended):
-        found.run.save(out, overwrite=overwrite)
+        output.save(found.run)
     elif out:
         say(f"{out} was not written: only a script's trials are saved.", err=True)
     raise typer.Exit(1 if found.finding else 0)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
@@ -11,11 +10,11 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from datetime import datetime, timezone
 from functools import partial
-from pathlib import Path
 
 from rocmlab.engine import runfile
 from rocmlab.engine.pool import Options
 from rocmlab.engine.runners import Runner, RunnerLost
+from rocmlab.engine.saving import Output, Writer, require_same_run
 from rocmlab.engine.stop import Stop, Stopped
 from rocmlab.model.case import Case
 from rocmlab.model.errors import LabError
@@ -36,20 +35,6 @@ class Job:
     amend: Callable[[Result], Result] = lambda result: result
 
 
-@dataclass(frozen=True)
-class Output:
-    path: str | os.PathLike[str] | None = None
-    overwrite: bool = False
-    resume: bool = False
-
-    def __post_init__(self) -> None:
-        if self.resume and self.path is None:
-            raise LabError("--resume needs --out, the run file to continue")
-        if self.resume and self.overwrite:
-            raise LabError("pass either --resume or --overwrite, not both")
-        runfile.require_new(self.path, self.overwrite or self.resume)
-
-
 def now() -> str:
     return datetime.now(timezone.utc).isoformat(timespec="seconds")
 
@@ -67,51 +52,48 @@ def sweep(
     """Split the cases among the runners, or with `each_kind` repeat them on each kind of device.
 
     If any is tied to a device, all run in turn, so that no time is disturbed by another device's work.
-    A requested stop returns what has finished. Results come back in the order of `cases`.
+    A requested stop returns what has finished, as an incomplete run.
+    Results come back in the order of `cases`.
     """
-    output = output or Output()
     said = dict.fromkeys((*notes, *(note for runner in runners for note in runner.notes)))
     run = RunRecord(tuple(runner.machine for runner in runners), (), now(), tuple(said), ending)
     jobs = [one if isinstance(one, Job) else Job(one) for one in dict.fromkeys(cases)]
     tied = any(job.runner for job in jobs)
     working = runners[:1] if tied else runners
-    path = None if output.path is None else Path(output.path)
-    resuming = bool(output.resume and path and path.exists() and path.stat().st_size)
-    last: list[Case] = []
-    if path and resuming:
-        old = runfile.read(path)
-        runfile.require_same_machines(path, old, run.machines)
-        run, last = replace(old, notes=run.notes), runfile.in_flight(path)
 
     def kind(machine: Machine) -> Hashable:
         if tied:
             return machine.name
         return (machine.device_name, machine.arch, machine.torch) if each_kind else None
 
-    done = {(result.case, kind(run.machine_of(result))) for result in run.results}
-    # The case that was in flight may be what took the machine down, so it goes last.
-    ordered = sorted(jobs, key=lambda job: job.case in last)
-    queues = {
-        k: deque(job for job in ordered if (job.case, kind((job.runner or runner).machine)) not in done)
-        for k, runner in {kind(runner.machine): runner for runner in working}.items()
-    }
-    with ExitStack() as stack:
-        writer = None
-        if path:
-            start = None if resuming else run
-            writer = stack.enter_context(runfile.Writer(path, start, output.overwrite or output.resume))
-        threads = _Threads(list(run.results), sum(map(len, queues.values())), options, writer, progress)
+    with output or Output() as output, ExitStack() as stack:
+        last: list[Case] = []
+        if old := output.earlier():
+            require_same_run(old, run.machines, [job.case for job in jobs])
+            run, last = replace(old.run, notes=run.notes), runfile.in_flight(old.path)
+        done = {(result.case, kind(run.machine_of(result))) for result in run.results}
+        # The case that was in flight may be what took the machine down, so it goes last.
+        ordered = sorted(jobs, key=lambda job: job.case in last)
+        queues = {
+            k: deque(job for job in ordered if (job.case, kind((job.runner or runner).machine)) not in done)
+            for k, runner in {kind(runner.machine): runner for runner in working}.items()
+        }
+        run = replace(run, missing=sum(map(len, queues.values())))
+        if old and len(run.results) + run.missing < old.planned:
+            raise LabError(
+                f"cannot resume {old.path}: it planned {old.planned:,} cases, and this would end it at "
+                f"{len(run.results) + run.missing:,}; repeat that command"
+            )
+        writer = stack.enter_context(Writer(output, run, old)) if output.path else None
+        threads = _Threads(list(run.results), run.missing, options, writer, progress)
         lost = threads.work([(runner, queues[kind(runner.machine)]) for runner in working])
-    left = sum(map(len, queues.values()))
+    left = threads.total - len(threads.results)
     if left and not options.stop.requested:
-        kept = f"; {path} has the finished ones, and --resume continues" if path else ""
-        raise LabError(f"lost {', '.join(lost)} with {left} case(s) still to run{kept}")
+        raise LabError(f"lost {', '.join(lost)} with {left} case(s) still to run{output.advice}")
     order = {job.case: index for index, job in enumerate(jobs)}
     results = sorted(threads.results, key=lambda result: order.get(result.case, -1))
     losses = (f"Lost {name} during the run; its case ran elsewhere." for name in lost)
-    return replace(
-        run, results=tuple(results), notes=(*run.notes, *losses), missing=threads.total - len(results)
-    )
+    return replace(run, results=tuple(results), notes=(*run.notes, *losses), missing=left)
 
 
 def in_threads(tasks: Sequence[Callable[[], None]], stop: Stop) -> None:
@@ -138,7 +120,7 @@ class _Threads:
         results: list[Result],
         todo: int,
         options: Options,
-        writer: runfile.Writer | None,
+        writer: Writer | None,
         progress: Progress,
     ) -> None:
         self.results, self.total = results, len(results) + todo

@@ -57,7 +57,7 @@ def gather(
     The workarounds are tried on the `others` too, which must be validated as well. `searched` has
     them, if they have been tried already.
     """
-    same = _identity(machine) == _identity(recorded)
+    same = _identity(machine) == _identity(recorded) and recorded.executable in ("", machine.executable)
     found = Evidence(ran_on=None if same else machine)
     try:
         found = replace(found, script=script(pool, machine, result, stop=stop))

@@ -8,8 +8,9 @@ from typing import Any
 
 from rocmlab.engine.pool import Options, Pool
 from rocmlab.engine.runners import Runner, local_runner
+from rocmlab.engine.saving import Output
 from rocmlab.engine.stop import Stopped
-from rocmlab.engine.sweep import Job, Output, Progress, sweep
+from rocmlab.engine.sweep import Job, Progress, sweep
 from rocmlab.model.case import Case
 from rocmlab.model.machine import Machine
 from rocmlab.model.record import RunRecord

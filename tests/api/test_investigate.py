@@ -13,8 +13,8 @@ import pytest
 import rocmlab
 from rocmlab.api.subject import checked, pick, subject
 from rocmlab.cli.main import main
-from rocmlab.engine import runfile
 from rocmlab.engine.plan import make_case
+from rocmlab.engine.saving import Output
 from rocmlab.model.case import Case
 from rocmlab.model.machine import Machine
 from rocmlab.model.record import RunRecord
@@ -117,7 +117,7 @@ def test_the_commands(pool, shared_pool, tmp_path, monkeypatch, capsys):
 
     monkeypatch.chdir(tmp_path)
     result = Planted(pool).result("batchnorm", shape="2x2", values="huge")
-    runfile.write(tmp_path / "run.jsonl", record(result, executable="no such python"))
+    Output(tmp_path / "run.jsonl").save(record(result, executable="no such python"))
     found = cli("workaround", "run.jsonl", "--json")
     best = json.loads(found.stdout)["workarounds"][0]
     assert (found.returncode, best["change"], best["verdict"]) == (1, "Run batch norm in float64", "pass")

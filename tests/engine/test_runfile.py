@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from rocmlab import LabError
 from rocmlab.engine import runfile
+from rocmlab.engine.saving import Output
 from rocmlab.model.case import Case
 from rocmlab.model.machine import Machine
 from rocmlab.model.record import RunRecord
@@ -40,7 +41,7 @@ results = st.builds(
 def test_a_run_reads_back_whole_and_a_cut_costs_one_line(tmp_path_factory, saved, data):
     path = tmp_path_factory.mktemp("runs") / "run.jsonl"
     run = RunRecord((Machine(torch="2.13.0"), Machine(name="node2/cpu")), tuple(saved), "2026-01-01")
-    runfile.write(path, run)
+    Output(path).save(run)
     assert runfile.read(path) == run
     whole = path.read_bytes()
     cut = whole[: data.draw(st.integers(whole.index(b"\n") + 1, len(whole)))]
@@ -105,5 +106,5 @@ def test_a_line_of_the_wrong_types_is_skipped_and_named(tmp_path):
 def test_an_existing_file_is_not_overwritten_unasked(tmp_path):
     (tmp_path / "run").write_text("precious")
     with pytest.raises(LabError, match="--overwrite"):
-        runfile.write(tmp_path / "run", runfile.read(FORMAT_1))
+        Output(tmp_path / "run").save(runfile.read(FORMAT_1))
     assert (tmp_path / "run").read_text() == "precious"

@@ -8,7 +8,8 @@ from rocmlab.engine import runfile
 from rocmlab.engine.plan import expand
 from rocmlab.engine.pool import Options
 from rocmlab.engine.runners import Runner, RunnerLost
-from rocmlab.engine.sweep import Job, Output, sweep
+from rocmlab.engine.saving import Output
+from rocmlab.engine.sweep import Job, sweep
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Result
 

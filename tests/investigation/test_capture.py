@@ -11,7 +11,7 @@ import pytest
 import rocmlab
 from rocmlab.api.capture import capture_in
 from rocmlab.engine.pool import Options, Pool
-from rocmlab.engine.sweep import Output
+from rocmlab.engine.saving import Output
 from rocmlab.investigation.program.program import Program
 from rocmlab.investigation.watching.running import Extent
 from rocmlab.model.resources import DATA

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from rocmlab.diagnosis.findings import assignment
-from rocmlab.engine.runfile import require_new
+from rocmlab.engine import outputs
 from rocmlab.engine.switches import Value, switches, thrown
 from rocmlab.investigation.program.program import Program
 from rocmlab.model.case import Env
@@ -180,13 +180,12 @@ class LauncherFile:
 
 
 def require_place(path: str | os.PathLike[str], script: str, overwrite: bool) -> Path:
-    place = Path(path).expanduser().absolute()
+    place = outputs.expanded(path).absolute()
     if place.suffix.lower() != ".py" or place.name == "sitecustomize.py":
         raise LabError(f"a launcher needs a name like fixed.py, not {place.name}")
     if place.exists() and Path(script).is_file() and place.samefile(script):
         raise LabError(f"{path} is the program itself; give the launcher another name")
-    require_new(place, overwrite)
-    return place
+    return outputs.checked(place, overwrite)
 
 
 def write(
@@ -206,5 +205,5 @@ def write(
     head = [runs, *about, "It changes no other file. To undo it, delete it."]
     named = program or Program()
     text = source(setup, named.words(python), named.args, named.cwd, head)
-    place.write_text(text, encoding="utf-8", newline="\n")
+    outputs.replace(place, text)
     return LauncherFile(place, text, shell_lines(setup, python, str(place), takes), tuple(about))

@@ -1,0 +1,150 @@
+"""Saving a run as it goes, and continuing one."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from rocmlab.engine import outputs, runfile
+from rocmlab.model.case import Case, show
+from rocmlab.model.errors import LabError
+from rocmlab.model.machine import Machine
+from rocmlab.model.record import RunRecord
+from rocmlab.model.result import Result
+
+# What a verdict depends on, as a reader names it. Not the system's release, which a reboot can change.
+_BUILD = {
+    "device_name": "the device",
+    "executable": "the Python",
+    "python": "Python's version",
+    "torch": "torch",
+    "torch_commit": "torch's commit",
+    "vendor_library": "the GPU's library",
+}
+
+
+class Output:
+    """Where a run goes, if anywhere. It is refused at once, and is this command's alone inside `with`."""
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str] | None = None,
+        overwrite: bool = False,
+        resume: bool = False,
+        *,
+        resumable: bool = True,
+    ) -> None:
+        """`resumable` says whether the command has --resume."""
+        if resume and not path:
+            raise LabError("--resume needs --out, the run file to continue")
+        if resume and overwrite:
+            raise LabError("pass either --resume or --overwrite, not both")
+        self.path = Path(path) if path else None
+        self._replaces, self._resume, self._resumable = overwrite or resume, resume, resumable
+        self._held: list[ExitStack] = []
+        with self:
+            pass
+
+    def __enter__(self) -> Output:
+        stack = ExitStack()
+        if self.path and not self._held:
+            self.path = stack.enter_context(outputs.claimed(self.path, self._replaces))
+        self._held.append(stack)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._held.pop().close()
+
+    @property
+    def advice(self) -> str:
+        """For the end of an error that cuts the run short."""
+        more = ", and --resume continues from them" if self._resumable else ""
+        return f"; {self.path} keeps the finished results{more}" if self.path else ""
+
+    def earlier(self) -> runfile.Stored | None:
+        """The run to continue."""
+        if self._resume and self.path and self.path.is_file() and self.path.stat().st_size:
+            return runfile.stored(self.path, to_continue=True)
+        return None
+
+    def save(self, run: RunRecord) -> None:
+        with self:
+            if self.path:
+                outputs.replace(self.path, runfile.content(run))
+                with suppress(OSError):
+                    runfile.in_flight_path(self.path).unlink()
+
+
+def _changes(old: Machine, new: Machine) -> Iterator[str]:
+    for trait, name in _BUILD.items():
+        then, now = getattr(old, trait), getattr(new, trait)
+        if then != now:
+            yield f"{name} was {then or 'unknown'}, and is now {now or 'unknown'}"
+    for name in sorted(old.env.keys() | new.env.keys()):
+        if old.env.get(name) != new.env.get(name):
+            yield f"{name} was {show(old.env.get(name))}, and is now {show(new.env.get(name))}"
+
+
+def require_same_run(old: runfile.Stored, machines: Sequence[Machine], cases: Sequence[Case]) -> None:
+    """Results of two environments in one file would be labelled as one's, and the cases blamed instead."""
+    refusal, known = f"cannot resume {old.path}", {machine.name: machine for machine in old.run.machines}
+    for machine in machines:
+        if machine.name not in known:
+            raise LabError(f"{refusal}: it was run on {old.run.machine}, and this is {machine}")
+        if changes := list(_changes(known[machine.name], machine)):
+            raise LabError(f"{refusal}: {'; '.join(changes)}. Restore that, or choose another --out")
+    begun = (*(result.case for result in old.run.results), *runfile.in_flight(old.path))
+    if others := sorted({case.op for case in begun} - {case.op for case in cases}):
+        raise LabError(f"{refusal}: it is a run of {', '.join(others)}; repeat that command")
+
+
+class Writer:
+    """Each line reaches the disk before the next case starts, because a GPU hang can end in a reboot."""
+
+    def __init__(self, output: Output, run: RunRecord, earlier: runfile.Stored | None) -> None:
+        """`run` has the number of cases to come as its `missing`. Damaged lines of `earlier` are dropped."""
+        assert output.path
+        self._path, self._advice = output.path, output.advice
+        self._flying: list[Case] = []
+        self._lock = threading.Lock()
+        if earlier:
+            outputs.replace(self._path, earlier.continued(run))
+        else:
+            output.save(replace(run, results=()))
+        self._file = self._path.open("ab", buffering=0)
+        self._marker = runfile.in_flight_path(self._path) if self._path.is_file() else None
+
+    def __enter__(self) -> Writer:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._file.close()
+        if self._marker and not self._flying:
+            with suppress(OSError):
+                self._marker.unlink()
+
+    def begin(self, case: Case) -> None:
+        """Kept beside the run file, so that every line of that file after the first is a result."""
+        with self._lock, suppress(OSError):
+            self._flying.append(case)
+            if self._marker:
+                # Rewritten in place: truncating first would leave nothing if the lab died in between.
+                with os.fdopen(os.open(self._marker, os.O_WRONLY | os.O_CREAT, 0o666), "wb", 0) as file:
+                    file.write(runfile.line(self._flying).ljust(os.fstat(file.fileno()).st_size))
+                    os.fsync(file.fileno())
+
+    def add(self, result: Result) -> None:
+        data = runfile.line(result)
+        with self._lock:
+            try:
+                while data:
+                    data = data[self._file.write(data) :]
+                if self._marker:
+                    os.fsync(self._file.fileno())
+            except OSError as error:
+                raise LabError(f"cannot write {self._path}: {error.strerror}{self._advice}") from None
+            self._flying = [case for case in self._flying if case != result.case]
