@@ -6,8 +6,7 @@ import os
 import threading
 from dataclasses import replace
 
-from rocmlab.diagnosis.doctor.examine import examine
-from rocmlab.diagnosis.doctor.hardware import compile_target, read_hardware
+from rocmlab.diagnosis.doctor.examine import examine, hiprtc_here
 from rocmlab.diagnosis.doctor.report import Checkup
 from rocmlab.diagnosis.toolchain import cmake, hiprtc, thrust
 from rocmlab.diagnosis.toolchain.site import survey_site
@@ -88,9 +87,9 @@ def probe(
     target = hiprtc.target(gfx) if gfx else None
     site = survey_site(find_python(python))
     if name == "hiprtc":
-        found = hiprtc.probe(site, target or compile_target(site, read_hardware(site)))
+        found = hiprtc.probe(site, target) if target else hiprtc_here(site)
     elif name == "thrust":
         found = thrust.probe(site, os.fspath(compiler or ""))
     else:
         found = cmake.probe(site, str(package or "").strip())
-    return ProbeReport(**vars(replace(found, machine=str(site))))
+    return ProbeReport(**vars(replace(found, machine=str(site), python=site.python)))

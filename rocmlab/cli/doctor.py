@@ -6,8 +6,7 @@ from typing import Annotated, Optional
 import typer
 
 from rocmlab.cli.options import Device, Json, Python
-from rocmlab.cli.printing import say
-from rocmlab.model.errors import LabError
+from rocmlab.cli.printing import leave, say
 
 
 def doctor(
@@ -20,14 +19,10 @@ def doctor(
 ) -> None:
     """Check an installation; for an operator that fails, give the cause and a proven workaround."""
     from rocmlab.api import doctor as api
-    from rocmlab.model.state import OWN_ERROR
 
     report = api.doctor(python=python, device=device, timeout=timeout)
     say(json.dumps(report.to_dict(), indent=2) if as_json else str(report))
-    if not report.healthy:
-        raise typer.Exit(1)
-    if report.own_error:
-        raise LabError(OWN_ERROR)
+    leave(report.standing, "serious")
 
 
 def probe(
@@ -47,8 +42,7 @@ def probe(
 
     report = api.probe(name, python=python, gfx=gfx, compiler=compiler, package=package)
     say(json.dumps(report.to_dict(), indent=2) if as_json else str(report))
-    if report.status == "fail":
-        raise typer.Exit(1)
+    leave(report.standing, "serious")
 
 
 def register(app: typer.Typer) -> None:

@@ -11,7 +11,6 @@ from markupsafe import Markup
 from rocmlab.diagnosis.doctor.report import Check, Checkup
 from rocmlab.diagnosis.findings import Action
 from rocmlab.investigation.workaround import Search
-from rocmlab.model.state import OWN_ERROR
 from rocmlab.views import workaround
 from rocmlab.views.advice import MARKS, actions_text, findings_html, findings_text, prose, quoted
 from rocmlab.views.view import Displayed, View, render
@@ -46,12 +45,13 @@ class DoctorReport(Checkup, Displayed):
                 yield replace(check, answer=replace(answer, findings=new))
 
     def view(self) -> View:
-        minor = self.healthy and bool(self.having("minor"))
-        tone = "minor" if minor else "plain" if self.unjudged else "good"
-        tone = "bad" if not self.healthy else "warn" if self.own_error else tone
-        remarks = [f"{self.tally}."]
+        whole = self.standing
         banner = render(
-            "banner.html.j2", tone=tone, headline=self.headline, remarks=remarks, machines=[self.machine]
+            "banner.html.j2",
+            tone=whole.tone,
+            headline=self.headline,
+            remarks=[f"{self.tally}."],
+            machines=[self.machine, self.tested],
         )
         offers = {
             name: Markup().join(part for part in workaround.view(search).parts if isinstance(part, Markup))
@@ -65,15 +65,7 @@ class DoctorReport(Checkup, Displayed):
             marks=MARKS,
             findings_html=findings_html,
         )
-        finding = minor or not self.healthy
-        return View(
-            self.headline,
-            (banner + body,),
-            finding,
-            self.machine,
-            minor,
-            (OWN_ERROR,) if self.own_error else (),
-        )
+        return View(self.headline, (banner + body,), whole.finding, self.machine, whole.minor, whole.gaps)
 
     def __str__(self) -> str:
         width = max(len(check.title) for check in self.checks)
@@ -94,4 +86,4 @@ class DoctorReport(Checkup, Displayed):
                 blocks += [prose(answer.findings[0].cause, "  "), *actions_text(answer.findings[0].fixes[:1])]
             if search := self.searches.get(check.id):
                 blocks.append(f"Workarounds, tried on this machine: {workaround.terminal(search, most=1)}")
-        return "\n\n".join((*blocks, f"{prose(self.headline)}\n{self.tally}."))
+        return "\n\n".join((*blocks, f"{prose(self.headline)}\n{self.tally}.\n{self.tested}"))

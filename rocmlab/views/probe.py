@@ -15,6 +15,11 @@ _SEARCHED = {
     "thrust": "The compiler's search order",
     "cmake": "Where CMake looked",
 }
+_REMARKS = {
+    "skip": ["Not applicable: this is no pass."],
+    "blocked": ["Not run: this installation was not checked."],
+    "warn": ["A warning only."],
+}
 
 
 def _place_text(place: Place) -> str:
@@ -42,12 +47,13 @@ class ProbeReport(Probe, Displayed):
         )
 
     def view(self) -> View:
-        tone = MARKS[self.status][2]
-        remarks = {"skip": ["Not applicable: this is no pass."], "warn": ["A warning only."]}.get(
-            self.status, []
-        )
+        whole = self.standing
         banner = render(
-            "banner.html.j2", tone=tone, headline=self.summary, remarks=remarks, machines=[self.machine]
+            "banner.html.j2",
+            tone="warn" if self.status == "warn" else whole.tone,
+            headline=self.summary,
+            remarks=_REMARKS.get(self.status, []),
+            machines=[self.machine, self.python],
         )
         body = render(
             "probe.html.j2",
@@ -56,10 +62,11 @@ class ProbeReport(Probe, Displayed):
             staging=self._staging,
             diagnosis=lambda findings, folded=True: findings_html(findings, Facts(), folded=folded),
         )
-        return View(self.summary, (banner + body,), self.status == "fail", self.machine)
+        return View(self.summary, (banner + body,), whole.finding, self.machine, gaps=whole.gaps)
 
     def __str__(self) -> str:
-        blocks = [self.machine, "== The known failure", prose(self._staging), *map(_step_text, self.staged)]
+        blocks = [f"{self.machine}\n{self.python}", "== The known failure", prose(self._staging)]
+        blocks += map(_step_text, self.staged)
         blocks += ["== Your installation", *map(_step_text, self.steps)]
         if self.search:
             rows = (f"  {number:>2}. {_place_text(place)}" for number, place in enumerate(self.search, 1))

@@ -4,9 +4,13 @@ import subprocess
 import venv
 
 import pytest
+import typer
 
 import rocmlab
+from rocmlab.cli import doctor as commands
 from rocmlab.diagnosis.doctor.examine import examine
+from rocmlab.diagnosis.doctor.report import Answer, Check
+from rocmlab.diagnosis.facts import Facts
 from rocmlab.ops import operators
 from rocmlab.views.doctor import DoctorReport
 from tests.investigation.planted import BATCH_NORM, Planted, wrapped
@@ -158,6 +162,22 @@ def test_a_check_that_was_not_judged_is_no_pass(pool):
     assert report.view().gaps and "rl-banner rl-warn" in report.view().parts[0]
 
 
+def test_a_broken_bfloat16_product_fails(pool):
+    fault = wrapped("torch.nn.functional.linear", "if x.dtype == torch.bfloat16: return real() * 1.5")
+    report = checked_with(pool, fault)
+    assert [check.id for check in report.having("fail")] == ["matmul-bfloat16"]
+    assert report.to_dict()["state"] == "serious" and "No problem found" not in str(report)
+
+
+@pytest.mark.parametrize(("status", "code"), [("minor", 0), ("warn", 0), ("fail", 1), ("blocked", 2)])
+def test_the_exit_status_follows_the_state(monkeypatch, status, code):
+    report = DoctorReport("python", "", Facts(), (Check("a", "A check", Answer(status, "So it went.")),))
+    monkeypatch.setattr("rocmlab.api.doctor.doctor", lambda **_: report)
+    with pytest.raises((typer.Exit, rocmlab.LabError)) as ended:
+        commands.doctor()
+    assert getattr(ended.value, "exit_code", 2) == code
+
+
 def files_of(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and not path.is_symlink()}
 
@@ -214,3 +234,11 @@ def test_a_tool_written_in_python_leaves_no_bytecode(bare, monkeypatch):
     before = files_of(bare[0])
     assert "a compiler" in rocmlab.probe("thrust", python=bare[0]).steps[0].output
     assert files_of(bare[0]) == before
+
+
+@pytest.mark.skipif(os.name == "nt", reason="the stand-in is a shell script")
+def test_a_probe_that_did_not_run_exits_2_and_names_its_python(cli, bare, packed):
+    done = cli("probe", "thrust", "--python", bare[0], "--json")
+    report = json.loads(done.stdout)
+    assert (done.returncode, report["state"]) == (2, "incomplete")
+    assert report["python"] == str(packed.with_name("python"))

@@ -89,8 +89,15 @@ def suits_hardware(survey: Survey) -> Answer:
     if nvidia:
         action = site.action("To use it, install a CUDA build: pytorch.org/get-started/locally.")
         return Answer("warn", f"{built}, and cannot use the NVIDIA GPU.", actions=(action,))
-    if hardware.wsl:
-        return Answer("skip", "WSL does not say which GPUs the machine has.")
+    if hardware.wsl or hardware.unread:
+        if survey.cpu_only:
+            return Answer("skip", "The CPU was asked for.")
+        why = "WSL does not say" if hardware.wsl else "the system could not be asked"
+        action = site.action(
+            "If the machine has an AMD GPU, install a ROCm build. For the CPU, pass --device cpu."
+        )
+        summary = f"{built} and uses no GPU, and {why} which GPUs the machine has."
+        return Answer("blocked", summary, actions=() if site.hip else (action,), log=hardware.unread)
     return Answer("skip", "The system reports no AMD or NVIDIA GPU.")
 
 

@@ -123,10 +123,10 @@ def architectures(survey: Survey) -> Answer:
 def order(survey: Survey) -> Answer:
     gpus = survey.amd_gpus
     if not gpus:
+        if survey.cpu_only:
+            return Answer("skip", "The CPU was asked for.")
         return (
-            _NO_AMD
-            if not (survey.site.hip and survey.hardware.amd)
-            else Answer("blocked", "torch lists no GPU.")
+            Answer("blocked", "torch lists no GPU.") if survey.site.hip and survey.hardware.amd else _NO_AMD
         )
     real = [adapter.gfx for adapter in survey.hardware.amd]
     filtered = any(name in survey.site.environ for name in VISIBILITY)
@@ -138,7 +138,10 @@ def order(survey: Survey) -> Answer:
         return Answer("pass", f"The first GPU is a card: {_named(gpus[0])}.")
     hidden = [gfx for gfx in survey.hardware.targets if not is_integrated(gfx)]
     if not cards and not hidden:
-        return Answer("skip", "The only GPU is the integrated one.")
+        if survey.hardware.unread:
+            summary = "torch sees only the integrated GPU, and the system could not be asked for a card."
+            return Answer("blocked", summary, log=survey.hardware.unread)
+        return Answer("skip", "The only GPU in sight is the integrated one.")
     findings = survey.known("igpu-selected")
     if not cards:
         return Answer("fail", f"torch sees the integrated GPU, and not the {hidden[0]} card.", findings)

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from rocmlab.diagnosis.doctor import build, devices, settings
+from rocmlab.diagnosis.doctor.hardware import compile_target, read_hardware
 from rocmlab.diagnosis.doctor.operators import magma, run_operators
 from rocmlab.diagnosis.doctor.report import Answer, Check, Checkup
 from rocmlab.diagnosis.doctor.survey import Survey, take_survey
@@ -46,6 +47,18 @@ def _answer(probe: Probe, excuse: str = "") -> Answer:
     return replace(answer, status="warn", summary=f"{probe.summary} {excuse}") if excused else answer
 
 
+def hiprtc_here(site: Site) -> Probe:
+    """The probe for this machine's GPU. A pass for another target says nothing of one that is not known."""
+    hardware = read_hardware(site)
+    target = compile_target(site, hardware)
+    found = hiprtc.probe(site, target)
+    unknown = not target and (hardware.unread or hardware.amd or (hardware.wsl and site.hip))
+    if unknown and found.status == "pass":
+        summary = f"This machine's GPU could not be identified; name it with --gfx. {found.summary}"
+        return replace(found, status="blocked", summary=summary)
+    return found
+
+
 def hiprtc_check(site: Site, probe: Probe, runs: Sequence[Check]) -> Check:
     compiling = {op.dispatch.compiles for op in operators().values() if op.dispatch}
     backends = {c.run[0].backend for c in runs if c.run and c.id.partition("@")[0] in compiling}
@@ -65,7 +78,9 @@ def build_checks(site: Site) -> list[Check]:
         *(cmake.probe(site, p, stage=False) for p in ("hip", "migraphx")),
     ]
     answers = [_answer(probe, "It matters only if you build from source.") for probe in probes]
-    if probes[-1].status == "fail" and not probes[-1].actions:
+    if not site.which("cmake"):
+        answers[1:] = [Answer("skip", "Only for building with CMake, which is not installed.")] * 2
+    elif probes[-1].status == "fail" and not probes[-1].actions:
         answers[-1] = Answer("skip", "MIGraphX is not installed; only torch_migraphx and its kin need it.")
     return [Check(name, title, answer) for (name, title), answer in zip(titles.items(), answers)]
 

@@ -41,6 +41,7 @@ class Hardware:
     adapters: tuple[Adapter, ...] = ()
     nodes: tuple[Node, ...] = ()
     wsl: bool = False
+    unread: str = ""  # why the system could not be asked, so that no adapters does not mean no GPU
 
     @property
     def amd(self) -> tuple[Adapter, ...]:
@@ -80,6 +81,7 @@ def read_linux(root: Path = Path("/")) -> Hardware:
         (*known, *(adapter for adapter in listed if adapter.vendor != "AMD" or not known)),
         tuple(_node(root, path) for path in files),
         "microsoft" in _text(root / "proc/sys/kernel/osrelease").lower(),
+        "" if known or (root / "sys/bus").is_dir() else "/sys/bus cannot be read",
     )
 
 
@@ -96,11 +98,13 @@ def read_windows(names: str) -> Hardware:
 
 def read_hardware(site: Site) -> Hardware:
     if site.os != "windows":
-        return read_linux()
-    query = "(Get-CimInstance Win32_VideoController).Name"
+        return read_linux() if site.os == "linux" else Hardware()
+    query = "(Get-CimInstance Win32_VideoController -ErrorAction Stop).Name"
     with scratch_folder() as scratch:
         ran = scratch.run([site.which("powershell", "pwsh") or "powershell", "-NoProfile", "-Command", query])
-    return read_windows(ran.output if ran.passed else "")
+    if ran.passed and ran.output:  # even a machine without a GPU has a basic display adapter
+        return read_windows(ran.output)
+    return Hardware(unread=ran.output or "PowerShell listed no video controller")
 
 
 def overridden(site: Site) -> str | None:

@@ -12,6 +12,7 @@ from rocmlab.diagnosis.toolchain.probe import Status
 from rocmlab.model.codec import encode
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Result
+from rocmlab.model.state import Standing, standing_of
 
 WORDS: dict[Status, str] = {
     "pass": "passed",
@@ -49,6 +50,10 @@ class Check:
         return {"id": self.id, "title": self.title, **asdict(self.answer), **ran}
 
 
+def _titles(checks: list[Check]) -> str:
+    return "; ".join(check.title for check in checks)
+
+
 @dataclass(frozen=True, repr=False)
 class Checkup:
     python: str
@@ -68,16 +73,34 @@ class Checkup:
         return [check for check in self.checks if check.run and check.run[0].is_unjudged]
 
     @property
-    def own_error(self) -> bool:
-        return any(check.run and check.run[0].is_own_error for check in self.checks)
+    def standing(self) -> Standing:
+        """An operator's run counts as it does in a sweep. Any other check that did not run is a gap."""
+        results = [check.run[0] for check in self.checks if check.run]
+        runs = standing_of(results) if results else Standing()
+        missed = [check for check in self.having("blocked") if not check.run]
+        gaps = (*runs.gaps, *([f"not run: {_titles(missed)}"] if missed else []))
+        minor = self.healthy and bool(self.having("minor"))
+        return Standing(minor or not self.healthy, minor, gaps, runs.skipped)
+
+    @property
+    def tested(self) -> str:
+        machines = {check.run[1].device: check.run[1] for check in self.checks if check.run}.values()
+        devices = ", ".join(f"{machine.device} ({machine.device_name})" for machine in machines)
+        if devices:
+            return f"Tested {self.python}, with operators on {devices}."
+        return f"Tested {self.python}. No operator was run."
 
     def _no_failure(self) -> str:
-        minor, unjudged = self.having("minor"), self.unjudged
-        parts = ["Nothing serious was found." if minor or unjudged else "No problem found."]
-        for what, checks in ("A minor error", minor), ("Not judged", unjudged):
-            if checks:
-                parts.append(f"{what}: {'; '.join(check.title for check in checks)}.")
-        return " ".join(parts)
+        kinds = {
+            "Not run": [check for check in self.having("blocked") if check not in self.unjudged],
+            "Not judged": self.unjudged,
+            "A minor error": self.having("minor"),
+            "A warning": self.having("warn"),
+        }
+        named = [f"{what}: {_titles(checks)}." for what, checks in kinds.items() if checks]
+        if self.standing.gaps:
+            return " ".join(("Incomplete: not every check ran.", *named))
+        return " ".join(("Nothing serious was found.", *named)) if named else "No problem found."
 
     @property
     def tally(self) -> str:
@@ -105,6 +128,7 @@ class Checkup:
         findings = (f for check in self.having("fail") for f in check.answer.findings)
         return {
             "healthy": self.healthy,
+            "state": self.standing.state,
             "headline": self.headline,
             "python": self.python,
             "machine": self.machine,

@@ -96,7 +96,8 @@ def _examine(cmake: _CMake, package: str, tool: str) -> Probe:
             found, summary=f"{tool} finds {package}{where}, but cannot load it.", actions=(action,)
         )
     if "find_package" not in step.output:
-        return replace(found, summary=f"{tool} fails before it looks for {package}.")
+        summary = f"{tool} fails before it looks for {package}."
+        return replace(found, status="blocked", summary=summary)
     prefix, variable = _installed(site, package), "CMAKE_PREFIX_PATH"
     if prefix is None:
         action = site.action(
@@ -157,7 +158,7 @@ def probe(site: Site, package: str | None = None, *, stage: bool = True) -> Prob
             else ["sudo", "apt", "install", "cmake"]
         )
         get = site.action("Install CMake 3.17 or later, from cmake.org or your package manager.", words)
-        found = Probe("cmake", "skip", "There is no cmake here.", actions=(get,))
+        found = Probe("cmake", "blocked" if package else "skip", "There is no cmake here.", actions=(get,))
         return with_recording(found) if stage else found
     if waiting := devel.blocks("cmake", site):
         return with_recording(waiting) if stage else waiting
@@ -165,7 +166,7 @@ def probe(site: Site, package: str | None = None, *, stage: bool = True) -> Prob
         cmake = _CMake(site, path, scratch)
         version = re.search(r"version (\S+)", scratch.run([path, "--version"]).output)
         found = _examine(cmake, package or REPORTED, f"CMake {version[1]}" if version else "CMake")
-        if found.status == "fail" and not (package or site.has_sdk or site.hip):
+        if found.status in ("fail", "blocked") and not (package or site.has_sdk or site.hip):
             summary = f"Nothing here builds for ROCm. {found.summary}"
             found = replace(found, status="skip", summary=summary, steps=(), findings=(), actions=())
         return replace(found, staged=_stage(cmake)) if stage else found

@@ -159,8 +159,12 @@ def probe(site: Site, gfx: str | None = None, *, stage: bool = True) -> Probe:
             compiler = _Compiler(site, library, scratch)
             found, usable = _examine(compiler, gfx)
         else:
-            summary = "There is no hipRTC library here."
-            found, usable = Probe("hiprtc", "skip", summary, actions=(_missing(site),)), None
+            found = Probe("hiprtc", "skip", "There is no hipRTC library here.", actions=(_missing(site),))
+            usable = None
+            if site.hip:
+                summary = "This torch uses hipRTC, but its library was not found."
+                action = site.action("Set ROCM_PATH to the ROCm that torch uses.")
+                found = replace(found, status="blocked", summary=summary, actions=(action,))
         found = replace(found, search=search)
         if not stage:
             return found

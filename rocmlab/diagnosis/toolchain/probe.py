@@ -11,8 +11,9 @@ from rocmlab.diagnosis.findings import Action, Finding
 from rocmlab.diagnosis.matching import diagnose_text
 from rocmlab.diagnosis.toolchain.site import Site, best_of
 from rocmlab.model.resources import DATA
+from rocmlab.model.state import Standing
 
-# `skip` does not apply here; `blocked` applies, but an earlier problem kept it from running.
+# `skip` does not apply here; `blocked` applies, but something kept it from running.
 Status = Literal["pass", "minor", "warn", "fail", "skip", "blocked"]
 
 
@@ -54,9 +55,17 @@ class Probe:
     staged: tuple[Step, ...] = ()
     recorded: str = ""  # where `staged` was recorded, if it could not run here
     machine: str = ""
+    python: str = ""
+
+    @property
+    def standing(self) -> Standing:
+        gaps = (
+            (f"the {self.name} probe could not check this installation",) if self.status == "blocked" else ()
+        )
+        return Standing(finding=self.status == "fail", gaps=gaps, skipped=self.status == "skip")
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        return {**asdict(self), "state": self.standing.state}
 
     def __repr__(self) -> str:
         return f"<Probe {self.name}: {self.summary}>"

@@ -323,6 +323,65 @@ def test_windows_is_read_from_the_names_of_its_controllers(monkeypatch):
     assert (len(found.amd), found.targets) == (2, ["gfx1200"])
 
 
+def report_of(survey, *more):
+    return DoctorReport(**vars(Checkup("/env/python", "", survey.facts(), (*judge(survey), *more))))
+
+
+@pytest.mark.parametrize("query", [Ran(False, "Get-CimInstance : Access denied"), Ran(True, "")])
+def test_a_gpu_query_that_fails_on_windows_is_not_run(survey, monkeypatch, query):
+    monkeypatch.setattr(Scratch, "run", lambda self, command: query)
+    asked = survey(**CPU, os="windows", real=(), nodes=())
+    report = report_of(replace(asked, hardware=hardware.read_hardware(asked.site)))
+    assert [check.id for check in report.having("blocked")] == ["build"]
+    assert report.headline == "Incomplete: not every check ran. Not run: Build suits the GPU."
+    assert (report.to_dict()["state"], report.standing.exit_status()) == ("incomplete", 2)
+    assert query.output in str(report) and "reports no" not in str(report)
+    assert report.view().gaps and "rl-banner rl-warn" in report.view().parts[0]
+
+
+def test_each_system_that_hides_its_gpus_leaves_a_gap(survey, tmp_path):
+    bare = survey(**CUDA, real=(), nodes=())
+    for hidden in Hardware(wsl=True), read_linux(tmp_path / "no sysfs"):
+        assert report_of(replace(bare, hardware=hidden)).standing.state == "incomplete"
+        assert report_of(replace(bare, hardware=hidden, cpu_only=True)).standing.state == "pass"
+    integrated = replace(survey(real=("gfx1036",), os="windows"), hardware=Hardware(unread="denied"))
+    assert answers(integrated)["order"].status == "blocked"
+
+
+@pytest.mark.parametrize("check", range(11))
+def test_no_check_that_did_not_run_leaves_the_report_green(survey, check):
+    checks = judge(survey())
+    checks[check] = replace(checks[check], answer=Answer("blocked", "Something was in the way."))
+    report = replace(report_of(survey()), checks=tuple(checks))
+    assert checks[check].title in report.headline and "No problem" not in str(report)
+    assert report.standing.exit_status() == 2 and "rl-banner rl-good" not in report.view().parts[0]
+
+
+def test_a_check_that_does_not_apply_is_no_gap(survey):
+    for machine in survey(), replace(survey(seen=()), cpu_only=True), survey(**CPU, real=(), nodes=()):
+        report = report_of(machine)
+        assert (report.headline, report.standing.state) == ("No problem found.", "pass")
+
+
+def test_a_warning_is_named_in_the_verdict(survey):
+    report = report_of(survey(env={"AMD_SERIALIZE_KERNEL": "3"}))
+    assert report.headline == "Nothing serious was found. A warning: Variables."
+
+
+def test_an_operator_that_the_build_lacks_is_no_pass_and_fails_no_job(survey):
+    lacking = replace(ran("eig", "unsupported")[0], answer=Answer("blocked", "It needs MAGMA."))
+    report = report_of(survey(), *ran("conv", "pass"), lacking)
+    assert (report.standing.state, report.standing.exit_status()) == ("incomplete", 0)
+    assert report.headline.endswith("Not run: eig.")
+
+
+def test_the_verdict_names_the_python_and_the_devices(survey):
+    report = report_of(survey(), *ran("conv", "pass"), *ran("eig", "pass"))
+    said = "Tested /env/python, with operators on cuda:0 (GPU 0)."
+    assert str(report).endswith(said) and said in report.view().parts[0].partition("<table")[0]
+    assert str(report_of(survey())).endswith("Tested /env/python. No operator was run.")
+
+
 def test_a_command_for_powershell_survives_spaces():
     site = Site(r"C:\Bob's AI\python.exe", os="windows")
     assert site.action("", [site.python, "-m", "pip"]).commands == (r"& 'C:\Bob''s AI\python.exe' -m pip",)

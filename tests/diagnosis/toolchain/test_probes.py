@@ -5,11 +5,14 @@ import re
 import shutil
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 import rocmlab
+from rocmlab.diagnosis.doctor import examine
+from rocmlab.diagnosis.doctor.hardware import Hardware
 from rocmlab.diagnosis.toolchain import cmake, hiprtc, hiprtc_library, thrust
 from rocmlab.diagnosis.toolchain import site as site_module
 from rocmlab.diagnosis.toolchain.probe import Probe, with_recording
@@ -196,6 +199,28 @@ def test_a_missing_tool_gives_a_labelled_recording_and_says_how_to_get_it(module
     assert "Recorded, not run on this machine" in report.view().parts[0]
     stored = (DATA / "probes" / f"{found.name}.json").read_text(encoding="utf-8")
     assert not re.search(r"/(home|root/\.|tmp|Users)\b", stored)
+
+
+def test_a_missing_tool_is_a_gap_where_the_question_applies(tmp_path):
+    bare = Site(str(tmp_path / "python"))
+    for found in hiprtc.probe(replace(bare, hip="7.2")), cmake.probe(bare, "hip"):
+        view = ProbeReport(**vars(found)).view()
+        assert (found.status, view.standing.exit_status()) == ("blocked", 2)
+        assert "rl-banner rl-warn" in view.parts[0]
+
+
+def test_a_cmake_that_fails_before_it_looks_has_not_found_migraphx_missing(tmp_path):
+    write(tmp_path / "bin/cmake", "#!/bin/sh\necho broken; exit 1\n").chmod(0o755)
+    write(tmp_path / "include/hip/hip_runtime.h")
+    checks = examine.build_checks(Site(sys.executable, environ={"ROCM_PATH": str(tmp_path)}))
+    assert [check.answer.status for check in checks if check.id.startswith("cmake")] == ["blocked"] * 2
+
+
+def test_hiprtc_does_not_pass_for_a_gpu_that_it_could_not_identify(hip, monkeypatch):
+    monkeypatch.setattr(examine, "read_hardware", lambda site: Hardware(unread="Access denied"))
+    monkeypatch.setattr(hiprtc, "probe", partial(hiprtc.probe, stage=False))
+    found = examine.hiprtc_here(site(ROCM_PATH=hip))
+    assert found.status == "blocked" and "--gfx" in found.summary
 
 
 def test_a_tool_that_hangs_is_ended():
