@@ -17,6 +17,7 @@ from rocmlab.model.machine import Machine
 from rocmlab.model.resources import DATA
 from rocmlab.model.result import Known, Result
 from rocmlab.ops import operator
+from rocmlab.ops.core import causes
 
 # A pattern for the whole of each axis's value, as a flag takes it. One that a case lacks is `unset`.
 Axes = dict[str, re.Pattern[str]]
@@ -37,6 +38,7 @@ class Match(knowledge.Entry):
     one_of: list[Axes] = Field(default_factory=list)  # alternatives for further axes
     backends: list[str] = Field(default_factory=list)
     impact: Literal["serious", "minor"] | None = None
+    cause: str = ""  # the judge has found that this method accounts for every failed check
     message: re.Pattern[str] | None = None
     least_elements: int = 0  # of the input
     torch: str = ""  # a range of releases
@@ -49,6 +51,8 @@ class Match(knowledge.Entry):
         for name in (name for axes in (self.axes, *self.one_of) for name in axes):
             if name not in legal:
                 raise unknown("axis", name, legal)
+        if self.cause and self.cause not in causes.NOTES:
+            raise unknown("cause", self.cause, causes.NOTES)
         SpecifierSet(self.torch)
         return self
 
@@ -68,6 +72,7 @@ class Match(knowledge.Entry):
             and (not self.one_of or any(_has(case, axes) for axes in self.one_of))
             and (not self.backends or result.backend in self.backends)
             and self.impact in (None, result.impact)
+            and self.cause in ("", causes.cause_of(result))
             and (self.message is None or self.message.search(result.message) is not None)
             and (not self.least_elements or operator(case.op).elements(case) >= self.least_elements)
             and self._is_for(machine)

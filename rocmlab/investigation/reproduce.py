@@ -16,6 +16,7 @@ from rocmlab.model.case import Case
 from rocmlab.model.codec import decode_result
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Result, leading
+from rocmlab.ops.core.causes import by_check, cause_of
 
 # A few runs tell a steady failure from an intermittent one, and the rest estimate the latter's rate.
 FEW_RUNS, MOST_RUNS = 4, 12
@@ -62,6 +63,14 @@ def wording(message: str) -> str:
     return re.sub(r"0x[0-9a-fA-F]+|\d+(\W+\d+)*|\b(Half|BFloat16|Float|Double)\b", "#", message)
 
 
+def _same_check(first: Result, second: Result) -> bool:
+    """Small inputs often meet a library's known imprecision, so its cause must be the same too."""
+    name = leading(first.checks).name
+    untold = "explained" not in first.details and first.case == second.case  # as in an older run file
+    causes = {(str(by_check(one).get(name)), cause_of(one)) for one in (first, second)}
+    return name in second.failed_checks and (untold or len(causes) == 1)
+
+
 def same_failure(first: Result, second: Result, machine: Machine) -> bool:
     """The same check, signal, exception or diagnosis."""
     if first.verdict != second.verdict:
@@ -69,7 +78,7 @@ def same_failure(first: Result, second: Result, machine: Machine) -> bool:
     if first.verdict == "wrong":
         if first.impact == "serious" and second.impact == "minor":
             return False
-        return not first.checks or leading(first.checks).name in second.failed_checks
+        return not first.checks or _same_check(first, second)
     if first.verdict == "timeout":
         return True
     if first.verdict == "crash" and first.message != second.message:

@@ -140,14 +140,14 @@ def shrink(
     options = Options(False, timeout, stop=stop)
     options = replace(options, timeout=time_limit(result, timeout))
 
-    def confirm(one: Result) -> tuple[Result, Rate]:
+    def confirm(one: Result, like: Result) -> tuple[Result, Rate]:
         return sample(
             lambda: attempt(pool, machine, one.case, options, one.depends_on),
-            lambda again: same_failure(result, again, machine),
+            lambda again: same_failure(like, again, machine),
         )
 
     try:
-        first, rate = confirm(result)
+        first, rate = confirm(result, result)
     except Stopped:
         return Shrunk(
             machine, result, result, notes=("It was stopped before the failure had been confirmed.",)
@@ -169,7 +169,7 @@ def shrink(
         prober.find_passing()
     if prober.best is not first:
         with suppress(Stopped):
-            again, later = confirm(prober.best)
+            again, later = confirm(prober.best, first)
             if not later.failures:
                 notes.append(f"{prober.best.case.label()} failed once and not again, so it was not kept.")
             prober.best, rate = (again, later) if later.failures else (first, rate)

@@ -17,6 +17,7 @@ from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Result
 from rocmlab.ops import operator
+from rocmlab.ops.core.causes import cause_of
 
 QUICK_WORK, QUICK_ELEMENTS = 1 << 30, 1 << 21  # of a case that is judged within a second or so
 LONGEST_S = 30.0  # for one attempt
@@ -49,9 +50,14 @@ def _likenesses(culprit: Culprit, env: Env) -> Iterator[Case | None]:
 def alone(pool: Pool, machine: Machine, culprit: Culprit, env: Env, options: Options) -> Result | None:
     assert culprit.result
     options, verdict = replace(options, timeout=min(options.timeout, LONGEST_S)), culprit.result.verdict
+    met: set[str] = set()  # the operators that showed another fault, which has a known cause
     for case in filter(None, _likenesses(culprit, env)):
+        if met and case.op not in met:  # this one would show it too, and cannot tell it apart
+            break
         result = attempt(pool, machine, case, options)
-        if result.is_serious and (
+        if result.verdict == "wrong" and cause_of(result) != culprit.cause:
+            met |= {case.op} if cause_of(result) else set()
+        elif result.is_serious and (
             result.verdict == verdict or {result.verdict, verdict} == {"crash", "error"}
         ):
             return replace(result, known=known_fault(result, machine))

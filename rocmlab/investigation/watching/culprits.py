@@ -13,6 +13,7 @@ from rocmlab.investigation.watching.seen import op_of, result_of
 from rocmlab.model.case import Case
 from rocmlab.model.result import Result
 from rocmlab.model.site import Site
+from rocmlab.ops.core.causes import cause_of
 from rocmlab.worker.recorder import journal as j
 
 # No wrong number leads to these.
@@ -62,6 +63,11 @@ class Culprit:
     @property
     def outcome(self) -> str:
         return _OUTCOMES[self.how]
+
+    @property
+    def cause(self) -> str:
+        """The vendor's known method that accounts for a wrong result, if one does."""
+        return cause_of(self.result) if self.how == "wrong" else ""
 
     @property
     def device(self) -> str:
@@ -191,6 +197,7 @@ def culprits(journals: Journals, ending: Outcome) -> list[Culprit]:
     others.sort(key=lambda one: one.how == "given")
     values += others[:1]
     values.sort(key=lambda one: (one.how == "given", not (one.how == "wrong" and one.growth), one.time))
+    values.sort(key=lambda one: bool(one.cause))  # a healthy library has those, whatever else goes wrong
     flying = list(in_flight(journals, ending))
     if _OWN_ERROR.match(ending.exception) and ending.failure == "error" and not flying:
         return []

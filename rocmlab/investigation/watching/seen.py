@@ -6,11 +6,14 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 from typing import Any
 
+from rocmlab.engine.faults import known_fault
 from rocmlab.investigation.watching.journals import Event, Journals, Process
 from rocmlab.model.case import Case
 from rocmlab.model.codec import decode_result
+from rocmlab.model.machine import Machine
 from rocmlab.model.result import Latency, Result
 from rocmlab.model.site import Site
+from rocmlab.ops.core.causes import cause_of
 from rocmlab.worker.recorder import journal as j
 
 NEVER_RETURNED = "it raised, or the program ended inside it"
@@ -30,7 +33,8 @@ def op_of(call: Event) -> str:
 
 
 def _badness(result: Result) -> tuple[bool, ...]:
-    return result.is_serious, result.is_finding, result.verdict == "pass", result.is_own_error
+    unexplained = result.is_finding and not cause_of(result)
+    return result.is_serious, unexplained, result.is_finding, result.verdict == "pass", result.is_own_error
 
 
 @dataclass(frozen=True)
@@ -136,7 +140,9 @@ def result_of(process: Process, call: int, verdict: Event | None) -> Result:
     where = {"line": site.line, "module": site.module, "backward": process.steps[step]["backward"]}
     more = {"op": op_of(told), "function": told["function"], "floating": told["floating"]}
     details = {**result.details, **where, **more, "whole": (verdict or {}).get("whole", True), "live": True}
-    return replace(result, case=case, machine=told["device"], details=details)
+    result = replace(result, case=case, machine=told["device"], details=details)
+    # A journal does not describe its machine, but only AMD's kernels get a cause.
+    return replace(result, known=known_fault(result, Machine(kind="rocm"))) if cause_of(result) else result
 
 
 def _results(journals: Journals) -> list[Result]:

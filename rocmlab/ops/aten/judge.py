@@ -11,6 +11,7 @@ from rocmlab.model.call import Call
 from rocmlab.model.case import Case
 from rocmlab.model.errors import LabError, one_line
 from rocmlab.model.result import Check
+from rocmlab.ops.aten.products import roughness
 from rocmlab.ops.core import spread
 from rocmlab.ops.core.budget import Unjudged
 from rocmlab.ops.core.lazy import torch
@@ -70,7 +71,7 @@ def judge(trial: Trial, got: Tensors) -> list[Check]:
             if name.startswith("output_")
         ]
     pointwise = torch.Tag.pointwise in trial.function.tags
-    return spread.judge(trial, got, pointwise and not trial.call.leaves)
+    return spread.judge(trial, got, pointwise and not trial.call.leaves, roughness)
 
 
 def excuse(trial: Trial, error: Exception) -> str:

@@ -8,15 +8,15 @@ from contextlib import ExitStack
 from rocmlab.model.errors import OUT_OF_MEMORY, LabError, one_line
 from rocmlab.ops.aten import judge, operator
 from rocmlab.ops.aten.cutting import Real
+from rocmlab.ops.aten.products import MULTIPLIES
 from rocmlab.ops.aten.record import NoCase, case_like
 from rocmlab.ops.aten.traits import tensors_in
-from rocmlab.ops.core import spread
+from rocmlab.ops.core import hardware, spread
 from rocmlab.ops.core.budget import Unjudged
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.live import TOO_LARGE, WHOLE, Named, allows_tf32
 from rocmlab.ops.core.trial import Trial
 
-_MULTIPLIES = re.compile(r"mm|mv|dot|conv(?!ert)|rnn|linear|attention|transformer|cdist|linalg_(?!vector)")
 _MISUSE = re.compile(r"device-side assert|out of (bounds|range)|same device|same dtype|should be the same")
 
 
@@ -40,16 +40,17 @@ def lowered(real: Real, device: torch.device, knows_tf32: bool) -> str:
     """Why a miss proves nothing: the program has asked for rougher arithmetic than the budget allows."""
     dtypes = {tensor.dtype for tensor in tensors_in(real.before.values())}
     gpu, name = torch.backends.cuda.matmul, real.traits.name
-    if not _MULTIPLIES.search(name):
+    if not MULTIPLIES.search(name):
         return ""
-    if device.type == "cpu":
+    if not hardware.arch(device):
         parts = (getattr(torch.backends.mkldnn, part, None) for part in ("matmul", "conv"))
         rough = any(getattr(part, "fp32_precision", "") in ("bf16", "tf32") for part in parts)
         return "the program allows 16-bit arithmetic in float32" if rough and torch.float32 in dtypes else ""
     if torch.float16 in dtypes and getattr(gpu, "allow_fp16_accumulation", False):
         return "the program allows sums in float16"
     tf32 = allows_tf32(torch.backends.cudnn, "conv") if re.search("conv|rnn", name) else allows_tf32(gpu)
-    return "TF32 is allowed" if tf32 and not knows_tf32 and torch.float32 in dtypes else ""
+    used = tf32 and torch.float32 in dtypes and hardware.has_tf32(device)
+    return "TF32 is allowed" if used and not knows_tf32 else ""
 
 
 def blame(real: Real, device: torch.device, error: Exception) -> str:

@@ -49,7 +49,8 @@ def _read(backend: str, training: bool, given: Named) -> Reading | None:
     named = layout(grad, either=axes["layout"])
     axes["grad_layout"] = "same" if named == axes["layout"] else named
     outputs = wanted(("grad_input", "grad_weight", "grad_bias"), given.get("output_mask"))
-    return Reading(axes, tensors, outputs[: 3 if "weight" in vectors else 1], _pieces, backend, True)
+    saved = {"invstd": "save_var"} if backend == "miopen" and given.get("save_var") is not None else {}
+    return Reading(axes, tensors, outputs[: 3 if "weight" in vectors else 1], _pieces, backend, True, saved)
 
 
 READS: dict[str, Reader] = {

@@ -14,8 +14,8 @@ from rocmlab.model.case import Case, show
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Check, Result
-from rocmlab.ops.batchnorm import dispatch, driver, live, watch
-from rocmlab.ops.core import norms, remedies, tensors
+from rocmlab.ops.batchnorm import dispatch, driver, formula, live, watch
+from rocmlab.ops.core import causes, norms, remedies, tensors
 from rocmlab.ops.core.budget import narrow, sum_error
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.remedies import Remedy, Target
@@ -135,7 +135,10 @@ def _budgets(trial: Trial, piece: Tensors) -> norms.Budgets:
     step = sum_error(0, dtype) + stored
     weight = vectors.get("weight", x.new_ones(x.shape[1]).view(each))
     if training:
-        moments = norms.Moments(x, dims, eps, dtype)
+        moments = norms.Moments(x, dims, vectors.get("eps", eps), dtype)
+        if "eps" in vectors:  # from `formula.as_computed`
+            moments.invstd_error += vectors["doubt"]
+            moments.variance_error += vectors["lost"]
         normal, unbiased = (
             norms.Normalised.of(moments, dims, dtype, stored),
             moments.count / (moments.count - 1),
@@ -179,14 +182,26 @@ def layout_checks(trial: Trial, output: torch.Tensor) -> list[Check]:
     ]
 
 
-def judge(trial: Trial, got: Tensors) -> list[Check]:
+def _compared(trial: Trial, got: Tensors) -> list[Check]:
     along = {name: int(tensor.dim() > 1) for name, tensor in trial.tensors.items()}
     along.update({f"grad_{name}": dim for name, dim in along.items()}, output=1)
-    checks = norms.judge_in_pieces(trial, got, along, partial(_budgets, trial))
-    if "output" not in got:
+    results = {name: tensor for name, tensor in got.items() if name != "invstd"}
+    return norms.judge_in_pieces(trial, results, along, partial(_budgets, trial))
+
+
+def judge(trial: Trial, got: Tensors) -> list[Check]:
+    """A backward kernel's `got` may hold the `invstd` that it was given."""
+    checks = _compared(trial, got)
+    if "output" in got:
+        trial.backend = backend_that_ran(got["output"]) or trial.backend
+        checks += [] if checks[0].form else layout_checks(trial, got["output"])
+    # An older torch does not say which library took a call without a backward pass.
+    miopen = trial.backend == "miopen" or (not trial.backend and torch.version.hip)
+    if not miopen or trial.case["mode"] != "train":
         return checks
-    trial.backend = backend_that_ran(got["output"]) or trial.backend
-    return checks if checks[0].form else [*checks, *layout_checks(trial, got["output"])]
+    return causes.explain(
+        trial, checks, causes.ONE_PASS_VARIANCE, lambda: _compared(formula.as_computed(trial, got), got)
+    )
 
 
 def _remedies(result: Result, call: Call, machine: Machine) -> Iterator[Remedy]:

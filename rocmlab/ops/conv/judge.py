@@ -7,8 +7,9 @@ from typing import Any
 
 from rocmlab.model.result import Check
 from rocmlab.ops.conv.geometry import Geometry
+from rocmlab.ops.conv.rounding import Rounding, may_split_bfloat16
 from rocmlab.ops.conv.taps import Taps
-from rocmlab.ops.core import tensors
+from rocmlab.ops.core import causes, hardware, tensors
 from rocmlab.ops.core.budget import TF32_ERROR, Comparison, cuts, first_malformed, narrow, sum_error, wide
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.trial import Tensors, Trial
@@ -38,7 +39,7 @@ def _relative(trial: Trial, g: Geometry, name: str) -> float:
     if name in ("grad_weight", "grad_bias"):
         parts = g.input[0] + math.log2(g.terms[name])
     relative += narrow(dtype) * math.sqrt(parts if trial.backend == "native" else 1)
-    tf32 = dtype == torch.float32 and trial.case["tf32"] and trial.device.type == "cuda"
+    tf32 = dtype == torch.float32 and trial.case["tf32"] and hardware.has_tf32(trial.device)
     return relative + TF32_ERROR if tf32 else relative
 
 
@@ -59,17 +60,20 @@ def _layout(trial: Trial, output: torch.Tensor) -> Check:
     return Check("layout", True, note=f"{kept} out")
 
 
-def judge(trial: Trial, got: Tensors) -> list[Check]:
+def _compared(trial: Trial, got: Tensors, split: bool = False) -> list[Check]:
     g, given = Geometry.of(trial.case), trial.tensors
-    if wrong := first_malformed(given, got, g.output):
-        return [wrong]
     dtype = given["input"].dtype
     comparisons = {name: Comparison(name, dtype) for name in got}
+    roundings = {name: one for name in got if (one := Rounding.of(trial, g, name, split))}
+    sums: dict[str, Any] = {}  # for those, of the piece at hand
 
     def compare(name: str, part: slice, true: torch.Tensor, level: float, bias: Any = 0.0) -> None:
         seen, comparison = wide(got[name][part]), comparisons[name]
         size = true.abs() + level * math.sqrt(g.terms[name])
         budget = size * _relative(trial, g, name) + torch.finfo(dtype).eps * abs(bias)
+        if name in roundings:
+            error, own = roundings[name].error(true, sums.pop(name))
+            budget, size = budget + error, size.maximum(own)
         spread = None
         if (nan := true.isnan()).any():
             if name == "grad_weight" and g.transposed and any(g.padding):
@@ -81,6 +85,18 @@ def judge(trial: Trial, got: Tensors) -> list[Check]:
                 spread = _near(nan) & seen.isnan()
         comparison.add(seen, true + bias, budget, (part,), size, spread)
 
+    def computed(name: str, a: torch.Tensor, b: torch.Tensor) -> Any:
+        """From the two factors. The second is the weight, but for its own gradient."""
+
+        def product(a: torch.Tensor, other: torch.Tensor) -> Any:
+            if name == "grad_weight":
+                return taps.grad_weight(a, other)
+            return getattr(taps if other is weight else Taps(g, other), name)(a)
+
+        if name in roundings:
+            sums[name] = sums.get(name, 0) + roundings[name].sums(product, a, b)
+        return product(a, b)
+
     weight = wide(given["weight"])
     taps, weight_level = Taps(g, weight), _level(weight)
     bias = wide(given["bias"]).view(-1, *[1] * len(g.kernel)) if "bias" in given else 0.0
@@ -90,13 +106,13 @@ def judge(trial: Trial, got: Tensors) -> list[Check]:
     for part in cuts(g.input[0], step):
         x = wide(given["input"][part])
         if "output" in got:
-            compare("output", part, taps.output(x), _level(x) * weight_level, bias)
+            compare("output", part, computed("output", x, weight), _level(x) * weight_level, bias)
         if "grad" in given:
             grad = wide(given["grad"][part])
             if "grad_input" in got:
-                compare("grad_input", part, taps.grad_input(grad), _level(grad) * weight_level)
+                compare("grad_input", part, computed("grad_input", grad, weight), _level(grad) * weight_level)
             if "grad_weight" in got:
-                grad_weight += taps.grad_weight(x, grad)
+                grad_weight += computed("grad_weight", x, grad)
             grad_bias += grad.transpose(0, 1).flatten(1).sum(1)
             grad_level = max(grad_level, _level(grad))
             product_level = max(product_level, _level(x) * grad_level)
@@ -106,5 +122,14 @@ def judge(trial: Trial, got: Tensors) -> list[Check]:
     ):
         if name in got:
             compare(name, slice(None), true, level)
-    checks = [comparison.check for comparison in comparisons.values()]
+    return [comparison.check for comparison in comparisons.values()]
+
+
+def judge(trial: Trial, got: Tensors) -> list[Check]:
+    if wrong := first_malformed(trial.tensors, got, Geometry.of(trial.case).output):
+        return [wrong]
+    checks = _compared(trial, got)
+    if "grad_weight" in got and may_split_bfloat16(trial):
+        gradient = {"grad_weight": got["grad_weight"]}
+        checks = causes.explain(trial, checks, causes.SPLIT_SUMS, lambda: _compared(trial, gradient, True))
     return [*checks, _layout(trial, got["output"])] if "output" in got else checks

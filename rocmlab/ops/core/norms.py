@@ -33,7 +33,7 @@ class Moments:
         self,
         x: torch.Tensor,
         dims: Sequence[int],
-        eps: float,
+        eps: float | torch.Tensor,
         dtype: torch.dtype,
         centred: bool = True,
         block: float = math.inf,

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, Callable
 
 from rocmlab.model.errors import one_line
 from rocmlab.model.result import Check
@@ -34,6 +34,10 @@ STORED = 2  # spreads, for the intermediates that a kernel stores in 16 bits
 CAP = 0.1  # of an element's size. An error beyond it is never a pass, however ill-conditioned the call
 MOST_DOUBTFUL = 0.01  # of an output's elements
 VANISHING = 1e-10  # of the inputs' size: such an output is zero but for float64's own rounding
+NORMS = 4  # a sum's spread is at least this many roundings of its terms' norm, once it has moved many times
+
+# For a result's name and its sums' length: an error that the hardware adds, over the partial sums' size.
+Roughness = Callable[[Trial, str, float], float]
 
 
 def _floating(tensor: Any) -> bool:
@@ -60,8 +64,8 @@ def copies(trial: Trial) -> Tensors:
 class _Truth:
     """The true results, and how far each has moved."""
 
-    def __init__(self, trial: Trial) -> None:
-        self.trial = trial
+    def __init__(self, trial: Trial, roughness: Roughness | None) -> None:
+        self.trial, self.roughness = trial, roughness
         self.roundoffs = {name: spacing(t.dtype) / 2 for name, t in trial.tensors.items() if _floating(t)}
         self.inputs, random = copies(trial), torch.get_rng_state()
         try:
@@ -147,6 +151,8 @@ def _rounded(name: str, got: torch.Tensor, truth: _Truth, pointwise: bool) -> tu
     allowed = spread * (relative / roundoff)
     if roundoff > 2.0**-24:
         allowed += STORED * (own if pointwise and truth.roundoffs else spread)
+    if truth.roughness and (rough := truth.roughness(truth.trial, name, terms)):
+        allowed += rough * (true.abs() + spread / (NORMS * roundoff))
     if got.dtype == torch.float16:  # each stored intermediate may underflow
         allowed += comparison.floor * (1 + math.sqrt(terms)) * max(1.0, largest)
     if size <= VANISHING * largest and not pointwise:  # its terms cancel, and their roundings do not
@@ -204,7 +210,9 @@ def _is_plainly_right(check: Check, doubtful: Any) -> bool:
     return (check.ratio or 0) <= 0.5 and (doubtful is None or not doubtful.any())
 
 
-def judge(trial: Trial, got: Tensors, pointwise: bool = False) -> list[Check]:
+def judge(
+    trial: Trial, got: Tensors, pointwise: bool = False, roughness: Roughness | None = None
+) -> list[Check]:
     """`pointwise`: each element depends on one of each input, so it has no sum and shares no error."""
     if trial.device.type == "cpu" and not trial.call.definition:
         tensors = [t for t in (*trial.tensors.values(), *got.values()) if torch.is_tensor(t)]
@@ -213,7 +221,7 @@ def judge(trial: Trial, got: Tensors, pointwise: bool = False) -> list[Check]:
             raise Unjudged(
                 "on the CPU, with no floating dtype below float64, its reference is the same kernel"
             )
-    truth = _Truth(trial)
+    truth = _Truth(trial, roughness)
     for moves in (0, FEW_MOVES, MANY_MOVES):
         truth.move(moves)
         compared = _compared(truth, got, pointwise)

@@ -32,6 +32,7 @@ class Trial:
     """The call's tensors, the call itself, and what is learnt on the way."""
 
     timed = True
+    in_backward = False  # a program made the call during a backward pass
 
     def __init__(
         self, case: Case, call: Call, device: torch.device, cleanup: ExitStack, tensors: Tensors | None = None

@@ -47,6 +47,7 @@ NEEDS_LIBRARY = re.compile(
 )
 _SOLVER_KERNEL = re.compile(r"^(?!.*(at::native|Memcpy|Memset|rocclr))")  # not torch's own, and no copy
 _REFUSES_NAN = r"(?i)\bNaNs?\b|non-finite|failed to converge"
+_ON_CPU = "lapack (on the CPU)"
 _PREFER = "torch.backends.cuda.preferred_linalg_library"
 
 
@@ -124,17 +125,31 @@ def backend(trial: Trial, *arguments: Any) -> None:
     trial.backend = "" if _on_gpu(trial) else "lapack"  # on a GPU only the kernels tell
 
 
+def _library_on_rocm(case: Case, work: str) -> str:
+    """MAGMA launches rocBLAS's kernels, or for a small matrix none. Few of its own bear its name."""
+    release = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
+    if "rocsolver" in work:
+        return "hipsolver"
+    if case.op.endswith("h"):
+        return "magma" if case["library"] == "magma" else "hipsolver" if work else _ON_CPU
+    if not work and release < (2, 10) and case["shape"][-1] <= dispatch.CPU_SHORTCUT_ROWS:
+        return _ON_CPU
+    # hipSOLVER's eig, which torch can use from 2.14, solves on the host. Then nothing tells the two apart.
+    return "magma" if work or release < (2, 14) else ""
+
+
 def recognise(trial: Trial, kernels: Sequence[Kernel]) -> None:
     if not _on_gpu(trial):
         return
-    work = " ".join(kernel.name for kernel in kernels if _SOLVER_KERNEL.search(kernel.name))
+    work = " ".join(kernel.name for kernel in kernels if _SOLVER_KERNEL.search(kernel.name)).lower()
     if not work:
-        trial.backend = "lapack (on the CPU)"
         trial.notes.append("No solver kernel ran on the GPU: the matrix was solved on the CPU.")
-    elif "magma" in work.lower():
+    if "magma" in work:
         trial.backend = "magma"
+    elif torch.version.hip:
+        trial.backend = _library_on_rocm(trial.case, work)
     else:
-        trial.backend = "hipsolver" if torch.version.hip else "cusolver"
+        trial.backend = "cusolver" if work else _ON_CPU
 
 
 def excuse(trial: Trial, error: Exception) -> str:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Callable
 
 from rocmlab.model.result import Check
+from rocmlab.ops.core import hardware
 from rocmlab.ops.core.budget import TF32_ERROR, Comparison, cuts, first_malformed, narrow, sum_error, wide
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.trial import Tensors, Trial
@@ -46,20 +47,26 @@ class _Product:
     bias: torch.Tensor | None
     relative: float  # the error allowed, over the size of an element's partial sums
     batched: bool
+    trial: Trial
+    cut: bool | None  # whether an MI200 cuts the factors; None on other hardware
 
     def _true(self, a: torch.Tensor, b: torch.Tensor, columns: slice, step: int) -> tuple[Any, Any, Any]:
         """The elements, their budgets, and the size of their partial sums."""
         true: Any = 0.0
         squares: Any = 0.0
+        lost: Any = 0.0
         for cut in cuts(a.shape[-1], step):
             left, right = wide(a[..., cut]), wide(b[..., cut, columns])
+            if self.cut is False:
+                lost = lost + hardware.flushed(torch.matmul, left, right)
             true, squares = true + left @ right, squares + left.square_() @ right.square_()
         size = squares.sqrt_().add_(true.abs())
+        rough = 0.0 if self.cut is None else hardware.mi200_error(self.trial, self.cut, size, lost)
         if self.bias is None:
-            return true, self.relative * size, size
+            return true, self.relative * size + rough, size
         bias, stored = wide(self.bias[columns]), narrow(self.got.dtype) / 2  # the product may be stored first
         size += bias.abs()
-        return true + bias, self.relative * size + stored * true.abs(), size
+        return true + bias, self.relative * size + stored * true.abs() + rough, size
 
     def _add(self, part: tuple[slice, slice, slice], true: Any, budget: Any, size: Any) -> None:
         seen, at = wide(self.got[part]), slice(None) if self.batched else 0
@@ -103,7 +110,7 @@ class _Product:
 def _relative(trial: Trial, terms: int) -> float:
     dtype, gpu = trial.tensors["input"].dtype, trial.device.type == "cuda"
     relative = sum_error(terms, dtype)
-    if gpu and dtype == torch.float32 and trial.case["tf32"]:
+    if dtype == torch.float32 and trial.case["tf32"] and hardware.has_tf32(trial.device):
         relative += TF32_ERROR
     # cuBLAS may add the parts of a long sum in 16 bits, unless told not to. torch asks ROCm for float32.
     return relative + narrow(dtype) if gpu and not torch.version.hip else relative
@@ -125,7 +132,11 @@ def judge(trial: Trial, got: Tensors) -> list[Check]:
     checks = []
     for name, (left, right, added) in operands.items():
         comparison, relative = Comparison(name, x.dtype), _relative(trial, left.shape[-1])
-        product = _Product(comparison, matrices(got[name]), left, right, added, relative, x.dim() == 3)
+        cut = None
+        if hardware.is_mi200_float16(trial, x.dtype):
+            cut = hardware.cuts_factors(hardware.ROCBLAS, name != "output" or trial.in_backward)
+        seen = matrices(got[name])
+        product = _Product(comparison, seen, left, right, added, relative, x.dim() == 3, trial, cut)
         if product.is_large:
             product.judge_suspects()
             trial.notes.append(

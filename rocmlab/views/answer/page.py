@@ -43,7 +43,10 @@ def five_lines(answer: Answer, files: Files) -> list[tuple[str, str]]:
 
 def _remarks(answer: Answer) -> list[str]:
     searched = [f"The search over switches: {mending.headline(answer.switches)}"] if answer.switches else []
-    return [*words.remarks(answer), *searched]
+    culprit = answer.culprit
+    known = culprit.result.known if culprit and culprit.result and culprit.cause else None
+    named = [f"{known.title}. That accounts for the error, and is {known}."] if known else []
+    return [*named, *words.remarks(answer), *searched]
 
 
 def _tone(answer: Answer) -> str:

@@ -12,10 +12,12 @@ from typing import Any
 
 from rocmlab.model.codec import encode
 from rocmlab.model.errors import one_line
+from rocmlab.model.result import Result
 from rocmlab.model.site import Site
 from rocmlab.ops.aten.cutting import Real
 from rocmlab.ops.aten.real import blame
 from rocmlab.ops.aten.traits import Traits, tensors_in
+from rocmlab.ops.core.causes import cause_of
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.live import TOO_LARGE, Named
 from rocmlab.ops.core.watch import dtype_of
@@ -29,6 +31,14 @@ TRAIL = 2048  # calls whose largest values are remembered
 MOST_SAVES = 4  # calls whose tensors are saved
 # A float16 backward kernel stores intermediates that may overflow before its result does, from about here.
 NEAR_LIMIT = 256.0
+# A call whose error has a known cause is still judged, since another fault may come on top of it.
+UNJUDGED, PASSED, MINOR, EXPLAINED, SERIOUS = range(5)
+
+
+def _rank(result: Result) -> int:
+    if result.is_serious:
+        return EXPLAINED if cause_of(result) else SERIOUS
+    return MINOR if result.is_finding else PASSED if result.verdict == "pass" else UNJUDGED
 
 
 @dataclass(eq=False)
@@ -42,7 +52,7 @@ class Distinct:
     odd: bool  # its tensors are not plain ones
     due: float = 1  # the next repeat to judge
     turn: int = 0  # how often it was judged
-    worst: int = -1  # of the verdicts told: not judged, pass, minor, serious
+    worst: int = -1  # the highest rank of the verdicts told
     error: str = ""
 
     def __post_init__(self) -> None:
@@ -78,7 +88,7 @@ class Findings:
         self.trail: deque[Step] = deque(maxlen=TRAIL)
         self.sizes: deque[float] = deque(maxlen=TRAIL)  # of those steps' outputs
         self.noted: set[str] = set()
-        self.saved: set[str] = set()
+        self.saved: set[tuple[str, int]] = set()
         self.origins = 0
 
     def note(self, name: str) -> None:
@@ -126,14 +136,14 @@ class Findings:
         if call:
             call.error = said
 
-    def _evidence(self, call: Distinct, judged: Judged) -> dict[str, Any]:
+    def _evidence(self, call: Distinct, judged: Judged, rank: int) -> dict[str, Any]:
         """Cases like this very call, and its tensors."""
         found: dict[str, Any] = {}
         with suppress(Exception):
             found["cases"] = [judged.case().to_json(), judged.as_any_call().to_json()]
             path = Path(self.folder, f"{call.name}-{time.time_ns()}{SUFFIX}")
-            if self.folder and len(self.saved) < MOST_SAVES and call.traits.label not in self.saved:
-                self.saved.add(call.traits.label)
+            if self.folder and len(self.saved) < MOST_SAVES and (call.traits.label, rank) not in self.saved:
+                self.saved.add((call.traits.label, rank))
                 try:
                     found["data"] = str(path) if judged.save(path) else ""
                 except OSError:
@@ -143,10 +153,10 @@ class Findings:
     def tell(self, call: Distinct, step: Step, judged: Judged | None, verdict: Verdict) -> None:
         """In full only if it is the worst so far."""
         result = verdict.result
-        rank = 3 if result.is_serious else 2 if result.is_finding else int(result.verdict == "pass")
+        rank = _rank(result)
         more: dict[str, Any] = {"result": encode(result), "whole": verdict.whole} if rank > call.worst else {}
         if judged and more and result.is_serious:
-            more.update(self.aside(lambda: self._evidence(call, judged)))
+            more.update(self.aside(lambda: self._evidence(call, judged, rank)))
         call.worst = max(call.worst, rank)
         if rank or more:
             self.journal.write(judged=result.shown, ratio=result.ratio, **more, **self._now(call, step))
@@ -157,7 +167,11 @@ class Findings:
         if real is None:
             return None, Verdict(not_judged(call.traits.unjudged or TOO_LARGE))
         aimed, call.turn = aims(call.turn, suspect), call.turn + 1
-        return self.aside(lambda: (judged := Judged(real, call.device), judged.verdict(aimed, with_truth)))
+        # Only this thread knows. A checkpoint's layers, which run again inside the pass, count too.
+        backward = torch._C._current_graph_task_id() != -1
+        return self.aside(
+            lambda: (judged := Judged(real, call.device, backward), judged.verdict(aimed, with_truth))
+        )
 
     def judge(self, call: Distinct, step: Step, real: Real | None, sound: bool, suspect: bool) -> None:
         if not sound:
@@ -165,7 +179,7 @@ class Findings:
             self.tell(call, step, None, Verdict(not_judged(reason)))
             return
         step.judged = True
-        if call.worst < 3 and (call.worst != 0 or call.turn < 4):
+        if call.worst < SERIOUS and (call.worst != UNJUDGED or call.turn < 4):
             self.tell(call, step, *self._verdict(call, real, suspect, False))
 
     def _remember(self, step: Step, size: float) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,7 +18,7 @@ from rocmlab.ops.aten import real as any_call
 from rocmlab.ops.aten.cutting import Real, narrowed, picked
 from rocmlab.ops.aten.record import NoCase, case_like
 from rocmlab.ops.aten.traits import tensors_in
-from rocmlab.ops.core import spread
+from rocmlab.ops.core import causes, hardware, spread
 from rocmlab.ops.core.budget import Unjudged
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.live import TOO_LARGE, Aim, Reading, peak
@@ -45,11 +45,33 @@ def aims(turn: int, suspect: bool) -> list[Aim]:
     return [Aim(REPEAT, turn)] if turn else [Aim(FIRST, at_peak=True, thorough=True), Aim(REPEAT)]
 
 
+class _Remarks:
+    """What the judges of a call's pieces allowed for, and what explains a check wherever it failed."""
+
+    def __init__(self) -> None:
+        self.allowances: dict[str, None] = {}
+        self.causes: dict[str, str] = {}
+
+    def add(self, details: Mapping[str, Any], checks: list[Check]) -> None:
+        self.allowances.update(dict.fromkeys(details.get("allowances", ())))
+        for name in (check.name for check in checks if not check.passed):
+            cause = details.get("explained", {}).get(name, "")
+            self.causes[name] = cause if self.causes.get(name, cause) == cause else ""
+
+    def result(self, case: Case, checks: list[Check]) -> Result:
+        explained = {name: cause for name, cause in self.causes.items() if cause}
+        details = {"allowances": list(self.allowances), "explained": explained}
+        result = Result.of_checks(case, sorted(checks, key=lambda check: check.name in explained))
+        result = replace(result, details={name: value for name, value in details.items() if value})
+        notes = [*map(hardware.NOTES.get, self.allowances), causes.NOTES.get(causes.cause_of(result))]
+        return replace(result, notes=tuple(filter(None, notes)))
+
+
 class Judged:
     """One real call."""
 
-    def __init__(self, real: Real, device: torch.device) -> None:
-        self.real, self.device, traits = real, device, real.traits
+    def __init__(self, real: Real, device: torch.device, in_backward: bool = False) -> None:
+        self.real, self.device, self.in_backward, traits = real, device, in_backward, real.traits
         self.op: Operator | None = None
         self.reading: Reading | None = None
         if (
@@ -109,7 +131,7 @@ class Judged:
         for piece in reading.pieces(reading, got, aim) if got else ():
             case = op.case({**reading.axes, **piece.axes})
             trial = Trial(case, op.call_of(case), self.device, ExitStack(), piece.tensors)
-            trial.backend = reading.backend
+            trial.backend, trial.in_backward = reading.backend, self.in_backward
             checks = op.judge(trial, piece.got)
             yield trial, [check for check in checks if check.name in piece.got], piece.whole
 
@@ -124,6 +146,7 @@ class Judged:
             )
             return
         trial = any_call.trial_of(part, self.device)
+        trial.in_backward = self.in_backward
         # An input may share its memory with the output, as in x.mul_(x). In the reference it does not.
         left = {**part.before, **{name: part.after[name] for name in traits.writes if name in part.after}}
         got = trial.results_of(part.output, any_call.tensors_of(part, left))
@@ -135,7 +158,7 @@ class Judged:
         if (results := tensors_in(self.real.results)) and not any(one.numel() for one in results):
             return Verdict(Result.of_checks(case, [Check("output", True, note="empty")]))
         worst: dict[str, Check] = {}
-        whole, true_peak = False, None
+        whole, true_peak, remarks = False, None, _Remarks()
         for aim in aimed:
             pieces = list(
                 self._named(self.op, self.reading, aim) if self.op and self.reading else self._any(aim)
@@ -144,19 +167,23 @@ class Judged:
             for check in (check for _, checks, _ in pieces for check in checks):
                 check = check if whole else replace(check, at=None, ceiling=None)
                 worst[check.name] = max(worst.get(check.name, check), check, key=_severity)
+            for trial, checks, _ in pieces:
+                remarks.add(trial.details if trial else {}, checks)
             if with_truth and pieces:
                 true_peak = _true_peak([trial for trial, _, _ in pieces if trial])
             if whole:
                 break
         if not worst:
             raise Unjudged(TOO_LARGE)
-        result = Result.of_checks(case, list(worst.values()))
+        result = remarks.result(case, list(worst.values()))
         if result.is_finding and (why := any_call.lowered(self.real, self.device, bool(self.reading))):
             raise Unjudged(why)
         dtypes = [str(getattr(one, "dtype", "")).removeprefix("torch.") for one in self.real.results]
         details = {"dtypes": dtypes} if result.is_finding and not self.reading else {}
         backend = self.reading.backend if self.reading else "native"
-        return Verdict(replace(result, backend=backend, details=details), whole, true_peak)
+        return Verdict(
+            replace(result, backend=backend, details={**result.details, **details}), whole, true_peak
+        )
 
     def verdict(self, aimed: list[Aim], with_truth: bool = False) -> Verdict:
         """Its result's case is a blank. Nothing that goes wrong here reaches the program."""

@@ -1,0 +1,113 @@
+"""What AMD's libraries lose in a 16-bit convolution by design, beyond one rounding of the result.
+
+MIOpen picks a solver by timing them, and does not say which. So each one that could serve is allowed for.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any, Callable
+
+from rocmlab.ops.conv.geometry import Geometry
+from rocmlab.ops.core import hardware
+from rocmlab.ops.core.budget import narrow
+from rocmlab.ops.core.lazy import torch
+from rocmlab.ops.core.trial import Trial
+
+# Errors are counted in roundings of the partial sums. n of them walk to within sqrt(n) last places.
+COLUMNS = 2  # the GEMM solver stores each kernel position's product before it adds them
+WINOGRAD = 36  # about five in the transforms of F(2,3), whose terms are up to three times as large
+BLOCK = 16  # the fewest terms that a matrix instruction, or one part of a split sum, adds in float32
+MOST_SPLITS, MOST_WEIGHT_SPLITS = 256, 3040  # the latter is ten for each compute unit of an MI300X
+BFLOAT16_SPLITS = 128  # twice as many as were reported
+SPLITTING = ("gfx908", "gfx90a", "gfx94", "gfx95")
+REACH = 2  # how far a Winograd tile carries an error
+
+
+def weight_roundings(arch: str, dtype: torch.dtype, batch: int, terms: float) -> float:
+    """The GEMM solver adds each sample into the gradient, and the implicit ones each part of a split sum."""
+    split = dtype == torch.float16 and arch.startswith(SPLITTING)
+    return batch + math.log2(max(1, terms)) + (min(MOST_WEIGHT_SPLITS, terms / BLOCK) if split else 0)
+
+
+def _has_winograd(arch: str, dtype: torch.dtype, g: Geometry) -> bool:
+    if len(g.kernel) > 2 or max(g.dilation) > 1:
+        return False
+    return max(g.stride) <= 2 if dtype == torch.float16 else arch == "gfx942" and max(g.stride) == 1
+
+
+def _roundings(arch: str, dtype: torch.dtype, g: Geometry, name: str) -> float:
+    """Of the solver that has the most."""
+    winograd: float = WINOGRAD if _has_winograd(arch, dtype, g) else 0
+    if name == "grad_weight":
+        return max(winograd, weight_roundings(arch, dtype, g.input[0], g.terms[name]))
+    taps, half = math.prod(g.kernel), dtype == torch.float16
+    blocks = g.terms[name] // taps // BLOCK  # of channels
+    if winograd and half and arch.startswith("gfx11") and max(g.kernel) <= 3 and max(g.stride) == 1:
+        winograd += blocks * (3 if taps == 9 else 9)  # Fury adds them in float16, enlarged as they are
+    split = min(MOST_SPLITS, blocks) if half and arch.startswith(SPLITTING) else 0
+    return max(winograd, split, COLUMNS if taps > 1 and _is_backward(g, name) else 0)
+
+
+def _is_backward(g: Geometry, name: str) -> bool:
+    """To MIOpen, which computes a transposed convolution as the gradient of a plain one, and the reverse."""
+    return name == "grad_weight" or (name == "output") == g.transposed
+
+
+def may_split_bfloat16(trial: Trial) -> bool:
+    """Composable Kernel's weight gradient does, which AMD takes for a defect. So it is not allowed for."""
+    return (
+        trial.backend == "miopen"
+        and trial.tensors["input"].dtype == torch.bfloat16
+        and hardware.arch(trial.device).startswith(("gfx94", "gfx95"))
+    )
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """Of one result. These errors follow an element's own terms, which the largest channel's do not bound."""
+
+    trial: Trial
+    relative: float
+    tiled: bool
+    cut: bool | None  # whether an MI200 cuts the factors; None on other hardware
+
+    @classmethod
+    def of(cls, trial: Trial, g: Geometry, name: str, split: bool = False) -> Rounding | None:
+        """`split` adds what `may_split_bfloat16` loses."""
+        dtype, miopen = trial.tensors["input"].dtype, trial.backend == "miopen"
+        if name == "grad_bias" or not narrow(dtype):  # torch sums that itself
+            return None
+        arch, cut = hardware.arch(trial.device), None
+        if hardware.is_mi200_float16(trial, dtype):
+            in_backward = not miopen and (name != "output" or trial.in_backward)
+            cut = hardware.cuts_factors(hardware.ROCBLAS, in_backward)
+            cut = cut or (miopen and hardware.cuts_factors(hardware.MIOPEN, _is_backward(g, name)))
+        roundings = _roundings(arch, dtype, g, name) if miopen else 0
+        if split and name == "grad_weight":
+            roundings += min(BFLOAT16_SPLITS, g.terms[name] / BLOCK)
+        if not roundings and cut is None:
+            return None
+        relative = narrow(dtype) * math.sqrt(roundings)
+        return cls(trial, relative, miopen and _has_winograd(arch, dtype, g), cut)
+
+    def sums(self, product: Callable[[Any, Any], Any], a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        """For `error`. Those of several samples add up."""
+        a, b = (factor.nan_to_num(0, 0, 0) for factor in (a, b))
+        lost = [hardware.flushed(product, a, b)] if self.cut is False else []
+        return torch.stack([product(a.square(), b.square()), *lost])
+
+    def error(self, true: torch.Tensor, sums: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The error allowed, and the size of the partial sums."""
+        norm = nearby = sums[0].sqrt()
+        if self.tiled:
+            pool = getattr(torch.nn.functional, f"max_pool{norm.dim() - 2}d")
+            nearby = pool(norm, 2 * REACH + 1, 1, REACH)
+        size = true.abs() + nearby
+        error = self.relative * size
+        if self.relative:
+            hardware.allow(self.trial, "16-bit sums")
+        if self.cut is not None:
+            error += hardware.mi200_error(self.trial, self.cut, true.abs() + norm, sums[-1])
+        return error, size
