@@ -108,7 +108,7 @@ def _opened(source: bytes | os.PathLike[str] | IO[bytes], stack: ExitStack) -> I
 
 def _uncompressed(stream: IO[bytes], name: str, limit: int, stack: ExitStack) -> IO[bytes]:
     """The size is measured before any text is looked at, so that too large a log is refused quickly."""
-    if not stream.seekable():
+    if not getattr(stream, "seekable", lambda: True)():  # a SpooledTemporaryFile has it from Python 3.11
         pipe, stream = stream, stack.enter_context(tempfile.SpooledTemporaryFile(IN_MEMORY))  # noqa: SIM115
         for block in _blocks(pipe, name, limit):
             stream.write(block)

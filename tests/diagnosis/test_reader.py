@@ -5,6 +5,7 @@ import json
 import lzma
 import random
 import tracemalloc
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -133,3 +134,10 @@ def test_one_huge_line_needs_little_memory(tmp_path):
         tracemalloc.stop()
     assert finding.id == "hip-out-of-memory"
     assert peak < 20 * 2**20
+
+
+def test_an_upload_is_read_under_python_3_10():
+    """Its SpooledTemporaryFile has no `seekable`."""
+    data = io.BytesIO(b"one line\n")
+    upload = SimpleNamespace(read=data.read, seek=data.seek, tell=data.tell)
+    assert "".join(read_log(upload)) == "one line\n"
