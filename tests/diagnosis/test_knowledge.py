@@ -124,3 +124,12 @@ def test_a_gpu_poses_only_as_one_whose_instructions_it_has(real, override, safe)
 
 def test_every_suggested_override_is_safe():
     assert all(can_pose(gpu.gfx, gpu.override) for gpu in _table().values() if gpu.override)
+
+
+def test_no_advice_counts_gpus_before_the_runtime_has_started():
+    """Until then torch takes amdsmi's count, which may be 0."""
+    steps = (
+        step for known in catalog().values() for step in (*known.fixes, known.verify, known.settle) if step
+    )
+    loops = [line for step in steps for line in step.commands if "range(torch.cuda.device_count())" in line]
+    assert loops and all("torch.cuda.init();" in line for line in loops)
