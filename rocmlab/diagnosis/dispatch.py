@@ -175,7 +175,7 @@ def surprise(result: Result, machine: Machine) -> str:
     if machine.kind != "rocm" or result.case.op not in OPS:
         return ""
     try:
-        build = Build.of(machine.torch, machine.hip or "", magma=machine.magma)
+        build = Build.of(machine.torch, machine.rocm_version or "", magma=machine.magma)
         case = replace(make_case(result.case.op, result.case.axes), env={**machine.env, **result.case.env})
     except LabError:  # a run file from another release, or edited by hand
         return ""

@@ -24,6 +24,8 @@ from rocmlab.engine.stop import Stop
 from rocmlab.model.case import Env
 
 Listener = Callable[[bytes], None]
+# A process that starts the GPU, such as a notebook's, sets this. In its children it blinds torch's profiler.
+NOT_INHERITED: Env = {"ROCPROFILER_REGISTER_LIBRARY": None}
 
 
 def echo_to(shown: TextIO) -> Listener:
@@ -86,7 +88,7 @@ class Child:
         self._temporary = tempfile.TemporaryDirectory(prefix="rocmlab-", ignore_cleanup_errors=True)
         self._folder = Path(self._temporary.name)
         # Variables and a working folder that suit the program could stop the lab's own Python from starting.
-        plan = {"command": command, "env": dict(env or {}), "cwd": cwd, "scratch": scratch}
+        plan = {"command": command, "env": {**NOT_INHERITED, **(env or {})}, "cwd": cwd, "scratch": scratch}
         (self._folder / supervisor.PLAN).write_text(json.dumps(plan, default=os.fspath), encoding="utf-8")
         direct = echo and not listeners and sys.stdout.isatty()
         if echo and not listeners:

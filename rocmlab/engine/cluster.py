@@ -8,17 +8,19 @@ import os
 import shutil
 import socket
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 import psutil
 
-from rocmlab.engine.pool import Options, Pool
+from rocmlab.engine.devices import cards, notes_on, of_one_model
+from rocmlab.engine.pool import Options, Pool, parse_device
 from rocmlab.engine.process import START_S
 from rocmlab.engine.runners import Runner, RunnerLost
 from rocmlab.model.case import Case
@@ -29,6 +31,8 @@ from rocmlab.model.result import Result
 
 POLL_S = 0.2
 CONNECT_S = 10.0
+# Some releases of Ray hide every GPU from an actor that asked for none.
+_SHOW_GPUS = {f"RAY_EXPERIMENTAL_NOSET_{name}_VISIBLE_DEVICES": "1" for name in ("CUDA", "HIP", "ROCR")}
 
 
 class _Station:
@@ -46,6 +50,12 @@ class _Station:
         return self.pool.run(case, self.machine, Options(timing, timeout))
 
 
+def _gpus_seen(python: str | None) -> int:
+    with suppress(LabError), Pool(python) as pool:
+        return pool.machines()[0].gpus
+    return 0
+
+
 def _package(scratch: Path) -> str:
     """Nodes get this rocmlab with the job, so that all of them judge alike."""
     package = scratch / "rocmlab"
@@ -53,7 +63,7 @@ def _package(scratch: Path) -> str:
         Path(__file__).parents[1], package, ignore=shutil.ignore_patterns("__pycache__", "data", "notebooks")
     )
     (package / "data").mkdir()
-    for name in ("variables.toml", "faults.toml"):  # those that a pool reads
+    for name in ("variables.toml", "faults.toml", "gpus.toml"):  # those that a pool reads
         shutil.copy(DATA / name, package / "data")
     return str(package)
 
@@ -109,49 +119,84 @@ def _run(ray: Any, actor: Any, name: str, case: Case, options: Options) -> Resul
     return replace(result, machine=name)
 
 
+def _on(ray: Any, node: Any, work: Any, **options: Any) -> Any:
+    strategies: Any = importlib.import_module("ray.util.scheduling_strategies")
+    where = strategies.NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+    return ray.remote(work).options(num_cpus=0, scheduling_strategy=where, **options)
+
+
+def _unlisted(ray: Any, nodes: Mapping[str, Any], python: str | None) -> list[str]:
+    """Ray counts AMD GPUs only through a system-wide ROCm, so it misses them under pip's and under WSL."""
+    asked = {
+        name: _on(ray, node, _gpus_seen, runtime_env={"env_vars": _SHOW_GPUS}).remote(python)
+        for name, node in nodes.items()
+        if node["Resources"].get("CPU") and not node["Resources"].get("GPU")
+    }
+    found = []
+    for name, pending in asked.items():
+        with suppress(ray.exceptions.RayError):
+            if count := ray.get(pending, timeout=START_S):
+                advice = f"start that node with `ray start --num-gpus {count}`"
+                found.append(f"torch sees {count} GPU(s) on {name}, and Ray lists none; {advice}")
+    return found
+
+
+def _described(ray: Any, actors: Mapping[str, Any], python: str | None, device: str) -> list[Machine]:
+    asked = {name: actor.describe.remote(python, device) for name, actor in actors.items()}
+    machines = []
+    for name, pending in asked.items():
+        try:
+            machine = ray.get(pending, timeout=START_S)
+        except ray.exceptions.RayError as error:  # also when another job keeps the GPU
+            machine = str(error).strip().splitlines()[-1]
+        if isinstance(machine, str):
+            raise LabError(f"{name}: {machine}")
+        machines.append(replace(machine, name=name))
+    return machines
+
+
+def chosen(machines: Sequence[Machine], each_kind: bool) -> tuple[list[Machine], tuple[str, ...]]:
+    """Those that take cases, and the run's notes. Each is named after its node, as in `node1/gpu0`."""
+    nodes = groupby(machines, lambda machine: machine.name.partition("/")[0])
+    used = [machine for _, own in nodes for machine in cards(list(own))]
+    advice = "An integrated GPU beside a card takes no cases."
+    if not each_kind and used[0].kind != "cpu" and of_one_model(used) != used:
+        used, advice = of_one_model(used), "Cases are split among GPUs of one model; --each-kind tests each."
+    return used, notes_on(used, machines, advice)
+
+
 @contextmanager
 def cluster_runners(
-    address: str, python: str | os.PathLike[str] | None, device: str | None
+    address: str, python: str | os.PathLike[str] | None, device: str | None, each_kind: bool = True
 ) -> Iterator[list[Runner]]:
+    """`each_kind` says that every kind of device gets all the cases, so that unlike GPUs may take part."""
+    device, python = parse_device(device), os.fspath(python) if python else None
     _check_address(address)
     try:
         ray: Any = importlib.import_module("ray")
     except ImportError:
         raise LabError('Ray is not installed; in the rocmlab folder, run: pip install ".[ray]"') from None
-    strategies: Any = importlib.import_module("ray.util.scheduling_strategies")
     with ExitStack() as stack:
         _connect(ray, address, stack)
-        nodes = sorted(
+        alive = sorted(
             (node for node in ray.nodes() if node["Alive"]),
             key=lambda n: (n["NodeManagerAddress"], n["NodeID"]),
         )
-        gpus = [0 if device == "cpu" else int(node["Resources"].get("GPU", 0)) for node in nodes]
+        nodes = {f"node{number}": node for number, node in enumerate(alive, 1)}
+        gpus = [0 if device == "cpu" else int(node["Resources"].get("GPU", 0)) for node in alive]
+        unlisted = [] if device == "cpu" else _unlisted(ray, nodes, python)
+        if unlisted and not any(gpus):
+            raise LabError(f"{unlisted[0]}, or pass --device cpu")
         actors = {}
-        for number, (node, count) in enumerate(zip(nodes, gpus), 1):
+        for (name, node), count in zip(nodes.items(), gpus):
             # Nodes without a GPU work only when none has one, and a head with no CPUs never does.
             for index in range(count if any(gpus) else bool(node["Resources"].get("CPU"))):
-                where = strategies.NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
-                actor = (
-                    ray.remote(_Station)
-                    .options(num_cpus=0, num_gpus=int(count > 0), scheduling_strategy=where)
-                    .remote()
-                )
+                actor = _on(ray, node, _Station, num_gpus=int(count > 0)).remote()
                 stack.callback(ray.kill, actor)
-                actors[f"node{number}/{f'gpu{index}' if count else 'cpu'}"] = actor
+                actors[f"{name}/{f'gpu{index}' if count else 'cpu'}"] = actor
         if not actors:
             raise LabError(f"the Ray cluster at {address} has no node with a CPU or a GPU")
-        chosen = device or ("cuda" if any(gpus) else "cpu")
-        asked = {
-            name: actor.describe.remote(python and os.fspath(python), chosen)
-            for name, actor in actors.items()
-        }
-        runners = []
-        for name, pending in asked.items():
-            try:
-                machine = ray.get(pending, timeout=START_S)
-            except ray.exceptions.RayError as error:  # also when another job keeps the GPU
-                machine = str(error).strip().splitlines()[-1]
-            if isinstance(machine, str):
-                raise LabError(f"{name}: {machine}")
-            runners.append(Runner(replace(machine, name=name), partial(_run, ray, actors[name], name)))
-        yield runners
+        machines = _described(ray, actors, python, device or ("cuda" if any(gpus) else "cpu"))
+        used, notes = chosen(machines, each_kind)
+        notes += tuple(f"Not tested: {one}." for one in unlisted)
+        yield [Runner(m, partial(_run, ray, actors[m.name], m.name), notes) for m in used]

@@ -9,6 +9,9 @@ from __future__ import annotations
 import os
 import shutil
 import sys
+import tempfile
+import threading
+from collections.abc import Hashable
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,7 +19,7 @@ from rocmlab.model.case import Env
 
 MIOPEN, TUNED = "MIOPEN_USER_DB_PATH", "PYTORCH_TUNABLEOP_FILENAME"
 _MIOPEN_DEFAULT = "~/.miopen/db" if sys.platform == "win32" else "~/.config/miopen"
-MOST_BYTES = 256 << 20  # no database is as large, and the variable may name a folder of other things
+MOST_BYTES = 256 << 20  # no database is as large
 
 
 def _writable(folder: Path) -> bool:
@@ -35,7 +38,7 @@ def private_databases(env: Env, scratch: Path, cwd: Path) -> dict[str, str]:
         copy = scratch / "miopen"
         if not copy.exists():
             copy.mkdir()
-            for file in own.glob("*"):
+            for file in own.glob("*.*db*"):  # the variable may name a folder of other things, such as /tmp
                 with suppress(OSError):
                     if file.is_file() and file.stat().st_size < MOST_BYTES:
                         shutil.copy2(file, copy)
@@ -44,3 +47,31 @@ def private_databases(env: Env, scratch: Path, cwd: Path) -> dict[str, str]:
     if turned_on and TUNED not in env:
         changes[TUNED] = str(scratch / "tunableop.csv")
     return changes
+
+
+class Copies:
+    """Private databases, each kept under a key until it is dropped."""
+
+    def __init__(self) -> None:
+        self._folders: dict[Hashable, tempfile.TemporaryDirectory[str]] = {}
+        self._lock = threading.Lock()
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._folders
+
+    def of(self, key: Hashable, env: Env) -> dict[str, str]:
+        """The variables that lead to this key's."""
+        with self._lock:
+            if key not in self._folders:
+                self._folders[key] = tempfile.TemporaryDirectory(
+                    prefix="rocmlab-", ignore_cleanup_errors=True
+                )
+            return private_databases(env, Path(self._folders[key].name), Path())
+
+    def drop(self, key: Hashable) -> None:
+        if folder := self._folders.pop(key, None):
+            folder.cleanup()
+
+    def close(self) -> None:
+        for key in list(self._folders):
+            self.drop(key)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import signal
+import sys
 
 _SIGNALS = {
     "SIGSEGV": "segmentation fault",
@@ -12,6 +13,7 @@ _SIGNALS = {
     "SIGFPE": "arithmetic fault",
     "SIGKILL": "killed, perhaps for want of memory",
 }
+_SENT = ("SIGKILL", "SIGTERM", "SIGINT", "SIGHUP")  # no fault in a process raises these
 _WINDOWS = {
     0xC0000005: "access violation",
     0xC000001D: "illegal instruction",
@@ -40,6 +42,13 @@ def describe_exit(status: int | None) -> str:
         name, meaning = cause
         return f"the process died of {name}" + (meaning and f" ({meaning})")
     return f"the process exited with status {status}"
+
+
+def killed(status: int | None, said: str) -> bool:
+    """Whether something else ended the process. Windows shows only the status that the killer chose."""
+    if status is None or (sys.platform == "win32" and status in (1, signal.SIGTERM) and not said.strip()):
+        return True
+    return (died_of(status) or ("",))[0] in _SENT
 
 
 def crashed(status: int | None, stderr: str) -> bool:

@@ -12,6 +12,7 @@ from weakref import WeakSet
 
 import psutil
 
+from rocmlab.engine.child import NOT_INHERITED
 from rocmlab.engine.process import START_S, Worker
 from rocmlab.engine.stop import Stop
 from rocmlab.engine.variables import needs_fresh_interpreter
@@ -39,7 +40,8 @@ class _Standby:
     """A process that has imported torch and done nothing else. It is forked, or else used up."""
 
     def __init__(self, python: str, env: Env, fork: bool) -> None:
-        environ = {name: value for name, value in {**os.environ, **env}.items() if value is not None}
+        wanted = {**os.environ, **NOT_INHERITED, **env}
+        environ = {name: value for name, value in wanted.items() if value is not None}
         self.line: socket.socket | None = None
         if not fork:
             self.worker = Worker.spawn(python, environ)

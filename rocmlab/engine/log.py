@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import queue
 import re
+import sys
 import threading
 from typing import IO
 
@@ -12,6 +13,7 @@ from rocmlab.worker.wire import END_OF_LOG
 # A compiler's first error is near the start, and the traceback at the end.
 HEAD_BYTES = TAIL_BYTES = 32 << 10
 _DRAIN_S = 2.0  # a grandchild can keep a dead worker's pipe open
+CODE_PAGE = "mbcs" if sys.platform == "win32" else "utf-8"  # of a program that does not write UTF-8
 _COLOUR = re.compile(r"\x1b\[[0-9;?]{0,32}[A-Za-z]")
 
 
@@ -20,8 +22,16 @@ def without_colour(text: str) -> str:
     return _COLOUR.sub("", text)
 
 
+def _line(line: bytes) -> str:
+    try:
+        return line.decode()
+    except UnicodeDecodeError:
+        return line.decode(CODE_PAGE, "replace")
+
+
 def decoded(output: bytes) -> str:
-    return without_colour(output.decode(errors="replace")).replace("\r\n", "\n")
+    """Line by line, since a Python, its children and their libraries share one pipe."""
+    return without_colour("".join(map(_line, output.splitlines(keepends=True)))).replace("\r\n", "\n")
 
 
 class LogReader:

@@ -75,9 +75,17 @@ def too_big(case: Case, machine: Machine) -> str:
     tensors, judge = spec.footprint(case), (spec.judged_at_once or spec.elements)(case) * JUDGE_BYTES
     needs = [(tensors + judge, host, "this machine has free")]
     if machine.kind != "cpu":
+        # Each input is drawn on the CPU, and then moved.
+        drawn = max((tensor.nbytes for tensor in spec.call(case).used.values()), default=0)
         needs = [
             (tensors, machine.memory_bytes, f"{machine.device_name} has"),
-            (judge, host, "the CPU has free"),
+            (
+                tensors + drawn + judge,
+                host,
+                f"this machine, whose memory {machine.device_name} shares, has free",
+            )
+            if machine.integrated
+            else (drawn + judge, host, "the CPU has free"),
         ]
     for needed, room, holder in needs:
         if needed > room:

@@ -6,47 +6,35 @@ import os
 import re
 import threading
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager
-from dataclasses import dataclass, field, replace
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import psutil
 
+from rocmlab.engine.devices import integrated_targets
 from rocmlab.engine.faults import known_fault
 from rocmlab.engine.interpreter import find_python
-from rocmlab.engine.launcher import Launcher, settle
 from rocmlab.engine.plan import too_big
 from rocmlab.engine.process import POLL_S, START_S, Reply, Worker
 from rocmlab.engine.stop import Stop
 from rocmlab.engine.variables import variables
+from rocmlab.engine.workers import TIMEOUT_S, Attempt, Options, Workers
 from rocmlab.model.case import Case, Env
-from rocmlab.model.codec import decode_machine, decode_result
-from rocmlab.model.errors import LabError
+from rocmlab.model.codec import decode_machine
+from rocmlab.model.errors import OUT_OF_MEMORY, LabError
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Result
+from rocmlab.worker.search import FAST, FIND_MODE, IN_SEARCH
 
-TIMEOUT_S = 120.0  # MIOpen may compile and search kernels for a minute on the first call
-MOST_IDLE = 4  # for each device; each holds a GPU context
-MOST_HISTORY = (
-    500  # cases, after which a worker is replaced; it bounds the suspects of an order-dependent failure
-)
+__all__ = ["TIMEOUT_S", "Options", "Pool", "parse_device", "turn"]
+
+_RUN = "execute.run"
+_WITHOUT_SEARCH = f"\nimport os\nos.environ[{FIND_MODE!r}] = {FAST!r}\n"
 
 # One case at a time on each device, across all the panels and runs of this process.
 _turns: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
-
-
-@dataclass(frozen=True)
-class Options:
-    timing: bool = True
-    timeout: float = TIMEOUT_S
-    prelude: str = ""  # Python to run right after `import torch`: a workaround on trial
-    fresh: bool = False  # use a worker that has run nothing
-    stop: Stop = field(default_factory=Stop)
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.timeout, (int, float)) or not self.timeout > 0:
-            raise LabError(f"timeout must be a positive number of seconds, not {self.timeout!r}")
 
 
 @contextmanager
@@ -66,14 +54,18 @@ def parse_device(given: str | None) -> str:
     return "" if name == "auto" else name
 
 
+def _noted(result: Result, note: str) -> Result:
+    return replace(result, notes=(*result.notes, note))
+
+
 class Pool:
     """Use it in a `with` block, or close it. Threads may share it."""
 
     def __init__(self, python: str | os.PathLike[str] | None = None) -> None:
         self.python = find_python(python)
-        self._launcher = Launcher(self.python)
-        self._idle: defaultdict[str, dict[Hashable, Worker]] = defaultdict(dict)
+        self._workers = Workers(self.python)
         self._machines: dict[Hashable, tuple[Machine, ...]] = {}
+        self._unprofiled: set[str] = set()  # the devices on which the profiler has failed
 
     def __enter__(self) -> Pool:
         return self
@@ -83,57 +75,66 @@ class Pool:
 
     def rest(self) -> None:
         """End the idle workers, which hold GPU memory. New ones start quickly."""
-        for idle in list(self._idle.values()):
-            while idle:
-                idle.popitem()[1].close()
+        self._workers.rest()
 
     def close(self) -> None:
         """End every process. The pool starts new ones if it is used again."""
-        self.rest()
-        self._launcher.close()
+        self._workers.close()
 
     def warm(self, envs: Iterable[Env]) -> None:
         """Begin to start the interpreters that these settings need."""
-        self._launcher.warm(envs)
+        self._workers.launcher.warm(envs)
 
     def call(
         self, function: str, *, env: Env | None = None, options: Options | None = None, **arguments: Any
     ) -> Reply:
         """Call a function of rocmlab.worker, such as `describe.machines`, in a worker of its own."""
         options = options or Options()
-        with self.worker(env or {}, options.stop) as worker:
-            return worker.call(function, arguments, options.timeout, options.stop)
+        for _ in range(2):
+            with self.worker(env or {}, options.stop) as worker:
+                reply = worker.call(function, arguments, options.timeout, options.stop)
+            if not reply.killed:
+                break
+        return reply
 
-    def worker(self, env: Env, stop: Stop) -> closing[Worker]:
+    def worker(self, env: Env, stop: Stop) -> AbstractContextManager[Worker]:
         """One that is the caller's alone, for a `with` block."""
-        return closing(self._launcher.launch(env, stop))
+        rocm = any(found[0].kind == "rocm" for found in list(self._machines.values()))
+        return self._workers.alone(env, stop, rocm)
 
     def machines(
         self, device: str | None = None, env: Env | None = None, stop: Stop | None = None
     ) -> tuple[Machine, ...]:
-        """One for each device that cases may run on. Raises LabError if that Python cannot run any."""
+        """One for each device that `device` selects, in torch's order. Raises LabError if there is none."""
         device, env, stop = parse_device(device), env or {}, stop or Stop()
         key = (device, *env.items())
         if key not in self._machines:
-            worker = self._launcher.launch(env, stop)
+            worker = self._workers.launcher.launch(env, stop)
             reply = worker.call(
                 "describe.machines", {"device": device, "variables": list(variables())}, START_S, stop
             )
             if reply.failure:
                 worker.close()
-                raise LabError(self._unusable(reply))
-            memory = psutil.virtual_memory().total
-            found = (decode_machine(data) for data in reply.value)
-            self._machines[key] = tuple(replace(m, memory_bytes=m.memory_bytes or memory) for m in found)
-            self._shelve(self._machines[key][0].device, self._key(env, ""), worker)
+                raise LabError(self._unusable(reply, imported=worker.started is not reply))
+            self._machines[key] = tuple(
+                replace(
+                    m,
+                    memory_bytes=m.memory_bytes or psutil.virtual_memory().total,
+                    integrated=m.integrated or (m.kind == "rocm" and m.arch in integrated_targets()),
+                )
+                for m in map(decode_machine, reply.value)
+            )
+            self._workers.keep(worker, _RUN, self._machines[key][0].device, env)
         return self._machines[key]
 
-    def _unusable(self, reply: Reply) -> str:
+    def _unusable(self, reply: Reply, imported: bool) -> str:
         if "No module named 'torch'" in reply.message:
             return f"{self.python} has no torch; pass --python with a Python that has it"
-        said = reply.log.strip().splitlines()
-        reason = f"{reply.message}: {said[-1][:200]}" if "exited" in reply.message and said else reply.message
-        advice = "; `rocmlab doctor` looks for the cause" if said else ""
+        said, hung = reply.log.strip().splitlines(), reply.failure == "timeout"
+        reason = f"import torch hangs: {reply.message}" if hung and not imported else reply.message
+        if said and (hung or "exited" in reply.message):
+            reason += f": {said[-1][:200]}"
+        advice = "; `rocmlab doctor` looks for the cause" if said or hung else ""
         return f"cannot use {self.python}: {reason}{advice}"
 
     def run(self, case: Case, machine: Machine, options: Options) -> Result:
@@ -141,89 +142,68 @@ class Pool:
         if reason := too_big(case, machine):
             return Result(case, "unsupported", message=reason, machine=machine.name)
         with turn(machine.device, options.stop):
-            result, earlier = self._attempt(case, machine.device, options)
-            if result.is_serious and earlier and not known_fault(result, machine):
-                again, _ = self._attempt(case, machine.device, replace(options, fresh=True))
-                note = f"It passes in a fresh worker, and failed after {len(earlier)} earlier case(s)."
-                result = (
-                    again
-                    if again.is_finding
-                    else replace(result, depends_on=earlier, notes=(*result.notes, note))
-                )
+            if options.fresh:
+                self._workers.forget(case, machine, options)
+            result = self._judged(case, machine, options)
             if result.latency and machine.kind != "cpu":
-                result = self._traced(result, machine.device, options)
+                result = self._traced(result, machine, options)
         details = dict(result.details)
         gpu = details.pop("gpu", machine.device_name)
         moved = () if gpu == machine.device_name else (f"With these variables it ran on {gpu}.",)
         notes, known = (*result.notes, *moved), known_fault(result, machine)
         return replace(result, machine=machine.name, details=details, notes=notes, known=known)
 
-    @staticmethod
-    def _key(env: Env, role: str) -> Hashable:
-        return role, *sorted(item for item in env.items() if os.environ.get(item[0]) != item[1])
+    def _once(self, case: Case, machine: Machine, options: Options) -> Attempt:
+        return self._workers.ask(_RUN, case, machine, options, timed=options.timing)
 
-    def _shelve(self, device: str, key: Hashable, worker: Worker) -> None:
-        idle = self._idle[device]
-        if replaced := idle.pop(key, None):
-            replaced.close()
-        idle[key] = worker
-        while len(idle) > MOST_IDLE:
-            idle.pop(next(iter(idle))).close()
+    def _attempt(self, case: Case, machine: Machine, options: Options) -> Attempt:
+        """A death from outside says nothing of the case, unless it comes again."""
+        first = self._once(case, machine, options)
+        if not first.reply.killed:
+            return first
+        again = self._once(case, machine, replace(options, fresh=True))
+        if again.reply.killed:
+            return replace(again, result=_noted(again.result, "It was run twice, and killed both times."))
+        then = "passed when it was run again" if again.result.verdict == "pass" else "was run again"
+        note = f"It was killed once from outside, and {then}: {first.reply.message}."
+        return replace(again, result=_noted(again.result, note))
 
-    def _ask(
-        self,
-        function: str,
-        case: Case,
-        device: str,
-        options: Options,
-        role: str,
-        arguments: Mapping[str, Any],
-    ) -> tuple[Result, tuple[Case, ...]]:
-        """The result, and the cases that its worker had run before."""
-        key, stop = self._key(case.env, role + options.prelude), options.stop
-        worker, reply = self._idle[device].pop(key, None), Reply()
-        if worker and (not worker.alive or len(worker.history) >= (1 if options.fresh else MOST_HISTORY)):
-            worker.close()
-            worker = None
-        try:
-            if worker is None:
-                worker = self._launcher.launch(case.env, stop)
-                if options.prelude:
-                    reply = worker.call("execute.paste", {"source": options.prelude}, options.timeout, stop)
-            if options.timing:
-                settle(stop)
-            if not reply.failure:
-                reply = worker.call(
-                    function, {"case": case.to_json(), "device": device, **arguments}, options.timeout, stop
-                )
-        except BaseException:
-            if worker:
-                worker.close()
-            raise
-        result = (
-            Result(case, reply.failure, message=reply.message)
-            if reply.failure
-            else decode_result(reply.value)
-        )
-        imported = worker.started.log if worker.started and worker.started is not reply else ""
-        result = replace(result, log=(imported if result.is_finding else "") + reply.log)
-        earlier = tuple(worker.history)
-        worker.history.append(case)
-        if result.verdict in ("pass", "wrong", "unsupported"):
-            self._shelve(device, key, worker)
-        else:
-            worker.close()  # an error can poison the GPU context
-        return result, earlier
+    def _judged(self, case: Case, machine: Machine, options: Options) -> Result:
+        first = self._attempt(case, machine, options)
+        result, earlier = first.result, first.earlier
+        if earlier and result.is_serious and not first.reply.searching and not known_fault(result, machine):
+            again = self._attempt(case, machine, replace(options, fresh=True))
+            if again.result.is_finding:
+                first = again
+            elif result.verdict == "timeout":
+                why = "The first try may only have filled the caches of compiled kernels."
+                return _noted(result, f"It finished in time when it was run again. {why}")
+            else:
+                note = f"It passes in a fresh worker, and failed after {len(earlier)} earlier case(s)."
+                return replace(_noted(result, note), depends_on=earlier)
+        return self._unsearched(first.result, machine, options) if first.reply.searching else first.result
 
-    def _attempt(self, case: Case, device: str, options: Options) -> tuple[Result, tuple[Case, ...]]:
-        return self._ask("execute.run", case, device, options, "", {"timed": options.timing})
+    def _unsearched(self, late: Result, machine: Machine, options: Options) -> Result:
+        """Whether a first call that outlasted its limit hangs, or only its search goes on and on."""
+        quick = replace(options, timing=False, fresh=True, prelude=options.prelude + _WITHOUT_SEARCH)
+        fast, way = self._attempt(late.case, machine, quick).result, f"{FIND_MODE}={FAST}"
+        if fast.verdict == "timeout":
+            return _noted(late, f"It also hangs with {way}, which skips the search.")
+        then = "passes" if fast.verdict == "pass" else f"ends ({fast.shown}: {fast.message})"
+        message = f"{late.message}; with {way}, which skips the search, it {then}"
+        return replace(late, message=message, backend=fast.backend, details={IN_SEARCH: True})
 
-    def _traced(self, result: Result, device: str, options: Options) -> Result:
+    def _traced(self, result: Result, machine: Machine, options: Options) -> Result:
+        if not machine.profiles or machine.device in self._unprofiled:
+            return result
         # In a worker of its own: the profiler slows every later launch, and its failure is not the case's.
-        trace, _ = self._ask("trace.run", result.case, device, replace(options, fresh=False), "#trace\n", {})
+        traced = self._workers.ask("trace.run", result.case, machine, replace(options, fresh=False))
+        trace, reply = traced.result, traced.reply
+        if reply.failure and not (reply.killed or reply.searching or OUT_OF_MEMORY.search(reply.message)):
+            self._unprofiled.add(machine.device)
+            said = reply.message.rstrip(".")
+            return _noted(result, f"The profiler failed, so no kernels are listed from here on: {said}.")
         if not trace.kernels:
-            return replace(
-                result, notes=(*result.notes, f"The profiler listed no kernels. {trace.message}".strip())
-            )
+            return _noted(result, f"The profiler listed no kernels. {trace.message}".strip())
         notes = tuple(dict.fromkeys((*result.notes, *trace.notes)))
         return replace(result, kernels=trace.kernels, backend=result.backend or trace.backend, notes=notes)

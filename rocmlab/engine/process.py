@@ -16,15 +16,17 @@ from typing import IO, Any
 
 import psutil
 
-from rocmlab.engine.exits import describe_exit
+from rocmlab.engine.exits import describe_exit, killed
 from rocmlab.engine.log import LogReader
 from rocmlab.engine.stop import Stop
 from rocmlab.model.case import Case
 from rocmlab.worker import wire
+from rocmlab.worker.search import PATIENCE
 
 BOOT = str(Path(wire.__file__).with_name("boot.py"))
 POLL_S = 0.02
 START_S = 300.0  # importing a ROCm torch from a cold network disk takes minutes
+STALL_S = 30.0  # an import that has waited for a lock this long, with no work done, is deadlocked
 EXIT_S = 5.0  # a process stuck in the GPU driver cannot be killed; it is given up on after this
 
 
@@ -36,6 +38,35 @@ class Reply:
     log: str = ""
     failure: str = ""
     message: str = ""
+    killed: bool = False  # the crash came from outside the process
+    searching: bool = False  # the timeout came in a first call, in which MIOpen may search
+
+
+class _Stall:
+    """Tells a deadlocked import from a slow one, which works or waits for a disk. Only Linux shows that."""
+
+    def __init__(self) -> None:
+        self._used, self._since, self._looked = -1.0, 0.0, time.monotonic()
+
+    @staticmethod
+    def _is_locked(process: psutil.Process) -> bool:
+        waits_in = "0"  # as a kernel that does not tell
+        with suppress(OSError):
+            waits_in = Path(f"/proc/{process.pid}/wchan").read_text(encoding="ascii") or "0"
+        return process.status() == psutil.STATUS_SLEEPING and (waits_in == "0" or "futex" in waits_in)
+
+    def lasts(self, process: psutil.Process | None) -> bool:
+        now = time.monotonic()
+        if sys.platform != "linux" or process is None or now < self._looked + STALL_S / 10:
+            return False
+        self._looked, used = now, -1.0
+        with suppress(psutil.Error):
+            family = [process, *process.children(recursive=True)]
+            if any(map(self._is_locked, family)):
+                used = sum(sum(one.cpu_times()[:4]) for one in family)
+        if used < 0 or used != self._used:
+            self._used, self._since = used, now
+        return now >= self._since + STALL_S
 
 
 class Worker:
@@ -84,7 +115,7 @@ class Worker:
         """Wait until torch is imported. A stop leaves the import running, for the next caller."""
         with self._starting:
             if self.started is None:
-                self.started = self._receive(START_S, stop)
+                self.started = self._receive(START_S, stop, _Stall())
         return self.started
 
     def call(self, function: str, arguments: Mapping[str, Any], timeout: float, stop: Stop) -> Reply:
@@ -133,20 +164,36 @@ class Worker:
         self._ended.set()
         self._messages.put({"exit": None})
 
-    def _receive(self, timeout: float, stop: Stop) -> Reply:
-        deadline = time.monotonic() + timeout
+    def _late(self, message: str, searching: bool = False) -> Reply:
+        self.close()
+        return Reply(None, self._log.take(), "timeout", message, searching=searching)
+
+    def _receive(self, timeout: float, stop: Stop, stall: _Stall | None = None) -> Reply:
+        deadline, searching = time.monotonic() + timeout, None  # the second: since when
         while True:
             try:
                 message = self._messages.get(timeout=POLL_S)
-                break
             except queue.Empty:
-                stop.check()
-                if time.monotonic() > deadline:
-                    self.close()
-                    return Reply(None, self._log.take(), "timeout", f"no answer after {timeout:g} s")
+                message = {}
+            now = time.monotonic()
+            if "searching" in message:  # that time is not the case's
+                deadline += 0 if searching is None else now - searching
+                searching = now if message["searching"] else None
+                continue
+            if message:
+                break
+            stop.check()
+            if searching is None and now > deadline:
+                return self._late(f"no answer after {timeout:g} s")
+            if searching is not None and now > searching + PATIENCE * timeout:
+                more = f"nor in {(PATIENCE - 1) * timeout:g} s more for MIOpen's kernel search"
+                return self._late(f"no answer after {timeout:g} s, {more}", searching=True)
+            if stall and stall.lasts(self._process):
+                return self._late(f"it did no work for {STALL_S:g} s")
         if "exit" in message:
             self.close()
-            return Reply(None, self._log.take(), "crash", describe_exit(message["exit"]))
+            status, log = message["exit"], self._log.take()
+            return Reply(None, log, "crash", describe_exit(status), killed(status, log))
         if "error" in message:
             return Reply(None, self._log.take(), "error", message["error"])
         return Reply(message["value"], self._log.take())

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
+from rocmlab.engine.devices import notes_on, of_one_model
 from rocmlab.engine.plan import common_env
 from rocmlab.engine.pool import Options, Pool
 from rocmlab.engine.stop import Stop
@@ -29,14 +30,14 @@ class Runner:
     notes: tuple[str, ...] = ()  # for the run, such as which devices were left out
 
 
-def local_runner(pool: Pool, machine: Machine) -> Runner:
-    return Runner(machine, lambda case, options: pool.run(case, machine, options))
+def local_runner(pool: Pool, machine: Machine, notes: tuple[str, ...] = ()) -> Runner:
+    return Runner(machine, lambda case, options: pool.run(case, machine, options), notes)
 
 
 def local_runners(
     pool: Pool, cases: Sequence[Case], device: str | None, stop: Stop | None = None
 ) -> list[Runner]:
-    """One runner for each GPU that `device` selects, or one for the CPU."""
+    """One runner for each GPU of one model among those that `device` selects, or one for the CPU."""
     shared = common_env(cases)
     envs = list({tuple(env.items()): env for env in (shared, *(case.env for case in cases))}.values())
     try:
@@ -52,4 +53,5 @@ def local_runners(
     toggled = {name for env in envs for name in env if name not in shared}
     if any((known := lookup(name)) and known.selects_device for name in toggled):
         machines = machines[:1]  # the other GPUs come and go with the variable
-    return [local_runner(pool, machine) for machine in machines]
+    used = of_one_model(machines)
+    return [local_runner(pool, machine, notes_on(used, machines)) for machine in used]

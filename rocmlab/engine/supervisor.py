@@ -80,7 +80,8 @@ def _run(plan: dict[str, Any], wanted: Callable[[], bool]) -> tuple[int | None, 
         with suppress(OSError):
             os.killpg(program.pid, signal.SIGKILL)
     _end(family)
-    psutil.wait_procs(psutil.Process().children(), timeout=1)
+    # Grandchildren too: on Windows a virtual environment's real Python is one, and holds its files open.
+    psutil.wait_procs({*family, *psutil.Process().children()}, timeout=1)
     return status, seconds, max(peak, _peak_bytes(set()))
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from rocmlab.engine.switches import value_of
 from rocmlab.engine.variables import ignored, lookup, variables
 from rocmlab.investigation.override import dangerous
 from rocmlab.investigation.reproduce import diagnoses
@@ -13,6 +14,7 @@ from rocmlab.model.result import Result
 from rocmlab.ops import operator
 from rocmlab.ops.core.remedies import Remedy
 from rocmlab.ops.core.source import assignments
+from rocmlab.worker.search import FAST, FIND_MODE, IN_SEARCH
 
 
 def setting(env: Env) -> Remedy:
@@ -49,11 +51,22 @@ def read_at_import(env: Env) -> bool:
     return any((known := lookup(name)) and known.read == "import" for name in env)
 
 
+def caution(snippet: str, machine: Machine) -> str:
+    """What the user is told before this is tried."""
+    tuning = value_of("benchmark", "on")
+    if machine.kind == "rocm" and tuning.code in snippet:
+        return f"One of the changes turns cudnn.benchmark on. {tuning.cost}"
+    return ""
+
+
 def candidates(result: Result, machine: Machine) -> list[Remedy]:
     """Variables change no code, so they lead. A change to one operator comes before one to all of them."""
     op = operator(result.case.op)
     found = [*_variables(result, machine), *op.remedies(result, op.call_of(result.case), machine)]
     if machine.kind == "cpu" and machine.threads > 1:
         found.append(Remedy("Use one thread", "torch.set_num_threads(1)\n", last_resort=True))
+    if result.details.get(IN_SEARCH):  # more searching cannot help, and each try would take as long
+        others = (one for one in found if FIND_MODE not in one.env and not caution(one.snippet, machine))
+        found = [setting({FIND_MODE: FAST}), *others]
     unique = {candidate.snippet: candidate for candidate in found}
-    return sorted(unique.values(), key=lambda candidate: candidate.last_resort)
+    return sorted(unique.values(), key=lambda one: (one.last_resort, bool(caution(one.snippet, machine))))

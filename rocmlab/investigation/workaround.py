@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -13,10 +14,18 @@ from rocmlab.engine.pool import TIMEOUT_S, Options, Pool
 from rocmlab.engine.stop import Stop, Stopped
 from rocmlab.engine.variables import needs_fresh_interpreter
 from rocmlab.investigation import override
-from rocmlab.investigation.candidates import candidates, read_at_import, setting
+from rocmlab.investigation.candidates import candidates, caution, read_at_import, setting
 from rocmlab.investigation.noise import THREADED_RATIO, Timing, best_case_us, compare_timing
 from rocmlab.investigation.program.launcher import Setup
-from rocmlab.investigation.reproduce import Rate, attempt, same_failure, sample, time_limit
+from rocmlab.investigation.reproduce import (
+    FEW_RUNS,
+    MOST_REPEATS,
+    Rate,
+    attempt,
+    same_failure,
+    sample,
+    time_limit,
+)
 from rocmlab.model.case import Case
 from rocmlab.model.machine import Machine
 from rocmlab.model.record import RunRecord
@@ -27,6 +36,8 @@ from rocmlab.ops.core.remedies import Remedy
 BUSY = "Other programs were using the CPU, so the times are rough, and each ratio is of the best calls."
 MOST_OTHERS = 6  # further findings of the run that each workaround is tried on
 SPEED_TRIES = 3  # timings of a change that looks faster, before the noise is blamed
+GONE_MISS = 0.001  # the accepted chance that an intermittent failure is taken to have gone by itself
+VOID = "it passed, but afterwards so did the unchanged call"
 BEFORE_IMPORT = "# Put this BEFORE `import torch`: it has no effect afterwards.\n"
 
 
@@ -70,6 +81,7 @@ class Search:
     notes: tuple[str, ...] = ()
     stopped: bool = False
     others: tuple[Result, ...] = ()  # the run's other findings of this operator that fail here too
+    gone: bool = False  # the failure stopped by itself during the search, so that no change is proven
 
     @property
     def for_speed(self) -> bool:
@@ -113,6 +125,7 @@ class _Searcher:
     ) -> None:
         self.pool, self.machine, self.result, self.options = pool, machine, result, options
         self.enough, self.done = enough, False
+        self.confirmed = 0  # how many of the workarounds the failure has been seen to outlast
         self.case = result.case
         self.found = Search(machine, result)
 
@@ -191,7 +204,26 @@ class _Searcher:
         after = self.run_as(other, False, candidate, early)
         return after.verdict == "pass" or (other.is_serious and after.is_finding and not after.is_serious)
 
+    def still_fails(self) -> bool:
+        """Trials also fill the caches of compiled kernels, after which any change would seem to work."""
+        found, rate = self.found, self.found.rate
+        if not found.reproduced or len(found.workarounds) <= self.confirmed:
+            return True
+        runs = rate.runs_to_show(GONE_MISS) if rate and rate.intermittent else FEW_RUNS
+        if any(self.run(not rate).verdict != "pass" for _ in range(min(runs, 2 * MOST_REPEATS))):
+            self.confirmed = len(found.workarounds)
+            return True
+        void = (
+            replace(one, result=Result(one.result.case, "unsupported", message=VOID, unjudged="method"))
+            for one in found.workarounds
+        )
+        self.found = replace(found, workarounds=(), failed=(*found.failed, *void), gone=True)
+        return False
+
     def consider(self, candidate: Remedy, early: bool = False) -> None:
+        if warning := caution(candidate.snippet, self.machine):
+            print(warning, file=sys.stderr, flush=True)
+            self.note(warning)
         early = early or read_at_import(candidate.env)
         tried = self.trial(candidate, early)
         if tried.verdict != "pass" and not early and any(map(needs_fresh_interpreter, candidate.env)):
@@ -206,7 +238,7 @@ class _Searcher:
             advice = f"Stop preferring {self.case[name]} too: the changes were tried without that."
             if advice not in self.found.notes:
                 self.note(advice)
-        self.done = bool(self.enough and self.enough(tried))
+        self.done = bool(self.enough and (not self.still_fails() or self.enough(tried)))
 
     def rank(self, workaround: Workaround) -> tuple[float, bool]:
         first = (workaround.cost or 0) if self.found.for_speed else len(workaround.leaves)
@@ -241,6 +273,7 @@ class _Searcher:
             solved = solved and not self.enough  # the caller has the last word
             if not (self.done or (candidate.last_resort and (solved or self.found.for_speed))):
                 self.consider(candidate)
+        self.still_fails()
 
 
 def akin(run: RunRecord, result: Result) -> list[Result]:
@@ -269,7 +302,8 @@ def search(
 
     For a result that passed, look for the fastest setting that is still correct. A stop returns
     what has been found so far. A change that also mends the `others`, which are validated findings of the
-    same operator, leads. `enough` is shown each change that passes, and can end the search.
+    same operator, leads. None counts unless the unchanged call still fails afterwards. `enough` is
+    shown each change that passes, and can end the search.
     """
     searcher = _Searcher(pool, machine, result, Options(timeout=timeout, stop=stop or Stop()), enough)
     with suppress(Stopped):

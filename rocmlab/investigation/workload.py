@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from rocmlab.engine.devices import notes_on, of_one_model
 from rocmlab.engine.pool import Options, Pool
 from rocmlab.engine.runners import Runner, local_runner
 from rocmlab.engine.saving import Output
@@ -65,13 +66,19 @@ def run_workload(
 
     `ending` is that of the script that made the calls. A failure becomes the last result.
     """
-    machines = [pool.machines(device or item.device, item.case.env)[0] for item in items]
+    visible = [pool.machines(device or item.device, item.case.env) for item in items] or [
+        pool.machines(device)
+    ]
+    machines = [of_one_model(some)[0] for some in visible]
     jobs = [
         Job(item.case, _told(on, item.result) if item.result else local_runner(pool, on), item.counted)
         for item, on in zip(items, machines)
     ]
-    distinct = {machine.name: machine for machine in machines or pool.machines(device)[:1]}
-    runners = [local_runner(pool, on) for on in sorted(distinct.values(), key=lambda on: on.kind == "cpu")]
+    distinct = {
+        on.name: local_runner(pool, on, notes_on(of_one_model(some), some))
+        for on, some in zip(machines, visible)
+    }
+    runners = sorted(distinct.values(), key=lambda runner: runner.machine.kind == "cpu")
     passed = None
     if ending:
         ended = replace(ending, machine=runners[0].machine.name)

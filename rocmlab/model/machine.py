@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -26,10 +27,19 @@ class Machine:
     executable: str = ""  # for the reader only: a run file never chooses what is started
     os: str = ""
     env: Mapping[str, str] = field(default_factory=dict)  # the listed variables that were inherited
+    rocm: str | None = None  # torch.version.rocm, which older builds lack
+    integrated: bool = False  # its memory is the host's
+    profiles: bool = True  # torch's profiler can list its kernels
+
+    @property
+    def rocm_version(self) -> str | None:
+        """HIP's version is the last resort: the previews of ROCm 7.0 had HIP 6.5."""
+        tag = re.search(r"\+rocm(\d{1,2}\.\d{1,2}(?:\.\d+)?)", self.torch)
+        return self.rocm or (tag[1] if tag else self.hip)
 
     def __str__(self) -> str:
         device = f"{self.device_name} ({self.arch})" if self.arch else self.device_name
-        build = f"ROCm {self.hip}" if self.hip else f"CUDA {self.cuda}" if self.cuda else ""
+        build = f"ROCm {self.rocm_version}" if self.hip else f"CUDA {self.cuda}" if self.cuda else ""
         torch, python = self.torch and f"torch {self.torch}", self.python and f"Python {self.python}"
         parts = (device or self.device, torch, build, python, self.os)
         return ", ".join(part for part in parts if part)

@@ -20,6 +20,11 @@ def headline(found: Search) -> str:
         which = f"Least invasive{' that mends the most' if found.others else ''}: {best.change}."
         works = f"{len(found.workarounds)} of {count(tried, 'change')} {verb}."
         return f"{works} {which} {reach(found, best)}".strip()
+    if found.gone:
+        return (
+            f"No change is proven: {label} stopped failing by itself during the search. "
+            "The trials may have filled a cache of compiled kernels."
+        )
     if found.stopped:
         return f"Stopped after {count(tried, 'change')}, with nothing found yet."
     if found.for_speed:
@@ -59,7 +64,7 @@ def remarks(found: Search) -> list[str]:
     elif baseline and baseline.latency:
         lines.insert(0, f"As it is, {label} takes {micros(baseline.latency.median_us)}.")
     if found.stopped and found.workarounds:
-        lines.append("The search was stopped before every change had been tried.")
+        lines.append("The search was stopped before every change had been tried, and the failure run again.")
     return lines
 
 

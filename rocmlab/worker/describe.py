@@ -27,15 +27,21 @@ def _vendor_library() -> str:
     name = "MIOpen" if torch.version.hip else "cuDNN"
     try:
         version = torch.backends.cudnn.version()  # type: ignore[no-untyped-call]
-    except RuntimeError:
-        return f"{name} (failed to load)"
+    except RuntimeError as error:  # it has loaded, and is not the version that torch was built with
+        said = " ".join(str(error).partition(". ")[0].split())
+        return f"{name} (torch says: {said[:200].rstrip('.')})"
     if not version:
         return ""
     major, minor = (1_000_000, 1000) if torch.version.hip else (10_000 if version >= 90_000 else 1000, 100)
     return f"{name} {version // major}.{version % major // minor}.{version % minor}"
 
 
-def _gpu(host: Machine, index: int) -> Machine:
+def gpu_count() -> int:
+    """The runtime's own. Until torch has started a GPU, `device_count` believes amdsmi, even if it says 0."""
+    return int(getattr(torch._C, "_cuda_getDeviceCount", torch.cuda.device_count)())
+
+
+def _gpu(host: Machine, index: int, library: str) -> Machine:
     gpu = torch.cuda.get_device_properties(index)
     return replace(
         host,
@@ -45,7 +51,9 @@ def _gpu(host: Machine, index: int) -> Machine:
         kind="rocm" if host.hip else "cuda",
         arch=gpu.gcnArchName.split(":")[0] if host.hip else f"sm_{gpu.major}{gpu.minor}",
         memory_bytes=gpu.total_memory,
-        vendor_library=_vendor_library(),
+        vendor_library=library,
+        integrated=bool(getattr(gpu, "is_integrated", False)),
+        profiles=torch.profiler.ProfilerActivity.CUDA in torch.profiler.supported_activities(),  # type: ignore[no-untyped-call]
     )
 
 
@@ -57,10 +65,11 @@ def machines(device: str, variables: Sequence[str]) -> list[Machine]:
         device_name=_processor(),
         arch=torch.backends.cpu.get_cpu_capability(),
         # With `--device cpu`, a GPU runtime that crashes on start must not get in the way.
-        gpus=torch.cuda.device_count() if device != "cpu" and torch.cuda.is_available() else 0,
+        gpus=gpu_count() if device != "cpu" else 0,
         torch=str(torch.__version__),
         torch_commit=torch.version.git_version or "",
         hip=torch.version.hip,
+        rocm=getattr(torch.version, "rocm", None),
         cuda=torch.version.cuda,
         vendor_library="oneDNN" if torch.backends.mkldnn.is_available() else "",  # type: ignore[no-untyped-call]
         magma=torch.cuda.has_magma,
@@ -75,4 +84,5 @@ def machines(device: str, variables: Sequence[str]) -> list[Machine]:
     index = device.partition(":")[2]
     if int(index or 0) >= host.gpus:
         raise LabError(f"torch {host.torch} sees {host.gpus or 'no'} GPU(s), so there is no device {device}")
-    return [_gpu(host, i) for i in ([int(index)] if index else range(host.gpus))]
+    library = _vendor_library()  # torch complains only the first time
+    return [_gpu(host, i, library) for i in ([int(index)] if index else range(host.gpus))]

@@ -13,18 +13,20 @@ from typing import Any
 
 from rocmlab.model.case import Case
 from rocmlab.model.errors import OUT_OF_MEMORY, LabError, one_line
-from rocmlab.model.result import Check, Result
+from rocmlab.model.result import Check, Latency, Result
 from rocmlab.ops import operator
 from rocmlab.ops.core.budget import Unjudged
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.trial import CallFailed, Tensors, Trial
-from rocmlab.worker import timing, waiting
+from rocmlab.worker import search, timing, waiting
+from rocmlab.worker.describe import gpu_count
 
 _NO_KERNEL = re.compile(r"not implemented for '\w+'|Could not run '[\w:.]+' with arguments from")
 _DEVICE_ERROR = re.compile(
     r"AcceleratorError|(HIP|CUDA)( driver)? error|hipError|No (HIP|CUDA) GPUs|NVIDIA driver"
 )
-_KEPT_BYTES = 1 << 30  # an idle worker gives back cached GPU memory beyond this
+# An idle worker gives back its cached GPU memory if that is more than this, or than this share of the free.
+_KEPT_BYTES, _KEPT_SHARE = 1 << 30, 1 / 16
 
 
 def paste(source: str) -> None:
@@ -57,7 +59,7 @@ def prepared(case: Case, device: str) -> Iterator[Trial]:
         op = operator(case.op)
     with ExitStack() as cleanup:
         if where.type == "cuda":
-            if (where.index or 0) >= torch.cuda.device_count() or not torch.cuda.is_available():
+            if (where.index or 0) >= gpu_count():
                 raise LabError(f"with these variables torch has no device {device}")
             torch.cuda.set_device(where.index or 0)
         with _own_work("building the inputs"):
@@ -89,10 +91,24 @@ def first_call(trial: Trial) -> tuple[Tensors, float]:
         op.backend(trial, *args, **kwargs)
     timing.synchronize(trial.device)
     start = time.perf_counter()
-    with watching:
-        results = trial.run()
-    timing.synchronize(trial.device)
+    with search.announced(trial.case.get("function", op.name), trial.device):
+        with watching:
+            results = trial.run()
+        timing.synchronize(trial.device)
     return results, round((time.perf_counter() - start) * 1e6, 1)
+
+
+def _latency(trial: Trial) -> Latency | None:
+    """The verdict is known by now, and does not depend on there being room for the timer."""
+    bytes_moved, loop = operator(trial.case.op).bytes_moved, trial.case.get("timer") == "loop"
+    try:
+        with waiting.recorded(trial.details):
+            return timing.measure(trial.run, trial.device, bytes_moved(trial) if bytes_moved else None, loop)
+    except (RuntimeError, MemoryError) as error:
+        if not OUT_OF_MEMORY.search(one_line(error)):
+            raise
+    trial.notes.append("It was judged, but there was not enough free memory to time it.")
+    return None
 
 
 def _judged(trial: Trial, timed: bool) -> Result:
@@ -110,11 +126,7 @@ def _judged(trial: Trial, timed: bool) -> Result:
             if call:
                 trial.notes.append(f"The first {call} call(s) were right; call {call + 1} was not.")
             break
-    latency = None
-    if timed and trial.timed:
-        moved = op.bytes_moved(trial) if op.bytes_moved else None
-        with waiting.recorded(trial.details):
-            latency = timing.measure(trial.run, trial.device, moved, case.get("timer") == "loop")
+    latency = _latency(trial) if timed and trial.timed else None
     return replace(Result.of_checks(case, checks), latency=latency, first_us=first_us)
 
 
@@ -160,6 +172,8 @@ def run(case: Mapping[str, Any], device: str, timed: bool) -> Result:
             result, backend=trial.backend, notes=tuple(dict.fromkeys(trial.notes)), details=details
         )
         del trial
-    if "gpu" in result.details and torch.cuda.memory_reserved() > _KEPT_BYTES:
+    if "gpu" in result.details and torch.cuda.memory_reserved() > min(
+        _KEPT_BYTES, _KEPT_SHARE * timing.free_bytes()
+    ):
         torch.cuda.empty_cache()
     return result

@@ -41,7 +41,8 @@ def observe(folder: str, deadline: float) -> None:
         if hasattr(globals().get("hold"), "mattered"):
             tell(folder, held=True)
         if torch and hasattr(torch, "cuda") and torch.cuda.is_initialized():
-            peaks = map(torch.cuda.max_memory_allocated, range(torch.cuda.device_count()))
+            count = getattr(torch._C, "_cuda_getDeviceCount", torch.cuda.device_count)()  # not amdsmi's
+            peaks = map(torch.cuda.max_memory_allocated, range(count))
             tell(folder, gpu_peak_bytes=sum(peaks), gpu=torch.cuda.get_device_name())
 
     def show_where_it_hangs() -> None:
@@ -52,9 +53,13 @@ def observe(folder: str, deadline: float) -> None:
     owner = os.getpid() if __name__ == "__main__" else None
     report_crashes()
     atexit.register(at_exit)
-    for stream in (sys.stdout, sys.stderr) if owner else ():
+    streams: Any = (sys.stdout, sys.stderr)
+    for stream in filter(None, streams):
         # Into a pipe, Windows would refuse characters that its console takes.
-        stream.reconfigure(encoding="utf-8", errors=stream.errors)  # type: ignore[union-attr]
+        if owner:
+            stream.reconfigure(encoding="utf-8", errors=stream.errors)
+        elif stream.encoding != "utf-8" and stream.errors in ("strict", "surrogateescape"):
+            stream.reconfigure(errors="backslashreplace")  # its parent may read it, in that code page
     if owner:
         _thread.start_new_thread(show_where_it_hangs, ())
 

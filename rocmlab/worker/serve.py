@@ -29,6 +29,10 @@ def die_quietly() -> None:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
 
+def set_variables(variables: dict[str, str]) -> None:
+    os.environ.update(variables)
+
+
 def _import_torch() -> None:
     warnings.filterwarnings("ignore", "Failed to initialize NumPy")
     gc.disable()  # torch's objects last as long as the worker: searching them for garbage only takes time
@@ -57,6 +61,8 @@ def main() -> NoReturn:
     requests, replies = channel[:] = os.dup(0), os.dup(1)
     os.dup2(2, 1)  # native libraries print to standard output too
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    for stream in (sys.stdout, sys.stderr):  # into a pipe, Windows would write its own code page
+        stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
     die_quietly()
 
     def reply(message: dict[str, Any]) -> None:

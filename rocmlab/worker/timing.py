@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import platform
 import statistics
 import time
@@ -10,6 +11,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any, Callable
 
+from rocmlab.model.errors import OUT_OF_MEMORY, one_line
 from rocmlab.model.result import Latency
 from rocmlab.ops.core.lazy import torch
 
@@ -19,6 +21,8 @@ WARM_UP_US, MEASURE_US = 25e3, 100e3  # enough for clocks to rise and a median t
 FEWEST, MOST = 5, 200
 SLOW_US = 1e6  # a call slower than this is sampled three times, so that timing cannot cause a timeout
 FLUSH_BYTES = 256 << 20  # as large as any GPU's last cache
+COPY_BYTES = {"cuda": 512 << 20, "cpu": 64 << 20}  # a smaller copy would measure a cache
+SCRATCH_SHARE = 0.5  # of a GPU's free memory, at most
 LOOP_WARM_UP, LOOP_CALLS = 20, 100
 
 
@@ -37,6 +41,15 @@ def synchronize(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
+def free_bytes() -> float:
+    """On the current GPU, with what torch has cached. Infinite if the runtime does not say."""
+    try:
+        free = torch.cuda.mem_get_info()[0]
+    except RuntimeError:
+        return math.inf
+    return free + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+
+
 def wall_samples(call: Call, count: int, clock: Callable[[], float] = time.perf_counter) -> list[float]:
     samples = []
     for _ in range(count):
@@ -46,8 +59,8 @@ def wall_samples(call: Call, count: int, clock: Callable[[], float] = time.perf_
     return samples
 
 
-def _event_samples(call: Call, count: int, flush: bool) -> list[float]:
-    cache = torch.empty(FLUSH_BYTES // 4 if flush else 0, dtype=torch.int32, device="cuda")
+def _event_samples(call: Call, count: int, flush: int) -> list[float]:
+    cache = torch.empty(flush // 4, dtype=torch.int32, device="cuda")
     event: Any = torch.cuda.Event
     pairs = [(event(enable_timing=True), event(enable_timing=True)) for _ in range(count)]
     # Waking autograd's GPU thread takes anything up to hundreds of microseconds, which is only noise here.
@@ -78,35 +91,48 @@ def summarise(samples: Sequence[float]) -> tuple[float, float]:
     return median, high - low
 
 
-def _taker(call: Call, device: torch.device, flush: bool) -> Callable[[int], list[float]]:
+def _taker(call: Call, device: torch.device, flush: int = 0) -> Callable[[int], list[float]]:
+    """On a GPU, `flush` bytes are written before each call."""
     if device.type == "cuda":
         return lambda count: _event_samples(call, count, flush)
     return lambda count: wall_samples(call, count)
 
 
 @cache
-def copy_gbps(device: torch.device) -> float:
+def _copy_gbps(device: torch.device) -> float:
     """Bytes read and written by a large copy: the ceiling for an operator that only moves memory."""
-    source = torch.ones((512 if device.type == "cuda" else 64) << 18, device=device)
+    source = torch.ones(COPY_BYTES[device.type] // 4, device=device)
     target = source.clone()
-    samples = _taker(lambda: target.copy_(source), device, flush=False)(7)
+    samples = _taker(lambda: target.copy_(source), device)(7)
     return 2 * source.nbytes / statistics.median(samples[2:]) / 1e3
+
+
+def copy_gbps(device: torch.device, room: float) -> float | None:
+    try:
+        return _copy_gbps(device) if 2 * COPY_BYTES[device.type] <= room else None
+    except (RuntimeError, MemoryError) as error:
+        if not OUT_OF_MEMORY.search(one_line(error)):
+            raise
+    return None
 
 
 def measure(call: Call, device: torch.device, bytes_moved: int | None, loop: bool) -> Latency:
     _keep_freed_memory()
-    clock = "GPU events" if device.type == "cuda" else "wall"
+    gpu = device.type == "cuda"
+    clock, room = ("GPU events", SCRATCH_SHARE * free_bytes()) if gpu else ("wall", math.inf)
     if loop:
 
         def many() -> None:
             for _ in range(LOOP_CALLS):
                 call()
 
-        _taker(call, device, flush=False)(LOOP_WARM_UP)
-        samples = [_taker(many, device, flush=False)(1)[0] / LOOP_CALLS]
+        _taker(call, device)(LOOP_WARM_UP)
+        samples = [_taker(many, device)(1)[0] / LOOP_CALLS]
         clock += f", mean of {LOOP_CALLS} calls in a row"
     else:
-        samples = warm_samples(_taker(call, device, flush=True))
+        samples = warm_samples(_taker(call, device, int(min(FLUSH_BYTES, room))))
+        if room < FLUSH_BYTES:
+            clock += ", with too little free memory to be sure of a cold cache"
     median, spread = summarise(samples)
-    rates = (bytes_moved / median / 1e3, copy_gbps(device)) if bytes_moved and median else (None, None)
+    rates = (bytes_moved / median / 1e3, copy_gbps(device, room)) if bytes_moved and median else (None, None)
     return Latency(round(median, 2), round(spread, 2), tuple(round(s, 1) for s in samples), clock, *rates)

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from rocmlab.model.case import Case
+from rocmlab.model.errors import LabError
 from rocmlab.model.result import Kernel, Result
 from rocmlab.ops import operator
 from rocmlab.ops.core.lazy import torch
@@ -34,6 +35,19 @@ def _copying(events: Iterable[Any]) -> set[str]:
     return names
 
 
+def _on_gpu(event: Any) -> bool:
+    return bool(event.device_type == torch.autograd.DeviceType.CUDA)  # type: ignore[attr-defined]
+
+
+def _require_events(device: torch.device) -> None:
+    """Tells a call that launches no kernel from a profiler that sees none."""
+    with torch.profiler.profile() as profile:
+        torch.ones(1, device=device).add_(1)
+        synchronize(device)
+    if not any(map(_on_gpu, profile.events() or ())):
+        raise LabError("it records nothing on this GPU")
+
+
 def run(case: Mapping[str, Any], device: str) -> Result:
     """A result that holds only the kernels, and what they tell of the backend."""
     with prepared(Case.from_json(case), device) as trial, warnings.catch_warnings():
@@ -47,9 +61,10 @@ def run(case: Mapping[str, Any], device: str) -> Result:
         times = defaultdict(list)
         events = profile.events() or ()
         copying = _copying(events)
-        for event in events:
-            if event.device_type == torch.autograd.DeviceType.CUDA:  # type: ignore[attr-defined]
-                times[event.name].append(event.time_range.elapsed_us())
+        for event in filter(_on_gpu, events):
+            times[event.name].append(event.time_range.elapsed_us())
+        if not times:
+            _require_events(trial.device)
         converts = op.bytes_moved is not None  # a solver's copies are part of its algorithm
         kernels = tuple(
             Kernel(

@@ -7,10 +7,14 @@ import pytest
 
 import rocmlab
 from tests.faults import before_batch_norm
+from tests.rocm.pretend import rocm_fixture  # noqa: F401
 from tests.waiting import running, until
 
+NODE = {"num_cpus": 1, "object_store_memory": 100 << 20, "node_ip_address": "127.0.0.1"}
 
-def test_a_sweep_is_split_and_survives_a_killed_node(plant, tmp_path, monkeypatch):
+
+@pytest.fixture
+def start_cluster(tmp_path, monkeypatch):
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # every address is the loopback one
     for home in ("HOME", "USERPROFILE"):  # Ray keeps a token there
@@ -18,6 +22,11 @@ def test_a_sweep_is_split_and_survives_a_killed_node(plant, tmp_path, monkeypatc
     cluster_utils = pytest.importorskip("ray.cluster_utils")
     # The head's API server asks cloud metadata addresses where it runs, even with usage statistics off.
     monkeypatch.setattr("ray._private.node.Node.start_api_server", lambda *args, **kwargs: None)
+    head = {**NODE, "include_dashboard": False}
+    return lambda: cluster_utils.Cluster(initialize_head=True, head_node_args=head)
+
+
+def test_a_sweep_is_split_and_survives_a_killed_node(start_cluster, plant, tmp_path):
     go = tmp_path / "go"
     plant(before_batch_norm(f"""
         if x.dtype == torch.float64:
@@ -28,10 +37,9 @@ def test_a_sweep_is_split_and_survives_a_killed_node(plant, tmp_path, monkeypatc
     def held():
         return [int(path.name.removeprefix("waiting-")) for path in tmp_path.glob("waiting-*")]
 
-    node = {"num_cpus": 1, "object_store_memory": 100 << 20, "node_ip_address": "127.0.0.1"}
-    cluster = cluster_utils.Cluster(initialize_head=True, head_node_args={**node, "include_dashboard": False})
+    cluster = start_cluster()
     try:
-        second = cluster.add_node(**node)
+        second = cluster.add_node(**NODE)
 
         def kill_when_both_are_busy():
             try:
@@ -55,6 +63,15 @@ def test_a_sweep_is_split_and_survives_a_killed_node(plant, tmp_path, monkeypatc
     assert [machine.name for machine in saved.machines] == ["node1/cpu", "node2/cpu"]
     (note,) = run.notes
     assert "Lost node" in note
+
+
+def test_a_gpu_that_ray_misses_is_not_passed_over_for_the_cpu(start_cluster, rocm):
+    cluster = start_cluster()
+    try:
+        with pytest.raises(rocmlab.LabError, match=r"1 GPU.* on node1.*ray start --num-gpus 1.*--device cpu"):
+            rocmlab.run("batchnorm", ray=cluster.address, shape="2x3x4", timing=False)
+    finally:
+        cluster.shutdown()
 
 
 def test_an_address_where_nothing_listens_is_refused():

@@ -6,7 +6,7 @@ import json
 import time
 from array import array
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from typing import Any
 from rocmlab.investigation.capture.journal import Journal
 from rocmlab.model.site import Site
 from rocmlab.worker.recorder import journal as j
+from rocmlab.worker.search import may_search
 
 Event = dict[str, Any]
 _KINDS = ("call", "step", "judged", "origin", "raised", "noticed", "enough", "process")
@@ -32,6 +33,18 @@ class Busy:
     @property
     def is_collective(self) -> bool:
         return "c10d" in self.process.calls.get(self.call, {}).get("function", "")
+
+
+@dataclass(frozen=True)
+class Wait:
+    """A call that has not returned."""
+
+    since: float  # by `time.monotonic`
+    searches: bool  # it is the first of its shape, and MIOpen may be timing its kernels for that
+
+
+def _reaches_miopen(name: str, device: str, axes: Mapping[str, Any]) -> bool:
+    return may_search(name) and device.startswith("cuda") and bool(axes.get("vendor", True))
 
 
 class Process:
@@ -66,6 +79,19 @@ class Process:
             for one in self._busy.values()
             if one.doing == j.JUDGING or (one.call in self.calls and one.step in self.steps)
         ]
+
+    @property
+    def waits(self) -> Iterator[Wait]:
+        searches = any(event["searches"] for event in self.events["process"])
+        for call in self.cases.open_calls.values():
+            entry, first = call.entry, False
+            if entry and searches and _reaches_miopen(entry.op, entry.device, entry.axes):
+                first = (entry.gradients[call.grad] if call.grad else entry.lines.total()) == 1
+            yield Wait(call.began, first)
+        for busy in self.busy:
+            first = searches and busy.doing == j.CALLING and self.of_call(busy.call, j.COUNT) == 1
+            told = self.calls.get(busy.call, {})
+            yield Wait(busy.since, first and _reaches_miopen(told["function"], told["device"], told["case"]))
 
     def read(self) -> bool:
         """Take in what is new, and say whether there was any."""
@@ -129,6 +155,10 @@ class Journals:
         """The oldest first. A rank that waits for the others is not the one at fault."""
         found = [one for process in self for one in process.busy]
         return sorted(found, key=lambda one: (one.is_collective, one.since))
+
+    @property
+    def waits(self) -> list[Wait]:
+        return [wait for process in self for wait in process.waits]
 
     def passes(self, site: Site, backward: bool) -> int:
         """How often every process that has been at this site has been there."""

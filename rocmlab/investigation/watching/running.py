@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 import tempfile
@@ -25,6 +26,7 @@ from rocmlab.model.ending import Ending
 from rocmlab.model.errors import LabError, exception_line
 from rocmlab.model.result import Result
 from rocmlab.worker.recorder.watcher import Orders
+from rocmlab.worker.search import FAST, FIND_MODE, IN_SEARCH, PATIENCE
 
 BUSY_SHARE = 0.02  # of one core; the timers of a sleeping process use less
 _POLL_S, _LOOK_S = 0.1, 0.5  # the second is between readings of the processor time, which list every process
@@ -72,6 +74,7 @@ class Outcome:
     exception: str = ""
     interrupted: bool = False  # by the user
     serves: bool = False  # it waited for connections
+    in_search: bool = False  # its timeout came during MIOpen's kernel search, so it may only be slow
 
     def result(self, start: Start, setup: Setup | None = None) -> Result:
         """Its message follows the program's name."""
@@ -82,7 +85,7 @@ class Outcome:
             self.failure or "pass",
             log=self.log if failed else "",
             message=f"{self.message.rstrip('.')}.",
-            details={**asdict(kept), "captured": True},
+            details={**asdict(kept), "captured": True, **({IN_SEARCH: True} if self.in_search else {})},
             impact="serious" if self.failure == "wrong" else "",
         )
 
@@ -94,14 +97,21 @@ class _Supervision:
     def __init__(self, journals: Journals, extent: Extent, options: Options, look: Look | None) -> None:
         self.journals, self.extent, self.options, self.look = journals, extent, options, look
         self.matches: list[str] = []
-        self.serves = False
+        self.serves = self.in_search = False
+        self.searched = -math.inf  # when a kernel search was last seen
 
-    def _hung(self, now: float) -> bool:
-        began = [call.began for call in self.journals.cases.open_calls.values()]
-        return any(
-            now > since + self.options.timeout
-            for since in (*began, *(one.since for one in self.journals.busy))
-        )
+    def _hung(self, now: float) -> str:
+        """While one call searches, other threads and ranks may be waiting for it."""
+        waits, timeout = self.journals.waits, self.options.timeout
+        if searches := [wait.since for wait in waits if wait.searches]:
+            self.searched = now
+            self.in_search = now > min(searches) + PATIENCE * timeout
+            late = (
+                f"was stopped after {PATIENCE * timeout:g} s in a first call, during MIOpen's kernel search"
+            )
+            return f"{late} ({FIND_MODE}={FAST} skips it)" if self.in_search else ""
+        hung = any(now > max(wait.since, self.searched) + timeout for wait in waits)
+        return f"hung for {timeout:g} s" if hung else ""
 
     def wait(self, child: Child) -> tuple[str, str] | None:
         """The message and the failure, if the program has to be stopped."""
@@ -120,9 +130,9 @@ class _Supervision:
                     and not any(one.rank for one in journals)
                     and (self.serves or child.listens())
                 )
-            if self._hung(now):
-                return f"hung for {timeout:g} s", "timeout"
-            if looked > active + timeout and not self.serves:
+            if hung := self._hung(now):
+                return hung, "timeout"
+            if looked > max(active, self.searched) + timeout and not self.serves:
                 return f"hung: no call, no output and no work for {timeout:g} s", "timeout"
             if seconds and now > start + seconds:
                 return f"was stopped after {seconds:g} s, as asked", ""
@@ -144,7 +154,8 @@ class _Supervision:
         if enough:
             return Outcome(f"was stopped after {self.extent.calls:,} call(s), as asked", log=log)
         if stopped:
-            return Outcome(*stopped, None, log, call, interrupted=stopped[0] == INTERRUPTED)
+            interrupted = stopped[0] == INTERRUPTED
+            return Outcome(*stopped, None, log, call, interrupted=interrupted, in_search=self.in_search)
         if status == 0:
             return Outcome("ran to its end", "", 0, log)
         how = describe_exit(status).removeprefix("the process ")

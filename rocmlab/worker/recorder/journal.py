@@ -15,7 +15,7 @@ import weakref
 from pathlib import Path
 from typing import Any
 
-from rocmlab.worker import wire
+from rocmlab.worker import search, wire
 
 MOST_THREADS, MOST_CALLS, MOST_STEPS = 256, 16_384, 32_768
 
@@ -45,7 +45,7 @@ class Journal:
         )
         weakref.finalize(self, os.close, self._events).atexit = False  # other threads may still be writing
         self._lock = threading.Lock()
-        self.write(process=os.getpid(), rank=os.environ.get("RANK", ""))
+        self.write(process=os.getpid(), rank=os.environ.get("RANK", ""), searches=search.is_possible())
 
     def write(self, **event: Any) -> None:
         line = json.dumps(event).encode() + b"\n"

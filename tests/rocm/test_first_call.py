@@ -1,0 +1,170 @@
+"""MIOpen's search in a first call: how long it may take, and who sees what it stores."""
+
+import json
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from rocmlab.engine.databases import private_databases
+from rocmlab.engine.plan import make_case
+from rocmlab.engine.pool import Options
+from rocmlab.investigation.candidates import candidates
+from rocmlab.investigation.program.program import program_of
+from rocmlab.investigation.program.start import Start
+from rocmlab.investigation.reproduce import attempt, time_limit
+from rocmlab.investigation.watching.running import Extent, record
+from rocmlab.investigation.workaround import search
+from rocmlab.views.workaround import headline
+from tests.faults import before_batch_norm
+from tests.investigation.planted import Planted, wrapped
+from tests.ops.planting import around_kernel
+from tests.rocm.pretend import SHAPE, Clock, rocm_fixture  # noqa: F401
+
+GEMM, FOREVER = "MIOPEN_DEBUG_CONV_GEMM", 10**6
+
+
+def test_a_long_search_is_no_hang(rocm):
+    rocm.behave(search_s=500)
+    assert rocm.run("conv").results[0].verdict == "pass"
+
+
+def test_an_endless_search_is_named_and_skipping_it_is_tried_first(rocm):
+    rocm.behave(search_s=500)
+    run = rocm.run("conv", timeout=60)
+    (result,) = run.results
+    assert (result.verdict, result.details) == ("timeout", {"in_search": True})
+    assert result.message == (
+        "no answer after 60 s, nor in 240 s more for MIOpen's kernel search; "
+        "with MIOPEN_FIND_MODE=2, which skips the search, it passes"
+    )
+    assert time_limit(result, 120) == 60
+    first, *rest = candidates(result, run.machine)
+    assert first.env == {"MIOPEN_FIND_MODE": "2"}
+    assert not any("benchmark" in one.snippet or "FIND_MODE" in one.snippet for one in rest)
+
+
+def test_a_call_that_hangs_without_the_search_too_is_a_hang(rocm):
+    rocm.behave(call_s=FOREVER)
+    (result,) = rocm.run("conv").results
+    assert (result.verdict, result.details) == ("timeout", {})
+    assert "also hangs with MIOPEN_FIND_MODE=2" in result.notes[0]
+
+
+@pytest.mark.parametrize(("op", "env"), [("batchnorm", None), ("conv", "MIOPEN_FIND_MODE=2")])
+def test_a_call_that_cannot_search_gets_no_more_time(rocm, op, env):
+    rocm.behave(call_s=200)
+    assert rocm.run(op, env=env).results[0].message == "no answer after 120 s"
+
+
+def test_a_timeout_is_not_laid_on_earlier_cases(rocm):
+    cache, wish = rocm.folder / "db" / "compiled", rocm.folder / "0-0-200.elapse"
+    compiles = before_batch_norm(f"""
+        if x.dtype == torch.float16 and not os.path.exists({str(cache)!r}):
+            for name in {(str(cache), str(wish))!r}: open(name, 'w').close()
+            time.sleep(600)
+    """)
+    (machine,) = rocm.pool.machines()
+    cases = [make_case("batchnorm", {"shape": SHAPE, "dtype": dtype}) for dtype in ("float32", "float16")]
+    _, late = (rocm.pool.run(case, machine, Options(False, prelude=compiles)) for case in cases)
+    assert (late.verdict, late.depends_on) == ("timeout", ())
+    assert "finished in time when it was run again" in late.notes[0]
+
+
+def test_each_setting_of_a_sweep_searches_for_itself(rocm):
+    rocm.behave(bad_solver=True)
+    run = rocm.run("conv", env=f"{GEMM}=0,unset", seed=[0, 1])
+    assert [result.verdict for result in run.results] == ["pass", "pass", "error", "error"]
+    assert list(rocm.database.iterdir()) == []
+
+
+def test_workers_start_from_the_users_records_and_the_profiler_from_the_cases(rocm):
+    (rocm.database / f"{SHAPE}.ufdb.txt").touch()
+    run = rocm.run("conv", shape=[SHAPE, "2x4x7x7"], timing=True)
+    assert all(result.kernels for result in run.results)
+    assert rocm.count("searched") == 1
+
+
+def test_only_the_database_is_copied_from_its_folder(rocm, tmp_path):
+    for name in ("gfx1100.ufdb.txt", "gfx1100.udb", "weights.bin"):
+        (rocm.database / name).touch()
+    (copy,) = private_databases({}, tmp_path, tmp_path).values()
+    assert sorted(file.name for file in Path(copy).iterdir()) == ["gfx1100.udb", "gfx1100.ufdb.txt"]
+
+
+@pytest.mark.parametrize("after", [0, 1], ids=["alone", "after another case"])
+def test_each_trial_searches_for_itself(rocm, after):
+    case, (machine,) = make_case("conv", {"shape": SHAPE}), rocm.pool.machines()
+    for _ in range(2):
+        attempt(rocm.pool, machine, case, Options(False), [make_case("batchnorm", {"shape": SHAPE})] * after)
+    assert (rocm.count("searched"), list(rocm.database.iterdir())) == (2, [])
+
+
+def test_one_workaround_does_not_prove_the_later_ones(rocm, monkeypatch, capsys):
+    def few(result, machine):
+        return [one for one in candidates(result, machine) if GEMM in one.env or "benchmark" in one.snippet]
+
+    monkeypatch.setattr("rocmlab.investigation.workaround.candidates", few)
+    rocm.behave(bad_solver=True)
+    run = rocm.run("conv")
+    found = search(rocm.pool, run.machine, run.results[0])
+    assert [one.change for one in found.workarounds] == [f"Set {GEMM}=0"]
+    assert [one.verdict for one in found.failed] == ["error"]
+    assert "cudnn.benchmark on" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("enough", [None, lambda one: pytest.fail("it was offered")], ids=["all", "each"])
+def test_no_change_is_proven_once_the_failure_has_gone_by_itself(pool, tmp_path, enough):
+    heals = f"""
+    if x.dtype == torch.float64: open({str(tmp_path / "warm")!r}, "w").close()
+    if not os.path.exists({str(tmp_path / "warm")!r}): raise RuntimeError("cold")
+    """
+    lab = Planted(pool, wrapped("torch.linalg.eigh", heals))
+    found = search(lab, lab.machine, lab.result("eigh", shape="2x2"), enough=enough)
+    assert (found.workarounds, found.finding) == ((), True)
+    assert headline(found).startswith("No change is proven")
+
+
+# CALLS has the size of each call, and the seconds that it takes.
+SCRIPT = """
+    import pathlib, time, torch
+
+    def elapse():
+        (wish := pathlib.Path(f"{time.time_ns()}-{seconds}.elapse")).touch()
+        while wish.exists():
+            time.sleep(0.01)
+
+    torch.elapse = elapse
+    for size, seconds in CALLS:
+        torch.nn.functional.conv2d(torch.randn(2, 4, size, size), torch.randn(4, 4, 3, 3))
+        print("done")
+"""
+AS_ON_ROCM = f"""
+import json
+torch.version.hip, dumps = "7.0.51831", json.dumps
+json.dumps = lambda *args, **kwargs: dumps(*args, **kwargs).replace('"device": "cpu"', '"device": "cuda:0"')
+{around_kernel("convolution.default", "torch.elapse()")}
+"""
+
+
+@pytest.mark.parametrize(
+    ("extent", "last", "message"),
+    [
+        (Extent(), (6, 200), "hung for 120 s"),
+        (Extent(every_call=True, named=False), (7, 700), "after 600 s in a first call, during MIOpen's"),
+    ],
+    ids=["capture", "investigate"],
+)
+def test_a_scripts_first_call_gets_the_longer_limit(plant, tmp_path, monkeypatch, extent, last, message):
+    monkeypatch.chdir(tmp_path)
+    clock = Clock(tmp_path, 5)
+    for module in ("watching.running", "watching.journals", "capture.journal"):
+        monkeypatch.setattr(f"rocmlab.investigation.{module}.time", clock)
+    plant(AS_ON_ROCM)
+    (tmp_path / "train.py").write_text(textwrap.dedent(SCRIPT).replace("CALLS", json.dumps([(6, 500), last])))
+    start = Start(program_of("train.py", None, ()), sys.executable)
+    _, ending = record(start, extent, Options(), shown=[lambda data: None] * 2)
+    assert (ending.stdout, ending.failure) == ("done\n", "timeout"), ending
+    assert message in ending.message
+    assert ("in_search" in ending.result(start).details) == ("MIOpen" in message)
