@@ -28,7 +28,7 @@ class Facts:
         """Facts of a run. One that did not use ROCm gets no findings."""
         rocm, system = machine.kind == "rocm", machine.os.lower()
         names = {"linux": "linux", "windows": "windows", "macos": "macos", "darwin": "macos"}
-        said = read_facts(f"torch=={machine.torch} hip version: {machine.hip}")
+        said = read_facts(f"torch=={machine.torch} hip version: {machine.rocm or machine.hip}")
         return cls(
             gfx=machine.arch.partition(":")[0] or None if rocm else None,
             os=next((name for word, name in names.items() if word in system), None),

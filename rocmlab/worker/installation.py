@@ -66,6 +66,7 @@ def describe() -> dict[str, Any]:
         "torch_folder": str(folder or ""),
         "torch": torch.get("__version__") or packages.get("torch", ""),
         "hip": torch.get("hip") or "",
+        "rocm": torch.get("rocm") or "",
         "cuda": torch.get("cuda") or "",
         "packages": packages,
         "requires": requires,

@@ -29,6 +29,7 @@ class Site:
     torch_folder: str = ""  # empty if there is no torch
     torch: str = ""
     hip: str = ""
+    rocm: str = ""  # its version, which older builds do not state
     cuda: str = ""
     packages: Mapping[str, str] = field(default_factory=dict)
     requires: Mapping[str, Sequence[str]] = field(default_factory=dict)  # of torch's companions
@@ -72,7 +73,7 @@ class Site:
         return bool(self.which("hipcc")) or any(path.is_dir() for path in headers)
 
     def facts(self, gfx: str | None = None) -> Facts:
-        machine = Machine(kind=self.kind, torch=self.torch, hip=self.hip, os=self.os)
+        machine = Machine(kind=self.kind, torch=self.torch, hip=self.hip, rocm=self.rocm, os=self.os)
         return replace(Facts.from_machine(machine), gfx=gfx, platform="amd" if self.hip else None)
 
     def action(
