@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +16,14 @@ from rocmlab.investigation.capture.watched import watched
 from rocmlab.investigation.logs import diagnosis_of
 from rocmlab.investigation.program.program import Program, program_of
 from rocmlab.investigation.program.start import Start
+from rocmlab.investigation.watching.culprits import culprits
 from rocmlab.investigation.watching.running import Extent, limits, record
 from rocmlab.investigation.watching.seen import seen_in
 from rocmlab.investigation.workload import run_workload
 from rocmlab.model.errors import LabError, unknown
 from rocmlab.ops.saved.plain import SUFFIX, remove_unfinished
+from rocmlab.views import capture as capture_view
+from rocmlab.views.answer.words import CUT
 from rocmlab.views.progress import progress_bar
 from rocmlab.views.summary import script_ending
 
@@ -76,13 +80,19 @@ def capture_in(
     (items, notes), seen = workload(journals.cases, ending), seen_in(journals)
     whole_script = script_result(start, journals, ending)
     nothing = "no torch call" if extent.every_call else f"no {watched('or')} call in its own process"
-    notes = [
-        script_ending(whole_script),
-        *notes,
-        *seen.notes,
-        *([] if journals.cases.entries or seen.results else [f"It made {nothing}."]),
-    ]
-    items += other_calls(seen, items, again=bool(device), timing=options.timing)
+    checked = {item.case.op for item in items}
+    items += other_calls(seen, items, extent.every_call, again=bool(device), timing=options.timing)
+    gaps = [] if extent.every_call else [capture_view.other_operators(seen, checked)]
+    for culprit in [one for one in culprits(journals, ending) if one.growth][:1]:
+        said = capture_view.spoilt(culprit, seen)
+        if culprit.how == "overflow" and not ending.failure:
+            message = f"{whole_script.message} {said}"
+            whole_script = replace(whole_script, verdict="wrong", impact="serious", message=message)
+        else:
+            gaps.insert(0, said)
+    notes = [script_ending(whole_script), *notes, *seen.notes, *([] if items else [f"It made {nothing}."])]
+    gaps += [capture_view.next_step(program)] if any(gaps) or not items or whole_script.is_finding else []
+    gaps += [CUT] if ending.status is None and not ending.failure else []
     with progress_bar() as progress:
         run = run_workload(
             pool,
@@ -92,7 +102,8 @@ def capture_in(
             notes=notes,
             output=output,
             progress=progress,
-            ending=whole_script if ending.failure or ending.status == 0 else None,
+            ending=whole_script if whole_script.is_finding or ending.status == 0 else None,
+            left_out=" ".join(filter(None, gaps)),
         )
     told: dict[str, Any] = {"failure": ending.failure, "status": ending.status, "stderr": ending.log}
     return Capture(**vars(run), **told, diagnosis=diagnosis_of(whole_script, run.machine))

@@ -36,6 +36,7 @@ from rocmlab.model.axes import real, whole
 from rocmlab.model.errors import LabError
 from rocmlab.model.record import RunRecord
 from rocmlab.views.answer import page, words
+from rocmlab.views.capture import spoilt
 from rocmlab.views.page import view_page
 from rocmlab.views.progress import doing_line
 from rocmlab.views.view import Displayed, View
@@ -46,6 +47,13 @@ class Investigation(Answer, Displayed):
     """`outcome`, `culprit`, `coverage` and `workaround`; `files` by name; and the `run` of its calls."""
 
     files: Mapping[str, Path] = field(default_factory=dict)
+
+    @property
+    def record(self) -> RunRecord:
+        """It reads as a pass only if the answer does, though every kernel may have been right."""
+        run, culprit = super().record, self.culprit
+        said = spoilt(culprit, self.seen) if culprit and culprit.growth and not run.serious else ""
+        return replace(run, left_out=" ".join(filter(None, (said, *words.cut_short(self)))))
 
     @property
     def run(self) -> Run:

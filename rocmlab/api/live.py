@@ -62,8 +62,8 @@ class Panel:
         self._started = False
         self._drawn_at = -math.inf
         self.run = Run((), ())
-        again = partial(self._changed, forget=True)
-        self._screen = Screen(bench.toggles, start, env, self._changed, again, self._background.cancel)
+        again, cancel = partial(self._changed, forget=True), partial(self._background.cancel, final=False)
+        self._screen = Screen(bench.toggles, start, env, self._changed, again, cancel)
         for step in steps:
             self._screen.steps.add(
                 step.name, step.about, partial(self._take, step), step.needs_finding, step.asks

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from rocmlab.api.run import Study
+from rocmlab.api.run import Run, Study
 from rocmlab.api.sweeps import PathLike, load
 from rocmlab.engine.plan import common_env, expand, make_case
 from rocmlab.engine.pool import TIMEOUT_S, Options, Pool
@@ -60,9 +60,7 @@ class Recipe:
             if case.op not in self.ops:
                 raise LabError(f"that run is no {self.title}: it holds cases of {case.op}")
             results.append(replace(result, case=replace(make_case(case.op, case.axes), env=case.env)))
-        return Study(
-            run.machines, tuple(results), run.created, run.notes, missing=run.missing, _read=self.sheet
-        )
+        return Study(**{**vars(Run.of(run)), "results": tuple(results)}, _read=self.sheet)
 
 
 STUDIES = {

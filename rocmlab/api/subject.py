@@ -85,7 +85,10 @@ def _machine(pool: Pool, recorded: Machine, case: Case, device: str | None) -> M
     with suppress(LabError):  # the case's variables may be what breaks torch
         machines = pool.machines(device, env)
     machines = machines or pool.machines(device)
-    return max(machines, key=lambda m: (m.device_name == recorded.device_name, m.device == recorded.device))
+    return max(
+        machines,
+        key=lambda m: (m.device_name == recorded.device_name, not m.integrated, m.device == recorded.device),
+    )
 
 
 def differences(recorded: Machine, machine: Machine, own: Env) -> tuple[str, ...]:

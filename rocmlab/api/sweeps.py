@@ -104,7 +104,7 @@ def run(
         if ray:
             from rocmlab.engine.cluster import cluster_runners
 
-            runners = stack.enter_context(cluster_runners(ray, one, device))
+            runners = stack.enter_context(cluster_runners(ray, one, device, each_kind))
         else:
             runners = local_runners(stack.enter_context(Pool(one)), cases, device)
         for case in cases:

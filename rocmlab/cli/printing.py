@@ -55,11 +55,14 @@ def print_run(run: RunRecord, rows: bool = True) -> None:
     groups = by_cause(run)
     for group in groups[:MOST_ROWS]:
         first = group.results[0]
+        diagnosis = diagnosis_of(first, run.machine_of(first))
+        if is_captured(first) and not diagnosis:
+            continue  # the headline tells it
         told = f"{group.title}\n  {first.case.label()}: {first.message}"
         say(summary.script_ending(first) if is_captured(first) else told)
         for link in links(group.known):
             say(f"  {link}")
-        if diagnosis := diagnosis_of(first, run.machine_of(first)):
+        if diagnosis:
             say(f"  Cause: {diagnosis.findings[0].title} ({diagnosis.findings[0].id})")
         say()
     if groups[MOST_ROWS:]:

@@ -25,8 +25,8 @@ from rocmlab.model.case import Case, Env
 from rocmlab.model.codec import decode_machine
 from rocmlab.model.errors import OUT_OF_MEMORY, LabError
 from rocmlab.model.machine import Machine
-from rocmlab.model.result import Result
-from rocmlab.worker.search import FAST, FIND_MODE, IN_SEARCH
+from rocmlab.model.result import IN_SEARCH, NOT_RUN, Result
+from rocmlab.worker.search import FAST, FIND_MODE
 
 __all__ = ["TIMEOUT_S", "Options", "Pool", "parse_device", "turn"]
 
@@ -140,7 +140,7 @@ class Pool:
     def run(self, case: Case, machine: Machine, options: Options) -> Result:
         """Whatever happens to the worker is a result. Raises only Stopped and KeyboardInterrupt."""
         if reason := too_big(case, machine):
-            return Result(case, "unsupported", message=reason, machine=machine.name)
+            return Result(case, "unsupported", message=reason, machine=machine.name, details={NOT_RUN: True})
         with turn(machine.device, options.stop):
             if options.fresh:
                 self._workers.forget(case, machine, options)

@@ -33,7 +33,12 @@ def line(data: Any) -> bytes:
 def content(run: RunRecord) -> bytes:
     lines = list(map(line, run.results))
     whole = {"format": FORMAT, "created": run.created, "planned": len(set(lines)) + run.missing}
-    rare = {"other_machines": run.machines[1:], "notes": run.notes, "ending": run.ending}
+    rare = {
+        "other_machines": run.machines[1:],
+        "notes": run.notes,
+        "ending": run.ending,
+        "left_out": run.left_out,
+    }
     header = {**whole, "machine": run.machine, **{key: value for key, value in rare.items() if value}}
     return b"".join((line(header), *lines))
 
@@ -102,7 +107,8 @@ def _read_header(path: Path, text: str) -> tuple[dict[str, Any], RunRecord]:
         machines = tuple(map(decode_machine, (header.get("machine", {}), *header.get("other_machines", ()))))
         notes, ending = tuple(map(str, header.get("notes", ()))), header.get("ending")
         created = str(header.get("created", ""))
-        return header, RunRecord(machines, (), created, notes, decode_result(ending) if ending else None)
+        ended, left_out = decode_result(ending) if ending else None, str(header.get("left_out", ""))
+        return header, RunRecord(machines, (), created, notes, ended, left_out=left_out)
     except LabError:
         raise
     except _DAMAGE:

@@ -12,11 +12,19 @@ class Stopped(Exception):
 
 class Stop:
     def __init__(self) -> None:
-        self._deadline = math.inf
+        self._deadline, self._final = math.inf, False
 
-    def request(self, grace: float = 0.0) -> None:
+    def request(self, grace: float = 0.0, final: bool = True) -> None:
         """Start no more cases, and kill the one in flight if it lasts `grace` more seconds."""
         self._deadline = min(self._deadline, time.monotonic() + grace)
+        self._final = self._final or final
+
+    def carry_on(self) -> bool:
+        """Take a request that is not final as met by ending one stage of the work. Whether it was one."""
+        if self.requested and not self._final:
+            self._deadline = math.inf
+            return True
+        return False
 
     @property
     def requested(self) -> bool:

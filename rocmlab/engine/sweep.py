@@ -48,6 +48,7 @@ def sweep(
     each_kind: bool = False,
     notes: Sequence[str] = (),
     ending: Result | None = None,
+    left_out: str = "",
 ) -> RunRecord:
     """Split the cases among the runners, or with `each_kind` repeat them on each kind of device.
 
@@ -56,7 +57,8 @@ def sweep(
     Results come back in the order of `cases`.
     """
     said = dict.fromkeys((*notes, *(note for runner in runners for note in runner.notes)))
-    run = RunRecord(tuple(runner.machine for runner in runners), (), now(), tuple(said), ending)
+    machines = tuple(runner.machine for runner in runners)
+    run = RunRecord(machines, (), now(), tuple(said), ending, left_out=left_out)
     jobs = [one if isinstance(one, Job) else Job(one) for one in dict.fromkeys(cases)]
     tied = any(job.runner for job in jobs)
     working = runners[:1] if tied else runners

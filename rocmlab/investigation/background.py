@@ -32,11 +32,11 @@ class Background:
                 threading.Thread(target=self._work, daemon=True).start()
             self._changed.notify_all()
 
-    def cancel(self) -> None:
+    def cancel(self, final: bool = True) -> None:
         with self._changed:
             self._waiting = None
             if self._stop:
-                self._stop.request()
+                self._stop.request(final=final)
 
     def wait(self, timeout: float | None = None) -> bool:
         with self._changed:

@@ -10,11 +10,11 @@ from rocmlab.investigation.override import dangerous
 from rocmlab.investigation.reproduce import diagnoses
 from rocmlab.model.case import Case, Env
 from rocmlab.model.machine import Machine
-from rocmlab.model.result import Result
+from rocmlab.model.result import IN_SEARCH, Result
 from rocmlab.ops import operator
 from rocmlab.ops.core.remedies import Remedy
 from rocmlab.ops.core.source import assignments
-from rocmlab.worker.search import FAST, FIND_MODE, IN_SEARCH
+from rocmlab.worker.search import FAST, FIND_MODE
 
 
 def setting(env: Env) -> Remedy:

@@ -29,7 +29,7 @@ def refusal(env: Env, machine: Machine) -> str:
     """Why a case with these variables is not run here, or nothing."""
     for name in dangerous(env, machine):
         return (
-            f"{name}={env[name]} is not known to be of {machine.device_name}'s generation, "
+            f"{name}={env[name]} is not known to suit {machine.device_name}, "
             "and such a value can hang the machine"
         )
     return ""

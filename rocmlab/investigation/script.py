@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rocmlab.engine.child import Child
+from rocmlab.engine.databases import private_databases
 from rocmlab.engine.pool import TIMEOUT_S, Options, Pool
 from rocmlab.engine.process import START_S
 from rocmlab.engine.stop import Stop, Stopped
@@ -51,7 +52,8 @@ def trial(python: str, text: str, seconds: float, stop: Stop) -> tuple[int | Non
         path = Path(folder, "repro.py")
         path.write_text(text, encoding="utf-8")
         command = [python, "-u", "-B", "-W", "ignore:Failed to initialize NumPy", str(path)]
-        with Child(command, scratch=Path(folder)) as child, suppress(Stopped):
+        env = private_databases({}, Path(folder), Path())
+        with Child(command, env=env, scratch=Path(folder)) as child, suppress(Stopped):
             child.wait(seconds, stop)
     return child.status, child.output.replace(str(path), path.name)[-OUTPUT_BYTES:]
 

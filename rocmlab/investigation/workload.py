@@ -10,7 +10,6 @@ from rocmlab.engine.devices import notes_on, of_one_model
 from rocmlab.engine.pool import Options, Pool
 from rocmlab.engine.runners import Runner, local_runner
 from rocmlab.engine.saving import Output
-from rocmlab.engine.stop import Stopped
 from rocmlab.engine.sweep import Job, Progress, sweep
 from rocmlab.model.case import Case
 from rocmlab.model.machine import Machine
@@ -37,6 +36,14 @@ def total_us(result: Result) -> float | None:
     return calls(result) * result.latency.median_us if result.latency else None
 
 
+def spent_s(result: Result) -> tuple[float, float]:
+    """The seconds that a script spent in those calls: in the first, and in the later ones."""
+    first, later = (result.details.get(name) for name in ("first_s", "later_s"))
+    if isinstance(first, (int, float)) and isinstance(later, (int, float)) and 0 <= first + later < 1e9:
+        return first, later
+    return 0.0, 0.0
+
+
 def calls(result: Result) -> int:
     count = result.details.get("count")
     return count if isinstance(count, int) and 0 <= count < 2**63 else 1  # a run file may hold anything
@@ -61,6 +68,7 @@ def run_workload(
     output: Output | None = None,
     progress: Progress = lambda results, total: None,
     ending: Result | None = None,
+    left_out: str = "",
 ) -> RunRecord:
     """Each case is tied to one device, not split among GPUs: times are ranked against each other.
 
@@ -86,7 +94,4 @@ def run_workload(
             jobs.append(Job(ended.case, _told(runners[0].machine, ended)))
         else:
             passed = ended
-    run = sweep(jobs, runners, options, output, progress, notes=notes, ending=passed)
-    if len(run.results) < len(jobs):
-        raise Stopped  # a part of a workload would be ranked as if it were the whole
-    return run
+    return sweep(jobs, runners, options, output, progress, notes=notes, ending=passed, left_out=left_out)

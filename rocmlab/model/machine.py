@@ -41,5 +41,6 @@ class Machine:
         device = f"{self.device_name} ({self.arch})" if self.arch else self.device_name
         build = f"ROCm {self.rocm_version}" if self.hip else f"CUDA {self.cuda}" if self.cuda else ""
         torch, python = self.torch and f"torch {self.torch}", self.python and f"Python {self.python}"
+        python += f" at {self.executable}" if python and self.executable else ""
         parts = (device or self.device, torch, build, python, self.os)
         return ", ".join(part for part in parts if part)

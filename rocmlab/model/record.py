@@ -21,6 +21,7 @@ class RunRecord:
     # Of a captured script that ran to its end. It is no result, since it says nothing of the script's calls.
     ending: Result | None = None
     missing: int = 0  # planned cases without a result: the run was cut short, or its file is damaged
+    left_out: str = ""  # what of a program its results do not cover, and what to run next, as sentences
 
     @property
     def machine(self) -> Machine:
@@ -37,7 +38,7 @@ class RunRecord:
 
     @property
     def standing(self) -> Standing:
-        return standing_of(self.results, self.missing)
+        return standing_of(self.results, self.missing, bool(self.left_out))
 
     @property
     def state(self) -> str:

@@ -10,6 +10,8 @@ from rocmlab.model.case import Case
 
 FINDINGS = ("wrong", "error", "crash", "timeout")
 VERDICTS = ("pass", *FINDINGS, "unsupported")
+IN_SEARCH = "in_search"  # in the details of a timeout in MIOpen's kernel search, which may only be slow
+NOT_RUN = "not_run"  # in those of an `unsupported` case that lacked the memory or the device
 SHOWN = ("pass", *FINDINGS, "minor", "unsupported", "not judged")  # the verdicts as readers see them
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rocmlab.model.errors import unknown
-from rocmlab.model.result import Result
+from rocmlab.model.result import NOT_RUN, Result
 
 FAIL_ON = ("any", "serious")
 OWN_ERROR = "rocmlab's own code failed on a case, which is therefore not judged; please report it"
@@ -18,8 +18,8 @@ class Standing:
     finding: bool = False
     minor: bool = False  # every finding is
     gaps: tuple[str, ...] = ()  # why the job was not done, each as a clause
-    # A case ran without a verdict: the build does not offer the call, or the judge has no method for it.
-    # That is no pass, but it fails no job, since running again cannot help.
+    # Something got no verdict: the build does not offer the call, the judge has no method for it, or it was
+    # not asked for. That is no pass, but it fails no job, since running again cannot help.
     skipped: bool = False
 
     @property
@@ -49,8 +49,8 @@ class Standing:
         return 2 if self.gaps else 0
 
 
-def standing_of(results: Sequence[Result], missing: int = 0) -> Standing:
-    """`missing` is how many more were planned."""
+def standing_of(results: Sequence[Result], missing: int = 0, partial: bool = False) -> Standing:
+    """`missing` is how many more were planned. `partial` says that they cover only part of a program."""
     serious = any(result.is_serious for result in results)
     minor = not serious and any(result.is_minor for result in results)
     gaps = []
@@ -59,9 +59,9 @@ def standing_of(results: Sequence[Result], missing: int = 0) -> Standing:
         gaps.append(f"{missing:,} of {planned:,} planned cases {'has' if missing == 1 else 'have'} no result")
     if any(result.is_own_error for result in results):
         gaps.append(OWN_ERROR)
-    if not gaps and all(result.is_unjudged for result in results):
+    if not gaps and all(result.is_unjudged or result.details.get(NOT_RUN) for result in results):
         gaps.append(NOTHING_CHECKED)
-    skipped = any(result.verdict == "unsupported" for result in results)
+    skipped = partial or any(result.verdict == "unsupported" for result in results)
     return Standing(serious or minor, minor, tuple(gaps), skipped)
 
 

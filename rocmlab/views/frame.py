@@ -8,7 +8,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from rocmlab.diagnosis.driver.commands import driver_commands, library_commands
-from rocmlab.investigation.workload import calls, ranked, total_us
+from rocmlab.investigation.workload import calls, ranked, spent_s, total_us
 from rocmlab.model.case import show
 from rocmlab.model.ending import Ending
 from rocmlab.model.record import calls_among
@@ -58,6 +58,7 @@ def ranking_frame(results: Sequence[Result]) -> pandas.DataFrame:
     return run_frame(results).assign(
         count=[calls(result) for result in results],
         total_us=[total_us(result) or math.nan for result in results],
+        spent_us=[1e6 * sum(spent_s(result)) or math.nan for result in results],
         line=[result.details.get("line", "") for result in results],
         commands=["\n".join(library_commands(result.case)) for result in results],
     )

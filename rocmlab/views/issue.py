@@ -10,7 +10,7 @@ from rocmlab.investigation.evidence import Evidence
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
 from rocmlab.model.record import RunRecord, name_of
-from rocmlab.model.result import Result
+from rocmlab.model.result import IN_SEARCH, Result
 from rocmlab.views import summary
 from rocmlab.views.issue_sections import MOST_NOTES, Sections, environment
 from rocmlab.views.markdown import Markdown
@@ -76,7 +76,8 @@ def _title(md: Markdown, run: RunRecord, result: Result | None) -> str:
         return "# Incomplete run" if run.standing.gaps else "# No finding"
     machine = run.machine_of(result)
     label = f"{name_of(result.case)} {result.case.label(('test', 'dtype', 'layout', 'mode'))}".strip()
-    return "# " + md.text(f"{label} {_SYMPTOMS[result.shown]} on {machine.device_name or machine.device}")
+    symptom = summary.LONG_SEARCH if result.details.get(IN_SEARCH) else _SYMPTOMS[result.shown]
+    return "# " + md.text(f"{label} {symptom} on {machine.device_name or machine.device}")
 
 
 def _fits(text: str) -> bool:

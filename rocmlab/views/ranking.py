@@ -9,7 +9,7 @@ from typing import NamedTuple
 from markupsafe import Markup
 
 from rocmlab.investigation.logs import diagnosis_of
-from rocmlab.investigation.workload import calls, ranked, total_us
+from rocmlab.investigation.workload import calls, ranked, spent_s, total_us
 from rocmlab.model.case import Case, phrase
 from rocmlab.model.record import RunRecord, calls_among, is_captured, name_of
 from rocmlab.model.result import Result
@@ -76,10 +76,18 @@ def where_time_goes(results: Sequence[Result]) -> str:
         f"{summary.count(sum(map(calls, results)), 'call')} in {summary.count(len(results), 'distinct case')}"
     )
     top, whole = ranked(results)[0], sum(total_us(result) or 0 for result in results)
-    if not whole:
-        return f"{made}."
-    most = f"; {(total_us(top) or 0) / whole:.0%} of it in {describe(top.case)}" if results[1:] else ""
-    return f"{made}, {summary.micros(whole)} in all{most}."
+    most = (
+        f"; {(total_us(top) or 0) / whole:.0%} of it in {describe(top.case)}" if whole and results[1:] else ""
+    )
+    first, later = (1e6 * sum(each) for each in zip(*map(spent_s, results)))
+    if not first:
+        return f"{made}, {summary.micros(whole)} in all{most}." if whole else f"{made}."
+    slowest = max(results, key=lambda result: sum(spent_s(result)))
+    spent = f"The script spent {summary.micros(first + later)} in them"
+    spent += f", {summary.micros(first)} of it in first calls" if later else ", all in first calls"
+    spent += f", and most in {describe(slowest.case)}" if results[1:] else ""
+    warm = f" Once warm they take {summary.micros(whole)}{most}." if whole else ""
+    return f"{made}. {spent}.{warm}"
 
 
 def ranking_html(results: Sequence[Result]) -> Markup:

@@ -47,7 +47,7 @@ def _fallback(run: RunRecord) -> Iterator[str]:
 
 def remarks_on(run: RunRecord) -> list[str]:
     told = {script_ending(result) for result in run.results if is_captured(result)}  # by the headline
-    remarks = [note for note in run.notes if note not in told]
+    remarks = [note for note in run.notes if not any(one.startswith(note) for one in told)]
     if only_scripts(run.results) and not told:
         if broke := first_to_break(run):
             remarks.insert(0, "The first build that breaks is {}; it works under {}.".format(*broke))

@@ -11,6 +11,7 @@ from rocmlab.model.result import Result
 
 MOST_NAMES = 3
 MINOR = "no more than the call's narrowest dtype rounds anyway"
+LONG_SEARCH = "does not finish MIOpen's kernel search"
 _FAILS = {"wrong": "wrong", "error": "raised an error", "crash": "crashed", "timeout": "timed out"}
 
 
@@ -99,7 +100,8 @@ def headline_parts(results: Sequence[Result]) -> tuple[str, str]:
         return "Nothing was checked: no case has run.", ""
     for failed in filter(is_captured, results):
         calls = calls_among(results)
-        return script_ending(failed), f"Of its calls: {headline(calls)}" if calls else ""
+        said = headline(calls) if any(call.is_finding for call in calls) else f"{tally(calls)}."
+        return script_ending(failed), f"Of its calls: {said}" if calls else ""
     serious, minor = [r for r in results if r.is_serious], [r for r in results if r.is_minor]
     rest = []
     if serious:
@@ -122,8 +124,10 @@ def headline(results: Sequence[Result]) -> str:
 
 def qualified(run: RunRecord, said: str) -> str:
     """What was `said` of a run's results, as it holds for the run: those of a part never read as a pass."""
+    if run.left_out and not run.findings and any(result.verdict == "pass" for result in run.results):
+        said = f"Nothing was found in {count(len(run.results), 'case')} ({tally(run.results)})."
     if not run.missing:
-        return said
+        return f"{said} {run.left_out}".strip()
     planned = count(len(run.results) + run.missing, "case")
     gap = f"Incomplete: {len(run.results):,} of {planned} checked."
     if run.findings:

@@ -13,7 +13,7 @@ from typing import Any
 
 from rocmlab.model.case import Case
 from rocmlab.model.errors import OUT_OF_MEMORY, LabError, one_line
-from rocmlab.model.result import Check, Latency, Result
+from rocmlab.model.result import NOT_RUN, Check, Latency, Result
 from rocmlab.ops import operator
 from rocmlab.ops.core.budget import Unjudged
 from rocmlab.ops.core.lazy import torch
@@ -32,6 +32,10 @@ _KEPT_BYTES, _KEPT_SHARE = 1 << 30, 1 / 16
 def paste(source: str) -> None:
     """Run a workaround as if it followed `import torch`. Only the lab writes these; no run file does."""
     exec("import torch\n" + source, {"__name__": "workaround"})
+
+
+class _NoDevice(LabError):
+    """The case's variables hide the GPU."""
 
 
 class _OwnError(Exception):
@@ -60,7 +64,7 @@ def prepared(case: Case, device: str) -> Iterator[Trial]:
     with ExitStack() as cleanup:
         if where.type == "cuda":
             if (where.index or 0) >= gpu_count():
-                raise LabError(f"with these variables torch has no device {device}")
+                raise _NoDevice(f"with these variables torch has no device {device}")
             torch.cuda.set_device(where.index or 0)
         with _own_work("building the inputs"):
             trial = op.trial(case, op.call_of(case), where, cleanup)
@@ -139,11 +143,14 @@ def _raised(case: Case, trial: Trial | None, error: Exception) -> Result:
     error = error.args[0] if isinstance(error, CallFailed) else error
     message = one_line(error)
     if isinstance(error, LabError):
-        return Result(case, "unsupported", message=str(error))
+        details = {NOT_RUN: True} if isinstance(error, _NoDevice) else {}
+        return Result(case, "unsupported", message=str(error), details=details)
     if isinstance(error, Unjudged):
         return Result(case, "unsupported", message=str(error), unjudged="method")
     if OUT_OF_MEMORY.search(message):
-        return Result(case, "unsupported", message=f"too big for the free memory ({message})")
+        return Result(
+            case, "unsupported", message=f"too big for the free memory ({message})", details={NOT_RUN: True}
+        )
     if not isinstance(error, _OwnError):
         excuse = message if _NO_KERNEL.search(message) else trial and operator(case.op).excuse(trial, error)
         if excuse:
@@ -165,7 +172,7 @@ def run(case: Mapping[str, Any], device: str, timed: bool) -> Result:
         result = _raised(parsed, trial, error)
     result = replace(result, threads=torch.get_num_threads())
     if trial:
-        details = trial.details
+        details = {**result.details, **trial.details}
         if trial.device.type == "cuda" and result.verdict != "error":
             details["gpu"] = torch.cuda.get_device_name(trial.device)
         result = replace(

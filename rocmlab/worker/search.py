@@ -13,7 +13,6 @@ from rocmlab.worker import serve, wire
 
 FIND_MODE, FAST = "MIOPEN_FIND_MODE", "2"  # that mode never searches
 PATIENCE = 5  # a call that may search gets this many time limits
-IN_SEARCH = "in_search"  # in the details of a `timeout`: it is that search which did not end
 
 
 @cache

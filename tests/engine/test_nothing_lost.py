@@ -63,11 +63,11 @@ def test_killing_the_lab_orphans_nothing_and_resume_names_the_case(hanging, tmp_
     ]
 
 
-def test_killing_a_worker_costs_one_case(hanging, tmp_path):
+def test_a_case_whose_worker_is_killed_is_run_again(hanging, tmp_path):
     lab = start(tmp_path)
     hanging().kill()
-    assert lab.wait() == 1
-    assert [result.verdict for result in runfile.read(tmp_path / "run").results] == ["pass", "crash", "pass"]
+    assert lab.wait() == 0
+    assert [result.verdict for result in runfile.read(tmp_path / "run").results] == ["pass"] * 3
 
 
 def test_interrupting_the_kernel_keeps_the_results_and_ends_the_workers(hanging, tmp_path):

@@ -46,14 +46,18 @@ def script_result(start: Start, journals: Journals, ending: Outcome) -> Result:
     return replace(result, message=f"{result.message} {flying}".strip())
 
 
-def other_calls(seen: Seen, cases: Sequence[Item], again: bool, timing: bool) -> list[Item]:
-    """With the verdicts that they got in the script, unless they are to be run `again`."""
+def other_calls(seen: Seen, cases: Sequence[Item], every: bool, again: bool, timing: bool) -> list[Item]:
+    """With the verdicts that they got in the script, unless they are to be run `again`.
+
+    Without `every`, only a call that made NaN or infinity was judged there, and only a finding is kept.
+    """
     covered = {item.case.op for item in cases}
     found = []
-    for result in (one for one in seen.results if one.case.op not in covered or one.is_finding):
-        item = Item(result.case, calls(result), {"line": result.details["line"]}, result.machine)
+    for result in (one for one in seen.results if (every and one.case.op not in covered) or one.is_finding):
+        details = {name: result.details[name] for name in ("line", "first_s", "later_s")}
+        item = Item(result.case, calls(result), details, result.machine)
         with suppress(LabError):  # such as another library's operator
-            if again and not result.is_unjudged:
+            if again and every and not result.is_unjudged:
                 found.append(replace(item, case=make_case(result.case.op, result.case.axes)))
                 continue
         found.append(replace(item, result=result if timing else replace(result, latency=None)))
@@ -80,7 +84,7 @@ def _blamed(ending: Outcome, result: Result) -> Result:
         verdict=ending.failure,
         message=f"the script {ending.message}",
         log=ending.log,
-        details={**result.details, "only_in_script": True},
+        details={**result.details, "only_in_script": True, **ending.details},
         notes=(*result.notes, f"It failed in the script, and passes by itself{advice}."),
     )
 
@@ -98,9 +102,10 @@ def _items(entry: Entry, ending: Outcome, notes: list[str]) -> Iterator[Item]:
     call = ending.call if ending.failure and ending.call and ending.call.entry is entry else None
     line = call.line if call else entry.hardest_line if entry.values else lines[0]
     details = {"line": line, "lines": lines, "autocast": entry.autocast, "input": entry.seen}
+    shares = _shares(entry)
     watches = operator(entry.op).watches
     trained = watches.trained if watches else {}
-    for index, (grad, count) in enumerate(_shares(entry).most_common()):
+    for index, (grad, count) in enumerate(shares.most_common()):
         axes = {
             **entry.axes,
             **entry.values,
@@ -108,7 +113,9 @@ def _items(entry: Entry, ending: Outcome, notes: list[str]) -> Iterator[Item]:
         }
         # A list would be read as several values of the axis.
         case = make_case(entry.op, {k: tuple(v) if isinstance(v, list) else v for k, v in axes.items()}, env)
-        item = Item(case, count, details, entry.device)
+        part = count / shares.total()
+        spent = {"first_s": entry.first_s * part, "later_s": entry.later_s * part}
+        item = Item(case, count, {**details, **spent}, entry.device)
         blamed = call and (call.grad == grad if call.grad else index == 0)
         yield replace(item, amend=partial(_blamed, ending)) if blamed else item
 
@@ -118,7 +125,9 @@ def _merged(items: list[Item]) -> list[Item]:
     merged: dict[tuple[Case, str | None], Item] = {}
     for item in items:
         if first := merged.get((item.case, item.device)):
-            item = replace(item if item.amend else first, count=first.count + item.count)
+            spent = {name: first.details[name] + item.details[name] for name in ("first_s", "later_s")}
+            kept = item if item.amend else first
+            item = replace(kept, count=first.count + item.count, details={**kept.details, **spent})
         merged[item.case, item.device] = item
     return list(merged.values())
 

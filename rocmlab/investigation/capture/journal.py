@@ -23,6 +23,8 @@ class Entry:
     hardest_line: str = ""  # where those values were met
     lines: Counter[str] = field(default_factory=Counter)
     gradients: Counter[str] = field(default_factory=Counter)  # backward passes, by the gradient's layout
+    first_s: float = 0.0  # in the script: the first forward pass and the first backward one
+    later_s: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,12 @@ class OpenCall:
     line: str
     grad: str  # the gradient's layout, in a backward pass
     began: float
+
+    @property
+    def is_first(self) -> bool:
+        """Of its shape, which is when a library compiles and searches."""
+        entry = self.entry
+        return bool(entry and (entry.gradients[self.grad] if self.grad else entry.lines.total()) == 1)
 
 
 class Journal:
@@ -52,6 +60,10 @@ class Journal:
             call = self.open_calls.pop(event["end"], None)
             if call and "error" in event:
                 self.raised[event["error"]] = call
+            elif call and call.entry and call.is_first:
+                call.entry.first_s += event["seconds"]
+            elif call and call.entry:
+                call.entry.later_s += event["seconds"]
         elif "new" in event:
             rest = (event[name] for name in ("env", "device", "autocast", "problem"))
             self.entries[event["new"]] = Entry(event["op"], {**event["axes"], **event["loose"]}, *rest)

@@ -67,7 +67,9 @@ class Fixer:
             )
         if culprit.outcome == "overflow":  # if it has only moved, a larger part must be widened
             return after.reached(culprit) and all(one.outcome != "overflow" for one in after.culprits)
-        return after.reached(culprit) and all(one.op != culprit.op for one in after.culprits)
+        # A healthy library's known method stays when another fault of that operator is mended.
+        left = (one for one in after.culprits if culprit.cause or not one.cause)
+        return after.reached(culprit) and all(one.op != culprit.op for one in left)
 
     def tries(self, change: Change) -> bool:
         """Whether to look no further."""

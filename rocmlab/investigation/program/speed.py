@@ -41,7 +41,8 @@ class _Racer:
         ledger, key = self.ledger, frozenset(changes)
         if any(change.learns for change in changes) and key not in self.tuned:
             self.tuned[key] = Path(tempfile.mkdtemp(dir=self.folder))
-            ledger.attempt("Letting it tune", changes, keep=self.tuned[key])
+            warning = " ".join(change.price for change in changes if change.learns)
+            ledger.attempt(f"Letting it tune ({warning.rstrip('.')})", changes, keep=self.tuned[key])
         result = ledger.attempt(doing, changes, self.limit if changes else None, keep=self.tuned.get(key))
         compared = changes and result.verdict == "pass" and not ledger.trials.program.check
         if compared and (complaint := self.expected.complaint(Ending.of(result).stdout)):

@@ -110,7 +110,8 @@ def culprit_at(how: str, process: Process, event: Event, **changes: Any) -> Culp
         return replace(found, message=changes.get("message", ""))
     result = result_of(process, event["of"], event if "result" in event else None)
     if changes:
-        result = replace(result, unjudged="", **changes)
+        details = {**result.details, **changes.pop("details", {})}
+        result = replace(result, unjudged="", details=details, **changes)
     cases = tuple(dict.fromkeys(map(Case.from_json, event.get("cases", [call["case"]]))))
     return replace(
         found,
@@ -150,6 +151,7 @@ def in_flight(journals: Journals, ending: Outcome) -> Iterator[Culprit]:
                 verdict=ending.failure,
                 message=f"the program {ending.message}",
                 log=ending.log,
+                details=ending.details,
             )
     # A server prints the exception and goes on. In a program that ran to its end, it was dealt with.
     for process, event in journals.events("raised")[::-1] if ending.failure or ending.status is None else ():

@@ -84,10 +84,8 @@ class Process:
     def waits(self) -> Iterator[Wait]:
         searches = any(event["searches"] for event in self.events["process"])
         for call in self.cases.open_calls.values():
-            entry, first = call.entry, False
-            if entry and searches and _reaches_miopen(entry.op, entry.device, entry.axes):
-                first = (entry.gradients[call.grad] if call.grad else entry.lines.total()) == 1
-            yield Wait(call.began, first)
+            entry = call.entry if searches and call.is_first else None
+            yield Wait(call.began, bool(entry and _reaches_miopen(entry.op, entry.device, entry.axes)))
         for busy in self.busy:
             first = searches and busy.doing == j.CALLING and self.of_call(busy.call, j.COUNT) == 1
             told = self.calls.get(busy.call, {})

@@ -14,6 +14,7 @@ from pathlib import Path
 from rocmlab.engine.child import Child, Listener
 from rocmlab.engine.exits import crashed, describe_exit
 from rocmlab.engine.pool import Options
+from rocmlab.engine.stop import Stopped
 from rocmlab.engine.variables import variables
 from rocmlab.investigation.capture.journal import OpenCall
 from rocmlab.investigation.program.launcher import Setup
@@ -24,9 +25,9 @@ from rocmlab.model.axes import real, whole
 from rocmlab.model.case import SCRIPT, Case
 from rocmlab.model.ending import Ending
 from rocmlab.model.errors import LabError, exception_line
-from rocmlab.model.result import Result
+from rocmlab.model.result import IN_SEARCH, Result
 from rocmlab.worker.recorder.watcher import Orders
-from rocmlab.worker.search import FAST, FIND_MODE, IN_SEARCH, PATIENCE
+from rocmlab.worker.search import FAST, FIND_MODE, PATIENCE
 
 BUSY_SHARE = 0.02  # of one core; the timers of a sleeping process use less
 _POLL_S, _LOOK_S = 0.1, 0.5  # the second is between readings of the processor time, which list every process
@@ -76,6 +77,11 @@ class Outcome:
     serves: bool = False  # it waited for connections
     in_search: bool = False  # its timeout came during MIOpen's kernel search, so it may only be slow
 
+    @property
+    def details(self) -> dict[str, bool]:
+        """For its result, and for that of the call in flight."""
+        return {IN_SEARCH: True} if self.in_search else {}
+
     def result(self, start: Start, setup: Setup | None = None) -> Result:
         """Its message follows the program's name."""
         program, failed, setup = start.program, bool(self.failure), setup or Setup()
@@ -85,7 +91,7 @@ class Outcome:
             self.failure or "pass",
             log=self.log if failed else "",
             message=f"{self.message.rstrip('.')}.",
-            details={**asdict(kept), "captured": True, **({IN_SEARCH: True} if self.in_search else {})},
+            details={**asdict(kept), "captured": True, **self.details},
             impact="serious" if self.failure == "wrong" else "",
         )
 
@@ -185,7 +191,7 @@ def record(
     shown: Sequence[Listener] = (),
     look: Look | None = None,
 ) -> tuple[Journals, Outcome]:
-    """Ctrl-C stops the program, and keeps what it has called so far.
+    """Ctrl-C stops the program, and keeps what it has called so far. So does Cancel, in a capture.
 
     `shown` are given its standard error and its standard output. By default they are the lab's own.
     """
@@ -208,6 +214,10 @@ def record(
             try:
                 stopped = watch.wait(child)
             except KeyboardInterrupt:
+                stopped = (INTERRUPTED, "")
+            except Stopped:
+                if not (extent.named and options.stop.carry_on()):
+                    raise
                 stopped = (INTERRUPTED, "")
         if not child.seconds and not stopped:
             raise LabError(last_line(child.output) or f"{start.python} cannot be started")

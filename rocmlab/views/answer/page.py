@@ -10,7 +10,6 @@ from pathlib import Path
 from markupsafe import Markup, escape
 
 from rocmlab.investigation.inquiry.answer import Answer
-from rocmlab.model.ending import Ending
 from rocmlab.views import mending
 from rocmlab.views.advice import findings_text
 from rocmlab.views.answer import words
@@ -55,8 +54,9 @@ def _tone(answer: Answer) -> str:
         return "warn" if answer.outcome in ("slow", "unknown") else "bad"
     if any(result.is_own_error for result in answer.seen.results):
         return "warn"
-    cut = answer.ending and Ending.of(answer.ending).status is None
-    return "plain" if cut else "minor" if any(result.is_minor for result in answer.seen.results) else "good"
+    if words.cut_short(answer):
+        return "plain"
+    return "minor" if any(result.is_minor for result in answer.seen.results) else "good"
 
 
 def _with_code(text: str) -> Markup:

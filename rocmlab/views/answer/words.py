@@ -9,12 +9,13 @@ from rocmlab.investigation.watching.culprits import Culprit, Growth
 from rocmlab.investigation.watching.seen import Seen, Time
 from rocmlab.model.ending import Ending
 from rocmlab.model.machine import Machine
-from rocmlab.model.result import leading
+from rocmlab.model.result import IN_SEARCH, leading
 from rocmlab.model.words import listed
 from rocmlab.ops import operators
-from rocmlab.views.summary import count, micros, sentence
+from rocmlab.views.summary import LONG_SEARCH, count, micros, sentence
 
 LABELS = ("What", "Where", "Whose fault", "What to do", "Checked")
+CUT = "What the program would have done later was not checked."
 MOST_OPS = 6  # named for one reason
 _FRAME = re.compile(r'File "([^"\n]+)", line (\d+)')
 _NOT_OWN = re.compile(r"-packages|sitecustomize|^<|[Ll]ib.python|\\Lib\\")
@@ -83,7 +84,7 @@ def happening(culprit: Culprit, seen: Seen) -> str:
     does = {
         "wrong": _wrong(culprit),
         "crash": f"crashes: {said}",
-        "timeout": "hangs",
+        "timeout": LONG_SEARCH if culprit.result and culprit.result.details.get(IN_SEARCH) else "hangs",
         "error": f"fails on valid input: {said}",
         "misuse": f"was given input that it cannot take: {said}",
         "memory": f"ran out of memory: {said}",
@@ -250,11 +251,13 @@ def remarks(answer: Answer) -> list[str]:
         r.details["op"] for r in answer.seen.results if r.is_serious and r.details["op"] not in named
     ]:
         lines.append(f"Also wrong in that run: {listed(map(op_name, others), 'and')}.")
-    if answer.ending and Ending.of(answer.ending).status is None and not answer.ending.is_finding:
-        lines.append("What the program would have done later was not checked.")
-    if answer.stopped:
-        lines.append("The investigation was stopped before its end.")
-    return [*lines, *answer.notes]
+    return [*lines, *cut_short(answer), *answer.notes]
+
+
+def cut_short(answer: Answer) -> list[str]:
+    ending = answer.ending
+    lines = [CUT] if ending and Ending.of(ending).status is None and not ending.is_finding else []
+    return [*lines, "The investigation was stopped before its end."] if answer.stopped else lines
 
 
 def coverage_lines(seen: Seen) -> list[str]:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from time import perf_counter
 from typing import Any
 
 from rocmlab.model.errors import one_line
@@ -15,8 +16,8 @@ from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.watch import LiveCall, layout
 from rocmlab.ops.saved import plain
 from rocmlab.worker.recorder.journal import Journal
-from rocmlab.worker.recorder.sites import Sites
 from rocmlab.worker.recorder.values import Values, measure
+from rocmlab.worker.recorder.watcher import Watcher
 
 
 @dataclass(frozen=True)
@@ -47,23 +48,17 @@ def _wait(x: torch.Tensor) -> None:
 
 class _Thread(threading.local):
     inside = False  # a recorded call is running, and those that it makes are part of it
+    began = 0.0  # that call, by the script's clock
 
 
 class Cases:
-    def __init__(
-        self,
-        journal: Journal,
-        sites: Sites,
-        variables: Mapping[str, str],
-        inherited: Mapping[str, str | None],
-        most: int | None,
-        folder: str,
-    ) -> None:
-        """`variables` says when each one is read. `folder`, if given, receives the tensors."""
-        self.thread, self._sites = _Thread(), sites
-        self._journal: Journal | None = journal
-        self._variables, self._inherited, self._most, self._folder = variables, inherited, most, folder
-        self._at_import = {name: os.environ.get(name) for name, read in variables.items() if read == "import"}
+    def __init__(self, watcher: Watcher) -> None:
+        orders, self._watcher = watcher.orders, watcher
+        self.thread, self._sites = _Thread(), watcher.sites
+        self._journal: Journal | None = watcher.journal
+        self._variables, self._inherited, self._folder = orders.variables, orders.inherited, orders.tensors
+        self._most = None if orders.every_call else orders.calls
+        self._at_import = {n: os.environ.get(n) for n, read in self._variables.items() if read == "import"}
         self._numbers: dict[str, int] = {}
         self._hardest: dict[int, Values] = {}
         self._saved: set[int] = set()
@@ -85,6 +80,14 @@ class Cases:
         now = {**{name: os.environ.get(name) for name in self._variables}, **self._at_import}
         return {name: value for name, value in now.items() if value != self._inherited.get(name)}
 
+    def _clock(self) -> float:
+        """It stands still while the watcher does its own work."""
+        return perf_counter() - self._watcher.own_s
+
+    def _begin(self, recorded: Recorded, **more: str) -> None:
+        self.write(begin=recorded.number, thread=threading.get_ident(), line=recorded.line, **more)
+        self.thread.began = self._clock()
+
     @contextmanager
     def _running(self, x: torch.Tensor) -> Iterator[None]:
         thread = threading.get_ident()
@@ -99,7 +102,7 @@ class Cases:
             self.write(end=thread, error=one_line(error))
             raise
         else:
-            self.write(end=thread)
+            self.write(end=thread, seconds=max(0.0, self._clock() - self.thread.began))
         finally:
             self.thread.inside = False
 
@@ -109,11 +112,12 @@ class Cases:
         with self._running(x):
             with self._lock, torch.no_grad(), _unseen():
                 if self._calls == self._most:
+                    self._watcher.flush()
                     self.write(enough=True)
                     os._exit(0)  # an exception could be caught, or end only this thread
                 self._calls += 1
                 recorded = self._enter(call, measure(x, by_channel=call.by_channel))
-                self.write(begin=recorded.number, thread=threading.get_ident(), line=recorded.line)
+                self._begin(recorded)
             try:
                 yield recorded
             except Exception:
@@ -129,7 +133,7 @@ class Cases:
                 with self._lock:
                     self._save(recorded.number, {"grad": grad}, add=True)
             same = "same" if named == recorded.layout else named
-            self.write(begin=recorded.number, thread=threading.get_ident(), line=recorded.line, grad=same)
+            self._begin(recorded, grad=same)
             yield
 
     def _enter(self, call: LiveCall, values: Values) -> Recorded:

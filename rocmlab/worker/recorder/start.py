@@ -43,20 +43,18 @@ class _Recorder:
                 self.journal, self.sites = Journal(self.orders.folder), Sites(self.orders.launcher, script)
                 if self.orders.launcher and not self.alone:
                     self.journal.write(noticed="threads")
-                if self.orders.every_call:
-                    self.watcher = Watcher(self.orders, self.journal, self.sites)
+                self.watcher = Watcher(self.orders, self.journal, self.sites)
                 if self.handlers:
-                    self.handlers[0] = self.watcher.handle if self.watcher else _unwatched
+                    self.handlers[0] = self.watcher.handle
         return self.watcher.handle if self.watcher else _unwatched
 
     def first_call(self, traits: Traits, args: Any, kwargs: Any) -> Any:
         return self.opened()(traits, args, kwargs)
 
     def add_cases(self) -> None:
-        orders, below = self.orders, self.opened()
-        assert self.journal
-        most = None if orders.every_call else orders.calls
-        self.cases = Cases(self.journal, self.sites, orders.variables, orders.inherited, most, orders.tensors)
+        below = self.opened()
+        assert self.watcher
+        self.cases = Cases(self.watcher)
         watches = {name: op.watches for name, op in operators().items() if op.watches}
         self.handlers[0] = Hooks(self.cases, watches, below)
 

@@ -40,7 +40,7 @@ _CHOICES = {list, int, bool}  # asking whether one is a tensor is slow
 class Orders:
     folder: str  # for the journal
     launcher: str = ""
-    every_call: bool = True
+    every_call: bool = True  # else only capture's cases are counted, and only a call that makes NaN is judged
     named: bool = False  # capture's cases, in the first process
     variables: dict[str, str] = field(default_factory=dict)  # for those: when each one is read
     inherited: dict[str, str | None] = field(default_factory=dict)  # and its value at the start
@@ -64,7 +64,8 @@ class Watcher:
         self.steps: dict[Any, Step] = {}
         self.threads: dict[int, _Thread] = {}
         self.waits_until = math.inf if orders.waits else WAITED
-        self.most = orders.calls or math.inf
+        self.most = (orders.every_call and orders.calls) or math.inf
+        self.own_s = 0.0  # spent around the calls that were waited for
         self.start, self.spent = perf_counter(), 0.0
         self.rested = self.affordable(1)
         self.lock, self.slots = threading.RLock(), itertools.count()
@@ -262,7 +263,8 @@ class Watcher:
     def closely(self, call: Distinct, step: Step, slot: int, due: bool, args: Any, kwargs: Any) -> Any:
         """Wait for the call, so that its inputs are still there when its output is known."""
         traits, numbers, findings, count = call.traits, self.numbers, self.findings, self.numbers[call.at]
-        given = traits.bound(args, kwargs)
+        routine = self.orders.every_call
+        entered, given = perf_counter(), traits.bound(args, kwargs)
         real: Real | None = Real(traits, given, given)
         try:
             if call.gpu is not None:  # so that an earlier kernel's fault is not laid on this call
@@ -270,7 +272,7 @@ class Watcher:
                 self.wait(call)
             numbers[slot + j.DOING] = j.JUDGING
             if count == 1:
-                findings.introduce(call, step, Real(traits, given, given), self.orders.judges)
+                findings.introduce(call, step, Real(traits, given, given), self.orders.judges and routine)
             if traits.writes and call.readable:
                 real = self.kept(Real(traits, given, given), call.turn)
         except Exception as error:
@@ -286,6 +288,7 @@ class Watcher:
         end, numbers[slot + j.DOING] = perf_counter(), j.JUDGING
         numbers[call.at + (j.FIRST_S if count == 1 else j.TIMED_S)] += end - start
         numbers[call.at + j.TIMED] += count > 1
+        self.own_s += start - entered
         if due:
             call.due = 2 * count
         if not self.orders.judges or not call.readable:
@@ -297,10 +300,12 @@ class Watcher:
             real = real and real.returning(output)
             sound = findings.follow(call, step, given, real, [*zip(outputs, sizes)])
             jumped = math.isfinite(size) and size > JUMP * before > 0
-            if due or (end > self.rested if jumped else not step.judged and end > self.affordable(0.5)):
+            owed = end > self.rested if jumped else not step.judged and end > self.affordable(0.5)
+            if routine and (due or owed):
                 findings.judge(call, step, real, sound, jumped)
                 self.spent += perf_counter() - end if count > 1 else 0
                 self.rested = self.affordable(1)
         except RuntimeError:  # no memory
             findings.note("unread")
+        self.own_s += perf_counter() - end
         return output

@@ -1,0 +1,38 @@
+"""What a capture's cases do not show."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from rocmlab.diagnosis.toolchain.tools import command_line
+from rocmlab.investigation.program.program import Program
+from rocmlab.investigation.watching.culprits import Culprit
+from rocmlab.investigation.watching.seen import Seen
+from rocmlab.model.words import listed
+from rocmlab.views.answer import words
+from rocmlab.views.summary import count, sentence
+
+MOST_OPS = 5
+
+
+def spoilt(culprit: Culprit, seen: Seen) -> str:
+    """Of a NaN or an infinity in the script."""
+    return sentence(", at ".join(filter(None, (words.happening(culprit, seen), words.place(culprit)))))
+
+
+def other_operators(seen: Seen, checked: Collection[str]) -> str:
+    """The named operators first, and then by the time that each took."""
+    floating = {result.details["op"] for result in seen.results if result.details["floating"]}
+    others = [one for one in seen.times if one.op in floating and one.op not in checked]
+    if not others:
+        return ""
+    others.sort(key=lambda one: "." in one.op)
+    names = list(dict.fromkeys(one.op.split(".")[1] if "." in one.op else one.op for one in others))
+    if names[MOST_OPS:]:
+        names[MOST_OPS:] = [f"{len(names) - MOST_OPS:,} more"]
+    return f"Not checked: {count(sum(one.calls for one in others), 'call')} of {listed(names, 'and')}."
+
+
+def next_step(program: Program) -> str:
+    named = f"-m {program.module}" if program.module else command_line([program.path or program.command])
+    return f"Next, `rocmlab investigate {named}` checks every operator in place, and looks for a fix."
