@@ -1,23 +1,42 @@
 """Set rocmlab up in .venv and open the lab: `python start.py`. Or run the tests: `python start.py test`.
 
+`python start.py test --device cuda [--python PATH]` runs them on a GPU, and leaves one file to send.
+
 Nothing is installed into the Python that runs this script. If it has torch, that torch is what the lab
 investigates; otherwise .venv gets one of its own.
 """
 
 from __future__ import annotations
 
+import argparse
+import contextlib
 import hashlib
 import importlib.util
 import os
+import re
 import signal
 import subprocess
 import sys
 from pathlib import Path
+from typing import NoReturn
 
 ROOT = Path(__file__).resolve().parent
 VENV = ROOT / ".venv"
 PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 TORCH = "torch==2.13.0"  # the release that the tests expect
+LAB = ("--editable", str(ROOT))
+TESTING = ("--editable", f"{ROOT}[test,ray]")
+DEVICE_TESTING = ("hypothesis", "pytest", "pytest-timeout", "pytest-xdist")  # and the lab, but no torch
+HAS_DEVICE = """
+import sys, torch
+device = sys.argv[1]
+if device != "cpu":
+    count = torch._C._cuda_getDeviceCount() if torch.cuda.is_available() else 0  # amdsmi's may be wrong
+    if int(device.partition(":")[2] or 0) >= count:
+        sys.exit(f"its torch {torch.__version__} sees {count or 'no'} GPU(s)")
+"""
+IMPORT_S = 300  # for torch, from a cold disk
+TEST_S = 1800  # for one test on a device: MIOpen compiles its kernels, and Windows starts every worker anew
 
 
 def run(*command: str | Path) -> None:
@@ -26,28 +45,101 @@ def run(*command: str | Path) -> None:
         sys.exit(status)
 
 
+def stamp(*requirements: str) -> Path:
+    digest = hashlib.sha256((ROOT / "pyproject.toml").read_bytes() + repr(requirements).encode())
+    return VENV / f"installed-{digest.hexdigest()[:16]}"
+
+
 def install(*requirements: str) -> None:
     """Once for each state of pyproject.toml, so that later starts need no network."""
-    digest = hashlib.sha256((ROOT / "pyproject.toml").read_bytes() + repr(requirements).encode())
-    stamp = VENV / f"installed-{digest.hexdigest()[:16]}"
-    if not stamp.exists():
-        print(f"Installing {requirements[-1]} into {VENV}", flush=True)
+    if not (PYTHON.exists() and (VENV / "pyvenv.cfg").exists() and any(VENV.glob("*/pip*"))):
+        run(sys.executable, "-m", "venv", VENV)
+    if not stamp(*requirements).exists():
+        names = ", ".join(word for word in requirements if not word.startswith("-"))
+        print(f"Installing {names} into {VENV}", flush=True)
         run(PYTHON, "-m", "pip", "install", "--quiet", *requirements)
-        stamp.touch()
+        stamp(*requirements).touch()
 
 
 def venv_has_torch() -> bool:
     probe = "import importlib.util, sys; sys.exit(not importlib.util.find_spec('torch'))"
-    return subprocess.call([str(PYTHON), "-c", probe]) == 0
+    return PYTHON.exists() and subprocess.call([str(PYTHON), "-c", probe]) == 0
+
+
+def refuse(reason: str) -> NoReturn:
+    print(f"No test was run: {reason}", file=sys.stderr)
+    sys.exit(2)
+
+
+def python_with(device: str, given: str | None) -> str:
+    """Refuses one that lacks the device, before anything is installed."""
+    from rocmlab.engine.interpreter import find_python  # these two need only the standard library
+    from rocmlab.model.errors import LabError
+
+    given = given or os.environ.get("ROCMLAB_PYTHON")
+    if not (given or importlib.util.find_spec("torch") or venv_has_torch()):
+        refuse(f"{sys.executable} has no torch. Name the Python that has yours: --python PATH")
+    try:
+        python = find_python(given or (sys.executable if importlib.util.find_spec("torch") else PYTHON))
+        command = [python, "-B", "-c", HAS_DEVICE, device]
+        asked = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=IMPORT_S)
+    except (LabError, OSError) as error:
+        refuse(str(error))
+    except subprocess.TimeoutExpired:
+        refuse(f"{python} did not list its devices in {IMPORT_S} s. `rocmlab doctor` looks for the cause.")
+    if asked.returncode:
+        said = asked.stderr.strip().rpartition("\n")[2] or f"it ended with status {asked.returncode}"
+        advice = "--python names another Python, and `rocmlab doctor` looks for the cause."
+        refuse(f"{python} cannot use the device {device}: {said}\n{advice}")
+    return python
+
+
+def test_on(device: str, given: str | None, arguments: list[str]) -> NoReturn:
+    if not re.fullmatch(r"cpu|cuda(:\d+)?", device):
+        refuse(f"unknown device {device!r}; choose from cpu, cuda, cuda:N (ROCm GPUs are cuda too)")
+    python = python_with(device, given)
+    report = Path(os.environ.get("ROCMLAB_TEST_REPORT") or ROOT / "rocmlab-tests.txt").absolute()
+    try:
+        # An earlier run's pass must not outlast a failed installation.
+        report.write_text("INCOMPLETE: no test has run. pytest has not started.\n", encoding="utf-8")
+    except OSError as error:
+        refuse(f"cannot write {report}: {error.strerror}")
+    print(f"Testing {device} under {python}. {report} is kept up to date.", flush=True)
+    status = 2
+    try:
+        with contextlib.suppress(SystemExit):  # pip has said why
+            if not stamp(*TESTING).exists():
+                install(*LAB)
+                install(*DEVICE_TESTING)
+            chosen = {"DEVICE": device, "PYTHON": python, "REPORT": str(report)}
+            env = {**os.environ, **{f"ROCMLAB_TEST_{name}": value for name, value in chosen.items()}}
+            # One at a time, so that the tests start in their order.
+            options = ["--numprocesses=2", "--maxschedchunk=1", f"--timeout={TEST_S}", "--tb=short"]
+            signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C is for pytest, which ends its workers
+            status = subprocess.call([str(PYTHON), "-m", "pytest", *options, *arguments], cwd=ROOT, env=env)
+    finally:
+        print(f"\nThe file to send us, with names and secrets removed:\n{report}", flush=True)
+    sys.exit(status if status == 0 or (status == 1 and report.read_bytes().startswith(b"FAILED")) else 2)
 
 
 def main(arguments: list[str]) -> None:
     if sys.version_info < (3, 10):
         sys.exit(f"The lab needs Python 3.10 or later. Start it with one, and add: --python {sys.executable}")
+    if not importlib.util.find_spec("venv"):
+        sys.exit(
+            f"An embedded Python cannot make .venv. Start with another, and add: --python {sys.executable}"
+        )
     testing = arguments[:1] == ["test"]
-    if not (PYTHON.exists() and (VENV / "pyvenv.cfg").exists() and any(VENV.glob("*/pip*"))):
-        run(sys.executable, "-m", "venv", VENV)
-    install("--editable", f"{ROOT}[test,ray]" if testing else str(ROOT))
+    if testing:
+        parser = argparse.ArgumentParser("start.py test", add_help=False, allow_abbrev=False)
+        parser.add_argument("--device")
+        parser.add_argument("--python")
+        asked, rest = parser.parse_known_args(arguments[1:])
+        if asked.device is not None:
+            test_on(asked.device, asked.python, rest)
+        if asked.python is not None:
+            refuse("--python needs a device to test: add --device cuda")
+    install(*(TESTING if testing else LAB))
     chosen = "ROCMLAB_PYTHON" in os.environ or any(word.startswith("--python") for word in arguments)
     if not testing and not chosen and importlib.util.find_spec("torch"):
         arguments, chosen = [*arguments, "--python", sys.executable], True

@@ -10,39 +10,80 @@ from rocmlab.engine.plan import expand
 from rocmlab.engine.pool import Options, Pool
 from rocmlab.engine.runners import local_runners
 from rocmlab.engine.sweep import sweep
+from tests import device_run, probes, target
 from tests.ops.planting import site_with
+from tests.reuse import DevicePool
 
 # Tests run side by side, and OpenMP threads that spin while they wait make each other a hundred times slower.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 # The real channels_last fault, which several tests look for, fades with four threads or more.
 os.environ["OMP_NUM_THREADS"] = "2"
-os.environ.pop("ROCMLAB_PYTHON", None)
+for chooses_python in ("ROCMLAB_PYTHON", "VIRTUAL_ENV", "CONDA_PREFIX"):
+    os.environ.pop(chooses_python, None)
+
+MARKS = (
+    "on_device: a device run takes this test, if it uses the pool",
+    "cpu_only: a device run leaves this test out, though its file is marked on_device",
+    "alone: in a device run, no other test runs beside it",
+    "torch_fault(*names): it rests on these faults of torch itself, and skips where one is mended",
+    "needs(*abilities): it skips under a build that lacks one; tests/probes.py lists them",
+)
+
+
+def pytest_configure(config):
+    for mark in MARKS:
+        config.addinivalue_line("markers", mark)
+    if target.IS_DEVICE_RUN:
+        device_run.register(config)
+
+
+@pytest.fixture(autouse=True)
+def _probed(request):
+    """Before a test's other fixtures, so that no probe sees a planted fault."""
+    for mark, require in (("needs", probes.require), ("torch_fault", probes.require_fault)):
+        for name in (name for one in request.node.iter_markers(mark) for name in one.args):
+            require(request.getfixturevalue("pool"), name)
 
 
 @pytest.fixture(scope="session")
 def pool():
     """One warm torch for the whole test run: importing it takes seconds, and a fork of it 20 ms."""
-    with Pool() as shared:
+    with (DevicePool if target.IS_DEVICE_RUN else Pool)(target.PYTHON) as shared:
         yield shared
 
 
 @pytest.fixture(scope="session")
 def check(pool):
-    """`check(op, **axes)` sweeps on the CPU. `fault` is Python for the worker to run first."""
+    """`check(op, **axes)` sweeps on the tests' device. `fault` is Python for the worker to run first."""
 
     def run(op, *, fault="", env=None, timing=False, timeout=120, **axes):
         cases = expand(op, axes, env)
         options = Options(timing, timeout, prelude=textwrap.dedent(fault))
-        return Run.of(sweep(cases, local_runners(pool, cases, "cpu"), options))
+        runners = local_runners(pool, cases, target.device())
+        if fault and target.IS_DEVICE_RUN:
+            runners = [pool.reusing(runner) for runner in runners]
+        return Run.of(sweep(cases, runners, options))
 
     return run
 
 
+@pytest.fixture(scope="module")
+def watched(pool):
+    """`watched(source, fault)` is what `rocmlab.watch` makes of a block of code, on the device."""
+    from tests.watching import Watched  # it imports most of the lab
+
+    with Watched(pool) as run:
+        yield run
+
+
 @pytest.fixture
-def plant(tmp_path, monkeypatch):
+def plant(request, tmp_path, monkeypatch):
     """`plant(source)` makes every Python started from now on run `source` right after it imports torch."""
 
     def install(source):
+        if target.IS_DEVICE_RUN:
+            for ability in ("PYTHONPATH", *(["get_kernel"] if "get_kernel" in source else [])):
+                probes.require(request.getfixturevalue("pool"), ability)
         # Else a short program spends much of its time searching torch's objects for garbage.
         source = f"import gc; gc.freeze()\n{textwrap.dedent(source)}"
         monkeypatch.setenv("PYTHONPATH", site_with(source, tmp_path / "planted"), prepend=os.pathsep)

@@ -5,17 +5,18 @@ from dataclasses import replace
 
 from rocmlab.engine.plan import make_case
 from rocmlab.engine.pool import Options
+from tests.target import IS_DEVICE_RUN, machine_of, placed
 
 
 class Planted:
     """A pool whose workers run `fault` before anything else."""
 
     def __init__(self, pool, fault=""):
-        self.pool, self.python = pool, pool.python
+        self.pool, self.python, self.source = pool, pool.python, textwrap.dedent(fault)
         # In a namespace of its own, as a fault inside torch would be.
-        self.fault = f"exec({textwrap.dedent(fault)!r}, {{'torch': torch}})\n"
+        self.fault = f"exec({self.source!r}, {{'torch': torch}})\n"
         self.fault += "torch.set_num_threads(1)\n"  # on a busy machine, threads spend their time waiting
-        self.machine = pool.machines("cpu")[0]
+        self.machine = machine_of(pool)
 
     def run(self, case, machine, options):
         return self.pool.run(case, machine, replace(options, prelude=self.fault + options.prelude))
@@ -24,16 +25,20 @@ class Planted:
         return self.pool.call(function, prelude=self.fault + prelude, **arguments)
 
     def result(self, op, env=None, timeout=60, **axes):
-        return self.run(make_case(op, axes, env), self.machine, Options(False, timeout, fresh=True))
+        case, options = make_case(op, axes, env), Options(False, timeout, fresh=True)
+        reused = IS_DEVICE_RUN and self.pool.run_planted(case, self.machine, options, self.source)
+        return reused or self.run(case, self.machine, options)
 
     def complaint(self, source):
         """Run `source` in a fresh worker. Empty if it would exit 0."""
         guarded = (
-            f"try:\n    exec({textwrap.dedent(source)!r}, {{'torch': torch}})\n"
+            f"try:\n    exec({placed(source)!r}, {{'torch': torch}})\n"
             "except SystemExit as end:\n    assert not end.code, end.code\n"
         )
         reply = self.pool.call("execute.paste", source=self.fault + guarded)
-        return reply.failure and f"{reply.message}\n{reply.log}"
+        complaint = reply.failure and f"{reply.message}\n{reply.log}"
+        print(complaint or "", end="")  # pytest would cut it short
+        return complaint
 
 
 def wrapped(name, body):

@@ -11,6 +11,9 @@ from rocmlab.investigation.override import dangerous
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Result
 from tests.investigation.planted import Planted
+from tests.target import ON_GPU, machine_of, unsound
+
+pytestmark = pytest.mark.on_device
 
 CPU = Machine()
 RADEON = Machine(kind="rocm", arch="gfx1031", device_name="AMD Radeon RX 6700 XT", torch="2.9.1", hip="6.4")
@@ -24,18 +27,19 @@ def train(layout, amp):
         nn.Conv2d(3, 4, 3, padding=1), nn.BatchNorm2d(4), nn.ReLU(inplace=True),
         nn.Conv2d(4, 4, 3, bias=False, groups=2), nn.ReLU(inplace=True),
         nn.BatchNorm2d(4, affine=False, momentum=None), nn.BatchNorm2d(4, track_running_stats=False),
-    ).to(memory_format=layout)
+    ).to(DEVICE, memory_format=layout)
     seen = {}
     for mode in (True, True, False):
-        x = torch.randn(4, 3, 8, 8).to(memory_format=layout)
-        with torch.autocast("cpu", torch.bfloat16, enabled=amp):
+        x = torch.randn(4, 3, 8, 8).to(DEVICE, memory_format=layout)
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=amp):
             y = model.train(mode)(x)
             seen[f"first {mode}"] = model[0](x)
             model[0](x[0]).sum().backward()
-        (y * torch.randn(y.shape)).sum().backward()
+        (y * torch.randn(y.shape).to(DEVICE)).sum().backward()
         seen[f"output {mode}"] = y
     return {**seen, **model.state_dict(), **{f"{n}.grad": p.grad for n, p in model.named_parameters()}}
 
+torch.backends.cudnn.allow_tf32 = False
 layouts = torch.contiguous_format, torch.channels_last
 settings = [(layout, amp) for layout in layouts for amp in (False, True)]
 before = [train(*setting) for setting in settings]
@@ -45,7 +49,12 @@ for (layout, amp), old in zip(settings, before):
     new = train(layout, amp)
     assert list(new) == list(old)
     for name in old:
-        assert (new[name].dtype, new[name].stride()) == (old[name].dtype, old[name].stride()), (name, amp)
+        assert new[name].dtype == old[name].dtype, (name, amp)
+        strides = old[name].stride(), new[name].stride()
+        # torch's own GPU convolution drops channels_last, which a bare switch cannot help. So may MIOpen.
+        switched = DEVICE != "cpu" and not torch.backends.cudnn.enabled
+        dropped = switched or (torch.version.hip and old[name].is_contiguous())
+        assert (dropped and layout == torch.channels_last) or strides[0] == strides[1], (name, amp, strides)
         # In bfloat16 a ReLU near zero may fall the other way, which moves a gradient by a whole term.
         share = 1e-4 if not amp else 0.25 if "grad" in name else 0.05
         assert (new[name] - old[name]).float().norm() <= share * (1 + old[name].float().norm()), (name, amp)
@@ -54,6 +63,10 @@ for (layout, amp), old in zip(settings, before):
 
 def offered(op, machine, log="", env=None, **axes):
     return candidates(Result(make_case(op, axes, env), "error", log=log), machine)
+
+
+def cpu_only(*values):
+    return pytest.param(*values, marks=pytest.mark.cpu_only)
 
 
 def code(op, machine, **axes):
@@ -78,25 +91,27 @@ def test_a_model_trains_as_before(pool, candidate):
     ("op", "axes"),
     [
         ("batchnorm", {"shape": "6x4", "dtype": "bfloat16", "param_dtype": "same", "layout": "strided"}),
-        ("batchnorm", {"shape": "2x3x4x4x4", "layout": "channels_last", "mode": "eval"}),
+        cpu_only("batchnorm", {"shape": "2x3x4x4x4", "layout": "channels_last", "mode": "eval"}),
         ("batchnorm_stats", {"shape": "4x3x5x5", "dtype": "bfloat16", "layout": "strided"}),
         ("conv", {"shape": "2x4x9", "layout": "channels_last", "transposed": True, "stride": 2}),
-        ("conv", {"shape": "2x4x4x5x6", "layout": "channels_last", "groups": 2, "bias": False}),
-        ("eig", {"shape": "2x4x4", "layout": "column_major"}),
-        ("eigvalsh", {"shape": "4x4", "dtype": "complex64"}),
+        cpu_only("conv", {"shape": "2x4x4x5x6", "layout": "channels_last", "groups": 2, "bias": False}),
+        pytest.param("eig", {"shape": "2x4x4", "layout": "column_major"}, marks=pytest.mark.needs("eig")),
+        cpu_only("eigvalsh", {"shape": "4x4", "dtype": "complex64"}),
     ],
 )
 def test_each_snippet_passes_the_judge_on_a_healthy_build(pool, op, axes):
-    machine = pool.machines("cpu")[0]
-    for candidate in code(op, CPU, **axes):
-        result = pool.run(make_case(op, axes), machine, Options(False, prelude=candidate.snippet))
-        assert result.verdict == "pass", (candidate.change, result.message)
+    machine, case = machine_of(pool), make_case(op, axes)
+    tried = {
+        candidate.change: pool.run(case, machine, Options(False, prelude=candidate.snippet))
+        for candidate in code(op, machine if ON_GPU else CPU, **axes)
+    }
+    assert not unsound(tried.values()), {change: result.verdict for change, result in tried.items()}
 
 
 def test_eig_through_the_cpu_keeps_the_named_result(pool):
     for candidate in code("eig", RADEON):
         if "CPU" in candidate.change:
-            use = "assert torch.linalg.eig(torch.eye(2)).eigenvectors.dtype == torch.complex64"
+            use = "assert torch.linalg.eig(torch.eye(2, device=DEVICE)).eigenvectors.dtype == torch.complex64"
             assert Planted(pool).complaint(candidate.snippet + use) == ""
 
 
@@ -136,6 +151,7 @@ torch.testing.assert_close(torch.jit.script(model)(x), model(x))
 """
 
 
+@pytest.mark.cpu_only
 @pytest.mark.parametrize("candidate", LAYERS, ids=lambda candidate: candidate.change)
 def test_a_model_can_still_be_scripted(pool, candidate):
     assert Planted(pool).complaint(f"SNIPPET = {candidate.snippet!r}\n{SCRIPTED}") == ""

@@ -17,6 +17,7 @@ from rocmlab.investigation.watching.running import Extent
 from rocmlab.model.resources import DATA
 from rocmlab.ops.saved.plain import read_safetensors
 from tests.ops.planting import around_kernel
+from tests.target import device, machine_of, placed
 from tests.waiting import until
 
 EVERY_WAY = """\
@@ -61,11 +62,11 @@ if sys.platform == "linux":
 @pytest.fixture
 def capture(pool, tmp_path, monkeypatch):
     """As `rocmlab.capture`, but on the warm pool. The pool starts before a test plants anything."""
-    pool.machines("cpu")
+    machine_of(pool)
     monkeypatch.chdir(tmp_path)
 
     def run(source, *, pool=pool, timeout=120, out=None, args=(), **more):
-        (tmp_path / "my script.py").write_text(textwrap.dedent(source), encoding="utf-8")
+        (tmp_path / "my script.py").write_text(placed(source), encoding="utf-8")
         program = Program("my script.py", args=args)
         return capture_in(pool, program, Options(False, timeout), None, Output(out), Extent(**more))
 
@@ -106,10 +107,30 @@ def check_every_way(run, printed, folder):
     assert any(note.startswith("Not checked: conv 1x3x4x4") for note in run.notes)
 
 
+@pytest.mark.torch_fault("cpu-batchnorm-drift")
 def test_calls_are_seen_however_they_are_made(capture, capsys, tmp_path):
     run = capture(EVERY_WAY, args=["--lr", "1 2"], out="run.jsonl")
     check_every_way(run, capsys.readouterr().out, tmp_path)
     assert rocmlab.load("run.jsonl").frame[["count", "line"]].equals(run.frame[["count", "line"]])
+
+
+@pytest.mark.on_device
+def test_a_training_steps_calls_are_checked_where_they_ran(capture, tmp_path):
+    source = """
+        import torch
+        from torch import nn
+        model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8)).to(DEVICE)
+        for step in range(2):
+            y = model(torch.randn(4, 3, 9, 9, device=DEVICE))
+            y.backward(torch.randn_like(y))
+        torch.linalg.eigh(torch.eye(5, device=DEVICE))
+    """
+    run = capture(source, tensors=str(tmp_path))
+    assert (run.failure, run.machine.device) == ("", device()), run.stderr
+    found = {r.case.op: (r.verdict, r.details["count"], r.details["line"]) for r in run.results}
+    step, solve = ("pass", 2, "my script.py:6"), ("pass", 1, "my script.py:8")
+    assert found == {"conv": step, "batchnorm": step, "eigh": solve}
+    assert all(result.case["data"] for result in run.results)
 
 
 def test_under_the_oldest_python_and_torch(capture, capsys, tmp_path, torch23):

@@ -17,6 +17,9 @@ from tests.investigation.planted import (
     after_leak,
     wrapped,
 )
+from tests.target import ON_GPU, VENDOR_IS_ON, machine_of
+
+pytestmark = pytest.mark.on_device
 
 SMALL = (2, 4, 6, 6)
 
@@ -25,55 +28,63 @@ def searched(lab, op, **axes):
     return search(lab, lab.machine, lab.result(op, **axes))
 
 
+@pytest.fixture
+def vendor(pool):
+    return {"cpu": "the vendor library", "cuda": "cuDNN", "rocm": "MIOpen"}[machine_of(pool).kind]
+
+
 def changes(tried):
     return [one.change for one in tried]
 
 
-def test_the_narrowest_change_leads(pool):
+def test_the_narrowest_change_leads(pool, vendor):
     found = searched(Planted(pool, MIOPEN_BATCH_NORM), "batchnorm", shape=SMALL)
     assert changes(found.workarounds) == [
-        "Turn the vendor library off for batch norm only",
+        f"Turn {vendor} off for batch norm only",
         "Compute batch norm from plain tensor operations",
-        "Turn the vendor library off for every operator",
+        f"Turn {vendor} off for every operator",
     ]
     assert all(w.verdict == "pass" and w.median_us > 0 for w in found.workarounds)
     assert {w.verdict for w in found.failed} == {"error"}
     assert found.workarounds[0].snippet.strip() in views.terminal(found)
 
 
-def test_vendor_off_covers_a_convolutions_backward_pass_and_nothing_else(pool):
-    fault = """
+def test_vendor_off_covers_a_convolutions_backward_pass_and_nothing_else(pool, vendor):
+    fault = f"""
     original = torch.nn.functional.conv2d
     class Backward(torch.autograd.Function):
         forward = staticmethod(lambda context, y: y.clone())
-        backward = staticmethod(lambda context, grad: grad * (2 if torch.backends.mkldnn.enabled else 1))
+        backward = staticmethod(lambda context, grad: grad * (2 if {VENDOR_IS_ON} else 1))
     torch.nn.functional.conv2d = lambda *args, **kwargs: Backward.apply(original(*args, **kwargs))
     """
     lab = Planted(pool, fault)
     best = searched(lab, "conv", shape=SMALL).workarounds[0]
-    assert best.change == "Turn the vendor library off for conv2d only" and best.cost > 0
-    use = """
-with torch.profiler.profile() as profile:
-    torch.nn.Conv2d(8, 8, 3)(torch.randn(8, 8, 32, 32)).sum().backward()
-names = {event.name for event in profile.events()}
-assert "aten::_slow_conv2d_backward" in names and "aten::mkldnn_convolution" not in names, names
-assert torch.backends.mkldnn.enabled
+    assert best.change == f"Turn {vendor} off for conv2d only" and best.cost > 0
+    use = f"""
+with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+    torch.nn.Conv2d(8, 8, 3, device=DEVICE)(torch.randn(8, 8, 32, 32, device=DEVICE)).sum().backward()
+names = [event.name for event in profile.events()]
+assert "aten::_slow_conv2d_backward" in names, names
+assert not any(name.startswith(("aten::mkldnn_", "aten::cudnn_", "aten::miopen_")) for name in names), names
+assert {VENDOR_IS_ON}
 """
     assert Planted(pool).complaint(best.snippet + use) == ""
 
 
-def test_a_convolution_is_judged_by_the_backend_that_the_workaround_picks(pool):
-    lab = Planted(pool, wrapped(CONV, "if torch.backends.mkldnn.enabled: raise RuntimeError('no kernel')"))
+def test_a_convolution_is_judged_by_the_backend_that_the_workaround_picks(pool, vendor):
+    lab = Planted(pool, wrapped(CONV, f"if {VENDOR_IS_ON}: raise RuntimeError('no kernel')"))
     found = searched(lab, "conv", shape=(32, 4, 8, 8), kernel=5, padding=2, dtype="bfloat16")
     best = found.workarounds[0]
-    assert (best.change, best.result.backend) == ("Turn the vendor library off for conv2d only", "native")
+    assert (best.change, best.result.backend) == (f"Turn {vendor} off for conv2d only", "native")
 
 
+@pytest.mark.needs("eig")
 def test_a_crash_gets_a_workaround(pool):
     lab = Planted(pool, wrapped("torch.linalg.eigvals", "os.abort()"))
     assert changes(searched(lab, "eigvals").workarounds) == ["Take the eigenvalues from linalg.eig"]
 
 
+@pytest.mark.cpu_only
 def test_a_hang_is_waited_for_only_as_long_as_in_the_run(pool):
     lab = Planted(pool, wrapped("torch.linalg.eigh", "if x.dtype == torch.float32: time.sleep(600)"))
     hung = Result(make_case("eigh", {"shape": "2x2"}), "timeout", message="no answer after 2 s")
@@ -83,17 +94,18 @@ def test_a_hang_is_waited_for_only_as_long_as_in_the_run(pool):
 
 
 def test_an_eig_without_magma_goes_through_the_cpu(pool):
-    # With no GPU here, a tensor counts as being on the CPU once .cpu() has been called on it.
-    fault = "torch.Tensor.cpu = lambda t: (setattr(t, 'moved', True), t)[1]\n" + wrapped(
-        "torch.linalg.eig",
-        "if not hasattr(x, 'moved'): raise RuntimeError('This requires compiling PyTorch with MAGMA')",
-    )
-    lab = Planted(pool, fault)
-    found = search(lab, replace(lab.machine, kind="rocm"), lab.result("eig", library="magma"))
+    # Without a GPU, a tensor counts as being on the CPU once .cpu() has been called on it.
+    moves = "" if ON_GPU else "torch.Tensor.cpu = lambda t: (setattr(t, 'moved', True), t)[1]\n"
+    on_gpu = "x.is_cuda" if ON_GPU else "not hasattr(x, 'moved')"
+    refusal = f"if {on_gpu}: raise RuntimeError('This requires compiling PyTorch with MAGMA')"
+    lab = Planted(pool, moves + wrapped("torch.linalg.eig", refusal))
+    machine = lab.machine if ON_GPU else replace(lab.machine, kind="rocm")
+    found = search(lab, machine, lab.result("eig", library="default" if ON_GPU else "magma"))
     assert found.baseline.verdict == "unsupported"
     assert changes(found.workarounds) == ["Run linalg.eig on the CPU and copy the result back"]
 
 
+@pytest.mark.cpu_only
 def test_an_order_dependent_failure_is_tried_after_its_history(pool):
     lab = Planted(pool, LEAK)
     found = search(lab, lab.machine, after_leak(lab))
@@ -101,6 +113,7 @@ def test_an_order_dependent_failure_is_tried_after_its_history(pool):
     assert "Turn the vendor library off for batch norm only" in changes(found.failed)
 
 
+@pytest.mark.cpu_only
 def test_luck_does_not_prove_a_workaround(pool, tmp_path):
     every_other = f"""
     with open({str(tmp_path / "calls")!r}, "a") as calls:
@@ -112,6 +125,7 @@ def test_luck_does_not_prove_a_workaround(pool, tmp_path):
     assert views.headline(found).startswith("Nothing works")
 
 
+@pytest.mark.cpu_only
 def test_a_variable_read_at_import_is_not_offered_as_a_snippet_to_paste_after_it(pool):
     fault = "import os\nearly = os.environ.get('HIP_ENABLE_DEFERRED_LOADING') == '1'\n" + wrapped(
         "torch.linalg.eigh", "if early or os.environ.get('MIOPEN_FIND_MODE'): raise RuntimeError('bad')"
@@ -124,6 +138,7 @@ def test_a_variable_read_at_import_is_not_offered_as_a_snippet_to_paste_after_it
     assert "BEFORE `import torch`" in early["before_import"][0]["snippet"]
 
 
+@pytest.mark.cpu_only
 def test_an_override_of_another_generation_is_never_run(pool):
     cases = []
 
@@ -140,6 +155,7 @@ def test_an_override_of_another_generation_is_never_run(pool):
     assert found.workarounds[0].before_import and "can hang the machine" in found.notes[0]
 
 
+@pytest.mark.cpu_only
 def test_a_failure_that_is_gone_is_said_to_be(pool):
     lab = Planted(pool)
     found = search(lab, lab.machine, Result(make_case("eigh", {}), "crash"))
@@ -147,6 +163,7 @@ def test_a_failure_that_is_gone_is_said_to_be(pool):
     assert "does not happen on this machine" in views.headline(found) and not views.view(found).finding
 
 
+@pytest.mark.cpu_only
 def test_a_passing_case_gets_the_fastest_setting_that_is_correct(pool):
     class FakeClock(Planted):
         def run(self, case, machine, options):
@@ -161,6 +178,7 @@ def test_a_passing_case_gets_the_fastest_setting_that_is_correct(pool):
     assert {w.change: w.verdict for w in found.failed}["Run conv2d in float64"] == "wrong"
 
 
+@pytest.mark.cpu_only
 def test_a_stop_returns_what_there_is(pool):
     lab, stop = Planted(pool, wrapped(BATCH_NORM, "raise RuntimeError('<b>no</b>')")), Stop()
     result = lab.result("batchnorm", shape=SMALL)
@@ -170,6 +188,8 @@ def test_a_stop_returns_what_there_is(pool):
     assert found.stopped and views.headline(found).startswith("Stopped")
 
 
+@pytest.mark.torch_fault("cpu-eigvals-nan-crash")
+@pytest.mark.cpu_only
 @pytest.mark.parametrize("saved", [False, True])
 def test_a_solver_that_survives_a_nan_by_luck_is_not_offered(pool, tmp_path, saved):
     lab, path = Planted(pool), str(tmp_path / "nan.pt")
@@ -187,6 +207,7 @@ TWO_FAULTS = wrapped(
 )
 
 
+@pytest.mark.cpu_only
 def test_a_change_that_mends_both_findings_leads_and_the_others_say_what_they_leave(pool):
     lab = Planted(pool, TWO_FAULTS)
     first = lab.result("batchnorm", shape=SMALL, layout="channels_last")
@@ -201,6 +222,7 @@ def test_a_change_that_mends_both_findings_leads_and_the_others_say_what_they_le
         assert "leaves 1 of the run" in shown
 
 
+@pytest.mark.cpu_only
 def test_a_slow_case_whose_timing_is_noisy_every_other_run_still_gets_its_faster_setting(pool):
     class FakeClock(Planted):
         baselines = 0

@@ -4,7 +4,9 @@ import textwrap
 
 from rocmlab.engine.plan import make_case
 from rocmlab.ops import operator
+from tests.target import TYPE
 
+KEY = TYPE.upper()  # of the dispatcher
 _IN_FUNCTION = """
 real = {function}
 def planted(*args, **kwargs):
@@ -29,7 +31,7 @@ def planted(*args, **kwargs):
     if x.dtype != torch.float64 and ({when}):
 {after}
     return y
-torch.planted.impl("{name}", planted, "CPU")
+torch.planted.impl("{name}", planted, "{key}")
 """
 _AROUND_KERNEL = """
 import os, warnings
@@ -78,7 +80,7 @@ def site_with(source, folder):
     return str(folder)
 
 
-def around_kernel(name, after, when="True", key="CPU"):
+def around_kernel(name, after, when="True", key=KEY):
     """As `in_kernel`, for an overload that need not have an out form. Needs torch 2.9."""
     return _AROUND_KERNEL.format(name=name, key=key, when=when, after=textwrap.indent(after, " " * 12))
 
@@ -87,7 +89,7 @@ def in_kernel(name, after, when="True"):
     """`after` changes the output `y` in place."""
     out = "grad_input" if name.endswith("backward") else "out"
     return _IN_KERNEL.format(
-        name=name, out=out, keyword=out, when=when, after=textwrap.indent(after, " " * 8)
+        name=name, out=out, keyword=out, key=KEY, when=when, after=textwrap.indent(after, " " * 8)
     )
 
 

@@ -15,6 +15,9 @@ from rocmlab.ops.aten.arguments import Arguments, Tensor, parse
 from tests.faults import wrap
 from tests.investigation.planted import Planted
 from tests.ops.planting import in_kernel
+from tests.target import ENOUGH
+
+pytestmark = pytest.mark.on_device
 
 
 @pytest.mark.parametrize("name", ["addmm", "aten.addmm", "aten::addmm", "torch.ops.aten.addmm.default"])
@@ -72,6 +75,7 @@ def test_written_arguments_read_back(values):
     assert parse(str(written)) == written
 
 
+@pytest.mark.cpu_only
 def test_text_stays_text_in_a_script(pool):
     lab, text = Planted(pool), "'); raise SystemExit('ran')  # {}\n"
     result = lab.result("aten", function="gelu", arguments=f"x, approximate={text!r}".replace(";", r"\x3b"))
@@ -85,7 +89,7 @@ def test_text_stays_text_in_a_script(pool):
         ("bernoulli", "tensor(50, uniform=[0, 1])", "float32", "random numbers"),
         ("empty_like", "x", "float32", "nothing has written"),
         ("as_strided", "x, [2, 2], [1, 3]", "float32", "lie in memory"),
-        ("gelu", "x", "float64", "the same kernel"),
+        pytest.param("gelu", "x", "float64", "the same kernel", marks=pytest.mark.cpu_only),
         ("_to_sparse", "x", "float32", "not a dense tensor"),
     ],
 )
@@ -94,6 +98,7 @@ def test_a_call_that_cannot_be_judged_says_why(check, function, arguments, dtype
     assert result.shown == "not judged" and why in result.message
 
 
+@pytest.mark.cpu_only
 @pytest.mark.parametrize(
     ("function", "arguments", "why"),
     [
@@ -129,7 +134,7 @@ def test_an_exception_on_valid_input_is_a_finding(check):
     [
         ("_linalg_svd", "x, False, True"),
         ("_linalg_eigh", "x"),
-        ("linalg_eig", "x"),
+        pytest.param("linalg_eig", "x", marks=pytest.mark.needs("eig")),
         ("linalg_qr", "x"),
         ("topk", "tensor(3, 40, uniform=[256, 260], dtype=bfloat16), 5, -1, True, False"),
         ("unique_dim", "x, 0"),
@@ -161,7 +166,7 @@ def test_a_kernel_that_writes_its_input_is_wrong(pool):
 
 def test_a_wrong_index_shows_in_the_script(pool):
     lab = Planted(
-        pool, in_kernel("argmin", "y[2] += 1").replace("x.new_empty(0)", "torch.empty(0, dtype=int)")
+        pool, in_kernel("argmin", "y[2] += 1").replace("x.new_empty(0)", "x.new_empty(0, dtype=int)")
     )
     result = lab.result("aten", function="argmin", arguments="x, 1")
     assert result.is_serious and WRONG in lab.complaint(source(lab.machine, result))
@@ -171,28 +176,30 @@ def test_a_wrong_index_shows_in_the_script(pool):
 def test_contiguous_copies_mend_a_program_in_every_thread_and_in_the_backward_pass(pool):
     lab = Planted(pool, in_kernel("gelu_backward", "y *= 2", when="not args[1].is_contiguous()"))
     found = lab.result("aten", function="gelu_backward", arguments="tensor(64, 64), x", layout="column_major")
-    best = search(lab, lab.machine, found).workarounds[0]
+    best = search(lab, lab.machine, found, enough=ENOUGH).workarounds[0]
     assert best.change == "Run aten.gelu_backward.default on contiguous tensors"
     program = (
         "from concurrent.futures import ThreadPoolExecutor\n"
-        "x = torch.zeros(4, 3).T.requires_grad_()\n"
+        "x = torch.zeros(4, 3, device=DEVICE).T.requires_grad_()\n"
         "ThreadPoolExecutor().submit(lambda: torch.nn.GELU()(x).sum().backward()).result()\n"
         "assert (x.grad == 0.5).all()\n"
     )
     assert lab.complaint(program) and not lab.complaint(best.snippet + program)
 
 
+@pytest.mark.torch_fault("matrix-exp-16-bit")
 def test_a_wider_dtype_mends_a_real_fault_and_keeps_the_outputs_dtype(pool):
     lab = Planted(pool)
     found = lab.result("aten", function="linalg_matrix_exp", shape=(5, 5), dtype="bfloat16")
-    best = search(lab, lab.machine, found).workarounds[0]
+    best = search(lab, lab.machine, found, enough=ENOUGH).workarounds[0]
     assert best.change.endswith("in float32")
-    program = "y = torch.linalg.matrix_exp(torch.randn(5, 5).bfloat16())\n"
+    program = "y = torch.linalg.matrix_exp(torch.randn(5, 5, device=DEVICE).bfloat16())\n"
     assert not lab.complaint(
         best.snippet + program + "assert y.dtype == torch.bfloat16 and y.isfinite().all()"
     )
 
 
+@pytest.mark.cpu_only
 def test_spelt_out_tensors_and_equal_sizes_shrink_together(pool):
     lab = Planted(pool, in_kernel("mm", "y += 1", when="x.shape[1] > 2"))
     arguments = f"tensor(4, 6, values={[*range(24)]}), tensor(6, 5, uniform=[1, 2])"
@@ -200,6 +207,7 @@ def test_spelt_out_tensors_and_equal_sizes_shrink_together(pool):
     assert smallest.case["arguments"] == "tensor(1, 3), tensor(3, 1)"
 
 
+@pytest.mark.cpu_only
 def test_a_kernel_that_only_gpus_have_has_a_definition_that_agrees_with_torch(pool):
     program = """
         from rocmlab.ops.aten.twins import TWINS as twins, gradients
@@ -222,6 +230,7 @@ def test_a_kernel_that_only_gpus_have_has_a_definition_that_agrees_with_torch(po
     assert not Planted(pool).complaint(program)
 
 
+@pytest.mark.cpu_only
 @pytest.mark.parametrize("oldest", [False, True])
 def test_snippets_for_one_operator_can_be_pasted_together_and_twice(pool, request, oldest):
     lab = Planted(pool)
@@ -237,6 +246,7 @@ def test_snippets_for_one_operator_can_be_pasted_together_and_twice(pool, reques
     subprocess.run([python, "-c", f"import torch\n{snippets}\n{check}"], check=True)
 
 
+@pytest.mark.torch_fault("matrix-exp-16-bit")
 def test_a_sweep_of_one_call_names_the_axis_that_matters(check):
     run = check("aten", function="linalg_matrix_exp", shape="5x5", dtype="float32,bfloat16", seed="0,1")
     assert "when dtype is bfloat16" in run.view().headline

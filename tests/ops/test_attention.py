@@ -5,6 +5,9 @@ from rocmlab.investigation.workaround import search
 from rocmlab.model.errors import LabError
 from tests.investigation.planted import Planted
 from tests.ops.planting import in_call
+from tests.target import ENOUGH, IS_DEVICE_RUN, ON_GPU, gpu_only, unsound
+
+pytestmark = pytest.mark.on_device
 
 MASKS = "none,boolean,additive,padding,window,bias"
 
@@ -13,17 +16,34 @@ def verdicts(run):
     return {result.shown for result in run.results}
 
 
+def taken(run):
+    """Which calls the fused kernels take depends on the device and on the build."""
+    return [result for result in run.results if not (IS_DEVICE_RUN and "declines it" in result.message)]
+
+
 def test_healthy_kernels_pass_in_every_form(check):
     axes = {
         "shape": "2x4x19x16",
-        "dtype": "float32,bfloat16,float64",
-        "backend": "flash,math",
+        "dtype": "float32,bfloat16,float64" + (",float16" if ON_GPU else ""),
+        "backend": "flash,math" + (",efficient,default" if ON_GPU else ""),
         "kv_heads": "4,2",
     }
-    assert verdicts(check("attention", mask=MASKS, kv_length="7,33", **axes)) == {"pass"}
-    assert verdicts(check("attention", causal=True, kv_length="7,33", layout="transposed", **axes)) == {
-        "pass"
-    }
+    assert not unsound(taken(check("attention", mask=MASKS, kv_length="7,33", **axes)))
+    assert not unsound(taken(check("attention", causal=True, kv_length="7,33", layout="transposed", **axes)))
+
+
+@gpu_only
+@pytest.mark.parametrize("backend", ["flash", "efficient"])
+def test_a_fused_kernel_of_the_gpu_passes_and_another_backend_mends_a_fault_in_it(pool, backend):
+    axes = {"shape": (2, 4, 128, 64), "dtype": "float16", "causal": True, "backend": backend}
+    healthy = Planted(pool).result("attention", **axes)
+    if "declines it" in healthy.message:
+        pytest.skip(healthy.message)
+    assert (healthy.verdict, healthy.backend) == ("pass", backend), healthy.message
+    fused = "torch.backends.cuda.{}_sdp_enabled()".format("flash" if backend == "flash" else "mem_efficient")
+    lab = Planted(pool, in_call("attention", axes, "y *= 1.05", when=fused))
+    best = search(lab, lab.machine, lab.result("attention", **axes), enough=ENOUGH).workarounds[0]
+    assert best.result.backend != backend and "backend" in best.change
 
 
 def test_a_long_one_is_judged_in_blocks(check):
@@ -33,6 +53,7 @@ def test_a_long_one_is_judged_in_blocks(check):
     assert check("attention", fault=fault, **axes).results[0].checks[0].at == (0, 1, 650, 3)
 
 
+@pytest.mark.cpu_only
 def test_a_silent_fall_to_math_is_a_note_with_the_reason_and_the_memory(check):
     fast, fell = check("attention", shape="2x4x128x64", value_size="64,8").results
     assert (fast.backend, fast.notes) == ("flash", ())
@@ -44,6 +65,7 @@ def test_a_silent_fall_to_math_is_a_note_with_the_reason_and_the_memory(check):
     assert "1.05 MB" in fell.notes[0] and "same last dimension" in fell.notes[1]
 
 
+@pytest.mark.cpu_only
 def test_a_backend_that_declines_is_no_finding_and_no_pass(check):
     flash, efficient = check("attention", value_size=8, backend="flash,efficient").results
     assert flash.verdict == efficient.verdict == "unsupported"
@@ -61,10 +83,12 @@ def test_large_scores_say_how_little_was_checked_and_a_nan_still_shows(check):
 
 def test_a_key_that_wins_by_rounding_is_no_fault(check):
     axes = {"shape": "2x3x128x48", "values": "offset", "mode": "eval", "backend": "flash,math"}
-    assert verdicts(check("attention", seed=range(4860, 4870), **axes)) == {"pass"}
-    assert verdicts(check("attention", shape="2x5x128x88", values="offset", seed=3828)) == {"pass"}
+    assert not unsound(taken(check("attention", seed=range(4860, 4870), **axes)))
+    assert not unsound(check("attention", shape="2x5x128x88", values="offset", seed=3828).results)
 
 
+@pytest.mark.torch_fault("cpu-attention-swallows-nan")
+@pytest.mark.cpu_only
 def test_the_math_backend_mends_the_swallowed_nan_even_where_flash_is_forced(pool):
     lab = Planted(pool)
     found = lab.result("attention", shape=(1, 2, 4, 8), values="nan", backend="flash", mode="eval")

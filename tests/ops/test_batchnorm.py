@@ -2,6 +2,9 @@ import pytest
 
 from rocmlab.views.summary import headline
 from tests.faults import in_batch_norm
+from tests.target import ON_GPU, unsound
+
+pytestmark = pytest.mark.on_device
 
 DTYPES = "float32,float16,bfloat16,float64"
 SMALL = {"shape": "8x6x7x5"}
@@ -57,7 +60,8 @@ def test_variance_from_squares_fails_only_on_offset_input(check):
 
 
 def test_conditioning_does_not_excuse_everything(check):
-    run = check("batchnorm", shape="1x5x10x10", values="constant", scale=1e7, affine=False)
+    axes = {"shape": "1x5x10x10", "values": "constant", "scale": 1e7, "affine": False}
+    run = check("batchnorm", fault=in_batch_norm("return real(*args) * 0 + 8"), **axes)
     assert "output" in run.results[0].failed_checks
 
 
@@ -77,13 +81,14 @@ def test_healthy_kernels_pass_over_many_seeds(check):
     shapes = ["2x3", "7x5x9", "4x8x5x5", "2x4x3x4x5"]
     values = "normal,offset,constant,uniform,nan"
     run = check("batchnorm", shape=shapes, dtype=DTYPES, values=values, mode="train,eval", seed=range(5))
-    assert {(result.verdict, result.backend) for result in run.results} == {("pass", "native")}
+    assert not unsound(run.results)
+    assert {result.backend for result in run.results} <= {"native", *(("cudnn", "miopen") if ON_GPU else ())}
 
 
 def test_healthy_kernels_pass_in_every_form(check):
     axes = {"param_dtype": "mixed,same", "affine": "on,off", "backward": "on,off", "values": "normal,offset"}
     run = check("batchnorm", shape="4x8x5x5", dtype=DTYPES, layout="contiguous,channels_last", **axes)
-    assert {result.verdict for result in run.results} == {"pass"}
+    assert not unsound(run.results)
     names = [check.name for check in run.results[0].checks]
     assert names == [
         "output",
@@ -96,12 +101,15 @@ def test_healthy_kernels_pass_in_every_form(check):
     ]
 
 
+@pytest.mark.torch_fault("cpu-batchnorm-drift")
+@pytest.mark.cpu_only
 def test_the_real_channels_last_fault_is_found(check):
     axes = {"shape": (16, 3, 224, 224), "layout": ["contiguous", "channels_last"], "values": "offset"}
     run = check("batchnorm", env="OMP_NUM_THREADS=2", **axes)
     assert [(result.verdict, result.threads) for result in run.results] == [("pass", 2), ("wrong", 2)]
 
 
+@pytest.mark.torch_fault("batchnorm-variance-overflow")
 def test_an_output_that_fits_is_judged_though_the_variance_overflows(check):
     (result,) = check("batchnorm", values="huge", **SMALL).results
     assert "output" in result.failed_checks
@@ -109,18 +117,21 @@ def test_an_output_that_fits_is_judged_though_the_variance_overflows(check):
 
 
 def test_stats_are_judged(check):
-    assert not check("batchnorm_stats", dtype=DTYPES, values="normal,offset", **SMALL).findings
-    fault = "real = torch.batch_norm_update_stats\n"
-    fault += "torch.batch_norm_update_stats = lambda *a: (real(*a)[0], real(*a)[1] * 1.002)"
+    assert not unsound(check("batchnorm_stats", dtype=DTYPES, values="normal,offset", **SMALL).results)
+    function = "torch.batch_norm_stats" if ON_GPU else "torch.batch_norm_update_stats"
+    fault = f"real = {function}\n{function} = lambda *a: (real(*a)[0], real(*a)[1] * 1.002)"
     assert check("batchnorm_stats", fault=fault, **SMALL).results[0].failed_checks == ("invstd",)
 
 
 def test_a_momentum_that_is_rounded_to_16_bits_is_allowed_for(check):
     axes = {"dtype": "float16,bfloat16", "param_dtype": "same", "momentum": [0.9, 0.97, 0.999]}
-    run = check("batchnorm", shape=["12x12x12", "6x40x5x5"], seed=range(3), **axes)
-    assert {result.verdict for result in run.results} == {"pass"}
+    # A GPU's 16-bit backward pass has a known fault, which would hide the verdict on the statistics.
+    run = check("batchnorm", shape=["12x12x12", "6x40x5x5"], seed=range(3), backward=not ON_GPU, **axes)
+    assert not unsound(run.results)
 
 
+@pytest.mark.torch_fault("cpu-batchnorm-16-bit-backward")
+@pytest.mark.cpu_only
 def test_the_precision_that_a_16_bit_backward_pass_loses_is_minor_and_known(check):
     axes = {"dtype": "float16,bfloat16", "layout": "channels_last,strided", "grad_layout": "contiguous"}
     run = check("batchnorm", shape=["3x5x17", "6x4x9x7"], values="normal,uniform", seed=range(4), **axes)

@@ -23,6 +23,9 @@ from rocmlab.investigation.workaround import search
 from rocmlab.ops import operators
 from tests.investigation.planted import Planted
 from tests.ops.planting import in_call
+from tests.target import ENOUGH, ON_GPU, machine_of
+
+pytestmark = pytest.mark.on_device
 
 ROOT = Path(rocmlab.__file__).parents[1]
 SMALL = {
@@ -38,6 +41,9 @@ SMALL = {
     "rmsnorm": {"shape": (3, 4, 20)},
 }
 LISTED = [op.name for op in operators().values() if op.listed]
+EACH = [
+    pytest.param(op, marks=[pytest.mark.needs("eig")] if op in ("eig", "eigvals") else []) for op in LISTED
+]
 # Each spares the smallest input, so that shrinking has a threshold to find.
 FAULTS = {"scaled": "y *= 1.01", "nan": "y[(-1,) * y.dim()] = torch.nan"}
 
@@ -46,7 +52,7 @@ def faulty(pool, op, fault="scaled"):
     fault = in_call(op, SMALL[op], FAULTS[fault], when="x.numel() > 2")
     if op == "batchnorm_stats":  # a CPU has no such kernel
         fault = in_call("batchnorm", {}, FAULTS["scaled"]).replace(
-            "nn.functional.batch_norm", "batch_norm_update_stats"
+            "nn.functional.batch_norm", "batch_norm_stats" if ON_GPU else "batch_norm_update_stats"
         )
     return Planted(pool, fault)
 
@@ -55,20 +61,21 @@ def test_every_operator_has_a_row():
     assert sorted(SMALL) == sorted(LISTED)
 
 
-@pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.parametrize("op", LISTED)
+@pytest.mark.parametrize("fault", ["scaled", pytest.param("nan", marks=pytest.mark.cpu_only)])
+@pytest.mark.parametrize("op", EACH)
 def test_its_script_exits_1_exactly_when_the_judge_says_wrong(pool, op, fault):
     healthy, broken = Planted(pool), faulty(pool, op, fault)
     right, wrong = healthy.result(op, **SMALL[op]), broken.result(op, **SMALL[op])
     assert (right.verdict, wrong.verdict, wrong.impact) == ("pass", "wrong", "serious")
-    for result in (right, wrong):
+    for result in (wrong,) if ON_GPU else (right, wrong):
         text = source(healthy.machine, result)
         assert "rocmlab" not in text
         assert not healthy.complaint(text)
         assert WRONG in broken.complaint(text)
 
 
-@pytest.mark.parametrize("op", LISTED)
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("op", EACH)
 def test_it_shrinks(pool, op):
     broken = faulty(pool, op)
     found = broken.result(op, **SMALL[op])
@@ -78,18 +85,27 @@ def test_it_shrinks(pool, op):
     assert shrunk.nearest.verdict == "pass"
 
 
-@pytest.mark.parametrize("op", LISTED)
+# The other operators' workarounds have tests of their own that run on a GPU.
+@pytest.mark.parametrize(
+    "op",
+    [
+        op if op in ("eigh", "groupnorm", "layernorm") else pytest.param(op, marks=pytest.mark.cpu_only)
+        for op in LISTED
+    ],
+)
 def test_a_workaround_mends_its_script(pool, op):
     broken = faulty(pool, op)
     found = broken.result(op, **SMALL[op])
-    best = search(broken, broken.machine, found).workarounds[0]
+    best = search(broken, broken.machine, found, enough=ENOUGH).workarounds[0]
     assert not broken.complaint(best.snippet + source(broken.machine, found))
 
 
-@pytest.mark.parametrize("op", LISTED)
+@pytest.mark.parametrize("op", EACH)
 def test_its_hunt_finds_only_known_faults(pool, op):
-    cases = hunt.plan(op, pool.machines("cpu")[0], True, 1)
-    study = hunt_recipe(op).show(sweep(cases, local_runners(pool, cases, "cpu"), Options(timing=False)))
+    machine = machine_of(pool)
+    cases = hunt.plan(op, machine, True, 1)
+    runners = local_runners(pool, cases, machine.device)
+    study = hunt_recipe(op).show(sweep(cases, runners, Options(timing=False)))
     assert "Where it looked" in study.text
     assert not [
         (r.case.label(), r.message) for r in study.results if r.is_own_error or (r.is_serious and not r.known)

@@ -1,6 +1,9 @@
 import pytest
 
 from tests.faults import wrap
+from tests.target import machine_of, unsound
+
+pytestmark = pytest.mark.on_device
 
 SCALE_GRADIENT = """
 args = list(args)
@@ -36,7 +39,7 @@ def test_the_reference_agrees_with_torch_in_every_geometry(check):
     run = check(
         "conv", shape=["2x4x9", "2x4x7x8", "1x4x5x6x7"], dtype="float64", out_channels=6, kernel="1,3", **axes
     )
-    assert {result.verdict for result in run.results} == {"pass"}
+    assert not unsound(run.results)
     uneven = {"kernel": (2, 3), "stride": (3, 2), "output_padding": (2, 1), "transposed": True}
     assert check("conv", shape="2x4x7x8", **uneven).results[0].verdict == "pass"
 
@@ -51,17 +54,18 @@ def test_healthy_kernels_pass(check):
         values="normal,offset,uniform,nan",
         **axes,
     )
-    assert {result.verdict for result in run.results} == {"pass"}
+    assert not unsound(run.results)
 
 
-def test_the_vendor_switch_reaches_the_backend_and_is_undone(check):
+def test_the_vendor_switch_reaches_the_backend_and_is_undone(check, pool):
+    vendor = {"cpu": "onednn", "cuda": "cudnn", "rocm": "miopen"}[machine_of(pool).kind]
     run = check("conv", vendor="off,on", mode="eval")
-    assert [result.backend for result in run.results] == ["native", "onednn"]
+    assert [result.backend for result in run.results] == ["native", vendor]
 
 
 def test_a_resnet50_layer_passes(check):
     run = check("conv", shape="4x256x56x56", out_channels=128, stride=2, padding=1, layout="channels_last")
-    assert run.results[0].verdict == "pass"
+    assert not unsound(run.results)
 
 
 def test_a_lost_layout_is_only_a_note(check):

@@ -6,6 +6,9 @@ from rocmlab.model.errors import LabError
 from rocmlab.ops import operator
 from tests.investigation.planted import Planted
 from tests.ops.planting import in_kernel
+from tests.target import ENOUGH, unsound
+
+pytestmark = pytest.mark.on_device
 
 LAYOUTS = "contiguous,column_major,strided"
 
@@ -18,12 +21,12 @@ def test_healthy_kernels_pass_in_every_form(check):
         "bias": "off,on",
     }
     for more in ({"shape": "17x33x9"}, {"shape": "1x70x5", "batch": 3}):
-        assert {result.verdict for result in check("matmul", **axes, **more).results} == {"pass"}
+        assert not unsound(check("matmul", **axes, **more).results)
 
 
 def test_values_that_overflow_or_are_nan_are_no_fault(check):
     run = check("matmul", shape="17x33x9", dtype="float32,float16", values="huge,nan,offset,uniform")
-    assert {result.verdict for result in run.results} == {"pass"}
+    assert not unsound(run.results)
 
 
 def test_a_leading_dimension_is_a_slice_of_a_wider_matrix():
@@ -38,9 +41,9 @@ def test_a_fault_of_very_tall_products_is_mended_by_slices_however_they_are_call
     lab = Planted(pool, in_kernel("mm", "y[100_000:] = 0"))
     found = lab.result("matmul", shape=(150_000, 4, 4))
     assert found.checks[0].at[0] >= 100_000
-    best = search(lab, lab.machine, found).workarounds[0]
+    best = search(lab, lab.machine, found, enough=ENOUGH).workarounds[0]
     assert best.change.startswith("Multiply at most 65,536 rows")
-    program = "assert (torch.ones(3, 50_000, 4) @ torch.eye(4)).all()\n"
+    program = "torch.set_default_device(DEVICE)\nassert (torch.ones(3, 50_000, 4) @ torch.eye(4)).all()\n"
     program += (
         "with torch.inference_mode(): assert torch.nn.Linear(4, 4, bias=False)(torch.ones(150_000, 4)).all()"
     )

@@ -3,6 +3,9 @@ import pytest
 from rocmlab.engine.plan import make_case
 from rocmlab.model.errors import LabError
 from tests.ops.planting import in_call
+from tests.target import unsound
+
+pytestmark = pytest.mark.on_device
 
 
 @pytest.mark.parametrize(
@@ -17,7 +20,7 @@ from tests.ops.planting import in_call
 def test_healthy_kernels_pass(check, op, axes):
     dtypes = "float32,float16,bfloat16,float64"
     run = check(op, dtype=dtypes, affine="on,off", values="normal,offset,constant,nan", **axes)
-    assert {result.verdict for result in run.results} == {"pass"}
+    assert not unsound(run.results)
 
 
 @pytest.mark.parametrize(

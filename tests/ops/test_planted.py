@@ -3,6 +3,9 @@
 import pytest
 
 from tests.ops.planting import in_call, in_kernel, scaled_gradient
+from tests.target import unsound
+
+pytestmark = pytest.mark.on_device
 
 CASES = {
     "attention": ("attention", {"shape": (2, 3, 64, 32), "causal": True}),
@@ -15,6 +18,7 @@ CASES = {
     "softmax": ("aten", {"function": "_softmax", "arguments": "x, -1, False", "shape": (3, 48, 40)}),
     "aten bmm": ("aten", {"function": "bmm", "arguments": "x, tensor(3, 200, 40)", "shape": (3, 48, 200)}),
 }
+SHIFTED = {"shape": "2x32x128x128", "groups": 4, "shift": 100}
 FAULTS = {
     "element": "y[(-1,) * y.dim()] += y.std()",
     "tile": "y[..., 16:32, 16:32] = 0",
@@ -81,14 +85,27 @@ def test_one_tile_of_a_product_too_large_to_compute_again(check, dtype, fault):
     assert broken.is_serious and broken.checks[0].at[0] in (*range(700, 716), 1301)
 
 
-def test_real_faults_of_torch_on_a_cpu(check, pool):
-    few = (4, 8, 15) if pool.machines("cpu")[0].arch == "AVX512" else (4,)  # fewer than a vector holds
-    runs = [
-        check("layernorm", shape="4096x64", dtype="bfloat16", values="uniform"),
-        check("groupnorm", shape="2x32x128x128", groups=4, shift=100, layout="channels_last"),
-        check("attention", shape=[(2, 4, keys, 8) for keys in few], values="nan", mode="eval"),
-        check("aten", function="linalg_matrix_exp", shape="5x5", dtype="float16,bfloat16"),
-    ]
-    for result in (result for run in runs for result in run.results):
-        assert result.impact == "serious" and result.known, result.case.label()
-    assert not check("groupnorm", shape="2x32x128x128", groups=4, shift=100).findings
+def real(fault, op, **axes):
+    return pytest.param(fault, op, axes, marks=pytest.mark.torch_fault(fault), id=fault)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(
+    ("fault", "op", "axes"),
+    [
+        real("cpu-layernorm-16-bit-sums", "layernorm", shape="4096x64", dtype="bfloat16", values="uniform"),
+        real("cpu-groupnorm-channels-last-variance", "groupnorm", layout="channels_last", **SHIFTED),
+        real("cpu-attention-swallows-nan", "attention", values="nan", mode="eval"),
+        real("matrix-exp-16-bit", "aten", function="linalg_matrix_exp", shape="5x5", dtype="fp16,bf16"),
+    ],
+)
+def test_real_faults_of_torch_on_a_cpu(check, pool, fault, op, axes):
+    if op == "attention":
+        few = (4, 8, 15) if pool.machines("cpu")[0].arch == "AVX512" else (4,)  # fewer than a vector holds
+        axes = {**axes, "shape": [(2, 4, keys, 8) for keys in few]}
+    for result in check(op, **axes).results:
+        assert (result.impact, result.known and result.known.id) == ("serious", fault), result.case.label()
+
+
+def test_contiguous_group_norm_keeps_its_variance(check):
+    assert not unsound(check("groupnorm", **SHIFTED).results)

@@ -1,13 +1,14 @@
 """What only a real GPU can show of the engine. Any vendor's will do."""
 
 import pytest
-import torch
 
 from rocmlab.engine.plan import make_case
 from rocmlab.engine.pool import Options
 from tests.faults import before_batch_norm, in_batch_norm
+from tests.investigation.planted import Planted
+from tests.target import gpu_only, machine_of
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+pytestmark = [pytest.mark.on_device, gpu_only]
 
 SMALL = make_case("batchnorm", {"shape": "4x4x4x4"})
 # torch's allocator then refuses more, as on a full card, and other programs on the GPU are not disturbed.
@@ -16,12 +17,13 @@ ONLY_100_MB = "torch.cuda.set_per_process_memory_fraction(1e8 / torch.cuda.mem_g
 
 @pytest.fixture
 def gpu(pool):
-    return pool.machines("cuda:0")[0]
+    return machine_of(pool)
 
 
 def test_a_timed_case_has_a_copy_rate_and_its_kernels(pool, gpu):
     result = pool.run(SMALL, gpu, Options())
-    assert (gpu.gpus, result.verdict) == (torch.cuda.device_count(), "pass"), result
+    assert result.verdict == "pass", result
+    assert not Planted(pool).complaint(f"assert torch.cuda.init() or torch.cuda.device_count() == {gpu.gpus}")
     assert (result.latency.clock, bool(result.kernels)) == ("GPU events", gpu.profiles), result
     assert result.latency.copy_gbps > 0
 

@@ -1,6 +1,11 @@
 import itertools
 
+import pytest
+
 from rocmlab.worker import timing
+from tests.target import ON_GPU, gpu_only, unsound
+
+pytestmark = pytest.mark.on_device
 
 
 def sample(durations_us):
@@ -37,3 +42,15 @@ def test_a_timed_result_keeps_its_samples_and_a_copy_to_compare_with(check):
     assert round(latency.bandwidth_gbps * latency.median_us * 1e3 / (4 * 8 * 5 * 5 * 4)) == 5
     assert latency.copy_gbps > 0
     assert result.first_us > 0
+    assert latency.clock == ("GPU events" if ON_GPU else "wall")
+
+
+@gpu_only
+@pytest.mark.alone
+@pytest.mark.parametrize("timer", ["median", "loop"])
+def test_the_gpus_work_is_timed_and_not_its_launch(check, timer):
+    """Both take as long to launch, and one is 4,096 times the arithmetic."""
+    run = check("matmul", shape=["256x256x256", "4096x4096x4096"], mode="eval", timing=True, timer=timer)
+    assert not unsound(run.results)
+    small, large = (result.latency.median_us for result in run.results)
+    assert large > 5 * small

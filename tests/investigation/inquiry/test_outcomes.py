@@ -22,10 +22,11 @@ OVERFLOWS = """
     for layer in model[:3]:
         layer.weight.data *= 14
     with torch.no_grad():
-        print(model.half()(torch.randn(4, 16).half()).float().std(0).mean().item())
+        print(model.to(DEVICE).half()(torch.randn(4, 16).to(DEVICE).half()).float().std(0).mean().item())
 """
 
 
+@pytest.mark.on_device
 def test_a_float16_overflow_is_mended_by_a_wider_layer(investigate, python):
     found = investigate(OVERFLOWS)
     assert (found.outcome, found.culprit.site.module, found.culprit.site.line) == (
@@ -57,6 +58,7 @@ def test_the_programs_own_error(investigate, line, op, said, tmp_path):
     assert said in what and where.startswith("train.py:3")
 
 
+@pytest.mark.torch_fault("cpu-layernorm-16-bit-sums")
 def test_the_real_bfloat16_layer_norm_fault(investigate, python):
     found = investigate("""
         import torch

@@ -1,0 +1,85 @@
+"""Workers that serve many tests. A new one costs a start of the GPU, and on Windows an import of torch."""
+
+import re
+from contextlib import ExitStack
+from dataclasses import replace
+
+from rocmlab.engine.faults import known_fault
+from rocmlab.engine.pool import Pool
+from rocmlab.engine.stop import Stop
+from rocmlab.model.codec import decode_result
+
+_LIMIT_S = 1200  # MIOpen compiles and searches on the first call of each shape
+_PLANT = """
+torch.unplanted = [{saved}]
+exec({fault!r}, {{"torch": torch}})
+"""
+_UNPLANT = """
+for owner, name, before in torch.unplanted:
+    if isinstance(planted := getattr(owner, name), torch.library.Library):
+        planted._destroy()
+    setattr(owner, name, before)
+"""
+
+
+class Kept(ExitStack):
+    """One worker, until a call to it fails: an error can poison the GPU's context."""
+
+    def __init__(self, pool):
+        super().__init__()
+        self.pool, self.worker = pool, None
+
+    def call(self, function, **arguments):
+        self.worker = self.worker or self.enter_context(self.pool.worker({}, Stop()))
+        try:
+            reply = self.worker.call(function, arguments, _LIMIT_S, Stop())
+            assert not reply.failure, f"{reply.message}\n{reply.log}"
+        except BaseException:
+            self.close()
+            raise
+        return reply
+
+    def close(self):
+        self.worker = None
+        super().close()
+
+
+def _replaced(fault):
+    """Each owner and name in torch that a fault assigns."""
+    return re.findall(r"^(torch[\w.]*)\.(\w+) = ", fault, re.MULTILINE)
+
+
+class DevicePool(Pool):
+    """A device run's. A fault that only replaces a function or a kernel is planted for a case, and undone."""
+
+    def __init__(self, python):
+        super().__init__(python)
+        self.kept = Kept(self)
+
+    def close(self):
+        self.kept.close()
+        super().close()
+
+    def reusing(self, runner):
+        def run(case, options):
+            return self.run_planted(case, runner.machine, options, options.prelude) or runner.run(
+                case, options
+            )
+
+        return replace(runner, run=run)
+
+    def run_planted(self, case, machine, options, fault):
+        """None if it takes a worker of its own."""
+        names = _replaced(fault)
+        lasting = re.search(r"abort|sleep|environ|\btorch\.ops\.[\w.]+ = |torch\.libraries", fault)
+        if lasting or (fault and not names) or options.timing or case.env:
+            return None
+        saved = ", ".join(f"({owner}, {name!r}, getattr({owner}, {name!r}, None))" for owner, name in names)
+        self.kept.call("execute.paste", source=_PLANT.format(saved=saved, fault=fault))
+        reply = self.kept.call("execute.run", case=case.to_json(), device=machine.device, timed=False)
+        result = replace(decode_result(reply.value), machine=machine.name, log=reply.log)
+        if result.verdict == "error":
+            self.kept.close()
+        else:
+            self.kept.call("execute.paste", source=_UNPLANT)
+        return replace(result, known=known_fault(result, machine))
