@@ -44,6 +44,20 @@ def test_another_fault_is_not_called_known(change):
     assert known_fault(replace(ROUNDED, **change), RADEON) is None
 
 
+@pytest.mark.parametrize(
+    ("op", "axes", "failed", "other_shape"),
+    [
+        ("eig", {"shape": "1x1", "values": "huge"}, "input", (2, 2)),
+        ("groupnorm", {"shape": "3x12", "dtype": "bfloat16", "values": "offset"}, "grad_input", (3, 12, 2)),
+    ],
+)
+def test_a_fault_of_one_shape_is_known_for_that_shape_alone(op, axes, failed, other_shape):
+    checks = (Check(failed, False, 800.0, 98.0),)
+    seen = Result(make_case(op, axes), "wrong", checks=checks, message=f"{failed} is off by 8e+02")
+    assert known_fault(seen, Machine(kind="cuda"))
+    assert not known_fault(replace(seen, case=vary(seen.case, shape=other_shape)), Machine(kind="cuda"))
+
+
 def test_a_match_is_for_its_machines_releases_sizes_and_message():
     crash = Result(make_case("eig", {"shape": "4x4"}), "crash", message="the process died of SIGSEGV")
     fields = {"ops": ["eig"], "kinds": ["rocm"], "verdict": "crash", "message": "SIGSEGV"}

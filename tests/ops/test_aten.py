@@ -157,6 +157,19 @@ def test_any_form_of_call_passes_and_so_does_its_script(pool, function, argument
     assert not lab.complaint(source(lab.machine, result))
 
 
+@pytest.mark.parametrize(
+    ("function", "arguments", "size"),
+    [
+        ("_linalg_svd", "x, False, True", 300),
+        ("_linalg_eigh", "x", 300),
+        pytest.param("linalg_eig", "x", 600, marks=pytest.mark.needs("eig")),
+    ],
+)
+def test_a_healthy_solver_passes_on_a_large_matrix(check, function, arguments, size):
+    (result,) = check("aten", function=function, arguments=[arguments], shape=f"{size}x{size}").results
+    assert result.verdict == "pass", result.message
+
+
 def test_a_kernel_that_writes_its_input_is_wrong(pool):
     lab = Planted(pool, in_kernel("gelu", "x.data[3, 4] = 9"))
     result = lab.result("aten")

@@ -410,3 +410,16 @@ def test_magmas_eig_is_not_taken_for_hipsolvers(monkeypatch, op, axes, release, 
     trial = SimpleNamespace(case=make_case(op, axes), device=torch.device("cuda"), notes=[], backend="")
     operator(op).recognise(trial, [Kernel(name, 1, 1.0) for name in ("__amd_rocclr_copyBuffer", *kernels)])
     assert trial.backend == backend
+
+
+@pytest.mark.parametrize(
+    ("arch", "by", "verdict"), [("gfx1100", 2, "pass"), ("", 2, "wrong"), ("sm_90", 80, "wrong")]
+)
+def test_an_svd_by_rotations_passes_on_a_gpu_alone(arch, by, verdict):
+    def drifting(real, x, *rest):
+        u, values, vh = real(x, *rest)
+        return u * (1 + by * len(x) * torch.finfo(x.dtype).eps), values, vh
+
+    with gpu(arch, {"_linalg_svd": drifting}):
+        result = run("aten", function="_linalg_svd", arguments="x, False, True", shape=(200, 200))
+    assert (result.verdict, "Jacobi" in " ".join(result.notes)) == (verdict, bool(arch))

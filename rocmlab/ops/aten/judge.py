@@ -11,7 +11,7 @@ from rocmlab.model.call import Call
 from rocmlab.model.case import Case
 from rocmlab.model.errors import LabError, one_line
 from rocmlab.model.result import Check
-from rocmlab.ops.aten.products import roughness
+from rocmlab.ops.aten import products, solvers
 from rocmlab.ops.core import spread
 from rocmlab.ops.core.budget import Unjudged
 from rocmlab.ops.core.lazy import torch
@@ -55,6 +55,10 @@ def why_unjudged(function: str) -> str:
     return next((why for form, why in _UNJUDGED.items() if any(re.fullmatch(form, n) for n in names)), "")
 
 
+def _roughness(trial: Trial, result: str, terms: float) -> float:
+    return products.roughness(trial, result, terms) + solvers.roughness(trial)
+
+
 def judge(trial: Trial, got: Tensors) -> list[Check]:
     function = trial.case["function"]
     if why := why_unjudged(function):
@@ -71,7 +75,7 @@ def judge(trial: Trial, got: Tensors) -> list[Check]:
             if name.startswith("output_")
         ]
     pointwise = torch.Tag.pointwise in trial.function.tags
-    return spread.judge(trial, got, pointwise and not trial.call.leaves, roughness)
+    return spread.judge(trial, got, pointwise and not trial.call.leaves, _roughness)
 
 
 def excuse(trial: Trial, error: Exception) -> str:

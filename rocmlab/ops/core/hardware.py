@@ -20,6 +20,8 @@ NOTES = {
     "flushed factors": "The budget allows for an MI200's taking float16 factors below 6.1e-5 for zero.",
     "16-bit sums": "The budget allows for the transforms and partial sums that MIOpen's kernels keep in 16 "
     "bits on this GPU, by design.",
+    "Jacobi rotations": "The budget allows for a GPU's solving by Jacobi rotations, whose error grows with "
+    "the size of the matrix.",
 }
 
 
