@@ -18,7 +18,7 @@ from rocmlab import LabError
 from rocmlab.api.issue import issue_markdown
 from rocmlab.api.notebook import FindingError
 from rocmlab.api.run import Ranking, Run
-from rocmlab.api.studies import hunt_recipe
+from rocmlab.api.studies import STUDIES, hunt_recipe
 from rocmlab.cli.main import build
 from rocmlab.engine.plan import expand
 from rocmlab.engine.pool import Options
@@ -28,6 +28,7 @@ from rocmlab.engine.stop import Stopped
 from rocmlab.engine.sweep import sweep
 from rocmlab.investigation.live import LiveSweep
 from rocmlab.model.machine import Machine
+from rocmlab.model.result import NOT_RUN
 from rocmlab.views.junit import junit_xml
 from tests.impacts import result, run_of
 
@@ -173,6 +174,22 @@ def test_a_finding_in_an_incomplete_run_is_told_with_the_gap(kind, state, status
 def test_what_has_no_verdict_is_no_pass(kinds, status):
     run = run_of(*kinds.split())
     assert (run.state, gated(run)) == ("incomplete", status)
+
+
+def test_a_run_whose_cases_all_lacked_memory_checked_nothing():
+    (refused,) = (run := run_of("unsupported")).results
+    assert gated(replace(run, results=(replace(refused, details={NOT_RUN: True}),))) == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "recorded"), [(name, name) for name in ("matrix", "conv", "stats")] + [("eig", "eig-study")]
+)
+def test_a_study_that_stopped_early_says_so_first(name, recorded):
+    whole = rocmlab.load(f"recorded:h100-{recorded}")
+    passed = tuple(result for result in whole.results if result.verdict == "pass")
+    study = STUDIES[name].show(replace(whole, results=passed, missing=1))
+    assert study.view().headline.startswith("Incomplete") and not SAYS_PASS.search(study.text)
+    assert gated(study) == 2
 
 
 def test_a_file_of_the_first_release_keeps_its_meaning_only_while_it_is_whole(tmp_path):

@@ -15,7 +15,7 @@ Python = Annotated[
     ),
 ]
 Device = Annotated[
-    Optional[str], typer.Option(help="cpu, cuda or cuda:N. Default: every visible GPU, else the CPU.")
+    Optional[str], typer.Option(help="cpu, cuda or cuda:N. Default: the GPUs of one model, else the CPU.")
 ]
 Timeout = Annotated[float, typer.Option(metavar="S", help="Seconds that one case may take.")]
 Timing = Annotated[bool, typer.Option("--timing/--no-timing", help="Measure latency too.")]

@@ -37,6 +37,10 @@ def test_a_notebook_runs_and_its_export_draws_offline(name, cli, browser, tmp_pa
     assert page.locator(".rl-plot .point").count() or name in WITHOUT_PLOTS
     assert page.locator("header + #findings .rl-badge").count()
     assert name != "investigate" or "Written to" in page.inner_text("body")  # it reached its last step
+    lead = page.locator("#findings").inner_text()
+    if name in ("channels_last", "hiprtc"):  # what the CPU cannot show comes before any pass
+        assert lead.index("The cases ran on the CPU") < lead.index(" pass")
+    assert name != "channels_last" or "comparisons are vacuous" in lead
     assert trouble == []
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from rocmlab.api.issue import issue_markdown
 from rocmlab.engine.databases import private_databases
 from rocmlab.engine.plan import make_case
 from rocmlab.engine.pool import Options
@@ -16,6 +17,7 @@ from rocmlab.investigation.program.start import Start
 from rocmlab.investigation.reproduce import attempt, time_limit
 from rocmlab.investigation.watching.running import Extent, record
 from rocmlab.investigation.workaround import search
+from rocmlab.views.summary import LONG_SEARCH
 from rocmlab.views.workaround import headline
 from tests.faults import before_batch_norm
 from tests.investigation.planted import Planted, wrapped
@@ -39,6 +41,7 @@ def test_an_endless_search_is_named_and_skipping_it_is_tried_first(rocm):
         "no answer after 60 s, nor in 240 s more for MIOpen's kernel search; "
         "with MIOPEN_FIND_MODE=2, which skips the search, it passes"
     )
+    assert LONG_SEARCH in issue_markdown(run, rerun=False).partition("\n")[0]
     assert time_limit(result, 120) == 60
     first, *rest = candidates(result, run.machine)
     assert first.env == {"MIOPEN_FIND_MODE": "2"}

@@ -40,6 +40,7 @@ def test_a_float16_overflow_is_mended_by_a_wider_layer(investigate, python):
     assert (found.workaround.change, found.workaround.proven) == ("Run the layer 3 in float32", True)
     assert float(python("out/fixed.py")) > 0.1 > float(python("train.py"))
     assert "issue.md" not in found.files
+    assert rocmlab.load("out/run.jsonl").state == "serious"  # though every kernel was right
 
 
 @pytest.mark.parametrize(
@@ -209,6 +210,7 @@ def test_a_program_that_is_cut_short_is_not_green(investigate, how):
         signal.signal(signal.SIGINT, before)
     assert found.outcome == "healthy" and "done later was not checked" in repr(found)
     assert "rl-good" not in found.view().parts[0] and found.run.ending is None
+    assert rocmlab.load("out/run.jsonl").state == "incomplete"
     assert how != "calls" or found.coverage["calls"] == 50
 
 
