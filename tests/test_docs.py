@@ -1,35 +1,84 @@
-"""Every `rocmlab` command and every Python block of the manual runs, in order, in an empty folder."""
+"""Every `rocmlab` command and every Python block of the manual runs, in order, in a new folder."""
 
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+import rocmlab
+from tests.ops.planting import around_kernel
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# The commands that exit 1, by how they start. Every other one exits 0.
+FINDINGS = {
+    "README.md": ("investigate", "diagnose", "run train.py", "workaround", "capture", "shrink", "report"),
+    "diagnosis.md": ("diagnose",),
+    "reducing.md": ("run", "workaround", "shrink", "script"),
+    "reports.md": ("run", "report"),
+}
+# The README's reader has a build that gets one layer wrong, and a program that notices.
+FAULT = around_kernel(
+    "native_batch_norm.default",
+    "y.mul_(2)",
+    "x.shape[1] == 11 and not x.is_contiguous() and torch.backends.mkldnn.enabled",
+)
+TRAIN = """
+import torch
+x = torch.randn(4, 11, 5, 5).contiguous(memory_format=torch.channels_last)
+assert torch.nn.BatchNorm2d(11)(x).std() < 1.5
+"""
 
 
 def blocks(page):
     return re.findall(r"^```(sh|python)\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
-def test_the_examples_run(page, cli, tmp_path):
+def commands(page):
+    """Each one's words, and the file that its output goes to."""
     shell = "".join(code for kind, code in blocks(page) if kind == "sh").replace("\\\n", " ")
     for line in shell.splitlines():
         if line.startswith("rocmlab "):
             command, _, target = line.partition(" > ")
-            ran = cli(*shlex.split(command, comments=True)[1:])
-            assert ran.returncode in (0, 1), f"{line}\n{ran.stderr}"
-            assert "Traceback" not in ran.stderr
-            if target:
-                (tmp_path / target.split()[0]).write_text(ran.stdout, encoding="utf-8")
+            words = shlex.split(command, comments=True)[1:]
+            yield [sys.executable if word == "PATH" else word for word in words], "".join(target.split()[:1])
+
+
+def expected(page, words, folder, printed):
+    if words[0] == "probe":  # whichever tools this machine has, by the verdict that it prints
+        return int("\nFAIL: " in printed)
+    if words[0] == "hunt":  # whatever this torch's own faults are, in a run that is whole
+        run = rocmlab.load(folder / words[words.index("--out") + 1])
+        assert not run.standing.gaps
+        return int(bool(run.findings))
+    return int(" ".join(words).startswith(FINDINGS.get(page.name, ())))
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+def test_the_examples_run(page, cli, plant, tmp_path):
+    if page.name == "README.md":
+        plant(FAULT)
+        (tmp_path / "train.py").write_text(TRAIN, encoding="utf-8")
+        shutil.copy(ROOT / "data" / "examples" / "batchnorm.log", tmp_path / "build.log")
+    for words, target in commands(page):
+        ran = cli(*words, *(["--quick"] if words[0] == "hunt" else []))  # the whole hunt takes minutes
+        assert ran.returncode == expected(page, words, tmp_path, ran.stdout), (
+            f"{words}\n{ran.stdout}\n{ran.stderr}"
+        )
+        assert not re.search(r'File ".*rocmlab.(cli|api)|internal error', ran.stderr)
+        if target:
+            (tmp_path / target).write_text(ran.stdout, encoding="utf-8")
     python = "\n".join(code for kind, code in blocks(page) if kind == "python")
     ran = subprocess.run([sys.executable, "-c", python], cwd=tmp_path, capture_output=True, text=True)
     assert ran.returncode == 0, ran.stderr
+    if page.name == "README.md":
+        for fixed in ("fixed.py", "train-investigation/fixed.py"):
+            assert subprocess.run([sys.executable, fixed], cwd=tmp_path).returncode == 0
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
