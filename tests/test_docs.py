@@ -21,6 +21,7 @@ FINDINGS = {
     "reducing.md": ("run", "workaround", "shrink", "script"),
     "reports.md": ("run", "report"),
 }
+MARKS = dict.fromkeys(("reducing.md", "reports.md"), pytest.mark.torch_fault("batchnorm-variance-overflow"))
 # The README's reader has a build that gets one layer wrong, and a program that notices.
 FAULT = around_kernel(
     "native_batch_norm.default",
@@ -59,7 +60,10 @@ def expected(page, words, folder, printed):
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(page, marks=MARKS.get(page.name, []), id=page.name) for page in PAGES if blocks(page)],
+)
 def test_the_examples_run(page, cli, plant, tmp_path):
     if page.name == "README.md":
         plant(FAULT)

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.browser.driving import lab
+from tests.probes import has_fault
 
 ROOT = Path(__file__).parents[1]
 
@@ -20,7 +21,7 @@ def output(*command, cwd):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_lab_opens_and_a_notebook_runs(source, tmp_path, monkeypatch):
+def test_the_lab_opens_and_a_notebook_runs(source, pool, tmp_path, monkeypatch):
     if source == "git" and not (ROOT / ".git").exists():
         pytest.skip("not a git checkout")
     pip = [sys.executable, "-m", "pip", "--quiet"]
@@ -40,7 +41,8 @@ def test_the_lab_opens_and_a_notebook_runs(source, tmp_path, monkeypatch):
     output(
         scripts / "rocmlab", "notebook", "eig", "-p", "timing", "false", "--html", "eig.html", cwd=tmp_path
     )
-    assert "crashed" in (tmp_path / "eig.html").read_text(encoding="utf-8")
+    page = (tmp_path / "eig.html").read_text(encoding="utf-8")
+    assert ("crashed" if has_fault(pool, "cpu-eigvals-nan-crash") else "rl-banner") in page
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with lab(tmp_path, [scripts / "rocmlab"]) as address:
         for path, holds in ("lab", b"JupyterLab"), ("api/contents/start_here.ipynb", b"rocmlab.explore"):

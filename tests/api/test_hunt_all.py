@@ -7,6 +7,7 @@ from rocmlab.engine.sweep import sweep
 from rocmlab.investigation.studies import everything
 from rocmlab.model.errors import LabError
 from tests.ops.planting import in_kernel
+from tests.probes import has_fault
 
 FEW_ENTRIES = """
 import sys
@@ -27,10 +28,11 @@ sys.meta_path.insert(0, Few())
 """
 
 
-def test_a_quick_hunt_covers_400_operators_and_finds_only_known_faults(cli, tmp_path):
+def test_a_quick_hunt_covers_400_operators_and_finds_only_known_faults(cli, pool, tmp_path):
     ran = cli("hunt", "all", "--quick", "--out", "all.jsonl")
-    assert ran.returncode == 1, ran.stderr
+    assert ran.returncode in (0, 1), ran.stderr
     study = rocmlab.hunt("all", run=tmp_path / "all.jsonl")
+    assert ran.returncode == bool(study.findings)
     assert study.text in ran.stdout
     judged = {r.case["function"].split(".")[1] for r in study.results if r.case.op == "aten" and r.checks}
     assert len(judged) >= 400 and f"{len(judged)} ATen operators were judged" in study.text
@@ -38,12 +40,13 @@ def test_a_quick_hunt_covers_400_operators_and_finds_only_known_faults(cli, tmp_
     assert not [
         (r.case.label(), r.message) for r in study.results if r.is_own_error or (r.is_serious and not r.known)
     ]
-    assert {result.known.id for result in study.serious} >= {
+    faults = (
         "cpu-layernorm-16-bit-sums",
         "cpu-groupnorm-channels-last-variance",
         "cpu-attention-swallows-nan",
         "matrix-exp-16-bit",
-    }
+    )
+    assert {result.known.id for result in study.serious} >= {one for one in faults if has_fault(pool, one)}
 
 
 def test_a_crash_costs_one_case(plant, monkeypatch):

@@ -38,6 +38,7 @@ def pasted(source, snippet):
     return source.replace("\nimport torch\n", f"\nimport torch\n{snippet}", 1)
 
 
+@pytest.mark.torch_fault("cpu-batchnorm-drift")
 def test_the_real_channels_last_fault_goes_from_capture_to_a_report(pool, shared_pool, tmp_path):
     example = rocmlab.example("pressure_maps")
     run = rocmlab.capture(example, timing=False)
@@ -108,6 +109,7 @@ def record(*results, **machine):
     return RunRecord((Machine(**machine),), results)
 
 
+@pytest.mark.torch_fault("batchnorm-variance-overflow")
 def test_the_commands(pool, shared_pool, tmp_path, monkeypatch, capsys):
     def cli(*arguments):
         monkeypatch.setattr(sys, "argv", ["rocmlab", *arguments])
@@ -163,6 +165,7 @@ def test_another_kind_of_device_is_pointed_out(shared_pool):
         assert chosen.machine.kind == "cpu" and "not the kind of device" in chosen.notes[0]
 
 
+@pytest.mark.torch_fault("batchnorm-variance-overflow")
 def test_a_runs_other_findings_are_checked_before_a_workaround_is_tried_on_them(pool, shared_pool, tmp_path):
     lab = Planted(pool)
     first, second = (lab.result("batchnorm", shape=shape, values="huge") for shape in ("2x2", "3x2"))

@@ -45,6 +45,7 @@ def fields(text):
     return re.findall(r"(?m)^### (.*)", text)
 
 
+@pytest.mark.torch_fault("cpu-batchnorm-strided-weight")
 def test_a_real_fault_with_its_script_run_and_workarounds_tried(check, warm):
     axes = {"shape": "4x8x4x4", "layout": "channels_last", "buffers": "contiguous,strided"}
     run = check("batchnorm", env={"OMP_NUM_THREADS": 1}, **axes)

@@ -13,9 +13,10 @@ NAMES = sorted(path.stem for path in NOTEBOOKS.glob("*.ipynb"))
 WITHOUT_PLOTS = {"cmake", "diagnose", "doctor", "thrust"}
 # The default example's large tensors are taken the same way in tests/api/test_investigate.py.
 OVERFLOWS = "import torch\ntorch.nn.BatchNorm1d(2)(torch.randn(4, 2) * 1e30)\n"
+MARKS = {"investigate": [pytest.mark.torch_fault("batchnorm-variance-overflow")]}
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=MARKS.get(name, [])) for name in NAMES])
 def test_a_notebook_runs_and_its_export_draws_offline(name, cli, browser, tmp_path, monkeypatch):
     stored = nbformat.read(NOTEBOOKS / f"{name}.ipynb", 4)
     assert not any(cell.get("outputs") for cell in stored.cells)
@@ -44,13 +45,14 @@ def test_a_notebook_runs_and_its_export_draws_offline(name, cli, browser, tmp_pa
     assert trouble == []
 
 
-def test_a_finding_can_fail_the_job_and_the_page_is_still_written(cli, browser, tmp_path):
+@pytest.mark.torch_fault("cpu-eigvals-nan-crash")
+def test_a_finding_can_fail_the_job_and_the_page_is_still_written(cli, browser, pool, tmp_path):
     parameters = ["-p", "values", "nan", "-p", "timing", "false", "-p", "fail_on_finding", "true"]
     ran = cli("notebook", "eig", *parameters, "--html", "page.html")
     assert ran.returncode == 1
     lead = open_offline(browser, tmp_path / "page.html")[0].locator("#findings").inner_text()
     assert "crashed" in lead
-    assert "torch 2.13" in lead
+    assert f"torch {pool.machines('cpu')[0].torch}" in lead
 
 
 def test_text_stays_text_and_private_text_is_removed(check, browser, tmp_path):

@@ -1,10 +1,12 @@
 import nbformat
+import pytest
 
 from tests.browser.driving import command, lab, open_notebook, open_offline
 
 MARKERS = "document.querySelectorAll('.rl-plots .scatterlayer .point').length"
 
 
+@pytest.mark.torch_fault("cpu-batchnorm-drift")
 def test_the_layout_toggle_changes_the_verdict_and_the_plots(browser, tmp_path):
     with lab(tmp_path) as address:
         page = open_notebook(browser, address, height=6000)

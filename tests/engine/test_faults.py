@@ -9,6 +9,7 @@ from rocmlab.engine.plan import make_case, vary
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Check, Result
 from rocmlab.views.summary import headline
+from tests.probes import require_fault
 
 RADEON = Machine(kind="rocm", torch="2.9.1+rocm7.2")
 ROUNDED = Result(
@@ -89,7 +90,8 @@ def test_a_match_that_is_broad_or_misspelt_is_refused(change):
         ("cpu-eigvals-nan-crash", "eigvals", {"values": "nan"}),
     ],
 )
-def test_a_real_fault_of_the_cpu_is_known(check, fault, op, axes):
+def test_a_real_fault_of_the_cpu_is_known(check, pool, fault, op, axes):
+    require_fault(pool, fault)
     (result,) = check(op, **axes).results
     assert result.is_serious and result.known.id == fault
 

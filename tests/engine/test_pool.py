@@ -95,7 +95,8 @@ def test_toggles_reach_the_code_that_reads_them(plant, monkeypatch, fork):
     with Pool() as pool:
         machine = pool.machines("cpu")[0]
         logs = [pool.run(make_case("batchnorm", TINY, env), machine, Options(False)).log for env in envs]
-        assert pool.run(make_case("eigvals", {"values": "nan"}), machine, Options(False)).verdict == "crash"
+        dies = Options(False, prelude="import os; torch.linalg.eigvals = lambda x: os.abort()")
+        assert pool.run(make_case("eigvals", {}), machine, dies).verdict == "crash"
     assert logs == ["inherited 1\n", "None None\n", "inherited 3\n"]
     assert set(psutil.Process().children(recursive=True)) <= before
 

@@ -145,6 +145,7 @@ def test_a_script_gives_each_channel_its_own_tolerance_and_the_judges_figure(poo
     assert Planted(pool).complaint(text) == ""
 
 
+@pytest.mark.torch_fault("cpu-batchnorm-drift")
 def test_a_script_and_the_judge_name_one_figure_for_a_real_fault(pool):
     lab = Planted(pool)
     result = lab.result("batchnorm", shape="12x2x200x200", layout="channels_last", values="offset")

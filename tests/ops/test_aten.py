@@ -245,6 +245,7 @@ def test_a_kernel_that_only_gpus_have_has_a_definition_that_agrees_with_torch(po
 
 @pytest.mark.cpu_only
 @pytest.mark.parametrize("oldest", [False, True])
+@pytest.mark.torch_fault("matrix-exp-16-bit")
 def test_snippets_for_one_operator_can_be_pasted_together_and_twice(pool, request, oldest):
     lab = Planted(pool)
     dtypes = ("float16", "bfloat16", "float16")
