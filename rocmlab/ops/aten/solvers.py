@@ -23,7 +23,8 @@ def roughness(trial: Trial) -> float:
     matrix = next((t for t in trial.tensors.values() if t.dim() > 1), None)
     if matrix is None or not (matrix.is_floating_point() or matrix.is_complex()):
         return 0.0
-    n, limit = min(matrix.shape[-2:]), LIMIT * min(torch.finfo(matrix.dtype).eps, 2.0**-23)
+    n: int = min(matrix.shape[-2:])
+    limit: float = LIMIT * min(torch.finfo(matrix.dtype).eps, 2.0**-23)
     if general:  # the limit is relative to the matrix's norm, which is some √n of its elements
         return limit * math.sqrt(n)
     hardware.allow(trial, "Jacobi rotations")  # each sweep turns every vector n times
