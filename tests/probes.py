@@ -170,6 +170,11 @@ def require_fault(pool, name):
         pytest.skip(f"torch {machine.torch} does not have the fault {name} on {machine.device}")
 
 
+def real(fault, op, **axes):
+    """A test's parameters, for a case that shows this fault."""
+    return pytest.param(fault, op, axes, marks=pytest.mark.torch_fault(fault), id=fault)
+
+
 def require(pool, ability):
     source, reason = ABILITIES[ability]
     if not finds(pool, source):

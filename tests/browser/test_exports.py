@@ -8,6 +8,7 @@ import rocmlab
 from rocmlab.model.case import Case
 from rocmlab.model.resources import NOTEBOOKS
 from tests.browser.driving import open_offline
+from tests.target import machine_of
 
 NAMES = sorted(path.stem for path in NOTEBOOKS.glob("*.ipynb"))
 WITHOUT_PLOTS = {"cmake", "diagnose", "doctor", "thrust"}
@@ -52,7 +53,7 @@ def test_a_finding_can_fail_the_job_and_the_page_is_still_written(cli, browser, 
     assert ran.returncode == 1
     lead = open_offline(browser, tmp_path / "page.html")[0].locator("#findings").inner_text()
     assert "crashed" in lead
-    assert f"torch {pool.machines('cpu')[0].torch}" in lead
+    assert f"torch {machine_of(pool).torch}" in lead
 
 
 def test_text_stays_text_and_private_text_is_removed(check, browser, tmp_path):

@@ -9,7 +9,7 @@ from rocmlab.engine.plan import make_case, vary
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Check, Result
 from rocmlab.views.summary import headline
-from tests.probes import require_fault
+from tests.probes import real
 
 RADEON = Machine(kind="rocm", torch="2.9.1+rocm7.2")
 ROUNDED = Result(
@@ -79,19 +79,14 @@ def test_a_match_that_is_broad_or_misspelt_is_refused(change):
 @pytest.mark.parametrize(
     ("fault", "op", "axes"),
     [
-        ("cpu-batchnorm-size-1-view", "batchnorm", {"shape": "3x4x6x1", "strides": "24x1x4x1"}),
-        (
-            "cpu-batchnorm-strided-weight",
-            "batchnorm",
-            {"shape": "3x4x5x5", "layout": "nhwc", "buffers": "strided"},
-        ),
-        ("cpu-batchnorm-drift", "batchnorm_stats", {"shape": "900000x2", "values": "offset"}),
-        ("batchnorm-variance-overflow", "batchnorm", {"shape": "5x3", "values": "huge"}),
-        ("cpu-eigvals-nan-crash", "eigvals", {"values": "nan"}),
+        real("cpu-batchnorm-size-1-view", "batchnorm", shape="3x4x6x1", strides="24x1x4x1"),
+        real("cpu-batchnorm-strided-weight", "batchnorm", shape="3x4x5x5", layout="nhwc", buffers="strided"),
+        real("cpu-batchnorm-drift", "batchnorm_stats", shape="900000x2", values="offset"),
+        real("batchnorm-variance-overflow", "batchnorm", shape="5x3", values="huge"),
+        real("cpu-eigvals-nan-crash", "eigvals", values="nan"),
     ],
 )
-def test_a_real_fault_of_the_cpu_is_known(check, pool, fault, op, axes):
-    require_fault(pool, fault)
+def test_a_real_fault_of_the_cpu_is_known(check, fault, op, axes):
     (result,) = check(op, **axes).results
     assert result.is_serious and result.known.id == fault
 

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.ops.planting import in_call, in_kernel, scaled_gradient
+from tests.probes import real
 from tests.target import unsound
 
 pytestmark = pytest.mark.on_device
@@ -83,10 +84,6 @@ def test_one_tile_of_a_product_too_large_to_compute_again(check, dtype, fault):
     )
     assert healthy.verdict == "pass" and "random projections" in healthy.notes[0]
     assert broken.is_serious and broken.checks[0].at[0] in (*range(700, 716), 1301)
-
-
-def real(fault, op, **axes):
-    return pytest.param(fault, op, axes, marks=pytest.mark.torch_fault(fault), id=fault)
 
 
 @pytest.mark.cpu_only
