@@ -74,6 +74,7 @@ def test_the_examples_run(page, cli, plant, tmp_path):
         assert ran.returncode == expected(page, words, tmp_path, ran.stdout), (
             f"{words}\n{ran.stdout}\n{ran.stderr}"
         )
+        assert "Traceback" not in ran.stderr or (page.name == "README.md" and "train.py" in words)  # its own
         assert not re.search(r'File ".*rocmlab.(cli|api)|internal error', ran.stderr)
         if target:
             (tmp_path / target).write_text(ran.stdout, encoding="utf-8")

@@ -42,7 +42,7 @@ def test_the_lab_opens_and_a_notebook_runs(source, pool, tmp_path, monkeypatch):
         scripts / "rocmlab", "notebook", "eig", "-p", "timing", "false", "--html", "eig.html", cwd=tmp_path
     )
     page = (tmp_path / "eig.html").read_text(encoding="utf-8")
-    assert ("crashed" if has_fault(pool, "cpu-eigvals-nan-crash") else "rl-banner") in page
+    assert ("crashed" if has_fault(pool, "cpu-eigvals-nan-crash") else '<div class="rl-banner') in page
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with lab(tmp_path, [scripts / "rocmlab"]) as address:
         for path, holds in ("lab", b"JupyterLab"), ("api/contents/start_here.ipynb", b"rocmlab.explore"):
