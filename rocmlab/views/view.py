@@ -23,14 +23,21 @@ Part = Union[Markup, Figure]
 @cache
 def _environment() -> Environment:
     loader = FileSystemLoader(TEMPLATES)
-    return Environment(
+    environment = Environment(
         loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
+    environment.globals["code"] = code
+    return environment
 
 
 def render(template: str, **context: Any) -> Markup:
     """Fill a template. Everything that is not `Markup` is escaped."""
     return Markup(_environment().get_template(template).render(**context))
+
+
+def code(text: str, name: str = "") -> Markup:
+    """A command, snippet or issue with a Copy button. With a file's `name`, it can be downloaded too."""
+    return render("code.html.j2", text=text, name=name)
 
 
 @cache
@@ -56,6 +63,8 @@ class View:
     minor: bool = False  # every finding is
     gaps: tuple[str, ...] = ()  # as in Standing
     caveat: str = ""  # what the outcome cannot show, whatever its verdict
+    example: bool = False  # it is of something that comes with rocmlab, not of the user's
+    label: str = ""  # its word in an export's lead, where it is a step after a finding: workaround, script
 
     @property
     def standing(self) -> Standing:
