@@ -17,11 +17,14 @@ class RunRecord:
     machines: tuple[Machine, ...]
     results: tuple[Result, ...]
     created: str = ""  # ISO 8601, UTC
-    notes: tuple[str, ...] = ()  # about the run as a whole: a cut file, a case that was in flight
+    notes: tuple[str, ...] = ()  # about the run as a whole: a cut file, a case that was running
     # Of a captured script that ran to its end. It is no result, since it says nothing of the script's calls.
     ending: Result | None = None
     missing: int = 0  # planned cases without a result: the run was cut short, or its file is damaged
     left_out: str = ""  # what of a program its results do not cover, and what to run next, as sentences
+    # The missing cases, where they are known. One that is due on several machines is here once for each.
+    pending: tuple[Case, ...] = ()
+    plan: tuple[Case, ...] = ()  # finished and pending cases in their order, which keeps a grid still
 
     @property
     def machine(self) -> Machine:

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from markupsafe import Markup
 
-from rocmlab.model.case import phrase
-from rocmlab.model.record import name_of, settings, tally, unlike, varying
+from rocmlab.model.case import Case, phrase
+from rocmlab.model.record import RunRecord, name_of, settings, tally, unlike, varying
 from rocmlab.model.result import Result
 from rocmlab.views import program
 from rocmlab.views.labels import MARKS, short_labels, urgency
@@ -88,9 +88,34 @@ def _by_function(results: Sequence[Result]) -> _Grid:
     return _Grid(["function"], list(dict.fromkeys(column for _, column in numbers)), list(cells.items()))
 
 
-def verdict_grid(results: Sequence[Result], selected: int | None = None) -> Markup:
+def run_grid(run: RunRecord, selected: int | None = None) -> Markup:
+    return verdict_grid(
+        run.results, selected, run.pending, run.plan, [machine.name for machine in run.machines]
+    )
+
+
+def verdict_grid(
+    results: Sequence[Result],
+    selected: int | None = None,
+    pending: Sequence[Case] = (),
+    plan: Sequence[Case] = (),
+    machines: Sequence[str] = (),
+) -> Markup:
+    taken = {(result.case, result.machine) for result in results}
+    every = list(enumerate(results))
+    for case in pending:
+        machine = next((name for name in machines if (case, name) not in taken), "")
+        taken.add((case, machine))
+        every.append((-1, Result(case, "not run", machine=machine)))
+    order, ranks = {case: n for n, case in enumerate(plan)}, {name: n for n, name in enumerate(machines)}
+    if plan:
+        every.sort(key=lambda one: (order.get(one[1].case, -1), ranks.get(one[1].machine, 0)))
+    results = [result for _, result in every]
     product = None if unlike(results) else _product(results)
     grid = product or (_by_function if unlike(results) and len(results) > MOST_LISTED else _list)(results)
+    for _, row in grid.rows:
+        for cells in row.values():
+            cells[:] = [cell._replace(number=every[cell.number][0]) for cell in cells]
     most = MOST_CELLS // max(1, len(grid.columns))
     if not product or len(grid.rows) > most:
         grid.rows.sort(key=lambda row: min(urgency(c.result) for cells in row[1].values() for c in cells))

@@ -9,7 +9,7 @@ from markupsafe import Markup
 from rocmlab.investigation.groups import by_cause
 from rocmlab.model.record import RunRecord
 from rocmlab.views import summary
-from rocmlab.views.grid import verdict_grid
+from rocmlab.views.grid import run_grid
 from rocmlab.views.labels import MARKS, short_labels, urgency
 from rocmlab.views.remarks import remarks_on
 from rocmlab.views.run_plots import run_plots
@@ -85,5 +85,5 @@ def view_of(run: RunRecord, headline: str, parts: Sequence[Part], listed: RunRec
 
 
 def run_view(run: RunRecord) -> View:
-    parts: list[Part] = [banner(run) + verdict_grid(run.results), *run_plots(run.results)]
+    parts: list[Part] = [banner(run) + run_grid(run), *run_plots(run.results)]
     return view_of(run, summary.headline(run.results), parts)
