@@ -1,4 +1,4 @@
-"""The user's own copy of the notebooks."""
+"""The user's own copy of the notebooks, and the Python that they test."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import json
 from contextlib import suppress
 from pathlib import Path
 
-from rocmlab.engine import outputs
+from rocmlab.engine import outputs, remembered
 from rocmlab.model.resources import NOTEBOOKS
 
 _LEDGER = ".rocmlab-copies.json"  # the digest of each notebook as it was copied
@@ -33,3 +33,14 @@ def copy_notebooks(folder: Path) -> list[str]:
             copied[source.name] = _digest(source)
     outputs.replace(folder / _LEDGER, json.dumps(copied, indent=1))
     return kept
+
+
+def remember_python(folder: Path, python: str) -> None:
+    """From now on, the notebooks in `folder` test `python` unless they are told otherwise."""
+    remembered.write(folder, python)
+
+
+def remembered_python(folder: Path) -> str | None:
+    """It may be gone since."""
+    found = remembered.read(folder)
+    return found.python if found else None
