@@ -70,9 +70,13 @@ class View:
     def standing(self) -> Standing:
         return Standing(self.finding, self.minor, self.gaps)
 
+    @property
+    def summary(self) -> dict[str, Any]:
+        """What a saved notebook holds of it, beside its parts."""
+        return {name: value for name, value in vars(self).items() if name != "parts"}
+
     def outputs(self) -> Iterator[dict[str, Any]]:
         """Each part as a notebook's output."""
-        summary = {name: value for name, value in vars(self).items() if name != "parts"}
         for index, part in enumerate(self.parts):
             first = index == 0
             data: dict[str, Any] = {"text/plain": self.headline if first else ""}
@@ -80,11 +84,15 @@ class View:
                 data["text/html"] = str((style() if first else Markup()) + boxed(part))
             else:
                 data[PLOTLY_MIME] = part
-            yield {"data": data, "metadata": {"rocmlab": summary} if first else {}}
+            yield {"data": data, "metadata": {"rocmlab": self.summary} if first else {}}
 
     def _ipython_display_(self) -> None:
         from IPython.display import publish_display_data
 
+        from rocmlab.views.panel.output import offer_to_share
+
+        if self.headline:
+            offer_to_share(self)
         for output in self.outputs():
             publish_display_data(**output)  # type: ignore[no-untyped-call]
 

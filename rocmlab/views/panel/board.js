@@ -1,74 +1,128 @@
-let loading, Plotly;
+// One copy of plotly.js serves the page. It comes from the kernel, so that it draws with the network off.
+const shared = (globalThis.rocmlabPlots ??= {});
 
 async function load(source) {
   const parts = ["const module = {exports: {}};\n", source, "\n;export default module.exports;"];
   const url = URL.createObjectURL(new Blob(parts, { type: "text/javascript" }));
-  Plotly = (await import(url)).default;
+  shared.Plotly = (await import(url)).default;
   URL.revokeObjectURL(url);
+}
+
+// Changes only what differs, so that scrolling, focus, a selection and a click under way survive a redraw.
+function patch(old, next) {
+  const wanted = [...next.childNodes];
+  while (old.childNodes.length > wanted.length) old.lastChild.remove();
+  wanted.forEach((node, at) => {
+    const had = old.childNodes[at];
+    if (!had) old.append(node);
+    else if (had.nodeName !== node.nodeName) had.replaceWith(node);
+    else if (!node.attributes) had.nodeValue === node.nodeValue || (had.nodeValue = node.nodeValue);
+    else if (!had.isEqualNode(node)) {
+      const same = had.firstElementChild?.textContent === node.firstElementChild?.textContent;
+      if (node.nodeName === "DETAILS" && same) node.open = had.open;
+      for (const { name } of [...had.attributes]) node.hasAttribute(name) || had.removeAttribute(name);
+      for (const { name, value } of node.attributes) had.setAttribute(name, value);
+      patch(had, node);
+    }
+  });
+}
+
+// Each stretch of HTML, and each stretch of figures.
+function blocksOf(parts) {
+  const blocks = [];
+  for (const part of parts) {
+    if (typeof part === "string") blocks.push(part);
+    else if (Array.isArray(blocks.at(-1))) blocks.at(-1).push(part);
+    else blocks.push([part]);
+  }
+  return blocks;
+}
+
+function keep(parent, count) {
+  while (parent.children.length < count) parent.appendChild(document.createElement("div"));
+  for (const extra of [...parent.children].slice(count)) {
+    for (const plot of [extra, ...extra.children]) plot.data && shared.Plotly.purge(plot);
+    extra.remove();
+  }
 }
 
 function render({ model, el }) {
   el.classList.add("rl-board");
-  const text = el.appendChild(document.createElement("div"));
-  const plots = el.appendChild(document.createElement("div"));
-  plots.className = "rl-plots";
+  let blocks, drawing, frame, width, asked;
 
-  const select = (index) => {
-    model.set("selected", Number(index));
-    model.save_changes();
-  };
-  const highlight = () => {
-    for (const cell of text.querySelectorAll(".rl-cell")) {
-      cell.classList.toggle("rl-selected", Number(cell.dataset.index) === model.get("selected"));
+  const highlight = (index) => {
+    for (const cell of el.querySelectorAll(".rl-cell[data-index]")) {
+      cell.classList.toggle("rl-selected", Number(cell.dataset.index) === index);
     }
+  };
+  const select = (index, drawing) => {
+    if (!Number.isInteger(index)) return;
+    if (model.get("selected") >= 0) highlight(index);
+    model.send({ index, drawing });
   };
   const pick = (event) => {
-    const cell = event.target.closest(".rl-cell");
-    if (cell && (event.type === "click" || event.key === "Enter")) select(cell.dataset.index);
+    const cell = event.target.closest(".rl-cell[data-index]");
+    if (cell && (event.type !== "keydown" || event.key === "Enter")) select(Number(cell.dataset.index), drawing);
   };
-  text.addEventListener("click", pick);
-  text.addEventListener("keydown", pick);
+  el.addEventListener("mousedown", pick); // by the time of a click, a new row may have moved the cell
+  el.addEventListener("keydown", pick);
 
   const drawPlots = () => {
-    if (!Plotly) return;
-    const figures = structuredClone(model.get("content").figures ?? []);
-    while (plots.children.length > figures.length) {
-      Plotly.purge(plots.lastChild);
-      plots.lastChild.remove();
+    if (!el.clientWidth || !blocks.some(Array.isArray)) return; // off the page, the observer draws it later
+    if (!shared.Plotly) {
+      if (shared.loading) shared.loading.then(soon);
+      else if (!asked) model.send({});
+      asked = true;
+      return;
     }
-    while (plots.children.length < figures.length) plots.appendChild(document.createElement("div"));
-    if (!plots.clientWidth) return; // not on the page yet; the observer draws it when it is
-    figures.forEach((figure, index) => {
-      const plot = plots.children[index];
-      const layout = { ...figure.layout, width: plot.clientWidth };
-      Plotly.react(plot, figure.data, layout, figure.config);
-      plot.removeAllListeners("plotly_click");
-      plot.on("plotly_click", (event) => select(event.points[0].customdata));
+    const drawn = drawing;
+    blocks.forEach((figures, at) => {
+      if (!Array.isArray(figures)) return;
+      structuredClone(figures).forEach((figure, index) => {
+        const plot = el.children[at].children[index];
+        shared.Plotly.react(plot, figure.data, { ...figure.layout, width: plot.clientWidth }, figure.config);
+        plot.removeAllListeners("plotly_click");
+        plot.on("plotly_click", (event) => select(event.points[0].customdata, drawn));
+      });
     });
   };
-  let frame, width;
   const soon = () => {
     cancelAnimationFrame(frame);
     frame = requestAnimationFrame(drawPlots);
   };
   const draw = () => {
-    text.innerHTML = model.get("content").html ?? "";
-    highlight();
+    blocks = blocksOf(model.get("content").parts ?? []);
+    drawing = model.get("content").drawing;
+    keep(el, blocks.length);
+    blocks.forEach((block, at) => {
+      const holder = el.children[at];
+      const plots = Array.isArray(block);
+      if (plots !== holder.classList.contains("rl-plots")) {
+        keep(holder, 0);
+        holder.replaceChildren();
+      }
+      holder.classList.toggle("rl-plots", plots);
+      if (plots) {
+        keep(holder, block.length);
+        block.forEach((figure, index) => (holder.children[index].style.minHeight = `${figure.layout.height}px`));
+      } else patch(holder, Object.assign(document.createElement("template"), { innerHTML: block }).content);
+    });
+    highlight(model.get("selected"));
     soon();
   };
-  const dim = () => el.classList.toggle("rl-stale", model.get("stale"));
   const resized = new ResizeObserver(() => {
-    if (width !== (width = plots.clientWidth)) soon();
+    if (width !== (width = el.clientWidth)) soon();
   });
-  resized.observe(plots);
+  resized.observe(el);
 
   model.on("change:content", draw);
-  model.on("change:selected", highlight);
-  model.on("change:stale", dim);
+  model.on("change:selected", () => highlight(model.get("selected")));
+  model.on("msg:custom", (_, [source]) => (shared.loading ??= load(source)).then(soon));
   draw();
-  dim();
-  (loading ??= load(model.get("plotly"))).then(soon);
-  return () => resized.disconnect();
+  return () => {
+    resized.disconnect();
+    keep(el, 0);
+  };
 }
 
 export default { render };

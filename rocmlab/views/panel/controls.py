@@ -15,6 +15,7 @@ from rocmlab.model.axes import Axis
 from rocmlab.model.case import show
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
+from rocmlab.views.panel.boxes import box
 
 
 @dataclass(frozen=True)
@@ -28,13 +29,6 @@ class Toggles:
     idle: Callable[[str, Machine], str]  # why an axis makes no difference on a machine, or nothing
     more: str = "More axes"  # the title of those that start folded
     warning: str = ""
-
-
-def box(*children: Any, kind: str) -> Any:
-    """ipywidgets' own layouts are inline styles, so panel.css lays these out by class."""
-    made = widgets.Box(children)
-    made.add_class(f"rl-{kind}")
-    return made
 
 
 class _Row:

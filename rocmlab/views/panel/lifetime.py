@@ -1,0 +1,44 @@
+"""What a cell made ends when that cell is run again or deleted, as its output does."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import ipywidgets as widgets
+
+_closers: defaultdict[str, list[Callable[[], None]]] = defaultdict(list)  # by the id of their cell
+
+
+def kernel_shell() -> Any:
+    """None outside a notebook."""
+    from IPython.core.getipython import get_ipython
+
+    shell = get_ipython()  # type: ignore[no-untyped-call]
+    return shell if hasattr(shell, "kernel") else None
+
+
+def _request() -> dict[str, Any]:
+    return dict(kernel_shell().kernel.get_parent().get("metadata", {}))
+
+
+def _before_cell(info: Any) -> None:
+    for cell in (info.cell_id, *_request().get("deletedCells", ())):
+        for close in _closers.pop(cell, ()):
+            close()
+
+
+def with_this_cell(close: Callable[[], None]) -> None:
+    if (shell := kernel_shell()) and (cell := _request().get("cellId")):
+        shell.events.register("pre_run_cell", _before_cell)  # once, however often it is asked
+        _closers[cell].append(close)
+
+
+def close_all(widget: Any) -> None:
+    """A widget's own `close` leaves its parts in the kernel, and every reload of the page fetches them."""
+    parts = (*getattr(widget, "children", ()), getattr(widget, "layout", None), getattr(widget, "style", None))
+    for part in parts:
+        if isinstance(part, widgets.Widget):
+            close_all(part)
+    widget.close()
