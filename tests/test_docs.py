@@ -10,18 +10,21 @@ from pathlib import Path
 import pytest
 
 import rocmlab
+from rocmlab.engine.switches import switches
 from tests.ops.planting import around_kernel
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 # The commands that exit 1, by how they start. Every other one exits 0.
 FINDINGS = {
     "README.md": ("investigate", "diagnose", "run train.py", "workaround", "capture", "shrink", "report"),
-    "diagnosis.md": ("diagnose",),
-    "reducing.md": ("run", "workaround", "shrink", "script"),
-    "reports.md": ("run", "report"),
+    "explain-an-error.md": ("diagnose",),
+    "share-a-result.md": ("run", "report"),
+    "test-an-operator.md": ("run", "workaround", "shrink", "script"),
 }
-MARKS = dict.fromkeys(("reducing.md", "reports.md"), pytest.mark.torch_fault("batchnorm-variance-overflow"))
+MARKS = dict.fromkeys(
+    ("share-a-result.md", "test-an-operator.md"), pytest.mark.torch_fault("batchnorm-variance-overflow")
+)
 # The README's reader has a build that gets one layer wrong, and a program that notices.
 FAULT = around_kernel(
     "native_batch_norm.default",
@@ -86,7 +89,29 @@ def test_the_examples_run(page, cli, plant, tmp_path):
             assert subprocess.run([sys.executable, fixed], cwd=tmp_path).returncode == 0
 
 
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    prose = re.sub(r"^```.*?^```", "", page.read_text(encoding="utf-8"), flags=re.M | re.S)
+    headings = re.findall(r"^#+ (.*)", prose, re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def links(page):
+    """Each one's file, and its anchor."""
+    found = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8"))
+    return [((page.parent / name).resolve() if name else page, anchor) for name, anchor in found]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text(encoding="utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    assert [target for target, _ in links(page) if not target.exists()] == []
+    assert [(target, name) for target, name in links(page) if name and name not in anchors(target)] == []
+
+
+def test_the_readme_lists_every_page():
+    assert {page.resolve() for page in PAGES[1:]} <= {target for target, _ in links(PAGES[0])}
+
+
+def test_the_manual_lists_every_switch():
+    manual = (ROOT / "docs" / "reference" / "programs.md").read_text(encoding="utf-8")
+    assert [name for name in switches() if f"`{name}`" not in manual] == []
