@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import ast
 import logging
+import os
+import platform
+import re
 import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +21,12 @@ from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import DeadKernelError
 
 from rocmlab.api.notebook import FindingError, assigned_names, like
+from rocmlab.api.saved import read_notebook
 from rocmlab.engine import outputs
 from rocmlab.model.errors import LabError, unknown
 from rocmlab.model.resources import NOTEBOOKS
-from rocmlab.views.export import notebook_page
+from rocmlab.views.export import exported
+from rocmlab.views.progress import working
 
 _nbformat: Any = nbformat
 
@@ -32,7 +38,8 @@ class _ThisPython(AsyncKernelManager):
         super().__init__(**options, kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
 
 
-def _find(name: str) -> Path:
+def find_notebook(name: str) -> Path:
+    """A file, or else one of the shipped notebooks."""
     shipped = {path.stem: path for path in sorted(NOTEBOOKS.glob("*.ipynb"))}
     if (own := outputs.expanded(name)).is_file():
         return own
@@ -41,13 +48,16 @@ def _find(name: str) -> Path:
     return shipped[name.removesuffix(".ipynb")]
 
 
-def _read(path: Path) -> Any:
-    data = path.read_bytes()
-    try:
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        return _nbformat.reads(text, as_version=4)
-    except (ValueError, AttributeError, nbformat.ValidationError) as error:
-        raise LabError(f"{path} is not a notebook: {str(error)[:80]}") from None
+def _beside(notebook: Path, cwd: Path, failure: str) -> str:
+    """A hint, if the failure names a file or a module that only the notebook's own folder has."""
+    home = notebook.absolute().parent
+    said = failure.replace("\\\\", "\\").replace(f"{cwd}{os.sep}", "")
+    quoted = re.findall(r"""['"]([^'"\n]+)['"]""", said)
+    words = (word.rstrip(".,:;") for word in said.split())
+    for name in (*quoted, *(f"{name}.py" for name in quoted), *(w for w in words if re.search(r"[./\\]", w))):
+        if os.path.exists(home / name) and not os.path.exists(cwd / name):  # noqa: PTH110  # any text
+            return f'. It ran in {cwd}, but {name} lies beside the notebook: add --cwd "{home}"'
+    return ""
 
 
 def _typed(notebook: Any, given: Mapping[str, str]) -> dict[str, Any]:
@@ -69,10 +79,13 @@ def _typed(notebook: Any, given: Mapping[str, str]) -> dict[str, Any]:
     return {name: like(defaults[name], name, value) for name, value in given.items()}
 
 
-def run_notebook(name: str, parameters: Mapping[str, str], html: Path | None, redact: bool) -> str:
+def run_notebook(
+    path: Path, parameters: Mapping[str, str], html: Path | None, redact: bool, cwd: Path | None = None
+) -> str:
     """Returns what was found, if the notebook was told to fail on that. The page is written either way."""
-    path = _find(name)
-    notebook = _read(path)
+    notebook, folder = read_notebook(path), outputs.expanded(cwd or ".").absolute()
+    if not folder.is_dir():
+        raise LabError(f"--cwd needs a folder, and {cwd} is none")
     typed = _typed(notebook, parameters)
     if html and html.suffix.lower() not in (".html", ".htm"):
         raise LabError(f"--html needs a name that ends with .html, not {html.name}")
@@ -81,7 +94,7 @@ def run_notebook(name: str, parameters: Mapping[str, str], html: Path | None, re
     notebook.metadata.kernelspec = {"name": "python3", "language": "python", "display_name": "Python 3"}
     logging.getLogger("papermill").setLevel(logging.CRITICAL)
     failure = kind = ""
-    with tempfile.TemporaryDirectory() as scratch:
+    with working(f"Running {path.name}"), tempfile.TemporaryDirectory() as scratch:
         source, output = Path(scratch, "in.ipynb"), Path(scratch, "out.ipynb")
         _nbformat.write(notebook, source)
         try:
@@ -89,6 +102,7 @@ def run_notebook(name: str, parameters: Mapping[str, str], html: Path | None, re
                 source,
                 output,
                 typed,
+                cwd=folder,
                 progress_bar=False,
                 request_save_on_cell_execute=False,
                 kernel_manager_class=_ThisPython,
@@ -99,7 +113,10 @@ def run_notebook(name: str, parameters: Mapping[str, str], html: Path | None, re
         except DeadKernelError:
             kind, failure = "DeadKernelError", "the kernel died"
         if html:
-            outputs.replace(html, notebook_page(_read(output), path.stem, redact))
+            origin = f"Run on {platform.system()} {platform.machine()}, {date.today()}."
+            outputs.replace(html, exported(read_notebook(output), path.stem, redact, origin)[0])
     if kind and kind != FindingError.__name__:
-        raise LabError(failure if kind == LabError.__name__ else f"{path.name} stopped: {kind}: {failure}")
+        said = failure if kind == LabError.__name__ else f"{path.name} stopped: {kind}: {failure}"
+        hint = "" if path.parent == NOTEBOOKS else _beside(path, folder, failure)
+        raise LabError(said.rstrip(".") + hint if hint else said)
     return failure

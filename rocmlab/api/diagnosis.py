@@ -16,9 +16,10 @@ from rocmlab.diagnosis.matching import diagnose_log
 from rocmlab.diagnosis.reader import Source
 from rocmlab.model.errors import LabError, unknown
 from rocmlab.views.diagnosis import LogDiagnosis
+from rocmlab.views.progress import working
 
 if TYPE_CHECKING:
-    from rocmlab.views.paste_box import PasteBox
+    from rocmlab.api.paste import PasteBox
 
 _LONGEST_PATH = 4096
 _FILE_NAME = re.compile(r"(?:[A-Za-z]:)?[^:\n]*\.(?:log|txt|out|err|gz|bz2|xz|ipynb)")
@@ -41,13 +42,15 @@ def diagnose(
     if example:
         source, name = examples.example(example), f"the written example {example!r}, not a real log"
     elif source is None:
-        from rocmlab.views.paste_box import PasteBox
+        from rocmlab.api.paste import PasteBox
 
         return PasteBox(shell or "")
     else:
         source = readable(source)
         name = os.fspath(source) if isinstance(source, os.PathLike) else ""
-    return LogDiagnosis.of(replace(diagnose_log(source, Facts(shell=shell)), source=name))
+    with working("Reading the log"):
+        found = diagnose_log(source, Facts(shell=shell))
+    return LogDiagnosis.of(replace(found, source=name), example=bool(example))
 
 
 def readable(source: Any) -> Source:

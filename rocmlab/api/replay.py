@@ -13,11 +13,17 @@ from rocmlab.investigation.replay import NO_COMMANDS, caveats, items, machine_ca
 from rocmlab.investigation.workload import run_workload
 from rocmlab.model.errors import LabError
 from rocmlab.model.resources import DATA
-from rocmlab.views.progress import progress_bar
+from rocmlab.model.words import option
+from rocmlab.views.progress import progress_bar, working
 from rocmlab.views.replay import Listing
+from rocmlab.views.sharing import EXAMPLE_LOG
 
 EXAMPLE = DATA / "examples" / "miopen_commands.txt"
 MOST_NOTES = 10  # skipped commands that a run file names
+
+
+def _listing() -> str:
+    return option("list_only", True).replace("--list-only", "--list")
 
 
 def replay(
@@ -41,23 +47,26 @@ def replay(
     if (source is None) != bool(example):
         raise LabError("give a log or ask for the example" + (", not both" if example else ""))
     if list_only and out:
-        raise LabError("--list runs nothing, so there is no run for --out to save")
+        raise LabError(f"{_listing()} runs nothing, so there is no run for {option('out')} to save")
     options, output = Options(timing, timeout), Output(out, overwrite, resumable=False)
-    layers, skipped = read_layers(EXAMPLE if example else readable(source))
+    with working("Reading the log"):
+        layers, skipped = read_layers(EXAMPLE if example else readable(source))
     workload = items(layers)
-    notes = ["This log is a written example, not a recording."] if example else []
+    notes = [EXAMPLE_LOG] if example else []
     notes += caveats(layers)
     if list_only:
         notes += [] if layers or skipped else [f"T{NO_COMMANDS[1:]}."]
         cases, counts = tuple(item.case for item in workload), tuple(item.count for item in workload)
         return Listing(cases, counts, tuple(skipped), tuple(notes))
     if skipped and not layers:
-        raise LabError(f"no command can be replayed ({skipped[0].reason}); --list gives each one's reason")
+        raise LabError(
+            f"no command can be replayed ({skipped[0].reason}); {_listing()} gives each one's reason"
+        )
     if not layers:
         raise LabError(NO_COMMANDS)
     notes += [f"Not replayed: {one.command}: {one.reason}." for one in skipped[:MOST_NOTES]]
     if more := len(skipped[MOST_NOTES:]):
-        notes.append(f"Not replayed: {more:,} more command(s), which --list names.")
+        notes.append(f"Not replayed: {more:,} more command(s), which {_listing()} names.")
     with output, Pool(python) as pool, progress_bar() as progress:
         notes += machine_caveats(workload, pool.machines(device)[0])
         run = run_workload(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +11,20 @@ from rocmlab.engine import outputs
 from rocmlab.model.errors import LabError
 from rocmlab.model.record import RunRecord, name_of
 from rocmlab.model.state import parse_fail_on
+from rocmlab.views.progress import working
 
 
+def is_notebook(given: object) -> bool:
+    return isinstance(given, (str, os.PathLike)) and Path(given).suffix.lower() == ".ipynb"
+
+
+@working("Writing the report")
 def report(outcome: Any, out: PathLike, *, redact: bool = True, fail_on: str = "any", **issue: Any) -> Path:
     """Write a run, or a run file, as `.html` (one offline page), `.md` (an issue) or `.xml` (JUnit).
 
-    A diagnosis, a comparison or any other outcome can be written as `.html`. Names, home paths and tokens are
-    removed unless `redact` is false. For `.md`, the further options are those of `rocmlab report`.
+    A diagnosis, a comparison or any other outcome can be written as `.html`, and so can a notebook's file,
+    as it was saved: nothing in it is run. Names, home paths and tokens are removed unless `redact` is false.
+    For `.md`, the further options are those of `rocmlab report`.
     For `.xml`, `fail_on="serious"` makes minor findings no failures.
     """
     path, fail_on = Path(out), parse_fail_on(fail_on)
@@ -25,6 +33,11 @@ def report(outcome: Any, out: PathLike, *, redact: bool = True, fail_on: str = "
         raise LabError(f"cannot tell the format from {path.name}; end the name with .html, .md or .xml")
     if issue and kind != ".md":
         raise LabError(f"{', '.join(issue)} applies only to a .md report")
+    if is_notebook(outcome):
+        from rocmlab.api.saved import export_saved
+
+        export_saved(outputs.expanded(outcome), path, redact)
+        return outputs.expanded(path)
     subject = outcome if hasattr(outcome, "view") else load(outcome)
     outputs.checked(path)
     if kind.startswith(".htm"):

@@ -1,25 +1,17 @@
 """`rocmlab lab` and `rocmlab notebook`."""
 
-import os
-import sys
 from pathlib import Path
 from typing import Annotated, Optional
 
 import typer
 
-from rocmlab.cli import options
+from rocmlab.cli import completing, options
 from rocmlab.cli.printing import say
-from rocmlab.engine import interpreter, outputs
+from rocmlab.engine import outputs
 from rocmlab.model.errors import LabError
 from rocmlab.model.resources import NOTEBOOKS
 
 _PASS_THROUGH = {"allow_extra_args": True, "ignore_unknown_options": True}
-
-
-def _hand_to_kernels(python: Optional[str]) -> None:
-    """A kernel's own default is its own Python, which is not the terminal's."""
-    if (found := interpreter.find_python(python)) != sys.executable or python:
-        os.environ[interpreter.VARIABLE] = found
 
 
 def lab(
@@ -32,16 +24,19 @@ def lab(
     """Open JupyterLab on a copy of the notebooks. Other options, such as --port, go to JupyterLab."""
     from jupyterlab.labapp import LabApp
 
-    from rocmlab.api.workspace import copy_notebooks
+    from rocmlab.api.exporter import PLAIN_HTML
+    from rocmlab.api.workspace import copy_notebooks, prepare_lab
 
-    _hand_to_kernels(python)
     folder = outputs.expanded(folder)
+    if said := prepare_lab(folder, python):
+        say(said)
     if kept := copy_notebooks(folder):
         say(f"Kept your changes to {', '.join(kept)}; delete one to get it anew.")
     settings = {
         "ServerApp.root_dir": folder.resolve(),
         "LabApp.default_url": "/lab/tree/start_here.ipynb",
         "ServerApp.allow_root": True,  # the usual ROCm containers have no other user
+        **PLAIN_HTML,
     }
     arguments = [f"--{name}={value}" for name, value in settings.items()]
     LabApp.launch_instance([*arguments, *context.args])  # type: ignore[no-untyped-call]
@@ -52,6 +47,7 @@ def notebook(
         list[str],
         typer.Argument(
             metavar="NAME [-p KEY VALUE]...",
+            autocompletion=completing.notebooks,
             help=f"A path, or one of: {', '.join(sorted(path.stem for path in NOTEBOOKS.glob('*.ipynb')))}.",
         ),
     ],
@@ -60,6 +56,9 @@ def notebook(
     ] = None,
     redact: options.Redact = True,
     python: options.Python = None,
+    cwd: Annotated[
+        Optional[Path], typer.Option(metavar="FOLDER", help="The folder to run it in. Default: this one.")
+    ] = None,
 ) -> None:
     """Run a notebook through papermill. With -p fail_on_finding true, or serious, a finding exits 1."""
     names, parameters = [], {}
@@ -74,10 +73,15 @@ def notebook(
         raise LabError(
             f"expected one notebook, and each parameter as -p KEY VALUE; got {' '.join(names) or 'none'}"
         )
-    _hand_to_kernels(python)
-    from rocmlab.api.batch import run_notebook
+    from rocmlab.api.batch import find_notebook, run_notebook
+    from rocmlab.api.workspace import prepare_run
 
-    found = run_notebook(names[0], parameters, html, redact)
+    path = find_notebook(names[0])
+    if path.parent == NOTEBOOKS:
+        say(f"Running the shipped copy of {path.name}. For your own copy, give its path.")
+    if said := prepare_run(path, python):
+        say(said)
+    found = run_notebook(path, parameters, html, redact, cwd)
     say("\n".join(line for line in (found, f"Wrote {html}" if html else "The notebook ran.") if line))
     raise typer.Exit(1 if found else 0)
 

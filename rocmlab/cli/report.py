@@ -1,19 +1,38 @@
 """`rocmlab report`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
-from rocmlab.cli import options
+from rocmlab.cli import completing, options
 from rocmlab.cli.printing import leave, say
 
 
+def _notebook(path: Path, out: Path, redact: bool, fail_on: str) -> NoReturn:
+    from rocmlab.api.saved import export_saved
+    from rocmlab.engine.outputs import expanded
+    from rocmlab.model.state import parse_fail_on
+    from rocmlab.views import lead
+
+    fail_on = parse_fail_on(fail_on)
+    entries = export_saved(expanded(path), out, redact)
+    say(
+        "\n".join((*lead.lines(entries), f"Wrote {out}, from the notebook as it was saved; nothing was run."))
+    )
+    leave(lead.standing(entries), fail_on)
+
+
 def report(
-    run: options.RunFile,
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run file, or a saved notebook (.ipynb).")],
     out: Annotated[Path, typer.Option(metavar="FILE", help=".html: a page. .md: an issue. .xml: JUnit.")],
     redact: options.Redact = True,
-    form: Annotated[str, typer.Option(help=".md: the issue form, pytorch or rocm.")] = "pytorch",
+    form: Annotated[
+        str,
+        typer.Option(
+            help=".md: the issue form, pytorch or rocm.", autocompletion=completing.among("pytorch", "rocm")
+        ),
+    ] = "pytorch",
     finding: options.Finding = 0,
     rerun: Annotated[bool, typer.Option(help=".md: run the repro script and try workarounds here.")] = True,
     python: options.Python = None,
@@ -21,12 +40,14 @@ def report(
     allow_env: options.AllowEnv = False,
     fail_on: options.FailOn = "any",
 ) -> None:
-    """Write a run as one offline page, an issue ready to file, or JUnit XML."""
+    """Write a run as one offline page, an issue ready to file, or JUnit XML; or a saved notebook as a page."""
     from rocmlab.api import reports
     from rocmlab.api.sweeps import load
     from rocmlab.views.run import machine_lines
     from rocmlab.views.summary import verdict
 
+    if reports.is_notebook(run):
+        _notebook(run, out, redact, fail_on)
     loaded = load(run)
     issue = {
         "form": form,

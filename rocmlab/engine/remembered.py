@@ -1,15 +1,15 @@
-"""The Python that a folder of notebooks tests. `start.py` reads it too, so only the standard library is used."""
+"""The Python that a folder of notebooks tests. `start.py` reads it too, before anything is installed."""
 
 from __future__ import annotations
 
 import json
 import os
-import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from rocmlab.engine import outputs
+from rocmlab.model.words import in_notebook
 
 FILE = ".rocmlab-python.json"
 LAB = "ROCMLAB_LAB"  # the folder that `rocmlab lab` serves, for its kernels and terminals
@@ -36,7 +36,7 @@ def lab_folder() -> Path | None:
     """Where this process's notebooks are. A command in an ordinary terminal has none."""
     if served := os.environ.get(LAB):
         return Path(served)
-    return Path.cwd() if "ipykernel" in sys.modules else None
+    return Path.cwd() if in_notebook() else None
 
 
 def of_this_lab() -> str | None:

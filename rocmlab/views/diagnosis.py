@@ -4,40 +4,44 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from markupsafe import Markup
 
 from rocmlab.diagnosis.findings import Action, Diagnosis, Finding
+from rocmlab.model.words import command, in_notebook
 from rocmlab.views.view import Displayed, View, render
 
 if TYPE_CHECKING:
     from rich.console import Console
 
-NO_MATCH_ADVICE = (
-    "Nothing is guessed. If the fault is ROCm's, its cause may be on standard error, which a notebook does"
-    " not show: run the program from a terminal with 2>&1, or check the installation with rocmlab doctor."
-)
 VERSION_VERDICTS = {
     True: "Your version should have this fix.",
     False: "Your version does not have this fix.",
     None: "",
 }
 _CONFIDENCE = {"high": "high confidence", "medium": "medium confidence", "low": "candidate"}
+_SHELLS = {"powershell": "PowerShell"}
+_AS_A_CELL = {("rocmlab doctor --python <your python>",): "import rocmlab\n\nrocmlab.doctor()"}
 _WIDEST = 110  # columns of prose that stay readable
 
 _Line = tuple[str, str]  # text and its rich style
 
 
+@dataclass(frozen=True, repr=False)
 class LogDiagnosis(Diagnosis, Displayed):
     """A diagnosis that shows itself in a notebook."""
 
+    example: bool = False  # the log is one of rocmlab's
+
     @classmethod
-    def of(cls, diagnosis: Diagnosis) -> LogDiagnosis:
-        return cls(**vars(diagnosis))
+    def of(cls, diagnosis: Diagnosis, example: bool = False) -> LogDiagnosis:
+        return cls(**{"example": example, **vars(diagnosis)})
 
     def view(self) -> View:
-        return View(self.headline, (diagnosis_html(self),), finding=bool(self.findings))
+        html = diagnosis_html(self, example=self.example)
+        return View(self.headline, (html,), finding=bool(self.findings), example=self.example)
 
     def __str__(self) -> str:
         return "\n".join(text for text, _ in _lines(self, _WIDEST, compact=False))
@@ -47,14 +51,32 @@ def label(finding: Finding) -> str:
     return "warning" if finding.severity == "warning" else _CONFIDENCE[finding.confidence]
 
 
-def diagnosis_html(diagnosis: Diagnosis, compact: bool = False) -> Markup:
+def _no_match_advice() -> str:
+    doctor = command("doctor").strip("`")
+    return (
+        "Nothing is guessed. If the fault is ROCm's, its cause may be on standard error, which a notebook"
+        f" does not show: run the program from a terminal with 2>&1, or check the installation with {doctor}."
+    )
+
+
+def commands_html(action: Action) -> Markup:
+    """Each box says where its text is to be pasted."""
+    boxes = {_SHELLS.get(action.shell, action.shell): "\n".join(action.commands), "Python": action.python}
+    if in_notebook() and action.commands in _AS_A_CELL:
+        boxes = {"a new cell": _AS_A_CELL[action.commands]}
+    return render("commands.html.j2", boxes=boxes)
+
+
+def diagnosis_html(diagnosis: Diagnosis, compact: bool = False, example: bool = False) -> Markup:
     """`compact` is for a failed case in a run: no banner, and every finding folded to its title."""
     return render(
         "diagnosis.html",
         diagnosis=diagnosis,
         compact=compact,
+        example=example,
         label=label,
-        advice=NO_MATCH_ADVICE,
+        commands_html=commands_html,
+        advice=_no_match_advice(),
         verdicts=VERSION_VERDICTS,
     )
 
@@ -83,8 +105,8 @@ def _quoted(text: str) -> Iterator[_Line]:
 
 def _action(action: Action, width: int, lead: str, after: str = "") -> Iterator[_Line]:
     yield from _prose(f"{action.text} {after}", width, lead)
-    for command in (*action.commands, *action.python.splitlines()):
-        yield "       " + command, "cyan"
+    for line in (*action.commands, *action.python.splitlines()):
+        yield "       " + line, "cyan"
 
 
 def _finding(finding: Finding, width: int, *, sources: bool) -> Iterator[_Line]:
@@ -114,7 +136,7 @@ def _lines(diagnosis: Diagnosis, width: int, *, compact: bool) -> Iterator[_Line
     if diagnosis.first_error:
         yield "\nThe first error", "bold"
         yield from _quoted(diagnosis.first_error)
-        yield from _prose(NO_MATCH_ADVICE, width, style="dim")
+        yield from _prose(_no_match_advice(), width, style="dim")
     if diagnosis.settle:
         yield "\nTo be sure", "bold"
         yield from _action(diagnosis.settle, width, "  ")

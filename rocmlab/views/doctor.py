@@ -13,6 +13,7 @@ from rocmlab.diagnosis.findings import Action
 from rocmlab.investigation.workaround import Search
 from rocmlab.views import workaround
 from rocmlab.views.advice import MARKS, actions_text, findings_html, findings_text, prose, quoted
+from rocmlab.views.diagnosis import commands_html
 from rocmlab.views.view import Displayed, View, render
 
 _LOG_LINES = 12
@@ -64,16 +65,14 @@ class DoctorReport(Checkup, Displayed):
             offers=offers,
             marks=MARKS,
             findings_html=findings_html,
+            commands_html=commands_html,
         )
         return View(self.headline, (banner + body,), whole.finding, self.machine, whole.minor, whole.gaps)
 
-    def __str__(self) -> str:
-        width = max(len(check.title) for check in self.checks)
-        rows = (
-            prose(c.answer.summary, f"{MARKS[c.answer.status][1]:<8}{c.title:<{width}}  ")
-            for c in self.checks
-        )
-        blocks = [f"{self.machine}\n{self.python}", "\n".join(rows)]
+    @property
+    def advice_text(self) -> str:
+        """What a terminal shows below the table of checks."""
+        blocks = []
         for check in self._problems():
             answer = check.answer
             blocks.append(f"== {MARKS[answer.status][1]}: {check.title}")
@@ -87,3 +86,11 @@ class DoctorReport(Checkup, Displayed):
             if search := self.searches.get(check.id):
                 blocks.append(f"Workarounds, tried on this machine: {workaround.terminal(search, most=1)}")
         return "\n\n".join((*blocks, f"{prose(self.headline)}\n{self.tally}.\n{self.tested}"))
+
+    def __str__(self) -> str:
+        width = max(len(check.title) for check in self.checks)
+        rows = (
+            prose(c.answer.summary, f"{MARKS[c.answer.status][1]:<8}{c.title:<{width}}  ")
+            for c in self.checks
+        )
+        return "\n\n".join((f"{self.machine}\n{self.python}", "\n".join(rows), self.advice_text))

@@ -1,91 +1,65 @@
-"""An executed notebook as one page that leads with its findings.
+"""A notebook as one page that leads with its results.
 
-nbconvert's own pages drop plotly's output and load scripts from the network, so only its bare cells are used.
+nbconvert's own pages drop plotly's output, load scripts from the network and run those of the notebook.
 """
 
 from __future__ import annotations
 
-import copy
-import platform
-from collections.abc import Iterator, Mapping
-from datetime import date
+import base64
+from collections.abc import Iterator
 from typing import Any
 
 from markupsafe import Markup
-from nbconvert import HTMLExporter
 from nbformat import NotebookNode
+from pygments import highlight
+from pygments.formatters import HtmlFormatter
+from pygments.lexers.python import PythonLexer
 
-from rocmlab.engine.log import without_colour
-from rocmlab.model.state import Standing
-from rocmlab.views.page import page, plot_html
-from rocmlab.views.redact import Redactor
-from rocmlab.views.run import RECORDED_NOTE
-from rocmlab.views.view import PLOTLY_MIME, render, style
+from rocmlab.model.errors import LabError, exception_line
+from rocmlab.views import lead
+from rocmlab.views.page import page
+from rocmlab.views.saved import PICTURES, SVG, WIDGET, outputs_of, prose_html, shareable
+from rocmlab.views.summary import count
+from rocmlab.views.view import render
 
-_FIRST = ("! stopped", "✗ finding", "? incomplete", "≈ minor")
-
-
-def _outputs(notebook: NotebookNode) -> Iterator[Any]:
-    return (output for cell in notebook.cells for output in cell.get("outputs", ()))
-
-
-def _tidy(notebook: NotebookNode) -> None:
-    notebook.metadata.pop("widgets", None)
-    notebook.cells = [
-        c for c in notebook.cells if "papermill-error-cell-tag" not in c.metadata.get("tags", ())
-    ]
-    for output in _outputs(notebook):
-        data = output.get("data", {})
-        data.pop("application/vnd.jupyter.widget-view+json", None)
-        if "text/html" in data:
-            data["text/html"] = data["text/html"].replace(style(), "")  # the page has it once
-        if "traceback" in output:  # colour codes would split a name that is to be removed
-            output.traceback = [without_colour("\n".join(output.traceback))]
+AS_SAVED = "This is the notebook as it was saved. Nothing was run again."
+_OPEN_LINES = 8  # a notebook's own few words are shown, and a program's output is folded
 
 
-def _redact(notebook: NotebookNode) -> None:
-    samples = [cell.source for cell in notebook.cells]
-    for output in _outputs(notebook):
-        data = output.get("data", {})
-        samples += [output.get("text", ""), data.get("text/plain", ""), *output.get("traceback", ())]
-        samples.append(Markup(data.get("text/html", "")).unescape())
-    redactor = Redactor(*samples)
-    for cell in notebook.cells:
-        cell.source = redactor(cell.source)
-    for output in _outputs(notebook):
-        for key in output.keys() & {"text", "evalue", "traceback", "metadata"}:
-            output[key] = redactor.data(output[key])
-        for mime, content in output.get("data", {}).items():
-            if mime in ("text/html", "image/svg+xml"):
-                output.data[mime] = str(redactor.html(content))
-            elif not mime.startswith("image/"):
-                output.data[mime] = redactor.data(content)
+def _entries(output: Any, anchor: str) -> list[lead.Entry]:
+    if output.output_type == "error" and output.ename != "FindingError":
+        return [lead.stopped(exception_line(output.ename, output.evalue), anchor)]
+    ours = output.get("metadata", {}).get("rocmlab")
+    return lead.entries_of(ours, output.data.get("text/html", ""), anchor) if ours else []
 
 
-def _badge(summary: Mapping[str, Any]) -> tuple[str, str]:
-    whole = Standing(summary["finding"], summary.get("minor", False), summary.get("gaps", ()))
-    words = dict(zip(("serious", "incomplete", "minor"), _FIRST[1:]))
-    return (whole.tone, words[whole.state]) if whole.state in words else ("plain", "note")
+def _output(output: Any) -> dict[str, Any]:
+    """As notebook.html.j2 takes it."""
+    if output.output_type == "stream":
+        lines = output.text.splitlines()
+        folded = len(lines) > _OPEN_LINES or (output.name == "stderr" and len(lines) > 1)
+        return {
+            "text": output.text,
+            "fold": f"Output, {count(len(lines), 'line')}" if folded else "",
+            "last": lines[-1],
+        }
+    if output.output_type == "error":
+        return {"text": "\n".join(output.traceback) or output.evalue, "error": True}
+    ((mime, content),) = output.data.items()
+    if mime == SVG:  # as an image, it runs no script
+        content = base64.b64encode(content.encode(errors="replace")).decode()
+    if mime in (SVG, *PICTURES):
+        return {"image": f"data:{mime};base64,{''.join(content.split())}"}
+    return {"html": Markup(content)} if mime == "text/html" else {"text": content}
 
 
-def _summaries(notebook: NotebookNode) -> list[dict[str, str]]:
-    """Give each of rocmlab's outputs an anchor, and list them with the serious findings first."""
-    summaries = []
-    for number, output in enumerate(_outputs(notebook)):
-        if output.output_type == "error" and output.ename != "FindingError":
-            stopped = f"The notebook did not finish: {output.ename}: {output.evalue}"
-            summaries.append(
-                {"headline": stopped, "tone": "warn", "word": "! stopped", "anchor": "", "machine": ""}
-            )
-        data = output.get("data", {})
-        if PLOTLY_MIME in data:
-            data["text/html"] = str(plot_html(data.pop(PLOTLY_MIME)))
-        summary = output.get("metadata", {}).get("rocmlab")
-        if summary and summary["headline"]:
-            data["text/html"] = f'<span id="output-{number}"></span>' + data.get("text/html", "")
-            tone, word = ("plain", "recorded") if RECORDED_NOTE in data["text/html"] else _badge(summary)
-            summaries.append({**summary, "tone": tone, "word": word, "anchor": f"output-{number}"})
-    return sorted(summaries, key=lambda summary: [summary["word"] != word for word in _FIRST])
+def _source(cell: Any) -> dict[str, Any]:
+    if cell.cell_type == "markdown":
+        return {"prose": prose_html(cell.source, cell.get("attachments"))}
+    if cell.cell_type != "code":
+        return {"text": cell.source}
+    coloured = Markup(highlight(cell.source, PythonLexer(), HtmlFormatter()))
+    return {"source": coloured, "hidden": cell.metadata.get("jupyter", {}).get("source_hidden")}
 
 
 def _take_title(notebook: NotebookNode, name: str) -> str:
@@ -97,17 +71,51 @@ def _take_title(notebook: NotebookNode, name: str) -> str:
     return name
 
 
-def notebook_page(executed: NotebookNode, name: str, redact: bool) -> str:
-    notebook = copy.deepcopy(executed)
-    _tidy(notebook)
-    if redact:
-        _redact(notebook)
-    title, summaries = _take_title(notebook, name), _summaries(notebook)
-    named = {summary["machine"] for summary in summaries}
-    machines = [name for name in named if name and not any(name in other for other in named - {name})]
-    host = f"{platform.system()} {platform.machine()}, {date.today()}"
-    caveats = dict.fromkeys(summary["caveat"] for summary in summaries if summary.get("caveat"))
-    lead = render("lead.html.j2", summaries=summaries, machines=machines, host=host, caveats=caveats)
-    exporter: Any = HTMLExporter
-    body, _ = exporter(template_name="basic").from_notebook_node(notebook)
-    return page(title, lead + Markup(body))
+def _omissions(saved: NotebookNode) -> Iterator[str]:
+    cells = [cell for cell in saved.cells if cell.cell_type == "code" and cell.source.strip()]
+    if unrun := sum(not cell.get("execution_count") and not cell.get("outputs") for cell in cells):
+        yield f"{unrun} of its {count(len(cells), 'code cell')} had not been run."
+    marks = [output.get("metadata", {}).get("rocmlab", {}) for output in outputs_of(saved)]
+    widgets = any(WIDGET in output.get("data", {}) for output in outputs_of(saved))
+    if widgets and any(marks) and not any("kept" in mark or "example" in mark for mark in marks):
+        yield "An earlier rocmlab saved it, and kept nothing of what was done in its panel or paste box."
+
+
+def _privacy(body: str, redact: bool) -> str:
+    if not redact:
+        return "Names, home folders and secrets were left in."
+    return (
+        f"Names, home folders and secrets were removed{', but not from pictures' if '<img' in body else ''}."
+    )
+
+
+def exported(
+    saved: NotebookNode, name: str, redact: bool, origin: str = AS_SAVED
+) -> tuple[str, list[lead.Entry]]:
+    """The page, and what it leads with. `origin` says how the outputs came about."""
+    try:
+        return _exported(saved, name, redact, origin)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise LabError(
+            f"the notebook {name} is damaged: {exception_line(type(error).__name__, str(error))}"
+        ) from None
+
+
+def _exported(saved: NotebookNode, name: str, redact: bool, origin: str) -> tuple[str, list[lead.Entry]]:
+    notebook, name = shareable(saved, name, redact)
+    title, blocks, entries = _take_title(notebook, name), [], []
+    for cell in notebook.cells:
+        if cell.source.strip():
+            blocks.append(_source(cell))
+        for output in cell.get("outputs", ()):
+            anchor = f"output-{len(blocks)}"
+            entries += _entries(output, anchor)
+            blocks.append({**_output(output), "anchor": anchor})
+    cut_short = any(
+        cell.metadata.get("papermill", {}).get("status") in ("running", "pending") for cell in saved.cells
+    )
+    if cut_short and not any(output.output_type == "error" for output in outputs_of(saved)):
+        entries.append(lead.stopped("its run was cut short"))
+    entries, body = lead.ordered(entries), render("notebook.html.j2", blocks=blocks)
+    remarks = [origin, *_omissions(saved), _privacy(body, redact)]
+    return page(title, lead.lead_html(entries, remarks) + body), entries

@@ -55,7 +55,7 @@ def environment(md: Markdown, machine: Machine) -> str:
         "Python version": machine.python,
         "Python executable": machine.executable,
         "Device": f"{machine.device_name} ({machine.arch})" if machine.arch else machine.device_name,
-        "Vendor library": machine.vendor_library,
+        "Kernels from": machine.vendor_library,
         "Built with MAGMA": machine.kind != "cpu" and ("yes" if machine.magma else "no"),
         "Threads": machine.threads,
     }

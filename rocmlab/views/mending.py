@@ -9,12 +9,14 @@ from rocmlab.investigation.program.launcher import LauncherFile, shell_lines
 from rocmlab.investigation.program.search import Mending, Tried
 from rocmlab.model.ending import Ending
 from rocmlab.model.record import name_of
+from rocmlab.model.words import command, in_notebook, option
 from rocmlab.views import program
 from rocmlab.views.labels import MARKS
 from rocmlab.views.summary import count, sentence
 from rocmlab.views.view import View, render
 
 CLUE = "This is a clue, not a cure: it hides a race or a stray memory access, and the fault is still there."
+EXAMPLE = "Example: this script comes with rocmlab, and is not yours."
 SHELLS = {"bat": "In a .bat file", "sh": "In a shell script"}
 
 
@@ -43,6 +45,8 @@ def headline(found: Mending) -> str:
         return f"None of {settings} makes {name} faster and keeps its results."
     if not found.reproduced:
         return f"{name} did not fail in {count(ending.runs, 'run')} here."
+    if not found.failed:
+        return f"{name} fails for a reason that no switch can mend."
     return f"No switch mends {name}: it failed with each of {settings}."
 
 
@@ -54,7 +58,10 @@ def remarks(found: Mending) -> list[str]:
             lines.append(f"Cause: {diagnosis.headline}")
         lines += baseline.notes
     elif baseline and not found.for_speed and not found.stopped:
-        advice = "If it is wrong, say how with --fail-pattern or --check. If it is slow, pass --slow."
+        advice = (
+            f"If it is wrong, say how with {option('fail_pattern')} or {option('check')}."
+            f" If it is slow, pass {option('slow', True)}."
+        )
         if found.machine.kind == "rocm":
             advice += (
                 " If it fails outside rocmlab, suspect the folder of MIOpen's database: each trial has its "
@@ -65,14 +72,14 @@ def remarks(found: Mending) -> list[str]:
         lines.append(f"As it is, it takes {program.wall(baseline)}.")
     if found.reproduced and not (found.offered or found.faded or found.stopped):
         lines.append(
-            "The fault may be the program's own. `rocmlab capture` and `rocmlab doctor` look further."
+            f"The fault may be the program's own. {command('capture')} and {command('doctor')} look further."
         )
     if found.faded:
         lines.append(
             "A cache or a file that an early run left may have mended it, or the failure is too rare."
         )
     if found.stopped:
-        lines.append("The search was stopped, or its time ran out; --seconds allows more.")
+        lines.append(f"The search was stopped, or its time ran out; {option('seconds')} allows more.")
     return [*lines, *([CLUE] if found.clues else []), *found.notes]
 
 
@@ -117,7 +124,9 @@ def view(found: Mending) -> View:
     unsure = found.clues or found.unproven or found.faded or found.stopped
     tone = "good" if found.workarounds else "warn" if unsure else "bad" if found.reproduced else "plain"
     title, machine = headline(found), str(found.machine)
-    banner = render("banner.html.j2", tone=tone, headline=title, remarks=remarks(found), machines=[machine])
+    example = bool(found.baseline and found.baseline.details.get("example"))
+    lines = [EXAMPLE, *remarks(found)] if example else remarks(found)
+    banner = render("banner.html.j2", tone=tone, headline=title, remarks=lines, machines=[machine])
     cards = [
         (tried, _price(tried), _where(tried).replace("`", ""), shell_lines(tried.setup))
         for tried in found.offered
@@ -131,8 +140,10 @@ def view(found: Mending) -> View:
         shells=SHELLS,
         marks=MARKS,
         reason=reason,
+        launcher='.launcher("fixed.py")' if in_notebook() else "--launcher fixed.py",
     )
-    return View(title, (banner + body,), found.finding, machine)
+    label = "workaround" if found.workarounds else ""
+    return View(title, (banner + body,), found.finding, machine, example=example, label=label)
 
 
 def launcher_headline(file: LauncherFile) -> str:
@@ -148,4 +159,4 @@ def launcher_terminal(file: LauncherFile) -> str:
 def launcher_view(file: LauncherFile) -> View:
     title = launcher_headline(file)
     banner = render("banner.html.j2", tone="plain", headline=title, remarks=file.about, machines=())
-    return View(title, (banner + render("launcher.html.j2", file=file, shells=SHELLS),))
+    return View(title, (banner + render("launcher.html.j2", file=file, shells=SHELLS),), label="launcher")

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import base64
+import hashlib
+import html
 import json
+import re
 from collections.abc import Iterable
 
 from markupsafe import Markup
 
 from rocmlab.views.redact import Redactor
-from rocmlab.views.view import Figure, Part, View, render, style
+from rocmlab.views.view import TEMPLATES, Figure, Part, View, code, render, style
 
 _PLOT = Markup('<div class="rl-plot" data-figure="{}"></div>')
 
@@ -17,11 +21,21 @@ def plot_html(figure: Figure) -> Markup:
     return _PLOT.format(json.dumps(figure))
 
 
+def _allowed(scripts: Iterable[str]) -> Markup:
+    """The page's policy names each script by its digest, and so it does the handlers of a code box."""
+    handlers = map(html.unescape, re.findall(r' on\w+="([^"]*)"', code("", "name")))
+    digests = (hashlib.sha256(script.encode()).digest() for script in (*scripts, *handlers))
+    return Markup(" ".join(f"'sha256-{base64.b64encode(digest).decode()}'" for digest in digests))
+
+
 def page(title: str, body: Markup) -> str:
     from plotly.offline import get_plotlyjs
 
-    plotly = Markup(get_plotlyjs()) if 'class="rl-plot"' in body else ""
-    return str(render("page.html.j2", title=title, body=body, style=style(), plotly=plotly))
+    scripts = []
+    if "data-figure=" in body:
+        scripts = [Markup(get_plotlyjs()), Markup((TEMPLATES / "page.js").read_text(encoding="utf-8"))]
+    filled = {"title": title, "body": body, "style": style(), "scripts": scripts}
+    return str(render("page.html.j2", **filled, allowed=_allowed(scripts)))
 
 
 def _redacted(parts: Iterable[Part]) -> list[Part]:

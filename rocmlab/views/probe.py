@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from rocmlab.diagnosis.facts import Facts
 from rocmlab.diagnosis.toolchain.probe import Place, Probe, Step
 from rocmlab.views.advice import MARKS, actions_text, findings_html, findings_text, prose, quoted
+from rocmlab.views.diagnosis import commands_html
 from rocmlab.views.view import Displayed, View, render
 
 _OUTPUT_LINES = 24
@@ -28,7 +29,8 @@ def _place_text(place: Place) -> str:
 
 def _step_text(step: Step) -> str:
     lines = [f"[{'passes' if step.passed else 'fails'}] {step.title}", f"  $ {step.command}"]
-    lines += [quoted(step.output, _OUTPUT_LINES)] * (not step.passed)
+    if not step.passed:
+        lines.append(quoted(step.output, _OUTPUT_LINES))
     lines += [
         prose(step.note, "  "),
         *(prose(f"{f.title} ({f.id})", "  Diagnosis: ") for f in step.findings[:1]),
@@ -60,6 +62,7 @@ class ProbeReport(Probe, Displayed):
             probe=self,
             searched=_SEARCHED[self.name],
             staging=self._staging,
+            commands_html=commands_html,
             diagnosis=lambda findings, folded=True: findings_html(findings, Facts(), folded=folded),
         )
         return View(self.summary, (banner + body,), whole.finding, self.machine, gaps=whole.gaps)

@@ -36,7 +36,7 @@ _MARKUP = re.compile(
 _ATTRIBUTE = re.compile(r"""(?<![\w:-])([\w:-]+)(\s*=\s*)(?:"([^"]*)"|'([^']*)'|([^\s"'>]+))""")
 # Attributes, and keys of a plot, whose values are keywords or encoded bytes.
 _STRUCTURE = frozenset(
-    ("class", "style", "id", "role", "type", "mode", "symbol", "color", "family", "dash", "bdata", "dtype")
+    "class style id role onclick type mode symbol color family dash bdata dtype".split()  # noqa: SIM905
 )
 
 
@@ -160,6 +160,13 @@ class Redactor:
             text = pattern.sub(lambda m: _group(m, {kind: STAND_INS[kind] for kind in _named(m)}), text)
         return self._without_known(text)
 
+    def _figure(self, text: str) -> str:
+        """As plain text, a plot's JSON could lose a quote, or bytes that happen to spell a name."""
+        try:
+            return json.dumps(self.data(json.loads(text)))
+        except ValueError:
+            return self(text)
+
     def html(self, markup: str) -> Markup:
         """Redact a fragment's text and attribute values. Style sheets and scripts are left as they are."""
         seen: dict[str, str] = {}  # a page repeats its tags and labels thousands of times
@@ -168,7 +175,7 @@ class Redactor:
             value = match[3] or match[4] or match[5] or ""
             if match[1].lower() in _STRUCTURE or value.startswith("data:"):
                 return match[0]
-            changed = _through_entities(self, value)
+            changed = _through_entities(self._figure if match[1] == "data-figure" else self, value)
             return match[0] if changed == value else f'{match[1]}{match[2]}"{changed}"'
 
         def part(match: re.Match[str]) -> str:

@@ -12,6 +12,7 @@ from rocmlab.diagnosis.driver.commands import library_commands
 from rocmlab.diagnosis.driver.layers import Skipped
 from rocmlab.model.case import Case
 from rocmlab.views.ranking import MOST_ROWS, describe
+from rocmlab.views.sharing import EXAMPLE_LOG
 from rocmlab.views.summary import count
 from rocmlab.views.view import Displayed, View, render
 
@@ -51,4 +52,6 @@ class Listing(Displayed):
         rows = [(describe(case), f"{calls:,}", "\n".join(library_commands(case))) for case, calls in shown]
         top = render("banner.html.j2", tone="plain", headline=self.headline, remarks=self.notes, machines=())
         table = render("listing.html.j2", rows=rows, hidden=len(self.cases) - len(rows))
-        return View(self.headline, (top + table + _skipped_html(self.skipped),))
+        return View(
+            self.headline, (top + table + _skipped_html(self.skipped),), example=EXAMPLE_LOG in self.notes
+        )

@@ -30,5 +30,10 @@ def view(script: Script) -> View:
     title, machine = headline(script), str(script.machine)
     banner = render("banner.html.j2", tone=tone, headline=title, remarks=script.notes, machines=[machine])
     return View(
-        title, (banner + render("script.html.j2", script=script),), bool(script.status), machine, minor
+        title,
+        (banner + render("script.html.j2", script=script),),
+        bool(script.status),
+        machine,
+        minor,
+        label="script",
     )

@@ -93,4 +93,5 @@ def view(found: Search) -> View:
     title, machine = headline(found), str(found.machine)
     banner = render("banner.html.j2", tone=tone, headline=title, remarks=remarks(found), machines=[machine])
     body = render("workaround.html.j2", found=found, marks=MARKS, cost=cost, reach=reach, reason=reason)
-    return View(title, (banner + body,), found.finding, machine, minor)
+    label = "workaround" if found.workarounds else ""
+    return View(title, (banner + body,), found.finding, machine, minor, label=label)

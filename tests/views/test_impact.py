@@ -16,7 +16,7 @@ from rocmlab.investigation.workaround import Search
 from rocmlab.model.case import Case
 from rocmlab.model.machine import Machine
 from rocmlab.views import script, shrink, workaround
-from rocmlab.views.export import notebook_page
+from rocmlab.views.export import exported
 from rocmlab.views.grid import MOST_CELLS, verdict_grid
 from rocmlab.views.junit import junit_xml
 from rocmlab.views.panel.screen import Screen
@@ -139,7 +139,7 @@ def test_junit(fail_on, minor, failures):
 def test_an_export_leads_with_the_serious_findings():
     outputs = [next(run_of(kind).view().outputs()) for kind in ("pass", "minor", "own", "serious")]
     cell = nbformat.v4.new_code_cell(outputs=[nbformat.v4.new_output("display_data", **o) for o in outputs])
-    page = notebook_page(nbformat.v4.new_notebook(cells=[cell]), "n", redact=False)
+    page, _ = exported(nbformat.v4.new_notebook(cells=[cell]), "n", redact=False)
     lead = page.partition('id="findings"')[2].partition("</section>")[0]
     assert re.findall(r"rl-badge[^>]*>([^<]*)", lead) == ["✗ finding", "? incomplete", "≈ minor", "note"]
 
