@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rocmlab.api.run import ProgramRun
+from rocmlab.engine.devices import why_no_gpu
 from rocmlab.engine.pool import Options
 from rocmlab.engine.saving import Output
 from rocmlab.engine.sweep import Job, sweep
@@ -64,6 +65,7 @@ def sweep_program(
         warn_once(program)
     with progress_bar() as progress:
         notes = [build.problem for build in builds if build.problem]
+        notes += dict.fromkeys(why for build in builds for why in why_no_gpu(build.machine))
         record = sweep(jobs, runners, options, output, progress, notes=notes)
     pythons = {build.machine.name: build.python for build in builds}
     return ProgramRun(**vars(record), _program=program, _pythons=pythons, _timeout=options.timeout)

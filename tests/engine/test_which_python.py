@@ -15,7 +15,7 @@ from tests.impacts import run_of
 @pytest.fixture
 def other(tmp_path, monkeypatch):
     """An environment without torch."""
-    monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
+    monkeypatch.delitem(sys.modules, "ipykernel.kernelapp", raising=False)
     venv.create(tmp_path / "other", symlinks=sys.platform != "win32")
     return tmp_path / "other"
 
@@ -33,7 +33,7 @@ def test_the_active_environment_is_the_default(variable, other, monkeypatch, cap
     assert find_python(None) == find_python(other) != sys.executable
     assert f"Testing {find_python(None)}, of the active environment" in capsys.readouterr().err
     assert find_python(sys.executable) == sys.executable
-    monkeypatch.setitem(sys.modules, "ipykernel", sys)
+    monkeypatch.setitem(sys.modules, "ipykernel.kernelapp", sys)
     assert find_python(None) == sys.executable
 
 

@@ -45,6 +45,8 @@ class Answer:
     notes: tuple[str, ...] = ()
     stopped: bool = False
     created: str = ""
+    missing: str = ""  # if it failed for a file that it could not find: where it looked
+    example: bool = False  # the program comes with rocmlab
 
     @property
     def machine(self) -> Machine:

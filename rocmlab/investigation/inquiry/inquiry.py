@@ -17,6 +17,7 @@ from rocmlab.investigation.inquiry.fixing import Change, Fault, Fixer
 from rocmlab.investigation.inquiry.runs import Runs, Watched, WatchedTrials
 from rocmlab.investigation.logs import diagnosis_of
 from rocmlab.investigation.program.builds import PythonBuild, build_of
+from rocmlab.investigation.program.folder import beside_script, missing_file
 from rocmlab.investigation.program.launcher import Setup
 from rocmlab.investigation.program.mend import mend
 from rocmlab.investigation.program.search import Ledger, Mending
@@ -29,6 +30,7 @@ from rocmlab.model.errors import OUT_OF_MEMORY, LabError
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Result
 from rocmlab.model.site import Site
+from rocmlab.model.words import option
 from rocmlab.ops.aten.judge import LIBRARY
 
 MOST_FAULTS = 4
@@ -71,7 +73,7 @@ class Inquiry:
         pool, stop = self.runs.pool, Stop()  # an answer names its machine, also after a stop
         self.build: PythonBuild = build_of(pool, self.version, stop)
         if "has no torch" in self.build.problem:
-            raise LabError(f"{pool.python} has no torch; pass --python with a Python that has it")
+            raise LabError(f"{pool.python} has no torch; give {option('python')} a Python that has it")
         self.machines: dict[str, Machine] = {}
         for device in run.seen.devices:
             with suppress(LabError):
@@ -217,6 +219,8 @@ class Inquiry:
                 return "setup"
         if culprit or not ending.failure:
             return outcome_of(culprit, run.seen)
+        if beside_script(self.runs.start.program, ending.log):
+            return "script"
         unexplained = re.match(
             r"AssertionError|.*(Dynamo|Inductor|Backend|Compil|Dist)\w*", ending.exception
         ) or LIBRARY.search(ending.exception)
@@ -286,6 +290,8 @@ class Inquiry:
             notes=tuple(notes),
             stopped=stopped,
             created=now(),
+            missing="" if culprit else "".join(missing_file(start.program, ending.log)),
+            example=start.program.is_example,
         )
 
     def _with_tensors_kept(self, answer: Answer) -> Answer:

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 from rocmlab.engine.child import Child
-from rocmlab.engine.interpreter import VARIABLE, find_python
+from rocmlab.engine.interpreter import chosen_python, find_python
 from rocmlab.engine.pool import Pool
 from rocmlab.engine.process import START_S
 from rocmlab.engine.stop import Stop
@@ -77,7 +77,7 @@ def build_of(pool: Pool, version: str, stop: Stop) -> PythonBuild:
 
 def pythons_for(program: Program, pythons: Sequence[str | os.PathLike[str] | None]) -> list[str]:
     """A command runs under its own Python by default."""
-    chosen = any(pythons) or os.environ.get(VARIABLE)
+    chosen = any(pythons) or chosen_python()
     if program.command and not chosen and (own := python_of(program.command)):
         with suppress(LabError):  # it may be the shim of a version manager
             program.words(own)

@@ -6,6 +6,7 @@ Trials run this same text, with lines added that tell the lab what happened.
 from __future__ import annotations
 
 import os
+import re
 import shlex
 import textwrap
 from collections.abc import Mapping, Sequence
@@ -169,6 +170,14 @@ def shell_lines(setup: Setup, python: str = "", launcher: str = "", takes: str =
     if not lines.get("bat", "").isascii():  # Notepad saves UTF-8, and cmd reads another code page
         lines["bat"] = f"chcp 65001 >nul\n{lines['bat']}"
     return lines
+
+
+def command(python: str, launcher: Path) -> str:
+    """To type in this machine's terminal. On Windows that is cmd; PowerShell takes it if it has no quotes."""
+    words = [python, str(launcher)]
+    if os.name != "nt":
+        return shlex.join(words)
+    return " ".join(word if re.fullmatch(r"[\w:\\/.-]+", word) else f'"{word}"' for word in words)
 
 
 @dataclass(frozen=True, repr=False)

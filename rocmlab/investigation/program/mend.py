@@ -14,6 +14,7 @@ from dataclasses import replace
 
 from rocmlab.engine.stop import Stopped
 from rocmlab.investigation.program.changes import Change, changes_for, compatible
+from rocmlab.investigation.program.folder import beside_script
 from rocmlab.investigation.program.search import Ledger, Mending
 from rocmlab.investigation.program.trial import merged
 from rocmlab.investigation.reproduce import Rate
@@ -83,7 +84,8 @@ class _Mender:
         self.allowed = LUCK / 2  # for the next proof; each that fails halves it, so they add up to LUCK
 
     def sample(self) -> None:
-        ledger, quiet = self.ledger, 0
+        ledger = self.ledger
+        quiet = ledger.rate().runs - ledger.rate().failures
         while (failures := ledger.rate().failures) < FAILURES:
             if quiet >= (QUIET_AGAIN if failures else QUIET):
                 if failures:
@@ -176,6 +178,9 @@ class _Mender:
     def search(self) -> int:
         """As `proof`."""
         ledger = self.ledger
+        first = ledger.run(AS_IT_IS)
+        if first.verdict == "error" and beside_script(ledger.trials.program, first.log):
+            return 0
         self.sample()
         if not ledger.rate().failures:
             return 0

@@ -17,6 +17,8 @@ from rocmlab.engine.interpreter import find_python
 from rocmlab.investigation.program.cell import Cell
 from rocmlab.model.case import SCRIPT
 from rocmlab.model.errors import LabError
+from rocmlab.model.resources import DATA
+from rocmlab.model.words import option
 
 SUFFIXES = (".py", ".pyw")
 _SHELL_SCRIPTS = (".sh", ".bat", ".cmd", ".ps1")
@@ -40,6 +42,10 @@ class Program:
         return "cell.py" if self.cell else self.module or self.command or Path(self.path).name
 
     @property
+    def is_example(self) -> bool:
+        return bool(self.path) and Path(self.path).resolve().parent == (DATA / "examples").resolve()
+
+    @property
     def axes(self) -> dict[str, Any]:
         told = {"args": shlex.join(self.args), "fail_pattern": self.fail_pattern, "check": self.check}
         return {SCRIPT: self.name, **{name: text for name, text in told.items() if text}}
@@ -49,6 +55,10 @@ class Program:
         with suppress(OSError):
             return hashlib.sha256(Path(self.path).read_bytes()).hexdigest()[:16]
         return ""
+
+    def option(self, name: str, value: str | None = None) -> str:
+        """How its user gives an option. A cell's magic takes flags, though it is in a notebook."""
+        return f"--{name}" if self.cell else option(name, value)
 
     def words(self, python: str) -> list[str]:
         """What follows `python` on a command line, up to the arguments. A cell has none."""

@@ -109,7 +109,7 @@ def _fastest(racer: _Racer, found: Mending) -> Mending:
                 return replace(found, workarounds=tried)
             ledger.notes.append(
                 "Nothing shows that its results stay right: it prints no number that is the same in each "
-                "run. Seed it and print a result, or pass --check."
+                f"run. Seed it and print a result, or set {ledger.trials.program.option('check')}."
             )
             return replace(found, unproven=tried)
         ledger.notes.append(f"It looked faster once, and not in the proof: {in_words(racer.best)}.")

@@ -21,6 +21,7 @@ from rocmlab.investigation.idle import ALREADY
 from rocmlab.investigation.logs import diagnosis_of
 from rocmlab.investigation.program import launcher
 from rocmlab.investigation.program.builds import PythonBuild
+from rocmlab.investigation.program.folder import missing_file
 from rocmlab.investigation.program.program import Program
 from rocmlab.investigation.program.start import Lines, Start, Told, last_line, log_of, told_in
 from rocmlab.model.case import Case
@@ -90,17 +91,20 @@ class Trials:
             digest=self.program.digest,
         )
         timed = options.timing and result.verdict == "pass"
+        log = log_of(child, scratch)
+        missing = missing_file(self.program, log) if result.verdict == "error" else ()
         result = replace(
             result,
-            log=log_of(child, scratch),
+            log=log,
             latency=Latency(child.seconds * 1e6, 0, (child.seconds * 1e6,)) if timed else None,
-            notes=(*result.notes, *self._notes(told, child.status)),
+            notes=(*result.notes, *missing, *self._notes(told, child.status)),
             machine=machine.name,
         )
         diagnosis = diagnosis_of(result, machine)
         seen = {
             "diagnosis": [finding.id for finding in diagnosis.findings] if diagnosis else [],
             "idle": self._idle(case, told),
+            **({"example": True} if self.program.is_example else {}),
             **({"held": True} if told["held"] else {}),
             **({"refused": told["refused"][0]} if told["refused"] else {}),
             **({"operators": sorted(set(told["used"]))} if survey else {}),
@@ -132,7 +136,7 @@ class Trials:
         if matches and not status:
             return replace(result, verdict="wrong", impact="serious", message=f"it printed {matches[0]!r}")
         if status is None or child.seconds > limit:
-            notes = ("If it is only slow, give it a longer --timeout.",)
+            notes = (f"If it is only slow, give it a longer {self.program.option('timeout')}.",)
             return replace(result, verdict="timeout", message=f"it timed out after {limit:g} s", notes=notes)
         if status == 0:
             return result
