@@ -3,7 +3,7 @@
 `python start.py test --device cuda [--python PATH]` runs them on a GPU, and leaves one file to send.
 
 Nothing is installed into the Python that runs this script. If it has torch, that torch is what the lab
-investigates; otherwise .venv gets one of its own.
+investigates, until another is chosen there; otherwise .venv gets one of its own.
 """
 
 from __future__ import annotations
@@ -64,6 +64,16 @@ def install(*requirements: str) -> None:
 def venv_has_torch() -> bool:
     probe = "import importlib.util, sys; sys.exit(not importlib.util.find_spec('torch'))"
     return PYTHON.exists() and subprocess.call([str(PYTHON), "-c", probe]) == 0
+
+
+def lab_remembers(arguments: list[str]) -> bool:
+    """Whether the user has chosen a Python in the lab before, and it is still there."""
+    from rocmlab.engine import remembered
+
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--dir", default="rocmlab-notebooks")
+    found = remembered.read(Path(parser.parse_known_args(arguments)[0].dir).expanduser())
+    return bool(found and found.chosen and Path(found.python).exists())
 
 
 def refuse(reason: str) -> NoReturn:
@@ -141,6 +151,7 @@ def main(arguments: list[str]) -> None:
             refuse("--python needs a device to test: add --device cuda")
     install(*(TESTING if testing else LAB))
     chosen = "ROCMLAB_PYTHON" in os.environ or any(word.startswith("--python") for word in arguments)
+    chosen = chosen or (not testing and lab_remembers(arguments))
     if not testing and not chosen and importlib.util.find_spec("torch"):
         arguments, chosen = [*arguments, "--python", sys.executable], True
     if (testing or not chosen) and not venv_has_torch():

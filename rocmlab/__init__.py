@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from rocmlab.api.diagnosis import diagnose
     from rocmlab.api.dispatch import why
     from rocmlab.api.doctor import doctor, probe
+    from rocmlab.api.door import start
     from rocmlab.api.examples import example
     from rocmlab.api.form import investigation_form
     from rocmlab.api.investigate import investigate
@@ -50,6 +51,7 @@ __all__ = [
     "run",
     "script",
     "shrink",
+    "start",
     "study",
     "watch",
     "why",
@@ -60,6 +62,7 @@ _HOMES = {
     "Run": "api.run",
     "run": "api.sweeps",
     "load": "api.sweeps",
+    "start": "api.door",
     "explore": "api.panel",
     "report": "api.reports",
     "parameters": "api.notebook",

@@ -3,51 +3,73 @@
 from __future__ import annotations
 
 import inspect
-import threading
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
 from rocmlab.api.investigate import Investigation, inquire, investigate
-from rocmlab.engine.stop import Stopped
+from rocmlab.api.task import Task
+from rocmlab.engine.interpreter import unquoted
+from rocmlab.engine.outputs import expanded
+from rocmlab.engine.stop import Stop
 from rocmlab.investigation.inquiry.runs import Control
-from rocmlab.model.errors import LabError, one_line, unknown
-from rocmlab.views.answer.form import FormScreen
+from rocmlab.model.errors import unknown
+from rocmlab.views.answer.form import FormFields
+from rocmlab.views.task import TaskScreen
+
+_PATHS = ("script", "python", "cwd", "out")
 
 
-class Form:
-    """`investigation` is the last one that it made, or None."""
+class Form(Task[Investigation]):
+    """With `changed` it is a part of the front door. `given` are the arguments that have no field."""
 
-    def __init__(self, given: dict[str, Any]) -> None:
-        self.investigation: Investigation | None = None
-        self._given, self._control = given, Control()
-        self._screen = FormScreen(given, self._start, lambda: self._control.press())
-        self._thread = threading.Thread()
+    absent = "The form appears here in JupyterLab."
 
-    def _start(self) -> None:
-        if not self._thread.is_alive():
-            self._control = Control(self._screen.say, self._screen.heard)
-            self._screen.begin()
-            self._thread = threading.Thread(target=self._work, daemon=True)
-            self._thread.start()
+    def __init__(self, given: dict[str, Any], changed: Callable[[], None] | None = None) -> None:
+        defaults = {name: one.default for name, one in inspect.signature(investigate).parameters.items()}
+        for name in given.keys() - defaults.keys():
+            raise unknown("argument", name, defaults)
+        self.given, self._at_door = {**defaults, **given}, bool(changed)
+        self._form, self._control, self._suggested = FormFields(self.given, self._at_door), Control(), ""
+        self.screen = TaskScreen(self._form.widget, stop=self.stop, start=("Investigate", self.start))
+        super().__init__(changed)
 
-    def _work(self) -> None:
-        screen = self._screen
-        try:
-            self.investigation = inquire(self._control, SimpleNamespace(**{**self._given, **screen.values}))
-            screen.end(self.investigation.view())
-        except Stopped:
-            screen.end(None)
-        except Exception as error:
-            known = isinstance(error, (LabError, OSError))
-            screen.end(None, str(error) if known else f"internal error, please report it: {one_line(error)}")
+    @property
+    def investigation(self) -> Investigation | None:
+        """The last one that it made."""
+        return self.outcome
 
-    def _ipython_display_(self) -> None:
-        self._screen.display()
+    def suggest(self, script: str) -> None:
+        """Never over what the user has typed."""
+        field = self._form.fields["script"]
+        if field.value in ("", self._suggested):
+            field.value = self._suggested = script
+
+    def start(self) -> None:
+        if self.running:
+            return
+        typed = self._form.values
+        typed.update({name: unquoted(typed[name]) for name in _PATHS if name in typed})
+        asked = SimpleNamespace(**{**self.given, **typed})
+        if not (asked.script or asked.module):
+            self.clear(problem="Put the path of your script in the first field.")
+            return
+        self._control = control = Control(self._say, self.screen.heard)
+
+        def work(stop: Stop) -> Investigation:
+            pressed, control.stop = control.stop, stop
+            pressed.check()
+            if self._at_door and not asked.cwd and (script := expanded(asked.script)).is_file():
+                asked.cwd = script.absolute().parent
+            return inquire(control, asked)
+
+        self._begin("Starting", work)
+
+    def stop(self) -> None:
+        """What is known by then is still shown."""
+        self._control.press()
 
 
 def investigation_form(script: str = "", **options: Any) -> Form:
     """A form that starts `rocmlab.investigate`. That function's arguments fill it in."""
-    defaults = {name: one.default for name, one in inspect.signature(investigate).parameters.items()}
-    for name in options.keys() - defaults.keys():
-        raise unknown("argument", name, defaults)
-    return Form({**defaults, **options, "script": script})
+    return Form({**options, "script": script})

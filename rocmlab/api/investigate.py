@@ -47,6 +47,7 @@ class Investigation(Answer, Displayed):
     """`outcome`, `culprit`, `coverage` and `workaround`; `files` by name; and the `run` of its calls."""
 
     files: Mapping[str, Path] = field(default_factory=dict)
+    _handouts: page.Handouts = field(default_factory=page.Handouts)
 
     @property
     def record(self) -> RunRecord:
@@ -78,7 +79,7 @@ class Investigation(Answer, Displayed):
         }
 
     def view(self) -> View:
-        return page.view(self, self.files)
+        return page.view(self, self.files, self._handouts)
 
     def __repr__(self) -> str:
         return page.terminal(self, self.files)
@@ -141,15 +142,18 @@ def _written(answer: Answer, start: Start, folder: Path, output: Output) -> Inve
         if answer.fault and answer.fault.alone and answer.fault.alone.case.get("data")
         else []
     )
-    found = Investigation(**vars(answer), files={name: folder / name for name in names})
     for name in page.FILES.keys() - names:  # an earlier answer's
         (folder / name).unlink(missing_ok=True)
+    found = Investigation(**vars(answer), files={name: folder / name for name in names})
     output.save(found.record)
-    if fix and fix.proven:
-        about = [f"{fix.change}.", fix.evidence]
-        launcher.write(folder / "fixed.py", fix.setup, about, start.python, start.program, overwrite=True)
     for name in filter(texts.get, texts):
         outputs.replace(folder / name, texts[name])
+    command = ""
+    if fix and fix.proven:
+        about = [f"{fix.change}.", fix.evidence]
+        fixed = launcher.write(folder / "fixed.py", fix.setup, about, start.python, start.program, True)
+        texts["fixed.py"], command = fixed.source, launcher.command(start.python, fixed.path)
+    found = replace(found, _handouts=page.Handouts(texts, command))
     outputs.replace(
         folder / "report.html", view_page(found.view(), f"Investigation of {answer.name}", redact=True)
     )

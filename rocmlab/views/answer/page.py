@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from markupsafe import Markup, escape
@@ -24,10 +25,19 @@ FILES = {
     "tensors.safetensors": "the real inputs, which the fault needs",
     "issue.md": "a report that is ready to file; read it first",
     "report.html": "this answer with its plots, to share",
-    "run.jsonl": "every distinct call, for `rocmlab workaround`, `shrink` and `compare`",
+    "run.jsonl": "every distinct call, for rocmlab's workaround, shrink and compare",
 }
+EXAMPLE = "{} comes with rocmlab. This answer is not about your program."
 MOST_TIMES = 8
 Files = Mapping[str, Path]
+
+
+@dataclass(frozen=True)
+class Handouts:
+    """What can be copied from an answer."""
+
+    texts: Mapping[str, str] = field(default_factory=dict)  # of its files, by name
+    command: str = ""  # that starts fixed.py
 
 
 def _near(path: Path) -> str:
@@ -37,7 +47,7 @@ def _near(path: Path) -> str:
 
 
 def five_lines(answer: Answer, files: Files) -> list[tuple[str, str]]:
-    return words.five_lines(answer, _near(files["fixed.py"]) if "fixed.py" in files else "")
+    return words.five_lines(answer, f"`python {_near(files['fixed.py'])}`" if "fixed.py" in files else "")
 
 
 def _remarks(answer: Answer) -> list[str]:
@@ -66,27 +76,31 @@ def _with_code(text: str) -> Markup:
     )
 
 
-def view(answer: Answer, files: Files) -> View:
-    lines, machine = five_lines(answer, files), str(answer.machine)
+def view(answer: Answer, files: Files, handouts: Handouts) -> View:
+    lines = words.five_lines(answer, "In a terminal, this command" if handouts.command else "")
+    machine = str(answer.machine)
     top = render(
         "answer.html.j2",
         answer=answer,
         tone=_tone(answer),
         lines=lines,
-        code=_with_code,
+        marked=_with_code,
+        command=handouts.command,
+        example=EXAMPLE,
         remarks=_remarks(answer),
         machine=machine,
         diagnosis=diagnosis_html(answer.diagnosis, compact=True) if answer.diagnosis else "",
-        files=[(_near(files[name]), about) for name, about in FILES.items() if name in files],
+        folder=next((path.parent for path in files.values()), ""),
+        files=[(name, about, handouts.texts.get(name)) for name, about in FILES.items() if name in files],
     )
     rest = render(
         "answer_details.html.j2",
         answer=answer,
         coverage=words.coverage_lines(answer.seen),
         ranking=ranking_html(answer.seen.results),
-        script=answer.evidence.script if answer.evidence else None,
     )
-    return View(lines[0][1], (top, *answer_plots(answer), rest), answer.outcome != "healthy", machine)
+    parts = (top, *answer_plots(answer), rest)
+    return View(lines[0][1], parts, answer.outcome != "healthy", machine, example=answer.example)
 
 
 def _time_table(answer: Answer) -> str:
@@ -101,7 +115,8 @@ def _time_table(answer: Answer) -> str:
 def terminal(answer: Answer, files: Files) -> str:
     """Print it with `cli.printing.say`."""
     blocks = ["\n".join(f"{label + ':':<13}{text}" for label, text in five_lines(answer, files))]
-    blocks.append("\n".join((str(answer.machine), *_remarks(answer))))
+    example = [f"Example: {EXAMPLE.format(answer.name)}"] if answer.example else []
+    blocks.append("\n".join((str(answer.machine), *example, *_remarks(answer))))
     if answer.diagnosis:
         blocks += findings_text(answer.diagnosis.findings[:1])
     if answer.outcome == "slow":

@@ -10,7 +10,7 @@ from rocmlab.investigation.watching.seen import Seen, Time
 from rocmlab.model.ending import Ending
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import IN_SEARCH, leading
-from rocmlab.model.words import listed
+from rocmlab.model.words import command, listed
 from rocmlab.ops import operators
 from rocmlab.views.summary import LONG_SEARCH, count, micros, sentence
 
@@ -160,7 +160,7 @@ def _whose(answer: Answer) -> str:
             else "Nobody's, unless a change makes it faster: its results are not in doubt"
         )
     return {
-        "overflow": "The dtype's: the kernel is right, and the model's values are too large for it",
+        "overflow": "The dtype's: it was computed right, but the model's values are too large for it",
         "mathematics": "The model's or the data's: any GPU would give this",
         "given": "The data's or the checkpoint's, or memory that was never written",
         "memory": "The program needs more memory than was free",
@@ -187,13 +187,13 @@ def _ruled_out(answer: Answer) -> str:
 def _to_do(answer: Answer, fixed: str) -> str:
     fix, how = answer.workaround, answer.culprit.how if answer.culprit else ""
     if fix and fix.proven:
-        return f"{fix.change}. " + (
-            f"`python {fixed}` runs your program that way" if fixed else "The lines are below"
-        )
+        return f"{fix.change}. " + (f"{fixed} runs your program that way" if fixed else "The lines are below")
     if answer.outcome == "setup" and answer.diagnosis and answer.diagnosis.findings[0].fixes:
         return answer.diagnosis.findings[0].fixes[0].text
     if answer.ending is None and answer.outcome != "healthy":
         return "Put the code in a script, and `rocmlab.investigate` looks for a workaround and proves it"
+    if answer.missing and answer.outcome == "script":
+        return answer.missing
     stopped = "It was stopped before a workaround was proven"
     advice = {
         "overflow": "Use bfloat16 or float32 for this model, or scale its values down",
@@ -205,7 +205,7 @@ def _to_do(answer: Answer, fixed: str) -> str:
         "healthy": "Nothing. If the result is still wrong, look at the model, its data and what was left out",
         "script": "Mend the program at that line",
         "kernel": "No workaround was proven. Try another build of torch, and report the fault",
-    }.get(answer.outcome, "Run `rocmlab doctor`, and read the program's own output")
+    }.get(answer.outcome, f"Run {command('doctor')}, and read the program's own output")
     return stopped if answer.stopped else advice
 
 
@@ -216,7 +216,7 @@ def _checked(answer: Answer) -> str:
 
 
 def five_lines(answer: Answer, fixed: str = "") -> list[tuple[str, str]]:
-    """`fixed` is the launcher's path, if one was written."""
+    """`fixed` names what starts the launcher, if one was written."""
     texts = (_what(answer), _where(answer), _whose(answer), _to_do(answer, fixed), _checked(answer))
     return [(label, sentence(" ".join(text.split()))) for label, text in zip(LABELS, texts)]
 
@@ -251,6 +251,7 @@ def remarks(answer: Answer) -> list[str]:
         r.details["op"] for r in answer.seen.results if r.is_serious and r.details["op"] not in named
     ]:
         lines.append(f"Also wrong in that run: {listed(map(op_name, others), 'and')}.")
+    lines += [answer.missing] if answer.missing and answer.outcome != "script" else []
     return [*lines, *cut_short(answer), *answer.notes]
 
 

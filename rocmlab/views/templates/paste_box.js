@@ -4,16 +4,16 @@ const TYPING_PAUSE_MS = 250;
 
 function render({ model, el }) {
   el.innerHTML = model.get("form");
-  const [text, file, shell, status, result] = [
-    "textarea", "input", "select", "[role=status]", ".rl-paste-result",
-  ].map((selector) => el.querySelector(selector));
+  const [text, file, shell, status] = ["textarea", "input", "select", "[role=alert]"].map((selector) =>
+    el.querySelector(selector),
+  );
   let log = null;
   let timer;
 
   async function send(sending, start) {
     const end = Math.min(start + SLICE, sending.blob.size);
     const { id, name, blob } = sending;
-    status.textContent = end < blob.size ? `Reading: ${Math.round((100 * end) / blob.size)}%` : "Diagnosing…";
+    status.textContent = "";
     try {
       const slice = await blob.slice(start, end).arrayBuffer();
       if (sending === log) model.send({ id, name, start, size: blob.size, shell: shell.value }, undefined, [slice]);
@@ -30,12 +30,6 @@ function render({ model, el }) {
     text.value = "";
     begin(chosen, chosen.name);
   }
-  function reply({ id, next }) {
-    if (id !== log?.id) return;
-    if (next) send(log, next);
-    else status.textContent = "";
-  }
-  const show = () => (result.innerHTML = model.get("result"));
 
   text.oninput = () => {
     clearTimeout(timer);
@@ -54,9 +48,7 @@ function render({ model, el }) {
   file.onchange = () => file.files.length && open(file.files[0]);
   shell.value = model.get("shell");
   shell.onchange = () => log && begin(log.blob, log.name);
-  model.on("msg:custom", reply);
-  model.on("change:result", show);
-  show();
+  model.on("msg:custom", ({ id, next }) => id === log?.id && send(log, next));
 }
 
 export default { render };

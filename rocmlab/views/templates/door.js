@@ -1,0 +1,25 @@
+function render({ model, el }) {
+  el.dataset.lmSuppressShortcuts = "true"; // else JupyterLab takes Enter and Space from the buttons
+  el.onclick = (event) => {
+    const button = event.target.closest("button[value]");
+    if (button) model.send(button.value);
+  };
+  const draw = () => {
+    const focused = el.contains(document.activeElement) && document.activeElement.value;
+    el.innerHTML = model.get("html");
+    [...el.querySelectorAll("button")].find((one) => one.value === focused)?.focus({ preventScroll: true });
+  };
+  model.on("change:html", draw);
+  draw();
+  const placed = new ResizeObserver(() => {
+    const door = el.closest(".rl-door");
+    if (!door || !el.querySelector(".rl-tasks")) return;
+    placed.disconnect();
+    door.dataset.jpSuppressContextMenu = ""; // JupyterLab's own right-click menu pastes cells, not text
+    door.scrollIntoView({ block: "nearest" }); // Run All has scrolled to the last cell
+  });
+  placed.observe(el);
+  return () => placed.disconnect();
+}
+
+export default { render };
