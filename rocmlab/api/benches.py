@@ -21,18 +21,22 @@ from rocmlab.investigation.program.trial import Trials
 from rocmlab.model.axes import Axis
 from rocmlab.model.case import DEFAULT, SCRIPT, Case, Env
 from rocmlab.model.machine import Machine
+from rocmlab.model.result import Result
 from rocmlab.ops import operator, operators
 from rocmlab.views.panel.controls import Toggles
 from rocmlab.views.program import SEVERAL_TIMES
 
 Grid = Mapping[str, list[Any]]
+WIDEST = 100  # characters of Python on one line
 
 
-def _call(first: str, axes: Grid, more: Mapping[str, Any]) -> str:
+def _call(first: str, axes: Grid, more: Mapping[str, Any], function: str = "run") -> str:
     given = {name: values[0] if len(values) == 1 else values for name, values in axes.items()}
     given |= {name: value for name, value in more.items() if value}
     lines = (*filter(None, [first]), *(f"{name}={value!r}" for name, value in given.items()))
-    return "rocmlab.run(\n" + "".join(f"    {line},\n" for line in lines) + ")"
+    if len(one_line := f"rocmlab.{function}({', '.join(lines)})") <= WIDEST:
+        return one_line
+    return f"rocmlab.{function}(\n" + "".join(f"    {line},\n" for line in lines) + ")"
 
 
 class OperatorBench:
@@ -51,6 +55,15 @@ class OperatorBench:
 
     def code(self, axes: Grid, env: Grid) -> str:
         return _call(repr(self.op.name), axes, {"env": env, **self._where})
+
+    def code_of(self, result: Result) -> str:
+        case = result.case
+        usual = {axis.name: axis.default for axis in operator(case.op).axes}
+        axes = {name: [value] for name, value in case.axes.items() if value != usual.get(name)}
+        return _call(repr(case.op), axes, {"env": dict(case.env), **self._where})
+
+    def capture_code(self, script: str, args: list[str]) -> str:
+        return _call(repr(script), {}, {"args": args, "python": self._where["python"]}, "capture")
 
     def runners(self, cases: Sequence[Case], stop: Stop) -> list[Runner]:
         return local_runners(self.pool, cases, self._device, stop)
@@ -116,6 +129,10 @@ class ProgramBench:
         more |= {"switches": thrown, "env": env, "repeat": repeat > 1 and repeat, "device": self._device}
         more |= {"python": [os.fspath(one) for one in self._pythons if one], "timeout": self.timeout}
         return _call(repr(first) if (first := program.path or program.command) else "", {}, more)
+
+    def code_of(self, result: Result) -> str:
+        """A program is never shrunk, so its cases have none of their own."""
+        return ""
 
     def trials(self, machine: Machine) -> Trials:
         return Trials(self.program, next(build for build in self._builds if build.machine == machine))

@@ -59,4 +59,4 @@ def explore(
     calls = OperatorBench(str(op), next(iter(pythons), None), device)
     start = axes or calls.op.panel
     expand(str(op), start, env)  # bad input is refused here, in the cell
-    return Panel(calls, start, env, OperatorSteps(calls.pool).all())
+    return Panel(calls, start, env, OperatorSteps(calls).all())

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-import base64
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, Union
 
-from rocmlab.api.benches import ProgramBench
+from markupsafe import Markup
+
+from rocmlab.api.benches import OperatorBench, ProgramBench
 from rocmlab.api.capture import capture_in
 from rocmlab.api.compare import compare, under_each
 from rocmlab.api.issue import issue_for, issue_of
-from rocmlab.api.live import Selection, Step
 from rocmlab.api.mending import Mended, search_switches
 from rocmlab.api.run import Run
 from rocmlab.api.sweeps import RECORDED
 from rocmlab.api.workaround import Workarounds
-from rocmlab.engine.pool import Options, Pool
+from rocmlab.engine import filing
+from rocmlab.engine.pool import Options
 from rocmlab.engine.stop import Stop
 from rocmlab.engine.sweep import sweep
 from rocmlab.investigation.evidence import Evidence
@@ -33,62 +35,124 @@ from rocmlab.investigation.workaround import akin, search
 from rocmlab.model.case import Case
 from rocmlab.model.ending import Ending
 from rocmlab.model.errors import LabError
-from rocmlab.model.record import calls_among
+from rocmlab.model.machine import Machine
+from rocmlab.model.record import RunRecord, calls_among
+from rocmlab.model.result import Result
 from rocmlab.views import script as script_view
 from rocmlab.views import shrink as shrink_view
 from rocmlab.views.mending import launcher_view
 from rocmlab.views.summary import count
-from rocmlab.views.view import View, render
+from rocmlab.views.view import View, code
 
-_ANOTHER = "Another Python, or a run file"
 Found = TypeVar("Found")
 
 
-def _download(issue: str) -> View:
-    encoded = base64.b64encode(issue.encode(errors="replace")).decode()
-    return View("An issue, ready to file.", (render("download.html.j2", text=issue, encoded=encoded),))
+@dataclass(frozen=True)
+class Chosen:
+    """What was selected when a button was pressed."""
+
+    run: Run  # in the grid
+    result: Result
+    swept: Result  # its cell there, which it may have been shrunk from
+    own: RunRecord  # the run that `result` is in
+    report: Callable[[str, int, int], None]  # the step's progress
+
+    @property
+    def machine(self) -> Machine:
+        return self.run.machine_of(self.result)
+
+
+@dataclass(frozen=True)
+class Captured:
+    """It takes the place of the toggles and their run."""
+
+    run: Run
+    title: str
+    code: str
+
+
+@dataclass(frozen=True)
+class Shrunk:
+    run: RunRecord  # its first case becomes the selected one
+    view: View
+
+
+Outcome = Union[View, Captured, Shrunk]
+Take = Callable[[Chosen, str, Stop], Outcome]  # with the text of the step's field
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    about: str
+    take: Take
+    needs_finding: bool = False
+    asks: str = ""  # what its field wants, if it has one
+    optional: bool = False  # the field may stay empty
+    of_run: bool = False  # its outcome is not about the selected case
+
+
+def _saved(name: str, text: str) -> Markup:
+    said = Markup("<p>Saved as <code>{}</code> in the notebook's folder.</p>")
+    return said.format(filing.file(name, text).name)
+
+
+def _issue(text: str) -> View:
+    advice = Markup('<p class="rl-dim">Nothing is uploaded. Read it before you post it.</p>')
+    parts = (_saved("issue.md", text) + advice + code(text, "issue.md"),)
+    return View("An issue, ready to file.", parts, label="issue")
+
+
+def _compare_step(take: Take) -> Step:
+    about = "Compare these cases with an earlier build."
+    return Step("Compare", about, take, asks="Another Python, or a run file", of_run=True)
 
 
 def _is_run(text: str) -> bool:
     return text.startswith(RECORDED) or bool({".jsonl", ".json", ".gz"} & set(Path(text).suffixes))
 
 
-def _launcher_step(take: Callable[[Selection, str, Stop], View]) -> Step:
+def _launcher_step(take: Take) -> Step:
     about = "Write a file that runs your program with the workaround, and needs no rocmlab."
     return Step("Launcher", about, take, asks="fixed.py, or another name", optional=True)
 
 
-def _searched(found: dict[Case, Found], chosen: Selection) -> Found:
+def _searched(found: dict[Case, Found], chosen: Chosen) -> Found:
     if chosen.result.case not in found:
         raise LabError("press Workaround first: the launcher is written for what that finds")
     return found[chosen.result.case]
 
 
 class OperatorSteps:
-    def __init__(self, pool: Pool) -> None:
-        self.pool = pool
+    def __init__(self, bench: OperatorBench) -> None:
+        self.bench, self.pool = bench, bench.pool
         self.found: dict[Case, Workarounds] = {}
 
-    def workaround(self, chosen: Selection, text: str, stop: Stop) -> View:
+    def workaround(self, chosen: Chosen, text: str, stop: Stop) -> View:
         found = search(
             self.pool, chosen.machine, chosen.result, others=akin(chosen.run, chosen.result), stop=stop
         )
         self.found[chosen.result.case] = Workarounds(**vars(found), _python=self.pool.python)
         return self.found[chosen.result.case].view()
 
-    def launcher(self, chosen: Selection, text: str, stop: Stop) -> View:
+    def launcher(self, chosen: Chosen, text: str, stop: Stop) -> View:
         return _searched(self.found, chosen).launcher(text or "fixed.py").view()
 
-    def shrink(self, chosen: Selection, text: str, stop: Stop) -> View:
-        return shrink_view.view(shrink(self.pool, chosen.machine, chosen.result, stop=stop))
+    def shrink(self, chosen: Chosen, text: str, stop: Stop) -> Outcome:
+        shrunk = shrink(self.pool, chosen.machine, chosen.result, stop=stop)
+        view, smallest, large = shrink_view.view(shrunk), shrunk.smallest, chosen.result
+        changed = (smallest.case, smallest.depends_on) != (large.case, large.depends_on)
+        return Shrunk(shrunk.record, view) if shrunk.reproduced and changed else view
 
-    def script(self, chosen: Selection, text: str, stop: Stop) -> View:
-        return script_view.view(script(self.pool, chosen.machine, chosen.result, stop=stop))
+    def script(self, chosen: Chosen, text: str, stop: Stop) -> View:
+        written = script(self.pool, chosen.machine, chosen.result, stop=stop)
+        view = script_view.view(written)
+        return replace(view, parts=(_saved("repro.py", written.source), *view.parts))
 
-    def report(self, chosen: Selection, text: str, stop: Stop) -> View:
-        return _download(issue_for(self.pool, chosen.machine, chosen.run, chosen.result, stop))
+    def report(self, chosen: Chosen, text: str, stop: Stop) -> View:
+        return _issue(issue_for(self.pool, chosen.machine, chosen.own, chosen.result, stop))
 
-    def compare(self, chosen: Selection, text: str, stop: Stop) -> View:
+    def compare(self, chosen: Chosen, text: str, stop: Stop) -> View:
         if _is_run(text):
             return compare(text, chosen.run).view()
         cases = [result.case for result in calls_among(chosen.run.results)]
@@ -96,17 +160,16 @@ class OperatorSteps:
         stop.check()
         return compare(other, chosen.run).view()
 
-    def capture(self, chosen: Selection, text: str, stop: Stop) -> Run:
+    def capture(self, chosen: Chosen, text: str, stop: Stop) -> Captured:
         path, *arguments = [text] if Path(text).is_file() else split_arguments(text)
         program = program_of(path, args=arguments, pythons=[self.pool.python])
-        return capture_in(self.pool, program, Options(stop=stop))
+        run = capture_in(self.pool, program, Options(stop=stop))
+        return Captured(run, f"The calls of {program.name}", self.bench.capture_code(path, arguments))
 
-    def of_a_call(
-        self, take: Callable[[Selection, str, Stop], View]
-    ) -> Callable[[Selection, str, Stop], View]:
+    def of_a_call(self, take: Take) -> Take:
         """After Capture, the selection can be the whole script."""
 
-        def guarded(chosen: Selection, text: str, stop: Stop) -> View:
+        def guarded(chosen: Chosen, text: str, stop: Stop) -> Outcome:
             if chosen.result.case.is_script:
                 raise LabError(
                     "that is the whole script; select one of its calls, or give it to rocmlab.explore"
@@ -137,12 +200,13 @@ class OperatorSteps:
             ),
             Step("Report", "Write an issue that is ready to file.", call(self.report), needs_finding=True),
             _launcher_step(self.launcher),
-            Step("Compare", "Compare these cases with an earlier build.", self.compare, asks=_ANOTHER),
+            _compare_step(self.compare),
             Step(
                 "Capture",
                 "Run a script, and show its calls here.",
                 self.capture,
                 asks="A script and its arguments",
+                of_run=True,
             ),
         )
 
@@ -152,13 +216,13 @@ class ProgramSteps:
         self.bench = bench
         self.found: dict[Case, Mended] = {}
 
-    def workaround(self, chosen: Selection, text: str, stop: Stop) -> View:
+    def workaround(self, chosen: Chosen, text: str, stop: Stop) -> View:
         case, slow = chosen.result.case, chosen.result.verdict == "pass"
         trials, options = self.bench.trials(chosen.machine), Options(timeout=self.bench.timeout, stop=stop)
         self.found[case] = search_switches(trials, once(case), slow, options, SECONDS, chosen.report)
         return self.found[case].view()
 
-    def launcher(self, chosen: Selection, text: str, stop: Stop) -> View:
+    def launcher(self, chosen: Chosen, text: str, stop: Stop) -> View:
         """Of the search's answer, or else of a setting that passes."""
         result, path = chosen.result, text or "fixed.py"
         found = self.found.get(result.case)
@@ -169,12 +233,12 @@ class ProgramSteps:
         python = self.bench.trials(chosen.machine).build.python
         return launcher_view(launcher.write(path, setup, about, python, self.bench.program))
 
-    def report(self, chosen: Selection, text: str, stop: Stop) -> View:
-        return _download(
+    def report(self, chosen: Chosen, text: str, stop: Stop) -> View:
+        return _issue(
             issue_of(chosen.run, chosen.result, Evidence(search=self.found.get(chosen.result.case)))
         )
 
-    def compare(self, chosen: Selection, text: str, stop: Stop) -> View:
+    def compare(self, chosen: Chosen, text: str, stop: Stop) -> View:
         if _is_run(text):
             return compare(text, chosen.run).view()
         (build,) = open_builds(self.bench.program, [text], stop)
@@ -195,5 +259,5 @@ class ProgramSteps:
             ),
             Step("Report", "Write an issue that is ready to file.", self.report, needs_finding=True),
             _launcher_step(self.launcher),
-            Step("Compare", "Compare these cases with an earlier build.", self.compare, asks=_ANOTHER),
+            _compare_step(self.compare),
         )

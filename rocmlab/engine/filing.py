@@ -6,9 +6,11 @@ import itertools
 from pathlib import Path
 
 from rocmlab.engine import outputs
+from rocmlab.engine.saving import Output
+from rocmlab.model.record import RunRecord
 
 
-def free_name(name: str) -> Path:
+def _free(name: str) -> Path:
     """`repro.py` in the working folder, or else `repro-2.py`, and so on."""
     first = Path(name)
     later = (first.with_stem(f"{first.stem}-{number}") for number in itertools.count(2))
@@ -16,4 +18,9 @@ def free_name(name: str) -> Path:
 
 
 def file(name: str, text: str) -> Path:
-    return outputs.replace(free_name(name), text)
+    return outputs.replace(_free(name), text)
+
+
+def file_run(name: str, run: RunRecord) -> Path:
+    Output(path := _free(name)).save(run)
+    return path

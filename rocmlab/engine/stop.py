@@ -15,7 +15,7 @@ class Stop:
         self._deadline, self._final = math.inf, False
 
     def request(self, grace: float = 0.0, final: bool = True) -> None:
-        """Start no more cases, and kill the one in flight if it lasts `grace` more seconds."""
+        """Start no more cases, and kill the running one if it lasts `grace` more seconds."""
         self._deadline = min(self._deadline, time.monotonic() + grace)
         self._final = self._final or final
 

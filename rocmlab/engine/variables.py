@@ -104,7 +104,8 @@ def ignored(name: str, machine: Machine, op: str) -> str:
 def _values(name: str, given: Any) -> list[str | None]:
     known = lookup(name)
     if isinstance(given, str):
-        parts = [given] if known and known.is_list else re.split(r"(?<!\\),", given)
+        parts = re.split(r"\s*(?<!\\),\s*", given)
+        parts = [",".join(parts)] if known and known.is_list else parts
         items: list[Any] = [part.replace("\\,", ",") for part in parts]
     else:
         items = list(given) if isinstance(given, Iterable) else [given]
@@ -127,7 +128,7 @@ def pairs(given: EnvGrid, what: str) -> list[tuple[str, Any]]:
     for setting in re.split(r"\s+(?=\w+=)", given.strip()) if isinstance(given, str) else given or ():
         name, equals, values = str(setting).partition("=")
         if equals:
-            found.append((name.strip(), values))
+            found.append((name.strip(), values.strip()))
         elif setting:
             raise LabError(f"give a {what} as NAME=VALUE,VALUE, not {setting!r}")
     return found

@@ -40,7 +40,7 @@ class LiveSweep:
         return _essence(case), machine if self._each_runner else ""
 
     def _jobs(self, cases: Sequence[Case], runners: Sequence[Runner]) -> list[tuple[Job, tuple[Case, str]]]:
-        tied = runners if self._each_runner else [None]
+        tied = runners if self._each_runner and runners else [None]
         return [(Job(c, r), self._key(c, r.machine.name if r else "")) for c in cases for r in tied]
 
     def record(self, cases: Sequence[Case], runners: Sequence[Runner]) -> RunRecord:
@@ -49,7 +49,10 @@ class LiveSweep:
         results = tuple(replace(result, case=job.case) for job, result in known if result)
         notes = tuple(dict.fromkeys(note for runner in runners for note in runner.notes))
         machines = tuple(runner.machine for runner in runners)
-        return RunRecord(machines, results, now(), notes, missing=len(known) - len(results))
+        pending = tuple(job.case for job, result in known if not result)
+        return RunRecord(
+            machines, results, now(), notes, missing=len(pending), pending=pending, plan=tuple(cases)
+        )
 
     def check(
         self, cases: Sequence[Case], runners: list[Runner], stop: Stop, report: Callable[[int, int], None]

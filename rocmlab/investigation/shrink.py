@@ -36,6 +36,7 @@ class Shrunk:
     passing: tuple[Result, ...] = ()  # the nearest first; any others differ from `smallest` in one setting
     steps: tuple[Result, ...] = ()  # every probe, in order
     notes: tuple[str, ...] = ()
+    searched: bool = False  # the search for a passing case ran to its end
 
     @property
     def reproduced(self) -> bool:
@@ -165,8 +166,10 @@ def shrink(
         why = "It was stopped" if stop.requested else f"The {seconds:g} s ran out"
         notes.append(f"{why}, so a smaller case may exist.")
     prober.options = replace(prober.options, stop=whole)
+    searched = False
     with suppress(Stopped):
         prober.find_passing()
+        searched = True
     if prober.best is not first:
         with suppress(Stopped):
             again, later = confirm(prober.best, first)
@@ -177,9 +180,8 @@ def shrink(
         notes.append(f"The failure is intermittent: {rate} failed.")
     if prober.best.case.get("data"):
         notes.append("It needs the saved tensors, so it keeps their shape.")
-    return Shrunk(
-        machine, result, prober.best, rate, prober.passing(), tuple(prober.seen.values()), tuple(notes)
-    )
+    steps = tuple(prober.seen.values())
+    return Shrunk(machine, result, prober.best, rate, prober.passing(), steps, tuple(notes), searched)
 
 
 def fewest_earlier(pool: Pool, machine: Machine, result: Result, options: Options, rate: Rate) -> Result:

@@ -12,6 +12,7 @@ from typing import Any, Callable
 
 from rocmlab.model.errors import LabError, unknown
 
+_TIMES = "[xX×]"
 _SWITCH = {
     **dict.fromkeys(("on", "true", "yes", "1"), True),
     **dict.fromkeys(("off", "false", "no", "0"), False),
@@ -80,7 +81,8 @@ class Axis:
             if bracketed:
                 return bracketed if not re.sub(r"[(\[][^()\[\]]*[)\]]|[,\s]", "", given) else [given]
             # `16,3,8,8` is one shape, while `1,2` is two strides.
-            return [given] if self.name in ("shape", "strides") and "x" not in given else given.split(",")
+            whole = self.name in ("shape", "strides") and not re.search(_TIMES, given)
+            return [given] if whole else given.split(",")
         if not isinstance(given, Iterable):
             return [given]
         items = list(given)
@@ -143,7 +145,7 @@ def sizes(
 
     def parse(value: Any) -> tuple[int, ...]:
         if isinstance(value, str):
-            parts: Iterable[Any] = re.split(r"\s*[xX×,]\s*", value.strip().strip("()[]").rstrip(", "))
+            parts: Iterable[Any] = re.split(rf"\s*(?:{_TIMES}|,)\s*", value.strip().strip("()[]").rstrip(", "))
         else:
             parts = value if isinstance(value, Iterable) else [value]
         return tuple(_whole(f"{name} {value!r}", part, least) for part in parts)

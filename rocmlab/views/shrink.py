@@ -47,14 +47,22 @@ def step(shrunk: Shrunk, passing: Result) -> str:
     return ", ".join(f"{name} {new} in place of {old}" for name, (old, new) in pairs) or "no earlier case"
 
 
+def _passing(shrunk: Shrunk) -> str:
+    if shrunk.nearest:
+        which = "nearest passing case" if shrunk.searched else "nearest passing case so far"
+        return f"The {which} has {step(shrunk, shrunk.nearest)}."
+    return (
+        "No case nearby passes." if shrunk.searched else "It ended before it had looked for a passing case."
+    )
+
+
 def remarks(shrunk: Shrunk) -> list[str]:
     if not shrunk.reproduced:
         return list(shrunk.notes)
-    nearest = shrunk.nearest
     return [
         f"{shrunk.smallest.message.rstrip('.')} ({shrunk.rate}).",
         *(f"It needs this case before it: {case.label()}." for case in shrunk.smallest.depends_on[:5]),
-        f"The nearest passing case has {step(shrunk, nearest)}." if nearest else "No case nearby passes.",
+        _passing(shrunk),
         *shrunk.notes,
     ]
 
@@ -96,4 +104,5 @@ def view(shrunk: Shrunk) -> View:
         shrunk.reproduced,
         machine,
         minor,
+        label="smallest case" if shrunk.reproduced else "",
     )

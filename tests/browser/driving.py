@@ -8,6 +8,7 @@ import sys
 import time
 from contextlib import contextmanager, suppress
 
+import nbformat
 import psutil
 import pytest
 from playwright.sync_api import sync_playwright
@@ -29,13 +30,14 @@ def chromium():
 
 
 @contextmanager
-def lab(folder, command=(sys.executable, "-m", "rocmlab")):
+def lab(folder, command=(sys.executable, "-m", "rocmlab"), **variables):
     """Runs `rocmlab lab` in `folder`, and yields its address."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     private = ("JUPYTER_CONFIG_DIR", "JUPYTER_RUNTIME_DIR", "JUPYTERLAB_WORKSPACES_DIR", "IPYTHONDIR")
     env = {**os.environ, "JUPYTER_TOKEN": "test", **{name: str(folder / name) for name in private}}
+    env |= variables
     arguments = ["lab", "--no-browser", "--ip=127.0.0.1", f"--port={port}", "--expose-app-in-browser"]
     with (folder / "lab.log").open("wb") as log:
         server = subprocess.Popen([*command, *arguments], cwd=folder, env=env, stdout=log, stderr=log)
@@ -55,14 +57,42 @@ def lab(folder, command=(sys.executable, "-m", "rocmlab")):
         server.wait()
 
 
-def open_notebook(browser, address, path="/", height=1400):
-    page = browser.new_page(viewport={"width": 1400, "height": height})
+def write_notebook(folder, name, *sources):
+    """Among the notebooks of the lab in `folder`. Returns its path for `open_notebook`."""
+    (folder / "rocmlab-notebooks").mkdir(exist_ok=True)
+    cells = [nbformat.v4.new_code_cell(source) for source in sources]
+    kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
+    notebook = nbformat.v4.new_notebook(cells=cells, metadata=kernel)
+    nbformat.write(notebook, folder / "rocmlab-notebooks" / f"{name}.ipynb")
+    return f"/lab/tree/{name}.ipynb"
+
+
+def open_notebook(browser, address, path="/", height=1400, width=1400):
+    page = browser.new_page(viewport={"width": width, "height": height})
     page.set_default_timeout(120_000)
     page.goto(f"{address}{path}?token=test")
+    wait_for_kernel(page)
+    return page
+
+
+def wait_for_kernel(page):
     page.wait_for_function(
         "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'"
     )
-    return page
+
+
+def save(page):
+    page.evaluate("window.jupyterapp.shell.currentWidget.context.save()")
+
+
+def restart(page):
+    page.evaluate("window.jupyterapp.shell.currentWidget.sessionContext.restartKernel().then(() => 0)")
+
+
+def reload(page):
+    page.on("dialog", lambda dialog: dialog.accept())
+    page.reload()
+    wait_for_kernel(page)
 
 
 def command(page, name, **arguments):

@@ -115,12 +115,12 @@ time.sleep(600)
     panel = rocmlab.explore("batchnorm", shape="2x3x4", device="cpu")
     try:
         panel.wait()
-        steps = panel._screen.steps
-        steps.widget.children[0].children[-1].children[0].value = str(script)
+        steps = panel._session.screen.steps
+        steps.fields["Capture"].value = str(script)
         steps.buttons["Capture"].click()
         for marker in (started, hung):
             until(marker.exists)
-            panel._screen._cancel.click()
+            steps.status.cancel.click()
         run = panel.wait()
     finally:
         panel.close()

@@ -3,18 +3,24 @@ import re
 import subprocess
 import sys
 import time
+from dataclasses import replace
 
 import psutil
 import pytest
 
 import rocmlab
 from rocmlab.engine.plan import expand
+from rocmlab.engine.variables import env_grid
+from rocmlab.views.panel.selection import Selection
+from rocmlab.views.panel.variables import read_setting
 from tests.faults import NATIVE_HANG, before_batch_norm
+from tests.impacts import run_of
 from tests.waiting import until
 
 
 @pytest.fixture
-def explore():
+def explore(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     panels = []
 
     def start(**axes):
@@ -26,39 +32,53 @@ def explore():
         panel.close()
 
 
-def press(panel, name):
-    panel._screen.steps.buttons[name].click()
+def screen_of(panel):
+    return panel._session.screen
+
+
+def press(panel, name, text=""):
+    steps = screen_of(panel).steps
+    if text:
+        steps.fields[name].value = str(text)
+    steps.buttons[name].click()
     panel.wait()
-    assert panel._screen._problem.value == ""
+    assert steps.status.problem.value == ""
     return html.unescape(
-        "".join(output["data"].get("text/html", "") for output in panel._screen.steps._output.outputs)
+        "".join(part for part in steps.output.canvas.content["parts"] if isinstance(part, str))
     )
+
+
+def python_of(panel):
+    return html.unescape(re.search(r"<pre>(.*)</pre>", screen_of(panel).code.value, re.S)[1])
 
 
 def test_fifty_quick_toggles_end_on_the_last_state_and_its_python_repeats_it(explore):
     before = set(psutil.Process().children(recursive=True))
     panel = explore()
-    rows = panel._screen.controls.rows
+    rows = screen_of(panel).controls.rows
     for turn in range(50):
         chip = (rows["layout"].chips["channels_last"], rows["dtype"].chips["float64"])[turn % 2]
         chip.value = not chip.value
         time.sleep(0.02)
-    panel._screen.controls.variables["PYTORCH_MIOPEN_SUGGEST_NHWC"].chips["1"].value = True
+    screen_of(panel).controls.variables.rows["PYTORCH_MIOPEN_SUGGEST_NHWC"].chips["1"].value = True
     run = panel.wait()
     assert len(run.results) == 8
     assert all(result.verdict == "pass" and result.latency for result in run.results)
-    assert "read only on ROCm" in panel._screen.controls.variables["PYTORCH_MIOPEN_SUGGEST_NHWC"]._mark.value
+    assert (
+        "read only on ROCm"
+        in screen_of(panel).controls.variables.rows["PYTORCH_MIOPEN_SUGGEST_NHWC"]._mark.value
+    )
 
-    code = html.unescape(re.search(r"<pre>rocmlab\.(.*)</pre>", panel._screen._code.value, re.S)[1])
+    code = python_of(panel).removeprefix("rocmlab.")
     cases = eval(code, {"run": lambda op, env, **axes: expand(op, axes, env)})
     assert cases == [result.case for result in run.results]
 
     rows["mode"].chips["train"].value = False
     assert rows["mode"].value == ["train"]
     rows["shape"].field.value = "1x4"
-    assert "one value per channel" in panel._screen._problem.value
-    panel._screen.controls.adder.value = "HSA_XNACK=true"
-    assert "0 or 1" in panel._screen._problem.value
+    assert "one value per channel" in screen_of(panel).status.problem.value
+    screen_of(panel).controls.variables.adder.value = "HSA_XNACK=true"
+    assert "0 or 1" in screen_of(panel).controls.variables.problem.value
     panel.close()
     assert set(psutil.Process().children(recursive=True)) <= before
 
@@ -66,32 +86,32 @@ def test_fifty_quick_toggles_end_on_the_last_state_and_its_python_repeats_it(exp
 def test_cancel_ends_a_hang_and_keeps_what_finished(explore, plant):
     plant(before_batch_norm(f"if x.dtype == torch.float16: {NATIVE_HANG}"))
     panel = explore(dtype="float32,float16")
-    until(lambda: "2 of 2" in panel._screen._status.value)
-    panel._screen._cancel.click()
+    until(lambda: "2 of 2" in screen_of(panel).status.line.value)
+    screen_of(panel).status.cancel.click()
     assert [result.verdict for result in panel.wait().results] == ["pass"]
-    assert "Cancelled" in panel._screen._status.value
+    assert "Cancelled" in screen_of(panel).status.line.value
 
 
 def test_every_button_takes_a_finding_further(explore, plant, tmp_path):
     plant(before_batch_norm("if not x.is_contiguous(): raise RuntimeError('<b>no NHWC</b>')"))
     panel = explore(layout="contiguous,channels_last,strided")
     panel.wait().save(tmp_path / "before.jsonl")
-    assert "&lt;b&gt;no NHWC" in panel._screen._detail.value
+    assert "&lt;b&gt;no NHWC" in screen_of(panel).steps.detail.content["parts"][0]
     offered = press(panel, "Workaround")
     assert "contiguous" in offered and "also mends" in offered
-    (field,) = (pair.children[0] for pair in panel._screen.steps.widget.children[0].children[-3:-2])
-    field.value = str(tmp_path / "fixed.py")
-    assert "PROGRAM.py" in press(panel, "Launcher")
+    assert "PROGRAM.py" in press(panel, "Launcher", tmp_path / "fixed.py")
     assert "contiguous" in (tmp_path / "fixed.py").read_text(encoding="utf-8")
     assert "no NHWC" in press(panel, "Shrink")
-    assert "import torch" in press(panel, "Script")
+    (tmp_path / "repro.py").write_text("mine")
+    assert "repro-2.py" in press(panel, "Script")
+    assert (tmp_path / "repro.py").read_text() == "mine"
     assert "Describe the bug" in press(panel, "Report")
-    compare, capture = (pair.children[0] for pair in panel._screen.steps.widget.children[0].children[-2:])
-    compare.value = str(tmp_path / "before.jsonl")
-    assert "before.jsonl" in press(panel, "Compare")
+    for name in ("repro-2.py", "issue.md"):
+        written = (tmp_path / name).read_text(encoding="utf-8")
+        assert "import torch" in written and "(4, 8, 5, 5)" not in written
+    assert "before.jsonl" in press(panel, "Compare", tmp_path / "before.jsonl")
     (tmp_path / "my script.py").write_text("import torch\ntorch.linalg.eigh(torch.eye(3))")
-    capture.value = str(tmp_path / "my script.py")
-    press(panel, "Capture")
+    press(panel, "Capture", tmp_path / "my script.py")
     assert [result.case.op for result in panel.run.results] == ["eigh"]
 
 
@@ -104,12 +124,12 @@ def test_a_script_runs_once_for_each_setting_and_its_buttons_mend_it(tmp_path, m
     panel = rocmlab.explore("train.py", args=["a b"])
     try:
         assert [result.verdict for result in panel.wait().results] == ["error"]
-        assert "only on ROCm" in panel._screen.controls.rows["sdma"]._mark.value
-        panel._screen.controls.rows["compile"].chips["off"].value = True
+        assert "only on ROCm" in screen_of(panel).controls.rows["sdma"]._mark.value
+        screen_of(panel).controls.rows["compile"].chips["off"].value = True
         assert [result.verdict for result in panel.wait().results] == ["error", "pass"]
         assert (tmp_path / "runs").read_text() == ".."
 
-        code = html.unescape(re.search(r"<pre>(.*)</pre>", panel._screen._code.value, re.S)[1])
+        code = python_of(panel)
         assert [result.case for result in eval(code).results] == [result.case for result in panel.run.results]
 
         assert "train.py is mended: Turn torch.compile off" in press(panel, "Workaround")
@@ -118,3 +138,38 @@ def test_a_script_runs_once_for_each_setting_and_its_buttons_mend_it(tmp_path, m
         assert subprocess.run([sys.executable, "fixed.py"]).returncode == 0
     finally:
         panel.close()
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        "MIOPEN_FIND_MODE=2",
+        " miopen_find_mode = 2 ",
+        "export MIOPEN_FIND_MODE=2",
+        'set "MIOPEN_FIND_MODE=2"',
+        '$env:MIOPEN_FIND_MODE = "2"',
+    ],
+)
+def test_a_variable_is_read_as_any_shell_sets_it(typed):
+    assert read_setting(typed) == {"MIOPEN_FIND_MODE": ["2"]}
+
+
+def test_spaces_after_commas_and_a_capital_x_mean_the_same_everywhere():
+    assert env_grid("MIOPEN_FIND_MODE=1, 2 MINE=a b , unset HIP_VISIBLE_DEVICES=0, 1") == {
+        "MIOPEN_FIND_MODE": ["1", "2"],
+        "MINE": ["a b", None],
+        "HIP_VISIBLE_DEVICES": ["0,1"],
+    }
+    for typed in ("4X3X8X8, 2X3X4X4", "4×3×8×8,2×3×4×4"):
+        shapes = [case["shape"] for case in expand("batchnorm", {"shape": typed}, None)]
+        assert shapes == [(4, 3, 8, 8), (2, 3, 4, 4)]
+
+
+def test_a_click_selects_the_case_of_the_drawing_that_was_clicked():
+    whole, selection = run_of("pass", "pass", "serious"), Selection()
+    selection.drew(replace(whole, results=whole.results[1:2]))
+    earlier = selection.drawing
+    selection.drew(whole)
+    assert selection.result == whole.results[2]
+    selection.pick(0, earlier)
+    assert selection.result == whole.results[1]

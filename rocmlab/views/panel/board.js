@@ -104,7 +104,10 @@ function render({ model, el }) {
       holder.classList.toggle("rl-plots", plots);
       if (plots) {
         keep(holder, block.length);
-        block.forEach((figure, index) => (holder.children[index].style.minHeight = `${figure.layout.height}px`));
+        block.forEach(({ layout }, index) => {
+          const { style } = holder.children[index];
+          Object.assign(style, { minHeight: `${layout.height}px`, gridColumn: layout.meta?.wide ? "1 / -1" : "" });
+        });
       } else patch(holder, Object.assign(document.createElement("template"), { innerHTML: block }).content);
     });
     highlight(model.get("selected"));

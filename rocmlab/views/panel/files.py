@@ -11,6 +11,7 @@ import traitlets
 
 from rocmlab.engine import filing
 from rocmlab.model.errors import LabError
+from rocmlab.model.record import RunRecord
 from rocmlab.views.view import View
 
 
@@ -40,3 +41,8 @@ def share_button(shown: Callable[[], View]) -> FileButton:
 
     about = "Write this result as one page that works offline. Nothing is uploaded."
     return FileButton("Share", about, write, "Names, home folders and tokens are removed.")
+
+
+def save_button(name: str, words: str, shown: Callable[[], RunRecord]) -> FileButton:
+    about = "Write a run file, for rocmlab.load, compare and report."
+    return FileButton(words, about, lambda: filing.file_run(name, shown()))

@@ -37,7 +37,11 @@ def with_this_cell(close: Callable[[], None]) -> None:
 
 def close_all(widget: Any) -> None:
     """A widget's own `close` leaves its parts in the kernel, and every reload of the page fetches them."""
-    parts = (*getattr(widget, "children", ()), getattr(widget, "layout", None), getattr(widget, "style", None))
+    parts = (
+        *getattr(widget, "children", ()),
+        getattr(widget, "layout", None),
+        getattr(widget, "style", None),
+    )
     for part in parts:
         if isinstance(part, widgets.Widget):
             close_all(part)

@@ -38,8 +38,8 @@ class _ReloadNotice(anywidget.AnyWidget):
         render({ model, el }) {
           if (reloaded) {
             el.className += " rl-banner rl-plain rl-reloaded";
-            el.textContent = "The page was reloaded. This still works, but its new results are not saved with "
-              + "the notebook until you run this cell again.";
+            el.textContent = "The page was reloaded. This still works, but its new results are not "
+              + "saved with the notebook until you run this cell again.";
           }
           model.set("seen", true);
           model.save_changes();

@@ -3,120 +3,117 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import ipywidgets as widgets
 from markupsafe import Markup
 
 from rocmlab.engine.variables import EnvGrid
-from rocmlab.model.case import Case
-from rocmlab.model.record import RunRecord
+from rocmlab.model.record import RunRecord, tally
 from rocmlab.model.result import Result
-from rocmlab.views.grid import verdict_grid
-from rocmlab.views.panel.board import Board
-from rocmlab.views.panel.controls import Controls, Toggles, box
+from rocmlab.views.grid import run_grid
+from rocmlab.views.panel.board import Canvas
+from rocmlab.views.panel.boxes import box, button, show_if
+from rocmlab.views.panel.controls import Controls, Toggles
+from rocmlab.views.panel.files import save_button, share_button
+from rocmlab.views.panel.output import LiveOutput
+from rocmlab.views.panel.selection import Selection
+from rocmlab.views.panel.status import Status
 from rocmlab.views.panel.steps import Steps
-from rocmlab.views.progress import unattended
-from rocmlab.views.result import result_html
-from rocmlab.views.run import banner
+from rocmlab.views.run import banner, machine_lines, run_view
 from rocmlab.views.run_plots import run_plots
-from rocmlab.views.view import View, render, style
+from rocmlab.views.view import code, render
 
 
-def _cell(result: Result) -> tuple[Case, str]:
-    """A program's case has a result under each Python, while a call's may move to another GPU."""
-    return result.case, result.machine if result.case.is_script else ""
+class Actions(Protocol):
+    """What the user can do."""
+
+    def toggle(self) -> None: ...
+    def run_again(self) -> None: ...
+    def cancel_sweep(self) -> None: ...
+    def cancel_step(self) -> None: ...
+    def pick(self, index: int, drawing: int) -> None: ...
+    def resize(self, small: bool) -> None: ...
+    def close(self) -> None: ...
+
+
+def checked(run: RunRecord) -> str:
+    return f"{len(run.results):,} of {len(run.results) + run.missing:,} checked"
+
+
+def _so_far(run: RunRecord) -> Markup:
+    """One line, whatever is found, so that the grid below it stays where it is."""
+    said = f"{checked(run)} so far: {tally(run.results)}." if run.results else f"{checked(run)} so far."
+    tone = "bad" if run.serious else "plain"
+    return render("banner.html.j2", tone=tone, headline=said, remarks=(), machines=machine_lines(run))
 
 
 class Screen:
-    """It calls `changed` when a toggle moves, and `again` and `cancel` for the buttons of those names."""
-
     def __init__(
         self,
-        op: Toggles,
+        toggles: Toggles,
         axes: Mapping[str, Any],
         env: EnvGrid,
-        changed: Callable[[], None],
-        again: Callable[[], None],
-        cancel: Callable[[], None],
+        code_of: Callable[[Result], str],
+        user: Actions,
     ) -> None:
-        self._run = RunRecord((), ())
-        self._picked: tuple[Case, str] | None = None
-        self._drawing = False
-        self.controls, self.steps = Controls(op, axes, env, changed, self.refuse), Steps()
-        self._board = Board()
-        self._board.observe(self._clicked, "selected")
-        self._problem, self._status, self._detail, self._code = (widgets.HTML() for _ in range(4))
-        self._progress = widgets.IntProgress()
-        self._cancel, rerun = widgets.Button(description="Cancel"), widgets.Button(description="Run again")
-        self._cancel.on_click(lambda button: cancel())
-        rerun.on_click(lambda button: again())
-        warning = op.warning and Markup('<span class="rl-dim">{}</span>').format(op.warning)
-        title = widgets.HTML(style() + Markup("<h3>{}</h3>").format(op.title) + warning)
-        bar = box(title, self._status, self._progress, self._cancel, rerun, kind="bar")
-        below = (self._board, self.steps.widget, self._detail, self._code)
-        self._widget = box(bar, self.controls.widget, self._problem, *below, kind="panel")
-        for name in ("rl", "tex2jax_ignore", "mathjax_ignore"):
-            self._widget.add_class(name)
+        self.selection = selection = Selection()
+        self._files = (
+            save_button("run.jsonl", "Save run", lambda: selection.run),
+            share_button(lambda: run_view(selection.run)),
+        )
+        self._again = button("Run again", user.run_again, "Forget these results, and run every case anew.")
+        self.back = button("Back to the toggles", user.toggle)
+        self.status = Status(user.cancel_sweep, self._again, self.back)
+        self.controls = Controls(toggles, axes, env, user.toggle)
+        self.steps = Steps(selection, code_of, user.resize, user.cancel_step)
+        self._canvas, self._title, self.code = Canvas(user.pick), widgets.HTML(), widgets.HTML()
+        self._toggles = toggles
+        self.output = LiveOutput(
+            box(self._title, *self._files, kind="bar"),
+            *(self.controls.widget, self.status.widget, self._canvas, self.steps.widget, self.code),
+            absent="The live panel appears here in JupyterLab.",
+            on_close=user.close,
+        )
+        self.describe("")
 
-    def display(self) -> None:
-        from IPython.display import display
-
-        note = Markup('<p class="rl-dim">The live panel appears here in JupyterLab.</p>')
-        display(View("", (note,)) if unattended() else self._widget)  # type: ignore[no-untyped-call]
+    def describe(self, python: str, instead: str = "") -> None:
+        """`python` repeats the run. `instead` is the title of one that the toggles did not make."""
+        warning = "" if instead else self._toggles.warning
+        self._title.value = Markup('<h3>{}</h3><span class="rl-dim">{}</span>').format(
+            instead or self._toggles.title, warning
+        )
+        self.code.value = python and Markup("<h4>The same in Python</h4>") + code(python)
+        for widget in (self.controls.widget, self._again):
+            show_if(not instead, widget)
+        show_if(instead, self.back)
 
     def refuse(self, reason: str) -> None:
-        self._problem.value = reason and render(
-            "banner.html.j2", tone="warn", headline=reason, remarks=(), machines=()
-        )
+        """The toggles make no run, so what is shown is no longer theirs."""
+        self.status.end("")
+        self.status.refuse(reason)
+        self.code.value = ""
+        self._canvas.add_class("rl-stale")
 
-    def dim(self) -> None:
-        """Until the next drawing."""
-        self._board.stale = True
+    def draw(self, run: RunRecord, running: bool = False) -> None:
+        selection = self.selection
+        selection.drew(run)
+        top = _so_far(run) if running and run.missing else banner(run)
+        with self._canvas.hold_sync():
+            parts = [top + run_grid(run, selection.index), *run_plots(run.results)]
+            self._canvas.draw(parts, selection.drawing)
+            self._canvas.remove_class("rl-stale")
+            self._canvas.selected = selection.index
+        for file in self._files:
+            file.edition += 1
+            show_if(run.results, file)
+        self.steps.refresh()
 
-    def show_code(self, code: str) -> None:
-        self._code.value = code and Markup("<h4>The same in Python</h4><pre>{}</pre>").format(code)
+    def show_selection(self) -> None:
+        self._canvas.selected = self.selection.index
+        self.steps.refresh()
+        self.keep()
 
-    def begin(self, doing: str) -> None:
-        self.refuse("")
-        self.steps.show(None)
-        self.report(doing)
-        self._cancel.disabled = False
-
-    def report(self, text: str, done: int = 0, total: int = 1) -> None:
-        self._status.value = Markup('<span class="rl-dim rl-status">{}</span>').format(text)
-        self._progress.max, self._progress.value = max(1, total), done
-
-    def end(self, cancelled: bool) -> None:
-        self.report("Cancelled" if cancelled else "Done", 0 if cancelled else 1)
-        self._cancel.disabled = True
-
-    def draw(self, run: RunRecord) -> None:
-        """The selection stays on the case that was clicked, or else goes to the first finding."""
-        self._run, cases = run, [_cell(result) for result in run.results]
-        first = _cell(run.findings[0]) if run.findings else None
-        index = next((cases.index(case) for case in (self._picked, first) if case in cases), 0)
-        self._drawing = True
-        with self._board.hold_sync():
-            html = banner(run) + verdict_grid(run.results, index)
-            self._board.content = {"html": str(html), "figures": run_plots(run.results)}
-            self._board.selected, self._board.stale = index, False
-        self._drawing = False
-        self._show_selection()
-
-    @property
-    def selected(self) -> Result | None:
-        results, index = self._run.results, self._board.selected
-        return results[index] if 0 <= index < len(results) else None
-
-    def _clicked(self, change: Any) -> None:
-        if not self._drawing:
-            result = self.selected
-            self._picked = _cell(result) if result else None
-            self._show_selection()
-
-    def _show_selection(self) -> None:
-        result = self.selected
-        card = Markup('<h4>Selected case</h4><div class="rl-card">{}</div>')
-        self._detail.value = card.format(result_html(result, self._run.machine_of(result))) if result else ""
-        self.steps.offer(result)
+    def keep(self) -> None:
+        run, made = self.selection.run, self.selection.made
+        self.output.keep(*([run_view(run)] if run.machines else []), *([made] if made else []))

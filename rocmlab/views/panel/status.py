@@ -12,6 +12,10 @@ from rocmlab.views.panel.boxes import box, button, show_if
 from rocmlab.views.view import render
 
 
+def problem_html(reason: str) -> Markup:
+    return render("banner.html.j2", tone="warn", headline=reason, remarks=(), machines=())
+
+
 class Status:
     """`beside` are more widgets for the end of its line."""
 
@@ -38,6 +42,4 @@ class Status:
         show_if(False, self.cancel)
 
     def refuse(self, reason: str) -> None:
-        self.problem.value = reason and render(
-            "banner.html.j2", tone="warn", headline=reason, remarks=(), machines=()
-        )
+        self.problem.value = reason and problem_html(reason)
