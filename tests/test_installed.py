@@ -45,5 +45,5 @@ def test_the_lab_opens_and_a_notebook_runs(source, pool, tmp_path, monkeypatch):
     assert ("crashed" if has_fault(pool, "cpu-eigvals-nan-crash") else '<div class="rl-banner') in page
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with lab(tmp_path, [scripts / "rocmlab"]) as address:
-        for path, holds in ("lab", b"JupyterLab"), ("api/contents/start_here.ipynb", b"rocmlab.explore"):
+        for path, holds in ("lab", b"JupyterLab"), ("api/contents/start_here.ipynb", b"rocmlab.start"):
             assert holds in direct.open(f"{address}/{path}?token=test").read()

@@ -17,6 +17,7 @@ _MISSING = re.compile(
 _OF_A_LIBRARY = re.compile(r"shared object|Could not find module|fatal error|\.(dll|so)\b")
 _QUOTED = re.compile(r"""'([^'\n]+)'|"([^"\n]+)\"""")
 _FILE = re.compile(r"[\w.-]+[/\\]\S*|\S+\.[a-z]\w{0,10}")
+_DIRECTORY = re.compile(r"(?<=directory )\S+(?= does not exist)")
 
 
 def _errors(log: str) -> list[str]:
@@ -30,7 +31,7 @@ def _relative_paths(error: str, folder: Path) -> list[str]:
     error = error.replace("\\\\", "\\").replace(f"{folder}{os.sep}", "")  # Python doubles backslashes
     quoted = [one or other for one, other in _QUOTED.findall(error)]
     words = (word.strip("`()[],:;").rstrip(".") for word in error.split())
-    paths = quoted or filter(_FILE.fullmatch, words)
+    paths = quoted or _DIRECTORY.findall(error) or filter(_FILE.fullmatch, words)
     return [path for path in paths if not PureWindowsPath(path).anchor]
 
 

@@ -180,10 +180,10 @@ def test_a_server_is_watched_until_stop(investigate, plant, tmp_path):
     plant(around_kernel("gelu.default", "y.mul_(2)"))
     (tmp_path / "server.py").write_text(SERVER.replace("\n    ", "\n"), encoding="utf-8")
     form = investigation_form("server.py", out="out", shrink_seconds=1, device="cpu")
-    form._screen._start.click()
-    until(lambda: (tmp_path / "served").exists() and "press Stop" in form._screen._status.value)
-    form._screen._stop.click()
-    form._thread.join()
+    form.start()
+    until(lambda: (tmp_path / "served").exists() and "press Stop" in form.screen._status.line.value)
+    form.screen._status.cancel.click()
+    until(lambda: not form.running, 600)
     found = form.investigation
     assert (found.outcome, found.culprit.op, found.stopped) == ("kernel", "aten.gelu.default", False)
     assert found.workaround.proven and "past the call that had failed" in found.workaround.evidence

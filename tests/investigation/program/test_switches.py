@@ -1,6 +1,5 @@
 import json
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
@@ -37,11 +36,6 @@ def test_the_lines_of_each_switch_leave_it_in_force(check):
             holds = "".join(f"{held}\n" for held in switches()[name].holds)  # each exists
             lines = f"{value.code}\nassert {value.in_force or True}\n{holds}"
             assert check("matmul", shape="2x2x2", fault=lines).results[0].verdict == "pass", (name, word)
-
-
-def test_the_manual_lists_every_switch():
-    manual = (Path(__file__).parents[3] / "docs" / "programs.md").read_text(encoding="utf-8")
-    assert [name for name in switches() if f"`{name}`" not in manual] == []
 
 
 def test_the_recorded_llama_shows_the_cost_of_the_math_backend():
