@@ -12,13 +12,14 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO, Any, TextIO
 
 import psutil
 
 from rocmlab.engine import supervisor
+from rocmlab.engine.last_line import terminal_lent
 from rocmlab.engine.log import HEAD_BYTES, LogReader
 from rocmlab.engine.stop import Stop
 from rocmlab.model.case import Env
@@ -91,6 +92,9 @@ class Child:
         plan = {"command": command, "env": {**NOT_INHERITED, **(env or {})}, "cwd": cwd, "scratch": scratch}
         (self._folder / supervisor.PLAN).write_text(json.dumps(plan, default=os.fspath), encoding="utf-8")
         direct = echo and not listeners and sys.stdout.isatty()
+        self._lending = ExitStack()
+        if direct:
+            self._lending.enter_context(terminal_lent())
         if echo and not listeners:
             sys.stdout.flush()
             listeners = (echo_to(sys.stderr), echo_to(sys.stdout))
@@ -113,7 +117,7 @@ class Child:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        with self._temporary:
+        with self._temporary, self._lending:
             (self._folder / supervisor.STOP).touch()
             self._supervisor.wait()
             self.output, self.stdout, *_ = *(reader.take() for reader in self._readers), ""

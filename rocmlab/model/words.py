@@ -3,8 +3,13 @@
 from __future__ import annotations
 
 import json
+import re
+import shlex
 import sys
 from collections.abc import Iterable
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+_SIGNS = str.maketrans({"µ": "u", "→": "->", "·": "|", "×": "x", "…": "...", "–": "-", "≈": "~"})
 
 
 def listed(words: Iterable[str], conjunction: str) -> str:
@@ -13,9 +18,38 @@ def listed(words: Iterable[str], conjunction: str) -> str:
     return f"{', '.join(others)} {conjunction} {last}" if others else last
 
 
-def option(name: str, value: str | None = None) -> str:
-    """How this user gives an option: `--device cpu` in a terminal, and `device="cpu"` in a notebook."""
-    if "ipykernel" in sys.modules:
-        return f"`{name}`" if value is None else f"{name}={json.dumps(value, ensure_ascii=False)}"
-    flag = f"--{name.replace('_', '-')}"
-    return flag if value is None else f"{flag} {value}"
+def in_notebook() -> bool:
+    """Whatever starts a kernel imports ipykernel too, but not this part of it."""
+    return "ipykernel.kernelapp" in sys.modules
+
+
+def command(name: str) -> str:
+    """How this user calls something that is both a command and a function."""
+    return f"`rocmlab.{name}()`" if in_notebook() else f"`rocmlab {name}`"
+
+
+def option(name: str, value: str | int | None = None) -> str:
+    """How this user gives an option: `--device cpu` in a terminal, and `device="cpu"` in a notebook.
+
+    True and False are a flag: `--timing` and `--no-timing`. A worker cannot tell whom it serves.
+    """
+    if in_notebook():
+        literal = json.dumps(value, ensure_ascii=False) if isinstance(value, str) else repr(value)
+        return f"`{name}`" if value is None else f"{name}={literal}"
+    flag = f"--{'no-' if value is False else ''}{name.replace('_', '-')}"
+    if value is None or isinstance(value, bool):
+        return flag
+    if sys.platform != "win32":
+        return f"{flag} {shlex.quote(str(value))}"
+    return f'{flag} "{value}"' if re.search(r"[\s&()]", str(value)) else f"{flag} {value}"
+
+
+def plain_signs(text: str) -> str:
+    """With rocmlab's own signs in ASCII."""
+    return text.translate(_SIGNS)
+
+
+def printable(text: str, ascii_only: bool = False) -> str:
+    """Without the control codes by which a log or a stranger's file could drive a terminal."""
+    text = _CONTROL.sub("?", text)
+    return plain_signs(text).encode("ascii", "backslashreplace").decode() if ascii_only else text

@@ -1,14 +1,26 @@
-"""A progress bar for a terminal or a live notebook. Logs and exports get none."""
+"""Progress, for whoever waits at a terminal or a notebook's cell. It leaves nothing behind."""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
+
+from rocmlab.engine import activity
+from rocmlab.engine.activity import Task
+from rocmlab.engine.last_line import LastLine, last_line
+from rocmlab.model.words import printable
 
 if TYPE_CHECKING:
     from rocmlab.engine.sweep import Progress
+
+_BAR_CELLS = 16
+_HTML = (
+    '<div class="rl-progress tex2jax_ignore mathjax_ignore" role="status" style="display:flex;gap:1em;'
+    'align-items:center"><progress {}></progress><span style="opacity:.7;font-variant-numeric:tabular-nums">'
+    "{}</span><span>{}</span></div>"
+)
 
 
 def _kernel() -> Any:
@@ -21,20 +33,89 @@ def unattended() -> bool:
     return not getattr(_kernel(), "_allow_stdin", True)
 
 
-@contextmanager
-def counter(unit: str) -> Iterator[Callable[[int, int], None]]:
-    """Call it with how many are done, and of how many."""
-    if unattended() or not (_kernel() or sys.stderr.isatty()):
-        yield lambda done, total: None
-        return
-    from tqdm.auto import tqdm
+def _clock(seconds: float) -> str:
+    return "{}:{:02}".format(*divmod(int(seconds), 60))
 
-    with tqdm(unit=unit, leave=False) as bar:
+
+def _draw(line: LastLine, task: Task, seconds: float) -> None:
+    from rich.console import Console
+    from rich.progress_bar import ProgressBar
+    from rich.spinner import Spinner
+    from rich.text import Text
+
+    console = Console(file=line.terminal, force_jupyter=False)
+    simple = console.legacy_windows or console.options.ascii_only
+    frames = Spinner("line" if simple else "dots").frames
+    text = Text.assemble((frames[int(seconds / activity.TICK_S) % len(frames)], "cyan"), " ")
+    text.append(f"{_clock(seconds)} ", "dim")
+    if task.total and line.width >= 4 * _BAR_CELLS and console.color_system and not simple:
+        bar = ProgressBar(task.total, task.done, _BAR_CELLS, complete_style="cyan", finished_style="cyan")
+        text.append_tokens((part.text, part.style) for part in console.render(bar))
+        text.pad_right(1)
+    text.append(printable(" ".join(task.text.split()), ascii_only=simple))
+    text.truncate(line.width, overflow="crop" if simple else "ellipsis")
+    with console.capture() as styled:
+        console.print(text, end="", soft_wrap=True)
+    line.show(text.plain if console.legacy_windows else styled.get(), text.cell_len)
+
+
+@contextmanager
+def _in_terminal() -> Iterator[None]:
+    with last_line() as line, activity.shown(lambda task, seconds: _draw(line, task, seconds)):
+        yield
+
+
+@contextmanager
+def _in_cell() -> Iterator[None]:
+    """No widget: the saved notebook would refer to one that is gone."""
+    from html import escape
+
+    from IPython.display import DisplayHandle
+
+    handle: Any = DisplayHandle()  # type: ignore[no-untyped-call]
+    last = ""
+
+    def draw(task: Task, seconds: float) -> None:
+        nonlocal last
+        bar = f'value="{task.done}" max="{task.total}"' if task.total else ""
+        html = _HTML.format(bar, _clock(seconds), escape(task.text))
+        if html != last:
+            (handle.update if last else handle.display)({"text/html": html}, raw=True)
+        last = html
+
+    try:
+        with activity.shown(draw):
+            yield
+    finally:
+        if last:
+            handle.update({}, raw=True)
+
+
+def _screen() -> AbstractContextManager[None]:
+    """A widget's thread or callback has none: the output would land in whichever cell ran last."""
+    if activity.is_shown() or not activity.in_main_thread():
+        return nullcontext()
+    if kernel := _kernel():
+        in_cell = kernel.get_parent().get("header", {}).get("msg_type") == "execute_request"
+        return _in_cell() if in_cell and not unattended() else nullcontext()
+    return _in_terminal() if sys.stderr and sys.stderr.isatty() else nullcontext()
+
+
+@contextmanager
+def working(what: str) -> Iterator[Task]:
+    """Around any work that may be long, as a block or a decorator. What is said inside it refines it."""
+    with activity.doing(what) as task, _screen():
+        yield task
+
+
+@contextmanager
+def counter(unit: str, what: str = "Checking") -> Iterator[Callable[[int, int], None]]:
+    """Call it with how many are done, and of how many."""
+    with working(what) as task:
 
         def advance(done: int, total: int) -> None:
-            if bar.total != total:
-                bar.reset(total)
-            bar.update(done - bar.n)
+            task.detail = f"{done:,} of {total:,} {unit}{'' if total == 1 else 's'} done"
+            task.done, task.total = done, total
 
         yield advance
 
@@ -45,49 +126,32 @@ def progress_bar() -> Iterator[Progress]:
         yield lambda results, total: count(len(results), total)
 
 
+def _announce(task: Task, doing: str, lead: str) -> None:
+    """Where nothing is drawn, as in the log of a CI job, each new step gets a line."""
+    if doing != task.doing and not (activity.is_shown() or _kernel() or sys.stderr.isatty()):
+        print(f"[{lead}] {doing}", file=sys.stderr, flush=True)
+    task.doing = doing
+
+
 @contextmanager
 def status_line() -> Iterator[Callable[[str, int, int], None]]:
-    """Call it with what is being done, and the seconds used and allowed. A log gets each new text."""
-    if not (_kernel() or sys.stderr.isatty()):
-        said = [""]
-
-        def log(doing: str, used: int, allowed: int) -> None:
-            if doing != said[0]:
-                print(f"[{used} of {allowed} s] {doing}", file=sys.stderr, flush=True)
-            said[0] = doing
-
-        yield log
-        return
-    from tqdm.auto import tqdm
-
-    form = "{bar}{n} of {total} s: {desc}" if _kernel() else "[{n} of {total} s] {desc}"
-    with tqdm(total=1, leave=False, disable=unattended(), bar_format=form) as bar:
+    """Call it with what is being done, and the seconds used and allowed."""
+    with working("Starting the search") as task:
 
         def advance(doing: str, used: int, allowed: int) -> None:
-            if bar.total != allowed:
-                bar.reset(allowed)
-            bar.n = min(used, allowed)
-            bar.set_description_str(doing)
+            _announce(task, doing, f"{used} of {allowed} s")
+            task.detail, task.done, task.total = f"{used} of {allowed} s used", min(used, allowed), allowed
 
         yield advance
-        bar.n = bar.total or 0  # a notebook keeps an unfinished bar, in red
 
 
 @contextmanager
 def doing_line() -> Iterator[Callable[[str, str], None]]:
-    """Call it with what is being done, and a detail that keeps changing. A log gets each new text once."""
-    said = [""]
-    from tqdm.auto import tqdm
-
-    live = not unattended() and bool(_kernel() or sys.stderr.isatty())
-    with tqdm(total=1, leave=False, disable=not live, bar_format="{desc}") as bar:
+    """Call it with what is being done, and a detail that keeps changing."""
+    with working("Starting") as task:
 
         def say(doing: str, detail: str) -> None:
-            if live:
-                bar.set_description_str(f"{doing}: {detail}" if detail else doing)
-            elif doing != said[0] and not unattended():
-                print(f"[rocmlab] {doing}", file=sys.stderr, flush=True)
-            said[0] = doing
+            _announce(task, doing, "rocmlab")
+            task.detail = detail
 
         yield say
-        bar.n = 1  # a notebook keeps an unfinished bar, in red
