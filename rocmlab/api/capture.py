@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 
 from rocmlab.api.run import Capture
 from rocmlab.api.sweeps import PathLike
+from rocmlab.engine.activity import doing
 from rocmlab.engine.pool import TIMEOUT_S, Options, Pool
 from rocmlab.engine.saving import Output
 from rocmlab.investigation.capture.cases import other_calls, script_result, workload
@@ -21,15 +23,17 @@ from rocmlab.investigation.watching.running import Extent, limits, record
 from rocmlab.investigation.watching.seen import seen_in
 from rocmlab.investigation.workload import run_workload
 from rocmlab.model.errors import LabError, unknown
+from rocmlab.model.words import option
 from rocmlab.ops.saved.plain import SUFFIX, remove_unfinished
 from rocmlab.views import capture as capture_view
 from rocmlab.views.answer.words import CUT
-from rocmlab.views.progress import progress_bar
+from rocmlab.views.progress import progress_bar, working
 from rocmlab.views.summary import script_ending
 
 OPS = ("default", "all")
 
 
+@working("Preparing the capture")
 def capture(
     script: PathLike | None = None,
     *,
@@ -45,6 +49,7 @@ def capture(
     out: PathLike | None = None,
     overwrite: bool = False,
     ops: str = OPS[0],
+    cwd: PathLike | None = None,
 ) -> Capture:
     """Run a script, or a `module`, unmodified; then check and time each distinct call that it made.
 
@@ -52,10 +57,10 @@ def capture(
     `calls` calls or `seconds` seconds, if given. `tensors` names a folder for the real inputs, which the
     cases then use. Each case runs where the script ran it, unless `device` is given. `timeout` is how long
     one call may take, in the script and afterwards. `ops="all"` adds every other operator, as it was judged
-    and timed in the script.
+    and timed in the script. `cwd` is the folder that it runs in; by default the present one.
     """
     options, output = Options(timing, timeout), Output(out, overwrite, resumable=False)
-    program = program_of(script, module, args, pythons=[python])
+    program = program_of(script, module, args, cwd, pythons=[python])
     if ops not in OPS:
         raise unknown("choice of ops", ops, OPS)
     extent = Extent(*limits(calls, seconds), _folder(tensors, overwrite) if tensors else "", ops == "all")
@@ -75,7 +80,10 @@ def capture_in(
         pool.machines(device)  # refuse a wrong one before the script has run for an hour
     pool.warm([{}])
     start, extent = Start(program, pool.python), extent or Extent()
-    journals, ending = record(start, extent, options)
+    if sys.stdout.isatty() and sys.stderr.isatty():  # the script gets the terminal, so no progress can show
+        print(f"Running {program.name}. Ctrl-C stops it, and checks its calls so far.", file=sys.stderr)
+    with doing(f"Running {program.name}"):
+        journals, ending = record(start, extent, options)
     remove_unfinished(extent.tensors)
     (items, notes), seen = workload(journals.cases, ending), seen_in(journals)
     whole_script = script_result(start, journals, ending)
@@ -90,7 +98,8 @@ def capture_in(
             whole_script = replace(whole_script, verdict="wrong", impact="serious", message=message)
         else:
             gaps.insert(0, said)
-    notes = [script_ending(whole_script), *notes, *seen.notes, *([] if items else [f"It made {nothing}."])]
+    notes = [script_ending(whole_script), *whole_script.notes, *notes, *seen.notes]
+    notes += [] if items else [f"It made {nothing}."]
     gaps += [capture_view.next_step(program)] if any(gaps) or not items or whole_script.is_finding else []
     gaps += [CUT] if ending.status is None and not ending.failure else []
     with progress_bar() as progress:
@@ -114,8 +123,7 @@ def _folder(tensors: PathLike, overwrite: bool) -> str:
     if folder.is_file():
         raise LabError(f"{tensors} is a file; name a folder for the tensors")
     if not overwrite and any(path.suffix in (SUFFIX, ".pt") for path in folder.glob("call-*")):
-        raise LabError(
-            f"{tensors} holds another capture's tensors; choose another folder, or pass --overwrite"
-        )
+        advice = f"choose another folder, or pass {option('overwrite', True)}"
+        raise LabError(f"{tensors} holds another capture's tensors; {advice}")
     folder.mkdir(parents=True, exist_ok=True)
     return str(folder)

@@ -27,9 +27,10 @@ from rocmlab.investigation.program.trial import Trials
 from rocmlab.model.case import Case
 from rocmlab.model.errors import LabError
 from rocmlab.model.record import RunRecord, calls_among
+from rocmlab.model.words import in_notebook, option
 from rocmlab.ops import operators
 from rocmlab.views.compare import Comparison
-from rocmlab.views.progress import progress_bar
+from rocmlab.views.progress import progress_bar, working
 
 
 def under_each(
@@ -59,9 +60,13 @@ def _program_under_each(
     return retimed(runs, list(map(rerun, builds)), options), [build.python for build in builds]
 
 
+def _two_pythons() -> str:
+    return "python=[old, new]" if in_notebook() else "--python twice"
+
+
 def _cases_of(run: RunRecord, allow_env: bool) -> list[Case]:
     if not (calls := calls_among(run.results)):
-        raise LabError("a run file never chooses which script starts; give the script, and --python twice")
+        raise LabError(f"a run file never chooses which script starts; give the script, and {_two_pythons()}")
     return [checked(result, allow_env).case for result in calls]
 
 
@@ -75,6 +80,7 @@ def _names(sources: Sequence[object], pythons: Sequence[str], runs: Sequence[Run
     return next(tuple(names) for names in (files, versions, devices, numbers) if len(set(names)) == len(runs))
 
 
+@working("Comparing")
 def compare(
     *runs: RunRecord | PathLike,
     python: PathLike | Sequence[PathLike] | None = None,
@@ -104,12 +110,14 @@ def compare(
     sources = () if op or whole else runs
     if not (runs or module) or len(sources) + len(pythons) < 2 or (whole and runs[1:]):
         raise LabError(
-            "compare needs two runs, a run and a --python, or an operator or a script and --python twice"
+            f"compare needs two runs, a run and a {option('python')}, "
+            f"or an operator or a script and {_two_pythons()}"
         )
     if sources and (axes or env):
         raise LabError(f"{', '.join(axes) or 'env'} applies only to a sweep; a run has its own cases")
     if not pythons and (device or not timing):
-        raise LabError("--device and --no-timing apply only to the runs that --python makes")
+        given = f"{option('device')} and {option('timing', False)}"
+        raise LabError(f"{given} apply only to the runs that {option('python')} makes")
     loaded = [load(source) for source in sources]
     for number, run in enumerate(loaded, 1):
         if not run.results and not run.ending:

@@ -13,6 +13,7 @@ from rocmlab.engine.variables import EnvGrid
 from rocmlab.model.axes import parse_switch
 from rocmlab.model.errors import LabError, unknown
 from rocmlab.views.dispatch import Why
+from rocmlab.views.progress import working
 
 Versions = Union[str, float, Iterable[Union[str, float]]]
 DEFAULT_ROCM = "7.0"
@@ -32,6 +33,7 @@ def _rocm_of(torch: str) -> str:
     return tag[1] if tag else DEFAULT_ROCM
 
 
+@working("Predicting")
 def why(
     op: str,
     *,
@@ -43,7 +45,7 @@ def why(
 ) -> Why:
     """Predict the backend and the layout of `op` on an AMD GPU, and name the condition that decides each.
 
-    The axes and `env` are those of `run`; a variable that `env` does not name counts as unset. `torch`
+    The settings and `env` are those of `run`; a variable that `env` does not name counts as unset. `torch`
     and `rocm` take one version or a list. `rocm` defaults to the one in a version such as
     `2.9.1+rocm6.4`, or else 7.0. `fork` means AMD's fork, ROCm/pytorch.
     """
@@ -56,5 +58,5 @@ def why(
     )
     cases = expand(op, axes, env)
     if (count := len(cases) * len(builds)) > MOST_CASES:
-        raise LabError(f"these axes and versions make {count:,} cases, and the limit is {MOST_CASES:,}")
+        raise LabError(f"these settings and versions make {count:,} cases, and the limit is {MOST_CASES:,}")
     return Why(tuple(predict(case, build) for build in builds for case in cases))

@@ -3,38 +3,29 @@
 from __future__ import annotations
 
 import os
-import threading
+from collections.abc import Callable
 from dataclasses import replace
 
 from rocmlab.diagnosis.doctor.examine import examine, hiprtc_here
 from rocmlab.diagnosis.doctor.report import Checkup
 from rocmlab.diagnosis.toolchain import cmake, hiprtc, thrust
 from rocmlab.diagnosis.toolchain.site import survey_site
+from rocmlab.engine import activity
 from rocmlab.engine.interpreter import find_python
 from rocmlab.engine.pool import TIMEOUT_S, Options, Pool
-from rocmlab.engine.stop import Stop
+from rocmlab.engine.stop import Deadline, Stop
 from rocmlab.investigation.workaround import Search, search
 from rocmlab.model.errors import LabError, unknown
-from rocmlab.model.machine import Machine
-from rocmlab.model.result import Result
 from rocmlab.views.doctor import DoctorReport
 from rocmlab.views.probe import ProbeReport
+from rocmlab.views.progress import working
 
+PathLike = str | os.PathLike[str]
 _OPTION_OF = {"hiprtc": "gfx", "thrust": "compiler", "cmake": "package"}
 _SEARCH_LIMITS = 3  # a search ends after this many time limits: each change that hangs uses one up
 
 
-def _bounded_search(pool: Pool, result: Result, machine: Machine, timeout: float) -> Search:
-    stop = Stop()
-    timer = threading.Timer(min(_SEARCH_LIMITS * timeout, threading.TIMEOUT_MAX), stop.request)
-    timer.start()
-    try:
-        return search(pool, machine, result, timeout=timeout, stop=stop)
-    finally:
-        timer.cancel()
-
-
-def _workarounds(pool: Pool, checkup: Checkup, timeout: float) -> dict[str, Search]:
+def _workarounds(pool: Pool, checkup: Checkup, timeout: float, stop: Stop) -> dict[str, Search]:
     """One search for each operator that fails. If the first check cannot run, the others only repeat it."""
     searches: dict[str, Search] = {}
     dead = set()
@@ -47,30 +38,46 @@ def _workarounds(pool: Pool, checkup: Checkup, timeout: float) -> dict[str, Sear
             if result.verdict == "timeout":
                 continue
         if not any(s.result.case.op == result.case.op and s.machine == machine for s in searches.values()):
-            searches[check.id] = _bounded_search(pool, result, machine, timeout)
+            bounded = Deadline(stop, _SEARCH_LIMITS * timeout)
+            with activity.doing("Looking for a workaround", check.title):
+                searches[check.id] = search(pool, machine, result, timeout=timeout, stop=bounded)
+            stop.check()
     return searches
 
 
+def _report(python: PathLike | None, device: str | None, timeout: float, stop: Stop) -> DoctorReport:
+    timeout = Options(timeout=timeout).timeout
+    with working("Checking the installation"), Pool(python) as pool:
+        found = examine(pool, device, timeout, stop)
+        return DoctorReport(**vars(found), searches=_workarounds(pool, found, timeout, stop))
+
+
+def checkup(
+    python: PathLike | None, device: str | None, timeout: float, say: Callable[[str, str], None], stop: Stop
+) -> DoctorReport:
+    """`doctor` for a form, which is told what is being done and a detail. Raises Stopped."""
+    with activity.shown(lambda task, seconds: say(task.doing, task.detail)):
+        return _report(python, device, timeout, stop)
+
+
 def doctor(
-    *, python: str | os.PathLike[str] | None = None, device: str | None = None, timeout: float = TIMEOUT_S
+    *, python: PathLike | None = None, device: str | None = None, timeout: float = TIMEOUT_S
 ) -> DoctorReport:
     """Check an installation, from its files to small real operator runs. Nothing in it is changed.
 
     An operator that fails is diagnosed, and workarounds are tried for it. `timeout` is the seconds
     that the import of torch, or one run, may take.
     """
-    timeout = Options(timeout=timeout).timeout
-    with Pool(python) as pool:
-        checkup = examine(pool, device, timeout)
-        return DoctorReport(**vars(checkup), searches=_workarounds(pool, checkup, timeout))
+    return _report(python, device, timeout, Stop())
 
 
+@working("Trying the build tool")
 def probe(
     name: str,
     *,
-    python: str | os.PathLike[str] | None = None,
+    python: PathLike | None = None,
     gfx: str | None = None,
-    compiler: str | os.PathLike[str] | None = None,
+    compiler: PathLike | None = None,
     package: str | None = None,
 ) -> ProbeReport:
     """Check one tool of this installation, and stage its known failure and remedy in a scratch folder.

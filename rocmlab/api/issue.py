@@ -15,6 +15,7 @@ from rocmlab.model.machine import Machine
 from rocmlab.model.record import RunRecord
 from rocmlab.model.result import Result
 from rocmlab.views.issue import FORMS, issue_text
+from rocmlab.views.progress import working
 
 _KINDS = {"rocm": "an AMD GPU", "cuda": "an NVIDIA GPU", "cpu": "the CPU"}
 
@@ -61,6 +62,7 @@ def issue_of(run: RunRecord, result: Result, evidence: Evidence) -> str:
     )
 
 
+@working("Gathering evidence for the issue")
 def issue_markdown(
     run: RunRecord | PathLike,
     *,

@@ -26,11 +26,10 @@ from rocmlab.model.case import PROGRAM_AXES, Case
 from rocmlab.model.errors import LabError
 from rocmlab.model.record import name_of
 from rocmlab.model.result import Result
+from rocmlab.model.words import in_notebook, option
 from rocmlab.views import mending as mending_view
 from rocmlab.views.progress import status_line
 from rocmlab.views.view import Displayed, View
-
-_FLAGS = {"args": "its arguments after --", "fail_pattern": "--fail-pattern", "check": "--check"}
 
 
 @dataclass(frozen=True, repr=False)
@@ -71,9 +70,12 @@ def search_switches(
 
 def _unlike(recorded: Case, case: Case) -> list[str]:
     """The caller's program is run, whatever the file says."""
+    ways = {name: option(name) for name in ("args", "fail_pattern", "check")}
+    if not in_notebook():
+        ways["args"] = "its arguments after --"
     return [
         f"The run had {name} {shlex.quote(str(recorded[name]))}, which a run file cannot choose"
-        + (f": pass {_FLAGS[name]}." if name in _FLAGS else ".")
+        + (f": pass {ways[name]}." if name in ways else ".")
         for name in PROGRAM_AXES[:-1]
         if name in recorded.axes and recorded[name] != case.get(name)
     ]
@@ -112,8 +114,8 @@ class Request:
             python = self.python or run._pythons[recorded.name]
             asked = replace(asked, program=self.program or run._program, python=python, timeout=timeout)
         if not asked.program:
-            name = name_of(result.case)
-            raise LabError(f"a run file never chooses which script starts; name {name} with --script, or -m")
+            name, ways = name_of(result.case), f"{option('script')} or {option('module')}"
+            raise LabError(f"a run file never chooses which script starts; name {name} with {ways}")
         case = setting_of(result.case, asked.program, self.device)
         require_listed(case.env, allow_env)
         found = asked._from(asked.program, case)

@@ -14,6 +14,7 @@ from rocmlab.investigation import shrink as shrinking
 from rocmlab.model.record import RunRecord
 from rocmlab.views import script as script_view
 from rocmlab.views import shrink as shrink_view
+from rocmlab.views.progress import working
 from rocmlab.views.view import Displayed, View
 
 
@@ -43,6 +44,7 @@ class Script(scripting.Script, Displayed):
         return f"<Script: {script_view.headline(self)}>"
 
 
+@working("Looking for the smallest case that fails")
 def shrink(
     run: RunRecord | PathLike,
     *,
@@ -68,6 +70,7 @@ def shrink(
     return small
 
 
+@working("Writing the script")
 def script(
     run: RunRecord | PathLike,
     *,

@@ -21,8 +21,9 @@ from rocmlab.model.case import Case
 from rocmlab.model.errors import LabError, unknown
 from rocmlab.model.machine import Machine
 from rocmlab.model.record import RunRecord
+from rocmlab.model.words import listed, option
 from rocmlab.ops import operators
-from rocmlab.views.progress import counter, progress_bar
+from rocmlab.views.progress import counter, progress_bar, working
 from rocmlab.views.studies import conv as conv_view
 from rocmlab.views.studies import eig as eig_view
 from rocmlab.views.studies import hunt as hunt_view
@@ -82,6 +83,7 @@ def hunt_recipe(op: str) -> Recipe:
     return Recipe(f"hunt of {op}", (op,), partial(hunts.plan, op), hunt_view.sheet, timed_on=())
 
 
+@working("Preparing the cases")
 def _carry_out(
     recipe: Recipe,
     run: RunRecord | PathLike | None,
@@ -95,9 +97,8 @@ def _carry_out(
     quick, grid = parse_switch("quick", quick), env_grid(env)
     if run:
         if quick or grid or python or device or output.path:
-            raise LabError(
-                "--run shows a saved run, so --quick, --env, --python, --device and --out do not apply"
-            )
+            others = listed(map(option, ("quick", "env", "python", "device", "out")), "and")
+            raise LabError(f"{option('run')} shows a saved run, so {others} do not apply")
         return recipe.show(load(run))
     options = Options(timeout=timeout)
     with output, Pool(python) as pool:
@@ -106,7 +107,7 @@ def _carry_out(
         machine = local_runners(pool, sample, device)[0].machine
         found = everything.Harvest()
         if recipe.harvests:
-            with counter("operator") as count:
+            with counter("operator", "Collecting torch's own test cases") as count:
                 found = everything.harvest(pool, machine, common_env(sample), quick, options, count)
         cases = recipe.cases(machine, quick, grid, found.cases)
         options = replace(options, timing=machine.kind in recipe.timed_on)

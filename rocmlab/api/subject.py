@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 
 from rocmlab.api.run import Run
 from rocmlab.api.sweeps import PathLike, load
-from rocmlab.diagnosis.toolchain.tools import command_line
 from rocmlab.engine.plan import make_case
 from rocmlab.engine.pool import Pool
 from rocmlab.engine.variables import require_listed
@@ -19,6 +18,7 @@ from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
 from rocmlab.model.record import RunRecord, name_of, tally
 from rocmlab.model.result import Result
+from rocmlab.model.words import command, option
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def pick(run: RunRecord, finding: int = 0, *, or_slowest: bool = False) -> Resul
 def _validated(case: Case) -> Case:
     if case.is_script:
         raise LabError(
-            f"that is a result of the whole of {name_of(case)}; `rocmlab capture` finds the calls in it"
+            f"that is a result of the whole of {name_of(case)}; {command('capture')} finds the calls in it"
         )
     try:
         return make_case(case.op, case.axes, case.env)
@@ -98,11 +98,11 @@ def differences(recorded: Machine, machine: Machine, own: Env) -> tuple[str, ...
     """
     notes = []
     if recorded.kind != machine.kind:
-        notes.append("This is not the kind of device that the run used; --device chooses one.")
+        notes.append(f"This is not the kind of device that the run used; {option('device')} chooses one.")
     if recorded.executable and recorded.executable != machine.executable:
         notes.append(
             f"This is another Python than the run's: {machine.executable}. "
-            f"To test that one, pass --python {command_line([recorded.executable])}"
+            f"To test that one, pass {option('python', recorded.executable)}"
         )
     if any(getattr(recorded, trait) != getattr(machine, trait) for trait in ("kind", "device_name", "torch")):
         notes.append(f"The run was made on {recorded}; this is {machine}.")

@@ -26,8 +26,9 @@ from rocmlab.investigation.program.program import is_command, program_of
 from rocmlab.model.errors import LabError, unknown
 from rocmlab.model.record import RunRecord
 from rocmlab.model.resources import DATA
+from rocmlab.model.words import command
 from rocmlab.ops import operators
-from rocmlab.views.progress import progress_bar
+from rocmlab.views.progress import progress_bar, working
 from rocmlab.views.run import RECORDED_NOTE
 
 PathLike = Union[str, "os.PathLike[str]"]
@@ -53,6 +54,7 @@ def refuse_others(what: str, **given: object) -> None:
         raise LabError(f"{', '.join(names)} cannot be given for {what}")
 
 
+@working("Preparing the cases")
 def run(
     op: PathLike = "",
     *,
@@ -75,9 +77,9 @@ def run(
     check: str | None = None,
     **axes: Any,
 ) -> Run:
-    """Check and time `op` over the product of its axes and of the variables in `env`.
+    """Check and time `op` in every combination of its settings and of the variables in `env`.
 
-    Each axis takes one value or a list; `rocmlab run OP --help` names them. `env` is like
+    Each setting takes one value or a list; `rocmlab run OP --help` names them. `env` is like
     `{"OMP_NUM_THREADS": [1, 2, None]}`, where None is unset. `out` saves each result as it arrives, and
     `resume` continues that file. `ray` is the address of a Ray cluster; `each_kind` repeats the sweep on
     each kind of GPU instead of splitting it.
@@ -97,7 +99,7 @@ def run(
     own = {"module": module, "args": args, "cwd": cwd, "fail_pattern": fail_pattern, "check": check}
     refuse_others("an operator", **own, switches=switches, repeat=repeat != 1)
     if pythons[1:]:
-        raise LabError("an operator runs under one Python; `rocmlab compare` takes several")
+        raise LabError(f"an operator runs under one Python; {command('compare')} takes several")
     one, cases = next(iter(pythons), None), expand(str(op), axes, env)
     options, output = Options(timing, timeout), Output(out, overwrite, resume)
     with ExitStack() as stack:
@@ -113,6 +115,7 @@ def run(
         return Run.of(sweep(cases, runners, options, output, stack.enter_context(progress_bar()), each_kind))
 
 
+@working("Reading the run")
 def load(run: RunRecord | PathLike) -> Run:
     """Open a run file, or with `recorded:NAME` one of the runs that come with rocmlab."""
     if isinstance(run, RunRecord):

@@ -19,7 +19,9 @@ from rocmlab.investigation.workaround import Search, search
 from rocmlab.model.axes import real
 from rocmlab.model.errors import LabError
 from rocmlab.model.record import RunRecord
+from rocmlab.model.words import listed, option
 from rocmlab.views import workaround as workaround_view
+from rocmlab.views.progress import working
 from rocmlab.views.view import Displayed, View
 
 
@@ -48,6 +50,7 @@ class Workarounds(Search, Displayed):
         return workaround_view.terminal(self)
 
 
+@working("Looking for a workaround")
 def workaround(
     run: RunRecord | PathLike = "",
     *,
@@ -85,7 +88,8 @@ def workaround(
         named = run if direct and run and not isinstance(run, RunRecord) else script
         program = program_of(named, module, args, cwd, fail_pattern, check, [python])
     elif args or cwd or fail_pattern or check:
-        raise LabError("arguments, --cwd, --fail-pattern and --check need the script too: pass --script")
+        given = listed(("arguments", *map(option, ("cwd", "fail_pattern", "check"))), "and")
+        raise LabError(f"{given} need the script too: pass {option('script')}")
     request = Request(program, python, device, timeout, slow, seconds)
     if direct:
         return request.from_start(env)

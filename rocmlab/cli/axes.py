@@ -1,4 +1,4 @@
-"""A command for each operator, with an option for each of its axes."""
+"""A command for each operator, with an option for each of its settings."""
 
 from collections.abc import Iterable
 from inspect import Parameter, Signature, signature
@@ -6,6 +6,7 @@ from typing import Annotated, Any, Callable, Optional
 
 import typer
 
+from rocmlab.cli import completing
 from rocmlab.model.axes import Axis
 from rocmlab.model.case import show
 from rocmlab.ops.core.spec import Operator
@@ -16,8 +17,9 @@ def _option(axis: Axis) -> Parameter:
     option = typer.Option(
         help=axis.help + values,
         metavar="LIST",
+        autocompletion=completing.in_list(*map(show, axis.choices)),
         show_default=axis.default is not None and show(axis.default),
-        rich_help_panel="More axes" if axis.advanced else "Axes (comma lists; repeatable)",
+        rich_help_panel="More settings" if axis.advanced else "Settings (comma lists; repeatable)",
     )
     annotation = Annotated[Optional[list[str]], option]
     return Parameter(axis.name, Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

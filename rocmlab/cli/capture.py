@@ -5,7 +5,7 @@ from typing import Annotated, Optional
 
 import typer
 
-from rocmlab.cli import options
+from rocmlab.cli import completing, options
 from rocmlab.cli.printing import leave, say
 from rocmlab.cli.ranking import print_ranking
 from rocmlab.investigation.capture.watched import watched
@@ -29,14 +29,24 @@ def capture(
     overwrite: options.Overwrite = False,
     python: options.Python = None,
     device: Annotated[
-        Optional[str], typer.Option(help="cpu, cuda or cuda:N. Default: where the script made each call.")
+        Optional[str],
+        typer.Option(
+            help="cpu, cuda or cuda:N. Default: where the script made each call.",
+            autocompletion=completing.devices,
+        ),
     ] = None,
     timeout: options.CallTimeout = 120,
     timing: options.Timing = True,
     fail_on: options.FailOn = "any",
     ops: Annotated[
-        str, typer.Option(metavar="default|all", help="all: also judge every other operator, in the script.")
+        str,
+        typer.Option(
+            metavar="default|all",
+            help="all: also judge every other operator, in the script.",
+            autocompletion=completing.among("default", "all"),
+        ),
     ] = "default",
+    cwd: options.Cwd = None,
 ) -> None:
     from rocmlab.api.capture import capture
 
@@ -55,6 +65,7 @@ def capture(
         out=out,
         overwrite=overwrite,
         ops=ops,
+        cwd=cwd,
     )
     if run.failure == "error" and not calls_among(run.results) and not run.diagnosis:
         raise LabError(f"nothing to check: {' '.join(run.notes)}")

@@ -8,12 +8,17 @@ from typing import TYPE_CHECKING, Annotated, Any, Optional
 import typer
 
 from rocmlab.cli import options
-from rocmlab.cli.printing import leave, say
+from rocmlab.cli.printing import CASE, explain, leave, say
+from rocmlab.cli.table import Column, print_table
 from rocmlab.model.errors import LabError, unknown
+from rocmlab.model.words import plain_signs
 from rocmlab.ops import operators
 
 if TYPE_CHECKING:
     from rocmlab.views.compare import Comparison
+
+_STYLES = {"fixed": "green", "faster": "green", "broken": "red", "slower": "red", "same": "dim", "": "yellow"}
+_COLUMNS = (Column("change", styles=_STYLES), CASE, Column("detail", wraps=True))
 
 
 def _split(words: list[str]) -> tuple[list[str], dict[str, Any]]:
@@ -27,7 +32,9 @@ def _split(words: list[str]) -> tuple[list[str], dict[str, Any]]:
         flag, _, value = word.partition("=")
         name = flag[2:].replace("-", "_")
         if name not in legal:
-            raise unknown(f"{words[0]} axis", name, legal) if legal else LabError(f"no such option: {flag}")
+            raise (
+                unknown(f"{words[0]} setting", name, legal) if legal else LabError(f"no such option: {flag}")
+            )
         if not (value := value or next(rest, "")):
             raise LabError(f"{flag} needs a value")
         axes[name].append(value)
@@ -35,19 +42,17 @@ def _split(words: list[str]) -> tuple[list[str], dict[str, Any]]:
 
 
 def _print(comparison: "Comparison") -> None:
-    lines = [*comparison.machines, ""]
-    for trait, values in comparison.machine_differences.items():
-        lines.append(f"{trait}: {' → '.join(values)}")
+    traits = [f"{trait}: {' -> '.join(values)}" for trait, values in comparison.machine_differences.items()]
+    for lines in filter(None, (comparison.machines, traits)):
+        explain(plain_signs("\n".join((*lines, ""))))
     for name, found in comparison.each():
         moved = any(not pair.same_device for pair in found.pairs)
-        rows = [row for row in comparison.rows(found, name) if row.change != "same" or moved]
-        width = max((len(row.label) for row in rows), default=0)
-        lines += ["", *([f"{name}:"] if len(comparison.runs) > 2 else [])]
-        lines += [f"{row.change:<10} {row.label:<{width}}  {row.detail}".rstrip() for row in rows]
-    text = "\n".join((*lines, "", comparison.headline, *comparison.remarks))
-    while "\n\n\n" in text:
-        text = text.replace("\n\n\n", "\n\n")
-    say(text.replace("→", "->").replace("µ", "u").replace("·", "|"))
+        if rows := [row for row in comparison.rows(found, name) if row.change != "same" or moved]:
+            if len(comparison.runs) > 2:
+                say(f"{name}:")
+            print_table(_COLUMNS, ((row.change, row.label, row.detail) for row in rows))
+            say()
+    explain(plain_signs("\n".join((comparison.headline, *comparison.remarks))))
 
 
 def compare(
@@ -55,7 +60,7 @@ def compare(
     words: Annotated[
         Optional[list[str]],
         typer.Argument(
-            metavar="RUN RUN2... | OP [AXES] | SCRIPT [-- ARGS]",
+            metavar="RUN RUN2... | OP [SETTINGS] | SCRIPT [-- ARGS]",
             help="Run files, the baseline first. Or an operator or a script, as for `rocmlab run`.",
         ),
     ] = None,

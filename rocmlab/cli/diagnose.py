@@ -1,17 +1,17 @@
 """`rocmlab diagnose`."""
 
 import json
-import sys
-from pathlib import Path
 from typing import Annotated, Optional
 
 import typer
 
-from rocmlab.cli.options import Json
+from rocmlab.cli import completing
+from rocmlab.cli.options import Json, log_source
 from rocmlab.model.errors import LabError
 
 
 def diagnose(
+    context: typer.Context,
     file: Annotated[
         Optional[str],
         typer.Argument(
@@ -20,10 +20,19 @@ def diagnose(
     ] = None,
     as_json: Json = False,
     shell: Annotated[
-        Optional[str], typer.Option(help="Write commands for bash, powershell or cmd. Default: the log's.")
+        Optional[str],
+        typer.Option(
+            help="Write commands for bash, powershell or cmd. Default: the log's.",
+            autocompletion=completing.among("bash", "powershell", "cmd"),
+        ),
     ] = None,
     example: Annotated[
-        Optional[str], typer.Option(metavar="NAME", help="Diagnose an example log, such as status-only.")
+        Optional[str],
+        typer.Option(
+            metavar="NAME",
+            help="Diagnose an example log, such as status-only.",
+            autocompletion=completing.logs,
+        ),
     ] = None,
 ) -> None:
     """Name the cause of a failure from its log, with the fixes."""
@@ -32,8 +41,7 @@ def diagnose(
 
     if file is None and not example:
         raise LabError("name a log file, or - to read standard input")
-    source = None if file is None else sys.stdin.buffer if file == "-" else Path(file)
-    found = api.diagnose(source, example=example, shell=shell)
+    found = api.diagnose(log_source(context, file), example=example, shell=shell)
     assert isinstance(found, LogDiagnosis)
     if as_json:
         print(json.dumps(found.to_dict(), indent=2))

@@ -5,8 +5,19 @@ from typing import Annotated, Optional
 
 import typer
 
+from rocmlab.cli import completing
 from rocmlab.cli.options import Device, Json, Python
-from rocmlab.cli.printing import leave, say
+from rocmlab.cli.printing import explain, leave, say
+from rocmlab.cli.table import Column, print_table
+
+TONES = {
+    "good": "green",
+    "bad": "bold red",
+    "minor": "cyan",
+    "warn": "yellow",
+    "odd": "yellow",
+    "plain": "dim",
+}
 
 
 def doctor(
@@ -19,14 +30,31 @@ def doctor(
 ) -> None:
     """Check an installation; for an operator that fails, give the cause and a proven workaround."""
     from rocmlab.api import doctor as api
+    from rocmlab.views.advice import MARKS
 
     report = api.doctor(python=python, device=device, timeout=timeout)
-    say(json.dumps(report.to_dict(), indent=2) if as_json else str(report))
+    if as_json:
+        say(json.dumps(report.to_dict(), indent=2))
+    else:
+        explain(f"{report.machine}\n{report.python}\n")
+        styles = {word: TONES[tone] for _, word, tone in MARKS.values()}
+        print_table(
+            (Column("status", styles=styles), Column("check", wraps=True), Column("result", wraps=True)),
+            ((MARKS[one.answer.status][1], one.title, one.answer.summary) for one in report.checks),
+        )
+        say(f"\n{report.advice_text}")
     leave(report.standing, "serious")
 
 
 def probe(
-    name: Annotated[str, typer.Argument(metavar="NAME", help="hiprtc, thrust or cmake.")],
+    name: Annotated[
+        str,
+        typer.Argument(
+            metavar="NAME",
+            help="hiprtc, thrust or cmake.",
+            autocompletion=completing.among("hiprtc", "thrust", "cmake"),
+        ),
+    ],
     python: Python = None,
     gfx: Annotated[
         Optional[str], typer.Option(help="hiprtc: a target or a GPU's name. Default: this GPU, else gfx1200.")

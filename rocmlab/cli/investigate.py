@@ -6,7 +6,7 @@ from typing import Annotated, Optional
 
 import typer
 
-from rocmlab.cli import options
+from rocmlab.cli import completing, options
 from rocmlab.cli.printing import say
 from rocmlab.model.errors import LabError
 
@@ -29,7 +29,8 @@ def investigate(
     seconds: options.Seconds = None,
     timeout: options.CallTimeout = 120,
     device: Annotated[
-        Optional[str], typer.Option(help="cuda:N shows it only that GPU, and cpu none.")
+        Optional[str],
+        typer.Option(help="cuda:N shows it only that GPU, and cpu none.", autocompletion=completing.devices),
     ] = None,
     env: options.OneEnv = None,
     finding: Annotated[

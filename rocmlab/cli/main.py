@@ -1,13 +1,11 @@
 """The `rocmlab` command. Every module here with a `register(app)` adds its own commands."""
 
-from __future__ import annotations
-
 import errno
 import io
 import pkgutil
 import sys
 from importlib import import_module
-from typing import Any, NoReturn, TextIO
+from typing import Annotated, Any, NoReturn, TextIO
 
 import typer
 
@@ -18,10 +16,36 @@ HELP = """From a PyTorch failure on an AMD GPU to its cause, a proven workaround
 
 Exit status: 0 nothing found, 1 a finding, 2 the command could not do its job, or the run is incomplete."""
 
+EPILOG = (
+    "In PowerShell, --install-completion also sets your execution policy to Unrestricted. "
+    "To keep yours, add what --show-completion prints to your profile."
+)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print("rocmlab", version("rocmlab"))
+        sys.exit(0)
+
+
+def _around_each(
+    context: typer.Context,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """No command can forget to show progress. A server has none to show."""
+    if context.invoked_subcommand != "lab" and sys.stderr.isatty():
+        from rocmlab.views.progress import working
+
+        context.with_resource(working("Working"))
+
 
 def build() -> typer.Typer:
-    app = typer.Typer(help=HELP, add_completion=False, pretty_exceptions_enable=False)
-    app.callback()(lambda: None)
+    app = typer.Typer(help=HELP, epilog=EPILOG, pretty_exceptions_enable=False)
+    app.callback()(_around_each)
     for module in pkgutil.iter_modules(cli.__path__):
         register = getattr(import_module(f"{cli.__name__}.{module.name}"), "register", None)
         if register:
@@ -65,6 +89,7 @@ def _prepared(stream: TextIO) -> TextIO:
 def main() -> NoReturn:
     sys.stdout, sys.stderr = _prepared(sys.stdout), _prepared(sys.stderr)
     try:
+        _print_version(sys.argv[1:] == ["--version"])  # without loading every command
         status = build()(sys.argv[1:] or ["--help"], prog_name="rocmlab", standalone_mode=False)
     except LabError as error:
         _refuse(str(error))

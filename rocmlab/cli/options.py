@@ -1,11 +1,13 @@
 """Options that several commands share."""
 
+import sys
 from pathlib import Path
-from typing import Annotated, Any, Optional
+from typing import Annotated, Any, BinaryIO, Optional, Union
 
 import typer
 from typer.core import TyperCommand
 
+from rocmlab.cli import completing
 from rocmlab.model.state import parse_fail_on
 
 Python = Annotated[
@@ -15,7 +17,11 @@ Python = Annotated[
     ),
 ]
 Device = Annotated[
-    Optional[str], typer.Option(help="cpu, cuda or cuda:N. Default: the GPUs of one model, else the CPU.")
+    Optional[str],
+    typer.Option(
+        help="cpu, cuda or cuda:N. Default: the GPUs of one model, else the CPU.",
+        autocompletion=completing.devices,
+    ),
 ]
 Timeout = Annotated[float, typer.Option(metavar="S", help="Seconds that one case may take.")]
 Timing = Annotated[bool, typer.Option("--timing/--no-timing", help="Measure latency too.")]
@@ -28,12 +34,22 @@ AllowEnv = Annotated[
     bool, typer.Option("--allow-env", help="Apply the run's variables even if rocmlab does not list them.")
 ]
 Env = Annotated[
-    Optional[list[str]], typer.Option(metavar="NAME=0,1,unset", help=r"A variable to toggle. \, is a comma.")
+    Optional[list[str]],
+    typer.Option(
+        metavar="NAME=0,1,unset",
+        help=r"A variable to toggle. \, is a comma.",
+        autocompletion=completing.variables,
+    ),
 ]
 Resume = Annotated[bool, typer.Option("--resume", help="Continue the run file of this same command.")]
 FailOn = Annotated[
     str,
-    typer.Option(metavar="any|serious", callback=parse_fail_on, help="Which findings make it exit 1."),
+    typer.Option(
+        metavar="any|serious",
+        callback=parse_fail_on,
+        help="Which findings make it exit 1.",
+        autocompletion=completing.among("any", "serious"),
+    ),
 ]
 Redact = Annotated[bool, typer.Option(help="Remove names, home paths, serials and tokens.")]
 
@@ -48,12 +64,18 @@ Seconds = Annotated[Optional[float], typer.Option(metavar="S", help="Stop the sc
 CallTimeout = Annotated[
     float, typer.Option(metavar="S", help="Seconds that one call may take, or the script may sit idle.")
 ]
-OneEnv = Annotated[Optional[list[str]], typer.Option(metavar="NAME=VALUE", help="A variable for the script.")]
+OneEnv = Annotated[
+    Optional[list[str]],
+    typer.Option(
+        metavar="NAME=VALUE", help="A variable for the script.", autocompletion=completing.variables
+    ),
+]
 Switch = Annotated[
     Optional[list[str]],
     typer.Option(
         metavar="NAME=A,B",
         help="A switch to toggle; `rocmlab switches` lists them.",
+        autocompletion=completing.switches,
         rich_help_panel=_PROGRAM,
     ),
 ]
@@ -77,6 +99,17 @@ Check = Annotated[
         rich_help_panel=_PROGRAM,
     ),
 ]
+
+
+def log_source(context: typer.Context, file: Optional[str]) -> Union[BinaryIO, Path, None]:
+    """- is standard input. No progress is drawn over a log that is being pasted there."""
+    if file != "-":
+        return None if file is None else Path(file)
+    if sys.stdin.isatty():
+        from rocmlab.engine.last_line import terminal_lent
+
+        context.with_resource(terminal_lent())
+    return sys.stdin.buffer
 
 
 class WithArguments(TyperCommand):

@@ -3,54 +3,85 @@
 from __future__ import annotations
 
 import re
+import shutil
+import sys
+import textwrap
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 import typer
 
+from rocmlab.cli.table import Column, print_table
 from rocmlab.model.errors import LabError
 from rocmlab.model.state import Standing
+from rocmlab.model.words import printable
 
 if TYPE_CHECKING:
     from rocmlab.model.record import RunRecord
+    from rocmlab.model.result import Result
 
 MOST_ROWS = 60
-_COLOURS = {"pass": "green", "minor": "cyan", "unsupported": None, "not judged": None}
+VERDICT = Column(
+    "verdict", styles={"pass": "green", "minor": "cyan", "unsupported": "dim", "not judged": "dim", "": "red"}
+)
+CASE = Column("case", wraps=True)
+_TO_COPY = re.compile(r"""`[^`]*`|--[\w-]+ ('[^']*'|"[^"]*"|\S+)""")
 
 
 def say(text: str = "", err: bool = False) -> None:
     """Print text that may come from a log or a stranger's file, without its control codes."""
-    typer.echo(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", text), err=err)
+    print(printable(text), file=sys.stderr if err else sys.stdout, flush=True)
 
 
-def name_in_flight(resumed: Path | None) -> None:
+def explain(text: str) -> None:
+    """`say` for prose, which a terminal would break in mid-word. A command or an option stays whole."""
+    if not sys.stdout.isatty():
+        return say(text)
+    width = max(20, shutil.get_terminal_size().columns - 1)
+    for line in printable(text).split("\n"):
+        indent = " " * (len(line) - len(line.lstrip()))
+        wrapper = textwrap.TextWrapper(width, "", indent, break_long_words=False, break_on_hyphens=False)
+        glued = _TO_COPY.sub(lambda found: found[0].replace(" ", "\0"), line)
+        say(wrapper.fill(glued).replace("\0", " "))
+
+
+def name_interrupted(resumed: Path | None) -> None:
     from rocmlab.engine.outputs import expanded
     from rocmlab.engine.runfile import in_flight
 
     for case in in_flight(expanded(resumed)) if resumed else ():
-        say(f"In flight when the run stopped, and run last this time: {case.label()}")
+        say(f"This case was running when the run stopped, so it goes last: {case.label()}")
+
+
+def _print_results(results: Sequence[Result]) -> None:
+    from rocmlab.views import program, summary
+    from rocmlab.views.labels import short_labels
+
+    def figures(result: Result) -> tuple[str, ...]:
+        if result.case.is_script:
+            return "", program.wall(result), program.memory(result), program.rate(result)
+        return result.backend, summary.micros(result.latency.median_us) if result.latency else "", "", ""
+
+    numbers = (Column(title, figures=True) for title in ("time", "memory", "runs"))
+    print_table(
+        (VERDICT, CASE, Column("backend"), *numbers),
+        ((one.shown, label, *figures(one)) for label, one in zip(short_labels(results), results)),
+    )
 
 
 def print_run(run: RunRecord, rows: bool = True) -> None:
     from rocmlab.investigation.groups import by_cause
     from rocmlab.investigation.logs import diagnosis_of
     from rocmlab.model.record import is_captured
-    from rocmlab.views import program, summary
-    from rocmlab.views.labels import short_labels
+    from rocmlab.views import summary
     from rocmlab.views.remarks import remarks_on
     from rocmlab.views.result import links
     from rocmlab.views.run import machine_lines
 
-    say("\n".join(machine_lines(run)) + "\n")
+    explain("\n".join(machine_lines(run)) + "\n")
     if rows and len(run.results) <= MOST_ROWS:
-        labels = [label.replace(" · ", " ") for label in short_labels(run.results)]
-        for label, result in zip(labels, run.results):
-            latency = summary.micros(result.latency.median_us).replace("µ", "u") if result.latency else ""
-            figures = f"{result.backend:<7} {latency:>8}"
-            if result.case.is_script:
-                figures = f"{program.wall(result):>8} {program.memory(result):>12}  {program.rate(result)}"
-            typer.secho(f"{result.shown:<12}", fg=_COLOURS.get(result.shown, "red"), nl=False)
-            say(f"{label:<{max(map(len, labels))}}  {figures}".rstrip())
+        _print_results(run.results)
         say()
     groups = by_cause(run)
     for group in groups[:MOST_ROWS]:
@@ -59,11 +90,11 @@ def print_run(run: RunRecord, rows: bool = True) -> None:
         if is_captured(first) and not diagnosis:
             continue  # the headline tells it
         told = f"{group.title}\n  {first.case.label()}: {first.message}"
-        say(summary.script_ending(first) if is_captured(first) else told)
+        explain(summary.script_ending(first) if is_captured(first) else told)
         for link in links(group.known):
             say(f"  {link}")
         if diagnosis:
-            say(f"  Cause: {diagnosis.findings[0].title} ({diagnosis.findings[0].id})")
+            explain(f"  Cause: {diagnosis.findings[0].title} ({diagnosis.findings[0].id})")
         say()
     if groups[MOST_ROWS:]:
         say(f"{summary.count(len(groups) - MOST_ROWS, 'more likely cause')}; `rocmlab report` lists them.\n")
@@ -71,7 +102,8 @@ def print_run(run: RunRecord, rows: bool = True) -> None:
         result for result in run.results if len(run.results) <= MOST_ROWS or result.verdict == "unsupported"
     )
     advice = (note for result in noted for note in result.notes)
-    say("\n".join((summary.verdict(run), *list(dict.fromkeys(advice))[:MOST_ROWS], *remarks_on(run))))
+    lines = (summary.verdict(run), *list(dict.fromkeys(advice))[:MOST_ROWS], *remarks_on(run))
+    explain("\n".join(dict.fromkeys(lines)))
 
 
 def leave(whole: Standing, fail_on: str) -> NoReturn:

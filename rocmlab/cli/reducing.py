@@ -52,7 +52,7 @@ def script(
     written = reducing.script(
         run, finding=finding, python=python, device=device, timeout=timeout, allow_env=allow_env
     )
-    typer.echo(written.source, nl=False)
+    print(written.source, end="", flush=True)
     say(terminal(written), err=True)
     raise typer.Exit(1 if written.status != 0 else 0)
 

@@ -1,19 +1,18 @@
 """`rocmlab replay`."""
 
 import json
-import sys
-from pathlib import Path
 from typing import Annotated, Optional
 
 import typer
 
-from rocmlab.cli import options
+from rocmlab.cli import completing, options
 from rocmlab.cli.printing import leave, say
 from rocmlab.cli.ranking import print_ranking
 from rocmlab.model.codec import encode
 
 
 def replay(
+    context: typer.Context,
     file: Annotated[
         Optional[str],
         typer.Argument(
@@ -28,7 +27,11 @@ def replay(
     overwrite: options.Overwrite = False,
     python: options.Python = None,
     device: Annotated[
-        Optional[str], typer.Option(help="cpu, cuda or cuda:N. Default: the first GPU, else the CPU.")
+        Optional[str],
+        typer.Option(
+            help="cpu, cuda or cuda:N. Default: the first GPU, else the CPU.",
+            autocompletion=completing.devices,
+        ),
     ] = None,
     timeout: options.Timeout = 120,
     timing: options.Timing = True,
@@ -41,7 +44,7 @@ def replay(
     from rocmlab.views.replay import Listing
 
     found = replay(
-        None if file is None else sys.stdin.buffer if file == "-" else Path(file),
+        options.log_source(context, file),
         example=example,
         list_only=list_only,
         python=python,

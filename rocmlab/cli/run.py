@@ -5,9 +5,9 @@ from typing import Annotated, Any, Optional
 import typer
 from typer.core import TyperGroup
 
-from rocmlab.cli import options
+from rocmlab.cli import completing, options
 from rocmlab.cli.axes import add_for_each
-from rocmlab.cli.printing import finish, name_in_flight
+from rocmlab.cli.printing import finish, name_interrupted
 from rocmlab.ops import operators
 
 _SCRIPT = "SCRIPT"  # as the help lists it
@@ -28,10 +28,10 @@ def run(
     each_kind: Annotated[bool, typer.Option("--each-kind", help="Repeat it on each kind of GPU.")] = False,
     fail_on: options.FailOn = "any",
 ) -> None:
-    """Check and time an operator over the product of its axes."""
+    """Check and time an operator in every combination of its settings."""
     from rocmlab.api import sweeps
 
-    name_in_flight(out if resume else None)
+    name_interrupted(out if resume else None)
     where: dict[str, Any] = {"python": python, "device": device, "ray": ray, "each_kind": each_kind}
     saving: dict[str, Any] = {"out": out, "overwrite": overwrite, "resume": resume}
     finish(sweeps.run(op, env=env, timing=timing, timeout=timeout, **where, **saving, **axes), fail_on)
@@ -59,7 +59,10 @@ def script(
     overwrite: options.Overwrite = False,
     resume: options.Resume = False,
     device: Annotated[
-        Optional[str], typer.Option(help="cpu hides every GPU, and cuda:N all but that one.")
+        Optional[str],
+        typer.Option(
+            help="cpu hides every GPU, and cuda:N all but that one.", autocompletion=completing.devices
+        ),
     ] = None,
     timeout: Annotated[float, typer.Option(metavar="S", help="Seconds that one run may take.")] = 120,
     timing: options.Timing = True,
@@ -69,7 +72,7 @@ def script(
     from rocmlab.api import sweeps
 
     args = list(words or ())
-    name_in_flight(out if resume else None)
+    name_interrupted(out if resume else None)
     what: dict[str, Any] = {"module": module, "cwd": cwd, "fail_pattern": fail_pattern, "check": check}
     how: dict[str, Any] = {
         "env": env,
@@ -88,7 +91,7 @@ class _OrScript(TyperGroup):
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         if args and args[0] not in (*self.commands, "--help"):
-            if "--help" not in args and not args[0].startswith("-"):
+            if "--help" not in args and not args[0].startswith("-") and not ctx.resilient_parsing:
                 from rocmlab.api.sweeps import is_operator
 
                 # A misspelt operator is named now, before its axes are refused as a script's options.
@@ -97,9 +100,12 @@ class _OrScript(TyperGroup):
             args = [_SCRIPT, *args]
         return super().parse_args(ctx, args)
 
+    def shell_complete(self, ctx: Any, incomplete: str) -> list[Any]:
+        return [item for item in super().shell_complete(ctx, incomplete) if item.value != _SCRIPT]
+
 
 def register(app: typer.Typer) -> None:
     ops = (op for op in operators().values() if op.listed)
-    about = "Check and time an operator over the product of its axes, or run your own script under toggles."
+    about = "Check and time an operator, or your own script, in every combination of some settings."
     group = add_for_each(app, run, ops, cls=_OrScript, help=about, subcommand_metavar="OP | SCRIPT")
     group.command(_SCRIPT)(script)

@@ -4,9 +4,17 @@ from typing import Annotated, Any, Callable, Optional
 
 import typer
 
-from rocmlab.cli import options
-from rocmlab.cli.printing import leave, name_in_flight, say
+from rocmlab.cli import completing, options
+from rocmlab.cli.printing import leave, name_interrupted, say
 from rocmlab.ops import operators
+
+STUDIES = {
+    "matrix": "PyTorch's own 60 batch norm tests",
+    "conv": "ResNet-50's layers in both layouts",
+    "stats": "the speed of batch_norm_stats",
+    "eig": "its library, PyTorch's own checks of it, and its speed",
+    "reported": "public bug reports",
+}
 
 
 def _command(function: str, argument: Any) -> Callable[..., None]:
@@ -30,7 +38,7 @@ def _command(function: str, argument: Any) -> Callable[..., None]:
     ) -> None:
         from rocmlab.api import studies
 
-        name_in_flight(out if resume else None)
+        name_interrupted(out if resume else None)
         where = {"python": python, "device": device, "timeout": timeout}
         saving = {"out": out, "overwrite": overwrite, "resume": resume}
         outcome = getattr(studies, function)(name, run=run, quick=quick, env=env, **where, **saving)
@@ -41,18 +49,20 @@ def _command(function: str, argument: Any) -> Callable[..., None]:
 
 
 def register(app: typer.Typer) -> None:
-    names = (
-        "matrix: upstream's 60 batch norm tests. conv: ResNet-50's layers in both layouts. "
-        "stats: the speed of batch_norm_stats. eig: its library, upstream's checks and latency. "
-        "reported: public bug reports."
-    )
+    names = " ".join(f"{name}: {about}." for name, about in STUDIES.items())
     app.command("study", help="Run a ready-made investigation, and print it as text to paste.")(
-        _command("study", typer.Argument(metavar="NAME", help=names))
+        _command(
+            "study", typer.Argument(metavar="NAME", help=names, autocompletion=completing.among(*STUDIES))
+        )
     )
-    ops = ", ".join(op.name for op in operators().values() if op.listed)
+    ops = [op.name for op in operators().values() if op.listed]
     app.command("hunt", help="Check an operator where reported bugs hid, and group the findings by cause.")(
         _command(
             "hunt",
-            typer.Argument(metavar="OP", help=f"One of {ops}; or all, to ask whether this build is sound."),
+            typer.Argument(
+                metavar="OP",
+                help=f"One of {', '.join(ops)}; or all, to ask whether this build is sound.",
+                autocompletion=completing.among(*ops, "all"),
+            ),
         )
     )

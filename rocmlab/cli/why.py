@@ -1,4 +1,4 @@
-"""`rocmlab why OP`: one command for each operator, with the axes of `rocmlab run`."""
+"""`rocmlab why OP`: one command for each operator, with the settings of `rocmlab run`."""
 
 import json
 from typing import Annotated, Any, Optional
@@ -7,7 +7,8 @@ import typer
 
 from rocmlab.cli import options
 from rocmlab.cli.axes import add_for_each
-from rocmlab.cli.printing import say
+from rocmlab.cli.printing import CASE, explain, say
+from rocmlab.cli.table import Column, print_table
 from rocmlab.diagnosis.dispatch_facts import OPS
 from rocmlab.ops import operator
 
@@ -32,13 +33,21 @@ def why(
     if as_json:
         print(json.dumps(answer.to_dict(), indent=2))
         return
-    say(f"{answer.subject}\n{DISCLAIMER}\n")
+    explain(f"{answer.subject}\n{DISCLAIMER}\n")
     rows = answer.rows()
-    for label, one in rows:
-        say(label.replace(" · ", " "))
-        say(f"  backend {one.backend.value}: {one.backend.because}")
-        say(f"  layout {one.layout.value}: {one.layout.because}")
-        say("".join(f"  note: {note}\n" for note in one.notes))
+    print_table(
+        (CASE, Column("backend"), Column("layout"), Column("why", wraps=True)),
+        (
+            (
+                label,
+                one.backend.value,
+                one.layout.value,
+                " ".join((one.backend.because, one.layout.because, *one.notes)),
+            )
+            for label, one in rows
+        ),
+    )
+    say()
     if left_out := len(answer.predictions) - len(rows):
         say(f"--json has the other {left_out:,}.")
     say(answer.headline)

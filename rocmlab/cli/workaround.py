@@ -7,8 +7,11 @@ from typing import Annotated, Any, Optional
 import typer
 
 from rocmlab.cli import options
-from rocmlab.cli.printing import say
+from rocmlab.cli.printing import explain, say
+from rocmlab.cli.table import Column, print_table
 from rocmlab.model.errors import LabError
+
+_CLUE = " It only hides a fault."
 
 
 def workaround(
@@ -99,11 +102,16 @@ def switches() -> None:
             if len(switch.used_by) < 3
             else "Applies everywhere."
         )
-        say(f"{name}: {switch.about} {where}")
-        for word, value in switch.values.items():
-            clue = " It only hides a fault." if value.clue else ""
-            say(f"  {name}={word}  {value.change.format(word)}. Cost: {value.cost}{clue}")
-        say(f"  Sources: {'; '.join(switch.sources)}\n")
+        explain(f"{name}: {switch.about} {where}")
+        rows = (
+            (
+                f"{name}={word}",
+                f"{value.change.format(word)}. Cost: {value.cost}{_CLUE if value.clue else ''}",
+            )
+            for word, value in switch.values.items()
+        )
+        print_table((Column(styles={"": "cyan"}), Column(wraps=True)), rows, indent=2)
+        explain(f"  Sources: {'; '.join(switch.sources)}\n")
 
 
 def register(app: typer.Typer) -> None:

@@ -28,6 +28,7 @@ from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
 from rocmlab.model.resources import DATA
 from rocmlab.model.result import Result
+from rocmlab.model.words import option
 
 POLL_S = 0.2
 CONNECT_S = 10.0
@@ -161,7 +162,8 @@ def chosen(machines: Sequence[Machine], each_kind: bool) -> tuple[list[Machine],
     used = [machine for _, own in nodes for machine in cards(list(own))]
     advice = "An integrated GPU beside a card takes no cases."
     if not each_kind and used[0].kind != "cpu" and of_one_model(used) != used:
-        used, advice = of_one_model(used), "Cases are split among GPUs of one model; --each-kind tests each."
+        used = of_one_model(used)
+        advice = f"Cases are split among GPUs of one model; {option('each_kind', True)} tests each."
     return used, notes_on(used, machines, advice)
 
 
@@ -186,7 +188,7 @@ def cluster_runners(
         gpus = [0 if device == "cpu" else int(node["Resources"].get("GPU", 0)) for node in alive]
         unlisted = [] if device == "cpu" else _unlisted(ray, nodes, python)
         if unlisted and not any(gpus):
-            raise LabError(f"{unlisted[0]}, or pass --device cpu")
+            raise LabError(f"{unlisted[0]}, or pass {option('device', 'cpu')}")
         actors = {}
         for (name, node), count in zip(nodes.items(), gpus):
             # Nodes without a GPU work only when none has one, and a head with no CPUs never does.

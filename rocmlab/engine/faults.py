@@ -50,7 +50,7 @@ class Match(knowledge.Entry):
         legal = dict.fromkeys(axis.name for op in self.ops for axis in operator(op).axes)
         for name in (name for axes in (self.axes, *self.one_of) for name in axes):
             if name not in legal:
-                raise unknown("axis", name, legal)
+                raise unknown("setting", name, legal)
         if self.cause and self.cause not in causes.NOTES:
             raise unknown("cause", self.cause, causes.NOTES)
         SpecifierSet(self.torch)

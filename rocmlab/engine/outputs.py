@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from rocmlab.model.errors import LabError
+from rocmlab.model.words import option
 
 LEAST_FREE = 1 << 20  # bytes; a disk with less is as good as full
 
@@ -55,7 +56,7 @@ def checked(given: str | os.PathLike[str], overwrite: bool = True) -> Path:
         if path.is_dir():
             raise LabError(f"{given} is a folder; name a file")
         if path.is_file() and not overwrite:
-            raise LabError(f"{given} exists; choose another name, or pass --overwrite")
+            raise LabError(f"{given} exists; choose another name, or pass {option('overwrite', True)}")
         if path.exists() and not os.access(path, os.W_OK):
             raise OSError(errno.EACCES, "it is read-only")
         if _is_stream(path):

@@ -38,7 +38,7 @@ def expand(
     settings = env_grid(env)
     count = math.prod(map(len, (*grid.values(), *settings.values())))
     if count > MOST_CASES:
-        raise LabError(f"these axes make {count:,} cases, and the limit is {MOST_CASES:,}")
+        raise LabError(f"these settings make {count:,} cases, and the limit is {MOST_CASES:,}")
     possible = []
     for chosen in combinations(grid):
         case = Case(op, chosen)
@@ -55,7 +55,7 @@ def make_case(op: str, axes: Mapping[str, Any], env: Mapping[str, str | None] | 
     """One validated case, with defaults for the axes left out. Use it on any case read from a file."""
     cases = expand(op, axes, {name: [value] for name, value in (env or {}).items()})
     if len(cases) != 1:
-        raise LabError(f"a case has one value for each axis, and this {op} case has several")
+        raise LabError(f"a case has one value for each setting, and this {op} case has several")
     return cases[0]
 
 

@@ -13,6 +13,7 @@ from typing import Any
 
 import psutil
 
+from rocmlab.engine.activity import doing
 from rocmlab.engine.devices import integrated_targets
 from rocmlab.engine.faults import known_fault
 from rocmlab.engine.interpreter import find_python
@@ -26,6 +27,7 @@ from rocmlab.model.codec import decode_machine
 from rocmlab.model.errors import OUT_OF_MEMORY, LabError
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import IN_SEARCH, NOT_RUN, Result
+from rocmlab.model.words import command, option
 from rocmlab.worker.search import FAST, FIND_MODE
 
 __all__ = ["TIMEOUT_S", "Options", "Pool", "parse_device", "turn"]
@@ -109,10 +111,11 @@ class Pool:
         device, env, stop = parse_device(device), env or {}, stop or Stop()
         key = (device, *env.items())
         if key not in self._machines:
-            worker = self._workers.launcher.launch(env, stop)
-            reply = worker.call(
-                "describe.machines", {"device": device, "variables": list(variables())}, START_S, stop
-            )
+            with doing("Starting torch"):
+                worker = self._workers.launcher.launch(env, stop)
+                reply = worker.call(
+                    "describe.machines", {"device": device, "variables": list(variables())}, START_S, stop
+                )
             if reply.failure:
                 worker.close()
                 raise LabError(self._unusable(reply, imported=worker.started is not reply))
@@ -129,12 +132,12 @@ class Pool:
 
     def _unusable(self, reply: Reply, imported: bool) -> str:
         if "No module named 'torch'" in reply.message:
-            return f"{self.python} has no torch; pass --python with a Python that has it"
+            return f"{self.python} has no torch; pass {option('python')} with a Python that has it"
         said, hung = reply.log.strip().splitlines(), reply.failure == "timeout"
         reason = f"import torch hangs: {reply.message}" if hung and not imported else reply.message
         if said and (hung or "exited" in reply.message):
             reason += f": {said[-1][:200]}"
-        advice = "; `rocmlab doctor` looks for the cause" if said or hung else ""
+        advice = f"; {command('doctor')} looks for the cause" if said or hung else ""
         return f"cannot use {self.python}: {reason}{advice}"
 
     def run(self, case: Case, machine: Machine, options: Options) -> Result:
@@ -179,7 +182,7 @@ class Pool:
                 why = "The first try may only have filled the caches of compiled kernels."
                 return _noted(result, f"It finished in time when it was run again. {why}")
             else:
-                note = f"It passes in a fresh worker, and failed after {len(earlier)} earlier case(s)."
+                note = f"It passes in a fresh process, and failed after {len(earlier)} earlier case(s)."
                 return replace(_noted(result, note), depends_on=earlier)
         return self._unsearched(first.result, machine, options) if first.reply.searching else first.result
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from rocmlab.engine.devices import notes_on, of_one_model
+from rocmlab.engine.devices import notes_on, of_one_model, why_no_gpu
 from rocmlab.engine.plan import common_env
-from rocmlab.engine.pool import Options, Pool
+from rocmlab.engine.pool import Options, Pool, parse_device
 from rocmlab.engine.stop import Stop
 from rocmlab.engine.variables import lookup
 from rocmlab.model.case import Case
@@ -54,4 +54,5 @@ def local_runners(
     if any((known := lookup(name)) and known.selects_device for name in toggled):
         machines = machines[:1]  # the other GPUs come and go with the variable
     used = of_one_model(machines)
-    return [local_runner(pool, machine, notes_on(used, machines)) for machine in used]
+    notes = (*notes_on(used, machines), *(() if parse_device(device) else why_no_gpu(used[0])))
+    return [local_runner(pool, machine, notes) for machine in used]

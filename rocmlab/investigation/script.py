@@ -8,9 +8,10 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from rocmlab.engine.activity import doing
 from rocmlab.engine.child import Child
 from rocmlab.engine.databases import private_databases
-from rocmlab.engine.pool import TIMEOUT_S, Options, Pool
+from rocmlab.engine.pool import TIMEOUT_S, Options, Pool, turn
 from rocmlab.engine.process import START_S
 from rocmlab.engine.stop import Stop, Stopped
 from rocmlab.investigation import override
@@ -81,5 +82,7 @@ def script(
             if rate.intermittent:
                 notes.append(f"The fault showed in {rate}, so the script repeats the call.")
     text = source(machine, shown, limit=options.timeout, repeats=repeats)
-    status, output = trial(pool.python, text, START_S + options.timeout, options.stop)
+    status, output = None, ""
+    with suppress(Stopped), doing("Trying the script"), turn(machine.device, options.stop):
+        status, output = trial(pool.python, text, START_S + options.timeout, options.stop)
     return Script(machine, shown, text, status, output, tuple(notes))

@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from rocmlab.engine.activity import doing
 from rocmlab.engine.plan import vary
 from rocmlab.engine.pool import TIMEOUT_S, Options, Pool
 from rocmlab.engine.stop import Stop, Stopped
@@ -268,11 +269,12 @@ class _Searcher:
         ]
         unique = {candidate.change: candidate for candidate in reversed(found)}
         ordered = (unique[change] for change in dict.fromkeys(candidate.change for candidate in found))
-        for candidate in sorted(ordered, key=lambda candidate: candidate.last_resort):
+        for done, candidate in enumerate(sorted(ordered, key=lambda candidate: candidate.last_resort)):
             solved = any(not (one.before_import or one.leaves) for one in self.found.workarounds)
             solved = solved and not self.enough  # the caller has the last word
             if not (self.done or (candidate.last_resort and (solved or self.found.for_speed))):
-                self.consider(candidate)
+                with doing("Trying a workaround", candidate.change, done, len(unique)):
+                    self.consider(candidate)
         self.still_fails()
 
 

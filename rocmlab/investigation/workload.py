@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from rocmlab.engine.devices import notes_on, of_one_model
-from rocmlab.engine.pool import Options, Pool
+from rocmlab.engine.devices import notes_on, of_one_model, why_no_gpu
+from rocmlab.engine.pool import Options, Pool, parse_device
 from rocmlab.engine.runners import Runner, local_runner
 from rocmlab.engine.saving import Output
 from rocmlab.engine.sweep import Job, Progress, sweep
@@ -87,6 +87,8 @@ def run_workload(
         for on, some in zip(machines, visible)
     }
     runners = sorted(distinct.values(), key=lambda runner: runner.machine.kind == "cpu")
+    if not parse_device(device):
+        notes = (*notes, *why_no_gpu(runners[0].machine))
     passed = None
     if ending:
         ended = replace(ending, machine=runners[0].machine.name)

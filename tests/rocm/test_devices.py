@@ -10,6 +10,7 @@ import pytest
 from rocmlab.diagnosis.dispatch import surprise
 from rocmlab.engine import cluster, plan
 from rocmlab.engine.child import Child
+from rocmlab.engine.devices import why_no_gpu
 from rocmlab.engine.plan import make_case, too_big
 from rocmlab.engine.pool import Options
 from rocmlab.investigation.workload import Item, run_workload
@@ -30,6 +31,22 @@ def test_a_sweep_takes_the_card_and_names_the_integrated_gpu(rocm, flag):
     assert run.notes == (
         "Not tested: cuda:0 (Radeon Graphics, gfx1036, integrated). To test it, pass --device cuda:0.",
     )
+
+
+def test_a_sweep_on_the_cpu_names_the_variable_that_hides_the_gpu(rocm):
+    rocm.behave([])
+    hidden = {"HIP_VISIBLE_DEVICES": ""}
+    assert rocm.run("batchnorm", env=hidden).notes == (
+        "No GPU was tested: torch sees none, and HIP_VISIBLE_DEVICES is set and empty. "
+        "Unset HIP_VISIBLE_DEVICES to let it see every GPU.",
+    )
+    assert rocm.run("batchnorm", env=hidden, device="cpu").notes == ()
+
+
+def test_a_variable_that_the_build_does_not_read_is_not_blamed():
+    assert why_no_gpu(Machine(torch="2.9.0", cuda="12.8", env={"HIP_VISIBLE_DEVICES": ""})) == ()
+    (note,) = why_no_gpu(Machine(torch="2.9.0+cpu", env={"CUDA_VISIBLE_DEVICES": ""}))
+    assert "CUDA_VISIBLE_DEVICES is set and empty" in note and "built for the CPU" in note
 
 
 def test_a_sweep_is_split_among_cards_of_one_model_only(rocm):

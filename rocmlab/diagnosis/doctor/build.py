@@ -15,6 +15,7 @@ from rocmlab.diagnosis.doctor.survey import Survey
 from rocmlab.diagnosis.findings import Finding
 from rocmlab.diagnosis.gpus import is_integrated
 from rocmlab.diagnosis.toolchain.site import Site
+from rocmlab.model.words import option
 
 NO_TORCH = Answer("blocked", "It needs a torch that imports.")
 _INSTALL = "pytorch.org/get-started/locally, or AMD's install page for Radeon and Ryzen"
@@ -44,12 +45,12 @@ def torch_imports(survey: Survey) -> Answer:
     site, reply = survey.site, survey.imported
     if not site.torch_folder:
         action = site.action(
-            f"Pass --python with the Python that you train with, or install torch: {_INSTALL}."
+            f"Pass {option('python')} with the Python that you train with, or install torch: {_INSTALL}."
         )
         return Answer("fail", f"{site.python} has no torch.", actions=(action,))
     if reply.failure == "timeout":
         action = site.action(
-            "Raise --timeout if the disk is slow. Otherwise this shows where it hangs:",
+            f"Raise {option('timeout')} if the disk is slow. Otherwise this shows where it hangs:",
             [site.python, "-c", _WHERE_IT_HANGS],
         )
         return Answer(
@@ -94,7 +95,8 @@ def suits_hardware(survey: Survey) -> Answer:
             return Answer("skip", "The CPU was asked for.")
         why = "WSL does not say" if hardware.wsl else "the system could not be asked"
         action = site.action(
-            "If the machine has an AMD GPU, install a ROCm build. For the CPU, pass --device cpu."
+            "If the machine has an AMD GPU, install a ROCm build. "
+            f"For the CPU, pass {option('device', 'cpu')}."
         )
         summary = f"{built} and uses no GPU, and {why} which GPUs the machine has."
         return Answer("blocked", summary, actions=() if site.hip else (action,), log=hardware.unread)

@@ -14,7 +14,10 @@ from rocmlab.diagnosis.doctor.survey import Survey, take_survey
 from rocmlab.diagnosis.toolchain import cmake, hiprtc, thrust
 from rocmlab.diagnosis.toolchain.probe import Probe
 from rocmlab.diagnosis.toolchain.site import Site
-from rocmlab.engine.pool import Pool
+from rocmlab.engine.activity import doing
+from rocmlab.engine.pool import Options, Pool
+from rocmlab.engine.stop import Stop
+from rocmlab.model.words import option
 from rocmlab.ops import operators
 
 _CHECKS = (
@@ -54,7 +57,7 @@ def hiprtc_here(site: Site) -> Probe:
     found = hiprtc.probe(site, target)
     unknown = not target and (hardware.unread or hardware.amd or (hardware.wsl and site.hip))
     if unknown and found.status == "pass":
-        summary = f"This machine's GPU could not be identified; name it with --gfx. {found.summary}"
+        summary = f"This machine's GPU could not be identified; name it with {option('gfx')}. {found.summary}"
         return replace(found, status="blocked", summary=summary)
     return found
 
@@ -81,20 +84,21 @@ def build_checks(site: Site) -> list[Check]:
     if not site.which("cmake"):
         answers[1:] = [Answer("skip", "Only for building with CMake, which is not installed.")] * 2
     elif probes[-1].status == "fail" and not probes[-1].actions:
-        answers[-1] = Answer("skip", "MIGraphX is not installed; only torch_migraphx and its kin need it.")
+        answers[-1] = Answer("skip", "MIGraphX is not installed; only torch_migraphx and the like need it.")
     return [Check(name, title, answer) for (name, title), answer in zip(titles.items(), answers)]
 
 
-def examine(pool: Pool, device: str | None, timeout: float) -> Checkup:
-    survey = take_survey(pool, device, timeout)
+def examine(pool: Pool, device: str | None, timeout: float, stop: Stop | None = None) -> Checkup:
+    options = Options(timing=False, timeout=timeout, stop=stop or Stop())
+    survey = take_survey(pool, device, timeout, options.stop)
     site, checks = survey.site, judge(survey)
-    with ThreadPoolExecutor() as threads:
+    with doing("Checking the build tools"), ThreadPoolExecutor() as threads:
         compiled = threads.submit(hiprtc.probe, site, survey.gfx, stage=False)
         builds = threads.submit(build_checks, site)
         if survey.gpus and devices.override(survey).status == "fail":
             runs = [Check("operators", "Operators", Answer("blocked", "That override can hang the machine."))]
         else:
-            runs = run_operators(pool, survey, timeout)
+            runs = run_operators(pool, survey, options)
         checks += [
             Check("magma", "MAGMA", magma(survey, runs)),
             *runs,

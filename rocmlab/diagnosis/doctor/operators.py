@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from rocmlab.diagnosis.doctor.build import NO_TORCH
 from rocmlab.diagnosis.doctor.report import Answer, Check
 from rocmlab.diagnosis.doctor.survey import Survey
+from rocmlab.engine.activity import doing
 from rocmlab.engine.plan import make_case
 from rocmlab.engine.pool import Options, Pool
 from rocmlab.model.machine import Machine
@@ -31,28 +32,30 @@ def _answer(survey: Survey, machine: Machine, result: Result) -> Answer:
     return Answer("pass", f"Agrees with float64 on {machine.device}{backend}.")
 
 
-def _on(pool: Pool, survey: Survey, machine: Machine, timeout: float) -> Iterator[Check]:
+def _on(pool: Pool, survey: Survey, machine: Machine, options: Options) -> Iterator[Check]:
     where = f" on {machine.device}" if len(survey.chosen) > 1 else ""
     suffix = f"@{machine.device}" if where else ""
     every = [(op.name, smoke) for op in operators().values() for smoke in op.smoke]
     hung = False
-    for op, smoke in sorted(every, key=lambda pair: not pair[1].first):
+    for done, (op, smoke) in enumerate(sorted(every, key=lambda pair: not pair[1].first)):
         if smoke.gpu_only and machine.kind == "cpu":
             continue
         name, title = smoke.id + suffix, smoke.title + where
         if hung:  # each further run would wait as long
             yield Check(name, title, Answer("blocked", "An earlier run hung this device."))
             continue
-        result = pool.run(make_case(op, smoke.axes), machine, Options(timing=False, timeout=timeout))
+        options.stop.check()
+        with doing("Checking operators", title, done, len(every)):
+            result = pool.run(make_case(op, smoke.axes), machine, options)
         hung = result.verdict == "timeout"
         yield Check(name, title, _answer(survey, machine, result), (result, machine), smoke.first)
 
 
-def run_operators(pool: Pool, survey: Survey, timeout: float) -> list[Check]:
+def run_operators(pool: Pool, survey: Survey, options: Options) -> list[Check]:
     if not survey.chosen:
         why = Answer("blocked", "There is no device to run them on.") if survey.usable else NO_TORCH
         return [Check("operators", "Operators", why)]
-    return [check for machine in survey.chosen for check in _on(pool, survey, machine, timeout)]
+    return [check for machine in survey.chosen for check in _on(pool, survey, machine, options)]
 
 
 def _can_use_magma(result: Result, machine: Machine) -> bool:

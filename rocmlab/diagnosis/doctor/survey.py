@@ -12,9 +12,10 @@ from rocmlab.diagnosis.findings import Finding, finding_for
 from rocmlab.diagnosis.gpus import is_integrated
 from rocmlab.diagnosis.matching import diagnose_text
 from rocmlab.diagnosis.toolchain.site import Site, best_of, survey_site
+from rocmlab.engine.activity import doing
 from rocmlab.engine.pool import Options, Pool
 from rocmlab.engine.process import Reply
-from rocmlab.engine.stop import Stop, Stopped
+from rocmlab.engine.stop import Deadline, Stop, Stopped
 from rocmlab.model.codec import decode_machine
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
@@ -57,13 +58,14 @@ class Survey:
         return best_of(diagnosis.findings) if diagnosis.facts.platform == "amd" else ()
 
 
-def ask(pool: Pool, function: str, timeout: float, **arguments: Any) -> Reply:
+def ask(pool: Pool, function: str, timeout: float, stop: Stop, **arguments: Any) -> Reply:
     """`Pool.call`, with the import of torch inside the time limit."""
-    stop = Stop()
-    stop.request(timeout)
     try:
-        return pool.call(function, options=Options(timeout=timeout, stop=stop), **arguments)
+        with doing("Starting torch"):
+            options = Options(timeout=timeout, stop=Deadline(stop, timeout))
+            return pool.call(function, options=options, **arguments)
     except Stopped:
+        stop.check()
         return Reply(failure="timeout", message=f"no answer after {timeout:g} s")
 
 
@@ -73,23 +75,26 @@ def _representatives(machines: Sequence[Machine]) -> tuple[Machine, ...]:
     return tuple(machine for machine in machines if machine in firsts.values())
 
 
-def take_survey(pool: Pool, device: str | None, timeout: float) -> Survey:
+def take_survey(pool: Pool, device: str | None, timeout: float, stop: Stop | None = None) -> Survey:
+    stop = stop or Stop()
     pool.warm([{}])
     site = survey_site(pool.python)
     survey = Survey(site, read_hardware(site), cpu_only=str(device).strip().lower() == "cpu")
     if not site.torch_folder:
         return survey
-    survey = replace(survey, imported=ask(pool, "runtime.build", timeout))
+    survey = replace(survey, imported=ask(pool, "runtime.build", timeout, stop))
     if not survey.usable:
         return survey
-    started = ask(pool, "describe.machines", timeout, device="cpu" * survey.cpu_only, variables=[])
+    started = ask(pool, "describe.machines", timeout, stop, device="cpu" * survey.cpu_only, variables=[])
     survey = replace(survey, started=started, **survey.imported.value)
     if started.failure:
         return survey
     machines = [decode_machine(data) for data in started.value]
     survey = replace(survey, gpus=tuple(machine for machine in machines if machine.kind != "cpu"))
     try:
-        return replace(survey, chosen=_representatives(pool.machines(device) if device else machines))
+        return replace(
+            survey, chosen=_representatives(pool.machines(device, stop=stop) if device else machines)
+        )
     except LabError as error:
         # The checks can say why an AMD GPU is missing. Any other missing device is a slip of the user's.
         if survey.gpus or not (site.hip or survey.hardware.amd) or "unknown device" in str(error):

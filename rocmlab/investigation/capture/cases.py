@@ -20,6 +20,7 @@ from rocmlab.investigation.workload import Item, calls
 from rocmlab.model.case import Case
 from rocmlab.model.errors import LabError
 from rocmlab.model.result import Result
+from rocmlab.model.words import option
 from rocmlab.ops import operator
 
 MOST_LINES = 8  # kept for one case
@@ -36,13 +37,13 @@ def where(call: OpenCall | None) -> str:
     if call.entry is None:
         return "The GPU was still at work on something before the next recorded call."
     part = "the backward pass of " if call.grad else ""
-    return f"In flight: {part}{_label(call.entry)}" + (f", called at {call.line}." if call.line else ".")
+    return f"It was running {part}{_label(call.entry)}" + (f", called at {call.line}." if call.line else ".")
 
 
 def script_result(start: Start, journals: Journals, ending: Outcome) -> Result:
     result, flying = ending.result(start), where(ending.call)
     for call in () if flying else in_flight(journals, ending):
-        flying = flying or f"In flight: {call.function}, called at {call.site.line}."
+        flying = flying or f"It was running {call.function}, called at {call.site.line}."
     return replace(result, message=f"{result.message} {flying}".strip())
 
 
@@ -78,7 +79,8 @@ def _blamed(ending: Outcome, result: Result) -> Result:
     result = replace(result, details={**result.details, "in_flight": True})
     if result.verdict != "pass" or any(check.name == "refuses_nan" for check in result.checks):
         return replace(result, notes=notes)
-    advice = "" if result.case.get("data") else "; it may need the real values, which --tensors saves"
+    real = f"; it may need the real values, which {option('tensors')} saves"
+    advice = "" if result.case.get("data") else real
     return replace(
         result,
         verdict=ending.failure,

@@ -44,7 +44,7 @@ class Harvest:
     entries: int = 0
 
     def lose(self, entry: _Entry, sample: int | None, how: str) -> None:
-        self.notes.append(f"A {entry.dtype} sample of {entry.name} ended its worker: {how}.")
+        self.notes.append(f"A {entry.dtype} sample of {entry.name} ended its process: {how}.")
         if sample is not None:
             twice = entry.again and sample == entry.first
             self.todo.appendleft(entry._replace(first=sample + twice, again=not twice))
@@ -107,9 +107,7 @@ def _fill(
                     report()
             if not found.todo:
                 return
-    found.notes.append(
-        f"After so many lost workers, {len(found.todo):,} entries of the database were left out."
-    )
+    found.notes.append(f"After so many crashes, {len(found.todo):,} entries of the database were left out.")
 
 
 def harvest(

@@ -43,7 +43,7 @@ def probes(op: str) -> tuple[Probe, ...]:
     if op not in listed:
         raise unknown("operator", op, [*listed, "all"])
     preset = tuple(p for p in knowledge.read(DATA / "studies" / "hunts.toml", _File).probes if op in p.ops)
-    return preset or (Probe(ops=(op,), about="the main axes", axes=dict(operator(op).panel)),)
+    return preset or (Probe(ops=(op,), about="the main settings", axes=dict(operator(op).panel)),)
 
 
 def plan(op: str, machine: Machine, quick: bool, sampled: int = QUICK_CASES) -> list[Case]:

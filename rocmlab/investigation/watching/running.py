@@ -17,6 +17,7 @@ from rocmlab.engine.pool import Options
 from rocmlab.engine.stop import Stopped
 from rocmlab.engine.variables import variables
 from rocmlab.investigation.capture.journal import OpenCall
+from rocmlab.investigation.program.folder import missing_file
 from rocmlab.investigation.program.launcher import Setup
 from rocmlab.investigation.program.start import Lines, Start, last_line, log_of, told_in
 from rocmlab.investigation.program.trial import GRACE_S
@@ -91,6 +92,7 @@ class Outcome:
             self.failure or "pass",
             log=self.log if failed else "",
             message=f"{self.message.rstrip('.')}.",
+            notes=missing_file(program, self.log) if failed else (),
             details={**asdict(kept), "captured": True, **self.details},
             impact="serious" if self.failure == "wrong" else "",
         )

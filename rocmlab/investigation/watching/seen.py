@@ -19,7 +19,7 @@ from rocmlab.worker.recorder import journal as j
 NEVER_RETURNED = "it raised, or the program ended inside it"
 NOTICES = {
     "compiled": "It uses torch.compile. What the compiler fused into its own kernels was not seen.",
-    "eager": "It uses torch.compile, which this torch cannot do while it is watched: that code ran eagerly.",
+    "eager": "It uses torch.compile, which this torch cannot do while watched: that code ran uncompiled.",
     "graph": "It records a GPU graph. The calls in that, and its replays, were not seen.",
     "threads": "A thread that began before torch was imported is not watched, unless it imported torch.",
     "unread": "Some outputs could not be searched for NaN, probably for want of memory.",

@@ -1,0 +1,127 @@
+"""Each command is held at a known point until its progress has been seen, so nothing depends on speed."""
+
+import json
+import sys
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
+from subprocess import PIPE
+
+import pytest
+
+from rocmlab.api.doctor import checkup
+from rocmlab.engine.stop import Stop, Stopped
+from tests.cli.terminal import ROCMLAB, Terminal
+from tests.waiting import until
+
+SPINNER = r"^\S \d+:\d\d "
+WAITS = """
+import pathlib, sys, time
+def wait(name):
+    while not pathlib.Path(name).exists():
+        time.sleep(0.02)
+"""
+
+
+def python(source):
+    return [sys.executable, "-c", WAITS + textwrap.dedent(source)]
+
+
+def test_a_slow_command_shows_its_time_and_leaves_nothing_in_the_json_or_on_the_screen(tmp_path):
+    with Terminal([*ROCMLAB, "diagnose", "-", "--json"], tmp_path, stdin=PIPE, stdout=PIPE) as terminal:
+        terminal.shows(SPINNER)
+        printed, _ = terminal.process.communicate(b"KeyError: 'loss'\n")
+        assert json.loads(printed)["findings"] == []
+        assert terminal.lines == [""]
+
+
+def test_ctrl_c_erases_it(tmp_path):
+    with Terminal([*ROCMLAB, "replay", "-"], tmp_path, stdin=PIPE) as terminal:
+        terminal.shows(SPINNER)
+        terminal.interrupt()
+        assert (terminal.ends(), terminal.lines) == (130, [""])
+
+
+def test_a_sweep_counts_its_cases_and_ends_with_its_table_alone(tmp_path):
+    (tmp_path / "waits.py").write_text(f"{WAITS}wait('go')")
+    with Terminal([*ROCMLAB, "run", "waits.py", "--no-timing"], tmp_path) as terminal:
+        terminal.shows(SPINNER + ".*0 of 1 case done")
+        (tmp_path / "go").touch()
+        assert terminal.ends() == 0
+        assert any(line.startswith("pass ") for line in terminal.lines)
+        assert not any("case done" in line for line in terminal.lines)
+
+
+def test_it_gives_way_to_a_programs_output_and_keeps_its_unended_line(tmp_path):
+    source = """
+        from rocmlab.engine.activity import doing
+        from rocmlab.engine.child import echo_to
+        from rocmlab.views.progress import working
+        with working("Watching"):
+            wait("first")
+            echo_to(sys.stderr)(b"epoch 1\\n 40%")
+            with doing("Shrinking"):
+                wait("second")
+            print("done")
+    """
+    with Terminal(python(source), tmp_path) as terminal:
+        terminal.shows("Watching")
+        (tmp_path / "first").touch()
+        terminal.shows("Shrinking")
+        (tmp_path / "second").touch()
+        assert (terminal.ends(), terminal.lines) == (0, ["epoch 1", " 40%", "done", ""])
+
+
+def test_nothing_is_drawn_while_a_program_has_the_terminal(tmp_path):
+    source = """
+        from rocmlab.engine.child import Child
+        from rocmlab.engine.last_line import last_line
+        with last_line() as line:
+            line.show("before", 6)
+            with Child([sys.executable, "-c", "import sys; print(sys.stdout.isatty())"], echo=True) as child:
+                line.show("during", 6)
+                child.wait()
+    """
+    with Terminal(python(source), tmp_path) as terminal:
+        assert (terminal.ends(), terminal.lines) == (0, ["True", ""])
+        assert "before" in terminal.raw and "during" not in terminal.raw
+
+
+def test_a_legacy_windows_console_gets_ascii_that_fits_and_no_control_codes(tmp_path):
+    source = """
+        import rich.console
+        from rocmlab.views.progress import counter
+        rich.console.detect_legacy_windows = lambda: True
+        with counter("case", "[red]4 \\u00b5s\\x1b[2J of a long name that would wrap") as count:
+            count(1, 2)
+            wait("go")
+    """
+    with Terminal(python(source), tmp_path, columns=40) as terminal:
+        terminal.shows(SPINNER + r"\[red\]4 us\?\[2J")
+        (tmp_path / "go").touch()
+        assert (terminal.ends(), terminal.lines) == (0, [""])
+        assert terminal.raw.isascii() and "\x1b" not in terminal.raw
+        assert max(map(len, terminal.raw.split("\r"))) < 40
+
+
+@pytest.mark.parametrize(("command", "drawn"), [("a-new-one", True), ("lab", False)])
+def test_every_command_has_it_but_the_server(tmp_path, command, drawn):
+    source = f"""
+        from rocmlab.cli import main
+        from rocmlab.engine.activity import is_shown
+        app = main.build()
+        app.registered_commands.clear()
+        app.command("{command}")(lambda: print(is_shown()))
+        app()
+    """
+    with Terminal([*python(source), command], tmp_path) as terminal:
+        assert (terminal.ends(), terminal.lines) == (0, [str(drawn), ""])
+
+
+def test_a_form_hears_the_doctors_steps_and_can_stop_it(plant):
+    plant("import time; time.sleep(600)")
+    heard, stop = [], Stop()
+    with ThreadPoolExecutor() as threads:
+        running = threads.submit(checkup, None, "cpu", 120, lambda doing, detail: heard.append(doing), stop)
+        until(lambda: "Starting torch" in heard)
+        stop.request()
+        assert isinstance(running.exception(), Stopped)
