@@ -58,7 +58,7 @@ def test_a_crash_costs_one_case(plant, monkeypatch):
     verdicts = {(result.case["function"], result.verdict) for result in run.results}
     assert {name for name, verdict in verdicts if verdict == "crash"} == {"aten.tanh.default"}
     assert {("aten.sinh.default", "pass"), ("aten.gelu_backward.default", "pass")} <= verdicts
-    assert "A float32 sample of tanh ended its worker" in found.remarks()[0]
+    assert "A float32 sample of tanh ended its process" in found.remarks()[0]
 
 
 def test_it_says_that_numpy_is_missing(plant):

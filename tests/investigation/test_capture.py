@@ -168,7 +168,7 @@ def test_an_exception_is_laid_on_its_call_and_diagnosed(capture, plant):
     result, script = run.results
     assert (script.case.op, script.verdict, script.log) == ("script", "error", run.stderr)
     assert (run.failure, run.status, result.verdict) == ("error", 1, "error")
-    assert "In flight: conv 1x2x4x4" in run.notes[0]
+    assert "It was running conv 1x2x4x4" in run.notes[0]
     assert result.details["in_flight"]
     assert "passes by itself" in result.notes[-1]
     assert run.stderr.splitlines()[1].endswith('my script.py", line 2, in <module>')
@@ -191,7 +191,7 @@ IN_BACKWARD = """
 def test_a_death_or_hang_names_the_call_in_flight(capture, how, verdict):
     run = capture(IN_BACKWARD.format(how), timeout=2 if verdict == "timeout" else 120)
     assert [result.verdict for result in run.results] == ["pass", verdict, verdict]  # the script is last
-    assert "In flight: the backward pass of batchnorm 4x2" in run.notes[0]
+    assert "It was running the backward pass of batchnorm 4x2" in run.notes[0]
     assert "<last words>" in run.results[1].log
     assert "&lt;last words&gt;" in run.view().parts[0]
 

@@ -30,7 +30,7 @@ def searched(lab, op, **axes):
 
 @pytest.fixture
 def vendor(pool):
-    return {"cpu": "the vendor library", "cuda": "cuDNN", "rocm": "MIOpen"}[machine_of(pool).kind]
+    return {"cpu": "oneDNN", "cuda": "cuDNN", "rocm": "MIOpen"}[machine_of(pool).kind]
 
 
 def changes(tried):
@@ -110,7 +110,7 @@ def test_an_order_dependent_failure_is_tried_after_its_history(pool):
     lab = Planted(pool, LEAK)
     found = search(lab, lab.machine, after_leak(lab))
     assert found.workarounds[0].change == "Run batch norm in float64"
-    assert "Turn the vendor library off for batch norm only" in changes(found.failed)
+    assert "Turn oneDNN off for batch norm only" in changes(found.failed)
 
 
 @pytest.mark.cpu_only
@@ -237,5 +237,5 @@ def test_a_slow_case_whose_timing_is_noisy_every_other_run_still_gets_its_faster
 
     found = searched(FakeClock(pool), "conv", shape=SMALL)
     assert [(w.change, w.cost) for w in found.workarounds] == [
-        ("Turn the vendor library off for conv2d only", 0.0016)
+        ("Turn oneDNN off for conv2d only", 0.0016)
     ]

@@ -1,4 +1,4 @@
-"""The judge of attention, a block of queries at a time. docs/verdicts.md derives the budget."""
+"""The judge of attention, a block of queries at a time. docs/reference/verdicts.md derives the budget."""
 
 from __future__ import annotations
 

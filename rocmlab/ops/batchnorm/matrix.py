@@ -156,7 +156,7 @@ def judge(tested: Trial, got: Tensors) -> list[Check]:
     alike = (device, other.layout, reference.backend) == (tested.device, test.layout, tested.backend)
     vacuous = alike and not apart
     if vacuous:
-        tested.notes.append("Upstream's comparison is vacuous here: both sides ran the same kernel.")
+        tested.notes.append("PyTorch's comparison proves nothing here: both sides ran the same kernel.")
     labels = (
         tested.backend,
         f"{reference.backend} on the CPU" if device != tested.device else reference.backend,
@@ -176,9 +176,9 @@ def judge(tested: Trial, got: Tensors) -> list[Check]:
 OPERATORS = (
     Operator(
         "batchnorm_matrix",
-        "Upstream's batch norm tests",
+        "PyTorch's own batch norm tests",
         (
-            choice("test", "The name of the test upstream.", *TESTS),
+            choice("test", "The name of the test in PyTorch.", *TESTS),
             whole("seed", "Seed of the inputs.", 1234, least=0),
         ),
         lambda case: _call(TESTS[case["test"]]),

@@ -1,4 +1,4 @@
-"""How much error rounding explains, and the comparison against it. docs/verdicts.md derives the rules."""
+"""How much error rounding explains, and the comparison against it. See docs/reference/verdicts.md."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Arithmetic that only some GPUs do, by design. docs/verdicts.md derives each allowance."""
+"""Arithmetic that only some GPUs do, by design. docs/reference/verdicts.md derives each allowance."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ MI200 = "gfx90a"
 CUT_ERROR = 2.5 * 2.0**-7
 ROCBLAS, MIOPEN = "ROCBLAS_INTERNAL_FP16_ALT_IMPL", "MIOPEN_DEBUG_CONVOLUTION_ATTRIB_FP16_ALT_IMPL"
 NOTES = {
-    "bfloat16 factors": "The budget allows for an MI200's cutting float16 factors to bfloat16, as it does by "
+    "bfloat16 factors": "The check allows for an MI200's cutting float16 factors to bfloat16, as it does by "
     f"design in backward passes. {ROCBLAS}=0 and {MIOPEN}=0 turn that off.",
-    "flushed factors": "The budget allows for an MI200's taking float16 factors below 6.1e-5 for zero.",
-    "16-bit sums": "The budget allows for the transforms and partial sums that MIOpen's kernels keep in 16 "
+    "flushed factors": "The check allows for an MI200's taking float16 factors below 6.1e-5 for zero.",
+    "16-bit sums": "The check allows for the transforms and partial sums that MIOpen's kernels keep in 16 "
     "bits on this GPU, by design.",
-    "Jacobi rotations": "The budget allows for a GPU's solving by Jacobi rotations, whose error grows with "
+    "Jacobi rotations": "The check allows for a GPU's solving by Jacobi rotations, whose error grows with "
     "the size of the matrix.",
 }
 

@@ -50,7 +50,7 @@ class Target:
 
 
 def vendor_library(machine: Machine) -> str:
-    return {"rocm": "MIOpen", "cuda": "cuDNN"}.get(machine.kind, "the vendor library")
+    return {"rocm": "MIOpen", "cuda": "cuDNN"}.get(machine.kind, "oneDNN")
 
 
 def vendor_off(machine: Machine) -> tuple[Setting, ...]:

@@ -99,7 +99,7 @@ class Operator:
         for axis in self.axes:
             if axis.name == name:
                 return axis
-        raise unknown(f"{self.name} axis", name, (axis.name for axis in self.axes))
+        raise unknown(f"{self.name} setting", name, (axis.name for axis in self.axes))
 
     def case(self, axes: Mapping[str, Any]) -> Case:
         """With the defaults for the axes left out. None leaves one out. Nothing is validated."""

@@ -1,4 +1,4 @@
-"""The judge of a call that has no budget of its own. docs/verdicts.md derives the rule.
+"""The judge of a call that has no budget of its own. docs/reference/verdicts.md derives the rule.
 
 The truth is the call itself in float64 on the CPU. An element's spread is how far the truth moves when each
 input is moved by one rounding.

@@ -17,10 +17,12 @@ OFFSET = 1000.0
 
 DTYPE = choice("dtype", "Type of the input.", "float32", "float16", "bfloat16", "float64")
 LAYOUT = choice("layout", "Memory layout of the input. strided: every other element of a buffer.", *LAYOUTS)
-GRAD_LAYOUT = choice("grad_layout", "Layout of the upstream gradient.", "same", *LAYOUTS)
+GRAD_LAYOUT = choice(
+    "grad_layout", "Layout of the gradient that the backward pass is given.", "same", *LAYOUTS
+)
 MODE = choice("mode", "Training or inference.", "train", "eval")
 EPS = real("eps", "Added to the variance.", 1e-5, least=1e-30)
-VENDOR = switch("vendor", "The vendor library: MIOpen, cuDNN or oneDNN.", True)
+VENDOR = switch("vendor", "Use MIOpen (cuDNN on NVIDIA, oneDNN on a CPU). off: torch's own kernels.", True)
 VALUES = choice(
     "values",
     "offset: normal + 1000. constant: one value a channel. huge: normal * 1e30. nan: one NaN.",

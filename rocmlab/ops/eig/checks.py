@@ -102,9 +102,9 @@ def judge(trial: Trial, got: Tensors) -> list[Check]:
 OPERATORS = (
     Operator(
         "eig_checks",
-        "Upstream's tests of eig under vmap and torch.compile",
+        "PyTorch's own tests of eig under vmap and torch.compile",
         (
-            choice("test", "The name of the test upstream.", VMAP, COMPILE),
+            choice("test", "The name of the test in PyTorch.", VMAP, COMPILE),
             whole("seed", "Seed of the input.", 0, 0),
         ),
         call,
