@@ -105,7 +105,7 @@ def _issue(text: str) -> View:
 
 def _compare_step(take: Take) -> Step:
     about = "Compare these cases with an earlier build."
-    return Step("Compare", about, take, asks="Another Python, or a run file", of_run=True)
+    return Step("Compare", about, take, asks="Another Python, or a run", of_run=True)
 
 
 def _is_run(text: str) -> bool:

@@ -88,7 +88,8 @@ def _path(shrunk: Shrunk) -> Figure:
                 "marker": {"color": mark.colour, "symbol": mark.marker, "size": 9},
             }
             data.append({"type": "scatter", "mode": "markers", "name": verdict, "hoverinfo": "text", **trace})
-    return figure("Every case tried", data, 280, xaxis=axis("step"), yaxis=axis("input elements", type="log"))
+    sizes = axis("input elements", type="log", minorloglabels="complete")
+    return figure("Every case tried", data, 280, xaxis=axis("step"), yaxis=sizes)
 
 
 def view(shrunk: Shrunk) -> View:

@@ -115,7 +115,7 @@ time.sleep(600)
     panel = rocmlab.explore("batchnorm", shape="2x3x4", device="cpu")
     try:
         panel.wait()
-        steps = panel._session.screen.steps
+        steps = panel._screen.steps
         steps.fields["Capture"].value = str(script)
         steps.buttons["Capture"].click()
         for marker in (started, hung):

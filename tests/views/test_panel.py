@@ -32,12 +32,8 @@ def explore(tmp_path, monkeypatch):
         panel.close()
 
 
-def screen_of(panel):
-    return panel._session.screen
-
-
 def press(panel, name, text=""):
-    steps = screen_of(panel).steps
+    steps = panel._screen.steps
     if text:
         steps.fields[name].value = str(text)
     steps.buttons[name].click()
@@ -49,24 +45,24 @@ def press(panel, name, text=""):
 
 
 def python_of(panel):
-    return html.unescape(re.search(r"<pre>(.*)</pre>", screen_of(panel).code.value, re.S)[1])
+    return html.unescape(re.search(r"<pre>(.*)</pre>", panel._screen.code.value, re.S)[1])
 
 
 def test_fifty_quick_toggles_end_on_the_last_state_and_its_python_repeats_it(explore):
     before = set(psutil.Process().children(recursive=True))
     panel = explore()
-    rows = screen_of(panel).controls.rows
+    rows = panel._screen.controls.rows
     for turn in range(50):
         chip = (rows["layout"].chips["channels_last"], rows["dtype"].chips["float64"])[turn % 2]
         chip.value = not chip.value
         time.sleep(0.02)
-    screen_of(panel).controls.variables.rows["PYTORCH_MIOPEN_SUGGEST_NHWC"].chips["1"].value = True
+    panel._screen.controls.variables.rows["PYTORCH_MIOPEN_SUGGEST_NHWC"].chips["1"].value = True
     run = panel.wait()
     assert len(run.results) == 8
     assert all(result.verdict == "pass" and result.latency for result in run.results)
     assert (
         "read only on ROCm"
-        in screen_of(panel).controls.variables.rows["PYTORCH_MIOPEN_SUGGEST_NHWC"]._mark.value
+        in panel._screen.controls.variables.rows["PYTORCH_MIOPEN_SUGGEST_NHWC"]._mark.value
     )
 
     code = python_of(panel).removeprefix("rocmlab.")
@@ -76,9 +72,9 @@ def test_fifty_quick_toggles_end_on_the_last_state_and_its_python_repeats_it(exp
     rows["mode"].chips["train"].value = False
     assert rows["mode"].value == ["train"]
     rows["shape"].field.value = "1x4"
-    assert "one value per channel" in screen_of(panel).status.problem.value
-    screen_of(panel).controls.variables.adder.value = "HSA_XNACK=true"
-    assert "0 or 1" in screen_of(panel).controls.variables.problem.value
+    assert "one value per channel" in panel._screen.status.problem.value
+    panel._screen.controls.variables.adder.value = "HSA_XNACK=true"
+    assert "0 or 1" in panel._screen.controls.variables.problem.value
     panel.close()
     assert set(psutil.Process().children(recursive=True)) <= before
 
@@ -86,17 +82,17 @@ def test_fifty_quick_toggles_end_on_the_last_state_and_its_python_repeats_it(exp
 def test_cancel_ends_a_hang_and_keeps_what_finished(explore, plant):
     plant(before_batch_norm(f"if x.dtype == torch.float16: {NATIVE_HANG}"))
     panel = explore(dtype="float32,float16")
-    until(lambda: "2 of 2" in screen_of(panel).status.line.value)
-    screen_of(panel).status.cancel.click()
+    until(lambda: "2 of 2" in panel._screen.status.line.value)
+    panel._screen.status.cancel.click()
     assert [result.verdict for result in panel.wait().results] == ["pass"]
-    assert "Cancelled" in screen_of(panel).status.line.value
+    assert "Cancelled" in panel._screen.status.line.value
 
 
 def test_every_button_takes_a_finding_further(explore, plant, tmp_path):
     plant(before_batch_norm("if not x.is_contiguous(): raise RuntimeError('<b>no NHWC</b>')"))
     panel = explore(layout="contiguous,channels_last,strided")
     panel.wait().save(tmp_path / "before.jsonl")
-    assert "&lt;b&gt;no NHWC" in screen_of(panel).steps.detail.content["parts"][0]
+    assert "&lt;b&gt;no NHWC" in panel._screen.steps.detail.content["parts"][0]
     offered = press(panel, "Workaround")
     assert "contiguous" in offered and "also mends" in offered
     assert "PROGRAM.py" in press(panel, "Launcher", tmp_path / "fixed.py")
@@ -124,8 +120,8 @@ def test_a_script_runs_once_for_each_setting_and_its_buttons_mend_it(tmp_path, m
     panel = rocmlab.explore("train.py", args=["a b"])
     try:
         assert [result.verdict for result in panel.wait().results] == ["error"]
-        assert "only on ROCm" in screen_of(panel).controls.rows["sdma"]._mark.value
-        screen_of(panel).controls.rows["compile"].chips["off"].value = True
+        assert "only on ROCm" in panel._screen.controls.rows["sdma"]._mark.value
+        panel._screen.controls.rows["compile"].chips["off"].value = True
         assert [result.verdict for result in panel.wait().results] == ["error", "pass"]
         assert (tmp_path / "runs").read_text() == ".."
 

@@ -10,9 +10,10 @@ import anywidget
 import ipywidgets as widgets
 import traitlets
 
-from rocmlab.views.panel.boxes import show_if
 from rocmlab.views.panel.files import share_button
 from rocmlab.views.view import Part, View
+
+_NOTHING = View("", ())
 
 
 class Canvas(anywidget.AnyWidget):
@@ -45,15 +46,14 @@ class Board(widgets.Box):  # type: ignore[misc]
     """Any view, with its Share button."""
 
     def __init__(self) -> None:
-        self._view = View("", ())
+        self._view = _NOTHING
         self.canvas, self._share = Canvas(), share_button(lambda: self._view)
-        super().__init__([self._share, self.canvas])
+        super().__init__([self._share.widget, self.canvas])
         self.add_class("rl-stack")
-        self.show(None)
+        self._share.renew(False)
 
     def show(self, view: View | None) -> None:
-        if view is not self._view:
-            self._view = view or View("", ())
-            self._share.edition += 1
-            show_if(view and view.headline, self._share)
+        if (view := view or _NOTHING) is not self._view:
+            self._view = view
+            self._share.renew(self._view.headline)
             self.canvas.draw(self._view.parts)

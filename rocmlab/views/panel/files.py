@@ -12,6 +12,7 @@ import traitlets
 from rocmlab.engine import filing
 from rocmlab.model.errors import LabError
 from rocmlab.model.record import RunRecord
+from rocmlab.views.panel.boxes import box, show_if
 from rocmlab.views.view import View
 
 
@@ -24,6 +25,12 @@ class FileButton(anywidget.AnyWidget):
         super().__init__(words={"name": name, "about": about, "remark": remark})
         self._write = write
         self.on_msg(self._pressed)
+        self.widget = box(self, kind="holder")  # an anywidget does not follow changes to its classes
+
+    def renew(self, shown: object) -> None:
+        """What it would write has changed."""
+        self.edition += 1
+        show_if(shown, self.widget)
 
     def _pressed(self, *message: Any) -> None:
         try:

@@ -57,7 +57,7 @@ def _widget_output(widget: Any) -> dict[str, Any]:
 
 def offer_to_share(view: View) -> None:
     if kernel_shell() and not unattended():
-        button = share_button(lambda: view)
+        button = share_button(lambda: view).widget
         with_this_cell(lambda: close_all(button))
         _display(_widget_output(button), raw=True)
 

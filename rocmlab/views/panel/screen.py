@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from dataclasses import dataclass
+from typing import Any
 
 import ipywidgets as widgets
 from markupsafe import Markup
@@ -25,16 +26,17 @@ from rocmlab.views.run_plots import run_plots
 from rocmlab.views.view import code, render
 
 
-class Actions(Protocol):
+@dataclass(frozen=True)
+class Actions:
     """What the user can do."""
 
-    def toggle(self) -> None: ...
-    def run_again(self) -> None: ...
-    def cancel_sweep(self) -> None: ...
-    def cancel_step(self) -> None: ...
-    def pick(self, index: int, drawing: int) -> None: ...
-    def resize(self, small: bool) -> None: ...
-    def close(self) -> None: ...
+    toggle: Callable[[], None]
+    run_again: Callable[[], None]
+    cancel_sweep: Callable[[], None]
+    cancel_step: Callable[[], None]
+    pick: Callable[[int, int], None]  # a case's index, and the drawing that it was clicked in
+    resize: Callable[[bool], None]  # whether the shrunk case is wanted
+    close: Callable[[], None]
 
 
 def checked(run: RunRecord) -> str:
@@ -64,14 +66,14 @@ class Screen:
         )
         self._again = button("Run again", user.run_again, "Forget these results, and run every case anew.")
         self.back = button("Back to the toggles", user.toggle)
-        self.status = Status(user.cancel_sweep, self._again, self.back)
+        self.status = Status(user.cancel_sweep, self._again, self.back, *(f.widget for f in self._files))
         self.controls = Controls(toggles, axes, env, user.toggle)
         self.steps = Steps(selection, code_of, user.resize, user.cancel_step)
         self._canvas, self._title, self.code = Canvas(user.pick), widgets.HTML(), widgets.HTML()
-        self._toggles = toggles
+        self._toggles, self._results = toggles, box(self._canvas, self.steps.widget, kind="stack")
         self.output = LiveOutput(
-            box(self._title, *self._files, kind="bar"),
-            *(self.controls.widget, self.status.widget, self._canvas, self.steps.widget, self.code),
+            self._title,
+            *(self.controls.widget, self.status.widget, self._results, self.code),
             absent="The live panel appears here in JupyterLab.",
             on_close=user.close,
         )
@@ -93,20 +95,19 @@ class Screen:
         self.status.end("")
         self.status.refuse(reason)
         self.code.value = ""
-        self._canvas.add_class("rl-stale")
+        self._results.add_class("rl-stale")
 
     def draw(self, run: RunRecord, running: bool = False) -> None:
         selection = self.selection
         selection.drew(run)
         top = _so_far(run) if running and run.missing else banner(run)
         with self._canvas.hold_sync():
-            parts = [top + run_grid(run, selection.index), *run_plots(run.results)]
+            parts = [top + run_grid(run, selection.index), *run_plots(run.results, run)]
             self._canvas.draw(parts, selection.drawing)
-            self._canvas.remove_class("rl-stale")
             self._canvas.selected = selection.index
+        self._results.remove_class("rl-stale")
         for file in self._files:
-            file.edition += 1
-            show_if(run.results, file)
+            file.renew(run.results)
         self.steps.refresh()
 
     def show_selection(self) -> None:

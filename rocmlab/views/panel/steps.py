@@ -36,14 +36,15 @@ class Steps:
         self.buttons: dict[str, Any] = {}
         self.fields: dict[str, Any] = {}
         self.status, self.output, self.detail = Status(cancel), Board(), Canvas()
-        self._heading, self._code, self._row = widgets.HTML(), widgets.HTML(), box(kind="steps")
+        self._heading, self._code = widgets.HTML(), widgets.HTML()
+        self._row, self._asking = box(kind="steps"), box(kind="steps")
         self.sizes = {
             small: button(name, lambda small=small: resized(small))  # type: ignore[misc]
             for small, name in ((False, "As in the grid"), (True, "Shrunk"))
         }
         self._save = save_button("small.jsonl", "Save the small case", self._small_run)
-        self._sizes = box(*self.sizes.values(), self._save, kind="bar")
-        below = (self._row, self.status.widget, self.output, self.detail)
+        self._sizes = box(*self.sizes.values(), self._save.widget, kind="bar")
+        below = (self._row, self._asking, self.status.widget, self.output, self.detail)
         self.widget = box(self._heading, self._sizes, self._code, *below, kind="selected-case")
 
     def _small_run(self) -> RunRecord:
@@ -58,7 +59,8 @@ class Steps:
             self.buttons[name] = button(name, lambda: start(field.value.strip()), about)
         else:
             self.buttons[name] = button(name, lambda: start(""), about)
-        self._row.children += (box(field, self.buttons[name], kind="pair") if asks else self.buttons[name],)
+        row = self._asking if asks else self._row
+        row.children += (box(field, self.buttons[name], kind="pair") if asks else self.buttons[name],)
         if needs_finding:
             self._need_finding.add(name)
 
@@ -67,7 +69,6 @@ class Steps:
         result, small = selection.result, selection.is_small
         show_if(result or self.busy, self.widget)
         show_if(selection.small, self._sizes)
-        show_if(small, self._save)
         for name, one in self.buttons.items():
             one.disabled = self.busy or not result or (name in self._need_finding and not result.is_finding)
         for size, one in self.sizes.items():
@@ -78,7 +79,8 @@ class Steps:
         if not (self.busy or (result and self._shown and result.case == self._shown.case)):
             self.status.refuse("")
             self.status.end("")
-        self._shown, self._save.edition = result, self._save.edition + 1
+        self._shown = result
+        self._save.renew(small)
         self._heading.value = Markup("<h4>Selected case</h4><b>{}</b>").format(
             result.case.label() if result else "None"
         )
