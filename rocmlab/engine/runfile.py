@@ -8,26 +8,39 @@ import io
 import json
 import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 from rocmlab.model.case import Case
 from rocmlab.model.codec import decode_machine, decode_result, encode
 from rocmlab.model.errors import LabError
-from rocmlab.model.record import RunRecord
+from rocmlab.model.record import RunRecord, without
+
+T = TypeVar("T")
 
 FORMAT = 1
 MOST_BYTES = 1 << 30  # after decompression
 MOST_LINES = 1_000_000  # ten times the largest sweep
 MOST_LINE = 16 << 20  # a result with the longest log is under 1 MB
+MOST_PLANNED, MOST_PLAN_BYTES = 600, 1 << 19  # the header of a larger run only counts its cases
 _DAMAGE = (ValueError, TypeError, KeyError, AttributeError, RecursionError)
 
 
 def line(data: Any) -> bytes:
     return json.dumps(encode(data), separators=(", ", ": ")).encode() + b"\n"
+
+
+def _plan(run: RunRecord) -> list[Case]:
+    """Every case of an unfinished run, so that a reader can name those that have no result."""
+    if not run.pending or len(run.results) + len(run.pending) > MOST_PLANNED:
+        return []
+    order = {case: index for index, case in enumerate(run.plan)}
+    cases = sorted((*(result.case for result in run.results), *run.pending), key=lambda c: order.get(c, -1))
+    return cases if len(line(cases)) <= MOST_PLAN_BYTES else []
 
 
 def content(run: RunRecord) -> bytes:
@@ -38,6 +51,7 @@ def content(run: RunRecord) -> bytes:
         "notes": run.notes,
         "ending": run.ending,
         "left_out": run.left_out,
+        "plan": _plan(run),
     }
     header = {**whole, "machine": run.machine, **{key: value for key, value in rare.items() if value}}
     return b"".join((line(header), *lines))
@@ -94,25 +108,52 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
         raise LabError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
 
 
+def _of_type(kind: type[T], value: Any) -> T:
+    if type(value) is not kind:  # to isinstance, true is a number
+        raise TypeError(f"it cannot be {json.dumps(value):.40}")
+    return value
+
+
+def _each(decode: Callable[[Any], T], kind: type) -> Callable[[Any], tuple[T, ...]]:
+    return lambda items: tuple(decode(_of_type(kind, item)) for item in _of_type(list, items))
+
+
+def _count(value: Any) -> int:
+    if not 0 <= _of_type(int, value) < 2**63:
+        raise ValueError(f"it cannot be {value!s:.40}")
+    return int(value)
+
+
 def _read_header(path: Path, text: str) -> tuple[dict[str, Any], RunRecord]:
+    def field(name: str, absent: Any, decode: Callable[[Any], T]) -> T:
+        try:
+            return decode(header.get(name, absent))
+        except _DAMAGE as error:
+            why = f"it lacks {error}" if isinstance(error, KeyError) else error
+            raise LabError(f'{path} has a bad "{name}" in its first line: {why}') from None
+
     try:
         header = json.loads(text)
-        version, planned = header["format"], header.get("planned", 0)
-        if isinstance(version, int) and version > FORMAT:
-            raise LabError(
-                f"{path} has format {version}, and this rocmlab reads format {FORMAT}; upgrade rocmlab"
-            )
-        if version != FORMAT or type(planned) is not int or not 0 <= planned < 2**63:
-            raise ValueError
-        machines = tuple(map(decode_machine, (header.get("machine", {}), *header.get("other_machines", ()))))
-        notes, ending = tuple(map(str, header.get("notes", ()))), header.get("ending")
-        created = str(header.get("created", ""))
-        ended, left_out = decode_result(ending) if ending else None, str(header.get("left_out", ""))
-        return header, RunRecord(machines, (), created, notes, ended, left_out=left_out)
-    except LabError:
-        raise
+        version = header["format"]
     except _DAMAGE:
-        raise LabError(f'{path} is not a run file: its first line is not a header with "format": 1') from None
+        version = 0
+    if version == 0:
+        raise LabError(f'{path} is not a run file: its first line is not a header with "format": 1')
+    if field("format", 0, _count) != FORMAT:
+        raise LabError(
+            f"{path} has format {version}, and this rocmlab reads format {FORMAT}; upgrade rocmlab"
+        )
+    field("planned", 0, _count)
+    first = field("machine", {}, lambda data: decode_machine(_of_type(dict, data)))
+    return header, RunRecord(
+        (first, *field("other_machines", [], _each(decode_machine, dict))),
+        (),
+        field("created", "", partial(_of_type, str)),
+        field("notes", [], _each(str, str)),
+        field("ending", None, lambda data: decode_result(_of_type(dict, data)) if data else None),
+        left_out=field("left_out", "", partial(_of_type, str)),
+        plan=field("plan", [], _each(Case.from_json, dict)),
+    )
 
 
 def in_flight(path: Path) -> list[Case]:
@@ -120,6 +161,20 @@ def in_flight(path: Path) -> list[Case]:
     with suppress(OSError, *_DAMAGE):
         return [Case.from_json(case) for case in json.loads(in_flight_path(path).read_bytes())]
     return []
+
+
+def _is_being_written(path: Path) -> bool:
+    """A lock outlasts a killed run only as a file, which can then be taken."""
+    marker = Path(f"{path.resolve()}.lock")
+    if not marker.is_file():
+        return False
+    from filelock import FileLock, Timeout
+
+    try:
+        with FileLock(marker, timeout=0):
+            return False
+    except OSError as error:  # another user's cannot be tried, and is most likely in use
+        return isinstance(error, (Timeout, PermissionError))
 
 
 @dataclass(frozen=True)
@@ -139,6 +194,9 @@ class Stored:
     def continued(self, run: RunRecord) -> bytes:
         """The file without its damaged lines, and with `run.missing` cases to come."""
         header = {**self.header, "planned": len(set(self.lines)) + run.missing}
+        header.pop("plan", None)
+        if plan := _plan(run):
+            header["plan"] = plan
         return line(header) + "".join(f"{text}\n" for text in self.lines).encode()
 
 
@@ -167,11 +225,16 @@ def stored(path: Path, to_continue: bool = False) -> Stored:
     short, done = header.get("planned", 0) - len(distinct), {result.case for result in results}
     # Beside a file that has all that it planned, the marker is another run's.
     flying = [case for case in in_flight(path) if case not in done and (short > 0 or "planned" not in header)]
-    notes += [f"In flight when the run stopped: {case.label()}." for case in flying]
     missing = max(short, len(damaged), len(flying))
-    return Stored(
-        path, replace(head, results=tuple(results), notes=tuple(notes), missing=missing), header, kept
-    )
+    if missing and not to_continue and _is_being_written(path):
+        notes += ["This run is still going.", *(f"Running now: {case.label()}." for case in flying)]
+    else:
+        notes += [f"Running when the run stopped: {case.label()}." for case in flying]
+    run = replace(head, results=tuple(results), notes=tuple(notes), missing=missing, plan=())
+    pending = without(head.plan, results)
+    if missing and len(pending) == missing:  # an earlier release may have continued it with other cases
+        run = replace(run, pending=pending, plan=head.plan)
+    return Stored(path, run, header, kept)
 
 
 def read(path: str | os.PathLike[str]) -> RunRecord:

@@ -15,6 +15,7 @@ from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
 from rocmlab.model.record import RunRecord
 from rocmlab.model.result import Result
+from rocmlab.model.words import option
 
 # What a verdict depends on, as a reader names it. Not the system's release, which a reboot can change.
 _BUILD = {
@@ -40,9 +41,9 @@ class Output:
     ) -> None:
         """`resumable` says whether the command has --resume."""
         if resume and not path:
-            raise LabError("--resume needs --out, the run file to continue")
+            raise LabError(f"{option('resume')} needs {option('out')}, the run file to continue")
         if resume and overwrite:
-            raise LabError("pass either --resume or --overwrite, not both")
+            raise LabError(f"pass either {option('resume')} or {option('overwrite')}, not both")
         self.path = Path(path) if path else None
         self._replaces, self._resume, self._resumable = overwrite or resume, resume, resumable
         self._held: list[ExitStack] = []
@@ -62,7 +63,7 @@ class Output:
     @property
     def advice(self) -> str:
         """For the end of an error that cuts the run short."""
-        more = ", and --resume continues from them" if self._resumable else ""
+        more = f", and {option('resume')} continues from them" if self._resumable else ""
         return f"; {self.path} keeps the finished results{more}" if self.path else ""
 
     def earlier(self) -> runfile.Stored | None:
@@ -96,7 +97,8 @@ def require_same_run(old: runfile.Stored, machines: Sequence[Machine], cases: Se
         if machine.name not in known:
             raise LabError(f"{refusal}: it was run on {old.run.machine}, and this is {machine}")
         if changes := list(_changes(known[machine.name], machine)):
-            raise LabError(f"{refusal}: {'; '.join(changes)}. Restore that, or choose another --out")
+            advice = f"Restore that, or choose another {option('out')}"
+            raise LabError(f"{refusal}: {'; '.join(changes)}. {advice}")
     begun = (*(result.case for result in old.run.results), *runfile.in_flight(old.path))
     if others := sorted({case.op for case in begun} - {case.op for case in cases}):
         raise LabError(f"{refusal}: it is a run of {', '.join(others)}; repeat that command")

@@ -19,7 +19,7 @@ from rocmlab.engine.stop import Stop, Stopped
 from rocmlab.model.case import Case
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
-from rocmlab.model.record import RunRecord
+from rocmlab.model.record import RunRecord, without
 from rocmlab.model.result import Result
 
 # Called with the finished results and the number of cases in all, first before any case runs.
@@ -74,13 +74,14 @@ def sweep(
             require_same_run(old, run.machines, [job.case for job in jobs])
             run, last = replace(old.run, notes=run.notes), runfile.in_flight(old.path)
         done = {(result.case, kind(run.machine_of(result))) for result in run.results}
-        # The case that was in flight may be what took the machine down, so it goes last.
+        # The case that was running may be what took the machine down, so it goes last.
         ordered = sorted(jobs, key=lambda job: job.case in last)
         queues = {
             k: deque(job for job in ordered if (job.case, kind((job.runner or runner).machine)) not in done)
             for k, runner in {kind(runner.machine): runner for runner in working}.items()
         }
-        run = replace(run, missing=sum(map(len, queues.values())))
+        todo = tuple(job.case for queue in queues.values() for job in queue)
+        run = replace(run, missing=len(todo), pending=todo, plan=tuple(job.case for job in jobs))
         if old and len(run.results) + run.missing < old.planned:
             raise LabError(
                 f"cannot resume {old.path}: it planned {old.planned:,} cases, and this would end it at "
@@ -95,7 +96,9 @@ def sweep(
     order = {job.case: index for index, job in enumerate(jobs)}
     results = sorted(threads.results, key=lambda result: order.get(result.case, -1))
     losses = (f"Lost {name} during the run; its case ran elsewhere." for name in lost)
-    return replace(run, results=tuple(results), notes=(*run.notes, *losses), missing=left)
+    pending, plan = (without(todo, threads.results[len(run.results) :]), run.plan) if left else ((), ())
+    notes = (*run.notes, *losses)
+    return replace(run, results=tuple(results), notes=notes, missing=left, pending=pending, plan=plan)
 
 
 def in_threads(tasks: Sequence[Callable[[], None]], stop: Stop) -> None:

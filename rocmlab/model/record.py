@@ -56,6 +56,13 @@ class RunRecord:
         return f"<Run on {self.machine}: {tally(self.results) or 'no results'}{short}>"
 
 
+def without(cases: Sequence[Case], results: Sequence[Result]) -> tuple[Case, ...]:
+    """`cases`, less one for each result."""
+    if not cases:
+        return ()
+    return tuple((Counter(cases) - Counter(result.case for result in results)).elements())
+
+
 def tally(results: Sequence[Result]) -> str:
     counts = Counter(result.shown for result in results)
     return ", ".join(f"{counts[word]:,} {word}" for word in SHOWN if counts[word])

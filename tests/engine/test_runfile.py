@@ -108,3 +108,32 @@ def test_an_existing_file_is_not_overwritten_unasked(tmp_path):
     with pytest.raises(LabError, match="--overwrite"):
         Output(tmp_path / "run").save(runfile.read(FORMAT_1))
     assert (tmp_path / "run").read_text() == "precious"
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "says"),
+    [
+        ("format", "1", 'cannot be "1"'),
+        ("planned", -1, "cannot be -1"),
+        ("planned", True, "cannot be true"),
+        ("created", 5, "cannot be 5"),
+        ("machine", [], r"cannot be \[\]"),
+        ("machine", {"torch": 2.6}, "torch cannot be 2.6"),
+        ("other_machines", ["cpu"], 'cannot be "cpu"'),
+        ("notes", "one", 'cannot be "one"'),
+        ("ending", {"verdict": "pass"}, "lacks 'case'"),
+        ("left_out", None, "cannot be null"),
+        ("plan", [{}], "lacks 'op'"),
+    ],
+)
+def test_a_mistyped_field_of_the_header_is_named(tmp_path, field, value, says):
+    (tmp_path / "run").write_text(json.dumps({"format": 1, field: value}), encoding="utf-8")
+    with pytest.raises(LabError, match=f'bad "{field}" in its first line: .*{says}'):
+        runfile.read(tmp_path / "run")
+
+
+def test_a_plan_that_an_earlier_release_outgrew_is_not_believed(tmp_path):
+    header = {"format": 1, "planned": 3, "plan": [{"op": "eig"}]}
+    (tmp_path / "run").write_text(json.dumps(header), encoding="utf-8")
+    run = runfile.read(tmp_path / "run")
+    assert (run.missing, run.pending) == (3, ())

@@ -60,7 +60,7 @@ def test_losing_every_runner_is_an_error_that_keeps_the_file(tmp_path):
     dying = runner("a", before=lambda case: case["seed"] == 3 and lost(case))
     with pytest.raises(LabError, match=r"lost a with 3 case.*--resume"):
         sweep(CASES, [dying], Options(), Output(tmp_path / "run"))
-    assert "In flight" in runfile.read(tmp_path / "run").notes[0]
+    assert "Running when the run stopped" in runfile.read(tmp_path / "run").notes[0]
     ran = []
     run = sweep(CASES, [runner("a", before=ran.append)], Options(), Output(tmp_path / "run", resume=True))
     assert [case["seed"] for case in ran] == [4, 5, 3]
@@ -83,3 +83,50 @@ def test_resume_refuses_another_build(tmp_path):
     other = replace(first, machine=replace(first.machine, torch="9.9"))
     with pytest.raises(LabError, match=r"cannot resume.*9\.9"):
         sweep(CASES, [other], Options(), Output(tmp_path / "run", resume=True))
+
+
+def stopping_at(seed, options):
+    return lambda case: case["seed"] == seed and options.stop.request()
+
+
+def test_a_stopped_run_and_its_file_name_the_cases_that_are_left(tmp_path):
+    path, options = tmp_path / "run", Options()
+    run = sweep(CASES, [runner("a", before=stopping_at(1, options))], options, Output(path))
+    Output(tmp_path / "copy").save(run)
+    for record in run, runfile.read(path), runfile.read(tmp_path / "copy"):
+        assert (record.missing, record.pending, record.plan) == (4, tuple(CASES[2:]), tuple(CASES))
+    options, more = Options(), expand("batchnorm", {"seed": range(8)})
+    run = sweep(more, [runner("a", before=stopping_at(4, options))], options, Output(path, resume=True))
+    assert run.pending == runfile.read(path).pending == tuple(more[5:])
+    run = sweep(more, [runner("a")], Options(), Output(path, resume=True))
+    assert run.pending == runfile.read(path).pending == ()
+
+
+def test_a_case_is_pending_once_for_each_machine_that_it_is_tied_to(tmp_path):
+    options = Options()
+    a, b = runner("a", before=stopping_at(0, options)), runner("b")
+    jobs = [Job(case, one) for case in CASES[:2] for one in (a, b)]
+    run = sweep(jobs, [a, b], options, Output(tmp_path / "run"))
+    assert run.pending == runfile.read(tmp_path / "run").pending == (CASES[0], CASES[1], CASES[1])
+
+
+def test_the_file_of_a_large_run_only_counts_its_cases(tmp_path):
+    options, cases = Options(), expand("batchnorm", {"seed": range(runfile.MOST_PLANNED + 1)})
+    sweep(cases, [runner("a", before=stopping_at(0, options))], options, Output(tmp_path / "run"))
+    run = runfile.read(tmp_path / "run")
+    assert (run.missing, run.pending) == (runfile.MOST_PLANNED, ())
+    assert (tmp_path / "run").stat().st_size < 2000
+
+
+def test_a_run_that_is_still_going_is_not_said_to_have_stopped(tmp_path):
+    path, seen = tmp_path / "run", []
+    sweep(CASES, [runner("a", before=lambda case: seen.append(runfile.read(path)))], Options(), Output(path))
+    assert seen[2].notes == ("This run is still going.", f"Running now: {CASES[2].label()}.")
+    assert seen[2].pending == tuple(CASES[2:])
+
+
+def test_the_lock_file_of_a_killed_run_does_not_keep_it_going(tmp_path):
+    with pytest.raises(LabError):
+        sweep(CASES, [runner("a", before=lost)], Options(), Output(tmp_path / "run"))
+    (tmp_path / "run.lock").touch()
+    assert runfile.read(tmp_path / "run").notes == (f"Running when the run stopped: {CASES[0].label()}.",)
