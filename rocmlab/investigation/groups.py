@@ -37,7 +37,7 @@ _RARE = (
     on_axis("strided input", "layout", ("strided",), "contiguous"),
     CHANNELS_LAST,
     _HALF,
-    on_axis("ill-conditioned values", "values", ("offset", "constant"), "normal"),
+    on_axis("inputs that barely vary around their mean", "values", ("offset", "constant"), "normal"),
 )
 
 
@@ -129,7 +129,7 @@ def _traits(results: Sequence[Result], peers: Sequence[Result]) -> list[str]:
     inside, rows = set(map(id, results)), [settings(result) for result in results]
     others = [settings(result) for result in peers if id(result) not in inside]
     return [
-        phrase(name, value)
+        f"values={value}" if name == "values" else phrase(name, value)  # "all normal" would reassure
         for name, value in rows[0].items()
         if len(value) <= LONGEST_TRAIT
         and all(row.get(name) == value for row in rows)

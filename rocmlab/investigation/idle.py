@@ -26,7 +26,7 @@ class Idle(NamedTuple):
 
 
 class Fallback(NamedTuple):
-    """The cases that ran on torch's native kernels although the vendor library was on."""
+    """The cases that ran on torch's native kernels although MIOpen or cuDNN was on."""
 
     results: list[Result]
     shared: dict[str, str]  # by all of these, and by few of the cases that the library took

@@ -4,14 +4,29 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from rocmlab.model.case import phrase
+from rocmlab.model.case import DEFAULT
 from rocmlab.model.record import settings, varying
 from rocmlab.model.result import Result
 
 MOST_AXES = 3  # in one explanation; more is a list of cases, not a cause
 MOST_RULES = 3
+_DECIDE = ("One thing decides", "Two things decide", "Three things decide")
+_RAN_ON = "the backend that ran"
+_INPUTS = {  # each value of `values`, after "the inputs are"
+    "normal": "normally distributed",
+    "uniform": "evenly distributed",
+    "offset": "far from zero",
+    "constant": "constant in each channel",
+    "huge": "huge",
+    "nan": "spoilt by a NaN",
+    "repeated": "matrices with repeated eigenvalues",
+    "defective": "defective matrices",
+    "scaled": "badly scaled matrices",
+    "singular": "singular matrices",
+}
+_LIBRARIES = {"miopen": "MIOpen", "cudnn": "cuDNN", "onednn": "oneDNN", "mkldnn": "oneDNN"}
 
 Rule = dict[str, list[str]]
 _Box = tuple[tuple[str, ...], ...]  # the values of each axis
@@ -20,6 +35,28 @@ _Box = tuple[tuple[str, ...], ...]  # the values of each axis
 def _join(words: Sequence[str], last: str) -> str:
     shown = [*words[:4], f"{len(words) - 4} more"] if len(words) > 5 else list(words)
     return f"{', '.join(shown[:-1])} {last} {shown[-1]}" if len(shown) > 1 else shown[0]
+
+
+def _library(results: Sequence[Result]) -> str:
+    """What `vendor` switches, as far as the backends tell."""
+    named = (name for word, name in _LIBRARIES.items() for result in results if word in result.backend)
+    return next(named, "MIOpen (or cuDNN, or oneDNN)")
+
+
+def _condition(name: str, values: Sequence[str], library: str) -> str:
+    if name == "values" and set(values) <= _INPUTS.keys():
+        return f"the inputs are {_join([_INPUTS[value] for value in values], 'or')}"
+    if name == _RAN_ON:
+        kernels = ["torch's own kernels" if one == "native" else _LIBRARIES.get(one, one) for one in values]
+        return f"it runs on {_join(kernels, 'or')}"
+    if name == "vendor":
+        return f"{library} is {_join(['left on' if value == DEFAULT else value for value in values], 'or')}"
+    return f"{name} is {_join(values, 'or')}"
+
+
+def _nouns(names: Iterable[str], library: str, last: str) -> str:
+    plain = {"values": "the kind of input", "vendor": f"the use of {library}"}
+    return _join([plain.get(name, name) for name in names], last)
 
 
 def _rules(names: Sequence[str], failing: set[tuple[str, ...]]) -> list[Rule]:
@@ -41,14 +78,14 @@ def separation(results: Sequence[Result]) -> str:
     judged = [result for result in results if result.verdict != "unsupported"]
     axes = varying(judged)
     serious = any(result.is_serious for result in judged)
-    backend = "the backend that ran" if any("backend" in r.case.axes for r in judged) else "backend"
-    rows = [({**settings(r), backend: r.backend}, r.is_serious if serious else r.is_finding) for r in judged]
+    rows = [({**settings(r), _RAN_ON: r.backend}, r.is_serious if serious else r.is_finding) for r in judged]
     failing, passing = ([row for row, failed in rows if failed == side] for side in (True, False))
+    library = _library(judged)
     if not failing or not passing:
-        return f"No value of {_join(list(axes), 'or')} avoids it." if failing and axes else ""
+        return f"Changing {_nouns(axes, library, 'or')} does not avoid it." if failing and axes else ""
     backends = list(dict.fromkeys(result.backend for result in judged))
     if all(backends) and len(backends) > 1:  # no axis, but often the simplest explanation
-        axes[backend] = backends
+        axes[_RAN_ON] = backends
     for size in range(1, MOST_AXES + 1):
         found = []
         for names in itertools.combinations(axes, size):
@@ -57,20 +94,16 @@ def separation(results: Sequence[Result]) -> str:
                 found.append(_rules(names, bad))
         if found:
             rules = min(found, key=lambda rules: sum(len(v) for rule in rules for v in rule.values()))
-            which = _join(list(rules[0]), "and")
-            subject = f"The axis {which} separates" if size == 1 else f"The axes {which} separate"
             if len(rules) > MOST_RULES:
-                return f"{subject} them."
+                return f"{_DECIDE[size - 1]}: {_nouns(rules[0], library, 'and')}."
             conditions = (
-                " and ".join(
-                    f"{name} is {_join(v, 'or')}" for name, v in rule.items() if len(v) < len(axes[name])
-                )
+                " and ".join(_condition(n, v, library) for n, v in rule.items() if len(v) < len(axes[n]))
                 for rule in rules
             )
-            return f"{subject} them: it fails when {', or when '.join(conditions)}."
+            return f"{_DECIDE[size - 1]}: it fails when {', or when '.join(conditions)}."
     shared = [
-        phrase(name, failing[0][name])
+        _condition(name, [failing[0][name]], library)
         for name in axes
         if {r.get(name) for r in failing} == {failing[0].get(name, "")}
     ]
-    return f"All of them have {_join(shared, 'and')}." if shared else "No few axes separate them."
+    return f"In all of them, {_join(shared, 'and')}." if shared else "No simple rule tells which fail."

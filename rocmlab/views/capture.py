@@ -8,7 +8,7 @@ from rocmlab.diagnosis.toolchain.tools import command_line
 from rocmlab.investigation.program.program import Program
 from rocmlab.investigation.watching.culprits import Culprit
 from rocmlab.investigation.watching.seen import Seen
-from rocmlab.model.words import listed
+from rocmlab.model.words import in_notebook, listed, option
 from rocmlab.views.answer import words
 from rocmlab.views.summary import count, sentence
 
@@ -33,6 +33,16 @@ def other_operators(seen: Seen, checked: Collection[str]) -> str:
     return f"Not checked: {count(sum(one.calls for one in others), 'call')} of {listed(names, 'and')}."
 
 
+def _investigation(program: Program) -> str:
+    """The call or the command, as this user would give it."""
+    script = program.path or program.command
+    if in_notebook():
+        named = [option("module", program.module) if program.module else repr(script)]
+        named += [option("cwd", program.cwd)] if program.cwd else []
+        return f"rocmlab.investigate({', '.join(named)})"
+    given = ["-m", program.module] if program.module else [script]
+    return f"rocmlab investigate {command_line([*given, '--cwd', program.cwd] if program.cwd else given)}"
+
+
 def next_step(program: Program) -> str:
-    named = f"-m {program.module}" if program.module else command_line([program.path or program.command])
-    return f"Next, `rocmlab investigate {named}` checks every operator in place, and looks for a fix."
+    return f"Next, `{_investigation(program)}` checks every operator in place, and looks for a fix."

@@ -22,7 +22,7 @@ from rocmlab.model.result import Result
 from rocmlab.views import program
 from rocmlab.views.compare_plots import CHANGE_MARKS, error_plot, speed_plot
 from rocmlab.views.labels import MARKS, short_labels, urgency
-from rocmlab.views.run import machine_lines
+from rocmlab.views.run import is_example, machine_lines
 from rocmlab.views.summary import count, micros
 from rocmlab.views.view import Displayed, Part, View, render
 
@@ -248,6 +248,7 @@ class Comparison(Displayed):
         improved = any(p.change in ("fixed", "faster") for found in self.differences for p in found.pairs)
         worst = standing_between(self.differences)
         tone = "plain" if worst.state == "pass" and not improved else worst.tone
+        example = all(map(is_example, self.runs))
         parts: list[Part] = [
             render(
                 "banner.html.j2",
@@ -255,6 +256,7 @@ class Comparison(Displayed):
                 headline=self.headline,
                 remarks=self.remarks,
                 machines=self.machines,
+                example=example,
             )
         ]
         for name, found in self.each():
@@ -275,8 +277,9 @@ class Comparison(Displayed):
         parts.append(
             render("compare_machines.html.j2", names=self.names, differences=self.machine_differences)
         )
+        machines = "; ".join(self.machines)
         return View(
-            self.headline, tuple(parts), worst.finding, "; ".join(self.machines), worst.minor, worst.gaps
+            self.headline, tuple(parts), worst.finding, machines, worst.minor, worst.gaps, example=example
         )
 
     def __repr__(self) -> str:

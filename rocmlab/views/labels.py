@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from rocmlab.model.case import phrase
+from rocmlab.model.machine import Machine
 from rocmlab.model.record import settings, unlike, varying
 from rocmlab.model.result import Result
 from rocmlab.model.state import standing_of
@@ -30,6 +32,12 @@ MARKS = {  # for each `Result.shown`
 }
 
 
+def library_of(machine: Machine) -> str:
+    """What the setting `vendor` turns on and off."""
+    usual = {"rocm": "MIOpen", "cuda": "cuDNN"}.get(machine.kind, "oneDNN")
+    return machine.vendor_library.partition(" ")[0] or usual
+
+
 def tone_of(results: Sequence[Result]) -> str:
     """The tone of some results together. It is good only if every one passed."""
     own = any(result.is_own_error for result in results)
@@ -41,19 +49,28 @@ def urgency(result: Result) -> tuple[bool, ...]:
     return not result.is_serious, not result.is_own_error, not result.is_minor, result.verdict == "pass"
 
 
-def short_labels(results: Sequence[Result]) -> list[str]:
-    """Name each result by what tells it from the others."""
-    if unlike(results):
-        return [result.case.label() for result in results]
+def _telling(results: Sequence[Result], short: Mapping[str, str]) -> list[str]:
+    """Each by the fewest settings that tell it from the others."""
     rows = [settings(result) for result in results]
     names: list[str] = []
     distinct = 1
-    for name in varying(results):  # an axis that only follows the earlier ones adds nothing
+    for name in varying(results):  # a setting that only follows the earlier ones adds nothing
         now = len({tuple(row.get(n) for n in (*names, name)) for row in rows})
         if now > distinct:
             names.append(name)
             distinct = now
-    return [
-        " · ".join(phrase(name, row[name]) for name in names if name in row) or result.case.label()
-        for row, result in zip(rows, results)
-    ]
+    return [" · ".join(phrase(short.get(n, n), row[n]) for n in names if n in row) for row in rows]
+
+
+def short_labels(results: Sequence[Result], short: Mapping[str, str] | None = None) -> list[str]:
+    """Name each result by what tells it from the others. `short` has other names for settings."""
+    if not unlike(results):
+        return [told or result.case.label() for told, result in zip(_telling(results, short or {}), results)]
+    labels = [result.case.label() for result in results]
+    alike = defaultdict(list)
+    for index, label in enumerate(labels):
+        alike[label].append(index)
+    for indices in (some for some in alike.values() if some[1:]):
+        for index, told in zip(indices, _telling([results[index] for index in indices], short or {})):
+            labels[index] += told and f" · {told}"
+    return labels

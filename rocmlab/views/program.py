@@ -9,12 +9,10 @@ from rocmlab.investigation.idle import idle_in
 from rocmlab.model.ending import Ending
 from rocmlab.model.record import RunRecord
 from rocmlab.model.result import Result
+from rocmlab.model.words import option
 from rocmlab.views.summary import count, micros
 
 SEVERAL_TIMES = "{} will be run several times. Whatever it writes or overwrites, it will do so each time."
-UNCHECKED = (
-    "A pass means only that it exited with status 0. --fail-pattern and --check judge its results too."
-)
 
 
 def size(number: float) -> str:
@@ -78,4 +76,5 @@ def remarks(run: RunRecord) -> Iterator[str]:
         )
         yield f"{which}: {rate(flaky[0])} with {flaky[0].case.label()}. A few passes prove little."
     if any(result.verdict == "pass" and not result.checks for result in run.results):
-        yield UNCHECKED
+        judges = f"{option('fail_pattern')} and {option('check')} judge its results too"
+        yield f"A pass means only that it exited with status 0. {judges}."

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from rocmlab.model.ending import Ending
-from rocmlab.model.result import Result
-from rocmlab.views import program
-from rocmlab.views.plots import INK, CasePlot, axis
+from rocmlab.views import program, scales
+from rocmlab.views.case_plot import CasePlot
+from rocmlab.views.plots import INK
+from rocmlab.views.summary import micros
 from rocmlab.views.view import Figure
-
-
-def _from_zero(title: str, values: Sequence[float]) -> dict[str, object]:
-    return axis(title, range=[0, 1.1 * max(values)])
 
 
 def _failures(cases: CasePlot, endings: Sequence[Ending]) -> Figure | None:
@@ -20,40 +18,38 @@ def _failures(cases: CasePlot, endings: Sequence[Ending]) -> Figure | None:
         return None
     shares = {index: 100 * ending.failures / ending.runs for index, ending in enumerate(endings)}
     tips = {index: program.rate(result) or result.shown for index, result in enumerate(cases.results)}
-    return cases.figure("Failure rate", cases.by_verdict(shares, tips), axis("% of runs", range=[-4, 104]))
+    scale = scales.from_zero(100, "{:g}%".format)
+    return cases.figure("Failure rate", "of its runs", cases.marked(shares, tips), scale)
 
 
 def _time(cases: CasePlot) -> Figure | None:
-    times = {index: taken for index, result in enumerate(cases.results) if (taken := program.seconds(result))}
+    seconds = {index: program.seconds(result) or 0 for index, result in enumerate(cases.results)}
+    times = {index: taken for index, taken in seconds.items() if 0 < taken < math.inf}
     if not times:
         return None
     tips = {index: program.wall(cases.results[index]) for index in times}
-    data = cases.by_verdict(times, tips)
     each = [
         (index, us / 1e6)
-        for index, result in enumerate(cases.results)
-        if result.latency and result.latency.samples_us[1:]
-        for us in result.latency.samples_us
+        for index in times
+        if cases.plain and (latency := cases.results[index].latency) and latency.samples_us[1:]
+        for us in latency.samples_us
     ]
-    if each and cases.rows:
-        data.insert(0, cases.trace("each run", each, tips, color=INK, symbol="line-ns-open", size=8))
-    drawn = [*times.values(), *(taken for _, taken in each)]
-    return cases.figure("Wall time", data, _from_zero("seconds, from the start of Python", drawn))
+    data = cases.traces("each run", each, tips, color=INK, symbol="line-ns-open", size=8)
+    scale = scales.from_zero(max([*times.values(), *(s for _, s in each)]), lambda s: micros(s * 1e6))
+    return cases.figure("Wall time", "from the start of Python", data + cases.marked(times, tips), scale)
 
 
 def _memory(cases: CasePlot, endings: Sequence[Ending]) -> Figure | None:
     on_gpu = any(ending.gpu_peak_bytes for ending in endings)
     peaks = (ending.gpu_peak_bytes if on_gpu else ending.peak_bytes for ending in endings)
-    values = {index: peak / 1e6 for index, peak in enumerate(peaks) if peak}
+    values = {index: peak for index, peak in enumerate(peaks) if peak and peak > 0}
     if not values:
         return None
-    tips = {index: program.size(megabytes * 1e6) for index, megabytes in values.items()}
-    scale = _from_zero(
-        "MB of tensors on the GPU" if on_gpu else "MB, of its largest process", [*values.values()]
-    )
-    return cases.figure("Peak memory", cases.by_verdict(values, tips), scale)
+    data = cases.marked(values, {index: program.size(peak) for index, peak in values.items()})
+    about = "of its tensors on the GPU" if on_gpu else "of its largest process"
+    return cases.figure("Peak memory", about, data, scales.from_zero(max(values.values()), program.size))
 
 
-def program_plots(results: Sequence[Result]) -> list[Figure]:
-    cases, endings = CasePlot(results), [Ending.of(result) for result in results]
+def program_plots(cases: CasePlot) -> list[Figure]:
+    endings = [Ending.of(result) for result in cases.results]
     return [plot for plot in (_failures(cases, endings), _time(cases), _memory(cases, endings)) if plot]

@@ -53,8 +53,12 @@ def describe(case: Case) -> str:
     return " ".join(filter(None, words))
 
 
-def rows(results: Sequence[Result], most: int = MOST_ROWS) -> list[Row]:
+def _ordered(results: Sequence[Result]) -> list[Result]:
     """The serious findings, then the rest, each in order of total time."""
+    return sorted(ranked(results), key=lambda result: not result.is_serious)
+
+
+def rows(results: Sequence[Result], most: int = MOST_ROWS) -> list[Row]:
     whole = sum(total_us(result) or 0 for result in results)
     return [
         Row(
@@ -66,7 +70,7 @@ def rows(results: Sequence[Result], most: int = MOST_ROWS) -> list[Row]:
             total / whole if total else None,
             str(result.details.get("line", "")),
         )
-        for rank, result in enumerate(sorted(ranked(results), key=lambda result: not result.is_serious))
+        for rank, result in enumerate(_ordered(results))
         if rank < most or result.is_finding
     ]
 
@@ -112,5 +116,6 @@ def ranking_view(run: RunRecord) -> View:
         diagnosis = diagnosis_of(failed, run.machine_of(failed))
         cause = diagnosis_html(diagnosis, compact=True) if diagnosis else ""
         top += render("capture.html.j2", diagnosis=cause, log=failed.log)
-    parts: list[Part] = [top + ranking_html(calls.results), *run_plots(calls.results)]
+    as_in_table = replace(calls, pending=(), plan=tuple(result.case for result in _ordered(calls.results)))
+    parts: list[Part] = [top + ranking_html(calls.results), *run_plots(calls.results, as_in_table)]
     return view_of(run, summary.headline(run.results), parts, listed=calls)

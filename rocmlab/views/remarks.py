@@ -12,6 +12,7 @@ from rocmlab.model.case import phrase
 from rocmlab.model.record import RunRecord, calls_among, is_captured, only_scripts, unlike
 from rocmlab.views import program
 from rocmlab.views.dispatch import surprises
+from rocmlab.views.labels import library_of
 from rocmlab.views.summary import count, script_ending, sentence
 
 MOST_REASONS = 3
@@ -34,12 +35,13 @@ def _idle(run: RunRecord, idle: Idle) -> str:
         return f"{idle.name} is ignored by this build: {idle.ignored}."
     changed = "at most the timing" if idle.times_differ else "nothing"
     traced = ", kernels" if any(result.kernels for result in run.results) else ""
-    return f"{idle.name} changed {changed}: the same backend{traced}, layout and errors at each value."
+    name = f"Turning {library_of(run.machine)} off" if idle.name == "vendor" else idle.name
+    return f"{name} changed {changed}: the same backend{traced}, layout and errors at each value."
 
 
 def _fallback(run: RunRecord) -> Iterator[str]:
     if fell := fallback(run):
-        library = run.machine_of(fell.results[0]).vendor_library.partition(" ")[0] or "the vendor library"
+        library = library_of(run.machine_of(fell.results[0]))
         shared = ", ".join(phrase(name, value) for name, value in fell.shared.items())
         cases, which = count(len(fell.results), "case"), shared and f" (all {shared})"
         yield f"{cases} silently ran on torch's native kernels with {library} on{which}."

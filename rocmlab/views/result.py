@@ -68,6 +68,7 @@ def result_html(result: Result, machine: Machine) -> Markup:
         facts=list(filter(None, (*_facts(result), surprise(result, machine)))),
         kernel_time=_kernel_time(result),
         diagnosis=diagnosis_html(diagnosis, compact=True) if diagnosis else "",
-        extras=[("Every axis", settings), *([("Without PyTorch", commands)] if commands else [])],
+        settings=settings,
+        commands=commands,
         micros=micros,
     )

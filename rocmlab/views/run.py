@@ -11,21 +11,31 @@ from rocmlab.model.record import RunRecord
 from rocmlab.views import summary
 from rocmlab.views.grid import run_grid
 from rocmlab.views.labels import MARKS, short_labels, urgency
+from rocmlab.views.lineup import Lineup
 from rocmlab.views.remarks import remarks_on
 from rocmlab.views.run_plots import run_plots
+from rocmlab.views.sharing import EXAMPLE_LOG
 from rocmlab.views.view import Part, View, render
 
 RECORDED_NOTE = "This run comes with rocmlab. It was recorded on the machine named here, not on this one."
 
 # A page shows this much in full, whatever the size of the run.
 MOST_GROUPS, MOST_IN_GROUP, MOST_OTHERS = 20, 4, 24
-MOST_TITLES = 500  # of the groups beyond those
+MOST_TITLES = 500  # of the groups beyond those, and of the cases that have not run
+MOST_ADVICE = 3  # notes of a failed script, such as where it looked for a file
 
 
 def machine_lines(run: RunRecord) -> list[str]:
     when = f", {run.created[:10]}" if run.created else ""
     named = len(run.machines) > 1
     return [f"{f'{machine.name}: ' if named else ''}{machine}{when}" for machine in run.machines]
+
+
+def is_example(run: RunRecord) -> bool:
+    """Whether it, or the script or log that it is of, comes with rocmlab."""
+    ended = (*run.results, run.ending) if run.ending else run.results
+    shipped = any(result.case.is_script and result.details.get("example") is True for result in ended)
+    return shipped or RECORDED_NOTE in run.notes or EXAMPLE_LOG in run.notes
 
 
 def banner(run: RunRecord) -> Markup:
@@ -36,7 +46,24 @@ def banner(run: RunRecord) -> Markup:
 def banner_of(run: RunRecord, headline: str, remarks: Sequence[str]) -> Markup:
     """`headline` is of the run's results."""
     lead, tone = summary.qualified(run, headline), run.standing.tone
-    return render("banner.html.j2", tone=tone, headline=lead, remarks=remarks, machines=machine_lines(run))
+    notes = (note for result in run.serious if result.case.is_script for note in result.notes)
+    advice = [note for note in dict.fromkeys(notes) if note not in remarks][:MOST_ADVICE]
+    return render(
+        "banner.html.j2",
+        tone=tone,
+        headline=lead,
+        remarks=[*advice, *remarks],
+        machines=machine_lines(run),
+        example=is_example(run),
+    )
+
+
+def _not_run(run: RunRecord) -> list[str]:
+    if not run.pending:
+        return []
+    lineup = Lineup.of(run)
+    labels = short_labels([place.result for place in lineup.places])
+    return [label for label, place in zip(labels, lineup.places) if place.number is None]
 
 
 def details_html(run: RunRecord) -> Markup:
@@ -64,6 +91,7 @@ def details_html(run: RunRecord) -> Markup:
         most_titles=MOST_TITLES,
         others=others,
         others_title=f"{title} without a finding",
+        pending=_not_run(run),
         marks=MARKS,
         count=summary.count,
     )
@@ -81,9 +109,9 @@ def view_of(run: RunRecord, headline: str, parts: Sequence[Part], listed: RunRec
     """`parts`, and below them the findings, or only those of `listed`. `headline` is of the run's results."""
     whole, machines = run.standing, "; ".join(machine_lines(run))
     lead, parts = summary.qualified(run, headline), (*parts, details_html(listed or run))
-    return View(lead, parts, whole.finding, machines, whole.minor, whole.gaps, _caveat(run))
+    return View(lead, parts, whole.finding, machines, whole.minor, whole.gaps, _caveat(run), is_example(run))
 
 
 def run_view(run: RunRecord) -> View:
-    parts: list[Part] = [banner(run) + run_grid(run), *run_plots(run.results)]
+    parts: list[Part] = [banner(run) + run_grid(run), *run_plots(run.results, run)]
     return view_of(run, summary.headline(run.results), parts)

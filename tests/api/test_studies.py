@@ -39,7 +39,7 @@ def stand_in(name, **fields):
     ("name", "words"),
     [
         ("stats", "The reported shape, 20x896x59x91, is not in this run."),
-        ("eig", "round trip is vacuous"),
+        ("eig", "round trip through the CPU would show nothing"),
         ("conv", "Speed-up of channels_last"),
     ],
 )

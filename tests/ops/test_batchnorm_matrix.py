@@ -32,7 +32,7 @@ def test_a_healthy_cpu_passes_and_says_which_comparisons_are_vacuous(check):
     assert [result.details["vacuous"] for result in run.results] == ["vs_NCHW" not in n for n in names]
     trained = {check.name for check in run.results[0].checks}
     assert {"tested grad_weight", "reference running_var", "tested layout"} <= trained
-    assert STUDIES["matrix"].show(run).view().headline.startswith("36 of the comparisons are vacuous")
+    assert STUDIES["matrix"].show(run).view().headline.startswith("36 of the comparisons prove nothing")
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,6 @@ import nbformat
 import pytest
 
 import rocmlab
-from rocmlab.api.benches import OperatorBench
 from rocmlab.api.issue import issue_markdown
 from rocmlab.api.run import Ranking
 from rocmlab.investigation.reproduce import Rate
@@ -19,12 +18,12 @@ from rocmlab.views import script, shrink, workaround
 from rocmlab.views.export import exported
 from rocmlab.views.grid import MOST_CELLS, verdict_grid
 from rocmlab.views.junit import junit_xml
-from rocmlab.views.panel.screen import Screen
-from rocmlab.views.plots import error_plot
+from rocmlab.views.panel.selection import Selection
 from rocmlab.views.ranking import describe, rows, where_time_goes
 from rocmlab.views.remarks import remarks_on
 from rocmlab.views.result import result_html
 from rocmlab.views.run import banner
+from rocmlab.views.run_plots import run_plots
 from rocmlab.views.summary import headline
 from tests.impacts import KNOWN, THREAD, any_call, result, run_of
 
@@ -42,7 +41,7 @@ def test_a_healthy_capture_says_first_that_nothing_is_serious():
     [
         (
             "known minor serious pass",
-            "1 of 4 cases is seriously wrong. The axis seed separates them: it fails when seed is 2. "
+            "1 of 4 cases is seriously wrong. One thing decides: it fails when seed is 2. "
             "2 more have minor errors. 1 of them is known upstream, on every GPU.",
         ),
         ("pass method method", "Nothing found in 3 cases: 1 pass, 2 not judged."),
@@ -82,9 +81,9 @@ def test_serious_findings_come_first():
     assert [found.case["seed"] for found in run.findings] == [1, 4, 0, 3]
     assert [row.result.case["seed"] for row in rows(run.results)] == [1, 4, 0, 2, 3]
     assert where_time_goes(run.results).endswith(f"44% of it in {describe(run.results[0].case)}.")
-    screen = Screen(OperatorBench("batchnorm", None, None).toggles, {}, None, print, print, print)
-    screen.draw(run)
-    assert screen.selected.verdict == "crash"
+    selection = Selection()
+    selection.drew(run)
+    assert selection.result.verdict == "crash"
 
 
 def test_the_grid_the_plot_and_the_frame_tell_the_impacts_apart():
@@ -92,7 +91,7 @@ def test_the_grid_the_plot_and_the_frame_tell_the_impacts_apart():
     assert re.findall(r"<b>(.*)</b>", verdict_grid(run.results)) == [
         *("✓ pass", "≈ minor", "✗ wrong", "? not judged")
     ]
-    assert [trace["name"] for trace in error_plot(run.results)["data"]] == ["pass", "minor", "wrong"]
+    assert [trace["name"] for trace in run_plots(run.results)[0]["data"]] == ["pass", "minor", "wrong"]
     assert run.frame[["verdict", "impact", "known", "unjudged"]].values.tolist() == [
         ["pass", "", "", ""],
         ["wrong", "minor", KNOWN.id, ""],

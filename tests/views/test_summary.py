@@ -5,8 +5,9 @@ from rocmlab.engine.plan import expand
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Kernel, Result
 from rocmlab.views.grid import MOST_CELLS, verdict_grid
-from rocmlab.views.plots import MOST_POINTS, error_plot
+from rocmlab.views.plots import MOST_POINTS
 from rocmlab.views.remarks import remarks_on
+from rocmlab.views.run_plots import run_plots
 from rocmlab.views.summary import headline
 
 AXES = {"dtype": "float32,float16,bfloat16", "layout": "contiguous,channels_last", "mode": "train,eval"}
@@ -19,10 +20,7 @@ def results(fails, axes=AXES, env=None):
 
 def test_one_axis_separates():
     said = headline(results(lambda case: case["layout"] == "channels_last"))
-    assert (
-        said
-        == "6 of 12 cases are wrong. The axis layout separates them: it fails when layout is channels_last."
-    )
+    assert said == "6 of 12 cases are wrong. One thing decides: it fails when layout is channels_last."
 
 
 def test_two_axes_separate():
@@ -36,7 +34,7 @@ def test_a_variable_separates():
 
 def test_all_or_nothing():
     assert headline(results(lambda case: False)) == "All 12 cases pass."
-    assert "No value of dtype, layout or mode avoids it" in headline(results(lambda case: True))
+    assert "Changing dtype, layout or mode does not avoid it" in headline(results(lambda case: True))
 
 
 def test_a_switch_that_changed_nothing_is_flagged_until_its_kernels_differ():
@@ -60,5 +58,12 @@ def test_a_large_run_stays_small_on_the_page_and_shows_its_finding():
     grid = verdict_grid(many)
     assert grid.count("data-index") <= MOST_CELLS
     assert grid.count('data-verdict="wrong"') == 2
-    traces = error_plot([replace(result, verdict="crash") for result in many]).get("data")
-    assert 0 < len(traces[0]["x"]) <= MOST_POINTS
+    traces = run_plots([replace(result, verdict="crash") for result in many])[0]["data"]
+    assert 0 < sum(len(trace["x"]) for trace in traces) <= MOST_POINTS
+
+
+def test_the_kind_of_input_and_the_library_are_said_in_plain_words():
+    axes = {"values": "normal,offset", "vendor": "on,off"}
+    said = headline(results(lambda case: case["values"] == "normal" and case["vendor"], axes))
+    assert said.endswith("it fails when the inputs are normally distributed and MIOpen is on.")
+    assert "Changing the kind of input or the use of MIOpen" in headline(results(lambda case: True, axes))

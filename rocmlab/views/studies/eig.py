@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -54,12 +55,14 @@ def _plot(lines: Sequence[Curve], along: str) -> Figure:
         data.append({"name": "cliff", **where, "mode": "markers", "marker": marker})
     title = "size" if along == "n" else "batch"
     xaxis = plots.axis(along, type="log", dtick="D2", minorloglabels="complete")
-    return plots.figure(f"Latency by {title}", data, xaxis=xaxis, yaxis=plots.axis("µs", type="log", dtick=1))
+    margin = {"l": 10, "r": 16, "t": 40 + 22 * math.ceil(len(data) / 2), "b": 44}  # the legend may wrap
+    yaxis = plots.axis("µs", type="log", dtick=1)
+    return plots.figure(f"Time by {title}", data, 280 + margin["t"], xaxis=xaxis, yaxis=yaxis, margin=margin)
 
 
 def _remarks(run: RunRecord, lines: Sequence[Curve], slowdowns: dict[str, float]) -> Iterator[str]:
     if run.machine.kind == "cpu":
-        yield "With no GPU in use, a comparison with the CPU round trip is vacuous, and is left out."
+        yield "With no GPU in use, a round trip through the CPU would show nothing, and is left out."
     if slower := {name: ratio for name, ratio in slowdowns.items() if ratio > 1}:
         worst = max(slower, key=slower.__getitem__)
         yield (

@@ -12,9 +12,11 @@ from rocmlab.model.record import RunRecord, name_of, tally
 from rocmlab.model.result import Result
 from rocmlab.ops import operator
 from rocmlab.views import summary
+from rocmlab.views.case_plot import CasePlot
 from rocmlab.views.labels import tone_of, urgency
-from rocmlab.views.plots import error_plot
+from rocmlab.views.lineup import Lineup
 from rocmlab.views.remarks import remarks_on
+from rocmlab.views.run_plots import error_plot
 from rocmlab.views.studies.commands import command, commented
 from rocmlab.views.studies.sheet import Badge, Cell, Sheet, Table
 from rocmlab.views.view import Figure
@@ -72,7 +74,8 @@ def sheet(run: RunRecord) -> Sheet:
         if results := [result for result in run.results if result.case.axes in own]:
             rows.append([probe.about, Badge(tally(results), tone_of(results))])
     looked = Table("Where it looked", ("probe", "cases"), rows)
-    return _sheet(run, f"{op}: ", (), (), (looked, error_plot(run.results)))
+    plot = error_plot(CasePlot(Lineup(run.results)))
+    return _sheet(run, f"{op}: ", (), (), (looked, plot) if plot else (looked,))
 
 
 def map_sheet(run: RunRecord) -> Sheet:

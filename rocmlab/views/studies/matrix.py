@@ -44,7 +44,7 @@ def _row(result: Result, kind: str) -> list[Cell]:
     )
     notes += [_fault(result)] if result.is_finding else []
     notes += ["minor"] if result.is_minor else []
-    notes += ["vacuous"] if result.details.get("vacuous") else []
+    notes += ["same kernel on both sides"] if result.details.get("vacuous") else []
     notes += ["converts layout"] if any(kernel.converts for kernel in result.kernels) else []
     upstream = Badge("pass", "good") if passes else Badge("FAIL", "bad")
     other = str(result.details.get("reference_backend", ""))
@@ -54,8 +54,8 @@ def _row(result: Result, kind: str) -> list[Cell]:
 def _headline(results: Sequence[Result], settings: int) -> str:
     crossed = f" ({settings} settings of the variables)" if settings > 1 else ""
     tests = summary.count(len(results), "test") + crossed
-    vacuous = sum(bool(result.details.get("vacuous")) for result in results)
-    caveat = f"{vacuous} of the comparisons are vacuous: they set a kernel against itself." if vacuous else ""
+    same = sum(bool(result.details.get("vacuous")) for result in results)
+    caveat = f"{same} of the comparisons prove nothing: they set a kernel against itself." if same else ""
     if all(result.verdict == "pass" for result in results):
         return f"{caveat} All {tests} pass, with both sides within rounding of float64.".strip()
     failing = Counter(_fault(result) for result in results if upstream_passes(result) is False)
@@ -73,7 +73,7 @@ def _headline(results: Sequence[Result], settings: int) -> str:
 def _remarks(run: RunRecord) -> Iterator[str]:
     if any(result.details.get("vacuous") for result in run.results):
         why = "no GPU is in use" if run.machine.kind == "cpu" else "both sides took the same backend"
-        yield f"Those comparisons are vacuous because {why}. Their errors against float64 still count."
+        yield f"Those comparisons prove nothing because {why}. Their errors against float64 still count."
     fell = [r for r in run.results if r.backend == "native" and run.machine_of(r).kind != "cpu"]
     if fell:
         words = [str(result.case["test"]).split("_vs_") for result in fell]

@@ -22,8 +22,8 @@ def _outcome(report: Report, results: Sequence[Result], on_cpu: bool) -> tuple[C
     # The answer being right says nothing of a report of slowness.
     labels = short_labels(results) if len(results) > 1 else [results[0].case.label(["shape"])]
     times = "; ".join(f"{label}: {time_of(result)}" for label, result in zip(labels, results))
-    vacuous = on_cpu and any(result.case.get("via") == "cpu" for result in results)
-    return Badge("timed"), times + (" (vacuous with no GPU)" if vacuous else "")
+    same = on_cpu and any(result.case.get("via") == "cpu" for result in results)
+    return Badge("timed"), times + (" (with no GPU both are the CPU, so this shows nothing)" if same else "")
 
 
 def sheet(run: RunRecord) -> Sheet:
