@@ -35,6 +35,7 @@ from rocmlab.investigation.watching.running import Extent, limits
 from rocmlab.model.axes import real, whole
 from rocmlab.model.errors import LabError
 from rocmlab.model.record import RunRecord
+from rocmlab.model.words import in_notebook
 from rocmlab.views.answer import page, words
 from rocmlab.views.capture import spoilt
 from rocmlab.views.page import view_page
@@ -231,4 +232,4 @@ def investigate(
     """
     asked = SimpleNamespace(**locals())
     with doing_line() as say:
-        return inquire(Control(say, echo_to(sys.stderr)), asked)
+        return inquire(Control(say, echo_to(sys.stdout if in_notebook() else sys.stderr)), asked)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rocmlab.api.run import ProgramRun
+from rocmlab.engine.activity import in_main_thread
 from rocmlab.engine.devices import why_no_gpu
 from rocmlab.engine.pool import Options
 from rocmlab.engine.saving import Output
@@ -18,6 +19,7 @@ from rocmlab.investigation.program.trial import Trials
 from rocmlab.model.case import Case
 from rocmlab.model.ending import Ending
 from rocmlab.model.errors import LabError
+from rocmlab.model.words import in_notebook
 from rocmlab.views.program import SEVERAL_TIMES
 from rocmlab.views.progress import progress_bar
 
@@ -31,10 +33,13 @@ def each_python(given: Pythons) -> list[str | os.PathLike[str]]:
 
 
 def warn_once(program: Program) -> None:
+    """A form has said so itself. A notebook would show standard error in red."""
     key = str(Path(program.path).absolute()) if program.path else program.name
-    if key not in _warned:
+    if key not in _warned and in_main_thread():
         _warned.add(key)
-        print(SEVERAL_TIMES.format(program.name), file=sys.stderr, flush=True)
+        print(
+            SEVERAL_TIMES.format(program.name), file=sys.stdout if in_notebook() else sys.stderr, flush=True
+        )
 
 
 def _require_same_program(output: Output, program: Program, cases: Sequence[Case]) -> None:

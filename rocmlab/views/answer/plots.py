@@ -29,7 +29,7 @@ def _short(name: str) -> str:
 
 def _level(y: float, label: str) -> dict[str, Any]:
     line = {"color": INK, "dash": "dash", "width": 1}
-    words = {"text": label, "textposition": "end", "yanchor": "bottom", "font": {"size": 11, "color": INK}}
+    words = {"text": label, "textposition": "start", "yanchor": "bottom", "font": {"size": 11, "color": INK}}
     return {"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": y, "y1": y, "line": line, "label": words}
 
 
@@ -142,7 +142,7 @@ class _Along:
                 (
                     at,
                     min(max(ratio, SMALLEST), LARGEST),
-                    f"{_name(one)}: {op_name(one.op)}, {ratio:.2g} of its budget",
+                    f"{_name(one)}: {op_name(one.op)}, {ratio:.2g}× what rounding explains",
                 )
                 for at, one in enumerate(self.layers)
                 if one.shown == shown
@@ -159,9 +159,9 @@ class _Along:
                     )
                 )
                 values += [value for _, value, _ in points]
-        shapes = [_level(1, "what rounding explains")]
+        shapes = [_level(1, "wrong above here")]
         return (
-            self.figure("Error against budget, by layer", data, _log_axis("error / budget", values), shapes)
+            self.figure("Error, by layer", data, _log_axis("times what rounding explains", values), shapes)
             if data
             else None
         )

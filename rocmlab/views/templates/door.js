@@ -2,7 +2,10 @@ function render({ model, el }) {
   el.dataset.lmSuppressShortcuts = "true"; // else JupyterLab takes Enter and Space from the buttons
   el.onclick = (event) => {
     const button = event.target.closest("button[value]");
-    if (button) model.send(button.value);
+    if (!button) return;
+    model.send(button.value);
+    // A task opens below its card, which may be at the window's edge or far above it.
+    if (!button.closest(".rl-pythons")) el.closest(".rl-door").querySelector(".rl-tasks").scrollIntoView();
   };
   const draw = () => {
     const focused = el.contains(document.activeElement) && document.activeElement.value;
