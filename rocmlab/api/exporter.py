@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from markupsafe import Markup
 from nbconvert.exporters.exporter import Exporter
 from nbformat import NotebookNode
 from traitlets import Bool, default
@@ -14,6 +15,10 @@ PLAIN_HTML = {
     "HTMLExporter.preprocessors": f"{__name__}.without_names",
     "HTMLExporter.filters": f"clean_html={__name__}.clean_html",
 }
+_NO_PLOTS = Markup(
+    '<p class="rl-dim">Names, home folders and secrets were removed. For a page with the plots,'
+    " export the notebook as Rocmlab_page.</p>"
+)
 
 
 class PageExporter(Exporter):
@@ -38,16 +43,20 @@ class PageExporter(Exporter):
 def without_names(notebook: NotebookNode, resources: Any) -> tuple[NotebookNode, Any]:
     """A notebook that holds nothing of rocmlab's is left as it is."""
     from rocmlab.views.saved import outputs_of, shareable
-    from rocmlab.views.view import style
+    from rocmlab.views.view import boxed, style
 
     if not any("rocmlab" in output.get("metadata", {}) for output in outputs_of(notebook)):
         return notebook, resources
     notebook, resources["metadata"]["name"] = shareable(notebook, resources["metadata"]["name"], True)
-    resources["inlining"]["css"].append(style().removeprefix("<style>").removesuffix("</style>"))
+    for output in outputs_of(notebook):
+        if "rocmlab" in output.get("metadata", {}) and "text/html" in output.data:
+            output.data["text/html"] = str(style() + boxed(_NO_PLOTS)) + output.data["text/html"]
+            break
     return notebook, resources
 
 
 def clean_html(html: object) -> str:
     from rocmlab.views.cleaning import cleaned
+    from rocmlab.views.view import style
 
-    return cleaned(str(html))
+    return str(style() if str(html).startswith(style()) else "") + str(cleaned(str(html)))

@@ -40,7 +40,7 @@ def report(
     allow_env: options.AllowEnv = False,
     fail_on: options.FailOn = "any",
 ) -> None:
-    """Write a run as one offline page, an issue ready to file, or JUnit XML; or a saved notebook as a page."""
+    """Write a run as one offline page, an issue ready to file, or JUnit XML; or a notebook as a page."""
     from rocmlab.api import reports
     from rocmlab.api.sweeps import load
     from rocmlab.views.run import machine_lines

@@ -41,8 +41,11 @@ def _attribute(tag: str, name: str, value: str) -> str | None:
     return None if name == "href" and not _WEB.match(value) else value
 
 
-def cleaned(html: str) -> Markup:
-    """Without scripts, style sheets, dead links and what is only for the lab. Empty if nothing is left."""
+def cleaned(html: str, prose: bool = False) -> Markup:
+    """Without scripts, style sheets, dead links and what is only for the lab. Empty if nothing is left.
+
+    In `prose`, each block of code gets a Copy button.
+    """
     safe = nh3.clean(
         html,
         tags=nh3.ALLOWED_TAGS | {"section", "tfoot"},
@@ -61,6 +64,8 @@ def cleaned(html: str) -> Markup:
             link = box.find("a", download=True)
             fresh = code(box.pre.get_text(), str(link["download"]) if link else "")
             box.replace_with(BeautifulSoup(fresh, "html.parser"))
+    for fenced in tree.select("div.highlight > pre, pre:has(> code)") if prose else ():
+        fenced.replace_with(BeautifulSoup(code(fenced.get_text().strip("\n")), "html.parser"))
     for link in tree.find_all("a", href=False):
         link.unwrap()
     for image in tree.find_all("img", src=False):

@@ -16,8 +16,12 @@ from rocmlab.views.summary import count, sentence
 from rocmlab.views.view import View, render
 
 CLUE = "This is a clue, not a cure: it hides a race or a stray memory access, and the fault is still there."
-EXAMPLE = "Example: this script comes with rocmlab, and is not yours."
+EXAMPLE = "This script is an example that comes with rocmlab."
 SHELLS = {"bat": "In a .bat file", "sh": "In a shell script"}
+
+
+def _is_example(found: Mending) -> bool:
+    return bool(found.baseline and found.baseline.details.get("example"))
 
 
 def named(tried: Tried) -> str:
@@ -85,9 +89,8 @@ def remarks(found: Mending) -> list[str]:
 
 def about(found: Mending, tried: Tried) -> list[str]:
     """For the head of its launcher."""
-    return list(
-        filter(None, (sentence(named(tried)), CLUE if found.clues else "", tried.evidence, _price(tried)))
-    )
+    lines = sentence(named(tried)), CLUE if found.clues else "", tried.evidence, _price(tried)
+    return list(filter(None, (*lines, EXAMPLE if _is_example(found) else "")))
 
 
 def _price(tried: Tried) -> str:
@@ -124,9 +127,15 @@ def view(found: Mending) -> View:
     unsure = found.clues or found.unproven or found.faded or found.stopped
     tone = "good" if found.workarounds else "warn" if unsure else "bad" if found.reproduced else "plain"
     title, machine = headline(found), str(found.machine)
-    example = bool(found.baseline and found.baseline.details.get("example"))
-    lines = [EXAMPLE, *remarks(found)] if example else remarks(found)
-    banner = render("banner.html.j2", tone=tone, headline=title, remarks=lines, machines=[machine])
+    example = _is_example(found)
+    banner = render(
+        "banner.html.j2",
+        tone=tone,
+        headline=title,
+        remarks=remarks(found),
+        machines=[machine],
+        example=example,
+    )
     cards = [
         (tried, _price(tried), _where(tried).replace("`", ""), shell_lines(tried.setup))
         for tried in found.offered
@@ -157,6 +166,9 @@ def launcher_terminal(file: LauncherFile) -> str:
 
 
 def launcher_view(file: LauncherFile) -> View:
-    title = launcher_headline(file)
-    banner = render("banner.html.j2", tone="plain", headline=title, remarks=file.about, machines=())
-    return View(title, (banner + render("launcher.html.j2", file=file, shells=SHELLS),), label="launcher")
+    title, example = launcher_headline(file), EXAMPLE in file.about
+    banner = render(
+        "banner.html.j2", tone="plain", headline=title, remarks=file.about, machines=(), example=example
+    )
+    body = render("launcher.html.j2", file=file, shells=SHELLS)
+    return View(title, (banner + body,), example=example, label="launcher")

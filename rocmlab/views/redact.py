@@ -36,7 +36,7 @@ _MARKUP = re.compile(
 _ATTRIBUTE = re.compile(r"""(?<![\w:-])([\w:-]+)(\s*=\s*)(?:"([^"]*)"|'([^']*)'|([^\s"'>]+))""")
 # Attributes, and keys of a plot, whose values are keywords or encoded bytes.
 _STRUCTURE = frozenset(
-    "class style id role onclick type mode symbol color family dash bdata dtype".split()  # noqa: SIM905
+    "class style role onclick type mode symbol color family dash bdata dtype".split()  # noqa: SIM905
 )
 
 

@@ -50,8 +50,8 @@ class Listing(Displayed):
     def view(self) -> View:
         shown = sorted(zip(self.cases, self.counts), key=lambda pair: -pair[1])[:MOST_ROWS]
         rows = [(describe(case), f"{calls:,}", "\n".join(library_commands(case))) for case, calls in shown]
-        top = render("banner.html.j2", tone="plain", headline=self.headline, remarks=self.notes, machines=())
+        example = EXAMPLE_LOG in self.notes
+        words = {"headline": self.headline, "remarks": self.notes, "example": example}
+        top = render("banner.html.j2", tone="plain", machines=(), **words)
         table = render("listing.html.j2", rows=rows, hidden=len(self.cases) - len(rows))
-        return View(
-            self.headline, (top + table + _skipped_html(self.skipped),), example=EXAMPLE_LOG in self.notes
-        )
+        return View(self.headline, (top + table + _skipped_html(self.skipped),), example=example)

@@ -35,7 +35,7 @@ def prose_html(source: str, attachments: Any = None) -> Markup:
     renderer: Any = IPythonRenderer
     # An attachment that is missing would raise.
     text = source if attachments else source.replace("attachment:", "")
-    return cleaned(markdown(renderer(escape=False, attachments=attachments or {})).render(text))
+    return cleaned(markdown(renderer(escape=False, attachments=attachments or {})).render(text), prose=True)
 
 
 def _one_form(data: Any, ours: Any) -> dict[str, str]:

@@ -10,7 +10,7 @@ from rocmlab.model.ending import Ending
 from rocmlab.model.record import RunRecord
 from rocmlab.views.redact import Redactor
 
-EXAMPLE_LOG = "Example: this log was written for rocmlab. It is neither yours nor a recording."
+EXAMPLE_LOG = "This log is a written example, not a recording."
 _UNPRINTABLE = re.compile(
     "[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]"
 )  # XML cannot even escape most

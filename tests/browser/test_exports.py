@@ -11,7 +11,7 @@ from tests.browser.driving import open_offline
 from tests.target import machine_of
 
 NAMES = sorted(path.stem for path in NOTEBOOKS.glob("*.ipynb"))
-WITHOUT_PLOTS = {"cmake", "diagnose", "doctor", "thrust"}
+WITHOUT_PLOTS = {"cmake", "diagnose", "doctor", "start_here", "thrust"}
 # The default example's large tensors are taken the same way in tests/api/test_investigate.py.
 OVERFLOWS = "import torch\ntorch.nn.BatchNorm1d(2)(torch.randn(4, 2) * 1e30)\n"
 MARKS = {"investigate": [pytest.mark.torch_fault("batchnorm-variance-overflow")]}
@@ -42,8 +42,9 @@ def test_a_notebook_runs_and_its_export_draws_offline(name, cli, browser, tmp_pa
     lead = page.locator("#findings").inner_text()
     if name in ("channels_last", "hiprtc"):  # what the CPU cannot show comes before any pass
         assert lead.index("The cases ran on the CPU") < lead.index(" pass")
-    assert name != "channels_last" or "comparisons are vacuous" in lead
-    assert trouble == []
+    assert name != "channels_last" or "comparisons prove nothing" in lead
+    assert page.locator("a[href*='.ipynb']:not([href^=http]), pre:empty").count() == 0
+    assert (f"shipped copy of {name}.ipynb" in ran.stdout, trouble) == (True, [])
 
 
 @pytest.mark.torch_fault("cpu-eigvals-nan-crash")
