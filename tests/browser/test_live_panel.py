@@ -161,21 +161,19 @@ def test_shrink_selects_the_small_case_for_copying_saving_and_the_next_step(run_
 def test_a_redraw_keeps_the_grid_where_it_was_scrolled_and_a_click_under_way(run_cells, folder):
     (folder / "hold").touch()
     shapes = ",".join(f"{n}x2x3" for n in range(2, 30))
-    page, panel = run_cells(explore(shape=shapes, dtype="float32,float64"), height=1600)
+    page, panel = run_cells(explore(shape=shapes, dtype="float32,float16,float64"), height=1600)
     until((folder / "hold.reached").exists)
-    expect(cells(panel, "pass")).to_have_count(1)
-    cells(panel, "pass").hover()
+    expect(cells(panel, "pass")).to_have_count(2)
+    cells(panel, "pass").last.hover()
     page.mouse.down()
     grid = panel.locator(".rl-board .rl-scroll").first
-    assert grid.evaluate("grid => (grid.scrollTop = 300, grid.scrollTop)") == 300
+    assert grid.evaluate("grid => (grid.scrollTop = 150, grid.scrollTop)") == 150
     (folder / "hold").unlink()
-    expect(cells(panel, "pass")).to_have_count(56)
+    expect(cells(panel, "pass")).to_have_count(84)
+    assert grid.evaluate("grid => grid.scrollTop") == 150
     page.mouse.up()
-    assert grid.evaluate("grid => grid.scrollTop") == 300
-
-    panel.locator(".rl-board .rl-cell").nth(21).click()  # while the timings redraw it
-    expect(panel.locator(".rl-selected-case b").first).to_contain_text("12x2x3 float64")
-    expect(panel.locator(".rl-cell.rl-selected")).to_have_attribute("data-index", "21")
+    expect(panel.locator(".rl-selected-case b").first).to_contain_text("2x2x3 float16")
+    expect(panel.locator(".rl-cell.rl-selected")).to_have_attribute("data-index", "1")
 
 
 def test_variables_and_shapes_are_taken_as_people_type_them(run_cells):

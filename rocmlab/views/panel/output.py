@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import uuid
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import anywidget
@@ -26,26 +27,8 @@ from rocmlab.views.view import View, boxed, render, style
 _display: Any = display
 
 
-class _ReloadNotice(anywidget.AnyWidget):
-    """JupyterLab updates an output only on the page that ran its cell."""
-
-    _esm = """export default () => {
-      let reloaded;
-      return {
-        initialize({ model }) {
-          reloaded = model.get("seen");
-        },
-        render({ model, el }) {
-          if (reloaded) {
-            el.className += " rl-banner rl-plain rl-reloaded";
-            el.textContent = "The page was reloaded. This still works, but its new results are not "
-              + "saved with the notebook until you run this cell again.";
-          }
-          model.set("seen", true);
-          model.save_changes();
-        },
-      };
-    };"""
+class _PageScript(anywidget.AnyWidget):
+    _esm = Path(__file__).with_name("output.js").read_text(encoding="utf-8")
     seen = traitlets.Bool(False).tag(sync=True)
 
 
@@ -69,7 +52,7 @@ class LiveOutput:
         self._absent, self._on_close = absent, on_close
         self._views: tuple[View, ...] = ()
         self._id, self._displayed = uuid.uuid4().hex, False
-        self.widget = box(widgets.HTML(style()), _ReloadNotice(), *children, kind="panel")
+        self.widget = box(widgets.HTML(style()), _PageScript(), *children, kind="panel")
         for name in ("rl", "rl-live", "tex2jax_ignore", "mathjax_ignore"):
             self.widget.add_class(name)
         with_this_cell(self.close)
