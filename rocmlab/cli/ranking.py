@@ -25,7 +25,7 @@ def print_ranking(run: RunRecord) -> None:
     if calls := calls_among(run.results):
         shown = rows(calls, MOST_ROWS)
         numbers = (Column(title, figures=True) for title in ("total", "share", "calls", "each"))
-        print_table((VERDICT, *numbers, CASE), map(_cells, shown))
+        print_table((VERDICT, *numbers, CASE), map(_cells, shown), always_titled=True)
         if hidden := len(calls) - len(shown):
             say(f"and {hidden:,} more, none with a finding")
         explain(plain_signs(f"\n{where_time_goes(calls)}\n"))

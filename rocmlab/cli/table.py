@@ -21,7 +21,7 @@ class Column(NamedTuple):
 
 def _cell(text: str) -> str:
     plain = plain_signs(text.replace(" · ", " ")).replace("\n", " ").replace("\t", " ")
-    return printable(plain, ascii_only=not sys.stdout.encoding.lower().startswith("utf"))
+    return printable(plain, ascii_only="utf" not in (sys.stdout.encoding or "utf").lower())
 
 
 def _print_fitted(columns: Sequence[Column], rows: Sequence[Sequence[str]], indent: int) -> bool:
@@ -56,14 +56,15 @@ def _print_fitted(columns: Sequence[Column], rows: Sequence[Sequence[str]], inde
     return True
 
 
-def print_table(columns: Sequence[Column], rows: Iterable[Sequence[str]], indent: int = 0) -> None:
-    """Columns that are empty in every row are left out."""
+def print_table(
+    columns: Sequence[Column], rows: Iterable[Sequence[str]], indent: int = 0, always_titled: bool = False
+) -> None:
+    """Columns that are empty in every row are left out. A pipe gets the titles only if `always_titled`."""
     kept = [pair for pair in zip(columns, zip(*([*map(_cell, row)] for row in rows))) if any(pair[1])]
     columns, body = [column for column, _ in kept], list(zip(*(cells for _, cells in kept)))
     if not body or (sys.stdout.isatty() and _print_fitted(columns, body, indent)):
         return
-    titles = tuple(column.title for column in columns)
-    lines = [titles, *body] if any(titles) else body
+    lines = [tuple(column.title for column in columns), *body] if always_titled else body
     widths = [max(map(len, cells)) for cells in zip(*lines)]
     for line in lines:
         cells = (text.rjust(n) if c.figures else text.ljust(n) for c, text, n in zip(columns, line, widths))

@@ -31,15 +31,15 @@ def test_a_terminal_gets_a_table_that_fits_with_its_text_as_text(tmp_path):
 
 
 def test_a_terminal_that_is_too_narrow_loses_nothing(tmp_path):
-    assert shown(tmp_path, 20)[2].split() == ["pass", *LONG.split(), "1.25", "ms"]
+    assert shown(tmp_path, 20)[1].split() == ["pass", *LONG.split(), "1.25", "ms"]
 
 
 def test_a_windows_pipe_gets_each_row_on_one_line_of_ascii():
     env = {**os.environ, "PYTHONIOENCODING": "cp1252", "COLUMNS": "40", "FORCE_COLOR": "1"}
     printed = subprocess.run([sys.executable, "-c", TABLE], env=env, capture_output=True, check=True).stdout
-    _, first, second = printed.decode("ascii").splitlines()
+    first, second = printed.decode("ascii").splitlines()
     assert first.split() == ["wrong", "[bold]x[/]", ":smile:", "?[2J", "\\u8bad", "12", "us"]
-    assert second == f"pass     {LONG}  1.25 ms"
+    assert second == f"pass   {LONG}  1.25 ms"
 
 
 def test_a_command_prints_the_same_words_to_a_terminal_and_a_pipe(cli, tmp_path):
