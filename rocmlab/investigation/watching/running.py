@@ -87,13 +87,14 @@ class Outcome:
         """Its message follows the program's name."""
         program, failed, setup = start.program, bool(self.failure), setup or Setup()
         kept = Ending(self.status, self.seconds, self.peak_bytes, failures=int(failed), digest=program.digest)
+        example = {"example": True} if program.is_example else {}
         return Result(
             Case(SCRIPT, program.axes, setup.env, setup.switches),
             self.failure or "pass",
             log=self.log if failed else "",
             message=f"{self.message.rstrip('.')}.",
             notes=missing_file(program, self.log) if failed else (),
-            details={**asdict(kept), "captured": True, **self.details},
+            details={**asdict(kept), "captured": True, **example, **self.details},
             impact="serious" if self.failure == "wrong" else "",
         )
 
