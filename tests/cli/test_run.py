@@ -63,3 +63,13 @@ def test_bad_input_is_one_line_and_status_2(cli, command, says):
     ran = cli(*command.split())
     assert (ran.returncode, len(ran.stderr.splitlines())) == (2, 1)
     assert says in ran.stderr
+
+
+def test_a_capture_that_misses_a_file_names_its_folder_and_can_be_given_another(cli, tmp_path):
+    (home := tmp_path / "app").mkdir()
+    (home / "weights.txt").touch()
+    (home / "train.py").write_text("open('weights.txt')")
+    lost = cli("capture", home / "train.py")
+    assert lost.returncode == 2
+    assert f"It ran in the folder {tmp_path}" in lost.stderr and "--cwd" in lost.stderr
+    assert "train.py ran to its end" in cli("capture", home / "train.py", "--cwd", home).stdout
