@@ -12,6 +12,7 @@ from rocmlab.engine import outputs
 from rocmlab.model.errors import LabError
 from rocmlab.views.export import exported
 from rocmlab.views.lead import Entry
+from rocmlab.views.progress import working
 from rocmlab.views.saved import outputs_of
 
 
@@ -31,6 +32,7 @@ def read_notebook(path: Path) -> Any:
         raise LabError(f"{path} is not a notebook") from None
 
 
+@working("Exporting the notebook")
 def export_saved(path: Path, out: Path, redact: bool) -> list[Entry]:
     """Returns what the page leads with."""
     if out.suffix.lower() not in (".html", ".htm"):

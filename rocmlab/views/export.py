@@ -23,7 +23,7 @@ from rocmlab.views.summary import count
 from rocmlab.views.view import render
 
 AS_SAVED = "This is the notebook as it was saved. Nothing was run again."
-_OPEN_LINES = 8  # a notebook's own few words are shown, and a program's output is folded
+_OPEN_LINES = 20  # a notebook's own few words are shown, and a program's output is folded
 
 
 def _entries(output: Any, anchor: str) -> list[lead.Entry]:
@@ -31,6 +31,17 @@ def _entries(output: Any, anchor: str) -> list[lead.Entry]:
         return [lead.stopped(exception_line(output.ename, output.evalue), anchor)]
     ours = output.get("metadata", {}).get("rocmlab")
     return lead.entries_of(ours, output.data.get("text/html", ""), anchor) if ours else []
+
+
+def _unshown(notebook: NotebookNode, entries: list[lead.Entry]) -> list[lead.Entry]:
+    """What no output's summary tells: papermill was killed, or `gate` met a finding that is not shown."""
+    errors = [output for output in outputs_of(notebook) if output.output_type == "error"]
+    states = {cell.metadata.get("papermill", {}).get("status") for cell in notebook.cells}
+    if not errors and states & {"running", "pending"}:
+        return [lead.stopped("its run was cut short")]
+    if any(entry.finding for entry in entries):
+        return []
+    return [lead.Entry(headline=one.evalue, finding=True) for one in errors if one.ename == "FindingError"]
 
 
 def _output(output: Any) -> dict[str, Any]:
@@ -41,7 +52,7 @@ def _output(output: Any) -> dict[str, Any]:
         return {
             "text": output.text,
             "fold": f"Output, {count(len(lines), 'line')}" if folded else "",
-            "last": lines[-1],
+            "last": lines[-1].strip("`"),
         }
     if output.output_type == "error":
         return {"text": "\n".join(output.traceback) or output.evalue, "error": True}
@@ -59,7 +70,8 @@ def _source(cell: Any) -> dict[str, Any]:
     if cell.cell_type != "code":
         return {"text": cell.source}
     coloured = Markup(highlight(cell.source, PythonLexer(), HtmlFormatter()))
-    return {"source": coloured, "hidden": cell.metadata.get("jupyter", {}).get("source_hidden")}
+    hidden = cell.metadata.get("jupyter", {}).get("source_hidden")
+    return {"source": coloured, "hidden": hidden and cell.source.strip().partition("\n")[0][:100]}
 
 
 def _take_title(notebook: NotebookNode, name: str) -> str:
@@ -111,11 +123,7 @@ def _exported(saved: NotebookNode, name: str, redact: bool, origin: str) -> tupl
             anchor = f"output-{len(blocks)}"
             entries += _entries(output, anchor)
             blocks.append({**_output(output), "anchor": anchor})
-    cut_short = any(
-        cell.metadata.get("papermill", {}).get("status") in ("running", "pending") for cell in saved.cells
-    )
-    if cut_short and not any(output.output_type == "error" for output in outputs_of(saved)):
-        entries.append(lead.stopped("its run was cut short"))
+    entries += _unshown(notebook, entries)
     entries, body = lead.ordered(entries), render("notebook.html.j2", blocks=blocks)
     remarks = [origin, *_omissions(saved), _privacy(body, redact)]
     return page(title, lead.lead_html(entries, remarks) + body), entries

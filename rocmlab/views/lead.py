@@ -65,7 +65,7 @@ def ordered(entries: Iterable[Entry]) -> list[Entry]:
     """A result that is shown twice is listed once."""
     distinct: dict[str, Entry] = {}
     for entry in entries:
-        distinct.setdefault(entry.model_dump_json(exclude={"anchor"}), entry)
+        distinct.setdefault(repr(entry.model_dump(exclude={"anchor"})), entry)
     first = (STOPPED, *_WORDS.values())
     return sorted(
         distinct.values(), key=lambda e: (e.example, [e.badge[1] != word for word in first], not e.label)

@@ -12,9 +12,9 @@ from rocmlab.views.view import Displayed, View, render
 
 _OUTPUT_LINES = 24
 _SEARCHED = {
-    "hiprtc": "Where hipRTC was looked for",
+    "hiprtc": "Where hipRTC was looked for, in order",
     "thrust": "The compiler's search order",
-    "cmake": "Where CMake looked",
+    "cmake": "Where CMake looked, in order",
 }
 _REMARKS = {
     "skip": ["Not applicable: this is no pass."],

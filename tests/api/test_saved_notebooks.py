@@ -43,6 +43,7 @@ STOP = new_output("error", ename="KeyboardInterrupt", evalue="", traceback=[])
             ["✗ finding", "workaround"],
             1,
         ),
+        ([new_output("error", ename="FindingError", evalue="2 are wrong.", traceback=[])], ["✗ finding"], 1),
         ([shown("fine"), STOP], ["! stopped", "note"], 2),
         ([shown("half", gaps=("3 cases have no result",))], ["? incomplete"], 2),
     ],
