@@ -7,15 +7,14 @@ from collections.abc import Callable
 from typing import Any
 
 import ipywidgets as widgets
+from IPython.core.getipython import get_ipython
 
 _closers: defaultdict[str, list[Callable[[], None]]] = defaultdict(list)  # by the id of their cell
 
 
 def kernel_shell() -> Any:
     """None outside a notebook."""
-    from IPython.core.getipython import get_ipython
-
-    shell = get_ipython()  # type: ignore[no-untyped-call]
+    shell = get_ipython()
     return shell if hasattr(shell, "kernel") else None
 
 

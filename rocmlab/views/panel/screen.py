@@ -23,7 +23,7 @@ from rocmlab.views.panel.status import Status
 from rocmlab.views.panel.steps import Steps
 from rocmlab.views.run import banner, machine_lines, run_view
 from rocmlab.views.run_plots import run_plots
-from rocmlab.views.view import code, render
+from rocmlab.views.view import Part, code, render
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ class Screen:
         selection.drew(run)
         top = _so_far(run) if running and run.missing else banner(run)
         with self._canvas.hold_sync():
-            parts = [top + run_grid(run, selection.index), *run_plots(run.results, run)]
+            parts: list[Part] = [top + run_grid(run, selection.index), *run_plots(run.results, run)]
             self._canvas.draw(parts, selection.drawing)
             self._canvas.selected = selection.index
         self._results.remove_class("rl-stale")

@@ -77,7 +77,7 @@ class Selection:
     def file(self, result: Result | None, view: View) -> None:
         """What a button made of `result`, or with None of the whole run."""
         self._made.pop(None, None)
-        self._made[result and key_of(result)] = view
+        self._made[key_of(result) if result else None] = view
 
     def shrank(self, swept: Result, small: RunRecord, view: View) -> None:
         self._small[key_of(swept)] = small
