@@ -133,7 +133,7 @@ def test_a_python_is_found_or_typed_and_holds_for_the_other_notebooks(run_all, h
     assert survivors([int((home / "importing").read_text())]) == []
     asks = "from rocmlab.engine.pool import Pool\nprint(Pool().python)"
     other = run_all(write_notebook(home, "other", asks))
-    assert other.locator(".jp-OutputArea-output").inner_text().strip() == find_python(home / "my app")
+    assert other.locator(".jp-OutputArea-output pre").inner_text().strip() == find_python(home / "my app")
 
 
 def test_elsewhere_the_folder_is_named_and_a_new_run_ends_the_old_one(run_all, home):

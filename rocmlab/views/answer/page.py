@@ -17,7 +17,7 @@ from rocmlab.views.answer import words
 from rocmlab.views.answer.plots import answer_plots
 from rocmlab.views.diagnosis import diagnosis_html
 from rocmlab.views.ranking import ranking_html
-from rocmlab.views.view import View, render
+from rocmlab.views.view import Part, View, render
 
 FILES = {
     "fixed.py": "runs your program with the workaround, and needs no rocmlab",
@@ -99,7 +99,7 @@ def view(answer: Answer, files: Files, handouts: Handouts) -> View:
         coverage=words.coverage_lines(answer.seen),
         ranking=ranking_html(answer.seen.results),
     )
-    parts = (top, *answer_plots(answer), rest)
+    parts: tuple[Part, ...] = (top, *answer_plots(answer), rest)
     return View(lines[0][1], parts, answer.outcome != "healthy", machine, example=answer.example)
 
 

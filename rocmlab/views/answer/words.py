@@ -243,7 +243,8 @@ def remarks(answer: Answer) -> list[str]:
                 + mended
             )
         if fault.change and fault.change.cost:
-            lines.append(f"Mended, {op_name(fault.culprit.op)} takes {fault.change.cost:.2g} times as long.")
+            name = op_name(fault.culprit.op)
+            lines.append(f"With the workaround, {name} takes {fault.change.cost:.2g} times as long.")
         if fault.failed:
             lines.append(f"The program was also run, in vain, with: {'; '.join(fault.failed)}.")
     named = {fault.culprit.op for fault in answer.faults} | {answer.culprit and answer.culprit.op}

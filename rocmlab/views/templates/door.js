@@ -18,7 +18,6 @@ function render({ model, el }) {
     const door = el.closest(".rl-door");
     if (!door || !el.querySelector(".rl-tasks")) return;
     placed.disconnect();
-    door.dataset.jpSuppressContextMenu = ""; // JupyterLab's own right-click menu pastes cells, not text
     door.scrollIntoView({ block: "nearest" }); // Run All has scrolled to the last cell
   });
   placed.observe(el);
