@@ -109,7 +109,7 @@ def test_copy_and_download_in_the_lab_and_in_its_export(browser, address, folder
     offline, trouble = open_offline(browser, tmp_path / "page.html")
     for where in (page, offline):
         where.bring_to_front()
-        file, fix = where.locator(".rl-code").first, where.locator(".rl-command").first
+        file, fix = where.locator(".rl-code:has(a)"), where.locator(".rl-command").first
         assert copied(where, file) == SOURCE
         assert copied(where, fix) == fix.locator("pre").text_content() != ""
         assert downloaded(where, file) == ("repro.py", SOURCE)
