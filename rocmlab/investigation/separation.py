@@ -14,17 +14,13 @@ MOST_AXES = 3  # in one explanation; more is a list of cases, not a cause
 MOST_RULES = 3
 _DECIDE = ("One thing decides", "Two things decide", "Three things decide")
 _RAN_ON = "the backend that ran"
-_INPUTS = {  # each value of `values`, after "the inputs are"
+_INPUTS = {  # the usual `values`, after "the inputs are"
     "normal": "normally distributed",
     "uniform": "evenly distributed",
     "offset": "far from zero",
     "constant": "constant in each channel",
     "huge": "huge",
     "nan": "spoilt by a NaN",
-    "repeated": "matrices with repeated eigenvalues",
-    "defective": "defective matrices",
-    "scaled": "badly scaled matrices",
-    "singular": "singular matrices",
 }
 _LIBRARIES = {"miopen": "MIOpen", "cudnn": "cuDNN", "onednn": "oneDNN", "mkldnn": "oneDNN"}
 
@@ -44,8 +40,9 @@ def _library(results: Sequence[Result]) -> str:
 
 
 def _condition(name: str, values: Sequence[str], library: str) -> str:
-    if name == "values" and set(values) <= _INPUTS.keys():
-        return f"the inputs are {_join([_INPUTS[value] for value in values], 'or')}"
+    if name == "values":
+        kinds = [_INPUTS.get(value, f'of the kind "{value}"') for value in values]
+        return f"the inputs are {_join(kinds, 'or')}"
     if name == _RAN_ON:
         kernels = ["torch's own kernels" if one == "native" else _LIBRARIES.get(one, one) for one in values]
         return f"it runs on {_join(kernels, 'or')}"

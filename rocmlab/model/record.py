@@ -88,7 +88,8 @@ def calls_among(results: Sequence[Result]) -> list[Result]:
 
 def unlike(results: Sequence[Result]) -> bool:
     """Whether they are different calls of any function, which share no axes that could tell them apart."""
-    return len({(result.case.get("function"), result.case.get("arguments")) for result in results}) > 1
+    calls = [(result.case.get("function"), result.case.get("arguments")) for result in results]
+    return any(call != calls[0] for call in calls)
 
 
 def settings(result: Result) -> dict[str, str]:

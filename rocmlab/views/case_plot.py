@@ -19,7 +19,7 @@ Trace = dict[str, Any]
 
 COLOURS = ("#2f7de1", "#e9a400", "#8f98a6")  # of a setting's values: no green or red, which are verdicts
 # The least width that a figure gets, in pixels: beside another, and in a row of its own.
-HALF, WHOLE = 520, 660
+HALF, WHOLE = 520, 645
 LEAST_AREA = 270  # a figure whose labels leave less of HALF asks for a row of its own
 MONO = {"family": 'ui-monospace, "Cascadia Mono", Consolas, "DejaVu Sans Mono", monospace', "size": 11}
 MONO_LETTER, LETTER, LINE, RIGHT = 6.65, 7, 15, 22  # pixels
@@ -37,7 +37,7 @@ def _tick(label: Label) -> str:
     if not label.repeated:
         return _fixed(label.lines)
     same, own = label.lines[0][: label.repeated], label.lines[0][label.repeated :]
-    return f'<span style="fill-opacity:.55">{_fixed([same])}</span>{_fixed([own])}'
+    return f'<span style="fill-opacity:.6">{_fixed([same])}</span>{_fixed([own])}'
 
 
 def _thin(points: list[tuple[int, float]], of: int) -> list[tuple[int, float]]:
@@ -200,12 +200,13 @@ class CasePlot:
         if rows.heading:
             heading = f"<b>{_fixed(rows.heading)}</b>"
             notes.append(_note(heading, 0, xanchor="right", xshift=-7, align="left", font=MONO))
+        edge = max(0.5, LINE / 2 / self._row_height)  # in rows: the first and last labels need their room
         layout["yaxis"] = axis(
             tickvals=list(ticks),
             ticktext=[_tick(label if step == 1 else Label(label.lines)) for label in ticks.values()],
             tickfont=MONO,
             ticklabelstandoff=8,
-            range=[count - 0.5, -0.5],
+            range=[count - 1 + edge, -edge],
             showgrid=count > MOST_ROWS,
             gridcolor=GRID,
             fixedrange=True,

@@ -15,7 +15,7 @@ from rocmlab.views.shorten import abridged
 from rocmlab.views.summary import micros
 from rocmlab.views.view import Figure
 
-LONGEST_NAME = 26
+LONGEST_NAME = 44
 _GOOD, _BAD, _ODD = (MARKS[verdict].colour for verdict in ("pass", "wrong", "error"))
 CHANGE_MARKS = {
     "broken": Mark("✗", "bad", _BAD, "x"),
@@ -43,8 +43,9 @@ def error_plot(pairs: Sequence[Pair], names: Sequence[str]) -> Figure | None:
     scale = scales.errors([ratio for side in errors for ratio, _ in side.values()])
     cases = CasePlot(Lineup(sides[0]), coloured=False)
     data: list[Trace] = []
-    ring = {"symbol": "circle-open", "size": 14 if cases.spacious else 10}  # it shows around an equal error
-    for name, found, marker, colour in zip(_brief(names), errors, (ring, {"symbol": "diamond"}), COLOURS):
+    ring = 14 if cases.spacious else 10  # it shows around an equal error
+    markers: list[Trace] = [{"symbol": "circle-open", "size": ring}, {"symbol": "diamond"}]
+    for name, found, marker, colour in zip(_brief(names), errors, markers, COLOURS):
         points = [(index, scales.clipped(ratio, scale)) for index, (ratio, _) in found.items()]
         tips = {index: tip for index, (_, tip) in found.items()}
         data += cases.traces(text(name), points, tips, color=colour, **marker)

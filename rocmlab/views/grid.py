@@ -20,7 +20,7 @@ from rocmlab.views.summary import micros
 from rocmlab.views.view import render
 
 MOST_COLUMNS, MOST_SIDES = 6, 6
-WIDTH = 690  # pixels: what a notebook has in a small window
+WIDTH = 655  # pixels: what a notebook has in a small window
 MOST_CELLS = 600  # a browser lays these out at once; the rest are in the run's frame
 MOST_ROOMY = 12  # with more rows than this, a cell has one line
 MOST_LISTED = 60  # more calls of any function than this are shown by function and dtype

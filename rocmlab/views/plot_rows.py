@@ -64,7 +64,7 @@ def _split(lineup: Lineup, free: list[str], preferred: Iterable[str]) -> Split |
             if max(map(len, phrases.values())) <= LONGEST_SPLIT:
                 free.remove(name)
                 values = list(phrases)
-                return Split([*phrases.values()], [values.index(*p.key([name])) for p in lineup.places])
+                return Split([*phrases.values()], [values.index(p.key([name])[0]) for p in lineup.places])
     return None
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 from rocmlab.model.ending import Ending
@@ -24,7 +23,7 @@ def _failures(cases: CasePlot, endings: Sequence[Ending]) -> Figure | None:
 
 def _time(cases: CasePlot) -> Figure | None:
     seconds = {index: program.seconds(result) or 0 for index, result in enumerate(cases.results)}
-    times = {index: taken for index, taken in seconds.items() if 0 < taken < math.inf}
+    times = {index: taken for index, taken in seconds.items() if scales.drawable(taken)}
     if not times:
         return None
     tips = {index: program.wall(cases.results[index]) for index in times}
@@ -32,7 +31,7 @@ def _time(cases: CasePlot) -> Figure | None:
         (index, us / 1e6)
         for index in times
         if cases.plain and (latency := cases.results[index].latency) and latency.samples_us[1:]
-        for us in latency.samples_us
+        for us in filter(scales.drawable, latency.samples_us)
     ]
     data = cases.traces("each run", each, tips, color=INK, symbol="line-ns-open", size=8)
     scale = scales.from_zero(max([*times.values(), *(s for _, s in each)]), lambda s: micros(s * 1e6))
@@ -42,7 +41,7 @@ def _time(cases: CasePlot) -> Figure | None:
 def _memory(cases: CasePlot, endings: Sequence[Ending]) -> Figure | None:
     on_gpu = any(ending.gpu_peak_bytes for ending in endings)
     peaks = (ending.gpu_peak_bytes if on_gpu else ending.peak_bytes for ending in endings)
-    values = {index: peak for index, peak in enumerate(peaks) if peak and peak > 0}
+    values = {index: peak for index, peak in enumerate(peaks) if peak}
     if not values:
         return None
     data = cases.marked(values, {index: program.size(peak) for index, peak in values.items()})

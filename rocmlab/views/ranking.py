@@ -104,7 +104,6 @@ def ranking_html(results: Sequence[Result]) -> Markup:
         sentence=where_time_goes(results),
         hidden=len(results) - len(shown),
         widest=max(row.share or 0 for row in shown),
-        lines=any(row.line for row in shown),
         marks=MARKS,
     )
 
@@ -116,6 +115,6 @@ def ranking_view(run: RunRecord) -> View:
         diagnosis = diagnosis_of(failed, run.machine_of(failed))
         cause = diagnosis_html(diagnosis, compact=True) if diagnosis else ""
         top += render("capture.html.j2", diagnosis=cause, log=failed.log)
-    as_in_table = replace(calls, pending=(), plan=tuple(result.case for result in _ordered(calls.results)))
-    parts: list[Part] = [top + ranking_html(calls.results), *run_plots(calls.results, as_in_table)]
+    in_order = replace(calls, pending=(), plan=tuple(result.case for result in _ordered(calls.results)))
+    parts: list[Part] = [top + ranking_html(calls.results), *run_plots(calls.results, in_order)]
     return view_of(run, summary.headline(run.results), parts, listed=calls)

@@ -24,9 +24,11 @@ ERROR_ABOUT = "as a multiple of what rounding explains; over 1× is wrong"
 def error_of(result: Result) -> tuple[float, str] | None:
     """Its worst error over the budget, which is infinite for a failure that has no size, and a tip."""
     ratio = result.ratio
-    if result.is_finding and (ratio is None or ratio <= 1):
+    if result.is_finding and not (ratio or 0) > 1:
         return math.inf, result.message
-    return None if ratio is None else (ratio, f"{ratio:.2g}× what rounding explains")
+    if ratio is None or math.isnan(ratio):
+        return None
+    return ratio, f"{ratio:.2g}× what rounding explains"
 
 
 def error_plot(cases: CasePlot) -> Figure | None:
@@ -61,7 +63,9 @@ def _whiskers(latency: Latency) -> tuple[float, float]:
 
 def latency_plot(cases: CasePlot) -> Figure | None:
     results = cases.results
-    timed = {i: r.latency for i, r in enumerate(results) if r.latency and 0 < r.latency.median_us < math.inf}
+    timed = {
+        i: r.latency for i, r in enumerate(results) if r.latency and scales.drawable(r.latency.median_us)
+    }
     if not timed:
         return None
     medians = {index: latency.median_us for index, latency in timed.items()}
@@ -71,13 +75,13 @@ def latency_plot(cases: CasePlot) -> Figure | None:
         if spans := [_whiskers(timed[index]) for index in trace["customdata"] if index in timed]:
             below, above = map(list, zip(*spans))
             trace["error_x"] = {"arrayminus": below, "array": above, "color": INK, "thickness": 1, "width": 0}
-            drawn += [median + min(more, median) for median, more in zip(trace["x"], above)]
+            drawn += [median + max(0, min(median, more)) for median, more in zip(trace["x"], above)]
     extras = {
         "first call": ("diamond-open", {i: results[i].first_us or 0 for i in timed}),
         "kernels only": ("line-ns-open", {i: sum(k.total_us for k in results[i].kernels) for i in timed}),
     }
     for name, (symbol, times) in extras.items() if cases.plain else ():
-        points = [(index, us) for index, us in times.items() if 0 < us < math.inf]
+        points = [(index, us) for index, us in times.items() if scales.drawable(us)]
         tips = {index: f"{name}: {micros(us)}" for index, us in points}
         data[:0] = cases.traces(name, points, tips, color=INK, symbol=symbol, size=8)
         drawn += [us for _, us in points]

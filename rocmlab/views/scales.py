@@ -65,6 +65,11 @@ class Scale:
         )
 
 
+def drawable(amount: float) -> bool:
+    """A run file may hold any number."""
+    return 1e-9 < amount < 1e19
+
+
 def from_zero(top: float, label: Callable[[float], str]) -> Scale:
     power = 10.0 ** math.floor(math.log10(top))
     steps = (power * step for step in (0.1, 0.2, 0.5, 1, 2, 5) if power * step <= top)

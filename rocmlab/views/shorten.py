@@ -25,7 +25,7 @@ def short_variables(names: Iterable[str]) -> dict[str, str]:
 
 def _words(text: str) -> list[str]:
     """A user's name stays in one piece where it can, or redaction would miss it."""
-    words = []
+    words: list[str] = []
     for word in filter(None, _BREAK.split(text)):
         words += (
             re.findall(r"(?:[^_:.]|\.(?=\d)){1,16}[_:.]?|.", word) if len(word) > LONGEST_WORD else [word]

@@ -1,3 +1,4 @@
+import json
 import re
 from dataclasses import replace
 
@@ -117,11 +118,12 @@ def test_a_value_stays_text_in_the_grid_and_the_plots():
     assert not re.search("<a |<i>|<br>", run_grid(run))
 
 
-@pytest.mark.parametrize("number", [0, -1, 1e-300, 1e300, float("inf"), float("nan")])
+@pytest.mark.parametrize("number", [0, -1, 5e-324, 1e308, float("inf"), float("nan")])
 def test_any_number_in_a_run_file_can_be_drawn(number):
     first, second, *_ = swept(SIX).results
     odd = replace(first, checks=(replace(first.checks[0], error=number),), latency=Latency(number))
-    assert all(1 in points(figure) for figure in run_plots([odd, second]))
+    figures = json.loads(json.dumps(run_plots([odd, second]), allow_nan=False))
+    assert [1 in points(figure) for figure in figures] == [True, True]
 
 
 def test_what_comes_with_rocmlab_is_labelled_an_example():

@@ -1,4 +1,4 @@
-"""A case as the command that runs it alone."""
+"""A case as the command, or in a notebook the call, that runs it alone."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import re
 import shlex
 
 from rocmlab.model.case import Case, show
+from rocmlab.model.words import in_notebook
 from rocmlab.ops import operator
 
 
@@ -16,12 +17,18 @@ def _quoted(word: str) -> str:
 
 
 def command(case: Case) -> str:
-    spec, words = operator(case.op), ["rocmlab", "run", case.op]
-    for name, value in case.axes.items():
-        if value != spec.axis(name).default:
-            words += [f"--{name.replace('_', '-')}", show(value)]
-    for name, value in case.env.items():
-        words += ["--env", f"{name}=" + show(value).replace(",", r"\,")]
+    spec = operator(case.op)
+    given = {name: show(value) for name, value in case.axes.items() if value != spec.axis(name).default}
+    env = {name: show(value).replace(",", r"\,") for name, value in case.env.items()}
+    if in_notebook():
+        arguments = [repr(case.op), *(f"{name}={value!r}" for name, value in given.items())]
+        arguments += [f"env={[f'{name}={value}' for name, value in env.items()]!r}"] if env else []
+        return f"rocmlab.run({', '.join(arguments)})"
+    words = ["rocmlab", "run", case.op]
+    for name, value in given.items():
+        words += [f"--{name.replace('_', '-')}", value]
+    for name, value in env.items():
+        words += ["--env", f"{name}={value}"]
     return " ".join(map(_quoted, words))
 
 
