@@ -161,7 +161,7 @@ def test_compiled_code_is_said_to_be_so_and_tried_without(investigate, python):
 def test_an_old_torch_says_that_compiled_code_ran_eagerly(investigate, torch23):
     source = "import torch\nprint(torch.compile(lambda x: x.sin() + 1, backend='eager')(torch.ones(3)))"
     found = investigate(source, python=torch23)
-    assert found.outcome == "healthy" and "ran eagerly" in repr(found)
+    assert found.outcome == "healthy" and "ran uncompiled" in repr(found)
 
 
 SERVER = """
