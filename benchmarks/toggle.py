@@ -4,10 +4,8 @@ import statistics
 import tempfile
 from pathlib import Path
 
-import nbformat
-
 from benchmarks.common import fresh_case_seconds, report
-from tests.browser.driving import chromium, command, lab, open_notebook
+from tests.browser.driving import chromium, command, lab, open_notebook, write_notebook
 
 SHAPE = (20, 100, 35, 45)
 TOGGLES = {
@@ -20,7 +18,8 @@ TIMED_CLICK = """async (button) => {
     const start = performance.now();
     button.click();
     const points = () => document.querySelectorAll(".rl-plots > :first-child .scatterlayer .point").length;
-    while (document.querySelectorAll(".rl-panel .rl-cell").length < 2 || points() < 2) {
+    const verdicts = () => document.querySelectorAll(".rl-panel .rl-cell[data-index]").length;
+    while (verdicts() < 2 || points() < 2) {
         await new Promise(requestAnimationFrame);
     }
     return (performance.now() - start) / 1000;
@@ -45,11 +44,8 @@ def toggle_seconds(page, axis, value):
 if __name__ == "__main__":
     baseline = fresh_case_seconds(SHAPE)
     source = f"import rocmlab\nrocmlab.explore('batchnorm', shape={SHAPE}, env={{'OMP_NUM_THREADS': None}})"
-    kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
-    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(source)], metadata=kernel)
     with tempfile.TemporaryDirectory() as scratch, chromium() as browser, lab(Path(scratch)) as address:
-        nbformat.write(notebook, Path(scratch, "rocmlab-notebooks", "toggle.ipynb"))
-        page = open_notebook(browser, address, "/lab/tree/toggle.ipynb")
+        page = open_notebook(browser, address, write_notebook(Path(scratch), "toggle", source))
         command(page, "notebook:run-all-cells")
         page.wait_for_selector(".rl-plots .point")
         page.wait_for_timeout(15_000)  # a person reads the first verdict while the other interpreters start
