@@ -153,7 +153,10 @@ class Comparison(Displayed):
 
     @property
     def remarks(self) -> list[str]:
-        lines = [f"{name}: {note}" for name, run in zip(self.names, self.runs) for note in run.notes]
+        shared = [note for note in self.runs[0].notes if all(note in run.notes for run in self.runs)]
+        lines = [f"{', '.join(self.names)}: {note}" for note in shared]
+        for name, run in zip(self.names, self.runs):
+            lines += [f"{name}: {note}" for note in run.notes if note not in shared]
         for name, run in zip(self.names, self.runs):
             if unjudged := sum(result.is_unjudged for result in run.results):
                 lines.append(f"{name}: {count(unjudged, 'case')} not judged.")

@@ -94,7 +94,8 @@ def test_interrupting_the_kernel_keeps_the_results_and_ends_the_workers(hanging,
 
 def test_a_full_disk_keeps_what_was_written(tmp_path, cli):
     resource = pytest.importorskip("resource", reason="a limit on file size stands in for a full disk")
-    full = cli(*SWEEP, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (2500, 2500)))
+    room = 3700  # for the header, with its plan, and one result
+    full = cli(*SWEEP, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (room, room)))
     assert full.returncode == 2
     assert "cannot write run" in full.stderr
     assert len(runfile.read(tmp_path / "run").results) == 1
