@@ -145,7 +145,9 @@ def sizes(
 
     def parse(value: Any) -> tuple[int, ...]:
         if isinstance(value, str):
-            parts: Iterable[Any] = re.split(rf"\s*(?:{_TIMES}|,)\s*", value.strip().strip("()[]").rstrip(", "))
+            parts: Iterable[Any] = re.split(
+                rf"\s*(?:{_TIMES}|,)\s*", value.strip().strip("()[]").rstrip(", ")
+            )
         else:
             parts = value if isinstance(value, Iterable) else [value]
         return tuple(_whole(f"{name} {value!r}", part, least) for part in parts)

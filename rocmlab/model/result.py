@@ -79,9 +79,9 @@ class Known:
     sources: tuple[str, ...] = ()  # the upstream threads; none if no report was found
 
     def __str__(self) -> str:
-        return (
-            f"{'known upstream' if self.sources else 'known to rocmlab, with no report found'}, {self.scope}"
-        )
+        if self.sources:
+            return f"known upstream, {self.scope}"
+        return f"known to happen {self.scope}, though we found no public report"
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import anywidget
 import ipywidgets as widgets
 import traitlets
 
@@ -14,6 +13,7 @@ from rocmlab.diagnosis.findings import Diagnosis
 from rocmlab.investigation.inquiry.answer import Answer
 from rocmlab.views.doctor import DoctorReport
 from rocmlab.views.panel.boxes import box, button, show_if
+from rocmlab.views.panel.scripted import Scripted
 from rocmlab.views.view import TEMPLATES, View, render
 
 if TYPE_CHECKING:
@@ -75,10 +75,10 @@ def note_on(chosen: Installation | None, found: Sequence[Installation], remember
     return " ".join(notes)
 
 
-class _Buttons(anywidget.AnyWidget):
+class _Buttons(Scripted):
     """HTML in which each button has a value, for `pressed`."""
 
-    _esm = (TEMPLATES / "door.js").read_text(encoding="utf-8")
+    script = TEMPLATES / "door.js"
     html = traitlets.Unicode().tag(sync=True)
 
     def __init__(self, pressed: Callable[[str], None]) -> None:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import anywidget
 import traitlets
 
+from rocmlab.views.panel.scripted import Scripted
 from rocmlab.views.view import TEMPLATES, render
 
 
@@ -19,10 +19,10 @@ class Slice(NamedTuple):
     shell: str
 
 
-class LogField(anywidget.AnyWidget):
+class LogField(Scripted):
     """`receive` gets each slice of the newest log, and says whether it wants the next."""
 
-    _esm = (TEMPLATES / "paste_box.js").read_text(encoding="utf-8")
+    script = TEMPLATES / "paste_box.js"
     form = traitlets.Unicode().tag(sync=True)
     shell = traitlets.Unicode().tag(sync=True)
 

@@ -16,6 +16,8 @@ from playwright.sync_api import sync_playwright
 _NAMES = ("chromium", "chromium-browser", "google-chrome", "chrome", "msedge")
 _EDGE = r"C:\Program Files (x86)\Microsoft\Edge\Application\msedge.exe"
 _QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+# anywidget gives a script 2 s to load. Here it has none, so that no test rests on the machine being quick.
+_IMPATIENT = "{ const real = AbortSignal.timeout; AbortSignal.timeout = (ms) => real(ms === 2000 ? 0 : ms) }"
 
 
 @contextmanager
@@ -70,6 +72,7 @@ def write_notebook(folder, name, *sources):
 def open_notebook(browser, address, path="/", height=1400, width=1400):
     page = browser.new_page(viewport={"width": width, "height": height})
     page.set_default_timeout(120_000)
+    page.add_init_script(_IMPATIENT)
     page.goto(f"{address}{path}?token=test")
     wait_for_kernel(page)
     return page

@@ -1,4 +1,4 @@
-"""The panel as its users meet it. In this lab, batch norm refuses channels_last, and float64 can be held up."""
+"""The panel in JupyterLab. Here batch norm refuses channels_last, and float64 can be held up."""
 
 import json
 

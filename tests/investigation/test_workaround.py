@@ -236,6 +236,4 @@ def test_a_slow_case_whose_timing_is_noisy_every_other_run_still_gets_its_faster
             return replace(result, latency=Latency(1e5, samples_us=samples))
 
     found = searched(FakeClock(pool), "conv", shape=SMALL)
-    assert [(w.change, w.cost) for w in found.workarounds] == [
-        ("Turn oneDNN off for conv2d only", 0.0016)
-    ]
+    assert [(w.change, w.cost) for w in found.workarounds] == [("Turn oneDNN off for conv2d only", 0.0016)]

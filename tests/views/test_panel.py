@@ -169,3 +169,4 @@ def test_a_click_selects_the_case_of_the_drawing_that_was_clicked():
     assert selection.result == whole.results[2]
     selection.pick(0, earlier)
     assert selection.result == whole.results[1]
+    assert selection.name == f"{whole.results[1].case.label()} seed=1"

@@ -29,7 +29,7 @@ class Stepper:
                 wanted = step.asks[0].lower() + step.asks[1:]
                 steps.status.refuse(f"{step.name} needs {wanted}, in the field beside it")
                 return
-            doing = step.name if step.of_run else f"{step.name} for {result.case.label()}"
+            doing = step.name if step.of_run else f"{step.name} for {selection.name}"
             own = selection.small if selection.small and selection.is_small else selection.run
             chosen = Chosen(
                 Run.of(selection.run),

@@ -98,9 +98,8 @@ def happening(culprit: Culprit, seen: Seen) -> str:
 
 def place(culprit: Culprit) -> str:
     site = culprit.site
-    layer = (
-        f"the layer {site.module} ({site.kind})" if site.module else site.kind and f"the model {site.kind}"
-    )
+    named = f"layer {site.module}" if site.module.isdigit() else f"the layer {site.module}"
+    layer = f"{named} ({site.kind})" if site.module else site.kind and f"the model {site.kind}"
     parts = [", in ".join(filter(None, (site.line, layer)))]
     parts += [f"reached from {site.own_line}"] if site.own_line not in ("", site.line) else []
     parts += [f"on rank {culprit.rank}"] if culprit.rank else []

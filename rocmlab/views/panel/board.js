@@ -127,5 +127,3 @@ function render({ model, el }) {
     keep(el, 0);
   };
 }
-
-export default { render };

@@ -6,21 +6,21 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import anywidget
 import ipywidgets as widgets
 import traitlets
 
 from rocmlab.views.panel.files import share_button
+from rocmlab.views.panel.scripted import Scripted
 from rocmlab.views.view import Part, View
 
 _NOTHING = View("", ())
 
 
-class Canvas(anywidget.AnyWidget):
+class Canvas(Scripted):
     """`clicked` gets a case's index, and the number of the drawing that it was clicked in."""
 
     # plotly's FigureWidget validates every update in Python, which takes longer than running a case.
-    _esm = Path(__file__).with_name("board.js").read_text(encoding="utf-8")
+    script = Path(__file__).with_name("board.js")
     content = traitlets.Dict().tag(sync=True)
     selected = traitlets.Int(-1).tag(sync=True)
 
@@ -48,7 +48,7 @@ class Board(widgets.Box):  # type: ignore[misc]
     def __init__(self) -> None:
         self._view = _NOTHING
         self.canvas, self._share = Canvas(), share_button(lambda: self._view)
-        super().__init__([self._share.widget, self.canvas])
+        super().__init__([self._share, self.canvas])
         self.add_class("rl-stack")
         self._share.renew(False)
 

@@ -24,5 +24,3 @@ function render({ model, el }) {
     Object.assign(link, { href, download: file.name, textContent: `Download ${file.name}`, hidden: false });
   });
 }
-
-export default { render };

@@ -6,18 +6,18 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import anywidget
 import traitlets
 
 from rocmlab.engine import filing
 from rocmlab.model.errors import LabError
 from rocmlab.model.record import RunRecord
-from rocmlab.views.panel.boxes import box, show_if
+from rocmlab.views.panel.boxes import show_if
+from rocmlab.views.panel.scripted import Scripted
 from rocmlab.views.view import View
 
 
-class FileButton(anywidget.AnyWidget):
-    _esm = Path(__file__).with_name("files.js").read_text(encoding="utf-8")
+class FileButton(Scripted):
+    script = Path(__file__).with_name("files.js")
     words = traitlets.Dict().tag(sync=True)
     edition = traitlets.Int(0).tag(sync=True)  # a link to a file of an earlier one is withdrawn
 
@@ -25,12 +25,12 @@ class FileButton(anywidget.AnyWidget):
         super().__init__(words={"name": name, "about": about, "remark": remark})
         self._write = write
         self.on_msg(self._pressed)
-        self.widget = box(self, kind="holder")  # an anywidget does not follow changes to its classes
+        self.add_class("rl-holder")
 
     def renew(self, shown: object) -> None:
         """What it would write has changed."""
         self.edition += 1
-        show_if(shown, self.widget)
+        show_if(shown, self)
 
     def _pressed(self, *message: Any) -> None:
         try:

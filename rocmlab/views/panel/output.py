@@ -11,7 +11,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import anywidget
 import ipywidgets as widgets
 import traitlets
 from IPython.display import display
@@ -21,14 +20,15 @@ from rocmlab.views.page import plot_html
 from rocmlab.views.panel.boxes import box
 from rocmlab.views.panel.files import share_button
 from rocmlab.views.panel.lifetime import close_all, kernel_shell, with_this_cell
+from rocmlab.views.panel.scripted import Scripted
 from rocmlab.views.progress import unattended
 from rocmlab.views.view import View, boxed, render, style
 
 _display: Any = display
 
 
-class _PageScript(anywidget.AnyWidget):
-    _esm = Path(__file__).with_name("output.js").read_text(encoding="utf-8")
+class _PageScript(Scripted):
+    script = Path(__file__).with_name("output.js")
     seen = traitlets.Bool(False).tag(sync=True)
 
 
@@ -40,7 +40,7 @@ def _widget_output(widget: Any) -> dict[str, Any]:
 
 def offer_to_share(view: View) -> None:
     if kernel_shell() and not unattended():
-        button = share_button(lambda: view).widget
+        button = share_button(lambda: view)
         with_this_cell(lambda: close_all(button))
         _display(_widget_output(button), raw=True)
 

@@ -66,7 +66,7 @@ class Screen:
         )
         self._again = button("Run again", user.run_again, "Forget these results, and run every case anew.")
         self.back = button("Back to the toggles", user.toggle)
-        self.status = Status(user.cancel_sweep, self._again, self.back, *(f.widget for f in self._files))
+        self.status = Status(user.cancel_sweep, self._again, self.back, *self._files)
         self.controls = Controls(toggles, axes, env, user.toggle)
         self.steps = Steps(selection, code_of, user.resize, user.cancel_step)
         self._canvas, self._title, self.code = Canvas(user.pick), widgets.HTML(), widgets.HTML()

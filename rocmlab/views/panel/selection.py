@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections import OrderedDict
 
-from rocmlab.model.case import Case
-from rocmlab.model.record import RunRecord
+from rocmlab.model.case import Case, phrase
+from rocmlab.model.record import RunRecord, settings, unlike, varying
 from rocmlab.model.result import Result
 from rocmlab.views.view import View
 
@@ -69,6 +69,16 @@ class Selection:
     @property
     def result(self) -> Result | None:
         return self.small.results[0] if self.small and self.wants_small else self.swept
+
+    @property
+    def name(self) -> str:
+        """A case's label leaves out settings that may be just what tells it from the others here."""
+        if not (result := self.result):
+            return ""
+        label, own, run = result.case.label(), settings(result), self.run
+        differing = () if self.is_small or unlike(run.results) else varying(run.results)
+        more = (phrase(name, own[name]) for name in differing if name in own)
+        return " ".join([label, *(words for words in more if f" {words} " not in f" {label} ")])
 
     @property
     def made(self) -> View | None:

@@ -43,7 +43,7 @@ class Steps:
             for small, name in ((False, "As in the grid"), (True, "Shrunk"))
         }
         self._save = save_button("small.jsonl", "Save the small case", self._small_run)
-        self._sizes = box(*self.sizes.values(), self._save.widget, kind="bar")
+        self._sizes = box(*self.sizes.values(), self._save, kind="bar")
         below = (self._row, self._asking, self.status.widget, self.output, self.detail)
         self.widget = box(self._heading, self._sizes, self._code, *below, kind="selected-case")
 
@@ -73,6 +73,7 @@ class Steps:
             one.disabled = self.busy or not result or (name in self._need_finding and not result.is_finding)
         for size, one in self.sizes.items():
             (one.add_class if size == small else one.remove_class)("mod-active")
+        self._heading.value = Markup("<h4>Selected case</h4><b>{}</b>").format(selection.name or "None")
         self.output.show(selection.made)
         if result == self._shown:
             return
@@ -81,9 +82,6 @@ class Steps:
             self.status.end("")
         self._shown = result
         self._save.renew(small)
-        self._heading.value = Markup("<h4>Selected case</h4><b>{}</b>").format(
-            result.case.label() if result else "None"
-        )
         self._code.value = code(self._code_of(result)) if result and small else ""
         card = result_html(result, selection.run.machine_of(result)) if result else ""
         self.detail.draw([Markup('<div class="rl-card">{}</div>').format(card)] if card else [])

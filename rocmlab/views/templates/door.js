@@ -23,5 +23,3 @@ function render({ model, el }) {
   placed.observe(el);
   return () => placed.disconnect();
 }
-
-export default { render };

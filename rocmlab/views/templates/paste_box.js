@@ -50,5 +50,3 @@ function render({ model, el }) {
   shell.onchange = () => log && begin(log.blob, log.name);
   model.on("msg:custom", ({ id, next }) => id === log?.id && send(log, next));
 }
-
-export default { render };
