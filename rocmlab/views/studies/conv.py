@@ -9,7 +9,7 @@ from typing import Any
 from rocmlab.model.case import show
 from rocmlab.model.record import RunRecord
 from rocmlab.model.result import Result
-from rocmlab.views import plots, summary
+from rocmlab.views import plots, scales, summary
 from rocmlab.views.remarks import remarks_on
 from rocmlab.views.studies.kernels import kernel_tables
 from rocmlab.views.studies.sheet import Cell, Sheet, Table, time_of, variables_of, verdict
@@ -63,11 +63,12 @@ def _plot(gains: dict[str, dict[str, float]]) -> Figure:
         for index, (name, series) in enumerate(gains.items())
     ]
     even = {"type": "line", "x0": 1, "x1": 1, "y0": 0, "y1": 1, "yref": "paper"}
+    scale = scales.factors([gain for trace in data for gain in trace["x"] if scales.drawable(gain)] or [1])
     return plots.figure(
         "Speed-up of channels_last",
         data,
         130 + 21 * len(layers),
-        xaxis=plots.axis("contiguous time ÷ channels_last time", type="log", minorloglabels="complete"),
+        xaxis=scale.axis(width=380, gap=380, title="contiguous time ÷ channels_last time"),
         yaxis=plots.axis(type="category", range=[len(layers) - 0.5, -0.5], dtick=1),
         shapes=[{**even, "line": {"color": plots.INK, "dash": "dash", "width": 1.5}}],
     )

@@ -11,7 +11,7 @@ from rocmlab.investigation.studies.eig import CLIFF, SKIP_CONDITION, Curve, Poin
 from rocmlab.model.case import show
 from rocmlab.model.record import RunRecord
 from rocmlab.model.result import Result
-from rocmlab.views import plots, summary
+from rocmlab.views import plots, scales, summary
 from rocmlab.views.remarks import remarks_on
 from rocmlab.views.studies.sheet import Badge, Cell, Sheet, Table, time_of, variables_of, verdict
 from rocmlab.views.view import Figure
@@ -56,7 +56,8 @@ def _plot(lines: Sequence[Curve], along: str) -> Figure:
     title = "size" if along == "n" else "batch"
     xaxis = plots.axis(along, type="log", dtick="D2", minorloglabels="complete")
     margin = {"l": 10, "r": 16, "t": 40 + 22 * math.ceil(len(data) / 2), "b": 44}  # the legend may wrap
-    yaxis = plots.axis("µs", type="log", dtick=1)
+    times = [us for trace in data for us in trace["y"] if scales.drawable(us)] or [1]
+    yaxis = {**scales.amounts(times, summary.micros).axis(width=480, gap=480), "automargin": True}
     return plots.figure(f"Time by {title}", data, 280 + margin["t"], xaxis=xaxis, yaxis=yaxis, margin=margin)
 
 

@@ -38,11 +38,13 @@ def sheet(run: RunRecord) -> Sheet:
         missing = [case for case, some in found.items() if not some]
         left += [commented(report.id, missing)] if missing else []
         ran += bool(results)
-        failing += any(result.is_finding for result in results)
+        found_here = any(result.is_finding for result in results)
         badge, seen = _outcome(report, results, run.machine.kind == "cpu")
         share = f"{len(found) - len(missing)} of {len(found)}"
         about = f"{report.title} ({report.where}). {report.note}"
-        rows.append([Badge(report.id, link=report.sources[0]), badge, share, seen, about])
+        row: list[Cell] = [Badge(report.id, link=report.sources[0]), badge, share, seen, about]
+        rows.insert(failing if found_here else len(rows), row)
+        failing += found_here
     parts = [Table("Reports", ("report", "here", "cases", "seen", "what was reported"), rows)]
     if left:
         why = "Their float64 reference would take too long for this study. Each can be run alone."

@@ -83,7 +83,8 @@ class Peaks:
         for (_, device, stream), queue in [*self._queues.items()]:
             held, calls, queue.held, queue.calls = queue.held, queue.calls, [], []
             if not all(map(self._tensor.data_ptr, held)):  # FSDP frees the memory under a tensor
-                held = [one if one.data_ptr() else one.new_zeros(1) for one in held]
+                calls = [call for call, one in zip(calls, held) if one.data_ptr()]
+                held = [one for one in held if one.data_ptr()]
             if held:
                 with nullcontext() if stream == self._stream(device) else torch.cuda.stream(queue.stream):
                     self._measure(queue, held, calls)
