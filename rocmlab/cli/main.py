@@ -16,10 +16,13 @@ HELP = """From a PyTorch failure on an AMD GPU to its cause, a proven workaround
 
 Exit status: 0 nothing found, 1 a finding, 2 the command could not do its job, or the run is incomplete."""
 
-EPILOG = (
-    "In PowerShell, --install-completion also sets your execution policy to Unrestricted. "
-    "To keep yours, add what --show-completion prints to your profile."
-)
+
+def _spare_execution_policy(arguments: list[str]) -> None:
+    if sys.platform == "win32" and arguments[:1] == ["--install-completion"]:
+        raise LabError(
+            "in PowerShell that would also set your execution policy to Unrestricted; "
+            "add what `rocmlab --show-completion` prints to your $PROFILE instead"
+        )
 
 
 def _print_version(asked: bool) -> None:
@@ -44,7 +47,7 @@ def _around_each(
 
 
 def build() -> typer.Typer:
-    app = typer.Typer(help=HELP, epilog=EPILOG, pretty_exceptions_enable=False)
+    app = typer.Typer(help=HELP, pretty_exceptions_enable=False)
     app.callback()(_around_each)
     for module in pkgutil.iter_modules(cli.__path__):
         register = getattr(import_module(f"{cli.__name__}.{module.name}"), "register", None)
@@ -90,6 +93,7 @@ def main() -> NoReturn:
     sys.stdout, sys.stderr = _prepared(sys.stdout), _prepared(sys.stderr)
     try:
         _print_version(sys.argv[1:] == ["--version"])  # without loading every command
+        _spare_execution_policy(sys.argv[1:])
         status = build()(sys.argv[1:] or ["--help"], prog_name="rocmlab", standalone_mode=False)
     except LabError as error:
         _refuse(str(error))

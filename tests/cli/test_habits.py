@@ -9,7 +9,8 @@ from importlib.metadata import version
 import pytest
 
 from rocmlab.api.studies import STUDIES
-from rocmlab.cli import studies
+from rocmlab.cli import main, studies
+from rocmlab.model.errors import LabError
 from tests.cli.terminal import Terminal
 
 
@@ -53,3 +54,9 @@ def test_powershell_is_answered_in_its_own_form(cli, line, word, offered):
     asked = {"_TYPER_COMPLETE_ARGS": f"rocmlab {line} {word}", "_TYPER_COMPLETE_WORD_TO_COMPLETE": word}
     done = cli(env={**os.environ, "_ROCMLAB_COMPLETE": "complete_powershell", **asked})
     assert (done.returncode, done.stdout.partition(":::")[0].strip()) == (0, offered)
+
+
+def test_completion_is_not_installed_at_the_price_of_the_execution_policy(monkeypatch):
+    with monkeypatch.context() as windows, pytest.raises(LabError, match="--show-completion"):
+        windows.setattr(sys, "platform", "win32")
+        main._spare_execution_policy(["--install-completion"])
