@@ -27,7 +27,11 @@ class Terminal:
         kept = {name: value for name, value in os.environ.items() if name not in ("COLUMNS", "NO_COLOR")}
         streams = {**dict.fromkeys(("stdin", "stdout", "stderr"), theirs), **streams}
         env = {**kept, "TERM": "xterm", "PYTHONIOENCODING": "utf-8", **dict(env)}
-        self.process = subprocess.Popen(command, cwd=folder, env=env, start_new_session=True, **streams)
+        before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+        try:
+            self.process = subprocess.Popen(command, cwd=folder, env=env, start_new_session=True, **streams)
+        finally:
+            signal.signal(signal.SIGINT, before)
         os.close(theirs)
         self._bytes = b""
 
