@@ -52,7 +52,10 @@ class Stepper:
         went = guarded(
             self._desk.screen.steps.status, lambda: self._show(step, chosen, step.take(chosen, text, stop))
         )
-        self._end(f"{doing}: {'failed' if not went else 'cancelled' if stop.requested else 'done'}")
+        how = "failed" if not went else "cancelled" if stop.requested else "done"
+        with self._desk.lock:
+            now = self._desk.screen.selection.swept
+            self._end(f"{step.name if now and now.case == chosen.swept.case else doing}: {how}")
 
     def _show(self, step: Step, chosen: Chosen, outcome: Outcome) -> None:
         screen, selection = self._desk.screen, self._desk.screen.selection
