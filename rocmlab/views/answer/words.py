@@ -242,8 +242,9 @@ def remarks(answer: Answer) -> list[str]:
                 + mended
             )
         if fault.change and fault.change.cost:
-            name = op_name(fault.culprit.op)
-            lines.append(f"With the workaround, {name} takes {fault.change.cost:.2g} times as long.")
+            name, times = op_name(fault.culprit.op), float(f"{fault.change.cost:.2g}")
+            long = "about as long" if times == 1 else f"{times:g} times as long"
+            lines.append(f"With the workaround, {name} takes {long}.")
         if fault.failed:
             lines.append(f"The program was also run, in vain, with: {'; '.join(fault.failed)}.")
     named = {fault.culprit.op for fault in answer.faults} | {answer.culprit and answer.culprit.op}
