@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     import pandas
 
     from rocmlab.diagnosis.driver.layers import Skipped
-    from rocmlab.diagnosis.findings import Diagnosis
+    from rocmlab.diagnosis.result import Diagnosis
     from rocmlab.investigation.program.program import Program
 
 

@@ -1,87 +1,20 @@
-"""From a log to its findings, best first."""
+"""From a log to its diagnosis."""
 
 from __future__ import annotations
 
-import re
-from dataclasses import dataclass
-
-from rocmlab.diagnosis.catalog import Failure, Rule, catalog
+from rocmlab.diagnosis import causes
 from rocmlab.diagnosis.facts import Facts
-from rocmlab.diagnosis.findings import Diagnosis, finding_for, fits
-from rocmlab.diagnosis.gpus import is_integrated
 from rocmlab.diagnosis.reader import Source, read_log
-from rocmlab.diagnosis.scan import Hit, scan
-
-HIGH = 80  # from this score, the text names the cause
-MEDIUM = 50  # from this one, it is the usual cause of that text; below, one of several
-_MAX_EVIDENCE = 5  # quotations; more only repeat the point
-
-
-@dataclass(frozen=True)
-class _Candidate:
-    name: str
-    score: int
-    severity: str
-    position: int
-    evidence: tuple[str, ...]
-
-
-def _on_this_machine(rule: Rule, facts: Facts) -> bool:
-    systems = {facts.os or "unknown", "wsl" if facts.wsl else ""}
-    return (
-        (not rule.os or not systems.isdisjoint(rule.os))
-        and fits(rule, facts)
-        and (not rule.platform or (facts.platform or "unknown") in rule.platform)
-        and (not rule.mixed_gpus or len(set(map(is_integrated, facts.gpus))) == 2)
-    )
-
-
-def _proof(rule: Rule, hits: dict[str, Hit], facts: Facts) -> list[Hit]:
-    """What satisfies the rule; nothing if it does not hold."""
-    groups = [[hits[text] for text in group if text in hits] for group in (rule.any, *rule.also)]
-    if not all(groups) or any(text in hits for text in rule.unless) or not _on_this_machine(rule, facts):
-        return []
-    if rule.nearby and not any(re.search(rule.nearby, hit.context.replace("\n", "")) for hit in groups[0]):
-        return []
-    return [*groups[0], *(group[0] for group in groups[1:])]
-
-
-def _candidate(name: str, failure: Failure, hits: dict[str, Hit], facts: Facts) -> _Candidate | None:
-    held = [(rule, proof) for rule in failure.rules if (proof := _proof(rule, hits, facts))]
-    if not held:
-        return None
-    held.sort(key=lambda pair: ((pair[0].severity or failure.severity) == "warning", -pair[0].score))
-    best, proof = held[0]
-    quoted: list[Hit] = []
-    for hit in (hit for _, proof in held for hit in proof):
-        if not any(hit.lines in other.lines or abs(hit.position - other.position) < 2 for other in quoted):
-            quoted.append(hit)
-    evidence = tuple(hit.lines for hit in sorted(quoted[:_MAX_EVIDENCE], key=lambda hit: hit.position))
-    return _Candidate(name, best.score, best.severity or failure.severity, proof[0].position, evidence)
-
-
-def _ranked(hits: dict[str, Hit], facts: Facts) -> list[_Candidate]:
-    found = [c for name, failure in catalog().items() if (c := _candidate(name, failure, hits, facts))]
-    if any(c.score >= MEDIUM and c.severity == "error" for c in found):
-        found = [c for c in found if c.score >= MEDIUM]  # a symptom with a known cause needs no guesses
-    return sorted(found, key=lambda c: (c.severity == "warning", -c.score, c.position))
-
-
-def _confidence(score: int) -> str:
-    return "high" if score >= HIGH else "medium" if score >= MEDIUM else "low"
+from rocmlab.diagnosis.result import Diagnosis
+from rocmlab.diagnosis.scan import scan
 
 
 def diagnose_log(source: Source, known: Facts | None = None) -> Diagnosis:
     """Diagnose anything that `read_log` takes. What is `known` overrides what the log says."""
     known = known or Facts()
-    rules = (rule for failure in catalog().values() for rule in failure.rules)
-    scanned = scan(read_log(source), (text for rule in rules for text in rule.phrases))
+    scanned = scan(read_log(source), causes.phrases())
     facts = known.over(scanned.facts)
-    ranked = [] if known.platform == "other-gpu" else _ranked(scanned.hits, facts)
-    findings = tuple(
-        finding_for(c.name, facts, evidence=c.evidence, confidence=_confidence(c.score), severity=c.severity)
-        for c in ranked
-    )
+    findings = () if known.platform == "other-gpu" else causes.causes(scanned.hits, facts)
     cited = [lines for finding in findings for lines in finding.evidence]
     unexplained = (e for e in scanned.errors if not any(e in lines or lines in e for lines in cited))
     explained = any(finding.severity == "error" for finding in findings)

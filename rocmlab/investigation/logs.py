@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from rocmlab.diagnosis.facts import Facts
-from rocmlab.diagnosis.findings import Diagnosis
 from rocmlab.diagnosis.matching import diagnose_text
+from rocmlab.diagnosis.result import Diagnosis
 from rocmlab.model.machine import Machine
 from rocmlab.model.record import is_captured
 from rocmlab.model.result import Result

@@ -8,7 +8,8 @@ from collections.abc import Iterable, Sequence
 from markupsafe import Markup
 
 from rocmlab.diagnosis.facts import Facts
-from rocmlab.diagnosis.findings import Action, Diagnosis, Finding
+from rocmlab.diagnosis.findings import Action, Finding
+from rocmlab.diagnosis.result import Diagnosis
 from rocmlab.diagnosis.toolchain.probe import Status
 from rocmlab.views.diagnosis import LogDiagnosis, diagnosis_html
 

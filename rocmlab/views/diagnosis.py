@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 
 from markupsafe import Markup
 
-from rocmlab.diagnosis.findings import Action, Diagnosis, Finding
+from rocmlab.diagnosis.findings import Action, Finding
+from rocmlab.diagnosis.result import Diagnosis
 from rocmlab.model.words import command, in_notebook
 from rocmlab.views.view import Displayed, View, render
 

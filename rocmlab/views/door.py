@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import ipywidgets as widgets
 import traitlets
 
-from rocmlab.diagnosis.findings import Diagnosis
+from rocmlab.diagnosis.result import Diagnosis
 from rocmlab.investigation.inquiry.answer import Answer
 from rocmlab.views.doctor import DoctorReport
 from rocmlab.views.panel.boxes import box, button, show_if

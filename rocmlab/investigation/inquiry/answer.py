@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from rocmlab.diagnosis.findings import Diagnosis
+from rocmlab.diagnosis.result import Diagnosis
 from rocmlab.investigation.evidence import Evidence
 from rocmlab.investigation.inquiry.fixing import Fault
 from rocmlab.investigation.program.launcher import Setup
