@@ -5,12 +5,14 @@ from __future__ import annotations
 import re
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Literal, Union
+from typing import Annotated, Any, Literal, Union
 
 from packaging.specifiers import SpecifierSet
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from rocmlab.diagnosis.memory import Shortage
 from rocmlab.diagnosis.search import phrase
+from rocmlab.diagnosis.shared import completed, expanded
 from rocmlab.engine.knowledge import Entry, read
 from rocmlab.model.errors import LabError, unknown
 from rocmlab.model.resources import DATA
@@ -35,10 +37,12 @@ def _versions(text: str) -> str:
 
 
 Phrase = Annotated[str, AfterValidator(_phrase)]
+Phrases = Annotated[tuple[Phrase, ...], BeforeValidator(expanded)]
 Versions = Annotated[str, AfterValidator(_versions)]
 Releases = tuple[Union[Literal["unknown"], Versions], ...]  # any of these; none means every release
 Url = Annotated[str, Field(pattern=r"^https://\S+$")]
-Target = Annotated[str, Field(pattern=r"^(gfx[0-9a-c]*\*?|unknown)$")]
+Target = Annotated[str, Field(pattern=r"^(gfx[0-9a-c]*(\*|\[[0-9a-c-]+\])?|unknown)$")]
+Targets = Annotated[tuple[Target, ...], BeforeValidator(expanded)]
 Variable = Annotated[str, Field(pattern=r"^[A-Z][A-Z0-9_]*$")]
 Severity = Literal["error", "warning"]
 
@@ -47,16 +51,17 @@ class Rule(Entry):
     """One way to recognise a failure. An empty condition always holds."""
 
     score: int = Field(ge=1, le=100)
-    any: tuple[Phrase, ...] = Field(min_length=1)  # one of these is in the log
-    also: tuple[tuple[Phrase, ...], ...] = ()  # and one of each of these groups
-    unless: tuple[Phrase, ...] = ()  # and none of these
+    any: Phrases = Field(min_length=1)  # one of these is in the log
+    also: tuple[Phrases, ...] = ()  # and one of each of these groups
+    unless: Phrases = ()  # and none of these
     nearby: Annotated[str, AfterValidator(_regex)] | None = None  # for what a phrase ignores: spacing
     os: tuple[Literal["linux", "windows", "wsl", "unknown"], ...] = ()
-    gfx: tuple[Target, ...] = ()
+    gfx: Targets = ()
     platform: tuple[Literal["amd", "other-build", "unknown"], ...] = ()
     rocm: Releases = ()
     torch: Releases = ()
     mixed_gpus: bool = False  # the machine has an integrated GPU and a card
+    memory: tuple[Shortage, ...] = ()  # what the numbers of an out-of-memory message show
     severity: Severity | None = None  # where it differs from the failure's
 
     @property
@@ -74,6 +79,12 @@ class Step(Entry):
     env: dict[Variable, str] = Field(default_factory=dict)
     unset: tuple[Variable, ...] = ()
     python: str = ""
+    warning: str = ""  # how it can harm the machine; a variable brings its own from variables.toml
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_shared(cls, step: Any) -> Any:
+        return completed(step)
 
 
 class Remedy(Step):
@@ -81,7 +92,7 @@ class Remedy(Step):
     note: str = ""
     source: Url | None = None
     os: Literal["linux", "windows"] | None = None
-    gfx: tuple[Target, ...] = ()
+    gfx: Targets = ()
     rocm: Releases = ()
     torch: Releases = ()
 

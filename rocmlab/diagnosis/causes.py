@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
+from rocmlab.diagnosis import memory
 from rocmlab.diagnosis.catalog import Failure, Rule, catalog
 from rocmlab.diagnosis.facts import Facts
 from rocmlab.diagnosis.findings import Finding, finding_for, fits
@@ -14,6 +15,9 @@ from rocmlab.diagnosis.scan import Hit
 HIGH = 80  # from this score, the text names the cause
 MEDIUM = 50  # from this one, it is the usual cause of that text; below, one of several
 _MAX_EVIDENCE = 5  # quotations; more only repeat the point
+_COMPILER_WARNING = re.compile(
+    r"\d: warning: "
+)  # it may name the same file as the error, and is beside the point
 
 
 @dataclass(frozen=True)
@@ -42,7 +46,23 @@ def _proof(rule: Rule, hits: dict[str, Hit], facts: Facts) -> list[Hit]:
         return []
     if rule.nearby and not any(re.search(rule.nearby, hit.context.replace("\n", "")) for hit in groups[0]):
         return []
+    if (
+        rule.memory
+        and (request.shortage if (request := memory.allocation(hits)) else "unknown") not in rule.memory
+    ):
+        return []
     return [*groups[0], *(group[0] for group in groups[1:])]
+
+
+def _evidence(proof: list[Hit]) -> tuple[str, ...]:
+    """The line that shows the failure, and then the others in the log's order."""
+    quoted = proof[:1]
+    for hit in proof[1:]:
+        repeats = any(hit.lines in other.lines or abs(hit.position - other.position) < 2 for other in quoted)
+        if not repeats and not _COMPILER_WARNING.search(hit.lines):
+            quoted.append(hit)
+    others = sorted(quoted[1:_MAX_EVIDENCE], key=lambda hit: hit.position)
+    return tuple(hit.lines for hit in (quoted[0], *others))
 
 
 def _candidate(name: str, failure: Failure, hits: dict[str, Hit], facts: Facts) -> _Candidate | None:
@@ -51,11 +71,7 @@ def _candidate(name: str, failure: Failure, hits: dict[str, Hit], facts: Facts) 
         return None
     held.sort(key=lambda pair: ((pair[0].severity or failure.severity) == "warning", -pair[0].score))
     best, proof = held[0]
-    quoted: list[Hit] = []
-    for hit in (hit for _, proof in held for hit in proof):
-        if not any(hit.lines in other.lines or abs(hit.position - other.position) < 2 for other in quoted):
-            quoted.append(hit)
-    evidence = tuple(hit.lines for hit in sorted(quoted[:_MAX_EVIDENCE], key=lambda hit: hit.position))
+    evidence = _evidence([hit for _, hits_of_rule in held for hit in hits_of_rule])
     return _Candidate(name, best.score, best.severity or failure.severity, proof[0].position, evidence)
 
 
@@ -71,7 +87,8 @@ def _confidence(score: int) -> str:
 
 
 def phrases() -> list[str]:
-    return [text for failure in catalog().values() for rule in failure.rules for text in rule.phrases]
+    rules = (rule for failure in catalog().values() for rule in failure.rules)
+    return [*memory.PHRASES, *(text for rule in rules for text in rule.phrases)]
 
 
 def causes(hits: dict[str, Hit], facts: Facts) -> tuple[Finding, ...]:

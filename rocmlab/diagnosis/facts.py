@@ -88,6 +88,7 @@ _CUES: dict[str, tuple[Pattern, ...]] = {
         _around("(gfx", rf"(?:radeon|instinct|configuration:)[a-z0-9()/-]{{0,40}}?\(({GFX})"),
         _around("(0x", rf",({GFX})[a-z:+-]{{0,20}}\(0x"),
     ),
+    "beside": (_after("integrated|igpu", rf"(?:gpu|graphics|is|[:(=]){{0,3}}({GFX})"),),
     "built": (  # a build's target is usually the builder's GPU
         _after("pytorchrocmarch=|gpuarchs=|gputargets=|gpuarchsof[|[device-|torch-device-", _ONE),
         _after("whencompilingfor", f"({GFX})"),
@@ -125,6 +126,7 @@ _CUES: dict[str, tuple[Pattern, ...]] = {
         ),
     ),
     "mentioned": (_around("windows1|ubuntu2", r"(windows(?=1[01])|ubuntu(?=2\d\.))"),),
+    "linux-word": (_after("ubuntu|fedora|archlinux|nobara|cachyos|manjaro|opensuse|linuxmint"),),
     "wsl": (
         _after(
             "wslenvironmentdetected|microsoft-standard|/usr/lib/wsl|/dev/dxg|wsl2|/mnt/c/|os:wsl|onwsl|inwsl"
@@ -142,6 +144,7 @@ _CUES: dict[str, tuple[Pattern, ...]] = {
             "|\\rocm\\|rocmsdk|whl/rocm|rocblas|hipblas|libamdhip|amdgpu|hsastatus|hsaoverride|rocminfo|zluda"
             "|nohipgpus|hip/sdputils|hip\\sdputils|backends/amd/|hipdsa"
             "|hipcc|therock/|therock\\|torchhipgenerated|rocmplatform|platformrocm|amd.com/|radeon.com/"
+            "|amdgcn|hsaco|/dev/kfd|kfdkfd|bygpunode-|offload-arch.exe|aotriton.images"
         ),
     ),
     "other-gpu": (
@@ -150,22 +153,29 @@ _CUES: dict[str, tuple[Pattern, ...]] = {
         ),
         _after("rtx|gtx", "[1-5]0[5-9]0"),
         _after("nvidiadriverversion:|nvidia-smi", r"\d{3}\."),
-        _after("compilingforsm|-gencode|backends/nvidia/driver"),
+        _after("compilingforsm|-gencode|backends/nvidia/driver|nvrm:xid|ptxasfatal|ptxaserror|llvm.nvvm."),
+        _after("intelextensionforpytorch"),
+        _around("+xpu", r"\d\+xpu"),
     ),
     "hinted": (  # AMD, unless another GPU is named
         _around("radeon", r"(?<!with)(?<!w/)radeon"),  # not a CPU's "with Radeon Graphics"
         _after("rocm", r"[-:=v]{0,2}[3-7]\.\d"),
     ),
     "other-build": (
-        _around("+cu1|+cpu|+xpu", r"\d\+(?:cu1\d\d|cpu|xpu)"),
+        _around("+cu1|+cpu", r"\d\+(?:cu1\d\d|cpu)"),
         _after(
             "rocmusedtobuildpytorch:n/a|cudalaunchblocking|/cuda/sdputils|\\cuda\\sdputils|/usr/local/cuda"
         ),
     ),
 }
-# Sought in the text as it is. Only its capital tells a Mac's home from a cluster's /users, and a home
-# that IPython or redaction has shortened keeps only its slash.
-_HOMES = {
+# Sought in the text as it is. Only its capital tells a Mac's home from a cluster's /users, a home that
+# IPython or redaction has shortened keeps only its slash, and a short word needs its spaces. Each begins
+# with plain text, which is what makes the search fast.
+_UNSQUASHED = {
+    "windows-word alone": re.compile(r"Windows(?<!\wWindows)\b"),
+    "linux-word alone": re.compile(r"Linux(?<!\wLinux)\b"),
+    "spoken amd": re.compile(r"AMD(?<![\w,] AMD)(?<!\wAMD)(?=,|\s*$)|AMD (?:GPU|RX|card|graphics|APU)", re.M),
+    "spoken rocm": re.compile(r"ROCm(?<!\wROCm)(?<!or ROCm)(?<!/ROCm)\b(?!/)"),
     "macos home": re.compile(r'"/Users/'),
     "windows home": re.compile(r"~(?<![~^\w]~)\\{1,2}(?!n|r\\|x1b|u00)[\w.-]{2}"),
     "tilde home": re.compile(r"~(?<![~^\w]~)/[\w.]"),
@@ -201,7 +211,8 @@ class FactReader:
             self._seen.setdefault(match.key, {}).update(dict.fromkeys(values))
             if not match.key.startswith(_SEVERAL):
                 self._wanted.pop(match.key, None)
-        self._seen.update({key: {"": None} for key, home in _HOMES.items() if home.search(text)})
+        sought = (key for key in _UNSQUASHED if key not in self._seen)
+        self._seen.update({key: {"": None} for key in sought if _UNSQUASHED[key].search(text)})
         if len(self._all("named")) > 1:
             self._wanted.pop("named 0", None)
 
@@ -220,7 +231,8 @@ class FactReader:
         by_paths = (system for system in ("windows", "macos", "linux") if self._all(system))
         word = self._first("system") or next(by_paths, None) or self._first("mentioned")
         if word is None:
-            return "linux" if self._all("tilde") else None
+            said = [system for system in ("windows", "linux") if self._all(f"{system}-word")]
+            return "linux" if self._all("tilde") else said[0] if len(said) == 1 else None
         return "windows" if word.startswith("win") else "macos" if word in ("macos", "darwin") else "linux"
 
     def _platform(self, system: str | None) -> str | None:
@@ -230,7 +242,9 @@ class FactReader:
             return "other-gpu"
         if self._all("hinted") or self._all("product") or self._all("named"):
             return "amd"
-        return "other-build" if self._all("other-build") else None
+        if self._all("other-build"):
+            return "other-build"
+        return "amd" if self._all("spoken") else None
 
     def facts(self) -> Facts:
         system = self._os()
@@ -250,7 +264,9 @@ class FactReader:
             rocm=(self._first("rocm") or "").replace(",", ".") or None,
             wsl=bool(self._all("wsl") or self._all("wsl-host")) and system != "windows",
             shell=next((s for s in ("powershell", "cmd") if self._all(s) and system == "windows"), None),
-            gpus=tuple(dict.fromkeys([*self._all("used"), *listed, *products])) if amd else (),
+            gpus=tuple(dict.fromkeys([*self._all("used"), *listed, *products, *self._all("beside")]))
+            if amd
+            else (),
             platform=platform,
         )
 

@@ -17,6 +17,7 @@ from packaging.version import InvalidVersion, Version
 from rocmlab.diagnosis.catalog import Fixed, Releases, Remedy, Rule, Step, failure
 from rocmlab.diagnosis.facts import Facts
 from rocmlab.diagnosis.gpus import gpu
+from rocmlab.engine.variables import lookup
 
 SHELLS = ("bash", "powershell", "cmd")
 _BLANK = re.compile(r"<[a-z][a-z -]*>")  # for the reader to fill in
@@ -29,6 +30,7 @@ class Action:
     shell: str = "bash"
     env: Mapping[str, str | None] = field(default_factory=dict)  # None unsets; empty if a value is unknown
     python: str = ""  # to paste after `import torch`
+    warning: str = ""  # how it can harm the machine; shown wherever the action is
 
 
 @dataclass(frozen=True)
@@ -90,7 +92,8 @@ def assignment(name: str, value: str | None, shell: str) -> str:
     return f"unset {name}" if value is None else f"export {name}={shlex.quote(value)}"
 
 
-def _shell(facts: Facts, only: str | None) -> str:
+def shell_for(facts: Facts, only: str | None = None) -> str:
+    """The shell to write commands in; `only` is the system that they are meant for."""
     system = only or facts.os or ("windows" if sys.platform == "win32" else "linux")
     if only == "linux":
         return "bash"
@@ -108,7 +111,7 @@ def _blanks(facts: Facts, shell: str) -> dict[str, str]:
 
 
 def _action(step: Step, facts: Facts, only: str | None = None) -> Action:
-    shell = _shell(facts, only)
+    shell = shell_for(facts, only)
     blanks = _blanks(facts, shell)
 
     def fill(text: str) -> str:
@@ -119,7 +122,9 @@ def _action(step: Step, facts: Facts, only: str | None = None) -> Action:
     own = {"powershell": step.powershell, "cmd": step.cmd}.get(shell) or step.commands
     commands = (*(assignment(name, value, shell) for name, value in env.items()), *map(fill, own))
     complete = not any(_BLANK.search(value or "") for value in env.values())
-    return Action(step.text, commands, shell, env if complete else {}, step.python)
+    warnings = (step.warning, *(known.warning for name in step.env if (known := lookup(name))))
+    warning = " ".join(filter(None, warnings))
+    return Action(step.text, commands, shell, env if complete else {}, step.python, warning)
 
 
 def _fix(remedy: Remedy, facts: Facts) -> Fix:

@@ -58,9 +58,10 @@ def product_names() -> dict[str, str]:
 
 @cache
 def _products() -> re.Pattern[str]:
-    # A hard wrap may fall between any two letters. "MI300+" is a requirement in a message, not a GPU.
+    # A hard wrap may fall between any two letters. "MI300+" is a requirement in a message, not a GPU,
+    # and "8xMI300X" is eight of them.
     names = (r"[\s_-]{0,3}".join(name) for name in sorted(product_names(), key=len, reverse=True))
-    return re.compile(rf"(?<![a-z0-9])(?<!s\n)({'|'.join(names)})(?![a-z0-9]|(?<=\d)\+)")
+    return re.compile(rf"(?:(?<![a-z0-9])|(?<=\dx))(?<!s\n)({'|'.join(names)})(?![a-z0-9]|(?<=\d)\+)")
 
 
 def gfx_in(text: str) -> list[str]:

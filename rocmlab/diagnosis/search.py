@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import re
 import string
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cache, lru_cache
-from itertools import chain, islice
+from functools import cache, cached_property, lru_cache
+from itertools import accumulate, chain, islice
 
 from ahocorasick_rs import BytesAhoCorasick, Implementation
 
@@ -44,14 +45,19 @@ class Squashed:
         self._dropped = dropped
         self.data = self._ascii.translate(_LOWER, dropped)
 
+    @cached_property
+    def _kept_before(self) -> list[int]:
+        """For each block of the text, how many characters before it are in `data`."""
+        blocks = (self._ascii[at : at + _BLOCK] for at in range(0, len(self._ascii), _BLOCK))
+        return list(accumulate((len(block.translate(None, self._dropped)) for block in blocks), initial=0))
+
     def origin(self, offset: int) -> int:
         """Where in `text` the character at `offset` came from."""
-        low, high = 0, len(self._ascii)
-        while high - low > _BLOCK:
-            middle = (low + high) // 2
-            kept = len(self._ascii[low:middle].translate(None, self._dropped))
-            low, high, offset = (low, middle, offset) if offset < kept else (middle, high, offset - kept)
-        return [at for at in range(low, high) if self._ascii[at] not in self._dropped][offset]
+        block = bisect_right(self._kept_before, offset) - 1
+        places = range(block * _BLOCK, min((block + 1) * _BLOCK, len(self._ascii)))
+        return [at for at in places if self._ascii[at] not in self._dropped][
+            offset - self._kept_before[block]
+        ]
 
 
 @dataclass(frozen=True)

@@ -44,6 +44,7 @@ class Variable(knowledge.Entry):
     ops: tuple[str, ...] = ()  # the only operators that it affects, where that is known
     gfx: tuple[str, ...] = ()  # the only GPUs on which it changes anything
     is_path: bool = False
+    warning: str = ""  # goes with any advice to set it
 
     @property
     def choices(self) -> tuple[str, ...]:

@@ -2,6 +2,7 @@
 
 MIOPEN = "MIOpen(HIP): Warning [BuildHip] "
 UNKNOWN = "\nRuntimeError: miopenStatusUnknownError"
+BATCH_NORM = '  File "functional.py", line 9, in batch_norm\n    return torch.batch_norm('
 ISA = "aborting with error : HSA_STATUS_ERROR_INVALID_ISA: The instruction set architecture is invalid."
 TORCH = "PyTorch version: 2.8.0+rocm6.4\n"
 NO_GPU = "RuntimeError: No HIP GPUs are available"

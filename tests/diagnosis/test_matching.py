@@ -5,7 +5,7 @@ from rocmlab.diagnosis.catalog import catalog
 from rocmlab.diagnosis.facts import Facts
 from rocmlab.diagnosis.matching import diagnose_log, diagnose_text
 from rocmlab.model.machine import Machine
-from tests.diagnosis.known_logs import KNOWN, NO_GPU, NOT_ROCM, UNKNOWN, WORDINGS, cmake
+from tests.diagnosis.known_logs import BATCH_NORM, KNOWN, MIOPEN, NOT_ROCM, UNKNOWN, WORDINGS, cmake
 from tests.diagnosis.log_forms import BYTE_FORMS, PREFIXES, TEXT_FORMS
 
 COMBINED = [
@@ -80,12 +80,37 @@ def test_an_optional_package_is_a_warning():
     assert [finding.severity for finding in diagnose_text(log).findings] == ["error", "warning"]
 
 
-def test_a_bare_status_lists_its_candidates_and_one_command():
-    diagnosis = diagnose_text(UNKNOWN)
-    assert len(diagnosis.candidates) == len(diagnosis.findings) == 6
-    assert "2>&1" in diagnosis.settle.commands[0]
-    assert "miopen-missing-std-headers-windows" not in ids(UNKNOWN, Facts(os="linux"))
-    assert ids(NO_GPU, Facts(os="windows")) == ["visible-devices-conflict"]
+def test_batch_norms_traceback_gives_its_causes_the_doctor_and_a_way_back_to_work():
+    diagnosis = diagnose_text(BATCH_NORM + UNKNOWN, Facts("gfx1200", "windows", rocm="7.2.1"))
+    assert [finding.id for finding in diagnosis.candidates] == [
+        "miopen-missing-std-headers-windows",
+        "miopen-batchnorm-inline-asm",
+        "miopen-std-redefinition",
+    ]
+    assert diagnosis.settle.commands[0].startswith("rocmlab doctor")
+    assert diagnosis.settle.python == "torch.backends.cudnn.enabled = False"
+
+
+@pytest.mark.parametrize(
+    ("frame", "first"),
+    [
+        ("", []),
+        ("    result = _VF.lstm(input, hx)", ["miopen-missing-rocrand-header"]),
+        ("    return F.conv2d(", ["miopen-no-suitable-conv-algorithm"]),
+        (f"{MIOPEN}naive_conv.cpp: HIPRTC_ERROR_COMPILATION (6)", []),
+        (f"{MIOPEN}warning: HIPRTC error log empty\n{BATCH_NORM}", []),
+    ],
+)
+def test_a_bare_status_has_only_the_candidates_of_its_layer(frame, first):
+    assert ids(frame + UNKNOWN)[:1] == first
+
+
+def test_the_error_is_cited_before_anything_else_and_a_compilers_warning_not_at_all():
+    noise = f"{MIOPEN}/tmp/comgr-1/a.hpp:3:9: warning: this attribute is a C++23 extension\n"
+    error = "/tmp/comgr-1/b.hpp:9:10: fatal error: 'type_traits' file not found"
+    evidence = diagnose_text(f"HIPRTC_ERROR_COMPILATION (6)\n{noise}{error}{UNKNOWN}").findings[0].evidence
+    assert evidence[0] == error
+    assert "C++23" not in "".join(evidence)
 
 
 @pytest.mark.parametrize(
