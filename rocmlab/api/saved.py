@@ -9,6 +9,7 @@ from typing import Any
 import nbformat
 
 from rocmlab.engine import outputs
+from rocmlab.engine.encoding import file_decoder
 from rocmlab.model.errors import LabError
 from rocmlab.views.export import exported
 from rocmlab.views.lead import Entry
@@ -22,9 +23,10 @@ def read_notebook(path: Path) -> Any:
         data = path.read_bytes()
     except OSError as error:
         raise LabError(f"cannot read {path}: {error.strerror}") from None
+    text = file_decoder(data).decode(data, final=True).strip("\0\ufeff")
     try:
         # Not nbformat.read, which logs the whole of any cell that departs from the schema.
-        notebook = formats.reader.reads(json.dumps(json.loads(data)))
+        notebook = formats.reader.reads(json.dumps(json.loads(text)))
         return notebook if notebook.nbformat == 4 else formats.convert(notebook, 4)
     except json.JSONDecodeError as error:
         raise LabError(f"{path} is not a notebook, or is cut short: {error}") from None

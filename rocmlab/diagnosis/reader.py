@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bz2
-import codecs
 import gzip
 import io
 import lzma
@@ -18,26 +17,21 @@ from pathlib import Path
 from typing import IO, Any, Union
 
 from rocmlab.diagnosis.cleaning import clean
+from rocmlab.diagnosis.escapes import unescaped
 from rocmlab.diagnosis.ipynb import is_notebook, notebook_outputs
+from rocmlab.engine.encoding import HOLE, file_decoder, unicode_form
 from rocmlab.model.errors import LabError
 
 Source = Union[str, bytes, "os.PathLike[str]", IO[bytes]]
 
 MAX_BYTES = 512 * 2**20  # after decompression; a verbose PyTorch build writes a fraction of this
 CHUNK = 2**20  # large enough that the work per chunk is negligible, small enough to stay in cache
-_HEAD = 2**14  # what the encoding and the kind of file are judged from
+_HEAD = 2**14  # what the kind of file is judged from
 IN_MEMORY = 16 * 2**20  # a longer pipe goes to a temporary file
 _MAX_NESTING = 3  # a browser may compress a download again; an archive that holds itself must end
 _MAX_CONTROL_SHARE = 0.02  # random bytes have 0.09, and a log next to none
-_MAX_NUL_SHARE = 0.6  # UTF-16 appended to a UTF-8 file, as PowerShell's >> does, has at most 0.5
 
 _CONTROL = re.compile(r"[\x01-\x06\x0e-\x1a\x1c-\x1f]")
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _COMPRESSED: dict[bytes, Callable[[IO[bytes]], Any]] = {
     b"\x1f\x8b": gzip.open,
     b"\xfd7zXZ\0": lzma.open,
@@ -57,14 +51,14 @@ def read_log(source: Source, *, limit: int = MAX_BYTES) -> Iterator[str]:
     """The text of a log, in order, without colour codes, line prefixes or carriage returns.
 
     A `str` is the text itself, never a file's name. Bytes, a path or a binary stream may be
-    compressed, in UTF-8, -16 or -32, and a notebook. A chunk ends with a line, unless that line is
-    longer than `CHUNK`. Hard-wrapped lines are not joined.
+    compressed, in Unicode or a code page, and JSON or a notebook. A chunk ends with a line, unless
+    that line is longer than `CHUNK`. Hard-wrapped lines are not joined.
     """
     pieces = _slices(source, limit) if isinstance(source, str) else _decoded(source, limit)
     first = next(pieces, "")
     pieces = chain([first], pieces)
     at_line_start = True
-    for chunk in _whole_lines(notebook_outputs(pieces) if is_notebook(first) else pieces):
+    for chunk in unescaped(_whole_lines(notebook_outputs(pieces) if is_notebook(first) else pieces)):
         yield clean(chunk, at_line_start=at_line_start)
         at_line_start = chunk.endswith(("\n", "\r"))
 
@@ -85,8 +79,9 @@ def _decoded(source: bytes | os.PathLike[str] | IO[bytes], limit: int) -> Iterat
     with ExitStack() as stack:
         try:
             stream = _uncompressed(_opened(source, stack), name, limit, stack)
-            block = stream.read(max(CHUNK, _HEAD))
-            decoder = codecs.getincrementaldecoder(_encoding(block[:_HEAD], name))("replace")
+            block = _start(stream, name)
+            _require_text(block[:_HEAD], name)
+            decoder = file_decoder(block)
             while block:
                 yield decoder.decode(block)
                 block = stream.read(CHUNK)
@@ -139,21 +134,25 @@ def _blocks(stream: IO[bytes], name: str, limit: int) -> Iterator[bytes]:
         yield block
 
 
-def _encoding(head: bytes, name: str) -> str:
+def _start(stream: IO[bytes], name: str) -> bytes:
+    """The first block, after the zeros that a hard reset or logrotate's copytruncate left."""
+    block = stream.read(max(CHUNK, _HEAD))
+    if not block.startswith(HOLE):
+        return block
+    while not (block := block.lstrip(b"\0")):
+        if not (block := stream.read(CHUNK)):
+            raise LabError(f"{name} is a binary file with nothing but zeros, as a hard reset can leave a log")
+    return block + stream.read(_HEAD)
+
+
+def _require_text(head: bytes, name: str) -> None:
     for magic, what in _NOT_TEXT.items():
         if head.startswith(magic):
             raise LabError(f"{name} is {what}")
-    encoding = next((encoding for bom, encoding in _BOMS if head.startswith(bom)), "utf-8-sig")
-    if encoding == "utf-8-sig":
-        # In UTF-16 every other byte of ASCII text is zero. Judge by the start, where no append reaches.
-        even, odd = head[:128:2].count(0), head[1:128:2].count(0)
-        if max(even, odd) > len(head[:128]) / 4 > 2 * min(even, odd):
-            encoding = "utf-16-le" if odd > even else "utf-16-be"
-    text = head.decode(encoding, "replace")
+    text = head.replace(HOLE, b"").decode(unicode_form(head), "replace")
     controls = len(_CONTROL.findall(text)) - 1  # one stray key press does not make a short log binary
-    if controls > len(text) * _MAX_CONTROL_SHARE or text.count("\0") > len(text) * _MAX_NUL_SHARE:
+    if controls > len(text) * _MAX_CONTROL_SHARE:
         raise LabError(f"{name} is a binary file, not a log")
-    return encoding
 
 
 def _whole_lines(pieces: Iterable[str]) -> Iterator[str]:

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import queue
 import re
-import sys
 import threading
 from typing import IO
 
+from rocmlab.engine.encoding import OWN_PAGES, decoded_lines
 from rocmlab.worker.wire import END_OF_LOG
 
 # A compiler's first error is near the start, and the traceback at the end.
 HEAD_BYTES = TAIL_BYTES = 32 << 10
 _DRAIN_S = 2.0  # a grandchild can keep a dead worker's pipe open
-CODE_PAGE = "mbcs" if sys.platform == "win32" else "utf-8"  # of a program that does not write UTF-8
+_REST_OF_A_CHARACTER = bytes(range(0x80, 0xC0))
 _COLOUR = re.compile(r"\x1b\[[0-9;?]{0,32}[A-Za-z]")
 
 
@@ -22,16 +22,9 @@ def without_colour(text: str) -> str:
     return _COLOUR.sub("", text)
 
 
-def _line(line: bytes) -> str:
-    try:
-        return line.decode()
-    except UnicodeDecodeError:
-        return line.decode(CODE_PAGE, "replace")
-
-
 def decoded(output: bytes) -> str:
-    """Line by line, since a Python, its children and their libraries share one pipe."""
-    return without_colour("".join(map(_line, output.splitlines(keepends=True)))).replace("\r\n", "\n")
+    """What a program on this machine printed."""
+    return without_colour(decoded_lines(output, OWN_PAGES)).replace("\r\n", "\n")
 
 
 class LogReader:
@@ -59,7 +52,8 @@ class LogReader:
         text = bytes(self._kept[:end])
         del self._kept[: end + len(END_OF_LOG)]
         self._dropped = 0
-        return decoded(text[: self._head] + gap + text[self._head :])
+        tail = text[self._head :].lstrip(_REST_OF_A_CHARACTER if gap else b"")
+        return decoded(text[: self._head] + gap + tail)
 
     def _trim(self, end: int) -> None:
         excess = end - self._head - TAIL_BYTES

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import gzip
 import io
 import json
@@ -15,6 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
+from rocmlab.engine.encoding import unicode_form
 from rocmlab.model.case import Case
 from rocmlab.model.codec import decode_machine, decode_result, encode
 from rocmlab.model.errors import LabError
@@ -70,14 +70,7 @@ def _text(path: Path) -> Iterator[IO[str]]:
     """Also as PowerShell's redirection, Notepad or gzip leave it."""
     with path.open("rb") as file:
         raw: Any = gzip.GzipFile(fileobj=file) if _is_gzip(file) else file
-        start = raw.peek(2)[:2]
-        wide = {
-            codecs.BOM_UTF16_LE: "utf-16",
-            codecs.BOM_UTF16_BE: "utf-16",
-            b"{\0": "utf-16-le",
-            b"\0{": "utf-16-be",
-        }
-        yield io.TextIOWrapper(raw, encoding=wide.get(start, "utf-8-sig"), errors="replace")
+        yield io.TextIOWrapper(raw, encoding=unicode_form(raw.peek(1)), errors="replace")
 
 
 def _fits(path: Path) -> bool:

@@ -65,7 +65,7 @@ TEXT_FORMS = {
 BYTE_FORMS = {
     **{
         encoding: lambda text, encoding=encoding: text.encode(encoding)
-        for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+        for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be")
     },
     "gzip": lambda text: gzip.compress(text.encode()),
     "gzip-utf-16": lambda text: gzip.compress(text.encode("utf-16")),

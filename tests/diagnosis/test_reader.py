@@ -84,9 +84,56 @@ def test_other_compression(compress, tmp_path):
     assert read(path) == COMMANDS
 
 
-def test_utf16_appended_to_utf8_and_a_legacy_code_page():
-    assert read(b"first " * 40 + b"\n" + "second\n".encode("utf-16-le")).endswith("\nsecond\n")
-    assert read("café: failed".encode("cp1252")).endswith(": failed")
+@pytest.mark.parametrize("first", ["first " * 7, "\x1b[31mJosé\x1b[0m " * 6, "first " * 400])
+def test_utf16_appended_to_utf8(first):
+    assert read(f"{first}\n".encode() + COMMANDS.encode("utf-16-le")) == read(f"{first}\n{COMMANDS}")
+
+
+def test_a_code_page_that_first_shows_in_a_later_chunk():
+    text = COMMANDS * 4000 + 'Отказано в доступе: "C:\\Users\\Пользователь"\n'
+    assert read(text.encode("cp1251")) == text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16-le"])
+@pytest.mark.parametrize("zeros", [8, 4096, 2**20 + 2])
+@pytest.mark.parametrize("at", [0, 20, 100, None])
+def test_zeros_that_a_hard_reset_left_change_nothing(encoding, zeros, at):
+    text = f"Accès refusé\n{COMMANDS}"
+    data = text.encode(encoding)
+    assert read(data[:at] + bytes(zeros) + data[len(data[:at]) :]) == text
+
+
+TRACE = "File \"D:\\torch\\nn\\run.py\" in <module>\n\tfatal error: 'é😀' & a/b"
+AS_JSON = {
+    "object": lambda text: json.dumps({"error": text}),
+    "dotnet": lambda text: json.dumps({"error": text}).replace("'", r"\u0027").replace(r"\"", r"\u0022"),
+    "php": lambda text: json.dumps({"error": text}).replace("/", r"\/"),
+    "string": json.dumps,
+    "list": lambda text: json.dumps([text]),
+    "indented": lambda text: json.dumps({"traceback": ["first", text, "last"]}, indent=2),
+    "among-plain-lines": lambda text: f"starting\n[rank0]: got {json.dumps({'error': text})}\ndone",
+    "cut": lambda text: json.dumps({"error": text + "é"})[:-4],
+    "nested": lambda text: json.dumps({"body": json.dumps({"error": text})}),
+    "docker": lambda text: "\n".join(
+        json.dumps({"log": f"{line}\n", "stream": "stderr", "time": "2026"}, separators=(",", ":"))
+        for line in text.splitlines()
+    ),
+}
+
+
+@pytest.mark.parametrize("form", AS_JSON)
+def test_a_log_inside_json_is_unescaped(form):
+    assert TRACE in read(AS_JSON[form](TRACE).encode())
+
+
+def test_a_line_of_json_may_be_longer_than_a_chunk():
+    with mock.patch.object(reader, "CHUNK", 40):
+        assert TRACE * 9 in read(AS_JSON["dotnet"](TRACE * 9))
+
+
+@pytest.mark.parametrize("line", [r'File "D:\torch\nn", line 1', r'"C:\temp\run.bat"', r'"at": "C:\Users\n"'])
+def test_a_windows_path_is_not_an_escape(line):
+    assert line in read(f"{AS_JSON['object'](TRACE)}\n{line}\n")
 
 
 def test_a_notebook_gives_outputs_only_even_when_cut():
@@ -97,15 +144,40 @@ def test_a_notebook_gives_outputs_only_even_when_cut():
 
 
 @pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ('"one\\n",', '"one\\n"'),
+        ('"one\\n",', '"one\\n",\n=======\n'),
+        ('"one\\n",', '"one\\n",\0\0\0\0'),
+        ("two", "t\\wo"),
+        ("two", "t\nwo"),
+        ("two", "\x1b[1mtwo\\ud83d"),
+        ('"metadata": {},', '"metadata": {"loss": NaN, "text": "no"}]],'),
+    ],
+)
+def test_a_damaged_notebook_keeps_its_outputs(old, new):
+    text = notebook("one\ntwo\nthree\n", "stream")
+    assert old in text
+    assert read(text.replace(old, new, 1)).split() == ["one", "two", "three"]
+
+
+def test_a_saved_widget_is_not_an_output():
+    state = {"_model_module": "output", "outputs": [{"output_type": "stream", "text": "an earlier run"}]}
+    cells = json.loads(notebook("now", "stream"))["cells"]
+    assert read(json.dumps({"cells": cells, "metadata": {"widgets": {"state": state}}})) == "now\n"
+
+
+@pytest.mark.parametrize(
     ("data", "reason"),
     [
         (random.Random(0).randbytes(4000), "binary"),
-        (bytes(4000), "binary"),
+        (bytes(4000), "nothing but zeros"),
+        (random.Random(0).randbytes(200) + bytes(20_000), "binary"),
         (b"\x89PNG\r\n", "image"),
         (b"PK\x03\x04", "zip"),
         (gzip.compress(COMMANDS.encode())[:-12], "damaged or cut"),
     ],
-    ids=["random", "zeros", "image", "zip", "cut"],
+    ids=["random", "zeros", "sparse", "image", "zip", "cut"],
 )
 def test_what_is_not_a_log_is_refused(data, reason):
     with pytest.raises(LabError, match=reason):
@@ -123,9 +195,10 @@ def test_the_limit_is_at_least_500_megabytes():
     assert MAX_BYTES >= 500 * 2**20
 
 
-def test_one_huge_line_needs_little_memory(tmp_path):
+@pytest.mark.parametrize("start", [b"", b'{"cells": [{"outputs": [{"text": ["'])
+def test_one_huge_line_needs_little_memory(tmp_path, start):
     path = tmp_path / "line.log"
-    path.write_bytes(b"x" * 20 * 2**20 + b"HIP out of memory" + b"x" * 20 * 2**20)
+    path.write_bytes(start + b"x" * 20 * 2**20 + b"HIP out of memory" + b"x" * 20 * 2**20)
     tracemalloc.start()
     try:
         (finding,) = diagnose_log(path).findings

@@ -68,6 +68,8 @@ def test_format_1_opens_whole():
     [
         lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
         lambda text: text.encode("utf-16"),
+        lambda text: text.encode("utf-16-be"),
+        lambda text: gzip.compress(text.encode("utf-32")),
         lambda text: gzip.compress(text.encode()),
         lambda text: ("\n" + text.replace("\n", "\n\n")).encode() + b"\0" * 99,
     ],

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from rocmlab import LabError
-from rocmlab.engine import log, process
+from rocmlab.engine import process
 from rocmlab.engine.exits import killed
 from rocmlab.engine.pool import Options, Pool
 from rocmlab.engine.stop import Stop
@@ -78,9 +78,11 @@ def test_a_worker_writes_utf8_whatever_the_code_page(fake_torch, monkeypatch):
     assert (reply.failure, reply.log) == ("", "José ✓\n")
 
 
-def test_a_line_in_the_code_page_is_read_beside_one_in_utf8(monkeypatch):
-    monkeypatch.setattr(log, "CODE_PAGE", "cp1252", raising=False)
-    assert log.decoded("José\r\n".encode("cp1252") + "✓\n".encode()) == "José\n✓\n"
+def test_a_library_in_a_worker_may_write_in_the_code_page(fake_torch):
+    fake_torch("")
+    with Pool() as pool:
+        reply = pool.call("execute.paste", source="import os; os.write(2, 'Accès refusé'.encode('cp1252'))")
+    assert reply.log == "Accès refusé"
 
 
 def recorded(tmp_path, source):
