@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import io
 import os
-import re
 from dataclasses import replace
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from rocmlab.api.sources import readable
 from rocmlab.diagnosis import examples
 from rocmlab.diagnosis.facts import Facts
 from rocmlab.diagnosis.findings import SHELLS
@@ -20,9 +18,6 @@ from rocmlab.views.progress import working
 
 if TYPE_CHECKING:
     from rocmlab.api.paste import PasteBox
-
-_LONGEST_PATH = 4096
-_FILE_NAME = re.compile(r"(?:[A-Za-z]:)?[^:\n]*\.(?:log|txt|out|err|gz|bz2|xz|ipynb)")
 
 
 def diagnose(
@@ -51,25 +46,3 @@ def diagnose(
     with working("Reading the log"):
         found = diagnose_log(source, Facts(shell=shell))
     return LogDiagnosis.of(replace(found, source=name), example=bool(example))
-
-
-def readable(source: Any) -> Source:
-    if isinstance(source, str):
-        return _named_file(source) or source
-    if isinstance(source, (bytes, bytearray, memoryview)):
-        return bytes(source)
-    if isinstance(source, io.TextIOBase):  # its bytes, since the encoding that it assumed may be wrong
-        return source.buffer if hasattr(source, "buffer") else source.read()
-    if not isinstance(source, os.PathLike) and not hasattr(source, "read"):
-        raise LabError(f"a log is text, bytes, a path or an open file, not {type(source).__name__}")
-    readable: Source = source
-    return readable
-
-
-def _named_file(text: str) -> Path | None:
-    """Diagnosing a mistyped file name as if it were the log would report that all is well."""
-    if len(text) > _LONGEST_PATH or "\n" in text or not text.strip():
-        return None
-    path = os.path.expanduser(text)  # noqa: PTH111  Path raises for "~someone", which may be text
-    exists = os.path.exists(path)  # noqa: PTH110  and for a name that is too long
-    return Path(path) if exists or (_FILE_NAME.fullmatch(text) and len(text.split()) <= 3) else None

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from rocmlab.api.diagnosis import readable
 from rocmlab.api.run import Replay
+from rocmlab.api.sources import readable
 from rocmlab.api.sweeps import PathLike
 from rocmlab.diagnosis.driver.layers import read_layers
 from rocmlab.diagnosis.reader import Source

@@ -6,7 +6,7 @@ from typing import Annotated, Optional
 import typer
 
 from rocmlab.cli import completing
-from rocmlab.cli.options import Json, log_source
+from rocmlab.cli.options import Json, WithLog, log_source
 from rocmlab.model.errors import LabError
 
 
@@ -52,4 +52,4 @@ def diagnose(
 
 
 def register(app: typer.Typer) -> None:
-    app.command()(diagnose)
+    app.command(cls=WithLog)(diagnose)

@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+import os
 import sys
 from pathlib import Path
 from typing import Annotated, Any, BinaryIO, Optional, Union
@@ -8,7 +9,11 @@ import typer
 from typer.core import TyperCommand
 
 from rocmlab.cli import completing
+from rocmlab.model.errors import LabError
 from rocmlab.model.state import parse_fail_on
+from rocmlab.model.words import printable
+
+_SHOWN = 60  # characters of a text that was given as a file
 
 Python = Annotated[
     Optional[str],
@@ -101,10 +106,44 @@ Check = Annotated[
 ]
 
 
+class WithLog(TyperCommand):
+    """Keeps the words of a message that was typed in the file's place, for `log_source` to refuse."""
+
+    allow_extra_args = True
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        message = len(args) > 1 and not any(
+            word.startswith("-") for word in args[:2]
+        )  # its flags are not ours
+        return super().parse_args(ctx, ["--", *args] if message else args)
+
+
+def _log_file(command: str, words: list[str]) -> Path:
+    from rocmlab.api.sources import named_file
+
+    text = " ".join(words)
+    path, first = named_file(text), named_file(words[0])
+    if path and len(words) == 1:
+        return path
+    if path and os.path.exists(path):  # noqa: PTH110  Path raises for a name that is too long
+        raise LabError(f'put a name with spaces in quotes: "{text}"')
+    if len(words) > 1 and (words[0] == "-" or (first and os.path.isfile(first))):  # noqa: PTH113
+        raise LabError(f"name one log at a time; {words[1]} is one too many")
+    shown = printable(text if len(text) <= _SHOWN else f"{text[:_SHOWN]}...")
+    why = f"{shown}: No such file" if text.isidentifier() or path else f'"{shown}" as the name of a file'
+    end = "Ctrl-Z and Enter" if sys.platform == "win32" else "Ctrl-D"
+    raise LabError(
+        f"cannot read {why}. To pass text, use standard input: pipe it into `{command} -`, "
+        f"or run that, paste the text, and press {end} on a new line"
+    )
+
+
 def log_source(context: typer.Context, file: Optional[str]) -> Union[BinaryIO, Path, None]:
     """- is standard input. No progress is drawn over a log that is being pasted there."""
-    if file != "-":
-        return None if file is None else Path(file)
+    if file is None:
+        return None
+    if file != "-" or context.args:
+        return _log_file(context.command_path, [file, *context.args])
     if sys.stdin.isatty():
         from rocmlab.engine.last_line import terminal_lent
 

@@ -78,4 +78,4 @@ def replay(
 
 
 def register(app: typer.Typer) -> None:
-    app.command()(replay)
+    app.command(cls=options.WithLog)(replay)

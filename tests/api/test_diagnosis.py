@@ -25,8 +25,52 @@ def test_every_kind_of_source(tmp_path):
     assert rocmlab.diagnose(str(path)).source == str(path)
 
 
-def test_text_that_ends_like_a_file_name_is_text():
-    assert rocmlab.diagnose(f"{LOG}, see make.log").findings
+def test_a_name_may_come_in_quotes(tmp_path):
+    (tmp_path / "a run").write_text(LOG, encoding="utf-8")
+    assert rocmlab.diagnose(f'"{tmp_path / "a run"}"\n').findings
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"{LOG}, see make.log",
+        "miopenStatusUnknownError",
+        "torch.cuda.OutOfMemoryError",
+        "Segmentation fault (core dumped)",
+        "HIP I/O error",
+        "Failed to write logs/train.log",
+        "Cannot read /opt/rocm/lib/rocblas/library/TensileLibrary.dat",
+        "/usr/bin/ld: cannot find -lamdhip64",
+        "/dev/kfd not found",
+        r"C:\rocm\bin\amdhip64.dll is missing",
+        r"Error loading C:\torch\lib\c10.dll",
+        "cannot open include file thrust/complex.h",
+    ],
+)
+def test_a_message_is_text(text):
+    assert rocmlab.diagnose(text).source == ""
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "logs/train.log.1",
+        "train.log.1",
+        "TRAIN.LOG",
+        "train.o48213",
+        "logs/stderr",
+        "~/no-logs/2026-01-02T03:04:05",
+        "my old runs/run 3/the first output.txt",
+        "New Text Document (2).txt",
+        r"C:\Users\Ann Lee\Desktop\link to the log.txt",
+        r'"D:\Comfy UI\last run"',
+        r"\\nas\logs\stderr",
+        r".\out",
+    ],
+)
+def test_a_missing_file_is_not_a_healthy_log(name):
+    with pytest.raises(rocmlab.LabError, match="No such file"):
+        rocmlab.diagnose(name)
 
 
 @pytest.mark.parametrize(

@@ -37,9 +37,20 @@ def test_no_finding_exits_zero():
 
 
 @pytest.mark.parametrize(
-    ("arguments", "reason"), [([], b"name a log"), (["."], b"folder"), (["nope"], b"cannot read")]
+    ("arguments", "reason"),
+    [
+        ([], b"name a log"),
+        (["."], b"folder"),
+        (["nope"], b"cannot read nope: No such file"),
+        ([__file__, __file__], b"one log at a time"),
+        (["RuntimeError: HIP error"], b"`rocmlab diagnose -`"),
+        (["--json", LOG * 200], b"`rocmlab diagnose -`"),
+        (["error:", "unknown", "argument", "-x"], b"`rocmlab diagnose -`"),
+    ],
+    ids=range(7),
 )
 def test_bad_input_is_one_line(arguments, reason):
     done = rocmlab(*arguments)
     assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (2, b"", 1)
     assert reason in done.stderr
+    assert len(done.stderr) < 300

@@ -1,0 +1,62 @@
+"""What `diagnose` and `replay` take as a log, and whether a string is its text or its file's name."""
+
+from __future__ import annotations
+
+import io
+import os
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rocmlab.model.errors import LabError
+
+if TYPE_CHECKING:
+    from rocmlab.diagnosis.reader import Source
+
+_LONGEST_PATH = 4096
+_ROOT = re.compile(r"(?:[A-Za-z]:|~\w*|\.\.?|%\w+%|\$[\w:]+)?[/\\]")
+_NOT_IN_A_PATH = re.compile(r'[\n\r<>|"]|:\s|:$|\s[/\\]|\s[A-Za-z]:')
+_EXTENSION = re.compile(r"\.[a-z\d]{1,5}$|\.[oe]\d+$")  # a PBS job's too; but not torch.OutOfMemoryError
+_OF_A_LOG = re.compile(r"\.(?:log|txt|out|err|gz|bz2|xz|ipynb|jsonl?|csv)(?:[.-][\d_-]+|\.old|\.bak)?$", re.I)
+_PROSE = re.compile(
+    r"(?:^| )(?:not?|can't|cannot|is|was|has|in|to|see|failed|missing|denied|killed|exited|fault)(?: |$)",
+    re.I,
+)
+
+
+def readable(source: Any) -> Source:
+    if isinstance(source, str):
+        return named_file(source) or source
+    if isinstance(source, (bytes, bytearray, memoryview)):
+        return bytes(source)
+    if isinstance(source, io.TextIOBase):  # its bytes, since the encoding that it assumed may be wrong
+        return source.buffer if hasattr(source, "buffer") else source.read()
+    if not isinstance(source, os.PathLike) and not hasattr(source, "read"):
+        raise LabError(f"a log is text, bytes, a path or an open file, not {type(source).__name__}")
+    readable: Source = source
+    return readable
+
+
+def named_file(text: str) -> Path | None:
+    """Diagnosing a mistyped file name as if it were the log would report that all is well."""
+    if len(text) > _LONGEST_PATH:
+        return None
+    name = text.strip().strip('"')  # as Explorer's "Copy as path" gives it
+    # Path raises for "~someone" and for a name that is too long, and either may be text.
+    paths = [os.path.expanduser(one) for one in (text, name)]  # noqa: PTH111
+    found = next(filter(os.path.exists, paths), None)
+    return Path(found or paths[-1]) if found or _looks_like_a_path(name) else None
+
+
+def _looks_like_a_path(text: str) -> bool:
+    if _NOT_IN_A_PATH.search(text):
+        return False
+    *folders, name = re.split(r"[/\\]", text)
+    words, rooted = len(text.split()), _ROOT.match(text)
+    if _OF_A_LOG.search(name):
+        return bool(rooted or words <= 3 or not _PROSE.search(text))
+    if words == 1:
+        return bool(folders or _EXTENSION.search(name))
+    if rooted:
+        return not _PROSE.search(name)
+    return bool(folders and _EXTENSION.search(name) and not _PROSE.search(text))
