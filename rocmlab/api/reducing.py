@@ -14,7 +14,7 @@ from rocmlab.investigation import shrink as shrinking
 from rocmlab.model.record import RunRecord
 from rocmlab.views import script as script_view
 from rocmlab.views import shrink as shrink_view
-from rocmlab.views.progress import working
+from rocmlab.views.progress import told, working
 from rocmlab.views.view import Displayed, View
 
 
@@ -62,7 +62,17 @@ def shrink(
     It returns a run of that case and the nearest passing one, and saves it to `out`.
     """
     with Output(out, overwrite) as output:
-        with subject(run, finding=finding, python=python, device=device, allow_env=allow_env) as s:
+        with (
+            subject(
+                run,
+                finding=finding,
+                python=python,
+                device=device,
+                allow_env=allow_env,
+                starts=shrinking.STARTS,
+            ) as s,
+            told(),
+        ):
             shrunk = shrinking.shrink(s.pool, s.machine, s.result, seconds=seconds, timeout=timeout)
         shrunk = replace(shrunk, notes=(*s.notes, *shrunk.notes))
         small = ShrunkRun(**vars(shrunk.record), shrunk=shrunk)

@@ -17,7 +17,7 @@ from rocmlab.api.mending import Mended, search_switches
 from rocmlab.api.run import Run
 from rocmlab.api.sweeps import RECORDED
 from rocmlab.api.workaround import Workarounds
-from rocmlab.engine import filing
+from rocmlab.engine import activity, filing
 from rocmlab.engine.pool import Options
 from rocmlab.engine.stop import Stop
 from rocmlab.engine.sweep import sweep
@@ -167,14 +167,15 @@ class OperatorSteps:
         return Captured(run, f"The calls of {program.name}", self.bench.capture_code(path, arguments))
 
     def of_a_call(self, take: Take) -> Take:
-        """After Capture, the selection can be the whole script."""
+        """It shows what the step is doing. After Capture, the selection can be the whole script."""
 
         def guarded(chosen: Chosen, text: str, stop: Stop) -> Outcome:
             if chosen.result.case.is_script:
                 raise LabError(
                     "that is the whole script; select one of its calls, or give it to rocmlab.explore"
                 )
-            return take(chosen, text, stop)
+            with activity.shown(lambda task, _: chosen.report(task.text, task.done, task.total)):
+                return take(chosen, text, stop)
 
         return guarded
 

@@ -12,6 +12,7 @@ from rocmlab.engine.plan import make_case
 from rocmlab.engine.pool import Pool
 from rocmlab.engine.variables import require_listed
 from rocmlab.investigation.override import OVERRIDE
+from rocmlab.investigation.repeating import FRESH_RUNS
 from rocmlab.investigation.workaround import akin
 from rocmlab.model.case import Case, Env, show
 from rocmlab.model.errors import LabError
@@ -77,11 +78,12 @@ def checked(result: Result, allow_env: bool = False) -> Result:
     return replace(result, case=case, depends_on=tuple(earlier))
 
 
-def _machine(pool: Pool, recorded: Machine, case: Case, device: str | None) -> Machine:
+def _machine(pool: Pool, recorded: Machine, case: Case, device: str | None, starts: int) -> Machine:
     # An override would hide which GPU this really is.
     env = {name: value for name, value in case.env.items() if not name.startswith(OVERRIDE)}
     device = device or ("cpu" if recorded.kind == "cpu" else None)
     machines = None
+    pool.expect(env, starts)
     with suppress(LabError):  # the case's variables may be what breaks torch
         machines = pool.machines(device, env)
     machines = machines or pool.machines(device)
@@ -121,14 +123,18 @@ def subject(
     device: str | None = None,
     allow_env: bool = False,
     or_slowest: bool = False,
+    starts: int = FRESH_RUNS,
 ) -> Iterator[Subject]:
-    """The caller chooses the Python, never the file. The default device is of the result's kind."""
+    """The caller chooses the Python, never the file. The default device is of the result's kind.
+
+    The work will take at least `starts` fresh workers.
+    """
     loaded = load(run)
     picked = pick(loaded, finding, or_slowest=or_slowest)
     result, others = checked(picked, allow_env), tuple(akin(loaded, picked))
     recorded = loaded.machine_of(result)
     with Pool(python) as pool:
-        machine = _machine(pool, recorded, result.case, device)
+        machine = _machine(pool, recorded, result.case, device, starts)
         yield Subject(
             loaded, result, pool, machine, differences(recorded, machine, result.case.env), others, allow_env
         )

@@ -15,13 +15,13 @@ from rocmlab.engine.variables import EnvGrid
 from rocmlab.investigation.program import launcher
 from rocmlab.investigation.program.program import Program, is_program, program_of
 from rocmlab.investigation.program.search import SECONDS
-from rocmlab.investigation.workaround import Search, search
+from rocmlab.investigation.workaround import STARTS, Search, search
 from rocmlab.model.axes import real
 from rocmlab.model.errors import LabError
 from rocmlab.model.record import RunRecord
 from rocmlab.model.words import listed, option
 from rocmlab.views import workaround as workaround_view
-from rocmlab.views.progress import working
+from rocmlab.views.progress import told, working
 from rocmlab.views.view import Displayed, View
 
 
@@ -98,9 +98,18 @@ def workaround(
     loaded = load(run)
     if (picked := pick(loaded, finding, or_slowest=True)).case.is_script:
         return request.from_result(loaded, picked, allow_env)
-    with subject(
-        loaded, finding=finding, python=python, device=device, allow_env=allow_env, or_slowest=True
-    ) as s:
+    with (
+        subject(
+            loaded,
+            finding=finding,
+            python=python,
+            device=device,
+            allow_env=allow_env,
+            or_slowest=True,
+            starts=STARTS,
+        ) as s,
+        told(),
+    ):
         others, refused = s.others()
         found = search(s.pool, s.machine, s.result, others=others, timeout=timeout)
     found = replace(found, notes=(*s.notes, *refused, *found.notes))

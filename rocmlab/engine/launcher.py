@@ -36,6 +36,16 @@ def settle(stop: Stop) -> None:
         worker.ready(stop)
 
 
+def _room() -> int:
+    """For how many more imports of torch that nobody waits for yet."""
+    return min(MOST_STANDBY - 1, psutil.virtual_memory().available // STANDBY_ROOM)
+
+
+def _cores() -> int:
+    process = psutil.Process()
+    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count() or 1
+
+
 class _Standby:
     """A process that has imported torch and done nothing else. It is forked, or else used up."""
 
@@ -88,18 +98,22 @@ class Launcher:
 
     def __init__(self, python: str) -> None:
         self.python = python
-        self._fork = CAN_FORK
+        self.forks = CAN_FORK
         self._standby: dict[EnvKey, _Standby] = {}
+        self._spares: list[_Standby] = []  # without fork, further ones for one key
+        self._spared: EnvKey = ()
         self._lock = threading.RLock()
 
     def _key(self, env: Env) -> EnvKey:
         changed = {name: value for name, value in env.items() if os.environ.get(name) != value}
         return tuple(
-            sorted(item for item in changed.items() if not self._fork or needs_fresh_interpreter(item[0]))
+            sorted(item for item in changed.items() if not self.forks or needs_fresh_interpreter(item[0]))
         )
 
     def _ensure(self, key: EnvKey) -> _Standby:
         standby = self._standby.pop(key, None)
+        if not standby and self._spares and key == self._spared:
+            standby = self._spares.pop(0)
         if (
             standby
             and standby.worker.started
@@ -108,24 +122,42 @@ class Launcher:
         ):
             standby.close()
             standby = None
-        self._standby[key] = standby = standby or _Standby(self.python, dict(key), self._fork)
+        self._standby[key] = standby = standby or _Standby(self.python, dict(key), self.forks)
         while len(self._standby) > MOST_STANDBY:
             self._standby.pop(next(iter(self._standby))).close()
         return standby
 
     def warm(self, envs: Iterable[Env]) -> None:
         """Begin importing torch for the first few of these, all at once."""
-        most = min(MOST_STANDBY - 1, psutil.virtual_memory().available // STANDBY_ROOM)
         with self._lock:
-            for key in list(dict.fromkeys(map(self._key, envs)))[:most]:
+            for key in list(dict.fromkeys(map(self._key, envs)))[: _room()]:
                 self._ensure(key)
+
+    def expect(self, env: Env, count: int) -> None:
+        """Without fork, begin the imports for the next of `count` launches, and end those beyond them.
+
+        They start together, one for each core. A timing waits for every import, so one that began at each
+        launch would put them all in a row again.
+        """
+        if self.forks:
+            return
+        with self._lock:
+            key = self._key(env)
+            count = max(0, count - (key in self._standby))
+            while len(self._spares) > (count if key == self._spared else 0):
+                self._spares.pop().close()
+            self._spared, together = key, min(count, _cores(), _room())
+            if not self._spares or together == count:
+                self._spares += [
+                    _Standby(self.python, dict(key), False) for _ in range(together - len(self._spares))
+                ]
 
     def launch(self, env: Env, stop: Stop) -> Worker:
         """A worker that has run nothing. If torch failed to import, every call to it says so."""
         with self._lock:
             key = self._key(env)
             standby = self._ensure(key)
-            if standby.worker.ready(stop).failure or not self._fork:
+            if standby.worker.ready(stop).failure or not self.forks:
                 del self._standby[key]
                 if standby.line:
                     standby.line.close()
@@ -134,10 +166,12 @@ class Launcher:
                 child := standby.fork(env)
             ):
                 return child
-            self._fork = False
+            self.forks = False
             self.close()
             return self.launch(env, stop)
 
     def close(self) -> None:
         while self._standby:
             self._standby.popitem()[1].close()
+        while self._spares:
+            self._spares.pop().close()

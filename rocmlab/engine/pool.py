@@ -87,6 +87,15 @@ class Pool:
         """Begin to start the interpreters that these settings need."""
         self._workers.launcher.warm(envs)
 
+    @property
+    def forks(self) -> bool:
+        """If not, each fresh worker costs an import of torch."""
+        return self._workers.launcher.forks
+
+    def expect(self, env: Env, count: int) -> None:
+        """Without fork, begin to start the next of `count` fresh workers. It replaces the last such call."""
+        self._workers.expect(env, count)
+
     def call(
         self, function: str, *, env: Env | None = None, options: Options | None = None, **arguments: Any
     ) -> Reply:
@@ -174,7 +183,8 @@ class Pool:
     def _judged(self, case: Case, machine: Machine, options: Options) -> Result:
         first = self._attempt(case, machine, options)
         result, earlier = first.result, first.earlier
-        if earlier and result.is_serious and not first.reply.searching and not known_fault(result, machine):
+        doubtful = earlier and result.is_serious and not (options.reuse or first.reply.searching)
+        if doubtful and not known_fault(result, machine):
             again = self._attempt(case, machine, replace(options, fresh=True))
             if again.result.is_finding:
                 first = again

@@ -78,6 +78,7 @@ class Worker:
         supervisor: subprocess.Popen[bytes] | None = None,
     ) -> None:
         self.history: list[Case] = []  # the cases that it has run
+        self.raised = False  # one of them ended in an error
         self.started: Reply | None = None  # how importing torch went
         self._requests, self._supervisor = requests, supervisor
         self._log = LogReader(log)

@@ -32,6 +32,8 @@ class Options:
     prelude: str = ""  # Python to run right after `import torch`: a workaround on trial
     fresh: bool = False  # use a worker that has run nothing
     stop: Stop = field(default_factory=Stop)
+    # The caller makes sure of what it hears: a worker serves on after an error, and gets no second opinion.
+    reuse: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.timeout, (int, float)) or not self.timeout > 0:
@@ -54,6 +56,17 @@ def _give(worker: Worker, databases: Mapping[str, str], stop: Stop) -> Reply:
     if databases:
         return worker.call("serve.set_variables", {"variables": databases}, START_S, stop)
     return Reply()
+
+
+def _will_do(worker: Worker, options: Options) -> bool:
+    most = 1 if options.fresh else MOST_HISTORY
+    return worker.alive and len(worker.history) < most and (options.reuse or not worker.raised)
+
+
+def _survived(worker: Worker, device: str, options: Options) -> bool:
+    """An error can poison the GPU context."""
+    worker.raised = True
+    return bool(worker.call("execute.works", {"device": device}, options.timeout, options.stop).value)
 
 
 class Workers:
@@ -79,6 +92,11 @@ class Workers:
         while len(idle) > MOST_IDLE:
             idle.pop(next(iter(idle))).close()
 
+    def expect(self, env: Env, count: int) -> None:
+        setting = _setting(env, "")
+        idle = (item for each in list(self._idle.values()) for item in list(each.items()))
+        self.launcher.expect(env, count - sum(key[1] == setting and not one.history for key, one in idle))
+
     def forget(self, case: Case, machine: Machine, options: Options) -> None:
         """Drop what MIOpen has learnt with this setting, and the workers that know it."""
         setting, idle = _setting(case.env, options.prelude), self._idle[machine.device]
@@ -101,7 +119,7 @@ class Workers:
         """Each `function` has workers of its own."""
         device, stop, setting = machine.device, options.stop, _setting(case.env, options.prelude)
         worker, reply = self._idle[device].pop((function, setting), None), Reply()
-        if worker and (not worker.alive or len(worker.history) >= (1 if options.fresh else MOST_HISTORY)):
+        if worker and not _will_do(worker, options):
             worker.close()
             worker = None
         try:
@@ -128,8 +146,9 @@ class Workers:
         result = replace(result, log=(imported if result.is_finding else "") + reply.log)
         earlier = tuple(worker.history)
         worker.history.append(case)
-        if result.verdict in ("pass", "wrong", "unsupported"):
+        sound = result.verdict in ("pass", "wrong", "unsupported")
+        if sound or (options.reuse and not reply.failure and _survived(worker, device, options)):
             self.keep(worker, function, device, case.env, options.prelude)
         else:
-            worker.close()  # an error can poison the GPU context
+            worker.close()
         return Attempt(result, reply, earlier)

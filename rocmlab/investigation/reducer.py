@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import dropwhile, takewhile
 from typing import Any, TypeVar
 
 from rocmlab.engine.plan import vary
@@ -77,6 +79,30 @@ def reduce(case: Case, holds: Holds) -> Case:
             return case
 
 
+def leap(case: Case, holds: Holds) -> Case:
+    """As `reduce`, where a true answer is dear, since it kills a worker or outlasts a time limit.
+
+    It takes every step to hold, and tries that way from its far end. One true answer settles all before it.
+    """
+    known: dict[Case, bool] = {}
+    while True:
+        way: list[Case] = []
+        end = reduce(case, partial(_hope, known, way))
+        way = list(takewhile(lambda one: one not in known, dropwhile(known.__contains__, way)))
+        if not way:
+            return end
+        for at in range(len(way) - 1, -1, -math.isqrt(len(way))):
+            if holds(way[at]):
+                known.update(dict.fromkeys(way[: at + 1], True))
+                break
+            known[way[at]] = False
+
+
+def _hope(known: dict[Case, bool], way: list[Case], case: Case) -> bool:
+    way.append(case)
+    return known.get(case, True)
+
+
 def reduce_list(items: Sequence[T], holds: Callable[[tuple[T, ...]], bool]) -> tuple[T, ...]:
     """Leave out ever smaller stretches of `items`. Each true answer is adopted."""
     kept, step = tuple(items), len(items)
@@ -99,10 +125,12 @@ def halves(case: Case) -> Iterator[Case]:
 
 
 def siblings(case: Case) -> Iterator[Case]:
-    """The cases that differ in one of the main choices."""
-    for axis in operator(case.op).axes:
-        if axis.name in ("vendor", "backend", "layout", "mode", "dtype", "values", "library", "via"):
-            yield from filter(None, (changed(case, **{axis.name: value}) for value in axis.choices))
+    """The cases that differ in one of the main choices, the likeliest to pass first."""
+    axes = {axis.name: axis for axis in operator(case.op).axes}
+    for name in ("vendor", "backend", "library", "via", "layout", "dtype", "mode", "values"):
+        for value in axes[name].choices if name in axes else ():
+            if other := changed(case, **{name: value}):
+                yield other
 
 
 def differences(first: Case, second: Case) -> dict[str, tuple[str, str]]:

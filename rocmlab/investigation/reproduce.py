@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from rocmlab.diagnosis.findings import Finding
@@ -18,18 +17,18 @@ from rocmlab.model.machine import Machine
 from rocmlab.model.result import Result, leading
 from rocmlab.ops.core.causes import by_check, cause_of
 
-# A few runs tell a steady failure from an intermittent one, and the rest estimate the latter's rate.
-FEW_RUNS, MOST_RUNS = 4, 12
-SAMPLING_S = 3.0  # a slow case is sampled less
+FEW_RUNS = 4  # they tell a steady failure from an intermittent one
 MISS = 0.02  # the accepted chance that an intermittent failure hides in every repeat
 MOST_REPEATS = 30
 
 
-def attempt(pool: Pool, machine: Machine, case: Case, options: Options, after: Sequence[Case] = ()) -> Result:
-    """Run `case` in a worker that has run only the cases `after`."""
+def attempt(
+    pool: Pool, machine: Machine, case: Case, options: Options, after: Sequence[Case] = (), used: bool = False
+) -> Result:
+    """Run `case` in a worker that has run only the cases `after`. If there are none, a `used` one may do."""
     options.stop.check()
     if not after or too_big(case, machine):
-        return pool.run(case, machine, replace(options, fresh=True))
+        return pool.run(case, machine, replace(options, fresh=not used, reuse=not pool.forks))
     cases = [*(earlier for earlier in after if not too_big(earlier, machine)), case]
     reply = pool.call(
         "sequence.run",
@@ -110,19 +109,6 @@ class Rate:
 
     def __str__(self) -> str:
         return f"{self.failures} of {self.runs} run{'s' * (self.runs != 1)}"
-
-
-def sample(run: Callable[[], Result], fails: Callable[[Result], bool]) -> tuple[Result, Rate]:
-    """The first failing result, or else a passing one, and how often it fails."""
-    start = time.monotonic()
-    results = [run()]
-    while True:
-        failed = [result for result in results if fails(result)]
-        steady = len(failed) == len(results)
-        late = time.monotonic() - start > (SAMPLING_S if steady or not failed else SAMPLING_S * 5)
-        if late or len(results) >= (FEW_RUNS if steady else MOST_RUNS):
-            return (failed or results)[0], Rate(len(failed), len(results))
-        results.append(run())
 
 
 def time_limit(result: Result, timeout: float) -> float:

@@ -15,7 +15,8 @@ from rocmlab.engine.pool import TIMEOUT_S, Options, Pool, turn
 from rocmlab.engine.process import START_S
 from rocmlab.engine.stop import Stop, Stopped
 from rocmlab.investigation import override
-from rocmlab.investigation.reproduce import attempt, same_failure, sample, time_limit, wording
+from rocmlab.investigation.repeating import Repeater
+from rocmlab.investigation.reproduce import time_limit, wording
 from rocmlab.investigation.script_text import DIED, WRONG, call_of, source
 from rocmlab.investigation.shrink import fewest_earlier
 from rocmlab.model.errors import LabError, exception_line
@@ -70,13 +71,10 @@ def script(
     call_of(result.case)  # refuses an operator without a script before anything runs
     shown, repeats, notes = result, 1, []
     if result.is_finding and (result.verdict != "timeout" or result.depends_on):
-        with suppress(Stopped):
-            again, rate = sample(
-                lambda: attempt(pool, machine, result.case, options, result.depends_on),
-                lambda other: same_failure(result, other, machine),
-            )
+        with suppress(Stopped), Repeater(pool, machine, result) as repeater:
+            again, rate = repeater.confirm(result, result, options)
             if rate.failures:
-                shown, repeats = fewest_earlier(pool, machine, again, options, rate), rate.repeats
+                shown, repeats = fewest_earlier(repeater, again, options, rate), rate.repeats
             elif again.verdict == "unsupported" and not again.unjudged:
                 notes.append(f"This build does not run the case: {again.message.rstrip('.')}.")
             if rate.intermittent:

@@ -6,11 +6,13 @@ import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from rocmlab.engine.activity import Task, doing
 from rocmlab.engine.pool import TIMEOUT_S, Options, Pool
 from rocmlab.engine.stop import Deadline, Stop, Stopped
 from rocmlab.engine.sweep import now
 from rocmlab.investigation import override, reducer
-from rocmlab.investigation.reproduce import Rate, attempt, same_failure, sample, time_limit
+from rocmlab.investigation.repeating import FATAL, FRESH_RUNS, Repeater
+from rocmlab.investigation.reproduce import Rate, attempt, same_failure, time_limit
 from rocmlab.model.case import Case
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
@@ -23,6 +25,8 @@ MARGIN = 2.0
 REDUCING = 0.85  # of the time; the rest goes to finding a passing neighbour
 HANG_PROBES = 12  # each probe of a hang lasts its whole limit, so the limit is cut to let this many fit
 MOST_EARLIER = 3  # earlier cases are shrunk too when no more than this many are needed
+LAST_STARTS = 2  # without fork, the fresh workers for the smallest case and for the passing ones
+STARTS = FRESH_RUNS + LAST_STARTS
 
 History = tuple[Case, ...]
 
@@ -62,16 +66,24 @@ def _excess(result: Result, target: Result) -> float:
 class Prober:
     """Runs cases for the reducer, and keeps the last that failed as `target` does."""
 
-    def __init__(self, pool: Pool, machine: Machine, target: Result, options: Options, repeats: int) -> None:
-        self.pool, self.machine, self.options, self.repeats = pool, machine, options, repeats
+    def __init__(self, repeater: Repeater, target: Result, options: Options, repeats: int) -> None:
+        self.repeater, self.machine, self.options, self.repeats = repeater, repeater.machine, options, repeats
         self.target = self.best = target
         self.margin = min(MARGIN, _excess(target, target))
         self.seen: dict[tuple[Case, History], Result] = {}
+        self.used = repeater.reusing  # whether the steps share a worker
+        self.task = Task("")  # replace it with one that is shown
+        self.reducer = reducer.leap if target.verdict in FATAL else reducer.reduce
+
+    def _attempt(self, case: Case, after: History, used: bool) -> Result:
+        return attempt(self.repeater.pool, self.machine, case, self.options, after, used)
 
     def run(self, case: Case, after: History) -> Result:
         if (case, after) not in self.seen:
+            self.repeater.env = self.best.case.env
             for _ in range(self.repeats):
-                result = attempt(self.pool, self.machine, case, self.options, after)
+                self.repeater.expect(LAST_STARTS + (self.target.verdict in FATAL if self.used else STARTS))
+                result = self._attempt(case, after, self.used)
                 if result.verdict != "pass":
                     break
             self.seen[case, after] = result
@@ -81,7 +93,7 @@ class Prober:
         result = self.run(case, after)
         same = same_failure(self.target, result, self.machine)
         if same and _excess(result, self.target) >= self.margin:
-            self.best = result
+            self.best, self.task.detail = result, f"down to {case.label()}"
             return True
         return False
 
@@ -90,13 +102,13 @@ class Prober:
 
     def reduce(self) -> None:
         self.reduce_history()
-        reducer.reduce(self.best.case, lambda case: self.holds(case, self.best.depends_on))
+        self.reducer(self.best.case, lambda case: self.holds(case, self.best.depends_on))
         for at in range(len(self.best.depends_on)) if len(self.best.depends_on) <= MOST_EARLIER else ():
             self._reduce_earlier(at)
 
     def _reduce_earlier(self, at: int) -> None:
         case, after = self.best.case, self.best.depends_on
-        reducer.reduce(after[at], lambda one: self.holds(case, (*after[:at], one, *after[at + 1 :])))
+        self.reducer(after[at], lambda one: self.holds(case, (*after[:at], one, *after[at + 1 :])))
 
     def passing(self) -> tuple[Result, ...]:
         """The nearest passing case, then the nearest for each other single setting."""
@@ -120,6 +132,71 @@ class Prober:
                 return
             self.run(sibling, self.best.depends_on)
 
+    def look_afresh(self) -> None:
+        """A worker in which nothing passes may be one that the first failure has broken for good."""
+        near = {*reducer.halves(self.best.case), *reducer.siblings(self.best.case)}
+        self.seen = {key: result for key, result in self.seen.items() if key[0] not in near}
+        self.used = False
+        try:
+            self.find_passing()
+        finally:
+            self.used = True
+
+    def still_fails(self) -> bool:
+        """In the shared worker. If not, it has healed or broken, and its later answers were worthless."""
+        return same_failure(self.target, self._attempt(self.best.case, (), used=True), self.machine)
+
+    def still_pass(self) -> bool:
+        """In a worker that has seen no failure."""
+        again = (self._attempt(one.case, (), used=at > 0) for at, one in enumerate(self.passing()))
+        return all(result.verdict == "pass" for result in again)
+
+
+def _search(repeater: Repeater, first: Result, rate: Rate, options: Options, seconds: float) -> Shrunk | None:
+    """From a failure that is confirmed. None if the steps shared a worker, and that has misled them."""
+    stop = options.stop
+    limit = min(options.timeout, seconds / HANG_PROBES) if first.verdict == "timeout" else options.timeout
+    reducing, whole = Deadline(stop, seconds * REDUCING), Deadline(stop, seconds)
+    prober = Prober(repeater, first, replace(options, timeout=limit, stop=reducing), rate.repeats)
+    notes = []
+    try:
+        with doing("Shrinking", first.case.label()) as prober.task:
+            prober.reduce()
+    except Stopped:
+        why = "It was stopped" if stop.requested else f"The {seconds:g} s ran out"
+        notes.append(f"{why}, so a smaller case may exist.")
+    prober.options = replace(prober.options, stop=whole)
+    searched = False
+    with suppress(Stopped), doing("Looking for a case nearby that passes"):
+        prober.find_passing()
+        if prober.used and first.verdict not in FATAL and not prober.passing():
+            prober.look_afresh()
+        searched = True
+    prober.options = replace(prober.options, stop=stop)
+    try:
+        with doing("Confirming the smallest case", prober.best.case.label()):
+            if prober.used and not prober.still_fails():
+                return None
+            if prober.best is not first:
+                fresh = 1 if prober.used else FRESH_RUNS
+                again, later = repeater.confirm(prober.best, first, options, fresh, later=1)
+                if prober.used and later.failures < later.runs:
+                    return None
+                if not later.failures:
+                    notes.append(f"{prober.best.case.label()} failed once and not again, so it was not kept.")
+                prober.best, rate = (again, later) if later.failures else (first, rate)
+            if prober.used and not prober.still_pass():
+                return None
+    except Stopped:
+        if prober.used and prober.best is not first:
+            notes.append("It was stopped before the smaller case had been run in a fresh process.")
+    if rate.intermittent:
+        notes.append(f"The failure is intermittent: {rate} failed.")
+    if prober.best.case.get("data"):
+        notes.append("It needs the saved tensors, so it keeps their shape.")
+    steps = tuple(prober.seen.values())
+    return Shrunk(repeater.machine, first, prober.best, rate, prober.passing(), steps, tuple(notes), searched)
+
 
 def shrink(
     pool: Pool,
@@ -141,54 +218,24 @@ def shrink(
     options = Options(False, timeout, stop=stop)
     options = replace(options, timeout=time_limit(result, timeout))
 
-    def confirm(one: Result, like: Result) -> tuple[Result, Rate]:
-        return sample(
-            lambda: attempt(pool, machine, one.case, options, one.depends_on),
-            lambda again: same_failure(like, again, machine),
-        )
-
-    try:
-        first, rate = confirm(result, result)
-    except Stopped:
-        return Shrunk(
-            machine, result, result, notes=("It was stopped before the failure had been confirmed.",)
-        )
-    if not rate.failures:
-        return Shrunk(machine, result, first, rate)
-
-    limit = min(options.timeout, seconds / HANG_PROBES) if result.verdict == "timeout" else options.timeout
-    reducing, whole = Deadline(stop, seconds * REDUCING), Deadline(stop, seconds)
-    prober = Prober(pool, machine, first, replace(options, timeout=limit, stop=reducing), rate.repeats)
-    notes = []
-    try:
-        prober.reduce()
-    except Stopped:
-        why = "It was stopped" if stop.requested else f"The {seconds:g} s ran out"
-        notes.append(f"{why}, so a smaller case may exist.")
-    prober.options = replace(prober.options, stop=whole)
-    searched = False
-    with suppress(Stopped):
-        prober.find_passing()
-        searched = True
-    if prober.best is not first:
-        with suppress(Stopped):
-            again, later = confirm(prober.best, first)
-            if not later.failures:
-                notes.append(f"{prober.best.case.label()} failed once and not again, so it was not kept.")
-            prober.best, rate = (again, later) if later.failures else (first, rate)
-    if rate.intermittent:
-        notes.append(f"The failure is intermittent: {rate} failed.")
-    if prober.best.case.get("data"):
-        notes.append("It needs the saved tensors, so it keeps their shape.")
-    steps = tuple(prober.seen.values())
-    return Shrunk(machine, result, prober.best, rate, prober.passing(), steps, tuple(notes), searched)
+    with Repeater(pool, machine, result) as repeater:
+        try:
+            with doing("Confirming the failure"):
+                first, rate = repeater.confirm(result, result, options, later=LAST_STARTS)
+        except Stopped:
+            return Shrunk(
+                machine, result, result, notes=("It was stopped before the failure had been confirmed.",)
+            )
+        if not rate.failures:
+            return Shrunk(machine, result, first, rate)
+        while not (shrunk := _search(repeater, first, rate, options, seconds)):
+            repeater.reusing = False
+    return replace(shrunk, original=result)
 
 
-def fewest_earlier(pool: Pool, machine: Machine, result: Result, options: Options, rate: Rate) -> Result:
+def fewest_earlier(repeater: Repeater, result: Result, options: Options, rate: Rate) -> Result:
     """`result`, which fails here, after only the earlier cases that it needs."""
-    prober = Prober(
-        pool, machine, result, replace(options, stop=Deadline(options.stop, SECONDS)), rate.repeats
-    )
+    prober = Prober(repeater, result, replace(options, stop=Deadline(options.stop, SECONDS)), rate.repeats)
     with suppress(Stopped):
         prober.reduce_history()
     return prober.best

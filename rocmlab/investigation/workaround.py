@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from rocmlab.engine.activity import doing
@@ -18,15 +19,8 @@ from rocmlab.investigation import override
 from rocmlab.investigation.candidates import candidates, caution, read_at_import, setting
 from rocmlab.investigation.noise import THREADED_RATIO, Timing, best_case_us, compare_timing
 from rocmlab.investigation.program.launcher import Setup
-from rocmlab.investigation.reproduce import (
-    FEW_RUNS,
-    MOST_REPEATS,
-    Rate,
-    attempt,
-    same_failure,
-    sample,
-    time_limit,
-)
+from rocmlab.investigation.repeating import FRESH_RUNS, Repeater
+from rocmlab.investigation.reproduce import FEW_RUNS, MOST_REPEATS, Rate, attempt, same_failure, time_limit
 from rocmlab.model.case import Case
 from rocmlab.model.machine import Machine
 from rocmlab.model.record import RunRecord
@@ -38,6 +32,8 @@ BUSY = "Other programs were using the CPU, so the times are rough, and each rati
 MOST_OTHERS = 6  # further findings of the run that each workaround is tried on
 SPEED_TRIES = 3  # timings of a change that looks faster, before the noise is blamed
 GONE_MISS = 0.001  # the accepted chance that an intermittent failure is taken to have gone by itself
+FEW_CANDIDATES = 3  # hardly any case has fewer, so without fork their workers are started ahead
+STARTS = FRESH_RUNS + FEW_CANDIDATES
 VOID = "it passed, but afterwards so did the unchanged call"
 BEFORE_IMPORT = "# Put this BEFORE `import torch`: it has no effect afterwards.\n"
 
@@ -121,22 +117,35 @@ def _timing(before: Result | None, after: Result, machine: Machine) -> Timing | 
 
 
 class _Searcher:
-    def __init__(
-        self, pool: Pool, machine: Machine, result: Result, options: Options, enough: Enough
-    ) -> None:
-        self.pool, self.machine, self.result, self.options = pool, machine, result, options
+    """Each change gets a fresh worker, which without fork also times it and tries it on the other findings.
+
+    No change is ever undone: what a library has read or chosen on its first call would outlast that.
+    """
+
+    def __init__(self, repeater: Repeater, result: Result, options: Options, enough: Enough) -> None:
+        self.repeater, self.machine, self.result, self.options = repeater, repeater.machine, result, options
         self.enough, self.done = enough, False
         self.confirmed = 0  # how many of the workarounds the failure has been seen to outlast
+        self.ahead = 0  # how many fresh workers the rest of the search takes
         self.case = result.case
-        self.found = Search(machine, result)
+        self.found = Search(self.machine, result)
 
     def note(self, text: str) -> None:
         self.found = replace(self.found, notes=(*self.found.notes, text))
 
-    def run(self, timing: bool, candidate: Remedy | None = None, early: bool = False) -> Result:
-        return self.run_as(self.result, timing, candidate, early)
+    def run(
+        self, timing: bool, candidate: Remedy | None = None, early: bool = False, used: bool = False
+    ) -> Result:
+        return self.run_as(self.result, timing, candidate, early, used)
 
-    def run_as(self, result: Result, timing: bool, candidate: Remedy | None, early: bool = False) -> Result:
+    def timed(self, verdict: str, candidate: Remedy | None = None, early: bool = False) -> Result:
+        """The timing of a call that has just had this verdict."""
+        run = partial(self.run, True, candidate, early)
+        return self.repeater.as_expected(run, lambda result: result.verdict == verdict)
+
+    def run_as(
+        self, result: Result, timing: bool, candidate: Remedy | None, early: bool, used: bool
+    ) -> Result:
         case = result.case
         if candidate:
             env = {**case.env, **candidate.env} if early else None
@@ -144,7 +153,7 @@ class _Searcher:
         # The many calls of a timing must not be mistaken for the hang.
         limit = self.options.timeout if timing else time_limit(result, self.options.timeout)
         options = Options(timing, limit, candidate.snippet if candidate else "", stop=self.options.stop)
-        ran = attempt(self.pool, self.machine, case, options, result.depends_on)
+        ran = attempt(self.repeater.pool, self.machine, case, options, result.depends_on, used)
         complaint = operator(case.op).complaint
         if ran.verdict == "pass" and complaint and (said := re.search(f".*(?:{complaint}).*", ran.log)):
             return replace(ran, verdict="error", message=f"it passed only by luck: {said[0].strip()}")
@@ -157,14 +166,16 @@ class _Searcher:
             if baseline.verdict != "pass":
                 self.note(f"The case passed in the run, and here it does not: {baseline.message}")
             return baseline
-        baseline, rate = sample(lambda: self.run(timing=False), lambda result: result.verdict != "pass")
+        baseline, rate = self.repeater.sample(
+            lambda used: self.run(False, used=used), lambda one: one.verdict != "pass", later=FEW_CANDIDATES
+        )
         self.found = replace(self.found, baseline=baseline, rate=rate)
         if rate.intermittent:
             self.note(f"It failed in {rate}, so each change had to pass {rate.repeats} times in a row.")
         if rate.failures and not same_failure(self.result, baseline, self.machine):
             self.note(f"It fails differently here than in the run: {baseline.message}")
         if baseline.verdict == "wrong":
-            timed = self.run(timing=True)
+            timed = self.timed("wrong")
             baseline = replace(baseline, latency=timed.latency, kernels=timed.kernels, details=timed.details)
             self.found = replace(self.found, baseline=baseline)
         return baseline
@@ -174,12 +185,13 @@ class _Searcher:
             change = f"{candidate.change} before torch is imported"
             candidate = replace(candidate, change=change, snippet=BEFORE_IMPORT + candidate.snippet)
         # Untimed first: timing a change that fails would only prolong the search.
-        for _ in range(self.found.rate.repeats if self.found.rate else 1):
+        for left in range(self.found.rate.repeats if self.found.rate else 1, 0, -1):
+            self.repeater.expect(self.ahead + left - 1)
             result = self.run(False, candidate, early)
             if result.verdict != "pass":
                 break
         else:
-            result = self.run(True, candidate, early)
+            result = self.timed("pass", candidate, early)
         timing = _timing(self.found.baseline, result, self.machine)
         if timing and timing.basis == "best call" and BUSY not in self.found.notes:
             self.note(BUSY)
@@ -196,14 +208,16 @@ class _Searcher:
             wins += timing.change == "faster"
             if wins == 2 or (timing.change == "same" and timing.ratio > 1 / THREADED_RATIO):
                 break
-            baseline = self.run(True)
+            baseline = self.timed("pass")
             if timing.change != "faster":
-                result = min(result, self.run(True, candidate, tried.before_import), key=best_case_us)
+                result = min(result, self.timed("pass", candidate, tried.before_import), key=best_case_us)
         return wins == 2
 
     def mends(self, other: Result, candidate: Remedy, early: bool) -> bool:
-        after = self.run_as(other, False, candidate, early)
-        return after.verdict == "pass" or (other.is_serious and after.is_finding and not after.is_serious)
+        def mended(after: Result) -> bool:
+            return after.verdict == "pass" or (other.is_serious and after.is_finding and not after.is_serious)
+
+        return mended(self.repeater.as_expected(partial(self.run_as, other, False, candidate, early), mended))
 
     def still_fails(self) -> bool:
         """Trials also fill the caches of compiled kernels, after which any change would seem to work."""
@@ -211,7 +225,9 @@ class _Searcher:
         if not found.reproduced or len(found.workarounds) <= self.confirmed:
             return True
         runs = rate.runs_to_show(GONE_MISS) if rate and rate.intermittent else FEW_RUNS
-        if any(self.run(not rate).verdict != "pass" for _ in range(min(runs, 2 * MOST_REPEATS))):
+        with doing("Checking that it still fails without a change"):
+            fails = any(self.run(not rate).verdict != "pass" for _ in range(min(runs, 2 * MOST_REPEATS)))
+        if fails:
             self.confirmed = len(found.workarounds)
             return True
         void = (
@@ -245,13 +261,17 @@ class _Searcher:
         first = (workaround.cost or 0) if self.found.for_speed else len(workaround.leaves)
         return first, workaround.before_import
 
+    def fails(self, other: Result) -> bool:
+        run = partial(self.run_as, other, False, None, False)
+        return self.repeater.as_expected(run, lambda result: result.is_finding).is_finding
+
     def confirm_others(self, others: Sequence[Result]) -> None:
         safe = [one for one in others if not override.dangerous(one.case.env, self.machine)]
         if left_out := len(others) - len(safe[:MOST_OTHERS]):
             self.note(
                 f"The changes were not tried on {left_out:,} more finding(s) of {self.case.op} in the run."
             )
-        failing = (one for one in safe[:MOST_OTHERS] if self.run_as(one, False, None).is_finding)
+        failing = (one for one in safe[:MOST_OTHERS] if self.fails(one))
         self.found = replace(self.found, others=tuple(failing))
 
     def search(self, others: Sequence[Result]) -> None:
@@ -260,16 +280,20 @@ class _Searcher:
             self.note(f"The failure was not run again: {override.refusal(env, self.machine)}.")
             self.consider(setting(dict.fromkeys(names)), early=True)
             return
-        baseline = self.confirm()
-        if not self.found.reproduced and not self.found.for_speed:
-            return
-        self.confirm_others(others)
+        with doing("Running it without a change"):
+            baseline = self.confirm()
+            if not self.found.reproduced and not self.found.for_speed:
+                return
+            self.confirm_others(others)
         found = [
             one for failure in (baseline, *self.found.others) for one in candidates(failure, self.machine)
         ]
         unique = {candidate.change: candidate for candidate in reversed(found)}
         ordered = (unique[change] for change in dict.fromkeys(candidate.change for candidate in found))
-        for done, candidate in enumerate(sorted(ordered, key=lambda candidate: candidate.last_resort)):
+        queue = sorted(ordered, key=lambda candidate: candidate.last_resort)
+        for done, candidate in enumerate(queue):
+            due = (one for one in queue[done:] if one.last_resort == candidate.last_resort)
+            self.ahead = self.found.reproduced + sum(not read_at_import(one.env) for one in due)
             solved = any(not (one.before_import or one.leaves) for one in self.found.workarounds)
             solved = solved and not self.enough  # the caller has the last word
             if not (self.done or (candidate.last_resort and (solved or self.found.for_speed))):
@@ -307,8 +331,9 @@ def search(
     same operator, leads. None counts unless the unchanged call still fails afterwards. `enough` is
     shown each change that passes, and can end the search.
     """
-    searcher = _Searcher(pool, machine, result, Options(timeout=timeout, stop=stop or Stop()), enough)
-    with suppress(Stopped):
-        searcher.search(others)
-        return searcher.found
+    with Repeater(pool, machine, result) as repeater:
+        searcher = _Searcher(repeater, result, Options(timeout=timeout, stop=stop or Stop()), enough)
+        with suppress(Stopped):
+            searcher.search(others)
+            return searcher.found
     return replace(searcher.found, stopped=True)

@@ -126,11 +126,28 @@ def progress_bar() -> Iterator[Progress]:
         yield lambda results, total: count(len(results), total)
 
 
-def _announce(task: Task, doing: str, lead: str) -> None:
+def _in_log() -> bool:
     """Where nothing is drawn, as in the log of a CI job, each new step gets a line."""
-    if doing != task.doing and not (activity.is_shown() or _kernel() or sys.stderr.isatty()):
+    return not (activity.is_shown() or _kernel() or not sys.stderr or sys.stderr.isatty())
+
+
+def _announce(task: Task, doing: str, lead: str) -> None:
+    if doing != task.doing and _in_log():
         print(f"[{lead}] {doing}", file=sys.stderr, flush=True)
     task.doing = doing
+
+
+def told() -> AbstractContextManager[None]:
+    """Inside `working`, for a search whose steps a log should show too."""
+    last = ""
+
+    def tell(task: Task, seconds: float) -> None:
+        nonlocal last
+        if (text := task.text) != last:
+            print(f"[{_clock(seconds)}] {printable(text)}", file=sys.stderr, flush=True)
+        last = text
+
+    return activity.shown(tell) if _in_log() else nullcontext()
 
 
 @contextmanager

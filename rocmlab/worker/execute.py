@@ -34,6 +34,11 @@ def paste(source: str) -> None:
     exec("import torch\n" + source, {"__name__": "workaround"})
 
 
+def works(device: str) -> bool:
+    """Whether the device still computes. A GPU that has faulted raises on every later call."""
+    return bool((torch.ones(2, device=device) * 2).sum() == 4)
+
+
 class _NoDevice(LabError):
     """The case's variables hide the GPU."""
 
