@@ -175,7 +175,7 @@ _UNSQUASHED = {
     "windows-word alone": re.compile(r"Windows(?<!\wWindows)\b"),
     "linux-word alone": re.compile(r"Linux(?<!\wLinux)\b"),
     "spoken amd": re.compile(r"AMD(?<![\w,] AMD)(?<!\wAMD)(?=,|\s*$)|AMD (?:GPU|RX|card|graphics|APU)", re.M),
-    "spoken rocm": re.compile(r"ROCm(?<!\wROCm)(?<!or ROCm)(?<!/ROCm)\b(?!/)"),
+    "spoken rocm": re.compile(r"ROCm(?<!\wROCm)(?<!or ROCm)(?<!/ROCm)\b(?!/|: Disabled)"),
     "macos home": re.compile(r'"/Users/'),
     "windows home": re.compile(r"~(?<![~^\w]~)\\{1,2}(?!n|r\\|x1b|u00)[\w.-]{2}"),
     "tilde home": re.compile(r"~(?<![~^\w]~)/[\w.]"),

@@ -10,7 +10,7 @@ from typing import Literal
 from rocmlab.diagnosis.scan import Hit
 from rocmlab.diagnosis.search import VALUES, Squashed
 
-Shortage = Literal["full", "fragmented", "taken", "capped", "oversized", "spare", "unknown"]
+Shortage = Literal["full", "fragmented", "taken", "capped", "large", "oversized", "spare", "unknown"]
 
 PHRASES = ("out of memory. Tried to allocate", "would exceed allowed memory")
 _UNITS = {"bytes": 1, "kib": 2**10, "mib": 2**20, "gib": 2**30, "tib": 2**40, "eb": 2**60}
@@ -29,6 +29,7 @@ _START = re.compile("outofmemory.?triedtoallocate|wouldexceedallowedmemory")
 _LENGTH = 900  # of a message without its spaces; it lists each process that uses the GPU
 _SLACK = 0.1  # of the total: the driver and the desktop keep some of what is called free
 _MUCH = 0.25  # of the total
+_USUALLY = "It often comes from attention on its math path, or from a VAE that decodes without tiles."
 
 
 def _words(size: float) -> str:
@@ -57,13 +58,15 @@ class Allocation:
         return self._judged()[1]
 
     def _judged(self) -> tuple[Shortage, str]:
-        if self.total is None:
+        if self.asked >= _UNITS["eb"]:
+            return "oversized", "No GPU has that much memory: the size of a tensor was computed wrongly."
+        if not self.total:
             return "unknown", ""
         asked, total, idle = _words(self.asked), _words(self.total), self.idle or 0
         if self.asked > self.total:
             return "oversized", (
                 f"One request for {asked} is larger than all {total} of the GPU, so freeing memory cannot"
-                " help. That is often attention on its math path, or a VAE that decodes without tiles."
+                f" help. {_USUALLY}"
             )
         if self.free is None:
             return "unknown", ""
@@ -85,6 +88,8 @@ class Allocation:
             return "taken", f"{said} Other programs, or libraries beside torch, hold {_words(others)}."
         if idle > max(self.asked, _SLACK * self.total):
             return "fragmented", f"{said} torch holds {_words(idle)} more, in pieces too small for it."
+        if self.asked > self.total / 2:
+            return "large", f"{said} That is over half of the GPU for one tensor. {_USUALLY}"
         return "full", said
 
 

@@ -9,8 +9,16 @@ NO_GPU = "RuntimeError: No HIP GPUs are available"
 NO_KFD = (
     "W0102 03:04:05.6 77 agent.cpp:608] sysfs nodes path '/sys/class/kfd/kfd/topology/nodes' does not exist"
 )
-OOM = "torch.OutOfMemoryError: HIP out of memory. Tried to allocate 20.00 GiB. GPU 0 has a total capacity of "
+FAULT = "Memory access fault by GPU node-1 on address 0x7f"
 NOT_OPENED = ": cannot open shared object file: No such file or directory"
+
+
+def out_of_memory(asked, total, free, used="1.00 GiB", idle="9.00 MiB"):
+    return (
+        f"torch.OutOfMemoryError: HIP out of memory. Tried to allocate {asked}. GPU 0 has a total capacity of"
+        f" {total} of which {free} is free. Of the allocated memory {used} is allocated by PyTorch, and"
+        f" {idle} is reserved by PyTorch but unallocated."
+    )
 
 
 def cmake(package, kind="Error"):
@@ -68,12 +76,27 @@ KNOWN = {
     " object requires",
     "conda-libstdcxx-too-old": "libstdc++.so.6: version `GLIBCXX_3.4.32' not found (required by"
     " a/libamdhip64.so)",
-    "strix-halo-firmware-page-fault": "Device: Radeon 8060S\nMemory access fault by GPU node-1 on"
-    " address 0x7f",
+    "strix-halo-firmware-page-fault": f"Device: Radeon 8060S\nlinux-firmware 20251125\n{FAULT}",
     "cwsr-gpu-hang": "AMD arch: gfx1151\nHW Exception by GPU node-1 (Agent handle: 0x1) reason :GPU Hang",
     "pcie-atomics-missing": "Pcie atomics not enabled, hostcall not supported",
-    "hip-out-of-memory": f"Device: Radeon RX 9070 XT\n{OOM}15.92 GiB",
-    "apu-memory-limit": f"AMD arch: gfx1151\n{OOM}15.49 GiB",
+    "hip-out-of-memory": out_of_memory("2.00 GiB", "15.92 GiB", "80.00 MiB", "15.10 GiB"),
+    "apu-memory-limit": "AMD arch: gfx1151\n" + out_of_memory("20.00 GiB", "15.49 GiB", "14.00 GiB"),
+    "attention-math-memory": "    y = F.scaled_dot_product_attention(q, k, v)\n"
+    + out_of_memory("60.00 GiB", "15.92 GiB", "9.00 GiB"),
+    "vae-decode-memory": "    image = self.vae.decode(latents)\n"
+    + out_of_memory("18.00 GiB", "15.92 GiB", "9.00 GiB"),
+    "miopen-slow-search": "MIOpen(HIP): Warning [SearchImpl] Searching the best solution in the 4 dim space.",
+    "open-file-limit": f"{MIOPEN}fatal error: cannot open file '/tmp/k.h': Too many open files",
+    "triton-on-windows": f"{TORCH}OS: Windows 11\nCannot find a working triton installation.",
+    "rdna2-bf16-triton": "LLVM ERROR: Cannot select: intrinsic %llvm.amdgcn.fdot2.bf16.bf16",
+    "kernel-6-18-page-fault": f"Radeon RX 7800 XT, kernel 6.18.4\n{FAULT}",
+    "tunableop-memory-fault": f"finding fastest for GemmTunableOp_Half_TN out of 9 candidates\n{FAULT}",
+    "aotriton-family-package-missing": "amd-torch-device-gfx1101 2.12.0\nSearch for `hipErrorInvalidValue'",
+    "windows-launcher-stale-path": "Fatal error in launcher: Unable to create process using"
+    r""" '"E:\old\python.exe" "E:\new\Scripts\rocm-sdk.exe" init'""",
+    "app-requires-xformers": f"{TORCH}ModuleNotFoundError: No module named 'xformers'",
+    "app-assumes-cuda-attributes": f"{TORCH}    major = torch.version.cuda.split('.')[0]\n"
+    "AttributeError: 'NoneType' object has no attribute 'split'",
     "sdpa-aotriton-experimental": "Flash Efficient attention on Current AMD GPU is still experimental.",
     "sdpa-not-compiled": "1Torch was not compiled with flash attention. (Triggered at hip/sdp_utils.cpp:1.)",
     "windows-no-torch-distributed": f"{TORCH}OS: Windows 11\nNo module named 'torch._C._distributed_c10d'",
@@ -105,6 +128,36 @@ KNOWN = {
 
 # Further wordings of those failures: a name, the cause, and the log.
 WORDINGS = {
+    "cuda-torch-import": (
+        "non-rocm-torch-wheel",
+        f"GPU: Radeon RX 7600\nline 9, in _load_global_deps\nOSError: libcudnn.so.9{NOT_OPENED}",
+    ),
+    "igpu-beside": (
+        "igpu-selected",
+        "RX 7800 XT (gfx1101), integrated gfx1036\nHIP error: device kernel image is invalid",
+    ),
+    "igpu-listed-first": (
+        "igpu-selected",
+        "['AMD Radeon Graphics', 'AMD Radeon RX 9070']\nHIP error: invalid device function",
+    ),
+    "other-generation": ("gfx-override-mismatch", f"RX 9070 XT\nHSA_OVERRIDE_GFX_VERSION=11.0.0\n{FAULT}"),
+    "present-but-not-loaded": (
+        "open-file-limit",
+        "rocblaslt error: Could not load a/TensileLibrary_lazy_gfx90a.dat",
+    ),
+    "no-file-left": (
+        "open-file-limit",
+        "librocblas.so.4: cannot open shared object file: Too many open files",
+    ),
+    "triton-link": (
+        "triton-on-windows",
+        "OS: Windows 11\nRuntimeError: LLD failed to link hsaco source a.tmp",
+    ),
+    "tunableop-set": ("tunableop-memory-fault", f"PYTORCH_TUNABLEOP_ENABLED=1 python a.py\n{FAULT}"),
+    "stale-helper": (
+        "windows-launcher-stale-path",
+        "Fatal error in launcher: Unable to create process using 'a.exe Scripts/offload-arch.exe'",
+    ),
     "old-rocminfo": ("kfd-access", "hsa api call failure at line 7, file: a/rocminfo.cc. Call returned 4104"),
     "bare-cmath": ("libstdcxx-dev-missing", "Device: Radeon RX 7800 XT\n'cmath' file not found"),
     "openmp": ("rocm-shared-library-missing", f"{TORCH}OSError: libomp.so{NOT_OPENED}"),
@@ -139,6 +192,11 @@ WORDINGS = {
 NVIDIA = "GPU 0: NVIDIA GeForce RTX 3090\nCPU: AMD Ryzen 7 7840HS w/ Radeon 780M Graphics\n"
 CUDA_BUILD = "PyTorch version: 2.5.1+cu124\nROCM used to build PyTorch: N/A\nMIOpen runtime version: N/A\n"
 NOT_ROCM = {
+    "nvidia-files": f"{NVIDIA}OSError: [Errno 24] Too many open files",
+    "nvidia-xformers": f"{CUDA_BUILD}ModuleNotFoundError: No module named 'xformers'",
+    "nvidia-no-triton": f"{CUDA_BUILD}OS: Windows 11\nCannot find a working triton installation.",
+    "nvidia-sixteen": "CUDA out of memory. GPU 0 has a total capacity of 15.49 GiB",
+    "other-launcher": "Fatal error in launcher: Unable to create process using 'python.exe pip.exe'",
     "shapes": f"{TORCH}RuntimeError: mat1 and mat2 shapes cannot be multiplied (2x3 and 4x5)",
     "python": "Traceback (most recent call last):\nKeyError: 'loss'",
     "healthy": f"{TORCH}Device: Radeon RX 7900 XTX\nepoch 1 loss 0.3\nepoch 2 loss 0.2",
@@ -167,4 +225,29 @@ NOT_ROCM = {
     "hang-elsewhere": "Instinct MI300X\nHW Exception by GPU node-4 (Agent handle: 0x1) reason :GPU Hang",
     "other-compile-error": f"{MIOPEN}k.cpp:1:1: error: unknown type\n1 error generated when"
     f" compiling{UNKNOWN}",
+}
+
+# Errors on ROCm that look like a known failure, and do not show it.
+UNPROVEN = {
+    "built-card": "Radeon RX 6800 XT\nRuntimeError: HIP error: invalid device function",
+    "card-built-by-now": "Radeon RX 9070, torch 2.9.1+rocm7.1\nHIP error: invalid device function",
+    "no-space-in-path": "Radeon RX 7900 XT\nHIP error: no kernel image is available",
+    "unsplit-wheel": f"{TORCH}Radeon RX 7900 XT\nHIP error: device kernel image is invalid",
+    "product-refused": "MI300X\nCUDA error: HIPBLAS_STATUS_NOT_SUPPORTED when calling `hipblasLtMatmul(h)`",
+    "heuristic-refused": "HIPBLAS_STATUS_INVALID_VALUE when calling `hipblasLtMatmulAlgoGetHeuristic(h)`",
+    "room-to-spare": out_of_memory("30.00 MiB", "15.92 GiB", "12.00 GiB"),
+    "larger-than-the-card": out_of_memory("90.00 GiB", "15.92 GiB", "12.00 GiB"),
+    "library-forbidden": "libMIOpen.so.1: cannot open shared object file: Permission denied",
+    "kernels-forbidden": "rocBLAS error: Cannot read a/TensileLibrary.dat: Permission denied",
+    "system-libstdcxx": "/lib/x86_64-linux-gnu/libstdc++.so.6: version `GLIBCXX_3.4.32' not found"
+    " (required by a/libamdhip64.so)",
+    "no-network": "Looking in indexes: https://example.org/whl/rocm6.4\nCould not fetch URL\n"
+    "ERROR: Could not find a version that satisfies the requirement torch (from versions: none)",
+    "zluda": "ZLUDA on a Radeon RX 6800\nRuntimeError: Found no NVIDIA driver on your system",
+    "hang-on-windows": "OS: Windows 11\nAMD arch: gfx1151\nreason :GPU Hang",
+    "no-override": "AMD arch: gfx1100\nHSA_STATUS_ERROR_MEMORY_APERTURE_VIOLATION",
+    "time-not-kernel": f"AMD arch: gfx1100\nhost kernel: [ 618.20] amdgpu: reset\n{FAULT}",
+    "family-is-there": "amd-torch-device-gfx1100 2.12\namd-torch-device-gfx11 2.12\nhipErrorInvalidValue",
+    "optional-triton": f"{TORCH}OS: Windows 11\nA matching Triton is not available\n"
+    "ModuleNotFoundError: No module named 'triton'",
 }

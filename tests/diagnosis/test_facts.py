@@ -48,6 +48,7 @@ def test_facts_are_read(text, expected, form):
         ("hipcc --offload-arch=gfx906 --offload-arch=gfx908", None),
         ("PYTORCH_ROCM_ARCH=gfx906;gfx908", None),
         ("only supported on ROCm MI300+", None),
+        ("8xMI300X", "gfx942"),
         ("NVIDIA-SMI 450.80 on a CPU w/ Radeon 780M", None),
         ("Ryzen 9 7940HS w/ Radeon 780M, RX 7700S", "gfx1102"),
         ("HSA_OVERRIDE_GFX_VERSION=10.3.0\nAMD arch: gfx1030\nRX 5700 XT", "gfx1010"),
@@ -65,6 +66,10 @@ def test_only_the_users_gpu_counts(text, gfx):
         (r'{"log": "failed:\nFile\n/home/a.py"}', "linux", None),
         ("/usr/lib/ctypes.py: self._dlltype(name)", "linux", None),
         ("OS: Windows 11 with WSL2\n/home/a/b.py", "linux", None),
+        ("RX 7600, Windows", "windows", None),
+        ("RX 7600 on fedora 42", "linux", None),
+        ("It fails on Windows and on Linux", None, None),
+        ("16 sliding windows", None, None),
         ("OS: Windows 11 + WSL2 Ubuntu", "linux", None),
         ("OS: Windows 11. It works on WSL", "windows", None),
         ("OS: Windows 11 (WSL2 installed)\nC:\\env\\python.exe", "windows", None),
@@ -90,6 +95,24 @@ def test_system_and_shell(text, system, shell):
 )
 def test_products(product, gfx):
     assert gfx_of(product) == gfx
+
+
+@pytest.mark.parametrize(
+    ("text", "platform"),
+    [
+        ("AMD, Windows", "amd"),
+        ("I use an AMD GPU", "amd"),
+        ("on ROCm it fails", "amd"),
+        ("Cannot select: intrinsic %llvm.amdgcn.a", "amd"),
+        ("AMD Ryzen 7 5800X, AuthenticAMD\nMSC v.1942 64 bit (AMD64), AMD-V", None),
+        ("supported on CUDA devices, or ROCm MI300+", None),
+        ("torch 2.6.0+cu124; does ROCm work?", "other-build"),
+        ("NVRM: Xid 79. It works on ROCm", "other-gpu"),
+        ("torch 2.8.0+xpu", "other-gpu"),
+    ],
+)
+def test_whose_gpu_it_is(text, platform):
+    assert diagnose_text(text).facts.platform == platform
 
 
 def test_kinds_of_gpu():

@@ -16,16 +16,16 @@ OVERRIDE = "HSA_OVERRIDE_GFX_VERSION"
 @pytest.mark.parametrize(
     ("facts", "setting", "unsetting"),
     [
-        (Facts(os="linux"), "export MIOPEN_LOG_LEVEL=3", f"unset {OVERRIDE}"),
-        (Facts(os="windows"), "$env:MIOPEN_LOG_LEVEL = '3'", f"$env:{OVERRIDE} = $null"),
-        (Facts(os="windows", shell="cmd"), 'set "MIOPEN_LOG_LEVEL=3"', f'set "{OVERRIDE}="'),
+        (Facts(os="linux"), "export MIOPEN_FIND_MODE=FAST", f"unset {OVERRIDE}"),
+        (Facts(os="windows"), "$env:MIOPEN_FIND_MODE = 'FAST'", f"$env:{OVERRIDE} = $null"),
+        (Facts(os="windows", shell="cmd"), 'set "MIOPEN_FIND_MODE=FAST"', f'set "{OVERRIDE}="'),
     ],
 )
 def test_commands_are_in_the_users_shell(facts, setting, unsetting):
     sets, unsets = (
         finding_for(id, facts).fixes[0] for id in ("miopen-workspace-warning", "gfx-override-mismatch")
     )
-    assert (sets.commands, sets.env) == ((setting,), {"MIOPEN_LOG_LEVEL": "3"})
+    assert (sets.commands, sets.env) == ((setting,), {"MIOPEN_FIND_MODE": "FAST"})
     assert (unsets.commands, unsets.env) == ((unsetting,), {OVERRIDE: None})
 
 
@@ -43,6 +43,14 @@ def test_commands_are_in_the_users_shell(facts, setting, unsetting):
 def test_an_override_never_crosses_generations(gfx, system, values):
     fixes = finding_for("gfx-not-in-wheel", Facts(gfx, system)).fixes
     assert [fix.env[OVERRIDE] for fix in fixes if OVERRIDE in fix.env] == values
+
+
+@pytest.mark.parametrize("gfx", ["gfx1031", "gfx1103", "gfx1151", None])
+def test_every_advice_to_set_an_override_warns_of_a_hang(gfx):
+    fixes = [fix for name in catalog() for fix in finding_for(name, Facts(gfx, "linux")).fixes]
+    setting = [fix for fix in fixes if f"{OVERRIDE}=" in "".join(fix.commands)]
+    assert setting and all("hang the whole machine" in fix.warning for fix in setting)
+    assert not finding_for("gfx-override-mismatch").fixes[0].warning  # it unsets the variable
 
 
 @pytest.mark.parametrize(
@@ -77,6 +85,9 @@ def test_an_unknown_id_is_named():
         ("score =", "scor =", "rules.0.score"),
         ("name 'amdsmi' is not defined", "abc", "letters or digits"),
         ("name 'amdsmi' is not defined", "name {amdsmi", "brace"),
+        ("name 'amdsmi' is not defined", "@no-gpus", "did you mean no-gpu"),
+        ("name 'amdsmi' is not defined", "missing {@nothing}", "list"),
+        ("[verify]", '[verify]\nuse = "kernel-run"', "did you mean kernels-run"),
         ('"unconfirmed"', '"sure"', "fixes.0.status"),
     ],
 )

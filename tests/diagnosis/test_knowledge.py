@@ -25,7 +25,7 @@ def found(log, **facts):
 @pytest.mark.parametrize(
     ("rocm", "causes"),
     [
-        ("6.4.2", [("wsl-hsa-runtime", "error", "high")]),
+        ("6.4.2", [("wsl-hsa-runtime", "error", "medium")]),
         ("7.13.0a20260501", [("wsl-dxg-library", "error", "medium")]),
         ("10.0", [("wsl-dxg-library", "error", "medium")]),
         (None, [("wsl-hsa-runtime", "error", "medium"), ("wsl-dxg-library", "error", "medium")]),
@@ -57,7 +57,16 @@ def test_a_product_that_torch_retries_is_a_warning_and_blames_no_gpu(caller):
     log = KNOWN["hipblaslt-fallback"].replace("bgemm_internal_cublaslt", caller)
     warning = ("hipblaslt-fallback", "warning", "high")
     assert found(log, gfx="gfx1201") == [warning]
-    assert found(f"{log}\n{REFUSED}") == [("hipblaslt-unsupported-arch", "error", "medium"), warning]
+    unsupported = ("hipblaslt-unsupported-arch", "error", "medium")
+    assert found(f"{log}\n{REFUSED}", gfx="gfx1030") == [unsupported, warning]
+
+
+@pytest.mark.parametrize("name", ["miopen-workspace-warning", "miopen-slow-search"])
+def test_slow_miopen_gets_its_usual_remedies(name):
+    fixes = finding_for(name).fixes
+    assert any(fix.env == {"MIOPEN_FIND_MODE": "FAST"} for fix in fixes)
+    code = {fix.python for fix in fixes}
+    assert {"torch.backends.cudnn.enabled = False", "torch.backends.cudnn.benchmark = False"} <= code
 
 
 @pytest.mark.parametrize("name", [name for name in catalog() if name.startswith("hipblaslt")])

@@ -5,7 +5,7 @@ from rocmlab.diagnosis.catalog import catalog
 from rocmlab.diagnosis.facts import Facts
 from rocmlab.diagnosis.matching import diagnose_log, diagnose_text
 from rocmlab.model.machine import Machine
-from tests.diagnosis.known_logs import BATCH_NORM, KNOWN, MIOPEN, NOT_ROCM, UNKNOWN, WORDINGS, cmake
+from tests.diagnosis.known_logs import BATCH_NORM, KNOWN, MIOPEN, NOT_ROCM, UNKNOWN, UNPROVEN, WORDINGS, cmake
 from tests.diagnosis.log_forms import BYTE_FORMS, PREFIXES, TEXT_FORMS
 
 COMBINED = [
@@ -44,6 +44,17 @@ def test_another_wording_gives_the_same_cause(name):
 @pytest.mark.parametrize("name", NOT_ROCM)
 def test_rocm_is_not_blamed(name):
     assert ids(NOT_ROCM[name]) == []
+
+
+@pytest.mark.parametrize("name", UNPROVEN)
+def test_no_cause_is_offered_that_the_log_does_not_support(name):
+    assert ids(UNPROVEN[name]) == []
+
+
+@pytest.mark.parametrize(("card", "confidence"), [("RX 6600", "high"), ("RX 9070", "medium"), ("", "medium")])
+def test_a_missing_kernel_is_certain_only_on_a_card_that_builds_leave_out(card, confidence):
+    (finding,) = diagnose_text(f"{card}\n{KNOWN['gfx-not-in-wheel']}").findings
+    assert finding.confidence == confidence
 
 
 @pytest.mark.parametrize("forms", COMBINED, ids="+".join)
