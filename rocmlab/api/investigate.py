@@ -73,6 +73,7 @@ class Investigation(Answer, Displayed):
                 {**one.culprit.to_dict(), "change": one.change and one.change.words} for one in self.faults
             ],
             "diagnosis": [finding.id for finding in self.diagnosis.findings] if self.diagnosis else [],
+            "symptom": self.symptom and self.symptom.id,
             "times": [vars(one) for one in self.seen.times],
             "notes": words.remarks(self),
             "stopped": self.stopped,

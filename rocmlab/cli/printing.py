@@ -72,7 +72,7 @@ def _print_results(results: Sequence[Result]) -> None:
 
 def print_run(run: RunRecord, rows: bool = True) -> None:
     from rocmlab.investigation.groups import by_cause
-    from rocmlab.investigation.logs import diagnosis_of
+    from rocmlab.investigation.logs import diagnosis_of, symptom_of
     from rocmlab.model.record import is_captured
     from rocmlab.views import summary
     from rocmlab.views.remarks import remarks_on
@@ -87,7 +87,8 @@ def print_run(run: RunRecord, rows: bool = True) -> None:
     for group in groups[:MOST_ROWS]:
         first = group.results[0]
         diagnosis = diagnosis_of(first, run.machine_of(first))
-        if is_captured(first) and not diagnosis:
+        symptom = symptom_of(first, run.machine_of(first))
+        if is_captured(first) and not (diagnosis or symptom):
             continue  # the headline tells it
         told = f"{group.title}\n  {first.case.label()}: {first.message}"
         explain(summary.script_ending(first) if is_captured(first) else told)
@@ -95,6 +96,8 @@ def print_run(run: RunRecord, rows: bool = True) -> None:
             say(f"  {link}")
         if diagnosis:
             explain(f"  Cause: {diagnosis.findings[0].title} ({diagnosis.findings[0].id})")
+        if symptom:
+            explain(f"  Symptom: {symptom.title} ({symptom.id})")
         say()
     if groups[MOST_ROWS:]:
         say(f"{summary.count(len(groups) - MOST_ROWS, 'more likely cause')}; `rocmlab report` lists them.\n")

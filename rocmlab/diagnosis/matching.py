@@ -7,18 +7,41 @@ from rocmlab.diagnosis.facts import Facts
 from rocmlab.diagnosis.reader import Source, read_log
 from rocmlab.diagnosis.result import Diagnosis
 from rocmlab.diagnosis.scan import scan
+from rocmlab.diagnosis.symptoms import symptom
+from rocmlab.diagnosis.symptoms.catalog import ORIGIN, PLAIN
+from rocmlab.diagnosis.symptoms.signs import Sighting, SignReader
+
+
+def _errors(errors: tuple[str, ...], seen: Sighting | None) -> tuple[str, ...]:
+    """A kernel's log or a server's has many errors that do no harm, before the GPU's."""
+    if seen is None or seen.mild or seen.score < PLAIN:
+        return errors
+    return (seen.lines, *errors) if seen.score >= ORIGIN else (*errors, seen.lines)
 
 
 def diagnose_log(source: Source, known: Facts | None = None) -> Diagnosis:
     """Diagnose anything that `read_log` takes. What is `known` overrides what the log says."""
     known = known or Facts()
-    scanned = scan(read_log(source), causes.phrases())
+    signs = SignReader()
+    scanned = scan(read_log(source), (*causes.phrases(), *symptom.phrases()), signs.feed)
     facts = known.over(scanned.facts)
     findings = () if known.platform == "other-gpu" else causes.causes(scanned.hits, facts)
     cited = [lines for finding in findings for lines in finding.evidence]
-    unexplained = (e for e in scanned.errors if not any(e in lines or lines in e for lines in cited))
+
+    def is_new(error: str) -> bool:
+        return not any(error in lines or lines in error for lines in cited)
+
+    ranked = signs.ranked(scanned.errors, "amd" if findings else facts.platform)
+    # A hint that a finding cites is that finding, such as a harmless message that calls itself an error.
+    seen = next((one for one in ranked if one.score >= PLAIN or is_new(one.lines)), None)
     explained = any(finding.severity == "error" for finding in findings)
-    return Diagnosis(facts, findings, None if explained else next(unexplained, None), empty=scanned.empty)
+    return Diagnosis(
+        facts,
+        findings,
+        None if explained else next(filter(is_new, _errors(scanned.errors, seen)), None),
+        empty=scanned.empty,
+        symptom=seen and symptom.symptom_for(seen, scanned.hits, facts, signs.ending),
+    )
 
 
 def diagnose_text(text: str, known: Facts | None = None) -> Diagnosis:

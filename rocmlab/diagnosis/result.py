@@ -7,6 +7,7 @@ from typing import Any
 
 from rocmlab.diagnosis.facts import Facts
 from rocmlab.diagnosis.findings import Action, Finding
+from rocmlab.diagnosis.symptoms.symptom import Symptom
 
 
 @dataclass(frozen=True, repr=False)
@@ -16,6 +17,7 @@ class Diagnosis:
     first_error: str | None = None  # the first error that no finding cites
     source: str = ""  # where the log came from, for the reader
     empty: bool = False
+    symptom: Symptom | None = None  # the kind of failure, with or without a cause
 
     @property
     def candidates(self) -> tuple[Finding, ...]:
@@ -28,17 +30,25 @@ class Diagnosis:
         return self.findings[0].settle if self.findings else None
 
     @property
+    def open_symptom(self) -> Symptom | None:
+        """The symptom, unless a cause is certain."""
+        certain = any(f.severity == "error" and f.confidence == "high" for f in self.findings)
+        return None if certain else self.symptom
+
+    @property
     def headline(self) -> str:
         if self.empty:
             return "The log is empty. Errors go to standard error: capture them with 2>&1."
-        if not self.findings:
+        best, seen = next(iter(self.findings), None), f"{self.symptom.title}. " if self.symptom else ""
+        if seen and (best is None or best.severity == "warning"):
+            return f"{seen}No known cause matches this log."
+        if best is None:
             return "No known ROCm failure matches this log."
-        best = self.findings[0]
         if best.severity == "warning" and self.first_error:
             return "No known ROCm failure explains this error; the log also holds a known warning."
         if len(self.candidates) > 1:
-            return f"The log fits {len(self.candidates)} known causes, and does not say which."
-        hedge = {"high": "", "medium": "Probably: ", "low": "Possibly: "}[best.confidence]
+            return f"{seen}The log fits {len(self.candidates)} known causes, and does not say which."
+        hedge = {"high": "", "medium": "Probably: ", "low": f"{seen}Possibly: "}[best.confidence]
         return f"{'A warning only: ' if best.severity == 'warning' else hedge}{best.title}."
 
     def to_dict(self) -> dict[str, Any]:

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from rocmlab.diagnosis.facts import FactReader, Facts
-from rocmlab.diagnosis.search import REACH, Pattern, Squashed, find, phrase
+from rocmlab.diagnosis.search import REACH, Pattern, Span, Squashed, find, phrase
 
 _OVERLAP = 8 * REACH  # of one chunk, searched again with the next; squashing leaves far more than 1/8
 _MARGIN = 200  # characters of a very long line to quote on each side of a match
-_CONTEXT = 4000  # characters before and after a match that a rule's `nearby` sees: a traceback
+CONTEXT = 4000  # characters before and after a match that a rule's `nearby` sees: a traceback
 _ERRORS_KEPT = 8  # enough to get past those that findings cite
 _ERROR_TRIES = 200  # in a chunk, so that a flood of look-alikes stays cheap
 
@@ -24,12 +24,13 @@ _ERROR = Pattern(
                 for end in (b": ", b":\n", b"! ", b" C2", b" LNK")
             ),
             *(b"CMake Error", b"): Error [", b"Error\n", b"ERROR: ", b"Exception: ", b"Exception Message:"),
-            *(b"HW Exception", b"Segmentation fault", b"Memory access fault", b"(core dumped)"),
+            *(b"Fatal error", b"fatal exception: ", b"Segmentation fault", b"(core dumped)"),
         ),
     )
 )
 _NOT_AN_ERROR = re.compile(
     r"(?:raise|except|class|def|print|#|\d+ \|)[ (]|.*?(?:[Ww]arning: |Exception Type:)"
+    r"|(?:\[[ \d.]+\] )?(?:kernel: )?(?:ACPI|tpm|usb|ata\d|Bluetooth|iwlwifi|RAS:|mce:)"  # as Linux boots
 )
 
 
@@ -48,11 +49,15 @@ class Scan:
     empty: bool
 
 
-def _lines(text: str, start: int, end: int) -> str:
+def line_span(text: str, start: int, end: int) -> Span:
     """The lines that hold this span, cut short where they are long."""
     low, high = max(0, start - _MARGIN), end + _MARGIN
     before, after = text.rfind("\n", low, start), text.find("\n", end, high)
-    return text[before + 1 if before >= 0 else low : after if after >= 0 else high].strip()
+    return before + 1 if before >= 0 else low, after if after >= 0 else high
+
+
+def _lines(text: str, start: int, end: int) -> str:
+    return text[slice(*line_span(text, start, end))].strip()
 
 
 def _errors(text: str) -> list[str]:
@@ -66,7 +71,8 @@ def _errors(text: str) -> list[str]:
     return found
 
 
-def scan(chunks: Iterable[str], phrases: Iterable[str]) -> Scan:
+def scan(chunks: Iterable[str], phrases: Iterable[str], also: Callable[[Squashed, int], None]) -> Scan:
+    """`also` is shown each piece that is searched, and where it begins."""
     wanted = {text: phrase(text) for text in phrases}
     hits: dict[str, Hit] = {}
     facts = FactReader()
@@ -78,10 +84,11 @@ def scan(chunks: Iterable[str], phrases: Iterable[str]) -> Scan:
         squashed = Squashed(text)
         for match in find(wanted, squashed.data):
             start, end = squashed.origin(match.start), squashed.origin(match.end - 1) + 1
-            context = text[max(0, start - _CONTEXT) : end + _CONTEXT]
+            context = text[max(0, start - CONTEXT) : end + CONTEXT]
             hits[match.key] = Hit(offset + start, _lines(text, start, end), context)
             del wanted[match.key]
         facts.feed(text)
+        also(squashed, offset)
         if len(errors) < _ERRORS_KEPT:
             errors = list(dict.fromkeys([*errors, *_errors(chunk)]))[:_ERRORS_KEPT]
         tail = text[-_OVERLAP:]

@@ -1,19 +1,35 @@
-"""The known failures in what a case printed."""
+"""The known failures and the symptom in what a case printed."""
 
 from __future__ import annotations
+
+from functools import lru_cache
 
 from rocmlab.diagnosis.facts import Facts
 from rocmlab.diagnosis.matching import diagnose_text
 from rocmlab.diagnosis.result import Diagnosis
+from rocmlab.diagnosis.symptoms.symptom import Symptom
 from rocmlab.model.machine import Machine
 from rocmlab.model.record import is_captured
 from rocmlab.model.result import Result
 
+_diagnosed = lru_cache(maxsize=1)(diagnose_text)  # a view asks for both of one result
 
-def diagnosis_of(result: Result, machine: Machine) -> Diagnosis | None:
+
+def _read(result: Result, machine: Machine) -> Diagnosis | None:
     if result.verdict == "pass" or not result.log:
         return None
     # A captured script may have used a GPU that none of its calls got to, and a broken torch names no device.
     unknown = result.case.is_script and (not machine.torch or (is_captured(result) and machine.kind == "cpu"))
-    diagnosis = diagnose_text(result.log, Facts() if unknown else Facts.from_machine(machine))
-    return diagnosis if diagnosis.findings else None
+    return _diagnosed(result.log, Facts() if unknown else Facts.from_machine(machine))
+
+
+def diagnosis_of(result: Result, machine: Machine) -> Diagnosis | None:
+    """None unless it names a cause."""
+    diagnosis = _read(result, machine)
+    return diagnosis if diagnosis and diagnosis.findings else None
+
+
+def symptom_of(result: Result, machine: Machine) -> Symptom | None:
+    """None where a cause is certain."""
+    diagnosis = _read(result, machine)
+    return diagnosis.open_symptom if diagnosis else None

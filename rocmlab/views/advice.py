@@ -10,8 +10,9 @@ from markupsafe import Markup
 from rocmlab.diagnosis.facts import Facts
 from rocmlab.diagnosis.findings import Action, Finding
 from rocmlab.diagnosis.result import Diagnosis
+from rocmlab.diagnosis.symptoms.symptom import Symptom
 from rocmlab.diagnosis.toolchain.probe import Status
-from rocmlab.views.diagnosis import LogDiagnosis, diagnosis_html
+from rocmlab.views.diagnosis import LogDiagnosis, action_lines, diagnosis_html, symptom_lines
 
 WIDTH = 110
 # A symbol, a word for a narrow column, and a tone.
@@ -50,7 +51,11 @@ def quoted(text: str, most: int) -> str:
 
 
 def actions_text(actions: Iterable[Action]) -> list[str]:
-    return ["\n".join((prose(a.text, "  "), *(f"       {line}" for line in a.commands))) for a in actions]
+    return ["\n".join(text for text, _ in action_lines(action, WIDTH, "  ")) for action in actions]
+
+
+def symptom_text(symptom: Symptom) -> str:
+    return "\n".join(text for text, _ in symptom_lines(symptom, WIDTH))
 
 
 def findings_text(findings: Sequence[Finding]) -> list[str]:

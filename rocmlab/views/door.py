@@ -60,7 +60,13 @@ def lead_after(outcome: DoctorReport | Diagnosis | Answer) -> Lead | None:
     if isinstance(outcome, Diagnosis):
         if any(finding.severity == "error" for finding in outcome.findings):
             return Lead("See whether this machine has that fault, or whether a fix has worked.", ("check",))
-        return Lead("The text alone does not give the cause. Running things may.", ("investigate", "check"))
+        if outcome.symptom is None:
+            return Lead(
+                "The text alone does not give the cause. Running things may.", ("investigate", "check")
+            )
+        if outcome.symptom.asks_doctor:
+            return Lead("With this symptom, check the installation first.", ("check", "investigate"))
+        return Lead("With this symptom, watch the program run, to find the call.", ("investigate", "check"))
     if outcome.outcome in ("setup", "unknown"):
         return Lead("The installation may be at fault.", ("check",))
     return None

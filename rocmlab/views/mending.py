@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import textwrap
 
-from rocmlab.investigation.logs import diagnosis_of
+from rocmlab.investigation.logs import diagnosis_of, symptom_of
 from rocmlab.investigation.program.launcher import LauncherFile, shell_lines
 from rocmlab.investigation.program.search import Mending, Tried
 from rocmlab.model.ending import Ending
@@ -60,6 +60,8 @@ def remarks(found: Mending) -> list[str]:
         lines.append(sentence(f"As it is, {program.rate(baseline) or 'it failed'}: {baseline.message}"))
         if diagnosis := diagnosis_of(baseline, found.machine):
             lines.append(f"Cause: {diagnosis.headline}")
+        elif symptom := symptom_of(baseline, found.machine):
+            lines.append(f"Symptom: {symptom.title}. {symptom.numbers}".rstrip())
         lines += baseline.notes
     elif baseline and not found.for_speed and not found.stopped:
         advice = (

@@ -8,15 +8,14 @@ from typing import NamedTuple
 
 from markupsafe import Markup
 
-from rocmlab.investigation.logs import diagnosis_of
 from rocmlab.investigation.workload import calls, ranked, spent_s, total_us
 from rocmlab.model.case import Case, phrase
 from rocmlab.model.record import RunRecord, calls_among, is_captured, name_of
 from rocmlab.model.result import Result
 from rocmlab.ops import operators
 from rocmlab.views import summary
-from rocmlab.views.diagnosis import diagnosis_html
 from rocmlab.views.labels import MARKS
+from rocmlab.views.result import log_advice
 from rocmlab.views.run import banner, view_of
 from rocmlab.views.run_plots import run_plots
 from rocmlab.views.view import Part, View, render
@@ -112,8 +111,7 @@ def ranking_view(run: RunRecord) -> View:
     """How a captured script failed comes first."""
     top, calls = banner(run), replace(run, results=tuple(calls_among(run.results)))
     for failed in filter(is_captured, run.results):
-        diagnosis = diagnosis_of(failed, run.machine_of(failed))
-        cause = diagnosis_html(diagnosis, compact=True) if diagnosis else ""
+        cause = log_advice(failed, run.machine_of(failed))
         top += render("capture.html.j2", diagnosis=cause, log=failed.log)
     in_order = replace(calls, pending=(), plan=tuple(result.case for result in _ordered(calls.results)))
     parts: list[Part] = [top + ranking_html(calls.results), *run_plots(calls.results, in_order)]

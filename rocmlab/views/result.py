@@ -8,12 +8,12 @@ from markupsafe import Markup
 
 from rocmlab.diagnosis.dispatch import surprise
 from rocmlab.diagnosis.driver.commands import library_commands
-from rocmlab.investigation.logs import diagnosis_of
+from rocmlab.investigation.logs import diagnosis_of, symptom_of
 from rocmlab.model.ending import Ending
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Known, Result
 from rocmlab.views import program
-from rocmlab.views.diagnosis import diagnosis_html
+from rocmlab.views.diagnosis import diagnosis_html, symptom_html
 from rocmlab.views.labels import MARKS
 from rocmlab.views.summary import MINOR, count, micros
 from rocmlab.views.view import render
@@ -53,8 +53,14 @@ def _kernel_time(result: Result) -> str:
     return ", ".join(parts)
 
 
+def log_advice(result: Result, machine: Machine) -> Markup:
+    """The causes and the symptom in its log, folded. An operator's case has next steps of its own."""
+    diagnosis, symptom = diagnosis_of(result, machine), symptom_of(result, machine)
+    html = diagnosis_html(diagnosis, compact=True) if diagnosis else Markup()
+    return html + symptom_html(symptom, leads_on=result.case.is_script) if symptom else html
+
+
 def result_html(result: Result, machine: Machine) -> Markup:
-    diagnosis = diagnosis_of(result, machine)
     settings = "\n".join(f"{name}: {value}" for name, value in result.case.settings.items())
     commands = "\n".join(library_commands(result.case))
     return render(
@@ -67,7 +73,7 @@ def result_html(result: Result, machine: Machine) -> Markup:
         stdout=Ending.of(result).stdout,
         facts=list(filter(None, (*_facts(result), surprise(result, machine)))),
         kernel_time=_kernel_time(result),
-        diagnosis=diagnosis_html(diagnosis, compact=True) if diagnosis else "",
+        diagnosis=log_advice(result, machine),
         settings=settings,
         commands=commands,
         micros=micros,

@@ -92,7 +92,10 @@ def test_the_examples_say_what_they_are():
     found = {name: rocmlab.diagnose(example=name) for name in examples()}
     assert all("written example" in str(diagnosis) for diagnosis in found.values())
     assert found["batchnorm"].findings[0].id == "miopen-missing-std-headers-windows"
-    assert [name for name, diagnosis in found.items() if not diagnosis.view().finding] == ["shape-mismatch"]
+    causeless = {
+        name: one.symptom and one.symptom.id for name, one in found.items() if not one.view().finding
+    }
+    assert causeless == {"memory-fault": "gpu-memory-fault", "shape-mismatch": None}
 
 
 def test_an_unused_box_passes_the_gate():

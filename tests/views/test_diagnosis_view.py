@@ -1,8 +1,21 @@
-import pytest
+from dataclasses import replace
 
+import pytest
+from markupsafe import escape
+
+import rocmlab
 from rocmlab.diagnosis.matching import diagnose_text
+from rocmlab.investigation.inquiry.answer import Answer
+from rocmlab.investigation.watching.seen import Seen
+from rocmlab.model.case import Case
+from rocmlab.model.machine import Machine
+from rocmlab.model.result import Result
+from rocmlab.views.answer import page
 from rocmlab.views.diagnosis import LogDiagnosis, diagnosis_html
+from rocmlab.views.door import lead_after
+from rocmlab.views.result import log_advice
 from tests.diagnosis.known_logs import KNOWN
+from tests.diagnosis.symptom_logs import AMD, FAULT, MESSAGES
 
 
 @pytest.mark.parametrize("compact", [False, True])
@@ -15,8 +28,62 @@ def test_every_finding_renders_with_its_statuses_and_sources(compact):
         assert best.id in str(LogDiagnosis.of(diagnosis))
 
 
-@pytest.mark.parametrize("error", ["HIP out of memory", "ValueError: no"])
+@pytest.mark.parametrize("error", ["HIP out of memory", "ValueError: no", "Segmentation fault"])
 def test_a_log_stays_text(error):
     diagnosis = diagnose_text(f"{error} <script>alert(1)</script> \x9b2J")
     assert "&lt;script&gt;" in diagnosis_html(diagnosis) and "<script>" not in diagnosis_html(diagnosis)
     assert "\x9b" not in str(LogDiagnosis.of(diagnosis))
+
+
+ROCM = Machine(kind="rocm", torch="2.9.1+rocm6.4", arch="gfx1100", os="Linux")
+
+
+@pytest.mark.parametrize("name", MESSAGES)
+def test_a_symptom_is_shown_with_its_command_and_is_never_green(name):
+    diagnosis = LogDiagnosis.of(replace(diagnose_text(AMD + MESSAGES[name][0]), findings=()))
+    symptom, view = diagnosis.symptom, diagnosis.view()
+    assert (view.finding, view.label) == (False, "symptom")
+    assert view.headline.startswith(symptom.title) and "rl-banner rl-warn" in view.parts[0]
+    assert escape(symptom.next) in view.parts[0] and symptom.next in str(diagnosis)
+    assert "The first error" not in view.parts[0] or diagnosis.first_error != symptom.evidence
+
+
+def test_a_symptom_follows_uncertain_causes_which_say_what_to_run():
+    text = str(rocmlab.diagnose(example="status-only"))
+    assert text.index("candidate]") < text.index("[library-status, symptom]")
+    assert "To be sure" in text and "rocmlab investigate" not in text
+    assert "symptom]" not in str(rocmlab.diagnose(example="batchnorm"))
+
+
+def test_a_warning_comes_before_the_command_that_it_is_about():
+    diagnosis = LogDiagnosis.of(diagnose_text(AMD + FAULT))
+    for shown in (str(diagnosis), diagnosis.view().parts[0]):
+        assert shown.index("Careful:") < shown.index("rocmlab investigate")
+
+
+@pytest.mark.parametrize(
+    ("log", "first"), [(FAULT, "investigate"), ("ImportError: DLL load failed", "check")]
+)
+def test_the_door_leads_where_the_symptom_does(log, first):
+    assert lead_after(diagnose_text(log)).tasks[0] == first
+
+
+def crashed(op):
+    return Result(Case(op, {}), "crash", message="died of SIGABRT", log=FAULT)
+
+
+def test_a_result_shows_its_symptom_only_on_rocm():
+    assert "rocmlab investigate" in log_advice(crashed("script"), ROCM)
+    operator = log_advice(crashed("conv"), ROCM)
+    assert "gpu-memory-fault" in operator and "rocmlab investigate" not in operator
+    assert log_advice(crashed("script"), Machine(kind="cuda", torch="2.9.1")) == ""
+
+
+def test_an_unknown_answer_names_the_symptom_and_does_not_ask_for_itself():
+    answer = Answer("train.py", "unknown", Seen((), (), 0, 1, ()), (ROCM,), crashed("script"))
+    for shown in (page.terminal(answer, {}), page.view(answer, {}, page.Handouts()).parts[0]):
+        assert "The GPU faulted on a memory access: train.py died" in shown
+        assert (
+            "rocmlab doctor" in shown and "gpu-memory-fault" in shown and "rocmlab investigate" not in shown
+        )
+    assert replace(answer, outcome="kernel").symptom is None

@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rocmlab.diagnosis.result import Diagnosis
+from rocmlab.diagnosis.symptoms.symptom import Symptom
 from rocmlab.investigation.evidence import Evidence
 from rocmlab.investigation.inquiry.fixing import Fault
+from rocmlab.investigation.logs import symptom_of
 from rocmlab.investigation.program.launcher import Setup
 from rocmlab.investigation.program.search import Mending
 from rocmlab.investigation.watching.culprits import Culprit
@@ -52,6 +54,11 @@ class Answer:
     def machine(self) -> Machine:
         device = self.culprit.device if self.culprit else ""
         return next((one for one in self.machines if one.name == device), self.machines[0])
+
+    @property
+    def symptom(self) -> Symptom | None:
+        """What kind of failure it was, where nothing explains it."""
+        return symptom_of(self.ending, self.machine) if self.ending and self.outcome == "unknown" else None
 
     @property
     def coverage(self) -> dict[str, Any]:

@@ -8,14 +8,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from markupsafe import Markup, escape
-
 from rocmlab.investigation.inquiry.answer import Answer
 from rocmlab.views import mending
-from rocmlab.views.advice import findings_text
+from rocmlab.views.advice import findings_text, symptom_text
 from rocmlab.views.answer import words
 from rocmlab.views.answer.plots import answer_plots
-from rocmlab.views.diagnosis import diagnosis_html
+from rocmlab.views.diagnosis import diagnosis_html, symptom_html, with_code
 from rocmlab.views.ranking import ranking_html
 from rocmlab.views.view import Part, View, render
 
@@ -69,13 +67,6 @@ def _tone(answer: Answer) -> str:
     return "minor" if any(result.is_minor for result in answer.seen.results) else "good"
 
 
-def _with_code(text: str) -> Markup:
-    parts = enumerate(text.split("`")) if text.count("`") % 2 == 0 else [(0, text)]
-    return Markup().join(
-        Markup("<code>{}</code>").format(part) if at % 2 else escape(part) for at, part in parts
-    )
-
-
 def view(answer: Answer, files: Files, handouts: Handouts) -> View:
     lines = words.five_lines(answer, "In a terminal, this command" if handouts.command else "")
     machine = str(answer.machine)
@@ -84,12 +75,13 @@ def view(answer: Answer, files: Files, handouts: Handouts) -> View:
         answer=answer,
         tone=_tone(answer),
         lines=lines,
-        marked=_with_code,
+        marked=with_code,
         command=handouts.command,
         example=EXAMPLE,
         remarks=_remarks(answer),
         machine=machine,
         diagnosis=diagnosis_html(answer.diagnosis, compact=True) if answer.diagnosis else "",
+        symptom=symptom_html(answer.symptom, opened=True) if answer.symptom else "",
         folder=next((path.parent for path in files.values()), ""),
         files=[(name, about, handouts.texts.get(name)) for name, about in FILES.items() if name in files],
     )
@@ -119,6 +111,8 @@ def terminal(answer: Answer, files: Files) -> str:
     blocks.append("\n".join((str(answer.machine), *example, *_remarks(answer))))
     if answer.diagnosis:
         blocks += findings_text(answer.diagnosis.findings[:1])
+    if answer.symptom:
+        blocks.append(symptom_text(answer.symptom))
     if answer.outcome == "slow":
         blocks.append(_time_table(answer))
     if answer.workaround and "fixed.py" not in files:

@@ -114,7 +114,7 @@ def _what(answer: Answer) -> str:
     if answer.culprit:
         return happening(answer.culprit, answer.seen)
     if ending and ending.is_finding:
-        return f"{answer.name} {ending.message}"
+        return (f"{answer.symptom.title}: " if answer.symptom else "") + f"{answer.name} {ending.message}"
     if not answer.seen.judged:
         return "Nothing could be checked" + ("" if answer.seen.calls else ": no torch operator was called")
     minor = sum(result.is_minor for result in answer.seen.results)

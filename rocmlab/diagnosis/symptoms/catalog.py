@@ -1,0 +1,75 @@
+"""The kinds of failure: one file each in `data/symptoms/`, named after its id."""
+
+from __future__ import annotations
+
+import re
+from functools import cache
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field, model_validator
+
+from rocmlab.diagnosis.catalog import Phrases, Targets, Url
+from rocmlab.diagnosis.memory import Shortage
+from rocmlab.engine.knowledge import Entry, read
+from rocmlab.model.errors import LabError
+from rocmlab.model.resources import DATA
+
+# The highest score in a log wins, and among equals the first. From each of these scores up, a sign:
+ORIGIN = 75  # is where the failure began, whatever errors came before it
+FATAL = 65  # counts even if the program went on
+PLAIN = 50  # counts unless the program went on to work. Below, it is a hint: any other error outweighs it
+
+Command = Literal["doctor", "investigate"]
+Voice = Literal["warning", "plain", "error"]
+
+
+class Sign(Entry):
+    """A family of messages."""
+
+    score: int = Field(ge=1, le=100)
+    any: Phrases = ()
+    line: re.Pattern[str] | None = None  # what the line of such a phrase must hold too
+    then: re.Pattern[str] | None = None  # what must follow it; the phrase may then be a line of source
+    ending: re.Pattern[str] | None = None  # in the log's last pages: for what is too short, or not ASCII
+    voice: Voice = "plain"  # in a line one step milder it is a hint; two steps, and it is harmless
+    lasting: bool = False  # a hint that holds though the program goes on
+    usually: str = ""
+    alone: bool = False  # the kind's other notes do not apply
+    next: Command | None = None
+
+    @model_validator(mode="after")
+    def _matches_something(self) -> Sign:
+        if not (self.any or self.ending):
+            raise ValueError("a sign needs `any` or `ending`")
+        return self
+
+
+class Note(Entry):
+    """What it usually turns out to be. An empty condition always holds."""
+
+    text: str
+    when: Phrases = ()  # one of these is in the log
+    gfx: Targets = ()
+    os: tuple[Literal["linux", "windows", "wsl", "unknown"], ...] = ()
+    integrated: bool | None = None
+    memory: tuple[Shortage, ...] = ()
+    next: Command | None = None
+
+
+class Kind(Entry):
+    title: str
+    meaning: str
+    next: Command  # unless the sign or a note says otherwise
+    warning: str = ""
+    sources: tuple[Url, ...] = Field(min_length=1)
+    signs: tuple[Sign, ...] = Field(min_length=1)
+    usually: tuple[Note, ...] = Field(min_length=1)
+
+
+@cache
+def kinds(folder: Path = DATA / "symptoms") -> dict[str, Kind]:
+    found = {path.stem: read(path, Kind) for path in sorted(folder.glob("*.toml"))}
+    if not found:
+        raise LabError(f"no symptoms in {folder}; reinstall rocmlab")
+    return found
