@@ -25,6 +25,7 @@ from rocmlab.model.result import Result
 from rocmlab.ops import operator, operators
 from rocmlab.views.panel.controls import Toggles
 from rocmlab.views.program import SEVERAL_TIMES
+from rocmlab.views.studies.commands import chosen_axes, python_call
 
 Grid = Mapping[str, list[Any]]
 WIDEST = 100  # characters of Python on one line
@@ -33,10 +34,7 @@ WIDEST = 100  # characters of Python on one line
 def _call(first: str, axes: Grid, more: Mapping[str, Any], function: str = "run") -> str:
     given = {name: values[0] if len(values) == 1 else values for name, values in axes.items()}
     given |= {name: value for name, value in more.items() if value}
-    lines = (*filter(None, [first]), *(f"{name}={value!r}" for name, value in given.items()))
-    if len(one_line := f"rocmlab.{function}({', '.join(lines)})") <= WIDEST:
-        return one_line
-    return f"rocmlab.{function}(\n" + "".join(f"    {line},\n" for line in lines) + ")"
+    return python_call(function, first, given, WIDEST)
 
 
 class OperatorBench:
@@ -58,8 +56,7 @@ class OperatorBench:
 
     def code_of(self, result: Result) -> str:
         case = result.case
-        usual = {axis.name: axis.default for axis in operator(case.op).axes}
-        axes = {name: [value] for name, value in case.axes.items() if value != usual.get(name)}
+        axes = {name: [value] for name, value in chosen_axes(case).items()}
         return _call(repr(case.op), axes, {"env": dict(case.env), **self._where})
 
     def capture_code(self, script: str, args: list[str]) -> str:

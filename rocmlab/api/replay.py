@@ -22,10 +22,6 @@ EXAMPLE = DATA / "examples" / "miopen_commands.txt"
 MOST_NOTES = 10  # skipped commands that a run file names
 
 
-def _listing() -> str:
-    return option("list_only", True).replace("--list-only", "--list")
-
-
 def replay(
     source: Source | None = None,
     *,
@@ -46,8 +42,9 @@ def replay(
     """
     if (source is None) != bool(example):
         raise LabError("give a log or ask for the example" + (", not both" if example else ""))
+    listing = option("list_only", True)
     if list_only and out:
-        raise LabError(f"{_listing()} runs nothing, so there is no run for {option('out')} to save")
+        raise LabError(f"{listing} runs nothing, so there is no run for {option('out')} to save")
     options, output = Options(timing, timeout), Output(out, overwrite, resumable=False)
     with working("Reading the log"):
         layers, skipped = read_layers(EXAMPLE if example else readable(source))
@@ -59,14 +56,12 @@ def replay(
         cases, counts = tuple(item.case for item in workload), tuple(item.count for item in workload)
         return Listing(cases, counts, tuple(skipped), tuple(notes))
     if skipped and not layers:
-        raise LabError(
-            f"no command can be replayed ({skipped[0].reason}); {_listing()} gives each one's reason"
-        )
+        raise LabError(f"no command can be replayed ({skipped[0].reason}); {listing} gives each one's reason")
     if not layers:
         raise LabError(NO_COMMANDS)
     notes += [f"Not replayed: {one.command}: {one.reason}." for one in skipped[:MOST_NOTES]]
     if more := len(skipped[MOST_NOTES:]):
-        notes.append(f"Not replayed: {more:,} more command(s), which {_listing()} names.")
+        notes.append(f"Not replayed: {more:,} more command(s), which {listing} names.")
     with output, Pool(python) as pool, progress_bar() as progress:
         notes += machine_caveats(workload, pool.machines(device)[0])
         run = run_workload(

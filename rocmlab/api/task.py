@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 
 from rocmlab.engine.stop import Stop, Stopped
 from rocmlab.investigation.background import Background
-from rocmlab.model.errors import LabError, one_line
+from rocmlab.model.errors import told
 from rocmlab.views.panel.output import LiveOutput
 from rocmlab.views.task import TaskScreen
 from rocmlab.views.view import Displayed, View
@@ -50,10 +50,8 @@ class Task(Generic[Outcome]):
                 view, said = outcome.view(), "Stopped" if stop.requested else "Done"
             except Stopped:
                 said = "Stopped"
-            except (LabError, OSError) as error:
-                problem = str(error)
             except Exception as error:
-                problem = f"internal error, please report it: {one_line(error)}"
+                problem = told(error)
             with self._lock:
                 if self._wanted is job:
                     self._end(outcome, view, said, problem)

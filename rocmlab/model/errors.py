@@ -26,6 +26,13 @@ def one_line(error: BaseException) -> str:
     return exception_line(type(error).__name__, str(error))
 
 
+def told(error: Exception) -> str:
+    """What a widget says of an exception in its thread, which has no cell to raise into."""
+    if isinstance(error, (LabError, OSError)):
+        return str(error)
+    return f"internal error, please report it: {one_line(error)}"
+
+
 def unknown(what: str, given: object, legal: Iterable[str]) -> LabError:
     """The error for a name that is not one of `legal`."""
     names = list(legal)

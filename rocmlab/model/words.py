@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterable
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+_FLAGS = {"list_only": "list"}  # where a keyword is not named as its flag
 _SIGNS = str.maketrans({"µ": "u", "→": "->", "·": "|", "×": "x", "…": "...", "–": "-", "≈": "~"})
 
 
@@ -36,7 +37,7 @@ def option(name: str, value: str | int | None = None) -> str:
     if in_notebook():
         literal = json.dumps(value, ensure_ascii=False) if isinstance(value, str) else repr(value)
         return f"`{name}`" if value is None else f"{name}={literal}"
-    flag = f"--{'no-' if value is False else ''}{name.replace('_', '-')}"
+    flag = f"--{'no-' if value is False else ''}{_FLAGS.get(name) or name.replace('_', '-')}"
     if value is None or isinstance(value, bool):
         return flag
     if sys.platform != "win32":

@@ -18,9 +18,9 @@ from pygments.lexers.python import PythonLexer
 from rocmlab.model.errors import LabError, exception_line
 from rocmlab.views import lead
 from rocmlab.views.page import page
-from rocmlab.views.saved import PICTURES, SVG, WIDGET, outputs_of, prose_html, shareable
+from rocmlab.views.saved import PICTURES, SVG, outputs_of, prose_html, shareable
 from rocmlab.views.summary import count
-from rocmlab.views.view import render
+from rocmlab.views.view import WIDGET, render
 
 AS_SAVED = "This is the notebook as it was saved. Nothing was run again."
 _OPEN_LINES = 20  # a notebook's own few words are shown, and a program's output is folded

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from markupsafe import Markup
 
-from rocmlab.model.case import Case
 from rocmlab.model.record import RunRecord, name_of, tally
 from rocmlab.model.result import Result
 from rocmlab.views import program
@@ -137,7 +136,8 @@ def _tiers(columns: Sequence[Sequence[_Head]]) -> list[list[tuple[_Head, int]]]:
     ] or [[(_Head("verdict"), 1)]]
 
 
-def _html(lineup: Lineup, selected: int | None, unknown: int = 0) -> Markup:
+def run_grid(run: RunRecord, selected: int | None = None) -> Markup:
+    lineup, unknown = Lineup.of(run), max(0, run.missing - len(run.pending))
     if not lineup.places:
         return render("grid.html.j2", rows=(), unknown=unknown)
     crossed = None if lineup.unlike else _crossed(lineup)
@@ -162,14 +162,3 @@ def _html(lineup: Lineup, selected: int | None, unknown: int = 0) -> Markup:
         marks=MARKS,
         selected=selected,
     )
-
-
-def run_grid(run: RunRecord, selected: int | None = None) -> Markup:
-    return _html(Lineup.of(run), selected, max(0, run.missing - len(run.pending)))
-
-
-def verdict_grid(
-    results: Sequence[Result], selected: int | None = None, pending: Sequence[Case] = ()
-) -> Markup:
-    """Of results alone. `run_grid` also knows the order of the plan."""
-    return _html(Lineup(results, pending), selected)

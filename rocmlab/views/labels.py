@@ -11,6 +11,7 @@ from rocmlab.model.machine import Machine
 from rocmlab.model.record import settings, unlike, varying
 from rocmlab.model.result import Result
 from rocmlab.model.state import standing_of
+from rocmlab.ops.core.remedies import vendor_library
 
 
 class Mark(NamedTuple):
@@ -34,8 +35,7 @@ MARKS = {  # for each `Result.shown`
 
 def library_of(machine: Machine) -> str:
     """What the setting `vendor` turns on and off."""
-    usual = {"rocm": "MIOpen", "cuda": "cuDNN"}.get(machine.kind, "oneDNN")
-    return machine.vendor_library.partition(" ")[0] or usual
+    return machine.vendor_library.partition(" ")[0] or vendor_library(machine)
 
 
 def tone_of(results: Sequence[Result]) -> str:

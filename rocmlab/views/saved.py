@@ -17,9 +17,8 @@ from rocmlab.views.page import plot_html
 from rocmlab.views.redact import Redactor
 from rocmlab.views.sharing import plain
 from rocmlab.views.transcript import transcript
-from rocmlab.views.view import PLOTLY_MIME
+from rocmlab.views.view import PLOTLY_MIME, WIDGET
 
-WIDGET = "application/vnd.jupyter.widget-view+json"
 SVG = "image/svg+xml"
 PICTURES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 _HIDDEN_CELLS = {"papermill-error-cell-tag", "lab-only"}

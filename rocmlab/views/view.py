@@ -15,6 +15,7 @@ from rocmlab.model.state import Standing
 
 TEMPLATES = Path(__file__).with_name("templates")
 PLOTLY_MIME = "application/vnd.plotly.v1+json"
+WIDGET = "application/vnd.jupyter.widget-view+json"
 
 Figure = dict[str, Any]  # plotly's JSON form; building graph objects takes longer than running a case
 Part = Union[Markup, Figure]

@@ -16,7 +16,7 @@ from rocmlab.model.case import Case
 from rocmlab.model.machine import Machine
 from rocmlab.views import script, shrink, workaround
 from rocmlab.views.export import exported
-from rocmlab.views.grid import MOST_CELLS, verdict_grid
+from rocmlab.views.grid import MOST_CELLS, run_grid
 from rocmlab.views.junit import junit_xml
 from rocmlab.views.panel.selection import Selection
 from rocmlab.views.ranking import describe, rows, where_time_goes
@@ -88,9 +88,7 @@ def test_serious_findings_come_first():
 
 def test_the_grid_the_plot_and_the_frame_tell_the_impacts_apart():
     run = run_of("pass", "known", "serious", "method")
-    assert re.findall(r"<b>(.*)</b>", verdict_grid(run.results)) == [
-        *("✓ pass", "≈ minor", "✗ wrong", "? not judged")
-    ]
+    assert re.findall(r"<b>(.*)</b>", run_grid(run)) == [*("✓ pass", "≈ minor", "✗ wrong", "? not judged")]
     assert [trace["name"] for trace in run_plots(run.results)[0]["data"]] == ["pass", "minor", "wrong"]
     assert run.frame[["verdict", "impact", "known", "unjudged"]].values.tolist() == [
         ["pass", "", "", ""],

@@ -10,7 +10,7 @@ import rocmlab
 from rocmlab.model.case import Case
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Latency, Result
-from rocmlab.views.grid import run_grid, verdict_grid
+from rocmlab.views.grid import run_grid
 from rocmlab.views.labels import short_labels
 from rocmlab.views.run import banner
 from rocmlab.views.run_plots import run_plots
@@ -95,7 +95,7 @@ def test_a_result_takes_the_place_that_was_kept_for_it(name):
 
 
 def test_cases_that_have_not_run_show_before_any_result_and_cannot_be_clicked():
-    grid = verdict_grid([], 0, [result.case for result in swept(SIX).results])
+    grid = run_grid(only(swept(SIX), []), 0)
     assert grid.count('data-verdict="not run"') == 6
     assert "data-index" not in grid and "button" not in grid
 
@@ -108,7 +108,7 @@ def test_cases_that_are_unknown_are_counted():
 def test_the_gpu_that_took_a_case_is_no_column():
     run = swept(SIX)
     split = [replace(result, machine=f"cuda:{index % 4}") for index, result in enumerate(run.results)]
-    assert verdict_grid(split) == verdict_grid(run.results)
+    assert run_grid(replace(run, results=tuple(split))) == run_grid(run)
 
 
 def test_a_value_stays_text_in_the_grid_and_the_plots():

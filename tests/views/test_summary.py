@@ -4,7 +4,7 @@ from rocmlab.api.run import Run
 from rocmlab.engine.plan import expand
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Kernel, Result
-from rocmlab.views.grid import MOST_CELLS, verdict_grid
+from rocmlab.views.grid import MOST_CELLS, run_grid
 from rocmlab.views.plots import MOST_POINTS
 from rocmlab.views.remarks import remarks_on
 from rocmlab.views.run_plots import run_plots
@@ -55,7 +55,7 @@ def test_a_silent_fall_back_is_flagged():
 
 def test_a_large_run_stays_small_on_the_page_and_shows_its_finding():
     many = results(lambda case: case["seed"] == 1999, {"seed": range(2000), "mode": "train,eval"})
-    grid = verdict_grid(many)
+    grid = run_grid(Run(GPU, tuple(many)))
     assert grid.count("data-index") <= MOST_CELLS
     assert grid.count('data-verdict="wrong"') == 2
     traces = run_plots([replace(result, verdict="crash") for result in many])[0]["data"]

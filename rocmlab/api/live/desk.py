@@ -10,7 +10,7 @@ from typing import Any
 
 from rocmlab.engine.stop import Stopped
 from rocmlab.investigation.background import Background
-from rocmlab.model.errors import LabError
+from rocmlab.model.errors import told
 from rocmlab.views.panel.screen import Screen
 from rocmlab.views.panel.status import Status
 
@@ -29,6 +29,6 @@ def guarded(status: Status, work: Callable[[], None]) -> bool:
     except Stopped:
         pass
     except Exception as error:
-        status.refuse(str(error) if isinstance(error, (LabError, OSError)) else f"internal error: {error!r}")
+        status.refuse(told(error))
         return False
     return True

@@ -7,19 +7,14 @@ from collections.abc import Callable
 from typing import Any
 
 import ipywidgets as widgets
-from IPython.core.getipython import get_ipython
+
+from rocmlab.views.kernel import current_kernel
 
 _closers: defaultdict[str, list[Callable[[], None]]] = defaultdict(list)  # by the id of their cell
 
 
-def kernel_shell() -> Any:
-    """None outside a notebook."""
-    shell = get_ipython()
-    return shell if hasattr(shell, "kernel") else None
-
-
 def _request() -> dict[str, Any]:
-    return dict(kernel_shell().kernel.get_parent().get("metadata", {}))
+    return dict(current_kernel().get_parent().get("metadata", {}))
 
 
 def _before_cell(info: Any) -> None:
@@ -29,8 +24,8 @@ def _before_cell(info: Any) -> None:
 
 
 def with_this_cell(close: Callable[[], None]) -> None:
-    if (shell := kernel_shell()) and (cell := _request().get("cellId")):
-        shell.events.register("pre_run_cell", _before_cell)  # once, however often it is asked
+    if (kernel := current_kernel()) and (cell := _request().get("cellId")):
+        kernel.shell.events.register("pre_run_cell", _before_cell)  # once, however often it is asked
         _closers[cell].append(close)
 
 

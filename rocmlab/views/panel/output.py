@@ -16,13 +16,14 @@ import traitlets
 from IPython.display import display
 from markupsafe import Markup
 
+from rocmlab.views.kernel import current_kernel
 from rocmlab.views.page import plot_html
 from rocmlab.views.panel.boxes import box
 from rocmlab.views.panel.files import share_button
-from rocmlab.views.panel.lifetime import close_all, kernel_shell, with_this_cell
+from rocmlab.views.panel.lifetime import close_all, with_this_cell
 from rocmlab.views.panel.scripted import Scripted
 from rocmlab.views.progress import unattended
-from rocmlab.views.view import View, boxed, render, style
+from rocmlab.views.view import WIDGET, View, boxed, render, style
 
 _display: Any = display
 
@@ -35,11 +36,11 @@ class _PageScript(Scripted):
 def _widget_output(widget: Any) -> dict[str, Any]:
     """Without the widget's repr, which would be saved too, with all that its fields hold."""
     model = {"version_major": 2, "version_minor": 0, "model_id": widget.model_id}
-    return {"text/plain": "", "application/vnd.jupyter.widget-view+json": model}
+    return {"text/plain": "", WIDGET: model}
 
 
 def offer_to_share(view: View) -> None:
-    if kernel_shell() and not unattended():
+    if current_kernel() and not unattended():
         button = share_button(lambda: view)
         with_this_cell(lambda: close_all(button))
         _display(_widget_output(button), raw=True)

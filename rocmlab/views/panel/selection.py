@@ -25,6 +25,7 @@ class Selection:
     def __init__(self) -> None:
         self.run, self.drawing = RunRecord((), ()), 0
         self.wants_small = False  # the shrunk form of the case, where it has one
+        self.index = 0  # in the run's results
         self._picked: Key | None = None
         self._drawn: OrderedDict[int, RunRecord] = OrderedDict()
         self._small: dict[Key, RunRecord] = {}
@@ -35,22 +36,23 @@ class Selection:
         self._drawn[self.drawing] = run
         if len(self._drawn) > REMEMBERED:
             self._drawn.popitem(last=False)
+        self._find()
 
     def pick(self, index: int, drawing: int) -> None:
         results = self._drawn[drawing].results if drawing in self._drawn else ()
         if 0 <= index < len(results):
             self._picked, self.wants_small = key_of(results[index]), False
             self._made.pop(None, None)
+            self._find()
 
     def hold(self) -> None:
         """A finding that comes later no longer takes it."""
         self._picked = key_of(swept) if (swept := self.swept) else None
 
-    @property
-    def index(self) -> int:
+    def _find(self) -> None:
         keys = [key_of(result) for result in self.run.results]
         wanted = (self._picked, *map(key_of, self.run.findings[:1]))
-        return next((keys.index(key) for key in wanted if key in keys), 0)
+        self.index = next((keys.index(key) for key in wanted if key in keys), 0)
 
     @property
     def swept(self) -> Result | None:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import re
 import shlex
+from collections.abc import Mapping
+from typing import Any
 
 from rocmlab.model.case import Case, show
 from rocmlab.model.words import in_notebook
@@ -16,19 +19,29 @@ def _quoted(word: str) -> str:
     return f'"{word}"' if quoted != word and re.fullmatch(r"[\w ,.=+'()\[\]-]+", word) else quoted
 
 
+def python_call(function: str, first: str, keywords: Mapping[str, Any], widest: float = math.inf) -> str:
+    lines = (*filter(None, [first]), *(f"{name}={value!r}" for name, value in keywords.items()))
+    if len(one_line := f"rocmlab.{function}({', '.join(lines)})") <= widest:
+        return one_line
+    return f"rocmlab.{function}(\n" + "".join(f"    {line},\n" for line in lines) + ")"
+
+
+def chosen_axes(case: Case) -> dict[str, Any]:
+    """Those that are not at their default."""
+    usual = {axis.name: axis.default for axis in operator(case.op).axes}
+    return {name: value for name, value in case.axes.items() if value != usual.get(name)}
+
+
 def command(case: Case) -> str:
-    spec = operator(case.op)
-    given = {name: show(value) for name, value in case.axes.items() if value != spec.axis(name).default}
-    env = {name: show(value).replace(",", r"\,") for name, value in case.env.items()}
+    given = {name: show(value) for name, value in chosen_axes(case).items()}
+    env = [f"{name}=" + show(value).replace(",", r"\,") for name, value in case.env.items()]
     if in_notebook():
-        arguments = [repr(case.op), *(f"{name}={value!r}" for name, value in given.items())]
-        arguments += [f"env={[f'{name}={value}' for name, value in env.items()]!r}"] if env else []
-        return f"rocmlab.run({', '.join(arguments)})"
+        return python_call("run", repr(case.op), {**given, "env": env} if env else given)
     words = ["rocmlab", "run", case.op]
     for name, value in given.items():
         words += [f"--{name.replace('_', '-')}", value]
-    for name, value in env.items():
-        words += ["--env", f"{name}={value}"]
+    for setting in env:
+        words += ["--env", setting]
     return " ".join(map(_quoted, words))
 
 
