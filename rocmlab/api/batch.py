@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import logging
-import os
 import platform
 import re
 import tempfile
@@ -23,6 +22,7 @@ from nbclient.exceptions import DeadKernelError
 from rocmlab.api.notebook import FindingError, assigned_names, like
 from rocmlab.api.saved import read_notebook
 from rocmlab.engine import outputs
+from rocmlab.investigation.program.folder import only_in, without_folder
 from rocmlab.model.errors import LabError, unknown
 from rocmlab.model.resources import NOTEBOOKS
 from rocmlab.views.export import exported
@@ -51,13 +51,12 @@ def find_notebook(name: str) -> Path:
 def _beside(notebook: Path, cwd: Path, failure: str) -> str:
     """A hint, if the failure names a file or a module that only the notebook's own folder has."""
     home = notebook.absolute().parent
-    said = failure.replace("\\\\", "\\").replace(f"{cwd}{os.sep}", "")
+    said = without_folder(failure, cwd)
     quoted = re.findall(r"""['"]([^'"\n]+)['"]""", said)
     words = (word.rstrip(".,:;") for word in said.split())
-    for name in (*quoted, *(f"{name}.py" for name in quoted), *(w for w in words if re.search(r"[./\\]", w))):
-        if os.path.exists(home / name) and not os.path.exists(cwd / name):  # noqa: PTH110  # any text
-            return f'. It ran in {cwd}, but {name} lies beside the notebook: add --cwd "{home}"'
-    return ""
+    names = (*quoted, *(f"{name}.py" for name in quoted), *(w for w in words if re.search(r"[./\\]", w)))
+    name = only_in(home, cwd, names)
+    return name and f'. It ran in {cwd}, but {name} lies beside the notebook: add --cwd "{home}"'
 
 
 def _typed(notebook: Any, given: Mapping[str, str]) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 
-_CUT_ESCAPE = re.compile(r"\\(?:u\w{0,3})?\Z")
+CUT_ESCAPE = re.compile(r"\\(?:u\w{0,3})?\Z")
 _MEMBER = re.compile(r'" ?: ?["\[]')
 _NESTED_MEMBER = re.compile(r"\\u0022 ?: ?(?:\\u0022|\[)")
 _ITEM = re.compile(r'\n *\[?"(?![A-Za-z]:\\[^\\u]).*"[,\]]?\r?$', re.MULTILINE)  # but not "C:\temp"
@@ -24,7 +24,7 @@ def _has_json(text: str) -> bool:
 
 
 def _line(line: str, layers: int = _MAX_LAYERS) -> str:
-    text = _CUT_ESCAPE.sub("", numbered(line))
+    text = CUT_ESCAPE.sub("", numbered(line))
     if wrapped := _DOCKER.match(text):
         text = wrapped[1]
     try:

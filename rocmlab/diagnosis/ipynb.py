@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, groupby
 from operator import itemgetter
 
-from rocmlab.diagnosis.escapes import numbered
+from rocmlab.diagnosis.escapes import CUT_ESCAPE, numbered
 
 _NOTEBOOK = re.compile(
     r'\ufeff?\s*\{\s*"(?:cells"\s*:\s*\[|nbformat(?:_minor)?"\s*:|metadata"\s*:\s*\{.*?"(?:cells|nbformat)"\s*:)',
@@ -26,6 +26,7 @@ _HIGH, _LOW = r"\\u[dD][89abAB]\w\w", r"\\u[dD][c-fC-F]\w\w"
 _UNFINISHED = re.compile(rf'(?:"[\w/\\]*"? ?|(?:{_HIGH})?(?:\\(?:u\w{{0,3}})?)?)\Z')
 _LONGEST_UNFINISHED = 16
 _BAD_ESCAPE = re.compile(rf"\\(?![bfnrt]|u[0-9a-fA-F]{{4}})|{_HIGH}(?!{_LOW})|(?<!{_HIGH}){_LOW}")
+_INDENT = re.compile(rb'\A[^"\[\]]+')
 _CONTROLS = bytes.maketrans(bytes(range(32)), b" " * 32)
 _LONGEST_STRING = 2**16  # the parser holds a string until it ends
 
@@ -42,7 +43,7 @@ def _recut(pieces: Iterable[str]) -> Iterator[str]:
         unfinished = _UNFINISHED.search(text, max(0, len(text) - _LONGEST_UNFINISHED))
         text, held = (text[: unfinished.start()], unfinished[0]) if unfinished else (text, "")
         yield text
-    yield held
+    yield CUT_ESCAPE.sub("", held)
 
 
 def _members(pieces: Iterable[str]) -> Iterator[tuple[int, str, str]]:
@@ -74,22 +75,23 @@ class _Parser:
         self.opening = b""
         self.held = 0  # bytes since the last string
         self.ended = self.broken = False
-        if start:
-            self.read(start)
+        self.read(start)
 
     def read(self, data: bytes) -> list[str]:
         """The strings that end in `data`."""
         try:
-            self._parser.send(data)
+            if data:  # to ijson, no bytes are the end
+                self._parser.send(data)
         except self._error:
             self.broken = True
         strings = []
         for kind, value in self._events:
-            if kind == "start_array":
+            if kind == "start_array" and not self.opening:
                 self.opening = b"["
-            elif kind == "string":
+                continue
+            if kind == "string":
                 strings.append(value)
-            self.ended = not self.opening or kind not in ("start_array", "string")
+            self.ended = kind != "string" or not self.opening
             if self.ended:
                 break
         self.held = 0 if self._events else self.held + len(data)
@@ -99,13 +101,13 @@ class _Parser:
 
 def _strings(lines: Iterable[bytes], after: str) -> Iterator[str]:
     parser = _Parser()
-    for line in filter(None, chain(lines, [b'"'])):  # a file that is cut may end inside a string
+    for line in chain(lines, [b'"']):  # a file that is cut may end inside a string
         strings = parser.read(line)
-        if parser.broken and parser.opening and not (strings or parser.ended):  # a comma may be lost
+        if parser.broken and not (strings or parser.ended):  # the damage may lie before the line's string
             parser = _Parser(parser.opening)
-            strings = parser.read(line)
+            strings = parser.read(_INDENT.sub(b"", line))
         yield from (string + after for string in strings)
-        if parser.ended or (parser.broken and not parser.opening):
+        if parser.ended:
             return
         if parser.broken:
             parser = _Parser(parser.opening)

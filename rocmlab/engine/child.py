@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import io
 import json
 import math
@@ -19,6 +18,7 @@ from typing import IO, Any, TextIO
 import psutil
 
 from rocmlab.engine import supervisor
+from rocmlab.engine.encoding import OWN_PAGES, LineDecoder
 from rocmlab.engine.last_line import terminal_lent
 from rocmlab.engine.log import HEAD_BYTES, LogReader
 from rocmlab.engine.stop import Stop
@@ -31,7 +31,7 @@ NOT_INHERITED: Env = {"ROCPROFILER_REGISTER_LIBRARY": None}
 
 def echo_to(shown: TextIO) -> Listener:
     """A notebook shows only what goes through `sys.stdout`."""
-    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+    decoder = LineDecoder(OWN_PAGES)
 
     def show(data: bytes) -> None:
         with suppress(OSError, ValueError):  # the reader has gone, as with `| head`
@@ -142,11 +142,11 @@ class Child:
         return max((tap.heard for tap in self._taps), default=0.0)
 
     def listens(self) -> bool:
-        """Whether one of the family waits for connections, as a server does."""
+        """Whether one of the family waits for connections, as a server does. It can be slow: ask seldom."""
         with suppress(psutil.Error):
             for process in psutil.Process(self._supervisor.pid).children(recursive=True):
-                with suppress(psutil.Error):
-                    if any(one.status == psutil.CONN_LISTEN for one in process.net_connections()):
+                with suppress(psutil.Error, OSError, RuntimeError):  # the last two if Windows gives no table
+                    if any(one.status == psutil.CONN_LISTEN for one in process.net_connections("tcp")):
                         return True
         return False
 

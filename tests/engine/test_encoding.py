@@ -7,6 +7,7 @@ from hypothesis import example, given, seed, settings
 from hypothesis import strategies as st
 
 from rocmlab.engine import log
+from rocmlab.engine.child import echo_to
 from rocmlab.engine.encoding import LineDecoder, decoded_lines, unicode_form
 
 ENGLISH = 'Traceback (most recent call last):\n  File "train.py", line 3, in <module>\n' * 400
@@ -61,6 +62,14 @@ def test_a_damaged_header_is_not_taken_for_utf16(at, damage):
 
 def test_a_line_in_the_code_page_is_read_beside_one_in_utf8():
     assert log.decoded("José\r\n".encode("cp1252") + "✓\n".encode()) == "José\n✓\n"
+
+
+def test_a_notebook_shows_a_program_that_writes_in_the_code_page():
+    shown = io.StringIO()
+    show = echo_to(shown)
+    for data in ("Accès refusé\n".encode("cp1252"), b"\xe2\x9c", b"\x93\n"):
+        show(data)
+    assert shown.getvalue() == "Accès refusé\n✓\n"
 
 
 @pytest.mark.parametrize("shift", range(3))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path, PureWindowsPath
 
 from rocmlab.investigation.program.program import Program
@@ -26,9 +27,20 @@ def _errors(log: str) -> list[str]:
     return [line for line in lines if _MISSING.search(line) and not _OF_A_LIBRARY.search(line)]
 
 
+def without_folder(error: str, folder: Path) -> str:
+    """Some libraries make a path absolute before they complain, and Python doubles its backslashes."""
+    return error.replace("\\\\", "\\").replace(f"{folder}{os.sep}", "")
+
+
+def only_in(home: Path, folder: Path, names: Iterable[str]) -> str:
+    """The first of `names`, which may be any text, that `home` has and `folder` lacks."""
+    exists = os.path.exists
+    return next((name for name in names if exists(home / name) and not exists(folder / name)), "")
+
+
 def _relative_paths(error: str, folder: Path) -> list[str]:
-    """Whatever in it could be one. Some libraries make a path absolute before they complain."""
-    error = error.replace("\\\\", "\\").replace(f"{folder}{os.sep}", "")  # Python doubles backslashes
+    """Whatever in it could be one."""
+    error = without_folder(error, folder)
     quoted = [one or other for one, other in _QUOTED.findall(error)]
     words = (word.strip("`()[],:;").rstrip(".") for word in error.split())
     paths = quoted or _DIRECTORY.findall(error) or filter(_FILE.fullmatch, words)
@@ -42,12 +54,9 @@ def _folder(program: Program) -> Path:
 def beside_script(program: Program, log: str) -> str:
     """What a failed program missed, if it would have found that from its script's own folder."""
     folder, home = _folder(program), Path(program.path).absolute().parent
-    for error in _errors(log) if program.path else ():
-        for path in _relative_paths(error, folder):
-            for part in (path, str(Path(path).parent)):  # a file that is to be written needs only its folder
-                if os.path.exists(home / part) and not os.path.exists(folder / part):  # noqa: PTH110  # any text
-                    return part
-    return ""
+    paths = (path for error in _errors(log) if program.path for path in _relative_paths(error, folder))
+    # A file that is to be written needs only its folder.
+    return only_in(home, folder, (part for path in paths for part in (path, str(Path(path).parent))))
 
 
 def missing_file(program: Program, log: str) -> tuple[str, ...]:
