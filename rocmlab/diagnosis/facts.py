@@ -144,7 +144,8 @@ _CUES: dict[str, tuple[Pattern, ...]] = {
             "|\\rocm\\|rocmsdk|whl/rocm|rocblas|hipblas|libamdhip|amdgpu|hsastatus|hsaoverride|rocminfo|zluda"
             "|nohipgpus|hip/sdputils|hip\\sdputils|backends/amd/|hipdsa"
             "|hipcc|therock/|therock\\|torchhipgenerated|rocmplatform|platformrocm|amd.com/|radeon.com/"
-            "|amdgcn|hsaco|/dev/kfd|kfdkfd|bygpunode-|offload-arch.exe|aotriton.images"
+            "|amdgcn|.hsaco|linkhsaco|/dev/kfd|kfdkfd|bygpunode-|offload-arch.exe|aotriton.images"
+            "|torchhip.dll|libtorchhip|c10hip|rsmistatus"
         ),
     ),
     "other-gpu": (
@@ -153,9 +154,11 @@ _CUES: dict[str, tuple[Pattern, ...]] = {
         ),
         _after("rtx|gtx", "[1-5]0[5-9]0"),
         _after("nvidiadriverversion:|nvidia-smi", r"\d{3}\."),
-        _after("compilingforsm|-gencode|backends/nvidia/driver|nvrm:xid|ptxasfatal|ptxaserror|llvm.nvvm."),
         _after("intelextensionforpytorch"),
         _around("+xpu", r"\d\+xpu"),
+    ),
+    "other-tool": (  # NVIDIA's compilers, which a confused program also runs for a Radeon
+        _after("compilingforsm|-gencode|backends/nvidia/driver|nvrm:xid|ptxasfatal|ptxaserror|llvm.nvvm."),
     ),
     "hinted": (  # AMD, unless another GPU is named
         _around("radeon", r"(?<!with)(?<!w/)radeon"),  # not a CPU's "with Radeon Graphics"
@@ -238,7 +241,8 @@ class FactReader:
     def _platform(self, system: str | None) -> str | None:
         if self._all("amd") or self._all("used") or self._all("listed"):
             return "amd"
-        if self._all("other-gpu") or system == "macos":
+        card = not all(map(is_integrated, self._all("product")))
+        if self._all("other-gpu") or system == "macos" or (self._all("other-tool") and not card):
             return "other-gpu"
         if self._all("hinted") or self._all("product") or self._all("named"):
             return "amd"

@@ -128,6 +128,7 @@ KNOWN = {
 
 # Further wordings of those failures: a name, the cause, and the log.
 WORDINGS = {
+    "no-kernel-files": ("hipblaslt-library-missing", "rocblaslt warning: No paths matched a/*gfx1101*co."),
     "cuda-torch-import": (
         "non-rocm-torch-wheel",
         f"GPU: Radeon RX 7600\nline 9, in _load_global_deps\nOSError: libcudnn.so.9{NOT_OPENED}",
@@ -229,6 +230,8 @@ NOT_ROCM = {
 
 # Errors on ROCm that look like a known failure, and do not show it.
 UNPROVEN = {
+    "newest-instinct": "MI355X\nHIP error: no kernel image is available",
+    "decoder-not-reached": out_of_memory("90.00 GiB", "15.92 GiB", "12.00 GiB") + '\n{"type": "VAEDecode"}',
     "built-card": "Radeon RX 6800 XT\nRuntimeError: HIP error: invalid device function",
     "card-built-by-now": "Radeon RX 9070, torch 2.9.1+rocm7.1\nHIP error: invalid device function",
     "no-space-in-path": "Radeon RX 7900 XT\nHIP error: no kernel image is available",

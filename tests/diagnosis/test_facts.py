@@ -108,6 +108,9 @@ def test_products(product, gfx):
         ("supported on CUDA devices, or ROCm MI300+", None),
         ("torch 2.6.0+cu124; does ROCm work?", "other-build"),
         ("NVRM: Xid 79. It works on ROCm", "other-gpu"),
+        ("ptxas fatal: no such GPU. CPU w/ Radeon 780M", "other-gpu"),
+        ("ptxas fatal: no such GPU. Radeon RX 7900 XT", "amd"),
+        ("crash in torch_hip.dll", "amd"),
         ("torch 2.8.0+xpu", "other-gpu"),
     ],
 )
