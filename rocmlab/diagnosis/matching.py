@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from rocmlab.diagnosis import causes
 from rocmlab.diagnosis.facts import Facts
+from rocmlab.diagnosis.findings import Finding
 from rocmlab.diagnosis.reader import Source, read_log
 from rocmlab.diagnosis.result import Diagnosis
 from rocmlab.diagnosis.scan import scan
 from rocmlab.diagnosis.symptoms import symptom
 from rocmlab.diagnosis.symptoms.catalog import ORIGIN, PLAIN
 from rocmlab.diagnosis.symptoms.signs import Sighting, SignReader
+
+
+def _is_cited(line: str, findings: Sequence[Finding]) -> bool:
+    return any(line in lines or lines in line for finding in findings for lines in finding.evidence)
 
 
 def _errors(errors: tuple[str, ...], seen: Sighting | None) -> tuple[str, ...]:
@@ -26,19 +33,16 @@ def diagnose_log(source: Source, known: Facts | None = None) -> Diagnosis:
     scanned = scan(read_log(source), (*causes.phrases(), *symptom.phrases()), signs.feed)
     facts = known.over(scanned.facts)
     findings = () if known.platform == "other-gpu" else causes.causes(scanned.hits, facts)
-    cited = [lines for finding in findings for lines in finding.evidence]
-
-    def is_new(error: str) -> bool:
-        return not any(error in lines or lines in error for lines in cited)
-
+    warnings = [finding for finding in findings if finding.severity == "warning"]
     ranked = signs.ranked(scanned.errors, "amd" if findings else facts.platform)
-    # A hint that a finding cites is that finding, such as a harmless message that calls itself an error.
-    seen = next((one for one in ranked if one.score >= PLAIN or is_new(one.lines)), None)
+    # Some harmless messages call themselves errors.
+    seen = next((one for one in ranked if one.score >= PLAIN or not _is_cited(one.lines, warnings)), None)
+    unexplained = (error for error in _errors(scanned.errors, seen) if not _is_cited(error, findings))
     explained = any(finding.severity == "error" for finding in findings)
     return Diagnosis(
         facts,
         findings,
-        None if explained else next(filter(is_new, _errors(scanned.errors, seen)), None),
+        None if explained else next(unexplained, None),
         empty=scanned.empty,
         symptom=seen and symptom.symptom_for(seen, scanned.hits, facts, signs.ending),
     )

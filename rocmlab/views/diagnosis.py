@@ -86,7 +86,7 @@ def _next_step(symptom: Symptom) -> Action:
         else "Run the program under watch, to find the guilty call and try workarounds."
     )
     blank = " Fill in its file's name." if BLANK in symptom.next else ""
-    text = f"{does}{blank} If the program has a Python of its own, name it with {option('python')}."
+    text = f"{does}{blank} If the program has a Python of its own, name it with {option('python', 'PATH')}."
     return Action(text, (symptom.next,), "a new cell" if in_notebook() else "", warning=symptom.warning)
 
 

@@ -10,6 +10,11 @@ TORCHRUN = (
 )
 NODE = "ModuleNotFoundError: No module named 'insightface'\nCannot import the faces node\nStarting server\n"
 
+
+def raised(path, error, function="run"):
+    return f'{TRACEBACK}  File "/env/site-packages/{path}", line 7, in {function}\n    go()\n{error}'
+
+
 MESSAGES = {
     "gpu-memory-fault": (
         FAULT,
@@ -41,6 +46,8 @@ MESSAGES = {
         "python: rocvirtual.cpp:90: bool amd::Queue::submit(): Assertion `queue != nullptr' failed.",
         "loading\nAborted",
         "zsh: IOT instruction (core dumped)  python a.py",
+        "0x00007FF8A1B2C3D4, D:\\env\\torch_hip.dll(0x00007FF8A1000000) + 0xB2C3D4 byte(s)",
+        "thread 'main' panicked at src/lib.rs:3:5:",
         "Speicherzugriffsfehler",
         "Violación de segmento",
         "Ошибка сегментирования",
@@ -82,6 +89,7 @@ MESSAGES = {
         "RuntimeError: HIP error: a status that is yet to be invented",
         "Queue 0x7 aborting with error : HSA_STATUS_ERROR_EXCEPTION: code: 0x1016\nAborted (core dumped)",
         "ROCm error: invalid resource handle",
+        "RuntimeError: hipModuleLoad gave 500",
         "hip_global.cpp:109 : 17 us: Cannot find Symbol with name: _Z4fillPf\nAborted (core dumped)",
     ),
     "library-status": (
@@ -92,10 +100,12 @@ MESSAGES = {
         "RuntimeError: cuFFT error: HIPFFT_PARSE_ERROR",
         "RuntimeError: CUDA error: HIPSPARSE_STATUS_NOT_SUPPORTED",
         "rocblas_status_internal_error",
+        "RuntimeError: the hipBLASLt heuristic failed for this product",
         "RuntimeError: GET was unable to find an engine to execute this computation",
     ),
     "compile-failure": (
         "triton.compiler.errors.CompilationError: at 12:4:",
+        raised("triton/backends/amd/driver.py", "KeyError: 'arch'"),
         "RuntimeError: Triton Error [HIP]:  Code: 209, Messsage: no kernel image is available",
         "torch._dynamo.exc.BackendCompilerFailed: backend='inductor' raised:",
         "LLVM ERROR: Cannot select: intrinsic %llvm.amdgcn.mfma\nAborted (core dumped)",
@@ -116,6 +126,8 @@ MESSAGES = {
         "ImportError: cannot import name 'group' from 'torch.distributed'",
         "AttributeError: '_OpNamespace' '_C' object has no attribute 'rms_norm'",
         "Process exited with code 0xC0000135",
+        "python: /env/libhsa.so: version `ROCR_9' not found (required by /env/libamdhip64.so)",
+        raised("rocm_sdk/__init__.py", "KeyError: 'hipdnn'"),
         f"{NODE}got prompt\nModuleNotFoundError: No module named 'sageattention'\nPrompt executed",
     ),
     "assumes-cuda": (
@@ -124,7 +136,7 @@ MESSAGES = {
         "pynvml.NVMLError_LibraryNotFound: NVML Shared Library Not Found",
         "ImportError: libcudart.so.12: cannot open shared object file: No such file or directory",
         "ops.cu:3:10: fatal error: 'cuda_runtime.h' file not found\n1 error generated.",
-        "    torch.version.cuda.split()\nAttributeError: 'NoneType' object has no attribute 'split'",
+        f"{TRACEBACK}    torch.version.cuda.split()\nAttributeError: 'NoneType' has no 'split'",
     ),
     "failed-install": (
         "ERROR: torch-2.9.0-cp312-cp312-win_amd64.whl is not a supported wheel on this platform.",
@@ -132,6 +144,7 @@ MESSAGES = {
         "ModuleNotFoundError: No module named 'torch'\nerror: subprocess-exited-with-error",
         "attn.hip:40:3: error: use of undeclared identifier 'half2'",
         "ninja: build stopped: subcommand failed.",
+        "$ uv sync --extra rocm\n\nerror: Extra `rocm` is not defined",
         "make[2]: *** [all] Error 2",
         "kernel.cpp(12): error C2065: 'x': undeclared identifier",
         "The following packages have unmet dependencies:",
@@ -144,6 +157,7 @@ MESSAGES = {
         "Is CUDA available: False\nstep 1 loss 0.4",
         ">>> torch.cuda.is_available()\nFalse",
         "RuntimeError: HIP error: invalid device ordinal",
+        raised("torch/cuda/__init__.py", "RuntimeError: it did not start", "_lazy_init"),
         "amdgpu 0000:03:00.0: amdgpu: Fatal error during GPU init",
         "RuntimeError: \"addmm_impl_cpu_\" not implemented for 'Half'",
     ),
@@ -154,6 +168,7 @@ MESSAGES = {
         "NotImplementedError: Could not run 'aten::_sparse_add' with arguments from the 'CUDA' backend.",
         "ValueError: marlin quantization is currently not supported in ROCm.",
         "RuntimeError: Device architecture gfx1036 is not supported",
+        "KeyError: 'gfx1201'",
     ),
     "silent-exit": (
         TORCHRUN,
@@ -168,11 +183,15 @@ SEVERAL = {
     "out-of-memory": "RuntimeError: HIP out of memory.\nWatchdog caught collective operation timeout",
     "native-crash": f"[ERROR] Could not init pynvml. NVML Shared Library Not Found\n{NODE}Segmentation fault",
     "library-status": "Ran out of memory, retrying with tiles.\nRuntimeError: miopenStatusBadParm",
+    "silent-exit": f"WARNING: Failed to open: libcuda.so.1: cannot open shared object file\n{TORCHRUN}",
     "nan-output": f"{NODE}got prompt\nRuntimeWarning: invalid value encountered in cast\n",
 }
 
 NONE = {
     "shapes": SHAPES,
+    "shapes in compiled code": raised("torch/_inductor/utils.py", "AssertionError: expected size 3==4"),
+    "a library's name in a path": "FileNotFoundError: cannot open /data/miopen/triton/notes.txt",
+    "what pip only remarks": "$ pip install a\nERROR: pip's dependency resolver is not exact",
     "shapes under torchrun": SHAPES + TORCHRUN,
     "shapes after a node that did not load": NODE + SHAPES,
     "shapes and a report of the machine": f"{SHAPES}Is CUDA available: False",
@@ -180,6 +199,8 @@ NONE = {
     "a node that did not load": f"{NODE}got prompt\n100%|####| 20/20\nPrompt executed in 4 seconds",
     "an optional module": "no module 'xformers'. Processing without\nNo module named 'triton'\nModel loaded",
     "a warning of a module": "a.py:3: UserWarning: Failed to initialize NumPy: No module named 'numpy'",
+    "a remark long before the end": "No module named 'triton'\n" + "reading a file\n" * 9,
+    "backends": "{'unavailable_reason': 'ImportError: No module named'}\nStarting server",
     "a fallback": "Could not import flash_attn: No module named 'flash_attn', falling back to SDPA",
     "a recovery": "Warning: Ran out of memory when regular VAE decoding, retrying with tiled.\n100%|##| 4/4",
     "source lines": (

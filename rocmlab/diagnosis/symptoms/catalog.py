@@ -30,9 +30,9 @@ class Sign(Entry):
     score: int = Field(ge=1, le=100)
     any: Phrases = ()
     line: re.Pattern[str] | None = None  # what the line of such a phrase must hold too
-    then: re.Pattern[str] | None = None  # what must follow it; the phrase may then be a line of source
     ending: re.Pattern[str] | None = None  # in the log's last pages: for what is too short, or not ASCII
-    voice: Voice = "plain"  # in a line one step milder it is a hint; two steps, and it is harmless
+    traceback: re.Pattern[str] | None = None  # in the last frame of one, up to the end of its exception
+    voice: Voice = "plain"  # one step milder, it counts only as the log's last words; two, not at all
     lasting: bool = False  # a hint that holds though the program goes on
     usually: str = ""
     alone: bool = False  # the kind's other notes do not apply
@@ -40,8 +40,8 @@ class Sign(Entry):
 
     @model_validator(mode="after")
     def _matches_something(self) -> Sign:
-        if not (self.any or self.ending):
-            raise ValueError("a sign needs `any` or `ending`")
+        if not (self.any or self.ending or self.traceback):
+            raise ValueError("a sign needs `any`, `ending` or `traceback`")
         return self
 
 
@@ -61,7 +61,8 @@ class Kind(Entry):
     title: str
     meaning: str
     next: Command  # unless the sign or a note says otherwise
-    warning: str = ""
+    warning: str = ""  # how running the program again can harm the machine
+    any_gpu: bool = False  # it holds of a message about CUDA too, where the log names no GPU
     sources: tuple[Url, ...] = Field(min_length=1)
     signs: tuple[Sign, ...] = Field(min_length=1)
     usually: tuple[Note, ...] = Field(min_length=1)
