@@ -44,7 +44,7 @@ def diagnose_log(source: Source, known: Facts | None = None) -> Diagnosis:
         findings,
         None if explained else next(unexplained, None),
         empty=scanned.empty,
-        symptom=seen and symptom.symptom_for(seen, scanned.hits, facts, signs.ending),
+        symptom=symptom.symptom_for(seen, scanned.hits, facts, signs.ending) if seen else None,
     )
 
 

@@ -33,3 +33,11 @@ def read(path: Path, schema: type[E]) -> E:
     except ValidationError as error:
         first = error.errors()[0]
         raise LabError(f"{path.name}: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+
+
+def read_folder(folder: Path, schema: type[E]) -> dict[str, E]:
+    """One entry for each file, under the file's name."""
+    entries = {path.stem: read(path, schema) for path in sorted(folder.glob("*.toml"))}
+    if not entries:
+        raise LabError(f"no known {folder.name} in {folder}; reinstall rocmlab")
+    return entries

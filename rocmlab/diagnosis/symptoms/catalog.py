@@ -11,8 +11,7 @@ from pydantic import Field, model_validator
 
 from rocmlab.diagnosis.catalog import Phrases, Targets, Url
 from rocmlab.diagnosis.memory import Shortage
-from rocmlab.engine.knowledge import Entry, read
-from rocmlab.model.errors import LabError
+from rocmlab.engine.knowledge import Entry, read_folder
 from rocmlab.model.resources import DATA
 
 # The highest score in a log wins, and among equals the first. From each of these scores up, a sign:
@@ -70,7 +69,4 @@ class Kind(Entry):
 
 @cache
 def kinds(folder: Path = DATA / "symptoms") -> dict[str, Kind]:
-    found = {path.stem: read(path, Kind) for path in sorted(folder.glob("*.toml"))}
-    if not found:
-        raise LabError(f"no symptoms in {folder}; reinstall rocmlab")
-    return found
+    return read_folder(folder, Kind)
