@@ -11,9 +11,7 @@ from statistics import mode
 # What Windows and its consoles write. With every page that chardet knows, a name in a path is misread more.
 PAGES = tuple(f"cp{page}" for page in (437, 850, 852, 857, 866, 874, 932, 936, 949, 950, *range(1250, 1259)))
 if sys.platform == "win32":
-    OWN_PAGES = tuple(
-        f"cp{ask()}" for ask in (ctypes.windll.kernel32.GetACP, ctypes.windll.kernel32.GetOEMCP)
-    )
+    OWN_PAGES = (f"cp{ctypes.windll.kernel32.GetACP()}", f"cp{ctypes.windll.kernel32.GetOEMCP()}")
 else:
     OWN_PAGES = PAGES
 HOLE = bytes(8)  # a hard reset leaves zeros in place of what had not reached the disk
@@ -58,8 +56,9 @@ def decoded_lines(data: bytes, pages: Sequence[str] = PAGES) -> str:
         return data.decode()
     lines = data.splitlines(keepends=True)
     foreign = [line for line in lines if not line.isascii()]
-    guessed = {line: _guess(_telling(line), pages) for line in foreign[:_ENDS] + foreign[_ENDS:][-_ENDS:]}
-    usual = mode(guessed.values())
+    ends = foreign[:_ENDS] + foreign[_ENDS:][-_ENDS:]
+    guessed = {line: _guess(_telling(line), pages) for line in ends}
+    usual = mode(guessed[line] for line in ends)
     return "".join([line.decode(guessed.get(line, usual), "replace") for line in lines])
 
 

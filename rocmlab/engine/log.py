@@ -33,19 +33,20 @@ class LogReader:
         self._kept = bytearray()
         self._dropped = 0
         self._lock = threading.Lock()
-        self._finished: queue.SimpleQueue[str] = queue.SimpleQueue()
+        self._finished: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._reader = threading.Thread(target=self._read, args=(pipe,), daemon=True)
         self._reader.start()
 
     def take(self) -> str:
         """The log of the request that has just ended."""
         try:
-            return self._finished.get(timeout=_DRAIN_S if self._reader.is_alive() else 0)
+            log = self._finished.get(timeout=_DRAIN_S if self._reader.is_alive() else 0)
         except queue.Empty:
             with self._lock:
-                return self._cut(len(self._kept))
+                log = self._cut(len(self._kept))
+        return decoded(log)  # here, where the time that chardet takes to load cannot miss the deadline
 
-    def _cut(self, end: int) -> str:
+    def _cut(self, end: int) -> bytes:
         self._trim(end)
         end = min(end, self._head + TAIL_BYTES)
         gap = b"\n[... %d bytes left out ...]\n" % self._dropped if self._dropped else b""
@@ -53,7 +54,7 @@ class LogReader:
         del self._kept[: end + len(END_OF_LOG)]
         self._dropped = 0
         tail = text[self._head :].lstrip(_REST_OF_A_CHARACTER if gap else b"")
-        return decoded(text[: self._head] + gap + tail)
+        return text[: self._head] + gap + tail
 
     def _trim(self, end: int) -> None:
         excess = end - self._head - TAIL_BYTES
