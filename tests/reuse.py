@@ -10,16 +10,6 @@ from rocmlab.engine.stop import Stop
 from rocmlab.model.codec import decode_result
 
 _LIMIT_S = 1200  # MIOpen compiles and searches on the first call of each shape
-_PLANT = """
-torch.unplanted = [{saved}]
-exec({fault!r}, {{"torch": torch}})
-"""
-_UNPLANT = """
-for owner, name, before in torch.unplanted:
-    if isinstance(planted := getattr(owner, name), torch.library.Library):
-        planted._destroy()
-    setattr(owner, name, before)
-"""
 
 
 class Kept(ExitStack):
@@ -44,11 +34,6 @@ class Kept(ExitStack):
         super().close()
 
 
-def _replaced(fault):
-    """Each owner and name in torch that a fault assigns."""
-    return re.findall(r"^(torch[\w.]*)\.(\w+) = ", fault, re.MULTILINE)
-
-
 class DevicePool(Pool):
     """A device run's. A fault that only replaces a function or a kernel is planted for a case, and undone."""
 
@@ -70,16 +55,15 @@ class DevicePool(Pool):
 
     def run_planted(self, case, machine, options, fault):
         """None if it takes a worker of its own."""
-        names = _replaced(fault)
+        assigns = re.search(r"^torch[\w.]+ = ", fault, re.MULTILINE)
         lasting = re.search(r"abort|sleep|environ|\btorch\.ops\.[\w.]+ = |torch\.libraries", fault)
-        if lasting or (fault and not names) or options.timing or case.env:
+        if lasting or (fault and not assigns) or options.timing or case.env:
             return None
-        saved = ", ".join(f"({owner}, {name!r}, getattr({owner}, {name!r}, None))" for owner, name in names)
-        self.kept.call("execute.paste", source=_PLANT.format(saved=saved, fault=fault))
+        self.kept.call("undo.paste", source=fault)
         reply = self.kept.call("execute.run", case=case.to_json(), device=machine.device, timed=False)
         result = replace(decode_result(reply.value), machine=machine.name, log=reply.log)
         if result.verdict == "error":
             self.kept.close()
         else:
-            self.kept.call("execute.paste", source=_UNPLANT)
+            self.kept.call("undo.undo")
         return replace(result, known=known_fault(result, machine))

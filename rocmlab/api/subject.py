@@ -12,7 +12,6 @@ from rocmlab.engine.plan import make_case
 from rocmlab.engine.pool import Pool
 from rocmlab.engine.variables import require_listed
 from rocmlab.investigation.override import OVERRIDE
-from rocmlab.investigation.repeating import FRESH_RUNS
 from rocmlab.investigation.workaround import akin
 from rocmlab.model.case import Case, Env, show
 from rocmlab.model.errors import LabError
@@ -123,7 +122,7 @@ def subject(
     device: str | None = None,
     allow_env: bool = False,
     or_slowest: bool = False,
-    starts: int = FRESH_RUNS,
+    starts: int = 1,
 ) -> Iterator[Subject]:
     """The caller chooses the Python, never the file. The default device is of the result's kind.
 

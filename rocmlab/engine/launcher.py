@@ -6,6 +6,7 @@ import os
 import socket
 import sys
 import threading
+import time
 from collections.abc import Iterable
 from typing import Optional
 from weakref import WeakSet
@@ -34,6 +35,18 @@ def settle(stop: Stop) -> None:
         workers = list(_imports)
     for worker in workers:
         worker.ready(stop)
+
+
+class _Waited(threading.local):
+    seconds = 0.0
+
+
+_waited = _Waited()
+
+
+def work_clock() -> float:
+    """A clock that stands still while this thread waits for a new worker."""
+    return time.monotonic() - _waited.seconds
 
 
 def _room() -> int:
@@ -146,7 +159,9 @@ class Launcher:
             count = max(0, count - (key in self._standby))
             while len(self._spares) > (count if key == self._spared else 0):
                 self._spares.pop().close()
-            self._spared, together = key, min(count, _cores(), _room())
+            cores = _cores()
+            # A last one on its own would leave the other cores idle.
+            self._spared, together = key, min(count if count <= cores + 1 else cores, _room())
             if not self._spares or together == count:
                 self._spares += [
                     _Standby(self.python, dict(key), False) for _ in range(together - len(self._spares))
@@ -157,7 +172,10 @@ class Launcher:
         with self._lock:
             key = self._key(env)
             standby = self._ensure(key)
-            if standby.worker.ready(stop).failure or not self.forks:
+            began = time.monotonic()
+            failed = standby.worker.ready(stop).failure
+            _waited.seconds += time.monotonic() - began
+            if failed or not self.forks:
                 del self._standby[key]
                 if standby.line:
                     standby.line.close()

@@ -34,6 +34,9 @@ class Options:
     stop: Stop = field(default_factory=Stop)
     # The caller makes sure of what it hears: a worker serves on after an error, and gets no second opinion.
     reuse: bool = False
+    undo: bool = (
+        False  # with `reuse`: take the prelude back first, as far as can be. It is the worker's last case
+    )
 
     def __post_init__(self) -> None:
         if not isinstance(self.timeout, (int, float)) or not self.timeout > 0:
@@ -56,6 +59,16 @@ def _give(worker: Worker, databases: Mapping[str, str], stop: Stop) -> Reply:
     if databases:
         return worker.call("serve.set_variables", {"variables": databases}, START_S, stop)
     return Reply()
+
+
+def _paste(worker: Worker, options: Options) -> Reply:
+    """Put the prelude in force, or out of it."""
+    reply, paste = Reply(), "undo.paste" if options.reuse else "execute.paste"
+    if options.prelude and not worker.history:
+        reply = worker.call(paste, {"source": options.prelude}, options.timeout, options.stop)
+    if options.undo and not reply.failure:
+        reply = worker.call("undo.undo", {}, options.timeout, options.stop)
+    return reply
 
 
 def _will_do(worker: Worker, options: Options) -> bool:
@@ -126,8 +139,8 @@ class Workers:
             worker = worker or self.launcher.launch(case.env, stop)
             if not worker.history and machine.kind == "rocm":
                 reply = _give(worker, self._copies.of((device, setting), case.env), stop)
-            if not worker.history and options.prelude and not reply.failure:
-                reply = worker.call("execute.paste", {"source": options.prelude}, options.timeout, stop)
+            if not reply.failure:
+                reply = _paste(worker, options)
             if options.timing:
                 settle(stop)
             if not reply.failure:
@@ -146,8 +159,10 @@ class Workers:
         result = replace(result, log=(imported if result.is_finding else "") + reply.log)
         earlier = tuple(worker.history)
         worker.history.append(case)
-        sound = result.verdict in ("pass", "wrong", "unsupported")
-        if sound or (options.reuse and not reply.failure and _survived(worker, device, options)):
+        if not options.undo and (
+            result.verdict in ("pass", "wrong", "unsupported")
+            or (options.reuse and not reply.failure and _survived(worker, device, options))
+        ):
             self.keep(worker, function, device, case.env, options.prelude)
         else:
             worker.close()

@@ -71,7 +71,7 @@ def script(
     call_of(result.case)  # refuses an operator without a script before anything runs
     shown, repeats, notes = result, 1, []
     if result.is_finding and (result.verdict != "timeout" or result.depends_on):
-        with suppress(Stopped), Repeater(pool, machine, result) as repeater:
+        with suppress(Stopped), Repeater(pool, machine, result, reuse=False) as repeater:
             again, rate = repeater.confirm(result, result, options)
             if rate.failures:
                 shown, repeats = fewest_earlier(repeater, again, options, rate), rate.repeats

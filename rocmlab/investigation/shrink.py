@@ -11,7 +11,7 @@ from rocmlab.engine.pool import TIMEOUT_S, Options, Pool
 from rocmlab.engine.stop import Deadline, Stop, Stopped
 from rocmlab.engine.sweep import now
 from rocmlab.investigation import override, reducer
-from rocmlab.investigation.repeating import FATAL, FRESH_RUNS, Repeater
+from rocmlab.investigation.repeating import Repeater, is_fatal
 from rocmlab.investigation.reproduce import Rate, attempt, same_failure, time_limit
 from rocmlab.model.case import Case
 from rocmlab.model.errors import LabError
@@ -26,7 +26,7 @@ REDUCING = 0.85  # of the time; the rest goes to finding a passing neighbour
 HANG_PROBES = 12  # each probe of a hang lasts its whole limit, so the limit is cut to let this many fit
 MOST_EARLIER = 3  # earlier cases are shrunk too when no more than this many are needed
 LAST_STARTS = 2  # without fork, the fresh workers for the smallest case and for the passing ones
-STARTS = FRESH_RUNS + LAST_STARTS
+STARTS = 1 + LAST_STARTS
 
 History = tuple[Case, ...]
 
@@ -73,7 +73,7 @@ class Prober:
         self.seen: dict[tuple[Case, History], Result] = {}
         self.used = repeater.reusing  # whether the steps share a worker
         self.task = Task("")  # replace it with one that is shown
-        self.reducer = reducer.leap if target.verdict in FATAL else reducer.reduce
+        self.reducer = reducer.leap if is_fatal(target) else reducer.reduce
 
     def _attempt(self, case: Case, after: History, used: bool) -> Result:
         return attempt(self.repeater.pool, self.machine, case, self.options, after, used)
@@ -82,7 +82,7 @@ class Prober:
         if (case, after) not in self.seen:
             self.repeater.env = self.best.case.env
             for _ in range(self.repeats):
-                self.repeater.expect(LAST_STARTS + (self.target.verdict in FATAL if self.used else STARTS))
+                self.repeater.expect(LAST_STARTS + (is_fatal(self.target) if self.used else STARTS))
                 result = self._attempt(case, after, self.used)
                 if result.verdict != "pass":
                     break
@@ -169,7 +169,7 @@ def _search(repeater: Repeater, first: Result, rate: Rate, options: Options, sec
     searched = False
     with suppress(Stopped), doing("Looking for a case nearby that passes"):
         prober.find_passing()
-        if prober.used and first.verdict not in FATAL and not prober.passing():
+        if prober.used and not is_fatal(first) and not prober.passing():
             prober.look_afresh()
         searched = True
     prober.options = replace(prober.options, stop=stop)
@@ -177,9 +177,8 @@ def _search(repeater: Repeater, first: Result, rate: Rate, options: Options, sec
         with doing("Confirming the smallest case", prober.best.case.label()):
             if prober.used and not prober.still_fails():
                 return None
-            if prober.best is not first:
-                fresh = 1 if prober.used else FRESH_RUNS
-                again, later = repeater.confirm(prober.best, first, options, fresh, later=1)
+            if prober.used or prober.best is not first:
+                again, later = repeater.confirm(prober.best, first, options, later=1)
                 if prober.used and later.failures < later.runs:
                     return None
                 if not later.failures:
@@ -219,18 +218,19 @@ def shrink(
     options = replace(options, timeout=time_limit(result, timeout))
 
     with Repeater(pool, machine, result) as repeater:
-        try:
-            with doing("Confirming the failure"):
-                first, rate = repeater.confirm(result, result, options, later=LAST_STARTS)
-        except Stopped:
-            return Shrunk(
-                machine, result, result, notes=("It was stopped before the failure had been confirmed.",)
-            )
-        if not rate.failures:
-            return Shrunk(machine, result, first, rate)
-        while not (shrunk := _search(repeater, first, rate, options, seconds)):
+        while True:
+            try:
+                with doing("Confirming the failure"):
+                    first, rate = repeater.confirm(result, result, options, later=LAST_STARTS)
+            except Stopped:
+                return Shrunk(
+                    machine, result, result, notes=("It was stopped before the failure had been confirmed.",)
+                )
+            if not rate.failures:
+                return Shrunk(machine, result, first, rate)
+            if shrunk := _search(repeater, first, rate, options, seconds):
+                return replace(shrunk, original=result)
             repeater.reusing = False
-    return replace(shrunk, original=result)
 
 
 def fewest_earlier(repeater: Repeater, result: Result, options: Options, rate: Rate) -> Result:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -19,7 +18,7 @@ from rocmlab.investigation import override
 from rocmlab.investigation.candidates import candidates, caution, read_at_import, setting
 from rocmlab.investigation.noise import THREADED_RATIO, Timing, best_case_us, compare_timing
 from rocmlab.investigation.program.launcher import Setup
-from rocmlab.investigation.repeating import FRESH_RUNS, Repeater
+from rocmlab.investigation.repeating import Repeater
 from rocmlab.investigation.reproduce import FEW_RUNS, MOST_REPEATS, Rate, attempt, same_failure, time_limit
 from rocmlab.model.case import Case
 from rocmlab.model.machine import Machine
@@ -33,7 +32,7 @@ MOST_OTHERS = 6  # further findings of the run that each workaround is tried on
 SPEED_TRIES = 3  # timings of a change that looks faster, before the noise is blamed
 GONE_MISS = 0.001  # the accepted chance that an intermittent failure is taken to have gone by itself
 FEW_CANDIDATES = 3  # hardly any case has fewer, so without fork their workers are started ahead
-STARTS = FRESH_RUNS + FEW_CANDIDATES
+STARTS = 1 + FEW_CANDIDATES
 VOID = "it passed, but afterwards so did the unchanged call"
 BEFORE_IMPORT = "# Put this BEFORE `import torch`: it has no effect afterwards.\n"
 
@@ -116,17 +115,22 @@ def _timing(before: Result | None, after: Result, machine: Machine) -> Timing | 
     return timing
 
 
+class _Intermittent(Exception):
+    """A failure that one process showed every time is missing in another."""
+
+
 class _Searcher:
     """Each change gets a fresh worker, which without fork also times it and tries it on the other findings.
 
-    No change is ever undone: what a library has read or chosen on its first call would outlast that.
+    What a library has read or chosen on its first call outlasts a change, so no other change follows there.
     """
 
     def __init__(self, repeater: Repeater, result: Result, options: Options, enough: Enough) -> None:
         self.repeater, self.machine, self.result, self.options = repeater, repeater.machine, result, options
         self.enough, self.done = enough, False
         self.confirmed = 0  # how many of the workarounds the failure has been seen to outlast
-        self.ahead = 0  # how many fresh workers the rest of the search takes
+        self.assumed = False  # the failure counts as steady on the word of one process
+        self.ahead = STARTS  # how many fresh workers the rest of the search takes
         self.case = result.case
         self.found = Search(self.machine, result)
 
@@ -140,11 +144,19 @@ class _Searcher:
 
     def timed(self, verdict: str, candidate: Remedy | None = None, early: bool = False) -> Result:
         """The timing of a call that has just had this verdict."""
+        if self.machine.kind != "cpu" and self.machine.profiles:
+            self.repeater.expect(self.ahead)  # the profiler takes one more
         run = partial(self.run, True, candidate, early)
         return self.repeater.as_expected(run, lambda result: result.verdict == verdict)
 
     def run_as(
-        self, result: Result, timing: bool, candidate: Remedy | None, early: bool, used: bool
+        self,
+        result: Result,
+        timing: bool,
+        candidate: Remedy | None,
+        early: bool,
+        used: bool,
+        undo: bool = False,
     ) -> Result:
         case = result.case
         if candidate:
@@ -153,6 +165,7 @@ class _Searcher:
         # The many calls of a timing must not be mistaken for the hang.
         limit = self.options.timeout if timing else time_limit(result, self.options.timeout)
         options = Options(timing, limit, candidate.snippet if candidate else "", stop=self.options.stop)
+        options = replace(options, undo=undo)
         ran = attempt(self.repeater.pool, self.machine, case, options, result.depends_on, used)
         complaint = operator(case.op).complaint
         if ran.verdict == "pass" and complaint and (said := re.search(f".*(?:{complaint}).*", ran.log)):
@@ -169,7 +182,7 @@ class _Searcher:
         baseline, rate = self.repeater.sample(
             lambda used: self.run(False, used=used), lambda one: one.verdict != "pass", later=FEW_CANDIDATES
         )
-        self.found = replace(self.found, baseline=baseline, rate=rate)
+        self.found, self.assumed = replace(self.found, baseline=baseline, rate=rate), self.repeater.reusing
         if rate.intermittent:
             self.note(f"It failed in {rate}, so each change had to pass {rate.repeats} times in a row.")
         if rate.failures and not same_failure(self.result, baseline, self.machine):
@@ -219,15 +232,31 @@ class _Searcher:
 
         return mended(self.repeater.as_expected(partial(self.run_as, other, False, candidate, early), mended))
 
+    def returns(self, candidate: Remedy) -> bool:
+        """Whether the failure is back once the change is undone, in the process in which that passed."""
+        baseline, again = (
+            self.found.baseline,
+            self.run_as(self.result, False, candidate, False, True, undo=True),
+        )
+        return bool(baseline and same_failure(baseline, again, self.machine))
+
     def still_fails(self) -> bool:
         """Trials also fill the caches of compiled kernels, after which any change would seem to work."""
         found, rate = self.found, self.found.rate
         if not found.reproduced or len(found.workarounds) <= self.confirmed:
             return True
         runs = rate.runs_to_show(GONE_MISS) if rate and rate.intermittent else FEW_RUNS
+        failures = []
         with doing("Checking that it still fails without a change"):
-            fails = any(self.run(not rate).verdict != "pass" for _ in range(min(runs, 2 * MOST_REPEATS)))
-        if fails:
+            for left in range(min(runs, 2 * MOST_REPEATS), 0, -1):
+                self.repeater.expect(left if self.assumed else 1)
+                failures.append(self.run(not rate).verdict != "pass")
+                if any(failures) and not self.assumed:
+                    break
+        if self.assumed and any(failures) and not all(failures):
+            raise _Intermittent
+        self.assumed = False
+        if any(failures):
             self.confirmed = len(found.workarounds)
             return True
         void = (
@@ -251,6 +280,9 @@ class _Searcher:
         left = (one.case for one in self.found.others if not self.mends(one, candidate, tried.before_import))
         ranked = sorted((*self.found.workarounds, replace(tried, leaves=tuple(left))), key=self.rank)
         self.found = replace(self.found, workarounds=tuple(ranked))
+        in_turn = self.assumed and self.confirmed == len(ranked) - 1
+        if in_turn and not tried.before_import and self.returns(candidate):
+            self.confirmed += 1
         for name in candidate.without:
             advice = f"Stop preferring {self.case[name]} too: the changes were tried without that."
             if advice not in self.found.notes:
@@ -278,6 +310,7 @@ class _Searcher:
         env = self.case.env
         if names := override.dangerous(env, self.machine):
             self.note(f"The failure was not run again: {override.refusal(env, self.machine)}.")
+            self.repeater.env, self.ahead = {**env, **dict.fromkeys(names)}, 1
             self.consider(setting(dict.fromkeys(names)), early=True)
             return
         with doing("Running it without a change"):
@@ -293,7 +326,8 @@ class _Searcher:
         queue = sorted(ordered, key=lambda candidate: candidate.last_resort)
         for done, candidate in enumerate(queue):
             due = (one for one in queue[done:] if one.last_resort == candidate.last_resort)
-            self.ahead = self.found.reproduced + sum(not read_at_import(one.env) for one in due)
+            last = self.found.reproduced and not self.assumed  # for `still_fails`
+            self.ahead = last + sum(not read_at_import(one.env) for one in due)
             solved = any(not (one.before_import or one.leaves) for one in self.found.workarounds)
             solved = solved and not self.enough  # the caller has the last word
             if not (self.done or (candidate.last_resort and (solved or self.found.for_speed))):
@@ -331,9 +365,15 @@ def search(
     same operator, leads. None counts unless the unchanged call still fails afterwards. `enough` is
     shown each change that passes, and can end the search.
     """
+    options = Options(timeout=timeout, stop=stop or Stop())
     with Repeater(pool, machine, result) as repeater:
-        searcher = _Searcher(repeater, result, Options(timeout=timeout, stop=stop or Stop()), enough)
-        with suppress(Stopped):
-            searcher.search(others)
-            return searcher.found
-    return replace(searcher.found, stopped=True)
+        while True:
+            searcher = _Searcher(repeater, result, options, enough)
+            try:
+                searcher.search(others)
+            except Stopped:
+                return replace(searcher.found, stopped=True)
+            except _Intermittent:
+                repeater.reusing = False
+            else:
+                return searcher.found

@@ -7,6 +7,9 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 
 OUT_OF_MEMORY = re.compile(r"MemoryError|out of memory|can't allocate memory|not enough memory")
+DEVICE_ERROR = re.compile(
+    r"AcceleratorError|(HIP|CUDA)( driver)? error|hipError|No (HIP|CUDA) GPUs|NVIDIA driver"
+)
 
 
 class LabError(ValueError):

@@ -11,6 +11,7 @@ from rocmlab.engine import activity
 from rocmlab.engine.activity import Task
 from rocmlab.engine.last_line import LastLine, last_line
 from rocmlab.model.words import printable
+from rocmlab.views.kernel import current_kernel
 
 if TYPE_CHECKING:
     from rocmlab.engine.sweep import Progress
@@ -23,14 +24,9 @@ _HTML = (
 )
 
 
-def _kernel() -> Any:
-    ipython = sys.modules.get("IPython")
-    return getattr(ipython and ipython.get_ipython(), "kernel", None)
-
-
 def unattended() -> bool:
     """Whether papermill or nbconvert is running this notebook: they tell the kernel that nobody can type."""
-    return not getattr(_kernel(), "_allow_stdin", True)
+    return not getattr(current_kernel(), "_allow_stdin", True)
 
 
 def _clock(seconds: float) -> str:
@@ -95,7 +91,7 @@ def _screen() -> AbstractContextManager[None]:
     """A widget's thread or callback has none: the output would land in whichever cell ran last."""
     if activity.is_shown() or not activity.in_main_thread():
         return nullcontext()
-    if kernel := _kernel():
+    if kernel := current_kernel():
         in_cell = kernel.get_parent().get("header", {}).get("msg_type") == "execute_request"
         return _in_cell() if in_cell and not unattended() else nullcontext()
     return _in_terminal() if sys.stderr and sys.stderr.isatty() else nullcontext()
@@ -128,7 +124,7 @@ def progress_bar() -> Iterator[Progress]:
 
 def _in_log() -> bool:
     """Where nothing is drawn, as in the log of a CI job, each new step gets a line."""
-    return not (activity.is_shown() or _kernel() or not sys.stderr or sys.stderr.isatty())
+    return not (activity.is_shown() or current_kernel() or not sys.stderr or sys.stderr.isatty())
 
 
 def _announce(task: Task, doing: str, lead: str) -> None:

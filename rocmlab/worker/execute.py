@@ -12,7 +12,7 @@ from inspect import isbuiltin
 from typing import Any
 
 from rocmlab.model.case import Case
-from rocmlab.model.errors import OUT_OF_MEMORY, LabError, one_line
+from rocmlab.model.errors import DEVICE_ERROR, OUT_OF_MEMORY, LabError, one_line
 from rocmlab.model.result import NOT_RUN, Check, Latency, Result
 from rocmlab.ops import operator
 from rocmlab.ops.core.budget import Unjudged
@@ -22,9 +22,6 @@ from rocmlab.worker import search, timing, waiting
 from rocmlab.worker.describe import gpu_count
 
 _NO_KERNEL = re.compile(r"not implemented for '\w+'|Could not run '[\w:.]+' with arguments from")
-_DEVICE_ERROR = re.compile(
-    r"AcceleratorError|(HIP|CUDA)( driver)? error|hipError|No (HIP|CUDA) GPUs|NVIDIA driver"
-)
 # An idle worker gives back its cached GPU memory if that is more than this, or than this share of the free.
 _KEPT_BYTES, _KEPT_SHARE = 1 << 30, 1 / 16
 
@@ -56,7 +53,7 @@ def _own_work(doing: str) -> Iterator[None]:
         raise
     except Exception as error:
         said = one_line(error)
-        if OUT_OF_MEMORY.search(said) or _DEVICE_ERROR.search(said) or isinstance(error, CallFailed):
+        if OUT_OF_MEMORY.search(said) or DEVICE_ERROR.search(said) or isinstance(error, CallFailed):
             raise
         raise _OwnError(f"rocmlab's own error while {doing}, please report it: {said}") from error
 
