@@ -14,7 +14,8 @@ from operator import itemgetter
 from rocmlab.diagnosis.escapes import CUT_ESCAPE, numbered
 
 _NOTEBOOK = re.compile(
-    r'\ufeff?\s*\{\s*"(?:cells"\s*:\s*\[|nbformat(?:_minor)?"\s*:|metadata"\s*:\s*\{.*?"(?:cells|nbformat)"\s*:)',
+    r"\ufeff?\s*(?:(?:```|//)[^\n]*\n\s*)?"  # as pasted from a forum
+    r'\{\s*"(?:cells"\s*:\s*\[|nbformat(?:_minor)?"\s*:|metadata"\s*:\s*\{.*?"(?:cells|nbformat)"\s*:)',
     re.DOTALL,
 )
 # The keys of an output that hold text, and what follows each of their strings.

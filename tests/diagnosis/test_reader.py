@@ -150,6 +150,7 @@ def test_a_notebook_gives_outputs_only_even_when_cut():
         ('"one\\n",', '"one\\n",\n=======\n'),
         ('"one\\n",', '"one\\n",\0\0\0\0'),
         ('"two', '\ufffd"two'),
+        ("{", "```json\n{"),
         ("two", "t\\wo"),
         ("two", "t\nwo"),
         ("two", "\x1b[1mtwo\\ud83d"),
