@@ -43,6 +43,7 @@ _FLAGS = {
 }
 _WORDS = ("conv", "trans", "default", "same", "valid")
 _PASSES = {1: FORWARD, 2: "input gradient", 4: "weight gradient"}  # the bits of -F
+_NEEDS_NEWER = "# -M 0 (TF32) needs a newer MIOpen than ROCm 7.2's, which has no TF32: there, leave it out."
 
 
 def _padding(flags: Flags, sizes: dict[str, tuple[int, ...]]) -> tuple[int, ...]:
@@ -136,10 +137,12 @@ def _commands(case: Case) -> list[str]:
             for name in ("in", "fil", "out")
         ]
     words.append(f"-m {'trans' if g.transposed else 'conv'} -g {g.groups}")
-    tf32 = " -M 0" if case["tf32"] and case["dtype"] == "float32" else ""
-    return [
-        f"{' '.join(words)} -F {bit} -t 1{tf32}" for bit in ((1, 2, 4) if case["mode"] == "train" else (1,))
+    commands = [
+        f"{' '.join(words)} -F {bit} -t 1" for bit in ((1, 2, 4) if case["mode"] == "train" else (1,))
     ]
+    if case["tf32"] and case["dtype"] == "float32":
+        return [_NEEDS_NEWER, *(f"{command} -M 0" for command in commands)]
+    return commands
 
 
 LOGS = Logs("a convolution", ("MIOpen",), [miopen.program("conv", _FLAGS, _meaning, *_WORDS)], _commands)
