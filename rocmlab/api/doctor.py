@@ -9,6 +9,7 @@ from dataclasses import replace
 from rocmlab.diagnosis.doctor.examine import examine, hiprtc_here
 from rocmlab.diagnosis.doctor.report import Checkup
 from rocmlab.diagnosis.toolchain import cmake, hiprtc, thrust
+from rocmlab.diagnosis.toolchain.headers import checked
 from rocmlab.diagnosis.toolchain.site import survey_site
 from rocmlab.engine import activity
 from rocmlab.engine.interpreter import find_python
@@ -21,7 +22,7 @@ from rocmlab.views.probe import ProbeReport
 from rocmlab.views.progress import working
 
 PathLike = str | os.PathLike[str]
-_OPTION_OF = {"hiprtc": "gfx", "thrust": "compiler", "cmake": "package"}
+_OPTIONS_OF = {"hiprtc": ("gfx", "headers"), "thrust": ("compiler",), "cmake": ("package",)}
 _SEARCH_LIMITS = 3  # a search ends after this many time limits: each change that hangs uses one up
 
 
@@ -79,22 +80,26 @@ def probe(
     gfx: str | None = None,
     compiler: PathLike | None = None,
     package: str | None = None,
+    headers: PathLike | None = None,
 ) -> ProbeReport:
     """Check one tool of this installation, and stage its known failure and remedy in a scratch folder.
 
-    `hiprtc` compiles for `gfx`: a target or a product's name, by default this machine's GPU, else
-    gfx1200. `thrust` asks `compiler` which Thrust it finds; by default hipcc, else the C++ compiler.
+    `hiprtc` compiles MIOpen's batch norm for `gfx`: a target or a product's name, by default this
+    machine's GPU, else gfx1200. If it lacks C++ headers and rocmlab's own mend that, they are written to the
+    new folder `headers`.
+    `thrust` asks `compiler` which Thrust it finds; by default hipcc, else the C++ compiler.
     `cmake` looks for `package`, by default migraphx. None needs a GPU or torch.
     """
-    if name not in _OPTION_OF:
-        raise unknown("probe", name, _OPTION_OF)
-    for option, value in {"gfx": gfx, "compiler": compiler, "package": package}.items():
-        if value and option != _OPTION_OF[name]:
-            raise LabError(f"the {name} probe takes no {option}; its option is {_OPTION_OF[name]}")
+    if name not in _OPTIONS_OF:
+        raise unknown("probe", name, _OPTIONS_OF)
+    for option, value in {"gfx": gfx, "compiler": compiler, "package": package, "headers": headers}.items():
+        if value and option not in _OPTIONS_OF[name]:
+            raise LabError(f"the {name} probe takes no {option}, only {' and '.join(_OPTIONS_OF[name])}")
     target = hiprtc.target(gfx) if gfx else None
     site = survey_site(find_python(python))
     if name == "hiprtc":
-        found = hiprtc.probe(site, target) if target else hiprtc_here(site)
+        folder = checked(headers, site) if headers else None
+        found = hiprtc.probe(site, target, folder=folder) if target else hiprtc_here(site, folder)
     elif name == "thrust":
         found = thrust.probe(site, os.fspath(compiler or ""))
     else:

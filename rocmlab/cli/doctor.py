@@ -63,12 +63,16 @@ def probe(
         Optional[str], typer.Option(metavar="PATH", help="thrust: default hipcc, else the C++ compiler.")
     ] = None,
     package: Annotated[Optional[str], typer.Option(help="cmake: what to find. Default: migraphx.")] = None,
+    headers: Annotated[
+        Optional[str],
+        typer.Option(metavar="FOLDER", help="hiprtc: if it lacks C++ headers, write rocmlab's own there."),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Check one build tool, and reproduce its known failure and remedy in a scratch folder."""
     from rocmlab.api import doctor as api
 
-    report = api.probe(name, python=python, gfx=gfx, compiler=compiler, package=package)
+    report = api.probe(name, python=python, gfx=gfx, compiler=compiler, package=package, headers=headers)
     say(json.dumps(report.to_dict(), indent=2) if as_json else str(report))
     leave(report.standing, "serious")
 

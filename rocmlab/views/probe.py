@@ -19,7 +19,6 @@ _SEARCHED = {
 _REMARKS = {
     "skip": ["Not applicable: this is no pass."],
     "blocked": ["Not run: this installation was not checked."],
-    "warn": ["A warning only."],
 }
 
 

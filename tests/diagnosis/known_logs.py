@@ -39,6 +39,9 @@ KNOWN = {
     + UNKNOWN,
     "miopen-missing-rocrand-header": "k.hpp:4:1: fatal error: 'rocrand/rocrand_xorwow.h' file not found"
     + UNKNOWN,
+    "miopen-partial-std-headers": MIOPEN
+    + "configuration.hpp:9:5: error: no template named 'conditional' in namespace 'std'"
+    + UNKNOWN,
     "miopen-std-redefinition": MIOPEN + "miopen_utility.hpp:7:1: error: redefinition of 'forward'" + UNKNOWN,
     "miopen-batchnorm-inline-asm": "error: not a valid operand.\nv_add_f32 v9 v9 v9 row_bcast:31" + UNKNOWN,
     "miopen-db-unwritable": "MIOpen Error: Internal error while accessing SQLite database: locking protocol",

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 from rocmlab.diagnosis.doctor import build, devices, settings
 from rocmlab.diagnosis.doctor.hardware import compile_target, read_hardware
@@ -50,13 +51,13 @@ def _answer(probe: Probe, excuse: str = "") -> Answer:
     return replace(answer, status="warn", summary=f"{probe.summary} {excuse}") if excused else answer
 
 
-def hiprtc_here(site: Site) -> Probe:
+def hiprtc_here(site: Site, folder: Path | None = None) -> Probe:
     """The probe for this machine's GPU. A pass for another target says nothing of one that is not known."""
     hardware = read_hardware(site)
     target = compile_target(site, hardware)
-    found = hiprtc.probe(site, target)
+    found = hiprtc.probe(site, target, folder=folder)
     unknown = not target and (hardware.unread or hardware.amd or (hardware.wsl and site.hip))
-    if unknown and found.status == "pass":
+    if unknown and found.is_unfaulted:
         summary = f"This machine's GPU could not be identified; name it with {option('gfx')}. {found.summary}"
         return replace(found, status="blocked", summary=summary)
     return found
@@ -68,6 +69,9 @@ def hiprtc_check(site: Site, probe: Probe, runs: Sequence[Check]) -> Check:
     excuse = "" if site.hip else "This torch does not use it."
     if backends == {"miopen"} and all(check.answer.status != "fail" for check in runs):
         excuse = "MIOpen's kernels work all the same."
+    if excuse and probe.weaker and probe.is_unfaulted:
+        # No pass, but no warning either, or every sound installation on Windows would get one.
+        return Check("hiprtc", "hipRTC", Answer("skip", f"{probe.summary} {excuse}"))
     return Check("hiprtc", "hipRTC", _answer(probe, excuse))
 
 

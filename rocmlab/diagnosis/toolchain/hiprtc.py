@@ -1,52 +1,39 @@
-"""Can hipRTC compile for this GPU, and does it find the C++ headers?"""
+"""Can hipRTC compile MIOpen's batch norm for this GPU? If it lacks the C++ headers, ours are tried."""
 
 from __future__ import annotations
 
 import re
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from pathlib import Path
 
-from rocmlab.diagnosis.findings import Action
 from rocmlab.diagnosis.gpus import gfx_of
-from rocmlab.diagnosis.toolchain.hiprtc_library import search_order
-from rocmlab.diagnosis.toolchain.probe import Probe, Step, amd_facts, with_recording
+from rocmlab.diagnosis.toolchain import headers
+from rocmlab.diagnosis.toolchain.compiler import Compiler
+from rocmlab.diagnosis.toolchain.hiprtc_library import miopen_for, search_order
+from rocmlab.diagnosis.toolchain.hiprtc_staging import OLD_RDNA, staged
+from rocmlab.diagnosis.toolchain.kernels import (
+    FINDS_TRAITS,
+    NEEDS_HEADERS,
+    PLAIN,
+    TRAITS,
+    BatchNorm,
+    Kernel,
+    batch_norm_of,
+)
+from rocmlab.diagnosis.toolchain.probe import Probe, Step, with_recording
 from rocmlab.diagnosis.toolchain.site import SYSTEM_ROCM, Site
-from rocmlab.diagnosis.toolchain.tools import Scratch, command_line, scratch_folder
-from rocmlab.engine.process import BOOT
+from rocmlab.diagnosis.toolchain.tools import last_line, scratch_folder
 from rocmlab.model.errors import LabError
 
 REPORTED = "gfx1200"  # the RX 9060 XT of the report, for a machine that has no AMD GPU
-OLD_RDNA, OLD_CDNA = "gfx1030", "gfx90a"  # every hipRTC that torch 2.3 can use knows these
-NEEDS_HEADERS = 7  # from this HIP release, MIOpen includes the real <type_traits>
-
-_PLAIN = """#define TEXT_OF(x) #x
-#define TEXT(x) TEXT_OF(x)
-#pragma message("HIP " TEXT(HIP_VERSION_MAJOR) "." TEXT(HIP_VERSION_MINOR))
-extern "C" __global__ void twice(float* x) { x[threadIdx.x] *= 2; }
-"""
-_HEADERS = f"""// Before HIP {NEEDS_HEADERS} the real header clashes with hipRTC's, so only look for it.
-#if HIP_VERSION_MAJOR >= {NEEDS_HEADERS} || !__has_include(<type_traits>)
-#include <type_traits>
-#endif
-extern "C" __global__ void twice(float* x) {{ x[threadIdx.x] *= 2; }}
-"""
-_TRAITS = """#include <type_traits>
-extern "C" __global__ void twice(std::remove_extent<float[1]>::type* x) { x[threadIdx.x] *= 2; }
-"""
-_SMALL_HEADER = """namespace std {
-template <class T> struct remove_extent { using type = T; };
-template <class T, unsigned long long N> struct remove_extent<T[N]> { using type = T; };
+# The causes that are the installation's own, whatever the kernel's settings.
+_PROBLEMS = {
+    "miopen-missing-std-headers-linux": "it finds no C++ standard headers",
+    "miopen-missing-std-headers-windows": "it finds no C++ standard headers",
+    "miopen-partial-std-headers": "the C++ headers that it finds are incomplete",
+    "miopen-std-redefinition": "MIOpen's own definitions clash with the C++ headers",
+    "miopen-batchnorm-inline-asm": "the kernel uses an instruction that this GPU lacks",
 }
-"""
-_SUM = """extern "C" __global__ void sum(float* x) {
-  float v = x[threadIdx.x];
-  %s
-  x[threadIdx.x] = v;
-}
-"""
-_BROADCAST = _SUM % 'asm volatile("v_add_f32 %0 %0 %0 row_bcast:15 row_mask:0xa" : "+v"(v));'
-_SHUFFLE = _SUM % "float below = __shfl(v, 15, 32);\n  if (threadIdx.x & 16) v += below;"
-_NO_HEADERS = ("-nostdinc++", "-nostdlibinc")  # Visual Studio's headers count as the system's
 
 
 def target(given: str) -> str:
@@ -59,119 +46,132 @@ def target(given: str) -> str:
     raise LabError(f"{given!r} is no AMD GPU; give a target such as gfx1200, or a name such as RX 9060 XT")
 
 
+def _problem(step: Step) -> str:
+    return next((_PROBLEMS[finding.id] for finding in step.findings if finding.id in _PROBLEMS), "")
+
+
+def _caveat(weaker: str) -> str:
+    return weaker and f" The check is weaker than with MIOpen's own kernel: {weaker}."
+
+
 @dataclass(frozen=True)
-class _Compiler:
-    site: Site
-    library: str
-    scratch: Scratch
+class _Check:
+    """Of a hipRTC that compiles a plain kernel for `gfx`."""
 
-    def step(self, title: str, file: str, source: str, gfx: str, *flags: str, note: str = "") -> Step:
-        self.scratch.write(file, source)
-        options = [f"--offload-arch={gfx}", "-std=c++17", *flags]
-        ran = self.scratch.run([self.site.python, "-B", BOOT, "hiprtc", self.library, file, *options])
-        shown = f"hiprtcCompileProgram: {command_line([file, *options])}"
-        return Step(title, shown, ran.passed, ran.output, source, note).diagnosed(amd_facts(self.site, gfx))
+    compiler: Compiler
+    gfx: str
+    hip: tuple[int, ...]
 
-    def plain(self, gfx: str) -> Step:
-        return self.step(f"Compile a plain kernel for {gfx}", "plain.cpp", _PLAIN, gfx)
+    @property
+    def tool(self) -> str:
+        return f"hipRTC of HIP {self.hip[0]}.{self.hip[1]}"
 
-    def headers(self, gfx: str) -> Step:
-        include = f"-I{self.site.environ.get('ROCM_PATH') or SYSTEM_ROCM.as_posix()}/include"  # as MIOpen
-        return self.step("Find the C++ standard headers", "headers.cpp", _HEADERS, gfx, include)
+    def compile(self, kernel: Kernel, *flags: str, title: str = "", note: str = "", value: str = "") -> Step:
+        """With the folder that MIOpen adds. `value` is for the headers' variable."""
+        rocm = self.compiler.site.environ.get("ROCM_PATH") or SYSTEM_ROCM.as_posix()
+        title, env = title or f"Compile {kernel.title} for {self.gfx}", {headers.VARIABLE: value}
+        flags = (f"-I{rocm}/include", *flags)
+        return self.compiler.step(title, kernel, self.gfx, *flags, note=note, env=env if value else None)
 
-    def missing_header(self, gfx: str) -> list[Step]:
-        self.scratch.write("rocm/include/type_traits", _SMALL_HEADER)
-        hidden = "The flags hide the C++ library, as on a Windows machine without Visual Studio."
-        supplied = (
-            "MIOpen adds -I$ROCM_PATH/include, and that folder now holds a type_traits with what this "
-            "kernel needs. Installing a C++ library supplies the complete one."
-        )
-        failure = (f"The failure: no <type_traits> for {gfx}", "traits.cpp", _TRAITS, gfx, *_NO_HEADERS)
-        return [
-            self.step(*failure, note=hidden),
-            self.step("The remedy: supply the header", *failure[1:], "-Irocm/include", note=supplied),
-        ]
-
-    def look_alike(self, gfx: str) -> list[Step]:
-        note = "MIOpen reports this as miopenStatusUnknownError too. Only GCN and CDNA have the instruction."
-        here = self.step(f"The look-alike: row_bcast for {gfx}", "sum.cpp", _BROADCAST, gfx, note=note)
-        other = OLD_RDNA if here.passed else OLD_CDNA
-        there = self.step(f"The same kernel for {other}", "sum.cpp", _BROADCAST, other)
-        failing = other if here.passed else gfx
-        note = "This change is MIOpen's to make, so it reaches you with a newer build."
-        return [
-            here,
-            there,
-            self.step(
-                f"Its remedy: a portable shuffle for {failing}", "sum.cpp", _SHUFFLE, failing, note=note
-            ),
-        ]
-
-
-def _missing(site: Site) -> Action:
-    if site.os != "linux":
-        return site.action("hipRTC comes with a ROCm build of torch, and with AMD's HIP SDK (set HIP_PATH).")
-    return site.action(
-        "hipRTC comes with a ROCm build of torch. Without one, install it from conda-forge; it needs no GPU.",
-        ["conda", "install", "-c", "conda-forge", "hip-runtime-amd"],
-    )
-
-
-def _examine(compiler: _Compiler, gfx: str | None) -> tuple[Probe, str | None]:
-    """The verdict, and a target that this hipRTC can compile for."""
-    wanted, site = gfx or REPORTED, compiler.site
-    steps = [compiler.plain(wanted)]
-    usable = wanted if steps[0].passed else OLD_RDNA
-    if usable != wanted:
-        steps.append(compiler.plain(usable))
-    if not steps[-1].passed:
-        reason = steps[-1].output.splitlines()[-1] if steps[-1].output else "it gave no reason"
-        summary = f"hipRTC cannot compile a plain kernel: {reason}."
-        again = site.action("Install this ROCm, or the torch that ships it, again.")
-        return Probe(
-            "hiprtc", "fail", summary, "hipRTC", tuple(steps), (), steps[-1].findings, (again,)
-        ), None
-    version = re.search(r"HIP (\d+)\.\d+", steps[-1].output)
-    tool = f"hipRTC of {version[0]}" if version else "hipRTC"
-    steps.append(headers := compiler.headers(usable))
-    found = Probe(
-        "hiprtc", "pass", f"{tool} compiles for {usable}, and finds the C++ headers.", tool, (*steps,)
-    )
-    if gfx and usable != gfx:
-        newer = site.action(f"Install a ROCm, or a build of torch, whose release lists {gfx}.")
-        summary = f"{tool} compiles for {usable}, but not for {gfx}: it does not know that target."
-        found = replace(found, status="fail", summary=summary, actions=(newer,))
-    elif not headers.passed:
-        old = bool(version and int(version[1]) < NEEDS_HEADERS)
-        problem = "finds no" if "file not found" in headers.output else "cannot compile the"
-        summary = f"{tool} compiles for {usable}, but {problem} C++ standard headers."
+    def verdict(self, real: BatchNorm | str, miopen: str, folder: Path | None) -> Probe:
+        old = self.hip[0] < NEEDS_HEADERS
+        steps, weaker = [], real if isinstance(real, str) else ""
+        if isinstance(real, BatchNorm):
+            kernel = real.kernel(self.gfx)
+            steps.append(self.compile(kernel, note=f"Its source is taken from {miopen}."))
+            if not steps[-1].passed and not _problem(steps[-1]):
+                weaker = (
+                    "MIOpen's batch norm did not compile, perhaps only for the settings that rocmlab gave it"
+                )
+        if weaker:
+            kernel = FINDS_TRAITS if old else TRAITS
+            steps.append(self.compile(kernel))
+        last, what = steps[-1], f"{kernel.title} for {self.gfx}"
+        found = Probe("hiprtc", "pass", f"{self.tool} compiles {what}.", self.tool, (*steps,), weaker=weaker)
+        if last.passed:
+            return replace(found, status="warn", summary=found.summary + _caveat(weaker)) if weaker else found
+        summary = f"{self.tool} cannot compile {what}: {_problem(last) or 'its errors are below'}."
+        found = replace(found, status="fail", summary=summary, findings=last.findings)
         if old:
             summary += f" Some of MIOpen's kernels need them from HIP {NEEDS_HEADERS} on."
-        found = replace(found, status="warn" if old else "fail", summary=summary, findings=headers.findings)
-    return found, usable
+            return replace(found, status="warn", summary=summary)
+        return self.mend(found, kernel, folder) if "file not found" in last.output else found
+
+    def mend(self, found: Probe, kernel: Kernel, folder: Path | None) -> Probe:
+        """Our headers are offered, and written, only where they are seen to work."""
+        site = self.compiler.site
+        tried = self.compile(kernel, self.compiler.our_headers(), title="Again, with rocmlab's own headers")
+        if not tried.passed:
+            both = {finding.id: finding for finding in (*found.findings, *tried.findings)}
+            return replace(found, steps=(*found.steps, tried), findings=(*both.values(),))
+        if not folder:
+            return replace(found, steps=(*found.steps, tried), actions=(headers.offer(site, self.gfx),))
+        headers.write(folder)
+        value = headers.setting(folder, site)
+        note = f"Only the variable is new: {headers.VARIABLE}={value}"
+        proof = self.compile(kernel, title=f"Again, with the headers in {folder}", note=note, value=value)
+        found = replace(found, steps=(*found.steps, proof))
+        if not proof.passed:
+            summary = f"{found.summary} The headers are in {folder}, but naming it did not help."
+            return replace(found, summary=summary)
+        summary = (
+            f"The headers are in {folder}, and with them {self.tool} compiles {kernel.title} for {self.gfx}. "
+            f"One variable is left for you to set.{_caveat(found.weaker)}"
+        )
+        actions = headers.ways_to_use(folder, site)
+        return replace(found, status="warn", summary=summary, findings=(), actions=actions)
 
 
-def probe(site: Site, gfx: str | None = None, *, stage: bool = True) -> Probe:
+def _absent(site: Site) -> Probe:
+    if site.hip:
+        action = site.action("Set ROCM_PATH to the ROCm that torch uses.")
+        return Probe(
+            "hiprtc", "blocked", "This torch uses hipRTC, but its library was not found.", actions=(action,)
+        )
+    action = site.action("hipRTC comes with a ROCm build of torch, and with AMD's HIP SDK (set HIP_PATH).")
+    if site.os == "linux":
+        action = site.action(
+            "hipRTC comes with a ROCm build of torch. conda-forge has it too; it needs no GPU.",
+            ["conda", "install", "-c", "conda-forge", "hip-runtime-amd"],
+        )
+    return Probe("hiprtc", "skip", "There is no hipRTC library here.", actions=(action,))
+
+
+def _examine(compiler: Compiler, gfx: str | None, stage: bool, folder: Path | None) -> Probe:
+    site, plain = compiler.site, []
+    for usable in dict.fromkeys((gfx or REPORTED, OLD_RDNA)):
+        plain.append(compiler.step(f"Compile {PLAIN.title} for {usable}", PLAIN, usable))
+        if plain[-1].passed:
+            break
+    else:
+        summary = f"hipRTC cannot compile a plain kernel: {last_line(plain[-1].output)}."
+        again = site.action("Install this ROCm, or the torch that ships it, again.")
+        return Probe("hiprtc", "fail", summary, "hipRTC", (*plain,), (), plain[-1].findings, (again,))
+    version = re.search(r"HIP (\d+)\.(\d+)\.(\d+)", plain[-1].output) or re.match(
+        r"(\d+)\.(\d+)\.(\d+)", site.hip
+    )
+    check = _Check(compiler, usable, tuple(map(int, version.groups())) if version else (NEEDS_HEADERS, 0, 0))
+    miopen = miopen_for(compiler.library, site, compiler.scratch)
+    real = batch_norm_of(miopen, check.hip, site, compiler.scratch)
+    if gfx and usable != gfx:
+        newer = site.action(f"Install a ROCm, or a build of torch, whose release lists {gfx}.")
+        summary = f"{check.tool} compiles for {usable}, but not for {gfx}: it does not know that target."
+        found = Probe("hiprtc", "fail", summary, check.tool, actions=(newer,))
+    else:
+        found = check.verdict(real, miopen, folder)
+    # A kernel that failed for no known reason would tell another story.
+    fit = isinstance(real, BatchNorm) and not found.weaker
+    stories = staged(compiler, real if fit else None, usable) if stage else ()
+    return replace(found, steps=(*plain, *found.steps), staged=stories)
+
+
+def probe(site: Site, gfx: str | None = None, *, stage: bool = True, folder: Path | None = None) -> Probe:
+    """`folder` is where to write rocmlab's headers, if they mend it."""
     with scratch_folder() as scratch:
         search = search_order(site, scratch)
         library = next((place.holds for place in search if place.chosen), "")
-        if library:
-            compiler = _Compiler(site, library, scratch)
-            found, usable = _examine(compiler, gfx)
-        else:
-            found = Probe("hiprtc", "skip", "There is no hipRTC library here.", actions=(_missing(site),))
-            usable = None
-            if site.hip:
-                summary = "This torch uses hipRTC, but its library was not found."
-                action = site.action("Set ROCM_PATH to the ROCm that torch uses.")
-                found = replace(found, status="blocked", summary=summary, actions=(action,))
-        found = replace(found, search=search)
-        if not stage:
-            return found
-        if not usable:
-            return with_recording(found)
-        with ThreadPoolExecutor() as threads:
-            stories = [
-                threads.submit(story, usable) for story in (compiler.missing_header, compiler.look_alike)
-            ]
-            return replace(found, staged=tuple(step for story in stories for step in story.result()))
+        found = _examine(Compiler(site, library, scratch), gfx, stage, folder) if library else _absent(site)
+    if folder and not any(folder.glob("*")):
+        found = replace(found, summary=f"{found.summary} So no headers were written.")
+    found = replace(found, search=search)
+    return with_recording(found) if stage and not found.staged else found

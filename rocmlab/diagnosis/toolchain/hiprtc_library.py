@@ -1,4 +1,4 @@
-"""Finding the hipRTC library that matters."""
+"""Finding the hipRTC library that matters, and the MIOpen that goes with it."""
 
 from __future__ import annotations
 
@@ -9,31 +9,41 @@ from rocmlab.diagnosis.toolchain.probe import Place
 from rocmlab.diagnosis.toolchain.site import Site
 from rocmlab.diagnosis.toolchain.tools import Scratch
 
-_NAME = re.compile(r"libhiprtc(-[0-9a-f]{8})?\.so[-.\w]*|hiprtc\d*\.dll", re.IGNORECASE)  # not its builtins
 _DISTRIBUTIONS = (Path("/usr/lib/x86_64-linux-gnu"), Path("/usr/lib64"))
 
 
-def _library_in(*folders: Path) -> str:
-    found = (path for folder in folders for path in sorted(folder.glob("*hiprtc*")))
-    return next((str(path) for path in found if _NAME.fullmatch(path.name) and path.is_file()), "")
+def _library_in(name: str, *folders: Path) -> str:
+    """Not hipRTC's builtins, nor MIOpen's plug-ins."""
+    file = re.compile(rf"lib{name}(-[0-9a-f]{{8}})?\.so[-.\w]*|{name}\d*\.dll")
+    found = (path for folder in folders for path in sorted(folder.glob(f"*{name}*")))
+    return next((str(path) for path in found if file.fullmatch(path.name) and path.is_file()), "")
 
 
-def _linked(site: Site, scratch: Scratch) -> str:
-    """A torch that was built from source ships no hipRTC: ask the loader which one it gets."""
+def _under(name: str, root: Path) -> str:
+    return _library_in(name, root / "lib", root / "lib64", root / "bin")
+
+
+def _of_torch(name: str, site: Site, scratch: Scratch) -> str:
+    """A torch that was built from source ships no ROCm: ask the loader which library it gets."""
     ldd, folder = site.which("ldd"), Path(site.torch_folder, "lib")
-    users = [str(path) for name in ("torch_hip", "caffe2_nvrtc") for path in folder.glob(f"lib{name}.so")]
-    found = ldd and users and re.search(r"libhiprtc\.so\S* => (/.*) \(0x", scratch.run([ldd, *users]).output)
+    if (shipped := _library_in(name, folder)) or not site.hip or site.sdks:
+        return shipped
+    users = [str(path) for user in ("torch_hip", "caffe2_nvrtc") for path in folder.glob(f"lib{user}.so")]
+    found = ldd and users and re.search(rf"lib{name}\.so\S* => (/.*) \(0x", scratch.run([ldd, *users]).output)
     return found[1] if found else ""
 
 
 def search_order(site: Site, scratch: Scratch) -> tuple[Place, ...]:
     """Every folder that was tried. The first that holds a library is chosen."""
-    tried = {}
-    if site.torch_folder:
-        folder = Path(site.torch_folder, "lib")
-        tried[folder] = _library_in(folder) or (_linked(site, scratch) if site.hip and not site.sdks else "")
-    for root in site.roots():
-        tried[root] = _library_in(root / "lib", root / "lib64", root / "bin")
-    tried |= {folder: library for folder in _DISTRIBUTIONS if (library := _library_in(folder))}
+    tried = {Path(site.torch_folder, "lib"): _of_torch("hiprtc", site, scratch)} if site.torch_folder else {}
+    tried |= {root: _under("hiprtc", root) for root in site.roots()}
+    tried |= {folder: library for folder in _DISTRIBUTIONS if (library := _library_in("hiprtc", folder))}
     first = next((folder for folder, library in tried.items() if library), None)
     return tuple(Place(str(folder), library, folder == first) for folder, library in tried.items())
+
+
+def miopen_for(hiprtc: str, site: Site, scratch: Scratch) -> str:
+    """torch's own, else the one beside this hipRTC. Another ROCm's kernels would not fit it."""
+    own = _of_torch("MIOpen", site, scratch) if site.torch_folder else ""
+    from_pip = (_under("MIOpen", Path(sdk)) for sdk in site.sdks)
+    return own or next(filter(None, from_pip), "") or _library_in("MIOpen", Path(hiprtc).parent)

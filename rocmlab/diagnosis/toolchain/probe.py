@@ -56,13 +56,20 @@ class Probe:
     recorded: str = ""  # where `staged` was recorded, if it could not run here
     machine: str = ""
     python: str = ""
+    weaker: str = ""  # why a stand-in was checked in place of the real thing
+
+    @property
+    def is_unfaulted(self) -> bool:
+        """It ran and found nothing to mend, though perhaps by a weaker check."""
+        return self.status in ("pass", "warn") and not (self.findings or self.actions)
 
     @property
     def standing(self) -> Standing:
         gaps = (
             (f"the {self.name} probe could not check this installation",) if self.status == "blocked" else ()
         )
-        return Standing(finding=self.status == "fail", gaps=gaps, skipped=self.status == "skip")
+        skipped = self.status == "skip" or bool(self.weaker)
+        return Standing(finding=self.status == "fail", gaps=gaps, skipped=skipped)
 
     def to_dict(self) -> dict[str, Any]:
         return {**asdict(self), "state": self.standing.state}

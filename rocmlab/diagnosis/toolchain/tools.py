@@ -24,6 +24,10 @@ class Ran:
     output: str
 
 
+def last_line(output: str) -> str:
+    return output.splitlines()[-1] if output else "it gave no reason"
+
+
 def command_line(words: Sequence[str], windows: bool = sys.platform == "win32") -> str:
     return subprocess.list2cmdline(words) if windows else shlex.join(words)
 

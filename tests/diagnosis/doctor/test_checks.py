@@ -286,6 +286,12 @@ def test_missing_headers_are_a_warning_where_miopen_does_without_them(survey):
     assert hiprtc_check(survey(**CPU).site, probe, []).answer.status == "warn"
 
 
+def test_a_weaker_check_of_hiprtc_never_passes_and_warns_only_if_miopen_is_unproven(survey):
+    probe, site = Probe("hiprtc", "warn", "It is weaker.", weaker="no export"), survey().site
+    assert hiprtc_check(site, probe, []).answer.status == "warn"
+    assert hiprtc_check(site, probe, ran("batchnorm", "pass", "miopen")).answer.status == "skip"
+
+
 def test_operators_run_on_one_gpu_of_each_kind():
     chosen = _representatives(gpus("gfx942", "gfx942", "gfx1036", "gfx90a"))
     assert [machine.device for machine in chosen] == ["cuda:0", "cuda:3"]

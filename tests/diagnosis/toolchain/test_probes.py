@@ -14,12 +14,14 @@ import rocmlab
 from rocmlab.diagnosis.doctor import examine
 from rocmlab.diagnosis.doctor.hardware import Hardware
 from rocmlab.diagnosis.toolchain import cmake, hiprtc, hiprtc_library, thrust
-from rocmlab.diagnosis.toolchain import site as site_module
-from rocmlab.diagnosis.toolchain.probe import Probe, with_recording
+from rocmlab.diagnosis.toolchain.compiler import Compiler
+from rocmlab.diagnosis.toolchain.hiprtc_staging import _look_alike
+from rocmlab.diagnosis.toolchain.probe import Probe
 from rocmlab.diagnosis.toolchain.site import Site
 from rocmlab.diagnosis.toolchain.tools import scratch_folder
 from rocmlab.model.resources import DATA
 from rocmlab.views.probe import ProbeReport
+from tests.diagnosis.toolchain.probing import is_as_recorded, site, story, write
 
 needs_cmake = pytest.mark.skipif(not shutil.which("cmake"), reason="cmake is not installed")
 needs_thrust = pytest.mark.skipif(
@@ -28,37 +30,9 @@ needs_thrust = pytest.mark.skipif(
 )
 
 
-@pytest.fixture(autouse=True)
-def no_system_rocm(monkeypatch, tmp_path):
-    monkeypatch.setattr(site_module, "SYSTEM_ROCM", tmp_path / "opt" / "rocm")
-    monkeypatch.setattr(hiprtc_library, "_DISTRIBUTIONS", ())
-
-
 @pytest.fixture
 def hip():
     return os.environ.get("ROCMLAB_TEST_HIP") or pytest.skip("ROCMLAB_TEST_HIP is not set")
-
-
-def site(**env):
-    return Site(sys.executable, environ={"PATH": os.environ["PATH"], **{k: str(v) for k, v in env.items()}})
-
-
-def write(path, text=""):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(text)
-    return path
-
-
-def story(steps):
-    return [step.passed or step.findings[0].id for step in steps]
-
-
-def is_as_recorded(probe):
-    def told(steps):
-        return [(step.title, step.source, step.note, step.passed) for step in steps]
-
-    stored = with_recording(probe).staged
-    return not probe.recorded and told(probe.staged) == told(stored) and story(probe.staged) == story(stored)
 
 
 def test_hiprtc_reproduces_the_failure_and_its_look_alike(hip):
@@ -69,15 +43,15 @@ def test_hiprtc_reproduces_the_failure_and_its_look_alike(hip):
     ]
     assert "'type_traits' file not found" in found.staged[0].output
     assert "when compiling for gfx1200" in found.staged[0].output
-    assert is_as_recorded(found)
-    assert (found.status, story(found.steps)) == ("pass", [True, True])
+    assert (found.status, story(found.steps)) == ("warn", [True, True])
+    assert "weaker" in found.summary and "no MIOpen" in found.weaker
     assert not ProbeReport(**vars(found)).view().finding
 
 
 def test_the_look_alike_compiles_for_cdna_and_is_shown_on_rdna(hip):
     with scratch_folder() as scratch:
-        compiler = hiprtc._Compiler(site(), f"{hip}/lib/libhiprtc.so", scratch)
-        assert story(compiler.look_alike("gfx942")) == [True, "miopen-batchnorm-inline-asm", True]
+        steps = _look_alike(Compiler(site(), f"{hip}/lib/libhiprtc.so", scratch), None, "gfx942", "")
+    assert story(steps) == ["miopen-batchnorm-inline-asm", True, True] and "gfx1030" in steps[0].title
 
 
 def test_a_target_that_hiprtc_does_not_know_is_a_finding_and_no_crash(hip):
@@ -86,12 +60,10 @@ def test_a_target_that_hiprtc_does_not_know_is_a_finding_and_no_crash(hip):
     assert "not for gfx1399" in found.summary
 
 
-@pytest.mark.parametrize(("needed_from", "status"), [(1, "fail"), (99, "warn")])
-def test_an_installation_without_headers_is_found(hip, monkeypatch, needed_from, status):
+def test_before_hip_7_missing_headers_are_a_warning(hip, monkeypatch):
     monkeypatch.setenv("HIPRTC_COMPILE_OPTIONS_APPEND", "-nostdinc++")
-    monkeypatch.setattr(hiprtc, "NEEDS_HEADERS", needed_from)
     found = hiprtc.probe(site(CONDA_PREFIX=hip), "gfx1100", stage=False)
-    assert (found.status, found.findings[0].id) == (status, "miopen-missing-std-headers-linux")
+    assert (found.status, found.findings[0].id) == ("warn", "miopen-missing-std-headers-linux")
 
 
 def test_a_library_that_cannot_be_loaded_is_a_finding(tmp_path):
@@ -121,6 +93,20 @@ def test_hiprtc_is_taken_from_torch_then_the_variables_then_the_system_then_cond
                 str(library)
             ]
             library.unlink()
+
+
+def test_miopen_is_torchs_or_pips_or_beside_hiprtc_and_never_another_rocms(tmp_path):
+    names = ["torch/lib/libMIOpen.so", "libraries/bin/MIOpen.dll", "core/lib/libMIOpen.so.1"]
+    libraries = [write(tmp_path / name) for name in names]
+    write(tmp_path / "opt/rocm/lib/libMIOpen.so.1")
+    write(tmp_path / "torch/lib/libMIOpenCKGroupedConv_gfx942.so")
+    around = replace(site(), torch_folder=str(tmp_path / "torch"), sdks=[str(tmp_path / "libraries")])
+    with scratch_folder() as scratch:
+        find = partial(hiprtc_library.miopen_for, str(tmp_path / "core/lib/libhiprtc.so"), around, scratch)
+        for library in libraries:
+            assert find() == str(library)
+            library.unlink()
+        assert find() == ""
 
 
 @needs_thrust
@@ -240,6 +226,7 @@ def test_a_tools_words_stay_text():
         ("hiprt", {}, "did you mean hiprtc"),
         ("hiprtc", {"gfx": "gfx1200 -O0"}, "is no AMD GPU"),
         ("hiprtc", {"package": "hip"}, "takes no package"),
+        ("cmake", {"headers": "new"}, "takes no headers"),
         ("cmake", {"package": "x)\nmessage(hello"}, "cannot be the name"),
         ("thrust", {"compiler": "no-such-compiler"}, "no compiler at"),
     ],
