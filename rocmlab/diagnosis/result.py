@@ -40,10 +40,10 @@ class Diagnosis:
         if self.empty:
             return "The log is empty. Errors go to standard error: capture them with 2>&1."
         best, seen = next(iter(self.findings), None), f"{self.symptom.title}. " if self.symptom else ""
-        if seen and (best is None or best.severity == "warning"):
-            return f"{seen}No known cause matches this log."
         if best is None:
-            return "No known ROCm failure matches this log."
+            return f"{seen}No known {'cause' if seen else 'ROCm failure'} matches this log."
+        if seen and best.severity == "warning":
+            return f"{seen}The log also holds a known warning, which may be related."
         if best.severity == "warning" and self.first_error:
             return "No known ROCm failure explains this error; the log also holds a known warning."
         if len(self.candidates) > 1:
