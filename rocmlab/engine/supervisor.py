@@ -28,8 +28,9 @@ _SET_CHILD_SUBREAPER = 36
 
 
 def _alive(process: psutil.Process) -> bool:
+    """Windows has no zombies, and there `status` lists every thread of the machine."""
     with suppress(psutil.Error):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        return process.is_running() and (sys.platform == "win32" or process.status() != psutil.STATUS_ZOMBIE)
     return False
 
 

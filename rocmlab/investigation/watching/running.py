@@ -31,6 +31,7 @@ from rocmlab.worker.recorder.watcher import Orders
 from rocmlab.worker.search import FAST, FIND_MODE, PATIENCE
 
 BUSY_SHARE = 0.02  # of one core; the timers of a sleeping process use less
+SOCKETS_SHARE = 0.05  # of the time, for reading the machine's table of connections, which can take seconds
 _POLL_S, _LOOK_S = 0.1, 0.5  # the second is between readings of the processor time, which list every process
 _CHILD_DIED = re.compile(
     r"Fatal Python error: (Segm|Abort|Bus|Illegal|Floating)|Windows fatal exception|killed by signal"
@@ -108,6 +109,15 @@ class _Supervision:
         self.matches: list[str] = []
         self.serves = self.in_search = False
         self.searched = -math.inf  # when a kernel search was last seen
+        self.sockets_due = -math.inf
+
+    def _serves(self, child: Child) -> bool:
+        if not self.look or any(one.rank for one in self.journals):  # ranks listen for each other
+            self.serves = False
+        elif not self.serves:
+            asked, self.serves = time.monotonic(), child.listens()
+            self.sockets_due = asked + (time.monotonic() - asked) / SOCKETS_SHARE
+        return self.serves
 
     def _hung(self, now: float) -> str:
         """While one call searches, other threads and ranks may be waiting for it."""
@@ -133,15 +143,11 @@ class _Supervision:
                 before, used = used, child.processor_seconds()
                 active = now if abs(used - before) > BUSY_SHARE * (now - looked) else active
                 looked = now
-                # Ranks listen for each other.
-                self.serves = (
-                    bool(self.look)
-                    and not any(one.rank for one in journals)
-                    and (self.serves or child.listens())
-                )
+                if self.serves or now > self.sockets_due:
+                    self._serves(child)
             if hung := self._hung(now):
                 return hung, "timeout"
-            if looked > max(active, self.searched) + timeout and not self.serves:
+            if looked > max(active, self.searched) + timeout and not self._serves(child):
                 return f"hung: no call, no output and no work for {timeout:g} s", "timeout"
             if seconds and now > start + seconds:
                 return f"was stopped after {seconds:g} s, as asked", ""
