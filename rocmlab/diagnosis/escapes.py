@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 
-CUT_ESCAPE = re.compile(r"\\(?:u\w{0,3})?\Z")
+_CUT_ESCAPE = re.compile(r"\\(?:u\w{0,3})?\Z")
 _MEMBER = re.compile(r'" ?: ?["\[]')
 _NESTED_MEMBER = re.compile(r"\\u0022 ?: ?(?:\\u0022|\[)")
 _ITEM = re.compile(r'\n *\[?"(?![A-Za-z]:\\[^\\u]).*"[,\]]?\r?$', re.MULTILINE)  # but not "C:\temp"
@@ -14,7 +14,7 @@ _DOCKER = re.compile(r'\{"log":"([^"]*?)(?:\\n)?","stream":"std(?:out|err)",.*')
 _MAX_LAYERS = 3  # a server's answer, in a client's log, in Docker's
 
 
-def numbered(text: str) -> str:
+def _numbered(text: str) -> str:
     """The same JSON, in which each backslash begins an escape and each quote mark bounds a string."""
     return text.replace("\0", "").replace("\\\\", r"\u005c").replace(r"\"", r"\u0022")
 
@@ -24,7 +24,7 @@ def _has_json(text: str) -> bool:
 
 
 def _line(line: str, layers: int = _MAX_LAYERS) -> str:
-    text = CUT_ESCAPE.sub("", numbered(line))
+    text = _CUT_ESCAPE.sub("", _numbered(line))
     if wrapped := _DOCKER.match(text):
         text = wrapped[1]
     try:
