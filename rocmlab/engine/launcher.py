@@ -159,13 +159,12 @@ class Launcher:
             count = max(0, count - (key in self._standby))
             while len(self._spares) > (count if key == self._spared else 0):
                 self._spares.pop().close()
-            cores = _cores()
+            self._spared, cores = key, _cores()
             # A last one on its own would leave the other cores idle.
-            self._spared, together = key, min(count if count <= cores + 1 else cores, _room())
+            together = min(count if count <= cores + 1 else cores, _room())
             if not self._spares or together == count:
-                self._spares += [
-                    _Standby(self.python, dict(key), False) for _ in range(together - len(self._spares))
-                ]
+                for _ in range(together - len(self._spares)):
+                    self._spares.append(_Standby(self.python, dict(key), fork=False))
 
     def launch(self, env: Env, stop: Stop) -> Worker:
         """A worker that has run nothing. If torch failed to import, every call to it says so."""

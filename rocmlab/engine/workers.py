@@ -34,9 +34,7 @@ class Options:
     stop: Stop = field(default_factory=Stop)
     # The caller makes sure of what it hears: a worker serves on after an error, and gets no second opinion.
     reuse: bool = False
-    undo: bool = (
-        False  # with `reuse`: take the prelude back first, as far as can be. It is the worker's last case
-    )
+    undo: bool = False  # with `reuse`: take the prelude back first, for the worker's last case
 
     def __post_init__(self) -> None:
         if not isinstance(self.timeout, (int, float)) or not self.timeout > 0:

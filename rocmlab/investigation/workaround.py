@@ -142,12 +142,11 @@ class _Searcher:
     ) -> Result:
         return self.run_as(self.result, timing, candidate, early, used)
 
-    def timed(self, verdict: str, candidate: Remedy | None = None, early: bool = False) -> Result:
-        """The timing of a call that has just had this verdict."""
+    def timed(self, candidate: Remedy | None = None, early: bool = False) -> Result:
+        """Of a call that has been judged already. Without fork, in the same worker."""
         if self.machine.kind != "cpu" and self.machine.profiles:
             self.repeater.expect(self.ahead)  # the profiler takes one more
-        run = partial(self.run, True, candidate, early)
-        return self.repeater.as_expected(run, lambda result: result.verdict == verdict)
+        return self.run(True, candidate, early, self.repeater.reusing)
 
     def run_as(
         self,
@@ -164,8 +163,8 @@ class _Searcher:
             case = vary(case, env, **dict.fromkeys(candidate.without))
         # The many calls of a timing must not be mistaken for the hang.
         limit = self.options.timeout if timing else time_limit(result, self.options.timeout)
-        options = Options(timing, limit, candidate.snippet if candidate else "", stop=self.options.stop)
-        options = replace(options, undo=undo)
+        prelude = candidate.snippet if candidate else ""
+        options = Options(timing, limit, prelude, stop=self.options.stop, undo=undo)
         ran = attempt(self.repeater.pool, self.machine, case, options, result.depends_on, used)
         complaint = operator(case.op).complaint
         if ran.verdict == "pass" and complaint and (said := re.search(f".*(?:{complaint}).*", ran.log)):
@@ -188,7 +187,7 @@ class _Searcher:
         if rate.failures and not same_failure(self.result, baseline, self.machine):
             self.note(f"It fails differently here than in the run: {baseline.message}")
         if baseline.verdict == "wrong":
-            timed = self.timed("wrong")
+            timed = self.timed()
             baseline = replace(baseline, latency=timed.latency, kernels=timed.kernels, details=timed.details)
             self.found = replace(self.found, baseline=baseline)
         return baseline
@@ -204,7 +203,7 @@ class _Searcher:
             if result.verdict != "pass":
                 break
         else:
-            result = self.timed("pass", candidate, early)
+            result = self.timed(candidate, early)
         timing = _timing(self.found.baseline, result, self.machine)
         if timing and timing.basis == "best call" and BUSY not in self.found.notes:
             self.note(BUSY)
@@ -221,9 +220,9 @@ class _Searcher:
             wins += timing.change == "faster"
             if wins == 2 or (timing.change == "same" and timing.ratio > 1 / THREADED_RATIO):
                 break
-            baseline = self.timed("pass")
+            baseline = self.timed()
             if timing.change != "faster":
-                result = min(result, self.timed("pass", candidate, tried.before_import), key=best_case_us)
+                result = min(result, self.timed(candidate, tried.before_import), key=best_case_us)
         return wins == 2
 
     def mends(self, other: Result, candidate: Remedy, early: bool) -> bool:
@@ -234,11 +233,8 @@ class _Searcher:
 
     def returns(self, candidate: Remedy) -> bool:
         """Whether the failure is back once the change is undone, in the process in which that passed."""
-        baseline, again = (
-            self.found.baseline,
-            self.run_as(self.result, False, candidate, False, True, undo=True),
-        )
-        return bool(baseline and same_failure(baseline, again, self.machine))
+        again = self.run_as(self.result, False, candidate, early=False, used=True, undo=True)
+        return same_failure(self.found.baseline or self.result, again, self.machine)
 
     def still_fails(self) -> bool:
         """Trials also fill the caches of compiled kernels, after which any change would seem to work."""

@@ -1,15 +1,20 @@
 """Each command is held at a known point until its progress has been seen, so nothing depends on speed."""
 
 import json
+import re
 import sys
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
-from subprocess import PIPE
+from subprocess import PIPE, Popen
 
 import pytest
 
 from rocmlab.api.doctor import checkup
+from rocmlab.api.run import Run
+from rocmlab.engine.plan import make_case
 from rocmlab.engine.stop import Stop, Stopped
+from rocmlab.model.machine import Machine
+from rocmlab.model.result import Result
 from tests.cli.terminal import ROCMLAB, Terminal
 from tests.waiting import until
 
@@ -115,6 +120,16 @@ def test_every_command_has_it_but_the_server(tmp_path, command, drawn):
     """
     with Terminal([*python(source), command], tmp_path) as terminal:
         assert (terminal.ends(), terminal.lines) == (0, [str(drawn), ""])
+
+
+def test_a_log_gets_a_line_for_a_step_of_a_search(plant, tmp_path):
+    result = Result(make_case("eigh", {"shape": "1x1"}), "crash", machine=Machine().name)
+    Run((Machine(),), (result,)).save(tmp_path / "run.jsonl")
+    plant("import time; torch.linalg.eigh = lambda *args, **kwargs: time.sleep(600)")
+    with Popen([*ROCMLAB, "shrink", "run.jsonl"], cwd=tmp_path, stderr=PIPE, text=True) as process:
+        told = any(re.fullmatch(r"\[\d+:\d\d\] Confirming the failure\n", line) for line in process.stderr)
+        process.kill()
+    assert told
 
 
 def test_a_form_hears_the_doctors_steps_and_can_stop_it(plant):
