@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import textwrap
 from dataclasses import dataclass
 
 from rocmlab.diagnosis.facts import Facts
 from rocmlab.diagnosis.toolchain.probe import Place, Probe, Step
-from rocmlab.views.advice import MARKS, actions_text, findings_html, findings_text, prose, quoted
+from rocmlab.views.advice import MARKS, WIDTH, actions_text, findings_html, findings_text, prose, quoted
 from rocmlab.views.diagnosis import commands_html
 from rocmlab.views.view import Displayed, View, render
 
 _OUTPUT_LINES = 24
+_LONG_COMMAND = 500  # characters; MIOpen gives some forty settings
 _SEARCHED = {
     "hiprtc": "Where hipRTC was looked for, in order",
     "thrust": "The compiler's search order",
@@ -27,7 +29,10 @@ def _place_text(place: Place) -> str:
 
 
 def _step_text(step: Step) -> str:
-    lines = [f"[{'passes' if step.passed else 'fails'}] {step.title}", f"  $ {step.command}"]
+    command = step.command
+    if len(command) > _LONG_COMMAND:
+        command = textwrap.shorten(command, 2 * WIDTH - 4, placeholder=" ... (--json has all of it)")
+    lines = [f"[{'passes' if step.passed else 'fails'}] {step.title}", f"  $ {command}"]
     if not step.passed:
         lines.append(quoted(step.output, _OUTPUT_LINES))
     lines += [
@@ -61,14 +66,16 @@ class ProbeReport(Probe, Displayed):
             probe=self,
             searched=_SEARCHED[self.name],
             staging=self._staging,
+            long=_LONG_COMMAND,
             commands_html=commands_html,
             diagnosis=lambda findings, folded=True: findings_html(findings, Facts(), folded=folded),
         )
         return View(self.summary, (banner + body,), whole.finding, self.machine, gaps=whole.gaps)
 
     def __str__(self) -> str:
-        blocks = [f"{self.machine}\n{self.python}", "== The known failure", prose(self._staging)]
-        blocks += map(_step_text, self.staged)
+        blocks = [f"{self.machine}\n{self.python}"]
+        if self.staged:
+            blocks += ["== The known failure", prose(self._staging), *map(_step_text, self.staged)]
         blocks += ["== Your installation", *map(_step_text, self.steps)]
         if self.search:
             rows = (f"  {number:>2}. {_place_text(place)}" for number, place in enumerate(self.search, 1))

@@ -7,7 +7,6 @@ It has a process to itself because hipRTC 6.3 crashes on a target that it does n
 from __future__ import annotations
 
 import ctypes
-import hashlib
 import os
 import sys
 from collections.abc import Sequence
@@ -36,15 +35,6 @@ def _strings(items: Sequence[bytes]) -> ctypes.Array[ctypes.c_char_p]:
     return (ctypes.c_char_p * len(items))(*items)
 
 
-def _fetch(hiprtc: ctypes.CDLL, program: ctypes.c_void_p, what: str) -> bytes:
-    size = ctypes.c_size_t()
-    hiprtc[f"hiprtcGet{what}Size"](program, ctypes.byref(size))
-    buffer = ctypes.create_string_buffer(size.value + 1)
-    if size.value:
-        hiprtc[f"hiprtcGet{what}"](program, buffer)
-    return buffer.raw[: size.value]
-
-
 def main(path: str, file: str, *options: str) -> None:
     try:
         hiprtc = load(Path(path))
@@ -57,14 +47,12 @@ def main(path: str, file: str, *options: str) -> None:
     status = hiprtc.hiprtcCreateProgram(
         ctypes.byref(program), source.read_bytes(), source.name.encode(), len(headers), texts, names
     )
-    said = b""
+    size = ctypes.c_size_t()
     if not status:
         status = hiprtc.hiprtcCompileProgram(program, len(options), _strings([*map(os.fsencode, options)]))
-        said = _fetch(hiprtc, program, "ProgramLog").rstrip(b"\0")
-    if not status:
-        code = _fetch(hiprtc, program, "Code")
-        said += (
-            f"Code object: {len(code):,} bytes, SHA-256 {hashlib.sha256(code).hexdigest()[:16]}\n".encode()
-        )
+        hiprtc.hiprtcGetProgramLogSize(program, ctypes.byref(size))
+    log = ctypes.create_string_buffer(size.value + 1)
+    if size.value:
+        hiprtc.hiprtcGetProgramLog(program, log)
     verdict = b"hiprtcCompileProgram: %s (%d)\n" % (hiprtc.hiprtcGetErrorString(status), status)
-    leave(said + verdict, 1 if status else 0)
+    leave(log.value + verdict, 1 if status else 0)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from dataclasses import replace
 from pathlib import Path
 
 from rocmlab.diagnosis.findings import Action
@@ -91,12 +90,13 @@ def offer(site: Site, gfx: str) -> Action:
 
 def ways_to_use(folder: Path, site: Site) -> tuple[Action, ...]:
     value = setting(folder, site)
-    now = site.action(
-        "Set this variable, and start your program from the same terminal. Or put the Python lines at the "
-        "top of your program, before it imports torch.",
-        env={VARIABLE: value},
-    )
-    now = replace(now, python=f"import os\nos.environ[{VARIABLE!r}] = {value!r}")
-    if site.os != "windows":
-        return (replace(now, text=f"{now.text} To keep it, add the command to ~/.bashrc."),)
-    return now, site.action("To keep it for every terminal that you open later:", ["setx", VARIABLE, value])
+    now = "Set this variable, and start your program from the same terminal."
+    if site.os == "windows":
+        shell = [
+            site.action(now, env={VARIABLE: value}),
+            site.action("To keep it for every terminal that you open later:", ["setx", VARIABLE, value]),
+        ]
+    else:
+        shell = [site.action(f"{now} To keep it, add the line to ~/.bashrc.", env={VARIABLE: value})]
+    lines = f"import os\nos.environ[{VARIABLE!r}] = {value!r}"
+    return (*shell, Action("Or put this at the top of your program, before it imports torch:", python=lines))

@@ -166,7 +166,8 @@ def _examine(compiler: Compiler, gfx: str | None, stage: bool, folder: Path | No
 
 
 def probe(site: Site, gfx: str | None = None, *, stage: bool = True, folder: Path | None = None) -> Probe:
-    """`folder` is where to write rocmlab's headers, if they mend it."""
+    """`folder` is where to write rocmlab's headers, if they mend it. Nothing is staged then."""
+    stage = stage and not folder
     with scratch_folder() as scratch:
         search = search_order(site, scratch)
         library = next((place.holds for place in search if place.chosen), "")

@@ -41,9 +41,9 @@ _USES_TRAITS = """#include <type_traits>
 using Sum = std::conditional<std::is_same<float, _Float16>::value, void, float>::type;
 extern "C" __global__ void twice(std::enable_if<sizeof(Sum) == 4, Sum>::type* x) { x[threadIdx.x] *= 2; }
 """
-TRAITS = Kernel("a kernel that uses <type_traits>", "traits.cpp", _USES_TRAITS)
+TRAITS = Kernel("a small test of <type_traits>", "traits.cpp", _USES_TRAITS)
 FINDS_TRAITS = Kernel(
-    "a kernel that looks for <type_traits>",
+    "a small test of <type_traits>",
     "traits.cpp",
     f"""// Before HIP {NEEDS_HEADERS} the real header clashes with hipRTC's, so only look for it.
 #if !__has_include(<type_traits>)

@@ -118,6 +118,6 @@ def test_a_folder_that_would_be_harmed_or_not_be_found_is_refused(tmp_path, name
 
 def test_windows_is_told_how_to_set_the_variable_now_and_for_good():
     windows = replace(site(**{headers.VARIABLE: "-g"}), os="windows")
-    now, later = headers.ways_to_use("C:\\rocmlab-headers", windows)
+    now, later, _ = headers.ways_to_use("C:\\rocmlab-headers", windows)
     assert now.commands == (f"$env:{headers.VARIABLE} = '-g -idirafterC:\\rocmlab-headers'",)
     assert later.commands == (f"setx {headers.VARIABLE} '-g -idirafterC:\\rocmlab-headers'",)

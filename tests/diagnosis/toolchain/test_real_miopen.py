@@ -134,7 +134,7 @@ def test_a_later_miopen_has_another_name_for_the_kernel_and_knows_more_gpus(inst
 def test_the_fix_is_offered_written_and_then_mends_the_real_miopen(
     rocm, rocm_python, driver, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(hiprtc, "staged", lambda *_: ())
+    monkeypatch.setattr(hiprtc, "staged", lambda *_: ())  # the test above has that
     monkeypatch.setenv("HIP_PATH", str(rocm))
     monkeypatch.setenv(headers.VARIABLE, HIDDEN)
     monkeypatch.setenv("HOME", str(tmp_path))
@@ -144,7 +144,7 @@ def test_the_fix_is_offered_written_and_then_mends_the_real_miopen(
     assert f"--headers {folder} --gfx gfx1200" in broken.actions[0].commands[0] and not folder.exists()
 
     fixed = rocmlab.probe("hiprtc", python=rocm_python, gfx="RX 9060 XT", headers="~/rocmlab-headers")
-    (action,) = fixed.actions
+    action = fixed.actions[0]
     assert (fixed.status, story(fixed.steps)) == ("warn", [True, MISSING, True])
     assert action.commands == (f"export {headers.VARIABLE}='{HIDDEN} -idirafter{folder}'",)
     said = driver(REPORTED, **action.env).communicate()[0]
@@ -154,6 +154,14 @@ def test_the_fix_is_offered_written_and_then_mends_the_real_miopen(
     sound = rocmlab.probe("hiprtc", python=rocm_python, gfx="gfx1200", headers=tmp_path / "needless")
     assert sound.status == "pass" and "no headers were written" in sound.summary
     assert not (tmp_path / "needless").exists()
+
+
+def test_the_fix_is_written_for_windows_too_and_its_proof_is_called_weaker(installed, tmp_path, monkeypatch):
+    monkeypatch.setenv(headers.VARIABLE, HIDDEN)
+    windows = replace(installed(write(tmp_path / "MIOpen.dll"), **{headers.VARIABLE: HIDDEN}), os="windows")
+    found = hiprtc.probe(windows, folder=tmp_path / "new")
+    assert story(found.steps) == [True, "miopen-missing-std-headers-windows", True]
+    assert "weaker" in found.summary and found.actions[0].commands[0].startswith(f"$env:{headers.VARIABLE}")
 
 
 def test_headers_that_only_uncover_the_look_alike_are_not_offered_as_the_fix(
