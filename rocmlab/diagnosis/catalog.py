@@ -13,8 +13,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from rocmlab.diagnosis.memory import Shortage
 from rocmlab.diagnosis.search import phrase
 from rocmlab.diagnosis.shared import completed, expanded
-from rocmlab.engine.knowledge import Entry, read
-from rocmlab.model.errors import LabError, unknown
+from rocmlab.engine.knowledge import Entry, read_folder
+from rocmlab.model.errors import unknown
 from rocmlab.model.resources import DATA
 
 
@@ -120,10 +120,7 @@ class Failure(Entry):
 
 @cache
 def catalog(folder: Path = DATA / "failures") -> dict[str, Failure]:
-    failures = {path.stem: read(path, Failure) for path in sorted(folder.glob("*.toml"))}
-    if not failures:
-        raise LabError(f"no known failures in {folder}; reinstall rocmlab")
-    return failures
+    return read_folder(folder, Failure)
 
 
 def failure(name: str) -> Failure:
