@@ -145,7 +145,7 @@ _CUES: dict[str, tuple[Pattern, ...]] = {
             "|nohipgpus|hip/sdputils|hip\\sdputils|backends/amd/|hipdsa"
             "|hipcc|therock/|therock\\|torchhipgenerated|rocmplatform|platformrocm|amd.com/|radeon.com/"
             "|amdgcn|.hsaco|linkhsaco|/dev/kfd|kfdkfd|bygpunode-|offload-arch.exe|aotriton.images"
-            "|torchhip.dll|libtorchhip|c10hip|rsmistatus"
+            "|torchhip.dll|libtorchhip|c10hip|rsmistatus|librccl|/rccl/|rcclversion|/hipify/src"
         ),
     ),
     "other-gpu": (
@@ -162,6 +162,7 @@ _CUES: dict[str, tuple[Pattern, ...]] = {
     ),
     "hinted": (  # AMD, unless another GPU is named
         _around("radeon", r"(?<!with)(?<!w/)radeon"),  # not a CPU's "with Radeon Graphics"
+        _after("strixhalo|strix-halo|amdinstinct"),
         _after("rocm", r"[-:=v]{0,2}[3-7]\.\d"),
     ),
     "other-build": (
@@ -178,7 +179,9 @@ _UNSQUASHED = {
     "windows-word alone": re.compile(r"Windows(?<!\wWindows)\b"),
     "linux-word alone": re.compile(r"Linux(?<!\wLinux)\b"),
     "spoken amd": re.compile(r"AMD(?<![\w,] AMD)(?<!\wAMD)(?=,|\s*$)|AMD (?:GPU|RX|card|graphics|APU)", re.M),
-    "spoken rocm": re.compile(r"ROCm(?<!\wROCm)(?<!or ROCm)(?<!/ROCm)\b(?!/|: Disabled)"),
+    "spoken rocm": re.compile(
+        r"ROC[mM](?<!\wROC.)(?<!\bor ROC.)(?<!/ROC.)\b(?!/|: Disabled| Version *: Could)"
+    ),
     "macos home": re.compile(r'"/Users/'),
     "windows home": re.compile(r"~(?<![~^\w]~)\\{1,2}(?!n|r\\|x1b|u00)[\w.-]{2}"),
     "tilde home": re.compile(r"~(?<![~^\w]~)/[\w.]"),

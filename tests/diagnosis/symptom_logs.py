@@ -32,6 +32,8 @@ MESSAGES = {
         "amdgpu: qcm fence wait loop timeout expired",
         "RuntimeError: HIP error: the launch timed out and was terminated",
         "AMD software detected that a driver timeout has occurred on your system",
+        "amdgpu 0000:05:00.0: amdgpu: Failed to evict queue 7",
+        "INFO: task fit:91 blocked for more than 245 seconds.\n wait_for_ring+0x1c/0x40 [amdgpu]",
     ),
     "native-crash": (
         "./run.sh: line 4:  812 Segmentation fault      python main.py",
@@ -52,6 +54,9 @@ MESSAGES = {
         "Violación de segmento",
         "Ошибка сегментирования",
         "段错误 (核心已转储)",
+        '  File "a.py", line 2 in <module>\n\nExtension modules: torch._C, yaml._yaml (total: 2)',
+        "#3  0x00005555000a1b2c in launch (n=4) at run.c:9",
+        "    @     0x7f00aa11bb22  (unknown)  raise",
     ),
     "nan-output": (
         "modules.devices.NansException: A tensor with NaNs was produced in Unet.",
@@ -63,11 +68,15 @@ MESSAGES = {
         "tensor([[nan, nan]], device='cuda:0')",
         "Warning: NaN detected in the latents",
         "It only gives black images.",
+        "{'grad_norm': nan, 'epoch': 1}",
+        "AssertionError: nan in the second layer",
     ),
     "wrong-result": (
         "AssertionError: Tensor-likes are not close!",
         "Mismatched elements: 9 / 64 (14.1%)",
         ">>> print('allclose', same)\nallclose: False",
+        f"{TRACEBACK}    assert torch.allclose(a, b)\nAssertionError",
+        "AssertionError: the max error 0.4 exceeds 0.01",
     ),
     "out-of-memory": (
         "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB.",
@@ -80,6 +89,9 @@ MESSAGES = {
         "Requested to load Flux\nKilled",
         "./webui.sh: line 3:  99 Killed                  python launch.py",
         "subprocess.CalledProcessError: Command 'python' died with <Signals.SIGKILL: 9>.",
+        "RuntimeError: Insufficient VRAM for this model",
+        "RuntimeError: the pool could not allocate 9 blocks",
+        "RuntimeError: unable to allocate shared memory(shm) for file </torch_1>",
     ),
     "failed-launch": (
         "RuntimeError: HIP error: invalid device function",
@@ -91,6 +103,9 @@ MESSAGES = {
         "ROCm error: invalid resource handle",
         "RuntimeError: hipModuleLoad gave 500",
         "hip_global.cpp:109 : 17 us: Cannot find Symbol with name: _Z4fillPf\nAborted (core dumped)",
+        "Callback: Queue 0x7 aborting with error : HSA_STATUS_ERROR_OUT_OF_RESOURCES: code: 0x1008",
+        "Error invalid argument at line 12 in file /src/scan.hip",
+        "FATAL: kernel `attend` is for sm70-sm90, but was built for sm50",
     ),
     "library-status": (
         "RuntimeError: miopenStatusBadParm",
@@ -110,12 +125,14 @@ MESSAGES = {
         "torch._dynamo.exc.BackendCompilerFailed: backend='inductor' raised:",
         "LLVM ERROR: Cannot select: intrinsic %llvm.amdgcn.mfma\nAborted (core dumped)",
         "CalledProcessError: Command '['gcc', 'hip_utils.c']' returned non-zero exit status 1.",
+        "AttributeError: 'HIPDriver' object has no attribute 'arch'",
     ),
     "multi-gpu": (
         "torch.distributed.DistBackendError: NCCL error in: NCCLUtils.hpp:272, unhandled cuda error",
         "node:7:7 [1] enqueue.cc:90 NCCL WARN HIP failure 'invalid argument'",
         "[Rank 1] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=3)\nAborted (core dumped)",
         "RuntimeError: HIP error: peer access is not supported between these two devices",
+        "RuntimeError: the all_reduce of rank 2 timed out",
     ),
     "failed-import": (
         "ImportError: DLL load failed while importing _C: Das angegebene Modul wurde nicht gefunden.",
@@ -129,6 +146,9 @@ MESSAGES = {
         "python: /env/libhsa.so: version `ROCR_9' not found (required by /env/libamdhip64.so)",
         raised("rocm_sdk/__init__.py", "KeyError: 'hipdnn'"),
         f"{NODE}got prompt\nModuleNotFoundError: No module named 'sageattention'\nPrompt executed",
+        "RuntimeError: this node needs sageattention, which is not installed",
+        "Exception: could not find D:\\env\\bin\\amdhip64_7.dll",
+        "    raise AttributeError(name) AttributeError: module 'torch' has no attribute 'xyz'",
     ),
     "assumes-cuda": (
         "OSError: CUDA_HOME environment variable is not set.\nerror: metadata-generation-failed",
@@ -137,6 +157,8 @@ MESSAGES = {
         "ImportError: libcudart.so.12: cannot open shared object file: No such file or directory",
         "ops.cu:3:10: fatal error: 'cuda_runtime.h' file not found\n1 error generated.",
         f"{TRACEBACK}    torch.version.cuda.split()\nAttributeError: 'NoneType' has no 'split'",
+        "NotImplementedError: this trainer only runs on NVIDIA cards",
+        "RuntimeError: CUDA failed with error CUDA driver version is insufficient for CUDA runtime version",
     ),
     "failed-install": (
         "ERROR: torch-2.9.0-cp312-cp312-win_amd64.whl is not a supported wheel on this platform.",
@@ -149,6 +171,9 @@ MESSAGES = {
         "kernel.cpp(12): error C2065: 'x': undeclared identifier",
         "The following packages have unmet dependencies:",
         "clang++: error: clang frontend command failed with exit code 139",
+        "**FAILED: ops/scan.so**",
+        "FileNotFoundError: [Errno 2] No such file or directory: '/tmp/pip-install-a1/ops/scan.cpp'",
+        "Exception: failed to install the wheel",
     ),
     "no-gpu": (
         "RuntimeError: No HIP GPUs are available",
@@ -160,6 +185,8 @@ MESSAGES = {
         raised("torch/cuda/__init__.py", "RuntimeError: it did not start", "_lazy_init"),
         "amdgpu 0000:03:00.0: amdgpu: Fatal error during GPU init",
         "RuntimeError: \"addmm_impl_cpu_\" not implemented for 'Half'",
+        "RuntimeError: unable to detect any AMD GPU",
+        "UserWarning: CUDA initialization: CUDA unknown error. Setting the available devices to be zero.",
     ),
     "unsupported-operation": (
         "RuntimeError: No available kernel. Aborting execution.",
@@ -169,11 +196,16 @@ MESSAGES = {
         "ValueError: marlin quantization is currently not supported in ROCm.",
         "RuntimeError: Device architecture gfx1036 is not supported",
         "KeyError: 'gfx1201'",
+        "ValueError: this layer has no FP8 support",
+        "!!! Exception during processing !!! privateuseone tensors are unsupported here",
     ),
     "silent-exit": (
         TORCHRUN,
         "RuntimeError: Engine core initialization failed. See root cause above.",
         "Requested to load SDXL\n\nC:\\ComfyUI>pause\nPress any key to continue . . .",
+        "subprocess.CalledProcessError: Command '['python', 'fit.py']' returned non-zero exit status 1.",
+        "Total VRAM 8000 MB\nPress any key to continue . . .",
+        "got prompt\nDrücken Sie eine beliebige Taste . . .",
     ),
 }
 
@@ -220,5 +252,12 @@ NONE = {
     "a trace of calls": "hipEventQuery: Returned hipErrorNotReady\nhipMalloc: Returned hipSuccess",
     "an interrupt": "^CKeyboardInterrupt\nAborted!\nprocess exited with code 130",
     "a boot": "ACPI Error: AE_NOT_FOUND\namdgpu: ring gfx_0.0.0 uses VM inv eng 0 on hub 0",
+    "a refusal that is not about the GPU": "ValueError: Unsupported file format: .txt",
+    "keys and types": "KeyError: 'triton'\nKeyError: 'nan'\nTypeError: unsupported type BFloat16",
+    "a GPU's word in a folder": "ValueError: /data/rocm/fp8/a.txt is not supported",
+    "a GPU's word in a model's name": "OSError: nvidia/speech is not a local folder",
+    "missing weights": 'RuntimeError: Error(s) in loading state_dict: Missing key(s): "conv_kernels"',
+    "a key under a launcher": f"{TRACEBACK}KeyError: 'a'\nPython process exited with code 1",
+    "a part that MIOpen spares": "MIOpen(HIP): Warning [Open] libpart.so: cannot open shared object file",
     "a finished run": "got prompt\n100%|####| 20/20\nPrompt executed in 4 seconds\nPress any key to continue",
 }

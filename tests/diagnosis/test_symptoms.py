@@ -64,6 +64,11 @@ def test_a_log_of_another_gpu_has_none(log):
     assert symptom(log, platform="amd")
 
 
+@pytest.mark.parametrize("hint", ["built for ROCm", "on my Strix Halo", "/src/rccl/init.cc:9"])
+def test_a_hint_of_amd_lets_a_message_about_cuda_count(hint):
+    assert kind(f"{hint}\nRuntimeError: CUDA error: invalid argument") == "failed-launch"
+
+
 def test_a_symptom_is_no_finding_and_names_the_headline():
     diagnosis = diagnose_text(AMD + FAULT)
     assert diagnosis.findings == ()
@@ -190,7 +195,10 @@ def test_the_end_of_a_long_log_decides_what_was_outlived():
 
 @pytest.mark.parametrize(
     ("change", "reason"),
-    [(("score = 25", "score = 25\nline = '('"), "regular expression"), ((r"ending = .*", ""), "needs `any`")],
+    [
+        (("score = 25", "score = 25\nline = '('"), "regular expression"),
+        ((r"(?s)# A launcher's pause.*?\n\n", ""), "needs `any`"),
+    ],
 )
 def test_a_faulty_file_is_named(tmp_path, change, reason):
     text = (DATA / "symptoms" / "silent-exit.toml").read_text(encoding="utf-8")

@@ -31,6 +31,7 @@ class Sign(Entry):
     line: re.Pattern[str] | None = None  # what the line of such a phrase must hold too
     ending: re.Pattern[str] | None = None  # in the log's last pages: for what is too short, or not ASCII
     traceback: re.Pattern[str] | None = None  # in the last frame of one, up to the end of its exception
+    raised: tuple[re.Pattern[str], ...] = ()  # all in one exception's line: for wordings that no list has
     voice: Voice = "plain"  # one step milder, it counts only as the log's last words; two, not at all
     lasting: bool = False  # a hint that holds though the program goes on
     usually: str = ""
@@ -39,8 +40,8 @@ class Sign(Entry):
 
     @model_validator(mode="after")
     def _matches_something(self) -> Sign:
-        if not (self.any or self.ending or self.traceback):
-            raise ValueError("a sign needs `any`, `ending` or `traceback`")
+        if not (self.any or self.ending or self.traceback or self.raised):
+            raise ValueError("a sign needs `any`, `ending`, `traceback` or `raised`")
         return self
 
 

@@ -25,12 +25,13 @@ _EXCUSE = re.compile(
     r"|using default|using \w+ \w+ instead|monitor disabled|unavailable_reason|dso_loader"
 )
 _EXCEPTION = re.compile(r"\s*(?:[\w.]*(?:Error|Exception)(?::|$)|\W*Exception Message|!!! Exception)")
+_JOINED_EXCEPTION = re.compile(r"\) +[\w.]+(?:Error|Exception): ")
 _NEW_SENTENCE = re.compile(r"\n\s*[A-Z][a-z]")
 
 
 def is_source(before: str) -> bool:
     """From the line up to the phrase: whether it only quotes code or a command."""
-    return bool(_SOURCE.search(before))
+    return bool(_SOURCE.search(_JOINED_EXCEPTION.split(before)[-1]))
 
 
 def is_exception(line: str) -> bool:

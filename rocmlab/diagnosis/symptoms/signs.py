@@ -22,7 +22,14 @@ _LAST_WORDS = 4  # lines that may follow one of those
 _LAST_FRAME = re.compile(
     r'File ".{1,400}\n(?:(?!\s*File ").{0,400}\n){0,6}?([\w.]{0,80}(?:Error|Exception)\b.{0,200})'
 )
-_OWN_ERROR = re.compile(r"(?i)shape|size|dimension|same (?:device|dtype)|should be the same|expected scalar")
+_RAISED = re.compile(  # an exception, unless its class is mostly a program's own
+    r"(?:(?:Error(?<!KeyError)(?<!IndexError)(?<!TypeError)(?<!FileNotFoundError)|Exception(?: Message)?)\**:"
+    r"|during processing ?!!!) .{1,300}"
+)
+_FOLDERS = re.compile(r"(?<!\S)[^\s/\\]*[/\\]\S*[/\\]")  # whose names say nothing of the failure
+_OWN_ERROR = re.compile(
+    r"(?i)shape|size|dimension|same (?:device|dtype)|should be the same|expected scalar|state_dict"
+)
 _NVIDIA = re.compile(
     r"\bCUDA|(?i:cu(?:da[a-z]|blas|dnn|fft|solver|sparse)|libcud|_cuda|nccl|nv(?:idia|cc|ml))"
 )
@@ -106,9 +113,18 @@ class SignReader:
 
     def _read_ending(self) -> None:
         text, offset = self.ending, self._read - len(self.ending)
-        raised = [found for found in _LAST_FRAME.finditer(text) if not _OWN_ERROR.search(found[1])]
+        frames = [found for found in _LAST_FRAME.finditer(text) if not _OWN_ERROR.search(found[1])]
+        raised = {
+            found: _FOLDERS.sub("", found[0])
+            for found in _RAISED.finditer(text)
+            if not _OWN_ERROR.search(found[0])
+        }
         for index, (_, sign) in enumerate(_signs()):
-            matches = [found for found in raised if sign.traceback and sign.traceback.search(found[0])]
+            matches = [found for found in frames if sign.traceback and sign.traceback.search(found[0])]
+            if sign.raised:
+                matches += (
+                    found for found, said in raised.items() if all(p.search(said) for p in sign.raised)
+                )
             matches += sign.ending.finditer(text) if sign.ending else ()
             for match in matches[-_TRIES:]:
                 self._note(index, text, *match.span(), offset)
