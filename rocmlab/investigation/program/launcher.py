@@ -172,12 +172,16 @@ def shell_lines(setup: Setup, python: str = "", launcher: str = "", takes: str =
     return lines
 
 
+def windows_command(*words: str) -> str:
+    """For cmd and PowerShell alike. PowerShell takes a line that starts with a quote for a string."""
+    line = " ".join(word if re.fullmatch(r"[\w:\\/.-]+", word) else f'"{word}"' for word in words)
+    return f"cmd /c call {line}" if re.fullmatch(r'"[^%^]*', line) else line  # call would mangle % and ^
+
+
 def command(python: str, launcher: Path) -> str:
-    """To type in this machine's terminal. On Windows that is cmd; PowerShell takes it if it has no quotes."""
+    """To type in this machine's terminal."""
     words = [python, str(launcher)]
-    if os.name != "nt":
-        return shlex.join(words)
-    return " ".join(word if re.fullmatch(r"[\w:\\/.-]+", word) else f'"{word}"' for word in words)
+    return windows_command(*words) if os.name == "nt" else shlex.join(words)
 
 
 @dataclass(frozen=True, repr=False)

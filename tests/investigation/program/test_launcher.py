@@ -126,6 +126,18 @@ def test_the_lines_for_a_bat_file():
     assert started == r'"C:\My 100%%\python.exe" "C:\fixed.py" %*'
 
 
+@pytest.mark.parametrize(
+    ("python", "typed"),
+    [
+        (r"C:\Comfy\python.exe", r"C:\Comfy\python.exe"),
+        (r"C:\Comfy (1)\python.exe", r'cmd /c call "C:\Comfy (1)\python.exe"'),
+        (r"C:\100% AI\python.exe", r'"C:\100% AI\python.exe"'),
+    ],
+)
+def test_the_command_for_a_windows_terminal(python, typed):
+    assert launcher.windows_command(python, r"C:\a b\fixed.py") == rf'{typed} "C:\a b\fixed.py"'
+
+
 def test_it_replaces_no_file_unasked_and_never_the_program(write):
     program = program_of(write("mine"))
     with pytest.raises(LabError, match="is the program itself"):
