@@ -47,7 +47,8 @@ def target(given: str) -> str:
 
 
 def _problem(step: Step) -> str:
-    return next((_PROBLEMS[finding.id] for finding in step.findings if finding.id in _PROBLEMS), "")
+    known = (_PROBLEMS.get(finding.id) for finding in step.findings if finding.confidence != "low")
+    return next(filter(None, known), "")
 
 
 def _caveat(weaker: str) -> str:
@@ -80,9 +81,7 @@ class _Check:
             kernel = real.kernel(self.gfx)
             steps.append(self.compile(kernel, note=f"Its source is taken from {miopen}."))
             if not steps[-1].passed and not _problem(steps[-1]):
-                weaker = (
-                    "MIOpen's batch norm did not compile, perhaps only for the settings that rocmlab gave it"
-                )
+                weaker = "MIOpen's batch norm did not compile, perhaps only because of rocmlab's settings"
         if weaker:
             kernel = FINDS_TRAITS if old else TRAITS
             steps.append(self.compile(kernel))
@@ -147,9 +146,7 @@ def _examine(compiler: Compiler, gfx: str | None, stage: bool, folder: Path | No
         summary = f"hipRTC cannot compile a plain kernel: {last_line(plain[-1].output)}."
         again = site.action("Install this ROCm, or the torch that ships it, again.")
         return Probe("hiprtc", "fail", summary, "hipRTC", (*plain,), (), plain[-1].findings, (again,))
-    version = re.search(r"HIP (\d+)\.(\d+)\.(\d+)", plain[-1].output) or re.match(
-        r"(\d+)\.(\d+)\.(\d+)", site.hip
-    )
+    version = re.search(r"HIP (\d+)\.(\d+)\.(\d+)", f"{plain[-1].output}\nHIP {site.hip}")
     check = _Check(compiler, usable, tuple(map(int, version.groups())) if version else (NEEDS_HEADERS, 0, 0))
     miopen = miopen_for(compiler.library, site, compiler.scratch)
     real = batch_norm_of(miopen, check.hip, site, compiler.scratch)
@@ -160,8 +157,8 @@ def _examine(compiler: Compiler, gfx: str | None, stage: bool, folder: Path | No
     else:
         found = check.verdict(real, miopen, folder)
     # A kernel that failed for no known reason would tell another story.
-    fit = isinstance(real, BatchNorm) and not found.weaker
-    stories = staged(compiler, real if fit else None, usable) if stage else ()
+    shown = real if isinstance(real, BatchNorm) and not found.weaker else None
+    stories = staged(compiler, shown, usable) if stage else ()
     return replace(found, steps=(*plain, *found.steps), staged=stories)
 
 
