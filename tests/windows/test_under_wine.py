@@ -1,0 +1,98 @@
+"""Windows Python and Windows torch, under Wine. Only an embedded Python, as in ComfyUI, has torch."""
+
+import shutil
+
+import pytest
+
+import rocmlab
+from tests.browser.driving import chromium, command, lab, open_notebook
+from tests.faults import NATIVE_HANG, before_batch_norm
+from tests.ops.planting import site_with
+from tests.waiting import survivors
+from tests.windows.wine import CHECKOUT, EMBEDDED, HOME, PORTABLE, PYTHON, ROOT, clone
+
+pytestmark = pytest.mark.timeout(1200)  # the first to run installs the lab
+ROCMLAB = CHECKOUT / ".venv/Scripts/rocmlab.exe"
+OVERFLOWS = """
+import torch
+model = torch.nn.Linear(4, 4, bias=False)
+model.weight.data.fill_(128)
+print("mean", model.half()(torch.full((2, 4), 128.0).half()).float().div(1024).mean().item())
+"""
+
+
+def test_comfyuis_python_opens_a_lab_that_mends_a_program(windows, installed):
+    (windows.home / "entraîné.py").write_text(OVERFLOWS)
+    start = windows.command(EMBEDDED, CHECKOUT / "start.py", "--dir", JUPYTER_TOKEN="test")  # `lab` follows
+    with chromium() as browser, lab(windows.home, start) as address:
+        page = open_notebook(browser, address, "/lab/tree/start_here.ipynb")
+        page.set_default_timeout(600_000)
+        command(page, "notebook:run-all-cells")
+        task = page.locator(".rl-task:visible")
+        page.get_by_role("radio", name="torch 2.13.0 CPU", checked=True).wait_for()
+        page.get_by_role("tab", name="Investigate my program").click()
+        task.get_by_label("Script").fill(f'"{HOME / "entraîné.py"}"')
+        task.get_by_role("button", name="Investigate").click()
+        answer = task.locator(".rl-answer").inner_text()
+        assert "entraîné.py" in answer and "overflows" in answer
+        task.get_by_role("button", name="Share").click()
+        with page.expect_download() as download:
+            task.get_by_role("link", name="Download report").last.click()
+        assert "overflows" in download.value.path().read_text(encoding="utf-8")
+
+    (fixed,) = windows.home.glob("lab/*-investigation/fixed.py")
+    said = windows.run(EMBEDDED, "-B", HOME / fixed.relative_to(windows.home))
+    assert "mean 64.0" in said
+
+    made = (installed / "python_embeded/Lib/site-packages/lazy_gc.pth").stat().st_mtime
+    assert [path for path in (installed / "python_embeded").rglob("*") if path.stat().st_mtime > made] == []
+
+
+def test_an_ordinary_python_makes_a_venv_in_which_rocmlab_imports(windows):
+    """Its .pth file names the folder. The dependencies are borrowed, to save their installation."""
+    folder = HOME / "Téléchargés"
+    clone(windows.path(folder))
+    borrowed = {"PYTHONPATH": CHECKOUT / ".venv/Lib/site-packages"}
+    assert "Open JupyterLab" in windows.run(PYTHON, folder / "start.py", "--python=x", "--help", **borrowed)
+    asks = "import rocmlab; print(ascii(rocmlab.__file__))"
+    found = windows.run(folder / ".venv/Scripts/python.exe", "-c", asks)
+    assert found.strip() == ascii(str(folder / "rocmlab/__init__.py"))
+
+
+def test_a_crash_and_a_hang_are_results(windows):
+    fault = f"""
+        import faulthandler
+        if x.shape[0] == 3:
+            os.write(2, "José\\n".encode("cp1252") + "Michał\\n".encode())
+            faulthandler._read_null()
+        if x.shape[0] == 5:
+            {NATIVE_HANG}
+    """
+    site_with(before_batch_norm(fault), windows.path(PORTABLE / "ComfyUI"))
+    run = (ROCMLAB, "run", "batchnorm", "--no-timing", "--python", PORTABLE)
+    # Apart, so that the hang's time limit cannot hit a healthy case.
+    windows.run(*run, "--shape=3x4x4x4,2x4x4x4", "--timeout=600", "--out=crash.jsonl", status=1)
+    windows.run(*run, "--shape=5x4x4x4", "--timeout=10", "--out=hang.jsonl", status=1)
+    crash, healthy, hang = (
+        one for name in ("crash", "hang") for one in rocmlab.load(windows.home / f"{name}.jsonl").results
+    )
+    assert (crash.verdict, healthy.verdict, hang.verdict) == ("crash", "pass", "timeout")
+    assert "access violation" in crash.message and "José\nMichał\n" in crash.log
+    assert survivors(windows.pythons()) == []
+
+
+def test_a_notebook_runs_and_is_exported(windows):
+    settings = {"dtype": "float32", "values": "normal", "timing": "false"}
+    parameters = (word for setting in settings.items() for word in ("-p", *setting))
+    windows.run(ROCMLAB, "notebook", "eig", *parameters, "--python", EMBEDDED, "--html", "résumé.html")
+    page = (windows.home / "résumé.html").read_text(encoding="utf-8")
+    assert '<div class="rl-banner' in page and "2.13.0" in page and "Windows" in page
+
+
+def test_without_pip_one_command_is_given(windows):
+    shutil.copy(ROOT / "start.py", windows.home)
+    (windows.path(PORTABLE) / "ComfyUI/pip.py").write_text("raise SystemExit('No module named pip')")
+    said = windows.run(EMBEDDED, "start.py", status=1)
+    install, start = said.strip().splitlines()[-1].split(" & ")
+    assert install.startswith("winget install") and "--scope user" in install
+    assert start.endswith('python_embeded\\python.exe"') and 'start.py" --python "' in start
