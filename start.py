@@ -64,7 +64,7 @@ def venv_by_uv(python: str) -> bool:
         uv = Path(tools, "bin", "uv")
         # pip, unlike `uv venv --seed`, knows the user's mirror and proxy.
         return not (
-            call(sys.executable, *install, "--ignore-requires-python", "--target", tools, "uv", "pip")
+            call(sys.executable, *install, "--target", tools, "uv", "pip")
             or call(uv, "venv", "--quiet", "--no-cache", "--allow-existing", "--python", python, VENV)
             or call(PYTHON, *install, "--ignore-installed", "pip", PYTHONPATH=tools)
         )
@@ -72,9 +72,11 @@ def venv_by_uv(python: str) -> bool:
 
 def other_way() -> str:
     if os.name == "nt":
-        get = "winget install --exact --id Python.Python.3.12 --scope user"
-        python = Path(os.environ.get("LOCALAPPDATA", ""), "Programs", "Python", "Python312", "python.exe")
-        how = f'Paste this into cmd. It needs no administrator:\n{get} & "{python}"'
+        how = (
+            "Paste this into cmd. It installs Python for you alone, and opens the lab:\n"
+            "winget install --exact --id Python.Python.3.12 --scope user"
+            r' & "%LOCALAPPDATA%\Programs\Python\Python312\python.exe"'
+        )
     else:
         how = "Install Python 3.12 with your system's package manager, then run:\npython3.12"
     return f'{how} "{ROOT / "start.py"}"' + (f' --python "{sys.executable}"' if has_torch() else "")
