@@ -63,6 +63,7 @@ def shrink(
     """
     with Output(out, overwrite) as output:
         with (
+            told(),
             subject(
                 run,
                 finding=finding,
@@ -71,7 +72,6 @@ def shrink(
                 allow_env=allow_env,
                 starts=shrinking.STARTS,
             ) as s,
-            told(),
         ):
             shrunk = shrinking.shrink(s.pool, s.machine, s.result, seconds=seconds, timeout=timeout)
         shrunk = replace(shrunk, notes=(*s.notes, *shrunk.notes))

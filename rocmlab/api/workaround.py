@@ -99,6 +99,7 @@ def workaround(
     if (picked := pick(loaded, finding, or_slowest=True)).case.is_script:
         return request.from_result(loaded, picked, allow_env)
     with (
+        told(),
         subject(
             loaded,
             finding=finding,
@@ -108,7 +109,6 @@ def workaround(
             or_slowest=True,
             starts=STARTS,
         ) as s,
-        told(),
     ):
         others, refused = s.others()
         found = search(s.pool, s.machine, s.result, others=others, timeout=timeout)

@@ -72,7 +72,7 @@ class Prober:
         self.margin = min(MARGIN, _excess(target, target))
         self.seen: dict[tuple[Case, History], Result] = {}
         self.used = repeater.reusing  # whether the steps share a worker
-        self.task = Task("")  # replace it with one that is shown
+        self.task = Task("")  # the caller may put one here that is shown
         self.reducer = reducer.leap if is_fatal(target) else reducer.reduce
 
     def _attempt(self, case: Case, after: History, used: bool) -> Result:
@@ -93,7 +93,8 @@ class Prober:
         result = self.run(case, after)
         same = same_failure(self.target, result, self.machine)
         if same and _excess(result, self.target) >= self.margin:
-            self.best, self.task.detail = result, f"down to {case.label()}"
+            self.best, left, whole = result, reducer.elements(case), reducer.elements(self.target.case)
+            self.task.detail = f"down to {left:,} of {whole:,} elements" if left < whole else ""
             return True
         return False
 
@@ -160,7 +161,7 @@ def _search(repeater: Repeater, first: Result, rate: Rate, options: Options, sec
     prober = Prober(repeater, first, replace(options, timeout=limit, stop=reducing), rate.repeats)
     notes = []
     try:
-        with doing("Shrinking", first.case.label()) as prober.task:
+        with doing("Trying smaller cases") as prober.task:
             prober.reduce()
     except Stopped:
         why = "It was stopped" if stop.requested else f"The {seconds:g} s ran out"
@@ -174,7 +175,7 @@ def _search(repeater: Repeater, first: Result, rate: Rate, options: Options, sec
         searched = True
     prober.options = replace(prober.options, stop=stop)
     try:
-        with doing("Confirming the smallest case", prober.best.case.label()):
+        with doing("Confirming the smallest case"):
             if prober.used and not prober.still_fails():
                 return None
             if prober.used or prober.best is not first:
@@ -206,7 +207,7 @@ def shrink(
     timeout: float = TIMEOUT_S,
     stop: Stop | None = None,
 ) -> Shrunk:
-    """`seconds` bounds the search, not the confirmations around it. A stop returns the best so far."""
+    """`seconds` bounds a search, not the confirmations around it. A stop returns the best so far."""
     if isinstance(seconds, bool) or not isinstance(seconds, (int, float)) or not seconds > 0:
         raise LabError(f"seconds must be a positive number, not {seconds!r}")
     if not result.is_finding:

@@ -133,6 +133,7 @@ def test_shrink_selects_the_small_case_for_copying_saving_and_the_next_step(run_
     (folder / "hold.small").touch()
     press(step, "Shrink")
     until((folder / "hold.reached").exists)
+    expect(step.locator(".rl-status")).to_contain_text("Trying smaller cases")
     press(step, "Cancel")
     expect(step).to_contain_text("a smaller case may exist")
     assert "No case nearby passes" not in step.inner_text()
