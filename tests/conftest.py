@@ -18,6 +18,7 @@ from tests.reuse import DevicePool
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 # The real channels_last fault, which several tests look for, fades with four threads or more.
 os.environ["OMP_NUM_THREADS"] = "2"
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # else numpy's second thread spins for 0.1 s in every Python
 for chooses_python in ("ROCMLAB_PYTHON", "VIRTUAL_ENV", "CONDA_PREFIX"):
     os.environ.pop(chooses_python, None)
 
@@ -35,6 +36,11 @@ def pytest_configure(config):
         config.addinivalue_line("markers", mark)
     if target.IS_DEVICE_RUN:
         device_run.register(config)
+
+
+def pytest_collection_modifyitems(items):
+    """Those under Wine are long and share one installation: first, they fall to one worker."""
+    items.sort(key=lambda item: item.path.parent.name != "windows")
 
 
 @pytest.fixture(autouse=True)
