@@ -29,7 +29,6 @@ _START = re.compile("outofmemory.?triedtoallocate|wouldexceedallowedmemory")
 _LENGTH = 900  # of a message without its spaces; it lists each process that uses the GPU
 _SLACK = 0.1  # of the total: the driver and the desktop keep some of what is called free
 _MUCH = 0.25  # of the total
-_USUALLY = "It often comes from attention on its math path, or from a VAE that decodes without tiles."
 
 
 def _words(size: float) -> str:
@@ -65,8 +64,7 @@ class Allocation:
         asked, total, idle = _words(self.asked), _words(self.total), self.idle or 0
         if self.asked > self.total:
             return "oversized", (
-                f"One request for {asked} is larger than all {total} of the GPU, so freeing memory cannot"
-                f" help. {_USUALLY}"
+                f"One request for {asked} is larger than all {total} of the GPU, so freeing memory cannot help."
             )
         if self.free is None:
             return "unknown", ""
@@ -89,7 +87,7 @@ class Allocation:
         if idle > max(self.asked, _SLACK * self.total):
             return "fragmented", f"{said} torch holds {_words(idle)} more, in pieces too small for it."
         if self.asked > self.total / 2:
-            return "large", f"{said} That is over half of the GPU for one tensor. {_USUALLY}"
+            return "large", f"{said} That is over half of the GPU for one tensor."
         return "full", said
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import PurePath
 
 from rocmlab.diagnosis.toolchain import headers
-from rocmlab.diagnosis.toolchain.kernels import Kernel
+from rocmlab.diagnosis.toolchain.hiprtc_kernels import Kernel
 from rocmlab.diagnosis.toolchain.probe import Step, amd_facts
 from rocmlab.diagnosis.toolchain.site import Site
 from rocmlab.diagnosis.toolchain.tools import Scratch, command_line

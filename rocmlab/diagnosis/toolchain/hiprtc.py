@@ -9,9 +9,7 @@ from pathlib import Path
 from rocmlab.diagnosis.gpus import gfx_of
 from rocmlab.diagnosis.toolchain import headers
 from rocmlab.diagnosis.toolchain.compiler import Compiler
-from rocmlab.diagnosis.toolchain.hiprtc_library import miopen_for, search_order
-from rocmlab.diagnosis.toolchain.hiprtc_staging import OLD_RDNA, staged
-from rocmlab.diagnosis.toolchain.kernels import (
+from rocmlab.diagnosis.toolchain.hiprtc_kernels import (
     FINDS_TRAITS,
     NEEDS_HEADERS,
     PLAIN,
@@ -20,6 +18,8 @@ from rocmlab.diagnosis.toolchain.kernels import (
     Kernel,
     batch_norm_of,
 )
+from rocmlab.diagnosis.toolchain.hiprtc_library import miopen_for, search_order
+from rocmlab.diagnosis.toolchain.hiprtc_staging import OLD_RDNA, staged
 from rocmlab.diagnosis.toolchain.probe import Probe, Step, with_recording
 from rocmlab.diagnosis.toolchain.site import SYSTEM_ROCM, Site
 from rocmlab.diagnosis.toolchain.tools import last_line, scratch_folder

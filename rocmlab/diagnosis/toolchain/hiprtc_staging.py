@@ -8,7 +8,7 @@ from functools import partial
 
 from rocmlab.diagnosis.toolchain.compiler import Compiler
 from rocmlab.diagnosis.toolchain.headers import VARIABLE
-from rocmlab.diagnosis.toolchain.kernels import TRAITS, BatchNorm, Kernel
+from rocmlab.diagnosis.toolchain.hiprtc_kernels import TRAITS, BatchNorm, Kernel
 from rocmlab.diagnosis.toolchain.probe import Step
 
 OLD_RDNA, OLD_CDNA = "gfx1030", "gfx90a"  # every hipRTC that torch 2.3 can use knows these

@@ -8,8 +8,8 @@ import pytest
 from rocmlab import LabError
 from rocmlab.diagnosis.toolchain import headers
 from rocmlab.diagnosis.toolchain.compiler import Compiler
+from rocmlab.diagnosis.toolchain.hiprtc_kernels import Kernel, batch_norm_of
 from rocmlab.diagnosis.toolchain.hiprtc_staging import NO_LIBRARY
-from rocmlab.diagnosis.toolchain.kernels import Kernel, batch_norm_of
 from rocmlab.diagnosis.toolchain.tools import scratch_folder
 from rocmlab.model.resources import DATA
 from tests.diagnosis.toolchain.probing import site, write

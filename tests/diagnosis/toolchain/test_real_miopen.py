@@ -9,8 +9,8 @@ import pytest
 
 import rocmlab
 from rocmlab.diagnosis.toolchain import headers, hiprtc
+from rocmlab.diagnosis.toolchain.hiprtc_kernels import SHAPE
 from rocmlab.diagnosis.toolchain.hiprtc_staging import NO_LIBRARY
-from rocmlab.diagnosis.toolchain.kernels import SHAPE
 from rocmlab.views.probe import ProbeReport
 from tests.diagnosis.toolchain.probing import is_as_recorded, site, story, write
 
