@@ -64,7 +64,7 @@ class Allocation:
         asked, total, idle = _words(self.asked), _words(self.total), self.idle or 0
         if self.asked > self.total:
             return "oversized", (
-                f"One request for {asked} is larger than all {total} of the GPU, so freeing memory cannot help."
+                f"A request for {asked} is larger than all {total} of the GPU: freeing memory cannot help."
             )
         if self.free is None:
             return "unknown", ""
