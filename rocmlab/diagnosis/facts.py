@@ -154,7 +154,7 @@ _CUES: dict[str, tuple[Pattern, ...]] = {
         ),
         _after("rtx|gtx", "[1-5]0[5-9]0"),
         _after("nvidiadriverversion:|nvidia-smi", r"\d{3}\."),
-        _after("intelextensionforpytorch"),
+        _around("intelextensionforpytorch", "(?<!install)intelextensionforpytorch"),  # not advice to get it
         _around("+xpu", r"\d\+xpu"),
     ),
     "other-tool": (  # NVIDIA's compilers, which a confused program also runs for a Radeon

@@ -112,6 +112,8 @@ def test_products(product, gfx):
         ("ptxas fatal: no such GPU. Radeon RX 7900 XT", "amd"),
         ("crash in torch_hip.dll", "amd"),
         ("torch 2.8.0+xpu", "other-gpu"),
+        ("File site-packages/intel_extension_for_pytorch/a.py", "other-gpu"),
+        ("ROCm 6.3. For Intel's GPUs, pip install intel_extension_for_pytorch", "amd"),
     ],
 )
 def test_whose_gpu_it_is(text, platform):
