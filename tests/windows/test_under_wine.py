@@ -44,8 +44,8 @@ def test_comfyuis_python_opens_a_lab_that_mends_a_program(windows, installed):
     said = windows.run(EMBEDDED, "-B", HOME / fixed.relative_to(windows.home))
     assert "mean 64.0" in said
 
-    made = (installed / "python_embeded/Lib/site-packages/lazy_gc.pth").stat().st_mtime
-    assert [path for path in (installed / "python_embeded").rglob("*") if path.stat().st_mtime > made] == []
+    cloned = windows.path(CHECKOUT / "start.py").stat().st_mtime
+    assert [path for path in (installed / "python_embeded").rglob("*") if path.stat().st_mtime > cloned] == []
 
 
 def test_an_ordinary_python_makes_a_venv_in_which_rocmlab_imports(windows):
