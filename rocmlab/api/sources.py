@@ -16,8 +16,9 @@ if TYPE_CHECKING:
 _LONGEST_PATH = 4096
 _ROOT = re.compile(r"(?:[A-Za-z]:|~\w*|\.\.?|%\w+%|\$[\w:]+)?[/\\]")
 _NOT_IN_A_PATH = re.compile(r'[\n\r<>|"]|:\s|:$|\s[/\\]|\s[A-Za-z]:')
-_EXTENSION = re.compile(r"\.[a-z\d]{1,5}$|\.[oe]\d+$")  # a PBS job's too; but not torch.OutOfMemoryError
+_EXTENSION = re.compile(r"\.[a-z][a-z\d]{0,4}$|\.[oe]\d+$")  # a PBS job's too; but not torch.OutOfMemoryError
 _OF_A_LOG = re.compile(r"\.(?:log|txt|out|err|gz|bz2|xz|ipynb|jsonl?|csv)(?:[.-][\d_-]+|\.old|\.bak)?$", re.I)
+_COMMAND = re.compile(r"\s--?[A-Za-z]|,\S*,")  # flags, or fields as the matrix libraries log them
 _PROSE = re.compile(
     r"(?:^| )(?:not?|can't|cannot|is|was|has|in|to|see|failed|missing|denied|killed|exited|fault)(?: |$)",
     re.I,
@@ -49,7 +50,7 @@ def named_file(text: str) -> Path | None:
 
 
 def _looks_like_a_path(text: str) -> bool:
-    if _NOT_IN_A_PATH.search(text):
+    if _NOT_IN_A_PATH.search(text) or _COMMAND.search(text):
         return False
     *folders, name = re.split(r"[/\\]", text)
     words, rooted = len(text.split()), _ROOT.match(text)

@@ -34,7 +34,7 @@ def test_the_box_joins_slices_and_ignores_stale_ones():
     send(box, b"stale", start=9, id=0)
     assert box.diagnosis is None
     send(box, data[9:], start=9, size=len(data))
-    assert box.diagnosis.findings[0].fixes[0].commands == ('set "MIOPEN_LOG_LEVEL=3"',)
+    assert box.diagnosis.findings[0].fixes[0].commands == ('set "MIOPEN_FIND_MODE=FAST"',)
     assert box.view().finding and "a.gz" in box.view().parts[0]
 
 
