@@ -17,7 +17,14 @@ from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Result
 
-_COLLECT_ENV = "from torch.utils.collect_env import get_pretty_env_info\nprint(get_pretty_env_info())\n"
+# It starts pip, which must leave no byte code. An embedded Python would ignore the variable for that.
+_COLLECT_ENV = """
+import sys
+from torch.utils import collect_env
+run, python = collect_env.run, [sys.executable]
+collect_env.run = lambda words: run([*python, "-B", *words[1:]] if words[:1] == python else words)
+print(collect_env.get_pretty_env_info())
+"""
 
 
 @dataclass(frozen=True)

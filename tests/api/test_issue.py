@@ -1,4 +1,5 @@
 import re
+import sys
 from contextlib import nullcontext
 from dataclasses import replace
 
@@ -9,6 +10,8 @@ import rocmlab
 from rocmlab.api.issue import issue_for, issue_markdown
 from rocmlab.engine.plan import make_case
 from rocmlab.engine.stop import Stop
+from rocmlab.investigation.evidence import _COLLECT_ENV
+from rocmlab.investigation.script import trial
 from rocmlab.model.case import Case
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
@@ -134,3 +137,14 @@ def test_redaction_is_the_default():
     result = replace(ERROR, message="Zelda Quill may not write", log="D:\\cache\\quill\\x hf_" + "a1" * 12)
     assert not re.search(r"(?i)zelda|quill|hf_", report(result))
     assert "Zelda Quill" in report(result, redact=False)
+
+
+def test_listing_the_packages_leaves_no_byte_code(tmp_path, monkeypatch):
+    (tmp_path / "pip").mkdir()
+    (tmp_path / "pip/__init__.py").touch()
+    (tmp_path / "pip/__main__.py").write_text("print('torchstandin==1.0')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+    status, printed = trial(sys.executable, _COLLECT_ENV, 300, Stop())
+    assert status == 0 and "torchstandin==1.0" in printed
+    assert not list(tmp_path.rglob("*.pyc"))
