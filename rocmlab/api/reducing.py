@@ -14,7 +14,7 @@ from rocmlab.investigation import shrink as shrinking
 from rocmlab.model.record import RunRecord
 from rocmlab.views import script as script_view
 from rocmlab.views import shrink as shrink_view
-from rocmlab.views.progress import told, working
+from rocmlab.views.progress import logged, working
 from rocmlab.views.view import Displayed, View
 
 
@@ -63,7 +63,7 @@ def shrink(
     """
     with Output(out, overwrite) as output:
         with (
-            told(),
+            logged(),
             subject(
                 run,
                 finding=finding,

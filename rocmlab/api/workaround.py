@@ -21,7 +21,7 @@ from rocmlab.model.errors import LabError
 from rocmlab.model.record import RunRecord
 from rocmlab.model.words import listed, option
 from rocmlab.views import workaround as workaround_view
-from rocmlab.views.progress import told, working
+from rocmlab.views.progress import logged, working
 from rocmlab.views.view import Displayed, View
 
 
@@ -99,7 +99,7 @@ def workaround(
     if (picked := pick(loaded, finding, or_slowest=True)).case.is_script:
         return request.from_result(loaded, picked, allow_env)
     with (
-        told(),
+        logged(),
         subject(
             loaded,
             finding=finding,

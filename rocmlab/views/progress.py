@@ -133,7 +133,7 @@ def _announce(task: Task, doing: str, lead: str) -> None:
     task.doing = doing
 
 
-def told() -> AbstractContextManager[None]:
+def logged() -> AbstractContextManager[None]:
     """Inside `working`, for a search whose steps a log should show too."""
     last = ""
 
