@@ -112,9 +112,8 @@ class WithLog(TyperCommand):
     allow_extra_args = True
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        message = len(args) > 1 and not any(
-            word.startswith("-") for word in args[:2]
-        )  # its flags are not ours
+        # A message's flags are not ours.
+        message = len(args) > 1 and not any(word.startswith("-") for word in args[:2])
         return super().parse_args(ctx, ["--", *args] if message else args)
 
 

@@ -43,6 +43,7 @@ Releases = tuple[Union[Literal["unknown"], Versions], ...]  # any of these; none
 Url = Annotated[str, Field(pattern=r"^https://\S+$")]
 Target = Annotated[str, Field(pattern=r"^(gfx[0-9a-c]*(\*|\[[0-9a-c-]+\])?|unknown)$")]
 Targets = Annotated[tuple[Target, ...], BeforeValidator(expanded)]
+Systems = tuple[Literal["linux", "windows", "wsl", "unknown"], ...]
 Variable = Annotated[str, Field(pattern=r"^[A-Z][A-Z0-9_]*$")]
 Severity = Literal["error", "warning"]
 
@@ -55,7 +56,7 @@ class Rule(Entry):
     also: tuple[Phrases, ...] = ()  # and one of each of these groups
     unless: Phrases = ()  # and none of these
     nearby: Annotated[str, AfterValidator(_regex)] | None = None  # for what a phrase ignores: spacing
-    os: tuple[Literal["linux", "windows", "wsl", "unknown"], ...] = ()
+    os: Systems = ()
     gfx: Targets = ()
     platform: tuple[Literal["amd", "other-build", "unknown"], ...] = ()
     rocm: Releases = ()

@@ -15,9 +15,7 @@ from rocmlab.diagnosis.scan import Hit
 HIGH = 80  # from this score, the text names the cause
 MEDIUM = 50  # from this one, it is the usual cause of that text; below, one of several
 _MAX_EVIDENCE = 5  # quotations; more only repeat the point
-_COMPILER_WARNING = re.compile(
-    r"\d: warning: "
-)  # it may name the same file as the error, and is beside the point
+_COMPILER_WARNING = re.compile(r"\d: warning: ")  # beside the point, though it may name the error's file
 
 
 @dataclass(frozen=True)
@@ -46,10 +44,7 @@ def _proof(rule: Rule, hits: dict[str, Hit], facts: Facts) -> list[Hit]:
         return []
     if rule.nearby and not any(re.search(rule.nearby, hit.context.replace("\n", "")) for hit in groups[0]):
         return []
-    if (
-        rule.memory
-        and (request.shortage if (request := memory.allocation(hits)) else "unknown") not in rule.memory
-    ):
+    if rule.memory and memory.shortage_in(hits) not in rule.memory:
         return []
     return [*groups[0], *(group[0] for group in groups[1:])]
 

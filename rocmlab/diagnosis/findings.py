@@ -73,10 +73,14 @@ def _is_among(text: str | None, releases: Releases) -> bool:
     return not releases or any(version.base_version in versions for versions in ranges)
 
 
+def fits_gpu(targets: Sequence[str], facts: Facts) -> bool:
+    return not targets or any(fnmatchcase(facts.gfx or "unknown", target) for target in targets)
+
+
 def fits(entry: Rule | Remedy, facts: Facts) -> bool:
     """Whether it is meant for this GPU and these releases."""
     return (
-        (not entry.gfx or any(fnmatchcase(facts.gfx or "unknown", target) for target in entry.gfx))
+        fits_gpu(entry.gfx, facts)
         and _is_among(facts.rocm, entry.rocm)
         and _is_among(facts.torch, entry.torch)
     )

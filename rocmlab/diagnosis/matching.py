@@ -9,14 +9,14 @@ from rocmlab.diagnosis.facts import Facts
 from rocmlab.diagnosis.findings import Finding
 from rocmlab.diagnosis.reader import Source, read_log
 from rocmlab.diagnosis.result import Diagnosis
-from rocmlab.diagnosis.scan import scan
+from rocmlab.diagnosis.scan import is_quoted, scan
 from rocmlab.diagnosis.symptoms import symptom
 from rocmlab.diagnosis.symptoms.catalog import ORIGIN, PLAIN
 from rocmlab.diagnosis.symptoms.signs import Sighting, SignReader
 
 
 def _is_cited(line: str, findings: Sequence[Finding]) -> bool:
-    return any(line in lines or lines in line for finding in findings for lines in finding.evidence)
+    return is_quoted(line, (lines for finding in findings for lines in finding.evidence))
 
 
 def _errors(errors: tuple[str, ...], seen: Sighting | None) -> tuple[str, ...]:

@@ -111,7 +111,8 @@ def read_allocation(text: str) -> Allocation | None:
     return Allocation(**sizes) if "asked" in sizes else None
 
 
-def allocation(hits: Mapping[str, Hit]) -> Allocation | None:
-    """The first failed request of a log that was scanned for `PHRASES`."""
+def shortage_in(hits: Mapping[str, Hit]) -> Shortage:
+    """Of the first failed request of a log that was scanned for `PHRASES`."""
     found = sorted((hits[text] for text in PHRASES if text in hits), key=lambda hit: hit.position)
-    return read_allocation(found[0].context) if found else None
+    request = read_allocation(found[0].context) if found else None
+    return request.shortage if request else "unknown"

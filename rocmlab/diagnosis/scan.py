@@ -56,6 +56,11 @@ def line_span(text: str, start: int, end: int) -> Span:
     return before + 1 if before >= 0 else low, after if after >= 0 else high
 
 
+def is_quoted(line: str, quotes: Iterable[str]) -> bool:
+    """Either may have been cut short, or hold several lines."""
+    return any(line in quote or quote in line for quote in quotes)
+
+
 def _lines(text: str, start: int, end: int) -> str:
     return text[slice(*line_span(text, start, end))].strip()
 

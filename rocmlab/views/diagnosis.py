@@ -12,6 +12,7 @@ from markupsafe import Markup, escape
 
 from rocmlab.diagnosis.findings import Action, Finding
 from rocmlab.diagnosis.result import Diagnosis
+from rocmlab.diagnosis.scan import is_quoted
 from rocmlab.diagnosis.symptoms.next_command import BLANK
 from rocmlab.diagnosis.symptoms.symptom import Symptom
 from rocmlab.model.words import command, in_notebook, option
@@ -97,8 +98,8 @@ def _symptom_leads(diagnosis: Diagnosis) -> bool:
 
 def _other_error(diagnosis: Diagnosis) -> str:
     """The first error, unless the symptom quotes it."""
-    error, shown = diagnosis.first_error or "", diagnosis.symptom.evidence if diagnosis.symptom else None
-    return "" if shown and (error in shown or shown in error) else error
+    error = diagnosis.first_error or ""
+    return "" if diagnosis.symptom and is_quoted(error, [diagnosis.symptom.evidence]) else error
 
 
 def _numbers(diagnosis: Diagnosis) -> str:

@@ -9,7 +9,7 @@ from typing import Literal
 
 from pydantic import Field, model_validator
 
-from rocmlab.diagnosis.catalog import Phrases, Targets, Url
+from rocmlab.diagnosis.catalog import Phrases, Systems, Targets, Url
 from rocmlab.diagnosis.memory import Shortage
 from rocmlab.engine.knowledge import Entry, read_folder
 from rocmlab.model.resources import DATA
@@ -51,7 +51,7 @@ class Note(Entry):
     text: str
     when: Phrases = ()  # one of these is in the log
     gfx: Targets = ()
-    os: tuple[Literal["linux", "windows", "wsl", "unknown"], ...] = ()
+    os: Systems = ()
     integrated: bool | None = None
     memory: tuple[Shortage, ...] = ()
     next: Command | None = None

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import get_args
 
-from rocmlab.diagnosis.scan import CONTEXT, line_span
+from rocmlab.diagnosis.scan import CONTEXT, is_quoted, line_span
 from rocmlab.diagnosis.search import Pattern, Squashed, find, phrase
 from rocmlab.diagnosis.symptoms.catalog import FATAL, PLAIN, Sign, Voice, kinds
 from rocmlab.diagnosis.symptoms.lines import is_chance, is_exception, is_source, voice_of
@@ -146,10 +146,7 @@ class SignReader:
         if platform not in ("amd", None):
             return []
         self._read_ending()
-        other_error = any(
-            is_exception(error) and not any(line in error or error in line for line in self._quoted)
-            for error in errors
-        )
+        other_error = any(is_exception(error) and not is_quoted(error, self._quoted) for error in errors)
         standing = (
             seen
             for seen in self._seen.values()

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 
 from rocmlab.diagnosis.facts import Facts
-from rocmlab.diagnosis.findings import shell_for
+from rocmlab.diagnosis.findings import fits_gpu, shell_for
 from rocmlab.diagnosis.gpus import is_integrated
 from rocmlab.diagnosis.memory import read_allocation
 from rocmlab.diagnosis.scan import Hit
@@ -45,7 +44,7 @@ def _applies(note: Note, hits: Mapping[str, Hit], facts: Facts, shortage: str) -
     gfx, system = facts.gfx or "unknown", "wsl" if facts.wsl else facts.os or "unknown"
     return (
         (not note.when or any(text in hits for text in note.when))
-        and (not note.gfx or any(fnmatchcase(gfx, target) for target in note.gfx))
+        and fits_gpu(note.gfx, facts)
         and (not note.os or system in note.os)
         and note.integrated in (None, is_integrated(gfx))
         and (not note.memory or shortage in note.memory)
