@@ -116,8 +116,10 @@ def test_a_hang(investigate, plant):
     assert is_proven(found, "aten.gelu.default") and found.culprit.how == "timeout"
 
 
+# A rank skips Python's shutdown. A gloo thread that still frees the last all-reduce then would abort it,
+# also after destroy_process_group: https://github.com/pytorch/pytorch/issues/190489
 RANKS = """
-    import torch, torch.distributed as dist
+    import os, torch, torch.distributed as dist
     from torch import nn
     dist.init_process_group("gloo")
     torch.manual_seed(0)
@@ -125,9 +127,9 @@ RANKS = """
     torch.manual_seed(dist.get_rank())
     model(torch.randn(4, 8)).square().sum().backward()
     if dist.get_rank() == 0:
-        print(f"{model.module[0].weight.grad.sum():.3f}")
+        print(f"{model.module[0].weight.grad.sum():.3f}", flush=True)
     dist.barrier()
-    dist.destroy_process_group()
+    os._exit(0)
 """
 TORCHRUN = ["--nproc-per-node", "2", "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
 TORCHRUN += ["--local-addr", "127.0.0.1", "train.py"]
