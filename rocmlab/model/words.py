@@ -19,6 +19,11 @@ def listed(words: Iterable[str], conjunction: str) -> str:
     return f"{', '.join(others)} {conjunction} {last}" if others else last
 
 
+def last_line(text: str, most: int | None = 400) -> str:
+    """Of what a program printed, cut to `most` characters. Empty if it printed nothing."""
+    return "".join(text.strip().splitlines()[-1:])[:most]
+
+
 def in_notebook() -> bool:
     """Whatever starts a kernel imports ipykernel too, but not this part of it."""
     return "ipykernel.kernelapp" in sys.modules

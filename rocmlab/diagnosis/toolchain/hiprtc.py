@@ -22,7 +22,7 @@ from rocmlab.diagnosis.toolchain.hiprtc_library import miopen_for, search_order
 from rocmlab.diagnosis.toolchain.hiprtc_staging import OLD_RDNA, staged
 from rocmlab.diagnosis.toolchain.probe import Probe, Step, with_recording
 from rocmlab.diagnosis.toolchain.site import SYSTEM_ROCM, Site
-from rocmlab.diagnosis.toolchain.tools import last_line, scratch_folder
+from rocmlab.diagnosis.toolchain.tools import reason_in, scratch_folder
 from rocmlab.model.errors import LabError
 
 REPORTED = "gfx1200"  # the RX 9060 XT of the report, for a machine that has no AMD GPU
@@ -143,7 +143,7 @@ def _examine(compiler: Compiler, gfx: str | None, stage: bool, folder: Path | No
         if plain[-1].passed:
             break
     else:
-        summary = f"hipRTC cannot compile a plain kernel: {last_line(plain[-1].output)}."
+        summary = f"hipRTC cannot compile a plain kernel: {reason_in(plain[-1].output)}."
         again = site.action("Install this ROCm, or the torch that ships it, again.")
         return Probe("hiprtc", "fail", summary, "hipRTC", (*plain,), (), plain[-1].findings, (again,))
     version = re.search(r"HIP (\d+)\.(\d+)\.(\d+)", f"{plain[-1].output}\nHIP {site.hip}")

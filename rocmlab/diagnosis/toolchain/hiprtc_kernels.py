@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rocmlab.diagnosis.toolchain.site import Site
-from rocmlab.diagnosis.toolchain.tools import Scratch, last_line
+from rocmlab.diagnosis.toolchain.tools import Scratch, reason_in
 from rocmlab.engine.process import BOOT
 
 NEEDS_HEADERS = 7  # from this HIP release, MIOpen includes the real <type_traits>
@@ -103,7 +103,7 @@ def batch_norm_of(miopen: str, hip: tuple[int, ...], site: Site, scratch: Scratc
         return unexported
     ran = scratch.run([site.python, "-B", BOOT, "kernels", miopen, _FOLDER, *_BATCH_NORMS])
     if not ran.passed:
-        return f"{name} could not be loaded ({last_line(ran.output)})"
+        return f"{name} could not be loaded ({reason_in(ran.output)})"
     texts = {path.name: path.read_text("latin-1") for path in sorted(folder.rglob("*.*"))}
     exported = [file for file in _BATCH_NORMS if file in texts]
     if not exported:

@@ -16,6 +16,7 @@ from rocmlab.diagnosis.toolchain.tools import command_line, scratch_folder
 from rocmlab.engine.process import BOOT
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
+from rocmlab.model.words import last_line
 
 SYSTEM_ROCM = Path("/opt/rocm")
 _SYSTEMS = {"win32": "windows", "darwin": "macos"}
@@ -106,6 +107,6 @@ def survey_site(python: str) -> Site:
         ran = scratch.run([python, "-B", BOOT, "installation", "site.json"])
         answer = scratch.folder / "site.json"
         if not answer.exists():
-            said = ran.output.splitlines()[-1][:200] if ran.output else "it does not behave as a Python"
+            said = last_line(ran.output, 200) or "it does not behave as a Python"
             raise LabError(f"cannot use {python}: {said}")
         return Site(python, **json.loads(answer.read_text(encoding="utf-8")), environ=dict(os.environ))

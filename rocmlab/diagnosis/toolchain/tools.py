@@ -13,6 +13,7 @@ from pathlib import Path
 
 from rocmlab.engine.child import Child
 from rocmlab.engine.exits import describe_exit
+from rocmlab.model.words import last_line
 
 TOOL_S = 120.0  # each takes about a second, but a compiler may sit on a cold network disk
 _MOST_BYTES = 1 << 20  # of output; a compiler's first error is near the start
@@ -24,8 +25,8 @@ class Ran:
     output: str
 
 
-def last_line(output: str) -> str:
-    return output.splitlines()[-1] if output else "it gave no reason"
+def reason_in(output: str) -> str:
+    return last_line(output, most=None) or "it gave no reason"
 
 
 def command_line(words: Sequence[str], windows: bool = sys.platform == "win32") -> str:

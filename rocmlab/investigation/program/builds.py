@@ -21,6 +21,7 @@ from rocmlab.investigation.program.program import Program, python_of
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
 from rocmlab.model.record import RunRecord
+from rocmlab.model.words import last_line
 
 # Only the top of a module's name is looked up, since that runs none of its code.
 _ASK = """
@@ -59,7 +60,7 @@ def version_of(python: str, program: Program, stop: Stop) -> str:
     try:
         version, found = json.loads(child.stdout.splitlines()[-1])
     except (IndexError, ValueError, TypeError):
-        said = "".join(child.output.strip().splitlines()[-1:])[:200] or "it is not a Python 3"
+        said = last_line(child.output, 200) or "it is not a Python 3"
         raise LabError(f"cannot use {python}: {said}") from None
     if not found:
         raise LabError(f"{python} has no module {program.module}")

@@ -23,6 +23,7 @@ from rocmlab.investigation.program.program import Program, parse_pattern
 from rocmlab.model.case import Case
 from rocmlab.model.errors import LabError
 from rocmlab.model.result import Check, Result
+from rocmlab.model.words import last_line
 from rocmlab.ops import operators
 
 LONGEST_LINE = 16 << 10
@@ -66,10 +67,6 @@ def told_in(folder: Path) -> Told:
 
 def log_of(child: Child, scratch: Path) -> str:
     return _OWN_FRAMES.sub("", child.output.replace(f"{scratch}{os.sep}", ""))
-
-
-def last_line(text: str) -> str:
-    return "".join(text.strip().splitlines()[-1:])[:400]
 
 
 @dataclass(frozen=True)

@@ -23,11 +23,12 @@ from rocmlab.investigation.program import launcher
 from rocmlab.investigation.program.builds import PythonBuild
 from rocmlab.investigation.program.folder import missing_file
 from rocmlab.investigation.program.program import Program
-from rocmlab.investigation.program.start import Lines, Start, Told, last_line, log_of, told_in
+from rocmlab.investigation.program.start import Lines, Start, Told, log_of, told_in
 from rocmlab.model.case import Case
 from rocmlab.model.ending import Ending
 from rocmlab.model.errors import LabError, exception_line
 from rocmlab.model.result import Check, Latency, Result
+from rocmlab.model.words import last_line
 
 GRACE_S = 3.0  # for a program to end by itself once it has printed its failure
 TRACEBACK_S = 1.5  # for it to say where it hangs

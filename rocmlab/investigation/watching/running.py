@@ -19,7 +19,7 @@ from rocmlab.engine.variables import variables
 from rocmlab.investigation.capture.journal import OpenCall
 from rocmlab.investigation.program.folder import missing_file
 from rocmlab.investigation.program.launcher import Setup
-from rocmlab.investigation.program.start import Lines, Start, last_line, log_of, told_in
+from rocmlab.investigation.program.start import Lines, Start, log_of, told_in
 from rocmlab.investigation.program.trial import GRACE_S
 from rocmlab.investigation.watching.journals import Journals
 from rocmlab.model.axes import real, whole
@@ -27,6 +27,7 @@ from rocmlab.model.case import SCRIPT, Case
 from rocmlab.model.ending import Ending
 from rocmlab.model.errors import LabError, exception_line
 from rocmlab.model.result import IN_SEARCH, Result
+from rocmlab.model.words import last_line
 from rocmlab.worker.recorder.watcher import Orders
 from rocmlab.worker.search import FAST, FIND_MODE, PATIENCE
 
