@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+import sysconfig
 import textwrap
 
 import pytest
@@ -19,6 +20,7 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 # The real channels_last fault, which several tests look for, fades with four threads or more.
 os.environ["OMP_NUM_THREADS"] = "2"
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # else numpy's second thread spins for 0.1 s in every Python
+os.environ["PATH"] = os.pathsep.join((sysconfig.get_path("scripts"), os.environ["PATH"]))  # as if activated
 for chooses_python in ("ROCMLAB_PYTHON", "VIRTUAL_ENV", "CONDA_PREFIX"):
     os.environ.pop(chooses_python, None)
 

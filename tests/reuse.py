@@ -4,9 +4,9 @@ import re
 from contextlib import ExitStack
 from dataclasses import replace
 
-from rocmlab.engine.faults import known_fault
 from rocmlab.engine.pool import Pool
 from rocmlab.engine.stop import Stop
+from rocmlab.knowledge.faults import known_fault
 from rocmlab.model.codec import decode_result
 
 _LIMIT_S = 1200  # MIOpen compiles and searches on the first call of each shape

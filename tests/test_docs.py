@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import rocmlab
-from rocmlab.engine.switches import switches
+from rocmlab.knowledge.switches import switches
 from tests.ops.planting import around_kernel
 
 ROOT = Path(__file__).parents[1]

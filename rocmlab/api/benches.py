@@ -13,11 +13,11 @@ from rocmlab.engine.interpreter import find_python
 from rocmlab.engine.pool import Options, Pool
 from rocmlab.engine.runners import Runner, local_runners
 from rocmlab.engine.stop import Stop
-from rocmlab.engine.switches import inapplicable, parse_value, switches
 from rocmlab.investigation.program import cases as program_cases
 from rocmlab.investigation.program.builds import PythonBuild, open_builds
 from rocmlab.investigation.program.program import Program
 from rocmlab.investigation.program.trial import Trials
+from rocmlab.knowledge.switches import inapplicable, parse_value, switches
 from rocmlab.model.axes import Axis
 from rocmlab.model.case import DEFAULT, SCRIPT, Case, Env
 from rocmlab.model.machine import Machine

@@ -17,13 +17,13 @@ from rocmlab.engine.plan import expand
 from rocmlab.engine.pool import TIMEOUT_S, Options, Pool
 from rocmlab.engine.runners import local_runners
 from rocmlab.engine.sweep import sweep
-from rocmlab.engine.switches import SwitchGrid
-from rocmlab.engine.variables import EnvGrid
 from rocmlab.investigation.compare import Rerun, difference, retimed
 from rocmlab.investigation.program import cases as program_cases
 from rocmlab.investigation.program.builds import PythonBuild, labels, open_builds
 from rocmlab.investigation.program.program import Program, is_program, program_of
 from rocmlab.investigation.program.trial import Trials
+from rocmlab.knowledge.switches import SwitchGrid
+from rocmlab.knowledge.variables import EnvGrid
 from rocmlab.model.case import Case
 from rocmlab.model.errors import LabError
 from rocmlab.model.record import RunRecord, calls_among

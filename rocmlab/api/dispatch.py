@@ -9,7 +9,7 @@ from typing import Any, Union
 from rocmlab.diagnosis.dispatch import Build, predict
 from rocmlab.diagnosis.dispatch_facts import OPS
 from rocmlab.engine.plan import MOST_CASES, expand
-from rocmlab.engine.variables import EnvGrid
+from rocmlab.knowledge.variables import EnvGrid
 from rocmlab.model.axes import parse_switch
 from rocmlab.model.errors import LabError, unknown
 from rocmlab.views.dispatch import Why

@@ -21,7 +21,6 @@ from rocmlab.engine import outputs
 from rocmlab.engine.child import echo_to
 from rocmlab.engine.pool import TIMEOUT_S, Options, Pool
 from rocmlab.engine.saving import Output
-from rocmlab.engine.variables import EnvGrid
 from rocmlab.investigation.evidence import Evidence
 from rocmlab.investigation.inquiry.answer import Answer
 from rocmlab.investigation.inquiry.inquiry import Inquiry, Wishes
@@ -32,6 +31,7 @@ from rocmlab.investigation.program.cases import expand
 from rocmlab.investigation.program.program import Program, program_of
 from rocmlab.investigation.program.start import Start
 from rocmlab.investigation.watching.running import Extent, limits
+from rocmlab.knowledge.variables import EnvGrid
 from rocmlab.model.axes import real, whole
 from rocmlab.model.errors import LabError
 from rocmlab.model.record import RunRecord

@@ -11,12 +11,12 @@ from rocmlab.api.panel import program_panel
 from rocmlab.api.programs import sweep_program
 from rocmlab.api.run import Run
 from rocmlab.engine.pool import TIMEOUT_S, Options
-from rocmlab.engine.switches import switches
-from rocmlab.engine.variables import pairs
 from rocmlab.investigation.program.builds import open_builds
 from rocmlab.investigation.program.cases import expand
 from rocmlab.investigation.program.cell import Cell
 from rocmlab.investigation.program.program import program_of, split_arguments
+from rocmlab.knowledge.switches import switches
+from rocmlab.knowledge.variables import pairs
 from rocmlab.model.errors import LabError
 from rocmlab.views.progress import unattended
 

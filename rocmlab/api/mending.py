@@ -12,7 +12,6 @@ from rocmlab.api.subject import differences
 from rocmlab.api.sweeps import PathLike
 from rocmlab.engine.pool import TIMEOUT_S, Options
 from rocmlab.engine.sweep import now
-from rocmlab.engine.variables import EnvGrid, require_listed
 from rocmlab.investigation import override
 from rocmlab.investigation.program import launcher
 from rocmlab.investigation.program.builds import open_builds
@@ -22,6 +21,7 @@ from rocmlab.investigation.program.program import Program
 from rocmlab.investigation.program.search import Ledger, Mending, Report
 from rocmlab.investigation.program.speed import speed_up
 from rocmlab.investigation.program.trial import Trials
+from rocmlab.knowledge.variables import EnvGrid, require_listed
 from rocmlab.model.case import PROGRAM_AXES, Case
 from rocmlab.model.errors import LabError
 from rocmlab.model.record import name_of

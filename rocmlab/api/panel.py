@@ -12,10 +12,10 @@ from rocmlab.api.steps import OperatorSteps, ProgramSteps
 from rocmlab.api.sweeps import PathLike, is_operator, refuse_others
 from rocmlab.engine.plan import expand
 from rocmlab.engine.pool import TIMEOUT_S
-from rocmlab.engine.switches import SwitchGrid, switch_grid
-from rocmlab.engine.variables import EnvGrid, env_grid
 from rocmlab.investigation.program.cases import REPEAT
 from rocmlab.investigation.program.program import program_of
+from rocmlab.knowledge.switches import SwitchGrid, switch_grid
+from rocmlab.knowledge.variables import EnvGrid, env_grid
 
 
 def program_panel(

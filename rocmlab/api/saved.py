@@ -11,6 +11,7 @@ import nbformat
 from rocmlab.engine import outputs
 from rocmlab.engine.encoding import file_decoder
 from rocmlab.model.errors import LabError
+from rocmlab.model.shell import rocmlab_command
 from rocmlab.views.export import exported
 from rocmlab.views.lead import Entry
 from rocmlab.views.progress import working
@@ -44,7 +45,8 @@ def export_saved(path: Path, out: Path, redact: bool) -> list[Entry]:
     notebook = read_notebook(path)
     if not any(outputs_of(notebook)):
         raise LabError(
-            f"{path} has no outputs: run it in JupyterLab and save it, or run it with `rocmlab notebook`"
+            f"{path} has no outputs: run it in JupyterLab and save it, "
+            f"or run it with `{rocmlab_command('notebook')}`"
         )
     outputs.checked(out)
     page, entries = exported(notebook, path.stem, redact)

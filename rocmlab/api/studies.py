@@ -13,9 +13,9 @@ from rocmlab.engine.pool import TIMEOUT_S, Options, Pool
 from rocmlab.engine.runners import local_runners
 from rocmlab.engine.saving import Output
 from rocmlab.engine.sweep import sweep
-from rocmlab.engine.variables import EnvGrid, env_grid
 from rocmlab.investigation.studies import conv, eig, everything, matrix, reported, stats
 from rocmlab.investigation.studies import hunt as hunts
+from rocmlab.knowledge.variables import EnvGrid, env_grid
 from rocmlab.model.axes import parse_switch
 from rocmlab.model.case import Case
 from rocmlab.model.errors import LabError, unknown

@@ -10,9 +10,9 @@ from rocmlab.api.run import Run
 from rocmlab.api.sweeps import PathLike, load
 from rocmlab.engine.plan import make_case
 from rocmlab.engine.pool import Pool
-from rocmlab.engine.variables import require_listed
 from rocmlab.investigation.override import OVERRIDE
 from rocmlab.investigation.workaround import akin
+from rocmlab.knowledge.variables import require_listed
 from rocmlab.model.case import Case, Env, show
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine

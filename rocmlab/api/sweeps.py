@@ -18,11 +18,11 @@ from rocmlab.engine.pool import TIMEOUT_S, Options, Pool
 from rocmlab.engine.runners import local_runners
 from rocmlab.engine.saving import Output
 from rocmlab.engine.sweep import sweep
-from rocmlab.engine.switches import SwitchGrid
-from rocmlab.engine.variables import EnvGrid
 from rocmlab.investigation.program import cases as program_cases
 from rocmlab.investigation.program.builds import open_builds
 from rocmlab.investigation.program.program import is_command, program_of
+from rocmlab.knowledge.switches import SwitchGrid
+from rocmlab.knowledge.variables import EnvGrid
 from rocmlab.model.errors import LabError, unknown
 from rocmlab.model.record import RunRecord
 from rocmlab.model.resources import DATA

@@ -11,12 +11,12 @@ from typing import Any
 
 from rocmlab.api.investigate import Investigation
 from rocmlab.engine.sweep import now
-from rocmlab.engine.variables import variables
 from rocmlab.investigation.inquiry.answer import outcome_of
 from rocmlab.investigation.watching.culprits import culprits
 from rocmlab.investigation.watching.journals import Journals
 from rocmlab.investigation.watching.running import Outcome
 from rocmlab.investigation.watching.seen import seen_in
+from rocmlab.knowledge.variables import variables
 from rocmlab.model.errors import LabError, one_line
 from rocmlab.views.view import Displayed, View
 from rocmlab.worker import describe

@@ -11,11 +11,11 @@ from rocmlab.api.subject import pick, subject
 from rocmlab.api.sweeps import PathLike, load
 from rocmlab.engine.interpreter import find_python
 from rocmlab.engine.pool import TIMEOUT_S
-from rocmlab.engine.variables import EnvGrid
 from rocmlab.investigation.program import launcher
 from rocmlab.investigation.program.program import Program, is_program, program_of
 from rocmlab.investigation.program.search import SECONDS
 from rocmlab.investigation.workaround import STARTS, Search, search
+from rocmlab.knowledge.variables import EnvGrid
 from rocmlab.model.axes import real
 from rocmlab.model.errors import LabError
 from rocmlab.model.record import RunRecord

@@ -31,12 +31,12 @@ def logs() -> list[str]:
 
 
 def variables() -> list[str]:
-    from rocmlab.engine.variables import variables
+    from rocmlab.knowledge.variables import variables
 
     return list(variables())
 
 
 def switches() -> list[str]:
-    from rocmlab.engine.switches import switches
+    from rocmlab.knowledge.switches import switches
 
     return list(switches())

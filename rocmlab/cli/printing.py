@@ -15,7 +15,7 @@ import typer
 from rocmlab.cli.table import Column, print_table
 from rocmlab.model.errors import LabError
 from rocmlab.model.state import Standing
-from rocmlab.model.words import printable
+from rocmlab.model.words import command, printable
 
 if TYPE_CHECKING:
     from rocmlab.model.record import RunRecord
@@ -100,7 +100,8 @@ def print_run(run: RunRecord, rows: bool = True) -> None:
             explain(f"  Symptom: {symptom.title} ({symptom.id})")
         say()
     if groups[MOST_ROWS:]:
-        say(f"{summary.count(len(groups) - MOST_ROWS, 'more likely cause')}; `rocmlab report` lists them.\n")
+        more = summary.count(len(groups) - MOST_ROWS, "more likely cause")
+        say(f"{more}; {command('report')} lists them.\n")
     noted = (
         result for result in run.results if len(run.results) <= MOST_ROWS or result.verdict == "unsupported"
     )

@@ -92,8 +92,8 @@ def workaround(
 
 def switches() -> None:
     """List the switches that a script can be run under, with their costs and sources."""
-    from rocmlab.engine import switches as data
-    from rocmlab.engine.variables import only_on
+    from rocmlab.knowledge import switches as data
+    from rocmlab.knowledge.variables import only_on
 
     for name, switch in data.switches().items():
         systems = "".join(f", on {system.title()}" for system in switch.systems)

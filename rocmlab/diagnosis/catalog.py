@@ -13,7 +13,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from rocmlab.diagnosis.memory import Shortage
 from rocmlab.diagnosis.search import phrase
 from rocmlab.diagnosis.shared import completed, expanded
-from rocmlab.engine.knowledge import Entry, read_folder
+from rocmlab.knowledge.files import Entry, read_folder
 from rocmlab.model.errors import unknown
 from rocmlab.model.resources import DATA
 

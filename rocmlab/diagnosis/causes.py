@@ -9,8 +9,8 @@ from rocmlab.diagnosis import memory
 from rocmlab.diagnosis.catalog import Failure, Rule, catalog
 from rocmlab.diagnosis.facts import Facts
 from rocmlab.diagnosis.findings import Finding, finding_for, fits
-from rocmlab.diagnosis.gpus import is_integrated
 from rocmlab.diagnosis.scan import Hit
+from rocmlab.knowledge.gpus import is_integrated
 
 HIGH = 80  # from this score, the text names the cause
 MEDIUM = 50  # from this one, it is the usual cause of that text; below, one of several

@@ -12,8 +12,8 @@ from packaging.specifiers import SpecifierSet
 from pydantic import field_validator, model_validator
 
 from rocmlab.diagnosis.dispatch_facts import DISPATCH, OPS, facts_of, legal_facts
-from rocmlab.engine import knowledge
 from rocmlab.engine.plan import make_case
+from rocmlab.knowledge import files
 from rocmlab.model.case import Case
 from rocmlab.model.errors import LabError, unknown
 from rocmlab.model.machine import Machine
@@ -24,7 +24,7 @@ from rocmlab.ops.core.dispatch import Value
 UNKNOWN, MAIN = "unknown", "main"
 
 
-class Rule(knowledge.Entry):
+class Rule(files.Entry):
     ops: tuple[str, ...]
     torch: str = ""
     rocm: str = ""
@@ -67,7 +67,7 @@ class LayoutRule(Rule):
     then: Literal["contiguous", "channels_last", "column_major", "none", "unknown"]
 
 
-class Rules(knowledge.Entry):
+class Rules(files.Entry):
     read: str
     main: str
     sources: Mapping[str, str]
@@ -85,7 +85,7 @@ class Rules(knowledge.Entry):
 
 @cache
 def rules() -> Rules:
-    return knowledge.read(DATA / "dispatch.toml", Rules)
+    return files.read(DATA / "dispatch.toml", Rules)
 
 
 def _release(what: str, version: str, example: str) -> str:

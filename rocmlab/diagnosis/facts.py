@@ -6,8 +6,8 @@ import re
 from dataclasses import dataclass, fields, replace
 from functools import cache
 
-from rocmlab.diagnosis.gpus import GFX, gfx_in, gpu, is_integrated, product_names
 from rocmlab.diagnosis.search import VALUES, Pattern, Squashed, find
+from rocmlab.knowledge.gpus import GFX, gfx_in, gpu, is_integrated, product_names
 from rocmlab.model.machine import Machine
 
 
@@ -22,6 +22,7 @@ class Facts:
     gpus: tuple[str, ...] = ()  # every target that the machine has
     # amd; other-gpu (NVIDIA, Apple, Intel, or the CPU); other-build (a CUDA or CPU torch, GPU unknown)
     platform: str | None = None
+    python: str | None = None  # the one that was tested; a log never chooses it
 
     @classmethod
     def from_machine(cls, machine: Machine) -> Facts:
@@ -36,6 +37,7 @@ class Facts:
             rocm=said.rocm if rocm else None,
             wsl="wsl" in system,
             platform="amd" if rocm else "other-gpu",
+            python=machine.executable or None,
         )
 
     def over(self, other: Facts) -> Facts:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import shlex
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -16,8 +15,9 @@ from packaging.version import InvalidVersion, Version
 
 from rocmlab.diagnosis.catalog import Fixed, Releases, Remedy, Rule, Step, failure
 from rocmlab.diagnosis.facts import Facts
-from rocmlab.diagnosis.gpus import gpu
-from rocmlab.engine.variables import lookup
+from rocmlab.knowledge.gpus import gpu
+from rocmlab.knowledge.variables import lookup
+from rocmlab.model.shell import assignment, command, local_shell, quote, rocmlab_command, shortest_name
 
 SHELLS = ("bash", "powershell", "cmd")
 _BLANK = re.compile(r"<[a-z][a-z -]*>")  # for the reader to fill in
@@ -86,22 +86,13 @@ def fits(entry: Rule | Remedy, facts: Facts) -> bool:
     )
 
 
-def assignment(name: str, value: str | None, shell: str) -> str:
-    """The command that sets a variable, or with None unsets it."""
-    if shell == "cmd":
-        return f'set "{name}={value or ""}"'
-    if shell == "powershell":
-        quoted = (value or "").replace("'", "''")
-        return f"$env:{name} = " + ("$null" if value is None else f"'{quoted}'")
-    return f"unset {name}" if value is None else f"export {name}={shlex.quote(value)}"
-
-
 def shell_for(facts: Facts, only: str | None = None) -> str:
     """The shell to write commands in; `only` is the system that they are meant for."""
     system = only or facts.os or ("windows" if sys.platform == "win32" else "linux")
     if only == "linux":
         return "bash"
-    return facts.shell or ("powershell" if system == "windows" else "bash")
+    usual = local_shell() if sys.platform == "win32" else "powershell"
+    return facts.shell or (usual if system == "windows" else "bash")
 
 
 def _blanks(facts: Facts, shell: str) -> dict[str, str]:
@@ -114,6 +105,14 @@ def _blanks(facts: Facts, shell: str) -> dict[str, str]:
     return {blank: value for blank, value in known.items() if isinstance(value, str)}
 
 
+def _for_this_machine(line: str, python: str | None, shell: str) -> str:
+    """Make a line of advice start this rocmlab, and the Python that was tested if that is known."""
+    line = line.replace(" --python <your python>", f" --python {quote(python, shell)}" if python else "")
+    if python and line.startswith("python "):
+        line = command([shortest_name(python)], shell) + line.removeprefix("python")
+    return re.sub(r"(?:^|(?<=\| ))rocmlab(?= )", lambda _: rocmlab_command(shell=shell), line)
+
+
 def _action(step: Step, facts: Facts, only: str | None = None) -> Action:
     shell = shell_for(facts, only)
     blanks = _blanks(facts, shell)
@@ -124,7 +123,8 @@ def _action(step: Step, facts: Facts, only: str | None = None) -> Action:
     env: dict[str, str | None] = {name: fill(value) for name, value in step.env.items()}
     env.update(dict.fromkeys(step.unset))
     own = {"powershell": step.powershell, "cmd": step.cmd}.get(shell) or step.commands
-    commands = (*(assignment(name, value, shell) for name, value in env.items()), *map(fill, own))
+    lines = (_for_this_machine(fill(line), facts.python, shell) for line in own)
+    commands = (*(assignment(name, value, shell) for name, value in env.items()), *lines)
     complete = not any(_BLANK.search(value or "") for value in env.values())
     warnings = (step.warning, *(known.warning for name in step.env if (known := lookup(name))))
     warning = " ".join(filter(None, warnings))

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import Any
 
-from rocmlab.engine.knowledge import Entry, read
+from rocmlab.knowledge.files import Entry, read
 from rocmlab.model.errors import unknown
 from rocmlab.model.resources import DATA
 

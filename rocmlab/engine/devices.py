@@ -7,32 +7,10 @@ test another library than the user's programs get.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache
 
-from pydantic import ConfigDict
-
-from rocmlab.engine import knowledge
-from rocmlab.engine.variables import lookup
+from rocmlab.knowledge.variables import lookup
 from rocmlab.model.machine import Machine
-from rocmlab.model.resources import DATA
 from rocmlab.model.words import listed, option
-
-
-class _Gpu(knowledge.Entry):
-    model_config = ConfigDict(extra="ignore")
-    gfx: str
-    integrated: bool = False
-
-
-class _Table(knowledge.Entry):
-    model_config = ConfigDict(extra="ignore")
-    gpus: tuple[_Gpu, ...]
-
-
-@cache
-def integrated_targets() -> frozenset[str]:
-    """Older HIP runtimes call a GPU integrated only if it has HSA's full profile."""
-    return frozenset(gpu.gfx for gpu in knowledge.read(DATA / "gpus.toml", _Table).gpus if gpu.integrated)
 
 
 def cards(machines: Sequence[Machine]) -> list[Machine]:

@@ -16,7 +16,7 @@ import psutil
 from rocmlab.engine.child import NOT_INHERITED
 from rocmlab.engine.process import START_S, Worker
 from rocmlab.engine.stop import Stop
-from rocmlab.engine.variables import needs_fresh_interpreter
+from rocmlab.knowledge.variables import needs_fresh_interpreter
 from rocmlab.model.case import Env
 
 EnvKey = tuple[tuple[str, Optional[str]], ...]

@@ -9,7 +9,7 @@ from typing import Any
 
 import psutil
 
-from rocmlab.engine.variables import EnvGrid, env_grid
+from rocmlab.knowledge.variables import EnvGrid, env_grid
 from rocmlab.model.case import Case
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine

@@ -14,14 +14,14 @@ from typing import Any
 import psutil
 
 from rocmlab.engine.activity import doing
-from rocmlab.engine.devices import integrated_targets
-from rocmlab.engine.faults import known_fault
 from rocmlab.engine.interpreter import find_python
 from rocmlab.engine.plan import too_big
 from rocmlab.engine.process import POLL_S, START_S, Reply, Worker
 from rocmlab.engine.stop import Stop
-from rocmlab.engine.variables import variables
 from rocmlab.engine.workers import TIMEOUT_S, Attempt, Options, Workers
+from rocmlab.knowledge.faults import known_fault
+from rocmlab.knowledge.gpus import is_integrated
+from rocmlab.knowledge.variables import variables
 from rocmlab.model.case import Case, Env
 from rocmlab.model.codec import decode_machine
 from rocmlab.model.errors import OUT_OF_MEMORY, LabError
@@ -132,7 +132,8 @@ class Pool:
                 replace(
                     m,
                     memory_bytes=m.memory_bytes or psutil.virtual_memory().total,
-                    integrated=m.integrated or (m.kind == "rocm" and m.arch in integrated_targets()),
+                    # Older HIP runtimes call a GPU integrated only if it has HSA's full profile.
+                    integrated=m.integrated or (m.kind == "rocm" and is_integrated(m.arch)),
                 )
                 for m in map(decode_machine, reply.value)
             )

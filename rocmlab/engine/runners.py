@@ -10,7 +10,7 @@ from rocmlab.engine.devices import notes_on, of_one_model, why_no_gpu
 from rocmlab.engine.plan import common_env
 from rocmlab.engine.pool import Options, Pool, parse_device
 from rocmlab.engine.stop import Stop
-from rocmlab.engine.variables import lookup
+from rocmlab.knowledge.variables import lookup
 from rocmlab.model.case import Case
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from rocmlab.engine.switches import value_of
-from rocmlab.engine.variables import ignored, lookup, variables
 from rocmlab.investigation.override import dangerous
 from rocmlab.investigation.reproduce import diagnoses
+from rocmlab.knowledge.switches import value_of
+from rocmlab.knowledge.variables import ignored, lookup, variables
 from rocmlab.model.case import Case, Env
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import IN_SEARCH, Result

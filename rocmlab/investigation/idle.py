@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
-from rocmlab.engine.variables import ignored
 from rocmlab.investigation.noise import HOST_RATIO
+from rocmlab.knowledge.variables import ignored
 from rocmlab.model.case import DEFAULT, SCRIPT
 from rocmlab.model.record import RunRecord, settings, varying
 from rocmlab.model.result import Result

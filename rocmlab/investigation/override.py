@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from rocmlab.diagnosis.gpus import can_pose, gfx_of
+from rocmlab.knowledge.gpus import can_pose, gfx_of
 from rocmlab.model.case import Env
 from rocmlab.model.machine import Machine
 

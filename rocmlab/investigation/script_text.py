@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Callable
 
 from rocmlab.engine.pool import TIMEOUT_S
-from rocmlab.engine.variables import ignored, lookup
+from rocmlab.knowledge.variables import ignored, lookup
 from rocmlab.model.call import ITEM_BYTES, Call, is_floating
 from rocmlab.model.case import Case, Env
 from rocmlab.model.errors import LabError

@@ -13,13 +13,13 @@ from rocmlab.engine.activity import doing
 from rocmlab.engine.plan import vary
 from rocmlab.engine.pool import TIMEOUT_S, Options, Pool
 from rocmlab.engine.stop import Stop, Stopped
-from rocmlab.engine.variables import needs_fresh_interpreter
 from rocmlab.investigation import override
 from rocmlab.investigation.candidates import candidates, caution, read_at_import, setting
 from rocmlab.investigation.noise import THREADED_RATIO, Timing, best_case_us, compare_timing
 from rocmlab.investigation.program.launcher import Setup
 from rocmlab.investigation.repeating import Repeater
 from rocmlab.investigation.reproduce import FEW_RUNS, MOST_REPEATS, Rate, attempt, same_failure, time_limit
+from rocmlab.knowledge.variables import needs_fresh_interpreter
 from rocmlab.model.case import Case
 from rocmlab.model.machine import Machine
 from rocmlab.model.record import RunRecord

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import json
 import re
-import shlex
 import sys
 from collections.abc import Iterable
+
+from rocmlab.model import shell
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 _FLAGS = {"list_only": "list"}  # where a keyword is not named as its flag
@@ -31,7 +32,7 @@ def in_notebook() -> bool:
 
 def command(name: str) -> str:
     """How this user calls something that is both a command and a function."""
-    return f"`rocmlab.{name}()`" if in_notebook() else f"`rocmlab {name}`"
+    return f"`rocmlab.{name}()`" if in_notebook() else f"`{shell.rocmlab_command(name)}`"
 
 
 def option(name: str, value: str | int | None = None) -> str:
@@ -45,9 +46,7 @@ def option(name: str, value: str | int | None = None) -> str:
     flag = f"--{'no-' if value is False else ''}{_FLAGS.get(name) or name.replace('_', '-')}"
     if value is None or isinstance(value, bool):
         return flag
-    if sys.platform != "win32":
-        return f"{flag} {shlex.quote(str(value))}"
-    return f'{flag} "{value}"' if re.search(r"[\s&()]", str(value)) else f"{flag} {value}"
+    return f"{flag} {shell.quote(str(value))}"
 
 
 def plain_signs(text: str) -> str:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from rocmlab.diagnosis.toolchain.tools import command_line
 from rocmlab.investigation.program.program import Program
 from rocmlab.investigation.watching.culprits import Culprit
 from rocmlab.investigation.watching.seen import Seen
+from rocmlab.model.shell import rocmlab_command
 from rocmlab.model.words import in_notebook, listed, option
 from rocmlab.views.answer import words
 from rocmlab.views.summary import count, sentence
@@ -41,7 +41,7 @@ def _investigation(program: Program) -> str:
         named += [option("cwd", program.cwd)] if program.cwd else []
         return f"rocmlab.investigate({', '.join(named)})"
     given = ["-m", program.module] if program.module else [script]
-    return f"rocmlab investigate {command_line([*given, '--cwd', program.cwd] if program.cwd else given)}"
+    return rocmlab_command("investigate", *given, *(["--cwd", program.cwd] if program.cwd else []))
 
 
 def next_step(program: Program) -> str:

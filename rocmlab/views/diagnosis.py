@@ -15,6 +15,7 @@ from rocmlab.diagnosis.result import Diagnosis
 from rocmlab.diagnosis.scan import is_quoted
 from rocmlab.diagnosis.symptoms.next_command import BLANK
 from rocmlab.diagnosis.symptoms.symptom import Symptom
+from rocmlab.model.shell import rocmlab_command
 from rocmlab.model.words import command, in_notebook, option
 from rocmlab.views.view import Displayed, View, render
 
@@ -28,7 +29,6 @@ VERSION_VERDICTS = {
 }
 _CONFIDENCE = {"high": "high confidence", "medium": "medium confidence", "low": "candidate"}
 _SHELLS = {"powershell": "PowerShell"}
-_AS_A_CELL = {("rocmlab doctor --python <your python>",): "import rocmlab\n\nrocmlab.doctor()"}
 _USUAL = "What it usually is, in reports from AMD GPUs"
 _WIDEST = 110  # columns of prose that stay readable
 
@@ -110,8 +110,8 @@ def _numbers(diagnosis: Diagnosis) -> str:
 def commands_html(action: Action) -> Markup:
     """Each box says where its text is to be pasted."""
     boxes = {_SHELLS.get(action.shell, action.shell): "\n".join(action.commands), "Python": action.python}
-    if in_notebook() and action.commands in _AS_A_CELL:
-        boxes = {"a new cell": _AS_A_CELL[action.commands], "Python": action.python}
+    if in_notebook() and action.commands == (rocmlab_command("doctor", shell=action.shell),):
+        boxes = {"a new cell": "import rocmlab\n\nrocmlab.doctor()", "Python": action.python}
     return render("commands.html.j2", boxes=boxes, warning=action.warning)
 
 

@@ -6,11 +6,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from rocmlab.diagnosis.dispatch import surprise
-from rocmlab.engine.switches import switch_grid
 from rocmlab.investigation.evidence import Evidence
 from rocmlab.investigation.logs import diagnosis_of
 from rocmlab.investigation.program.launcher import Setup
 from rocmlab.investigation.program.search import Mending
+from rocmlab.knowledge.switches import switch_grid
 from rocmlab.model.case import phrase
 from rocmlab.model.ending import Ending
 from rocmlab.model.errors import LabError

@@ -8,8 +8,8 @@ import pytest
 import rocmlab
 from rocmlab.diagnosis.dispatch import Build, Rules, predict, surprise
 from rocmlab.diagnosis.dispatch_facts import OPS, SWITCHES
-from rocmlab.engine import knowledge
 from rocmlab.engine.plan import make_case
+from rocmlab.knowledge import files
 from rocmlab.model.case import Case
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
@@ -199,7 +199,7 @@ def test_a_mistake_in_the_rules_is_refused(tmp_path, old, new, message):
     path = tmp_path / "dispatch.toml"
     path.write_text((DATA / path.name).read_text(encoding="utf-8").replace(old, new), encoding="utf-8")
     with pytest.raises(LabError, match=message):
-        knowledge.read(path, Rules)
+        files.read(path, Rules)
 
 
 def rocm(torch="2.9.1+rocm7.2.1", **fields):

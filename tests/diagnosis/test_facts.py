@@ -1,8 +1,8 @@
 import pytest
 
 from rocmlab.diagnosis.facts import Facts
-from rocmlab.diagnosis.gpus import generation, gfx_of, is_integrated
 from rocmlab.diagnosis.matching import diagnose_text
+from rocmlab.knowledge.gpus import generation, gfx_of, is_integrated
 from rocmlab.model.machine import Machine
 from tests.diagnosis.log_forms import TEXT_FORMS
 

@@ -8,9 +8,9 @@ import pytest
 from rocmlab.diagnosis.catalog import catalog
 from rocmlab.diagnosis.facts import Facts
 from rocmlab.diagnosis.findings import finding_for
-from rocmlab.diagnosis.gpus import _table, can_pose
 from rocmlab.diagnosis.matching import diagnose_text
-from rocmlab.engine.variables import env_grid, ignored, lookup
+from rocmlab.knowledge.gpus import _table, can_pose
+from rocmlab.knowledge.variables import env_grid, ignored, lookup
 from rocmlab.model.machine import Machine
 from tests.diagnosis.known_logs import KNOWN, NO_GPU, NO_KFD
 

@@ -5,7 +5,7 @@ from collections import Counter
 from itertools import combinations
 
 from rocmlab.diagnosis.shared import _lists, _steps, completed, expanded
-from rocmlab.engine.knowledge import tomllib
+from rocmlab.knowledge.files import tomllib
 from rocmlab.model.resources import DATA
 
 FILES = [tomllib.loads(path.read_text(encoding="utf-8")) for path in (DATA / "failures").glob("*.toml")]

@@ -4,8 +4,8 @@ import pytest
 from pydantic import ValidationError
 
 import rocmlab
-from rocmlab.engine.faults import Match, known_fault
 from rocmlab.engine.plan import make_case, vary
+from rocmlab.knowledge.faults import Match, known_fault
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Check, Result
 from rocmlab.views.summary import headline

@@ -2,7 +2,7 @@ import pytest
 
 from rocmlab import LabError
 from rocmlab.engine.plan import expand, make_case
-from rocmlab.engine.variables import env_grid, ignored, require_listed, variables
+from rocmlab.knowledge.variables import env_grid, ignored, require_listed, variables
 from rocmlab.model.machine import Machine
 from rocmlab.views.studies.commands import command
 

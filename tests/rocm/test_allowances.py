@@ -10,7 +10,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import rocmlab
-from rocmlab.engine.faults import known_fault
 from rocmlab.engine.plan import make_case
 from rocmlab.engine.pool import Options
 from rocmlab.investigation.inquiry.alone import alone
@@ -18,6 +17,7 @@ from rocmlab.investigation.reproduce import same_failure
 from rocmlab.investigation.script_text import source
 from rocmlab.investigation.shrink import shrink
 from rocmlab.investigation.watching.culprits import Culprit
+from rocmlab.knowledge.faults import known_fault
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Kernel
 from rocmlab.ops import operator

@@ -10,7 +10,7 @@ import pytest
 
 import rocmlab
 from rocmlab.engine.plan import expand
-from rocmlab.engine.variables import env_grid
+from rocmlab.knowledge.variables import env_grid
 from rocmlab.views.panel.selection import Selection
 from rocmlab.views.panel.variables import read_setting
 from tests.faults import NATIVE_HANG, before_batch_norm

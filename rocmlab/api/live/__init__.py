@@ -12,8 +12,8 @@ from rocmlab.api.live.stepper import Stepper
 from rocmlab.api.live.sweeper import Sweeper
 from rocmlab.api.run import Run
 from rocmlab.api.steps import Step
-from rocmlab.engine.variables import EnvGrid
 from rocmlab.investigation.background import Background
+from rocmlab.knowledge.variables import EnvGrid
 from rocmlab.views.panel.screen import Actions, Screen
 from rocmlab.views.progress import unattended
 

@@ -12,8 +12,8 @@ from rocmlab.api.benches import Bench
 from rocmlab.api.live.desk import Desk, guarded
 from rocmlab.engine.runners import Runner
 from rocmlab.engine.stop import Stop
-from rocmlab.engine.variables import ignored
 from rocmlab.investigation.live import LiveSweep
+from rocmlab.knowledge.variables import ignored
 from rocmlab.model.case import Case
 from rocmlab.model.errors import LabError
 from rocmlab.views.panel.screen import checked

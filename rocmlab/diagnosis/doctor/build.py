@@ -13,8 +13,8 @@ from packaging.version import InvalidVersion, Version
 from rocmlab.diagnosis.doctor.report import Answer
 from rocmlab.diagnosis.doctor.survey import Survey
 from rocmlab.diagnosis.findings import Finding
-from rocmlab.diagnosis.gpus import is_integrated
 from rocmlab.diagnosis.toolchain.site import Site
+from rocmlab.knowledge.gpus import is_integrated
 from rocmlab.model.words import option
 
 NO_TORCH = Answer("blocked", "It needs a torch that imports.")

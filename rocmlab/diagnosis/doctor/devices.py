@@ -8,8 +8,8 @@ from rocmlab.diagnosis.doctor.build import NO_TORCH
 from rocmlab.diagnosis.doctor.hardware import overridden
 from rocmlab.diagnosis.doctor.report import Answer
 from rocmlab.diagnosis.doctor.survey import Survey
-from rocmlab.diagnosis.gpus import can_pose, generation, gpu, is_integrated
 from rocmlab.diagnosis.toolchain.probe import Status
+from rocmlab.knowledge.gpus import can_pose, generation, gpu, is_integrated
 from rocmlab.model.machine import Machine
 
 VISIBILITY = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")

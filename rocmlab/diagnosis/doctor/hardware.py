@@ -8,9 +8,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from rocmlab.diagnosis.gpus import gfx_name, gfx_of, is_integrated
 from rocmlab.diagnosis.toolchain.site import Site
 from rocmlab.diagnosis.toolchain.tools import scratch_folder
+from rocmlab.knowledge.gpus import gfx_name, gfx_of, is_integrated
 
 _VENDORS = {"0x1002": "AMD", "0x10de": "NVIDIA"}
 _GPU_CLASSES = ("0x03", "0x12")  # display controllers, and accelerators such as the MI300

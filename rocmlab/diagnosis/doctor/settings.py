@@ -12,7 +12,7 @@ import psutil
 from rocmlab.diagnosis.doctor.report import Answer
 from rocmlab.diagnosis.doctor.survey import Survey
 from rocmlab.diagnosis.toolchain.site import Site
-from rocmlab.engine.variables import lookup, variables
+from rocmlab.knowledge.variables import lookup, variables
 
 _SLOW = (  # debugging aids that are easily left on
     "AMD_SERIALIZE_KERNEL",

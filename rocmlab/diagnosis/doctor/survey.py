@@ -9,13 +9,13 @@ from typing import Any
 from rocmlab.diagnosis.doctor.hardware import Hardware, compile_target, read_hardware
 from rocmlab.diagnosis.facts import Facts
 from rocmlab.diagnosis.findings import Finding, finding_for
-from rocmlab.diagnosis.gpus import is_integrated
 from rocmlab.diagnosis.matching import diagnose_text
 from rocmlab.diagnosis.toolchain.site import Site, best_of, survey_site
 from rocmlab.engine.activity import doing
 from rocmlab.engine.pool import Options, Pool
 from rocmlab.engine.process import Reply
 from rocmlab.engine.stop import Deadline, Stop, Stopped
+from rocmlab.knowledge.gpus import is_integrated
 from rocmlab.model.codec import decode_machine
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine

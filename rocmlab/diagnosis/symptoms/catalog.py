@@ -11,7 +11,7 @@ from pydantic import Field, model_validator
 
 from rocmlab.diagnosis.catalog import Phrases, Systems, Targets, Url
 from rocmlab.diagnosis.memory import Shortage
-from rocmlab.engine.knowledge import Entry, read_folder
+from rocmlab.knowledge.files import Entry, read_folder
 from rocmlab.model.resources import DATA
 
 # The highest score in a log wins, and among equals the first. From each of these scores up, a sign:

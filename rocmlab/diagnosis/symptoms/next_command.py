@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import json
 import re
-import shlex
 from collections.abc import Iterable
 
 from rocmlab.diagnosis.symptoms.catalog import Command
+from rocmlab.model.shell import quote, rocmlab_command
 from rocmlab.model.words import in_notebook
 
 BLANK = "<your script>"
@@ -35,12 +35,12 @@ def script_in(*texts: str) -> str:
     return next((name for name in names if _SAFE.fullmatch(name) and not _LIBRARY.search(name)), "")
 
 
-def next_command(command: Command, script: str = "", shell: str = "bash") -> str:
+def next_command(command: Command, script: str = "", shell: str = "") -> str:
+    """Return the command or the call. `script_in` allows only names that cmd's quotes make safe in PowerShell."""
     if in_notebook():
         given = json.dumps(script or BLANK, ensure_ascii=False) if command == "investigate" else ""
         return f"rocmlab.{command}({given})"
+    start = rocmlab_command(command, shell=shell)
     if command == "doctor":
-        return "rocmlab doctor"
-    on_windows = f'"{script}"' if re.search("[ ()]", script) else script
-    quoted = shlex.quote(script) if shell == "bash" else on_windows
-    return f"rocmlab investigate {quoted if script else BLANK}"
+        return start
+    return f"{start} {quote(script, 'cmd' if shell == 'powershell' else shell) if script else BLANK}"

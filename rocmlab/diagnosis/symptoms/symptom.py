@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 from rocmlab.diagnosis.facts import Facts
 from rocmlab.diagnosis.findings import fits_gpu, shell_for
-from rocmlab.diagnosis.gpus import is_integrated
 from rocmlab.diagnosis.memory import read_allocation
 from rocmlab.diagnosis.scan import Hit
-from rocmlab.diagnosis.symptoms.catalog import Note, kinds
+from rocmlab.diagnosis.symptoms.catalog import Command, Note, kinds
 from rocmlab.diagnosis.symptoms.next_command import next_command, script_in
 from rocmlab.diagnosis.symptoms.signs import Sighting
+from rocmlab.knowledge.gpus import is_integrated
 
 _MOST_NOTES = 3
 
@@ -22,6 +22,7 @@ class Symptom:
     """Not a finding: it says what kind of failure the log shows, and not why."""
 
     id: str
+    command: Command
     next: str  # the command to run, or in a notebook the call
     title: str
     evidence: str
@@ -33,7 +34,7 @@ class Symptom:
 
     @property
     def asks_doctor(self) -> bool:
-        return self.next == next_command("doctor")
+        return self.command == "doctor"
 
 
 def phrases() -> list[str]:
@@ -59,6 +60,7 @@ def symptom_for(seen: Sighting, hits: Mapping[str, Hit], facts: Facts, ending: s
     command = next(filter(None, (sign.next, *(note.next for note in notes))), kind.next)
     return Symptom(
         id=seen.kind,
+        command=command,
         next=next_command(command, script_in(seen.context, ending), shell_for(facts)),
         title=kind.title,
         evidence=seen.lines,

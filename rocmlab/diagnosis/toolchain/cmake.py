@@ -10,7 +10,8 @@ from pathlib import Path, PurePosixPath
 from rocmlab.diagnosis.toolchain import devel
 from rocmlab.diagnosis.toolchain.probe import Place, Probe, Step, amd_facts, with_recording
 from rocmlab.diagnosis.toolchain.site import SYSTEM_ROCM, Site
-from rocmlab.diagnosis.toolchain.tools import Scratch, command_line, scratch_folder
+from rocmlab.diagnosis.toolchain.tools import Scratch, scratch_folder
+from rocmlab.model import shell
 from rocmlab.model.errors import LabError
 
 REPORTED = "migraphx"
@@ -47,7 +48,7 @@ class _CMake:
         ran = self.scratch.run([self.path, "-S", ".", "-B", build, *flags, *no_make], env)
         output = _CHATTER.sub("", _DEBUG.sub("", ran.output + "\n")).strip()
         words = [*(f"{name}={value}" for name, value in env.items()), "cmake", "-S", ".", "-B", build, *flags]
-        step = Step(title, command_line(words), ran.passed, output, source, note)
+        step = Step(title, shell.command(words), ran.passed, output, source, note)
         return step.diagnosed(amd_facts(self.site)), _places(ran.output, package)
 
     def find(self, title: str, package: str, env: dict[str, str]) -> tuple[Step, tuple[Place, ...]]:

@@ -10,8 +10,9 @@ from rocmlab.diagnosis.toolchain import headers
 from rocmlab.diagnosis.toolchain.hiprtc_kernels import Kernel
 from rocmlab.diagnosis.toolchain.probe import Step, amd_facts
 from rocmlab.diagnosis.toolchain.site import Site
-from rocmlab.diagnosis.toolchain.tools import Scratch, command_line
+from rocmlab.diagnosis.toolchain.tools import Scratch
 from rocmlab.engine.process import BOOT
+from rocmlab.model import shell
 
 _OURS = "headers"
 
@@ -42,6 +43,6 @@ class Compiler:
         ran = self.scratch.run(
             [self.site.python, "-B", BOOT, "hiprtc", self.library, kernel.file, *options], env
         )
-        shown = f"hiprtcCompileProgram: {command_line([PurePath(kernel.file).name, *options])}"
+        shown = f"hiprtcCompileProgram: {shell.command([PurePath(kernel.file).name, *options])}"
         step = Step(title, shown, ran.passed, ran.output, kernel.source, note)
         return step.diagnosed(amd_facts(self.site, gfx))

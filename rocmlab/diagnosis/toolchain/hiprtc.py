@@ -6,7 +6,6 @@ import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from rocmlab.diagnosis.gpus import gfx_of
 from rocmlab.diagnosis.toolchain import headers
 from rocmlab.diagnosis.toolchain.compiler import Compiler
 from rocmlab.diagnosis.toolchain.hiprtc_kernels import (
@@ -23,6 +22,7 @@ from rocmlab.diagnosis.toolchain.hiprtc_staging import OLD_RDNA, staged
 from rocmlab.diagnosis.toolchain.probe import Probe, Step, with_recording
 from rocmlab.diagnosis.toolchain.site import SYSTEM_ROCM, Site
 from rocmlab.diagnosis.toolchain.tools import reason_in, scratch_folder
+from rocmlab.knowledge.gpus import gfx_of
 from rocmlab.model.errors import LabError
 
 REPORTED = "gfx1200"  # the RX 9060 XT of the report, for a machine that has no AMD GPU

@@ -11,11 +11,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from rocmlab.diagnosis.facts import Facts
-from rocmlab.diagnosis.findings import Action, Finding, assignment
-from rocmlab.diagnosis.toolchain.tools import command_line, scratch_folder
+from rocmlab.diagnosis.findings import Action, Finding
+from rocmlab.diagnosis.toolchain.tools import scratch_folder
 from rocmlab.engine.process import BOOT
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
+from rocmlab.model.shell import assignment, command
 from rocmlab.model.words import last_line
 
 SYSTEM_ROCM = Path("/opt/rocm")
@@ -75,31 +76,23 @@ class Site:
 
     def facts(self, gfx: str | None = None) -> Facts:
         machine = Machine(kind=self.kind, torch=self.torch, hip=self.hip, rocm=self.rocm, os=self.os)
-        return replace(Facts.from_machine(machine), gfx=gfx, platform="amd" if self.hip else None)
+        return replace(
+            Facts.from_machine(machine), gfx=gfx, platform="amd" if self.hip else None, python=self.python
+        )
 
     def action(
         self, text: str, *commands: Sequence[str], env: Mapping[str, str | None] | None = None
     ) -> Action:
         """Something to do, in this system's shell. Each command is a list of words."""
-        windows = self.os == "windows"
-        shell = "powershell" if windows else "bash"
+        shell = "powershell" if self.os == "windows" else "bash"
         lines = [assignment(name, value, shell) for name, value in (env or {}).items()]
-        lines += [_powershell(words) if windows else command_line(words, False) for words in commands]
+        lines += [command(words, shell) for words in commands]
         return Action(text, tuple(lines), shell, env or {})
 
 
 def best_of(findings: tuple[Finding, ...]) -> tuple[Finding, ...]:
     """One short run has one cause: once that is certain, the lesser matches are its symptoms."""
     return findings[:1] if findings and findings[0].confidence == "high" else findings
-
-
-def _powershell(words: Sequence[str]) -> str:
-    def quoted(word: str) -> str:
-        plain = all(c.isalnum() or c in "-_.:\\/=" for c in word)
-        return word if plain else "'" + word.replace("'", "''") + "'"
-
-    line = " ".join(map(quoted, words))
-    return f"& {line}" if line.startswith("'") else line
 
 
 def survey_site(python: str) -> Site:

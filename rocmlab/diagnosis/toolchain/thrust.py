@@ -11,7 +11,8 @@ from rocmlab.diagnosis.findings import finding_for
 from rocmlab.diagnosis.toolchain import devel
 from rocmlab.diagnosis.toolchain.probe import Place, Probe, Step, amd_facts, with_recording
 from rocmlab.diagnosis.toolchain.site import SYSTEM_ROCM, Site
-from rocmlab.diagnosis.toolchain.tools import Ran, Scratch, command_line, scratch_folder
+from rocmlab.diagnosis.toolchain.tools import Ran, Scratch, scratch_folder
+from rocmlab.model import shell
 from rocmlab.model.errors import LabError
 
 SHADOWED = "nvidia-thrust-shadows-rocthrust"
@@ -63,7 +64,7 @@ class _Compiler:
         flags = [*self._flags(include), *extra]
         ran = self._run(flags, env)
         words = [*(f"{name}={value}" for name, value in env.items()), Path(self.path).name, *flags]
-        shown = command_line([*words, "-E", "use.cpp"])
+        shown = shell.command([*words, "-E", "use.cpp"])
         return Step(title, shown, ran.passed, ran.output, _SOURCE, note).diagnosed(amd_facts(self.site))
 
 

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
-import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -27,10 +24,6 @@ class Ran:
 
 def reason_in(output: str) -> str:
     return last_line(output, most=None) or "it gave no reason"
-
-
-def command_line(words: Sequence[str], windows: bool = sys.platform == "win32") -> str:
-    return subprocess.list2cmdline(words) if windows else shlex.join(words)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,6 @@ from dataclasses import replace
 from functools import partial
 
 from rocmlab.engine.plan import make_case
-from rocmlab.engine.variables import lookup
 from rocmlab.investigation.capture.journal import Entry, Journal, OpenCall
 from rocmlab.investigation.program.start import Start
 from rocmlab.investigation.watching.culprits import in_flight
@@ -17,6 +16,7 @@ from rocmlab.investigation.watching.journals import Journals
 from rocmlab.investigation.watching.running import Outcome
 from rocmlab.investigation.watching.seen import Seen
 from rocmlab.investigation.workload import Item, calls
+from rocmlab.knowledge.variables import lookup
 from rocmlab.model.case import Case
 from rocmlab.model.errors import LabError
 from rocmlab.model.result import Result

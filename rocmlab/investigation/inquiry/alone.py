@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
-from rocmlab.engine.faults import known_fault
 from rocmlab.engine.plan import make_case
 from rocmlab.engine.pool import Options, Pool
 from rocmlab.investigation import reducer
 from rocmlab.investigation.reproduce import attempt
 from rocmlab.investigation.watching.culprits import Culprit
+from rocmlab.knowledge.faults import known_fault
 from rocmlab.model.case import Case, Env
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine

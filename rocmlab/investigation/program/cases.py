@@ -10,9 +10,9 @@ from typing import Any
 
 from rocmlab.engine.plan import MOST_CASES, combinations
 from rocmlab.engine.pool import parse_device
-from rocmlab.engine.switches import SwitchGrid, switch_grid, thrown
-from rocmlab.engine.variables import EnvGrid, env_grid
 from rocmlab.investigation.program.program import Program
+from rocmlab.knowledge.switches import SwitchGrid, switch_grid, thrown
+from rocmlab.knowledge.variables import EnvGrid, env_grid
 from rocmlab.model.axes import whole
 from rocmlab.model.case import PROGRAM_AXES, SCRIPT, Case
 from rocmlab.model.errors import LabError, unknown

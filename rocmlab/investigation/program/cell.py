@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from rocmlab.engine.switches import switches
+from rocmlab.knowledge.switches import switches
 from rocmlab.model.axes import Axis, choice
 from rocmlab.model.case import PROGRAM_AXES, show
 from rocmlab.model.errors import LabError

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from rocmlab.diagnosis.findings import Finding
-from rocmlab.engine.switches import Purpose, inapplicable, switches, thrown, value_of
-from rocmlab.engine.variables import ignored, lookup, variables
 from rocmlab.investigation.candidates import setting
 from rocmlab.investigation.idle import idle_in
 from rocmlab.investigation.override import dangerous
 from rocmlab.investigation.reproduce import diagnoses
+from rocmlab.knowledge.switches import Purpose, inapplicable, switches, thrown, value_of
+from rocmlab.knowledge.variables import ignored, lookup, variables
 from rocmlab.model.case import DEFAULT, SCRIPT, Case, Env, show
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Result

@@ -14,12 +14,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from rocmlab.diagnosis.findings import assignment
 from rocmlab.engine import outputs
-from rocmlab.engine.switches import Value, switches, thrown
 from rocmlab.investigation.program.program import Program
+from rocmlab.knowledge.switches import Value, switches, thrown
 from rocmlab.model.case import Env
 from rocmlab.model.errors import LabError
+from rocmlab.model.shell import assignment
 from rocmlab.ops.core.source import assignments, indented, printed
 from rocmlab.worker import launch, observe
 

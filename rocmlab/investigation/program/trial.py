@@ -16,7 +16,6 @@ from rocmlab.engine.exits import crashed, describe_exit
 from rocmlab.engine.pool import Options, turn
 from rocmlab.engine.process import POLL_S
 from rocmlab.engine.runners import Runner
-from rocmlab.engine.switches import inapplicable, thrown
 from rocmlab.investigation.idle import ALREADY
 from rocmlab.investigation.logs import diagnosis_of
 from rocmlab.investigation.program import launcher
@@ -24,6 +23,7 @@ from rocmlab.investigation.program.builds import PythonBuild
 from rocmlab.investigation.program.folder import missing_file
 from rocmlab.investigation.program.program import Program
 from rocmlab.investigation.program.start import Lines, Start, Told, log_of, told_in
+from rocmlab.knowledge.switches import inapplicable, thrown
 from rocmlab.model.case import Case
 from rocmlab.model.ending import Ending
 from rocmlab.model.errors import LabError, exception_line

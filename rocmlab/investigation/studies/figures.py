@@ -5,11 +5,11 @@ from __future__ import annotations
 from functools import cache
 from typing import Literal
 
-from rocmlab.engine import knowledge
+from rocmlab.knowledge import files
 from rocmlab.model.resources import DATA
 
 
-class Stats(knowledge.Entry):
+class Stats(files.Entry):
     source: str
     device: str
     shape: tuple[int, ...]
@@ -19,16 +19,16 @@ class Stats(knowledge.Entry):
     reported_us: dict[str, float]
 
 
-class Matrix(knowledge.Entry):
+class Matrix(files.Entry):
     source: str
     skipped: dict[str, tuple[Literal["rocm", "cuda"], ...]]
 
 
-class Figures(knowledge.Entry):
+class Figures(files.Entry):
     stats: Stats
     matrix: Matrix
 
 
 @cache
 def figures() -> Figures:
-    return knowledge.read(DATA / "studies" / "figures.toml", Figures)
+    return files.read(DATA / "studies" / "figures.toml", Figures)

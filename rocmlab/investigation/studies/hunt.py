@@ -6,8 +6,8 @@ import random
 from functools import cache
 from typing import Any
 
-from rocmlab.engine import knowledge
 from rocmlab.engine.plan import expand
+from rocmlab.knowledge import files
 from rocmlab.model.case import Case
 from rocmlab.model.errors import unknown
 from rocmlab.model.machine import Machine
@@ -18,7 +18,7 @@ from rocmlab.ops import operator, operators
 QUICK_CASES, QUICK_BYTES = 6, 20 << 20
 
 
-class Probe(knowledge.Entry):
+class Probe(files.Entry):
     ops: tuple[str, ...]
     about: str
     axes: dict[str, Any]
@@ -32,7 +32,7 @@ class Probe(knowledge.Entry):
         return [case for own in self.each for case in expand(op, {**shared, **own}, skip_impossible=True)]
 
 
-class _File(knowledge.Entry):
+class _File(files.Entry):
     probes: tuple[Probe, ...]
 
 
@@ -42,7 +42,7 @@ def probes(op: str) -> tuple[Probe, ...]:
     listed = [spec.name for spec in operators().values() if spec.listed]
     if op not in listed:
         raise unknown("operator", op, [*listed, "all"])
-    preset = tuple(p for p in knowledge.read(DATA / "studies" / "hunts.toml", _File).probes if op in p.ops)
+    preset = tuple(p for p in files.read(DATA / "studies" / "hunts.toml", _File).probes if op in p.ops)
     return preset or (Probe(ops=(op,), about="the main settings", axes=dict(operator(op).panel)),)
 
 

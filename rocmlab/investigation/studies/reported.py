@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 from pydantic import Field, model_validator
 
-from rocmlab.engine import knowledge
 from rocmlab.engine.plan import expand
+from rocmlab.knowledge import files
 from rocmlab.model.case import Case
 from rocmlab.model.machine import Machine
 from rocmlab.model.resources import DATA
@@ -20,7 +20,7 @@ MOST_ELEMENTS = {"gpu": 150e6, "cpu": 20e6, "quick": 1e6}
 MOST_PRODUCTS = {"gpu": 40e9, "cpu": 2e9, "quick": 1e8}
 
 
-class Report(knowledge.Entry):
+class Report(files.Entry):
     id: str
     title: str
     kind: Literal["wrong", "error", "crash", "slow"]
@@ -42,13 +42,13 @@ class Report(knowledge.Entry):
         return [case for axes in self.sweeps for case in expand(self.op, axes, self.env)]
 
 
-class _File(knowledge.Entry):
+class _File(files.Entry):
     reports: tuple[Report, ...]
 
 
 @cache
 def reports() -> tuple[Report, ...]:
-    return knowledge.read(DATA / "studies" / "reports.toml", _File).reports
+    return files.read(DATA / "studies" / "reports.toml", _File).reports
 
 
 def _affordable(case: Case, scale: str) -> bool:

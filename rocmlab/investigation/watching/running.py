@@ -15,13 +15,13 @@ from rocmlab.engine.child import Child, Listener
 from rocmlab.engine.exits import crashed, describe_exit
 from rocmlab.engine.pool import Options
 from rocmlab.engine.stop import Stopped
-from rocmlab.engine.variables import variables
 from rocmlab.investigation.capture.journal import OpenCall
 from rocmlab.investigation.program.folder import missing_file
 from rocmlab.investigation.program.launcher import Setup
 from rocmlab.investigation.program.start import Lines, Start, log_of, told_in
 from rocmlab.investigation.program.trial import GRACE_S
 from rocmlab.investigation.watching.journals import Journals
+from rocmlab.knowledge.variables import variables
 from rocmlab.model.axes import real, whole
 from rocmlab.model.case import SCRIPT, Case
 from rocmlab.model.ending import Ending

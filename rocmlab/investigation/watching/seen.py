@@ -6,8 +6,8 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 from typing import Any
 
-from rocmlab.engine.faults import known_fault
 from rocmlab.investigation.watching.journals import Event, Journals, Process
+from rocmlab.knowledge.faults import known_fault
 from rocmlab.model.case import Case
 from rocmlab.model.codec import decode_result
 from rocmlab.model.machine import Machine

@@ -8,7 +8,7 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from rocmlab.engine.variables import EnvGrid
+from rocmlab.knowledge.variables import EnvGrid
 from rocmlab.model.axes import Axis
 from rocmlab.model.machine import Machine
 from rocmlab.views.panel.boxes import box

@@ -9,7 +9,7 @@ from typing import Any
 import ipywidgets as widgets
 from markupsafe import Markup
 
-from rocmlab.engine.variables import EnvGrid
+from rocmlab.knowledge.variables import EnvGrid
 from rocmlab.model.record import RunRecord, tally
 from rocmlab.model.result import Result
 from rocmlab.views.grid import run_grid

@@ -10,7 +10,7 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from rocmlab.engine.variables import EnvGrid, env_grid, ignored, lookup, variables
+from rocmlab.knowledge.variables import EnvGrid, env_grid, ignored, lookup, variables
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
 from rocmlab.views.panel.boxes import box, button

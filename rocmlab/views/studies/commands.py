@@ -3,20 +3,13 @@
 from __future__ import annotations
 
 import math
-import re
-import shlex
 from collections.abc import Mapping
 from typing import Any
 
 from rocmlab.model.case import Case, show
+from rocmlab.model.shell import rocmlab_command
 from rocmlab.model.words import in_notebook
 from rocmlab.ops import operator
-
-
-def _quoted(word: str) -> str:
-    """Windows' shells know only double quotes, which serve everywhere for a word that no shell expands."""
-    quoted = shlex.quote(word)
-    return f'"{word}"' if quoted != word and re.fullmatch(r"[\w ,.=+'()\[\]-]+", word) else quoted
 
 
 def python_call(function: str, first: str, keywords: Mapping[str, Any], widest: float = math.inf) -> str:
@@ -37,12 +30,12 @@ def command(case: Case) -> str:
     env = [f"{name}=" + show(value).replace(",", r"\,") for name, value in case.env.items()]
     if in_notebook():
         return python_call("run", repr(case.op), {**given, "env": env} if env else given)
-    words = ["rocmlab", "run", case.op]
+    words = ["run", case.op]
     for name, value in given.items():
         words += [f"--{name.replace('_', '-')}", value]
     for setting in env:
         words += ["--env", setting]
-    return " ".join(map(_quoted, words))
+    return rocmlab_command(*words)
 
 
 def commented(comment: str, cases: list[Case]) -> str:

@@ -1,6 +1,7 @@
 """The checks that need an AMD GPU, on facts written here."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -252,7 +253,7 @@ def test_a_locked_database_and_a_shared_file_system(survey, tmp_path, monkeypatc
     monkeypatch.setattr(settings, "_file_system", lambda folder: "nfs4")
     assert settings.caches(moved).status == "warn"
     (tmp_path / "gfx1100.udb").touch()
-    monkeypatch.setattr("os.access", lambda path, mode: path.suffix != ".udb")  # root may write anything
+    monkeypatch.setattr("os.access", lambda path, mode: Path(path).suffix != ".udb")  # root may write all
     assert "gfx1100.udb is not writable" in settings.caches(moved).summary
 
 
@@ -261,7 +262,7 @@ def test_miopen_leaves_a_home_that_it_knows_to_be_shared(survey, tmp_path, monke
     local = tmp_path / "local"
     (local / "someone else's").mkdir(parents=True)
     monkeypatch.setattr(settings, "_file_system", lambda folder: "ext4" if folder == local else kind)
-    monkeypatch.setattr("os.access", lambda path, mode: path.name != "someone else's")
+    monkeypatch.setattr("os.access", lambda path, mode: Path(path).name != "someone else's")
     answer = settings.caches(survey(env={"TMPDIR": str(local)}))
     assert (answer.status, str(local) in answer.summary) == ("pass" if moved else "warn", moved)
 

@@ -7,11 +7,11 @@ import rocmlab
 from rocmlab.diagnosis.catalog import failure
 from rocmlab.engine.pool import Options
 from rocmlab.engine.stop import Stop
-from rocmlab.engine.switches import inapplicable, switch_grid, switches, value_of
-from rocmlab.engine.variables import lookup
 from rocmlab.investigation.program.cases import expand
 from rocmlab.investigation.program.changes import Change
 from rocmlab.investigation.program.search import Ledger
+from rocmlab.knowledge.switches import inapplicable, switch_grid, switches, value_of
+from rocmlab.knowledge.variables import lookup
 from rocmlab.model.machine import Machine
 from rocmlab.model.record import RunRecord
 from rocmlab.ops import operators

@@ -10,7 +10,7 @@ from typing import Literal
 from packaging.specifiers import SpecifierSet
 from pydantic import Field, model_validator
 
-from rocmlab.engine import knowledge
+from rocmlab.knowledge import files
 from rocmlab.model.case import UNSET, Case
 from rocmlab.model.errors import unknown
 from rocmlab.model.machine import Machine
@@ -27,7 +27,7 @@ def _has(case: Case, axes: Axes) -> bool:
     return all(pattern.fullmatch(case.settings.get(name, UNSET)) for name, pattern in axes.items())
 
 
-class Match(knowledge.Entry):
+class Match(files.Entry):
     """One way in which a fault shows. Every field that is given must hold."""
 
     ops: list[str] = Field(min_length=1)
@@ -79,20 +79,20 @@ class Match(knowledge.Entry):
         )
 
 
-class Fault(knowledge.Entry):
+class Fault(files.Entry):
     title: str
     scope: str
     sources: tuple[str, ...] = ()
     matches: list[Match] = Field(min_length=1)
 
 
-class _File(knowledge.Entry):
+class _File(files.Entry):
     faults: dict[str, Fault]
 
 
 @cache
 def faults() -> Sequence[tuple[Known, list[Match]]]:
-    listed = knowledge.read(DATA / "faults.toml", _File).faults
+    listed = files.read(DATA / "faults.toml", _File).faults
     return [(Known(name, one.title, one.scope, one.sources), one.matches) for name, one in listed.items()]
 
 

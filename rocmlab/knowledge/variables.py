@@ -9,7 +9,7 @@ from typing import Any, Literal, Union
 
 from packaging.specifiers import SpecifierSet
 
-from rocmlab.engine import knowledge
+from rocmlab.knowledge import files
 from rocmlab.model.case import SCRIPT, UNSET
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
@@ -29,7 +29,7 @@ _KINDS = {
 _BUILDS = {"rocm": "ROCm", "cuda": "CUDA", "cpu": "the CPU"}
 
 
-class Variable(knowledge.Entry):
+class Variable(files.Entry):
     about: str
     read: Literal["call", "first", "init", "import"]
     used_by: tuple[Kind, ...]
@@ -63,13 +63,13 @@ class Variable(knowledge.Entry):
         return f"{name}={value} would be ignored or rejected; legal values: {legal}, or unset"
 
 
-class _File(knowledge.Entry):
+class _File(files.Entry):
     variables: dict[str, Variable]
 
 
 @cache
 def variables() -> Mapping[str, Variable]:
-    return knowledge.read(DATA / "variables.toml", _File).variables
+    return files.read(DATA / "variables.toml", _File).variables
 
 
 def lookup(name: str) -> Variable | None:

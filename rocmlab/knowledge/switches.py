@@ -9,8 +9,8 @@ from typing import Any, Literal, Union
 
 from pydantic import Field
 
-from rocmlab.engine import knowledge
-from rocmlab.engine.variables import Kind, only_on, pairs
+from rocmlab.knowledge import files
+from rocmlab.knowledge.variables import Kind, only_on, pairs
 from rocmlab.model.axes import parse_switch
 from rocmlab.model.case import DEFAULT, show
 from rocmlab.model.errors import LabError, unknown
@@ -22,7 +22,7 @@ Purpose = Literal["failure", "speed"]
 NUMBER = "N"  # the value that stands for any whole number
 
 
-class Value(knowledge.Entry):
+class Value(files.Entry):
     change: str
     cost: str
     env: dict[str, str] = Field(default_factory=dict)
@@ -35,7 +35,7 @@ class Value(knowledge.Entry):
     learns: bool = False
 
 
-class Switch(knowledge.Entry):
+class Switch(files.Entry):
     about: str
     used_by: tuple[Kind, ...]
     systems: tuple[Literal["linux", "windows"], ...] = ()
@@ -52,13 +52,13 @@ class Switch(knowledge.Entry):
         return [word for words in each for word in words]
 
 
-class _File(knowledge.Entry):
+class _File(files.Entry):
     switches: dict[str, Switch]
 
 
 @cache
 def switches() -> Mapping[str, Switch]:
-    return knowledge.read(DATA / "switches.toml", _File).switches
+    return files.read(DATA / "switches.toml", _File).switches
 
 
 def value_of(name: str, word: str) -> Value:

@@ -7,7 +7,7 @@ from functools import cache
 
 from pydantic import Field
 
-from rocmlab.engine.knowledge import Entry, read
+from rocmlab.knowledge.files import Entry, read
 from rocmlab.model.resources import DATA
 
 # Strict enough to need no word boundary, which a log pasted without its line breaks has lost.

@@ -1,0 +1,1 @@
+"""Readers of the variables, switches, operator faults and GPUs that `data/` describes."""

@@ -1,0 +1,101 @@
+"""Commands for a person to paste, quoted for the shell that will read them.
+
+A shell is `bash`, `cmd`, `powershell`, or `bat` for a line of a .bat file. Without one, it is this machine's.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import shutil
+import sys
+import sysconfig
+from collections.abc import Sequence
+from pathlib import Path
+
+_PLAIN_ON_WINDOWS = re.compile(r"[\w:\\/.=+~-]+")
+_SPECIAL_IN_DOUBLE_QUOTES = re.compile(r'[$`%"\u201c-\u201e]|\\$')  # to cmd or to PowerShell
+
+
+def local_shell() -> str:
+    """Return this machine's shell. Of the two on Windows, only cmd sets PROMPT."""
+    if sys.platform != "win32":
+        return "bash"
+    return "cmd" if "PROMPT" in os.environ else "powershell"
+
+
+def _powershell_string(text: str) -> str:
+    return "'" + re.sub(r"['\u2018-\u201b]", r"\g<0>\g<0>", text) + "'"
+
+
+def _shell_for(words: Sequence[str]) -> str:
+    """Return the shell to quote these for here. cmd's double quotes mostly suit PowerShell too."""
+    agree = sys.platform == "win32" and not any(map(_SPECIAL_IN_DOUBLE_QUOTES.search, words))
+    return "cmd" if agree else local_shell()
+
+
+def quote(word: str, shell: str = "") -> str:
+    """Quote one word, if it needs that."""
+    shell = shell or _shell_for([word])
+    if shell == "bash":
+        readable = "'" in word and re.fullmatch(r"[\w ,.=+'()\[\]-]+", word)
+        return f'"{word}"' if readable else shlex.quote(word)
+    if shell != "bat" and _PLAIN_ON_WINDOWS.fullmatch(word):
+        return word
+    if shell == "powershell":
+        return _powershell_string(word)
+    # A program halves the backslashes before a quote. A doubled quote keeps cmd inside the string.
+    escaped = re.sub(r'(\\+)(?="|$)', r"\1\1", word).replace('"', '""')
+    return '"' + escaped.replace("%", "%%" if shell == "bat" else '"^%"') + '"'
+
+
+def command(words: Sequence[str | os.PathLike[str]], shell: str = "") -> str:
+    """Return the line that runs these words."""
+    texts = [os.fspath(word) for word in words]
+    line = " ".join(quote(text, shell or _shell_for(texts)) for text in texts)
+    # PowerShell takes a line that starts with a quote for a string.
+    if (shell or local_shell()) == "bash" or shell in ("cmd", "bat") or not line.startswith(('"', "'")):
+        return line
+    # It drops the quotes of a word without a space before cmd sees it, and `call` would mangle % and ^.
+    safe = (
+        _PLAIN_ON_WINDOWS.fullmatch(text) or (" " in text and not re.search("[%^]", text)) for text in texts
+    )
+    if line.startswith('"') and all(safe):
+        return f"cmd /c call {line}"  # which suits both
+    return f"& {line}" if (shell or local_shell()) == "powershell" else line
+
+
+def in_folder(folder: str, line: str, shell: str = "") -> str:
+    """Return a line that changes to `folder`, and runs `line` there."""
+    shell = shell or local_shell()
+    if shell == "powershell":
+        return f"cd -LiteralPath {quote(folder, shell)}; {line}"
+    return f"cd {'' if shell == 'bash' else '/d '}{quote(folder, shell)} && {line}"
+
+
+def assignment(name: str, value: str | None, shell: str) -> str:
+    """Return the line that sets a variable, or with None unsets it."""
+    if shell in ("cmd", "bat"):
+        line = f'set "{name}={value or ""}"'
+        return line.replace("%", "%%") if shell == "bat" else line
+    if shell == "powershell":
+        return f"$env:{name} = " + ("$null" if value is None else _powershell_string(value))
+    return f"unset {name}" if value is None else f"export {name}={shlex.quote(value)}"
+
+
+def shortest_name(executable: str) -> str:
+    """Return a program's bare name if the PATH leads to that very file, and else its path."""
+    path = Path(executable)
+    name = path.stem if path.suffix.lower() == ".exe" else path.name
+    found = shutil.which(name)
+    return name if found and Path(found).absolute() == path.absolute() else executable
+
+
+def rocmlab_command(*words: str, shell: str = "") -> str:
+    """Return the line that runs this rocmlab, which `start.py` installs outside the PATH."""
+    if shell and (shell == "bash") != (local_shell() == "bash"):  # it is meant for another machine
+        return command(["rocmlab", *words], shell)
+    script = shutil.which("rocmlab", path=sysconfig.get_path("scripts"))
+    start = [shortest_name(script)] if script else [shortest_name(sys.executable), "-m", "rocmlab"]
+    return command([*start, *words], shell)
