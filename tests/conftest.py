@@ -1,7 +1,10 @@
+import atexit
 import os
+import shutil
 import subprocess
 import sys
 import sysconfig
+import tempfile
 import textwrap
 
 import pytest
@@ -23,6 +26,10 @@ os.environ["OPENBLAS_NUM_THREADS"] = "1"  # else numpy's second thread spins for
 os.environ["PATH"] = os.pathsep.join((sysconfig.get_path("scripts"), os.environ["PATH"]))  # as if activated
 for chooses_python in ("ROCMLAB_PYTHON", "VIRTUAL_ENV", "CONDA_PREFIX"):
     os.environ.pop(chooses_python, None)
+
+# The originals of a test's files, and what its programs wrote, stay out of the user's own state folder.
+os.environ["XDG_STATE_HOME"] = _STATE = tempfile.mkdtemp(prefix="state-")
+atexit.register(shutil.rmtree, _STATE, ignore_errors=True)
 
 MARKS = (
     "on_device: a device run takes this test, if it uses the pool",

@@ -14,7 +14,7 @@ import pytest
 
 from rocmlab.engine import outputs
 from rocmlab.model.errors import LabError
-from rocmlab.views.redact import Redactor
+from rocmlab.privacy.redact import Redactor
 from tests import target
 
 ROOT = Path(__file__).parents[1]

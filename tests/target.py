@@ -25,8 +25,6 @@ TYPE = "cuda" if ON_GPU else "cpu"
 VENDOR_IS_ON = f"torch.backends.{'cudnn' if ON_GPU else 'mkldnn'}.enabled"  # cudnn is MIOpen's switch too
 
 gpu_only = pytest.mark.skipif(not ON_GPU, reason="it needs a GPU: python start.py test --device cuda")
-# For `search`. On a GPU the first workaround ends it, since each further candidate starts the runtime thrice.
-ENOUGH = bool if ON_GPU else None
 
 
 def placed(source):

@@ -79,7 +79,12 @@ def _typed(notebook: Any, given: Mapping[str, str]) -> dict[str, Any]:
 
 
 def run_notebook(
-    path: Path, parameters: Mapping[str, str], html: Path | None, redact: bool, cwd: Path | None = None
+    path: Path,
+    parameters: Mapping[str, str],
+    html: Path | None,
+    redact: bool,
+    cwd: Path | None = None,
+    overwrite: bool = False,
 ) -> str:
     """Returns what was found, if the notebook was told to fail on that. The page is written either way."""
     notebook, folder = read_notebook(path), outputs.expanded(cwd or ".").absolute()
@@ -89,7 +94,7 @@ def run_notebook(
     if html and html.suffix.lower() not in (".html", ".htm"):
         raise LabError(f"--html needs a name that ends with .html, not {html.name}")
     if html:
-        outputs.checked(html)
+        outputs.checked_report(html, overwrite)
     notebook.metadata.kernelspec = {"name": "python3", "language": "python", "display_name": "Python 3"}
     logging.getLogger("papermill").setLevel(logging.CRITICAL)
     failure = kind = ""

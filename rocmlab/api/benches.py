@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from rocmlab.api.programs import Pythons, each_python
@@ -16,12 +17,15 @@ from rocmlab.engine.stop import Stop
 from rocmlab.investigation.program import cases as program_cases
 from rocmlab.investigation.program.builds import PythonBuild, open_builds
 from rocmlab.investigation.program.program import Program
-from rocmlab.investigation.program.trial import Trials
+from rocmlab.investigation.program.results import ProgramRunner
+from rocmlab.investigation.program.session import Ask, Halted, Session
 from rocmlab.knowledge.switches import inapplicable, parse_value, switches
 from rocmlab.model.axes import Axis
 from rocmlab.model.case import DEFAULT, SCRIPT, Case, Env
+from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Result
+from rocmlab.model.words import NO
 from rocmlab.ops import operator, operators
 from rocmlab.views.panel.controls import Toggles
 from rocmlab.views.program import SEVERAL_TIMES
@@ -39,6 +43,7 @@ def _call(first: str, axes: Grid, more: Mapping[str, Any], function: str = "run"
 
 class OperatorBench:
     each_runner = False  # the cases are split among the runners
+    ask: Ask | None = None  # the panel's
 
     def __init__(self, op: str, python: str | os.PathLike[str] | None, device: str | None) -> None:
         self.op, self.pool, self._device = operator(op), Pool(python), device
@@ -90,8 +95,14 @@ def _variables(program: Program) -> list[str]:
 
 class ProgramBench:
     each_runner = True  # every case runs under every Python
+    ask: Ask | None = None  # the panel's
 
-    def __init__(self, program: Program, python: Pythons, device: str | None, timeout: float) -> None:
+    def __init__(
+        self, program: Program, python: Pythons, device: str | None, timeout: float, yes: bool = False
+    ) -> None:
+        self.session = Session(
+            program, yes, lambda question, stop: self.ask(question, stop) if self.ask else NO
+        )
         self.program, self.timeout = program, Options(timeout=timeout).timeout
         self._pythons, self._device = each_python(python), device
         self._builds: list[PythonBuild] = []
@@ -131,25 +142,26 @@ class ProgramBench:
         """A program is never shrunk, so its cases have none of their own."""
         return ""
 
-    def trials(self, machine: Machine) -> Trials:
-        return Trials(self.program, next(build for build in self._builds if build.machine == machine))
+    def runner_on(self, machine: Machine) -> ProgramRunner:
+        return ProgramRunner(self.session, next(build for build in self._builds if build.machine == machine))
+
+    def _run(self, runner: ProgramRunner, case: Case, options: Options) -> Result:
+        """Run a case once for both its verdict and its time. It says what became of the user's files."""
+        try:
+            result = runner.run(case, replace(options, timing=True, timeout=self.timeout))
+        except Halted as halted:
+            raise LabError(str(halted)) from None
+        return replace(result, notes=(*result.notes, *self.session.notes))
 
     def runners(self, cases: Sequence[Case], stop: Stop) -> list[Runner]:
         self._builds = self._builds or open_builds(self.program, self._pythons, stop)
-
-        def runner(trials: Trials) -> Runner:  # one run gives both the verdict and the time
-            run = trials.run
-            return Runner(
-                trials.build.machine, lambda c, o: run(c, replace(o, timing=True, timeout=self.timeout))
-            )
-
-        return [runner(Trials(self.program, build)) for build in self._builds]
+        return [Runner(b.machine, partial(self._run, ProgramRunner(self.session, b))) for b in self._builds]
 
     def warm(self, envs: Iterable[Env]) -> None:
         """Each run starts a Python of its own."""
 
     def close(self) -> None:
-        """No process outlives a run."""
+        self.session.close()
 
 
 Bench = OperatorBench | ProgramBench

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from rocmlab.api.programs import each_python, sweep_program, warn_once
+from rocmlab.api.programs import each_python, new_session, sweep_program, warn_once
 from rocmlab.api.run import Run
 from rocmlab.api.subject import checked
 from rocmlab.api.sweeps import PathLike, load, refuse_others
@@ -21,7 +21,8 @@ from rocmlab.investigation.compare import Rerun, difference, retimed
 from rocmlab.investigation.program import cases as program_cases
 from rocmlab.investigation.program.builds import PythonBuild, labels, open_builds
 from rocmlab.investigation.program.program import Program, is_program, program_of
-from rocmlab.investigation.program.trial import Trials
+from rocmlab.investigation.program.results import ProgramRunner
+from rocmlab.investigation.program.session import Halted
 from rocmlab.knowledge.switches import SwitchGrid
 from rocmlab.knowledge.variables import EnvGrid
 from rocmlab.model.case import Case
@@ -48,16 +49,21 @@ def under_each(
 
 
 def _program_under_each(
-    program: Program, cases: Sequence[Case], pythons: Sequence[PathLike], options: Options
+    program: Program, cases: Sequence[Case], pythons: Sequence[PathLike], options: Options, yes: bool
 ) -> tuple[list[RunRecord], list[str]]:
     builds = open_builds(program, pythons)
     warn_once(program)
-    runs = [sweep_program(program, [build], cases, options) for build in builds]
+    with new_session(program, yes) as session:
 
-    def rerun(build: PythonBuild) -> Rerun:
-        return lambda case, machine, options: Trials(program, build).run(case, options)
+        def rerun(build: PythonBuild) -> Rerun:
+            return lambda case, machine, options: ProgramRunner(session, build).run(case, options)
 
-    return retimed(runs, list(map(rerun, builds)), options), [build.python for build in builds]
+        runs: list[RunRecord] = [sweep_program(session, [build], cases, options) for build in builds]
+        with suppress(Halted):
+            runs = runs if session.halted else retimed(runs, list(map(rerun, builds)), options)
+        if not all(run.results for run in runs):
+            raise LabError(session.halted)
+    return runs, [build.python for build in builds]
 
 
 def _two_pythons() -> str:
@@ -96,6 +102,7 @@ def compare(
     repeat: int = 1,
     fail_pattern: str | None = None,
     check: str | None = None,
+    yes: bool = False,
     **axes: Any,
 ) -> Comparison:
     """What was fixed, broke, or got faster or slower in each run, against the first.
@@ -126,7 +133,7 @@ def compare(
         refuse_others("a script", **dict.fromkeys(axes, True))
         program = program_of(runs[0] if runs else None, module, args, cwd, fail_pattern, check, pythons)  # type: ignore[arg-type]
         cases = program_cases.expand(program, env, switches, repeat, device)
-        made, executables = _program_under_each(program, cases, pythons, options)
+        made, executables = _program_under_each(program, cases, pythons, options, yes)
     else:
         own = {"args": args, "cwd": cwd, "fail_pattern": fail_pattern, "check": check, "switches": switches}
         refuse_others("an operator" if op else "a run", **own, repeat=repeat != 1)

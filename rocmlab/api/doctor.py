@@ -15,7 +15,8 @@ from rocmlab.engine import activity
 from rocmlab.engine.interpreter import find_python
 from rocmlab.engine.pool import TIMEOUT_S, Options, Pool
 from rocmlab.engine.stop import Deadline, Stop
-from rocmlab.investigation.workaround import Search, search
+from rocmlab.investigation.search.of_call import search
+from rocmlab.investigation.search.result import SearchResult
 from rocmlab.model.errors import LabError, unknown
 from rocmlab.views.doctor import DoctorReport
 from rocmlab.views.probe import ProbeReport
@@ -26,9 +27,9 @@ _OPTIONS_OF = {"hiprtc": ("gfx", "headers"), "thrust": ("compiler",), "cmake": (
 _SEARCH_LIMITS = 3  # a search ends after this many time limits: each change that hangs uses one up
 
 
-def _workarounds(pool: Pool, checkup: Checkup, timeout: float, stop: Stop) -> dict[str, Search]:
+def _workarounds(pool: Pool, checkup: Checkup, timeout: float, stop: Stop) -> dict[str, SearchResult]:
     """One search for each operator that fails. If the first check cannot run, the others only repeat it."""
-    searches: dict[str, Search] = {}
+    searches: dict[str, SearchResult] = {}
     dead = set()
     for check in checkup.having("fail"):
         if not check.run or check.run[1].device in dead:
@@ -38,7 +39,7 @@ def _workarounds(pool: Pool, checkup: Checkup, timeout: float, stop: Stop) -> di
             dead.add(machine.device)
             if result.verdict == "timeout":
                 continue
-        if not any(s.result.case.op == result.case.op and s.machine == machine for s in searches.values()):
+        if not any(s.case.op == result.case.op and s.machine == machine for s in searches.values()):
             bounded = Deadline(stop, _SEARCH_LIMITS * timeout)
             with activity.doing("Looking for a workaround", check.title):
                 searches[check.id] = search(pool, machine, result, timeout=timeout, stop=bounded)

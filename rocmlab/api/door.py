@@ -13,9 +13,9 @@ from typing import Any
 
 from markupsafe import Markup
 
+from rocmlab.api.answer_files import Investigation
 from rocmlab.api.doctor import checkup, doctor
 from rocmlab.api.form import Form
-from rocmlab.api.investigate import Investigation
 from rocmlab.api.paste import PasteBox
 from rocmlab.api.sweeps import PathLike
 from rocmlab.api.task import Task

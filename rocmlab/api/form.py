@@ -7,7 +7,9 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-from rocmlab.api.investigate import Investigation, inquire, investigate
+from rocmlab.api.answer_files import Investigation
+from rocmlab.api.investigate import inquire, investigate
+from rocmlab.api.questions import asker_with_buttons
 from rocmlab.api.task import Task
 from rocmlab.engine.interpreter import unquoted
 from rocmlab.engine.outputs import expanded
@@ -61,7 +63,7 @@ class Form(Task[Investigation]):
             pressed.check()
             if self._at_door and not asked.cwd and (script := expanded(asked.script)).is_file():
                 asked.cwd = script.absolute().parent
-            return inquire(control, asked)
+            return inquire(control, asked, asker_with_buttons(self.screen.status))
 
         self._begin("Starting", work)
 

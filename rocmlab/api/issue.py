@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from rocmlab.api.subject import checked, pick, subject
@@ -9,7 +10,7 @@ from rocmlab.api.sweeps import PathLike, load
 from rocmlab.engine.pool import Pool
 from rocmlab.engine.stop import Stop
 from rocmlab.investigation.evidence import Evidence, gather, untried
-from rocmlab.investigation.workaround import akin
+from rocmlab.investigation.search.of_call import akin
 from rocmlab.model.errors import LabError, unknown
 from rocmlab.model.machine import Machine
 from rocmlab.model.record import RunRecord
@@ -55,11 +56,12 @@ def issue_for(pool: Pool, machine: Machine, run: RunRecord, result: Result, stop
     )
 
 
-def issue_of(run: RunRecord, result: Result, evidence: Evidence) -> str:
-    """A GPU of AMD's gets ROCm's form."""
-    return issue_text(
-        run, result, evidence, form="rocm" if run.machine_of(result).kind == "rocm" else "pytorch"
-    )
+def issue_of(
+    run: RunRecord, result: Result, evidence: Evidence, arguments: Sequence[Sequence[str]] = ()
+) -> str:
+    """Return an issue in the form that suits the GPU. `arguments` are command lines to hide."""
+    form = "rocm" if run.machine_of(result).kind == "rocm" else "pytorch"
+    return issue_text(run, result, evidence, form=form, arguments=arguments)
 
 
 @working("Gathering evidence for the issue")

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from rocmlab.api.benches import ProgramBench
 from rocmlab.api.live import Panel
 from rocmlab.api.panel import program_panel
-from rocmlab.api.programs import sweep_program
+from rocmlab.api.programs import new_session, sweep_program
 from rocmlab.api.run import Run
 from rocmlab.engine.pool import TIMEOUT_S, Options
 from rocmlab.investigation.program.builds import open_builds
@@ -33,6 +33,7 @@ def _parse(line: str) -> argparse.Namespace:
         parser.add_argument(flag, action="append", default=[])
     for flag in ("--device", "--cwd", "--fail-pattern", "--check", "--repeat"):
         parser.add_argument(flag)
+    parser.add_argument("--yes", action="store_true")
     parser.add_argument("--timeout", type=float, default=TIMEOUT_S)
     return parser.parse_intermixed_args(split_arguments(line))
 
@@ -53,8 +54,9 @@ def cell_panel(line: str, text: str, notebook: dict[str, Any]) -> Panel | Run:
     repeat = given.repeat or 1
     if unattended():
         cases = expand(program, given.env, given.switch, repeat, given.device, names)
-        return sweep_program(
-            program, open_builds(program, given.python), cases, Options(timeout=given.timeout)
-        )
-    bench = ProgramBench(program, given.python, given.device, given.timeout)
+        with new_session(program, given.yes) as session:
+            return sweep_program(
+                session, open_builds(program, given.python), cases, Options(timeout=given.timeout)
+            )
+    bench = ProgramBench(program, given.python, given.device, given.timeout, given.yes)
     return program_panel(bench, given.switch, given.env, repeat, names)

@@ -6,8 +6,8 @@ import shlex
 from dataclasses import dataclass, field, replace
 
 from rocmlab.api.launcher import Launcher, numbered
-from rocmlab.api.programs import warn_once
-from rocmlab.api.run import ProgramRun, Run
+from rocmlab.api.programs import new_session, warn_once
+from rocmlab.api.run import ProgramSweep, Run
 from rocmlab.api.subject import differences
 from rocmlab.api.sweeps import PathLike
 from rocmlab.engine.pool import TIMEOUT_S, Options
@@ -16,11 +16,12 @@ from rocmlab.investigation import override
 from rocmlab.investigation.program import launcher
 from rocmlab.investigation.program.builds import open_builds
 from rocmlab.investigation.program.cases import expand, setting_of
-from rocmlab.investigation.program.mend import mend
 from rocmlab.investigation.program.program import Program
-from rocmlab.investigation.program.search import Ledger, Mending, Report
-from rocmlab.investigation.program.speed import speed_up
-from rocmlab.investigation.program.trial import Trials
+from rocmlab.investigation.program.results import ProgramRunner
+from rocmlab.investigation.search.of_program import mend
+from rocmlab.investigation.search.result import SearchResult
+from rocmlab.investigation.search.speed import speed_up
+from rocmlab.investigation.search.trials import PlainTrials, Report, TrialLog
 from rocmlab.knowledge.variables import EnvGrid, require_listed
 from rocmlab.model.case import PROGRAM_AXES, Case
 from rocmlab.model.errors import LabError
@@ -33,7 +34,7 @@ from rocmlab.views.view import Displayed, View
 
 
 @dataclass(frozen=True, repr=False)
-class Mended(Mending, Displayed):
+class Mended(SearchResult, Displayed):
     """`workarounds` has the proven one, if any; see also `clues` and `unproven`. `run` has every trial."""
 
     _python: str = field(kw_only=True)
@@ -48,7 +49,7 @@ class Mended(Mending, Displayed):
         chosen = numbered(self.workarounds or self.clues, number)
         about = mending_view.about(self, chosen)
         return Launcher(
-            **vars(launcher.write(path, chosen.setup, about, self._python, self._program, overwrite))
+            **vars(launcher.write(path, chosen.applied, about, self._python, self._program, overwrite))
         )
 
     def view(self) -> View:
@@ -59,13 +60,16 @@ class Mended(Mending, Displayed):
 
 
 def search_switches(
-    trials: Trials, case: Case, slow: bool, options: Options, seconds: float, report: Report
+    runner: ProgramRunner, case: Case, slow: bool, options: Options, seconds: float, report: Report
 ) -> Mended:
-    if refusal := override.refusal(case.env, trials.build.machine):
+    """Search for the switches that mend a program, or with `slow` for those that speed it up."""
+    build, session = runner.build, runner.session
+    if refusal := override.refusal(case.env, build.machine):
         raise LabError(refusal)
-    ledger = Ledger(trials, case, options.timeout, seconds, options.stop, report)
-    found = (speed_up if slow else mend)(ledger)
-    return Mended(**vars(found), _python=trials.build.python, _program=trials.program)
+    log = TrialLog(PlainTrials(runner, case, options.timeout), options.stop, report, seconds)
+    found = (speed_up if slow else mend)(log)
+    found = replace(found, notes=(*filter(None, [build.problem]), *found.notes, *session.notes))
+    return Mended(**vars(found), _python=build.python, _program=session.program)
 
 
 def _unlike(recorded: Case, case: Case) -> list[str]:
@@ -91,13 +95,16 @@ class Request:
     timeout: float
     slow: bool
     seconds: float
+    yes: bool
 
     def _from(self, program: Program, case: Case) -> Mended:
         options = Options(timeout=self.timeout)
         (build,) = open_builds(program, [self.python])
         warn_once(program)
-        with status_line() as report:
-            return search_switches(Trials(program, build), case, self.slow, options, self.seconds, report)
+        with new_session(program, self.yes) as session, status_line() as report:
+            return search_switches(
+                ProgramRunner(session, build), case, self.slow, options, self.seconds, report
+            )
 
     def from_start(self, env: EnvGrid) -> Mended:
         assert self.program
@@ -109,7 +116,7 @@ class Request:
     def from_result(self, run: Run, result: Result, allow_env: bool) -> Mended:
         """Only its variables and switches are taken, unless the caller has just made the run."""
         asked, recorded = replace(self, slow=self.slow or result.verdict == "pass"), run.machine_of(result)
-        if isinstance(run, ProgramRun):
+        if isinstance(run, ProgramSweep):
             allow_env, timeout = True, run._timeout if self.timeout == TIMEOUT_S else self.timeout
             python = self.python or run._pythons[recorded.name]
             asked = replace(asked, program=self.program or run._program, python=python, timeout=timeout)

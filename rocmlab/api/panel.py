@@ -44,6 +44,7 @@ def explore(
     fail_pattern: str | None = None,
     check: str | None = None,
     timeout: float | None = None,
+    yes: bool = False,
     **axes: Any,
 ) -> Panel:
     """The live panel for an operator or a script. The arguments of `run` set where its toggles start."""
@@ -51,7 +52,7 @@ def explore(
     if not is_operator(op, pythons):
         refuse_others("a script", **dict.fromkeys(axes, True))
         program = program_of(op, module, args, cwd, fail_pattern, check, pythons)
-        bench = ProgramBench(program, pythons, device, TIMEOUT_S if timeout is None else timeout)
+        bench = ProgramBench(program, pythons, device, TIMEOUT_S if timeout is None else timeout, yes)
         return program_panel(bench, switches, env, repeat)
     own = {"module": module, "args": args, "cwd": cwd, "fail_pattern": fail_pattern, "check": check}
     refuse_others("an operator's panel", **own, switches=switches, repeat=repeat != 1, timeout=timeout)

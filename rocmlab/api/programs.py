@@ -5,9 +5,11 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from rocmlab.api.run import ProgramRun
+from rocmlab.api.questions import usual_asker
+from rocmlab.api.run import ProgramSweep
 from rocmlab.engine.activity import in_main_thread
 from rocmlab.engine.devices import why_no_gpu
 from rocmlab.engine.pool import Options
@@ -15,7 +17,8 @@ from rocmlab.engine.saving import Output
 from rocmlab.engine.sweep import Job, sweep
 from rocmlab.investigation.program.builds import PythonBuild
 from rocmlab.investigation.program.program import Program
-from rocmlab.investigation.program.trial import Trials
+from rocmlab.investigation.program.results import ProgramRunner
+from rocmlab.investigation.program.session import Session
 from rocmlab.model.case import Case
 from rocmlab.model.ending import Ending
 from rocmlab.model.errors import LabError
@@ -54,17 +57,23 @@ def _require_same_program(output: Output, program: Program, cases: Sequence[Case
             raise LabError(f"cannot resume {path}: {program.name} has changed since")
 
 
+def new_session(program: Program, yes: bool) -> Session:
+    """Return a session that asks whoever has called."""
+    return Session(program, yes, usual_asker())
+
+
 def sweep_program(
-    program: Program,
+    session: Session,
     builds: Sequence[PythonBuild],
     cases: Sequence[Case],
     options: Options,
     output: Output | None = None,
-) -> ProgramRun:
-    """Every case under every build, one run at a time."""
+) -> ProgramSweep:
+    """Run every case under every build, one at a time."""
+    program = session.program
     if output:
         _require_same_program(output, program, cases)
-    runners = [Trials(program, build).runner for build in builds]
+    runners = [ProgramRunner(session, build).runner for build in builds]
     jobs = [Job(case, runner) for case in cases for runner in runners]
     if jobs[1:] or cases[0].get("repeat"):
         warn_once(program)
@@ -73,4 +82,5 @@ def sweep_program(
         notes += dict.fromkeys(why for build in builds for why in why_no_gpu(build.machine))
         record = sweep(jobs, runners, options, output, progress, notes=notes)
     pythons = {build.machine.name: build.python for build in builds}
-    return ProgramRun(**vars(record), _program=program, _pythons=pythons, _timeout=options.timeout)
+    record = replace(record, notes=(*record.notes, *session.notes))
+    return ProgramSweep(**vars(record), _program=program, _pythons=pythons, _timeout=options.timeout)

@@ -19,13 +19,22 @@ def is_notebook(given: object) -> bool:
 
 
 @working("Writing the report")
-def report(outcome: Any, out: PathLike, *, redact: bool = True, fail_on: str = "any", **issue: Any) -> Path:
+def report(
+    outcome: Any,
+    out: PathLike,
+    *,
+    redact: bool = True,
+    fail_on: str = "any",
+    overwrite: bool = False,
+    **issue: Any,
+) -> Path:
     """Write a run, or a run file, as `.html` (one offline page), `.md` (an issue) or `.xml` (JUnit).
 
     A diagnosis, a comparison or any other outcome can be written as `.html`, and so can a notebook's file,
     as it was saved: nothing in it is run. Names, home paths and tokens are removed unless `redact` is false.
     For `.md`, the further options are those of `rocmlab report`.
     For `.xml`, `fail_on="serious"` makes minor findings no failures.
+    An existing file is replaced only if it is a report of rocmlab's, or with `overwrite`.
     """
     path, fail_on = Path(out), parse_fail_on(fail_on)
     kind = path.suffix.lower()
@@ -33,13 +42,13 @@ def report(outcome: Any, out: PathLike, *, redact: bool = True, fail_on: str = "
         raise LabError(f"cannot tell the format from {path.name}; end the name with .html, .md or .xml")
     if issue and kind != ".md":
         raise LabError(f"{', '.join(issue)} applies only to a .md report")
+    outputs.checked_report(path, overwrite)
     if is_notebook(outcome):
         from rocmlab.api.saved import export_saved
 
         export_saved(outputs.expanded(outcome), path, redact)
         return outputs.expanded(path)
     subject = outcome if hasattr(outcome, "view") else load(outcome)
-    outputs.checked(path)
     if kind.startswith(".htm"):
         from rocmlab.views.page import view_page
 

@@ -44,7 +44,7 @@ class Run(RunRecord, Displayed):
 
 
 @dataclass(frozen=True, repr=False)
-class ProgramRun(Run):
+class ProgramSweep(Run):
     """A run of the user's program. Unlike its file, it knows what the caller chose to start."""
 
     _program: Program = field(kw_only=True, compare=False)

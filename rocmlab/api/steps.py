@@ -25,13 +25,14 @@ from rocmlab.investigation.evidence import Evidence
 from rocmlab.investigation.program import launcher
 from rocmlab.investigation.program.builds import open_builds
 from rocmlab.investigation.program.cases import once
-from rocmlab.investigation.program.launcher import Setup
+from rocmlab.investigation.program.change import Change
 from rocmlab.investigation.program.program import program_of, split_arguments
-from rocmlab.investigation.program.search import SECONDS
-from rocmlab.investigation.program.trial import Trials
+from rocmlab.investigation.program.results import ProgramRunner
+from rocmlab.investigation.program.session import Session
 from rocmlab.investigation.script import script
+from rocmlab.investigation.search.of_call import akin, search
+from rocmlab.investigation.search.trials import SECONDS
 from rocmlab.investigation.shrink import shrink
-from rocmlab.investigation.workaround import akin, search
 from rocmlab.model.case import Case
 from rocmlab.model.ending import Ending
 from rocmlab.model.errors import LabError
@@ -163,7 +164,8 @@ class OperatorSteps:
     def capture(self, chosen: Chosen, text: str, stop: Stop) -> Captured:
         path, *arguments = [text] if Path(text).is_file() else split_arguments(text)
         program = program_of(path, args=arguments, pythons=[self.pool.python])
-        run = capture_in(self.pool, program, Options(stop=stop))
+        with Session(program, ask=self.bench.ask) as session:
+            run = capture_in(self.pool, session, Options(stop=stop))
         return Captured(run, f"The calls of {program.name}", self.bench.capture_code(path, arguments))
 
     def of_a_call(self, take: Take) -> Take:
@@ -219,20 +221,20 @@ class ProgramSteps:
 
     def workaround(self, chosen: Chosen, text: str, stop: Stop) -> View:
         case, slow = chosen.result.case, chosen.result.verdict == "pass"
-        trials, options = self.bench.trials(chosen.machine), Options(timeout=self.bench.timeout, stop=stop)
-        self.found[case] = search_switches(trials, once(case), slow, options, SECONDS, chosen.report)
+        runner, options = self.bench.runner_on(chosen.machine), Options(timeout=self.bench.timeout, stop=stop)
+        self.found[case] = search_switches(runner, once(case), slow, options, SECONDS, chosen.report)
         return self.found[case].view()
 
     def launcher(self, chosen: Chosen, text: str, stop: Stop) -> View:
         """Of the search's answer, or else of a setting that passes."""
         result, path = chosen.result, text or "fixed.py"
         found = self.found.get(result.case)
-        setup = Setup(result.case.env, result.case.switches)
-        if result.verdict != "pass" or not setup.snippet() or (found and found.workarounds):
+        change = Change.of_case(result.case)
+        if result.verdict != "pass" or not change.snippet() or (found and found.workarounds):
             return _searched(self.found, chosen).launcher(path).view()
         about = [f"It passed {count(Ending.of(result).runs, 'run')} as {result.case.label()}."]
-        python = self.bench.trials(chosen.machine).build.python
-        return launcher_view(launcher.write(path, setup, about, python, self.bench.program))
+        python = self.bench.runner_on(chosen.machine).build.python
+        return launcher_view(launcher.write(path, change, about, python, self.bench.program))
 
     def report(self, chosen: Chosen, text: str, stop: Stop) -> View:
         return _issue(
@@ -244,7 +246,7 @@ class ProgramSteps:
             return compare(text, chosen.run).view()
         (build,) = open_builds(self.bench.program, [text], stop)
         runner, options = (
-            Trials(self.bench.program, build).runner,
+            ProgramRunner(self.bench.session, build).runner,
             Options(timeout=self.bench.timeout, stop=stop),
         )
         other = sweep([result.case for result in chosen.run.results], [runner], options)

@@ -11,7 +11,7 @@ from rocmlab.api.sweeps import PathLike, load
 from rocmlab.engine.plan import make_case
 from rocmlab.engine.pool import Pool
 from rocmlab.investigation.override import OVERRIDE
-from rocmlab.investigation.workaround import akin
+from rocmlab.investigation.search.of_call import akin
 from rocmlab.knowledge.variables import require_listed
 from rocmlab.model.case import Case, Env, show
 from rocmlab.model.errors import LabError

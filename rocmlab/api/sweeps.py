@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Union
 
-from rocmlab.api.programs import Pythons, each_python, sweep_program
+from rocmlab.api.programs import Pythons, each_python, new_session, sweep_program
 from rocmlab.api.run import Run, as_run
 from rocmlab.engine import outputs, runfile
 from rocmlab.engine.plan import expand, too_big
@@ -75,6 +75,7 @@ def run(
     repeat: int = 1,
     fail_pattern: str | None = None,
     check: str | None = None,
+    yes: bool = False,
     **axes: Any,
 ) -> Run:
     """Check and time `op` in every combination of its settings and of the variables in `env`.
@@ -87,7 +88,8 @@ def run(
     In place of an operator, give a script, an installed command or a `module`. It runs with `args` in `cwd`,
     `repeat` times for each setting of `env` and of `switches`, such as `{"vendor": ["on", "off"]}`, under
     each of `python`. It fails if it exits with an error, prints a line that matches `fail_pattern`, or if the
-    shell command `check` fails afterwards.
+    shell command `check` fails afterwards. Your files are put back after each run. `yes` goes on after a GPU
+    hang, or without the original of a file, and does not ask.
     """
     pythons = each_python(python)
     if not is_operator(op, pythons):
@@ -95,7 +97,8 @@ def run(
         program = program_of(op, module, args, cwd, fail_pattern, check, pythons)
         cases = program_cases.expand(program, env, switches, repeat, device)
         options, output = Options(timing, timeout), Output(out, overwrite, resume)
-        return sweep_program(program, open_builds(program, pythons), cases, options, output)
+        with new_session(program, yes) as session:
+            return sweep_program(session, open_builds(program, pythons), cases, options, output)
     own = {"module": module, "args": args, "cwd": cwd, "fail_pattern": fail_pattern, "check": check}
     refuse_others("an operator", **own, switches=switches, repeat=repeat != 1)
     if pythons[1:]:

@@ -6,18 +6,19 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rocmlab.api.investigate import Investigation
+from rocmlab.api.answer_files import Investigation
 from rocmlab.engine.sweep import now
-from rocmlab.investigation.inquiry.answer import outcome_of
+from rocmlab.investigation.inquiry.answer import gaps_of
+from rocmlab.investigation.program.ending import CAUGHT, RunEnd
 from rocmlab.investigation.watching.culprits import culprits
 from rocmlab.investigation.watching.journals import Journals
-from rocmlab.investigation.watching.running import Outcome
 from rocmlab.investigation.watching.seen import seen_in
 from rocmlab.knowledge.variables import variables
-from rocmlab.model.errors import LabError, one_line
+from rocmlab.model.errors import DEVICE_ERROR, LabError, one_line
 from rocmlab.views.view import Displayed, View
 from rocmlab.worker import describe
 from rocmlab.worker.recorder.start import recording
@@ -49,24 +50,34 @@ class Watching(Displayed):
 def _found(journals: Journals, error: BaseException | None) -> Investigation:
     journals.read()
     said = one_line(error) if isinstance(error, Exception) else ""
-    ending = (
-        Outcome("", "error", 1, said, exception=said) if said else Outcome("", status=None if error else 0)
+    end = (
+        RunEnd("", "error", status=1, log=said, exception=said)
+        if said
+        else RunEnd("", status=None if error else 0)
     )
-    seen, culprit = seen_in(journals), next(iter(culprits(journals, ending)), None)
+    for _, event in () if said else journals.events("raised"):
+        if event["blame"] == "kernel" and not end.failure:
+            end = replace(end, failure="error", cause=CAUGHT, exception=event["raised"])
+    seen, culprit = seen_in(journals), next(iter(culprits(journals, end)), None)
+    gaps = gaps_of(seen, cut=end.status is None)
+    outcome = culprit.outcome if culprit else "script" if said else "healthy"
+    doubtful = gaps if outcome == "healthy" else culprit and culprit.how == "given" and seen.unseen_kernels
     devices = [name for name in seen.devices if name.startswith(("cpu", "cuda"))] or ["cpu"]
     return Investigation(
         "The block",
-        "script" if said and not culprit else outcome_of(culprit, seen),
+        "unknown" if doubtful or (DEVICE_ERROR.search(said) and not culprit) else outcome,
         seen,
         tuple(describe.machines(device, list(variables()))[0] for device in devices),
         ending=None,
         culprit=culprit,
         notes=(
             *seen.notes,
-            *([f"The block raised {said}"] if said else []),
+            *([f"The block raised {said}"] if said and culprit else []),
             *([_UNSEEN] if culprit and culprit.how == "unseen" else []),
         ),
         created=now(),
+        end=end,
+        gaps=gaps,
     )
 
 

@@ -13,8 +13,9 @@ from rocmlab.engine.interpreter import find_python
 from rocmlab.engine.pool import TIMEOUT_S
 from rocmlab.investigation.program import launcher
 from rocmlab.investigation.program.program import Program, is_program, program_of
-from rocmlab.investigation.program.search import SECONDS
-from rocmlab.investigation.workaround import STARTS, Search, search
+from rocmlab.investigation.search.of_call import STARTS, search
+from rocmlab.investigation.search.result import SearchResult
+from rocmlab.investigation.search.trials import SECONDS
 from rocmlab.knowledge.variables import EnvGrid
 from rocmlab.model.axes import real
 from rocmlab.model.errors import LabError
@@ -26,7 +27,7 @@ from rocmlab.views.view import Displayed, View
 
 
 @dataclass(frozen=True, repr=False)
-class Workarounds(Search, Displayed):
+class Workarounds(SearchResult, Displayed):
     """`workarounds` passed the judge, best first, with `change`, `snippet` and `cost`; `failed` did not."""
 
     _python: str = field(kw_only=True)
@@ -37,10 +38,10 @@ class Workarounds(Search, Displayed):
         chosen = numbered(self.workarounds, number)
         about = [
             f"{chosen.change}.",
-            f"It was proven on {self.result.case.label()}, not on the whole program.",
+            f"It was tested on {self.case.label()}, and not on the whole program.",
         ]
         return Launcher(
-            **vars(launcher.write(path, chosen.setup, about, self._python, self._program, overwrite))
+            **vars(launcher.write(path, chosen.applied, about, self._python, self._program, overwrite))
         )
 
     def view(self) -> View:
@@ -68,6 +69,7 @@ def workaround(
     env: EnvGrid = None,
     slow: bool = False,
     seconds: float = SECONDS,
+    yes: bool = False,
 ) -> Workarounds | Mended:
     """Try changes on `run.findings[finding]`, and return those that pass the judge, least invasive first.
 
@@ -90,7 +92,7 @@ def workaround(
     elif args or cwd or fail_pattern or check:
         given = listed(("arguments", *map(option, ("cwd", "fail_pattern", "check"))), "and")
         raise LabError(f"{given} need the script too: pass {option('script')}")
-    request = Request(program, python, device, timeout, slow, seconds)
+    request = Request(program, python, device, timeout, slow, seconds, yes)
     if direct:
         return request.from_start(env)
     if env:

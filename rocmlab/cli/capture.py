@@ -47,6 +47,7 @@ def capture(
         ),
     ] = "default",
     cwd: options.Cwd = None,
+    yes: options.Yes = False,
 ) -> None:
     from rocmlab.api.capture import capture
 
@@ -66,6 +67,7 @@ def capture(
         overwrite=overwrite,
         ops=ops,
         cwd=cwd,
+        yes=yes,
     )
     if run.failure == "error" and not calls_among(run.results) and not run.diagnosis:
         raise LabError(f"nothing to check: {' '.join(run.notes)}")

@@ -76,6 +76,7 @@ def compare(
     as_json: options.Json = False,
     out: Annotated[Optional[Path], typer.Option(metavar="PAGE", help="Also write this .html page.")] = None,
     redact: options.Redact = True,
+    overwrite: options.Overwrite = False,
     fail_on: options.FailOn = "any",
     switch: options.Switch = None,
     repeat: options.Repeat = 1,
@@ -83,6 +84,7 @@ def compare(
     cwd: options.Cwd = None,
     fail_pattern: options.FailPattern = None,
     check: options.Check = None,
+    yes: options.Yes = False,
 ) -> None:
     """Show what was fixed, broke, got faster or slower. Exits 1 on a regression."""
     from rocmlab.api import compare as api
@@ -94,14 +96,14 @@ def compare(
     if out and out.suffix.lower() not in (".html", ".htm"):
         raise LabError(f"a comparison is written as a page; end {out.name} with .html, or use --json")
     if out:
-        outputs.checked(out)
+        outputs.checked_report(out, overwrite)
     words = list(words or ())
     args = options.arguments(context, words)
     if words and not module and (words[0] in operators() or not is_program(words[0], python or ())):
         words, args = [*words, *args], []
     runs, axes = _split(words) if words else ([], {})
     own: dict[str, Any] = {"module": module, "args": args, "cwd": cwd, "switches": switch, "repeat": repeat}
-    own |= {"fail_pattern": fail_pattern, "check": check}
+    own |= {"fail_pattern": fail_pattern, "check": check, "yes": yes}
     where: dict[str, Any] = {"python": python, "device": device, "allow_env": allow_env}
     comparison = api.compare(*runs, env=env, timing=timing, timeout=timeout, **where, **own, **axes)
     if as_json:
@@ -109,7 +111,7 @@ def compare(
     else:
         _print(comparison)
     if out:
-        report(comparison, out, redact=redact)
+        report(comparison, out, redact=redact, overwrite=overwrite)
     leave(standing_between(comparison.differences), fail_on)
 
 

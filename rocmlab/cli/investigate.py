@@ -7,7 +7,7 @@ from typing import Annotated, Optional
 import typer
 
 from rocmlab.cli import completing, options
-from rocmlab.cli.printing import say
+from rocmlab.cli.printing import leave, say
 from rocmlab.model.errors import LabError
 
 
@@ -44,6 +44,7 @@ def investigate(
     cwd: options.Cwd = None,
     fail_pattern: options.FailPattern = None,
     check: options.Check = None,
+    yes: options.Yes = False,
 ) -> None:
     """From a program that fails, is wrong or is slow, to the guilty call and a proven fix. Start here."""
     from rocmlab.api import investigate as api
@@ -55,7 +56,9 @@ def investigate(
     own = {name: value for name, value in context.params.items() if name not in ("words", "as_json")}
     found = api.investigate(next(iter(words), None), args=args, **own)
     say(json.dumps(found.to_dict(), indent=2) if as_json else repr(found))
-    raise typer.Exit(0 if found.outcome == "healthy" else 1)
+    if found.outcome == "slow":
+        raise typer.Exit(1)
+    leave(found.standing, "serious")
 
 
 def register(app: typer.Typer) -> None:

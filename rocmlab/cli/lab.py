@@ -59,6 +59,7 @@ def notebook(
     cwd: Annotated[
         Optional[Path], typer.Option(metavar="FOLDER", help="The folder to run it in. Default: this one.")
     ] = None,
+    overwrite: options.Overwrite = False,
 ) -> None:
     """Run a notebook through papermill. With -p fail_on_finding true, or serious, a finding exits 1."""
     names, parameters = [], {}
@@ -81,7 +82,7 @@ def notebook(
         say(f"Running the shipped copy of {path.name}. For your own copy, give its path.")
     if said := prepare_run(path, python):
         say(said)
-    found = run_notebook(path, parameters, html, redact, cwd)
+    found = run_notebook(path, parameters, html, redact, cwd, overwrite)
     say("\n".join(line for line in (found, f"Wrote {html}" if html else "The notebook ran.") if line))
     raise typer.Exit(1 if found else 0)
 

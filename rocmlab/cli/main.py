@@ -39,7 +39,11 @@ def _around_each(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """No command can forget to show progress. A server has none to show."""
+    """Put back the files of a rocmlab that was killed, and show progress. A server has none to show."""
+    from rocmlab.engine.undo import finish_abandoned
+
+    for line in finish_abandoned():
+        print(line, file=sys.stderr)
     if context.invoked_subcommand != "lab" and sys.stderr.isatty():
         from rocmlab.views.progress import working
 

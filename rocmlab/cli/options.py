@@ -96,6 +96,14 @@ FailPattern = Annotated[
         rich_help_panel=_PROGRAM,
     ),
 ]
+Yes = Annotated[
+    bool,
+    typer.Option(
+        "--yes",
+        help="Run it again without asking, after a GPU hang or where a file cannot be put back.",
+        rich_help_panel=_PROGRAM,
+    ),
+]
 Check = Annotated[
     Optional[str],
     typer.Option(

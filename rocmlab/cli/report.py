@@ -39,13 +39,16 @@ def report(
     device: options.Device = None,
     allow_env: options.AllowEnv = False,
     fail_on: options.FailOn = "any",
+    overwrite: options.Overwrite = False,
 ) -> None:
     """Write a run as one offline page, an issue ready to file, or JUnit XML; or a notebook as a page."""
     from rocmlab.api import reports
     from rocmlab.api.sweeps import load
+    from rocmlab.engine import outputs
     from rocmlab.views.run import machine_lines
     from rocmlab.views.summary import verdict
 
+    outputs.checked_report(out, overwrite)
     if reports.is_notebook(run):
         _notebook(run, out, redact, fail_on)
     loaded = load(run)
@@ -58,7 +61,12 @@ def report(
         "allow_env": allow_env,
     }
     reports.report(
-        loaded, out, redact=redact, fail_on=fail_on, **(issue if out.suffix.lower() == ".md" else {})
+        loaded,
+        out,
+        redact=redact,
+        fail_on=fail_on,
+        overwrite=overwrite,
+        **(issue if out.suffix.lower() == ".md" else {}),
     )
     lead = verdict(loaded)
     notes = (note for note in loaded.notes if not lead.startswith(note))

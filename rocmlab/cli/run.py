@@ -55,6 +55,7 @@ def script(
     cwd: options.Cwd = None,
     fail_pattern: options.FailPattern = None,
     check: options.Check = None,
+    yes: options.Yes = False,
     out: options.Out = None,
     overwrite: options.Overwrite = False,
     resume: options.Resume = False,
@@ -80,6 +81,7 @@ def script(
         "repeat": repeat,
         "timing": timing,
         "timeout": timeout,
+        "yes": yes,
     }
     saving: dict[str, Any] = {"out": out, "overwrite": overwrite, "resume": resume}
     first = args.pop(0) if args and not module else ""

@@ -48,6 +48,7 @@ def workaround(
     cwd: options.Cwd = None,
     fail_pattern: options.FailPattern = None,
     check: options.Check = None,
+    yes: options.Yes = False,
 ) -> None:
     """Find what avoids a finding or mends a script; or, where nothing fails, what speeds it up."""
     from rocmlab.api import workaround as api
@@ -65,7 +66,7 @@ def workaround(
     what: dict[str, Any] = {"script": script, "module": module, "args": args, "cwd": cwd, "env": env}
     fails: dict[str, Any] = {"fail_pattern": fail_pattern, "check": check, "slow": slow, "seconds": seconds}
     where: dict[str, Any] = {"python": python, "device": device, "timeout": timeout, "allow_env": allow_env}
-    found = api.workaround("".join(words), finding=finding, **what, **fails, **where)
+    found = api.workaround("".join(words), finding=finding, yes=yes, **what, **fails, **where)
     offered = found.workarounds or getattr(found, "clues", ())
     written = None
     try:

@@ -12,6 +12,7 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, TextIO
 
@@ -62,14 +63,24 @@ class _Tap(io.RawIOBase):
         self._pipe.close()
 
 
+@dataclass(frozen=True)
+class Care:
+    """How the user's own program is treated, unlike a tool."""
+
+    heartbeat: Path  # a file that is touched for as long as the program may write
+    input: Path | None = None  # it gets the lab's input, and what it reads from a pipe is kept here
+    interrupt: Path | None = None  # a file that is made when it is interrupted
+    grace: float = 0.0  # seconds between that and the kill. With any, processes that it leaves are waited for
+
+
 class Child:
     """A program that runs until the `with` block ends, at the latest. That sets its attributes.
 
     A `command` that is one string goes to the shell. `status` is None if the program did not end by itself,
     or could not be started. `output` has the first `head` bytes and the end of all that it printed. With
-    `listeners`, for standard error and standard output, `output` is the one and `stdout` the other. `echo`
-    gives the program the lab's input, and by default echoes both. `env` holds changes to the lab's
-    variables. `scratch` is a temporary folder of the caller's, which is deleted if the lab is killed.
+    `listeners`, for standard error and standard output, `output` is the one and `stdout` the other. With
+    `direct`, its standard output is the lab's own terminal. `env` holds changes to the lab's variables.
+    `scratch` is a temporary folder of the caller's, which is deleted if the lab is killed.
     """
 
     def __init__(
@@ -79,28 +90,31 @@ class Child:
         env: Env | None = None,
         cwd: Path | None = None,
         scratch: Path | None = None,
-        echo: bool = False,
         listeners: Sequence[Listener] = (),
+        direct: bool = False,
         head: int = HEAD_BYTES,
+        care: Care | None = None,
     ) -> None:
         self.status: int | None = None
         self.output = self.stdout = ""
         self.seconds, self.peak_bytes = 0.0, 0
+        self.left_running = 0  # processes that outlived a program that had ended well, and were stopped
+        self.ignored_interrupt = False
+        self.survivors: list[int] = []  # of the kill
+        self._printed: list[str] = []  # before it was stopped
         self._temporary = tempfile.TemporaryDirectory(prefix="rocmlab-", ignore_cleanup_errors=True)
         self._folder = Path(self._temporary.name)
         # Variables and a working folder that suit the program could stop the lab's own Python from starting.
         plan = {"command": command, "env": {**NOT_INHERITED, **(env or {})}, "cwd": cwd, "scratch": scratch}
-        (self._folder / supervisor.PLAN).write_text(json.dumps(plan, default=os.fspath), encoding="utf-8")
-        direct = echo and not listeners and sys.stdout.isatty()
+        text = json.dumps({**plan, "care": care and vars(care)}, default=os.fspath)
+        (self._folder / supervisor.PLAN).write_text(text, encoding="utf-8")
+        (self._folder / supervisor.ENDING).write_text("{}".ljust(supervisor.ENDING_BYTES))
         self._lending = ExitStack()
         if direct:
             self._lending.enter_context(terminal_lent())
-        if echo and not listeners:
-            sys.stdout.flush()
-            listeners = (echo_to(sys.stderr), echo_to(sys.stdout))
         self._supervisor = process = subprocess.Popen(
             [sys.executable, "-B", supervisor.__file__, str(os.getpid()), str(self._folder)],
-            stdin=None if echo else subprocess.DEVNULL,
+            stdin=None if care and care.input else subprocess.DEVNULL,
             stdout=None if direct else subprocess.PIPE,
             stderr=subprocess.PIPE if listeners else subprocess.STDOUT,
             bufsize=0,
@@ -118,12 +132,36 @@ class Child:
 
     def __exit__(self, *exception: object) -> None:
         with self._temporary, self._lending:
-            (self._folder / supervisor.STOP).touch()
-            self._supervisor.wait()
-            self.output, self.stdout, *_ = *(reader.take() for reader in self._readers), ""
-            with suppress(FileNotFoundError):
-                ending = json.loads((self._folder / supervisor.ENDING).read_bytes())
-                self.status, self.seconds, self.peak_bytes = ending
+            self._end()
+            printed = self._printed or [reader.take() for reader in self._readers]
+            self.output, self.stdout, *_ = *printed, ""
+            vars(self).update(json.loads((self._folder / supervisor.ENDING).read_bytes()))
+
+    def _end(self) -> None:
+        """Have the supervisor end the program, and wait for that. Ctrl-C cuts its grace short."""
+        order, interrupted = supervisor.STOP, False
+        while True:
+            try:
+                try:
+                    (self._folder / order).touch()
+                except OSError:  # a disk with no room even for a name
+                    with suppress(OSError):
+                        (self._folder / supervisor.PLAN).rename(self._folder / order)
+                self.wait()
+                break
+            except KeyboardInterrupt:
+                order, interrupted = supervisor.KILL, True
+        if interrupted:
+            raise KeyboardInterrupt
+
+    def ignore_further_output(self) -> None:
+        """Keep only what it has printed so far. What it says on being interrupted is no part of its failure."""
+        self._printed = [reader.so_far() for reader in self._readers]
+
+    @property
+    def only_helpers_left(self) -> bool:
+        """Whether the program has ended well, and processes that it started are being waited for."""
+        return (self._folder / supervisor.EXITED).exists()
 
     def wait(self, seconds: float = math.inf, stop: Stop | None = None) -> bool:
         """Whether it ended within `seconds`. Raises Stopped."""
@@ -141,20 +179,8 @@ class Child:
         """When its output was last heard, by `time.monotonic`."""
         return max((tap.heard for tap in self._taps), default=0.0)
 
-    def listens(self) -> bool:
-        """Whether one of the family waits for connections, as a server does. It can be slow: ask seldom."""
+    def family(self) -> list[psutil.Process]:
+        """Return the program and all that it has started. It lists every process of the machine, so ask seldom."""
         with suppress(psutil.Error):
-            for process in psutil.Process(self._supervisor.pid).children(recursive=True):
-                with suppress(psutil.Error, OSError, RuntimeError):  # the last two if Windows gives no table
-                    if any(one.status == psutil.CONN_LISTEN for one in process.net_connections("tcp")):
-                        return True
-        return False
-
-    def processor_seconds(self) -> float:
-        """Of the whole family. It lists every process of the machine, so ask seldom."""
-        total = 0.0
-        with suppress(psutil.Error):
-            for process in psutil.Process(self._supervisor.pid).children(recursive=True):
-                with suppress(psutil.Error):
-                    total += sum(process.cpu_times()[:4])
-        return total
+            return psutil.Process(self._supervisor.pid).children(recursive=True)
+        return []

@@ -35,13 +35,18 @@ def died_of(status: int) -> tuple[str, str] | None:
     return (f"0x{code:08X}", _WINDOWS.get(code, "")) if code >= 0x80000000 else None
 
 
-def describe_exit(status: int | None) -> str:
+def how_it_ended(status: int | None) -> str:
+    """Return words that follow the name of a process."""
     if status is None:
-        return "the process disappeared"
+        return "disappeared"
     if cause := died_of(status):
         name, meaning = cause
-        return f"the process died of {name}" + (meaning and f" ({meaning})")
-    return f"the process exited with status {status}"
+        return f"died of {name}" + (meaning and f" ({meaning})")
+    return f"exited with status {status}"
+
+
+def describe_exit(status: int | None) -> str:
+    return f"the process {how_it_ended(status)}"
 
 
 def killed(status: int | None, said: str) -> bool:

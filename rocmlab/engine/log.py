@@ -46,6 +46,14 @@ class LogReader:
                 log = self._cut(len(self._kept))
         return decoded(log)  # here, where the time that chardet takes to load cannot miss the deadline
 
+    def so_far(self) -> str:
+        """Return what has been read, and leave it."""
+        with self._lock:
+            kept, dropped = self._kept[:], self._dropped
+            text = self._cut(len(self._kept))
+            self._kept, self._dropped = kept, dropped
+        return decoded(text) if text or self._finished.empty() else self.take()
+
     def _cut(self, end: int) -> bytes:
         self._trim(end)
         end = min(end, self._head + TAIL_BYTES)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -14,6 +15,12 @@ from rocmlab.model.errors import LabError
 from rocmlab.model.words import option
 
 LEAST_FREE = 1 << 20  # bytes; a disk with less is as good as full
+_REPORT_BYTES = 1 << 17  # an issue has half as many
+# The title of a page, the first field of an issue, and the name in a JUnit file.
+_A_REPORT = re.compile(
+    r"<title>[^<]* · rocmlab</title>|\A# .*\s+### (🐛 Describe the bug|Problem Description)\s[\s\S]*PyTorch version: "
+    r'|<testsuites[^>]* name="rocmlab'.encode()
+)
 
 
 def expanded(given: str | os.PathLike[str]) -> Path:
@@ -69,6 +76,16 @@ def checked(given: str | os.PathLike[str], overwrite: bool = True) -> Path:
             disk = shutil.disk_usage(folder)
         if disk.total and disk.free < LEAST_FREE:  # some network drives give no sizes
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    return path
+
+
+def checked_report(given: str | os.PathLike[str], overwrite: bool = False) -> Path:
+    """`checked`, for a report. Without `overwrite`, it replaces only an empty file or an earlier report."""
+    path = checked(given)
+    if path.is_file() and not overwrite:
+        with _writing(path), path.open("rb") as file:
+            start = file.read(_REPORT_BYTES)
+        return checked(given, not start.strip() or bool(_A_REPORT.search(start)))
     return path
 
 

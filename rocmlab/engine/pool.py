@@ -24,7 +24,7 @@ from rocmlab.knowledge.gpus import is_integrated
 from rocmlab.knowledge.variables import variables
 from rocmlab.model.case import Case, Env
 from rocmlab.model.codec import decode_machine
-from rocmlab.model.errors import OUT_OF_MEMORY, LabError
+from rocmlab.model.errors import OUT_OF_MEMORY, LabError, UnusableTorch
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import IN_SEARCH, NOT_RUN, Result
 from rocmlab.model.words import command, option
@@ -127,7 +127,7 @@ class Pool:
                 )
             if reply.failure:
                 worker.close()
-                raise LabError(self._unusable(reply, imported=worker.started is not reply))
+                raise self._unusable(reply, imported=worker.started is not reply)
             self._machines[key] = tuple(
                 replace(
                     m,
@@ -140,15 +140,16 @@ class Pool:
             self._workers.keep(worker, _RUN, self._machines[key][0].device, env)
         return self._machines[key]
 
-    def _unusable(self, reply: Reply, imported: bool) -> str:
+    def _unusable(self, reply: Reply, imported: bool) -> UnusableTorch:
         if "No module named 'torch'" in reply.message:
-            return f"{self.python} has no torch; pass {option('python')} with a Python that has it"
+            advice = f"pass {option('python')} with a Python that has it"
+            return UnusableTorch(f"{self.python} has no torch", advice, missing=True)
         said, hung = reply.log.strip().splitlines(), reply.failure == "timeout"
         reason = f"import torch hangs: {reply.message}" if hung and not imported else reply.message
         if said and (hung or "exited" in reply.message):
             reason += f": {said[-1][:200]}"
-        advice = f"; {command('doctor')} looks for the cause" if said or hung else ""
-        return f"cannot use {self.python}: {reason}{advice}"
+        advice = f"{command('doctor')} looks for the cause" if said or hung else ""
+        return UnusableTorch(f"cannot use {self.python}: {reason}", advice)
 
     def run(self, case: Case, machine: Machine, options: Options) -> Result:
         """Whatever happens to the worker is a result. Raises only Stopped and KeyboardInterrupt."""

@@ -51,6 +51,7 @@ def content(run: RunRecord) -> bytes:
         "notes": run.notes,
         "ending": run.ending,
         "left_out": run.left_out,
+        "gaps": run.gaps,
         "plan": _plan(run),
     }
     header = {**whole, "machine": run.machine, **{key: value for key, value in rare.items() if value}}
@@ -145,6 +146,7 @@ def _read_header(path: Path, text: str) -> tuple[dict[str, Any], RunRecord]:
         field("notes", [], _each(str, str)),
         field("ending", None, lambda data: decode_result(_of_type(dict, data)) if data else None),
         left_out=field("left_out", "", partial(_of_type, str)),
+        gaps=field("gaps", [], _each(str, str)),
         plan=field("plan", [], _each(Case.from_json, dict)),
     )
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class Stopped(Exception):
@@ -20,7 +22,7 @@ class Stop:
         self._final = self._final or final
 
     def carry_on(self) -> bool:
-        """Take a request that is not final as met by ending one stage of the work. Whether it was one."""
+        """Clear a request that was only to end one stage of the work, and return whether there was one."""
         if self.requested and not self._final:
             self._deadline = math.inf
             return True
@@ -41,6 +43,21 @@ class Deadline(Stop):
     def __init__(self, outer: Stop, seconds: float) -> None:
         super().__init__()
         self.outer, self.end = outer, time.monotonic() + seconds
+
+    def request(self, grace: float = 0.0, final: bool = True) -> None:
+        self.outer.request(grace, final)
+
+    def carry_on(self) -> bool:
+        return self.outer.carry_on()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Let the block take as long as it needs, and do not count that time."""
+        left, self.end = self.end - time.monotonic(), math.inf
+        try:
+            yield
+        finally:
+            self.end = time.monotonic() + left
 
     def check(self) -> None:
         self.outer.check()

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from rocmlab.engine.pool import Pool
+from rocmlab.engine.pool import TIMEOUT_S, Pool
 from rocmlab.engine.process import START_S
 from rocmlab.engine.stop import Stop, Stopped
-from rocmlab.investigation.program.search import Mending
 from rocmlab.investigation.script import Script, script, trial
 from rocmlab.investigation.script_text import source
-from rocmlab.investigation.workaround import Search, search
+from rocmlab.investigation.search.of_call import search
+from rocmlab.investigation.search.result import SearchResult
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Result
@@ -31,7 +31,7 @@ print(collect_env.get_pretty_env_info())
 class Evidence:
     script: Script | None = None
     no_script: str = ""  # why there is none
-    search: Search | Mending | None = None
+    search: SearchResult | None = None
     not_run: str = ""  # why nothing was run for the report
     ran_on: Machine | None = None  # set if that is not the run's own device and build
     collect_env: str = ""
@@ -57,7 +57,8 @@ def gather(
     result: Result,
     stop: Stop,
     others: Sequence[Result] = (),
-    searched: Search | None = None,
+    searched: SearchResult | None = None,
+    timeout: float = TIMEOUT_S,
 ) -> Evidence:
     """Run a validated result of the `recorded` machine's on `machine`. A stop keeps what is finished.
 
@@ -67,7 +68,7 @@ def gather(
     same = _identity(machine) == _identity(recorded) and recorded.executable in ("", machine.executable)
     found = Evidence(ran_on=None if same else machine)
     try:
-        found = replace(found, script=script(pool, machine, result, stop=stop))
+        found = replace(found, script=script(pool, machine, result, timeout=timeout, stop=stop))
     except LabError as error:
         found = replace(found, no_script=str(error))
     if result.verdict != "pass":

@@ -7,6 +7,7 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Callable
 
 from rocmlab.engine.pool import TIMEOUT_S
@@ -19,6 +20,7 @@ from rocmlab.model.result import Check, Result, leading
 from rocmlab.ops import operator, saved
 from rocmlab.ops.core import lines
 from rocmlab.ops.core.source import assignments, indented, literal, printed, wrapped
+from rocmlab.privacy.redact import Redactor
 
 WRONG = "WRONG:"  # how a script's complaint begins
 DIED = "CRASH: the process ended with status"
@@ -184,10 +186,29 @@ def _test(result: Result, call: Call, gpu: bool) -> _Test:
     return _formed(first, call) if first.form else _compared(first, own, call)
 
 
+def _shareable(text: str) -> str:
+    """Return the source of a path or a variable's value, without its user's name. `~` is their home again."""
+    hidden = Redactor()(text)
+    return (
+        f"os.path.expanduser({literal(hidden)})"
+        if hidden.startswith("~") and hidden != text
+        else literal(hidden)
+    )
+
+
+def saved_places(path: str, only_beside: bool = False) -> str:
+    """Return the source of the places where a script looks for its tensors, the first beside itself."""
+    file, beside = Path(path), f"pathlib.Path(sys.argv[0]).parent / {literal(Path(path).name)}"
+    nearby = file.relative_to(Path.cwd()).as_posix() if file.is_relative_to(Path.cwd()) else path
+    others = () if only_beside else dict.fromkeys(map(_shareable, (path, nearby)))
+    return f"[{', '.join((beside, *others))}]"
+
+
 def _loading(path: str) -> list[str]:
     return [
+        f"places = {saved_places(path)}",
         "try:",
-        f"    saved = {saved.reader(path).__name__}({literal(path)})",
+        f"    saved = {saved.reader(path).__name__}(str(next(filter(os.path.exists, places), places[0])))",
         "except Exception as error:",
         '    print("This script cannot load its saved tensors:", error)',
         "    raise SystemExit(2) from None",
@@ -250,7 +271,7 @@ def _variables(case: Case, machine: Machine) -> Env:
 
 def _opening(machine: Machine, result: Result, body: str) -> list[str]:
     """Up to the import of torch, and the choice of the device."""
-    gpu, text = machine.kind != "cpu", [assignments(_variables(result.case, machine)).rstrip()]
+    gpu, text = machine.kind != "cpu", [assignments(_variables(result.case, machine), _shareable).rstrip()]
     if result.verdict == "crash":
         died = "status not in (0, 2)" if gpu or "SystemExit(2)" in body else "status"
         text += [

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 
 from rocmlab.model.case import DEFAULT
 from rocmlab.model.record import settings, varying
-from rocmlab.model.result import Result
+from rocmlab.model.result import FILES_DIFFER, Result
 
 MOST_AXES = 3  # in one explanation; more is a list of cases, not a cause
 MOST_RULES = 3
@@ -72,6 +72,8 @@ def separation(results: Sequence[Result]) -> str:
 
     Where none is serious, it is the minor findings that are told from the rest.
     """
+    if any(result.details.get(FILES_DIFFER) for result in results):
+        return "The runs did not all start from the same files, so no setting can be blamed."
     judged = [result for result in results if result.verdict != "unsupported"]
     axes = varying(judged)
     serious = any(result.is_serious for result in judged)

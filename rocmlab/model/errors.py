@@ -8,7 +8,7 @@ from difflib import get_close_matches
 
 OUT_OF_MEMORY = re.compile(r"MemoryError|out of memory|can't allocate memory|not enough memory")
 DEVICE_ERROR = re.compile(
-    r"AcceleratorError|(HIP|CUDA)( driver)? error|hipError|No (HIP|CUDA) GPUs|NVIDIA driver"
+    r"AcceleratorError|(HIP|CUDA)( driver)? error|Error \[(HIP|CUDA)\]|hipError|No (HIP|CUDA) GPUs|NVIDIA driver"
 )
 
 
@@ -18,6 +18,17 @@ class LabError(ValueError):
     def _render_traceback_(self) -> list[str]:
         """IPython shows this in place of a traceback."""
         return [f"{type(self).__name__}: {self}"]
+
+
+class UnusableTorch(LabError):
+    """A Python's torch cannot be imported. `missing` says that it has none."""
+
+    def __init__(self, cause: str, advice: str = "", missing: bool = False) -> None:
+        super().__init__("; ".join(filter(None, (cause, advice))))
+        self.cause, self.missing = cause, missing
+
+    def _render_traceback_(self) -> list[str]:
+        return [f"LabError: {self}"]
 
 
 def exception_line(name: str, said: str) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rocmlab.model.case import SCRIPT, Case
 from rocmlab.model.machine import Machine
@@ -22,6 +22,7 @@ class RunRecord:
     ending: Result | None = None
     missing: int = 0  # planned cases without a result: the run was cut short, or its file is damaged
     left_out: str = ""  # what of a program its results do not cover, and what to run next, as sentences
+    gaps: tuple[str, ...] = ()  # why it is incomplete though no case is missing, each as a clause
     # The missing cases, where they are known. One that is due on several machines is here once for each.
     pending: tuple[Case, ...] = ()
     plan: tuple[Case, ...] = ()  # finished and pending cases in their order, which keeps a grid still
@@ -41,7 +42,8 @@ class RunRecord:
 
     @property
     def standing(self) -> Standing:
-        return standing_of(self.results, self.missing, bool(self.left_out))
+        whole = standing_of(self.results, self.missing, bool(self.left_out))
+        return replace(whole, gaps=tuple(dict.fromkeys((*self.gaps, *whole.gaps))))
 
     @property
     def state(self) -> str:

@@ -12,6 +12,10 @@ FINDINGS = ("wrong", "error", "crash", "timeout")
 VERDICTS = ("pass", *FINDINGS, "unsupported")
 IN_SEARCH = "in_search"  # in the details of a timeout in MIOpen's kernel search, which may only be slow
 NOT_RUN = "not_run"  # in those of an `unsupported` case that lacked the memory or the device
+FILES_DIFFER = "files_differ"  # in those of a program that found files which an earlier run had left
+UNTESTED = "untested"  # in those of a trial that shows neither that a change works nor that it fails
+UNFINISHED = "unfinished"  # in those of a trial that got past its fault, and was then cut or met another
+BAD_START = "bad_start"  # in those of a program that lacked its arguments or its input, which no change mends
 SHOWN = ("pass", *FINDINGS, "minor", "unsupported", "not judged")  # the verdicts as readers see them
 
 

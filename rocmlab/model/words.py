@@ -9,6 +9,7 @@ from collections.abc import Iterable
 
 from rocmlab.model import shell
 
+YES, ALWAYS, NO = "yes", "always", "no"  # the answers to a question before another run
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 _FLAGS = {"list_only": "list"}  # where a keyword is not named as its flag
 _SIGNS = str.maketrans({"µ": "u", "→": "->", "·": "|", "×": "x", "…": "...", "–": "-", "≈": "~"})

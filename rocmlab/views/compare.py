@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -23,6 +23,7 @@ from rocmlab.views import program
 from rocmlab.views.compare_plots import CHANGE_MARKS, error_plot, speed_plot
 from rocmlab.views.labels import MARKS, short_labels, urgency
 from rocmlab.views.run import is_example, machine_lines
+from rocmlab.views.sharing import command_lines_of
 from rocmlab.views.summary import count, micros
 from rocmlab.views.view import Displayed, Part, View, render
 
@@ -281,9 +282,10 @@ class Comparison(Displayed):
             render("compare_machines.html.j2", names=self.names, differences=self.machine_differences)
         )
         machines = "; ".join(self.machines)
-        return View(
+        view = View(
             self.headline, tuple(parts), worst.finding, machines, worst.minor, worst.gaps, example=example
         )
+        return replace(view, command_lines=command_lines_of(*self.runs))
 
     def __repr__(self) -> str:
         return f"<Comparison of {self.headline}>"

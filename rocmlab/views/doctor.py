@@ -10,7 +10,7 @@ from markupsafe import Markup
 
 from rocmlab.diagnosis.doctor.report import Check, Checkup
 from rocmlab.diagnosis.findings import Action
-from rocmlab.investigation.workaround import Search
+from rocmlab.investigation.search.result import SearchResult
 from rocmlab.views import workaround
 from rocmlab.views.advice import MARKS, actions_text, findings_html, findings_text, prose, quoted
 from rocmlab.views.diagnosis import commands_html
@@ -21,7 +21,7 @@ _LOG_LINES = 12
 
 @dataclass(frozen=True, repr=False)
 class DoctorReport(Checkup, Displayed):
-    searches: Mapping[str, Search] = field(default_factory=dict)  # by the id of the check that failed
+    searches: Mapping[str, SearchResult] = field(default_factory=dict)  # by the id of the check that failed
 
     def to_dict(self) -> dict[str, Any]:
         data = super().to_dict()

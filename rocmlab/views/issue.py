@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 
 from rocmlab.diagnosis.facts import Facts
@@ -86,11 +86,20 @@ def _fits(text: str) -> bool:
 
 
 def issue_text(
-    run: RunRecord, result: Result | None, evidence: Evidence, *, form: str = "pytorch", redact: bool = True
+    run: RunRecord,
+    result: Result | None,
+    evidence: Evidence,
+    *,
+    form: str = "pytorch",
+    redact: bool = True,
+    arguments: Sequence[Sequence[str]] = (),
 ) -> str:
-    """The first line is the title, and each ### heading is a field of the form."""
+    """Return an issue. Its first line is the title, and each ### heading is a field of the form.
+
+    `arguments` are command lines to hide, besides the run's own.
+    """
     printed = (evidence.collect_env, evidence.script.output if evidence.script else "")
-    hide: Callable[[str], str] = cache(redactor_for(run, *printed)) if redact else str
+    hide: Callable[[str], str] = cache(redactor_for(run, *printed, arguments=arguments)) if redact else str
     scale = 1.0
     while scale > SMALLEST_SCALE:
         md = Markdown(hide, scale)

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from rocmlab.diagnosis.dispatch import surprise
 from rocmlab.investigation.evidence import Evidence
 from rocmlab.investigation.logs import diagnosis_of
-from rocmlab.investigation.program.launcher import Setup
-from rocmlab.investigation.program.search import Mending
+from rocmlab.investigation.program.change import Change
+from rocmlab.investigation.search.result import SearchResult
 from rocmlab.knowledge.switches import switch_grid
 from rocmlab.model.case import phrase
 from rocmlab.model.ending import Ending
@@ -118,7 +118,11 @@ class Sections:
             tried = "It was run for this report, and showed the fault:"
         else:
             tried = f"It was run for this report, exited {script.status}, and **did not show the fault**:"
-        saved = ["It loads saved tensors, which must be attached."] * bool(self.result.case.get("data"))
+        saved = (
+            ["It loads saved tensors, which must be attached and lie beside it."]
+            if self.result.case.get("data")
+            else []
+        )
         return [
             f"This script needs only torch, and exits 1 while the fault is there. {tried}",
             block,
@@ -133,7 +137,7 @@ class Sections:
                 name: words[0]
                 for name, words in switch_grid({n: [w] for n, w in case.switches.items()}).items()
             }
-            snippet = Setup(case.env, switches).snippet(self.result.details.get("held") is True)
+            snippet = Change(env=case.env, switches=switches).snippet(self.result.details.get("held") is True)
             blocks = (
                 ["It ran with these in force:", self.md.block(snippet, language="python")] if snippet else []
             )
@@ -213,7 +217,7 @@ class Sections:
 
     def workarounds(self) -> list[str]:
         md, found = self.md, self.evidence.search
-        if isinstance(found, Mending):
+        if found and found.case.is_script:
             return self._mending(found)
         if found is None:
             return ["#### Workarounds tried", "None was tried."]
@@ -236,9 +240,10 @@ class Sections:
             ),
         ]
 
-    def _mending(self, found: Mending) -> list[str]:
+    def _mending(self, found: SearchResult) -> list[str]:
         md, offered = self.md, found.offered
         rows = [[tried.label, tried.result.shown, mending.reason(tried)] for tried in found.failed]
+        rows += [[tried.label, "not tested", tried.result.message] for tried in found.untested]
         return [
             "#### Workarounds tried",
             md.text(" ".join((mending.headline(found), *(tried.evidence for tried in offered)))),

@@ -15,8 +15,8 @@ from rocmlab.model.record import RunRecord
 from rocmlab.model.result import Result
 from rocmlab.model.state import standing_of
 from rocmlab.ops import operators
+from rocmlab.privacy.redact import Redactor
 from rocmlab.views import program
-from rocmlab.views.redact import Redactor
 from rocmlab.views.sharing import plain, redactor_for
 
 _ELEMENTS = {

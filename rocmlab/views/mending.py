@@ -6,12 +6,14 @@ import textwrap
 
 from rocmlab.investigation.logs import diagnosis_of, symptom_of
 from rocmlab.investigation.program.launcher import LauncherFile, shell_lines
-from rocmlab.investigation.program.search import Mending, Tried
+from rocmlab.investigation.search.result import SearchResult, Workaround
 from rocmlab.model.ending import Ending
 from rocmlab.model.record import name_of
+from rocmlab.model.result import BAD_START
 from rocmlab.model.words import command, in_notebook, option
 from rocmlab.views import program
 from rocmlab.views.labels import MARKS
+from rocmlab.views.sharing import command_lines
 from rocmlab.views.summary import count, sentence
 from rocmlab.views.view import View, render
 
@@ -20,15 +22,15 @@ EXAMPLE = "This script is an example that comes with rocmlab."
 SHELLS = {"bat": "In a .bat file", "sh": "In a shell script"}
 
 
-def _is_example(found: Mending) -> bool:
+def _is_example(found: SearchResult) -> bool:
     return bool(found.baseline and found.baseline.details.get("example"))
 
 
-def named(tried: Tried) -> str:
+def named(tried: Workaround) -> str:
     return f"{tried.change} ({tried.label})"
 
 
-def headline(found: Mending) -> str:
+def headline(found: SearchResult) -> str:
     name, settings = name_of(found.case), count(len(found.failed), "setting")
     for best in found.workarounds:
         if found.for_speed:
@@ -49,12 +51,14 @@ def headline(found: Mending) -> str:
         return f"None of {settings} makes {name} faster and keeps its results."
     if not found.reproduced:
         return f"{name} did not fail in {count(ending.runs, 'run')} here."
+    if found.untested and not found.failed:
+        return f"No change was tested: no run of {name} came far enough to tell."
     if not found.failed:
         return f"{name} fails for a reason that no switch can mend."
     return f"No switch mends {name}: it failed with each of {settings}."
 
 
-def remarks(found: Mending) -> list[str]:
+def remarks(found: SearchResult) -> list[str]:
     baseline, lines = found.baseline, []
     if baseline and found.reproduced:
         lines.append(sentence(f"As it is, {program.rate(baseline) or 'it failed'}: {baseline.message}"))
@@ -76,7 +80,11 @@ def remarks(found: Mending) -> list[str]:
         lines.append(advice)
     elif baseline and not found.workarounds:
         lines.append(f"As it is, it takes {program.wall(baseline)}.")
-    if found.reproduced and not (found.offered or found.faded or found.stopped):
+    if found.untested:
+        why = found.untested[0].result.message
+        lines.append(f"Not tested, since {why}: {', '.join(tried.label for tried in found.untested)}.")
+    started_well = baseline and not baseline.details.get(BAD_START)
+    if found.reproduced and started_well and not (found.offered or found.faded or found.stopped):
         lines.append(
             f"The fault may be the program's own. {command('capture')} and {command('doctor')} look further."
         )
@@ -89,17 +97,17 @@ def remarks(found: Mending) -> list[str]:
     return [*lines, *([CLUE] if found.clues else []), *found.notes]
 
 
-def about(found: Mending, tried: Tried) -> list[str]:
+def about(found: SearchResult, tried: Workaround) -> list[str]:
     """For the head of its launcher."""
     lines = sentence(named(tried)), CLUE if found.clues else "", tried.evidence, _price(tried)
     return list(filter(None, (*lines, EXAMPLE if _is_example(found) else "")))
 
 
-def _price(tried: Tried) -> str:
+def _price(tried: Workaround) -> str:
     return tried.price and f"Cost: {tried.price}"
 
 
-def reason(tried: Tried) -> str:
+def reason(tried: Workaround) -> str:
     """Why a setting is not offered."""
     result = tried.result
     if result.verdict == "pass":
@@ -107,25 +115,25 @@ def reason(tried: Tried) -> str:
     return ", ".join(filter(None, (program.rate(result), result.message)))
 
 
-def _where(tried: Tried) -> str:
+def _where(tried: Workaround) -> str:
     return "Paste at the top of the script" if tried.before_import else "Paste right after `import torch`"
 
 
-def terminal(found: Mending) -> str:
+def terminal(found: SearchResult) -> str:
     """Print it with `cli.printing.say`."""
     blocks = ["\n".join((headline(found), *remarks(found)))]
     for tried in found.offered:
         blocks.append("\n".join(filter(None, (tried.evidence, _price(tried)))))
         # Not indented: a snippet must survive being copied from the terminal.
         blocks.append(f"{_where(tried)}:\n\n{tried.snippet.rstrip()}" if tried.snippet else "Run it plainly.")
-        blocks += [f"{SHELLS[kind]}, instead:\n{text}" for kind, text in shell_lines(tried.setup).items()]
+        blocks += [f"{SHELLS[kind]}, instead:\n{text}" for kind, text in shell_lines(tried.applied).items()]
     if found.failed:
         rows = "\n".join(f"{tried.label}: {tried.result.shown}, {reason(tried)}" for tried in found.failed)
         blocks.append("Also tried:\n" + textwrap.indent(rows, "  "))
     return "\n\n".join(blocks).replace("µ", "u")
 
 
-def view(found: Mending) -> View:
+def view(found: SearchResult) -> View:
     unsure = found.clues or found.unproven or found.faded or found.stopped
     tone = "good" if found.workarounds else "warn" if unsure else "bad" if found.reproduced else "plain"
     title, machine = headline(found), str(found.machine)
@@ -139,7 +147,7 @@ def view(found: Mending) -> View:
         example=example,
     )
     cards = [
-        (tried, _price(tried), _where(tried).replace("`", ""), shell_lines(tried.setup))
+        (tried, _price(tried), _where(tried).replace("`", ""), shell_lines(tried.applied))
         for tried in found.offered
     ]
     log = found.baseline.log if found.baseline and found.reproduced else ""
@@ -154,7 +162,10 @@ def view(found: Mending) -> View:
         launcher='.launcher("fixed.py")' if in_notebook() else "--launcher fixed.py",
     )
     label = "workaround" if found.workarounds else ""
-    return View(title, (banner + body,), found.finding, machine, example=example, label=label)
+    lines = command_lines([found.case])
+    return View(
+        title, (banner + body,), found.finding, machine, example=example, label=label, command_lines=lines
+    )
 
 
 def launcher_headline(file: LauncherFile) -> str:

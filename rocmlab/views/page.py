@@ -11,8 +11,8 @@ from collections.abc import Iterable
 
 from markupsafe import Markup
 
-from rocmlab.views.redact import Redactor
-from rocmlab.views.view import TEMPLATES, Figure, Part, View, code, render, style
+from rocmlab.privacy.redact import Redactor
+from rocmlab.views.view import TEMPLATES, Figure, View, code, render, style
 
 _PLOT = Markup('<div class="rl-plot" data-figure="{}"></div>')
 
@@ -38,14 +38,12 @@ def page(title: str, body: Markup) -> str:
     return str(render("page.html.j2", **filled, allowed=_allowed(scripts)))
 
 
-def _redacted(parts: Iterable[Part]) -> list[Part]:
-    parts = list(parts)
-    redactor = Redactor(*(part.unescape() for part in parts if isinstance(part, Markup)))
-    return [
-        Markup(redactor.html(part)) if isinstance(part, Markup) else redactor.data(part) for part in parts
-    ]
-
-
 def view_page(view: View, title: str, redact: bool) -> str:
-    parts = _redacted(view.parts) if redact else view.parts
+    """Return a view as a page of its own."""
+    parts = list(view.parts)
+    if redact:
+        texts = (part.unescape() for part in parts if isinstance(part, Markup))
+        redactor = Redactor(*texts, command_lines=view.command_lines)
+        parts = [redactor.html(part) if isinstance(part, Markup) else redactor.data(part) for part in parts]
+        title = redactor(title)
     return page(title, Markup().join(part if isinstance(part, Markup) else plot_html(part) for part in parts))

@@ -12,7 +12,7 @@ from rocmlab.model.result import Result
 from rocmlab.model.words import option
 from rocmlab.views.summary import count, micros
 
-SEVERAL_TIMES = "{} will be run several times. Whatever it writes or overwrites, it will do so each time."
+SEVERAL_TIMES = "{} will be run several times. Your files are put back after each run."
 
 
 def size(number: float) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from markupsafe import Markup
 
@@ -14,7 +15,7 @@ from rocmlab.views.labels import MARKS, short_labels, urgency
 from rocmlab.views.lineup import Lineup
 from rocmlab.views.remarks import remarks_on
 from rocmlab.views.run_plots import run_plots
-from rocmlab.views.sharing import EXAMPLE_LOG
+from rocmlab.views.sharing import EXAMPLE_LOG, command_lines_of
 from rocmlab.views.view import Part, View, render
 
 RECORDED_NOTE = "This run comes with rocmlab. It was recorded on the machine named here, not on this one."
@@ -109,7 +110,8 @@ def view_of(run: RunRecord, headline: str, parts: Sequence[Part], listed: RunRec
     """`parts`, and below them the findings, or only those of `listed`. `headline` is of the run's results."""
     whole, machines = run.standing, "; ".join(machine_lines(run))
     lead, parts = summary.qualified(run, headline), (*parts, details_html(listed or run))
-    return View(lead, parts, whole.finding, machines, whole.minor, whole.gaps, _caveat(run), is_example(run))
+    view = View(lead, parts, whole.finding, machines, whole.minor, whole.gaps, _caveat(run), is_example(run))
+    return replace(view, command_lines=command_lines_of(run))
 
 
 def run_view(run: RunRecord) -> View:

@@ -12,9 +12,9 @@ from markupsafe import Markup
 from nbconvert.filters.markdown_mistune import IPythonRenderer, MarkdownWithMath
 from nbformat import NotebookNode, from_dict
 
+from rocmlab.privacy.redact import Redactor
 from rocmlab.views.cleaning import cleaned
 from rocmlab.views.page import plot_html
-from rocmlab.views.redact import Redactor
 from rocmlab.views.sharing import plain
 from rocmlab.views.transcript import transcript
 from rocmlab.views.view import PLOTLY_MIME, WIDGET
@@ -101,7 +101,10 @@ def _redact(notebook: NotebookNode) -> Redactor:
         html = Markup(data.get("text/html") or data.get(SVG, ""))
         # Highlighting may put a name and the path that gives it away in different elements.
         samples += [data.get("text/plain", ""), html.unescape(), html.striptags()]
-    redactor = Redactor(*map(str, samples))
+    summaries = (output.get("metadata", {}).get("rocmlab") or {} for output in outputs_of(notebook))
+    views = (view for summary in summaries for view in summary.get("kept", [summary]))
+    lines = [list(map(str, words)) for view in views for words in view.get("command_lines", ())]
+    redactor = Redactor(*map(str, samples), command_lines=lines)
     for cell in notebook.cells:
         cell.source = redactor(cell.source)
     for output in outputs_of(notebook):

@@ -124,10 +124,15 @@ def headline(results: Sequence[Result]) -> str:
 
 def qualified(run: RunRecord, said: str) -> str:
     """What was `said` of a run's results, as it holds for the run: those of a part never read as a pass."""
-    if run.left_out and not run.findings and any(result.verdict == "pass" for result in run.results):
+    if (
+        (run.left_out or run.gaps)
+        and not run.findings
+        and any(result.verdict == "pass" for result in run.results)
+    ):
         said = f"Nothing was found in {count(len(run.results), 'case')} ({tally(run.results)})."
     if not run.missing:
-        return f"{said} {run.left_out}".strip()
+        gaps = f"Incomplete: {'; '.join(run.gaps)}." if run.gaps and not run.serious else ""
+        return " ".join(filter(None, (said, gaps, run.left_out)))
     planned = count(len(run.results) + run.missing, "case")
     gap = f"Incomplete: {len(run.results):,} of {planned} checked."
     if run.findings:

@@ -30,6 +30,10 @@ class TaskScreen:
         bar = box(*self._buttons, self._status.widget, kind="go")
         self.widget = box(*inputs, bar, self._output, self._board, kind="stack").add_class("rl-task")
 
+    @property
+    def status(self) -> Status:
+        return self._status
+
     def _enable(self, enabled: bool) -> None:
         for one in self._buttons:
             one.disabled = not enabled

@@ -66,6 +66,7 @@ class View:
     caveat: str = ""  # what the outcome cannot show, whatever its verdict
     example: bool = False  # it is of something that comes with rocmlab, not of the user's
     label: str = ""  # its word in an export's lead, where it is a step after a finding: workaround, script
+    command_lines: tuple[tuple[str, ...], ...] = ()  # of its programs, whose values a shared page hides
 
     @property
     def standing(self) -> Standing:

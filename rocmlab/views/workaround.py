@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import textwrap
 
-from rocmlab.investigation.workaround import Search, Workaround
+from rocmlab.investigation.search.result import SearchResult, Workaround
 from rocmlab.views.labels import MARKS
 from rocmlab.views.summary import count, micros
 from rocmlab.views.view import View, render
 
 
-def headline(found: Search) -> str:
-    label, tried = found.result.case.label(), len(found.workarounds) + len(found.failed)
+def headline(found: SearchResult) -> str:
+    label, tried = found.case.label(), len(found.workarounds) + len(found.failed)
     if found.workarounds:
         best = found.workarounds[0]
         if found.for_speed:
@@ -20,7 +20,7 @@ def headline(found: Search) -> str:
         which = f"Least invasive{' that mends the most' if found.others else ''}: {best.change}."
         works = f"{len(found.workarounds)} of {count(tried, 'change')} {verb}."
         return f"{works} {which} {reach(found, best)}".strip()
-    if found.gone:
+    if found.faded:
         return (
             f"No change is proven: {label} stopped failing by itself during the search. "
             "The trials may have filled a cache of compiled kernels."
@@ -34,7 +34,7 @@ def headline(found: Search) -> str:
     return f"Nothing works: {label} failed with each of {count(tried, 'change')}."
 
 
-def reach(found: Search, workaround: Workaround) -> str:
+def reach(found: SearchResult, workaround: Workaround) -> str:
     """What it does for the run's other findings."""
     others, left = count(len(found.others), "other finding"), workaround.leaves
     if not left:
@@ -56,8 +56,8 @@ def reason(workaround: Workaround) -> str:
     return workaround.result.message
 
 
-def remarks(found: Search) -> list[str]:
-    baseline, label = found.baseline, found.result.case.label()
+def remarks(found: SearchResult) -> list[str]:
+    baseline, label = found.baseline, found.case.label()
     lines = list(found.notes)
     if baseline and found.reproduced:
         lines.insert(0, f"Confirmed here: {label}: {baseline.message}")
@@ -72,7 +72,7 @@ def _where(workaround: Workaround) -> str:
     return f"Paste {'before' if workaround.before_import else 'right after'} `import torch`"
 
 
-def terminal(found: Search, *, most: int | None = None) -> str:
+def terminal(found: SearchResult, *, most: int | None = None) -> str:
     """Plain text with the snippets of the first `most` workarounds. Print it with `cli.printing.say`."""
     blocks = ["\n".join((headline(found), *remarks(found)))]
     for number, workaround in enumerate(found.workarounds, 1):
@@ -86,8 +86,8 @@ def terminal(found: Search, *, most: int | None = None) -> str:
     return "\n\n".join(blocks).replace("µ", "u")
 
 
-def view(found: Search) -> View:
-    minor = (found.baseline or found.result).is_minor
+def view(found: SearchResult) -> View:
+    minor = any(result.is_minor for result in [found.baseline or found.result] if result)
     unsolved = "minor" if minor else "bad"
     tone = "good" if found.workarounds else unsolved if found.reproduced and not found.stopped else "plain"
     title, machine = headline(found), str(found.machine)

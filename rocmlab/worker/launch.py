@@ -33,36 +33,37 @@ def hold(torch: Any, *names: str) -> None:
             attribute(type(owner), last)
 
 
-def after_torch(then: Callable[[Any], None]) -> None:
+def after_import(actions: dict[str, Callable[[Any], None]]) -> None:
+    # Each action gets its module, the moment that this has been imported.
     import importlib.util
 
-    class Hook:
-        looking = False
+    waiting = {name: action for name, action in actions.items() if name not in sys.modules}
+    looking = set()
 
+    class Hook:
         def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
-            if name != "torch" or self.looking:
+            if name not in waiting or name in looking:
                 return None
-            self.looking = True
+            looking.add(name)
             try:
                 spec: Any = importlib.util.find_spec(name)
             finally:
-                self.looking = False
+                looking.discard(name)
             if spec and spec.loader:  # the hook stays for now: libraries look torch up without importing it
                 execute = spec.loader.exec_module
 
                 def execute_and_go_on(module: Any) -> None:
                     execute(module)
-                    if self in sys.meta_path and hasattr(module, "library"):
-                        sys.meta_path.remove(self)
-                        then(module)
+                    is_real = name != "torch" or hasattr(module, "library")
+                    if is_real and module.__name__ == name and name in waiting:
+                        waiting.pop(name)(module)
 
                 spec.loader.exec_module = execute_and_go_on
             return spec
 
-    if "torch" in sys.modules:
-        then(sys.modules["torch"])
-    else:
-        sys.meta_path.insert(0, Hook())
+    sys.meta_path.insert(0, Hook())
+    for name in [name for name in actions if name not in waiting]:
+        actions[name](sys.modules[name])
 
 
 def adds_script_folder() -> bool:
@@ -113,16 +114,38 @@ def set_variables(variables: Env) -> None:
 
 def pass_on(launcher: str) -> None:
     # Every Python imports a sitecustomize.py that is on its PYTHONPATH.
-    import atexit
-    import shutil
-    import tempfile
-
     folder, name = os.path.split(launcher)
     if name != "sitecustomize.py":
+        import atexit
+        import shutil
+        import tempfile
+
         folder, owner = tempfile.mkdtemp(prefix="fixed-"), os.getpid()
         shutil.copyfile(launcher, os.path.join(folder, "sitecustomize.py"))
         atexit.register(lambda: shutil.rmtree(folder, ignore_errors=True) if os.getpid() == owner else None)
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (folder, os.environ.get("PYTHONPATH"))))
+
+    def leading(env: Any) -> dict[str, str]:
+        others = (
+            part for part in str(env.get("PYTHONPATH", "")).split(os.pathsep) if part not in ("", folder)
+        )
+        return {"PYTHONPATH": os.pathsep.join((folder, *others))}
+
+    def keep_it_there(subprocess: Any) -> None:  # a program may give its child a PYTHONPATH of its own
+        import functools
+
+        start = subprocess.Popen.__init__
+
+        def with_launcher(self: Any, *args: Any, **kwargs: Any) -> None:
+            env = os.environ if kwargs.get("env") is None else kwargs["env"]
+            lost = not str(env.get("PYTHONPATH")).startswith(folder)
+            if lost and len(args) < 11 and b"PYTHONPATH" not in list(env):  # the eleventh is env
+                kwargs["env"] = {**env, **leading(env)}
+            start(self, *args, **kwargs)
+
+        subprocess.Popen.__init__ = functools.wraps(start)(with_launcher)
+
+    os.environ.update(leading(os.environ))
+    after_import({"subprocess": keep_it_there})
 
 
 def pass_on_to_spawned(launcher: str) -> None:
@@ -147,10 +170,24 @@ def next_sitecustomize(launcher: str) -> None:
         sys.modules["sitecustomize"] = own
 
 
-def launch(mend: Callable[[Any], None], variables: Env, words: list[str], folder: str) -> None:
+def find_program(nearby: str, original: str) -> str:
+    # A copy of the whole project runs its own script. This file alone, wherever it is moved, runs the original.
+    path = os.path.normpath(os.path.join(os.path.dirname(os.path.abspath(__file__)), nearby))
+    return path if os.path.isfile(path) else original
+
+
+def load(path: str) -> Any:
+    module = type(sys)("rocmlab.worker")
+    with open(path, "rb") as file:
+        exec(compile(file.read(), path, "exec", dont_inherit=True), module.__dict__)
+    return module
+
+
+def launch(mend: Callable[[Any], None], variables: Env, words: list[str]) -> None:
     launcher = os.path.abspath(__file__)
     if __name__ == "sitecustomize":
         next_sitecustomize(launcher)
+        pass_on(launcher)
     if __name__ == "__main__" and adds_script_folder():
         del sys.path[0]
     if sys.flags.ignore_environment:
@@ -160,7 +197,6 @@ def launch(mend: Callable[[Any], None], variables: Env, words: list[str], folder
             sys.exit("Name the program to run: a script, or -m and a module, and then its arguments.")
         set_variables(variables)
         pass_on(launcher)
-        os.chdir(folder or os.curdir)
-    after_torch(mend)
+    after_import({"torch": mend})
     if __name__ == "__main__":
         run_program(words)

@@ -1,18 +1,31 @@
-"""What each Python of a program on trial tells the lab. A trial's launcher prints these functions."""
+"""What each Python of a program tells the lab, besides its torch calls.
+
+A run's launcher loads this file by its path as Python starts, so it imports nothing of rocmlab. Each report
+is a line of JSON, which `investigation/program/reports.py` reads.
+"""
 
 from __future__ import annotations
 
+import _thread
+import atexit
+import faulthandler
+import functools
+import importlib
+import io
+import json
 import os
+import signal
+import stat
 import sys
+import time
+from contextlib import suppress
 from typing import Any, Callable
 
-from rocmlab.model.case import Env
-from rocmlab.ops.core.intercept import intercept
+POLL_S = 0.1
+TCP = (2, 10, 23, 30)  # the address families of IPv4, and of IPv6 on each system
 
 
 def report_crashes() -> None:
-    import faulthandler
-
     faulthandler.enable(2)
     if sys.platform == "win32":
         import ctypes
@@ -20,116 +33,253 @@ def report_crashes() -> None:
         ctypes.windll.kernel32.SetErrorMode(0x8003)  # a crash must end the process, not open a dialog
 
 
-def tell(folder: str, **event: Any) -> None:
-    import json
+class _Input(io.RawIOBase):
+    """Standard input that says when it is waited for. What is typed goes on `tape`, for the next run."""
 
-    if os.path.isdir(folder):
-        with open(os.path.join(folder, str(os.getpid())), "a", encoding="utf-8") as file:
-            file.write(json.dumps(event) + "\n")
+    name = "<stdin>"
+
+    def __init__(self, real: Any, tape: str, waiting: str) -> None:
+        self.real, self.tape, self.waiting = real, tape, waiting
+        self.position, self.main_thread = 0, _thread.get_ident()
+
+    def readable(self) -> bool:
+        return True
+
+    def fileno(self) -> int:
+        return 0
+
+    def isatty(self) -> bool:
+        return bool(self.real.isatty())
+
+    def _wait_for(self, size: int) -> bytes:
+        if _thread.get_ident() != self.main_thread:  # a listener for a key holds nothing up
+            return bytes(self.real.read(size) or b"")
+        with suppress(OSError):
+            os.mkdir(self.waiting)
+        try:
+            return bytes(self.real.read(size) or b"")
+        finally:
+            with suppress(OSError):
+                os.rmdir(self.waiting)
+
+    def readinto(self, buffer: Any) -> int:
+        if not self.isatty():  # the supervisor repeats a pipe or a file
+            data = self._wait_for(len(buffer))
+        else:
+            with open(self.tape, "a+b") as tape:
+                tape.seek(self.position)
+                if not (data := tape.readline(len(buffer))):
+                    tape.write(data := self._wait_for(len(buffer)))
+            self.position += len(data)
+        buffer[: len(data)] = data
+        return len(data)
 
 
-def observe(folder: str, deadline: float) -> None:
-    import _thread
-    import atexit
-    import faulthandler
-    import time
+class Observer:
+    """`launcher` has the launcher's own names, and `settings` is what `program/run.py` has put together."""
 
-    def at_exit() -> None:
+    def __init__(self, launcher: dict[str, Any], guard: Any, settings: dict[str, Any]) -> None:
+        self.launcher, self.settings = launcher, settings
+        self.is_main = launcher["__name__"] == "__main__"
+        self.first_pid, self.has_torch = os.getpid(), False
+        # Only forks share a file, since only their system appends to one safely.
+        self.file = os.path.join(settings["reports"], f"{time.time_ns()}-{self.first_pid}")
+        self.started()
+        report_crashes()
+        atexit.register(self.at_exit)
+        self.prepare_streams()
+        self.hide_own_interrupt()
+        self.watch_children()
+        self.guard_files(guard)
+        if sys.platform == "win32":
+            _thread.start_new_thread(self.pass_on_interrupt, ())
+        else:
+            os.register_at_fork(after_in_child=self.started)
+        if self.is_main and settings["deadline"]:
+            _thread.start_new_thread(self.show_where_it_hangs, ())
+
+    def tell(self, **report: Any) -> None:
+        with suppress(OSError), open(self.file, "a", encoding="utf-8") as file:
+            file.write(json.dumps({"pid": os.getpid(), **report}) + "\n")
+
+    def started(self) -> None:
+        # On Windows a virtual environment's python.exe starts the real one, and stands for it.
+        self.tell(started=os.getppid() if sys.platform == "win32" and sys.prefix != sys.base_prefix else 0)
+
+    def at_exit(self) -> None:
         torch, error = sys.modules.get("torch"), getattr(sys, "last_value", None)
-        if error is not None and owner == os.getpid():
-            tell(folder, exception=[type(error).__name__, str(error)])
-        if hasattr(globals().get("hold"), "mattered"):
-            tell(folder, held=True)
-        if torch and hasattr(torch, "cuda") and torch.cuda.is_initialized():
-            count = getattr(torch._C, "_cuda_getDeviceCount", torch.cuda.device_count)()  # not amdsmi's
-            peaks = map(torch.cuda.max_memory_allocated, range(count))
-            tell(folder, gpu_peak_bytes=sum(peaks), gpu=torch.cuda.get_device_name())
+        is_main = self.is_main and self.first_pid == os.getpid()
+        if isinstance(error, Exception) and (is_main or self.has_torch):
+            self.tell(**{"exception" if is_main else "child_exception": [type(error).__name__, str(error)]})
+        if hasattr(self.launcher.get("hold"), "mattered"):
+            self.tell(held=True)
+        with suppress(RuntimeError):  # the GPU has failed
+            if torch and hasattr(torch, "cuda") and torch.cuda.is_initialized():
+                count = getattr(torch._C, "_cuda_getDeviceCount", torch.cuda.device_count)()  # not amdsmi's
+                peaks = map(torch.cuda.max_memory_allocated, range(count))
+                self.tell(gpu_peak_bytes=sum(peaks), gpu=torch.cuda.get_device_name())
 
-    def show_where_it_hangs() -> None:
-        time.sleep(max(0, deadline - time.time()))
+    def prepare_streams(self) -> None:
+        streams: Any = (sys.stdout, sys.stderr)
+        for stream in filter(None, streams):
+            # Into a pipe, Windows would refuse characters that its console takes.
+            if self.is_main:
+                stream.reconfigure(encoding="utf-8", errors=stream.errors)
+            elif stream.encoding != "utf-8" and stream.errors in ("strict", "surrogateescape"):
+                stream.reconfigure(errors="backslashreplace")  # its parent may read it, in that code page
+        real: Any = sys.stdin
+        if self.is_main and real and not stat.S_ISREG(os.fstat(0).st_mode):  # the lab rewinds a file
+            raw = _Input(real.buffer.raw, self.settings["input"], self.settings["waiting"])
+            newline = None if sys.platform == "win32" else "\n"
+            sys.stdin = io.TextIOWrapper(io.BufferedReader(raw), real.encoding, real.errors, newline)
+
+    def hide_own_interrupt(self) -> None:
+        """Print no traceback for the interrupt with which rocmlab stops the program."""
+        usual = sys.excepthook
+
+        def hook(kind: Any, *rest: Any) -> None:
+            if kind is not KeyboardInterrupt or not os.path.exists(self.settings["interrupt"]):
+                usual(kind, *rest)
+
+        sys.excepthook = hook
+
+    def watch_children(self) -> None:
+        """Report each child that ends badly. Its parent may take no notice."""
+        if sys.platform == "win32":
+            actions = {
+                "subprocess": self.watch_subprocess,
+                "multiprocessing.popen_spawn_win32": self.watch_spawned,
+            }
+            self.launcher["after_import"](actions)
+        else:
+            waitpid = os.waitpid
+
+            @functools.wraps(waitpid)
+            def noted(*arguments: int) -> tuple[int, int]:
+                pid, status = waitpid(*arguments)
+                if pid and status and not os.WIFSTOPPED(status):
+                    self.tell(child_ended=[pid, os.waitstatus_to_exitcode(status)])
+                return pid, status
+
+            os.waitpid = noted
+
+    def note_endings(self, kind: Any, *methods: str) -> None:
+        def noting(method: Any) -> Any:
+            def noted(process: Any, *args: Any, **kwargs: Any) -> Any:
+                before, status = process.returncode, method(process, *args, **kwargs)
+                if status and before is None:
+                    self.tell(child_ended=[process.pid, status])
+                return status
+
+            return functools.wraps(method)(noted)
+
+        for name in methods:
+            setattr(kind, name, noting(getattr(kind, name)))
+
+    def watch_subprocess(self, subprocess: Any) -> None:
+        self.note_endings(subprocess.Popen, "wait", "poll")
+
+    def watch_spawned(self, module: Any) -> None:
+        self.note_endings(module.Popen, "wait")
+
+    def watch_sockets(self, socket: Any) -> None:
+        listen = socket.socket.listen
+
+        @functools.wraps(listen)
+        def noted(own: Any, *backlog: int) -> None:
+            listen(own, *backlog)
+            if own.family in TCP:
+                self.tell(listens=own.getsockname()[1])
+
+        socket.socket.listen = noted
+
+    def watch_process_groups(self, module: Any) -> None:
+        """A process group listens for its ranks, and is no server for that."""
+        start = module.init_process_group
+
+        @functools.wraps(start)
+        def noted(*args: Any, **kwargs: Any) -> Any:
+            self.tell(process_group=True)
+            return start(*args, **kwargs)
+
+        module.init_process_group = noted
+
+    def guard_files(self, guard: Any) -> None:
+        files = guard.Guard(**self.settings["guard"], refused=lambda *why: self.tell(unprotected=why))
+        handlers = files.audit_handlers()
+        handlers["os.kill"] = lambda pid, number: (
+            self.tell(killed=pid) if number and pid != os.getpid() else None
+        )
+        handlers["os.killpg"] = lambda group, number: self.tell(killed=0) if number else None
+
+        def hook(event: str, arguments: tuple[Any, ...]) -> None:
+            if event in handlers:
+                handlers[event](*arguments)
+
+        sys.addaudithook(hook)
+        actions = dict.fromkeys(guard.NATIVE_WRITERS, files.wrap_writers)
+        actions["socket"] = self.watch_sockets
+        actions["torch.distributed.distributed_c10d"] = self.watch_process_groups
+        self.launcher["after_import"](actions)
+
+    def pass_on_interrupt(self) -> None:
+        """Windows can send Ctrl-C only to a whole console, so each Python raises its own."""
+        while not os.path.exists(self.settings["interrupt"]):
+            time.sleep(POLL_S)
+        signal.raise_signal(signal.SIGINT)
+
+    def show_where_it_hangs(self) -> None:
+        time.sleep(max(0, self.settings["deadline"] - time.time()))
         os.write(2, b"\nAt the time limit:\n")
         faulthandler.dump_traceback(2)
 
-    owner = os.getpid() if __name__ == "__main__" else None
-    report_crashes()
-    atexit.register(at_exit)
-    streams: Any = (sys.stdout, sys.stderr)
-    for stream in filter(None, streams):
-        # Into a pipe, Windows would refuse characters that its console takes.
-        if owner:
-            stream.reconfigure(encoding="utf-8", errors=stream.errors)
-        elif stream.encoding != "utf-8" and stream.errors in ("strict", "surrogateescape"):
-            stream.reconfigure(errors="backslashreplace")  # its parent may read it, in that code page
-    if owner:
-        _thread.start_new_thread(show_where_it_hangs, ())
+    def imported(self, variables: dict[str, str | None]) -> None:
+        """Report that torch is imported, and which of the change's variables the program has set back."""
 
+        def overruled() -> None:
+            self.tell(overruled=[name for name, value in variables.items() if os.environ.get(name) != value])
 
-def imported(folder: str, variables: Env) -> None:
-    import atexit
+        self.has_torch = True
+        self.tell(imported=True)
+        if self.is_main:
+            overruled()
+            atexit.register(overruled)
 
-    def overruled() -> None:
-        tell(folder, overruled=[name for name, value in variables.items() if os.environ.get(name) != value])
+    def apply_switch(self, name: str, lines: Callable[[], None], in_force: Any, asked_first: bool) -> None:
+        """Run a switch's lines, and report whether torch refused them, took them or did not need them."""
 
-    tell(folder, imported=True)
-    if __name__ == "__main__":
-        overruled()
-        atexit.register(overruled)
+        def at_exit() -> None:
+            try:
+                self.tell(**{"heeded" if in_force() else "unheeded": name})
+            except Exception:
+                self.tell(unheeded=name)
 
-
-def throw(folder: str, name: str, lines: Callable[[], None], in_force: Any, asked_first: bool) -> None:
-    import atexit
-
-    def at_exit() -> None:
         try:
-            tell(folder, **{"heeded" if in_force() else "unheeded": [name]})
-        except Exception:
-            tell(folder, unheeded=[name])
+            if in_force and asked_first and in_force():
+                self.tell(already=name)
+            lines()
+        except Exception as error:
+            self.tell(refused=[name, type(error).__name__, str(error)])
+            os._exit(1)
+        if in_force:
+            atexit.register(at_exit)  # not now, since asking can start the GPU
 
-    try:
-        if in_force and asked_first and in_force():
-            tell(folder, already=[name])
-        lines()
-    except Exception as error:
-        tell(folder, refused=[name, type(error).__name__, str(error)])
-        os._exit(1)
-    if in_force:
-        atexit.register(at_exit)  # not now, since asking can start the GPU
+    def record(self) -> None:
+        """Start the recorder, if the run is watched. The program may import another rocmlab, or have none."""
 
+        def take_out() -> dict[str, Any]:
+            names = [name for name in sys.modules if name.partition(".")[0] == "rocmlab"]
+            return {name: sys.modules.pop(name) for name in names}
 
-def survey(folder: str, torch: Any, kernels: dict[str, list[str]]) -> None:
-    globals()["torch"] = torch  # for `intercept`
-    seen = set()
-
-    def noting(name: str) -> Any:
-        def mend(original: Any) -> Any:
-            def noted(*args: Any, **kwargs: Any) -> Any:
-                if name not in seen:
-                    seen.add(name)
-                    tell(folder, used=[name])
-                return original(*args, **kwargs)
-
-            return noted
-
-        return mend
-
-    for name, names in kernels.items():
-        for kernel in names:
-            intercept(getattr(torch.ops.aten, kernel).default, noting(name))
-
-
-def record(package: str, orders: dict[str, Any]) -> None:
-    # rocmlab need not be installed here, and the program may import one that is.
-    import importlib
-
-    def take_out() -> dict[str, Any]:
-        return {name: sys.modules.pop(name) for name in [*sys.modules] if name.partition(".")[0] == "rocmlab"}
-
-    own = take_out()
-    sys.modules["rocmlab"] = type(sys)("rocmlab")
-    sys.modules["rocmlab"].__path__ = [package]
-    try:
-        start = importlib.import_module("rocmlab.worker.recorder.start")
-        start.main({**orders, "launcher": os.path.abspath(__file__)}, __name__ == "__main__")
-    finally:
-        take_out()
-        sys.modules.update(own)
+        if not self.settings["recorder"]:
+            return
+        own = take_out()
+        sys.modules["rocmlab"] = type(sys)("rocmlab")
+        sys.modules["rocmlab"].__path__ = [self.settings["package"]]
+        try:
+            start = importlib.import_module("rocmlab.worker.recorder.start")
+            launcher = os.path.abspath(self.launcher["__file__"])
+            start.main({**self.settings["recorder"], "launcher": launcher}, self.is_main)
+        finally:
+            take_out()
+            sys.modules.update(own)

@@ -6,8 +6,8 @@ import pytest
 
 from rocmlab.engine.plan import make_case
 from rocmlab.engine.pool import Options
-from rocmlab.investigation.candidates import candidates
 from rocmlab.investigation.override import dangerous
+from rocmlab.investigation.search.call_candidates import candidates
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Result
 from tests.investigation.planted import Planted

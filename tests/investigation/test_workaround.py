@@ -4,7 +4,7 @@ import pytest
 
 from rocmlab.engine.plan import make_case
 from rocmlab.engine.stop import Stop
-from rocmlab.investigation.workaround import akin, search
+from rocmlab.investigation.search.of_call import akin, search
 from rocmlab.model.record import RunRecord
 from rocmlab.model.result import Latency, Result
 from rocmlab.views import workaround as views

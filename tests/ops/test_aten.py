@@ -6,16 +6,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rocmlab.engine.plan import make_case
-from rocmlab.investigation.candidates import candidates
 from rocmlab.investigation.script_text import WRONG, source
+from rocmlab.investigation.search.call_candidates import candidates
+from rocmlab.investigation.search.of_call import search
 from rocmlab.investigation.shrink import shrink
-from rocmlab.investigation.workaround import search
 from rocmlab.model.errors import LabError
 from rocmlab.ops.aten.arguments import Arguments, Tensor, parse
 from tests.faults import wrap
 from tests.investigation.planted import Planted
 from tests.ops.planting import in_kernel
-from tests.target import ENOUGH
+from tests.target import ON_GPU
 
 pytestmark = pytest.mark.on_device
 
@@ -189,7 +189,7 @@ def test_a_wrong_index_shows_in_the_script(pool):
 def test_contiguous_copies_mend_a_program_in_every_thread_and_in_the_backward_pass(pool):
     lab = Planted(pool, in_kernel("gelu_backward", "y *= 2", when="not args[1].is_contiguous()"))
     found = lab.result("aten", function="gelu_backward", arguments="tensor(64, 64), x", layout="column_major")
-    best = search(lab, lab.machine, found, enough=ENOUGH).workarounds[0]
+    best = search(lab, lab.machine, found, first_only=ON_GPU).workarounds[0]
     assert best.change == "Run aten.gelu_backward.default on contiguous tensors"
     program = (
         "from concurrent.futures import ThreadPoolExecutor\n"
@@ -204,7 +204,7 @@ def test_contiguous_copies_mend_a_program_in_every_thread_and_in_the_backward_pa
 def test_a_wider_dtype_mends_a_real_fault_and_keeps_the_outputs_dtype(pool):
     lab = Planted(pool)
     found = lab.result("aten", function="linalg_matrix_exp", shape=(5, 5), dtype="bfloat16")
-    best = search(lab, lab.machine, found, enough=ENOUGH).workarounds[0]
+    best = search(lab, lab.machine, found, first_only=ON_GPU).workarounds[0]
     assert best.change.endswith("in float32")
     program = "y = torch.linalg.matrix_exp(torch.randn(5, 5, device=DEVICE).bfloat16())\n"
     assert not lab.complaint(

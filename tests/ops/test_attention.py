@@ -1,11 +1,11 @@
 import pytest
 
 from rocmlab.engine.plan import make_case
-from rocmlab.investigation.workaround import search
+from rocmlab.investigation.search.of_call import search
 from rocmlab.model.errors import LabError
 from tests.investigation.planted import Planted
 from tests.ops.planting import in_call
-from tests.target import ENOUGH, IS_DEVICE_RUN, ON_GPU, gpu_only, unsound
+from tests.target import IS_DEVICE_RUN, ON_GPU, gpu_only, unsound
 
 pytestmark = pytest.mark.on_device
 
@@ -42,7 +42,7 @@ def test_a_fused_kernel_of_the_gpu_passes_and_another_backend_mends_a_fault_in_i
     assert (healthy.verdict, healthy.backend) == ("pass", backend), healthy.message
     fused = "torch.backends.cuda.{}_sdp_enabled()".format("flash" if backend == "flash" else "mem_efficient")
     lab = Planted(pool, in_call("attention", axes, "y *= 1.05", when=fused))
-    best = search(lab, lab.machine, lab.result("attention", **axes), enough=ENOUGH).workarounds[0]
+    best = search(lab, lab.machine, lab.result("attention", **axes), first_only=ON_GPU).workarounds[0]
     assert best.result.backend != backend and "backend" in best.change
 
 

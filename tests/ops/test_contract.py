@@ -17,13 +17,13 @@ from rocmlab.engine.runners import local_runners
 from rocmlab.engine.sweep import sweep
 from rocmlab.investigation.reducer import elements
 from rocmlab.investigation.script_text import WRONG, source
+from rocmlab.investigation.search.of_call import search
 from rocmlab.investigation.shrink import shrink
 from rocmlab.investigation.studies import hunt
-from rocmlab.investigation.workaround import search
 from rocmlab.ops import operators
 from tests.investigation.planted import Planted
 from tests.ops.planting import in_call
-from tests.target import ENOUGH, ON_GPU, machine_of
+from tests.target import ON_GPU, machine_of
 
 pytestmark = pytest.mark.on_device
 
@@ -96,7 +96,7 @@ def test_it_shrinks(pool, op):
 def test_a_workaround_mends_its_script(pool, op):
     broken = faulty(pool, op)
     found = broken.result(op, **SMALL[op])
-    best = search(broken, broken.machine, found, enough=ENOUGH).workarounds[0]
+    best = search(broken, broken.machine, found, first_only=ON_GPU).workarounds[0]
     assert not broken.complaint(best.snippet + source(broken.machine, found))
 
 

@@ -1,12 +1,12 @@
 import pytest
 
 from rocmlab.engine.plan import make_case
-from rocmlab.investigation.workaround import search
+from rocmlab.investigation.search.of_call import search
 from rocmlab.model.errors import LabError
 from rocmlab.ops import operator
 from tests.investigation.planted import Planted
 from tests.ops.planting import in_kernel
-from tests.target import ENOUGH, unsound
+from tests.target import ON_GPU, unsound
 
 pytestmark = pytest.mark.on_device
 
@@ -41,7 +41,7 @@ def test_a_fault_of_very_tall_products_is_mended_by_slices_however_they_are_call
     lab = Planted(pool, in_kernel("mm", "y[100_000:] = 0"))
     found = lab.result("matmul", shape=(150_000, 4, 4))
     assert found.checks[0].at[0] >= 100_000
-    best = search(lab, lab.machine, found, enough=ENOUGH).workarounds[0]
+    best = search(lab, lab.machine, found, first_only=ON_GPU).workarounds[0]
     assert best.change.startswith("Multiply at most 65,536 rows")
     program = "torch.set_default_device(DEVICE)\nassert (torch.ones(3, 50_000, 4) @ torch.eye(4)).all()\n"
     program += (

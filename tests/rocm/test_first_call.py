@@ -6,17 +6,17 @@ import textwrap
 from pathlib import Path
 
 import pytest
+from rocmlab.investigation.program.start import Start
+from rocmlab.investigation.watching.running import Extent, record
 
 from rocmlab.api.issue import issue_markdown
 from rocmlab.engine.databases import private_databases
 from rocmlab.engine.plan import make_case
 from rocmlab.engine.pool import Options
-from rocmlab.investigation.candidates import candidates
 from rocmlab.investigation.program.program import program_of
-from rocmlab.investigation.program.start import Start
 from rocmlab.investigation.reproduce import attempt, time_limit
-from rocmlab.investigation.watching.running import Extent, record
-from rocmlab.investigation.workaround import search
+from rocmlab.investigation.search.call_candidates import candidates
+from rocmlab.investigation.search.of_call import search
 from rocmlab.views.summary import LONG_SEARCH
 from rocmlab.views.workaround import headline
 from tests.faults import before_batch_norm
@@ -108,7 +108,7 @@ def test_one_workaround_does_not_prove_the_later_ones(rocm, monkeypatch, capsys)
     def few(result, machine):
         return [one for one in candidates(result, machine) if GEMM in one.env or "benchmark" in one.snippet]
 
-    monkeypatch.setattr("rocmlab.investigation.workaround.candidates", few)
+    monkeypatch.setattr("rocmlab.investigation.search.of_call.candidates", few)
     rocm.behave(bad_solver=True)
     run = rocm.run("conv")
     found = search(rocm.pool, run.machine, run.results[0])

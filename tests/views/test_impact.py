@@ -10,8 +10,8 @@ from rocmlab.api.issue import issue_markdown
 from rocmlab.api.run import Ranking
 from rocmlab.investigation.reproduce import Rate
 from rocmlab.investigation.script import Script
+from rocmlab.investigation.search.of_call import Search
 from rocmlab.investigation.shrink import Shrunk
-from rocmlab.investigation.workaround import Search
 from rocmlab.model.case import Case
 from rocmlab.model.machine import Machine
 from rocmlab.views import script, shrink, workaround

@@ -7,7 +7,7 @@ import pytest
 from markupsafe import Markup
 
 from rocmlab.diagnosis.matching import diagnose_text
-from rocmlab.views.redact import Redactor
+from rocmlab.privacy.redact import Redactor
 from tests.diagnosis.known_logs import KNOWN
 
 

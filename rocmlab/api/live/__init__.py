@@ -10,6 +10,7 @@ from rocmlab.api.benches import Bench
 from rocmlab.api.live.desk import Desk
 from rocmlab.api.live.stepper import Stepper
 from rocmlab.api.live.sweeper import Sweeper
+from rocmlab.api.questions import asker_with_buttons
 from rocmlab.api.run import Run
 from rocmlab.api.steps import Step
 from rocmlab.investigation.background import Background
@@ -32,6 +33,7 @@ class Panel:
             close=self.close,
         )
         self._screen = Screen(bench.toggles, start, env, bench.code_of, user)
+        bench.ask = asker_with_buttons(self._screen.status)
         self._desk = Desk(self._screen, Background(bench.close))
         self._sweeper = Sweeper(self._desk, bench)
         self._stepper = Stepper(self._desk, self._sweeper.leave)

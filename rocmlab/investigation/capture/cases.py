@@ -10,10 +10,10 @@ from functools import partial
 
 from rocmlab.engine.plan import make_case
 from rocmlab.investigation.capture.journal import Entry, Journal, OpenCall
-from rocmlab.investigation.program.start import Start
+from rocmlab.investigation.program.ending import RunEnd
+from rocmlab.investigation.program.results import watched_result
+from rocmlab.investigation.program.run import ProgramRun
 from rocmlab.investigation.watching.culprits import in_flight
-from rocmlab.investigation.watching.journals import Journals
-from rocmlab.investigation.watching.running import Outcome
 from rocmlab.investigation.watching.seen import Seen
 from rocmlab.investigation.workload import Item, calls
 from rocmlab.knowledge.variables import lookup
@@ -40,10 +40,11 @@ def where(call: OpenCall | None) -> str:
     return f"It was running {part}{_label(call.entry)}" + (f", called at {call.line}." if call.line else ".")
 
 
-def script_result(start: Start, journals: Journals, ending: Outcome) -> Result:
-    result, flying = ending.result(start), where(ending.call)
-    for call in () if flying else in_flight(journals, ending):
-        flying = flying or f"It was running {call.function}, called at {call.site.line}."
+def script_result(run: ProgramRun) -> Result:
+    """Return how the script ended, with the call that it was making."""
+    result, flying = watched_result(run), where(run.end.call)
+    if not flying and (call := next(in_flight(run.journals, run.end), None)):
+        flying = f"It was running {call.function}, called at {call.site.line}."
     return replace(result, message=f"{result.message} {flying}".strip())
 
 
@@ -73,7 +74,7 @@ def _shares(entry: Entry) -> Counter[str]:
     return shares
 
 
-def _blamed(ending: Outcome, result: Result) -> Result:
+def _blamed(ending: RunEnd, result: Result) -> Result:
     """A failure that was seen stays a finding, even if the call does not fail again by itself."""
     notes = (*result.notes, f"The script {ending.message.rstrip('.')}, in this call.")
     result = replace(result, details={**result.details, "in_flight": True})
@@ -97,7 +98,7 @@ def _legal(env: dict[str, str | None], notes: list[str]) -> dict[str, str | None
     return {name: value for name, value in env.items() if not refused.get(name)}
 
 
-def _items(entry: Entry, ending: Outcome, notes: list[str]) -> Iterator[Item]:
+def _items(entry: Entry, ending: RunEnd, notes: list[str]) -> Iterator[Item]:
     if entry.problem:
         raise LabError(entry.problem)
     env, lines = _legal(entry.env, notes), [line for line, _ in entry.lines.most_common(MOST_LINES)]
@@ -134,7 +135,7 @@ def _merged(items: list[Item]) -> list[Item]:
     return list(merged.values())
 
 
-def workload(journal: Journal, ending: Outcome) -> tuple[list[Item], list[str]]:
+def workload(journal: Journal, ending: RunEnd) -> tuple[list[Item], list[str]]:
     """The cases, and what there is to say about the rest."""
     items: list[Item] = []
     notes, unchecked = list(journal.notes), []

@@ -1,210 +1,218 @@
-"""The watched runs of one inquiry: how long each goes on, and when one is repeated to see more."""
+"""The watched runs of one investigation: how long each goes on, and when one is repeated to see more."""
 
 from __future__ import annotations
 
 import math
-import threading
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from pathlib import Path
 
 from rocmlab.engine.child import Listener
-from rocmlab.engine.pool import Options, Pool
-from rocmlab.engine.stop import Stop
-from rocmlab.investigation.program.launcher import Setup
-from rocmlab.investigation.program.start import Start
-from rocmlab.investigation.program.trial import Trials
-from rocmlab.investigation.reproduce import wording
-from rocmlab.investigation.watching.culprits import Culprit, at_large, culprits
+from rocmlab.engine.pool import Pool
+from rocmlab.engine.stop import Stop, Stopped
+from rocmlab.investigation.program import printed
+from rocmlab.investigation.program.change import Change
+from rocmlab.investigation.program.program import Program
+from rocmlab.investigation.program.run import ProgramRun, Watch, run_program
+from rocmlab.investigation.program.session import Session
+from rocmlab.investigation.program.supervision import SETTLE_S, USER, Limits, Supervision
+from rocmlab.investigation.watching.culprits import Culprit, at_large, reached_a_result
 from rocmlab.investigation.watching.journals import Journals
-from rocmlab.investigation.watching.running import INTERRUPTED, Extent, Outcome, record
-from rocmlab.investigation.watching.seen import Seen, seen_in
-from rocmlab.model.case import DEFAULT, Case
-from rocmlab.model.result import Result
 from rocmlab.ops.aten.judge import LIBRARY
 from rocmlab.worker.recorder import journal as j
-from rocmlab.worker.recorder.watcher import WAITED
+from rocmlab.worker.search import PATIENCE
 
 AFTER_FAULT_S = 20.0  # that a program may go on for, once a fault has shown
-SETTLE_S = 1.0  # and once it has come as far as it had to
-AS_FAR = 0.9  # of the first run's calls
-_SERIALISED = Setup(switches={"serialize": "on"})
+TO_FINISH_S = (
+    120.0  # that a changed program gets to finish in, beyond the time of a first run that was ended so
+)
+# A server has finished a request once it has been idle this long: if the request's work is known, and if not.
+QUIET_S, QUIET_UNKNOWN_S = 3.0, 10.0
+LEAST_CALL_S = 10.0  # however soon the user has taken a call for hung
+_SERIALISED = Change(switches={"serialize": "on"})
 
 
 @dataclass
 class Control:
-    """Between an inquiry and the person who waits for it."""
+    """Between an investigation and the person who waits for it."""
 
     say: Callable[[str, str], None] = lambda doing, detail: None
     show: Listener = lambda data: None  # the program's output
     stop: Stop = field(default_factory=Stop)
     watching: bool = False
-    enough: threading.Event = field(default_factory=threading.Event)
 
     def press(self) -> None:
-        """Stop, as Ctrl-C does: end the program if it is running, and else the inquiry."""
-        self.enough.set() if self.watching else self.stop.request()
+        """Stop, as Ctrl-C does: end the program if it is running, and else the investigation."""
+        self.stop.request(final=not self.watching)
 
 
 @dataclass(frozen=True)
-class Watched:
-    journals: Journals
-    ending: Outcome
-    setup: Setup
-    notes: tuple[str, ...] = ()
+class Goal:
+    """What a later run has to get through: all that a failing run did, and its faulty call."""
 
-    @cached_property
-    def seen(self) -> Seen:
-        return seen_in(self.journals)
-
-    @cached_property
-    def culprits(self) -> list[Culprit]:
-        return culprits(self.journals, self.ending)
+    run: ProgramRun
+    culprit: Culprit | None = None
 
     @property
-    def failed(self) -> bool:
-        return bool(self.ending.failure or self.culprits)
+    def broke_off(self) -> bool:
+        """Whether the failure cut the work short, so that there is more of it than that run has shown."""
+        return self.run.end.failure in ("crash", "timeout", "error")
 
-    @property
-    def cut(self) -> bool:
-        return self.ending.status is None and self.ending.failure != "timeout"
+    def reaches_culprit(self, journals: Journals) -> bool:
+        culprit = self.culprit
+        return not culprit or journals.passes(culprit.site, culprit.backward) >= culprit.passes
 
-    @property
-    def symptom(self) -> tuple[str, bool]:
-        """What its user could see: how it failed, and whether it had NaN."""
-        ending = self.ending
-        return wording(ending.message) if ending.failure else "", any(one.growth for one in self.culprits)
-
-    def reached(self, culprit: Culprit) -> bool:
-        return not self.cut or self.journals.passes(culprit.site, culprit.backward) >= culprit.passes
-
-    def result(self, start: Start) -> Result:
-        """A program that exits 0 with wrong numbers has failed."""
-        ending = self.ending
-        if self.culprits and not ending.failure:
-            first = self.culprits[0]
-            what = (
-                "NaN or infinity"
-                if first.growth
-                else "an error"
-                if first.result and first.result.verdict == "error"
-                else "wrong numbers"
-            )
-            message = f"{ending.message}, and got {what} from {first.op} at {first.site.line}"
-            ending = replace(ending, failure="wrong", message=message)
-        return ending.result(start, self.setup)
+    def is_met(self, journals: Journals) -> bool:
+        """Return whether a run that has not ended has come far enough."""
+        before = self.run
+        if not (self.reaches_culprit(journals) and journals.covers(before.journals)):
+            return False
+        # After a failure in the middle of a request's calls, making those calls shows that the request has come.
+        in_request = before.serves and before.journals.calls > before.calls_before_serving
+        return not self.broke_off or in_request or journals.work > before.journals.work
 
 
-class _Look:
-    """Tells how far a run has come, and ends one that has nothing more to show."""
+def _faulty_functions(journals: Journals) -> set[str]:
+    """Return the operators that have been wrong, or have made a NaN that has reached a result."""
+    wrong = [pair for pair in journals.events("judged") if pair[1]["judged"] == "wrong"]
+    spoilt = [pair for pair in at_large(journals, cut=True) if reached_a_result(*pair)]
+    return {process.steps[event["at"]]["function"] for process, event in (*wrong, *spoilt)}
 
-    def __init__(self, control: Control, doing: str, goal: tuple[int, Culprit | None] | None) -> None:
-        self.control, self.doing, self.goal = control, doing, goal
-        self.faulty = self.arrived = math.inf  # since when
 
-    def __call__(self, journals: Journals, serves: bool) -> str:
-        if self.control.enough.is_set():
-            return INTERRUPTED
-        now, judged = time.monotonic(), [e for process in journals for e in process.events["judged"]]
-        faulty = any(event["judged"] == "wrong" for event in judged) or at_large(journals, True)
-        self.faulty = min(self.faulty, now) if faulty else math.inf
-        detail = f"{journals.calls:,} calls, {len(judged):,} judged" + (", a fault found" if faulty else "")
-        asks = ". Make it do what failed, then press Stop or Ctrl-C" if serves else ""
-        self.control.say(self.doing + asks, detail)
-        if now > self.faulty + AFTER_FAULT_S and (self.goal or not serves):
-            return f"was stopped {AFTER_FAULT_S:g} s after a fault had shown"
-        if self.goal and self.arrived == math.inf:
-            calls, culprit = self.goal
-            there = not culprit or journals.passes(culprit.site, culprit.backward) >= culprit.passes
-            self.arrived = now if there and journals.calls >= AS_FAR * calls else math.inf
-        judging = any(busy.doing == j.JUDGING for busy in journals.busy)
-        arrived = now > self.arrived + SETTLE_S * (AFTER_FAULT_S if judging else 1)
-        return "was stopped once it had come as far as before" if arrived else ""
+class _Until:
+    """Tells how far a run has come, and ends one that has nothing more to show.
+
+    A run that has met its `goal` is ended once it has lasted `enough_s`.
+    """
+
+    def __init__(self, control: Control, doing: str, goal: Goal | None, enough_s: float) -> None:
+        self.control, self.doing, self.goal, self.enough_s = control, doing, goal, enough_s
+        self.faulty_since = math.inf
+
+    def _server(self, goal: Goal, run: Supervision, faulty: bool) -> str:
+        """A request is never cut short, so that its user sees how it turns out."""
+        if run.idle_seconds < SETTLE_S:
+            return ""
+        failed = faulty or any(printed.caught_error_in(stream.errors) for stream in run.streams)
+        if goal.is_met(run.journals) and run.idle_seconds >= (QUIET_UNKNOWN_S if goal.broke_off else QUIET_S):
+            return "was stopped once it had finished the same work"
+        if failed and goal.is_met(run.journals):
+            return "was stopped once it had failed"
+        waited = PATIENCE * run.limits.call_seconds
+        return f"was stopped after {waited:g} s without a request" if run.idle_seconds > waited else ""
+
+    def __call__(self, run: Supervision) -> str:
+        goal, functions = self.goal, _faulty_functions(run.journals)
+        self.faulty_since = min(self.faulty_since, run.now) if functions else math.inf
+        judged = sum(len(process.events["judged"]) for process in run.journals)
+        detail = f"{run.journals.calls:,} calls, {judged:,} judged" + (", a fault found" if functions else "")
+        if not run.serves:
+            self.control.say(self.doing, detail)
+        elif goal:
+            self.control.say(f"{self.doing}. Make it do the same again; it ends once that is done", detail)
+            return self._server(goal, run, bool(functions))
+        else:
+            self.control.say(f"{self.doing}. Make it do what failed, then press Stop or Ctrl-C", detail)
+            return ""
+        same_fault = bool(goal and goal.culprit and goal.culprit.function in functions)
+        wait_s = SETTLE_S if same_fault else AFTER_FAULT_S
+        if run.now > self.faulty_since + wait_s and (not goal or same_fault or goal.is_met(run.journals)):
+            return f"was stopped {wait_s:g} s after a fault had shown"
+        if goal and run.seconds >= self.enough_s and goal.is_met(run.journals):
+            return "was stopped once it had come as far as before"
+        return ""
 
 
 class Runs:
-    def __init__(self, start: Start, pool: Pool, extent: Extent, options: Options, control: Control) -> None:
-        self.start, self.pool, self.extent, self.control = start, pool, extent, control
-        self.options = options
-        self.first: Watched | None = None
+    """Makes the watched runs. `pool` has the workers, which give way to the program."""
+
+    def __init__(
+        self, program: Program, session: Session, pool: Pool, limits: Limits, watch: Watch, control: Control
+    ) -> None:
+        self.program, self.session, self.pool, self.control = program, session, pool, control
+        self.limits, self.recorder = limits, watch
+        self.first: ProgramRun | None = None
+
+    def _extent(self, goal: Goal | None) -> tuple[Limits, float]:
+        """Return a run's limits, and from what time it may be ended once it has met its goal."""
+        limits, first = self.limits, self.first
+        if not (goal and first and goal.run.was_cut):
+            return limits, math.inf
+        if limits.calls or first.end.stopped_by == USER:
+            return replace(limits, calls=None, seconds=None), 0.0
+        if limits.seconds:  # a workaround may be slower
+            return replace(limits, seconds=4 * limits.seconds), limits.seconds
+        return limits, math.inf if self.program.check else first.seconds + TO_FINISH_S
 
     def _once(
-        self, doing: str, setup: Setup, extent: Extent, past: Culprit | None, options: Options
-    ) -> Watched:
+        self, doing: str, change: Change, recorder: Watch, goal: Goal | None, stop: Stop, brief: bool
+    ) -> ProgramRun:
         control, first = self.control, self.first
-        options.stop.check()
         self.pool.rest()  # the program may need all of the GPU's memory
-        goal = (first.journals.calls, past) if first and first.cut else None
-        if goal:
-            extent = replace(extent, calls=None, seconds=extent.seconds and 4 * extent.seconds)
-        show = control.show if first is None or first.ending.serves else lambda data: None
-        control.enough.clear()
+        self.session.require_leave(self.program.python, stop)
+        limits, enough_s = self._extent(goal)
+        recorder = replace(recorder, until=_Until(control, doing, goal, 0 if brief else enough_s))
+        shown = [control.show] * 2 if first is None or first.serves else []
         control.watching = True
         try:
             control.say(doing, "")
-            journals, ending = record(
-                self.start, extent, options, setup, [show, show], _Look(control, doing, goal)
-            )
+            run = run_program(self.program, change, limits, recorder, self.session, stop, shown)
         finally:
             control.watching = False
-        run = Watched(journals, ending, setup)
         self.first = first or run
-        if first and ending.interrupted and not (first.ending.interrupted and run.journals.calls):
+        if run.end.failure == "timeout" and run.end.stopped_by == USER:
+            waited = max(LEAST_CALL_S, *(run.end.time - busy.since for busy in run.end.in_flight))
+            self.limits = replace(self.limits, call_seconds=min(self.limits.call_seconds, math.ceil(waited)))
+        if (
+            goal
+            and run.end.stopped_by == USER
+            and not (run.serves and (run.failed or goal.is_met(run.journals)))
+        ):
             control.stop.request()  # it was not waiting for the user, who has had enough
         return run
 
     def watch(
-        self, doing: str, setup: Setup, past: Culprit | None = None, options: Options | None = None
-    ) -> Watched:
-        """After a first run that was cut short, each goes as far as that did, and `past` this call."""
-        options = options or self.options
-        run = self._once(doing, setup, self.extent, past, options)
-        died = run.ending.failure in ("crash", "timeout")
-        if died and any(busy.doing == j.JUDGING for busy in run.journals.busy[:1]):
-            self.extent = replace(self.extent, judges=False)
-            run = self._once("Watching again, without judging", setup, self.extent, past, options)
-            note = "The program died while a call was being judged, so it was run again with nothing judged."
-            run = replace(run, notes=(note,))
-        ahead = not self.extent.waits and any(process.numbers[j.CALLS] > WAITED for process in run.journals)
-        # A GPU's fault is raised by whatever next waits for it, which need not be a call.
+        self,
+        doing: str,
+        change: Change,
+        goal: Goal | None = None,
+        stop: Stop | None = None,
+        brief: bool = False,
+    ) -> ProgramRun:
+        """Make a watched run, and repeat it with other settings if it leaves its failure's place in doubt.
+
+        A `brief` run is ended as soon as it has met its goal.
+        """
+        stop = stop or self.control.stop
+        run = self._once(doing, change, self.recorder, goal, stop, brief)
+        try:
+            run = self._without_judging(run, goal, stop)
+            return self._waiting_for_each_kernel(run, goal, stop)
+        except Stopped:
+            return run
+
+    def _without_judging(self, run: ProgramRun, goal: Goal | None, stop: Stop) -> ProgramRun:
+        if not any(busy.doing == j.JUDGING for busy in run.end.in_flight[:1]):
+            return run
+        self.recorder = replace(self.recorder, judges=False)
+        again = self._once("Watching again, without judging", run.change, self.recorder, goal, stop, False)
+        note = "The program died while a call was being judged, so it was run again with nothing judged."
+        return replace(again, notes=(note,))
+
+    def _waiting_for_each_kernel(self, run: ProgramRun, goal: Goal | None, stop: Stop) -> ProgramRun:
+        """A GPU's fault is raised by whatever next waits for it, which need not be a call."""
         vague = (
-            died
-            or LIBRARY.search(run.ending.exception)
+            run.end.failure in ("crash", "timeout")
+            or LIBRARY.search(run.end.exception)
             or any(one.how in ("unseen", "error", "misuse") for one in run.culprits[:1])
         )
-        if not (ahead and vague and run.seen.devices[:1] != ["cpu"]):
+        if not (run.ran_ahead and vague):
             return run
-        doing, extent = "Watching again, and waiting for each kernel", replace(self.extent, waits=True)
-        again = self._once(doing, setup.plus(_SERIALISED), extent, next(iter(run.culprits), past), options)
-        if again.failed or (not run.ending.failure and all(map(again.reached, run.culprits))):
-            return replace(again, setup=setup)
+        own = Goal(run, next(iter(run.culprits), None))
+        doing, waiting = "Watching again, and waiting for each kernel", replace(self.recorder, waits=True)
+        again = self._once(doing, run.change.plus(_SERIALISED), waiting, goal or own, stop, False)
+        if again.failed or (not run.end.failure and own.reaches_culprit(again.journals)):
+            return replace(again, change=run.change)
+        if again.was_cut:
+            return run
         note = "It passes when each kernel is waited for: suspect a race. The call named may be innocent."
         return replace(run, notes=(*run.notes, note))
-
-
-@dataclass(frozen=True)
-class WatchedTrials(Trials):
-    """For the search over switches, of a program that may fail without saying so."""
-
-    runs: Runs
-    base: Setup
-    past: Culprit | None
-    report: Callable[[], str]  # what is being tried
-
-    def once(self, case: Case, options: Options, survey: bool = False, keep: Path | None = None) -> Result:
-        if survey and self.runs.first:
-            used = {result.case.op for result in self.runs.first.seen.results}
-            return Result(case, "pass", details={"operators": sorted(used)})
-        switches = {name: word for name, word in case.switches.items() if word != DEFAULT}
-        run = self.runs.watch(
-            self.report(),
-            Setup(case.env, switches, self.base.code),
-            self.past,
-            replace(options, timeout=self.runs.options.timeout),
-        )
-        result = run.result(self.start)
-        if self.past and not run.reached(self.past) and not run.failed:
-            result = replace(result, verdict="unsupported", message="it did not come as far as the fault")
-        return replace(result, case=case, machine=self.build.machine.name)

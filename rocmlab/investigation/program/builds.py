@@ -18,7 +18,7 @@ from rocmlab.engine.process import START_S
 from rocmlab.engine.stop import Stop
 from rocmlab.engine.sweep import in_threads
 from rocmlab.investigation.program.program import Program, python_of
-from rocmlab.model.errors import LabError
+from rocmlab.model.errors import LabError, UnusableTorch
 from rocmlab.model.machine import Machine
 from rocmlab.model.record import RunRecord
 from rocmlab.model.words import last_line
@@ -36,6 +36,7 @@ class PythonBuild:
     python: str
     machine: Machine
     problem: str = ""  # why its torch could not be described. The program is run all the same
+    lacks_torch: bool = False
 
 
 def labels(pythons: Sequence[str], machines: Sequence[Machine]) -> list[str]:
@@ -53,9 +54,9 @@ def labels(pythons: Sequence[str], machines: Sequence[Machine]) -> list[str]:
 
 def version_of(python: str, program: Program, stop: Stop) -> str:
     """It refuses a Python that cannot start the program."""
-    program.words(python)
+    program.under(python).words()
     command = [python, "-B", "-c", _ASK, program.module.partition(".")[0]]
-    with Child(command, cwd=Path(program.cwd or ".").absolute(), listeners=[lambda data: None] * 2) as child:
+    with Child(command, cwd=program.folder, listeners=[lambda data: None] * 2) as child:
         child.wait(START_S, stop)
     try:
         version, found = json.loads(child.stdout.splitlines()[-1])
@@ -70,10 +71,10 @@ def version_of(python: str, program: Program, stop: Stop) -> str:
 def build_of(pool: Pool, version: str, stop: Stop) -> PythonBuild:
     try:
         return PythonBuild(pool.python, pool.machines(stop=stop)[0])
-    except LabError as error:
+    except UnusableTorch as error:
         system = f"{platform.system()} {platform.release()}"
         bare = Machine(device_name="An unknown device", python=version, executable=pool.python, os=system)
-        return PythonBuild(pool.python, bare, f"{str(error).partition('; ')[0]}.")
+        return PythonBuild(pool.python, bare, f"{error.cause}.", error.missing)
 
 
 def pythons_for(program: Program, pythons: Sequence[str | os.PathLike[str] | None]) -> list[str]:
@@ -81,7 +82,7 @@ def pythons_for(program: Program, pythons: Sequence[str | os.PathLike[str] | Non
     chosen = any(pythons) or chosen_python()
     if program.command and not chosen and (own := python_of(program.command)):
         with suppress(LabError):  # it may be the shim of a version manager
-            program.words(own)
+            program.under(own).words()
             return [own]
     return [find_python(python) for python in pythons or [None]]
 

@@ -31,6 +31,9 @@ def expand(
 ) -> list[Case]:
     """The product of the variables, the switches and a cell's `names`. `device` sets the switch gpu."""
     variables, toggled, times = env_grid(env), switch_grid(switches), REPEAT.parse(repeat)
+    variables = {
+        name: [program.secrets.stand_in(name, v) for v in values] for name, values in variables.items()
+    }
     if times > MOST_REPEATS:
         raise LabError(f"repeat is {times:,}, and the limit is {MOST_REPEATS:,}")
     if gpu := parse_device(device).replace("cpu", ":none").partition(":")[2]:

@@ -47,13 +47,9 @@ def _relative_paths(error: str, folder: Path) -> list[str]:
     return [path for path in paths if not PureWindowsPath(path).anchor]
 
 
-def _folder(program: Program) -> Path:
-    return Path(program.cwd or ".").absolute()
-
-
 def beside_script(program: Program, log: str) -> str:
     """What a failed program missed, if it would have found that from its script's own folder."""
-    folder, home = _folder(program), Path(program.path).absolute().parent
+    folder, home = program.folder, Path(program.path).absolute().parent
     paths = (path for error in _errors(log) if program.path for path in _relative_paths(error, folder))
     # A file that is to be written needs only its folder.
     return only_in(home, folder, (part for path in paths for part in (path, str(Path(path).parent))))
@@ -61,7 +57,7 @@ def beside_script(program: Program, log: str) -> str:
 
 def missing_file(program: Program, log: str) -> tuple[str, ...]:
     """A note for a failed program, if its last error is a missing file."""
-    folder = _folder(program)
+    folder = program.folder
     if beside := beside_script(program, log):
         there = program.option("cwd", str(Path(program.path).absolute().parent))
         return (f"It ran in the folder {folder}, but {beside} lies beside {program.name}. Set {there}.",)

@@ -1,99 +1,43 @@
-"""`fixed.py`: a workaround as a file that runs the program, and needs no rocmlab.
+"""`fixed.py`: a change as a file that runs the program, and needs no rocmlab.
 
-Trials run this same text, with lines added that tell the lab what happened.
+Every run of a program is started by this same text, with lines added that tell the lab what happened.
 """
 
 from __future__ import annotations
 
 import os
-import re
-import shlex
 import textwrap
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from rocmlab.engine import outputs
+from rocmlab.investigation.program.change import Change, held_lines
 from rocmlab.investigation.program.program import Program
-from rocmlab.knowledge.switches import Value, switches, thrown
-from rocmlab.model.case import Env
+from rocmlab.knowledge.switches import switches, thrown
+from rocmlab.model import shell
 from rocmlab.model.errors import LabError
-from rocmlab.model.shell import assignment
-from rocmlab.ops.core.source import assignments, indented, printed
-from rocmlab.worker import launch, observe
+from rocmlab.ops.core.source import indented, printed
+from rocmlab.privacy.arguments import without_stand_ins
+from rocmlab.worker import guard, launch, observe
 
 _WIDTH = 100
 
 
-@dataclass(frozen=True)
-class Setup:
-    """All that is done to a program."""
-
-    env: Env = field(default_factory=dict)
-    switches: Mapping[str, str] = field(default_factory=dict)
-    code: str = ""  # runs right after `import torch` and the switches
-
-    @property
-    def variables(self) -> dict[str, str | None]:
-        values = thrown(self.switches).values()
-        return {**self.env, **{name: text for value in values for name, text in value.env.items()}}
-
-    def plus(self, other: Setup) -> Setup:
-        code = "\n".join(filter(None, (self.code, other.code)))
-        return Setup({**self.env, **other.env}, {**self.switches, **other.switches}, code)
-
-    @property
-    def lines(self) -> str:
-        codes = (*(value.code for value in thrown(self.switches).values()), self.code)
-        return "".join(f"{code.strip()}\n" for code in codes if code)
-
-    def snippet(self, held: bool = False) -> str:
-        """For the top of a script. `held` is for one that would set the switches back itself."""
-        lines = self.lines
-        if held:
-            blocks = (line for name, value in thrown(self.switches).items() for line in _held(name, value))
-            lines = "\n".join((*printed(launch.hold), "", *blocks, self.code)).strip() + "\n"
-        if not self.variables:
-            return lines
-        return f"import os\n{assignments(self.variables)}" + (lines and f"import torch\n{lines}")
-
-
-@dataclass(frozen=True)
-class Observed:
-    """Of a trial."""
-
-    folder: str
-    deadline: float  # by `time.time`
-    kernels: Mapping[str, Sequence[str]]  # the operators whose use is noted
-    orders: Mapping[str, Any] = field(default_factory=dict)  # the recorder's, if it is to run
-
-
-def _held(name: str, value: Value) -> list[str]:
-    holds = switches()[name].holds
-    names = [f"    {held!a}," for held in holds]
-    return [
-        *([value.code.strip()] if value.code else []),
-        *(["hold(", "    torch,", *names, ")"] if holds else []),
-    ]
-
-
-def _mend(setup: Setup, observed: Observed | None) -> str:
-    lines = [f"imported({observed.folder!a}, VARIABLES)"] if observed else []
-    blocks = [(name, value, _held(name, value)) for name, value in thrown(setup.switches).items()]
-    for name, value, block in blocks:
+def _mend(change: Change, observed: bool) -> str:
+    lines = ["observer.imported(VARIABLES)"] if observed else []
+    for name, value in thrown(change.switches).items():
+        block = held_lines(name, value)
         if observed:
             asks = f"lambda: {value.in_force}" if value.in_force else None
             lines += ["def lines():", *indented(block or ["pass"])]
-            lines.append(f"throw({observed.folder!a}, {name!a}, lines, {asks}, {not value.env})")
+            lines.append(f"observer.apply_switch({name!a}, lines, {asks}, {not value.env})")
         else:
             lines += block
-    lines += [setup.code.strip()] if setup.code else []
-    if observed and observed.kernels:
-        lines.append(f"survey({observed.folder!a}, torch, {dict(observed.kernels)!a})")
-    if observed and observed.orders:
-        package = str(Path(launch.__file__).parents[1])
-        lines.append(f"record({package!a}, {dict(observed.orders)!a})")
+    lines += [change.code.strip()] if change.code else []
+    lines += ["observer.record()"] if observed else []
     return "\n".join(("def mend(torch):", *indented(lines or ["pass"])))
 
 
@@ -103,85 +47,79 @@ def _comment(text: str) -> str:
     return textwrap.fill(flat, _WIDTH, initial_indent="# ", subsequent_indent="# ", break_on_hyphens=False)
 
 
-def source(
-    setup: Setup,
-    words: Sequence[str] = (),
-    args: Sequence[str] = (),
-    cwd: str = "",
-    about: Sequence[str] = (),
-    observed: Observed | None = None,
+def _source(
+    change: Change, head: Sequence[str], helpers: Sequence[Any], start: Sequence[str], observed: bool
 ) -> str:
-    """`words` are the program. With none, the launcher takes any."""
-    used = (
-        [launch.launch, launch.hold]
-        if any(switches()[n].holds for n in thrown(setup.switches))
-        else [launch.launch]
+    holds = any(switches()[name].holds for name in thrown(change.switches))
+    used = printed(launch.launch, *helpers, *([launch.hold] if holds else []))
+    return "\n\n\n".join(
+        (
+            "\n".join((*head, f"VARIABLES = {without_stand_ins(change.variables)!a}")),
+            "# This runs right after the program's own `import torch`, in its child processes too.\n"
+            + _mend(change, observed),
+            "# The rest is the same for any workaround.\n" + "\n\n\n".join(used),
+            "\n".join(start) + "\n",
+        )
     )
-    start = ["launch(mend, VARIABLES, PROGRAM + (sys.argv[1:] or ARGUMENTS), FOLDER)"]
-    if observed:
-        used += [
-            observe.observe,
-            observe.imported,
-            observe.throw,
-            *([observe.survey] if observed.kernels else []),
-            *([observe.record] if observed.orders else []),
-        ]
-        start.insert(0, f"observe({observed.folder!a}, {observed.deadline!a})")
-    head = [
-        *map(_comment, about),
-        "import os",
-        "import sys",
-        "",
-        f"PROGRAM = {list(words)!a}",
-        f"ARGUMENTS = {list(args)!a}  # if none are given",
-        f"FOLDER = {cwd!a}  # to run in; empty for the current one",
-        f"VARIABLES = {setup.variables!a}",
+
+
+def observed_source(change: Change, words: Sequence[str], settings: Mapping[str, Any]) -> str:
+    """Return the launcher of one run. `words` are the program, and `settings` are for its `Observer`."""
+    start = [
+        f"observer = load({observe.__file__!a}).Observer(globals(), load({guard.__file__!a}), {dict(settings)!a})",
+        f"launch(mend, VARIABLES, {list(words)!a} + sys.argv[1:])",
     ]
-    mend = "# This runs right after the program's own `import torch`, in its child processes too.\n"
-    rest = "# The rest is the same for any workaround.\n" + "\n\n\n".join(printed(*used))
-    return "\n\n\n".join(("\n".join(head), mend + _mend(setup, observed), rest, "\n".join(start))) + "\n"
+    return _source(change, ["import os", "import sys"], [launch.load], start, observed=True)
 
 
-def _for_cmd(word: str) -> str:
-    return '"' + word.replace("%", "%%") + '"'  # a Windows path holds no quote
+def fixed_source(change: Change, about: Sequence[str], program: Program | None, folder: Path) -> str:
+    """Return the text of a `fixed.py` for this folder. With no `program`, it takes any on its command line."""
+    words = program.words() if program else []
+    named, helpers = ascii(words), []
+    if program and program.path:
+        with suppress(ValueError):  # on another drive
+            nearby = Path(os.path.relpath(words[0], folder)).as_posix()
+            named, helpers = "[find_program(*PROGRAM)]", [launch.find_program]
+            words = [nearby, words[0]]
+    where = "  # from this file's folder, and else where it was" if helpers else ""
+    head = [*map(_comment, about), "import os", "import sys", "", f"PROGRAM = {words!a}{where}"]
+    start = f"launch(mend, VARIABLES, {named if helpers else 'PROGRAM'} + sys.argv[1:])"
+    return _source(change, head, helpers, [start], observed=False)
 
 
-def _shell_lines(setup: Setup, python: str, launcher: str, takes: str) -> dict[str, str]:
+def _shell_lines(change: Change, python: str, launcher: str, takes: str) -> dict[str, str]:
     if launcher:
         words = [python, launcher]
         return {
-            "bat": " ".join(filter(None, (*map(_for_cmd, words), takes, "%*"))),
-            "sh": " ".join(filter(None, (shlex.join(words), takes, '"$@"'))),
+            "bat": " ".join(filter(None, (shell.command(words, "bat"), takes, "%*"))),
+            "sh": " ".join(filter(None, (shell.command(words, "bash"), takes, '"$@"'))),
         }
-    variables = {} if setup.lines else setup.variables
-    lines = {"sh": [assignment(name, value, "bash") for name, value in variables.items()]}
-    if not any(
-        mark in (value or "") for value in variables.values() for mark in '"\r\n'
-    ):  # cmd cannot quote them
-        lines["bat"] = [
-            assignment(name, value, "cmd").replace("%", "%%") for name, value in variables.items()
-        ]
-    return {kind: "\n".join(lines[kind]) for kind in ("bat", "sh") if lines.get(kind)}
+    variables = {} if change.lines else without_stand_ins(change.variables)
+    cmd_can_quote = not any(mark in (value or "") for value in variables.values() for mark in '"\r\n')
+    shells = {"bat": "bat", "sh": "bash"} if cmd_can_quote else {"sh": "bash"}
+    return {
+        kind: "\n".join(shell.assignment(name, value, reader) for name, value in variables.items())
+        for kind, reader in shells.items()
+        if variables
+    }
 
 
-def shell_lines(setup: Setup, python: str = "", launcher: str = "", takes: str = "") -> dict[str, str]:
+def shell_lines(change: Change, python: str = "", launcher: str = "", takes: str = "") -> dict[str, str]:
     """For a .bat file and a shell script: the line that starts the launcher, or else the variables."""
-    lines = _shell_lines(setup, python, launcher, takes)
+    lines = _shell_lines(change, python, launcher, takes)
     if not lines.get("bat", "").isascii():  # Notepad saves UTF-8, and cmd reads another code page
         lines["bat"] = f"chcp 65001 >nul\n{lines['bat']}"
     return lines
 
 
-def windows_command(*words: str) -> str:
-    """For cmd and PowerShell alike. PowerShell takes a line that starts with a quote for a string."""
-    line = " ".join(word if re.fullmatch(r"[\w:\\/.-]+", word) else f'"{word}"' for word in words)
-    return f"cmd /c call {line}" if re.fullmatch(r'"[^%^]*', line) else line  # call would mangle % and ^
-
-
-def command(python: str, launcher: Path) -> str:
-    """To type in this machine's terminal."""
-    words = [python, str(launcher)]
-    return windows_command(*words) if os.name == "nt" else shlex.join(words)
+def command(program: Program, launcher: Path, here: Path | None = None) -> str:
+    """Return the line that runs the launcher as the program was run, for a terminal in the folder `here`."""
+    folder = program.folder
+    name = launcher.relative_to(folder) if launcher.is_relative_to(folder) else launcher
+    line = shell.command(
+        [shell.shortest_name(program.python) if here else program.python, name, *program.args]
+    )
+    return line if here == folder else shell.in_folder(str(folder), line)
 
 
 @dataclass(frozen=True, repr=False)
@@ -201,22 +139,28 @@ def require_place(path: str | os.PathLike[str], script: str, overwrite: bool) ->
     return outputs.checked(place, overwrite)
 
 
+def text_for(place: Path, change: Change, about: Sequence[str], program: Program | None) -> str:
+    """Return the text of a launcher at `place`. `about` says what the workaround is, and what is known of it."""
+    usage = " ".join(filter(None, ("python", place.name, "" if program else "PROGRAM.py", "ARGUMENTS")))
+    runs = f"Runs {program.name if program else 'a program'} with a workaround: `{usage}`."
+    secret = sorted(change.variables.keys() - without_stand_ins(change.variables).keys())
+    unset = [f"It holds no secret, so set these yourself: {', '.join(secret)}."] if secret else []
+    head = [runs, *about, *unset, "It changes no other file. To undo it, delete it."]
+    return fixed_source(change, head, program, place.parent)
+
+
 def write(
     path: str | os.PathLike[str],
-    setup: Setup,
+    change: Change,
     about: Sequence[str],
     python: str,
     program: Program | None = None,
     overwrite: bool = False,
 ) -> LauncherFile:
-    """`about` says what the workaround is, and what is known of it."""
+    """Write a launcher. For a notebook's cell, or with no `program`, it takes any program."""
     place = require_place(path, program.path if program else "", overwrite)
-    program = program if program and not program.cell else None
-    takes = "" if program else "PROGRAM.py"
-    usage = " ".join(filter(None, ("python", place.name, takes, "ARGUMENTS")))
-    runs = f"Runs {program.name if program else 'a program'} with a workaround: `{usage}`."
-    head = [runs, *about, "It changes no other file. To undo it, delete it."]
-    named = program or Program()
-    text = source(setup, named.words(python), named.args, named.cwd, head)
+    program = program.under(python) if program and not program.cell else None
+    text = text_for(place, change, about, program)
     outputs.replace(place, text)
-    return LauncherFile(place, text, shell_lines(setup, python, str(place), takes), tuple(about))
+    lines = shell_lines(change, python, str(place), "" if program else "PROGRAM.py")
+    return LauncherFile(place, text, lines, tuple(about))

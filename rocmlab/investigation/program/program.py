@@ -7,18 +7,19 @@ import os
 import re
 import shlex
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from rocmlab.engine.interpreter import find_python
 from rocmlab.investigation.program.cell import Cell
-from rocmlab.model.case import SCRIPT
+from rocmlab.model.case import PROGRAM_AXES, SCRIPT
 from rocmlab.model.errors import LabError
 from rocmlab.model.resources import DATA
 from rocmlab.model.words import option
+from rocmlab.privacy.arguments import Secrets
 
 SUFFIXES = (".py", ".pyw")
 _SHELL_SCRIPTS = (".sh", ".bat", ".cmd", ".ps1")
@@ -36,6 +37,31 @@ class Program:
     cwd: str = ""
     fail_pattern: str = ""
     check: str = ""
+    python: str = ""  # the one that runs it; see `under`
+    cell_values: Mapping[str, Any] = field(default_factory=dict)  # for the names of a cell
+    secrets: Secrets = field(default_factory=Secrets, compare=False)
+
+    def under(self, python: str) -> Program:
+        return replace(self, python=python)
+
+    def with_cell_values(self, axes: Mapping[str, Any]) -> Program:
+        values = {name: value for name, value in axes.items() if name not in PROGRAM_AXES}
+        return replace(self, cell_values=values) if self.cell else self
+
+    @property
+    def folder(self) -> Path:
+        """The one that it runs in."""
+        return Path(self.cwd or ".").absolute()
+
+    def named_folders(self) -> list[Path]:
+        """Return the folders that its arguments name, or name a file in. It may write there."""
+        words = (part for word in self.args for part in (word, word.partition("=")[2]) if part)
+        folders = []
+        for path in (self.folder / word for word in words):
+            with suppress(OSError):  # a word may be any text
+                if path.exists():
+                    folders.append(path if path.is_dir() else path.parent)
+        return folders
 
     @property
     def name(self) -> str:
@@ -47,7 +73,8 @@ class Program:
 
     @property
     def axes(self) -> dict[str, Any]:
-        told = {"args": shlex.join(self.args), "fail_pattern": self.fail_pattern, "check": self.check}
+        args, check = shlex.join(self.secrets.masked_arguments(self.args)), self.secrets.masked(self.check)
+        told = {"args": args, "fail_pattern": self.fail_pattern, "check": check}
         return {SCRIPT: self.name, **{name: text for name, text in told.items() if text}}
 
     @property
@@ -60,12 +87,12 @@ class Program:
         """How its user gives an option. A cell's magic takes flags, though it is in a notebook."""
         return f"--{name}" if self.cell else option(name, value)
 
-    def words(self, python: str) -> list[str]:
+    def words(self) -> list[str]:
         """What follows `python` on a command line, up to the arguments. A cell has none."""
         if self.module:
             return ["-m", self.module]
         if self.command:
-            return [installed(self.command, python)]
+            return [installed(self.command, self.python)]
         return [str(Path(self.path).absolute())] if self.path else []
 
 
@@ -190,6 +217,7 @@ def program_of(
     if any("\0" in text for text in (*words, check or "")):
         raise LabError("an argument or the check holds a NUL character")
     rest: dict[str, Any] = {"cwd": folder, "fail_pattern": fail_pattern or "", "check": check or ""}
+    rest["secrets"] = Secrets([*words, *(check or "").split()])
     if isinstance(script, Cell):
         return Program(cell=script, args=words, **rest)
     if not script:

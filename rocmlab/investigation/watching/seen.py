@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import tempfile
 from collections import Counter, defaultdict
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
-from rocmlab.investigation.watching.journals import Event, Journals, Process
+from rocmlab.investigation.watching.journals import Event, Journals, Process, is_foreign
 from rocmlab.knowledge.faults import known_fault
 from rocmlab.model.case import Case
 from rocmlab.model.codec import decode_result
@@ -17,14 +20,27 @@ from rocmlab.ops.core.causes import cause_of
 from rocmlab.worker.recorder import journal as j
 
 NEVER_RETURNED = "it raised, or the program ended inside it"
+MOST_NAMES = 4  # of one kind of unseen work
 NOTICES = {
-    "compiled": "It uses torch.compile. What the compiler fused into its own kernels was not seen.",
-    "eager": "It uses torch.compile, which this torch cannot do while watched: that code ran uncompiled.",
-    "graph": "It records a GPU graph. The calls in that, and its replays, were not seen.",
-    "threads": "A thread that began before torch was imported is not watched, unless it imported torch.",
     "unread": "Some outputs could not be searched for NaN, probably for want of memory.",
     "unsaved": "A faulty call's real inputs could not be saved, probably for want of disk space.",
+    "eager": "It uses torch.compile, which this torch cannot do while watched: that code ran uncompiled.",
+    "graph": "It records a GPU graph, whose replays cannot be seen. vLLM runs without them under --enforce-eager.",
 }
+# The kinds of work that cannot be watched, with a place for their names.
+UNSEEN = {
+    "triton": "Triton kernels ({})",
+    "extension": "a compiled extension's functions ({})",
+    "custom": "custom operators ({})",
+    "compiled": "code that torch.compile compiled",
+    "eager": "code that torch.compile would compile",
+    "graph": "the replays of a GPU graph",
+    "threads": "threads that began before the watching ({})",
+    "child": "child processes that Python started without rocmlab's hook ({})",
+    "helpers": "{} process(es) that it left running",
+    "lost": "calls for whose journal {} had no room",
+}
+GPU_WORK = ("triton", "extension", "custom", "compiled", "graph")  # it can fault, or write anywhere
 
 
 def op_of(call: Event) -> str:
@@ -76,6 +92,15 @@ class Seen:
     calls: int
     processes: int
     notes: tuple[str, ...]
+    unseen: Mapping[str, str] = field(default_factory=dict)  # what ran and could not be watched, by its kind
+
+    @property
+    def unseen_kernels(self) -> list[str]:
+        return [text for kind, text in self.unseen.items() if kind in GPU_WORK]
+
+    @property
+    def operators(self) -> list[str]:
+        return sorted({result.case.op for result in self.results})
 
     @property
     def judged(self) -> int:
@@ -193,12 +218,40 @@ def _layers(journals: Journals) -> list[Layer]:
     )
 
 
-def seen_in(journals: Journals) -> Seen:
+def _unseen(journals: Journals, children: Sequence[str], left_running: int) -> dict[str, str]:
+    names: defaultdict[str, list[str]] = defaultdict(list)
+    for _, event in journals.events("noticed"):
+        names[event["noticed"]].append(event["name"])
+    for function in (call["function"] for process in journals for call in process.calls.values()):
+        if is_foreign(function):
+            names["custom"].append("::".join(function.split(".")[:2]))
+    for script in children:
+        names["child"].append(Path(script).name or "python")
+    if left_running:
+        names["helpers"].append(str(left_running))
+    if journals.lost:
+        names["lost"].append(tempfile.gettempdir())
+
+    def few(given: list[str]) -> str:
+        distinct = list(dict.fromkeys(given))
+        return ", ".join(distinct[:MOST_NAMES]) + (", ..." if distinct[MOST_NAMES:] else "")
+
+    return {kind: text.format(few(names[kind])) for kind, text in UNSEEN.items() if kind in names}
+
+
+def seen_in(journals: Journals, children: Sequence[str] = (), left_running: int = 0) -> Seen:
+    """Sum up a run's journals. `children` ran without a recorder, and `left_running` processes were cut short."""
     notes = [text for name, text in NOTICES.items() if name in journals.noticed]
-    if unlisted := int(sum(process.numbers[j.UNLISTED] for process in journals)):
+    if unlisted := int(sum(process.header[j.UNLISTED] for process in journals)):
         notes.append(
             f"It has more than {j.MOST_CALLS:,} distinct calls. {unlisted:,} calls beyond those were "
             "taken for repeats of their operator."
         )
-    working = sum(bool(process.calls) for process in journals)
-    return Seen(tuple(_results(journals)), tuple(_layers(journals)), journals.calls, working, tuple(notes))
+    return Seen(
+        tuple(_results(journals)),
+        tuple(_layers(journals)),
+        journals.calls,
+        sum(process.stands_for for process in journals if process.calls),
+        tuple(notes),
+        _unseen(journals, children, left_running),
+    )

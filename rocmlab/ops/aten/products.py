@@ -30,7 +30,7 @@ def roughness(trial: Trial, result: str, terms: float) -> float:
         hardware.allow(trial, "16-bit sums")
         rough = narrow(dtype) * math.sqrt(weight_roundings(arch, dtype, len(given[0]), terms))
     if not hardware.is_mi200_float16(trial, dtype):
-        return rough
+        return rough + hardware.rdna3_error(trial, dtype, terms)
     cut = hardware.cuts_factors(hardware.ROCBLAS, gradient or trial.in_backward)
     if convolves:  # to MIOpen a transposed one is a gradient
         transposed = "transpose" in name or trial.call.arguments[6:7] == (True,)

@@ -17,7 +17,9 @@ from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.live import TOO_LARGE, WHOLE, Named, allows_tf32
 from rocmlab.ops.core.trial import Trial
 
-_MISUSE = re.compile(r"device-side assert|out of (bounds|range)|same device|same dtype|should be the same")
+_MISUSE = re.compile(
+    r"device-side assert|out of (bounds|range)|same device|same dtype|should be the same|LinAlgError"
+)
 
 
 def tensors_of(real: Real, given: Named) -> Named:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from typing import Any
 
@@ -33,6 +34,12 @@ _CLEANS = r"nan\w+|where|masked_(fill|select|scatter)|index\w*|gather|scatter|f(
 _TESTS = r"is(nan|inf|finite|posinf|neginf|close)|eq|ne|lt|le|gt|ge|equal"
 _DIVIDES = r"rsqrt|reciprocal|div"
 _WITH_STATISTICS = r"(native|cudnn|miopen)_(batch|layer|group)_norm|_scaled_dot_product_\w+_attention"
+# Each number of these operators' inputs has a part in the output, so a NaN among them must show there.
+_SOLVES = r"_?linalg_(eigh?|eigvals|svd|det|slogdet|qr|inv_ex|solve_ex|lu_factor_ex|lu|cholesky_ex|lstsq|pinv)|geqrf"
+_KEEPS_NAN = (
+    r"b?mm|mv|dot|sum|mean|prod|cumsum|var|std|_(log_)?softmax|native_(layer|group)_norm|_fft_\w+"
+    r"|add|sub|mul|div|neg|abs|exp|log|sin|cos|tanh|sigmoid|r?sqrt|relu|gelu|silu|mish|softplus"
+)
 _SCALER = "_amp_foreach_non_finite_check_and_unscale"
 _WHOLE_LISTS = ("_foreach_norm", "_foreach_max", "_foreach_powsum")
 _STATISTICS = ("running_mean", "running_var")  # batch norm's schemas do not say that they are written
@@ -43,6 +50,12 @@ def _has_kernel(function: Any, key: str) -> bool:
     return bool(
         torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
     )
+
+
+def _counting_versions(run: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run an operator that leaves it to its inner calls to raise a tensor's version, which a mode turns off."""
+    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False):
+        return run(*args, **kwargs)
 
 
 class Traits:
@@ -76,6 +89,8 @@ class Traits:
         marked = [one.name for one in arguments if one.alias_info and one.alias_info.is_write]
         self.outs = [name for name in marked if name in self.keywords]
         self.mutates = bool(marked) or self.is_collective
+        if marked and not _has_kernel(function, "ADInplaceOrView"):
+            self.run = functools.partial(_counting_versions, function._op)
         hidden = _STATISTICS if named(r"\w+_batch_norm") else ()
         self.writes = [*marked, *(name for name in hidden if name in self.names)]
         # Numbers that are data, and not a size or a choice, do not make a call distinct.
@@ -94,6 +109,8 @@ class Traits:
         self.cleans, self.tests, self.divides = named(_CLEANS), named(_TESTS), named(_DIVIDES)
         self.saturates = stem == "exp"  # 1 / (1 + exp(x)) is right even where exp(x) overflows
         self.has_statistics = named(_WITH_STATISTICS) and not self.outs
+        self.solves = named(_SOLVES)
+        self.keeps_nan = self.solves or (named(_KEEPS_NAN) and not self.lists)
         self.is_scaler = stem == _SCALER
         self.prints = stem == "_local_scalar_dense"
         self.reads_back = named("_local_scalar_dense|_to_copy|copy")  # perhaps to the CPU
@@ -126,6 +143,14 @@ class Traits:
             return []
         unread = ("self", *self.outs) if self.overwrites and self.writes else self.outs
         return tensors_in([value for name, value in given.items() if name not in unread])
+
+    def counted(self, given: Named) -> list[Any]:
+        """Return the numbers that its result depends on. A solver for symmetric matrices reads one triangle."""
+        tensors, choices = self.read(given), {**self.defaults, **given}
+        if self.solves and ("UPLO" in choices or "upper" in choices):
+            upper = choices.get("upper") or str(choices.get("UPLO")).upper() == "U"
+            return [tensors[0].triu() if upper else tensors[0].tril()]
+        return tensors
 
 
 def tensors_in(values: Any) -> list[Any]:

@@ -158,7 +158,6 @@ OPERATORS = (
             "dtype": ["float32", "float16", "bfloat16"],
         },
         reads=live.READS,
-        kernels=("scaled_dot_product_attention",),
         variables=("TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL", "TORCH_ROCM_FA_PREFER_CK"),
         suspects=(
             on_axis("a mask", "mask", MASKS, "none"),

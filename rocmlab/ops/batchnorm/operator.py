@@ -241,7 +241,6 @@ OPERATORS = (
         judged_at_once=channel_size,
         panel={"layout": ["contiguous", "channels_last"], "dtype": ["float32", "float16", "bfloat16"]},
         gpu_axes=("vendor",),  # oneDNN takes only its own tensors here
-        kernels=("batch_norm",),
         variables=("PYTORCH_MIOPEN_SUGGEST_NHWC_BATCHNORM", "PYTORCH_MIOPEN_SUGGEST_NHWC"),
         suspects=(
             on_axis("strided parameters", "buffers", ("strided",), "contiguous"),

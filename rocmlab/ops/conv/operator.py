@@ -166,7 +166,6 @@ OPERATORS = (
         work=_work,
         panel={"layout": ["contiguous", "channels_last"], "dtype": ["float32", "bfloat16"]},
         gpu_axes=("tf32",),
-        kernels=("convolution",),
         variables=("PYTORCH_MIOPEN_SUGGEST_NHWC", "MIOPEN_FIND_MODE"),
         suspects=(mixed_layouts("grad_layout", "weight_layout"),),
         backend_axes=("tf32",),

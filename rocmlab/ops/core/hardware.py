@@ -13,6 +13,8 @@ MI200 = "gfx90a"
 # Cutting a factor to bfloat16 drops bits, so a sum of products leans towards zero by up to two of its last
 # places. Around that, the products' errors walk with a deviation of 0.31 places. This is eight deviations.
 CUT_ERROR = 2.5 * 2.0**-7
+# RDNA 3's 16-bit dot products cut each term short, so a sum leans towards zero by this much for each term.
+RDNA3_LEAN = 2.0**-27
 ROCBLAS, MIOPEN = "ROCBLAS_INTERNAL_FP16_ALT_IMPL", "MIOPEN_DEBUG_CONVOLUTION_ATTRIB_FP16_ALT_IMPL"
 NOTES = {
     "bfloat16 factors": "The check allows for an MI200's cutting float16 factors to bfloat16, as it does by "
@@ -20,6 +22,8 @@ NOTES = {
     "flushed factors": "The check allows for an MI200's taking float16 factors below 6.1e-5 for zero.",
     "16-bit sums": "The check allows for the transforms and partial sums that MIOpen's kernels keep in 16 "
     "bits on this GPU, by design.",
+    "truncated terms": "The check allows for RDNA 3's cutting each term of a 16-bit product short, by design, which "
+    "adds up in a long sum.",
     "Jacobi rotations": "The check allows for a GPU's solving by Jacobi rotations, whose error grows with "
     "the size of the matrix.",
 }
@@ -43,6 +47,14 @@ def allow(trial: Trial, name: str) -> None:
     if name not in trial.details.setdefault("allowances", []):
         trial.details["allowances"].append(name)
         trial.notes.append(NOTES[name])
+
+
+def rdna3_error(trial: Trial, dtype: torch.dtype, terms: float) -> float:
+    """Return the further error of a sum of 16-bit products on gfx11, over the size of its partial sums."""
+    if dtype not in (torch.float16, torch.bfloat16) or not arch(trial.device).startswith("gfx11"):
+        return 0.0
+    allow(trial, "truncated terms")
+    return terms * RDNA3_LEAN
 
 
 def is_mi200_float16(trial: Trial, dtype: torch.dtype) -> bool:

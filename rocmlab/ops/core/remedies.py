@@ -77,7 +77,9 @@ def wrapper(
         install = [f"intercept(torch.ops.{name}, _mended{more})" for name in target.kernels]
     else:
         lines += [
-            "# TorchScript keeps the original.",
+            "# pickle finds it under the original's name, and TorchScript keeps the original.",
+            f"wrapper.__module__, wrapper.__qualname__ = {tuple(target.functions[0].rsplit('.', 1))!r}",
+            "wrapper.__name__ = wrapper.__qualname__",
             'wrapper.__prepare_scriptable__ = getattr(original, "__prepare_scriptable__", lambda: original)',
             "torch.jit._builtins._register_builtin(wrapper, torch.jit._builtins._find_builtin(original))",
         ]
@@ -128,7 +130,8 @@ def converted(
     body = [
         f"given, tree = {_TREE}_flatten((args, kwargs))",
         "x, *_ = tensors = [t for t in given if torch.is_tensor(t)]",
-        *([f"if not ({target.only}):", "    return original(*args, **kwargs)"] if target.only else []),
+        f"if x.is_meta{f' or not ({target.only})' if target.only else ''}:",
+        "    return original(*args, **kwargs)",
         "copies = [convert(t) if torch.is_tensor(t) else t for t in given]",
         f"args, kwargs = {_TREE}_unflatten(copies, tree)",
     ]

@@ -54,12 +54,12 @@ def indented(lines: Sequence[str]) -> list[str]:
     return [textwrap.indent(line, "    ") for line in lines]
 
 
-def assignments(env: Env) -> str:
-    """Statements that apply `env`. They need `os`."""
+def assignments(env: Env, source_of: Callable[[str], str] = literal) -> str:
+    """Return statements that apply `env`, and need `os`. `source_of` writes a value."""
     return "".join(
         f"os.environ.pop({literal(name)}, None)\n"
         if value is None
-        else f"os.environ[{literal(name)}] = {literal(value)}\n"
+        else f"os.environ[{literal(name)}] = {source_of(value)}\n"
         for name, value in env.items()
     )
 

@@ -82,7 +82,6 @@ class Operator:
     work: Callable[[Case], float] = lambda case: 0  # the judge's multiplications, where they outnumber these
     panel: Mapping[str, Any] = field(default_factory=dict)  # what the panel starts with
     variables: Sequence[str] = ()  # the ones that the panel offers first
-    kernels: Sequence[str] = ()  # the ATen operators that show that a program uses it
     gpu_axes: Sequence[str] = ()  # those that make no difference on a CPU
     listed: bool = True  # False for one that only a study uses
     suspects: Sequence[Suspect] = ()  # its own, besides those that findings of any operator are grouped by

@@ -25,7 +25,10 @@ def widen(model: str, path: str, narrow: Any, wide: Any) -> None:
         def widened(*args: Any, **kwargs: Any) -> Any:
             state = cast({**dict(layer.named_parameters()), **dict(layer.named_buffers())}, narrow, wide)
             device = next((t.device.type for t in (*args, *state.values()) if torch.is_tensor(t)), "cpu")
-            with torch.autocast(device, enabled=False), holding(layer, state, tie_weights=True):
+            with (
+                torch.autocast(device.replace("meta", "cpu"), enabled=False),
+                holding(layer, state, tie_weights=True),
+            ):
                 output = forward(*cast(args, narrow, wide), **cast(kwargs, narrow, wide))
             for name, buffer in layer.named_buffers():  # running statistics
                 if buffer.dtype == narrow and layer.training:
@@ -48,24 +51,104 @@ def widen(model: str, path: str, narrow: Any, wide: Any) -> None:
 
 
 def never_float16() -> None:
-    tree_map = torch.utils._pytree.tree_map
+    import threading
+
+    tree = torch.utils._pytree
+    # These read bytes as a dtype, or only ask about a tensor.
+    as_it_is = (
+        "view",
+        "frombuffer",
+        "from_file",
+        "set_",
+        "untyped_storage",
+        "data_ptr",
+        "__get__",
+        "__set__",
+    )
+
+    def widened(value: Any) -> Any:
+        if torch.is_tensor(value) and value.dtype is torch.float16:  # it was loaded, or came from numpy
+            with torch.inference_mode(value.is_inference()):
+                value.data = value.data.float()
+        return torch.float32 if value is torch.float16 else value
 
     class Wider(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            if function is not torch.Tensor.view:  # which reads bytes as a dtype
-                args, kwargs = tree_map(lambda a: torch.float32 if a is torch.float16 else a, (args, kwargs))
+            if getattr(function, "__name__", "") not in as_it_is:
+                args, kwargs = tree.tree_map(widened, (args, kwargs))
             return (torch.Tensor.float if function is torch.Tensor.half else function)(
                 *args, **(kwargs or {})
             )
 
-    start = torch.autocast.__init__
+    start, rebuild = torch.autocast.__init__, torch._utils._rebuild_tensor
+    thread: Any = threading.Thread
+    bootstrap = thread._bootstrap_inner
 
     def init(self: Any, *args: Any, **kwargs: Any) -> None:
         start(self, *args, **kwargs)
         self._enabled = self._enabled and self.fast_dtype != torch.float16
 
+    def load(*args: Any) -> Any:  # torch.load lays a tensor over the file's bytes
+        with torch._C.DisableTorchFunction():
+            return rebuild(*args)  # type: ignore[no-untyped-call]
+
+    def in_thread(self: Any) -> None:  # a mode belongs to one thread
+        with Wider():
+            bootstrap(self)
+
     torch.autocast.__init__ = init  # type: ignore[method-assign]
+    torch._utils._rebuild_tensor, thread._bootstrap_inner = load, in_thread
     Wider().__enter__()  # type: ignore[no-untyped-call]
+
+
+def optimize_in_float32() -> None:
+    import importlib
+
+    hooks, weak = map(importlib.import_module, ("torch.optim.optimizer", "torch.utils.weak"))
+    masters = weak.WeakIdKeyDictionary()  # float32 weights, in which small steps add up
+    narrow: list[Any] = []
+
+    def before(optimizer: Any, args: Any, kwargs: Any) -> None:
+        for weight in (weight for group in optimizer.param_groups for weight in group["params"]):
+            if weight.dtype is torch.float16 and (grad := weight.grad) is not None:
+                master = masters.get(weight, weight.data).to(weight.device, torch.float32)
+                narrow.append((weight, weight.data, grad))
+                weight.grad = None
+                weight.data = master.where(
+                    master.half() == weight.data, weight.data
+                )  # the program may have set it
+                weight.grad = grad.float()
+                state = optimizer.state[weight]  # loading a checkpoint narrows it
+                state.update(
+                    {
+                        n: t.float()
+                        for n, t in state.items()
+                        if torch.is_tensor(t) and t.dtype is torch.float16
+                    }
+                )
+
+    def after(optimizer: Any, args: Any, kwargs: Any) -> None:
+        while narrow:
+            weight, data, grad = narrow.pop()
+            weight.grad, masters[weight] = None, weight.data
+            weight.data = data.copy_(weight.data)
+            weight.grad = grad
+
+    hooks.register_optimizer_step_pre_hook(before)
+    hooks.register_optimizer_step_post_hook(after)
+
+
+def _everything_wider() -> Remedy:
+    return Remedy(
+        "Use float32 wherever the program asks for float16",
+        private(printed(never_float16), "never_float16()"),
+    )
+
+
+def wider_optimizer() -> list[Remedy]:
+    """Return the changes for an optimizer whose state is too small for float16."""
+    snippet = private(printed(optimize_in_float32), "optimize_in_float32()")
+    return [Remedy("Keep the optimizer's state in float32", snippet), _everything_wider()]
 
 
 def wider(model: str, layers: tuple[str, ...], dtype: str) -> list[Remedy]:
@@ -79,7 +162,4 @@ def wider(model: str, layers: tuple[str, ...], dtype: str) -> list[Remedy]:
         for path in dict.fromkeys(layers)
         if dtype != "float64"
     ]
-    if dtype == "float16":
-        snippet = private(printed(never_float16), "never_float16()")
-        found.append(Remedy("Use float32 wherever the program asks for float16", snippet))
-    return found
+    return [*found, _everything_wider()] if dtype == "float16" else found

@@ -109,7 +109,7 @@ class _Product:
 
 def _relative(trial: Trial, terms: int) -> float:
     dtype, gpu = trial.tensors["input"].dtype, trial.device.type == "cuda"
-    relative = sum_error(terms, dtype)
+    relative = sum_error(terms, dtype) + hardware.rdna3_error(trial, dtype, terms)
     if dtype == torch.float32 and trial.case["tf32"] and hardware.has_tf32(trial.device):
         relative += TF32_ERROR
     # cuBLAS may add the parts of a long sum in 16 bits, unless told not to. torch asks ROCm for float32.

@@ -188,7 +188,6 @@ OPERATORS = (
         work=lambda case: math.prod(case["shape"]) * case.get("batch", 1) * _passes(case),
         panel={"dtype": ["float32", "float16", "bfloat16"], "other_layout": ["contiguous", "column_major"]},
         gpu_axes=("library", "tf32"),
-        kernels=("mm", "addmm", "bmm", "baddbmm"),
         variables=("TORCH_BLAS_PREFER_HIPBLASLT", "ROCBLAS_USE_HIPBLASLT", "PYTORCH_TUNABLEOP_ENABLED"),
         suspects=(
             Suspect("very tall input", lambda case: case.get("shape", (0,))[0] > ROWS, {}),

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -15,15 +13,18 @@ from rocmlab.views.answer import words
 from rocmlab.views.answer.plots import answer_plots
 from rocmlab.views.diagnosis import diagnosis_html, symptom_html, with_code
 from rocmlab.views.ranking import ranking_html
+from rocmlab.views.sharing import command_lines
 from rocmlab.views.view import Part, View, render
 
+TENSORS, LAST_RUN = "tensors.safetensors", "last-run"
 FILES = {
     "fixed.py": "runs your program with the workaround, and needs no rocmlab",
     "repro.py": "shows the fault with torch alone",
-    "tensors.safetensors": "the real inputs, which the fault needs",
+    TENSORS: "the real inputs, which the fault needs",
     "issue.md": "a report that is ready to file; read it first",
     "report.html": "this answer with its plots, to share",
     "run.jsonl": "every distinct call, for rocmlab's workaround, shrink and compare",
+    LAST_RUN: "what your program wrote",
 }
 EXAMPLE = "{} comes with rocmlab. This answer is not about your program."
 MOST_TIMES = 8
@@ -35,20 +36,24 @@ class Handouts:
     """What can be copied from an answer."""
 
     texts: Mapping[str, str] = field(default_factory=dict)  # of its files, by name
-    command: str = ""  # that starts fixed.py
+    command: str = ""  # that starts fixed.py, from any terminal
+    command_here: str = ""  # and from the one that rocmlab was started in
+    written: str = ""  # the names of the files that the program's last run wrote
 
 
-def _near(path: Path) -> str:
-    with suppress(ValueError):
-        path = path.relative_to(Path.cwd())
-    return f'"{path}"' if " " in str(path) else os.fspath(path)
+def _near(path: Path) -> Path:
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
 
 
-def five_lines(answer: Answer, files: Files) -> list[tuple[str, str]]:
-    return words.five_lines(answer, f"`python {_near(files['fixed.py'])}`" if "fixed.py" in files else "")
+def _about(name: str, handouts: Handouts) -> str:
+    return f"{FILES[name]}: {handouts.written}" if name == LAST_RUN else FILES[name]
 
 
-def _remarks(answer: Answer) -> list[str]:
+def five_lines(answer: Answer, handouts: Handouts) -> list[tuple[str, str]]:
+    return words.five_lines(answer, handouts.command_here and f"`{handouts.command_here}`")
+
+
+def remarks(answer: Answer) -> list[str]:
     searched = [f"The search over switches: {mending.headline(answer.switches)}"] if answer.switches else []
     culprit = answer.culprit
     known = culprit.result.known if culprit and culprit.result and culprit.cause else None
@@ -57,14 +62,10 @@ def _remarks(answer: Answer) -> list[str]:
 
 
 def _tone(answer: Answer) -> str:
-    """Green is for a program that was watched to its end."""
+    """Green is for a program that was watched whole, to its end."""
     if answer.outcome != "healthy":
         return "warn" if answer.outcome in ("slow", "unknown") else "bad"
-    if any(result.is_own_error for result in answer.seen.results):
-        return "warn"
-    if words.cut_short(answer):
-        return "plain"
-    return "minor" if any(result.is_minor for result in answer.seen.results) else "good"
+    return "minor" if answer.standing.minor else "good"
 
 
 def view(answer: Answer, files: Files, handouts: Handouts) -> View:
@@ -78,12 +79,12 @@ def view(answer: Answer, files: Files, handouts: Handouts) -> View:
         marked=with_code,
         command=handouts.command,
         example=EXAMPLE,
-        remarks=_remarks(answer),
+        remarks=remarks(answer),
         machine=machine,
         diagnosis=diagnosis_html(answer.diagnosis, compact=True) if answer.diagnosis else "",
         symptom=symptom_html(answer.symptom, opened=True) if answer.symptom else "",
         folder=next((path.parent for path in files.values()), ""),
-        files=[(name, about, handouts.texts.get(name)) for name, about in FILES.items() if name in files],
+        files=[(path.name, _about(name, handouts), handouts.texts.get(name)) for name, path in files.items()],
     )
     rest = render(
         "answer_details.html.j2",
@@ -92,7 +93,17 @@ def view(answer: Answer, files: Files, handouts: Handouts) -> View:
         ranking=ranking_html(answer.seen.results),
     )
     parts: tuple[Part, ...] = (top, *answer_plots(answer), rest)
-    return View(lines[0][1], parts, answer.outcome != "healthy", machine, example=answer.example)
+    whole, is_slow = answer.standing, answer.outcome == "slow"
+    return View(
+        lines[0][1],
+        parts,
+        whole.finding or is_slow,
+        machine,
+        whole.minor and not is_slow,
+        whole.gaps,
+        example=answer.example,
+        command_lines=(*answer.arguments, *command_lines([answer.ending.case] if answer.ending else [])),
+    )
 
 
 def _time_table(answer: Answer) -> str:
@@ -104,23 +115,19 @@ def _time_table(answer: Answer) -> str:
     return "\n".join(f"{name:<{width}}" + "".join(f"{cell:>13}" for cell in rest) for name, *rest in rows)
 
 
-def terminal(answer: Answer, files: Files) -> str:
+def terminal(answer: Answer, files: Files, handouts: Handouts) -> str:
     """Print it with `cli.printing.say`."""
-    blocks = ["\n".join(f"{label + ':':<13}{text}" for label, text in five_lines(answer, files))]
+    blocks = ["\n".join(f"{label + ':':<13}{text}" for label, text in five_lines(answer, handouts))]
     example = [f"Example: {EXAMPLE.format(answer.name)}"] if answer.example else []
-    blocks.append("\n".join((str(answer.machine), *example, *_remarks(answer))))
+    blocks.append("\n".join((str(answer.machine), *example, *remarks(answer))))
     if answer.diagnosis:
         blocks += findings_text(answer.diagnosis.findings[:1])
     if answer.symptom:
         blocks.append(symptom_text(answer.symptom))
     if answer.outcome == "slow":
         blocks.append(_time_table(answer))
-    if answer.workaround and "fixed.py" not in files:
-        blocks.append(
-            f"{answer.workaround.change}, right after `import torch`:\n\n{answer.workaround.snippet.rstrip()}"
-        )
+    if answer.end and answer.end.usage:
+        blocks.append(answer.end.usage)
     blocks.append("\n".join(words.coverage_lines(answer.seen)))
-    blocks.append(
-        "\n".join(f"{_near(files[name])}: {about}" for name, about in FILES.items() if name in files)
-    )
+    blocks.append("\n".join(f"{_near(path)}: {_about(name, handouts)}" for name, path in files.items()))
     return "\n\n".join(filter(None, blocks)).replace("µ", "u")

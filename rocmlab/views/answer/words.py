@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import re
 
-from rocmlab.investigation.inquiry.answer import Answer
+from rocmlab.investigation.inquiry.answer import CUT_GAP, Answer
+from rocmlab.investigation.program.ending import CAUGHT, KEYBOARD, USAGE
+from rocmlab.investigation.program.printed import gpu_fault_in
+from rocmlab.investigation.program.results import PIPE_ANSWERS
 from rocmlab.investigation.watching.culprits import Culprit, Growth
 from rocmlab.investigation.watching.seen import Seen, Time
-from rocmlab.model.ending import Ending
+from rocmlab.model.errors import DEVICE_ERROR
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import IN_SEARCH, leading
-from rocmlab.model.words import command, listed
+from rocmlab.model.words import command, in_notebook, listed, option
 from rocmlab.ops import operators
 from rocmlab.views.summary import LONG_SEARCH, count, micros, sentence
 
 LABELS = ("What", "Where", "Whose fault", "What to do", "Checked")
 CUT = "What the program would have done later was not checked."
+_RAISES = ("error", "misuse", "memory")
 MOST_OPS = 6  # named for one reason
 _FRAME = re.compile(r'File "([^"\n]+)", line (\d+)')
 _NOT_OWN = re.compile(r"-packages|sitecustomize|^<|[Ll]ib.python|\\Lib\\")
@@ -41,6 +45,11 @@ def seconds(value: float) -> str:
 
 
 def _subject(culprit: Culprit) -> str:
+    if culprit.owner:
+        kind = {"triton": "the Triton kernel", "extension": "the extension's function"}.get(culprit.owner)
+        return (
+            f"{kind} {culprit.op}" if kind else f"the custom operator {'::'.join(culprit.op.split('.')[:2])}"
+        )
     dtype = culprit.result.case.get("dtype") if culprit.result else ""
     name = op_name(culprit.op) + (f" in {dtype}" if dtype and culprit.how not in ("slow", "misuse") else "")
     return f"the backward pass of {name}" if culprit.backward else name
@@ -85,13 +94,15 @@ def happening(culprit: Culprit, seen: Seen) -> str:
         "wrong": _wrong(culprit),
         "crash": f"crashes: {said}",
         "timeout": LONG_SEARCH if culprit.result and culprit.result.details.get(IN_SEARCH) else "hangs",
-        "error": f"fails on valid input: {said}",
+        "error": f"fails: {said}" if culprit.owner else f"fails on valid input: {said}",
         "misuse": f"was given input that it cannot take: {said}",
         "memory": f"ran out of memory: {said}",
         "overflow": f"overflows: the true value is {number(growth.true or 0)}, "
         f"and {growth.dtype} ends at {number(growth.limit or 0)}",
         "mathematics": f"gives {_spoilt(growth)}, and so does exact arithmetic, as in 0 / 0 or log(0)",
-        "given": "was handed a NaN that no operator had made",
+        "underflow": "divides by zero in the optimizer, whose state and eps underflow float16",
+        "given": "was handed a NaN that no watched operator had made",
+        "swallowed": "took in a NaN and returned ordinary numbers, which mean nothing",
     }.get(culprit.how, f"gave the first {_spoilt(growth)}, and that call could not be judged")
     return _capital(f"{_subject(culprit)} {does}")
 
@@ -107,16 +118,29 @@ def place(culprit: Culprit) -> str:
     return ", ".join(filter(None, parts))
 
 
+def _cause(answer: Answer) -> str:
+    return answer.end.cause if answer.end else ""
+
+
 def _what(answer: Answer) -> str:
     ending = answer.ending
     if answer.outcome == "setup" and answer.diagnosis:
         return answer.diagnosis.headline
     if answer.culprit:
-        return happening(answer.culprit, answer.seen)
+        said = happening(answer.culprit, answer.seen)
+        return (
+            f"{said}. {answer.name} caught that, and went on"
+            if _cause(answer) == CAUGHT and answer.culprit.how in _RAISES
+            else said
+        )
     if ending and ending.is_finding:
         return (f"{answer.symptom.title}: " if answer.symptom else "") + f"{answer.name} {ending.message}"
-    if not answer.seen.judged:
+    if answer.end and answer.end.exception:  # of a watched block
+        return f"{answer.name} raised {answer.end.exception}"
+    if not (answer.seen.judged or answer.unseen):
         return "Nothing could be checked" + ("" if answer.seen.calls else ": no torch operator was called")
+    if answer.gaps:
+        return f"The check is incomplete: {'; '.join(answer.gaps)}. Nothing serious was found in the rest"
     minor = sum(result.is_minor for result in answer.seen.results)
     text = "Nothing serious was found" + (f". {answer.name} {ending.message.rstrip('.')}" if ending else "")
     return text + (f"; {count(minor, 'distinct call')} had minor rounding errors" if minor else "")
@@ -125,7 +149,10 @@ def _what(answer: Answer) -> str:
 def _where(answer: Answer) -> str:
     if answer.culprit and (text := place(answer.culprit)):
         return text
+    if _cause(answer) == USAGE:
+        return "In its command line"
     log = answer.ending.log if answer.ending else ""
+    log = log[log.rfind("Current thread") :] if "Current thread" in log else log  # the one that crashed
     frames = [
         (re.split(r"[/\\]", path)[-1], line)
         for path, line in _FRAME.findall(log)
@@ -140,34 +167,61 @@ def _vendor(machine: Machine) -> str:
     return {"rocm": "PyTorch's or ROCm's", "cuda": "PyTorch's or CUDA's"}.get(machine.kind, "PyTorch's")
 
 
+def _kernels_owner(answer: Answer) -> str:
+    culprit, fault = answer.culprit, answer.fault
+    if culprit and culprit.owner:
+        return f"Whoever wrote {culprit.op.rpartition('.default')[0] or culprit.op}: it is no operator of PyTorch's"
+    text = f"{_vendor(answer.machine)}, not your program's"
+    if fault and fault.alone:
+        return f"{text}. The call fails by itself too" + (
+            f", and is {fault.alone.known}" if fault.alone.known else ""
+        )
+    repeated = fault and culprit and culprit.how != "compile" and not (answer.stopped or fault.run.gpu_risk)
+    return text + (". The call did not fail again by itself" if repeated else "")
+
+
+def _doubt(answer: Answer) -> str:
+    """Return why nobody is blamed."""
+    culprit, ending, kernels = answer.culprit, answer.ending, answer.seen.unseen_kernels
+    if not answer.failed:
+        return "Not known, since not everything was checked"
+    if kernels:
+        return f"Not known. It may come from work that was not seen: {'; '.join(kernels)}"
+    if culprit and culprit.how in ("crash", "timeout", "error"):
+        return "Not known. That call was running, but nothing shows that it is at fault"
+    if ending and (gpu_fault_in(ending.log) or DEVICE_ERROR.search(ending.message)):
+        return "A fault on the GPU, outside any call that was seen: the driver's, or that of a kernel that ran before"
+    return f"Not known. Ruled out: {_ruled_out(answer)}"
+
+
 def _whose(answer: Answer) -> str:
-    culprit, fault, machine = answer.culprit, answer.fault, answer.machine
-    how = culprit.how if culprit else ""
+    how = answer.culprit.how if answer.culprit else ""
     if answer.outcome == "kernel":
-        text = f"{_vendor(machine)}, not your program's"
-        if fault and fault.alone:
-            return f"{text}. The call fails by itself too" + (
-                f", and is {fault.alone.known}" if fault.alone.known else ""
-            )
-        return text + (". The call did not fail again by itself" if fault and how != "compile" else "")
+        return _kernels_owner(answer)
+    if answer.outcome == "unknown":
+        return _doubt(answer)
     if answer.outcome == "slow":
         top = answer.seen.times[0]
-        searches = top.first_s > top.later_s and machine.kind != "cpu"
+        searches = top.first_s > top.later_s and answer.machine.kind != "cpu"
         return (
             "The GPU's libraries load, compile or search kernels for each new shape"
             if searches
             else "Nobody's, unless a change makes it faster: its results are not in doubt"
         )
+    if _cause(answer) in (USAGE, KEYBOARD):
+        return "Nobody's: it was not given what it needs"
     return {
         "overflow": "The dtype's: it was computed right, but the model's values are too large for it",
+        "underflow": "The dtype's: it was computed right, but squared gradients are too small for float16",
         "mathematics": "The model's or the data's: any GPU would give this",
         "given": "The data's or the checkpoint's, or memory that was never written",
+        "swallowed": "The data's or the checkpoint's. torch gave no sign of it",
         "memory": "The program needs more memory than was free",
     }.get(how) or {
         "healthy": "Nobody's",
         "script": "The program's own, not the GPU's",
         "setup": "The installation's, not your program's",
-    }.get(answer.outcome, f"Not known. Ruled out: {_ruled_out(answer)}")
+    }[answer.outcome]
 
 
 def _ruled_out(answer: Answer) -> str:
@@ -183,41 +237,84 @@ def _ruled_out(answer: Answer) -> str:
     return listed(parts, "and") if parts else "nothing"
 
 
+def _to_do_unfailed(answer: Answer) -> str:
+    """Return what closes the gaps of an answer that has found nothing."""
+    if answer.unseen:
+        return "If its result is wrong, look first at the work that was not seen"
+    if answer.stopped or CUT_GAP in answer.gaps:
+        return "Let it run to its end, with arguments that make it short"
+    return "Nothing. If the result is still wrong, look at the model, its data and what was left out"
+
+
 def _to_do(answer: Answer, fixed: str) -> str:
     fix, how = answer.workaround, answer.culprit.how if answer.culprit else ""
-    if fix and fix.proven:
-        return f"{fix.change}. " + (f"{fixed} runs your program that way" if fixed else "The lines are below")
+    if fix:
+        way = f"{fixed} runs your program that way" if fixed else "The lines are below"
+        return f"{fix.change}. {way}" if fix.proven else f"Not proven, but try this. {fix.change}. {way}"
+    if answer.halted:
+        return answer.halted
     if answer.outcome == "setup" and answer.diagnosis and answer.diagnosis.findings[0].fixes:
         return answer.diagnosis.findings[0].fixes[0].text
-    if answer.ending is None and answer.outcome != "healthy":
+    if not answer.failed and answer.outcome in ("healthy", "unknown"):
+        return _to_do_unfailed(answer)
+    if answer.ending is None:
         return "Put the code in a script, and `rocmlab.investigate` looks for a workaround and proves it"
     if answer.missing and answer.outcome == "script":
         return answer.missing
-    stopped = "It was stopped before a workaround was proven"
+    if _cause(answer) in (USAGE, KEYBOARD):
+        where = f"with {option('args')}" if in_notebook() else "after --"
+        return (
+            f"Give it its arguments {where}. Its usage message is below"
+            if _cause(answer) == USAGE
+            else PIPE_ANSWERS
+        )
+    if answer.stopped:
+        return "It was stopped before a workaround was proven"
+    if answer.culprit and answer.culprit.owner and answer.outcome == "kernel":
+        return "Check that kernel and what it is given, or report it to its authors"
     advice = {
         "overflow": "Use bfloat16 or float32 for this model, or scale its values down",
+        "underflow": "Keep the weights and the optimizer's state in float32, and use autocast for speed",
         "mathematics": "Guard that operation, with an epsilon or a clamp, or lower the learning rate",
         "given": "Look for NaN in the data and in the checkpoint",
+        "swallowed": "Look for NaN in what that call is given",
         "memory": "Use a smaller batch, image or model, or close what else uses the GPU",
         "slow": "No change that was tried is faster and still right. Fewer shapes mean fewer first calls",
-    }.get(how) or {
-        "healthy": "Nothing. If the result is still wrong, look at the model, its data and what was left out",
+    }
+    return (answer.outcome != "unknown" and advice.get(how)) or {
         "script": "Mend the program at that line",
         "kernel": "No workaround was proven. Try another build of torch, and report the fault",
     }.get(answer.outcome, f"Run {command('doctor')}, and read the program's own output")
-    return stopped if answer.stopped else advice
 
 
 def _checked(answer: Answer) -> str:
-    seen, fix = answer.seen, answer.workaround
-    text = f"{seen.judged:,} of {count(len(seen.results), 'distinct call')} judged"
-    return f"{fix.evidence} {text}" if fix else text
+    seen, fix, told = answer.seen, answer.workaround, answer.coverage
+    parts = [fix.evidence] if fix else []
+    parts.append(f"{seen.judged:,} of {count(len(seen.results), 'distinct call')} judged")
+    if told["calls_judged"] < seen.calls and any(result.details["count"] > 1 for result in seen.results):
+        parts[-1] += (
+            f", sampled: {told['calls_judged']:,} of all {seen.calls:,} calls. The other repeats were only searched for NaN"
+        )
+    if told["in_part"]:
+        parts.append(f"Of {count(told['in_part'], 'distinct call')}, only a part of the output was judged")
+    if answer.unseen and answer.failed:  # else the first line has it
+        parts.append(f"Not seen: {'; '.join(answer.unseen)}")
+    return " ".join(map(sentence, parts))
 
 
 def five_lines(answer: Answer, fixed: str = "") -> list[tuple[str, str]]:
     """`fixed` names what starts the launcher, if one was written."""
-    texts = (_what(answer), _where(answer), _whose(answer), _to_do(answer, fixed), _checked(answer))
-    return [(label, sentence(" ".join(text.split()))) for label, text in zip(LABELS, texts)]
+    # A command's own spaces must stay.
+    texts = (
+        _what(answer),
+        _where(answer),
+        _whose(answer),
+        _to_do(answer, "\0" if fixed else ""),
+        _checked(answer),
+    )
+    return [
+        (label, sentence(" ".join(text.split())).replace("\0", fixed)) for label, text in zip(LABELS, texts)
+    ]
 
 
 def growth_lines(culprit: Culprit | None) -> list[str]:
@@ -236,7 +333,7 @@ def remarks(answer: Answer) -> list[str]:
     lines = growth_lines(answer.culprit)
     for fault in answer.faults:
         if fault.culprit is not answer.culprit:
-            mended = f" Mended: {fault.change.words}." if fault.change else ""
+            mended = f" Mended: {fault.change.words}." if fault.change and fault.is_mended else ""
             lines.append(
                 f"Another fault, at {place(fault.culprit)}. {happening(fault.culprit, fault.run.seen)}."
                 + mended
@@ -247,19 +344,26 @@ def remarks(answer: Answer) -> list[str]:
             lines.append(f"With the workaround, {name} takes {long}.")
         if fault.failed:
             lines.append(f"The program was also run, in vain, with: {'; '.join(fault.failed)}.")
+        if fault.untested:
+            lines.append(
+                f"Not tested, since no run with it came as far as the fault: {'; '.join(fault.untested)}."
+            )
+        if fault.faded:
+            lines.append("Nothing can be proven: the unchanged program has stopped failing.")
+    for call in answer.harmless:
+        lines.append(
+            f"{_capital(_spoilt(call.growth))} arose at {place(call)}, but was not seen to reach a result."
+        )
     named = {fault.culprit.op for fault in answer.faults} | {answer.culprit and answer.culprit.op}
     if others := [
         r.details["op"] for r in answer.seen.results if r.is_serious and r.details["op"] not in named
     ]:
         lines.append(f"Also wrong in that run: {listed(map(op_name, others), 'and')}.")
     lines += [answer.missing] if answer.missing and answer.outcome != "script" else []
-    return [*lines, *cut_short(answer), *answer.notes]
-
-
-def cut_short(answer: Answer) -> list[str]:
-    ending = answer.ending
-    lines = [CUT] if ending and Ending.of(ending).status is None and not ending.is_finding else []
-    return [*lines, "The investigation was stopped before its end."] if answer.stopped else lines
+    lines += [answer.halted] if answer.halted and answer.workaround else []
+    lines += [CUT] if CUT_GAP in answer.gaps else []
+    lines += ["The investigation was stopped before its end."] if answer.stopped else []
+    return [*lines, *answer.notes]
 
 
 def coverage_lines(seen: Seen) -> list[str]:

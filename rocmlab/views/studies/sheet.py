@@ -12,6 +12,7 @@ from rocmlab.model.result import Result
 from rocmlab.views.labels import MARKS
 from rocmlab.views.markdown import backticks
 from rocmlab.views.run import banner_of, machine_lines, view_of
+from rocmlab.views.sharing import redactor_for
 from rocmlab.views.summary import micros, qualified
 from rocmlab.views.view import Figure, Part, View, render
 
@@ -83,7 +84,7 @@ def sheet_text(run: RunRecord, sheet: Sheet) -> str:
     for group in () if sheet.lists_causes else by_cause(run):
         first = group.results[0]
         blocks.append(f"{_plain(group.title)}\n  {_plain(f'{first.case.label()}: {first.message}')}")
-    body = "\n\n".join(blocks)
+    body = redactor_for(run)("\n\n".join(blocks))
     fence = backticks(body, 3)
     return f"{fence}text\n{body}\n{fence}"
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 import time
 from collections import deque
 from contextlib import suppress
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from rocmlab.model.codec import encode
-from rocmlab.model.errors import one_line
+from rocmlab.model.errors import DEVICE_ERROR, OUT_OF_MEMORY, one_line
 from rocmlab.model.result import Result
 from rocmlab.model.site import Site
 from rocmlab.ops.aten.cutting import Real
@@ -19,14 +20,15 @@ from rocmlab.ops.aten.real import blame
 from rocmlab.ops.aten.traits import Traits, tensors_in
 from rocmlab.ops.core.causes import cause_of
 from rocmlab.ops.core.lazy import torch
-from rocmlab.ops.core.live import TOO_LARGE, Named
+from rocmlab.ops.core.live import TOO_LARGE, Named, peak
 from rocmlab.ops.core.watch import dtype_of
 from rocmlab.ops.saved.plain import SUFFIX
 from rocmlab.worker.recorder import journal as j
 from rocmlab.worker.recorder.aside import Aside
 from rocmlab.worker.recorder.judging import Judged, Verdict, aims, not_judged
-from rocmlab.worker.recorder.nonfinite import Origin, Tracker, largest
+from rocmlab.worker.recorder.nonfinite import Origin, Tracker, has_numbers, largest
 
+SWALLOWED = "swallowed"
 TRAIL = 2048  # calls whose largest values are remembered
 MOST_SAVES = 4  # calls whose tensors are saved
 # A float16 backward kernel stores intermediates that may overflow before its result does, from about here.
@@ -41,6 +43,13 @@ def _rank(result: Result) -> int:
     return MINOR if result.is_finding else PASSED if result.verdict == "pass" else UNJUDGED
 
 
+def _in_optimizer() -> bool:
+    frame: Any = sys._getframe()
+    while frame and frame.f_globals.get("__name__") != "torch.optim.optimizer":
+        frame = frame.f_back
+    return frame is not None
+
+
 @dataclass(eq=False)
 class Distinct:
     """Calls of one operator with the same sizes, strides, dtypes and choices."""
@@ -53,7 +62,8 @@ class Distinct:
     due: float = 1  # the next repeat to judge
     turn: int = 0  # how often it was judged
     worst: int = -1  # the highest rank of the verdicts told
-    error: str = ""
+    error: str = ""  # the last one that was told
+    complaint: str = ""  # about its input, likewise
 
     def __post_init__(self) -> None:
         self.at = j.DISTINCT + j.ONE_CALL * self.number
@@ -70,6 +80,7 @@ class Step:
     backward: bool
     recent: deque[float]  # the largest values of its last outputs
     judged: bool = False
+    error: str = ""  # of work outside ATen: the last one that was told
     last: Any = None  # its latest distinct call
     next: Any = None  # the step that came after it,
     habit: float = 0  # and how often, if no other ever has
@@ -82,19 +93,19 @@ class Step:
 
 
 class Findings:
-    def __init__(self, journal: j.Journal, tensors: str) -> None:
+    def __init__(self, journal: j.Journal, tensors: str, whole_program: bool) -> None:
         self.journal, self.numbers, self.folder = journal, journal.numbers, tensors
-        self.tracker, self.aside = Tracker(journal.numbers), Aside()
+        self.tracker, self.aside = Tracker(journal.numbers, whole_program), Aside()
         self.trail: deque[Step] = deque(maxlen=TRAIL)
         self.sizes: deque[float] = deque(maxlen=TRAIL)  # of those steps' outputs
-        self.noted: set[str] = set()
+        self.noted: set[tuple[str, str]] = set()
         self.saved: set[tuple[str, int]] = set()
         self.origins = 0
 
-    def note(self, name: str) -> None:
-        if name not in self.noted:
-            self.noted.add(name)
-            self.journal.write(noticed=name)
+    def note(self, kind: str, name: str = "") -> None:
+        if (kind, name) not in self.noted:
+            self.noted.add((kind, name))
+            self.journal.write(noticed=kind, name=name)
 
     def scaler_looked(self) -> None:
         self.note("scaler")
@@ -128,13 +139,36 @@ class Findings:
         counts = {"repeat": int(self.numbers[call.at]) if call else 0, "pass": int(self.numbers[step.at])}
         return {"of": call and call.number, "at": step.number, "time": time.time(), **counts}
 
-    def raised(self, call: Distinct | None, step: Step, real: Real, error: Exception) -> None:
-        said = one_line(error)
-        if call is None or said != call.error:
-            whose = self.aside(lambda: blame(real, call.device if call else torch.device("cpu"), error))
+    def raised(self, call: Distinct | None, step: Step, real: Real, error: Exception, waited: bool) -> None:
+        """Tell of an exception, and whose it is: the script's, the kernel's, for memory, or earlier GPU work's."""
+        said, device = one_line(error), call.device if call else torch.device("cpu")
+        if said != (call or step).error:
+            (call or step).error = said
+            late = not waited and DEVICE_ERROR.search(said) and not OUT_OF_MEMORY.search(said)
+            whose = "earlier" if late else self.aside(lambda: blame(real, device, error))
             self.journal.write(raised=said, blame=whose, **self._now(call, step))
-        if call:
-            call.error = said
+
+    def raised_outside(self, step: Step, error: Exception, certain: bool) -> None:
+        """Tell of the GPU's error in a Triton kernel or an extension. Any other is a plain exception."""
+        said = one_line(error)
+        if DEVICE_ERROR.search(said) and not OUT_OF_MEMORY.search(said) and said != step.error:
+            step.error = said
+            self.journal.write(raised=said, blame="kernel" if certain else "earlier", **self._now(None, step))
+
+    def invalid(self, call: Distinct, step: Step, complaint: str, refused: bool) -> None:
+        if complaint != call.complaint:
+            call.complaint = complaint
+            self.journal.write(invalid=complaint, refused=refused, **self._now(call, step))
+
+    def look_for_swallowed(self, call: Distinct, step: Step, real: Real) -> None:
+        """Tell of a call whose output is finite, though each of its inputs counts and one held NaN."""
+        if call.worst >= SERIOUS or step.kinds.get(True) == SWALLOWED:
+            return
+        inputs = (tensor for tensor in call.traits.counted(real.before) if has_numbers(tensor))
+        if any(math.isnan(peak(tensor)) for tensor in inputs):
+            step.kinds[True] = SWALLOWED
+            self._tell_origin(call, step, SWALLOWED, True, {"negative": False})
+            self.tracker.swallowed(step.at)
 
     def _evidence(self, call: Distinct, judged: Judged, rank: int) -> dict[str, Any]:
         """Cases like this very call, and its tensors."""
@@ -261,10 +295,13 @@ class Findings:
             if new and step.kinds.get(nan) != kind:
                 limit, negative = torch.finfo(spoilt[0].dtype).max, bool(spoilt[0].amax() < math.inf)
                 told = {"dtype": dtype_of(spoilt[0]), "limit": limit, "negative": negative, "fed": fed}
+                told["in_optimizer"] = _in_optimizer()
                 self._tell_origin(call, step, kind, nan, {**told, **more})
             step.kinds[nan] = kind
-            origin = Origin(step.at + j.AT_LARGE, kind, step.backward, traits.saturates) if new else origin
+            origin = Origin(step.at, kind, step.backward, traits.saturates) if new else origin
         if origin or not (nan and traits.moves):  # a NaN from outside stays unmarked until it is used
             tracker.carry(spoilt, origin, new)
+        if origin and (step.backward or any(isinstance(tensor, torch.nn.Parameter) for tensor in spoilt)):
+            tracker.reach(origin)  # gradients and weights are a training run's results
         self._remember(step, size)
         return origin is None and not nan

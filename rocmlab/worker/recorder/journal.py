@@ -12,6 +12,7 @@ import os
 import threading
 import time
 import weakref
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,35 +20,58 @@ from rocmlab.worker import search, wire
 
 MOST_THREADS, MOST_CALLS, MOST_STEPS = 256, 16_384, 32_768
 
-# The file's numbers are doubles. First come those of the process,
-CALLS, UNLISTED = range(2)  # every call; those beyond MOST_CALLS distinct ones
-# then for each thread: its call in flight, the step of that, a serial number, and what it is doing,
-THREADS, THREAD = 2, 4
-CALL, STEP, SERIAL, DOING = range(THREAD)
-IDLE, CALLING, JUDGING, WAITING = range(4)  # the last: for what the GPU was given before this call
-# for each distinct call: how often it was made, the time of the first, and how many later ones took how long,
+# The file's numbers are doubles. First come those of the process:
+CALLS, UNLISTED, LOST = range(
+    3
+)  # every call; those beyond MOST_CALLS distinct ones; whether events were lost
+# then for each thread: its call in flight, the step of that, a serial number, what it is doing, and its id.
+THREADS, THREAD = 3, 5
+CALL, STEP, SERIAL, DOING, IDENT = range(THREAD)
+# WAITING is for what the GPU was given before this call. INVALID is calling, with an index out of range or the
+# like. OUTSIDE is running a Triton kernel or an extension, which has a step but no call.
+IDLE, CALLING, JUDGING, WAITING, INVALID, OUTSIDE = range(6)
+# For each distinct call: how often it was made, the time of the first, and how many later ones took how long.
 DISTINCT, ONE_CALL = THREADS + THREAD * MOST_THREADS, 4
 COUNT, FIRST_S, TIMED, TIMED_S = range(ONE_CALL)
-# and for each step: COUNT, its largest finite output, and how many of its NaNs and infinities are at large.
-STEPS, ONE_STEP = DISTINCT + ONE_CALL * MOST_CALLS, 3
-PEAK, AT_LARGE = 1, 2
+# For each step: COUNT, its largest finite output, how many of its NaNs and infinities are at large, and how many
+# of those have reached a result.
+STEPS, ONE_STEP = DISTINCT + ONE_CALL * MOST_CALLS, 4
+PEAK, AT_LARGE, REACHED = 1, 2, 3
 SIZE = STEPS + ONE_STEP * MOST_STEPS
+NO_ROOM = "full"  # the file that a process leaves, if it could not make its journal
 
 
 class Journal:
+    """On a full disk it records nothing, and the program goes on."""
+
     def __init__(self, folder: str) -> None:
         name = Path(folder, f"{time.time_ns()}-{os.getpid()}")
-        with name.with_suffix(".numbers").open("w+b") as file:
-            file.truncate(8 * SIZE)
-            self.numbers: Any = memoryview(mmap.mmap(file.fileno(), 0)).cast("d")
-        self._events = os.open(
-            name.with_suffix(".events"), os.O_WRONLY | os.O_CREAT | getattr(os, "O_BINARY", 0)
-        )
-        weakref.finalize(self, os.close, self._events).atexit = False  # other threads may still be writing
+        self._events: int | None = None
         self._lock = threading.Lock()
+        try:
+            with name.with_suffix(".numbers").open("w+b", buffering=0) as file:
+                wire.write_all(
+                    file.fileno(), bytes(8 * SIZE)
+                )  # a page that finds no room later is a bus error
+                memory = mmap.mmap(file.fileno(), 0)
+            flags = os.O_WRONLY | os.O_CREAT | getattr(os, "O_BINARY", 0)
+            self._events = os.open(name.with_suffix(".events"), flags)
+            weakref.finalize(
+                self, os.close, self._events
+            ).atexit = False  # other threads may still be writing
+        except OSError:
+            memory = mmap.mmap(-1, 8 * SIZE)
+            with suppress(OSError):
+                name.with_suffix(".numbers").rename(Path(folder, NO_ROOM))
+                os.truncate(Path(folder, NO_ROOM), 0)
+        self.numbers: Any = memoryview(memory).cast("d")
         self.write(process=os.getpid(), rank=os.environ.get("RANK", ""), searches=search.is_possible())
 
     def write(self, **event: Any) -> None:
         line = json.dumps(event).encode() + b"\n"
         with self._lock:
-            wire.write_all(self._events, line)
+            try:
+                if self._events is not None:
+                    wire.write_all(self._events, line)
+            except OSError:
+                self._events, self.numbers[LOST] = None, 1

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -67,30 +66,33 @@ def _mode(handlers: list[Handler]) -> tuple[Any, bool]:
 
 
 @contextmanager
-def intercepted(handlers: list[Handler], on_compile: Callable[[bool], None]) -> Iterator[None]:
-    """This thread, and those that start meanwhile. `on_compile` is told whether the code will be compiled."""
+def intercepted(handlers: list[Handler]) -> Iterator[bool]:
+    """Intercept this thread, those that start meanwhile, and pools' work. Yield whether code can be compiled."""
     mode, compiles = _mode(handlers)
     thread: Any = threading.Thread
-    module: Any = import_module("torch")
-    bootstrap, compile = thread._bootstrap_inner, module.compile
+    job: Any = import_module("concurrent.futures.thread")._WorkItem
+    bootstrap, run_job = thread._bootstrap_inner, job.run
 
-    def in_mode(self: threading.Thread) -> None:
-        own = mode()  # a mode belongs to one thread. torch 2.3 crashes if it pops the last reference to one
-        torch._C._push_on_torch_dispatch_stack(own)
-        try:
-            bootstrap(self)
-        finally:
-            torch._C._pop_torch_dispatch_stack(None)
+    def in_mode(work: Callable[..., None]) -> Callable[..., None]:
+        def run(*args: Any) -> None:
+            stack = map(torch._C._get_dispatch_stack_at, range(torch._C._len_torch_dispatch_stack()))
+            if mode in map(type, stack):  # a pool's thread that began meanwhile
+                return work(*args)
+            own = (
+                mode()
+            )  # a mode belongs to one thread. torch 2.3 crashes if it pops the last reference to one
+            torch._C._push_on_torch_dispatch_stack(own)
+            try:
+                return work(*args)
+            finally:
+                torch._C._pop_torch_dispatch_stack(None)
 
-    @functools.wraps(compile)
-    def noted(*args: Any, **kwargs: Any) -> Any:
-        on_compile(compiles)
-        return compile(*args, **kwargs)
+        return run
 
-    thread._bootstrap_inner, module.compile = in_mode, noted
+    thread._bootstrap_inner, job.run = in_mode(bootstrap), in_mode(run_job)
     try:
         with unbent(), mode():
-            yield
+            yield compiles
     finally:
-        thread._bootstrap_inner, module.compile = bootstrap, compile
+        thread._bootstrap_inner, job.run = bootstrap, run_job
         handlers.clear()

@@ -112,9 +112,8 @@ class Cases:
         with self._running(x):
             with self._lock, torch.no_grad(), _unseen():
                 if self._calls == self._most:
-                    self._watcher.flush()
-                    self.write(enough=True)
-                    os._exit(0)  # an exception could be caught, or end only this thread
+                    self.close()
+                    self._watcher.enough()
                 self._calls += 1
                 recorded = self._enter(call, measure(x, by_channel=call.by_channel))
                 self._begin(recorded)

@@ -1,33 +1,40 @@
 """Following NaNs and infinities from the call that made them, to learn which of them matter.
 
 One matters while it is at large: until an operator takes it in and gives finite numbers for it, as softmax
-does with a mask, or a loss scaler skips the step.
+does with a mask, or a loss scaler skips the step. And it must reach a result: be printed, saved, tested or
+learnt from, or turn into numbers that can no longer be followed.
 """
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Container
+from collections.abc import Container, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from rocmlab.ops.aten.traits import Traits
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.live import Named, peak
+from rocmlab.worker.recorder import journal as j
 
 FLOODED = 0.9  # a tensor that is this much NaN is lost, whatever replaces the NaN
 MOST_CARRIERS = 1 << 16
+# A tensor's numbers leave torch through these, with no call that the recorder would see.
+EXITS = ("numpy", "tolist", "__repr__", "__dlpack__", "data_ptr", "untyped_storage")
 
 
 @dataclass(eq=False)
 class Origin:
     """`kind` is wrong, overflow, mathematics, given (it came from outside) or unjudged."""
 
-    counter: int  # its step's, in the journal's numbers
+    step: int  # where its step's numbers begin in the journal
     kind: str
     backward: bool = False
     saturates: bool = False
     at_large: bool = False
+    reached: bool = False  # a result
     spread: bool = False
     forgiven: bool = False
 
@@ -50,7 +57,7 @@ def largest(peaks: list[float]) -> float:
 
 
 def _address(tensor: Any) -> int:
-    return int(tensor.untyped_storage().data_ptr())
+    return int(torch._C.TensorBase.untyped_storage(tensor).data_ptr())
 
 
 def _is_asked_for(value: Any) -> bool:
@@ -59,16 +66,60 @@ def _is_asked_for(value: Any) -> bool:
 
 
 class Tracker:
-    def __init__(self, numbers: Any) -> None:
-        self._numbers = numbers
+    """In a `whole_program` it learns what reaches a result. A block of code may hand any tensor on."""
+
+    def __init__(self, numbers: Any, whole_program: bool) -> None:
+        self._numbers, self._must_watch_exits = numbers, whole_program
         # By the address of a tensor's memory. None is for what the program asked for, such as a mask.
         self.carriers: dict[int, Origin | None] = {}
         self._in_backward: list[Origin] = []
+        self.on_their_way = 0  # origins that are at large, and have reached no result
+
+    def _count(self, origin: Origin, sign: int) -> None:
+        if origin.at_large:
+            self._numbers[origin.step + j.AT_LARGE] += sign
+            self._numbers[origin.step + j.REACHED] += sign * origin.reached
+            self.on_their_way += sign * (not origin.reached)
 
     def _set(self, origin: Origin | None, at_large: bool) -> None:
-        if origin and origin.at_large != (at_large := at_large and not origin.forgiven):
-            origin.at_large = at_large
-            self._numbers[origin.counter] += 1 if at_large else -1
+        if origin:
+            self._count(origin, -1)
+            origin.at_large = at_large and not origin.forgiven
+            self._count(origin, 1)
+
+    def reach(self, origin: Origin) -> None:
+        self._count(origin, -1)
+        origin.reached = True
+        self._count(origin, 1)
+
+    def reach_all(self, tensors: Iterable[Any]) -> None:
+        """Note that these tensors' numbers have become a result."""
+        for tensor in filter(has_numbers, tensors) if self.on_their_way else ():
+            origin = self.carriers.get(_address(tensor))
+            if origin and not origin.reached and not math.isfinite(peak(tensor)):
+                self.reach(origin)
+
+    def swallowed(self, step: int) -> None:
+        self._set(Origin(step, "swallowed", reached=True), True)
+
+    def _watch_exits(self) -> None:
+        """Begin with the first NaN, so that a healthy program's tensors keep their own methods."""
+
+        def noting(method: Any) -> Any:
+            @functools.wraps(method)
+            def noted(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+                if (
+                    self.on_their_way and torch._C._len_torch_dispatch_stack()
+                ):  # else it is the recorder's call
+                    with suppress(RuntimeError), torch._C._DisableTorchDispatch():
+                        self.reach_all([tensor])
+                return method(tensor, *args, **kwargs)
+
+            return noted
+
+        self._must_watch_exits = False
+        for name in EXITS:
+            setattr(torch.Tensor, name, noting(getattr(torch.Tensor, name)))
 
     def inputs(
         self, traits: Traits, before: Named, after: Named, lost: Container[int] = ()
@@ -102,6 +153,8 @@ class Tracker:
             self.carriers.clear()
         self.carriers.update(dict.fromkeys(map(_address, outputs), origin))
         if origin:
+            if self._must_watch_exits:
+                self._watch_exits()
             origin.spread = not new
             self._set(origin, True)
             if new and origin.backward and origin.kind in ("overflow", "unjudged"):
@@ -114,7 +167,10 @@ class Tracker:
         """The call's outputs are finite."""
         for size, address, tensor in inputs:
             origin = self.carriers.get(address)
-            if not origin or math.isfinite(size) or traits.tests:
+            if not origin or math.isfinite(size):
+                continue
+            self.reach(origin)  # which matters only if it stays at large
+            if traits.tests:
                 continue
             if not floating:  # it has become a token, a pixel or a printed number
                 exact = math.isinf(size) and origin.kind == "mathematics"  # as log(0) is

@@ -13,7 +13,7 @@ from typing import Any
 from rocmlab.model.site import Site
 from rocmlab.ops.core.lazy import torch
 
-_PLUMBING = ("torch", "rocmlab", "contextlib", "threading", "runpy")
+_PLUMBING = ("torch", "triton", "rocmlab", "contextlib", "threading", "runpy")
 _GENERATED = ("<eval_with_key>", "torch/")  # the file names of code that torch.fx and torch.compile write
 _OTHER, _PROGRAM, _MODULE = range(3)
 REMEMBERED = 1 << 16  # forward calls, for their backward pass

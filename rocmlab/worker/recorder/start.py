@@ -8,10 +8,11 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
+from typing import Any, Callable
 
 from rocmlab.ops import operators
 from rocmlab.ops.aten.traits import Traits
+from rocmlab.worker.recorder import unseen
 from rocmlab.worker.recorder.journal import Journal
 from rocmlab.worker.recorder.mode import Handler, intercepted
 from rocmlab.worker.recorder.named import Cases
@@ -34,15 +35,13 @@ class _Recorder:
         self.journal: Journal | None = None
         self.watcher: Watcher | None = None
         self.cases: Cases | None = None
-        self.lock, self.alone = threading.Lock(), threading.active_count() == 1
+        self.lock = threading.Lock()
 
     def opened(self) -> Handler:
         with self.lock:
             if self.journal is None:
                 script = "".join(sys.argv[:1]) if self.orders.launcher and not self.orders.named else ""
                 self.journal, self.sites = Journal(self.orders.folder), Sites(self.orders.launcher, script)
-                if self.orders.launcher and not self.alone:
-                    self.journal.write(noticed="threads")
                 self.watcher = Watcher(self.orders, self.journal, self.sites)
                 if self.handlers:
                     self.handlers[0] = self.watcher.handle
@@ -58,13 +57,17 @@ class _Recorder:
         watches = {name: op.watches for name, op in operators().items() if op.watches}
         self.handlers[0] = Hooks(self.cases, watches, below)
 
-    def compiling(self, compiles: bool) -> None:
+    def note(self, kind: str, name: str = "") -> None:
         self.opened()
-        assert self.journal
-        self.journal.write(noticed="compiled" if compiles else "eager")
+        if self.watcher:
+            self.watcher.findings.note(kind, name)
+
+    def outside(self, kind: str, name: str, call: Callable[[], Any]) -> Any:
+        self.note(kind, name)
+        return self.watcher.outside(kind, name, call) if self.watcher else call()
 
     def forked(self) -> None:
-        self.journal, self.watcher, self.lock, self.alone = None, None, threading.Lock(), True
+        self.journal, self.watcher, self.lock = None, None, threading.Lock()
         if self.cases:
             self.cases.close()
         if self.handlers:
@@ -81,8 +84,10 @@ def recording(orders: Orders) -> Iterator[_Recorder]:
     recorder = _Recorder(orders)
     if sys.platform != "win32":
         os.register_at_fork(after_in_child=recorder.forked)
-    with intercepted(recorder.handlers, recorder.compiling):  # type: ignore[arg-type]
+    with intercepted(recorder.handlers) as compiles, unseen.noticed(recorder, compiles):  # type: ignore[arg-type]
         try:
+            for name in unseen.older_threads():
+                recorder.note(unseen.THREAD, name)
             yield recorder
         finally:
             recorder.handlers.clear()

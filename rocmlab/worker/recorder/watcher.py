@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import itertools
 import math
-import os
 import threading
 import zlib
 from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from threading import get_ident
-from time import perf_counter
-from typing import Any
+from time import perf_counter, sleep
+from typing import Any, Callable, NamedTuple
 
 from rocmlab.model.site import Site
+from rocmlab.ops.aten import checked_inputs
 from rocmlab.ops.aten.cutting import Real, narrowed
 from rocmlab.ops.aten.traits import Traits, tensors_in
 from rocmlab.ops.core.lazy import torch
-from rocmlab.ops.core.live import WHOLE, peak
+from rocmlab.ops.core.live import WHOLE, Named, peak
 from rocmlab.worker.recorder import journal as j
 from rocmlab.worker.recorder import judging, peaks
 from rocmlab.worker.recorder.findings import Distinct, Findings, Step
@@ -32,6 +33,7 @@ ALLOWED_S, SHARE = 6.0, 0.02
 JUMP = 1e3  # an output that is this many times its step's largest so far is judged
 # A step that only one other has followed, this often, is taken to be so again. One call in so many checks it.
 HABIT, CHECKED = 16, 31
+INTERRUPT_S = 10.0  # that the lab may take to interrupt a program that has made enough calls
 _CPU = "cpu"
 _CHOICES = {list, int, bool}  # asking whether one is a tensor is slow
 
@@ -40,11 +42,12 @@ _CHOICES = {list, int, bool}  # asking whether one is a tensor is slow
 class Orders:
     folder: str  # for the journal
     launcher: str = ""
+    interrupt: str = ""  # a file that is made when the lab interrupts the program
     every_call: bool = True  # else only capture's cases are counted, and only a call that makes NaN is judged
     named: bool = False  # capture's cases, in the first process
     variables: dict[str, str] = field(default_factory=dict)  # for those: when each one is read
     inherited: dict[str, str | None] = field(default_factory=dict)  # and its value at the start
-    calls: int | None = None  # end the process after this many
+    calls: int | None = None  # have the program stopped after this many
     tensors: str = ""  # the folder to save some in
     waits: bool = False  # for the GPU, after every call
     judges: bool = True
@@ -54,12 +57,21 @@ class Orders:
 class _Thread:
     slot: int  # in the journal's numbers
     step: Step  # its last
+    outside_slot: int = 0
+
+
+class Outside(NamedTuple):
+    """Work that is no ATen call, in the place of an operator."""
+
+    kind: str
+    label: str
 
 
 class Watcher:
     def __init__(self, orders: Orders, journal: j.Journal, sites: Sites) -> None:
         self.orders, self.journal, self.numbers, self.sites = orders, journal, journal.numbers, sites
-        self.findings, self.peaks = Findings(journal, orders.tensors), peaks.Peaks()
+        self.findings, self.peaks = Findings(journal, orders.tensors, bool(orders.launcher)), peaks.Peaks()
+        self.tracker, self.had_enough = self.findings.tracker, False
         self.distinct: dict[Any, Distinct] = {}
         self.steps: dict[Any, Step] = {}
         self.threads: dict[int, _Thread] = {}
@@ -111,7 +123,7 @@ class Watcher:
             )
             return self.distinct.setdefault(key, Distinct(len(self.distinct), name, traits, device, odd))
 
-    def new_step(self, traits: Traits, site: Site, backward: bool) -> Step:
+    def new_step(self, traits: Traits | Outside, site: Site, backward: bool) -> Step:
         with self.lock:
             if len(self.steps) >= j.MOST_STEPS - 1024:  # the rest is for each operator's calls beyond these
                 site = NOWHERE
@@ -120,12 +132,55 @@ class Watcher:
                 self.steps[key] = step = Step(
                     min(len(self.steps), j.MOST_STEPS - 1), site, backward, deque(maxlen=24)
                 )
-                self.journal.write(step=step.number, function=traits.label, site=site, backward=backward)
+                kind = {"outside": traits.kind} if isinstance(traits, Outside) else {}
+                self.journal.write(
+                    step=step.number, function=traits.label, site=site, backward=backward, **kind
+                )
             return self.steps[key]
 
-    def new_thread(self) -> _Thread:
+    def new_slot(self) -> int:
         slot = j.THREADS + j.THREAD * (next(self.slots) % j.MOST_THREADS)
-        return self.threads.setdefault(get_ident(), _Thread(slot, Step(0, NOWHERE, False, deque())))
+        self.numbers[slot + j.IDENT] = get_ident()
+        return slot
+
+    def new_thread(self) -> _Thread:
+        return self.threads.setdefault(
+            get_ident(), _Thread(self.new_slot(), Step(0, NOWHERE, False, deque()))
+        )
+
+    def outside(self, kind: str, name: str, call: Callable[[], Any]) -> Any:
+        """Run a Triton kernel or an extension's function as a call in flight, and wait for it like one."""
+        numbers, thread = self.numbers, self.threads.get(get_ident()) or self.new_thread()
+        slot = thread.outside_slot = thread.outside_slot or self.new_slot()  # ATen calls may come inside it
+        step = self.new_step(Outside(kind, name), *self.sites.now())
+        numbers[j.CALLS] = numbers[slot + j.SERIAL] = serial = numbers[j.CALLS] + 1
+        numbers[step.at] += 1
+        numbers[slot + j.STEP], numbers[slot + j.DOING] = step.number, j.OUTSIDE
+        on_gpu = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+        waits = on_gpu and serial <= self.waits_until and not self.capturing()
+        try:
+            if self.peaks.held and not self.capturing():
+                with torch._C._DisableTorchDispatch():
+                    self.peaks.measure()  # it may write anywhere
+            output = call()
+            if waits:
+                torch.cuda.current_stream().synchronize()
+            return output
+        except Exception as error:
+            self.findings.raised_outside(step, error, certain=waits or not on_gpu)
+            raise
+        finally:
+            numbers[slot + j.DOING] = j.IDLE
+
+    def enough(self) -> None:
+        """Tell the lab that the limit on calls is reached, and wait for its interrupt. Nothing more is recorded."""
+        if not self.had_enough:
+            self.had_enough, self.most = True, 0
+            self.flush()
+            self.journal.write(enough=True)
+        deadline = perf_counter() + INTERRUPT_S
+        while not Path(self.orders.interrupt).exists() and perf_counter() < deadline:
+            sleep(0.02)
 
     def placed(self, traits: Traits, before: Step) -> Step:
         site, backward = self.sites.now()
@@ -158,7 +213,7 @@ class Watcher:
             try:
                 return traits.run(*args, **kwargs)
             except Exception as error:
-                return self.again(None, traits, args, kwargs, error)
+                return self.again(None, traits, args, kwargs, error, waited=False)
         try:
             key = self.signature(traits, args, kwargs)
             call = self.distinct.get(key)
@@ -171,12 +226,13 @@ class Watcher:
             return traits.run(*args, **kwargs)
         numbers, thread = self.numbers, self.threads.get(get_ident()) or self.new_thread()
         if (serial := numbers[j.CALLS] + 1) > self.most:
-            self.flush()
-            self.journal.write(enough=True)
-            os._exit(0)  # an exception could be caught, or end only this thread
+            self.enough()
+            return traits.run(*args, **kwargs)
         count, slot = numbers[call.at] + 1, thread.slot
         due = count >= call.due and (count == 1 or perf_counter() > self.rested)
         waits = due or call.gpu is None or serial <= self.waits_until
+        if not waits and self.tracker.on_their_way:  # a NaN is followed until it reaches a result
+            waits = self.tracker.concerns(traits, traits.bound(args, kwargs))
         step = thread.step.next
         # Reading the stack is slow. A call that is not waited for is placed by habit, most of the time.
         if waits or thread.step.habit < HABIT or step.last is not call or not serial % CHECKED:
@@ -196,7 +252,7 @@ class Watcher:
             try:
                 output = traits.run(*args, **kwargs)
             except Exception as error:
-                output = self.again(call, traits, args, kwargs, error)
+                output = self.again(call, traits, args, kwargs, error, waited=False)
             self.later(call, step, args, kwargs, output)
             return output
         finally:
@@ -208,18 +264,20 @@ class Watcher:
             len(args) == 2 and type(args[1]) is int and getattr(args[0], "dtype", None) is self.counts
         )
 
-    def again(self, call: Distinct | None, traits: Traits, args: Any, kwargs: Any, error: Exception) -> Any:
-        """After an exception. The memory that it lacked may be rocmlab's."""
+    def again(
+        self, call: Distinct | None, traits: Traits, args: Any, kwargs: Any, error: Exception, waited: bool
+    ) -> Any:
+        """Report an exception and raise it, or repeat a call that lacked memory, which may have been rocmlab's."""
         try:
             if not isinstance(error, torch.cuda.OutOfMemoryError) or (traits.mutates and not traits.passive):
                 raise error
             self.peaks.measure()
             # The judge's thread has a workspace of its own, which may pin a large block. A graph needs its.
-            if "graph" not in self.findings.noted:
+            if ("graph", "") not in self.findings.noted:
                 getattr(torch._C, "_cuda_clearCublasWorkspaces", bool)()
             return traits.run(*args, **kwargs)
         except Exception as last:
-            self.raised(call, traits, args, kwargs, last)
+            self.raised(call, traits, args, kwargs, last, waited)
             raise
         finally:
             del error  # its traceback holds this frame, and so the tensors
@@ -243,13 +301,23 @@ class Watcher:
         if len(pending.owners) >= peaks.MOST or (traits.reads_back and not getattr(output, "is_cuda", False)):
             self.flush()
 
-    def raised(self, call: Distinct | None, traits: Traits, args: Any, kwargs: Any, error: Exception) -> None:
+    def raised(
+        self, call: Distinct | None, traits: Traits, args: Any, kwargs: Any, error: Exception, waited: bool
+    ) -> None:
+        """`waited` says that the GPU had finished all earlier work, so that its error can only be this call's."""
         with suppress(Exception):
-            site, backward = self.sites.now()
-            given = traits.bound(args, kwargs)
-            self.findings.raised(
-                call, self.new_step(traits, site, backward), Real(traits, given, given), error
-            )
+            step, given = self.new_step(traits, *self.sites.now()), traits.bound(args, kwargs)
+            self.findings.raised(call, step, Real(traits, given, given), error, waited)
+
+    def check_input(self, call: Distinct, step: Step, given: Named) -> int:
+        """Return what the thread is about to do: CALLING, or INVALID. A GPU is spared a call that could hang it."""
+        if not (complaint := checked_inputs.complaint(call.traits.stem, given)):
+            return j.CALLING
+        self.tracker.reach_all(call.traits.read(given))
+        self.findings.invalid(call, step, complaint, refused=call.gpu is not None)
+        if call.gpu is not None:
+            raise IndexError(f"{call.traits.name}: {complaint}")
+        return j.INVALID
 
     def kept(self, real: Real, turn: int) -> Real | None:
         """With copies of what the call will overwrite: all of it, or else of the part that is judged."""
@@ -276,15 +344,17 @@ class Watcher:
             if traits.writes and call.readable:
                 real = self.kept(Real(traits, given, given), call.turn)
         except Exception as error:
-            self.raised(None, traits, args, kwargs, error)
+            self.raised(None, traits, args, kwargs, error, waited=False)
             raise
-        numbers[slot + j.DOING], start = j.CALLING, perf_counter()
+        checked = traits.stem in checked_inputs.CHECKED and not call.odd
+        numbers[slot + j.DOING] = self.check_input(call, step, given) if checked else j.CALLING
+        start = perf_counter()
         try:
             output = traits.run(*args, **kwargs)
             if call.gpu is not None and not traits.is_collective:
                 self.wait(call)
         except Exception as error:
-            output = self.again(call, traits, args, kwargs, error)
+            output = self.again(call, traits, args, kwargs, error, waited=True)
         end, numbers[slot + j.DOING] = perf_counter(), j.JUDGING
         numbers[call.at + (j.FIRST_S if count == 1 else j.TIMED_S)] += end - start
         numbers[call.at + j.TIMED] += count > 1
@@ -292,6 +362,7 @@ class Watcher:
         if due:
             call.due = 2 * count
         if not self.orders.judges or not call.readable:
+            self.tracker.reach_all(traits.read(given))  # it cannot be followed further
             return output
         try:
             outputs = [tensor for tensor in traits.results(given, output) if has_numbers(tensor)]
@@ -305,6 +376,8 @@ class Watcher:
                 findings.judge(call, step, real, sound, jumped)
                 self.spent += perf_counter() - end if count > 1 else 0
                 self.rested = self.affordable(1)
+            if real and outputs and math.isfinite(size) and traits.keeps_nan and (due or traits.solves):
+                findings.look_for_swallowed(call, step, real)
         except RuntimeError:  # no memory
             findings.note("unread")
         self.own_s += perf_counter() - end

@@ -6,15 +6,15 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
+from rocmlab.investigation.program.changes import changes_for
+from rocmlab.investigation.program.mend import LUCK, mend
 
 from rocmlab.engine.stop import Stop
 from rocmlab.investigation.program import search
 from rocmlab.investigation.program.builds import PythonBuild
-from rocmlab.investigation.program.changes import changes_for
-from rocmlab.investigation.program.mend import LUCK, mend
-from rocmlab.investigation.program.outputs import Expected
 from rocmlab.investigation.program.program import Program
-from rocmlab.investigation.program.speed import speed_up
+from rocmlab.investigation.search.outputs import Expected
+from rocmlab.investigation.search.speed import speed_up
 from rocmlab.model.case import Case
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Latency, Result

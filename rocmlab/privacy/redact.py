@@ -8,8 +8,9 @@ import json
 import os
 import platform
 import re
+import shlex
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -17,10 +18,11 @@ from urllib.parse import quote, unquote
 
 from markupsafe import Markup, escape
 
-from rocmlab.views.private import HOMES, IDENTITIES, NOBODY, SECRETS, SOFTWARE, is_ordinary
+from rocmlab.privacy.arguments import SHORTEST, private_values
+from rocmlab.privacy.patterns import HOMES, IDENTITIES, NOBODY, SECRET, SECRETS, SOFTWARE, is_ordinary
 
 # Plain words, not <user>: they stay harmless in a script, a shell, HTML and Markdown.
-HOME, SECRET = "~", "REDACTED"
+HOME = "~"
 STAND_INS = {"user": "USER", "folder": "USER", "host": "HOST"}
 SHORTEST_SECRET = 8  # a shorter value, sought everywhere, would be found in ordinary text
 LONGEST_KNOWN = 256
@@ -71,10 +73,46 @@ def _through_entities(change: Callable[[str], str], markup: str) -> str:
     return markup if changed == plain else str(escape(changed))
 
 
-class Redactor:
-    """Call it on plain text. It knows this machine's names, and those that the sample `texts` reveal."""
+def _argument_patterns(command_lines: Iterable[Sequence[str]]) -> list[tuple[re.Pattern[str], str]]:
+    """Return what finds each private argument, and what replaces it. Whole lines come first, then long values."""
+    lines: dict[str, str] = {}
+    values: set[str] = set()
+    for words in command_lines:
+        private = private_values(words)
+        values.update(private)
+        hidden = [SECRET if word in private else word for word in words]
+        hidden = [
+            re.sub("=.*", f"={SECRET}", word, flags=re.DOTALL) if word.partition("=")[2] in private else word
+            for word in hidden
+        ]
+        lines[shlex.join(words)] = shlex.join(hidden)
+    patterns = [(re.escape(line), hidden) for line, hidden in lines.items() if line != hidden and " " in line]
+    for value in sorted(values, key=len, reverse=True):
+        forms = {
+            *_spellings(value),
+            repr(value)[1:-1],
+            " ".join(value.split()),
+            shlex.quote(value).strip("'"),
+        }
+        forms |= {value.replace('"', '""'), value.replace("'", "''")}  # as Windows' shells quote it
+        either = "|".join(map(re.escape, sorted(filter(None, forms), key=len, reverse=True)))
+        # A short value or a plain word is also ordinary text, so it is hidden only where a value stands.
+        is_plain = len(value) < SHORTEST or (
+            value.isalpha() and value.islower() and len(value) < SHORTEST_SECRET
+        )
+        before = r"""(?:(?<=['"=])|(?<=: )|(?<=\.py ))""" if is_plain else r"(?<![^\W_])"
+        patterns.append((rf"{before}(?:{either})(?![^\W_])", SECRET))
+    return [(re.compile(pattern), replacement) for pattern, replacement in patterns]
 
-    def __init__(self, *texts: str) -> None:
+
+class Redactor:
+    """Call it on plain text. It knows this machine's names, and those that the sample `texts` reveal.
+
+    It also hides the values on a program's `command_lines`, but for those that are plainly harmless.
+    """
+
+    def __init__(self, *texts: str, command_lines: Iterable[Sequence[str]] = ()) -> None:
+        self._arguments = _argument_patterns(command_lines)
         self._known: dict[str, str] = {}
         # Looked up by first word: one pattern of all names would slow down with each host of a cluster.
         self._lengths: defaultdict[str, set[int]] = defaultdict(set)
@@ -152,6 +190,8 @@ class Redactor:
 
     def __call__(self, text: str) -> str:
         text = str(text)
+        for pattern, replacement in self._arguments:
+            text = pattern.sub(replacement.replace("\\", "\\\\"), text)
         for pattern in SECRETS:
             text = pattern.sub(lambda match: _group(match, {"secret": SECRET}), text)
         for pattern in (*HOMES[:1], *filter(None, [self._home]), *HOMES[1:]):

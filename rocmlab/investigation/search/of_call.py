@@ -1,26 +1,27 @@
-"""Trying changes for real, and keeping those that pass the judge."""
+"""Trying changes on one call, in workers, and keeping those that pass the judge."""
 
 from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from itertools import islice
 
 from rocmlab.engine.activity import doing
 from rocmlab.engine.plan import vary
 from rocmlab.engine.pool import TIMEOUT_S, Options, Pool
 from rocmlab.engine.stop import Stop, Stopped
 from rocmlab.investigation import override
-from rocmlab.investigation.candidates import candidates, caution, read_at_import, setting
 from rocmlab.investigation.noise import THREADED_RATIO, Timing, best_case_us, compare_timing
-from rocmlab.investigation.program.launcher import Setup
+from rocmlab.investigation.program.change import Change
 from rocmlab.investigation.repeating import Repeater
-from rocmlab.investigation.reproduce import FEW_RUNS, MOST_REPEATS, Rate, attempt, same_failure, time_limit
+from rocmlab.investigation.reproduce import FEW_RUNS, MOST_REPEATS, attempt, same_failure, time_limit
+from rocmlab.investigation.search.call_candidates import candidates, caution, read_at_import, setting
+from rocmlab.investigation.search.result import SearchResult, Workaround
 from rocmlab.knowledge.variables import needs_fresh_interpreter
-from rocmlab.model.case import Case
 from rocmlab.model.machine import Machine
 from rocmlab.model.record import RunRecord
 from rocmlab.model.result import Result
@@ -35,76 +36,6 @@ FEW_CANDIDATES = 3  # hardly any case has fewer, so without fork their workers a
 STARTS = 1 + FEW_CANDIDATES
 VOID = "it passed, but afterwards so did the unchanged call"
 BEFORE_IMPORT = "# Put this BEFORE `import torch`: it has no effect afterwards.\n"
-
-
-@dataclass(frozen=True)
-class Workaround:
-    """A change that was tried. `result` is what the judge said with `snippet` in force."""
-
-    change: str
-    snippet: str
-    result: Result
-    cost: float | None = None  # its time over the unchanged call's, if that could be timed
-    before_import: bool = False  # it sets a variable that is read too early for a pasted snippet
-    leaves: tuple[Case, ...] = ()  # those of the search's other findings that it does not mend
-    setup: Setup = field(default_factory=Setup)  # the same change, for a launcher
-
-    @property
-    def verdict(self) -> str:
-        return self.result.verdict
-
-    @property
-    def median_us(self) -> float | None:
-        return self.result.latency.median_us if self.result.latency else None
-
-    def to_dict(self) -> dict[str, Any]:
-        names = ("change", "snippet", "verdict", "median_us", "cost")
-        rest = {"message": self.result.message, "leaves": [case.to_json() for case in self.leaves]}
-        return {**{name: getattr(self, name) for name in names}, **rest}
-
-
-Enough = Callable[[Workaround], bool] | None
-
-
-@dataclass(frozen=True, repr=False)
-class Search:
-    machine: Machine
-    result: Result  # the one that was asked about
-    baseline: Result | None = None  # the same case, run here without a change
-    rate: Rate | None = None  # how often that failed
-    workarounds: tuple[Workaround, ...] = ()  # least invasive first; for a passing case, fastest first
-    failed: tuple[Workaround, ...] = ()  # for a passing case, also those that were no faster
-    notes: tuple[str, ...] = ()
-    stopped: bool = False
-    others: tuple[Result, ...] = ()  # the run's other findings of this operator that fail here too
-    gone: bool = False  # the failure stopped by itself during the search, so that no change is proven
-
-    @property
-    def for_speed(self) -> bool:
-        return self.result.verdict == "pass" and not self.reproduced
-
-    @property
-    def reproduced(self) -> bool:
-        return self.baseline is not None and self.baseline.verdict != "pass"
-
-    @property
-    def finding(self) -> bool:
-        """Also when the failure could not be run again: it is not known to be gone."""
-        return (self.baseline or self.result).is_finding
-
-    def to_dict(self) -> dict[str, Any]:
-        return {
-            "workarounds": [w.to_dict() for w in self.workarounds if not w.before_import],
-            "before_import": [w.to_dict() for w in self.workarounds if w.before_import],
-            "failed": [w.to_dict() for w in self.failed],
-            "case": self.result.case.to_json(),
-            "reproduced": self.reproduced,
-            "notes": list(self.notes),
-        }
-
-
-def setup_of(remedy: Remedy) -> Setup:
-    return Setup(remedy.env) if remedy.env else Setup(code=remedy.snippet)
 
 
 def _timing(before: Result | None, after: Result, machine: Machine) -> Timing | None:
@@ -125,14 +56,14 @@ class _Searcher:
     What a library has read or chosen on its first call outlasts a change, so no other change follows there.
     """
 
-    def __init__(self, repeater: Repeater, result: Result, options: Options, enough: Enough) -> None:
+    def __init__(self, repeater: Repeater, result: Result, options: Options, one_by_one: bool) -> None:
         self.repeater, self.machine, self.result, self.options = repeater, repeater.machine, result, options
-        self.enough, self.done = enough, False
+        self.one_by_one = one_by_one
         self.confirmed = 0  # how many of the workarounds the failure has been seen to outlast
         self.assumed = False  # the failure counts as steady on the word of one process
         self.ahead = STARTS  # how many fresh workers the rest of the search takes
         self.case = result.case
-        self.found = Search(self.machine, result)
+        self.found = SearchResult(self.machine, result.case, result.verdict == "pass", result)
 
     def note(self, text: str) -> None:
         self.found = replace(self.found, notes=(*self.found.notes, text))
@@ -174,7 +105,7 @@ class _Searcher:
     def confirm(self) -> Result:
         if self.result.verdict == "pass":
             baseline = self.run(timing=True)
-            self.found = replace(self.found, baseline=baseline)
+            self.found = replace(self.found, baseline=baseline, for_speed=baseline.verdict == "pass")
             if baseline.verdict != "pass":
                 self.note(f"The case passed in the run, and here it does not: {baseline.message}")
             return baseline
@@ -208,7 +139,8 @@ class _Searcher:
         if timing and timing.basis == "best call" and BUSY not in self.found.notes:
             self.note(BUSY)
         cost = timing.ratio if timing else None
-        return Workaround(candidate.change, candidate.snippet, result, cost, early, setup=setup_of(candidate))
+        applied = replace(Change.of_remedy(candidate), cost=cost)
+        return Workaround(candidate.change, candidate.snippet, result, cost, early, applied=applied)
 
     def is_faster(self, tried: Workaround, candidate: Remedy) -> bool:
         """Twice, the second time against a new baseline, so that a passing load cannot crown a change."""
@@ -259,10 +191,11 @@ class _Searcher:
             replace(one, result=Result(one.result.case, "unsupported", message=VOID, unjudged="method"))
             for one in found.workarounds
         )
-        self.found = replace(found, workarounds=(), failed=(*found.failed, *void), gone=True)
+        self.found = replace(found, workarounds=(), failed=(*found.failed, *void), faded=True)
         return False
 
-    def consider(self, candidate: Remedy, early: bool = False) -> None:
+    def consider(self, candidate: Remedy, early: bool = False) -> Iterator[Workaround]:
+        """Try one change, and yield it if it works."""
         if warning := caution(candidate.snippet, self.machine):
             print(warning, file=sys.stderr, flush=True)
             self.note(warning)
@@ -283,7 +216,8 @@ class _Searcher:
             advice = f"Stop preferring {self.case[name]} too: the changes were tried without that."
             if advice not in self.found.notes:
                 self.note(advice)
-        self.done = bool(self.enough and (not self.still_fails() or self.enough(tried)))
+        if not self.one_by_one or self.still_fails():
+            yield tried
 
     def rank(self, workaround: Workaround) -> tuple[float, bool]:
         first = (workaround.cost or 0) if self.found.for_speed else len(workaround.leaves)
@@ -302,12 +236,12 @@ class _Searcher:
         failing = (one for one in safe[:MOST_OTHERS] if self.fails(one))
         self.found = replace(self.found, others=tuple(failing))
 
-    def search(self, others: Sequence[Result]) -> None:
+    def search(self, others: Sequence[Result]) -> Iterator[Workaround]:
         env = self.case.env
         if names := override.dangerous(env, self.machine):
             self.note(f"The failure was not run again: {override.refusal(env, self.machine)}.")
             self.repeater.env, self.ahead = {**env, **dict.fromkeys(names)}, 1
-            self.consider(setting(dict.fromkeys(names)), early=True)
+            yield from self.consider(setting(dict.fromkeys(names)), early=True)
             return
         with doing("Running it without a change"):
             baseline = self.confirm()
@@ -325,10 +259,12 @@ class _Searcher:
             last = self.found.reproduced and not self.assumed  # for `still_fails`
             self.ahead = last + sum(not read_at_import(one.env) for one in due)
             solved = any(not (one.before_import or one.leaves) for one in self.found.workarounds)
-            solved = solved and not self.enough  # the caller has the last word
-            if not (self.done or (candidate.last_resort and (solved or self.found.for_speed))):
-                with doing("Trying a workaround", candidate.change, done, len(unique)):
-                    self.consider(candidate)
+            solved = solved and not self.one_by_one  # the caller has the last word
+            if self.found.faded or (candidate.last_resort and (solved or self.found.for_speed)):
+                continue
+            with doing("Trying a workaround", candidate.change, done, len(unique)):
+                works = list(self.consider(candidate))
+            yield from works
         self.still_fails()
 
 
@@ -344,6 +280,37 @@ def akin(run: RunRecord, result: Result) -> list[Result]:
     return [one for one in others if one.is_serious or not result.is_serious]
 
 
+class CallSearch:
+    """Confirm a call's failure here, then judge and time each candidate's snippet in a fresh worker.
+
+    For a result that passed, look for the fastest setting that is still correct. A change that also mends the
+    `others`, which are validated findings of the same operator, leads. None counts unless the unchanged call
+    still fails afterwards. `found` has what is known so far.
+    """
+
+    def __init__(
+        self, pool: Pool, machine: Machine, result: Result, options: Options, others: Sequence[Result] = ()
+    ) -> None:
+        self._repeater, self._result = Repeater(pool, machine, result), result
+        self._options, self._others = options, others
+        self._searcher = _Searcher(self._repeater, result, options, False)
+
+    @property
+    def found(self) -> SearchResult:
+        return self._searcher.found
+
+    def workarounds(self, one_by_one: bool = True) -> Generator[Workaround]:
+        """Yield each change that works. `one_by_one`, each is confirmed at once, and the caller may stop there."""
+        with self._repeater:
+            while True:
+                self._searcher = _Searcher(self._repeater, self._result, self._options, one_by_one)
+                try:
+                    yield from self._searcher.search(self._others)
+                    return
+                except _Intermittent:
+                    self._repeater.reusing = False
+
+
 def search(
     pool: Pool,
     machine: Machine,
@@ -352,24 +319,13 @@ def search(
     others: Sequence[Result] = (),
     timeout: float = TIMEOUT_S,
     stop: Stop | None = None,
-    enough: Enough = None,
-) -> Search:
-    """Confirm the failure here, then judge and time each candidate's snippet in a fresh worker.
-
-    For a result that passed, look for the fastest setting that is still correct. A stop returns
-    what has been found so far. A change that also mends the `others`, which are validated findings of the
-    same operator, leads. None counts unless the unchanged call still fails afterwards. `enough` is
-    shown each change that passes, and can end the search.
-    """
-    options = Options(timeout=timeout, stop=stop or Stop())
-    with Repeater(pool, machine, result) as repeater:
-        while True:
-            searcher = _Searcher(repeater, result, options, enough)
-            try:
-                searcher.search(others)
-            except Stopped:
-                return replace(searcher.found, stopped=True)
-            except _Intermittent:
-                repeater.reusing = False
-            else:
-                return searcher.found
+    first_only: bool = False,
+) -> SearchResult:
+    """Return every change that a `CallSearch` finds, or only the first. A stop returns what has been found."""
+    searching = CallSearch(pool, machine, result, Options(timeout=timeout, stop=stop or Stop()), others)
+    try:
+        with closing(searching.workarounds(one_by_one=first_only)) as workarounds:
+            list(islice(workarounds, 1 if first_only else None))
+    except Stopped:
+        return replace(searching.found, stopped=True)
+    return searching.found

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 from rocmlab.diagnosis.findings import Finding
-from rocmlab.investigation.candidates import setting
 from rocmlab.investigation.idle import idle_in
 from rocmlab.investigation.override import dangerous
+from rocmlab.investigation.program.change import Change
 from rocmlab.investigation.reproduce import diagnoses
-from rocmlab.knowledge.switches import Purpose, inapplicable, switches, thrown, value_of
+from rocmlab.investigation.search.call_candidates import setting
+from rocmlab.knowledge.switches import Purpose, inapplicable, switches, value_of
 from rocmlab.knowledge.variables import ignored, lookup, variables
-from rocmlab.model.case import DEFAULT, SCRIPT, Case, Env, show
+from rocmlab.model.case import DEFAULT, SCRIPT, Env
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Result
 
@@ -23,42 +23,18 @@ DIAGNOSED, SIGN, OWN, USED, UNUSED = 8, 4, 2, 1, -4
 
 
 @dataclass(frozen=True, eq=False)
-class Change:
-    words: str
-    price: str = ""
-    env: Env = field(default_factory=dict)
-    switches: Mapping[str, str] = field(default_factory=dict)
+class Candidate(Change):
     score: int = 0
     applies: bool = True  # to this build, by the tables
-    clue: bool = False
-    learns: bool = False
-
-    @property
-    def label(self) -> str:
-        """As the command line takes it."""
-        return " ".join(f"{name}={show(value)}" for name, value in {**self.switches, **self.env}.items())
-
-    @cached_property
-    def touches(self) -> set[str]:
-        of_switches = (name for value in thrown(self.switches).values() for name in value.env)
-        return {*self.env, *self.switches, *of_switches}
 
 
-def compatible(changes: Iterable[Change]) -> list[Change]:
+def compatible(changes: Iterable[Candidate]) -> list[Candidate]:
     """Of those that set the same thing, the first."""
-    kept: list[Change] = []
+    kept: list[Candidate] = []
     for change in changes:
         if not any(change.touches & other.touches for other in kept):
             kept.append(change)
     return kept
-
-
-def changed(case: Case, changes: Sequence[Change]) -> Case:
-    env, chosen = dict(case.env), dict(case.switches)
-    for change in changes:
-        env = {**{name: value for name, value in env.items() if name not in change.touches}, **change.env}
-        chosen.update(change.switches)
-    return replace(case, env=env, switches=chosen)
 
 
 def _use(ops: Sequence[str], used: Collection[str] | None) -> int:
@@ -73,7 +49,7 @@ def _switches(
     used: Collection[str] | None,
     purpose: Purpose,
     causes: Sequence[Finding],
-) -> Iterator[Change]:
+) -> Iterator[Candidate]:
     case, log = result.case, re.sub(r"Extension modules: .*", "", result.log)  # a crash lists them all
     said = f"{result.message}\n{log}" if purpose == "failure" else ""
     diagnosed = {cause.id for cause in causes}
@@ -83,19 +59,18 @@ def _switches(
         now = case.switches.get(name, DEFAULT)
         if now != DEFAULT and name != "gpu":  # a program that then runs on another GPU proves nothing
             words, applies = f"Drop the switch {name}={now}", name not in idle_in(result)
-            yield Change(words, switches={name: DEFAULT}, score=score + OWN * applies, applies=applies)
+            yield Candidate(words, switches={name: DEFAULT}, score=score + OWN * applies, applies=applies)
         for word in switch.words(machine.gpus if machine.gpus > 1 else 0):
             value = value_of(name, word)
             if purpose in value.tried_for and word != now:
                 applies = not inapplicable(name, word, machine)
-                yield Change(
-                    value.change, value.cost, {}, {name: word}, score, applies, value.clue, value.learns
-                )
+                traits = {"price": value.cost, "clue": value.clue, "learns": value.learns}
+                yield Candidate(value.change, switches={name: word}, score=score, applies=applies, **traits)  # type: ignore[arg-type]
 
 
 def _variables(
     result: Result, machine: Machine, used: Collection[str] | None, causes: Sequence[Finding]
-) -> Iterator[Change]:
+) -> Iterator[Candidate]:
     now = {**machine.env, **result.case.env}
     wanted: list[tuple[Env, int]] = [(fix.env, DIAGNOSED) for cause in causes for fix in cause.fixes]
     for name in now:
@@ -115,16 +90,16 @@ def _variables(
             wanted += [({name: value}, 0) for value in known.worth_trying]
     for env, score in wanted:
         if any(now.get(name) != value for name, value in env.items()) and not dangerous(env, machine):
-            yield Change(setting(env).change, env=env, score=score)
+            yield Candidate(setting(env).change, env=env, score=score)
 
 
-def changes_for(
+def candidates(
     result: Result, machine: Machine, used: Collection[str] | None, purpose: Purpose
-) -> list[Change]:
-    """`used` has the operators that the program calls, if that is known."""
+) -> list[Candidate]:
+    """Return the changes for a program's result, the likeliest first. `used` has its operators, if they are known."""
     causes = diagnoses(result, machine) if purpose == "failure" else ()
     found = [*_switches(result, machine, used, purpose, causes), *_variables(result, machine, used, causes)]
-    unique: dict[Case, Change] = {}
+    start, unique = Change.of_case(result.case), dict[str, Candidate]()
     for change in sorted(found, key=lambda change: -change.score):
-        unique.setdefault(changed(result.case, [change]), change)
+        unique.setdefault(start.plus(change).key, change)
     return list(unique.values())

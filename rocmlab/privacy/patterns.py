@@ -13,6 +13,7 @@ from string import ascii_lowercase
 
 from rocmlab.ops import operators
 
+SECRET = "REDACTED"  # what stands in for one
 _SEP = r"(?:\\{1,8}?|/{1,2})"  # a repr doubles each backslash, and JSON doubles them again
 _NAME = r"[^\s\\/:;,*?\"'`<>|=()\[\]{}$%&]"
 # A letter beyond ASCII, as a repr, JSON, a compiler or a URL writes it. \x86 alone is a folder.
@@ -68,6 +69,8 @@ IDENTITIES = tuple(
         rf"{_NO_COMPLAINT}{_A_NAME}(?P<user>{_LOGIN})",
         r"(?:\btorchinductor_|\bpytest-of-|\buid=\d{1,10}\(|/run/media/|\bUserId=|\[sudo\] password for )"
         rf"(?P<user>{_LOGIN})",
+        rf"(?:\b[Ll]ogged in as:? |://wandb\.ai/(?!authorize|site|settings))(?P<user>{_LOGIN})",
+        rf"[Ll]ogged in as: {_LOGIN} \((?P<user>{_LOGIN})\)",
         rf"(?<=[>}})]){_POSIX}(?P<user>{_LOGIN})",
         rf"{_START}{_MOUNT}/users/(?:{_GROUP})?{_NO_FILE}(?P<user>{_LOGIN})(?<!\.)",
         rf"{_START}{_MOUNT}/scratch\d?/(?:{_GROUP}){{0,2}}{_NO_FILE}(?P<folder>{_LOGIN})(?<!\.)",
@@ -133,6 +136,10 @@ SECRETS = tuple(
         # A tokenizer has tokens too, and so has a compiler's error.
         rf"(?<![\w-])(?:token|secret)(?:[\"']: ?| ?= ?)(?=[\"']?[\w-]{{8}}){_VALUE}",
         rf"--(?:[a-z]{{1,12}}[-_]){{0,2}}(?:token|password|api[-_]key|secret)[ =](?!-){_VALUE}",
+        # What was asked of a model, and the address of a run on Weights & Biases.
+        r"(?i:(?<![a-z])prompts?)[\"']?(?: ?= ?|: )\[?[\"']?"
+        rf"(?P<secret>{_QUOTED}|(?<![\"'\[])(?!str\b|[\"'\[]){_NOT_CODE}[^\W\d]+[ ,][^\n]{{1,2000}})",
+        r"://wandb\.ai/[\w.-]{1,64}/(?P<secret>[\w./-]{1,200})",
         r"(?i:(?<![a-z])(?:serial(?:[ _]?(?:number|no))?|unique[ _]id|uuid))[\"']?[ \t]{0,40}[:=][ \t]{0,40}"
         r"[\"']?(?=[\w-]{0,40}\d)(?P<secret>[\w-]{6,})",
         r"(?<![\w.+:/-])(?!git@)(?P<secret>[\w.+-]{1,64}@[A-Za-z][\w-]{0,62}(?:\.[\w-]{1,62}){0,4}"

@@ -1,0 +1,129 @@
+"""The folder for an investigation's files. Only what rocmlab wrote there is ever replaced or deleted."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import json
+import os
+import re
+import shutil
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from rocmlab.engine import outputs, undo
+from rocmlab.engine.filing import free_name
+from rocmlab.engine.user_files import named_lock
+from rocmlab.model.errors import LabError
+
+MANIFEST = ".rocmlab.json"  # the digest of each file that rocmlab wrote, and whether that answer was finished
+UNFINISHED = "unfinished"  # the subfolder for an answer that may not replace an earlier one
+
+
+def _digest(path: Path) -> str:
+    """Return what tells whether a file, or a folder of files, is still as it was written."""
+    digest = hashlib.sha256()
+    if path.is_dir():
+        for inner in sorted(path.rglob("*")):
+            digest.update(
+                repr((inner.relative_to(path).parts, inner.is_dir() or inner.lstat().st_size)).encode()
+            )
+    else:
+        with path.open("rb") as file:
+            while data := file.read(1 << 20):
+                digest.update(data)
+    return digest.hexdigest()
+
+
+class AnswerFolder:
+    """It is made only when there is something to write, so that every run of the program finds the same files."""
+
+    def __init__(self, path: Path, names: Collection[str]) -> None:
+        self.path = path
+        self._digests, self._finished = self._read_manifest(names)
+        self._had_answer = self._finished and any(map(self._is_ours, map(path.joinpath, self._digests)))
+
+    def _read_manifest(self, names: Collection[str]) -> tuple[dict[str, str], bool]:
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            told = json.loads((self.path / MANIFEST).read_bytes())
+            own = (
+                rf"({UNFINISHED}/)?({'|'.join(re.escape(Path(name).stem) for name in names)})(-\d+)?(\.\w+)?"
+            )
+            return {n: d for n, d in dict(told["files"]).items() if re.fullmatch(own, n)}, bool(
+                told["finished"]
+            )
+        with suppress(OSError):  # an answer from before there were manifests lists its files on its page
+            page = (self.path / "report.html").read_text(encoding="utf-8", errors="replace")
+            listed = (name for name in names if f"<b>{name}</b>" in page and (self.path / name).is_file())
+            if re.search("<title>Investigation of .* · rocmlab</title>", page):
+                return {name: _digest(self.path / name) for name in listed}, True
+        return {}, False
+
+    def _key(self, path: Path) -> str:
+        return path.relative_to(self.path).as_posix()
+
+    def _is_ours(self, path: Path) -> bool:
+        recorded = self._digests.get(self._key(path))
+        return bool(recorded) and path.exists() and not path.is_symlink() and _digest(path) == recorded
+
+    def places(self, names: Collection[str], finished: bool) -> dict[str, Path]:
+        """Return where an answer's files go. Where the user has a file of that name, ours gets a number."""
+        folder = self.path / UNFINISHED if self._had_answer and not finished else self.path
+        return {name: free_name(folder / name, reusable=self._is_ours) for name in names}
+
+    def write(self, contents: Mapping[Path, str | bytes | Path], finished: bool) -> None:
+        """Write an answer to its `places`, and delete what is left of the last. A path as content is moved."""
+        kept_answer = self._had_answer and not finished
+        earlier = [self.path / name for name in self._digests if not kept_answer or "/" in name]
+        stale = [path for path in earlier if path not in contents and self._is_ours(path)]
+        try:
+            for path, content in contents.items():
+                if isinstance(content, Path):
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    undo.remove(path)
+                    shutil.move(content, path)
+                else:
+                    outputs.replace(path, content)
+                self._digests[self._key(path)] = _digest(path)
+            for path in stale:
+                undo.remove(path)
+                del self._digests[self._key(path)]
+            with suppress(OSError):
+                (self.path / UNFINISHED).rmdir()
+        finally:
+            manifest = {"files": self._digests, "finished": finished or kept_answer}
+            outputs.replace(self.path / MANIFEST, json.dumps(manifest, indent=1))
+
+
+def _require_writable(folder: Path) -> None:
+    made = [one for one in (folder, *folder.parents) if not one.exists()]
+    try:
+        outputs.checked(folder / MANIFEST)
+    finally:
+        with suppress(OSError):
+            for one in made:
+                one.rmdir()
+
+
+@contextmanager
+def answer_folder(
+    out: str | os.PathLike[str] | None, stem: str, names: Collection[str], overwrite: bool
+) -> Iterator[AnswerFolder]:
+    """Claim the folder `out`, or a new one named after `stem`. It is refused now, rather than after the work."""
+    with ExitStack() as stack:
+        if out:
+            folder = outputs.expanded(out).absolute()
+            if folder.is_file():
+                raise LabError(f"{folder} is a file; name a folder for the answer")
+            if not stack.enter_context(named_lock("answer", folder)):
+                raise LabError(f"another rocmlab is writing {folder}; wait for it, or choose another name")
+            for name in names:
+                if (folder / name).is_file():
+                    outputs.checked(folder / name, overwrite)
+        else:
+            numbered = (Path(stem if n == 1 else f"{stem}-{n}").absolute() for n in itertools.count(1))
+            free = (one for one in numbered if not os.path.lexists(one))
+            folder = next(one for one in free if stack.enter_context(named_lock("answer", one)))
+        _require_writable(folder)
+        yield AnswerFolder(folder, names)

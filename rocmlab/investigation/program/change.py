@@ -1,0 +1,105 @@
+"""A change: anything that is done to a program, without an edit, to make it work or run faster."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property, reduce
+
+from rocmlab.knowledge.switches import Value, switches, thrown
+from rocmlab.model.case import DEFAULT, Case, Env, show
+from rocmlab.ops.core.remedies import Remedy
+from rocmlab.ops.core.source import assignments, printed
+from rocmlab.privacy.arguments import without_stand_ins
+from rocmlab.worker import launch
+
+
+@dataclass(frozen=True, eq=False)
+class Change:
+    """Variables, switches and lines of code. With none of them it is the program as it is."""
+
+    words: str = ""  # what it does, for a person
+    env: Env = field(default_factory=dict)
+    switches: Mapping[str, str] = field(default_factory=dict)
+    code: str = ""  # runs right after `import torch` and the switches
+    price: str = ""  # what it costs, in words
+    cost: float | None = None  # the time of the mended call, over the faulty one's
+    clue: bool = False  # it can hide a race, and cures nothing
+    learns: bool = False  # its first run tunes kernels for the later ones
+
+    @classmethod
+    def of_case(cls, case: Case) -> Change:
+        return cls(env=case.env, switches=case.switches)
+
+    @classmethod
+    def of_remedy(cls, remedy: Remedy) -> Change:
+        return cls(remedy.change, remedy.env, code="" if remedy.env else remedy.snippet)
+
+    @property
+    def active_switches(self) -> dict[str, str]:
+        return {name: word for name, word in self.switches.items() if word != DEFAULT}
+
+    @property
+    def variables(self) -> dict[str, str | None]:
+        """Its own variables, and those that its switches set."""
+        values = thrown(self.switches).values()
+        return {**self.env, **{name: text for value in values for name, text in value.env.items()}}
+
+    @cached_property
+    def touches(self) -> set[str]:
+        return {*self.variables, *self.switches}
+
+    @cached_property
+    def key(self) -> str:
+        """The same for changes that do the same."""
+        return json.dumps([dict(self.env), self.active_switches, self.code], sort_keys=True)
+
+    @property
+    def label(self) -> str:
+        """Its switches and variables, as the command line takes them."""
+        return " ".join(f"{name}={show(value)}" for name, value in {**self.switches, **self.env}.items())
+
+    def plus(self, other: Change) -> Change:
+        """Return both at once. Where they set the same thing, `other` wins."""
+        later = other.words[:1].lower() + other.words[1:] if self.words else other.words
+        return Change(
+            "; ".join(filter(None, (self.words, later))),
+            {**{name: value for name, value in self.env.items() if name not in other.touches}, **other.env},
+            {**self.switches, **other.switches},
+            "\n".join(filter(None, (self.code, other.code))),
+            " ".join(filter(None, (self.price, other.price))),
+            clue=self.clue or other.clue,
+            learns=self.learns or other.learns,
+        )
+
+    @property
+    def lines(self) -> str:
+        codes = (*(value.code for value in thrown(self.switches).values()), self.code)
+        return "".join(f"{code.strip()}\n" for code in codes if code)
+
+    def snippet(self, held: bool = False) -> str:
+        """Return lines for the top of a script. `held` is for one that would set the switches back itself."""
+        lines, variables = self.lines, without_stand_ins(self.variables)
+        if held:
+            blocks = (
+                line for name, value in thrown(self.switches).items() for line in held_lines(name, value)
+            )
+            lines = "\n".join((*printed(launch.hold), "", *blocks, self.code)).strip() + "\n"
+        if not variables:
+            return lines
+        return f"import os\n{assignments(variables)}" + (lines and f"import torch\n{lines}")
+
+
+def together(changes: Iterable[Change]) -> Change:
+    return reduce(Change.plus, changes, Change())
+
+
+def held_lines(name: str, value: Value) -> list[str]:
+    """Return a switch's lines, and those that keep the program from undoing them."""
+    holds = switches()[name].holds
+    names = [f"    {held!a}," for held in holds]
+    return [
+        *([value.code.strip()] if value.code else []),
+        *(["hold(", "    torch,", *names, ")"] if holds else []),
+    ]

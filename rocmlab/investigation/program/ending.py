@@ -1,0 +1,178 @@
+"""How a run ended: the one place that sorts an ending into error, crash, timeout and wrong."""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import dataclass, replace
+
+from rocmlab.engine.child import Child
+from rocmlab.engine.exits import crashed, how_it_ended
+from rocmlab.investigation.capture.journal import OpenCall
+from rocmlab.investigation.program import printed, supervision
+from rocmlab.investigation.program.reports import Reports
+from rocmlab.investigation.program.supervision import Halt, Supervision
+from rocmlab.investigation.watching.journals import Busy
+from rocmlab.model.errors import exception_line
+from rocmlab.model.result import IN_SEARCH, Check
+from rocmlab.model.words import last_line
+from rocmlab.worker.recorder import journal as j
+
+# What a failure was, where its verdict does not say it all.
+USAGE, KEYBOARD, CAUGHT, CHILD, PATTERN, CHECK = "usage", "keyboard", "caught", "child", "pattern", "check"
+LAUNCHER = "launcher"  # it only passes on that a process of its own has failed
+_FROM_A_LAUNCHER = re.compile(
+    r"(CalledProcessError|ChildFailedError|Process(Exited|Raised)Exception|BrokenProcessPool|EngineDeadError"
+    r"|Ray(Task|Actor)Error|WorkerCrashedError)\b|.*(Engine core initialization failed|DataLoader worker .* (exited|is killed))"
+)
+_NO_KEYBOARD = "asked for input, and had no keyboard"
+
+
+@dataclass(frozen=True)
+class RunEnd:
+    """How a program's run ended."""
+
+    message: str  # it follows the program's name
+    failure: str = ""  # empty, or the verdict: error, crash, timeout or wrong
+    cause: str = ""  # one of the names above
+    reason: str = ""  # the failure, as a table gives it
+    status: int | None = None  # None if rocmlab stopped it
+    stopped_by: str = ""  # a name of supervision.py
+    log: str = ""  # its standard error
+    stdout: str = ""
+    exception: str = ""  # the one that ended it or a child, or that it caught
+    usage: str = ""
+    in_flight: tuple[Busy, ...] = ()  # the watched calls that crashed or hung, the likeliest first
+    in_own_thread: bool = False  # the crash was in the very thread that made the first of those
+    call: OpenCall | None = None  # of capture's cases, the one in flight
+    in_search: bool = False  # its timeout came during MIOpen's kernel search, so it may only be slow
+    finished: bool = False  # it ran to its end, or is a server that had nothing more to do
+    checks: tuple[Check, ...] = ()  # of the failure pattern and the check command
+    unchecked: str = ""  # why the check command gave no verdict
+    time: float = 0.0  # when it was last looked at, by `time.monotonic`
+
+    @property
+    def details(self) -> dict[str, bool]:
+        """For its result, and for that of the call in flight."""
+        return {IN_SEARCH: True} if self.in_search else {}
+
+    def failed(self, failure: str, message: str, reason: str = "", cause: str = "") -> RunEnd:
+        return replace(self, failure=failure, message=message, reason=reason or f"it {message}", cause=cause)
+
+
+def _first_open_call(watch: Supervision) -> OpenCall | None:
+    return min(watch.journals.cases.open_calls.values(), key=lambda call: call.began, default=None)
+
+
+def _hung(end: RunEnd, watch: Supervision, message: str) -> RunEnd:
+    end = replace(end, in_flight=tuple(watch.journals.live_calls), call=_first_open_call(watch))
+    return end.failed("timeout", message)
+
+
+def _crash(end: RunEnd, watch: Supervision, pids: set[int]) -> RunEnd:
+    """Add the calls that these processes were making. A thread that did not crash is innocent."""
+    threads = printed.crashed_threads(end.log)
+    calls = [busy for busy in watch.journals.busy if busy.process.pid in pids]
+    suspects = [busy for busy in calls if not threads or busy.thread in threads or busy.doing == j.JUDGING]
+    call = _first_open_call(watch) if watch.reports.main in pids and (suspects or not calls) else None
+    own = bool(suspects) and suspects[0].thread in threads
+    return replace(end, in_flight=tuple(suspects), in_own_thread=own, call=call)
+
+
+def _dead_child(end: RunEnd, watch: Supervision) -> RunEnd | None:
+    """Return the failure if a Python that the program started has crashed, whatever the program made of that."""
+    dead, reports = watch.reports.dead_children, watch.reports
+    # Windows prints a "fatal exception" also where a library handles it, so there only a status counts.
+    seen_in_log = printed.CRASH.search(end.log) or (end.status and "Windows fatal exception" in end.log)
+    if not (dead or seen_in_log):
+        return None
+    ended = {process.pid for process in watch.journals} - reports.ended_on_purpose - {reports.main}
+    how = how_it_ended(next(iter(dead.values()))) if dead else "crashed"
+    message = f"lost a process, which {how}"
+    end = replace(_crash(end, watch, set(dead) or ended), exception="")
+    return end.failed("crash", message, f"a process of its own {how}", CHILD)
+
+
+def _childs_exception(end: RunEnd, reports: Reports) -> str:
+    for name, text in reports["child_exception"][:1]:
+        return exception_line(name, text)
+    return next((one for one in printed.exceptions_in(end.log) if not _FROM_A_LAUNCHER.match(one)), "")
+
+
+def _exited_badly(end: RunEnd, watch: Supervision) -> RunEnd:
+    assert end.status is not None
+    how = "aborted" if end.status == 3 and crashed(3, end.log) else how_it_ended(end.status)
+    own_call = any(busy.process.pid == watch.reports.main for busy in watch.journals.busy)
+    if crashed(end.status, end.log):
+        return _crash(end, watch, {watch.reports.main}).failed("crash", how, f"the process {how}")
+    if lost := _dead_child(end, watch):
+        return lost
+    if usage := printed.usage_message(end.log, end.stdout, bool(end.exception)):
+        said = last_line(usage)
+        return replace(end, usage=usage).failed("error", f"needs other arguments: {said}", said, USAGE)
+    if (own_call or _first_open_call(watch)) and not end.exception:  # a library has ended the process
+        return _crash(end, watch, {watch.reports.main}).failed("crash", how, f"the process {how}")
+    if end.exception.startswith("EOFError: EOF when reading a line"):
+        return end.failed("error", _NO_KEYBOARD, f"it {_NO_KEYBOARD}: {end.exception}", KEYBOARD)
+    if _FROM_A_LAUNCHER.match(end.exception):
+        if not (inner := _childs_exception(end, watch.reports)):
+            return end.failed("error", f"raised {end.exception}", end.exception, LAUNCHER)
+        end = replace(end, exception=inner)
+    # The exception may have been wrapped in another, or printed by a handler that then gave up.
+    raised = watch.journals.cases.raised
+    shown = (call for text, call in reversed(raised.items()) if text.split(": ", 1)[-1] in end.log)
+    end = replace(end, call=raised.get(end.exception) or next(shown, None))
+    if end.exception:
+        return end.failed("error", f"raised {end.exception}", end.exception)
+    said = last_line(end.log)
+    return end.failed("error", how, f"the process {how}" + (said and f": {said}"))
+
+
+def _caught(end: RunEnd, watch: Supervision) -> RunEnd | None:
+    """Return the failure if the program outlived an error: one that it printed, a child's, or a kernel's."""
+    kernels = (event["raised"] for _, event in watch.journals.events("raised") if event["blame"] == "kernel")
+    children = (exception_line(*told) for told in watch.reports["child_exception"] if "Import" not in told[0])
+    refused = (
+        f"IndexError: {event['invalid']}" for _, event in watch.journals.events("invalid") if event["refused"]
+    )
+    for text in (stream.errors for stream in watch.streams):
+        if error := printed.caught_error_in(text):
+            end = end if error in end.log else replace(end, log=f"{end.log}\n{text}".lstrip())
+            break
+    else:
+        error = next(kernels, "") or next(refused, "") or next(children, "")
+    if not error:
+        return None
+    return replace(end, exception=error).failed("error", f"went on after an error: {error}", cause=CAUGHT)
+
+
+def classify(watch: Supervision, child: Child, halt: Halt | None, log: str) -> RunEnd:
+    """Return how a run ended, before its check command. `halt` says why rocmlab stopped it, if it did."""
+    by = halt.by if halt else ""
+    exception = "".join(exception_line(*told) for told in watch.reports["exception"][:1])
+    status = child.status if by in ("", supervision.HELPERS, supervision.PATTERN) else None
+    idle_server = watch.serves and watch.idle_seconds >= supervision.SETTLE_S
+    end = RunEnd(
+        halt.message if halt and status is None else "ran to its end",
+        status=status,
+        stopped_by=by,
+        time=watch.now,
+        log=log,
+        stdout=child.stdout,
+        exception=exception if status else "",
+        in_search=bool(halt and halt.in_search),
+        finished=status == 0 or (idle_server and by in (supervision.USER, supervision.CALLER)),
+    )
+    if watch.matches and not status:
+        return end.failed("wrong", f"printed {watch.matches[0]!r}", cause=PATTERN)
+    if by == supervision.KEYBOARD:
+        return end.failed("error", _NO_KEYBOARD, cause=KEYBOARD)
+    if by == supervision.HANG:
+        return _dead_child(end, watch) or _hung(end, watch, end.message)
+    if status is not None and child.seconds > watch.limits.run_seconds and not os.isatty(0):
+        return end.failed("timeout", f"timed out after {watch.limits.run_seconds:g} s")
+    if status:
+        return _exited_badly(end, watch)
+    if by in (supervision.USER, supervision.LIMIT) and (lasted := watch.stuck_call_seconds()):
+        return _hung(end, watch, f"had hung for {lasted:.0f} s when it was stopped")
+    return _dead_child(end, watch) or _caught(end, watch) or end

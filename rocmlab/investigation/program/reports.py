@@ -1,0 +1,76 @@
+"""Reading what each Python of a program tells the lab through `worker/observe.py`, as it is written."""
+
+from __future__ import annotations
+
+import json
+import signal
+from collections import defaultdict
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from rocmlab.engine.exits import died_of
+
+_STOPPED_BY = (
+    "SIGTERM",
+    "SIGINT",
+    "SIGHUP",
+    "SIGPIPE",
+    "SIGQUIT",
+    "0xC000013A",
+)  # the last is Windows' Ctrl-C
+
+
+class Reports:
+    """Of one run. `reports[name]` lists the values that were told under that name."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._offsets: dict[Path, int] = {}
+        self._told: defaultdict[str, list[tuple[int, Any]]] = defaultdict(list)
+        self.pythons: dict[int, int] = {}  # each one's real process, also by the one that stands for it
+
+    def read(self) -> None:
+        for path in sorted(self._folder.iterdir()):
+            offset = self._offsets.get(path, 0)
+            if path.stat().st_size > offset:
+                with path.open("rb") as file:
+                    file.seek(offset)
+                    lines = file.read().split(b"\n")[:-1]
+                self._offsets[path] = offset + sum(len(line) + 1 for line in lines)
+                for line in lines:
+                    with suppress(ValueError):  # the disk was full
+                        self._add(**json.loads(line))
+
+    def _add(self, pid: int, **report: Any) -> None:
+        if "started" in report:
+            self.pythons.update(dict.fromkeys(filter(None, (pid, report.pop("started"))), pid))
+        for name, value in report.items():
+            self._told[name].append((pid, value))
+
+    def __getitem__(self, name: str) -> list[Any]:
+        return [value for _, value in self._told[name]]
+
+    def senders(self, name: str) -> set[int]:
+        return {pid for pid, _ in self._told[name]}
+
+    @property
+    def main(self) -> int:
+        """The program's first process."""
+        return next(iter(self.pythons.values()), 0)
+
+    @property
+    def ended_on_purpose(self) -> set[int]:
+        """The processes that the program itself has signalled. A 0 among them stands for a whole group."""
+        return {self.pythons.get(pid, pid) for pid in self["killed"]}
+
+    @property
+    def dead_children(self) -> dict[int, int]:
+        """The status of each Python that crashed, or that something outside the program killed."""
+        dead, on_purpose = {}, self.ended_on_purpose
+        for child, status in self["child_ended"]:
+            name, pid = (died_of(status) or ("",))[0], self.pythons.get(child)
+            killed_by_program = status == -getattr(signal, "SIGKILL", 9) and on_purpose & {pid, 0}
+            if pid and name and name not in _STOPPED_BY and not killed_by_program:
+                dead[pid] = status
+        return dead

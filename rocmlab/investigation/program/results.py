@@ -1,0 +1,227 @@
+"""A program's runs as results, which tables, plots and run files take."""
+
+from __future__ import annotations
+
+import os
+import re
+import statistics
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from rocmlab.engine.pool import Options, turn
+from rocmlab.engine.runners import Runner
+from rocmlab.engine.stop import Stop, Stopped
+from rocmlab.investigation.idle import ALREADY
+from rocmlab.investigation.logs import diagnosis_of
+from rocmlab.investigation.program import ending
+from rocmlab.investigation.program.builds import PythonBuild
+from rocmlab.investigation.program.change import Change
+from rocmlab.investigation.program.folder import missing_file
+from rocmlab.investigation.program.run import ProgramRun, Watch, run_program
+from rocmlab.investigation.program.session import Session
+from rocmlab.investigation.program.supervision import USER, Limits
+from rocmlab.knowledge.switches import inapplicable, thrown
+from rocmlab.model.case import SCRIPT, Case
+from rocmlab.model.ending import Ending
+from rocmlab.model.errors import exception_line
+from rocmlab.model.result import BAD_START, FILES_DIFFER, Latency, Result
+
+PIPE_ANSWERS = (
+    "Run rocmlab in a terminal and type the answers once, or pipe them in. Each later run gets the same."
+)
+
+
+def case_of(run: ProgramRun) -> Case:
+    return Case(SCRIPT, {**run.program.axes, **run.program.cell_values}, run.change.env, run.change.switches)
+
+
+def _details(run: ProgramRun, failed: bool) -> dict[str, object]:
+    kept = Ending(
+        run.end.status,
+        run.seconds,
+        run.peak_bytes or None,
+        max(run.reports["gpu_peak_bytes"], default=None),
+        failures=int(failed),
+        stdout="" if run.journals.watched else run.end.stdout,
+        digest=run.program.digest,
+    )
+    flags = {
+        "example": run.program.is_example,
+        "held": bool(run.reports["held"]),
+        BAD_START: run.end.cause in (ending.USAGE, ending.KEYBOARD),
+    }
+    return {**asdict(kept), **{name: True for name, value in flags.items() if value}, **run.end.details}
+
+
+def _advice(run: ProgramRun) -> tuple[str, ...]:
+    notes = list(missing_file(run.program, run.end.log) if run.end.failure == "error" else ())
+    if run.end.cause == ending.KEYBOARD:
+        notes.append(PIPE_ANSWERS)
+    if run.left_running:
+        notes.append(
+            f"It left {run.left_running} process(es) running, which rocmlab waited for and then ended."
+        )
+    return tuple(notes)
+
+
+def watched_result(run: ProgramRun) -> Result:
+    """Return a watched run's result. Its message follows the program's name."""
+    end = run.end
+    return Result(
+        case_of(run),
+        end.failure or "pass",
+        log=end.log if end.failure else "",
+        message=f"{end.message.rstrip('.')}.",
+        notes=_advice(run),
+        details={**_details(run, bool(end.failure)), "captured": True},
+        impact="serious" if end.failure == "wrong" else "",
+    )
+
+
+def result_with_faults(run: ProgramRun) -> Result:
+    """Return a watched run's result, in which a program that exits 0 with wrong numbers has failed."""
+    if run.end.failure or not run.culprits:
+        return watched_result(run)
+    first = run.culprits[0]
+    what = "NaN or infinity" if first.growth else "wrong numbers"
+    message = f"{run.end.message}, and got {what} from {first.op} at {first.site.line}"
+    return watched_result(replace(run, end=run.end.failed("wrong", message)))
+
+
+def plain_verdict(run: ProgramRun, case: Case) -> Result:
+    """Return a run's verdict by its ending alone. A switch that cannot be used makes it unsupported."""
+    end = run.end
+    for name, *error in run.reports["refused"][:1]:
+        message = f"this build refuses {name}={case.switches[name]}: {exception_line(*error)}"
+        return Result(case, "unsupported", message=message, details={"refused": name})
+    for name, value in thrown(case.switches).items():
+        if end.failure == "error" and value.declines and re.search(value.declines, end.reason):
+            return Result(
+                case, "unsupported", message=f"{name}={case.switches[name]} does not suit it: {end.reason}"
+            )
+    if end.unchecked:
+        return Result(case, "unsupported", checks=end.checks, unjudged="method", message=end.unchecked)
+    slow = (f"If it is only slow, give it a longer {run.program.option('timeout')}.",)
+    return Result(
+        case,
+        end.failure or "pass",
+        checks=end.checks,
+        message=end.reason,
+        impact="serious" if end.failure == "wrong" else "",
+        notes=slow if end.failure == "timeout" else (),
+    )
+
+
+def _device_notes(run: ProgramRun, build: PythonBuild) -> list[str]:
+    machine, reports = build.machine, run.reports
+    own = dict.fromkeys(name for told in reports["overruled"] for name in told)
+    notes = [f"The program sets {name} itself, so the toggle may have had no effect." for name in own]
+    if others := sorted(set(reports["gpu"]) - {machine.device_name}):
+        notes.append(f"It ran on {' and '.join(others)}.")
+    elif machine.kind != "cpu" and run.end.status == 0 and not reports["gpu"]:
+        notes.append("It did not use the GPU.")
+    return notes
+
+
+def _idle_switches(run: ProgramRun, build: PythonBuild) -> dict[str, str]:
+    """Return the switches that changed nothing, and why."""
+    idle, reports, chosen = {}, run.reports, run.change.switches
+    for name, value in thrown(chosen).items():
+        inherited = value.env and all(os.environ.get(n) == text for n, text in value.env.items())
+        if not build.problem and (why := inapplicable(name, chosen[name], build.machine)):
+            idle[name] = why
+        elif not reports["imported"]:
+            idle[name] = "the program did not get as far as importing torch"
+        elif name in reports["unheeded"] and name not in reports["heeded"]:
+            idle[name] = "torch did not take it"
+        elif name in reports["already"] or (inherited and not value.code):
+            idle[name] = ALREADY
+    return idle
+
+
+def plain_result(run: ProgramRun, build: PythonBuild, case: Case, timing: bool = True) -> Result:
+    """Return the result of a run that was not watched."""
+    result, micros = plain_verdict(run, case), run.seconds * 1e6
+    result = replace(
+        result,
+        log=run.end.log,
+        latency=Latency(micros, 0, (micros,)) if timing and result.verdict == "pass" else None,
+        notes=(*result.notes, *_advice(run), *_device_notes(run, build)),
+        machine=build.machine.name,
+    )
+    diagnosis = diagnosis_of(result, build.machine)
+    seen = {
+        "diagnosis": [finding.id for finding in diagnosis.findings] if diagnosis else [],
+        "idle": _idle_switches(run, build),
+    }
+    return replace(result, details={**_details(run, result.is_finding), **result.details, **seen})
+
+
+def merged(runs: Sequence[Result]) -> Result:
+    """One result for several runs of one setting."""
+    failed = [run for run in runs if run.is_finding]
+    shown = (failed or [run for run in runs if run.verdict != "pass"] or runs[-1:])[0]
+    times = sorted(run.latency.median_us for run in runs if run.latency)
+    latency = None
+    if times and shown.verdict == "pass":
+        low, _, high = statistics.quantiles(times, method="inclusive") if times[1:] else (0, 0, 0)
+        latency = Latency(statistics.median(times), high - low, tuple(times))
+    notes = shown.notes
+    if others := dict.fromkeys(run.message for run in failed if run.message != shown.message):
+        notes += (f"Another run failed differently: {next(iter(others))}",)
+    counts = {"runs": len(runs), "failures": len(failed)}
+    return replace(shown, latency=latency, notes=notes, details={**shown.details, **counts})
+
+
+@dataclass(frozen=True)
+class ProgramRunner:
+    """Runs the cases of a session's program under one build, unwatched."""
+
+    session: Session
+    build: PythonBuild
+
+    @property
+    def runner(self) -> Runner:
+        return Runner(self.build.machine, self.run)
+
+    def start(
+        self,
+        case: Case,
+        change: Change,
+        limits: Limits,
+        stop: Stop,
+        watch: Watch | None = None,
+        tuned: Path | None = None,
+    ) -> ProgramRun:
+        """Run the program once with a change. Of `case`, only the values of a cell's names count."""
+        program = self.session.program.under(self.build.python).with_cell_values(case.axes)
+        self.session.has_gpu |= self.build.machine.kind != "cpu"
+        with turn(self.build.machine.device, stop):
+            return run_program(program, change, limits, watch, self.session, stop, databases=tuned)
+
+    def once(self, case: Case, options: Options, code: str = "", tuned: Path | None = None) -> Result:
+        limits = Limits(run_seconds=options.timeout, check_seconds=options.timeout)
+        started_alike = not self.session.strays
+        run = self.start(case, replace(Change.of_case(case), code=code), limits, options.stop, tuned=tuned)
+        result = plain_result(run, self.build, case, options.timing)
+        return result if started_alike else replace(result, details={**result.details, FILES_DIFFER: True})
+
+    def run(self, case: Case, options: Options) -> Result:
+        """Run a case as often as it says. A failure is kept, even if the later runs are stopped."""
+        results: list[Result] = []
+        try:
+            for _ in range(case.get("repeat", 1)):
+                results.append(self.once(case, options))
+        except Stopped:
+            if not any(result.is_finding for result in results):
+                raise
+        return merged(results)
+
+    def operators_used(self, case: Case, options: Options) -> list[str]:
+        """Watch one run, and return the named operators that it calls."""
+        limits = Limits(call_seconds=options.timeout, check_seconds=options.timeout, seconds=options.timeout)
+        run = self.start(case, Change.of_case(case), limits, options.stop, Watch(judges=False))
+        if run.end.stopped_by == USER:
+            raise KeyboardInterrupt
+        return run.seen.operators

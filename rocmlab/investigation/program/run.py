@@ -1,0 +1,312 @@
+"""`run_program`: the only way that the user's program starts and ends."""
+
+from __future__ import annotations
+
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from rocmlab.diagnosis.facts import Facts
+from rocmlab.diagnosis.matching import diagnose_text
+from rocmlab.engine.child import Care, Child, Listener
+from rocmlab.engine.databases import private_databases
+from rocmlab.engine.exits import how_it_ended
+from rocmlab.engine.stop import Stop
+from rocmlab.engine.user_files import RunFiles
+from rocmlab.investigation.program import ending, launcher, printed
+from rocmlab.investigation.program.change import Change
+from rocmlab.investigation.program.ending import RunEnd, classify
+from rocmlab.investigation.program.program import Program
+from rocmlab.investigation.program.reports import Reports
+from rocmlab.investigation.program.session import FILES, GPU, Session
+from rocmlab.investigation.program.supervision import Limits, Supervision
+from rocmlab.investigation.watching.culprits import Culprit, culprits
+from rocmlab.investigation.watching.journals import Journals
+from rocmlab.investigation.watching.seen import Seen, seen_in
+from rocmlab.knowledge.variables import variables
+from rocmlab.model.errors import LabError
+from rocmlab.model.result import Check
+from rocmlab.model.words import last_line
+from rocmlab.worker import launch
+from rocmlab.worker.recorder import journal as j
+from rocmlab.worker.recorder.watcher import WAITED, Orders
+
+INTERRUPT_S = 10.0  # between a program's interrupt and its kill, for it to save its work
+_NOT_FOUND = (126, 127, 9009)  # what shells exit with
+
+
+@dataclass(frozen=True)
+class Watch:
+    """What the recorder does in a run."""
+
+    every_call: bool = True  # else only a call that makes NaN is judged
+    named: bool = False  # it also records capture's cases
+    tensors: str = ""  # the folder to save real inputs in
+    waits: bool = False  # for the GPU, after every call
+    judges: bool = True
+    until: Callable[[Supervision], str] | None = None  # a text from it ends the run, and says why
+
+
+@dataclass(frozen=True)
+class ProgramRun:
+    """One run of a program. If it was not watched, its journals are empty."""
+
+    program: Program
+    change: Change
+    end: RunEnd
+    journals: Journals
+    reports: Reports
+    files: RunFiles
+    seconds: float
+    peak_bytes: int
+    serves: bool = False  # it waited for connections
+    calls_before_serving: int = 0
+    ran_ahead: bool = (
+        False  # the GPU was not waited for after each call, so an error may be an earlier call's
+    )
+    unwatched: tuple[str, ...] = ()  # the scripts of child Pythons that used torch without the recorder
+    left_running: int = 0  # processes that it left behind, and that were stopped
+    gpu_risk: str = ""  # how it hung or faulted the GPU, if it did
+    notes: tuple[str, ...] = ()
+
+    @cached_property
+    def seen(self) -> Seen:
+        return seen_in(self.journals, self.unwatched, self.left_running)
+
+    @cached_property
+    def culprits(self) -> list[Culprit]:
+        # With no result to reach, a NaN counts wherever it is.
+        return culprits(self.journals, self.end, bool(self.end.stdout.strip() or self.files.written))
+
+    @property
+    def failed(self) -> bool:
+        return bool(self.end.failure or self.culprits)
+
+    @property
+    def was_cut(self) -> bool:
+        """Whether it was stopped with work left to do, for no failure of its own."""
+        return not self.end.finished and self.end.status is None and self.end.failure != "timeout"
+
+
+def _environment(program: Program, change: Change, databases: Path) -> dict[str, str | None]:
+    env: dict[str, str | None] = {"PYTHONUNBUFFERED": "1", "PYTHONDONTWRITEBYTECODE": "1"}
+    if "matplotlib_inline" in os.environ.get("MPLBACKEND", ""):  # a notebook's, which needs a notebook
+        env["MPLBACKEND"] = "Agg"
+    if program.cell:  # it may import what lies beside the notebook
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, (str(program.folder), os.environ.get("PYTHONPATH"))))
+    chosen = program.secrets.revealed(change.variables)
+    return {**env, **chosen, **private_databases(chosen, databases, program.folder)}
+
+
+def _recorder_orders(watch: Watch, limits: Limits, env: dict[str, str | None], scratch: Path) -> Orders:
+    reads = {name: str(variable.read) for name, variable in variables().items() if watch.named}
+    return Orders(
+        str(scratch / "journals"),
+        interrupt=str(scratch / "interrupt"),
+        every_call=watch.every_call,
+        named=watch.named,
+        variables=reads,
+        inherited={name: env.get(name, os.environ.get(name)) for name in reads},
+        calls=limits.calls,
+        tensors=watch.tensors,
+        waits=watch.waits,
+        judges=watch.judges,
+    )
+
+
+def _command(
+    program: Program, change: Change, limits: Limits, orders: Orders | None, session: Session, scratch: Path
+) -> list[str]:
+    """Write the run's launcher into `scratch`, and return what starts it."""
+    words = program.words()
+    if program.cell:
+        words = [str(scratch / "cell.py")]
+        Path(words[0]).write_text(program.cell.source(program.cell_values), encoding="utf-8")
+    settings = {
+        **{name: str(scratch / name) for name in ("reports", "interrupt", "waiting")},
+        "input": str(session.input_tape),
+        "deadline": time.time() + limits.run_seconds if limits.run_seconds < 1e6 else None,
+        "guard": {
+            **session.files.guard_settings(session.protects),
+            "tensors": orders.tensors if orders else "",
+        },
+        "package": str(Path(launch.__file__).parents[1]),
+        "recorder": orders and asdict(orders),
+    }
+    for folder in ("reports", "journals", "site"):
+        (scratch / folder).mkdir()
+    file = scratch / "site" / "sitecustomize.py"  # under that name it needs no temporary copy
+    file.write_text(launcher.observed_source(change, words, settings), encoding="utf-8")
+    return [program.python, "-u", "-B", str(file), *program.args]
+
+
+def _checked(end: RunEnd, program: Program, limit: float, session: Session, stop: Stop) -> RunEnd:
+    """Run the check command, without the change, which could bend its judgement. Its `python` is the program's."""
+    if end.failure:
+        return end
+    if not end.finished:
+        return replace(end, unchecked="the check was not run, since the program did not reach its end")
+    path = os.pathsep.join((str(Path(program.python).parent), os.environ.get("PATH", "")))
+    env = {"PATH": path, "PYTHONDONTWRITEBYTECODE": "1"}
+    with Child(program.check, env=env, cwd=program.folder, care=Care(session.files.heartbeat)) as child:
+        child.wait(limit, stop)
+    said = last_line(child.output)
+    if child.status in _NOT_FOUND or "is not recognized as an internal" in child.output:
+        raise LabError(f"the check cannot be run: {said}")
+    if child.status is None:
+        return replace(end, unchecked=f"the check timed out after {limit:g} s")
+    end = replace(end, checks=(*end.checks, Check("check", child.status == 0, note=said)))
+    if child.status == 0:
+        return end
+    reason = f"the check {how_it_ended(child.status)}" + (said and f": {said}")
+    return end.failed("wrong", f"ran, and {reason}", reason, ending.CHECK)
+
+
+def _gpu_risk(end: RunEnd, child: Child, session: Session) -> str:
+    """Return a warning if the run hung, reset or faulted the GPU."""
+    name = session.program.name
+    if end.failure and end.log and (symptom := diagnose_text(end.log, Facts()).symptom) and symptom.warning:
+        return f"{symptom.title} while {name} ran. {symptom.warning}"
+    in_a_gpu_call = any(busy.on_gpu for busy in end.in_flight[:1])
+    deaf = child.ignored_interrupt and session.has_gpu and not end.in_flight
+    if end.failure == "timeout" and not end.in_search and (in_a_gpu_call or deaf):
+        return f"{name} hung on the GPU. Running it again may freeze the machine, so save your work first."
+    return ""
+
+
+def _without_secrets(end: RunEnd, program: Program) -> RunEnd:
+    masked = program.secrets.masked
+    texts: dict[str, Any] = {
+        name: masked(getattr(end, name))
+        for name in ("message", "reason", "log", "stdout", "exception", "usage")
+    }
+    return replace(
+        end, **texts, checks=tuple(replace(check, note=masked(check.note)) for check in end.checks)
+    )
+
+
+def _tee(first: Listener, second: Listener) -> Listener:
+    def tell(data: bytes) -> None:
+        first(data)
+        second(data)
+
+    return tell
+
+
+def _run_once(
+    program: Program,
+    change: Change,
+    limits: Limits,
+    watch: Watch | None,
+    session: Session,
+    stop: Stop,
+    shown: Sequence[Listener],
+    scratch: Path,
+    databases: Path,
+) -> ProgramRun:
+    env = _environment(program, change, databases)
+    orders = _recorder_orders(watch, limits, env, scratch) if watch else None
+    command = _command(program, change, limits, orders, session, scratch)
+    journals, reports = Journals(scratch / "journals", watched=bool(watch)), Reports(scratch / "reports")
+    until = watch.until if watch else None
+    following = Supervision(limits, journals, reports, scratch / "waiting", program.fail_pattern, until)
+    listeners = [*map(_tee, following.streams, shown)] or following.streams
+    # A captured script writes to the terminal itself, so that its colours and bars work.
+    direct = bool(watch and watch.named and shown) and sys.stdout.isatty()
+    care = Care(session.files.heartbeat, session.input_tape, scratch / "interrupt", INTERRUPT_S)
+    session.rewind_input()
+    with session.files.protected(stop) as (before, files):
+        child = Child(command, env=env, cwd=program.folder, listeners=listeners, direct=direct, care=care)
+        try:
+            with child:
+                if halt := following.wait(child, stop, hidden=not shown, insists=session.protects):
+                    child.ignore_further_output()
+                    for stream in following.streams:
+                        stream.closed = True
+        finally:
+            session.add_survivors(child.survivors)
+            session.files.note_unseen(before, files)
+        if not child.seconds:
+            raise LabError(last_line(child.output) or f"{program.python} cannot be started")
+        if not halt:
+            reports.read()
+            journals.read()
+        end = classify(following, child, halt, printed.cleaned(child.output, scratch))
+        if program.fail_pattern:
+            note = "".join(following.matches[:1]) or f"no line matches {program.fail_pattern}"
+            end = replace(end, checks=(Check("output", not following.matches, note=note),))
+        if program.check:
+            end = _checked(end, program, limits.check_seconds, session, stop)
+        session.hide_input()
+        session.has_gpu |= journals.used_gpu or bool(reports["gpu"])
+        run = ProgramRun(
+            program,
+            change,
+            _without_secrets(end, program),
+            journals,
+            reports,
+            files,
+            round(child.seconds, 3),
+            child.peak_bytes,
+            following.serves,
+            following.calls_before_serving,
+            ran_ahead=bool(watch and not watch.waits)
+            and journals.used_gpu
+            and any(process.header[j.CALLS] > WAITED for process in journals),
+            unwatched=tuple(following.unwatched.values()),
+            left_running=child.left_running,
+            gpu_risk=_gpu_risk(end, child, session),
+        )
+        files.worked = not end.failure and not culprits(journals, end, True)
+    return run
+
+
+def run_program(
+    program: Program,
+    change: Change,
+    limits: Limits,
+    watch: Watch | None,
+    session: Session,
+    stop: Stop,
+    shown: Sequence[Listener] = (),
+    databases: Path | None = None,
+) -> ProgramRun:
+    """Run the program once with a change, from the user's own files and input, and put those files back.
+
+    `shown` are given its standard error and its standard output. Runs share what they tune only through a
+    common folder of `databases`. It raises Halted if the last run has made another one unsafe, and the user
+    does not agree to it.
+    """
+    while True:
+        session.require_leave(program.python, stop)
+        folder = session.files.temporary
+        try:
+            with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as name:
+                scratch = Path(name)
+                run = _run_once(
+                    program, change, limits, watch, session, stop, shown, scratch, databases or scratch
+                )
+        except OSError as error:
+            raise LabError(
+                f"cannot run {program.name}: {error.filename or folder.parent}: {error.strerror}"
+            ) from None
+        session.note_files(run.files)
+        if run.gpu_risk:
+            session.add_risk(GPU, run.gpu_risk)
+        unprotected = run.reports["unprotected"]
+        if not (unprotected and session.protects):
+            return run
+        path, why = unprotected[0]
+        session.add_risk(
+            FILES,
+            f"{program.name} was stopped before it changed {path}, because rocmlab cannot keep the original in "
+            f"{session.files.folder.parent}: {why}. If it goes on, that file is not put back.",
+        )
+        session.require_leave(program.python, stop)
+        session.protects = False

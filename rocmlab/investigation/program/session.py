@@ -1,0 +1,210 @@
+"""What all the runs of one command share: the user's files, their input, and their leave to run again."""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from rocmlab.engine.activity import doing
+from rocmlab.engine.child import Child
+from rocmlab.engine.log import decoded
+from rocmlab.engine.process import START_S
+from rocmlab.engine.stop import Stop, Stopped
+from rocmlab.engine.user_files import RunFiles, UserFiles
+from rocmlab.investigation.program.program import Program
+from rocmlab.model.words import ALWAYS, NO, last_line, listed, option
+
+Ask = Callable[[str, Stop], str]  # returns YES, ALWAYS or NO
+GPU, FILES = "gpu", "files"
+MOST_NAMES = 5
+INPUT_BYTES, SHORTEST_INPUT = 64 << 10, 8  # of the input that is kept out of logs, and of one line of it
+_GPU_CHECK = """
+import sys, torch
+count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+if sys.argv[1] == "True" and not count:
+    sys.exit("torch no longer finds a GPU")
+for number in range(count):
+    if (torch.ones(64, device=f"cuda:{number}") * 2).sum().item() != 128:
+        sys.exit(f"GPU {number} gives a wrong sum")
+"""
+
+
+class Halted(Stopped):
+    """The program may not be run again. The message says why."""
+
+
+@dataclass(frozen=True)
+class Risk:
+    """A reason to ask before the next run."""
+
+    kind: str  # GPU or FILES
+    text: str
+
+
+def names(paths: Iterable[Path], folder: Path) -> str:
+    """List a few files, from the program's folder."""
+    texts = [str(path.relative_to(folder) if path.is_relative_to(folder) else path) for path in paths]
+    more = [f"{len(texts) - MOST_NAMES:,} more"] if texts[MOST_NAMES:] else []
+    return listed([*texts[:MOST_NAMES], *more], "and")
+
+
+class Session(AbstractContextManager["Session"]):
+    """With `yes`, every question is answered so. With no `ask`, every question ends the work.
+
+    It can be used again after it has been closed.
+    """
+
+    def __init__(self, program: Program, yes: bool = False, ask: Ask | None = None) -> None:
+        self.program, self.ask = program, ask
+        self.before_asking: Callable[[], None] = lambda: None
+        self.has_gpu = False  # known from the build, or from a run
+        self.halted = ""  # why the last run was not made
+        self.protects = True  # until the user agrees to go on without a copy of some file
+        self.strays: dict[Path, None] = {}
+        self._allowed = {GPU, FILES} if yes else set()
+        self._risks: list[Risk] = []
+        self._survivors: list[int] = []
+        self._files: UserFiles | None = None
+        self._notes: dict[str, None] = {}
+        self._input_start: int | None = None
+        with suppress(OSError):
+            self._input_start = os.lseek(0, 0, os.SEEK_CUR) if stat.S_ISREG(os.fstat(0).st_mode) else None
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        files, self._files = self._files, None
+        if files:
+            files.close()
+
+    @property
+    def files(self) -> UserFiles:
+        if not self._files:
+            program = self.program
+            self._files = UserFiles(program.name, program.folder, program.named_folders())
+            self._notes.update(dict.fromkeys(self._files.recovered))
+        return self._files
+
+    @property
+    def input_tape(self) -> Path:
+        return self.files.folder / "input"
+
+    @property
+    def file_notes(self) -> tuple[str, ...]:
+        """What the user must know of their files."""
+        return tuple(self._notes)
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """Those, where its last run's files are, and why the work ended early."""
+        kept = self._files and self._files.kept_paths and self._files.kept
+        where = (
+            kept
+            and f"What its last run wrote ({self.kept_names}) was taken away again, and is kept in {kept}."
+        )
+        return tuple(dict.fromkeys(filter(None, (*self._notes, where or "", self.halted))))
+
+    @property
+    def kept_names(self) -> str:
+        return names(self.files.kept_paths, self.files.cwd)
+
+    @property
+    def may_hang_freely(self) -> bool:
+        """Whether a call that has hung or faulted the GPU may be repeated without a question each time."""
+        return GPU in self._allowed
+
+    @property
+    def has_survivors(self) -> bool:
+        return bool(self._survivor_problem())
+
+    def rewind_input(self) -> None:
+        if self._input_start is not None:
+            os.lseek(0, self._input_start, os.SEEK_SET)
+
+    def hide_input(self) -> None:
+        """Keep what the program was given to read out of its logs. It may be a prompt or a password."""
+        data = b""
+        with suppress(OSError):
+            if self._input_start is None:
+                with self.input_tape.open("rb") as tape:
+                    data = tape.read(INPUT_BYTES)
+            else:
+                self.rewind_input()
+                data = os.read(0, INPUT_BYTES)
+        lines = (line.strip() for line in decoded(data).splitlines()) if data else ()
+        self.program.secrets.add(line for line in lines if len(line) >= SHORTEST_INPUT)
+
+    def add_risk(self, kind: str, text: str) -> None:
+        self._risks.append(Risk(kind, text))
+
+    def add_survivors(self, pids: Iterable[int]) -> None:
+        self._survivors += pids
+        if problem := self._survivor_problem():
+            self._notes[problem] = None
+
+    def note_files(self, run: RunFiles) -> None:
+        """Take in what became of one run's files."""
+        folder, said = self.files.cwd, []
+        self.strays.update(dict.fromkeys(run.strays))
+        if run.strays:
+            said.append(
+                f"A writer that rocmlab cannot see made {names(run.strays, folder)}, which was left in place."
+            )
+        if run.dropped:
+            said.append(f"There was no room to keep the run's own {names(run.dropped, folder)}.")
+        if lost := {path: why for path, why in run.unrestored.items() if path not in self.strays}:
+            kept = [path for path in run.originals if path in lost]
+            text = f"rocmlab could not put back {names(lost, folder)}: {next(iter(lost.values()))}."
+            text += f" The original of {names(kept, folder)} is in {self.files.originals}." if kept else ""
+            said.append(text)
+            self.add_risk(FILES, f"{text} Another run may change your files again.")
+        self._notes.update(dict.fromkeys(said))
+
+    def _survivor_problem(self) -> str:
+        if not (alive := [str(pid) for pid in self._survivors if psutil.pid_exists(pid)]):
+            return ""
+        return (
+            f"Process {listed(alive, 'and')} of {self.program.name} survived its kill, so it is probably stuck in "
+            "the GPU's driver. Nothing more is run. Restart the machine."
+        )
+
+    def _gpu_problem(self, python: str, stop: Stop) -> str:
+        command = [python, "-B", "-W", "ignore", "-c", _GPU_CHECK, str(self.has_gpu)]
+        with doing("Checking that the GPU still works"), Child(command) as child:
+            child.wait(START_S, stop)
+        if child.status == 0:
+            return ""
+        why = "it did not answer" if child.status is None else last_line(child.output, 200).rstrip(".")
+        return f"The GPU no longer works: {why}. Nothing more is run. Restart the machine."
+
+    def _refusal(self, risk: Risk, stop: Stop) -> str:
+        if risk.kind in self._allowed:
+            return ""
+        if not self.ask:
+            return f"{risk.text} Nothing more was run, since there was nobody to ask. {option('yes', True)} goes on."
+        answer = self.ask(f"{risk.text} Run it again?", stop)
+        if answer == ALWAYS:
+            self._allowed.add(risk.kind)
+        return f"{risk.text} Nothing more was run, as you chose." if answer == NO else ""
+
+    def require_leave(self, python: str, stop: Stop) -> None:
+        """Return once the program, or one of its calls, may be run. Else request `stop`, and raise Halted."""
+        stop.check()
+        self.halted = self._survivor_problem()
+        if self._risks and not self.halted:
+            self.before_asking()
+        while self._risks and not self.halted:
+            risk = self._risks[0]
+            self.halted = (risk.kind == GPU and self._gpu_problem(python, stop)) or self._refusal(risk, stop)
+            if not self.halted:
+                self._risks.pop(0)
+        if self.halted:
+            stop.request()
+            raise Halted(self.halted)

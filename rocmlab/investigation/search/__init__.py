@@ -1,0 +1,1 @@
+"""Finding a change that mends a call or a program, and proving it."""

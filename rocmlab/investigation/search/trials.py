@@ -1,0 +1,137 @@
+"""The runs of a program that one search makes, and the time that it has left."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Protocol
+
+from rocmlab.engine.pool import Options
+from rocmlab.engine.stop import Deadline, Stop
+from rocmlab.investigation.program.change import Change
+from rocmlab.investigation.program.program import Program
+from rocmlab.investigation.program.results import ProgramRunner
+from rocmlab.investigation.reproduce import Rate
+from rocmlab.model.case import Case
+from rocmlab.model.machine import Machine
+from rocmlab.model.result import UNTESTED, Result
+
+SECONDS = 600.0
+LUCK = 0.01  # the accepted chance that a whole search proves a useless change
+UNCHANGED = Change()
+AS_IT_IS = "Running it as it is"
+# Called before each run with what is being tried, and the seconds used and allowed.
+Report = Callable[[str, int, int], None]
+
+
+class Trials(Protocol):
+    """A program at its starting point, and what counts as a pass for it."""
+
+    @property
+    def program(self) -> Program: ...
+
+    @property
+    def machine(self) -> Machine: ...
+
+    @property
+    def start(self) -> Change:
+        """What every run has, besides the change that is tried."""
+
+    def run(self, change: Change, stop: Stop, limit: float = math.inf, tuned: Path | None = None) -> Result:
+        """Run it once, for at most `limit` seconds. Runs share what they tune only through `tuned`."""
+
+    def operators(self, stop: Stop) -> Sequence[str]:
+        """Return the named operators that it uses, or nothing if that is not known."""
+
+
+@dataclass(frozen=True)
+class PlainTrials:
+    """Unwatched runs. One passes if it ends well, and its failure pattern and its check agree."""
+
+    runner: ProgramRunner
+    case: Case
+    timeout: float
+    code: str = ""
+    used: Sequence[str] | None = None  # the operators, if a watched run has shown them already
+
+    @property
+    def program(self) -> Program:
+        return self.runner.session.program
+
+    @property
+    def machine(self) -> Machine:
+        return self.runner.build.machine
+
+    @property
+    def start(self) -> Change:
+        return replace(Change.of_case(self.case), code=self.code)
+
+    def run(self, change: Change, stop: Stop, limit: float = math.inf, tuned: Path | None = None) -> Result:
+        whole = self.start.plus(change)
+        case = replace(self.case, env=whole.env, switches=whole.switches)
+        result = self.runner.once(case, Options(True, min(limit, self.timeout), stop=stop), whole.code, tuned)
+        return replace(result, details={**result.details, UNTESTED: True}) if result.is_unjudged else result
+
+    def operators(self, stop: Stop) -> Sequence[str]:
+        if self.used is None:
+            return self.runner.operators_used(self.case, Options(False, self.timeout, stop=stop))
+        return self.used
+
+
+class TrialLog:
+    """Every run of one search, by its change. Past `seconds`, or on a stop, a run raises Stopped."""
+
+    def __init__(self, trials: Trials, stop: Stop, report: Report, seconds: float = math.inf) -> None:
+        self.trials, self.seconds, self._report = trials, seconds, report
+        self._start, self.stop = time.monotonic(), Deadline(stop, seconds)
+        self._runs: defaultdict[str, list[Result]] = defaultdict(list)
+        self.untested: dict[str, Result] = {}  # the last run of a change that told nothing
+        self.tried: dict[str, Change] = {}
+        self.notes: list[str] = []
+        self.luck_allowed = LUCK / 2  # for the next proof; each that fails halves it, so they add up to LUCK
+
+    @property
+    def used_s(self) -> float:
+        return time.monotonic() - self._start
+
+    def key(self, change: Change) -> str:
+        return self.trials.start.plus(change).key
+
+    def runs(self, change: Change = UNCHANGED) -> list[Result]:
+        """Return the runs with this change that passed or failed."""
+        return self._runs[self.key(change)]
+
+    def rate(self, change: Change = UNCHANGED) -> Rate:
+        runs = self.runs(change)
+        return Rate(sum(run.verdict != "pass" for run in runs), len(runs))
+
+    def announce(self, doing: str, change: Change = UNCHANGED) -> None:
+        self.stop.check()
+        allowed = 0 if math.isinf(self.seconds) else int(self.seconds)
+        self._report(f"{doing}: {change.words}" if change.words else doing, int(self.used_s), allowed)
+
+    def attempt(
+        self, doing: str, change: Change, limit: float = math.inf, tuned: Path | None = None
+    ) -> Result:
+        """Make a run that is not counted."""
+        self.announce(doing, change)
+        return self.trials.run(change, self.stop, limit, tuned)
+
+    def add(self, change: Change, result: Result) -> Result:
+        self.tried.setdefault(self.key(change), change)
+        if result.details.get(UNTESTED):
+            self.untested[self.key(change)] = result
+        else:
+            self.runs(change).append(result)
+        return result
+
+    def run(self, doing: str, change: Change = UNCHANGED) -> Result:
+        return self.add(change, self.attempt(doing, change))
+
+    def operators(self) -> Sequence[str] | None:
+        self.announce("Noting which operators it uses")
+        return self.trials.operators(self.stop) or None

@@ -1,0 +1,1 @@
+"""What is private, and the one redaction that serves pages, issues, scripts and text."""

@@ -1,0 +1,139 @@
+"""Notice the work that goes round the dispatch mode: compiled code, Triton, extensions and older threads.
+
+It cannot be judged, so it leaves the answer incomplete. A Triton kernel or an extension's function is also
+waited for, so that its fault is not laid on the next ATen call.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from importlib.machinery import ExtensionFileLoader
+from typing import Any, Callable, Protocol
+
+from rocmlab.worker.launch import after_import
+
+COMPILED, UNCOMPILED, TRITON, EXTENSION, THREAD = "compiled", "eager", "triton", "extension", "threads"
+# These packages' threads make no torch calls. A pool's threads are watched, however old they are.
+_IDLE_THREADS = {"IPython", "ipykernel", "zmq", "tornado", "tqdm", "debugpy", "pydevd", "_pydevd_bundle"}
+_IDLE_THREADS |= {
+    "concurrent",
+    "logging",
+    "rich",
+    "wandb",
+    "sentry_sdk",
+    "execnet",
+    "pytest_timeout",
+    "rocmlab",
+}
+
+
+class Listener(Protocol):
+    def note(self, kind: str, name: str = "") -> None: ...
+
+    def outside(self, kind: str, name: str, call: Callable[[], Any]) -> Any: ...
+
+
+def older_threads() -> list[str]:
+    """Return the names of the other threads that may call torch. A mode cannot be put into them."""
+
+    def package(thread: threading.Thread) -> str:
+        work = getattr(thread, "_target", None) or type(thread)
+        return str(getattr(work, "__module__", "")).partition(".")[0]
+
+    others = (thread for thread in threading.enumerate() if thread is not threading.current_thread())
+    own = (thread for thread in others if not isinstance(thread, threading._DummyThread))
+    return [thread.name for thread in own if package(thread) not in _IDLE_THREADS]
+
+
+class _Hooks(ExitStack):
+    """Closing it takes every hook out again."""
+
+    def __init__(self, listener: Listener, compiles: bool) -> None:
+        super().__init__()
+        self.listener, self.compiles = listener, compiles
+
+    def replace(self, owner: Any, name: str, new: Any) -> None:
+        old = getattr(owner, name)
+        self.callback(setattr, owner, name, old)
+        setattr(owner, name, functools.wraps(old)(new))
+
+    def torch(self, module: Any) -> None:
+        """An older torch does not compile beside a mode, so what the program would really run is not seen."""
+        compile = module.compile
+
+        def noted(*args: Any, **kwargs: Any) -> Any:
+            self.listener.note(UNCOMPILED)
+            return compile(*args, **kwargs)
+
+        if not self.compiles:
+            self.replace(module, "compile", noted)
+
+    def dynamo(self, module: Any) -> None:
+        """Many libraries call torch.compile on functions that never run, so only a finished graph counts."""
+        compile = module.OutputGraph.call_user_compiler
+        if sys.modules["torch._dynamo.utils"].counters["stats"]["unique_graphs"]:  # from before the watching
+            self.listener.note(COMPILED)
+
+        def noted(*args: Any, **kwargs: Any) -> Any:
+            self.listener.note(COMPILED)
+            return compile(*args, **kwargs)
+
+        self.replace(module.OutputGraph, "call_user_compiler", noted)
+
+    def triton(self, module: Any) -> None:
+        kind = getattr(module, "JITFunction" if module.__name__.endswith("jit") else "InterpretedFunction")
+        run = kind.run
+
+        def launch(kernel: Any, *args: Any, **kwargs: Any) -> Any:
+            name = f"{kernel.fn.__module__}.{kernel.fn.__name__}".removeprefix("__main__.")
+            call = functools.partial(run, kernel, *args, **kwargs)
+            return call() if kwargs.get("warmup") else self.listener.outside(TRITON, name, call)
+
+        self.replace(kind, "run", launch)
+
+    def extension(self, module: Any) -> None:
+        """pybind11 writes a function's signature into its docstring, which tells those that take tensors."""
+
+        def wrapped(name: str, function: Any) -> Any:
+            return lambda *args, **kwargs: self.listener.outside(
+                EXTENSION, name, functools.partial(function, *args, **kwargs)
+            )
+
+        if str(getattr(module, "__name__", "torch")).partition(".")[0] in ("torch", "functorch", "triton"):
+            return
+        for name, function in list(vars(module).items()):
+            signature = (function.__doc__ or "").partition("\n")[0] if inspect.isbuiltin(function) else ""
+            if "torch.Tensor" in signature or "at::Tensor" in signature:
+                self.replace(module, name, wrapped(f"{module.__name__}.{name}", function))
+
+    def extensions(self) -> None:
+        load = ExtensionFileLoader.exec_module
+
+        def load_and_wrap(loader: Any, module: Any) -> None:
+            load(loader, module)
+            self.extension(module)
+
+        self.replace(ExtensionFileLoader, "exec_module", load_and_wrap)
+        for module in list(sys.modules.values()):
+            if type(module) is type(sys) and isinstance(vars(module).get("__loader__"), ExtensionFileLoader):
+                self.extension(module)
+
+
+@contextmanager
+def noticed(listener: Listener, compiles: bool) -> Iterator[None]:
+    """Tell `listener` of such work during the block. `compiles` says whether torch.compile works meanwhile."""
+    with _Hooks(listener, compiles) as hooks:
+        hooks.extensions()
+        before = list(sys.meta_path)
+        launchers = dict.fromkeys(("triton.runtime.jit", "triton.runtime.interpreter"), hooks.triton)
+        after_import({"torch": hooks.torch, "torch._dynamo.output_graph": hooks.dynamo, **launchers})
+        added = [finder for finder in sys.meta_path if finder not in before]
+        try:
+            yield
+        finally:
+            sys.meta_path[:] = [finder for finder in sys.meta_path if finder not in added]
