@@ -137,7 +137,9 @@ class _Undo:
         # The same file is written again, so that its other names, its owner and its permissions stay.
         in_place = is_file and path.stat().st_ino == entry["inode"]
         same_time = in_place and path.stat().st_mtime_ns == entry["times"][1]
-        if (is_file and path.samefile(original)) or (same_time and filecmp.cmp(original, path, shallow=False)):
+        if (is_file and path.samefile(original)) or (
+            same_time and filecmp.cmp(original, path, shallow=False)
+        ):
             return
         if os.path.lexists(path) and not begun.exists():
             self.set_aside(path, copy=in_place)

@@ -4,7 +4,7 @@ import sys
 import psutil
 import pytest
 
-from rocmlab.engine.child import Child
+from rocmlab.engine.child import Child, echo_to
 from rocmlab.engine.stop import Stop, Stopped
 from tests.waiting import until
 
@@ -35,7 +35,10 @@ def test_the_status_and_both_streams_are_kept(tmp_path, monkeypatch):
 
 
 def test_an_echoed_program_is_shown_and_its_errors_are_kept(capsys):
-    with Child(python("import sys; print('out'); sys.exit('err')"), echo=True) as child:
+    with Child(
+        python("import sys; print('out'); sys.exit('err')"),
+        listeners=[echo_to(sys.stderr), echo_to(sys.stdout)],
+    ) as child:
         child.wait()
     assert [text.strip() for text in (*capsys.readouterr(), child.output)] == ["out", "err", "err"]
 

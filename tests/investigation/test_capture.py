@@ -13,7 +13,9 @@ from rocmlab.api.capture import capture_in
 from rocmlab.engine.pool import Options, Pool
 from rocmlab.engine.saving import Output
 from rocmlab.investigation.program.program import Program
-from rocmlab.investigation.watching.running import Extent
+from rocmlab.investigation.program.run import Watch
+from rocmlab.investigation.program.session import Session
+from rocmlab.investigation.program.supervision import Limits
 from rocmlab.model.resources import DATA
 from rocmlab.ops.saved.plain import read_safetensors
 from tests.ops.planting import around_kernel
@@ -65,10 +67,11 @@ def capture(pool, tmp_path, monkeypatch):
     machine_of(pool)
     monkeypatch.chdir(tmp_path)
 
-    def run(source, *, pool=pool, timeout=120, out=None, args=(), **more):
+    def run(source, *, pool=pool, timeout=120, out=None, args=(), calls=None, tensors=""):
         (tmp_path / "my script.py").write_text(placed(source), encoding="utf-8")
-        program = Program("my script.py", args=args)
-        return capture_in(pool, program, Options(False, timeout), None, Output(out), Extent(**more))
+        limits, watch = Limits(call_seconds=timeout, calls=calls), Watch(False, named=True, tensors=tensors)
+        with Session(Program("my script.py", args=args), yes=True) as session:
+            return capture_in(pool, session, Options(False, timeout), None, Output(out), limits, watch)
 
     return run
 

@@ -156,7 +156,7 @@ def test_a_failure_that_has_gone_by_itself_proves_no_change(ask, tmp_path):
     warm = f"{str(tmp_path / 'warm')!r}"
     heals = f"if x.dtype == torch.float64: open({warm}, 'w').close()\nif not os.path.exists({warm}): {RAISE}"
     found, _ = ask(lambda lab, result: search(lab, lab.machine, result), heals)
-    assert found.gone and not found.workarounds
+    assert found.faded and not found.workarounds
 
 
 def test_a_failure_of_every_other_process_is_not_taken_for_a_steady_one(pool, tmp_path):

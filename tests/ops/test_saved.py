@@ -17,8 +17,9 @@ from rocmlab.api.capture import capture_in
 from rocmlab.engine.plan import expand, make_case
 from rocmlab.engine.pool import Options
 from rocmlab.investigation.program.program import Program
+from rocmlab.investigation.program.run import Watch
+from rocmlab.investigation.program.session import Session
 from rocmlab.investigation.script_text import source
-from rocmlab.investigation.watching.running import Extent
 from rocmlab.model.call import ITEM_BYTES
 from rocmlab.model.errors import LabError
 from rocmlab.ops import operator, saved
@@ -251,7 +252,8 @@ def captured(pool, folder, between=""):
     folder.mkdir(parents=True)
     script = folder.parent / "train.py"
     script.write_text(STEPS.format(between=between), encoding="utf-8")
-    return capture_in(pool, Program(str(script)), Options(False), extent=Extent(tensors=str(folder)))
+    with Session(Program(str(script))) as session:
+        return capture_in(pool, session, Options(False), watch=Watch(False, named=True, tensors=str(folder)))
 
 
 def test_tensors_in_a_folder_with_a_comma_are_checked(pool, tmp_path):

@@ -8,12 +8,11 @@ import pytest
 from rocmlab import LabError
 from rocmlab.engine import process
 from rocmlab.engine.exits import killed
-from rocmlab.engine.pool import Options, Pool
+from rocmlab.engine.pool import Pool
 from rocmlab.engine.stop import Stop
-from rocmlab.investigation.program.program import program_of
-from rocmlab.investigation.program.start import Start
-from rocmlab.investigation.watching.running import Extent, record
+from rocmlab.investigation.program.run import Watch
 from tests.faults import before_batch_norm
+from tests.programs import run_once
 
 TINY = {"shape": "2x3x4"}
 only_linux = pytest.mark.skipif(sys.platform != "linux", reason="it needs signals and /proc")
@@ -87,14 +86,13 @@ def test_a_library_in_a_worker_may_write_in_the_code_page(fake_torch):
 
 def recorded(tmp_path, source):
     (tmp_path / "train.py").write_text(source, encoding="utf-8")
-    start = Start(program_of(tmp_path / "train.py", None, ()), sys.executable)
-    return record(start, Extent(), Options(), shown=[lambda data: None] * 2)
+    return run_once(tmp_path / "train.py", Watch(every_call=False, named=True), cwd=tmp_path).end
 
 
 def test_a_program_and_its_children_may_print_what_the_code_page_lacks(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONIOENCODING", "cp1252")
     child = "[sys.executable, '-c', 'print(chr(0x2713))']"
-    _, ending = recorded(tmp_path, f"import subprocess, sys\nprint('✓')\nsubprocess.check_call({child})")
+    ending = recorded(tmp_path, f"import subprocess, sys\nprint('✓')\nsubprocess.check_call({child})")
     assert (ending.failure, ending.stdout.split()) == ("", ["✓", "\\u2713"])
 
 
@@ -106,4 +104,4 @@ def test_a_capture_outlasts_a_file_that_cannot_be_deleted(tmp_path, monkeypatch)
 
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     monkeypatch.setattr(os, "unlink", unlink)
-    assert recorded(tmp_path, "print('done')")[1].stdout == "done\n"
+    assert recorded(tmp_path, "print('done')").stdout == "done\n"

@@ -1,19 +1,16 @@
 """MIOpen's search in a first call: how long it may take, and who sees what it stores."""
 
 import json
-import sys
 import textwrap
 from pathlib import Path
 
 import pytest
-from rocmlab.investigation.program.start import Start
-from rocmlab.investigation.watching.running import Extent, record
 
 from rocmlab.api.issue import issue_markdown
 from rocmlab.engine.databases import private_databases
 from rocmlab.engine.plan import make_case
 from rocmlab.engine.pool import Options
-from rocmlab.investigation.program.program import program_of
+from rocmlab.investigation.program.run import Watch
 from rocmlab.investigation.reproduce import attempt, time_limit
 from rocmlab.investigation.search.call_candidates import candidates
 from rocmlab.investigation.search.of_call import search
@@ -22,6 +19,7 @@ from rocmlab.views.workaround import headline
 from tests.faults import before_batch_norm
 from tests.investigation.planted import Planted, wrapped
 from tests.ops.planting import around_kernel
+from tests.programs import run_once
 from tests.rocm.pretend import SHAPE, Clock, rocm_fixture  # noqa: F401
 
 GEMM, FOREVER = "MIOPEN_DEBUG_CONV_GEMM", 10**6
@@ -117,14 +115,14 @@ def test_one_workaround_does_not_prove_the_later_ones(rocm, monkeypatch, capsys)
     assert "cudnn.benchmark on" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("enough", [None, lambda one: pytest.fail("it was offered")], ids=["all", "each"])
-def test_no_change_is_proven_once_the_failure_has_gone_by_itself(pool, tmp_path, enough):
+@pytest.mark.parametrize("first_only", [False, True])
+def test_no_change_is_proven_once_the_failure_has_gone_by_itself(pool, tmp_path, first_only):
     heals = f"""
     if x.dtype == torch.float64: open({str(tmp_path / "warm")!r}, "w").close()
     if not os.path.exists({str(tmp_path / "warm")!r}): raise RuntimeError("cold")
     """
     lab = Planted(pool, wrapped("torch.linalg.eigh", heals))
-    found = search(lab, lab.machine, lab.result("eigh", shape="2x2"), enough=enough)
+    found = search(lab, lab.machine, lab.result("eigh", shape="2x2"), first_only=first_only)
     assert (found.workarounds, found.finding) == ((), True)
     assert headline(found).startswith("No change is proven")
 
@@ -152,22 +150,21 @@ json.dumps = lambda *args, **kwargs: dumps(*args, **kwargs).replace('"device": "
 
 
 @pytest.mark.parametrize(
-    ("extent", "last", "message"),
+    ("watch", "last", "message"),
     [
-        (Extent(), (6, 200), "hung for 120 s"),
-        (Extent(every_call=True, named=False), (7, 700), "after 600 s in a first call, during MIOpen's"),
+        (Watch(every_call=False, named=True), (6, 200), "hung for 120 s"),
+        (Watch(), (7, 700), "after 600 s in a first call, during MIOpen's"),
     ],
     ids=["capture", "investigate"],
 )
-def test_a_scripts_first_call_gets_the_longer_limit(plant, tmp_path, monkeypatch, extent, last, message):
+def test_a_scripts_first_call_gets_the_longer_limit(plant, tmp_path, monkeypatch, watch, last, message):
     monkeypatch.chdir(tmp_path)
     clock = Clock(tmp_path, 5)
-    for module in ("watching.running", "watching.journals", "capture.journal"):
+    for module in ("program.supervision", "watching.journals", "capture.journal"):
         monkeypatch.setattr(f"rocmlab.investigation.{module}.time", clock)
     plant(AS_ON_ROCM)
     (tmp_path / "train.py").write_text(textwrap.dedent(SCRIPT).replace("CALLS", json.dumps([(6, 500), last])))
-    start = Start(program_of("train.py", None, ()), sys.executable)
-    _, ending = record(start, extent, Options(), shown=[lambda data: None] * 2)
+    ending = run_once("train.py", watch).end
     assert (ending.stdout, ending.failure) == ("done\n", "timeout"), ending
     assert message in ending.message
-    assert ("in_search" in ending.result(start).details) == ("MIOpen" in message)
+    assert ending.in_search == ("MIOpen" in message)

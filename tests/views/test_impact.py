@@ -10,7 +10,7 @@ from rocmlab.api.issue import issue_markdown
 from rocmlab.api.run import Ranking
 from rocmlab.investigation.reproduce import Rate
 from rocmlab.investigation.script import Script
-from rocmlab.investigation.search.of_call import Search
+from rocmlab.investigation.search.result import SearchResult
 from rocmlab.investigation.shrink import Shrunk
 from rocmlab.model.case import Case
 from rocmlab.model.machine import Machine
@@ -178,7 +178,7 @@ def test_a_run_of_many_functions_stays_small_and_names_them():
 def test_the_steps_after_a_finding_keep_its_impact(kind):
     finding, machine = run_of(kind).results[0], Machine()
     views = (
-        workaround.view(Search(machine, finding, finding)),
+        workaround.view(SearchResult(machine, finding.case, result=finding, baseline=finding)),
         shrink.view(Shrunk(machine, finding, finding, Rate(1, 1))),
         script.view(Script(machine, finding, "", 1, "WRONG: output")),
     )

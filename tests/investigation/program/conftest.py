@@ -1,5 +1,6 @@
 import sys
 import textwrap
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,8 @@ from rocmlab.engine.pool import Options
 from rocmlab.investigation.program.builds import PythonBuild
 from rocmlab.investigation.program.cases import expand
 from rocmlab.investigation.program.program import program_of
-from rocmlab.investigation.program.trial import Trials
+from rocmlab.investigation.program.results import ProgramRunner
+from rocmlab.investigation.program.session import Session
 
 
 @pytest.fixture
@@ -25,17 +27,23 @@ def write(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def trials(pool, write):
+def runner_of(pool, write):
     """Of a script with this text. Describing the build anew for each would cost an import of torch."""
     build = PythonBuild(sys.executable, pool.machines("cpu")[0])
-    return lambda source, **more: Trials(program_of(write(source), **more), build)
+    with ExitStack() as sessions:
+
+        def make(source, name="my script.py", **more):
+            session = sessions.enter_context(Session(program_of(write(source, name), **more)))
+            return ProgramRunner(session, build)
+
+        yield make
 
 
 @pytest.fixture
-def trial(trials):
+def trial(runner_of):
     def run(source, *, env=None, switches=None, repeat=1, timeout=120, **more):
-        made = trials(source, **more)
-        (case,) = expand(made.program, env, switches, repeat)
-        return made.run(case, Options(timeout=timeout))
+        runner = runner_of(source, **more)
+        (case,) = expand(runner.session.program, env, switches, repeat)
+        return runner.run(case, Options(timeout=timeout))
 
     return run

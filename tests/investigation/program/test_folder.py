@@ -6,14 +6,14 @@ from pathlib import Path
 import pytest
 
 import rocmlab
+from rocmlab.engine.pool import Options
 from rocmlab.engine.stop import Stop
 from rocmlab.investigation.program.cases import expand
 from rocmlab.investigation.program.cell import Cell
 from rocmlab.investigation.program.folder import missing_file
-from rocmlab.investigation.program.mend import mend
 from rocmlab.investigation.program.program import program_of
-from rocmlab.investigation.program.search import Ledger
-from rocmlab.investigation.program.trial import Trials
+from rocmlab.investigation.search.of_program import mend
+from rocmlab.investigation.search.trials import PlainTrials, TrialLog
 
 MISSING = "FileNotFoundError: [Errno 2] No such file or directory: "
 
@@ -62,14 +62,14 @@ def test_each_user_is_told_what_they_can_set(script, tmp_path, monkeypatch):
     assert missing_file(program_of(Cell("pass", {}, {})), f"{MISSING}'y.pt'") == (f"{said} --cwd.",)
 
 
-def test_no_switch_is_tried_for_it_and_its_own_folder_mends_it(script, trials):
-    build = trials("").build
-    wrong, right = (Trials(program_of(script, cwd=cwd), build) for cwd in (None, "project"))
-    ledger = Ledger(wrong, *expand(wrong.program), 120, 600, Stop(), lambda *said: None)
-    found = mend(ledger)
-    assert (ledger.rate().runs, found.failed) == (1, ())
+def test_no_switch_is_tried_for_it_and_its_own_folder_mends_it(script, runner_of):
+    wrong, right = (runner_of(Path(script).read_text(), script, cwd=cwd) for cwd in (None, "project"))
+    (case,) = expand(wrong.session.program)
+    log = TrialLog(PlainTrials(wrong, case, 120), Stop(), lambda *said: None)
+    found = mend(log)
+    assert (log.rate().runs, found.failed) == (1, ())
     assert "data/x.pt lies beside train.py" in found.baseline.notes[0]
-    assert right.once(ledger.case, ledger.options).verdict == "pass"
+    assert right.once(case, Options()).verdict == "pass"
 
 
 def test_an_investigation_says_what_to_set(script, write):

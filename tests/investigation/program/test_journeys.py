@@ -12,11 +12,11 @@ from xml.etree import ElementTree
 import pytest
 
 import rocmlab
+from tests.programs import COUNT, runs_made
 
 # It runs a hundred times, so it spends no time on collecting garbage.
 START = "import gc; gc.disable()\nimport os, sys, torch\n"
 START += "y = torch.nn.Conv2d(3, 4, 3)(torch.ones(2, 3, 8, 8))\n"
-COUNT = "runs = open('runs', 'a+'); runs.write('.'); runs.seek(0); n = len(runs.read()); runs.close()\n"
 END = "print('trained', sys.argv[1:])\ngc.freeze()\n"
 FAULTS = {
     "the vendor library": ("torch.backends.mkldnn.enabled", {"vendor": "off"}),
@@ -92,7 +92,7 @@ def test_a_sweep_writes_the_documented_file_resumes_and_is_reported(cli, write, 
     assert "repeat that command" in cli(*command, "--resume").stderr
     assert cli(*command, "--resume", "--", "--x", "1").returncode == 1
     run = rocmlab.load("r.jsonl")
-    assert (len(run.results), len(Path("runs").read_text())) == (4, 10)
+    assert (len(run.results), runs_made()) == (4, 10)
     assert list(run.frame["failures"]) == [2, 0, 0, 0]
 
     for name in ("r.html", "r.xml", "r.md"):
@@ -100,7 +100,7 @@ def test_a_sweep_writes_the_documented_file_resumes_and_is_reported(cli, write, 
     assert "<b>\n" not in Path("r.html").read_text(encoding="utf-8")
     cases = ElementTree.parse("r.xml").findall(".//testcase")
     assert [case.find("error") is not None for case in cases] == [True, False, False, False]
-    assert len(Path("runs").read_text()) == 10  # no report starts the program
+    assert runs_made() == 10  # no report starts the program
 
     write("pass", "train.py")
     assert "train.py has changed" in cli(*command, "--resume", "--", "--x", "1").stderr

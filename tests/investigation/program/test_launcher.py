@@ -1,6 +1,7 @@
 """These use a stand-in for torch, since what matters is when and where the lines run."""
 
 import json
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -11,10 +12,12 @@ import pytest
 
 from rocmlab import LabError
 from rocmlab.investigation.program import launcher
-from rocmlab.investigation.program.launcher import Setup, shell_lines
+from rocmlab.investigation.program.change import Change
+from rocmlab.investigation.program.launcher import shell_lines
 from rocmlab.investigation.program.program import program_of
+from rocmlab.model import shell
 
-MARK = Setup({"COMES": "a b", "GOES": None}, code="torch.mended += 1")
+MARK = Change(env={"COMES": "a b", "GOES": None}, code="torch.mended += 1")
 SHOW = (
     "import json, os, sys, torch\nprint(json.dumps([torch.mended, os.environ.get('COMES'), sys.argv[1:]]))\n"
 )
@@ -32,15 +35,31 @@ def run(*words, flags=(), **options):
     return [json.loads(line) for line in ran.stdout.splitlines()]
 
 
-def fixed(script=None, setup=MARK, **more):
+def fixed(script=None, change=MARK, **more):
     program = program_of(script, **more) if script or more else None
-    return launcher.write("fixed.py", setup, ["Why."], sys.executable, program, overwrite=True)
+    return launcher.write("fixed.py", change, ["Why."], sys.executable, program, overwrite=True)
 
 
-def test_it_takes_its_own_arguments_or_else_those_it_was_written_with(write):
-    fixed(write(SHOW + "assert 'GOES' not in os.environ"), args=["--steps", "3"])
+def test_it_takes_only_the_arguments_that_it_is_given(write):
+    file = fixed(write(SHOW + "assert 'GOES' not in os.environ"), args=["--epochs", "1"])
     assert run("fixed.py", "x y") == [[1, "a b", ["x y"]]]
-    assert run(Path("fixed.py").absolute(), cwd="..") == [[1, "a b", ["--steps", "3"]]]
+    assert run("fixed.py") == [[1, "a b", []]]
+    assert "--epochs" not in file.source
+
+
+def test_it_runs_in_the_folder_that_it_is_started_in(write):
+    fixed(write("import json, os; print(json.dumps(os.listdir()))"))
+    write("", "elsewhere/here")
+    assert run(Path("fixed.py").absolute(), cwd="elsewhere") == [["here"]]
+
+
+def test_in_a_copied_project_it_runs_the_copy(write):
+    program = program_of(write("print(1)", "project/train.py"))
+    launcher.write("project/answer/fixed.py", MARK, [], sys.executable, program)
+    shutil.copytree("project", "copy")
+    write("print(2)", "copy/train.py")
+    shutil.copy("project/answer/fixed.py", "moved.py")
+    assert [run(name) for name in ("copy/answer/fixed.py", "moved.py")] == [[2], [1]]
 
 
 def test_without_a_program_it_runs_any(write):
@@ -98,7 +117,8 @@ def test_the_users_own_sitecustomize_still_runs_in_a_child(write, monkeypatch):
 
 def test_a_variable_that_is_read_as_python_starts_takes_effect(write):
     fixed(
-        write("import sys; print(sys.flags.hash_randomization); sys.exit(5)"), Setup({"PYTHONHASHSEED": "0"})
+        write("import sys; print(sys.flags.hash_randomization); sys.exit(5)"),
+        Change(env={"PYTHONHASHSEED": "0"}),
     )
     ran = subprocess.run([sys.executable, "fixed.py"], capture_output=True, text=True)
     assert (ran.stdout, ran.returncode) == ("0\n", 5)
@@ -108,19 +128,19 @@ def test_text_stays_text(write):
     nasty = "\u00e9'\"\\\n\rimport os; os._exit(9) # %PATH% $(exit 9) {}"
     program = program_of(write(SHOW, "a'\n\u00e9 #.py"), args=[nasty])
     file = launcher.write(
-        "fix $x.py", Setup({"COMES": nasty}), [nasty, "coding: utf-7"], sys.executable, program
+        "fix $x.py", Change(env={"COMES": nasty}), [nasty, "coding: utf-7"], sys.executable, program
     )
     assert file.source.isascii()
-    assert run(file.path) == [[0, nasty, [nasty]]]
+    assert run(file.path, nasty) == [[0, nasty, [nasty]]]
     assert json.loads(subprocess.check_output(["sh", "-c", file.lines["sh"], "sh", "a b"]))[2] == ["a b"]
-    lines = shell_lines(Setup({"COMES": nasty}))
+    lines = shell_lines(Change(env={"COMES": nasty}))
     assert "bat" not in lines
     assert subprocess.check_output(["sh", "-c", lines["sh"] + '\nprintf %s "$COMES"']).decode() == nasty
 
 
 def test_the_lines_for_a_bat_file():
-    assert shell_lines(Setup({"A": "50%&", "B": None}))["bat"] == 'set "A=50%%&"\nset "B="'
-    assert shell_lines(Setup({"A": "\u00e9"}))["bat"].startswith("chcp 65001")
+    assert shell_lines(Change(env={"A": "50%&", "B": None}))["bat"] == 'set "A=50%%&"\nset "B="'
+    assert shell_lines(Change(env={"A": "\u00e9"}))["bat"].startswith("chcp 65001")
     assert shell_lines(MARK) == {}  # variables alone would not do
     started = shell_lines(MARK, r"C:\My 100%\python.exe", r"C:\fixed.py")["bat"]
     assert started == r'"C:\My 100%%\python.exe" "C:\fixed.py" %*'
@@ -135,7 +155,7 @@ def test_the_lines_for_a_bat_file():
     ],
 )
 def test_the_command_for_a_windows_terminal(python, typed):
-    assert launcher.windows_command(python, r"C:\a b\fixed.py") == rf'{typed} "C:\a b\fixed.py"'
+    assert shell.command([python, r"C:\a b\fixed.py"], "cmd") == rf'{typed} "C:\a b\fixed.py"'
 
 
 def test_it_replaces_no_file_unasked_and_never_the_program(write):

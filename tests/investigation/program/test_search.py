@@ -6,15 +6,15 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
-from rocmlab.investigation.program.changes import changes_for
-from rocmlab.investigation.program.mend import LUCK, mend
 
 from rocmlab.engine.stop import Stop
-from rocmlab.investigation.program import search
-from rocmlab.investigation.program.builds import PythonBuild
+from rocmlab.investigation.program.change import Change
 from rocmlab.investigation.program.program import Program
+from rocmlab.investigation.search.of_program import mend
 from rocmlab.investigation.search.outputs import Expected
+from rocmlab.investigation.search.program_candidates import candidates
 from rocmlab.investigation.search.speed import speed_up
+from rocmlab.investigation.search.trials import LUCK, TrialLog
 from rocmlab.model.case import Case
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Latency, Result
@@ -28,23 +28,25 @@ class StandIn:
 
     def __init__(self, behaves, machine=RADEON, log="", used=("conv", "matmul", "attention"), **program):
         self.behaves, self.log, self.used, self.ran = behaves, log, list(used), []
-        self.build, self.program = PythonBuild("python", machine), Program("train.py", **program)
-        self.stop = Stop()
+        self.machine, self.program = machine, Program("train.py", **program)
+        self.start, self.stop = Change(), Stop()
 
-    def once(self, case, options, survey=False, keep=None):
+    def operators(self, stop):
+        return self.used
+
+    def run(self, change, stop, limit=120, tuned=None):
+        case = Case("script", {"script": "train.py"}, change.env, change.switches)
         chosen = {f"{name}={value}" for name, value in {**case.switches, **case.env}.items()}
-        if not survey:
-            self.ran.append(chosen)
+        self.ran.append(chosen)
         outcome = self.behaves(chosen)
         seconds, stdout = outcome if isinstance(outcome, tuple) else (1, "")
-        details = {"seconds": seconds, "stdout": stdout, "operators": self.used}
-        if outcome is True or seconds > options.timeout:
+        details = {"seconds": seconds, "stdout": stdout}
+        if outcome is True or seconds > limit:
             return Result(case, "crash" if outcome is True else "timeout", log=self.log, details=details)
         return Result(case, "pass", latency=Latency(seconds * 1e6), details=details)
 
-    def search(self, how=mend, seconds=600, **case):
-        start = Case("script", {"script": "train.py"}, **case)
-        return how(search.Ledger(self, start, 120, seconds, self.stop, lambda *told: None))
+    def search(self, how=mend, seconds=600):
+        return how(TrialLog(self, self.stop, lambda *told: None, seconds))
 
 
 def answer(found):
@@ -78,10 +80,10 @@ def test_a_change_that_breaks_the_program_does_not_hide_a_pair():
 
 def test_a_switch_that_the_build_refuses_is_left_out_of_the_groups():
     class Refusing(StandIn):
-        def once(self, case, *args, **how):
-            result = super().once(case, *args, **how)
-            names = [name for name in ("tf32", "blas") if name in case.switches]
-            return Result(case, "unsupported", details={"refused": names[0]}) if names else result
+        def run(self, change, *args):
+            result = super().run(change, *args)
+            names = [name for name in ("tf32", "blas") if name in change.switches]
+            return Result(result.case, "unsupported", details={"refused": names[0]}) if names else result
 
     needed = {"vendor=off", "sdma=off", "compile=off"}
     assert answer(Refusing(lambda chosen: not needed <= chosen).search()) == [needed]
@@ -96,7 +98,7 @@ def test_the_diagnosis_comes_first_and_unused_operators_last():
 
     def order(used):
         failed = Result(Case("script", {}), "crash", log="Extension modules: torch._C._dynamo.guards")
-        return [change.label for change in changes_for(failed, RADEON, used, "failure")]
+        return [change.label for change in candidates(failed, RADEON, used, "failure")]
 
     assert order(["attention"])[0].startswith("attention")
     assert order(["conv"])[-1].startswith("attention")
@@ -164,7 +166,7 @@ def test_a_stop_at_any_point_offers_nothing_as_proven(runs):
 def test_the_time_allowed_is_kept_and_the_end_of_it_goes_to_the_proof(monkeypatch):
     program = StandIn(lambda chosen: not {"vendor=off", "sdma=off"} <= chosen)
     clock = SimpleNamespace(monotonic=lambda: len(program.ran))  # each run takes a second
-    monkeypatch.setattr(search, "time", clock)
+    monkeypatch.setattr("rocmlab.investigation.search.trials.time", clock)
     monkeypatch.setattr("rocmlab.engine.stop.time", clock)
     found = program.search(seconds=18)
     assert len(program.ran) <= 18

@@ -8,8 +8,9 @@ from rocmlab.diagnosis.catalog import failure
 from rocmlab.engine.pool import Options
 from rocmlab.engine.stop import Stop
 from rocmlab.investigation.program.cases import expand
-from rocmlab.investigation.program.changes import Change
-from rocmlab.investigation.program.search import Ledger
+from rocmlab.investigation.program.change import Change
+from rocmlab.investigation.search import summary
+from rocmlab.investigation.search.trials import PlainTrials, TrialLog
 from rocmlab.knowledge.switches import inapplicable, switch_grid, switches, value_of
 from rocmlab.knowledge.variables import lookup
 from rocmlab.model.machine import Machine
@@ -23,7 +24,7 @@ EVERY = [(name, word) for name, switch in switches().items() for word in switch.
 @pytest.mark.parametrize(("name", "word"), EVERY)
 def test_the_data_names_only_what_exists(name, word):
     switch, value = switches()[name], value_of(name, word)
-    assert all(operators()[op].kernels for op in switch.ops)
+    assert set(switch.ops) <= operators().keys()
     assert all(failure(id) for id in switch.failures)
     assert value.env or value.code
     assert not any(lookup(n) and lookup(n).refusal(n, text) for n, text in value.env.items())
@@ -91,30 +92,30 @@ UNDOING = """
 
 
 @pytest.mark.parametrize("python", ["own", "torch23"])
-def test_a_script_cannot_undo_a_switch_and_its_own_variables_still_work(trials, python, request):
-    made = trials(UNDOING)
+def test_a_script_cannot_undo_a_switch_and_its_own_variables_still_work(runner_of, python, request):
+    made = runner_of(UNDOING)
     if python != "own":
         made = replace(made, build=replace(made.build, python=request.getfixturevalue(python)))
     thrown = "vendor=off tf32=off attention=math attention_dtype=float32 compile=off"
-    result = made.run(expand(made.program, {"OMP_NUM_THREADS": 3}, thrown)[0], Options())
+    result = made.run(expand(made.session.program, {"OMP_NUM_THREADS": 3}, thrown)[0], Options())
     assert result.verdict == "pass", result.log
     expected = [1, False, False, False, False, True, "math", "torch.bfloat16", False]
     assert json.loads(result.details["stdout"]) == expected
     assert "The program sets OMP_NUM_THREADS itself" in result.notes[0]
 
 
-def test_lines_to_paste_hold_a_switch_only_where_the_script_undoes_it(trials):
+def test_lines_to_paste_hold_a_switch_only_where_the_script_undoes_it(runner_of):
     source = rocmlab.example("flash_only").read_text(encoding="utf-8")
 
     def snippet(source):
-        made = trials(source)
-        ledger = Ledger(made, expand(made.program)[0], 120, 600, Stop(), print)
-        ledger.run("", math := [Change("Math", switches={"attention": "math"})])
-        return ledger.outcome(math).snippet
+        made = runner_of(source)
+        log = TrialLog(PlainTrials(made, expand(made.session.program)[0], 120), Stop(), print)
+        log.run("", math := Change("Math", switches={"attention": "math"}))
+        return summary.workaround(log, math).snippet
 
     assert "hold" not in snippet("import torch")
-    pasted = trials(source.replace("import torch\n", "import torch\n" + snippet(source)))
-    assert pasted.run(expand(pasted.program)[0], Options()).verdict == "pass"
+    pasted = runner_of(source.replace("import torch\n", "import torch\n" + snippet(source)))
+    assert pasted.run(expand(pasted.session.program)[0], Options()).verdict == "pass"
 
 
 def test_attention_in_float32_rounds_only_once(check):
@@ -142,34 +143,34 @@ def test_a_switch_that_this_build_refuses_is_no_finding(trial, plant):
     assert (result.verdict, result.message[:33]) == ("unsupported", "this build refuses attention=math")
 
 
-def remarks(trials, source, machine=None, **toggles):
-    made = trials(source)
+def remarks(runner_of, source, machine=None, **toggles):
+    made = runner_of(source)
     made = replace(made, build=replace(made.build, machine=replace(made.build.machine, **machine or {})))
-    results = tuple(made.run(case, Options()) for case in expand(made.program, **toggles))
+    results = tuple(made.run(case, Options()) for case in expand(made.session.program, **toggles))
     return [line for line in remarks_on(RunRecord((made.build.machine,), results)) if "A pass" not in line]
 
 
-def test_a_run_says_which_switches_changed_nothing(trials, plant):
-    assert remarks(trials, "pass", switches="sdma=on,off vendor=off", env="HSA_XNACK=0,1") == [
+def test_a_run_says_which_switches_changed_nothing(runner_of, plant):
+    assert remarks(runner_of, "pass", switches="sdma=on,off vendor=off", env="HSA_XNACK=0,1") == [
         "HSA_XNACK is ignored by this build: read only on ROCm.",
         "sdma=on,off changed nothing: it applies only on ROCm.",
         "vendor=off changed nothing: the program did not get as far as importing torch.",
     ]
     plant("torch.backends.cuda.preferred_blas_library = lambda *_: torch._C._BlasBackend.Cublas")  # RDNA 2
-    assert remarks(trials, "import torch", {"kind": "rocm"}, switches="vendor=on blas=hipblaslt") == [
+    assert remarks(runner_of, "import torch", {"kind": "rocm"}, switches="vendor=on blas=hipblaslt") == [
         "vendor=on changed nothing: it was so already.",
         "blas=hipblaslt changed nothing: torch did not take it.",
     ]
 
 
-def test_the_verdicts_overrule_the_tables(trials):
+def test_the_verdicts_overrule_the_tables(runner_of):
     assert (
-        remarks(trials, "import os; assert os.environ['HSA_ENABLE_SDMA'] == '0'", switches="sdma=on,off")
+        remarks(runner_of, "import os; assert os.environ['HSA_ENABLE_SDMA'] == '0'", switches="sdma=on,off")
         == []
     )
 
 
-def test_the_survey_sees_the_operators_in_any_thread_and_mode(trials):
+def test_the_operators_that_it_uses_are_seen_in_any_thread_and_mode(runner_of):
     source = """
         import threading, torch
         def work():
@@ -179,6 +180,5 @@ def test_the_survey_sees_the_operators_in_any_thread_and_mode(trials):
         thread = threading.Thread(target=work); thread.start(); thread.join()
         torch.nn.Linear(2, 2)(torch.ones(3, 2)).sum().backward()
     """
-    made = trials(source)
-    result = made.once(expand(made.program)[0], Options(), survey=True)
-    assert (result.verdict, result.details["operators"]) == ("pass", ["attention", "conv", "matmul"])
+    made = runner_of(source)
+    assert made.operators_used(expand(made.session.program)[0], Options()) == ["attention", "conv", "matmul"]

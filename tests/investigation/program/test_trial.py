@@ -8,8 +8,7 @@ import pytest
 from rocmlab import LabError
 from rocmlab.model.ending import Ending
 from rocmlab.model.result import Result
-
-COUNT = "runs = open('runs', 'a+'); runs.write('.'); runs.seek(0); n = len(runs.read()); runs.close()\n"
+from tests.programs import COUNT
 
 
 @pytest.mark.parametrize(
