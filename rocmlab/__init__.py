@@ -97,7 +97,8 @@ def load_ipython_extension(shell: Any) -> None:
         """Run the cell in a process of its own, under a panel of toggles.
 
         %%rocmlab [NAME=A,B ...] [--env NAME=0,1] [--switch vendor=on,off] [--python PATH] [--repeat N]
-                  [--fail-pattern REGEX] [--check COMMAND] [--timeout S] [--cwd FOLDER] [--device DEVICE] [--yes]
+                  [--fail-pattern REGEX] [--check COMMAND] [--timeout S] [--cwd FOLDER]
+                  [--device DEVICE] [--yes]
         """
         return import_module("rocmlab.api.magic").cell_panel(line, cell, shell.user_ns)
 

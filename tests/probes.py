@@ -122,6 +122,10 @@ ABILITIES = {
         "from torch.utils._triton import has_triton; found = has_triton()",
         "torch.compile needs Triton on a GPU, and this Python has none that works",
     ),
+    "accelerate": (
+        "from importlib.util import find_spec; found = find_spec('accelerate') and find_spec('transformers')",
+        "this Python lacks transformers or accelerate",
+    ),
     "own memory": (
         """
         import os, sys

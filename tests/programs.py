@@ -11,7 +11,8 @@ from rocmlab.investigation.program.run import run_program
 from rocmlab.investigation.program.session import Session
 from rocmlab.investigation.program.supervision import Limits
 
-# A cache outlasts a run, as nothing else does. So that is where a test's program leaves word for the next run.
+# A cache outlasts a run, as nothing else does. So that is where a test's program leaves word for the next
+# run.
 CACHE = "__pycache__"
 # Lines that set `n` to the number of this run.
 COUNT = (
@@ -33,7 +34,7 @@ def run_once(script, watch=None, limits=None, **options):
 
 
 def snapshot(folder, without=()):
-    """Return all that a user could see of a folder: each name, mode and link, and each file's bytes and time."""
+    """Return what a user could see of a folder: names, modes, links, and each file's bytes and time."""
     found = {}
     for path in sorted(Path(folder).rglob("*")):
         name = path.relative_to(folder)

@@ -29,7 +29,7 @@ from rocmlab.views.view import Displayed, View
 
 @dataclass(frozen=True, repr=False)
 class Investigation(Answer, Displayed):
-    """`outcome`, `state`, `culprit`, `coverage`, `unseen` and `workaround`; `files` by name; and its `run`."""
+    """An answer with its `files`, by name, and its `run`."""
 
     files: Mapping[str, Path] = field(default_factory=dict)
     _handouts: page.Handouts = field(default_factory=page.Handouts)

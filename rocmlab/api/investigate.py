@@ -42,7 +42,7 @@ def _wishes(asked: Any) -> Wishes:
 
 
 def inquire(control: Control, asked: Any, ask: Ask | None) -> Investigation:
-    """Check what was `asked`, which has every argument of `investigate` as an attribute; investigate; and write."""
+    """Investigate, and write the answer. `asked` has every argument of `investigate` as an attribute."""
     program = program_of(
         asked.script, asked.module, asked.args, asked.cwd, asked.fail_pattern, asked.check, [asked.python]
     )
@@ -102,10 +102,11 @@ def investigate(
     """Watch every operator call of a script, a command or a `module`; find the guilty one; and prove a fix.
 
     The program is run several times, unmodified, and your files are put back after each run. The folder `out`
-    gets `run.jsonl` and `report.html`, and where they apply `fixed.py`, `repro.py`, `issue.md` and `last-run`.
-    With `slow`, the question is where the time goes. The watching ends with the program, after `calls` calls or
-    `seconds` seconds, or on Ctrl-C. `timeout` is how long one call may take. `finding` follows another culprit
-    than the likeliest. `yes` goes on after a GPU hang, or without the original of a file, and does not ask.
+    gets `run.jsonl` and `report.html`, and where they apply `fixed.py`, `repro.py`, `issue.md` and
+    `last-run`. With `slow`, the question is where the time goes. The watching ends with the program, after
+    `calls` calls or `seconds` seconds, or on Ctrl-C. `timeout` is how long one call may take. `finding`
+    follows another culprit than the likeliest. `yes` goes on after a GPU hang, or without the original of a
+    file, and does not ask.
     """
     asked = SimpleNamespace(**locals())
     with doing_line() as say:

@@ -37,7 +37,7 @@ def _digest(path: Path) -> str:
 
 
 class AnswerFolder:
-    """It is made only when there is something to write, so that every run of the program finds the same files."""
+    """It is made only when there is something to write, so that every run finds the same files."""
 
     def __init__(self, path: Path, names: Collection[str]) -> None:
         self.path = path
@@ -73,7 +73,10 @@ class AnswerFolder:
         return {name: free_name(folder / name, reusable=self._is_ours) for name in names}
 
     def write(self, contents: Mapping[Path, str | bytes | Path], finished: bool) -> None:
-        """Write an answer to its `places`, and delete what is left of the last. A path as content is moved."""
+        """Write an answer to its `places`, and delete what is left of the last.
+
+        A path as content is moved.
+        """
         kept_answer = self._had_answer and not finished
         earlier = [self.path / name for name in self._digests if not kept_answer or "/" in name]
         stale = [path for path in earlier if path not in contents and self._is_ours(path)]
@@ -110,7 +113,10 @@ def _require_writable(folder: Path) -> None:
 def answer_folder(
     out: str | os.PathLike[str] | None, stem: str, names: Collection[str], overwrite: bool
 ) -> Iterator[AnswerFolder]:
-    """Claim the folder `out`, or a new one named after `stem`. It is refused now, rather than after the work."""
+    """Claim the folder `out`, or a new one named after `stem`.
+
+    It is refused now, rather than after the work.
+    """
     with ExitStack() as stack:
         if out:
             folder = outputs.expanded(out).absolute()

@@ -155,7 +155,10 @@ class Child:
             raise KeyboardInterrupt
 
     def ignore_further_output(self) -> None:
-        """Keep only what it has printed so far. What it says on being interrupted is no part of its failure."""
+        """Keep only what it has printed so far.
+
+        What it says on being interrupted is no part of its failure.
+        """
         self._printed = [reader.so_far() for reader in self._readers]
 
     @property
@@ -180,7 +183,10 @@ class Child:
         return max((tap.heard for tap in self._taps), default=0.0)
 
     def family(self) -> list[psutil.Process]:
-        """Return the program and all that it has started. It lists every process of the machine, so ask seldom."""
+        """Return the program and all that it has started.
+
+        It lists every process of the machine, so ask seldom.
+        """
         with suppress(psutil.Error):
             return psutil.Process(self._supervisor.pid).children(recursive=True)
         return []

@@ -82,13 +82,24 @@ class Changes:
 
 
 def _open_elsewhere() -> set[str]:
-    """Return the files that other programs have open, such as the log of `| tee`. Windows is too slow to ask."""
+    """Return the files that other programs have open, such as the log of `| tee`.
+
+    Windows is too slow to ask.
+    """
     import psutil
 
     if os.name == "nt":
         return set()
     opened = (process.info["open_files"] or () for process in psutil.process_iter(["open_files"]))
     return {file.path for files in opened for file in files}
+
+
+def _shared_inode(path: str) -> tuple[int, int] | None:
+    """Return what the names of a file have in common, if it has several."""
+    with suppress(OSError):
+        status = Path(path).stat()
+        return (status.st_dev, status.st_ino) if status.st_nlink > 1 else None
+    return None
 
 
 def changes_since(before: Scan, working_folder: Path, logged: Collection[Path]) -> Changes:
@@ -104,8 +115,10 @@ def changes_since(before: Scan, working_folder: Path, logged: Collection[Path]) 
         and path not in known
         and not is_cache(path, str(working_folder))
     ]
-    others = _open_elsewhere() if differing else set()
-    own = [path for path in differing if path not in others]
+    if not differing:
+        return Changes([], [])
+    others, linked = _open_elsewhere(), set(filter(None, map(_shared_inode, known)))
+    own = [path for path in differing if path not in others and _shared_inode(path) not in linked]
     return Changes(
         [Path(path) for path in own if path not in before.files],
         [Path(path) for path in own if path in before.files],

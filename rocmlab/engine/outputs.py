@@ -18,7 +18,8 @@ LEAST_FREE = 1 << 20  # bytes; a disk with less is as good as full
 _REPORT_BYTES = 1 << 17  # an issue has half as many
 # The title of a page, the first field of an issue, and the name in a JUnit file.
 _A_REPORT = re.compile(
-    r"<title>[^<]* · rocmlab</title>|\A# .*\s+### (🐛 Describe the bug|Problem Description)\s[\s\S]*PyTorch version: "
+    r"<title>[^<]* · rocmlab</title>"
+    r"|\A# .*\s+### (🐛 Describe the bug|Problem Description)\s[\s\S]*PyTorch version: "
     r'|<testsuites[^>]* name="rocmlab'.encode()
 )
 

@@ -23,7 +23,8 @@ from typing import IO, Any
 
 import psutil
 
-# The files in FOLDER. The lab writes the first three. It also makes room for the ending, on a disk that may fill.
+# The files in FOLDER. The lab writes the first three. It also makes room for the ending, on a disk that may
+# fill.
 PLAN, STOP, KILL, EXITED, ENDING = "plan", "stop", "kill", "exited", "ending"
 ENDING_BYTES = 4096
 POLL_S = 0.02
@@ -45,7 +46,7 @@ def is_alive(process: psutil.Process) -> bool:
 
 
 def _repeat_input(tape: str, pipe: IO[bytes]) -> None:
-    """Give the program what earlier runs have read, and then more of the lab's input, which the tape gains."""
+    """Give the program what earlier runs have read, and then more of the lab's input, which is taped."""
     with suppress(OSError), pipe, Path(tape).open("a+b", buffering=0) as recorded:
         recorded.seek(0)
         shutil.copyfileobj(recorded, pipe)
@@ -124,7 +125,7 @@ class _Family:
         return any(map(is_alive, self.members)) or bool(self.census())
 
     def measure(self) -> None:
-        """Note the largest process's memory: on Windows of those that run, elsewhere of those that have ended."""
+        """Note the largest process's memory: on Windows of the running ones, elsewhere of the ended."""
         if sys.platform == "win32":
             for process in self.members:
                 with suppress(psutil.Error):
@@ -136,7 +137,10 @@ class _Family:
             self.peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * unit
 
     def interrupt(self) -> None:
-        """Do what Ctrl-C would. On Windows, each Python of the program does that itself when it sees the file."""
+        """Do what Ctrl-C would.
+
+        On Windows, each Python of the program does that itself when it sees the file.
+        """
         with suppress(OSError):
             Path(self.care["interrupt"]).touch()
         if sys.platform != "win32":
@@ -145,7 +149,7 @@ class _Family:
                     process.send_signal(signal.SIGINT)
 
     def kill(self) -> list[int]:
-        """Kill what is left, and return the processes that survive it, as one stuck in a GPU's driver does."""
+        """Kill what is left, and return the survivors, such as one that is stuck in a GPU's driver."""
         if sys.platform != "win32":
             with suppress(OSError):
                 os.killpg(self.program.pid, signal.SIGKILL)

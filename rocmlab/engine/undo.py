@@ -34,7 +34,7 @@ def state_folder() -> Path:
 
 
 def sessions_folders() -> tuple[Path, Path]:
-    """Return where sessions are kept, and where they are if the home folder is read-only, as in some containers."""
+    """Return where sessions are kept, and where they are if the home folder is read-only."""
     user = getattr(os, "getuid", lambda: "")()
     return state_folder() / "sessions", Path(tempfile.gettempdir(), f"rocmlab-state-{user}", "sessions")
 

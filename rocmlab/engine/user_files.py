@@ -223,7 +223,10 @@ class UserFiles:
 
     @contextmanager
     def protected(self, stop: Stop) -> Iterator[tuple[Scan, RunFiles]]:
-        """Put the files back after the block, however it ends. Inside it, call `note_unseen` with this pair."""
+        """Put the files back after the block, however it ends.
+
+        Inside it, call `note_unseen` with this pair.
+        """
         with self._turn(stop):
             before, files = scan(self._roots, self.cwd, (str(self._state), str(self.temporary))), RunFiles()
             self._copy_small_files(before)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import inspect
 import math
 import re
@@ -20,7 +21,8 @@ from rocmlab.model.result import Check, Result, leading
 from rocmlab.ops import operator, saved
 from rocmlab.ops.core import lines
 from rocmlab.ops.core.source import assignments, indented, literal, printed, wrapped
-from rocmlab.privacy.redact import Redactor
+from rocmlab.privacy.patterns import SECRET
+from rocmlab.privacy.redact import STAND_INS, Redactor
 
 WRONG = "WRONG:"  # how a script's complaint begins
 DIED = "CRASH: the process ended with status"
@@ -28,9 +30,10 @@ LONGEST_S = 86400  # a timeout may be infinite, which faulthandler refuses
 MOST_THREADS = 1024  # a run file can claim any number
 LOOSE = 0.1  # of the largest true value, where a stored result gives no budget
 _MODULES = (
-    *("contextlib", "faulthandler", "io", "json", "math", "os", "pathlib", "pickletools"),
+    *("contextlib", "faulthandler", "glob", "io", "json", "math", "os", "pathlib", "pickletools"),
     *("re", "subprocess", "sys", "zipfile"),
 )
+_STAND_IN = re.compile("|".join((*STAND_INS.values(), SECRET)))  # for what the redaction takes out
 _TITLES = {
     "wrong": "gives a wrong result",
     "error": "raises an error",
@@ -196,11 +199,22 @@ def _shareable(text: str) -> str:
     )
 
 
+def _shareable_place(path: str) -> str:
+    """Return the source of a list's entries for a path.
+
+    A name in it, as in /scratch/NAME, becomes a wildcard.
+    """
+    hidden = Redactor()(path)
+    if hidden == path or not _STAND_IN.search(hidden):
+        return _shareable(path)
+    return f"*glob.glob(os.path.expanduser({literal(_STAND_IN.sub('*', glob.escape(hidden)))}))"
+
+
 def saved_places(path: str, only_beside: bool = False) -> str:
     """Return the source of the places where a script looks for its tensors, the first beside itself."""
     file, beside = Path(path), f"pathlib.Path(sys.argv[0]).parent / {literal(Path(path).name)}"
     nearby = file.relative_to(Path.cwd()).as_posix() if file.is_relative_to(Path.cwd()) else path
-    others = () if only_beside else dict.fromkeys(map(_shareable, (path, nearby)))
+    others = () if only_beside else dict.fromkeys(map(_shareable_place, (path, nearby)))
     return f"[{', '.join((beside, *others))}]"
 
 

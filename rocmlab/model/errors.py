@@ -8,7 +8,8 @@ from difflib import get_close_matches
 
 OUT_OF_MEMORY = re.compile(r"MemoryError|out of memory|can't allocate memory|not enough memory")
 DEVICE_ERROR = re.compile(
-    r"AcceleratorError|(HIP|CUDA)( driver)? error|Error \[(HIP|CUDA)\]|hipError|No (HIP|CUDA) GPUs|NVIDIA driver"
+    r"AcceleratorError|(HIP|CUDA)( driver)? error|Error \[(HIP|CUDA)\]|hipError"
+    r"|No (HIP|CUDA) GPUs|NVIDIA driver"
 )
 
 

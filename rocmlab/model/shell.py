@@ -39,8 +39,8 @@ def quote(word: str, shell: str = "") -> str:
     """Quote one word, if it needs that."""
     shell = shell or _shell_for([word])
     if shell == "bash":
-        readable = "'" in word and re.fullmatch(r"[\w ,.=+'()\[\]-]+", word)
-        return f'"{word}"' if readable else shlex.quote(word)
+        quoted = shlex.quote(word)  # double quotes suit Windows too, for a word that no shell expands
+        return f'"{word}"' if quoted != word and re.fullmatch(r"[\w ,.=+'()\[\]-]+", word) else quoted
     if shell != "bat" and _PLAIN_ON_WINDOWS.fullmatch(word):
         return word
     if shell == "powershell":

@@ -41,7 +41,7 @@ def is_secret(name: str, value: str) -> bool:
 
 
 def is_harmless(value: str) -> bool:
-    """Return whether a value plainly says nothing of its user: a number, a device, a common word, a script."""
+    """Return whether a value says nothing of its user: a number, a device, a common word, a script."""
     if _HARMLESS.fullmatch(value) or _STAND_IN.fullmatch(value) or re.fullmatch(r"[\w-]+\.py", value):
         return len(value) < 40 and not re.search(r"\d{8}", value)
     return len(value) > 2 and not value.isdigit() and is_ordinary(value)

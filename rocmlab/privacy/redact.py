@@ -74,7 +74,10 @@ def _through_entities(change: Callable[[str], str], markup: str) -> str:
 
 
 def _argument_patterns(command_lines: Iterable[Sequence[str]]) -> list[tuple[re.Pattern[str], str]]:
-    """Return what finds each private argument, and what replaces it. Whole lines come first, then long values."""
+    """Return what finds each private argument, and what replaces it.
+
+    Whole lines come first, then long values.
+    """
     lines: dict[str, str] = {}
     values: set[str] = set()
     for words in command_lines:

@@ -25,7 +25,7 @@ def plain(text: str) -> str:
 
 
 def command_lines(cases: Iterable[Case]) -> tuple[tuple[str, ...], ...]:
-    """Return what these cases' programs were given: arguments, a check, and variables that rocmlab does not list."""
+    """Return what these cases' programs were given: arguments, a check, and unlisted variables."""
     lines: list[Sequence[str]] = []
     for case in (case for case in cases if case.is_script):
         for text in (str(case.get(name, "")) for name in ("args", "check")):

@@ -24,7 +24,8 @@ from contextlib import suppress
 from hashlib import sha1
 from typing import Any, Callable
 
-# What a path was before the run. A download, or a tensor that rocmlab saves for the user, stays as the run leaves it.
+# What a path was before the run. A download, or a tensor that rocmlab saves for the user, stays as the run
+# leaves it.
 ABSENT, FILE, LINK, FOLDER, STAYS = "absent", "file", "link", "folder", "stays"
 SPARE_BYTES = 64 << 20  # a copy leaves at least this much of the disk free
 MOST_NAMED_BYTES = 256 << 20  # a larger file on a command line is taken to be an input
@@ -91,7 +92,10 @@ def _cache_folders(named: tuple[str | None, ...], working_folder: str) -> list[s
 
 
 def is_cache(path: str, working_folder: str) -> bool:
-    """Return whether a path is in a cache of downloads or kernels. A folder that holds the project is none."""
+    """Return whether a path is in a cache of downloads or kernels.
+
+    A folder that holds the project is none.
+    """
     folders = _cache_folders(tuple(map(os.environ.get, _CACHE_VARIABLES)), working_folder)
     rest = path[len(working_folder) :] if is_inside(path, working_folder) else path
     return bool(_CACHE_NAMES.search(rest)) or any(is_inside(path, folder) for folder in folders)
@@ -179,7 +183,10 @@ class Guard:
         return os.path.join(self.log, f"link-{status.st_dev}-{status.st_ino}")
 
     def _original(self, path: str, status: os.stat_result, in_place: bool) -> str:
-        """Keep a file's bytes, and return their name in the log. A link does for a file that only loses its name."""
+        """Keep a file's bytes, and return their name in the log.
+
+        A link does for a file that only loses its name.
+        """
         link = self._link_for(status)
         if not in_place and status.st_ino:
             with suppress(OSError):  # another drive, or one without links

@@ -171,7 +171,8 @@ def next_sitecustomize(launcher: str) -> None:
 
 
 def find_program(nearby: str, original: str) -> str:
-    # A copy of the whole project runs its own script. This file alone, wherever it is moved, runs the original.
+    # A copy of the whole project runs its own script. This file alone, wherever it is moved, runs the
+    # original.
     path = os.path.normpath(os.path.join(os.path.dirname(os.path.abspath(__file__)), nearby))
     return path if os.path.isfile(path) else original
 

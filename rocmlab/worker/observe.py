@@ -220,6 +220,7 @@ class Observer:
         actions = dict.fromkeys(guard.NATIVE_WRITERS, files.wrap_writers)
         actions["socket"] = self.watch_sockets
         actions["torch.distributed.distributed_c10d"] = self.watch_process_groups
+        actions["torch.distributed.launcher.api"] = lambda torchrun: self.tell(process_group=True)
         self.launcher["after_import"](actions)
 
     def pass_on_interrupt(self) -> None:

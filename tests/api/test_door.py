@@ -81,10 +81,10 @@ def test_closing_a_form_ends_its_program(tmp_path):
     (tmp_path / "a.py").write_text(waiting("pid"))
     form = rocmlab.investigation_form("a.py")
     form.start()
-    until((tmp_path / "pid").exists)
+    pid = int(until(lambda: (tmp_path / "pid").exists() and (tmp_path / "pid").read_text()))
     form.close()
-    assert survivors([int((tmp_path / "pid").read_text())]) == []
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["a.py", "pid"]
+    assert survivors([pid]) == []
+    assert [path.name for path in tmp_path.iterdir()] == ["a.py"]
 
 
 def test_an_investigation_of_an_example_is_labelled():

@@ -82,7 +82,8 @@ def test_nothing_is_drawn_while_a_program_has_the_terminal(tmp_path):
         from rocmlab.engine.last_line import last_line
         with last_line() as line:
             line.show("before", 6)
-            with Child([sys.executable, "-c", "import sys; print(sys.stdout.isatty())"], direct=True) as child:
+            command = [sys.executable, "-c", "import sys; print(sys.stdout.isatty())"]
+            with Child(command, listeners=[len], direct=True) as child:
                 line.show("during", 6)
                 child.wait()
     """

@@ -156,7 +156,7 @@ def test_a_report_that_fails_to_write_leaves_the_earlier_one(name, tmp_path, cli
     run_of(*["serious"] * 9).save(tmp_path / "run")
     (tmp_path / name).write_text("the earlier report")
     limit = (resource.RLIMIT_FSIZE, (1000, 1000))
-    ran = cli("report", "run", "--out", name, preexec_fn=lambda: resource.setrlimit(*limit))
+    ran = cli("report", "run", "--out", name, "--overwrite", preexec_fn=lambda: resource.setrlimit(*limit))
     assert ran.returncode == 2 and f"cannot write {name}" in ran.stderr
     assert (tmp_path / name).read_text() == "the earlier report"
     assert names(tmp_path) == [name, "run"]

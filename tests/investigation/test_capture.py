@@ -19,6 +19,7 @@ from rocmlab.investigation.program.supervision import Limits
 from rocmlab.model.resources import DATA
 from rocmlab.ops.saved.plain import read_safetensors
 from tests.ops.planting import around_kernel
+from tests.programs import CACHE
 from tests.target import device, machine_of, placed
 from tests.waiting import until
 
@@ -67,9 +68,12 @@ def capture(pool, tmp_path, monkeypatch):
     machine_of(pool)
     monkeypatch.chdir(tmp_path)
 
-    def run(source, *, pool=pool, timeout=120, out=None, args=(), calls=None, tensors=""):
+    def run(source, *, pool=pool, timeout=120, out=None, args=(), calls=None, seconds=None, tensors=""):
         (tmp_path / "my script.py").write_text(placed(source), encoding="utf-8")
-        limits, watch = Limits(call_seconds=timeout, calls=calls), Watch(False, named=True, tensors=tensors)
+        limits, watch = (
+            Limits(call_seconds=timeout, calls=calls, seconds=seconds),
+            Watch(False, named=True, tensors=tensors),
+        )
         with Session(Program("my script.py", args=args), yes=True) as session:
             return capture_in(pool, session, Options(False, timeout), None, Output(out), limits, watch)
 
@@ -214,16 +218,17 @@ def test_endings_outside_any_call(capture, source, options, failure, said):
     assert said in run.notes[0]
 
 
-FAMILY = """
+FAMILY = f"""
 import os, pathlib, subprocess, sys, time
 child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"], start_new_session=True)
-pathlib.Path("pids.part").write_text(f"{os.getpid()} {child.pid}")
-os.rename("pids.part", "pids")
+os.mkdir("{CACHE}")
+pathlib.Path("{CACHE}/part").write_text(f"{{os.getpid()}} {{child.pid}}")
+os.rename("{CACHE}/part", "{CACHE}/pids")
 """
 
 
 def family_is_gone(folder):
-    return not any(psutil.pid_exists(int(pid)) for pid in (folder / "pids").read_text().split())
+    return not any(psutil.pid_exists(int(pid)) for pid in (folder / CACHE / "pids").read_text().split())
 
 
 def test_what_the_script_started_ends_with_it(capture, tmp_path):
@@ -234,7 +239,7 @@ def test_what_the_script_started_ends_with_it(capture, tmp_path):
 def test_no_process_outlives_a_killed_lab(tmp_path):
     (tmp_path / "script.py").write_text(FAMILY + "time.sleep(600)", encoding="utf-8")
     with subprocess.Popen([sys.executable, "-m", "rocmlab", "capture", "script.py"], cwd=tmp_path) as lab:
-        until((tmp_path / "pids").exists)
+        until((tmp_path / CACHE / "pids").exists)
         lab.kill()
     until(lambda: family_is_gone(tmp_path))
 
@@ -297,12 +302,11 @@ HOOKED = """
             seen[("batchnorm", *inputs[0].shape)] += 1
     torch.nn.modules.module.register_module_forward_hook(note)
     runpy.run_path(sys.argv.pop(1), run_name="__main__")
-    with open("hooks.json", "w") as file:
-        json.dump(list(seen.items()), file)
+    print(json.dumps(list(seen.items())))
 """
 
 
-def test_every_layer_of_a_timm_resnet_is_found(capture, tmp_path):
+def test_every_layer_of_a_timm_resnet_is_found(capture, capsys):
     python = os.environ.get("ROCMLAB_TEST_TIMM") or pytest.skip("ROCMLAB_TEST_TIMM is not set")
     with Pool(python) as pool:
         run = capture(HOOKED, args=[str(DATA / "examples" / "resnet18_step.py"), "--size", "64"], pool=pool)
@@ -312,7 +316,8 @@ def test_every_layer_of_a_timm_resnet_is_found(capture, tmp_path):
         case = result.case
         more = (case["out_channels"], *case["kernel"], *case["stride"]) if case.op == "conv" else ()
         found[(case.op, *case["shape"], *more)] = result.details["count"]
-    assert found == {tuple(key): count for key, count in json.loads((tmp_path / "hooks.json").read_bytes())}
+    hooked = json.loads(capsys.readouterr().out.splitlines()[-1])
+    assert found == {tuple(key): count for key, count in hooked}
     assert len(run.results) == 16
     assert not run.findings
 

@@ -10,9 +10,11 @@ from rocmlab.api.capture import capture_in
 from rocmlab.engine.pool import Options
 from rocmlab.engine.saving import Output
 from rocmlab.investigation.program.program import Program
+from rocmlab.investigation.program.session import Session
 from rocmlab.views.ranking import where_time_goes
 from tests.faults import NATIVE_HANG, wrap
 from tests.ops.planting import around_kernel
+from tests.programs import CACHE
 from tests.waiting import until
 
 NEXT = "Next, `rocmlab investigate train.py` checks every operator"
@@ -26,7 +28,8 @@ def capture(pool, tmp_path, monkeypatch):
 
     def run(source):
         (tmp_path / "train.py").write_text("import torch\n" + textwrap.dedent(source), encoding="utf-8")
-        live = capture_in(pool, Program("train.py"), Options(), "cpu", Output("run.jsonl"))
+        with Session(Program("train.py")) as session:
+            live = capture_in(pool, session, Options(), "cpu", Output("run.jsonl"))
         assert rocmlab.load("run.jsonl").view().headline == live.view().headline
         return live
 
@@ -98,7 +101,8 @@ def test_the_time_that_the_script_spent_is_told_beside_the_warm_time(capture, pl
 
 
 def test_cancel_in_the_panel_stops_the_script_and_then_its_checks_and_keeps_their_results(plant, tmp_path):
-    script, started, hung = (tmp_path / name for name in ("train.py", "started", "hung"))
+    (tmp_path / CACHE).mkdir()
+    script, started, hung = (tmp_path / name for name in ("train.py", f"{CACHE}/started", "hung"))
     script.write_text(f"""
 import time, torch
 for size in 4, 5:

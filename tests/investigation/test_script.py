@@ -112,7 +112,7 @@ def test_text_from_a_run_file_stays_text():
     nodes = list(ast.walk(ast.parse(written)))
     imported = {node.names[0].name for node in nodes if isinstance(node, ast.Import)}
     assert imported == {"io", "os", "pathlib", "pickletools", "re", "sys", "torch", "zipfile"}
-    assert [node.value for node in nodes if isinstance(node, ast.Constant)].count(text) == 2
+    assert [node.value for node in nodes if isinstance(node, ast.Constant)].count(text) == 3
     assert written.isascii() and "torch.set_num_threads(3)" in written
     with pytest.raises(LabError, match="names a check"):
         source(Machine(), replace(result, checks=(Check(text, False),)))

@@ -81,7 +81,10 @@ def test_a_result_shows_its_symptom_only_on_rocm():
 
 def test_an_unknown_answer_names_the_symptom_and_does_not_ask_for_itself():
     answer = Answer("train.py", "unknown", Seen((), (), 0, 1, ()), (ROCM,), crashed("script"))
-    for shown in (page.terminal(answer, {}), page.view(answer, {}, page.Handouts()).parts[0]):
+    for shown in (
+        page.terminal(answer, {}, page.Handouts()),
+        page.view(answer, {}, page.Handouts()).parts[0],
+    ):
         assert "The GPU faulted on a memory access: train.py died" in shown
         assert (
             "rocmlab doctor" in shown and "gpu-memory-fault" in shown and "rocmlab investigate" not in shown

@@ -15,6 +15,7 @@ from rocmlab.views.panel.selection import Selection
 from rocmlab.views.panel.variables import read_setting
 from tests.faults import NATIVE_HANG, before_batch_norm
 from tests.impacts import run_of
+from tests.programs import COUNT, runs_made
 from tests.waiting import until
 
 
@@ -113,9 +114,7 @@ def test_every_button_takes_a_finding_further(explore, plant, tmp_path):
 
 def test_a_script_runs_once_for_each_setting_and_its_buttons_mend_it(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    source = (
-        "import os\nopen('runs', 'a').write('.')\nassert os.environ.get('TORCHDYNAMO_DISABLE'), 'inductor'"
-    )
+    source = f"{COUNT}assert os.environ.get('TORCHDYNAMO_DISABLE'), 'inductor'"
     (tmp_path / "train.py").write_text(source)
     panel = rocmlab.explore("train.py", args=["a b"])
     try:
@@ -123,7 +122,7 @@ def test_a_script_runs_once_for_each_setting_and_its_buttons_mend_it(tmp_path, m
         assert "only on ROCm" in panel._screen.controls.rows["sdma"]._mark.value
         panel._screen.controls.rows["compile"].chips["off"].value = True
         assert [result.verdict for result in panel.wait().results] == ["error", "pass"]
-        assert (tmp_path / "runs").read_text() == ".."
+        assert runs_made() == 2
 
         code = python_of(panel)
         assert [result.case for result in eval(code).results] == [result.case for result in panel.run.results]

@@ -8,6 +8,7 @@ import rocmlab
 from tests.browser.driving import chromium, command, lab, open_notebook
 from tests.faults import NATIVE_HANG, before_batch_norm
 from tests.ops.planting import site_with
+from tests.programs import snapshot
 from tests.waiting import survivors
 from tests.windows.wine import CHECKOUT, EMBEDDED, HOME, PORTABLE, PYTHON, ROOT, clone
 
@@ -96,3 +97,52 @@ def test_without_pip_one_command_is_given(windows):
     install, start = said.strip().splitlines()[-1].split(" & ")
     assert install.startswith("winget install") and "--scope user" in install
     assert start.endswith('python_embeded\\python.exe"') and 'start.py" --python "' in start
+
+
+# It resumes, keeps its last two checkpoints, and overflows float16 in each step.
+ROTATES = """
+import glob, os, shutil, sys, torch
+steps = sorted(int(name.rpartition("-")[2]) for name in glob.glob("modèle/step-*"))
+weight = torch.load(f"modèle/step-{steps[-1]}/weights.pt")
+layer = torch.nn.Linear(4, 4, bias=False)
+layer.weight.data.fill_(128)
+for step in range(steps[-1] + 1, int(sys.argv[1]) + 1):
+    weight = weight + layer.half()(torch.full((4,), 128.0).half()).float().detach() / 65536
+    os.mkdir(f"modèle/step-{step}")
+    torch.save(weight, f"modèle/step-{step}/weights.pt")
+    shutil.rmtree(f"modèle/step-{step - 2}")
+    print(step, file=open("modèle/log.txt", "a"))
+print("weight", weight.mean().item())
+"""
+FIRST_STEPS = """
+import os, torch
+for step in (1, 2):
+    os.makedirs(f"modèle/step-{step}")
+    torch.save(torch.full((4,), float(step)), f"modèle/step-{step}/weights.pt")
+open("modèle/log.txt", "w").write("1\\n2\\n")
+"""
+
+
+def test_a_trainer_that_rotates_its_checkpoints_keeps_them_and_is_mended(windows):
+    for name, source in (("first.py", FIRST_STEPS), ("train.py", ROTATES)):
+        (windows.home / name).write_text(source, encoding="utf-8")
+    windows.run(EMBEDDED, "-B", "first.py")
+    before = snapshot(windows.home / "modèle")
+    said = windows.run(
+        ROCMLAB, "investigate", "train.py", "--python", EMBEDDED, "--out=out", "--", 5, status=1
+    )
+    assert "and no serious fault was left" in " ".join(said.split()) and "Not proven" not in said, said
+    assert snapshot(windows.home / "modèle") == before
+    assert (windows.home / "out/last-run/modèle/step-5/weights.pt").exists()
+    assert "weight 5.0" in windows.run(EMBEDDED, "-B", "out/fixed.py", 5)
+
+
+def test_a_stop_is_an_interrupt_first(windows):
+    source = "import time\ntry:\n    print('ready')\n    while True: time.sleep(0.1)\n"
+    source += "finally:\n    open('last.pt', 'w').write('whole')"
+    (windows.home / "saves.py").write_text(source)
+    (windows.home / "last.pt").write_text("mine")
+    windows.run(ROCMLAB, "run", "saves.py", "--python", EMBEDDED, "--fail-pattern=ready", status=1)
+    assert (windows.home / "last.pt").read_text() == "mine"
+    (kept,) = windows.path("C:/users").glob("*/AppData/Local/rocmlab/last-run/*/last.pt")
+    assert kept.read_text() == "whole"

@@ -36,7 +36,10 @@ def script_in(*texts: str) -> str:
 
 
 def next_command(command: Command, script: str = "", shell: str = "") -> str:
-    """Return the command or the call. `script_in` allows only names that cmd's quotes make safe in PowerShell."""
+    """Return the command or the call.
+
+    `script_in` allows only names that cmd's quotes make safe in PowerShell.
+    """
     if in_notebook():
         given = json.dumps(script or BLANK, ensure_ascii=False) if command == "investigate" else ""
         return f"rocmlab.{command}({given})"

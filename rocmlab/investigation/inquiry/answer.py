@@ -36,7 +36,10 @@ CUT_GAP = "the program was stopped before its end"
 
 @dataclass(frozen=True)
 class Fix:
-    """All the changes together. The program has got past a fault with them; `proven` says that it is mended."""
+    """All the changes together.
+
+    The program has got past a fault with them; `proven` says that it is mended.
+    """
 
     change: str
     snippet: str

@@ -56,7 +56,8 @@ def explanation(known: Progress) -> tuple[Culprit | None, ProgramRun]:
         explains = fault.culprit.how in ("slow", "compile") or leading_culprit(fault.run)
         if explains and (mended_all or not fault.after or not any(visible_failure(known.first))):
             return fault.culprit, fault.run
-    return leading_culprit(known.last), known.last
+    run = next((run for run in (known.searched, known.last) if run and run.failed), known.first)
+    return leading_culprit(run), run
 
 
 def _is_installations(known: Progress, culprit: Culprit | None, run: ProgramRun) -> bool:
@@ -72,7 +73,7 @@ def _is_installations(known: Progress, culprit: Culprit | None, run: ProgramRun)
 
 
 def _has_evidence(known: Progress, culprit: Culprit, run: ProgramRun) -> bool:
-    """Return whether a call that crashed, hung or raised is at fault, and was not merely running at the time."""
+    """Return whether a call that crashed, hung or raised is at fault, and was not merely running then."""
     fault = next((one for one in known.faults if one.culprit is culprit), None)
     offered = known.switches.offered if known.switches else ()
     if (fault and (fault.alone or fault.is_mended)) or any(one.proof and one.proof.holds for one in offered):

@@ -49,7 +49,10 @@ class Fault:
 
 
 def remedies_for(culprit: Culprit, machine: Machine) -> list[Remedy]:
-    """Return the changes for a call that only the program can test. Variables are left to the search over switches."""
+    """Return the changes for a call that only the program can test.
+
+    Variables are left to the search over switches.
+    """
     assert culprit.result
     results = [replace(culprit.result, case=case) for case in valid_cases(culprit, {})]
     found = itertools.chain.from_iterable(candidates(result, machine) for result in results)
@@ -90,7 +93,7 @@ class Fixer:
         return alone(runs.pool, self.machine, culprit, env, self._options)
 
     def _mends_call(self, search: CallSearch) -> Generator[tuple[Change, str]]:
-        """Yield each change that mends the call by itself, with why one pass of the program would prove it."""
+        """Yield each change that mends the call by itself, with why one pass would prove it."""
         self.runs.control.say(f"Trying workarounds on the {self.culprit.op} call", "")
         with closing(search.workarounds()) as workarounds:
             for one in workarounds:
@@ -137,7 +140,7 @@ class Fixer:
             yield from self._call_changes()
 
     def _wider_dtype_held(self, after: ProgramRun) -> str:
-        """Return what shows that a wider dtype has met the very values that failed, so that no luck is in it."""
+        """Return what shows that a wider dtype has met the values that failed, which rules out luck."""
         culprit, growth = self.culprit, self.culprit.growth
         if culprit.how == "overflow" and growth and growth.limit:
             held = after.journals.peak(culprit.site, culprit.backward) > growth.limit
@@ -162,7 +165,10 @@ class Fixer:
         return len(log.tried) > MOST_TRIES
 
     def fix(self) -> Fault:
-        """Try the changes in turn, and return the fault with what became of them. A stop returns what is known."""
+        """Try the changes in turn, and return the fault with what became of them.
+
+        A stop returns what is known.
+        """
         try:
             with closing(self._changes()) as changes:
                 any(self._try(*pair) for pair in changes)

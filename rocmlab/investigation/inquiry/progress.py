@@ -36,6 +36,7 @@ class Progress:
     faults: tuple[Fault, ...] = ()  # in the order in which they were met
     uncompiled: bool = False  # a fault was found with torch.compile off, so the fix has that too
     switches: SearchResult | None = None  # the search over them, if it came to that
+    searched: ProgramRun | None = None  # the failing run that that search began with
     unlike: Result | None = None  # a failure that it has only when watched, or only when not
     notes: tuple[str, ...] = ()
 

@@ -31,8 +31,8 @@ def visible_failure(run: ProgramRun) -> tuple[str, bool]:
 class Retrial:
     """The trials for one fault of a run: its `culprit`, or with none its ending.
 
-    A trial passes if it gets past that fault's place without the fault. With `allows_others`, a fault that only
-    shows then does not count against it, unless the change may have caused it.
+    A trial passes if it gets past that fault's place without the fault. With `allows_others`, a fault that
+    only shows then does not count against it, unless the change may have caused it.
     """
 
     def __init__(
@@ -110,7 +110,8 @@ class Retrial:
             return "" if goal.is_met(run.journals) else "it did not come as far as the failure"
         if goal.reaches_culprit(run.journals):
             return ""
-        # A program that is right may well take fewer steps, as a language model does that now ends its sentence.
+        # A program that is right may well take fewer steps, as a language model does that now ends its
+        # sentence.
         shorter = run.end.status == 0 and culprit and run.journals.passes(culprit.site, culprit.backward)
         steered = any(one.how == "wrong" or one.growth for one in goal.run.culprits)
         return "" if shorter and steered else "it did not reach the call that had failed"

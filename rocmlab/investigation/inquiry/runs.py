@@ -66,7 +66,8 @@ class Goal:
         before = self.run
         if not (self.reaches_culprit(journals) and journals.covers(before.journals)):
             return False
-        # After a failure in the middle of a request's calls, making those calls shows that the request has come.
+        # After a failure in the middle of a request's calls, making those calls shows that the request has
+        # come.
         in_request = before.serves and before.journals.calls > before.calls_before_serving
         return not self.broke_off or in_request or journals.work > before.journals.work
 

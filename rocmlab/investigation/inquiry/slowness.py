@@ -34,7 +34,7 @@ def _operator_seconds(run: ProgramRun) -> float:
 
 
 def _faster_call(job: Job, known: Progress, fault: Fault) -> Fault:
-    """Watch the program with each change to the slowest call, which checks its results, and race a promising one."""
+    """Watch the program with each change to the slowest call, and race one that is right and promising."""
     run, goal = known.last, Goal(known.last, fault.culprit)
     remedies = (
         one for one in remedies_for(fault.culprit, known.machine(fault.culprit)) if not one.last_resort

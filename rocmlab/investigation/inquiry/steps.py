@@ -35,7 +35,10 @@ Step = Callable[[Job, Progress], Progress]
 
 
 def investigate(job: Job) -> Answer:
-    """Find a program's faults, prove a fix, and return the answer. A stop, or Ctrl-C, returns what is known."""
+    """Find a program's faults, prove a fix, and return the answer.
+
+    A stop, or Ctrl-C, returns what is known.
+    """
     known = watch_program(job)
     known = look_inside_compiled_code(job, known)
     known = fix_each_fault(job, known)
@@ -62,7 +65,10 @@ def _step(step: Step) -> Step:
 
 
 def _described(job: Job, first: ProgramRun) -> Progress:
-    """Add the build and its devices. That starts a worker, which must not hold the GPU during the first run."""
+    """Add the build and its devices.
+
+    That starts a worker, which must not hold the GPU during the first run.
+    """
     pool, stop = job.runs.pool, Stop()  # an answer names its machine, also after a stop
     build = build_of(pool, job.python_version, stop)
     if build.lacks_torch:
@@ -210,7 +216,7 @@ def search_switches(job: Job, known: Progress) -> Progress:
     trials = Retrial(job.runs, known.machine(culprit), run, culprit, allows_others=False)
     found = mend(trials.new_log(seconds), timed_proof=False)
     passed = [trials.run_with(one.applied) for one in found.offered]
-    return replace(known, switches=found, last=passed[0] if passed else run)
+    return replace(known, switches=found, searched=run, last=passed[0] if passed else run)
 
 
 @_step

@@ -23,7 +23,8 @@ USAGE, KEYBOARD, CAUGHT, CHILD, PATTERN, CHECK = "usage", "keyboard", "caught", 
 LAUNCHER = "launcher"  # it only passes on that a process of its own has failed
 _FROM_A_LAUNCHER = re.compile(
     r"(CalledProcessError|ChildFailedError|Process(Exited|Raised)Exception|BrokenProcessPool|EngineDeadError"
-    r"|Ray(Task|Actor)Error|WorkerCrashedError)\b|.*(Engine core initialization failed|DataLoader worker .* (exited|is killed))"
+    r"|Ray(Task|Actor)Error|WorkerCrashedError)\b"
+    r"|.*(Engine core initialization failed|DataLoader worker .* (exited|is killed))"
 )
 _NO_KEYBOARD = "asked for input, and had no keyboard"
 
@@ -80,7 +81,7 @@ def _crash(end: RunEnd, watch: Supervision, pids: set[int]) -> RunEnd:
 
 
 def _dead_child(end: RunEnd, watch: Supervision) -> RunEnd | None:
-    """Return the failure if a Python that the program started has crashed, whatever the program made of that."""
+    """Return the failure if a child Python has crashed, whatever the program made of that."""
     dead, reports = watch.reports.dead_children, watch.reports
     # Windows prints a "fatal exception" also where a library handles it, so there only a status counts.
     seen_in_log = printed.CRASH.search(end.log) or (end.status and "Windows fatal exception" in end.log)

@@ -66,14 +66,18 @@ def _source(
 def observed_source(change: Change, words: Sequence[str], settings: Mapping[str, Any]) -> str:
     """Return the launcher of one run. `words` are the program, and `settings` are for its `Observer`."""
     start = [
-        f"observer = load({observe.__file__!a}).Observer(globals(), load({guard.__file__!a}), {dict(settings)!a})",
+        f"observer = load({observe.__file__!a}).Observer(",
+        f"    globals(), load({guard.__file__!a}), {dict(settings)!a})",
         f"launch(mend, VARIABLES, {list(words)!a} + sys.argv[1:])",
     ]
     return _source(change, ["import os", "import sys"], [launch.load], start, observed=True)
 
 
 def fixed_source(change: Change, about: Sequence[str], program: Program | None, folder: Path) -> str:
-    """Return the text of a `fixed.py` for this folder. With no `program`, it takes any on its command line."""
+    """Return the text of a `fixed.py` for this folder.
+
+    With no `program`, it takes any on its command line.
+    """
     words = program.words() if program else []
     named, helpers = ascii(words), []
     if program and program.path:
@@ -140,7 +144,10 @@ def require_place(path: str | os.PathLike[str], script: str, overwrite: bool) ->
 
 
 def text_for(place: Path, change: Change, about: Sequence[str], program: Program | None) -> str:
-    """Return the text of a launcher at `place`. `about` says what the workaround is, and what is known of it."""
+    """Return the text of a launcher at `place`.
+
+    `about` says what the workaround is, and what is known of it.
+    """
     usage = " ".join(filter(None, ("python", place.name, "" if program else "PROGRAM.py", "ARGUMENTS")))
     runs = f"Runs {program.name if program else 'a program'} with a workaround: `{usage}`."
     secret = sorted(change.variables.keys() - without_stand_ins(change.variables).keys())

@@ -15,7 +15,8 @@ LONGEST_LINE = 16 << 10
 MOST_EXCERPTS, EXCERPT_BYTES = 16, 32 << 10
 _TRACEBACK = "Traceback (most recent call last):"
 _GPU_FAULT = re.compile(
-    r"Memory access fault by GPU.*|HW Exception by GPU.*|HSA_STATUS_ERROR_\w+.*|\b(HIP|CUDA) error: (?!out of memory).*"
+    r"Memory access fault by GPU.*|HW Exception by GPU.*|HSA_STATUS_ERROR_\w+.*"
+    r"|\b(HIP|CUDA) error: (?!out of memory).*"
 )
 _COMFYUI_ERROR = re.compile(r"!!! Exception during processing ?!!! *(.+)")
 _SIGNS = (b"Traceback (", b" by GPU", b"HSA_STATUS_ERROR", b"HIP error", b"CUDA error", b"!!! Exception")
@@ -46,7 +47,8 @@ _ESCAPE = re.compile(r"\\(?:x([a-f][0-9a-f])|u([0-9a-f]{4})|U(000[0-9a-f]{5}))")
 class Stream:
     """Reads all of one stream, of which the log keeps only the ends.
 
-    `matches` gets the first line that has the failure pattern. `excerpts` has the last places with a sign of error.
+    `matches` gets the first line that has the failure pattern. `excerpts` has the last places with a sign of
+    error.
     """
 
     def __init__(self, pattern: str, matches: list[str]) -> None:

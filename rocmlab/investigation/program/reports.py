@@ -51,6 +51,9 @@ class Reports:
     def __getitem__(self, name: str) -> list[Any]:
         return [value for _, value in self._told[name]]
 
+    def told_by(self, pid: int, name: str) -> list[Any]:
+        return [value for sender, value in self._told[name] if sender == pid]
+
     def senders(self, name: str) -> set[int]:
         return {pid for pid, _ in self._told[name]}
 

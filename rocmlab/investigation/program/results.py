@@ -219,7 +219,7 @@ class ProgramRunner:
         return merged(results)
 
     def operators_used(self, case: Case, options: Options) -> list[str]:
-        """Watch one run, and return the named operators that it calls."""
+        """Watch one run, and return the operators that it calls."""
         limits = Limits(call_seconds=options.timeout, check_seconds=options.timeout, seconds=options.timeout)
         run = self.start(case, Change.of_case(case), limits, options.stop, Watch(judges=False))
         if run.end.stopped_by == USER:

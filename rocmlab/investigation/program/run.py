@@ -147,7 +147,10 @@ def _command(
 
 
 def _checked(end: RunEnd, program: Program, limit: float, session: Session, stop: Stop) -> RunEnd:
-    """Run the check command, without the change, which could bend its judgement. Its `python` is the program's."""
+    """Run the check command, without the change, which could bend its judgement.
+
+    Its `python` is the program's.
+    """
     if end.failure:
         return end
     if not end.finished:
@@ -305,8 +308,8 @@ def run_program(
         path, why = unprotected[0]
         session.add_risk(
             FILES,
-            f"{program.name} was stopped before it changed {path}, because rocmlab cannot keep the original in "
-            f"{session.files.folder.parent}: {why}. If it goes on, that file is not put back.",
+            f"{program.name} was stopped before it changed {path}, because rocmlab cannot keep the "
+            f"original in {session.files.folder.parent}: {why}. If it goes on, that file is not put back.",
         )
         session.require_leave(program.python, stop)
         session.protects = False

@@ -171,8 +171,8 @@ class Session(AbstractContextManager["Session"]):
         if not (alive := [str(pid) for pid in self._survivors if psutil.pid_exists(pid)]):
             return ""
         return (
-            f"Process {listed(alive, 'and')} of {self.program.name} survived its kill, so it is probably stuck in "
-            "the GPU's driver. Nothing more is run. Restart the machine."
+            f"Process {listed(alive, 'and')} of {self.program.name} survived its kill, so it is probably "
+            "stuck in the GPU's driver. Nothing more is run. Restart the machine."
         )
 
     def _gpu_problem(self, python: str, stop: Stop) -> str:
@@ -188,7 +188,8 @@ class Session(AbstractContextManager["Session"]):
         if risk.kind in self._allowed:
             return ""
         if not self.ask:
-            return f"{risk.text} Nothing more was run, since there was nobody to ask. {option('yes', True)} goes on."
+            goes_on = f"{option('yes', True)} goes on."
+            return f"{risk.text} Nothing more was run, since there was nobody to ask. {goes_on}"
         answer = self.ask(f"{risk.text} Run it again?", stop)
         if answer == ALWAYS:
             self._allowed.add(risk.kind)

@@ -92,11 +92,10 @@ class Supervision:
         self.streams = [Stream(pattern, self.matches) for _ in range(2)]
         self.serves = False  # it waits for connections
         self.calls_before_serving = 0
-        self.unwatched: dict[
-            int, str
-        ] = {}  # the Pythons that use torch and never reported, with their commands
+        self.unwatched: dict[int, str] = {}  # the scripts of Pythons that use torch and never reported
         self.start = self.now = time.monotonic()
-        # When there last was a call, any sign of life, much work, a compiler, and a first call's search or build.
+        # When there last was a call, any sign of life, much work, a compiler, and a first call's search or
+        # build.
         self.called = self.active = self.worked = self.start
         self._compiled = self._prepared = -math.inf
         self._counted, self._sockets_due, self._processor_s = self.start, -math.inf, 0.0
@@ -112,22 +111,15 @@ class Supervision:
         return 0.0 if self.journals.waits else max(0.0, self._counted - max(self.called, self.worked))
 
     def _is_server(self, family: list[psutil.Process]) -> bool:
-        """The ranks of a process group listen for each other, from native code."""
-        has_ranks = any(process.rank for process in self.journals)
-        groups, python_ports = self.reports.senders("process_group"), set(self.reports["listens"])
+        """The ranks of a process group and their launcher listen for each other, from native code."""
+        has_ranks, groups = any(one.rank for one in self.journals), self.reports.senders("process_group")
         for process in family:
             with suppress(psutil.Error, OSError, RuntimeError):  # the last two if Windows gives no table
-                ports = {
-                    one.laddr.port
-                    for one in process.net_connections("tcp")
-                    if one.status == psutil.CONN_LISTEN
-                }
-                is_launcher = (
-                    bool(groups) and process.pid == self.reports.main and "torchrun" in process.name()
-                )
-                if ports & python_ports or (
-                    ports and not (has_ranks or is_launcher or process.pid in groups)
-                ):
+                connections = process.net_connections("tcp")
+                ports = {one.laddr.port for one in connections if one.status == psutil.CONN_LISTEN}
+                if has_ranks or process.pid in groups:
+                    ports &= set(self.reports.told_by(process.pid, "listens"))
+                if ports:
                     return True
         return False
 
@@ -154,7 +146,8 @@ class Supervision:
         self._processor_s, self._counted = used, self.now
         if self.until and (self.now > self._sockets_due or self.serves):
             self.reports.read()  # a process group is reported before it listens
-            serves = bool(self.serves and self.reports["listens"]) or self._is_server(family)
+            sure = self.serves and self.reports["listens"] and not self.reports["process_group"]
+            serves = bool(sure) or self._is_server(family)
             self.serves = serves and not child.only_helpers_left
             self._sockets_due = self.now + (time.monotonic() - self.now) / SOCKETS_SHARE
 

@@ -300,7 +300,10 @@ class CallSearch:
         return self._searcher.found
 
     def workarounds(self, one_by_one: bool = True) -> Generator[Workaround]:
-        """Yield each change that works. `one_by_one`, each is confirmed at once, and the caller may stop there."""
+        """Yield each change that works.
+
+        `one_by_one`, each is confirmed at once, and the caller may stop there.
+        """
         with self._repeater:
             while True:
                 self._searcher = _Searcher(self._repeater, self._result, self._options, one_by_one)
@@ -321,7 +324,10 @@ def search(
     stop: Stop | None = None,
     first_only: bool = False,
 ) -> SearchResult:
-    """Return every change that a `CallSearch` finds, or only the first. A stop returns what has been found."""
+    """Return every change that a `CallSearch` finds, or only the first.
+
+    A stop returns what has been found.
+    """
     searching = CallSearch(pool, machine, result, Options(timeout=timeout, stop=stop or Stop()), others)
     try:
         with closing(searching.workarounds(one_by_one=first_only)) as workarounds:

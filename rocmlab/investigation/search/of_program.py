@@ -82,7 +82,10 @@ class _Search:
         self.smallest = False
 
     def run_unchanged(self, failures: int, quiet: int) -> bool:
-        """Run the program as it is until it has failed this often. False if it passes `quiet` times in a row."""
+        """Run the program as it is until it has failed this often.
+
+        False if it passes `quiet` times in a row.
+        """
         log, passes, began = self.log, 0, self.log.used_s
         while log.rate().failures < failures and passes < quiet:
             if log.rate().failures and log.used_s - began > BASELINE_SHARE * log.seconds:
@@ -155,7 +158,10 @@ class _Search:
         self.smallest = True
 
     def search(self) -> Proof | None:
-        """Find a set that passes, reduce it and prove it. Return None if the program does not fail, or none passes."""
+        """Find a set that passes, reduce it and prove it.
+
+        Return None if the program does not fail, or none passes.
+        """
         log = self.log
         if not self.run_unchanged(1, QUIET):
             return None
@@ -178,8 +184,9 @@ class _Search:
 
 
 def mend(log: TrialLog, timed_proof: bool = True) -> SearchResult:
-    """Search the switches for what mends a program. Ctrl-C, a stop and the end of the time return what is known.
+    """Search the switches for what mends a program.
 
+    Ctrl-C, a stop and the end of the time return what is known.
     Without `timed_proof`, the time limit holds only until some change passes.
     """
     search, found = _Search(log, timed_proof), summary.nothing_yet(log, for_speed=False)

@@ -96,7 +96,10 @@ def _variables(
 def candidates(
     result: Result, machine: Machine, used: Collection[str] | None, purpose: Purpose
 ) -> list[Candidate]:
-    """Return the changes for a program's result, the likeliest first. `used` has its operators, if they are known."""
+    """Return the changes for a program's result, the likeliest first.
+
+    `used` has its operators, if they are known.
+    """
     causes = diagnoses(result, machine) if purpose == "failure" else ()
     found = [*_switches(result, machine, used, purpose, causes), *_variables(result, machine, used, causes)]
     start, unique = Change.of_case(result.case), dict[str, Candidate]()

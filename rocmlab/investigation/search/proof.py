@@ -34,7 +34,10 @@ class Proof:
 
     @property
     def holds(self) -> bool:
-        """Whether the change is known to mend its fault. Another fault may be left, or the runs may have been cut."""
+        """Whether the change is known to mend its fault.
+
+        Another fault may be left, or the runs may have been cut.
+        """
         return self.verdict == HOLDS
 
     @property
@@ -69,7 +72,10 @@ def so_far(log: TrialLog, change: Change, verdict: str = STOPPED, explained: str
 
 
 def _fails_still(log: TrialLog) -> str:
-    """Run the unchanged program until it fails, and return why not if it does not. A cache may have mended it."""
+    """Run the unchanged program until it fails, and return why not if it does not.
+
+    A cache may have mended it.
+    """
     for _ in range(max(QUIET_AGAIN, log.rate().runs_to_show(LUCK / 10))):
         result = log.run(f"{AS_IT_IS} again")
         if result.details.get(UNTESTED):
@@ -90,7 +96,8 @@ def prove(log: TrialLog, change: Change, explained: str = "") -> Proof:
     new_passes, failed_last = 0, False
     while True:
         rate = log.rate()
-        # The runs that chose the change could have been the lucky ones. Beside a steady failure, one may count.
+        # The runs that chose the change could have been the lucky ones. Beside a steady failure, one may
+        # count.
         passes = new_passes + (not rate.intermittent)
         if failed_last and luck(rate, passes) <= log.luck_allowed:
             return so_far(log, change, HOLDS)
@@ -110,7 +117,10 @@ def prove(log: TrialLog, change: Change, explained: str = "") -> Proof:
 
 
 def prove_faster(time: Callable[[str, Change], float], change: Change) -> Proof:
-    """Race a change against the unchanged program, in new runs. `time` gives infinity for a run that fails."""
+    """Race a change against the unchanged program, in new runs.
+
+    `time` gives infinity for a run that fails.
+    """
     new, old = [], []
     for _ in range(ROUNDS):
         new.append(time("Proving", change))

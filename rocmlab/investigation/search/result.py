@@ -93,6 +93,7 @@ class SearchResult:
             lists = {name: getattr(self, name) for name in names}
             ending = self.baseline and Ending.of(self.baseline)
             told |= {
+                "before_import": [],  # each of a program's workarounds says where it goes
                 "baseline": ending and {"runs": ending.runs, "failures": ending.failures},
                 "stopped": self.stopped,
             }

@@ -67,7 +67,7 @@ def _reaches_miopen(name: str, device: str, axes: Mapping[str, Any]) -> bool:
 
 
 def is_foreign(function: str) -> bool:
-    """Return whether a step's function is another library's, and neither an ATen operator nor a collective."""
+    """Return whether a step's function is another library's: no ATen operator, and no collective."""
     return not function.startswith("aten.") and "c10d" not in function
 
 
@@ -272,7 +272,10 @@ class Journals:
 
     @property
     def busy(self) -> list[Busy]:
-        """The oldest first. A rank that waits for the others is not at fault, nor an extension for a call in it."""
+        """The oldest first.
+
+        A rank that waits for the others is not at fault, nor an extension for a call in it.
+        """
         found = [one for process in self for one in process.busy]
         return sorted(found, key=lambda one: (one.is_collective, one.doing == j.OUTSIDE, one.since))
 

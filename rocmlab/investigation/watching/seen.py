@@ -25,7 +25,8 @@ NOTICES = {
     "unread": "Some outputs could not be searched for NaN, probably for want of memory.",
     "unsaved": "A faulty call's real inputs could not be saved, probably for want of disk space.",
     "eager": "It uses torch.compile, which this torch cannot do while watched: that code ran uncompiled.",
-    "graph": "It records a GPU graph, whose replays cannot be seen. vLLM runs without them under --enforce-eager.",
+    "graph": "It records a GPU graph, whose replays cannot be seen. "
+    "vLLM runs without them under --enforce-eager.",
 }
 # The kinds of work that cannot be watched, with a place for their names.
 UNSEEN = {
@@ -240,7 +241,10 @@ def _unseen(journals: Journals, children: Sequence[str], left_running: int) -> d
 
 
 def seen_in(journals: Journals, children: Sequence[str] = (), left_running: int = 0) -> Seen:
-    """Sum up a run's journals. `children` ran without a recorder, and `left_running` processes were cut short."""
+    """Sum up a run's journals.
+
+    `children` ran without a recorder, and `left_running` processes were cut short.
+    """
     notes = [text for name, text in NOTICES.items() if name in journals.noticed]
     if unlisted := int(sum(process.header[j.UNLISTED] for process in journals)):
         notes.append(

@@ -35,7 +35,10 @@ _TESTS = r"is(nan|inf|finite|posinf|neginf|close)|eq|ne|lt|le|gt|ge|equal"
 _DIVIDES = r"rsqrt|reciprocal|div"
 _WITH_STATISTICS = r"(native|cudnn|miopen)_(batch|layer|group)_norm|_scaled_dot_product_\w+_attention"
 # Each number of these operators' inputs has a part in the output, so a NaN among them must show there.
-_SOLVES = r"_?linalg_(eigh?|eigvals|svd|det|slogdet|qr|inv_ex|solve_ex|lu_factor_ex|lu|cholesky_ex|lstsq|pinv)|geqrf"
+_SOLVES = (
+    r"_?linalg_(eigh?|eigvals|svd|det|slogdet|qr|inv_ex|solve_ex|lu_factor_ex|lu|cholesky_ex|lstsq|pinv)"
+    r"|geqrf"
+)
 _KEEPS_NAN = (
     r"b?mm|mv|dot|sum|mean|prod|cumsum|var|std|_(log_)?softmax|native_(layer|group)_norm|_fft_\w+"
     r"|add|sub|mul|div|neg|abs|exp|log|sin|cos|tanh|sigmoid|r?sqrt|relu|gelu|silu|mish|softplus"
@@ -53,7 +56,7 @@ def _has_kernel(function: Any, key: str) -> bool:
 
 
 def _counting_versions(run: Any, *args: Any, **kwargs: Any) -> Any:
-    """Run an operator that leaves it to its inner calls to raise a tensor's version, which a mode turns off."""
+    """Run an operator whose inner calls raise a tensor's version, which a mode would turn off."""
     with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False):
         return run(*args, **kwargs)
 
@@ -145,7 +148,10 @@ class Traits:
         return tensors_in([value for name, value in given.items() if name not in unread])
 
     def counted(self, given: Named) -> list[Any]:
-        """Return the numbers that its result depends on. A solver for symmetric matrices reads one triangle."""
+        """Return the numbers that its result depends on.
+
+        A solver for symmetric matrices reads one triangle.
+        """
         tensors, choices = self.read(given), {**self.defaults, **given}
         if self.solves and ("UPLO" in choices or "upper" in choices):
             upper = choices.get("upper") or str(choices.get("UPLO")).upper() == "U"

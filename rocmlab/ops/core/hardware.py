@@ -22,8 +22,8 @@ NOTES = {
     "flushed factors": "The check allows for an MI200's taking float16 factors below 6.1e-5 for zero.",
     "16-bit sums": "The check allows for the transforms and partial sums that MIOpen's kernels keep in 16 "
     "bits on this GPU, by design.",
-    "truncated terms": "The check allows for RDNA 3's cutting each term of a 16-bit product short, by design, which "
-    "adds up in a long sum.",
+    "truncated terms": "The check allows for RDNA 3's cutting each term of a 16-bit product short, by "
+    "design, which adds up in a long sum.",
     "Jacobi rotations": "The check allows for a GPU's solving by Jacobi rotations, whose error grows with "
     "the size of the matrix.",
 }

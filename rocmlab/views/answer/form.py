@@ -20,8 +20,9 @@ _FIELDS = {
     "out": ("Write to", "a folder for the answer's files; empty for a new one here"),
 }
 _ADVICE = (
-    "Your program runs several times, and your files are put back after each run. For a server such as ComfyUI: "
-    "wait until it is up, make it do what failed, and press Stop. Each time it restarts, make it do that again."
+    "Your program runs several times, and your files are put back after each run. For a server such as "
+    "ComfyUI: wait until it is up, make it do what failed, and press Stop. Each time it restarts, make it "
+    "do that again."
 )
 
 

@@ -170,7 +170,7 @@ def _vendor(machine: Machine) -> str:
 def _kernels_owner(answer: Answer) -> str:
     culprit, fault = answer.culprit, answer.fault
     if culprit and culprit.owner:
-        return f"Whoever wrote {culprit.op.rpartition('.default')[0] or culprit.op}: it is no operator of PyTorch's"
+        return f"Whoever wrote {culprit.op.removesuffix('.default')}: it is no operator of PyTorch's"
     text = f"{_vendor(answer.machine)}, not your program's"
     if fault and fault.alone:
         return f"{text}. The call fails by itself too" + (
@@ -190,7 +190,7 @@ def _doubt(answer: Answer) -> str:
     if culprit and culprit.how in ("crash", "timeout", "error"):
         return "Not known. That call was running, but nothing shows that it is at fault"
     if ending and (gpu_fault_in(ending.log) or DEVICE_ERROR.search(ending.message)):
-        return "A fault on the GPU, outside any call that was seen: the driver's, or that of a kernel that ran before"
+        return "A fault on the GPU, outside any call that was seen: the driver's, or an earlier kernel's"
     return f"Not known. Ruled out: {_ruled_out(answer)}"
 
 
@@ -293,7 +293,8 @@ def _checked(answer: Answer) -> str:
     parts.append(f"{seen.judged:,} of {count(len(seen.results), 'distinct call')} judged")
     if told["calls_judged"] < seen.calls and any(result.details["count"] > 1 for result in seen.results):
         parts[-1] += (
-            f", sampled: {told['calls_judged']:,} of all {seen.calls:,} calls. The other repeats were only searched for NaN"
+            f", sampled: {told['calls_judged']:,} of all {seen.calls:,} calls. "
+            "The other repeats were only searched for NaN"
         )
     if told["in_part"]:
         parts.append(f"Of {count(told['in_part'], 'distinct call')}, only a part of the output was judged")

@@ -140,7 +140,7 @@ class Findings:
         return {"of": call and call.number, "at": step.number, "time": time.time(), **counts}
 
     def raised(self, call: Distinct | None, step: Step, real: Real, error: Exception, waited: bool) -> None:
-        """Tell of an exception, and whose it is: the script's, the kernel's, for memory, or earlier GPU work's."""
+        """Report an exception and its blame: the script, the kernel, memory, or earlier GPU work."""
         said, device = one_line(error), call.device if call else torch.device("cpu")
         if said != (call or step).error:
             (call or step).error = said

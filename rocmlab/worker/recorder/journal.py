@@ -27,14 +27,14 @@ CALLS, UNLISTED, LOST = range(
 # then for each thread: its call in flight, the step of that, a serial number, what it is doing, and its id.
 THREADS, THREAD = 3, 5
 CALL, STEP, SERIAL, DOING, IDENT = range(THREAD)
-# WAITING is for what the GPU was given before this call. INVALID is calling, with an index out of range or the
-# like. OUTSIDE is running a Triton kernel or an extension, which has a step but no call.
+# WAITING is for what the GPU was given before this call. INVALID is calling, with an index out of range or
+# the like. OUTSIDE is running a Triton kernel or an extension, which has a step but no call.
 IDLE, CALLING, JUDGING, WAITING, INVALID, OUTSIDE = range(6)
 # For each distinct call: how often it was made, the time of the first, and how many later ones took how long.
 DISTINCT, ONE_CALL = THREADS + THREAD * MOST_THREADS, 4
 COUNT, FIRST_S, TIMED, TIMED_S = range(ONE_CALL)
-# For each step: COUNT, its largest finite output, how many of its NaNs and infinities are at large, and how many
-# of those have reached a result.
+# For each step: COUNT, its largest finite output, how many of its NaNs and infinities are at large, and how
+# many of those have reached a result.
 STEPS, ONE_STEP = DISTINCT + ONE_CALL * MOST_CALLS, 4
 PEAK, AT_LARGE, REACHED = 1, 2, 3
 SIZE = STEPS + ONE_STEP * MOST_STEPS

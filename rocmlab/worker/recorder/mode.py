@@ -67,7 +67,10 @@ def _mode(handlers: list[Handler]) -> tuple[Any, bool]:
 
 @contextmanager
 def intercepted(handlers: list[Handler]) -> Iterator[bool]:
-    """Intercept this thread, those that start meanwhile, and pools' work. Yield whether code can be compiled."""
+    """Intercept this thread, those that start meanwhile, and pools' work.
+
+    Yield whether code can be compiled.
+    """
     mode, compiles = _mode(handlers)
     thread: Any = threading.Thread
     job: Any = import_module("concurrent.futures.thread")._WorkItem

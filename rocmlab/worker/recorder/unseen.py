@@ -126,7 +126,10 @@ class _Hooks(ExitStack):
 
 @contextmanager
 def noticed(listener: Listener, compiles: bool) -> Iterator[None]:
-    """Tell `listener` of such work during the block. `compiles` says whether torch.compile works meanwhile."""
+    """Tell `listener` of such work during the block.
+
+    `compiles` says whether torch.compile works meanwhile.
+    """
     with _Hooks(listener, compiles) as hooks:
         hooks.extensions()
         before = list(sys.meta_path)

@@ -173,7 +173,10 @@ class Watcher:
             numbers[slot + j.DOING] = j.IDLE
 
     def enough(self) -> None:
-        """Tell the lab that the limit on calls is reached, and wait for its interrupt. Nothing more is recorded."""
+        """Tell the lab that the limit on calls is reached, and wait for its interrupt.
+
+        Nothing more is recorded.
+        """
         if not self.had_enough:
             self.had_enough, self.most = True, 0
             self.flush()
@@ -267,7 +270,7 @@ class Watcher:
     def again(
         self, call: Distinct | None, traits: Traits, args: Any, kwargs: Any, error: Exception, waited: bool
     ) -> Any:
-        """Report an exception and raise it, or repeat a call that lacked memory, which may have been rocmlab's."""
+        """Report an exception and raise it, or repeat a call whose memory rocmlab may have held."""
         try:
             if not isinstance(error, torch.cuda.OutOfMemoryError) or (traits.mutates and not traits.passive):
                 raise error
@@ -304,13 +307,16 @@ class Watcher:
     def raised(
         self, call: Distinct | None, traits: Traits, args: Any, kwargs: Any, error: Exception, waited: bool
     ) -> None:
-        """`waited` says that the GPU had finished all earlier work, so that its error can only be this call's."""
+        """`waited` says that the GPU had finished all earlier work, so that an error is this call's."""
         with suppress(Exception):
             step, given = self.new_step(traits, *self.sites.now()), traits.bound(args, kwargs)
             self.findings.raised(call, step, Real(traits, given, given), error, waited)
 
     def check_input(self, call: Distinct, step: Step, given: Named) -> int:
-        """Return what the thread is about to do: CALLING, or INVALID. A GPU is spared a call that could hang it."""
+        """Return what the thread is about to do: CALLING, or INVALID.
+
+        A GPU is spared a call that could hang it.
+        """
         if not (complaint := checked_inputs.complaint(call.traits.stem, given)):
             return j.CALLING
         self.tracker.reach_all(call.traits.read(given))

@@ -34,7 +34,7 @@ y.new_empty(0).set_(nowhere).fill_(1)"""
 )
 def test_a_late_fault_is_laid_on_its_own_call(investigate, plant, python, fault, how):
     plant(around_kernel("gelu.default", fault, "calls[0] == 4000"))
-    found = investigate(LOOP)
+    found = investigate(LOOP, yes=True)
     assert (culprit := found.culprit), found
     assert (found.outcome, culprit.op) == ("kernel", "aten.gelu.default"), found
     # ROCm's runtime may end the process, where CUDA's raises.
@@ -76,7 +76,7 @@ def test_a_late_index_out_of_range_is_the_programs(investigate):
             total = total + table(torch.full((2,), step, device=DEVICE)).detach().sum()
         print(total.item())
     """
-    found = investigate(source)
+    found = investigate(source, yes=True)
     assert (found.outcome, found.culprit.site.line, found.culprit.repeat) == ("script", "train.py:4", 4001), (
         found
     )
@@ -139,9 +139,8 @@ def test_compiled_code_and_a_graph_run_as_they_do_unwatched(investigate):
         assert y.equal(x.cos())
     """
     found = investigate(source)
-    assert found.outcome == "healthy" and "GPU graph" in repr(found) and "torch.compile off" in repr(found), (
-        found
-    )
+    assert (found.failed, found.state) == (False, "incomplete"), found
+    assert "GPU graph" in repr(found) and "torch.compile off" in repr(found), found
 
 
 @pytest.mark.alone
@@ -178,3 +177,40 @@ def test_a_model_that_fills_the_card_still_runs(investigate):
     assert (
         found.outcome == "healthy" and found.coverage["floating_judged"] >= 0.9 * found.coverage["floating"]
     ), found
+
+
+TRITON = """
+    import torch, triton, triton.language as tl
+    @triton.jit
+    def gather(source, target, stride, N: tl.constexpr):
+        at = tl.arange(0, N)
+        tl.store(target + at, tl.load(source + at.to(tl.int64) * stride))
+    torch.cuda.set_device(DEVICE)
+    layer, x = torch.nn.Linear(64, 64).to(DEVICE), torch.randn(64, device=DEVICE)
+    for _ in range(EARLIER_CALLS):
+        x.neg()
+    y = torch.empty_like(x)
+    gather[(1,)](x, y, STRIDE, 64)
+    print(layer(y[None]).sum().item())
+"""
+
+
+@pytest.mark.needs("triton")
+@pytest.mark.alone
+@pytest.mark.parametrize("earlier_calls", [0, 11_000], ids=["waited for", "running ahead"])
+def test_a_triton_kernel_that_reads_out_of_bounds_is_not_laid_on_the_next_call(investigate, earlier_calls):
+    found = investigate(
+        TRITON.replace("STRIDE", "1 << 30").replace("EARLIER_CALLS", str(earlier_calls)), yes=True
+    )
+    assert (found.culprit.op, found.culprit.owner, found.culprit.site.line) == (
+        "gather",
+        "triton",
+        "train.py:11",
+    ), found
+    assert not found.blames_pytorch and "issue.md" not in found.files
+
+
+@pytest.mark.needs("triton")
+def test_a_triton_kernel_that_ends_well_is_still_unseen(investigate):
+    found = investigate(TRITON.replace("STRIDE", "0").replace("EARLIER_CALLS", "0"))
+    assert (found.outcome, found.state) == ("unknown", "incomplete") and "gather" in found.unseen[0], found

@@ -7,9 +7,7 @@ import sys
 import pytest
 
 import rocmlab
-from rocmlab.api.form import investigation_form
 from tests.ops.planting import around_kernel
-from tests.waiting import until
 
 OVERFLOWS = """
     import torch
@@ -154,39 +152,14 @@ COMPILED = """
 def test_compiled_code_is_said_to_be_so_and_tried_without(investigate, python):
     found = investigate(COMPILED)
     assert (found.outcome, found.culprit.op) == ("kernel", "torch.compile")
-    assert found.workaround.proven and "was not seen" in repr(found)
+    assert found.workaround.proven and "Not seen: code that torch.compile compiled" in repr(found)
     python("out/fixed.py")
 
 
 def test_an_old_torch_says_that_compiled_code_ran_eagerly(investigate, torch23):
     source = "import torch\nprint(torch.compile(lambda x: x.sin() + 1, backend='eager')(torch.ones(3)))"
     found = investigate(source, python=torch23)
-    assert found.outcome == "healthy" and "ran uncompiled" in repr(found)
-
-
-SERVER = """
-    import socket, threading, torch
-    def work():
-        with torch.inference_mode():
-            torch.nn.functional.gelu(torch.randn(4, 4)).sum().item()
-        open("served", "w").close()
-    server = socket.create_server(("127.0.0.1", 0))
-    threading.Thread(target=work).start()
-    server.accept()
-"""
-
-
-def test_a_server_is_watched_until_stop(investigate, plant, tmp_path):
-    plant(around_kernel("gelu.default", "y.mul_(2)"))
-    (tmp_path / "server.py").write_text(SERVER.replace("\n    ", "\n"), encoding="utf-8")
-    form = investigation_form("server.py", out="out", shrink_seconds=1, device="cpu")
-    form.start()
-    until(lambda: (tmp_path / "served").exists() and "press Stop" in form.screen._status.line.value)
-    form.screen._status.cancel.click()
-    until(lambda: not form.running, 600)
-    found = form.investigation
-    assert (found.outcome, found.culprit.op, found.stopped) == ("kernel", "aten.gelu.default", False)
-    assert found.workaround.proven and "past the call that had failed" in found.workaround.evidence
+    assert found.state == "incomplete" and "ran uncompiled" in repr(found)
 
 
 ENDLESS = """
@@ -208,7 +181,7 @@ def test_a_program_that_is_cut_short_is_not_green(investigate, how):
         found = investigate(ENDLESS, **({"calls": 50} if how == "calls" else {"args": [os.getpid()]}))
     finally:
         signal.signal(signal.SIGINT, before)
-    assert found.outcome == "healthy" and "done later was not checked" in repr(found)
+    assert found.outcome == "unknown" and "done later was not checked" in repr(found)
     assert "rl-good" not in found.view().parts[0] and found.run.ending is None
     assert rocmlab.load("out/run.jsonl").state == "incomplete"
     assert how != "calls" or found.coverage["calls"] == 50

@@ -144,5 +144,7 @@ def test_one_faulty_rank_of_two(investigate, plant, python, monkeypatch):
     assert is_proven(found, "aten.gelu.default")
     assert (found.culprit.rank, found.coverage["processes"]) == ("1", 2)
     assert (
-        python("out/fixed.py") == python("-m", "torch.distributed.run", *TORCHRUN, planted=False) != "nan\n"
+        python("out/fixed.py", *TORCHRUN)
+        == python("-m", "torch.distributed.run", *TORCHRUN, planted=False)
+        != "nan\n"
     )

@@ -7,6 +7,7 @@ import sys
 import tempfile
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -151,11 +152,13 @@ def test_the_lines_for_a_bat_file():
     [
         (r"C:\Comfy\python.exe", r"C:\Comfy\python.exe"),
         (r"C:\Comfy (1)\python.exe", r'cmd /c call "C:\Comfy (1)\python.exe"'),
-        (r"C:\100% AI\python.exe", r'"C:\100% AI\python.exe"'),
+        (r"C:\100% AI\python.exe", r'"C:\100"^%" AI\python.exe"'),
     ],
 )
-def test_the_command_for_a_windows_terminal(python, typed):
-    assert shell.command([python, r"C:\a b\fixed.py"], "cmd") == rf'{typed} "C:\a b\fixed.py"'
+def test_the_command_for_a_windows_terminal(python, typed, monkeypatch):
+    monkeypatch.setattr(shell, "sys", SimpleNamespace(platform="win32"))
+    monkeypatch.setenv("PROMPT", "$P$G")
+    assert shell.command([python, r"C:\a b\fixed.py"]) == rf'{typed} "C:\a b\fixed.py"'
 
 
 def test_it_replaces_no_file_unasked_and_never_the_program(write):

@@ -181,4 +181,5 @@ def test_the_operators_that_it_uses_are_seen_in_any_thread_and_mode(runner_of):
         torch.nn.Linear(2, 2)(torch.ones(3, 2)).sum().backward()
     """
     made = runner_of(source)
-    assert made.operators_used(expand(made.session.program)[0], Options()) == ["attention", "conv", "matmul"]
+    used = made.operators_used(expand(made.session.program)[0], Options())
+    assert used == ["aten", "attention", "conv", "matmul"]
