@@ -75,11 +75,12 @@ def test_a_report_replaces_only_a_report(tmp_path):
     run = rocmlab.load("recorded:h100-batchnorm")
     for name in ("README.md", "index.html", "pom.xml"):
         (path := tmp_path / name).write_text("mine")
+        how = {"rerun": False} if path.suffix == ".md" else {}
         with pytest.raises(rocmlab.LabError, match="overwrite"):
-            rocmlab.report(run, path, rerun=False)
+            rocmlab.report(run, path, **how)
         assert path.read_text() == "mine"
-        rocmlab.report(run, path, rerun=False, overwrite=True)
-        assert rocmlab.report(run, path, rerun=False).read_text(encoding="utf-8") != "mine"
+        rocmlab.report(run, path, **how, overwrite=True)
+        assert rocmlab.report(run, path, **how).read_text(encoding="utf-8") != "mine"
 
 
 PRIVATE = ("tok-93kfj2", "hunter2x", "a portrait of my neighbour", "patients-2026", "env-77ab31", "qzvikram")
@@ -98,9 +99,8 @@ torch.nn.functional.gelu(torch.tensor([4242.0, 1.0]))"""
     assert found.workaround.proven
     shared = [found.files[name] for name in ("report.html", "issue.md", "repro.py") if name in found.files]
     shared += [rocmlab.report(found, "page.html")]
-    shared += [
-        rocmlab.report("out/run.jsonl", f"again{end}", rerun=False) for end in (".html", ".md", ".xml")
-    ]
+    shared += [rocmlab.report("out/run.jsonl", f"again{end}") for end in (".html", ".xml")]
+    shared += [rocmlab.report("out/run.jsonl", "again.md", rerun=False)]
     leaks = [
         (path.name, word) for path in shared for word in PRIVATE if word in path.read_text(encoding="utf-8")
     ]
@@ -118,12 +118,12 @@ def test_a_script_finds_its_tensors_beside_itself(investigate, plant, tmp_path):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it needs a POSIX shell")
-def test_the_printed_command_runs_as_it_is(investigate, plant, tmp_path):
+def test_the_printed_command_runs_as_it_is(investigate, plant, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", os.defpath)  # the Python under test is not on it
     plant(around_kernel("gelu.default", "y.mul_(2)"))
     (folder := tmp_path / "R&D a(1) $out's").mkdir()
     source = "import sys, torch\nprint(sys.argv[1], torch.nn.functional.gelu(torch.tensor(9.0)).item())"
     (folder / "train.py").write_text(source)
     found = investigate("", folder / "train.py", cwd=folder, out=folder / "out", args=["a $b"])
     line = found.to_dict()["answer"][3].partition("`")[2].partition("`")[0]
-    env = {**os.environ, "PATH": os.defpath}
-    assert subprocess.check_output(line, shell=True, cwd=Path.home(), env=env, text=True) == "a $b 9.0\n"
+    assert subprocess.check_output(line, shell=True, cwd=Path.home(), text=True) == "a $b 9.0\n"

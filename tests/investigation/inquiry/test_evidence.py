@@ -60,10 +60,10 @@ def test_a_call_that_hangs_at_stop_is_named(tmp_path, monkeypatch, plant):
 
 
 UNSEEN = {
-    "a child with its own environment": (
+    "an isolated child": (
         "import subprocess, sys\n"
         "work = 'import time, torch; torch.ones(2).exp(); time.sleep(3)'\n"
-        "subprocess.run([sys.executable, '-c', work], env={})",
+        "subprocess.run([sys.executable, '-I', '-c', work])",
         "child",
     ),
     "compiled code": ("torch.compile(lambda x: x.sin() + 1, backend='aot_eager')(torch.ones(3))", "compile"),
@@ -91,6 +91,11 @@ def test_work_that_went_unseen_is_never_healthy(investigate, work):
     for held in (found, found.run):
         with pytest.raises(rocmlab.LabError, match="incomplete"):
             rocmlab.gate(held, fail=True)
+
+
+def test_a_child_with_an_environment_of_its_own_is_watched(investigate):
+    child = "[sys.executable, '-c', 'import torch; print(torch.full((2,), 99.0).exp())']"
+    assert investigate(f"import subprocess, sys\nsubprocess.run({child}, env={{}})").outcome == "overflow"
 
 
 def test_sampling_is_said_and_is_no_gap(investigate):
