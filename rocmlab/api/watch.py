@@ -12,7 +12,7 @@ from typing import Any
 
 from rocmlab.api.answer_files import Investigation
 from rocmlab.engine.sweep import now
-from rocmlab.investigation.inquiry.answer import gaps_of
+from rocmlab.investigation.inquiry.answer import CUT_GAP, gaps_of
 from rocmlab.investigation.program.ending import CAUGHT, RunEnd
 from rocmlab.investigation.watching.culprits import culprits
 from rocmlab.investigation.watching.journals import Journals
@@ -59,7 +59,7 @@ def _found(journals: Journals, error: BaseException | None) -> Investigation:
         if event["blame"] == "kernel" and not end.failure:
             end = replace(end, failure="error", cause=CAUGHT, exception=event["raised"])
     seen, culprit = seen_in(journals), next(iter(culprits(journals, end)), None)
-    gaps = gaps_of(seen, cut=end.status is None)
+    gaps = gaps_of(seen, CUT_GAP if end.status is None else "")
     outcome = culprit.outcome if culprit else "script" if said else "healthy"
     doubtful = gaps if outcome == "healthy" else culprit and culprit.how == "given" and seen.unseen_kernels
     devices = [name for name in seen.devices if name.startswith(("cpu", "cuda"))] or ["cpu"]

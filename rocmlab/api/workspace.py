@@ -83,7 +83,6 @@ def prepare_run(notebook: Path, given: str | None) -> str:
     folder = notebook.absolute().parent
     python = None if _is_told(given) else remembered_python(folder)
     said = _recalled(folder, python) if python else ""
-    os.environ[interpreter.VARIABLE] = interpreter.find_python(
-        python or given
-    )  # a kernel's default is its own
+    # A kernel's default is its own.
+    os.environ[interpreter.VARIABLE] = interpreter.find_python(python or given)
     return said

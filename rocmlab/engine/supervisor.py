@@ -76,9 +76,8 @@ class _Family:
         self.members: set[psutil.Process] = set()
         self.counted, self.peak = 0.0, 0
         if sys.platform == "linux":
-            ctypes.CDLL(None).prctl(
-                _SET_CHILD_SUBREAPER, 1, 0, 0, 0
-            )  # orphans become this process's children
+            # Orphans become this process's children.
+            ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would pass on ignoring it
         env = {name: value for name, value in {**os.environ, **plan["env"]}.items() if value is not None}
         command, repeats = plan["command"], bool(self.care.get("input")) and _input_is_a_pipe()

@@ -14,9 +14,8 @@ from rocmlab.model.record import RunRecord
 from rocmlab.privacy.redact import Redactor
 
 EXAMPLE_LOG = "This log is a written example, not a recording."
-_UNPRINTABLE = re.compile(
-    "[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]"
-)  # XML cannot even escape most
+# XML cannot even escape most.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
 
 def plain(text: str) -> str:

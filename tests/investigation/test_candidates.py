@@ -155,3 +155,18 @@ torch.testing.assert_close(torch.jit.script(model)(x), model(x))
 @pytest.mark.parametrize("candidate", LAYERS, ids=lambda candidate: candidate.change)
 def test_a_model_can_still_be_scripted(pool, candidate):
     assert Planted(pool).complaint(f"SNIPPET = {candidate.snippet!r}\n{SCRIPTED}") == ""
+
+
+GROUP_NORM = code("groupnorm", Machine(), layout="channels_last", dtype="float16")
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("candidate", GROUP_NORM, ids=lambda candidate: candidate.change)
+def test_a_mended_function_still_pickles_and_runs_on_meta(pool, candidate):
+    uses = """
+import pickle
+norm = pickle.loads(pickle.dumps(torch.nn.functional.group_norm))
+with torch.device("meta"):
+    assert norm(torch.ones(2, 4, 3, 3), 2).is_meta and torch.nn.GroupNorm(2, 4)(torch.ones(2, 4, 3)).is_meta
+"""
+    assert Planted(pool).complaint(candidate.snippet + uses) == ""

@@ -64,6 +64,18 @@ def products(factor=rocblas, dtype=torch.float16, fault=lambda y: y):
     return dict.fromkeys(("mm", "addmm", "bmm", "baddbmm", "addbmm"), kernel)
 
 
+def leaning_products(fault=lambda y: y):
+    """RDNA 3's: with each term, the sum so far loses a quarter of float32's roundoff, towards zero."""
+
+    def kernel(real, a, b):
+        if a.dtype not in NARROW:
+            return real(a, b)
+        sums = (a.double()[:, :, None] * b.double()).cumsum(1)
+        return fault(sums[:, -1] - 2.0**-26 * sums.sum(1)).to(a.dtype)
+
+    return {"mm": kernel}
+
+
 def convolutions(solver, dtypes=NARROW, fault=lambda name, y: y):
     """`solver(direction, compute, a, b)` gives a result. `compute(a, b)` is that in float64."""
 

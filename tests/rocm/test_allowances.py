@@ -174,6 +174,17 @@ def test_an_mi200_may_flush_a_few_factors_but_not_a_whole_result():
         assert run("matmul", dtype="float16", mode="eval").verdict == "wrong"
 
 
+def test_rdna3s_long_sums_pass_there_and_nowhere_else_and_a_fault_still_shows():
+    axes = {"shape": "16x16384x16", "dtype": "float16", "mode": "eval", "bias": "off"}
+    with gpu("gfx1100", amd.leaning_products()):
+        result = run("matmul", **axes)
+    assert result.verdict == "pass" and hardware.NOTES["truncated terms"] in result.notes
+    with gpu("gfx1201", amd.leaning_products()):
+        assert run("matmul", **axes).verdict == "wrong"
+    with gpu("gfx1100", amd.leaning_products(lambda y: y * 1.003)):
+        assert run("matmul", **axes).verdict == "wrong"
+
+
 def test_only_a_product_is_taken_for_one():
     names = ("addbmm", "_scaled_mm", "mv", "matmul", "_trilinear", "lgamma", "cummax", "upsample_bilinear2d")
     assert [name for name in names if MULTIPLIES.search(name)] == list(names[:5])

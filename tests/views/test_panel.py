@@ -112,6 +112,23 @@ def test_every_button_takes_a_finding_further(explore, plant, tmp_path):
     assert [result.case.op for result in panel.run.results] == ["eigh"]
 
 
+def test_after_a_gpu_hang_the_panel_asks_before_the_next_setting(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    hangs = "os.write(2, b'HW Exception by GPU node-1 (Agent handle: 0x1) reason :GPU Hang'); os.abort()"
+    (tmp_path / "train.py").write_text(COUNT + hangs)
+    panel = rocmlab.explore("train.py")
+    try:
+        panel.wait()
+        panel._screen.controls.rows["compile"].chips["off"].value = True
+        status = panel._screen.status
+        until(lambda: "Run it again?" in status.question.value)
+        assert runs_made() == 1
+        status.choices["yes"].click()
+        assert (len(panel.wait().results), runs_made()) == (2, 2)
+    finally:
+        panel.close()
+
+
 def test_a_script_runs_once_for_each_setting_and_its_buttons_mend_it(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     source = f"{COUNT}assert os.environ.get('TORCHDYNAMO_DISABLE'), 'inductor'"

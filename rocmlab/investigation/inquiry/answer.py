@@ -32,6 +32,7 @@ from rocmlab.model.words import option
 
 STOPPED_GAP = "the investigation was stopped before its end"
 CUT_GAP = "the program was stopped before its end"
+UNASKED_GAP = "the server was stopped before it had done any work"
 
 
 @dataclass(frozen=True)
@@ -147,17 +148,23 @@ class Answer:
         return RunRecord(self.machines, tuple(results), self.created, notes, ended, gaps=self.gaps)
 
 
-def gaps_of(seen: Seen, cut: bool, unchecked: str = "", stopped: bool = False) -> tuple[str, ...]:
-    """Return why a program in which nothing was found cannot be called healthy."""
+def gaps_of(seen: Seen, *others: str) -> tuple[str, ...]:
+    """Return why a program in which nothing was found cannot be called healthy. `others` lead."""
     gaps = {
         f"it ran work that cannot be watched: {'; '.join(seen.unseen.values())}": seen.unseen,
-        CUT_GAP: cut,
-        unchecked: unchecked,
-        STOPPED_GAP: stopped,
         OWN_ERROR: any(result.is_own_error for result in seen.results),
         NOTHING_CHECKED: not seen.judged,
     }
-    return tuple(text for text, holds in gaps.items() if holds)
+    return *filter(None, others), *(text for text, holds in gaps.items() if holds)
+
+
+def _unfinished(run: ProgramRun) -> str:
+    """Return the gap of a run that was stopped too soon. A server has no end, but its requests have."""
+    if run.end.status is not None or run.failed:
+        return ""
+    if not run.end.finished:
+        return CUT_GAP
+    return "" if run.has_served else UNASKED_GAP
 
 
 def _extent(run: ProgramRun) -> str:
@@ -215,7 +222,7 @@ def conclude(known: Progress, stopped: bool, halted: str, notes: tuple[str, ...]
     seen = run.seen if culprit and not first.culprits else first.seen
     seen = replace(seen, unseen={**first.seen.unseen, **seen.unseen})
     outcome = blame.outcome_of(known, culprit, run)
-    gaps = gaps_of(seen, first.end.status is None and not first.failed, first.end.unchecked, stopped)
+    gaps = gaps_of(seen, _unfinished(first), first.end.unchecked, STOPPED_GAP if stopped else "")
     return Answer(
         program.name,
         "unknown" if outcome == "healthy" and gaps else outcome,

@@ -22,9 +22,7 @@ from rocmlab.worker.recorder import journal as j
 from rocmlab.worker.search import PATIENCE
 
 AFTER_FAULT_S = 20.0  # that a program may go on for, once a fault has shown
-TO_FINISH_S = (
-    120.0  # that a changed program gets to finish in, beyond the time of a first run that was ended so
-)
+TO_FINISH_S = 120.0  # that a changed program gets to finish in, beyond the time of a first run that was cut
 # A server has finished a request once it has been idle this long: if the request's work is known, and if not.
 QUIET_S, QUIET_UNKNOWN_S = 3.0, 10.0
 LEAST_CALL_S = 10.0  # however soon the user has taken a call for hung
@@ -68,8 +66,7 @@ class Goal:
             return False
         # After a failure in the middle of a request's calls, making those calls shows that the request has
         # come.
-        in_request = before.serves and before.journals.calls > before.calls_before_serving
-        return not self.broke_off or in_request or journals.work > before.journals.work
+        return not self.broke_off or before.has_served or journals.work > before.journals.work
 
 
 def _faulty_functions(journals: Journals) -> set[str]:

@@ -11,14 +11,8 @@ from typing import Any
 
 from rocmlab.engine.exits import died_of
 
-_STOPPED_BY = (
-    "SIGTERM",
-    "SIGINT",
-    "SIGHUP",
-    "SIGPIPE",
-    "SIGQUIT",
-    "0xC000013A",
-)  # the last is Windows' Ctrl-C
+# The last is Windows' Ctrl-C.
+_STOPPED_BY = ("SIGTERM", "SIGINT", "SIGHUP", "SIGPIPE", "SIGQUIT", "0xC000013A")
 
 
 class Reports:

@@ -67,9 +67,7 @@ class ProgramRun:
     peak_bytes: int
     serves: bool = False  # it waited for connections
     calls_before_serving: int = 0
-    ran_ahead: bool = (
-        False  # the GPU was not waited for after each call, so an error may be an earlier call's
-    )
+    ran_ahead: bool = False  # the GPU was not always waited for, so an error may be an earlier call's
     unwatched: tuple[str, ...] = ()  # the scripts of child Pythons that used torch without the recorder
     left_running: int = 0  # processes that it left behind, and that were stopped
     gpu_risk: str = ""  # how it hung or faulted the GPU, if it did
@@ -87,6 +85,11 @@ class ProgramRun:
     @property
     def failed(self) -> bool:
         return bool(self.end.failure or self.culprits)
+
+    @property
+    def has_served(self) -> bool:
+        """Whether it is a server, and has made calls since it began to listen."""
+        return self.serves and self.journals.calls > self.calls_before_serving
 
     @property
     def was_cut(self) -> bool:

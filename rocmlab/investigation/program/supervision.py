@@ -264,7 +264,8 @@ class Supervision:
             self._look(child, census=True)
             if self.serves:
                 self._settle(child)
-            return Halt(USER, "was interrupted")
+            is_done = self.serves and self.idle_seconds >= SETTLE_S
+            return Halt(USER, "was stopped once it had no more work" if is_done else "was interrupted")
         return None
 
     def stuck_call_seconds(self) -> float:

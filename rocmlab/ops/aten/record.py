@@ -15,10 +15,8 @@ from rocmlab.ops.core.tensors import DTYPE
 from rocmlab.ops.core.watch import dtype_of
 
 MOST_NUMBERS = 2500  # that one case spells out
-SPELT, SAMPLE = (
-    16,
-    4096,
-)  # of a program's tensor: whole numbers that are spelt out, and those that are measured
+# Of a program's tensor: whole numbers that are spelt out, and those that are measured.
+SPELT, SAMPLE = 16, 4096
 
 # The range that a tensor was drawn from, if it is a plain uniform sample.
 Drawn = Callable[[Any], "tuple[float, float] | None"]

@@ -114,9 +114,8 @@ def optimize_in_float32() -> None:
                 master = masters.get(weight, weight.data).to(weight.device, torch.float32)
                 narrow.append((weight, weight.data, grad))
                 weight.grad = None
-                weight.data = master.where(
-                    master.half() == weight.data, weight.data
-                )  # the program may have set it
+                # The program may have set it.
+                weight.data = master.where(master.half() == weight.data, weight.data)
                 weight.grad = grad.float()
                 state = optimizer.state[weight]  # loading a checkpoint narrows it
                 state.update(

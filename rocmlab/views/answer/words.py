@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from rocmlab.investigation.inquiry.answer import CUT_GAP, Answer
+from rocmlab.investigation.inquiry.answer import CUT_GAP, UNASKED_GAP, Answer
 from rocmlab.investigation.program.ending import CAUGHT, KEYBOARD, USAGE
 from rocmlab.investigation.program.printed import gpu_fault_in
 from rocmlab.investigation.program.results import PIPE_ANSWERS
@@ -241,6 +241,8 @@ def _to_do_unfailed(answer: Answer) -> str:
     """Return what closes the gaps of an answer that has found nothing."""
     if answer.unseen:
         return "If its result is wrong, look first at the work that was not seen"
+    if UNASKED_GAP in answer.gaps:
+        return "Investigate it again, and make it do what failed before you stop it"
     if answer.stopped or CUT_GAP in answer.gaps:
         return "Let it run to its end, with arguments that make it short"
     return "Nothing. If the result is still wrong, look at the model, its data and what was left out"

@@ -21,9 +21,8 @@ from rocmlab.worker import search, wire
 MOST_THREADS, MOST_CALLS, MOST_STEPS = 256, 16_384, 32_768
 
 # The file's numbers are doubles. First come those of the process:
-CALLS, UNLISTED, LOST = range(
-    3
-)  # every call; those beyond MOST_CALLS distinct ones; whether events were lost
+# Every call; those beyond MOST_CALLS distinct ones; whether events were lost.
+CALLS, UNLISTED, LOST = range(3)
 # then for each thread: its call in flight, the step of that, a serial number, what it is doing, and its id.
 THREADS, THREAD = 3, 5
 CALL, STEP, SERIAL, DOING, IDENT = range(THREAD)
@@ -50,9 +49,8 @@ class Journal:
         self._lock = threading.Lock()
         try:
             with name.with_suffix(".numbers").open("w+b", buffering=0) as file:
-                wire.write_all(
-                    file.fileno(), bytes(8 * SIZE)
-                )  # a page that finds no room later is a bus error
+                # A page that finds no room later is a bus error.
+                wire.write_all(file.fileno(), bytes(8 * SIZE))
                 memory = mmap.mmap(file.fileno(), 0)
             flags = os.O_WRONLY | os.O_CREAT | getattr(os, "O_BINARY", 0)
             self._events = os.open(name.with_suffix(".events"), flags)

@@ -81,9 +81,8 @@ def intercepted(handlers: list[Handler]) -> Iterator[bool]:
             stack = map(torch._C._get_dispatch_stack_at, range(torch._C._len_torch_dispatch_stack()))
             if mode in map(type, stack):  # a pool's thread that began meanwhile
                 return work(*args)
-            own = (
-                mode()
-            )  # a mode belongs to one thread. torch 2.3 crashes if it pops the last reference to one
+            # A mode belongs to one thread. torch 2.3 crashes if it pops the last reference to one.
+            own = mode()
             torch._C._push_on_torch_dispatch_stack(own)
             try:
                 return work(*args)

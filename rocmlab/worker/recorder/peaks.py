@@ -51,9 +51,8 @@ class Peaks:
                     queue = self._queues.get(key) or self._new_queue(key)
                 queue.held.append(one.data)  # autograd would copy a gradient that is itself referred to
                 queue.calls.append(number)
-                self.held += (
-                    math.inf if one.storage_offset() else size
-                )  # only a whole one is seen to be freed
+                # Only a whole one is seen to be freed.
+                self.held += math.inf if one.storage_offset() else size
         if self.held > self._room:
             self.measure()
 

@@ -1,6 +1,8 @@
 """Healthy and guilty both need evidence."""
 
+import shutil
 import subprocess
+import tempfile
 
 import pytest
 
@@ -251,3 +253,28 @@ def test_a_crash_names_a_script_with_an_accent(investigate, tmp_path):
     (tmp_path / "entraîné.py").write_text("import os, torch\nos.abort()")
     found = investigate("", "entraîné.py", search_seconds=1)
     assert found.to_dict()["answer"][1].startswith("entraîné.py:2")
+
+
+def test_a_first_call_that_builds_its_kernels_does_not_hang(investigate, plant, tmp_path):
+    (compiler := tmp_path / "hipcc").symlink_to(shutil.which("sleep"))
+    plant(around_kernel("gelu.default", f"os.system('{compiler} 12')", "calls[0] == 1"))
+    assert investigate(f"import torch\n{GELU}", timeout=8).outcome == "healthy"
+
+
+def test_a_full_temporary_folder_is_named_and_the_program_goes_on(investigate):
+    """A limit on the size of files stands in for it."""
+    source = """
+        import resource, torch
+        torch.ones(2).exp()
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, resource.RLIM_INFINITY))
+        for size in range(3, 50):
+            torch.ones(size).exp()
+    """
+    found = investigate(source)
+    assert (found.failed, found.end.status, found.state) == (False, 0, "incomplete")
+    assert f"{tempfile.gettempdir()} had no room" in found.to_dict()["answer"][0]
+
+
+def test_a_failure_of_the_judge_gives_the_answer_and_its_run_one_state(watched):
+    seen = watched("ones(2).exp()", constants={"judging.Judged._verdict": None})
+    assert seen.state == seen.run.state == "incomplete" and seen.outcome != "healthy"

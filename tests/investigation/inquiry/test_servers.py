@@ -133,3 +133,14 @@ def test_without_the_request_a_change_is_not_tested(user, plant):
     found = person.answer()
     assert (found.outcome, found.workaround, found.fault.failed) == ("kernel", None, ())
     assert "Not tested" in repr(found)
+
+
+@pytest.mark.parametrize(
+    ("requests", "outcome", "state"), [(1, "healthy", "pass"), (0, "unknown", "incomplete")]
+)
+def test_a_sound_server_is_healthy_only_once_it_has_done_some_work(user, requests, outcome, state):
+    person = user(f"torch.ones(2).exp()\n{GELU}")
+    assert [person.requests() for _ in range(requests)] == ["9.0"] * requests
+    person.stops()
+    found = person.answer()
+    assert (found.outcome, found.state, found.run.state) == (outcome, state, state), found
