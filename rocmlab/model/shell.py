@@ -39,6 +39,11 @@ def quote(word: str, shell: str = "") -> str:
     """Quote one word, if it needs that."""
     shell = shell or _shell_for([word])
     if shell == "bash":
+        home = os.path.expanduser("~/")  # noqa: PTH111  # Path.home raises for a user who has none
+        if word.startswith(home) and word != home and shlex.quote(home) == home:
+            return home + quote(
+                word.removeprefix(home), shell
+            )  # a shared page has ~, which quotes would spoil
         quoted = shlex.quote(word)  # double quotes suit Windows too, for a word that no shell expands
         return f'"{word}"' if quoted != word and re.fullmatch(r"[\w ,.=+'()\[\]-]+", word) else quoted
     if shell != "bat" and _PLAIN_ON_WINDOWS.fullmatch(word):

@@ -1,7 +1,10 @@
+import subprocess
 import sys
 from types import SimpleNamespace
 
 from rocmlab.engine.plan import expand
+from rocmlab.model import shell
+from rocmlab.privacy.redact import Redactor
 from rocmlab.views.studies.commands import command
 
 
@@ -12,3 +15,11 @@ def test_in_a_notebook_a_case_is_a_call_that_makes_that_case(monkeypatch):
     monkeypatch.setitem(sys.modules, "ipykernel.kernelapp", sys)
     planner = SimpleNamespace(run=lambda op, env, **axes: expand(op, axes, env))
     assert eval(command(case), {"rocmlab": planner}) == [case]
+
+
+def test_a_command_still_runs_once_the_home_folder_is_redacted(tmp_path, monkeypatch):
+    (folder := tmp_path / "qzvikram/R&D a(1)").mkdir(parents=True)
+    monkeypatch.setenv("HOME", str(folder.parent))
+    line = Redactor()(shell.in_folder(str(folder), "pwd", "bash"))
+    assert "qzvikram" not in line
+    assert subprocess.check_output(["sh", "-c", line], text=True) == f"{folder}\n"

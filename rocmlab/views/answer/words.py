@@ -291,7 +291,7 @@ def _to_do(answer: Answer, fixed: str) -> str:
 
 def _checked(answer: Answer) -> str:
     seen, fix, told = answer.seen, answer.workaround, answer.coverage
-    parts = [fix.evidence] if fix else []
+    parts = [("The fix is proven. " if fix.proven else "") + fix.evidence] if fix else []
     parts.append(f"{seen.judged:,} of {count(len(seen.results), 'distinct call')} judged")
     if told["calls_judged"] < seen.calls and any(result.details["count"] > 1 for result in seen.results):
         parts[-1] += (
