@@ -16,7 +16,8 @@ PRECISIONS = ("float32", "bfloat16", "float16", "autocast")
 
 def investigate(name, precision):
     with tempfile.TemporaryDirectory() as folder:
-        words = ["investigate", models.__file__, "--json", "--out", Path(folder), "--", name, precision]
+        words = ["investigate", models.__file__, "--json", "--out", Path(folder, "out")]
+        words += ["--cwd", folder, "--", name, precision]  # programs in one folder would take turns
         env = {**os.environ, "OMP_NUM_THREADS": "2"}
         done = subprocess.run([sys.executable, "-m", "rocmlab", *words], env=env, capture_output=True)
     told = json.loads(done.stdout)
