@@ -108,9 +108,8 @@ class Tracker:
         def noting(method: Any) -> Any:
             @functools.wraps(method)
             def noted(tensor: Any, *args: Any, **kwargs: Any) -> Any:
-                if (
-                    self.on_their_way and torch._C._len_torch_dispatch_stack()
-                ):  # else it is the recorder's call
+                # With no mode on the stack, it is the recorder's own call.
+                if self.on_their_way and torch._C._len_torch_dispatch_stack():
                     with suppress(RuntimeError), torch._C._DisableTorchDispatch():
                         self.reach_all([tensor])
                 return method(tensor, *args, **kwargs)
@@ -177,8 +176,10 @@ class Tracker:
                 self._set(origin, traits.prints or not exact)
             elif math.isinf(size):
                 self._set(origin, traits.divides and not origin.saturates)
-            elif traits.cleans and (tensor.numel() < 16 or tensor.isnan().sum() < FLOODED * tensor.numel()):
-                self._set(origin, False)
+            elif traits.cleans and origin.kind != "overflow":  # there, an ordinary number was lost
+                self._set(
+                    origin, tensor.numel() >= 16 and bool(tensor.isnan().sum() >= FLOODED * tensor.numel())
+                )
 
     def rewritten(self, traits: Traits, outputs: list[Any]) -> None:
         """These hold finite numbers."""

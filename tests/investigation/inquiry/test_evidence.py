@@ -209,6 +209,15 @@ def test_a_nan_that_reaches_no_result_is_no_fault_and_hides_none(investigate, py
     assert float(python("out/fixed.py")) == pytest.approx(1, abs=0.01)
 
 
+def test_pixels_that_overflowed_are_lost_though_the_program_zeroes_them(watched):
+    draws = "print((x * x / (x * x).mean()).nan_to_num(0).sum().item())"
+    assert watched(draws, before="x = (torch.arange(64) * 8).half()").outcome == "overflow"
+    assert (
+        watched("print((x / x).nan_to_num(0).sum().item())", before="x = torch.arange(64.0)").outcome
+        == "healthy"
+    )
+
+
 def test_a_nan_that_a_kernel_swallows_is_reported(watched):
     swallows = around_kernel("cumsum.default", "y.nan_to_num_()").replace("x.dtype != torch.float64 and", "")
     seen = watched("print(x.cumsum(0))", swallows, before="x = torch.tensor([1, float('nan')])")
