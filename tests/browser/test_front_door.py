@@ -158,5 +158,6 @@ def test_elsewhere_the_folder_is_named_and_a_new_run_ends_the_old_one(run_all, h
     form.get_by_label("Run in").fill(str(home / "my project"))
     form.get_by_role("button", name="Investigate").click()
     until((home / "my project/pid").exists)
+    pid = int((home / "my project/pid").read_text())  # now: the run's files go when it ends
     command(page, "notebook:run-all-cells")
-    assert survivors([int((home / "my project/pid").read_text())]) == []
+    assert survivors([pid]) == []

@@ -74,7 +74,8 @@ def test_interrupting_the_kernel_keeps_the_results_and_ends_the_workers(hanging,
     manager, client = start_new_kernel(cwd=str(tmp_path))
     try:
         sent = client.execute(
-            "import rocmlab; rocmlab.run('batchnorm', shape='2x3x4', dtype='fp32,fp16', out='run')"
+            "import rocmlab; rocmlab.run('batchnorm', shape='2x3x4', dtype='fp32,fp16', out='run')",
+            stop_on_error=False,  # or the kernel aborts a cell that comes soon after the interrupt
         )
         hanging()
         family = psutil.Process(manager.provisioner.pid).children(recursive=True)

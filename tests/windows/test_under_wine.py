@@ -1,5 +1,6 @@
 """Windows Python and Windows torch, under Wine. Only an embedded Python, as in ComfyUI, has torch."""
 
+import os
 import shutil
 
 import pytest
@@ -127,6 +128,9 @@ def test_a_trainer_that_rotates_its_checkpoints_keeps_them_and_is_mended(windows
     for name, source in (("first.py", FIRST_STEPS), ("train.py", ROTATES)):
         (windows.home / name).write_text(source, encoding="utf-8")
     windows.run(EMBEDDED, "-B", "first.py")
+    for path in (windows.home / "modèle").rglob("*"):
+        # Windows counts time in steps of 100 ns. The disk under Wine has finer ones, which it cannot see.
+        os.utime(path, ns=(path.stat().st_mtime_ns // 100 * 100,) * 2)
     before = snapshot(windows.home / "modèle")
     said = windows.run(
         ROCMLAB, "investigate", "train.py", "--python", EMBEDDED, "--out=out", "--", 5, status=1
