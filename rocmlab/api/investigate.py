@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import sys
 from collections.abc import Sequence
 from types import SimpleNamespace
@@ -15,6 +14,7 @@ from rocmlab.api.sweeps import PathLike
 from rocmlab.engine.answer_folder import answer_folder
 from rocmlab.engine.child import echo_to
 from rocmlab.engine.pool import TIMEOUT_S, Options, Pool
+from rocmlab.engine.user_files import file_stem
 from rocmlab.investigation.inquiry import steps
 from rocmlab.investigation.inquiry.progress import Job, Wishes
 from rocmlab.investigation.inquiry.runs import Control, Runs
@@ -49,12 +49,10 @@ def inquire(control: Control, asked: Any, ask: Ask | None) -> Investigation:
     case, *more = expand(program, asked.env, device=asked.device)
     if more:
         raise LabError("an investigation starts from one setting; give each variable one value")
-    wishes, limits = (
-        _wishes(asked),
-        asked_limits(Options(timeout=asked.timeout).timeout, asked.calls, asked.seconds),
-    )
+    wishes = _wishes(asked)
+    limits = asked_limits(Options(timeout=asked.timeout).timeout, asked.calls, asked.seconds)
     program = program.under(*pythons_for(program, [asked.python]))
-    stem = re.sub(r"[^\w.-]", "_", program.name.removesuffix(".py")) + "-investigation"
+    stem = f"{file_stem(program.name)}-investigation"
     with (
         answer_folder(asked.out, stem, FILES, asked.overwrite) as folder,
         Session(program, asked.yes, ask) as session,

@@ -55,9 +55,8 @@ def _found(journals: Journals, error: BaseException | None) -> Investigation:
         if said
         else RunEnd("", status=None if error else 0)
     )
-    for _, event in () if said else journals.events("raised"):
-        if event["blame"] == "kernel" and not end.failure:
-            end = replace(end, failure="error", cause=CAUGHT, exception=event["raised"])
+    if not said and (caught := journals.first_kernel_error()):
+        end = replace(end, failure="error", cause=CAUGHT, exception=caught)
     seen, culprit = seen_in(journals), next(iter(culprits(journals, end)), None)
     gaps = gaps_of(seen, CUT_GAP if end.status is None else "")
     outcome = culprit.outcome if culprit else "script" if said else "healthy"

@@ -47,12 +47,10 @@ class AnswerFolder:
     def _read_manifest(self, names: Collection[str]) -> tuple[dict[str, str], bool]:
         with suppress(OSError, ValueError, KeyError, TypeError):
             told = json.loads((self.path / MANIFEST).read_bytes())
-            own = (
-                rf"({UNFINISHED}/)?({'|'.join(re.escape(Path(name).stem) for name in names)})(-\d+)?(\.\w+)?"
-            )
-            return {n: d for n, d in dict(told["files"]).items() if re.fullmatch(own, n)}, bool(
-                told["finished"]
-            )
+            stems = "|".join(re.escape(Path(name).stem) for name in names)
+            own = re.compile(rf"({UNFINISHED}/)?({stems})(-\d+)?(\.\w+)?")
+            digests = {name: digest for name, digest in dict(told["files"]).items() if own.fullmatch(name)}
+            return digests, bool(told["finished"])
         with suppress(OSError):  # an answer from before there were manifests lists its files on its page
             page = (self.path / "report.html").read_text(encoding="utf-8", errors="replace")
             listed = (name for name in names if f"<b>{name}</b>" in page and (self.path / name).is_file())

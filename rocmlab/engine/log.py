@@ -5,6 +5,7 @@ from __future__ import annotations
 import queue
 import re
 import threading
+from pathlib import Path
 from typing import IO
 
 from rocmlab.engine.encoding import OWN_PAGES, decoded_lines
@@ -25,6 +26,13 @@ def without_colour(text: str) -> str:
 def decoded(output: bytes) -> str:
     """What a program on this machine printed."""
     return without_colour(decoded_lines(output, OWN_PAGES)).replace("\r\n", "\n")
+
+
+def whole_lines_from(path: Path, offset: int) -> list[bytes]:
+    """Return the lines after `offset` of a file that is still being written, each with its newline."""
+    with path.open("rb") as file:
+        file.seek(offset)
+        return [line + b"\n" for line in file.read().split(b"\n")[:-1]]
 
 
 class LogReader:

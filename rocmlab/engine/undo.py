@@ -57,6 +57,15 @@ def kept_name(path: Path, working_folder: Path) -> Path:
     return Path(OUTSIDE, *path.parts[1:])
 
 
+def read_entries(log: Path) -> dict[Path, dict[str, Any]]:
+    """Return the entries of an undo log, each under the path of its own file."""
+    entries = {}
+    for file in log.glob("*.json"):
+        with suppress(ValueError):  # it was cut short, and so its path was not touched
+            entries[file] = json.loads(file.read_bytes())
+    return entries
+
+
 def _allow_removal(function: Any, path: str, error: Any) -> None:
     with suppress(OSError):
         Path(path).parent.chmod(stat.S_IRWXU)
@@ -91,10 +100,7 @@ class _Undo:
     ) -> None:
         self.log, self.working_folder, self.kept, self.originals = log, working_folder, kept, originals
         self.ended, self.done = ended, Restored()
-        self.entries: dict[Path, dict[str, Any]] = {}
-        for file in log.glob("*.json"):
-            with suppress(ValueError):  # it was cut short, and so its path was not touched
-                self.entries[file] = json.loads(file.read_bytes())
+        self.entries = read_entries(log)
         self.staying = {Path(e["path"]) for e in self.entries.values() if e["kind"] == guard.STAYS}
         self.hold_staying = {folder for path in self.staying for folder in path.parents}
 

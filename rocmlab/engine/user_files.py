@@ -46,6 +46,11 @@ class RunFiles:
     originals: list[Path] = field(default_factory=list)  # of those, the ones whose original is kept
 
 
+def file_stem(program_name: str) -> str:
+    """Return a program's name as the start of a folder's name, without `.py` or any odd character."""
+    return re.sub(r"[^\w.-]", "_", program_name.removesuffix(".py"))
+
+
 def _digest(text: object) -> str:
     return hashlib.sha256(os.fsencode(str(text))).hexdigest()[:8]
 
@@ -102,7 +107,7 @@ class UserFiles:
             stack.enter_context(FileLock(self.folder / undo.LOCK, thread_local=False))
             self.temporary = Path(tempfile.mkdtemp(prefix="rocmlab-")).resolve()
             stack.callback(undo.remove, self.temporary)
-            stem = re.sub(r"[^\w.-]", "_", name.removesuffix(".py"))
+            stem = file_stem(name)
             self.kept = self._state / "last-run" / f"{stem}-{_digest(self.cwd)}"
             self.originals = self._state / "originals" / f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}"
             settings = {name: str(getattr(self, name)) for name in ("cwd", "kept", "originals", "temporary")}
@@ -173,10 +178,7 @@ class UserFiles:
 
     def note_unseen(self, before: Scan, files: RunFiles) -> None:
         """Compare the folders with `before`. The user may be the writer, so nothing is put back."""
-        logged = []
-        for entry in self.log.glob("*.json"):
-            with suppress(ValueError):
-                logged.append(Path(json.loads(entry.read_bytes())["path"]))
+        logged = [Path(entry["path"]) for entry in undo.read_entries(self.log).values()]
         changes = changes_since(before, self.cwd, logged)
         files.strays = changes.new
         for path in changes.destroyed:

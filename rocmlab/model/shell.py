@@ -41,9 +41,8 @@ def quote(word: str, shell: str = "") -> str:
     if shell == "bash":
         home = os.path.expanduser("~/")  # noqa: PTH111  # Path.home raises for a user who has none
         if word.startswith(home) and word != home and shlex.quote(home) == home:
-            return home + quote(
-                word.removeprefix(home), shell
-            )  # a shared page has ~, which quotes would spoil
+            # A shared page has ~ for it, which quotes would spoil.
+            return home + quote(word.removeprefix(home), shell)
         quoted = shlex.quote(word)  # double quotes suit Windows too, for a word that no shell expands
         return f'"{word}"' if quoted != word and re.fullmatch(r"[\w ,.=+'()\[\]-]+", word) else quoted
     if shell != "bat" and _PLAIN_ON_WINDOWS.fullmatch(word):

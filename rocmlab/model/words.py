@@ -6,6 +6,7 @@ import json
 import re
 import sys
 from collections.abc import Iterable
+from pathlib import Path
 
 from rocmlab.model import shell
 
@@ -59,3 +60,8 @@ def printable(text: str, ascii_only: bool = False) -> str:
     """Without the control codes by which a log or a stranger's file could drive a terminal."""
     text = _CONTROL.sub("?", text)
     return plain_signs(text).encode("ascii", "backslashreplace").decode() if ascii_only else text
+
+
+def relative_if_inside(path: Path, folder: Path) -> Path:
+    """Return a path from `folder` if it lies in that folder, and else as it is."""
+    return path.relative_to(folder) if path.is_relative_to(folder) else path

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 
 from rocmlab.model.case import Env
 from rocmlab.privacy.patterns import SECRET, SECRETS, is_ordinary
@@ -52,6 +52,18 @@ def private_values(args: Sequence[str]) -> list[str]:
     return [value for name, value in _values(args) if is_secret(name, value) or not is_harmless(value)]
 
 
+def with_values_hidden(args: Sequence[str], values: Container[str]) -> list[str]:
+    """Return a command line with SECRET for each of `values`, be it a whole word or after NAME=."""
+
+    def hidden(word: str) -> str:
+        if word in values:
+            return SECRET
+        name, equals, value = word.partition("=")
+        return name + equals + SECRET if value in values else word
+
+    return list(map(hidden, args))
+
+
 class Secrets:
     """What a program is given that no file of rocmlab's may hold. A stand-in takes each one's place."""
 
@@ -81,17 +93,8 @@ class Secrets:
         return {**without_stand_ins(env), **real}
 
     def masked_arguments(self, args: Sequence[str]) -> list[str]:
-        def masked(word: str) -> str:
-            name, equals, value = word.partition("=")
-            return (
-                SECRET
-                if word in self._arguments
-                else name + equals + SECRET
-                if value in self._arguments
-                else word
-            )
-
-        return list(map(masked, args))
+        """Return a command line without the secrets."""
+        return with_values_hidden(args, self._arguments)
 
     def masked(self, text: str) -> str:
         """Return what the program printed, without the secrets."""

@@ -18,7 +18,7 @@ from urllib.parse import quote, unquote
 
 from markupsafe import Markup, escape
 
-from rocmlab.privacy.arguments import SHORTEST, private_values
+from rocmlab.privacy.arguments import SHORTEST, private_values, with_values_hidden
 from rocmlab.privacy.patterns import HOMES, IDENTITIES, NOBODY, SECRET, SECRETS, SOFTWARE, is_ordinary
 
 # Plain words, not <user>: they stay harmless in a script, a shell, HTML and Markdown.
@@ -83,12 +83,7 @@ def _argument_patterns(command_lines: Iterable[Sequence[str]]) -> list[tuple[re.
     for words in command_lines:
         private = private_values(words)
         values.update(private)
-        hidden = [SECRET if word in private else word for word in words]
-        hidden = [
-            re.sub("=.*", f"={SECRET}", word, flags=re.DOTALL) if word.partition("=")[2] in private else word
-            for word in hidden
-        ]
-        lines[shlex.join(words)] = shlex.join(hidden)
+        lines[shlex.join(words)] = shlex.join(with_values_hidden(words, private))
     patterns = [(re.escape(line), hidden) for line, hidden in lines.items() if line != hidden and " " in line]
     for value in sorted(values, key=len, reverse=True):
         forms = {

@@ -25,14 +25,10 @@ class TaskScreen:
         self, *inputs: Any, stop: Callable[[], object], start: tuple[str, Callable[[], object]] | None = None
     ) -> None:
         self._buttons = [button(*start).add_class("rl-primary")] if start else []
-        self._status, self._output, self._board = Status(stop, word="Stop"), widgets.HTML(), Board()
+        self.status, self._output, self._board = Status(stop, word="Stop"), widgets.HTML(), Board()
         self._tail = self._shown = b""
-        bar = box(*self._buttons, self._status.widget, kind="go")
+        bar = box(*self._buttons, self.status.widget, kind="go")
         self.widget = box(*inputs, bar, self._output, self._board, kind="stack").add_class("rl-task")
-
-    @property
-    def status(self) -> Status:
-        return self._status
 
     def _enable(self, enabled: bool) -> None:
         for one in self._buttons:
@@ -43,13 +39,13 @@ class TaskScreen:
         self._board.show(None)
         self._tail = b""
         self._draw_output()
-        self._status.begin(doing)
+        self.status.begin(doing)
 
     def heard(self, data: bytes) -> None:
         self._tail = (self._tail + data)[-TAIL:]
 
     def say(self, doing: str, detail: str = "", done: int = 0, total: int = 0) -> None:
-        self._status.report(f"{doing}: {detail}" if detail else doing, done, total)
+        self.status.report(f"{doing}: {detail}" if detail else doing, done, total)
         self._draw_output()
 
     def _draw_output(self) -> None:
@@ -62,6 +58,6 @@ class TaskScreen:
         self._tail = b"" if view else self._tail
         self._draw_output()
         self._board.show(view)
-        self._status.end(said)
-        self._status.refuse(problem)
+        self.status.end(said)
+        self.status.refuse(problem)
         self._enable(True)

@@ -105,7 +105,8 @@ def entry_name(path: str) -> str:
     return sha1(os.fsencode(os.path.normcase(path)), usedforsecurity=False).hexdigest() + ".json"
 
 
-def _is_called_from(modules: tuple[str, ...]) -> bool:
+def is_called_from(modules: tuple[str, ...]) -> bool:
+    """Return whether a function of one of these modules is on this thread's stack."""
     frame: Any = sys._getframe()
     while frame and frame.f_globals.get("__name__") not in modules:
         frame = frame.f_back
@@ -236,8 +237,8 @@ class Guard:
                 self._copy(path, link)
         if self._kind(path):
             return
-        saved = os.path.dirname(path) == self.tensors and _is_called_from(_RECORDER)
-        if saved or (not os.path.lexists(path) and _is_called_from(_DOWNLOADERS)):
+        saved = os.path.dirname(path) == self.tensors and is_called_from(_RECORDER)
+        if saved or (not os.path.lexists(path) and is_called_from(_DOWNLOADERS)):
             self._write(path, {"kind": STAYS})
         elif not self._is_in_new_folder(path) and (entry := self._describe(path, in_place)):
             if entry["kind"] == FILE:

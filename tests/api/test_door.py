@@ -41,9 +41,9 @@ def test_the_box_joins_slices_and_ignores_stale_ones():
 def test_stop_ends_an_upload():
     box = PasteBox()
     send(box, LOG[:9], size=len(LOG))
-    box.screen._status.cancel.click()
+    box.screen.status.cancel.click()
     send(box, LOG[9:], start=9, size=len(LOG))
-    assert box.diagnosis is None and "Stopped" in box.screen._status.line.value
+    assert box.diagnosis is None and "Stopped" in box.screen.status.line.value
 
 
 @pytest.mark.parametrize(
@@ -53,7 +53,7 @@ def test_a_refusal_replaces_the_last_answer(data, size, reason):
     box = PasteBox()
     send(box, LOG)
     send(box, data, size=size, id=2)
-    until(lambda: reason in box.screen._status.problem.value)
+    until(lambda: reason in box.screen.status.problem.value)
     assert box.diagnosis is None
 
 

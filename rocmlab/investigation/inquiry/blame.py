@@ -24,19 +24,14 @@ _UNEXPLAINED = re.compile(r"AssertionError|.*(Dynamo|Inductor|Backend|Compil|Dis
 _FAILS_THE_CALL = ("crash", "timeout", "error")
 
 
-def is_badly_started(run: ProgramRun) -> bool:
-    """Return whether a run lacked its arguments or its input."""
-    return run.end.cause in (ending.USAGE, ending.KEYBOARD)
-
-
 def _ended_by_own_error(run: ProgramRun) -> bool:
-    return is_badly_started(run) or (run.end.failure == "error" and bool(_OWN_ERROR.match(run.end.exception)))
+    return run.end.is_bad_start or (run.end.failure == "error" and bool(_OWN_ERROR.match(run.end.exception)))
 
 
 def worth_fixing(run: ProgramRun) -> list[Culprit]:
     """Return a run's culprits. Before the program's own error, only a wrong kernel is sure to matter."""
     if _ended_by_own_error(run):
-        return [] if is_badly_started(run) else [one for one in run.culprits if one.how == "wrong"]
+        return [] if run.end.is_bad_start else [one for one in run.culprits if one.how == "wrong"]
     return run.culprits
 
 
@@ -88,7 +83,7 @@ def outcome_of(known: Progress, culprit: Culprit | None, run: ProgramRun) -> str
     end = run.end
     if known.unlike:
         return "unknown"
-    if is_badly_started(run):
+    if run.end.is_bad_start:
         return "script"
     if _is_installations(known, culprit, run):
         return "setup"

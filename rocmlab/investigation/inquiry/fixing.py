@@ -47,6 +47,11 @@ class Fault:
     def is_mended(self) -> bool:
         return self.proof is not None and self.proof.holds
 
+    @property
+    def lacks_proof(self) -> bool:
+        """Whether the program has passed with a change, but luck has not been ruled out."""
+        return self.change is not None and not self.is_mended
+
 
 def remedies_for(culprit: Culprit, machine: Machine) -> list[Remedy]:
     """Return the changes for a call that only the program can test.

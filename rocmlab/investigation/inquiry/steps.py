@@ -103,7 +103,7 @@ def _fix(job: Job, known: Progress, culprit: Culprit) -> Progress:
 def look_inside_compiled_code(job: Job, known: Progress) -> Progress:
     """Watch a compiled program with compilation off too, since only eager code shows every call."""
     run, culprit = known.first, blame.leading_culprit(known.first)
-    explained = blame.is_badly_started(run) or (culprit and culprit.outcome in ("kernel", "overflow"))
+    explained = run.end.is_bad_start or (culprit and culprit.outcome in ("kernel", "overflow"))
     if "compiled" not in run.seen.unseen or explained:
         return known
     eager = job.runs.watch("Watching it with torch.compile off", run.change.plus(COMPILATION_OFF), Goal(run))
@@ -131,11 +131,7 @@ def fix_each_fault(job: Job, known: Progress) -> Progress:
             raise LabError(f"there is no finding {at}: the run has {len(culprits)}")
         # What nothing mends must not keep a fault behind it from its fix.
         left = [one for one in culprits[at:] if (one.op, one.how) not in tried]
-        if (
-            not left
-            or job.runs.control.stop.requested
-            or any(f.change and not f.is_mended for f in known.faults)
-        ):
+        if not left or job.runs.control.stop.requested or any(fault.lacks_proof for fault in known.faults):
             break
         known = _fix(job, known, left[0])
     return known
@@ -180,7 +176,7 @@ def compare_with_unwatched_run(job: Job, known: Progress) -> Progress:
             )
         return known
     lacked_memory = bool(culprit and culprit.how == "memory")
-    explained = culprit or blame.is_badly_started(run) or blame.outcome_of(known, None, run) == "setup"
+    explained = culprit or run.end.is_bad_start or blame.outcome_of(known, None, run) == "setup"
     plain = _unwatched(job, known) if lacked_memory or not (explained or run.culprits) else None
     if not (plain and plain.verdict == "pass"):
         return known
@@ -204,7 +200,7 @@ def search_switches(job: Job, known: Progress) -> Progress:
     run, culprit, seconds = known.last, blame.leading_culprit(known.last), job.wishes.search_seconds
     if known.unlike:
         return known if run.failed else replace(known, switches=mend(job.plain_log(known), timed_proof=False))
-    if not run.failed or any(fault.faded or (fault.change and not fault.is_mended) for fault in known.faults):
+    if not run.failed or any(fault.faded or fault.lacks_proof for fault in known.faults):
         return known
     outcome = blame.outcome_of(known, culprit, run)
     may_help = outcome in ("kernel", "setup", "unknown") or (culprit and culprit.how == "memory")

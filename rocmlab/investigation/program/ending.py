@@ -57,6 +57,11 @@ class RunEnd:
         """For its result, and for that of the call in flight."""
         return {IN_SEARCH: True} if self.in_search else {}
 
+    @property
+    def is_bad_start(self) -> bool:
+        """Whether the program lacked its arguments or its input."""
+        return self.cause in (USAGE, KEYBOARD)
+
     def failed(self, failure: str, message: str, reason: str = "", cause: str = "") -> RunEnd:
         return replace(self, failure=failure, message=message, reason=reason or f"it {message}", cause=cause)
 
@@ -131,7 +136,6 @@ def _exited_badly(end: RunEnd, watch: Supervision) -> RunEnd:
 
 def _caught(end: RunEnd, watch: Supervision) -> RunEnd | None:
     """Return the failure if the program outlived an error: one that it printed, a child's, or a kernel's."""
-    kernels = (event["raised"] for _, event in watch.journals.events("raised") if event["blame"] == "kernel")
     children = (exception_line(*told) for told in watch.reports["child_exception"] if "Import" not in told[0])
     refused = (
         f"IndexError: {event['invalid']}" for _, event in watch.journals.events("invalid") if event["refused"]
@@ -141,7 +145,7 @@ def _caught(end: RunEnd, watch: Supervision) -> RunEnd | None:
             end = end if error in end.log else replace(end, log=f"{end.log}\n{text}".lstrip())
             break
     else:
-        error = next(kernels, "") or next(refused, "") or next(children, "")
+        error = watch.journals.first_kernel_error() or next(refused, "") or next(children, "")
     if not error:
         return None
     return replace(end, exception=error).failed("error", f"went on after an error: {error}", cause=CAUGHT)

@@ -19,6 +19,7 @@ from rocmlab.investigation.program.program import Program
 from rocmlab.knowledge.switches import switches, thrown
 from rocmlab.model import shell
 from rocmlab.model.errors import LabError
+from rocmlab.model.words import relative_if_inside
 from rocmlab.ops.core.source import indented, printed
 from rocmlab.privacy.arguments import without_stand_ins
 from rocmlab.worker import guard, launch, observe
@@ -79,7 +80,7 @@ def fixed_source(change: Change, about: Sequence[str], program: Program | None, 
     With no `program`, it takes any on its command line.
     """
     words = program.words() if program else []
-    named, helpers = ascii(words), []
+    named, helpers = "PROGRAM", []
     if program and program.path:
         with suppress(ValueError):  # on another drive
             nearby = Path(os.path.relpath(words[0], folder)).as_posix()
@@ -87,7 +88,7 @@ def fixed_source(change: Change, about: Sequence[str], program: Program | None, 
             words = [nearby, words[0]]
     where = "  # from this file's folder, and else where it was" if helpers else ""
     head = [*map(_comment, about), "import os", "import sys", "", f"PROGRAM = {words!a}{where}"]
-    start = f"launch(mend, VARIABLES, {named if helpers else 'PROGRAM'} + sys.argv[1:])"
+    start = f"launch(mend, VARIABLES, {named} + sys.argv[1:])"
     return _source(change, head, helpers, [start], observed=False)
 
 
@@ -119,7 +120,7 @@ def shell_lines(change: Change, python: str = "", launcher: str = "", takes: str
 def command(program: Program, launcher: Path, here: Path | None = None) -> str:
     """Return the line that runs the launcher as the program was run, for a terminal in the folder `here`."""
     folder = program.folder
-    name = launcher.relative_to(folder) if launcher.is_relative_to(folder) else launcher
+    name = relative_if_inside(launcher, folder)
     line = shell.command(
         [shell.shortest_name(program.python) if here else program.python, name, *program.args]
     )

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rocmlab.engine.exits import died_of
+from rocmlab.engine.log import whole_lines_from
 
 # The last is Windows' Ctrl-C.
 _STOPPED_BY = ("SIGTERM", "SIGINT", "SIGHUP", "SIGPIPE", "SIGQUIT", "0xC000013A")
@@ -20,19 +21,15 @@ class Reports:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._offsets: dict[Path, int] = {}
+        self._offsets: defaultdict[Path, int] = defaultdict(int)
         self._told: defaultdict[str, list[tuple[int, Any]]] = defaultdict(list)
         self.pythons: dict[int, int] = {}  # each one's real process, also by the one that stands for it
 
     def read(self) -> None:
         for path in sorted(self._folder.iterdir()):
-            offset = self._offsets.get(path, 0)
-            if path.stat().st_size > offset:
-                with path.open("rb") as file:
-                    file.seek(offset)
-                    lines = file.read().split(b"\n")[:-1]
-                self._offsets[path] = offset + sum(len(line) + 1 for line in lines)
-                for line in lines:
+            if path.stat().st_size > self._offsets[path]:
+                for line in whole_lines_from(path, self._offsets[path]):
+                    self._offsets[path] += len(line)
                     with suppress(ValueError):  # the disk was full
                         self._add(**json.loads(line))
 

@@ -49,7 +49,7 @@ def _details(run: ProgramRun, failed: bool) -> dict[str, object]:
     flags = {
         "example": run.program.is_example,
         "held": bool(run.reports["held"]),
-        BAD_START: run.end.cause in (ending.USAGE, ending.KEYBOARD),
+        BAD_START: run.end.is_bad_start,
     }
     return {**asdict(kept), **{name: True for name, value in flags.items() if value}, **run.end.details}
 

@@ -18,7 +18,7 @@ from rocmlab.engine.process import START_S
 from rocmlab.engine.stop import Stop, Stopped
 from rocmlab.engine.user_files import RunFiles, UserFiles
 from rocmlab.investigation.program.program import Program
-from rocmlab.model.words import ALWAYS, NO, last_line, listed, option
+from rocmlab.model.words import ALWAYS, NO, last_line, listed, option, relative_if_inside
 
 Ask = Callable[[str, Stop], str]  # returns YES, ALWAYS or NO
 GPU, FILES = "gpu", "files"
@@ -49,7 +49,7 @@ class Risk:
 
 def names(paths: Iterable[Path], folder: Path) -> str:
     """List a few files, from the program's folder."""
-    texts = [str(path.relative_to(folder) if path.is_relative_to(folder) else path) for path in paths]
+    texts = [str(relative_if_inside(path, folder)) for path in paths]
     more = [f"{len(texts) - MOST_NAMES:,} more"] if texts[MOST_NAMES:] else []
     return listed([*texts[:MOST_NAMES], *more], "and")
 

@@ -14,6 +14,7 @@ from typing import Any, BinaryIO
 
 import psutil
 
+from rocmlab.engine.log import whole_lines_from
 from rocmlab.engine.supervisor import is_alive
 from rocmlab.investigation.capture.journal import Journal
 from rocmlab.model.site import Site
@@ -143,11 +144,9 @@ class Process:
                 yield Wait(busy.since, False, invalid=busy.doing == j.INVALID)
 
     def _read_events(self) -> bool:
-        with self._path.open("rb") as file:
-            file.seek(self._offset)
-            lines = file.read().split(b"\n")[:-1]
+        lines = whole_lines_from(self._path, self._offset)
         for line in lines:
-            self._offset += len(line) + 1
+            self._offset += len(line)
             event = json.loads(line)
             if kind := next((kind for kind in _KINDS if kind in event), ""):
                 numbered = {"call": self.calls, "step": self.steps}.get(kind)
@@ -248,6 +247,10 @@ class Journals:
     def events(self, kind: str) -> list[tuple[Process, Event]]:
         found = [(process, event) for process in self for event in process.events[kind]]
         return sorted(found, key=lambda pair: pair[1].get("time", 0))
+
+    def first_kernel_error(self) -> str:
+        """Return the first exception that a kernel raised on valid input, or nothing."""
+        return next((event["raised"] for _, event in self.events("raised") if event["blame"] == "kernel"), "")
 
     @property
     def calls(self) -> int:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from rocmlab.investigation.inquiry.answer import Answer
+from rocmlab.model.words import relative_if_inside
 from rocmlab.views import mending
 from rocmlab.views.advice import findings_text, symptom_text
 from rocmlab.views.answer import words
@@ -39,10 +40,6 @@ class Handouts:
     command: str = ""  # that starts fixed.py, from any terminal
     command_here: str = ""  # and from the one that rocmlab was started in
     written: str = ""  # the names of the files that the program's last run wrote
-
-
-def _near(path: Path) -> Path:
-    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
 
 
 def _about(name: str, handouts: Handouts) -> str:
@@ -129,5 +126,6 @@ def terminal(answer: Answer, files: Files, handouts: Handouts) -> str:
     if answer.end and answer.end.usage:
         blocks.append(answer.end.usage)
     blocks.append("\n".join(words.coverage_lines(answer.seen)))
-    blocks.append("\n".join(f"{_near(path)}: {_about(name, handouts)}" for name, path in files.items()))
+    places = {name: relative_if_inside(path, Path.cwd()) for name, path in files.items()}
+    blocks.append("\n".join(f"{path}: {_about(name, handouts)}" for name, path in places.items()))
     return "\n\n".join(filter(None, blocks)).replace("µ", "u")

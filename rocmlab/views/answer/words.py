@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from rocmlab.investigation.inquiry.answer import CUT_GAP, UNASKED_GAP, Answer
-from rocmlab.investigation.program.ending import CAUGHT, KEYBOARD, USAGE
+from rocmlab.investigation.program.ending import CAUGHT, USAGE
 from rocmlab.investigation.program.printed import gpu_fault_in
 from rocmlab.investigation.program.results import PIPE_ANSWERS
 from rocmlab.investigation.watching.culprits import Culprit, Growth
@@ -208,7 +208,7 @@ def _whose(answer: Answer) -> str:
             if searches
             else "Nobody's, unless a change makes it faster: its results are not in doubt"
         )
-    if _cause(answer) in (USAGE, KEYBOARD):
+    if answer.end and answer.end.is_bad_start:
         return "Nobody's: it was not given what it needs"
     return {
         "overflow": "The dtype's: it was computed right, but the model's values are too large for it",
@@ -263,7 +263,7 @@ def _to_do(answer: Answer, fixed: str) -> str:
         return "Put the code in a script, and `rocmlab.investigate` looks for a workaround and proves it"
     if answer.missing and answer.outcome == "script":
         return answer.missing
-    if _cause(answer) in (USAGE, KEYBOARD):
+    if answer.end and answer.end.is_bad_start:
         where = f"with {option('args')}" if in_notebook() else "after --"
         return (
             f"Give it its arguments {where}. Its usage message is below"

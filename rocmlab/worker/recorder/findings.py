@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import sys
 import time
 from collections import deque
 from contextlib import suppress
@@ -23,6 +22,7 @@ from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.live import TOO_LARGE, Named, peak
 from rocmlab.ops.core.watch import dtype_of
 from rocmlab.ops.saved.plain import SUFFIX
+from rocmlab.worker.guard import is_called_from
 from rocmlab.worker.recorder import journal as j
 from rocmlab.worker.recorder.aside import Aside
 from rocmlab.worker.recorder.judging import Judged, Verdict, aims, not_judged
@@ -43,11 +43,9 @@ def _rank(result: Result) -> int:
     return MINOR if result.is_finding else PASSED if result.verdict == "pass" else UNJUDGED
 
 
-def _in_optimizer() -> bool:
-    frame: Any = sys._getframe()
-    while frame and frame.f_globals.get("__name__") != "torch.optim.optimizer":
-        frame = frame.f_back
-    return frame is not None
+def _is_gpu_fault(said: str) -> bool:
+    """Return whether an error's text is the GPU's, and no mere lack of memory."""
+    return bool(DEVICE_ERROR.search(said)) and not OUT_OF_MEMORY.search(said)
 
 
 @dataclass(eq=False)
@@ -144,14 +142,14 @@ class Findings:
         said, device = one_line(error), call.device if call else torch.device("cpu")
         if said != (call or step).error:
             (call or step).error = said
-            late = not waited and DEVICE_ERROR.search(said) and not OUT_OF_MEMORY.search(said)
+            late = not waited and _is_gpu_fault(said)
             whose = "earlier" if late else self.aside(lambda: blame(real, device, error))
             self.journal.write(raised=said, blame=whose, **self._now(call, step))
 
     def raised_outside(self, step: Step, error: Exception, certain: bool) -> None:
         """Tell of the GPU's error in a Triton kernel or an extension. Any other is a plain exception."""
         said = one_line(error)
-        if DEVICE_ERROR.search(said) and not OUT_OF_MEMORY.search(said) and said != step.error:
+        if _is_gpu_fault(said) and said != step.error:
             step.error = said
             self.journal.write(raised=said, blame="kernel" if certain else "earlier", **self._now(None, step))
 
@@ -295,7 +293,7 @@ class Findings:
             if new and step.kinds.get(nan) != kind:
                 limit, negative = torch.finfo(spoilt[0].dtype).max, bool(spoilt[0].amax() < math.inf)
                 told = {"dtype": dtype_of(spoilt[0]), "limit": limit, "negative": negative, "fed": fed}
-                told["in_optimizer"] = _in_optimizer()
+                told["in_optimizer"] = is_called_from(("torch.optim.optimizer",))
                 self._tell_origin(call, step, kind, nan, {**told, **more})
             step.kinds[nan] = kind
             origin = Origin(step.at, kind, step.backward, traits.saturates) if new else origin

@@ -54,9 +54,8 @@ class Journal:
                 memory = mmap.mmap(file.fileno(), 0)
             flags = os.O_WRONLY | os.O_CREAT | getattr(os, "O_BINARY", 0)
             self._events = os.open(name.with_suffix(".events"), flags)
-            weakref.finalize(
-                self, os.close, self._events
-            ).atexit = False  # other threads may still be writing
+            # Not at exit, when other threads may still be writing.
+            weakref.finalize(self, os.close, self._events).atexit = False
         except OSError:
             memory = mmap.mmap(-1, 8 * SIZE)
             with suppress(OSError):

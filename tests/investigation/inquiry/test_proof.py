@@ -1,6 +1,7 @@
 """A fix is proven only by runs that start alike, reach the fault's place and finish."""
 
 import json
+import textwrap
 
 import pytest
 
@@ -24,7 +25,7 @@ RESUMES = """
 @pytest.mark.on_device
 def test_a_program_that_resumes_meets_its_fault_in_each_run(investigate, plant, python, tmp_path):
     plant(WRONG_GELU)
-    found = investigate(COUNT.replace("\n", "\n    ").join(("    ", RESUMES.lstrip())))
+    found = investigate(COUNT + textwrap.dedent(RESUMES))
     assert found.workaround.proven and not (tmp_path / "last.pt").exists()
     assert runs_made() == 2  # a steady fault costs no more
     assert (tmp_path / "out/last-run/last.pt").exists() and "last.pt" in repr(found)
