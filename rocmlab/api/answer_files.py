@@ -29,7 +29,7 @@ from rocmlab.views.view import Displayed, View
 
 @dataclass(frozen=True, repr=False)
 class Investigation(Answer, Displayed):
-    """An answer with its `files`, by name, and its `run`."""
+    """The result of `investigate`: an answer, the paths of its `files` by name, and its `run` of calls."""
 
     files: Mapping[str, Path] = field(default_factory=dict)
     _handouts: page.Handouts = field(default_factory=page.Handouts)

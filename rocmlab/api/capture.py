@@ -119,7 +119,7 @@ def capture_in(
     gaps += [f"Not seen: {'; '.join(seen.unseen.values())}."] if seen.unseen else []
     if ran.gpu_risk or session.has_survivors:  # checking a call runs it again
         try:
-            session.require_leave(pool.python, Stop())
+            session.require_permission(pool.python, Stop())
         except Halted:
             items = [item for item in items if item.result]
     notes += session.notes

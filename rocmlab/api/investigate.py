@@ -16,7 +16,7 @@ from rocmlab.engine.child import echo_to
 from rocmlab.engine.pool import TIMEOUT_S, Options, Pool
 from rocmlab.engine.user_files import file_stem
 from rocmlab.investigation.inquiry import steps
-from rocmlab.investigation.inquiry.progress import Job, Wishes
+from rocmlab.investigation.inquiry.progress import InquiryJob, Wishes
 from rocmlab.investigation.inquiry.runs import Control, Runs
 from rocmlab.investigation.program.builds import pythons_for, version_of
 from rocmlab.investigation.program.cases import expand
@@ -62,7 +62,9 @@ def inquire(control: Control, asked: Any, ask: Ask | None) -> Investigation:
         warn_once(program)
         pool.warm([{}])
         watch = Watch(tensors=str(session.files.temporary), waits=wishes.slow)
-        job = Job(Runs(program, session, pool, limits, watch, control), Change.of_case(case), version, wishes)
+        job = InquiryJob(
+            Runs(program, session, pool, limits, watch, control), Change.of_case(case), version, wishes
+        )
 
         def write_so_far() -> None:
             if known := job.so_far():

@@ -33,7 +33,10 @@ def _wait_for(answers: SimpleQueue[str], stop: Stop) -> str:
 
 
 def _ask_in_terminal(question: str, stop: Stop) -> str:
-    """The line is read in a thread of its own, so that Ctrl-C can end a sweep whose thread has asked."""
+    """Print a question, and return YES, ALWAYS or NO.
+
+    The line is read in a thread of its own, so that Ctrl-C can end a sweep whose thread has asked.
+    """
     answers: SimpleQueue[str] = SimpleQueue()
     with terminal_lent():
         print(f"\n{printable(question)} {_CHOICES}", end="", file=sys.stderr, flush=True)

@@ -37,7 +37,10 @@ def _digest(path: Path) -> str:
 
 
 class AnswerFolder:
-    """It is made only when there is something to write, so that every run finds the same files."""
+    """Writes an answer's files into a folder, and replaces only those that rocmlab wrote there.
+
+    The folder is made only when there is something to write, so that every run finds the same files.
+    """
 
     def __init__(self, path: Path, names: Collection[str]) -> None:
         self.path = path

@@ -65,7 +65,7 @@ class _Tap(io.RawIOBase):
 
 @dataclass(frozen=True)
 class Care:
-    """How the user's own program is treated, unlike a tool."""
+    """The settings of a `Child` that is the user's own program: its heartbeat, its input and its stop."""
 
     heartbeat: Path  # a file that is touched for as long as the program may write
     input: Path | None = None  # it gets the lab's input, and what it reads from a pipe is kept here

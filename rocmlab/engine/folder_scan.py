@@ -31,7 +31,7 @@ def _is_passed_over(folder: os.DirEntry[str], working_folder: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Scan:
+class FolderScan:
     """The files of some folders at one time, and the folders that were read whole."""
 
     files: Listing
@@ -56,7 +56,7 @@ def _read(folder: str, files: Listing, most: int) -> list[os.DirEntry[str]] | No
     return subfolders
 
 
-def scan(roots: Iterable[Path], working_folder: Path, ignored: Collection[str]) -> Scan:
+def scan(roots: Iterable[Path], working_folder: Path, ignored: Collection[str]) -> FolderScan:
     """List the files below `roots`, the nearest first, as far as MOST_FILES."""
     files: Listing = {}
     read: dict[str, None] = {}
@@ -72,11 +72,11 @@ def scan(roots: Iterable[Path], working_folder: Path, ignored: Collection[str]) 
         read[folder] = None
         left -= len(files) - before + len(subfolders)
         waiting.extend(one.path for one in subfolders if not _is_passed_over(one, str(working_folder)))
-    return Scan(files, list(read))
+    return FolderScan(files, list(read))
 
 
 @dataclass(frozen=True)
-class Changes:
+class FolderChanges:
     new: list[Path]
     destroyed: list[Path]  # changed or deleted
 
@@ -102,7 +102,7 @@ def _shared_inode(path: str) -> tuple[int, int] | None:
     return None
 
 
-def changes_since(before: Scan, working_folder: Path, logged: Collection[Path]) -> Changes:
+def changes_since(before: FolderScan, working_folder: Path, logged: Collection[Path]) -> FolderChanges:
     """Read the same folders again, once the program has ended. What the undo log has is no news."""
     now: Listing = {}
     for folder in before.folders:
@@ -116,10 +116,10 @@ def changes_since(before: Scan, working_folder: Path, logged: Collection[Path]) 
         and not is_cache(path, str(working_folder))
     ]
     if not differing:
-        return Changes([], [])
+        return FolderChanges([], [])
     others, linked = _open_elsewhere(), set(filter(None, map(_shared_inode, known)))
     own = [path for path in differing if path not in others and _shared_inode(path) not in linked]
-    return Changes(
+    return FolderChanges(
         [Path(path) for path in own if path not in before.files],
         [Path(path) for path in own if path in before.files],
     )

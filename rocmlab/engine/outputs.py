@@ -81,7 +81,10 @@ def checked(given: str | os.PathLike[str], overwrite: bool = True) -> Path:
 
 
 def checked_report(given: str | os.PathLike[str], overwrite: bool = False) -> Path:
-    """`checked`, for a report. Without `overwrite`, it replaces only an empty file or an earlier report."""
+    """Return a report's path, or raise LabError if it may not be written there.
+
+    Without `overwrite`, a report replaces only an empty file or an earlier report.
+    """
     path = checked(given)
     if path.is_file() and not overwrite:
         with _writing(path), path.open("rb") as file:

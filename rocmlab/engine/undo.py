@@ -93,7 +93,10 @@ def _last_change(path: Path) -> float:
 
 
 class _Undo:
-    """What the run wrote goes to `kept`. A file that is newer than `ended` is not the run's, and stays."""
+    """Puts back every path of one undo log.
+
+    What the run wrote goes to `kept`. A file that is newer than `ended` is not the run's, and stays.
+    """
 
     def __init__(
         self, log: Path, working_folder: Path, kept: Path, originals: Path, ended: float | None

@@ -21,7 +21,7 @@ from filelock import FileLock, Timeout
 
 from rocmlab.engine import undo
 from rocmlab.engine.activity import doing
-from rocmlab.engine.folder_scan import FileState, Scan, changes_since, scan
+from rocmlab.engine.folder_scan import FileState, FolderScan, changes_since, scan
 from rocmlab.engine.stop import Stop
 from rocmlab.model.errors import LabError
 
@@ -87,7 +87,7 @@ def named_lock(kind: str, path: Path) -> Iterator[bool]:
 
 
 class UserFiles:
-    """The files of one program, for as long as a command runs it. Close it.
+    """Protects the user's files for as long as one command runs a program. Close it.
 
     `kept` is where the last run's files are, and `originals` where those are that could not be put back.
     `temporary` is deleted at the end, also after a kill. `named` are further folders to compare.
@@ -167,7 +167,7 @@ class UserFiles:
     def _spare(self, path: str) -> Path:
         return self.folder / f"spare-{hashlib.sha256(os.fsencode(path)).hexdigest()}"
 
-    def _copy_small_files(self, before: Scan) -> None:
+    def _copy_small_files(self, before: FolderScan) -> None:
         small = [item for item in before.files.items() if item[1].size <= SPARE_FILE_BYTES][:SPARE_FILES]
         room = SPARE_BYTES
         for path, state in small:
@@ -176,7 +176,7 @@ class UserFiles:
                     shutil.copyfile(path, self._spare(path))
                     self._spares[path] = state
 
-    def note_unseen(self, before: Scan, files: RunFiles) -> None:
+    def note_unseen(self, before: FolderScan, files: RunFiles) -> None:
         """Compare the folders with `before`. The user may be the writer, so nothing is put back."""
         logged = [Path(entry["path"]) for entry in undo.read_entries(self.log).values()]
         changes = changes_since(before, self.cwd, logged)
@@ -224,7 +224,7 @@ class UserFiles:
             raise KeyboardInterrupt
 
     @contextmanager
-    def protected(self, stop: Stop) -> Iterator[tuple[Scan, RunFiles]]:
+    def protected(self, stop: Stop) -> Iterator[tuple[FolderScan, RunFiles]]:
         """Put the files back after the block, however it ends.
 
         Inside it, call `note_unseen` with this pair.

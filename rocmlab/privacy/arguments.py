@@ -65,7 +65,7 @@ def with_values_hidden(args: Sequence[str], values: Container[str]) -> list[str]
 
 
 class Secrets:
-    """What a program is given that no file of rocmlab's may hold. A stand-in takes each one's place."""
+    """Keeps a program's tokens, passwords and input out of rocmlab's files, behind stand-in words."""
 
     def __init__(self, args: Sequence[str] = ()) -> None:
         self._variables: dict[tuple[str, str], str] = {}  # by name and stand-in

@@ -104,9 +104,10 @@ def _argument_patterns(command_lines: Iterable[Sequence[str]]) -> list[tuple[re.
 
 
 class Redactor:
-    """Call it on plain text. It knows this machine's names, and those that the sample `texts` reveal.
+    """Takes names and secrets out of the plain text that it is called on.
 
-    It also hides the values on a program's `command_lines`, but for those that are plainly harmless.
+    It knows this machine's names, and those that the sample `texts` reveal. It also hides the values on a
+    program's `command_lines`, but for those that are plainly harmless.
     """
 
     def __init__(self, *texts: str, command_lines: Iterable[Sequence[str]] = ()) -> None:

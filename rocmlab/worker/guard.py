@@ -27,7 +27,7 @@ from typing import Any, Callable
 # What a path was before the run. A download, or a tensor that rocmlab saves for the user, stays as the run
 # leaves it.
 ABSENT, FILE, LINK, FOLDER, STAYS = "absent", "file", "link", "folder", "stays"
-SPARE_BYTES = 64 << 20  # a copy leaves at least this much of the disk free
+LEAST_FREE_BYTES = 64 << 20  # a copy leaves at least this much of the disk free
 MOST_NAMED_BYTES = 256 << 20  # a larger file on a command line is taken to be an input
 
 _CACHE_VARIABLES = (
@@ -169,7 +169,7 @@ class Guard:
         )
 
     def _copy(self, path: str, copy: str) -> None:
-        if shutil.disk_usage(self.log).free < os.path.getsize(path) + SPARE_BYTES:
+        if shutil.disk_usage(self.log).free < os.path.getsize(path) + LEAST_FREE_BYTES:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         part = f"{copy}.{os.urandom(4).hex()}"
         with open(path, "rb") as original, open(part, "wb") as file:
@@ -215,7 +215,7 @@ class Guard:
         return {**entry, **times, "kind": FILE, "original": self._original(path, status, in_place)}
 
     def _write(self, path: str, entry: dict[str, Any]) -> None:
-        """Of two processes that keep one path, the first has the original."""
+        """Write a path's entry into the log, unless another process, which saw the original, has done so."""
         with suppress(FileExistsError), open(os.path.join(self.log, entry_name(path)), "x") as file:
             json.dump({**entry, "path": path}, file)
             if entry["kind"] == FILE:
@@ -223,7 +223,7 @@ class Guard:
                 os.fsync(file.fileno())
 
     def _require_no_other_log(self, path: str) -> None:
-        """What another rocmlab's program has made of a file is not its original."""
+        """Raise OSError if another rocmlab's program has changed this file, which is then no original."""
         sessions, name = os.path.dirname(os.path.dirname(self.log)), os.path.basename(self.log)
         for session in os.listdir(sessions):
             log = os.path.join(sessions, session, name)
@@ -268,7 +268,7 @@ class Guard:
         self.keep(_resolved(path))
 
     def _named(self, path: Any, *rest: Any) -> None:
-        """A name is about to be made or removed. The last of `rest` is the handle of its folder."""
+        """Log a name that is about to be made or removed. The last of `rest` is the handle of its folder."""
         self.keep(_resolved(path, rest[-1], follow=False), in_place=False)
 
     def _made_folder(self, path: Any, mode: int, folder_handle: int) -> None:

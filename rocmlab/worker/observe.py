@@ -76,7 +76,10 @@ class _Input(io.RawIOBase):
 
 
 class Observer:
-    """`launcher` has the launcher's own names, and `settings` is what `program/run.py` has put together."""
+    """Installs the hooks in one Python of the program, and reports what they see to the lab.
+
+    `launcher` has the launcher's own names, and `settings` is what `program/run.py` has put together.
+    """
 
     def __init__(self, launcher: dict[str, Any], guard: Any, settings: dict[str, Any]) -> None:
         self.launcher, self.settings = launcher, settings
@@ -194,7 +197,7 @@ class Observer:
         socket.socket.listen = noted
 
     def watch_process_groups(self, module: Any) -> None:
-        """A process group listens for its ranks, and is no server for that."""
+        """Report the start of a process group, which listens for its ranks and is no server for that."""
         start = module.init_process_group
 
         @functools.wraps(start)
@@ -224,7 +227,7 @@ class Observer:
         self.launcher["after_import"](actions)
 
     def pass_on_interrupt(self) -> None:
-        """Windows can send Ctrl-C only to a whole console, so each Python raises its own."""
+        """Raise SIGINT here once the lab asks, since Windows can send Ctrl-C only to a whole console."""
         while not os.path.exists(self.settings["interrupt"]):
             time.sleep(POLL_S)
         signal.raise_signal(signal.SIGINT)

@@ -37,7 +37,7 @@ UNASKED_GAP = "the server was stopped before it had done any work"
 
 @dataclass(frozen=True)
 class Fix:
-    """All the changes together.
+    """The workaround that an answer offers: the changes for all of its faults together.
 
     The program has got past a fault with them; `proven` says that it is mended.
     """
@@ -112,7 +112,7 @@ class Answer:
 
     @property
     def is_finished(self) -> bool:
-        """Whether it may take the place of an earlier answer."""
+        """Whether the investigation came to its end, so that this answer may replace an earlier one."""
         interrupted = self.end is not None and self.end.stopped_by == USER and not self.end.finished
         return not self.stopped and not (interrupted and not self.workaround)
 
@@ -122,7 +122,7 @@ class Answer:
 
     @property
     def state(self) -> str:
-        """pass, minor, serious or incomplete, as its run's."""
+        """The answer in one word: pass, minor, serious or incomplete. Its run has the same."""
         return self.standing.state
 
     @property

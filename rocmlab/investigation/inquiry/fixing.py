@@ -65,7 +65,7 @@ def remedies_for(culprit: Culprit, machine: Machine) -> list[Remedy]:
 
 
 class Fixer:
-    """`fault` has what is known so far, at any time."""
+    """Tries changes on the program until one mends a faulty call. `fault` has what is known so far."""
 
     def __init__(self, runs: Runs, machine: Machine, culprit: Culprit, run: ProgramRun) -> None:
         self.runs, self.machine, self.culprit = runs, machine, culprit
@@ -115,7 +115,7 @@ class Fixer:
     def _call_changes(self) -> Generator[tuple[Change, str]]:
         """Yield what mends the call by itself. If it does not fail so, yield all that might mend it."""
         runs, at_risk = self.runs, self._fault.run.gpu_risk
-        runs.session.require_leave(runs.program.python, runs.control.stop)
+        runs.session.require_permission(runs.program.python, runs.control.stop)
         # Repeating a call takes many runs of it, and nobody is asked before each.
         result = self._alone(self.culprit) if not at_risk or runs.session.may_hang_freely else None
         if result:

@@ -45,8 +45,11 @@ class Progress:
 
 
 @dataclass
-class Job:
-    """`so_far` returns what is known at this moment, also in the middle of a step."""
+class InquiryJob:
+    """What each step of an investigation is given: the means to run the program, and the user's wishes.
+
+    `so_far` returns what is known at this moment, also in the middle of a step.
+    """
 
     runs: Runs
     start: Change  # the user's own variables and device

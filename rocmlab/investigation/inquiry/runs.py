@@ -31,7 +31,7 @@ _SERIALISED = Change(switches={"serialize": "on"})
 
 @dataclass
 class Control:
-    """Between an investigation and the person who waits for it."""
+    """Carries an investigation's progress to the person who waits for it, and their Stop back."""
 
     say: Callable[[str, str], None] = lambda doing, detail: None
     show: Listener = lambda data: None  # the program's output
@@ -87,7 +87,10 @@ class _Until:
         self.faulty_since = math.inf
 
     def _server(self, goal: Goal, run: Supervision, faulty: bool) -> str:
-        """A request is never cut short, so that its user sees how it turns out."""
+        """Return why a server's run should end now, or nothing.
+
+        A request is never cut short, so that its user sees how it turns out.
+        """
         if run.idle_seconds < SETTLE_S:
             return ""
         failed = faulty or any(printed.caught_error_in(stream.errors) for stream in run.streams)
@@ -146,7 +149,7 @@ class Runs:
     ) -> ProgramRun:
         control, first = self.control, self.first
         self.pool.rest()  # the program may need all of the GPU's memory
-        self.session.require_leave(self.program.python, stop)
+        self.session.require_permission(self.program.python, stop)
         limits, enough_s = self._extent(goal)
         recorder = replace(recorder, until=_Until(control, doing, goal, 0 if brief else enough_s))
         shown = [control.show] * 2 if first is None or first.serves else []
@@ -197,7 +200,10 @@ class Runs:
         return replace(again, notes=(note,))
 
     def _waiting_for_each_kernel(self, run: ProgramRun, goal: Goal | None, stop: Stop) -> ProgramRun:
-        """A GPU's fault is raised by whatever next waits for it, which need not be a call."""
+        """Return a new run that waits for each kernel, if `run` may name the wrong call. Else return `run`.
+
+        A GPU's fault is raised by whatever next waits for it, which need not be a call.
+        """
         vague = (
             run.end.failure in ("crash", "timeout")
             or LIBRARY.search(run.end.exception)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from rocmlab.investigation.inquiry.fixing import MOST_TRIES, Fault, remedies_for
-from rocmlab.investigation.inquiry.progress import Job, Progress
+from rocmlab.investigation.inquiry.progress import InquiryJob, Progress
 from rocmlab.investigation.inquiry.runs import Goal
 from rocmlab.investigation.program.change import Change
 from rocmlab.investigation.program.run import ProgramRun
@@ -33,7 +33,7 @@ def _operator_seconds(run: ProgramRun) -> float:
     return sum(one.total_s for one in run.seen.times)
 
 
-def _faster_call(job: Job, known: Progress, fault: Fault) -> Fault:
+def _faster_call(job: InquiryJob, known: Progress, fault: Fault) -> Fault:
     """Watch the program with each change to the slowest call, and race one that is right and promising."""
     run, goal = known.last, Goal(known.last, fault.culprit)
     remedies = (
@@ -59,7 +59,7 @@ def _faster_call(job: Job, known: Progress, fault: Fault) -> Fault:
     return fault
 
 
-def speed_up_program(job: Job, known: Progress) -> Progress:
+def speed_up_program(job: InquiryJob, known: Progress) -> Progress:
     """Try changes to the slowest call, and then the switches."""
     run = known.last
     if not (slowest := _slowest(run)):

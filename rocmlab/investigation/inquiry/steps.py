@@ -12,7 +12,7 @@ from rocmlab.investigation.evidence import gather
 from rocmlab.investigation.inquiry import blame, slowness
 from rocmlab.investigation.inquiry.answer import Answer, conclude
 from rocmlab.investigation.inquiry.fixing import COMPILATION_OFF, Fault, Fixer
-from rocmlab.investigation.inquiry.progress import Job, Progress
+from rocmlab.investigation.inquiry.progress import InquiryJob, Progress
 from rocmlab.investigation.inquiry.retrial import Retrial
 from rocmlab.investigation.inquiry.runs import Goal
 from rocmlab.investigation.program.builds import build_of
@@ -31,10 +31,10 @@ from rocmlab.model.words import option
 MOST_FAULTS = 4
 PLAIN_RUN_S = 120.0  # a program that is no longer than this is also run unwatched, where that could differ
 
-Step = Callable[[Job, Progress], Progress]
+Step = Callable[[InquiryJob, Progress], Progress]
 
 
-def investigate(job: Job) -> Answer:
+def investigate(job: InquiryJob) -> Answer:
     """Find a program's faults, prove a fix, and return the answer.
 
     A stop, or Ctrl-C, returns what is known.
@@ -53,7 +53,7 @@ def _step(step: Step) -> Step:
     """Make a step do nothing once the work is stopped, and return what was known if it is stopped midway."""
 
     @functools.wraps(step)
-    def take(job: Job, known: Progress) -> Progress:
+    def take(job: InquiryJob, known: Progress) -> Progress:
         job.so_far = lambda: known
         try:
             return known if job.runs.control.stop.requested else step(job, known)
@@ -64,7 +64,7 @@ def _step(step: Step) -> Step:
     return take
 
 
-def _described(job: Job, first: ProgramRun) -> Progress:
+def _described(job: InquiryJob, first: ProgramRun) -> Progress:
     """Add the build and its devices.
 
     That starts a worker, which must not hold the GPU during the first run.
@@ -82,7 +82,7 @@ def _described(job: Job, first: ProgramRun) -> Progress:
     return Progress(first, first, build, machines or {build.machine.name: build.machine}, notes=notes)
 
 
-def watch_program(job: Job) -> Progress:
+def watch_program(job: InquiryJob) -> Progress:
     """Run the program as it is, with every call watched."""
     runs = job.runs
     job.so_far = lambda: _described(job, runs.first) if runs.first else None
@@ -93,14 +93,14 @@ def _with_fault(known: Progress, fault: Fault) -> Progress:
     return replace(known, faults=(*known.faults, fault), last=fault.after or known.last)
 
 
-def _fix(job: Job, known: Progress, culprit: Culprit) -> Progress:
+def _fix(job: InquiryJob, known: Progress, culprit: Culprit) -> Progress:
     fixer = Fixer(job.runs, known.machine(culprit), culprit, known.last)
     job.so_far = lambda: _with_fault(known, fixer.fault)
     return _with_fault(known, fixer.fix())
 
 
 @_step
-def look_inside_compiled_code(job: Job, known: Progress) -> Progress:
+def look_inside_compiled_code(job: InquiryJob, known: Progress) -> Progress:
     """Watch a compiled program with compilation off too, since only eager code shows every call."""
     run, culprit = known.first, blame.leading_culprit(known.first)
     explained = run.end.is_bad_start or (culprit and culprit.outcome in ("kernel", "overflow"))
@@ -122,7 +122,7 @@ def look_inside_compiled_code(job: Job, known: Progress) -> Progress:
 
 
 @_step
-def fix_each_fault(job: Job, known: Progress) -> Progress:
+def fix_each_fault(job: InquiryJob, known: Progress) -> Progress:
     """Mend the likeliest culprit, then whatever the program shows with that change, and so on."""
     while (culprits := blame.worth_fixing(known.last)) and len(known.faults) < MOST_FAULTS:
         tried = {(fault.culprit.op, fault.culprit.how) for fault in known.faults}
@@ -138,7 +138,7 @@ def fix_each_fault(job: Job, known: Progress) -> Progress:
 
 
 @_step
-def turn_compilation_back_on(job: Job, known: Progress) -> Progress:
+def turn_compilation_back_on(job: InquiryJob, known: Progress) -> Progress:
     """Keep torch.compile, if the mended call is then seen to run rightly inside the compiled code."""
     if not (known.uncompiled and known.faults and known.faults[-1].is_mended) or known.last.failed:
         return known
@@ -149,7 +149,7 @@ def turn_compilation_back_on(job: Job, known: Progress) -> Progress:
     return replace(known, last=run, uncompiled=False) if works else known
 
 
-def _unwatched(job: Job, known: Progress) -> Result | None:
+def _unwatched(job: InquiryJob, known: Progress) -> Result | None:
     """Return how the program ends when it is not watched, if it ends soon and by itself."""
     run = known.last
     if run.end.status is None and run.end.failure != "timeout":
@@ -163,7 +163,7 @@ def _unwatched(job: Job, known: Progress) -> Result | None:
 
 
 @_step
-def compare_with_unwatched_run(job: Job, known: Progress) -> Progress:
+def compare_with_unwatched_run(job: InquiryJob, known: Progress) -> Progress:
     """Rule out that the watching caused a failure that no call explains, or hid one."""
     run, culprit = known.last, blame.leading_culprit(known.last)
     if not run.failed:
@@ -195,7 +195,7 @@ def compare_with_unwatched_run(job: Job, known: Progress) -> Progress:
 
 
 @_step
-def search_switches(job: Job, known: Progress) -> Progress:
+def search_switches(job: InquiryJob, known: Progress) -> Progress:
     """Search the switches for a failure that no change to one call has mended."""
     run, culprit, seconds = known.last, blame.leading_culprit(known.last), job.wishes.search_seconds
     if known.unlike:
@@ -216,24 +216,24 @@ def search_switches(job: Job, known: Progress) -> Progress:
 
 
 @_step
-def look_for_speed(job: Job, known: Progress) -> Progress:
+def look_for_speed(job: InquiryJob, known: Progress) -> Progress:
     """If asked, name the operator that takes the longest, and look for a faster way that is still right."""
     if not job.wishes.slow or known.faults or known.last.failed:
         return known
     return slowness.speed_up_program(job, known)
 
 
-def answer_from(job: Job, known: Progress) -> Answer:
+def answer_from(job: InquiryJob, known: Progress) -> Answer:
     session = job.runs.session
     return conclude(known, job.runs.control.stop.requested, session.halted, session.file_notes)
 
 
-def answer_so_far(job: Job, known: Progress) -> Answer:
+def answer_so_far(job: InquiryJob, known: Progress) -> Answer:
     """Return an answer to write before a run that may freeze the machine."""
     return conclude(known, True, "", job.runs.session.file_notes)
 
 
-def add_evidence_for_maintainers(job: Job, answer: Answer) -> Answer:
+def add_evidence_for_maintainers(job: InquiryJob, answer: Answer) -> Answer:
     """Shrink a call that fails by itself, and write and run its script."""
     runs, fault, stop = job.runs, answer.fault, job.runs.control.stop
     if answer.stopped or not (fault and fault.alone):
@@ -242,7 +242,7 @@ def add_evidence_for_maintainers(job: Job, answer: Answer) -> Answer:
     try:
         if fault.run.gpu_risk:
             runs.session.add_risk(GPU, fault.run.gpu_risk)  # the call has been repeated since
-            runs.session.require_leave(runs.program.python, stop)
+            runs.session.require_permission(runs.program.python, stop)
         runs.control.say("Shrinking the call", "")
         shrunk = shrink(
             pool, machine, fault.alone, seconds=job.wishes.shrink_seconds, timeout=timeout, stop=stop

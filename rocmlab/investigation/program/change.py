@@ -42,7 +42,7 @@ class Change:
 
     @property
     def variables(self) -> dict[str, str | None]:
-        """Its own variables, and those that its switches set."""
+        """The environment variables that the change sets, itself or through its switches. None unsets one."""
         values = thrown(self.switches).values()
         return {**self.env, **{name: text for value in values for name, text in value.env.items()}}
 
@@ -52,12 +52,12 @@ class Change:
 
     @cached_property
     def key(self) -> str:
-        """The same for changes that do the same."""
+        """A text that identifies the change by what it does, whatever its words."""
         return json.dumps([dict(self.env), self.active_switches, self.code], sort_keys=True)
 
     @property
     def label(self) -> str:
-        """Its switches and variables, as the command line takes them."""
+        """The change as the NAME=VALUE words that the command line takes, such as `vendor=off`."""
         return " ".join(f"{name}={show(value)}" for name, value in {**self.switches, **self.env}.items())
 
     def plus(self, other: Change) -> Change:

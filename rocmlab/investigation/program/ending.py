@@ -54,7 +54,7 @@ class RunEnd:
 
     @property
     def details(self) -> dict[str, bool]:
-        """For its result, and for that of the call in flight."""
+        """What this ending adds to the `details` of the run's result, and of the call that was in flight."""
         return {IN_SEARCH: True} if self.in_search else {}
 
     @property

@@ -44,11 +44,11 @@ _CRASH_FRAME = re.compile(r'^  File ".*", line \d+ in .*', re.MULTILINE)
 _ESCAPE = re.compile(r"\\(?:x([a-f][0-9a-f])|u([0-9a-f]{4})|U(000[0-9a-f]{5}))")
 
 
-class Stream:
-    """Reads all of one stream, of which the log keeps only the ends.
+class OutputScanner:
+    """Searches a program's standard output or error, as it comes, for the failure pattern and for errors.
 
-    `matches` gets the first line that has the failure pattern. `excerpts` has the last places with a sign of
-    error.
+    It sees all of the stream, of which the log keeps only the ends. `matches` gets the first line that has
+    the failure pattern. `excerpts` has the last places with a sign of error.
     """
 
     def __init__(self, pattern: str, matches: list[str]) -> None:

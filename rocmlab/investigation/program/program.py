@@ -50,7 +50,7 @@ class Program:
 
     @property
     def folder(self) -> Path:
-        """The one that it runs in."""
+        """The absolute path of the folder that the program runs in."""
         return Path(self.cwd or ".").absolute()
 
     def named_folders(self) -> list[Path]:

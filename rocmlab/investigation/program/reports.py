@@ -17,7 +17,7 @@ _STOPPED_BY = ("SIGTERM", "SIGINT", "SIGHUP", "SIGPIPE", "SIGQUIT", "0xC000013A"
 
 
 class Reports:
-    """Of one run. `reports[name]` lists the values that were told under that name."""
+    """Reads what the Pythons of one run report. `reports[name]` lists the values sent under that name."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder

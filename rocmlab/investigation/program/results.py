@@ -159,7 +159,7 @@ def plain_result(run: ProgramRun, build: PythonBuild, case: Case, timing: bool =
 
 
 def merged(runs: Sequence[Result]) -> Result:
-    """One result for several runs of one setting."""
+    """Return one result for several runs of one setting. If any failed, it is the first such run's."""
     failed = [run for run in runs if run.is_finding]
     shown = (failed or [run for run in runs if run.verdict != "pass"] or runs[-1:])[0]
     times = sorted(run.latency.median_us for run in runs if run.latency)

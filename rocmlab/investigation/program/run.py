@@ -290,7 +290,7 @@ def run_program(
     does not agree to it.
     """
     while True:
-        session.require_leave(program.python, stop)
+        session.require_permission(program.python, stop)
         folder = session.files.temporary
         try:
             with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as name:
@@ -314,5 +314,5 @@ def run_program(
             f"{program.name} was stopped before it changed {path}, because rocmlab cannot keep the "
             f"original in {session.files.folder.parent}: {why}. If it goes on, that file is not put back.",
         )
-        session.require_leave(program.python, stop)
+        session.require_permission(program.python, stop)
         session.protects = False

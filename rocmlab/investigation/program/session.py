@@ -1,4 +1,4 @@
-"""What all the runs of one command share: the user's files, their input, and their leave to run again."""
+"""What all the runs of one command share: the user's files, their input, and permission to run again."""
 
 from __future__ import annotations
 
@@ -55,9 +55,10 @@ def names(paths: Iterable[Path], folder: Path) -> str:
 
 
 class Session(AbstractContextManager["Session"]):
-    """With `yes`, every question is answered so. With no `ask`, every question ends the work.
+    """Holds what one command's runs of a program share: the user's files, input and permission.
 
-    It can be used again after it has been closed.
+    With `yes`, every question is answered so. With no `ask`, every question ends the work. It can be used
+    again after it has been closed.
     """
 
     def __init__(self, program: Program, yes: bool = False, ask: Ask | None = None) -> None:
@@ -98,12 +99,12 @@ class Session(AbstractContextManager["Session"]):
 
     @property
     def file_notes(self) -> tuple[str, ...]:
-        """What the user must know of their files."""
+        """Sentences for the user about files that were recovered, left behind or not put back."""
         return tuple(self._notes)
 
     @property
     def notes(self) -> tuple[str, ...]:
-        """Those, where its last run's files are, and why the work ended early."""
+        """The `file_notes`, and sentences on where the last run's files are and why the work ended early."""
         kept = self._files and self._files.kept_paths and self._files.kept
         where = (
             kept
@@ -195,7 +196,7 @@ class Session(AbstractContextManager["Session"]):
             self._allowed.add(risk.kind)
         return f"{risk.text} Nothing more was run, as you chose." if answer == NO else ""
 
-    def require_leave(self, python: str, stop: Stop) -> None:
+    def require_permission(self, python: str, stop: Stop) -> None:
         """Return once the program, or one of its calls, may be run. Else request `stop`, and raise Halted."""
         stop.check()
         self.halted = self._survivor_problem()

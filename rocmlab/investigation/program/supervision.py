@@ -17,7 +17,7 @@ import psutil
 from rocmlab.engine.child import Child
 from rocmlab.engine.log import decoded
 from rocmlab.engine.stop import Stop, Stopped
-from rocmlab.investigation.program.printed import Stream
+from rocmlab.investigation.program.printed import OutputScanner
 from rocmlab.investigation.program.reports import Reports
 from rocmlab.investigation.watching.journals import Journals
 from rocmlab.model.axes import real, whole
@@ -75,7 +75,10 @@ class Halt:
 
 
 class Supervision:
-    """`until` is shown this object as the program runs. A text from it ends the run, and says why."""
+    """Follows one running program, and decides when it must be stopped.
+
+    `until` is called with this object as the program runs. A text from it ends the run, and says why.
+    """
 
     def __init__(
         self,
@@ -89,7 +92,7 @@ class Supervision:
         self.limits, self.journals, self.reports, self.until = limits, journals, reports, until
         self._waiting = waiting  # it exists while the program waits for input
         self.matches: list[str] = []
-        self.streams = [Stream(pattern, self.matches) for _ in range(2)]
+        self.streams = [OutputScanner(pattern, self.matches) for _ in range(2)]
         self.serves = False  # it waits for connections
         self.calls_before_serving = 0
         self.unwatched: dict[int, str] = {}  # the scripts of Pythons that use torch and never reported
@@ -107,11 +110,15 @@ class Supervision:
 
     @property
     def idle_seconds(self) -> float:
-        """For how long it has made no call and done no work."""
+        """The seconds since the program last made a torch call or kept a processor busy."""
         return 0.0 if self.journals.waits else max(0.0, self._counted - max(self.called, self.worked))
 
     def _is_server(self, family: list[psutil.Process]) -> bool:
-        """The ranks of a process group and their launcher listen for each other, from native code."""
+        """Return whether one of these processes waits for clients on a TCP port.
+
+        The ranks of a process group and their launcher listen for each other from native code, which does not
+        count.
+        """
         has_ranks, groups = any(one.rank for one in self.journals), self.reports.senders("process_group")
         for process in family:
             with suppress(psutil.Error, OSError, RuntimeError):  # the last two if Windows gives no table
@@ -162,7 +169,10 @@ class Supervision:
             self._take_census(child)
 
     def _hang(self, child: Child) -> Halt | None:
-        """While one call searches or builds its kernels, other threads and ranks may be waiting for it."""
+        """Return a halt if the program hangs, or has built kernels for too long. Else return None.
+
+        While one call searches or builds its kernels, other threads and ranks may be waiting for it.
+        """
         waits, limit, now = self.journals.waits, self.limits.call_seconds, self.now
         if searches := [wait.since for wait in waits if wait.searches]:
             self._prepared = now
@@ -188,7 +198,10 @@ class Supervision:
         return None
 
     def _input_wait(self, hidden: bool) -> Halt | None:
-        """At a keyboard the time limits stand still, and a question that the run would hide is shown."""
+        """Return a halt if the program has waited too long for input that nobody can type.
+
+        At a keyboard the time limits stand still, and a question that the run would hide is shown.
+        """
         if os.isatty(0):
             if hidden and self._asked < self.now - SETTLE_S:
                 question = last_line(decoded(self.streams[1].tail)) or last_line(

@@ -19,7 +19,7 @@ from rocmlab.investigation.program.change import together
 from rocmlab.investigation.program.folder import beside_script
 from rocmlab.investigation.program.results import merged
 from rocmlab.investigation.search import summary
-from rocmlab.investigation.search.program_candidates import Candidate, candidates, compatible
+from rocmlab.investigation.search.program_candidates import ProgramCandidate, candidates, compatible
 from rocmlab.investigation.search.proof import FADED, FAILS, QUIET_AGAIN, Proof, luck, prove, so_far
 from rocmlab.investigation.search.result import SearchResult
 from rocmlab.investigation.search.trials import AS_IT_IS, TrialLog
@@ -33,7 +33,7 @@ BASELINE_SHARE = 0.25  # of the time allowed
 LIKELY = 3  # changes that are tried alone before any group
 PAIRED = 6  # the likeliest changes, whose pairs are the last thing tried
 
-Set = Sequence[Candidate]
+Set = Sequence[ProgramCandidate]
 
 
 class _Faded(Exception):
@@ -49,7 +49,7 @@ def _likely_pairs(cures: Set) -> list[Set]:
 
 
 def _groups(changes: Set) -> list[Set]:
-    """All at once. Changes that clash take turns."""
+    """Return sets that together hold every change, each with as many as can be applied at once."""
     groups: list[Set] = []
     left = list(changes)
     while left:
@@ -113,8 +113,11 @@ class _Search:
         return not rate.failures
 
     def first_that_passes(self, changes: Set) -> Set:
-        """A switch that this build refuses would spoil every group that has it."""
-        refused: set[Candidate] = set()
+        """Return the first set of changes with which the program passes, or an empty one.
+
+        A switch that this build refuses is left out, since it would spoil every group that has it.
+        """
+        refused: set[ProgramCandidate] = set()
         for group in sets_to_try(changes):
             known = -1
             while known < len(refused):
@@ -133,7 +136,7 @@ class _Search:
         return self.timed_proof and log.seconds - log.used_s < each * (needed + self.trusted) < log.seconds
 
     def drops(self, changes: Set) -> Iterator[Set]:
-        """Without one part, for ever smaller parts. The likeliest and mildest changes go last."""
+        """Yield the set without one part, for ever smaller parts. The likeliest and mildest go last."""
         size = len(changes)
         while size > 1:
             size = math.ceil(size / 2)
@@ -142,7 +145,10 @@ class _Search:
             )
 
     def reduce(self, changes: Set) -> None:
-        """Until no member can go, and no one change or, for a larger set, no likely pair does as well."""
+        """Make `best` smaller for as long as the program still passes.
+
+        It ends when no member can go, and no one change or, for a larger set, no likely pair does as well.
+        """
         cures = _cures(changes)
         self.smallest = False
         while self.best[1:]:

@@ -23,14 +23,14 @@ DIAGNOSED, SIGN, OWN, USED, UNUSED = 8, 4, 2, 1, -4
 
 
 @dataclass(frozen=True, eq=False)
-class Candidate(Change):
+class ProgramCandidate(Change):
     score: int = 0
     applies: bool = True  # to this build, by the tables
 
 
-def compatible(changes: Iterable[Candidate]) -> list[Candidate]:
+def compatible(changes: Iterable[ProgramCandidate]) -> list[ProgramCandidate]:
     """Of those that set the same thing, the first."""
-    kept: list[Candidate] = []
+    kept: list[ProgramCandidate] = []
     for change in changes:
         if not any(change.touches & other.touches for other in kept):
             kept.append(change)
@@ -49,7 +49,7 @@ def _switches(
     used: Collection[str] | None,
     purpose: Purpose,
     causes: Sequence[Finding],
-) -> Iterator[Candidate]:
+) -> Iterator[ProgramCandidate]:
     case, log = result.case, re.sub(r"Extension modules: .*", "", result.log)  # a crash lists them all
     said = f"{result.message}\n{log}" if purpose == "failure" else ""
     diagnosed = {cause.id for cause in causes}
@@ -59,18 +59,27 @@ def _switches(
         now = case.switches.get(name, DEFAULT)
         if now != DEFAULT and name != "gpu":  # a program that then runs on another GPU proves nothing
             words, applies = f"Drop the switch {name}={now}", name not in idle_in(result)
-            yield Candidate(words, switches={name: DEFAULT}, score=score + OWN * applies, applies=applies)
+            yield ProgramCandidate(
+                words, switches={name: DEFAULT}, score=score + OWN * applies, applies=applies
+            )
         for word in switch.words(machine.gpus if machine.gpus > 1 else 0):
             value = value_of(name, word)
             if purpose in value.tried_for and word != now:
                 applies = not inapplicable(name, word, machine)
-                traits = {"price": value.cost, "clue": value.clue, "learns": value.learns}
-                yield Candidate(value.change, switches={name: word}, score=score, applies=applies, **traits)  # type: ignore[arg-type]
+                yield ProgramCandidate(
+                    value.change,
+                    switches={name: word},
+                    price=value.cost,
+                    clue=value.clue,
+                    learns=value.learns,
+                    score=score,
+                    applies=applies,
+                )
 
 
 def _variables(
     result: Result, machine: Machine, used: Collection[str] | None, causes: Sequence[Finding]
-) -> Iterator[Candidate]:
+) -> Iterator[ProgramCandidate]:
     now = {**machine.env, **result.case.env}
     wanted: list[tuple[Env, int]] = [(fix.env, DIAGNOSED) for cause in causes for fix in cause.fixes]
     for name in now:
@@ -90,19 +99,19 @@ def _variables(
             wanted += [({name: value}, 0) for value in known.worth_trying]
     for env, score in wanted:
         if any(now.get(name) != value for name, value in env.items()) and not dangerous(env, machine):
-            yield Candidate(setting(env).change, env=env, score=score)
+            yield ProgramCandidate(setting(env).change, env=env, score=score)
 
 
 def candidates(
     result: Result, machine: Machine, used: Collection[str] | None, purpose: Purpose
-) -> list[Candidate]:
+) -> list[ProgramCandidate]:
     """Return the changes for a program's result, the likeliest first.
 
     `used` has its operators, if they are known.
     """
     causes = diagnoses(result, machine) if purpose == "failure" else ()
     found = [*_switches(result, machine, used, purpose, causes), *_variables(result, machine, used, causes)]
-    start, unique = Change.of_case(result.case), dict[str, Candidate]()
+    start, unique = Change.of_case(result.case), dict[str, ProgramCandidate]()
     for change in sorted(found, key=lambda change: -change.score):
         unique.setdefault(start.plus(change).key, change)
     return list(unique.values())

@@ -58,7 +58,10 @@ class Proof:
 
 
 def luck(unchanged: Rate, passes: int) -> float:
-    """Fisher's exact test: the chance that every failure falls among the unchanged runs, were all alike."""
+    """Return the chance that every failure would fall among the unchanged runs, were the change useless.
+
+    This is Fisher's exact test.
+    """
     return math.comb(unchanged.runs, unchanged.failures) / math.comb(
         unchanged.runs + passes, unchanged.failures
     )

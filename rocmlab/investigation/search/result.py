@@ -53,7 +53,10 @@ class Workaround:
 
 @dataclass(frozen=True, repr=False)
 class SearchResult:
-    """For a program, at most one of `workarounds`, `clues` and `unproven` has an entry."""
+    """The changes that a search has tried on a call or a program, sorted by how they did.
+
+    For a program, at most one of `workarounds`, `clues` and `unproven` has an entry.
+    """
 
     machine: Machine
     case: Case
@@ -82,7 +85,7 @@ class SearchResult:
 
     @property
     def finding(self) -> bool:
-        """Also when the failure could not be run again: it is not known to be gone."""
+        """Whether the case fails without a change. One that could not be run again counts as failing."""
         known = self.baseline or self.result
         return known.is_finding if known else not self.for_speed
 

@@ -13,7 +13,7 @@ from rocmlab.investigation.program.change import Change, together
 from rocmlab.investigation.search import summary
 from rocmlab.investigation.search.of_program import Set, mend
 from rocmlab.investigation.search.outputs import TOLERANCE, Expected
-from rocmlab.investigation.search.program_candidates import Candidate, candidates, compatible
+from rocmlab.investigation.search.program_candidates import ProgramCandidate, candidates, compatible
 from rocmlab.investigation.search.proof import GAIN, NOT_TESTED, ROUNDS, prove_faster
 from rocmlab.investigation.search.result import SearchResult
 from rocmlab.investigation.search.trials import AS_IT_IS, TrialLog
@@ -59,7 +59,7 @@ class _SpeedSearch:
         def has_time() -> bool:
             return log.seconds - log.used_s > 2 * (ROUNDS + 1) * usual
 
-        times: dict[Candidate, float] = {}
+        times: dict[ProgramCandidate, float] = {}
         for change in candidates(log.runs()[0], log.trials.machine, log.operators(), "speed"):
             if times and not has_time():
                 log.notes.append("There was no time to try every change.")

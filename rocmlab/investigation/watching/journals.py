@@ -189,7 +189,7 @@ class Process:
 
     @property
     def likeness(self) -> Hashable:
-        """The same for processes that made the same calls, with nothing to tell. None for any other."""
+        """A key that processes share if they made the same calls. None for one with anything to report."""
         eventful = any(self.events[kind] for kind in ("origin", "raised", "invalid", "noticed", "enough"))
         unsound = any(event["judged"] not in ("pass", "not judged") for event in self.events["judged"])
         if eventful or unsound or self.busy or self.cases.entries or self.header[j.LOST]:
@@ -275,16 +275,17 @@ class Journals:
 
     @property
     def busy(self) -> list[Busy]:
-        """The oldest first.
+        """The calls in flight, the likeliest cause of a crash or a hang first.
 
-        A rank that waits for the others is not at fault, nor an extension for a call in it.
+        That is the oldest. But a rank that waits for the others is not at fault, nor an extension for a call
+        in it.
         """
         found = [one for process in self for one in process.busy]
         return sorted(found, key=lambda one: (one.is_collective, one.doing == j.OUTSIDE, one.since))
 
     @property
     def live_calls(self) -> list[Busy]:
-        """A process that has ended hangs in nothing."""
+        """The calls in flight in the processes that still run, since only those can hang."""
         return [busy for busy in self.busy if not busy.process.ended]
 
     @property

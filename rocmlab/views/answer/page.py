@@ -59,7 +59,7 @@ def remarks(answer: Answer) -> list[str]:
 
 
 def _tone(answer: Answer) -> str:
-    """Green is for a program that was watched whole, to its end."""
+    """Return the name of the banner's colour. Green is for a program that was watched whole, to its end."""
     if answer.outcome != "healthy":
         return "warn" if answer.outcome in ("slow", "unknown") else "bad"
     return "minor" if answer.standing.minor else "good"

@@ -41,7 +41,10 @@ NO_ROOM = "full"  # the file that a process leaves, if it could not make its jou
 
 
 class Journal:
-    """On a full disk it records nothing, and the program goes on."""
+    """Writes one process's events and counters to files that the lab reads, and that outlive a crash.
+
+    On a full disk it records nothing, and the program goes on.
+    """
 
     def __init__(self, folder: str) -> None:
         name = Path(folder, f"{time.time_ns()}-{os.getpid()}")

@@ -66,7 +66,10 @@ def _is_asked_for(value: Any) -> bool:
 
 
 class Tracker:
-    """In a `whole_program` it learns what reaches a result. A block of code may hand any tensor on."""
+    """Follows each NaN and infinity from the call that made it through the tensors that carry it.
+
+    Only in a `whole_program` does it watch numbers leave torch. A block of code may hand any tensor on.
+    """
 
     def __init__(self, numbers: Any, whole_program: bool) -> None:
         self._numbers, self._must_watch_exits = numbers, whole_program

@@ -32,7 +32,7 @@ _IDLE_THREADS |= {
 }
 
 
-class Listener(Protocol):
+class UnseenWorkListener(Protocol):
     def note(self, kind: str, name: str = "") -> None: ...
 
     def outside(self, kind: str, name: str, call: Callable[[], Any]) -> Any: ...
@@ -50,10 +50,10 @@ def older_threads() -> list[str]:
     return [thread.name for thread in own if package(thread) not in _IDLE_THREADS]
 
 
-class _Hooks(ExitStack):
-    """Closing it takes every hook out again."""
+class _LibraryPatches(ExitStack):
+    """Wraps the functions that start unseen work, so that `listener` hears of it. Closing it undoes that."""
 
-    def __init__(self, listener: Listener, compiles: bool) -> None:
+    def __init__(self, listener: UnseenWorkListener, compiles: bool) -> None:
         super().__init__()
         self.listener, self.compiles = listener, compiles
 
@@ -63,7 +63,7 @@ class _Hooks(ExitStack):
         setattr(owner, name, functools.wraps(old)(new))
 
     def torch(self, module: Any) -> None:
-        """An older torch does not compile beside a mode, so what the program would really run is not seen."""
+        """Report each call of torch.compile, if this torch cannot compile while it is watched."""
         compile = module.compile
 
         def noted(*args: Any, **kwargs: Any) -> Any:
@@ -74,7 +74,7 @@ class _Hooks(ExitStack):
             self.replace(module, "compile", noted)
 
     def dynamo(self, module: Any) -> None:
-        """Many libraries call torch.compile on functions that never run, so only a finished graph counts."""
+        """Report each graph that is compiled. Many libraries call torch.compile on code that never runs."""
         compile = module.OutputGraph.call_user_compiler
         if sys.modules["torch._dynamo.utils"].counters["stats"]["unique_graphs"]:  # from before the watching
             self.listener.note(COMPILED)
@@ -97,7 +97,7 @@ class _Hooks(ExitStack):
         self.replace(kind, "run", launch)
 
     def extension(self, module: Any) -> None:
-        """pybind11 writes a function's signature into its docstring, which tells those that take tensors."""
+        """Wrap a compiled module's functions that take tensors, as pybind11's docstrings show them to."""
 
         def wrapped(name: str, function: Any) -> Any:
             return lambda *args, **kwargs: self.listener.outside(
@@ -125,12 +125,12 @@ class _Hooks(ExitStack):
 
 
 @contextmanager
-def noticed(listener: Listener, compiles: bool) -> Iterator[None]:
+def noticed(listener: UnseenWorkListener, compiles: bool) -> Iterator[None]:
     """Tell `listener` of such work during the block.
 
     `compiles` says whether torch.compile works meanwhile.
     """
-    with _Hooks(listener, compiles) as hooks:
+    with _LibraryPatches(listener, compiles) as hooks:
         hooks.extensions()
         before = list(sys.meta_path)
         launchers = dict.fromkeys(("triton.runtime.jit", "triton.runtime.interpreter"), hooks.triton)

@@ -33,7 +33,7 @@ ALLOWED_S, SHARE = 6.0, 0.02
 JUMP = 1e3  # an output that is this many times its step's largest so far is judged
 # A step that only one other has followed, this often, is taken to be so again. One call in so many checks it.
 HABIT, CHECKED = 16, 31
-INTERRUPT_S = 10.0  # that the lab may take to interrupt a program that has made enough calls
+INTERRUPT_WAIT_S = 10.0  # that the lab may take to interrupt a program that has made enough calls
 _CPU = "cpu"
 _CHOICES = {list, int, bool}  # asking whether one is a tensor is slow
 
@@ -181,7 +181,7 @@ class Watcher:
             self.had_enough, self.most = True, 0
             self.flush()
             self.journal.write(enough=True)
-        deadline = perf_counter() + INTERRUPT_S
+        deadline = perf_counter() + INTERRUPT_WAIT_S
         while not Path(self.orders.interrupt).exists() and perf_counter() < deadline:
             sleep(0.02)
 
@@ -307,7 +307,10 @@ class Watcher:
     def raised(
         self, call: Distinct | None, traits: Traits, args: Any, kwargs: Any, error: Exception, waited: bool
     ) -> None:
-        """`waited` says that the GPU had finished all earlier work, so that an error is this call's."""
+        """Report a call's exception.
+
+        `waited` says that the GPU had finished all earlier work, so that the error is this call's.
+        """
         with suppress(Exception):
             step, given = self.new_step(traits, *self.sites.now()), traits.bound(args, kwargs)
             self.findings.raised(call, step, Real(traits, given, given), error, waited)

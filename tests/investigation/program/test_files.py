@@ -129,7 +129,7 @@ except OSError:
 """
 
 
-def test_a_file_whose_original_finds_no_room_is_changed_only_with_leave(project, runner_of):
+def test_a_file_whose_original_finds_no_room_is_changed_only_with_permission(project, runner_of):
     runner = runner_of(FULL_DISK)
     before = snapshot(project)
     with pytest.raises(Halted, match=r"before it changed .*last\.pt.*No space left"):
@@ -165,7 +165,7 @@ RUNS_IT = "from tests.programs import run_once; run_once('my script.py')"
 
 @pytest.fixture
 def lab(project, write, tmp_path, monkeypatch):
-    """A rocmlab whose program is half-way through a save. It comes with the files as they were."""
+    """Yield a rocmlab whose program is half-way through a save, and a snapshot from before it began."""
     write(SAVES_FOR_EVER)
     (tmp_path / "temporary").mkdir()
     monkeypatch.setenv("TMPDIR", str(tmp_path / "temporary"))
@@ -179,7 +179,7 @@ def lab(project, write, tmp_path, monkeypatch):
 
 
 def kill_with_all_that_it_started(process):
-    """As a reset of the machine would."""
+    """Kill a process and all of its descendants at once, as a reset of the machine would."""
     family = [process, *process.children(recursive=True)]
     for act in (psutil.Process.suspend, psutil.Process.kill):
         for member in family:

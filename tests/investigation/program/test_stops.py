@@ -85,7 +85,7 @@ os.abort()
 """
 
 
-def test_after_a_gpu_hang_nothing_runs_without_leave(write):
+def test_after_a_gpu_hang_nothing_runs_without_permission(write):
     run = rocmlab.run(write(FAULTS_THE_GPU), repeat=2, switches="vendor=on,off")
     assert (runs_made(), [result.verdict for result in run.results]) == (1, ["crash"])
     assert "nobody to ask. --yes goes on" in " ".join(run.notes)
@@ -108,7 +108,7 @@ def test_a_gpu_that_is_gone_ends_the_work_whatever_the_user_said():
         runs.has_gpu = True  # and the tests' torch finds none
         runs.add_risk(session.GPU, "It hung.")
         with pytest.raises(Halted, match="The GPU no longer works: torch no longer finds a GPU"):
-            runs.require_leave(sys.executable, stop := Stop())
+            runs.require_permission(sys.executable, stop := Stop())
     assert stop.requested
 
 
@@ -116,7 +116,7 @@ def test_a_process_that_survives_its_kill_ends_the_work():
     with Session(Program("train.py"), yes=True, ask=lambda *question: YES) as runs:
         runs.add_survivors([os.getpid()])
         with pytest.raises(Halted, match=rf"Process {os.getpid()} of train\.py survived its kill"):
-            runs.require_leave(sys.executable, Stop())
+            runs.require_permission(sys.executable, Stop())
 
 
 def test_the_supervisor_reports_a_process_that_it_cannot_kill(tmp_path):
