@@ -4,6 +4,8 @@ import time
 
 import psutil
 
+from rocmlab.engine.supervisor import is_alive
+
 
 def until(condition, seconds=60):
     """Returns the condition's first true value."""
@@ -16,7 +18,7 @@ def until(condition, seconds=60):
 
 def running(pid):
     try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+        return is_alive(psutil.Process(pid))
     except psutil.NoSuchProcess:
         return False
 
