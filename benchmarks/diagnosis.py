@@ -19,7 +19,7 @@ from pathlib import Path
 import psutil
 
 from rocmlab.diagnosis.catalog import catalog
-from rocmlab.diagnosis.search import spellings, split_phrase
+from rocmlab.diagnosis.phrases import spellings, split_phrase
 from rocmlab.diagnosis.symptoms.catalog import kinds
 
 REPEATS = 5

@@ -11,12 +11,12 @@ from rocmlab.engine.pool import Options, Pool
 from rocmlab.engine.runners import local_runners
 from rocmlab.engine.saving import Output
 from rocmlab.engine.sweep import sweep
-from rocmlab.investigation.groups import by_cause
-from rocmlab.investigation.studies import everything
+from rocmlab.investigation.analysis.groups import by_cause
 from rocmlab.model.errors import LabError
 from rocmlab.model.record import tally
 from rocmlab.ops import operators
-from rocmlab.views.studies.commands import command
+from rocmlab.studies import everything
+from rocmlab.views.case_command import command
 
 # Not input that overflows or holds a NaN, and not a library that a build may lack.
 LEFT_OUT = ("huge", "nan", "ck", "magma", "loop")

@@ -14,12 +14,9 @@ if TYPE_CHECKING:
     from rocmlab.api.diagnosis import diagnose
     from rocmlab.api.dispatch import why
     from rocmlab.api.doctor import doctor, probe
-    from rocmlab.api.door import start
     from rocmlab.api.examples import example
-    from rocmlab.api.form import investigation_form
     from rocmlab.api.investigate import investigate
     from rocmlab.api.notebook import gate, parameters
-    from rocmlab.api.panel import explore
     from rocmlab.api.reducing import script, shrink
     from rocmlab.api.replay import replay
     from rocmlab.api.reports import report
@@ -28,6 +25,9 @@ if TYPE_CHECKING:
     from rocmlab.api.sweeps import load, run
     from rocmlab.api.watch import watch
     from rocmlab.api.workaround import workaround
+    from rocmlab.lab.explore import explore
+    from rocmlab.lab.investigation_form import investigation_form
+    from rocmlab.lab.start_page import start
     from rocmlab.model.errors import LabError
 
 __all__ = [
@@ -62,8 +62,8 @@ _HOMES = {
     "Run": "api.run",
     "run": "api.sweeps",
     "load": "api.sweeps",
-    "start": "api.door",
-    "explore": "api.panel",
+    "start": "lab.start_page",
+    "explore": "lab.explore",
     "report": "api.reports",
     "parameters": "api.notebook",
     "gate": "api.notebook",
@@ -75,7 +75,7 @@ _HOMES = {
     "replay": "api.replay",
     "capture": "api.capture",
     "investigate": "api.investigate",
-    "investigation_form": "api.form",
+    "investigation_form": "lab.investigation_form",
     "watch": "api.watch",
     "example": "api.examples",
     "shrink": "api.reducing",
@@ -100,7 +100,7 @@ def load_ipython_extension(shell: Any) -> None:
                   [--fail-pattern REGEX] [--check COMMAND] [--timeout S] [--cwd FOLDER]
                   [--device DEVICE] [--yes]
         """
-        return import_module("rocmlab.api.magic").cell_panel(line, cell, shell.user_ns)
+        return import_module("rocmlab.lab.magic").cell_panel(line, cell, shell.user_ns)
 
     rocmlab._ipython_magic_no_var_expand = True  # type: ignore[attr-defined]  # $ and {} are a pattern's own
     shell.register_magic_function(rocmlab, "cell")

@@ -10,8 +10,8 @@ import rocmlab
 from rocmlab.ops import operators
 
 PACKAGE = Path(rocmlab.__file__).parent
-EXEMPT = ("ops/", "investigation/studies/", "views/studies/", "api/studies.py", "cli/studies.py")
-EXEMPT += ("diagnosis/toolchain/hiprtc",)  # that probe is a study too, of one of MIOpen's kernels
+EXEMPT = ("ops/", "studies/", "api/studies.py", "cli/studies.py")
+EXEMPT += ("doctor/toolchain/hiprtc",)  # that probe is a study too, of one of MIOpen's kernels
 # These stand for any call and any program, and are ordinary words too.
 GENERIC = {"aten", "script"}
 SPELLINGS = (

@@ -26,10 +26,10 @@ from rocmlab.engine.runners import Runner, RunnerLost
 from rocmlab.engine.saving import Output
 from rocmlab.engine.stop import Stopped
 from rocmlab.engine.sweep import sweep
-from rocmlab.investigation.live import LiveSweep
+from rocmlab.lab.panel.live_sweep import LiveSweep
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import NOT_RUN
-from rocmlab.views.junit import junit_xml
+from rocmlab.share.junit import junit_xml
 from tests.impacts import result, run_of
 
 APP = build()

@@ -5,7 +5,7 @@ from pathlib import Path
 from unittest import mock
 
 from rocmlab.api import watch
-from rocmlab.investigation.watching.journals import Journals
+from rocmlab.investigation.recording.journals import Journals
 from tests import probes, target
 from tests.reuse import Kept
 

@@ -13,11 +13,11 @@ from rocmlab.engine import runfile
 from rocmlab.engine.answer_folder import AnswerFolder
 from rocmlab.engine.plan import vary
 from rocmlab.investigation.evidence import Evidence
-from rocmlab.investigation.inquiry.answer import Answer
-from rocmlab.investigation.program import launcher
+from rocmlab.investigation.investigate.answer import Answer
+from rocmlab.investigation.program import fixed_py as launcher
 from rocmlab.investigation.program.program import Program
 from rocmlab.investigation.program.session import Session
-from rocmlab.investigation.script_text import saved_places
+from rocmlab.investigation.repro.script_text import saved_places
 from rocmlab.model.record import RunRecord
 from rocmlab.model.result import Result
 from rocmlab.views.answer import page, words

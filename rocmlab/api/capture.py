@@ -16,15 +16,15 @@ from rocmlab.engine.child import echo_to
 from rocmlab.engine.pool import TIMEOUT_S, Options, Pool
 from rocmlab.engine.saving import Output
 from rocmlab.engine.stop import Stop
-from rocmlab.investigation.capture.cases import other_calls, script_result, workload
-from rocmlab.investigation.capture.watched import watched
-from rocmlab.investigation.logs import diagnosis_of
+from rocmlab.investigation.analysis.logs import diagnosis_of
+from rocmlab.investigation.analysis.workload import run_workload
 from rocmlab.investigation.program.change import Change
 from rocmlab.investigation.program.program import program_of
 from rocmlab.investigation.program.run import Watch, run_program
 from rocmlab.investigation.program.session import Halted, Session
 from rocmlab.investigation.program.supervision import Limits, asked_limits
-from rocmlab.investigation.workload import run_workload
+from rocmlab.investigation.recording.capture import other_calls, script_result, workload
+from rocmlab.investigation.recording.captured_operators import watched
 from rocmlab.model.errors import LabError, unknown
 from rocmlab.model.words import option
 from rocmlab.ops.saved.plain import SUFFIX, remove_unfinished

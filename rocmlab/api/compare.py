@@ -17,7 +17,7 @@ from rocmlab.engine.plan import expand
 from rocmlab.engine.pool import TIMEOUT_S, Options, Pool
 from rocmlab.engine.runners import local_runners
 from rocmlab.engine.sweep import sweep
-from rocmlab.investigation.compare import Rerun, difference, retimed
+from rocmlab.investigation.analysis.compare import Rerun, difference, retimed
 from rocmlab.investigation.program import cases as program_cases
 from rocmlab.investigation.program.builds import PythonBuild, labels, open_builds
 from rocmlab.investigation.program.program import Program, is_program, program_of

@@ -17,7 +17,7 @@ from rocmlab.views.diagnosis import LogDiagnosis
 from rocmlab.views.progress import working
 
 if TYPE_CHECKING:
-    from rocmlab.api.paste import PasteBox
+    from rocmlab.lab.paste_box import PasteBox
 
 
 def diagnose(
@@ -37,7 +37,7 @@ def diagnose(
     if example:
         source, name = examples.example(example), f"the written example {example!r}, not a real log"
     elif source is None:
-        from rocmlab.api.paste import PasteBox
+        from rocmlab.lab.paste_box import PasteBox
 
         return PasteBox(shell or "")
     else:

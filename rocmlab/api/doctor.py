@@ -6,11 +6,11 @@ import os
 from collections.abc import Callable
 from dataclasses import replace
 
-from rocmlab.diagnosis.doctor.examine import examine, hiprtc_here
-from rocmlab.diagnosis.doctor.report import Checkup
-from rocmlab.diagnosis.toolchain import cmake, hiprtc, thrust
-from rocmlab.diagnosis.toolchain.headers import checked
-from rocmlab.diagnosis.toolchain.site import survey_site
+from rocmlab.doctor.examine import examine, hiprtc_here
+from rocmlab.doctor.report import Checkup
+from rocmlab.doctor.toolchain import cmake, hiprtc, thrust
+from rocmlab.doctor.toolchain.headers import checked
+from rocmlab.doctor.toolchain.site import survey_site
 from rocmlab.engine import activity
 from rocmlab.engine.interpreter import find_python
 from rocmlab.engine.pool import TIMEOUT_S, Options, Pool

@@ -33,7 +33,7 @@ class PageExporter(Exporter):
         return ".html"
 
     def from_notebook_node(self, nb: Any, resources: Any = None, **options: Any) -> Any:
-        from rocmlab.views.export import exported
+        from rocmlab.share.notebook_page import exported
 
         # Not through the preprocessors, one of which runs the notebook if it is configured to.
         resources = self._init_resources(resources)  # type: ignore[no-untyped-call]
@@ -42,7 +42,7 @@ class PageExporter(Exporter):
 
 def without_names(notebook: NotebookNode, resources: Any) -> tuple[NotebookNode, Any]:
     """A notebook that holds nothing of rocmlab's is left as it is."""
-    from rocmlab.views.saved import outputs_of, shareable
+    from rocmlab.share.saved_outputs import outputs_of, shareable
     from rocmlab.views.view import boxed, style
 
     if not any("rocmlab" in output.get("metadata", {}) for output in outputs_of(notebook)):
@@ -56,7 +56,7 @@ def without_names(notebook: NotebookNode, resources: Any) -> tuple[NotebookNode,
 
 
 def clean_html(html: object) -> str:
-    from rocmlab.views.cleaning import cleaned
+    from rocmlab.share.safe_html import cleaned
     from rocmlab.views.view import style
 
     return str(style() if str(html).startswith(style()) else "") + str(cleaned(str(html)))

@@ -15,9 +15,9 @@ from rocmlab.engine.answer_folder import answer_folder
 from rocmlab.engine.child import echo_to
 from rocmlab.engine.pool import TIMEOUT_S, Options, Pool
 from rocmlab.engine.user_files import file_stem
-from rocmlab.investigation.inquiry import steps
-from rocmlab.investigation.inquiry.progress import InquiryJob, Wishes
-from rocmlab.investigation.inquiry.runs import Control, Runs
+from rocmlab.investigation.investigate import steps
+from rocmlab.investigation.investigate.progress import InquiryJob, Wishes
+from rocmlab.investigation.investigate.runs import Control, Runs
 from rocmlab.investigation.program.builds import pythons_for, version_of
 from rocmlab.investigation.program.cases import expand
 from rocmlab.investigation.program.change import Change

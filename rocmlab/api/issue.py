@@ -15,7 +15,7 @@ from rocmlab.model.errors import LabError, unknown
 from rocmlab.model.machine import Machine
 from rocmlab.model.record import RunRecord
 from rocmlab.model.result import Result
-from rocmlab.views.issue import FORMS, issue_text
+from rocmlab.share.issue import FORMS, issue_text
 from rocmlab.views.progress import working
 
 _KINDS = {"rocm": "an AMD GPU", "cuda": "an NVIDIA GPU", "cpu": "the CPU"}

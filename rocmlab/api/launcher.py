@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from rocmlab.investigation.program import launcher
+from rocmlab.investigation.program import fixed_py as launcher
 from rocmlab.model.errors import LabError
-from rocmlab.views import mending as mending_view
+from rocmlab.views import program_search as mending_view
 from rocmlab.views.view import Displayed, View
 
 

@@ -13,7 +13,7 @@ from rocmlab.api.sweeps import PathLike
 from rocmlab.engine.pool import TIMEOUT_S, Options
 from rocmlab.engine.sweep import now
 from rocmlab.investigation import override
-from rocmlab.investigation.program import launcher
+from rocmlab.investigation.program import fixed_py as launcher
 from rocmlab.investigation.program.builds import open_builds
 from rocmlab.investigation.program.cases import expand, setting_of
 from rocmlab.investigation.program.program import Program
@@ -28,7 +28,7 @@ from rocmlab.model.errors import LabError
 from rocmlab.model.record import name_of
 from rocmlab.model.result import Result
 from rocmlab.model.words import in_notebook, option
-from rocmlab.views import mending as mending_view
+from rocmlab.views import program_search as mending_view
 from rocmlab.views.progress import status_line
 from rocmlab.views.view import Displayed, View
 

@@ -16,7 +16,7 @@ from rocmlab.model.words import ALWAYS, NO, YES, in_notebook, printable
 from rocmlab.views.progress import unattended
 
 if TYPE_CHECKING:
-    from rocmlab.views.panel.status import Status
+    from rocmlab.lab.widgets.status import Status
 
 _CHOICES = "[y]es, [a]lways or [N]o: "
 

@@ -9,8 +9,8 @@ from rocmlab.api.subject import subject
 from rocmlab.api.sweeps import PathLike
 from rocmlab.engine.pool import TIMEOUT_S
 from rocmlab.engine.saving import Output
-from rocmlab.investigation import script as scripting
-from rocmlab.investigation import shrink as shrinking
+from rocmlab.investigation.repro import script as scripting
+from rocmlab.investigation.repro import shrink as shrinking
 from rocmlab.model.record import RunRecord
 from rocmlab.views import script as script_view
 from rocmlab.views import shrink as shrink_view

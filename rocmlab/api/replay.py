@@ -9,8 +9,8 @@ from rocmlab.diagnosis.driver.layers import read_layers
 from rocmlab.diagnosis.reader import Source
 from rocmlab.engine.pool import TIMEOUT_S, Options, Pool
 from rocmlab.engine.saving import Output
+from rocmlab.investigation.analysis.workload import run_workload
 from rocmlab.investigation.replay import NO_COMMANDS, caveats, items, machine_caveats
-from rocmlab.investigation.workload import run_workload
 from rocmlab.model.errors import LabError
 from rocmlab.model.resources import DATA
 from rocmlab.model.words import option

@@ -44,7 +44,7 @@ def report(
         raise LabError(f"{', '.join(issue)} applies only to a .md report")
     outputs.checked_report(path, overwrite)
     if is_notebook(outcome):
-        from rocmlab.api.saved import export_saved
+        from rocmlab.share.notebook_file import export_saved
 
         export_saved(outputs.expanded(outcome), path, redact)
         return outputs.expanded(path)
@@ -65,7 +65,7 @@ def report(
 
         text = issue_markdown(subject, redact=redact, **issue)
     else:
-        from rocmlab.views.junit import junit_xml
+        from rocmlab.share.junit import junit_xml
 
         text = junit_xml(subject, redact=redact, fail_on=fail_on)
     return outputs.replace(path, text)

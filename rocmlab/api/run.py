@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 
 from rocmlab.engine.saving import Output
 from rocmlab.model.record import RunRecord, is_captured
+from rocmlab.views.document import Sheet, sheet_text, sheet_view
 from rocmlab.views.frame import ranking_frame, run_frame
 from rocmlab.views.ranking import ranking_view
 from rocmlab.views.run import run_view
-from rocmlab.views.studies.sheet import Sheet, sheet_text, sheet_view
 from rocmlab.views.view import Displayed, View
 
 if TYPE_CHECKING:

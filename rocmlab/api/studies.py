@@ -13,8 +13,6 @@ from rocmlab.engine.pool import TIMEOUT_S, Options, Pool
 from rocmlab.engine.runners import local_runners
 from rocmlab.engine.saving import Output
 from rocmlab.engine.sweep import sweep
-from rocmlab.investigation.studies import conv, eig, everything, matrix, reported, stats
-from rocmlab.investigation.studies import hunt as hunts
 from rocmlab.knowledge.variables import EnvGrid, env_grid
 from rocmlab.model.axes import parse_switch
 from rocmlab.model.case import Case
@@ -23,14 +21,16 @@ from rocmlab.model.machine import Machine
 from rocmlab.model.record import RunRecord
 from rocmlab.model.words import listed, option
 from rocmlab.ops import operators
+from rocmlab.studies import conv, eig, everything, matrix, reported, stats
+from rocmlab.studies import conv_sheet as conv_view
+from rocmlab.studies import eig_sheet as eig_view
+from rocmlab.studies import hunt as hunts
+from rocmlab.studies import hunt_sheet as hunt_view
+from rocmlab.studies import matrix_sheet as matrix_view
+from rocmlab.studies import reported_sheet as reported_view
+from rocmlab.studies import stats_sheet as stats_view
+from rocmlab.views.document import Sheet
 from rocmlab.views.progress import counter, progress_bar, working
-from rocmlab.views.studies import conv as conv_view
-from rocmlab.views.studies import eig as eig_view
-from rocmlab.views.studies import hunt as hunt_view
-from rocmlab.views.studies import matrix as matrix_view
-from rocmlab.views.studies import reported as reported_view
-from rocmlab.views.studies import stats as stats_view
-from rocmlab.views.studies.sheet import Sheet
 
 
 @dataclass(frozen=True)

@@ -12,11 +12,11 @@ from typing import Any
 
 from rocmlab.api.answer_files import Investigation
 from rocmlab.engine.sweep import now
-from rocmlab.investigation.inquiry.answer import CUT_GAP, gaps_of
+from rocmlab.investigation.investigate.answer import CUT_GAP, gaps_of
 from rocmlab.investigation.program.ending import CAUGHT, RunEnd
-from rocmlab.investigation.watching.culprits import culprits
-from rocmlab.investigation.watching.journals import Journals
-from rocmlab.investigation.watching.seen import seen_in
+from rocmlab.investigation.recording.call_summary import seen_in
+from rocmlab.investigation.recording.culprits import culprits
+from rocmlab.investigation.recording.journals import Journals
 from rocmlab.knowledge.variables import variables
 from rocmlab.model.errors import DEVICE_ERROR, LabError, one_line
 from rocmlab.views.view import Displayed, View

@@ -11,7 +11,7 @@ from rocmlab.api.subject import pick, subject
 from rocmlab.api.sweeps import PathLike, load
 from rocmlab.engine.interpreter import find_python
 from rocmlab.engine.pool import TIMEOUT_S
-from rocmlab.investigation.program import launcher
+from rocmlab.investigation.program import fixed_py as launcher
 from rocmlab.investigation.program.program import Program, is_program, program_of
 from rocmlab.investigation.search.of_call import STARTS, search
 from rocmlab.investigation.search.result import SearchResult

@@ -8,7 +8,7 @@ import typer
 from rocmlab.cli import completing, options
 from rocmlab.cli.printing import leave, say
 from rocmlab.cli.ranking import print_ranking
-from rocmlab.investigation.capture.watched import watched
+from rocmlab.investigation.recording.captured_operators import watched
 from rocmlab.model.errors import LabError
 from rocmlab.model.record import calls_among
 

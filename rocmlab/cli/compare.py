@@ -90,7 +90,7 @@ def compare(
     from rocmlab.api import compare as api
     from rocmlab.api.reports import report
     from rocmlab.engine import outputs
-    from rocmlab.investigation.compare import standing_between
+    from rocmlab.investigation.analysis.compare import standing_between
     from rocmlab.investigation.program.program import is_program
 
     if out and out.suffix.lower() not in (".html", ".htm"):

@@ -25,7 +25,7 @@ def lab(
     from jupyterlab.labapp import LabApp
 
     from rocmlab.api.exporter import PLAIN_HTML
-    from rocmlab.api.workspace import copy_notebooks, prepare_lab
+    from rocmlab.lab.workspace import copy_notebooks, prepare_lab
 
     folder = outputs.expanded(folder)
     if said := prepare_lab(folder, python):
@@ -74,8 +74,8 @@ def notebook(
         raise LabError(
             f"expected one notebook, and each parameter as -p KEY VALUE; got {' '.join(names) or 'none'}"
         )
-    from rocmlab.api.batch import find_notebook, run_notebook
-    from rocmlab.api.workspace import prepare_run
+    from rocmlab.lab.run_notebook import find_notebook, run_notebook
+    from rocmlab.lab.workspace import prepare_run
 
     path = find_notebook(names[0])
     if path.parent == NOTEBOOKS:

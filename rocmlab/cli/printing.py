@@ -71,8 +71,8 @@ def _print_results(results: Sequence[Result]) -> None:
 
 
 def print_run(run: RunRecord, rows: bool = True) -> None:
-    from rocmlab.investigation.groups import by_cause
-    from rocmlab.investigation.logs import diagnosis_of, symptom_of
+    from rocmlab.investigation.analysis.groups import by_cause
+    from rocmlab.investigation.analysis.logs import diagnosis_of, symptom_of
     from rocmlab.model.record import is_captured
     from rocmlab.views import summary
     from rocmlab.views.remarks import remarks_on

@@ -39,7 +39,7 @@ def replay(
 ) -> None:
     """Turn a log's library calls into distinct cases, run them, and rank them by total time."""
     from rocmlab.api.replay import replay
-    from rocmlab.investigation.workload import calls, ranked
+    from rocmlab.investigation.analysis.workload import calls, ranked
     from rocmlab.views.ranking import describe
     from rocmlab.views.replay import Listing
 

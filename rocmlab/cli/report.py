@@ -10,10 +10,10 @@ from rocmlab.cli.printing import leave, say
 
 
 def _notebook(path: Path, out: Path, redact: bool, fail_on: str) -> NoReturn:
-    from rocmlab.api.saved import export_saved
     from rocmlab.engine.outputs import expanded
     from rocmlab.model.state import parse_fail_on
-    from rocmlab.views import lead
+    from rocmlab.share import export_summary as lead
+    from rocmlab.share.notebook_file import export_saved
 
     fail_on = parse_fail_on(fail_on)
     entries = export_saved(expanded(path), out, redact)

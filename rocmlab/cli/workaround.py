@@ -54,7 +54,7 @@ def workaround(
     from rocmlab.api import workaround as api
     from rocmlab.api.mending import Mended
     from rocmlab.engine.saving import Output
-    from rocmlab.investigation.program.launcher import require_place
+    from rocmlab.investigation.program.fixed_py import require_place
 
     words = list(words or ())
     args = options.arguments(context, words)

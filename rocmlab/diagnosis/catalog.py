@@ -11,7 +11,7 @@ from packaging.specifiers import SpecifierSet
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from rocmlab.diagnosis.memory import Shortage
-from rocmlab.diagnosis.search import phrase
+from rocmlab.diagnosis.phrases import phrase
 from rocmlab.diagnosis.shared import completed, expanded
 from rocmlab.knowledge.files import Entry, read_folder
 from rocmlab.model.errors import unknown

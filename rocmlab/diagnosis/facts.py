@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass, fields, replace
 from functools import cache
 
-from rocmlab.diagnosis.search import VALUES, Pattern, Squashed, find
+from rocmlab.diagnosis.phrases import VALUES, Pattern, Squashed, find
 from rocmlab.knowledge.gpus import GFX, gfx_in, gpu, is_integrated, product_names
 from rocmlab.model.machine import Machine
 

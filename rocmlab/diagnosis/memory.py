@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
+from rocmlab.diagnosis.phrases import VALUES, Squashed
 from rocmlab.diagnosis.scan import Hit
-from rocmlab.diagnosis.search import VALUES, Squashed
 
 Shortage = Literal["full", "fragmented", "taken", "capped", "large", "oversized", "spare", "unknown"]
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from rocmlab.diagnosis.facts import FactReader, Facts
-from rocmlab.diagnosis.search import REACH, Pattern, Span, Squashed, find, phrase
+from rocmlab.diagnosis.phrases import REACH, Pattern, Span, Squashed, find, phrase
 
 _OVERLAP = 8 * REACH  # of one chunk, searched again with the next; squashing leaves far more than 1/8
 _MARGIN = 200  # characters of a very long line to quote on each side of a match

@@ -28,7 +28,7 @@ from rocmlab.model.errors import OUT_OF_MEMORY, LabError, UnusableTorch
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import IN_SEARCH, NOT_RUN, Result
 from rocmlab.model.words import command, option
-from rocmlab.worker.search import FAST, FIND_MODE
+from rocmlab.worker.miopen_search import FAST, FIND_MODE
 
 __all__ = ["TIMEOUT_S", "Options", "Pool", "parse_device", "turn"]
 

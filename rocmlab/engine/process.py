@@ -21,7 +21,7 @@ from rocmlab.engine.log import LogReader
 from rocmlab.engine.stop import Stop
 from rocmlab.model.case import Case
 from rocmlab.worker import wire
-from rocmlab.worker.search import PATIENCE
+from rocmlab.worker.miopen_search import PATIENCE
 
 BOOT = str(Path(wire.__file__).with_name("boot.py"))
 POLL_S = 0.02

@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from rocmlab.engine.pool import TIMEOUT_S, Pool
 from rocmlab.engine.process import START_S
 from rocmlab.engine.stop import Stop, Stopped
-from rocmlab.investigation.script import Script, script, trial
-from rocmlab.investigation.script_text import source
+from rocmlab.investigation.repro.script import Script, script, trial
+from rocmlab.investigation.repro.script_text import source
 from rocmlab.investigation.search.of_call import search
 from rocmlab.investigation.search.result import SearchResult
 from rocmlab.model.errors import LabError

@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Sequence
 
 from rocmlab.diagnosis.dispatch_facts import SWITCHES
-from rocmlab.diagnosis.driver.finding import READERS
 from rocmlab.diagnosis.driver.layers import Layer
-from rocmlab.investigation.workload import Item
+from rocmlab.diagnosis.driver.log_commands import READERS
+from rocmlab.investigation.analysis.workload import Item
 from rocmlab.model.machine import Machine
 from rocmlab.model.words import listed
 from rocmlab.ops import operator

@@ -11,7 +11,7 @@ from rocmlab.diagnosis.facts import Facts
 from rocmlab.diagnosis.findings import Action, Finding
 from rocmlab.diagnosis.result import Diagnosis
 from rocmlab.diagnosis.symptoms.symptom import Symptom
-from rocmlab.diagnosis.toolchain.probe import Status
+from rocmlab.doctor.toolchain.probe import Status
 from rocmlab.views.diagnosis import LogDiagnosis, action_lines, diagnosis_html, symptom_lines
 
 WIDTH = 110

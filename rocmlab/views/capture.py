@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from rocmlab.investigation.program.program import Program
-from rocmlab.investigation.watching.culprits import Culprit
-from rocmlab.investigation.watching.seen import Seen
+from rocmlab.investigation.recording.call_summary import Seen
+from rocmlab.investigation.recording.culprits import Culprit
 from rocmlab.model.shell import rocmlab_command
 from rocmlab.model.words import in_notebook, listed, option
 from rocmlab.views.answer import words

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from rocmlab.investigation.compare import (
+from rocmlab.investigation.analysis.compare import (
     CHANGES,
     Difference,
     Pair,
@@ -20,8 +20,8 @@ from rocmlab.model.codec import encode
 from rocmlab.model.record import only_scripts
 from rocmlab.model.result import Result
 from rocmlab.views import program
-from rocmlab.views.compare_plots import CHANGE_MARKS, error_plot, speed_plot
 from rocmlab.views.labels import MARKS, short_labels, urgency
+from rocmlab.views.plots.comparison import CHANGE_MARKS, error_plot, speed_plot
 from rocmlab.views.run import is_example, machine_lines
 from rocmlab.views.sharing import command_lines_of
 from rocmlab.views.summary import count, micros

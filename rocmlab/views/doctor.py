@@ -8,8 +8,8 @@ from typing import Any
 
 from markupsafe import Markup
 
-from rocmlab.diagnosis.doctor.report import Check, Checkup
 from rocmlab.diagnosis.findings import Action
+from rocmlab.doctor.report import Check, Checkup
 from rocmlab.investigation.search.result import SearchResult
 from rocmlab.views import workaround
 from rocmlab.views.advice import MARKS, actions_text, findings_html, findings_text, prose, quoted

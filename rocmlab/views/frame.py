@@ -8,7 +8,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from rocmlab.diagnosis.driver.commands import driver_commands, library_commands
-from rocmlab.investigation.workload import calls, ranked, spent_s, total_us
+from rocmlab.investigation.analysis.workload import calls, ranked, spent_s, total_us
 from rocmlab.model.case import show
 from rocmlab.model.ending import Ending
 from rocmlab.model.record import calls_among

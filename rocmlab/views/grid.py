@@ -13,8 +13,8 @@ from markupsafe import Markup
 from rocmlab.model.record import RunRecord, name_of, tally
 from rocmlab.model.result import Result
 from rocmlab.views import program
+from rocmlab.views.grid_layout import LONGEST_VALUE, NOT_RUN, Lineup, Place
 from rocmlab.views.labels import MARKS, urgency
-from rocmlab.views.lineup import LONGEST_VALUE, NOT_RUN, Lineup, Place
 from rocmlab.views.summary import micros
 from rocmlab.views.view import render
 

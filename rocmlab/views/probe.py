@@ -6,7 +6,7 @@ import textwrap
 from dataclasses import dataclass
 
 from rocmlab.diagnosis.facts import Facts
-from rocmlab.diagnosis.toolchain.probe import Place, Probe, Step
+from rocmlab.doctor.toolchain.probe import Place, Probe, Step
 from rocmlab.views.advice import MARKS, WIDTH, actions_text, findings_html, findings_text, prose, quoted
 from rocmlab.views.diagnosis import commands_html
 from rocmlab.views.view import Displayed, View, render

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from rocmlab.engine.exits import died_of
-from rocmlab.investigation.idle import idle_in
+from rocmlab.investigation.analysis.idle import idle_in
 from rocmlab.model.ending import Ending
 from rocmlab.model.record import RunRecord
 from rocmlab.model.result import Result

@@ -8,16 +8,16 @@ from typing import NamedTuple
 
 from markupsafe import Markup
 
-from rocmlab.investigation.workload import calls, ranked, spent_s, total_us
+from rocmlab.investigation.analysis.workload import calls, ranked, spent_s, total_us
 from rocmlab.model.case import Case, phrase
 from rocmlab.model.record import RunRecord, calls_among, is_captured, name_of
 from rocmlab.model.result import Result
 from rocmlab.ops import operators
 from rocmlab.views import summary
 from rocmlab.views.labels import MARKS
+from rocmlab.views.plots.run import run_plots
 from rocmlab.views.result import log_advice
 from rocmlab.views.run import banner, view_of
-from rocmlab.views.run_plots import run_plots
 from rocmlab.views.view import Part, View, render
 
 MOST_ROWS = 200  # and every finding; the rest are in the frame

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
-from rocmlab.investigation.idle import Idle, fallback, idle_in_program, idle_switches
+from rocmlab.investigation.analysis.idle import Idle, fallback, idle_in_program, idle_switches
 from rocmlab.investigation.program.builds import first_to_break
 from rocmlab.model.case import phrase
 from rocmlab.model.record import RunRecord, calls_among, is_captured, only_scripts, unlike

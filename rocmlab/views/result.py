@@ -8,7 +8,7 @@ from markupsafe import Markup
 
 from rocmlab.diagnosis.dispatch import surprise
 from rocmlab.diagnosis.driver.commands import library_commands
-from rocmlab.investigation.logs import diagnosis_of, symptom_of
+from rocmlab.investigation.analysis.logs import diagnosis_of, symptom_of
 from rocmlab.model.ending import Ending
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Known, Result

@@ -7,14 +7,14 @@ from dataclasses import replace
 
 from markupsafe import Markup
 
-from rocmlab.investigation.groups import by_cause
+from rocmlab.investigation.analysis.groups import by_cause
 from rocmlab.model.record import RunRecord
 from rocmlab.views import summary
 from rocmlab.views.grid import run_grid
+from rocmlab.views.grid_layout import Lineup
 from rocmlab.views.labels import MARKS, short_labels, urgency
-from rocmlab.views.lineup import Lineup
+from rocmlab.views.plots.run import run_plots
 from rocmlab.views.remarks import remarks_on
-from rocmlab.views.run_plots import run_plots
 from rocmlab.views.sharing import EXAMPLE_LOG, command_lines_of
 from rocmlab.views.view import Part, View, render
 

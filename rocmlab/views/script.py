@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from rocmlab.engine.exits import describe_exit
-from rocmlab.investigation.script import Script
+from rocmlab.investigation.repro.script import Script
 from rocmlab.views.summary import count
 from rocmlab.views.view import View, render
 

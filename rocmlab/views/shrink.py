@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from rocmlab.investigation.reducer import differences, elements
-from rocmlab.investigation.shrink import Shrunk
+from rocmlab.investigation.repro.reducer import differences, elements
+from rocmlab.investigation.repro.shrink import Shrunk
 from rocmlab.model.result import Result
 from rocmlab.views.labels import MARKS
-from rocmlab.views.plots import axis, figure, text
+from rocmlab.views.plots.common import axis, figure, text
 from rocmlab.views.summary import count
 from rocmlab.views.view import Figure, View, render
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
-from rocmlab.investigation.separation import separation
+from rocmlab.investigation.analysis.separation import separation
 from rocmlab.model.record import RunRecord, calls_among, is_captured, name_of, tally, unlike
 from rocmlab.model.result import Result
 

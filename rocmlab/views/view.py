@@ -91,7 +91,7 @@ class View:
     def _ipython_display_(self) -> None:
         from IPython.display import publish_display_data
 
-        from rocmlab.views.panel.output import offer_to_share
+        from rocmlab.lab.widgets.output import offer_to_share
 
         if self.headline:
             offer_to_share(self)

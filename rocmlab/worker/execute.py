@@ -18,7 +18,8 @@ from rocmlab.ops import operator
 from rocmlab.ops.core.budget import Unjudged
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.trial import CallFailed, Tensors, Trial
-from rocmlab.worker import search, timing, waiting
+from rocmlab.worker import miopen_search as search
+from rocmlab.worker import timing, waiting
 from rocmlab.worker.describe import gpu_count
 
 _NO_KERNEL = re.compile(r"not implemented for '\w+'|Could not run '[\w:.]+' with arguments from")

@@ -1,7 +1,7 @@
 import pytest
 
 import rocmlab
-from rocmlab.api import workspace
+from rocmlab.lab import workspace
 
 
 def injected(source):

@@ -6,8 +6,8 @@ import venv
 import nbformat
 import pytest
 
-from rocmlab.api.workspace import remember_python
 from rocmlab.engine.interpreter import find_python
+from rocmlab.lab.workspace import remember_python
 from rocmlab.model.resources import DATA
 from tests.browser.driving import lab, open_notebook, open_offline, write_notebook
 
@@ -15,7 +15,7 @@ LOG = (DATA / "examples" / "unsupported-gpu.log").read_text(encoding="utf-8")
 PRIVATE_LOG = LOG.replace("HIP error", r"C:\Users\jbloggs\ComfyUI\main.py: HIP error")
 SOURCE = 'print("<b>&amp; é $x$")\n\n\tend\n'
 KEPT = """
-from rocmlab.views.panel.output import LiveOutput
+from rocmlab.lab.widgets.output import LiveOutput
 output = LiveOutput(absent="No form.")
 output.display()
 output.keep(View("Kept", ({"data": [{"y": [1, 2], "mode": "markers"}]},), finding=True))

@@ -8,9 +8,9 @@ import typer
 
 import rocmlab
 from rocmlab.cli import doctor as commands
-from rocmlab.diagnosis.doctor.examine import examine
-from rocmlab.diagnosis.doctor.report import Answer, Check
 from rocmlab.diagnosis.facts import Facts
+from rocmlab.doctor.examine import examine
+from rocmlab.doctor.report import Answer, Check
 from rocmlab.ops import operators
 from rocmlab.views.doctor import DoctorReport
 from tests.investigation.planted import BATCH_NORM, Planted, wrapped

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 
 from rocmlab.diagnosis import reader
 from rocmlab.diagnosis.matching import diagnose_log
+from rocmlab.diagnosis.phrases import Squashed
 from rocmlab.diagnosis.reader import MAX_BYTES, read_log
-from rocmlab.diagnosis.search import Squashed
 from rocmlab.model.errors import LabError
 from tests.diagnosis.log_forms import BYTE_FORMS, PREFIXES, SHARED_PREFIXES, TEXT_FORMS, notebook
 

@@ -4,7 +4,7 @@ from rocmlab import LabError
 from rocmlab.engine.plan import expand, make_case
 from rocmlab.knowledge.variables import env_grid, ignored, require_listed, variables
 from rocmlab.model.machine import Machine
-from rocmlab.views.studies.commands import command
+from rocmlab.views.case_command import command
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 import rocmlab
 from rocmlab.engine.plan import make_case
 from rocmlab.engine.pool import Options
-from rocmlab.investigation.compare import difference, retimed
+from rocmlab.investigation.analysis.compare import difference, retimed
 from rocmlab.model.case import Case
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine

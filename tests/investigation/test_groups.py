@@ -1,7 +1,7 @@
 import pytest
 
 from rocmlab.engine.plan import expand
-from rocmlab.investigation.groups import by_cause
+from rocmlab.investigation.analysis.groups import by_cause
 from rocmlab.model.machine import Machine
 from rocmlab.model.record import RunRecord
 from rocmlab.model.result import Check, Result

@@ -5,8 +5,8 @@ import pytest
 
 from rocmlab.engine.plan import make_case
 from rocmlab.engine.stop import Stop
-from rocmlab.investigation.script import Script, script, trial
-from rocmlab.investigation.script_text import source
+from rocmlab.investigation.repro.script import Script, script, trial
+from rocmlab.investigation.repro.script_text import source
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Check, Result
@@ -88,7 +88,9 @@ def test_a_hangs_script_passes_on_a_healthy_build(pool):
 
 def test_a_script_runs_only_the_earlier_cases_that_matter(pool, monkeypatch):
     lab = Planted(pool, LEAK)
-    monkeypatch.setattr("rocmlab.investigation.script.trial", lambda _, text, *rest: (1, lab.complaint(text)))
+    monkeypatch.setattr(
+        "rocmlab.investigation.repro.script.trial", lambda _, text, *rest: (1, lab.complaint(text))
+    )
     written = script(lab, lab.machine, after_leak(lab))
     assert written.reproduced and written.source.count("def earlier") == 1
     assert Planted(pool).complaint(written.source + "assert torch.backends.mkldnn.enabled") == ""

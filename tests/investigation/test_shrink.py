@@ -4,9 +4,9 @@ import pytest
 
 from rocmlab.engine.plan import make_case
 from rocmlab.engine.stop import Stop
-from rocmlab.investigation.reducer import reduce, reduce_list
-from rocmlab.investigation.reproduce import same_failure
-from rocmlab.investigation.shrink import MARGIN, shrink
+from rocmlab.investigation.repro.reducer import reduce, reduce_list
+from rocmlab.investigation.repro.reproduce import same_failure
+from rocmlab.investigation.repro.shrink import MARGIN, shrink
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Result

@@ -10,11 +10,11 @@ from rocmlab.engine.plan import make_case
 from rocmlab.engine.pool import Options
 from rocmlab.engine.process import Worker
 from rocmlab.engine.stop import Stop
-from rocmlab.investigation.reducer import leap, reduce
-from rocmlab.investigation.reproduce import FEW_RUNS, attempt
+from rocmlab.investigation.repro.reducer import leap, reduce
+from rocmlab.investigation.repro.reproduce import FEW_RUNS, attempt
+from rocmlab.investigation.repro.shrink import shrink
 from rocmlab.investigation.search.call_candidates import candidates
 from rocmlab.investigation.search.of_call import search
-from rocmlab.investigation.shrink import shrink
 from rocmlab.model.result import Result
 from tests.investigation.planted import Planted, wrapped
 from tests.reuse import Kept

@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rocmlab.engine.plan import make_case
-from rocmlab.investigation.script_text import WRONG, source
+from rocmlab.investigation.repro.script_text import WRONG, source
+from rocmlab.investigation.repro.shrink import shrink
 from rocmlab.investigation.search.call_candidates import candidates
 from rocmlab.investigation.search.of_call import search
-from rocmlab.investigation.shrink import shrink
 from rocmlab.model.errors import LabError
 from rocmlab.ops.aten.arguments import Arguments, Tensor, parse
 from tests.faults import wrap
@@ -223,7 +223,7 @@ def test_spelt_out_tensors_and_equal_sizes_shrink_together(pool):
 @pytest.mark.cpu_only
 def test_a_kernel_that_only_gpus_have_has_a_definition_that_agrees_with_torch(pool):
     program = """
-        from rocmlab.ops.aten.twins import TWINS as twins, gradients
+        from rocmlab.ops.aten.cpu_references import TWINS as twins, gradients
         F, close = torch.nn.functional, torch.testing.assert_close
         q, k, v, grad = torch.randn(4, 1, 2, 6, 8, dtype=torch.float64)
         attend = lambda *t: F.scaled_dot_product_attention(*t, is_causal=True)

@@ -15,12 +15,12 @@ from rocmlab.api.studies import hunt_recipe
 from rocmlab.engine.pool import Options
 from rocmlab.engine.runners import local_runners
 from rocmlab.engine.sweep import sweep
-from rocmlab.investigation.reducer import elements
-from rocmlab.investigation.script_text import WRONG, source
+from rocmlab.investigation.repro.reducer import elements
+from rocmlab.investigation.repro.script_text import WRONG, source
+from rocmlab.investigation.repro.shrink import shrink
 from rocmlab.investigation.search.of_call import search
-from rocmlab.investigation.shrink import shrink
-from rocmlab.investigation.studies import hunt
 from rocmlab.ops import operators
+from rocmlab.studies import hunt
 from tests.investigation.planted import Planted
 from tests.ops.planting import in_call
 from tests.target import ON_GPU, machine_of

@@ -1,7 +1,7 @@
 import pytest
 
-from rocmlab.investigation.studies.eig import SKIP_CONDITION
 from rocmlab.ops.eig.checks import COMPILE, VMAP
+from rocmlab.studies.eig import SKIP_CONDITION
 
 RAISES = """
 def eig(a):

@@ -19,7 +19,7 @@ from rocmlab.engine.pool import Options
 from rocmlab.investigation.program.program import Program
 from rocmlab.investigation.program.run import Watch
 from rocmlab.investigation.program.session import Session
-from rocmlab.investigation.script_text import source
+from rocmlab.investigation.repro.script_text import source
 from rocmlab.model.call import ITEM_BYTES
 from rocmlab.model.errors import LabError
 from rocmlab.ops import operator, saved

@@ -12,11 +12,11 @@ from torch.utils.checkpoint import checkpoint
 import rocmlab
 from rocmlab.engine.plan import make_case
 from rocmlab.engine.pool import Options
-from rocmlab.investigation.inquiry.alone import alone
-from rocmlab.investigation.reproduce import same_failure
-from rocmlab.investigation.script_text import source
-from rocmlab.investigation.shrink import shrink
-from rocmlab.investigation.watching.culprits import Culprit
+from rocmlab.investigation.investigate.alone import alone
+from rocmlab.investigation.recording.culprits import Culprit
+from rocmlab.investigation.repro.reproduce import same_failure
+from rocmlab.investigation.repro.script_text import source
+from rocmlab.investigation.repro.shrink import shrink
 from rocmlab.knowledge.faults import known_fault
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Kernel

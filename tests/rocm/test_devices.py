@@ -13,7 +13,7 @@ from rocmlab.engine.child import Child
 from rocmlab.engine.devices import why_no_gpu
 from rocmlab.engine.plan import make_case, too_big
 from rocmlab.engine.pool import Options
-from rocmlab.investigation.workload import Item, run_workload
+from rocmlab.investigation.analysis.workload import Item, run_workload
 from rocmlab.model.codec import decode_machine
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Result

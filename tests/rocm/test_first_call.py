@@ -11,7 +11,7 @@ from rocmlab.engine.databases import private_databases
 from rocmlab.engine.plan import make_case
 from rocmlab.engine.pool import Options
 from rocmlab.investigation.program.run import Watch
-from rocmlab.investigation.reproduce import attempt, time_limit
+from rocmlab.investigation.repro.reproduce import attempt, time_limit
 from rocmlab.investigation.search.call_candidates import candidates
 from rocmlab.investigation.search.of_call import search
 from rocmlab.views.summary import LONG_SEARCH

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 from rocmlab.engine.plan import expand
 from rocmlab.model import shell
 from rocmlab.privacy.redact import Redactor
-from rocmlab.views.studies.commands import command
+from rocmlab.views.case_command import command
 
 
 def test_in_a_notebook_a_case_is_a_call_that_makes_that_case(monkeypatch):

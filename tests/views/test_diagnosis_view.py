@@ -5,14 +5,14 @@ from markupsafe import escape
 
 import rocmlab
 from rocmlab.diagnosis.matching import diagnose_text
-from rocmlab.investigation.inquiry.answer import Answer
-from rocmlab.investigation.watching.seen import Seen
+from rocmlab.investigation.investigate.answer import Answer
+from rocmlab.investigation.recording.call_summary import Seen
+from rocmlab.lab.start_page_screen import lead_after
 from rocmlab.model.case import Case
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Result
 from rocmlab.views.answer import page
 from rocmlab.views.diagnosis import LogDiagnosis, diagnosis_html
-from rocmlab.views.door import lead_after
 from rocmlab.views.result import log_advice
 from tests.diagnosis.known_logs import KNOWN
 from tests.diagnosis.symptom_logs import AMD, FAULT, MESSAGES

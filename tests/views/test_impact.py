@@ -8,22 +8,22 @@ import pytest
 import rocmlab
 from rocmlab.api.issue import issue_markdown
 from rocmlab.api.run import Ranking
-from rocmlab.investigation.reproduce import Rate
-from rocmlab.investigation.script import Script
+from rocmlab.investigation.repro.reproduce import Rate
+from rocmlab.investigation.repro.script import Script
+from rocmlab.investigation.repro.shrink import Shrunk
 from rocmlab.investigation.search.result import SearchResult
-from rocmlab.investigation.shrink import Shrunk
+from rocmlab.lab.panel.selection import Selection
 from rocmlab.model.case import Case
 from rocmlab.model.machine import Machine
+from rocmlab.share.junit import junit_xml
+from rocmlab.share.notebook_page import exported
 from rocmlab.views import script, shrink, workaround
-from rocmlab.views.export import exported
 from rocmlab.views.grid import MOST_CELLS, run_grid
-from rocmlab.views.junit import junit_xml
-from rocmlab.views.panel.selection import Selection
+from rocmlab.views.plots.run import run_plots
 from rocmlab.views.ranking import describe, rows, where_time_goes
 from rocmlab.views.remarks import remarks_on
 from rocmlab.views.result import result_html
 from rocmlab.views.run import banner
-from rocmlab.views.run_plots import run_plots
 from rocmlab.views.summary import headline
 from tests.impacts import KNOWN, THREAD, any_call, result, run_of
 

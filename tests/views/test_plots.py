@@ -12,8 +12,8 @@ from rocmlab.model.machine import Machine
 from rocmlab.model.result import Latency, Result
 from rocmlab.views.grid import run_grid
 from rocmlab.views.labels import short_labels
+from rocmlab.views.plots.run import run_plots
 from rocmlab.views.run import banner
-from rocmlab.views.run_plots import run_plots
 from rocmlab.views.shorten import abridged, short_variables, two_lines
 from tests.sweeps import BATCHNORM, NHWC, RUNS, SIX, calls, only, program, run_of, swept
 

@@ -5,9 +5,9 @@ from rocmlab.engine.plan import expand
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Kernel, Result
 from rocmlab.views.grid import MOST_CELLS, run_grid
-from rocmlab.views.plots import MOST_POINTS
+from rocmlab.views.plots.common import MOST_POINTS
+from rocmlab.views.plots.run import run_plots
 from rocmlab.views.remarks import remarks_on
-from rocmlab.views.run_plots import run_plots
 from rocmlab.views.summary import headline
 
 AXES = {"dtype": "float32,float16,bfloat16", "layout": "contiguous,channels_last", "mode": "train,eval"}

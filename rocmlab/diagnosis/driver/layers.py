@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from rocmlab.diagnosis.driver.finding import READERS, Sighting, sightings
+from rocmlab.diagnosis.driver.log_commands import READERS, Sighting, sightings
 from rocmlab.diagnosis.reader import Source, read_log
 from rocmlab.engine.plan import MOST_CASES, make_case, vary
 from rocmlab.model.case import Case

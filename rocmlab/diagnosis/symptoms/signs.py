@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from functools import cache
 from typing import get_args
 
+from rocmlab.diagnosis.phrases import Pattern, Squashed, find, phrase
 from rocmlab.diagnosis.scan import CONTEXT, is_quoted, line_span
-from rocmlab.diagnosis.search import Pattern, Squashed, find, phrase
 from rocmlab.diagnosis.symptoms.catalog import FATAL, PLAIN, Sign, Voice, kinds
 from rocmlab.diagnosis.symptoms.lines import is_chance, is_exception, is_source, voice_of
 

@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 
 from rocmlab.engine.child import Child
 from rocmlab.engine.exits import crashed, how_it_ended
-from rocmlab.investigation.capture.journal import OpenCall
 from rocmlab.investigation.program import printed, supervision
 from rocmlab.investigation.program.reports import Reports
 from rocmlab.investigation.program.supervision import Halt, Supervision
-from rocmlab.investigation.watching.journals import Busy
+from rocmlab.investigation.recording.capture_journal import OpenCall
+from rocmlab.investigation.recording.journals import Busy
 from rocmlab.model.errors import exception_line
 from rocmlab.model.result import IN_SEARCH, Check
 from rocmlab.model.words import last_line

@@ -12,8 +12,8 @@ from pathlib import Path
 from rocmlab.engine.pool import Options, turn
 from rocmlab.engine.runners import Runner
 from rocmlab.engine.stop import Stop, Stopped
-from rocmlab.investigation.idle import ALREADY
-from rocmlab.investigation.logs import diagnosis_of
+from rocmlab.investigation.analysis.idle import ALREADY
+from rocmlab.investigation.analysis.logs import diagnosis_of
 from rocmlab.investigation.program import ending
 from rocmlab.investigation.program.builds import PythonBuild
 from rocmlab.investigation.program.change import Change

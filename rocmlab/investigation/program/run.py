@@ -19,16 +19,17 @@ from rocmlab.engine.databases import private_databases
 from rocmlab.engine.exits import how_it_ended
 from rocmlab.engine.stop import Stop
 from rocmlab.engine.user_files import RunFiles
-from rocmlab.investigation.program import ending, launcher, printed
+from rocmlab.investigation.program import ending, printed
+from rocmlab.investigation.program import fixed_py as launcher
 from rocmlab.investigation.program.change import Change
 from rocmlab.investigation.program.ending import RunEnd, classify
 from rocmlab.investigation.program.program import Program
 from rocmlab.investigation.program.reports import Reports
 from rocmlab.investigation.program.session import FILES, GPU, Session
 from rocmlab.investigation.program.supervision import Limits, Supervision
-from rocmlab.investigation.watching.culprits import Culprit, culprits
-from rocmlab.investigation.watching.journals import Journals
-from rocmlab.investigation.watching.seen import Seen, seen_in
+from rocmlab.investigation.recording.call_summary import Seen, seen_in
+from rocmlab.investigation.recording.culprits import Culprit, culprits
+from rocmlab.investigation.recording.journals import Journals
 from rocmlab.knowledge.variables import variables
 from rocmlab.model.errors import LabError
 from rocmlab.model.result import Check

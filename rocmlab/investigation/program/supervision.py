@@ -19,11 +19,11 @@ from rocmlab.engine.log import decoded
 from rocmlab.engine.stop import Stop, Stopped
 from rocmlab.investigation.program.printed import OutputScanner
 from rocmlab.investigation.program.reports import Reports
-from rocmlab.investigation.watching.journals import Journals
+from rocmlab.investigation.recording.journals import Journals
 from rocmlab.model.axes import real, whole
 from rocmlab.model.words import last_line
+from rocmlab.worker.miopen_search import FAST, FIND_MODE, PATIENCE
 from rocmlab.worker.recorder import journal as j
-from rocmlab.worker.search import FAST, FIND_MODE, PATIENCE
 
 GRACE_S = 3.0  # for a program to end by itself once it has printed its failure
 TRACEBACK_S = 1.5  # for it to say where it hangs

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from rocmlab.investigation.override import dangerous
-from rocmlab.investigation.reproduce import diagnoses
+from rocmlab.investigation.repro.reproduce import diagnoses
 from rocmlab.knowledge.switches import value_of
 from rocmlab.knowledge.variables import ignored, lookup, variables
 from rocmlab.model.case import Case, Env
@@ -14,7 +14,7 @@ from rocmlab.model.result import IN_SEARCH, Result
 from rocmlab.ops import operator
 from rocmlab.ops.core.remedies import Remedy
 from rocmlab.ops.core.source import assignments
-from rocmlab.worker.search import FAST, FIND_MODE
+from rocmlab.worker.miopen_search import FAST, FIND_MODE
 
 
 def setting(env: Env) -> Remedy:

@@ -15,10 +15,10 @@ from rocmlab.engine.plan import vary
 from rocmlab.engine.pool import TIMEOUT_S, Options, Pool
 from rocmlab.engine.stop import Stop, Stopped
 from rocmlab.investigation import override
-from rocmlab.investigation.noise import THREADED_RATIO, Timing, best_case_us, compare_timing
+from rocmlab.investigation.analysis.noise import THREADED_RATIO, Timing, best_case_us, compare_timing
 from rocmlab.investigation.program.change import Change
-from rocmlab.investigation.repeating import Repeater
-from rocmlab.investigation.reproduce import FEW_RUNS, MOST_REPEATS, attempt, same_failure, time_limit
+from rocmlab.investigation.repro.repeating import Repeater
+from rocmlab.investigation.repro.reproduce import FEW_RUNS, MOST_REPEATS, attempt, same_failure, time_limit
 from rocmlab.investigation.search.call_candidates import candidates, caution, read_at_import, setting
 from rocmlab.investigation.search.result import SearchResult, Workaround
 from rocmlab.knowledge.variables import needs_fresh_interpreter

@@ -7,10 +7,10 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from rocmlab.diagnosis.findings import Finding
-from rocmlab.investigation.idle import idle_in
+from rocmlab.investigation.analysis.idle import idle_in
 from rocmlab.investigation.override import dangerous
 from rocmlab.investigation.program.change import Change
-from rocmlab.investigation.reproduce import diagnoses
+from rocmlab.investigation.repro.reproduce import diagnoses
 from rocmlab.investigation.search.call_candidates import setting
 from rocmlab.knowledge.switches import Purpose, inapplicable, switches, value_of
 from rocmlab.knowledge.variables import ignored, lookup, variables

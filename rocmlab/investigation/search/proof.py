@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from rocmlab.investigation.program.change import Change
-from rocmlab.investigation.reproduce import Rate
+from rocmlab.investigation.repro.reproduce import Rate
 from rocmlab.investigation.search.trials import AS_IT_IS, LUCK, UNCHANGED, TrialLog
 from rocmlab.model.result import UNFINISHED, UNTESTED
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rocmlab.investigation.program.change import Change
-from rocmlab.investigation.program.launcher import shell_lines
-from rocmlab.investigation.reproduce import Rate
+from rocmlab.investigation.program.fixed_py import shell_lines
+from rocmlab.investigation.repro.reproduce import Rate
 from rocmlab.investigation.search.proof import Proof
 from rocmlab.model.case import Case
 from rocmlab.model.ending import Ending

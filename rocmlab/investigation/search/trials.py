@@ -15,7 +15,7 @@ from rocmlab.engine.stop import Deadline, Stop
 from rocmlab.investigation.program.change import Change
 from rocmlab.investigation.program.program import Program
 from rocmlab.investigation.program.results import ProgramRunner
-from rocmlab.investigation.reproduce import Rate
+from rocmlab.investigation.repro.reproduce import Rate
 from rocmlab.model.case import Case
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import UNTESTED, Result

@@ -16,7 +16,7 @@ from rocmlab.model.machine import Machine
 from rocmlab.model.result import Result
 from rocmlab.ops.aten import judge, smaller, unique
 from rocmlab.ops.aten.arguments import Name, Tensor, parse
-from rocmlab.ops.aten.twins import TWINS
+from rocmlab.ops.aten.cpu_references import TWINS
 from rocmlab.ops.core import remedies, tensors
 from rocmlab.ops.core.remedies import Remedy, Target
 from rocmlab.ops.core.smaller import Smaller

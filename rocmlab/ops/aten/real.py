@@ -7,9 +7,9 @@ from contextlib import ExitStack
 
 from rocmlab.model.errors import OUT_OF_MEMORY, LabError, one_line
 from rocmlab.ops.aten import judge, operator
-from rocmlab.ops.aten.cutting import Real
 from rocmlab.ops.aten.products import MULTIPLIES
 from rocmlab.ops.aten.record import NoCase, case_like
+from rocmlab.ops.aten.slicing import Real
 from rocmlab.ops.aten.traits import tensors_in
 from rocmlab.ops.core import hardware, spread
 from rocmlab.ops.core.budget import Unjudged

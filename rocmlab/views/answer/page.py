@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from rocmlab.investigation.inquiry.answer import Answer
+from rocmlab.investigation.investigate.answer import Answer
 from rocmlab.model.words import relative_if_inside
-from rocmlab.views import mending
+from rocmlab.views import program_search as mending
 from rocmlab.views.advice import findings_text, symptom_text
 from rocmlab.views.answer import words
-from rocmlab.views.answer.plots import answer_plots
 from rocmlab.views.diagnosis import diagnosis_html, symptom_html, with_code
+from rocmlab.views.plots.layers import answer_plots
 from rocmlab.views.ranking import ranking_html
 from rocmlab.views.sharing import command_lines
 from rocmlab.views.view import Part, View, render

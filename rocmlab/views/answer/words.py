@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import re
 
-from rocmlab.investigation.inquiry.answer import CUT_GAP, UNASKED_GAP, Answer
+from rocmlab.investigation.investigate.answer import CUT_GAP, UNASKED_GAP, Answer
 from rocmlab.investigation.program.ending import CAUGHT, USAGE
 from rocmlab.investigation.program.printed import gpu_fault_in
 from rocmlab.investigation.program.results import PIPE_ANSWERS
-from rocmlab.investigation.watching.culprits import Culprit, Growth
-from rocmlab.investigation.watching.seen import Seen, Time
+from rocmlab.investigation.recording.call_summary import Seen, Time
+from rocmlab.investigation.recording.culprits import Culprit, Growth
 from rocmlab.model.errors import DEVICE_ERROR
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import IN_SEARCH, leading

@@ -14,8 +14,8 @@ from rocmlab.model.codec import encode
 from rocmlab.model.errors import DEVICE_ERROR, OUT_OF_MEMORY, one_line
 from rocmlab.model.result import Result
 from rocmlab.model.site import Site
-from rocmlab.ops.aten.cutting import Real
 from rocmlab.ops.aten.real import blame
+from rocmlab.ops.aten.slicing import Real
 from rocmlab.ops.aten.traits import Traits, tensors_in
 from rocmlab.ops.core.causes import cause_of
 from rocmlab.ops.core.lazy import torch
@@ -24,7 +24,7 @@ from rocmlab.ops.core.watch import dtype_of
 from rocmlab.ops.saved.plain import SUFFIX
 from rocmlab.worker.guard import is_called_from
 from rocmlab.worker.recorder import journal as j
-from rocmlab.worker.recorder.aside import Aside
+from rocmlab.worker.recorder.judge_thread import Aside
 from rocmlab.worker.recorder.judging import Judged, Verdict, aims, not_judged
 from rocmlab.worker.recorder.nonfinite import Origin, Tracker, has_numbers, largest
 

@@ -16,7 +16,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from rocmlab.worker import search, wire
+from rocmlab.worker import miopen_search as search
+from rocmlab.worker import wire
 
 MOST_THREADS, MOST_CALLS, MOST_STEPS = 256, 16_384, 32_768
 

@@ -15,8 +15,8 @@ from rocmlab.model.result import Check, Result
 from rocmlab.ops import operators
 from rocmlab.ops.aten import chance, judge
 from rocmlab.ops.aten import real as any_call
-from rocmlab.ops.aten.cutting import Real, narrowed, picked
 from rocmlab.ops.aten.record import NoCase, case_like
+from rocmlab.ops.aten.slicing import Real, narrowed, picked
 from rocmlab.ops.aten.traits import tensors_in
 from rocmlab.ops.core import causes, hardware, spread
 from rocmlab.ops.core.budget import Unjudged

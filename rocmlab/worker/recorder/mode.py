@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from importlib import import_module
 from typing import Any, Callable
 
+from rocmlab.ops.aten.keep_decomposition import in_parts, unbent
 from rocmlab.ops.aten.traits import Traits, tensors_in
-from rocmlab.ops.aten.unbent import in_parts, unbent
 from rocmlab.ops.core.lazy import torch
 
 Handler = Callable[[Traits, Any, Any], Any]  # makes the call, from its arguments and keywords

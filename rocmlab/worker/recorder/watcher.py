@@ -16,7 +16,7 @@ from typing import Any, Callable, NamedTuple
 
 from rocmlab.model.site import Site
 from rocmlab.ops.aten import checked_inputs
-from rocmlab.ops.aten.cutting import Real, narrowed
+from rocmlab.ops.aten.slicing import Real, narrowed
 from rocmlab.ops.aten.traits import Traits, tensors_in
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.live import WHOLE, Named, peak

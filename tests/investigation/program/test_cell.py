@@ -1,8 +1,8 @@
 import pytest
 
 from rocmlab import LabError
-from rocmlab.api.magic import cell_panel
 from rocmlab.investigation.program.cell import Cell
+from rocmlab.lab.magic import cell_panel
 
 
 def toggles(text, notebook=None, **asked):
@@ -99,6 +99,6 @@ def test_the_line_sets_names_switches_and_variables(write):
 
 
 def test_under_papermill_it_gives_the_run_of_its_first_line(monkeypatch):
-    monkeypatch.setattr("rocmlab.api.magic.unattended", lambda: True)
+    monkeypatch.setattr("rocmlab.lab.magic.unattended", lambda: True)
     run = cell_panel("n=1,2 --fail-pattern 'got 2'", "print('got', n)", {})
     assert [result.verdict for result in run.results] == ["pass", "wrong"]

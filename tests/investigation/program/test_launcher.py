@@ -12,9 +12,9 @@ from types import SimpleNamespace
 import pytest
 
 from rocmlab import LabError
-from rocmlab.investigation.program import launcher
+from rocmlab.investigation.program import fixed_py as launcher
 from rocmlab.investigation.program.change import Change
-from rocmlab.investigation.program.launcher import shell_lines
+from rocmlab.investigation.program.fixed_py import shell_lines
 from rocmlab.investigation.program.program import program_of
 from rocmlab.model import shell
 

@@ -18,7 +18,7 @@ from rocmlab.investigation.search.trials import LUCK, TrialLog
 from rocmlab.model.case import Case
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Latency, Result
-from rocmlab.views import mending
+from rocmlab.views import program_search as mending
 
 RADEON = Machine(kind="rocm", arch="gfx1100", torch="2.9.0", hip="7.2", os="Linux 6.8", gpus=1)
 

@@ -1,0 +1,1 @@
+"""Reading finished results: comparing runs, grouping findings and ranking workloads."""

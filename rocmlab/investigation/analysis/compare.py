@@ -1,0 +1,194 @@
+"""Two runs side by side: which cases were fixed, broke, or changed speed, and how the machines differ."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+
+from rocmlab.engine.pool import Options
+from rocmlab.investigation.analysis.noise import Timing, best_case_us, compare_timing
+from rocmlab.investigation.program.cases import once
+from rocmlab.model.case import Case, show
+from rocmlab.model.machine import Machine
+from rocmlab.model.record import RunRecord, is_captured
+from rocmlab.model.result import Result
+from rocmlab.model.state import OWN_ERROR, Standing
+from rocmlab.ops import operators
+
+# In the order in which a reader needs them.
+CHANGES = ("broken", "slower", "fixed", "faster", "changed", "not judged", "failing", "same")
+REGRESSIONS = CHANGES[:2]
+RETIMINGS = 2  # a passing load rarely hits the same side three times
+_TRAITS = (
+    *("device_name", "kind", "arch", "torch", "torch_commit", "hip", "cuda"),
+    *("vendor_library", "magma", "threads", "python", "executable", "os"),
+)
+
+
+@dataclass(frozen=True)
+class Pair:
+    before: Result
+    after: Result
+    timing: Timing | None
+    same_device: bool
+
+    @property
+    def change(self) -> str:
+        old, new = self.before, self.after
+        if old.verdict == new.verdict == "pass":
+            speed = self.timing.change if self.timing and self.same_device else ""
+            return speed if speed in CHANGES else "same"
+        if old.is_unjudged != new.is_unjudged and not new.is_finding:
+            return "not judged"  # the judge's doing, not the build's
+        if new.verdict == "pass":  # but a call that failed only in its script passed by itself before, too
+            return "failing" if old.details.get("only_in_script") and "count" not in new.details else "fixed"
+        # Losing support breaks a program as surely as a wrong answer does.
+        if (
+            old.verdict == "pass"
+            or (new.is_finding and not old.is_finding)
+            or (new.is_serious and old.is_minor)
+        ):
+            return "broken"
+        if (old.verdict, old.failed_checks) != (new.verdict, new.failed_checks):
+            return "changed"
+        if old.impact == "serious" and new.is_minor:  # an older release's results have no impact
+            return "changed"
+        return "failing" if new.is_finding else "same"
+
+
+@dataclass(frozen=True)
+class Difference:
+    """Between a baseline and one other run."""
+
+    pairs: tuple[Pair, ...]
+    only_before: tuple[Result, ...]
+    only_after: tuple[Result, ...]
+    missing: int = 0  # planned cases that either run has no result for
+
+
+def regressions(differences: Sequence[Difference]) -> tuple[Pair, ...]:
+    """Those that end in a minor finding come last."""
+    pairs = (pair for found in differences for pair in found.pairs if pair.change in REGRESSIONS)
+    return tuple(sorted(pairs, key=lambda pair: pair.after.is_minor))
+
+
+def standing_between(differences: Sequence[Difference]) -> Standing:
+    """Only a regression is a finding."""
+    pairs = regressions(differences)
+    later = (r for found in differences for r in (*(pair.after for pair in found.pairs), *found.only_after))
+    minor = bool(pairs) and all(pair.after.is_minor for pair in pairs)
+    gaps = {
+        "a run was cut short or is damaged, and may hide a regression": any(d.missing for d in differences),
+        OWN_ERROR: any(result.is_own_error for result in later),
+    }
+    return Standing(bool(pairs), minor, tuple(filter(gaps.get, gaps)))
+
+
+def _device(machine: Machine) -> Hashable:
+    return machine.kind, machine.device_name
+
+
+def _run_wide(runs: Sequence[RunRecord]) -> set[str]:
+    """Variables that no run toggles. Like a build, they belong to the run and not to its cases."""
+    names = {name for run in runs for result in run.results for name in result.case.env}
+    return {
+        name
+        for name in names
+        if all(len({show(result.case.env.get(name)) for result in run.results}) <= 1 for run in runs)
+    }
+
+
+def _by_case(run: RunRecord, run_wide: set[str], other: RunRecord) -> dict[Case, list[Result]]:
+    ending = run.ending if any(map(is_captured, other.results)) else None  # it matters only beside a failure
+    # A release that adds an axis must still meet the cases of an earlier one.
+    defaults = {
+        name: {axis.name: axis.default for axis in op.axes if axis.default is not None}
+        for name, op in operators().items()
+    }
+    groups = defaultdict(list)
+    for result in (*run.results, *filter(None, [ending])):
+        case = once(result.case)
+        env = {name: value for name, value in case.env.items() if name not in run_wide}
+        groups[replace(case, axes={**defaults.get(case.op, {}), **case.axes}, env=env)].append(result)
+    return groups
+
+
+def _take(
+    results: list[Result], run: RunRecord, key: Callable[[Machine], Hashable], like: Machine
+) -> Result | None:
+    wanted = key(like)
+    index = next((i for i, result in enumerate(results) if key(run.machine_of(result)) == wanted), None)
+    return None if index is None else results.pop(index)
+
+
+def difference(before: RunRecord, after: RunRecord) -> Difference:
+    """Where a case ran on several machines, like is paired with like first."""
+    run_wide = _run_wide((before, after))
+    others = _by_case(after, run_wide, before)
+    keys: tuple[Callable[[Machine], Hashable], ...] = (
+        lambda m: (_device(m), m.name),
+        _device,
+        lambda m: None,
+    )
+    pairs, only_before = [], []
+    for case, waiting in _by_case(before, run_wide, after).items():
+        for key in keys:
+            unpaired = []
+            for old in waiting:
+                machine = before.machine_of(old)
+                if new := _take(others.get(case, []), after, key, machine):
+                    timing = compare_timing(old, new, gpu=machine.kind != "cpu")
+                    pairs.append(Pair(old, new, timing, _device(machine) == _device(after.machine_of(new))))
+                else:
+                    unpaired.append(old)
+            waiting = unpaired
+        only_before += waiting
+    only_after = tuple(result for left in others.values() for result in left)
+    return Difference(tuple(pairs), tuple(only_before), only_after, before.missing + after.missing)
+
+
+def machine_differences(runs: Sequence[RunRecord]) -> dict[str, list[str]]:
+    """Each trait or variable that is not the same in all the runs, with its value in each."""
+    inherited = {name for run in runs for machine in run.machines for name in machine.env}
+    run_wide = _run_wide(runs)
+
+    def values(run: RunRecord, name: str) -> str:
+        given = run.results[0].case.env if run.results and name in run_wide else {}
+        found = (
+            getattr(machine, name) if name in _TRAITS else given.get(name, machine.env.get(name))
+            for machine in run.machines
+        )
+        blank = name in _TRAITS
+        return ", ".join(
+            sorted({"none" if blank and value in (None, "") else show(value) for value in found})
+        )
+
+    rows = {name: [values(run, name) for run in runs] for name in (*_TRAITS, *sorted(inherited | run_wide))}
+    return {name: row for name, row in rows.items() if len(set(row)) > 1}
+
+
+Rerun = Callable[[Case, Machine, Options], Result]
+
+
+def retimed(runs: Sequence[RunRecord], runners: Sequence[Rerun], options: Options) -> list[RunRecord]:
+    """Time each case whose speed seems to differ again, by turns, and keep each side's best timing."""
+    runs = list(runs)
+    for _ in range(RETIMINGS):
+        suspects = {
+            pair.before.case: None
+            for run in runs[1:]
+            for pair in difference(runs[0], run).pairs
+            if pair.same_device
+            and pair.before.verdict == pair.after.verdict == "pass"
+            and pair.timing
+            and pair.timing.change != "same"
+        }
+        results = [{result.case: result for result in run.results} for run in runs]
+        for case in suspects:
+            for run, rerun, kept in zip(runs, runners, results):
+                if kept[case].verdict == "pass":
+                    again = rerun(case, run.machine_of(kept[case]), options)
+                    kept[case] = again if again.is_finding else min(kept[case], again, key=best_case_us)
+        runs = [replace(run, results=tuple(kept.values())) for run, kept in zip(runs, results)]
+    return runs

@@ -1,1 +1,0 @@
-"""From a program to the guilty call and a fix that is proven on it."""

@@ -1,0 +1,1 @@
+"""Reading what the recorder wrote during a run of the user's program."""

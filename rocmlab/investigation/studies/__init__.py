@@ -1,1 +1,0 @@
-"""Ready-made investigations. Each module plans its cases for a machine, and reads their results."""

@@ -1,1 +1,0 @@
-"""Running a program under the recorder, and what that shows."""

@@ -1,0 +1,1 @@
+"""Ready-made investigations. Each plans its cases for a machine, and says what their results show."""

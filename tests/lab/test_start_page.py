@@ -1,0 +1,93 @@
+"""The front door and its tasks, without a browser."""
+
+import gzip
+import sys
+
+import pytest
+
+import rocmlab
+from rocmlab.diagnosis.reader import MAX_BYTES
+from rocmlab.engine import remembered
+from rocmlab.investigation.program.program import program_of
+from rocmlab.lab.paste_box import PasteBox
+from tests.diagnosis.known_logs import KNOWN
+from tests.pythons import environment, waiting
+from tests.waiting import survivors, until
+
+LOG = KNOWN["miopen-workspace-warning"].encode()
+
+
+@pytest.fixture(autouse=True)
+def _folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def send(box, data, *, start=0, size=None, id=1):
+    message = {"id": id, "name": "a.gz", "start": start, "size": size or len(data), "shell": "cmd"}
+    box.field._handle_custom_msg(message, [memoryview(data)])
+    until(lambda: not box.running)
+
+
+def test_the_box_joins_slices_and_ignores_stale_ones():
+    box, data = PasteBox(), gzip.compress(LOG)
+    send(box, data[:9], size=len(data))
+    send(box, b"stale", start=9, id=0)
+    assert box.diagnosis is None
+    send(box, data[9:], start=9, size=len(data))
+    assert box.diagnosis.findings[0].fixes[0].commands == ('set "MIOPEN_FIND_MODE=FAST"',)
+    assert box.view().finding and "a.gz" in box.view().parts[0]
+
+
+def test_stop_ends_an_upload():
+    box = PasteBox()
+    send(box, LOG[:9], size=len(LOG))
+    box.screen.status.cancel.click()
+    send(box, LOG[9:], start=9, size=len(LOG))
+    assert box.diagnosis is None and "Stopped" in box.screen.status.line.value
+
+
+@pytest.mark.parametrize(
+    ("data", "size", "reason"), [(b"\x89PNG", None, "image"), (b"a", MAX_BYTES + 1, "too large")]
+)
+def test_a_refusal_replaces_the_last_answer(data, size, reason):
+    box = PasteBox()
+    send(box, LOG)
+    send(box, data, size=size, id=2)
+    until(lambda: reason in box.screen.status.problem.value)
+    assert box.diagnosis is None
+
+
+def test_a_door_that_has_checked_nothing_is_no_pass():
+    door = rocmlab.start()
+    with pytest.raises(rocmlab.LabError, match="nothing has been checked"):
+        rocmlab.gate(door, fail=True)
+    send(door._box, b"HIP out of memory")
+    with pytest.raises(rocmlab.LabError, match="memory"):
+        rocmlab.gate(door, fail=True)
+
+
+def test_only_a_python_that_the_user_chose_is_remembered(tmp_path):
+    door = rocmlab.start(python=environment(tmp_path / "given"))
+    (other := tmp_path / "run_amd_gpu.bat").touch(0o755)
+    for typed, reason in ((other, "is not a Python"), (tmp_path / "gone", "There is no Python at")):
+        door._choose(str(typed))
+        assert reason in door._screen._problem.value
+    assert remembered.read(tmp_path) is None
+    door._choose(sys.executable)
+    assert remembered.read(tmp_path).python == sys.executable and not door._screen._problem.value
+
+
+def test_closing_a_form_ends_its_program(tmp_path):
+    (tmp_path / "a.py").write_text(waiting("pid"))
+    form = rocmlab.investigation_form("a.py")
+    form.start()
+    pid = int(until(lambda: (tmp_path / "pid").exists() and (tmp_path / "pid").read_text()))
+    form.close()
+    assert survivors([pid]) == []
+    assert [path.name for path in tmp_path.iterdir()] == ["a.py"]
+
+
+def test_an_investigation_of_an_example_is_labelled():
+    found = rocmlab.investigate(rocmlab.example("flash_only"), calls=1)
+    assert found.view().example and ">Example<" in found.view().parts[0] and "Example: " in repr(found)
+    assert not program_of(__file__).is_example
