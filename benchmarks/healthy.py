@@ -77,7 +77,7 @@ def cases(count, seed, samples):
 def main(count=10_000, seed=0, path=None):
     with Pool() as pool:
         options = Options(timing=False)
-        samples = everything.harvest(pool, pool.machines()[0], {}, False, options, lambda *_: None).cases
+        samples = everything.harvest(pool, pool.machines()[0], {}, False, options).cases
         drawn = [case for case in samples if "uniform=" in case["arguments"]]
         chosen = cases(int(count), int(seed), drawn)
         run = sweep(chosen, local_runners(pool, chosen, None), options, Output(path, overwrite=bool(path)))

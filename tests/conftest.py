@@ -32,6 +32,7 @@ os.environ["XDG_STATE_HOME"] = _STATE = tempfile.mkdtemp(prefix="state-")
 atexit.register(shutil.rmtree, _STATE, ignore_errors=True)
 
 MARKS = (
+    "quick: `start.py test --quick` takes this test; together they touch every room in under 3 minutes",
     "on_device: a device run takes this test, if it uses the pool",
     "cpu_only: a device run leaves this test out, though its file is marked on_device",
     "alone: in a device run, no other test runs beside it",

@@ -30,7 +30,7 @@ from rocmlab.model.words import option
 from rocmlab.ops.saved.plain import SUFFIX, remove_unfinished
 from rocmlab.views import capture as capture_view
 from rocmlab.views.answer.words import CUT
-from rocmlab.views.progress import progress_bar, working
+from rocmlab.views.progress import working
 from rocmlab.views.summary import script_ending
 
 OPS = ("default", "all")
@@ -123,7 +123,7 @@ def capture_in(
         except Halted:
             items = [item for item in items if item.result]
     notes += session.notes
-    with progress_bar() as progress:
+    with working("Checking"):
         run = run_workload(
             pool,
             items,
@@ -131,7 +131,6 @@ def capture_in(
             device=device or (None if items else "cpu"),  # the GPU may be what failed
             notes=notes,
             output=output,
-            progress=progress,
             ending=whole_script if whole_script.is_finding or ending.status == 0 else None,
             left_out=" ".join(filter(None, gaps)),
         )

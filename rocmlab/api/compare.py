@@ -31,7 +31,7 @@ from rocmlab.model.record import RunRecord, calls_among
 from rocmlab.model.words import in_notebook, option
 from rocmlab.ops import operators
 from rocmlab.views.compare import Comparison
-from rocmlab.views.progress import progress_bar, working
+from rocmlab.views.progress import working
 
 
 def under_each(
@@ -43,8 +43,8 @@ def under_each(
         runners = [local_runners(pool, cases, device) for pool in pools]
         runs = []
         for own in runners:
-            with progress_bar() as progress:
-                runs.append(sweep(cases, own, options, progress=progress))
+            with working("Checking"):
+                runs.append(sweep(cases, own, options))
         return retimed(runs, [pool.run for pool in pools], options)
 
 

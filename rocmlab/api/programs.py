@@ -24,7 +24,7 @@ from rocmlab.model.ending import Ending
 from rocmlab.model.errors import LabError
 from rocmlab.model.words import in_notebook
 from rocmlab.views.program import SEVERAL_TIMES
-from rocmlab.views.progress import progress_bar
+from rocmlab.views.progress import working
 
 Pythons = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
 _warned: set[str] = set()
@@ -77,10 +77,10 @@ def sweep_program(
     jobs = [Job(case, runner) for case in cases for runner in runners]
     if jobs[1:] or cases[0].get("repeat"):
         warn_once(program)
-    with progress_bar() as progress:
+    with working("Checking"):
         notes = [build.problem for build in builds if build.problem]
         notes += dict.fromkeys(why for build in builds for why in why_no_gpu(build.machine))
-        record = sweep(jobs, runners, options, output, progress, notes=notes)
+        record = sweep(jobs, runners, options, output, notes=notes)
     pythons = {build.machine.name: build.python for build in builds}
     record = replace(record, notes=(*record.notes, *session.notes))
     return ProgramSweep(**vars(record), _program=program, _pythons=pythons, _timeout=options.timeout)

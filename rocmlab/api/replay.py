@@ -14,7 +14,7 @@ from rocmlab.investigation.replay import NO_COMMANDS, caveats, items, machine_ca
 from rocmlab.model.errors import LabError
 from rocmlab.model.resources import DATA
 from rocmlab.model.words import option
-from rocmlab.views.progress import progress_bar, working
+from rocmlab.views.progress import working
 from rocmlab.views.replay import Listing
 from rocmlab.views.sharing import EXAMPLE_LOG
 
@@ -62,9 +62,7 @@ def replay(
     notes += [f"Not replayed: {one.command}: {one.reason}." for one in skipped[:MOST_NOTES]]
     if more := len(skipped[MOST_NOTES:]):
         notes.append(f"Not replayed: {more:,} more command(s), which {listing} names.")
-    with output, Pool(python) as pool, progress_bar() as progress:
+    with output, Pool(python) as pool:
         notes += machine_caveats(workload, pool.machines(device)[0])
-        run = run_workload(
-            pool, workload, options, device=device, notes=notes, output=output, progress=progress
-        )
+        run = run_workload(pool, workload, options, device=device, notes=notes, output=output)
     return Replay(**vars(run), skipped=tuple(skipped))

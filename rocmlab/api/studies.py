@@ -30,7 +30,7 @@ from rocmlab.studies import matrix_sheet as matrix_view
 from rocmlab.studies import reported_sheet as reported_view
 from rocmlab.studies import stats_sheet as stats_view
 from rocmlab.views.document import Sheet
-from rocmlab.views.progress import counter, progress_bar, working
+from rocmlab.views.progress import working
 
 
 @dataclass(frozen=True)
@@ -107,13 +107,12 @@ def _carry_out(
         machine = local_runners(pool, sample, device)[0].machine
         found = everything.Harvest()
         if recipe.harvests:
-            with counter("operator", "Collecting torch's own test cases") as count:
-                found = everything.harvest(pool, machine, common_env(sample), quick, options, count)
+            found = everything.harvest(pool, machine, common_env(sample), quick, options)
         cases = recipe.cases(machine, quick, grid, found.cases)
         options = replace(options, timing=machine.kind in recipe.timed_on)
         runners = local_runners(pool, cases, device)
-        with progress_bar() as progress:
-            return recipe.show(sweep(cases, runners, options, output, progress, notes=found.remarks()))
+        with working("Checking"):
+            return recipe.show(sweep(cases, runners, options, output, notes=found.remarks()))
 
 
 def study(

@@ -28,7 +28,7 @@ from rocmlab.model.record import RunRecord
 from rocmlab.model.resources import DATA
 from rocmlab.model.words import command
 from rocmlab.ops import operators
-from rocmlab.views.progress import progress_bar, working
+from rocmlab.views.progress import working
 from rocmlab.views.run import RECORDED_NOTE
 
 PathLike = Union[str, "os.PathLike[str]"]
@@ -115,7 +115,7 @@ def run(
         for case in cases:
             if all(reasons := [too_big(case, runner.machine) for runner in runners]):
                 raise LabError(reasons[0])
-        return Run.of(sweep(cases, runners, options, output, stack.enter_context(progress_bar()), each_kind))
+        return Run.of(sweep(cases, runners, options, output, each_kind))
 
 
 @working("Reading the run")

@@ -22,6 +22,11 @@ class Task:
     done: int = 0
     total: int = 0
 
+    def count(self, done: int, total: int, unit: str) -> None:
+        """Say how many of `total` are done, as in "3 of 8 cases done"."""
+        self.detail = f"{done:,} of {total:,} {unit}{'' if total == 1 else 's'} done"
+        self.done, self.total = done, total
+
     @property
     def text(self) -> str:
         return f"{self.doing}: {self.detail}" if self.detail else self.doing

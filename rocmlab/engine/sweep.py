@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from datetime import datetime, timezone
 from functools import partial
 
-from rocmlab.engine import runfile
+from rocmlab.engine import activity, runfile
 from rocmlab.engine.pool import Options
 from rocmlab.engine.runners import Runner, RunnerLost
 from rocmlab.engine.saving import Output, Writer, require_same_run
@@ -21,9 +21,6 @@ from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
 from rocmlab.model.record import RunRecord, without
 from rocmlab.model.result import Result
-
-# Called with the finished results and the number of cases in all, first before any case runs.
-Progress = Callable[[Sequence[Result], int], None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,17 +41,17 @@ def sweep(
     runners: Sequence[Runner],
     options: Options,
     output: Output | None = None,
-    progress: Progress = lambda results, total: None,
     each_kind: bool = False,
     notes: Sequence[str] = (),
     ending: Result | None = None,
     left_out: str = "",
+    on_result: Callable[[Result], None] = lambda result: None,
 ) -> RunRecord:
     """Split the cases among the runners, or with `each_kind` repeat them on each kind of device.
 
     If any is tied to a device, all run in turn, so that no time is disturbed by another device's work.
     A requested stop returns what has finished, as an incomplete run.
-    Results come back in the order of `cases`.
+    Results come back in the order of `cases`; `on_result` gets each as soon as it is there.
     """
     said = dict.fromkeys((*notes, *(note for runner in runners for note in runner.notes)))
     machines = tuple(runner.machine for runner in runners)
@@ -88,7 +85,8 @@ def sweep(
                 f"{len(run.results) + run.missing:,}; repeat that command"
             )
         writer = stack.enter_context(Writer(output, run, old)) if output.path else None
-        threads = _Threads(list(run.results), run.missing, options, writer, progress)
+        task = stack.enter_context(activity.doing("Checking"))
+        threads = _Threads(list(run.results), run.missing, options, writer, task, on_result)
         lost = threads.work([(runner, queues[kind(runner.machine)]) for runner in working])
     left = threads.total - len(threads.results)
     if left and not options.stop.requested:
@@ -126,16 +124,17 @@ class _Threads:
         todo: int,
         options: Options,
         writer: Writer | None,
-        progress: Progress,
+        task: activity.Task,
+        on_result: Callable[[Result], None],
     ) -> None:
         self.results, self.total = results, len(results) + todo
-        self.options, self.writer, self.progress = options, writer, progress
+        self.options, self.writer, self.task, self.on_result = options, writer, task, on_result
         self.lock = threading.Lock()
         self.lost: list[str] = []
 
     def work(self, runners: list[tuple[Runner, deque[Job]]]) -> list[str]:
         """Returns the names of the machines that were lost."""
-        self.progress(self.results, self.total)
+        self.task.count(len(self.results), self.total, "case")
         # A lost runner hands its case back, perhaps after the others have found the queue empty.
         while not self.options.stop.requested and (
             busy := [
@@ -159,7 +158,8 @@ class _Threads:
                     if self.writer:
                         self.writer.add(result)
                     self.results.append(result)
-                    self.progress(self.results, self.total)
+                    self.task.count(len(self.results), self.total, "case")
+                    self.on_result(result)
             except RunnerLost:
                 queue.appendleft(job)
                 self.lost.append(runner.machine.name)

@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from rocmlab.engine import activity
 from rocmlab.engine.plan import make_case
 from rocmlab.engine.pool import Options, Pool
 from rocmlab.engine.process import START_S
@@ -116,7 +117,6 @@ def harvest(
     env: Env,
     quick: bool,
     options: Options,
-    progress: Callable[[int, int], None],
 ) -> Harvest:
     """A call is written down before it runs, so one that crashes or hangs still becomes a case.
 
@@ -127,9 +127,12 @@ def harvest(
 
     def report() -> None:
         done = sum(share.entries - len(share.todo) for share, _ in shares)
-        progress(done, max(share.entries for share, _ in shares) * len(shares))
+        task.count(done, max(share.entries for share, _ in shares) * len(shares), "operator")
 
-    in_threads([partial(_fill, *share, pool, env, options, fixed, report) for share in shares], options.stop)
+    with activity.doing("Collecting torch's own test cases") as task:
+        in_threads(
+            [partial(_fill, *share, pool, env, options, fixed, report) for share in shares], options.stop
+        )
     whole = Harvest()
     for share, _ in shares:
         whole.cases += share.cases

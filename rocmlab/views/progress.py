@@ -5,16 +5,13 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rocmlab.engine import activity
 from rocmlab.engine.activity import Task
 from rocmlab.engine.last_line import LastLine, last_line
 from rocmlab.model.words import printable
 from rocmlab.views.kernel import current_kernel
-
-if TYPE_CHECKING:
-    from rocmlab.engine.sweep import Progress
 
 _BAR_CELLS = 16
 _HTML = (
@@ -102,24 +99,6 @@ def working(what: str) -> Iterator[Task]:
     """Around any work that may be long, as a block or a decorator. What is said inside it refines it."""
     with activity.doing(what) as task, _screen():
         yield task
-
-
-@contextmanager
-def counter(unit: str, what: str = "Checking") -> Iterator[Callable[[int, int], None]]:
-    """Call it with how many are done, and of how many."""
-    with working(what) as task:
-
-        def advance(done: int, total: int) -> None:
-            task.detail = f"{done:,} of {total:,} {unit}{'' if total == 1 else 's'} done"
-            task.done, task.total = done, total
-
-        yield advance
-
-
-@contextmanager
-def progress_bar() -> Iterator[Progress]:
-    with counter("case") as count:
-        yield lambda results, total: count(len(results), total)
 
 
 def _in_log() -> bool:

@@ -95,10 +95,10 @@ def test_nothing_is_drawn_while_a_program_has_the_terminal(tmp_path):
 def test_a_legacy_windows_console_gets_ascii_that_fits_and_no_control_codes(tmp_path):
     source = """
         import rich.console
-        from rocmlab.views.progress import counter
+        from rocmlab.views.progress import working
         rich.console.detect_legacy_windows = lambda: True
-        with counter("case", "[red]4 \\u00b5s\\x1b[2J of a long name that would wrap") as count:
-            count(1, 2)
+        with working("[red]4 \\u00b5s\\x1b[2J of a long name that would wrap") as task:
+            task.count(1, 2, "case")
             wait("go")
     """
     with Terminal(python(source), tmp_path, columns=40) as terminal:

@@ -53,7 +53,7 @@ def test_a_crash_costs_one_case(plant, monkeypatch):
     monkeypatch.setattr(everything, "DTYPES", ("float32",))
     plant(FEW_ENTRIES + in_kernel("tanh", "__import__('os').abort()"))
     with Pool() as pool:
-        found = everything.harvest(pool, pool.machines("cpu")[0], {}, False, Options(), lambda *_: None)
+        found = everything.harvest(pool, pool.machines("cpu")[0], {}, False, Options())
         run = sweep(found.cases, local_runners(pool, found.cases, "cpu"), Options(timing=False))
     verdicts = {(result.case["function"], result.verdict) for result in run.results}
     assert {name for name, verdict in verdicts if verdict == "crash"} == {"aten.tanh.default"}

@@ -10,7 +10,7 @@ from rocmlab.engine.devices import notes_on, of_one_model, why_no_gpu
 from rocmlab.engine.pool import Options, Pool, parse_device
 from rocmlab.engine.runners import Runner, local_runner
 from rocmlab.engine.saving import Output
-from rocmlab.engine.sweep import Job, Progress, sweep
+from rocmlab.engine.sweep import Job, sweep
 from rocmlab.model.case import Case
 from rocmlab.model.machine import Machine
 from rocmlab.model.record import RunRecord
@@ -66,7 +66,6 @@ def run_workload(
     device: str | None = None,
     notes: Sequence[str] = (),
     output: Output | None = None,
-    progress: Progress = lambda results, total: None,
     ending: Result | None = None,
     left_out: str = "",
 ) -> RunRecord:
@@ -96,4 +95,4 @@ def run_workload(
             jobs.append(Job(ended.case, _told(runners[0].machine, ended)))
         else:
             passed = ended
-    return sweep(jobs, runners, options, output, progress, notes=notes, ending=passed, left_out=left_out)
+    return sweep(jobs, runners, options, output, notes=notes, ending=passed, left_out=left_out)

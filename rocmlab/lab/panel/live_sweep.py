@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -57,29 +58,29 @@ class LiveSweep:
     def check(
         self, cases: Sequence[Case], runners: list[Runner], stop: Stop, report: Callable[[int, int], None]
     ) -> None:
-        def progress(results: Sequence[Result], total: int) -> None:
-            for result in results[-1:]:
-                self._results[self._key(result.case, result.machine)] = result
-            report(len(results), total)
+        def keep(result: Result) -> None:
+            self._results[self._key(result.case, result.machine)] = result
+            report(next(finished), len(todo))
 
         todo = [job for job, key in self._jobs(cases, runners) if key not in self._results]
-        sweep(todo, runners, Options(False, stop=stop), progress=progress)
+        finished = itertools.count(1)
+        report(0, len(todo))
+        sweep(todo, runners, Options(False, stop=stop), on_result=keep)
 
     def time(
         self, cases: Sequence[Case], runners: list[Runner], stop: Stop, report: Callable[[int, int], None]
     ) -> None:
-        def progress(results: Sequence[Result], total: int) -> None:
-            for timed in results[-1:]:
-                checked = self._results[timed.case, ""]
-                # An intermittent fault stays found.
-                worse = max(timed, checked, key=lambda result: (result.is_serious, result.is_finding))
-                self._results[timed.case, ""] = replace(
-                    worse, latency=timed.latency, first_us=checked.first_us
-                )
-                self._timed.add(timed.case)
-            report(len(results), total)
+        def keep(timed: Result) -> None:
+            checked = self._results[timed.case, ""]
+            # An intermittent fault stays found.
+            worse = max(timed, checked, key=lambda result: (result.is_serious, result.is_finding))
+            self._results[timed.case, ""] = replace(worse, latency=timed.latency, first_us=checked.first_us)
+            self._timed.add(timed.case)
+            report(next(finished), len(todo))
 
         todo = [
             r.case for r in self.record(cases, runners).results if r.first_us and r.case not in self._timed
         ]
-        sweep(todo, runners, Options(True, stop=stop), progress=progress)
+        finished = itertools.count(1)
+        report(0, len(todo))
+        sweep(todo, runners, Options(True, stop=stop), on_result=keep)
