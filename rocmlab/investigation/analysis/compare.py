@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 
 from rocmlab.engine.pool import Options
 from rocmlab.investigation.analysis.noise import Timing, best_case_us, compare_timing
-from rocmlab.investigation.program.cases import once
 from rocmlab.model.case import Case, show
 from rocmlab.model.machine import Machine
 from rocmlab.model.record import RunRecord, is_captured
@@ -99,6 +98,11 @@ def _run_wide(runs: Sequence[RunRecord]) -> set[str]:
     }
 
 
+def without_repeats(case: Case) -> Case:
+    """Return a case as one run of it. How often a setting is repeated does not make it another setting."""
+    return replace(case, axes={name: value for name, value in case.axes.items() if name != "repeat"})
+
+
 def _by_case(run: RunRecord, run_wide: set[str], other: RunRecord) -> dict[Case, list[Result]]:
     ending = run.ending if any(map(is_captured, other.results)) else None  # it matters only beside a failure
     # A release that adds an axis must still meet the cases of an earlier one.
@@ -108,7 +112,7 @@ def _by_case(run: RunRecord, run_wide: set[str], other: RunRecord) -> dict[Case,
     }
     groups = defaultdict(list)
     for result in (*run.results, *filter(None, [ending])):
-        case = once(result.case)
+        case = without_repeats(result.case)
         env = {name: value for name, value in case.env.items() if name not in run_wide}
         groups[replace(case, axes={**defaults.get(case.op, {}), **case.axes}, env=env)].append(result)
     return groups

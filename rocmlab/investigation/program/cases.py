@@ -5,11 +5,11 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from rocmlab.engine.plan import MOST_CASES, combinations
 from rocmlab.engine.pool import parse_device
+from rocmlab.investigation.analysis.compare import without_repeats
 from rocmlab.investigation.program.program import Program
 from rocmlab.knowledge.switches import SwitchGrid, switch_grid, thrown
 from rocmlab.knowledge.variables import EnvGrid, env_grid
@@ -74,5 +74,4 @@ def setting_of(recorded: Case, program: Program, device: str | None = None) -> C
     )[0]
 
 
-def once(case: Case) -> Case:
-    return replace(case, axes={name: value for name, value in case.axes.items() if name != "repeat"})
+once = without_repeats  # FORWARD

@@ -4,66 +4,31 @@ from __future__ import annotations
 
 import os
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from rocmlab.engine.child import Child
 from rocmlab.engine.exits import crashed, how_it_ended
 from rocmlab.investigation.program import printed, supervision
 from rocmlab.investigation.program.reports import Reports
 from rocmlab.investigation.program.supervision import Halt, Supervision
+from rocmlab.investigation.recording import run_end
 from rocmlab.investigation.recording.capture_journal import OpenCall
-from rocmlab.investigation.recording.journals import Busy
+from rocmlab.investigation.recording.run_end import CAUGHT as CAUGHT  # FORWARD
+from rocmlab.investigation.recording.run_end import CHECK as CHECK  # FORWARD
+from rocmlab.investigation.recording.run_end import LAUNCHER as LAUNCHER  # FORWARD
+from rocmlab.investigation.recording.run_end import PATTERN as PATTERN  # FORWARD
+from rocmlab.investigation.recording.run_end import USAGE as USAGE  # FORWARD
+from rocmlab.investigation.recording.run_end import RunEnd as RunEnd  # FORWARD
 from rocmlab.model.errors import exception_line
-from rocmlab.model.result import IN_SEARCH, Check
 from rocmlab.model.words import last_line
 from rocmlab.worker.recorder import journal as j
 
-# What a failure was, where its verdict does not say it all.
-USAGE, KEYBOARD, CAUGHT, CHILD, PATTERN, CHECK = "usage", "keyboard", "caught", "child", "pattern", "check"
-LAUNCHER = "launcher"  # it only passes on that a process of its own has failed
 _FROM_A_LAUNCHER = re.compile(
     r"(CalledProcessError|ChildFailedError|Process(Exited|Raised)Exception|BrokenProcessPool|EngineDeadError"
     r"|Ray(Task|Actor)Error|WorkerCrashedError)\b"
     r"|.*(Engine core initialization failed|DataLoader worker .* (exited|is killed))"
 )
 _NO_KEYBOARD = "asked for input, and had no keyboard"
-
-
-@dataclass(frozen=True)
-class RunEnd:
-    """How a program's run ended."""
-
-    message: str  # it follows the program's name
-    failure: str = ""  # empty, or the verdict: error, crash, timeout or wrong
-    cause: str = ""  # one of the names above
-    reason: str = ""  # the failure, as a table gives it
-    status: int | None = None  # None if rocmlab stopped it
-    stopped_by: str = ""  # a name of supervision.py
-    log: str = ""  # its standard error
-    stdout: str = ""
-    exception: str = ""  # the one that ended it or a child, or that it caught
-    usage: str = ""
-    in_flight: tuple[Busy, ...] = ()  # the watched calls that crashed or hung, the likeliest first
-    in_own_thread: bool = False  # the crash was in the very thread that made the first of those
-    call: OpenCall | None = None  # of capture's cases, the one in flight
-    in_search: bool = False  # its timeout came during MIOpen's kernel search, so it may only be slow
-    finished: bool = False  # it ran to its end, or is a server that had nothing more to do
-    checks: tuple[Check, ...] = ()  # of the failure pattern and the check command
-    unchecked: str = ""  # why the check command gave no verdict
-    time: float = 0.0  # when it was last looked at, by `time.monotonic`
-
-    @property
-    def details(self) -> dict[str, bool]:
-        """What this ending adds to the `details` of the run's result, and of the call that was in flight."""
-        return {IN_SEARCH: True} if self.in_search else {}
-
-    @property
-    def is_bad_start(self) -> bool:
-        """Whether the program lacked its arguments or its input."""
-        return self.cause in (USAGE, KEYBOARD)
-
-    def failed(self, failure: str, message: str, reason: str = "", cause: str = "") -> RunEnd:
-        return replace(self, failure=failure, message=message, reason=reason or f"it {message}", cause=cause)
 
 
 def _first_open_call(watch: Supervision) -> OpenCall | None:
@@ -96,7 +61,7 @@ def _dead_child(end: RunEnd, watch: Supervision) -> RunEnd | None:
     how = how_it_ended(next(iter(dead.values()))) if dead else "crashed"
     message = f"lost a process, which {how}"
     end = replace(_crash(end, watch, set(dead) or ended), exception="")
-    return end.failed("crash", message, f"a process of its own {how}", CHILD)
+    return end.failed("crash", message, f"a process of its own {how}", run_end.CHILD)
 
 
 def _childs_exception(end: RunEnd, reports: Reports) -> str:
@@ -115,14 +80,16 @@ def _exited_badly(end: RunEnd, watch: Supervision) -> RunEnd:
         return lost
     if usage := printed.usage_message(end.log, end.stdout, bool(end.exception)):
         said = last_line(usage)
-        return replace(end, usage=usage).failed("error", f"needs other arguments: {said}", said, USAGE)
+        return replace(end, usage=usage).failed(
+            "error", f"needs other arguments: {said}", said, run_end.USAGE
+        )
     if (own_call or _first_open_call(watch)) and not end.exception:  # a library has ended the process
         return _crash(end, watch, {watch.reports.main}).failed("crash", how, f"the process {how}")
     if end.exception.startswith("EOFError: EOF when reading a line"):
-        return end.failed("error", _NO_KEYBOARD, f"it {_NO_KEYBOARD}: {end.exception}", KEYBOARD)
+        return end.failed("error", _NO_KEYBOARD, f"it {_NO_KEYBOARD}: {end.exception}", run_end.KEYBOARD)
     if _FROM_A_LAUNCHER.match(end.exception):
         if not (inner := _childs_exception(end, watch.reports)):
-            return end.failed("error", f"raised {end.exception}", end.exception, LAUNCHER)
+            return end.failed("error", f"raised {end.exception}", end.exception, run_end.LAUNCHER)
         end = replace(end, exception=inner)
     # The exception may have been wrapped in another, or printed by a handler that then gave up.
     raised = watch.journals.cases.raised
@@ -148,14 +115,16 @@ def _caught(end: RunEnd, watch: Supervision) -> RunEnd | None:
         error = watch.journals.first_kernel_error() or next(refused, "") or next(children, "")
     if not error:
         return None
-    return replace(end, exception=error).failed("error", f"went on after an error: {error}", cause=CAUGHT)
+    return replace(end, exception=error).failed(
+        "error", f"went on after an error: {error}", cause=run_end.CAUGHT
+    )
 
 
 def classify(watch: Supervision, child: Child, halt: Halt | None, log: str) -> RunEnd:
     """Return how a run ended, before its check command. `halt` says why rocmlab stopped it, if it did."""
     by = halt.by if halt else ""
     exception = "".join(exception_line(*told) for told in watch.reports["exception"][:1])
-    status = child.status if by in ("", supervision.HELPERS, supervision.PATTERN) else None
+    status = child.status if by in ("", run_end.HELPERS, run_end.PATTERN) else None
     idle_server = watch.serves and watch.idle_seconds >= supervision.SETTLE_S
     end = RunEnd(
         halt.message if halt and status is None else "ran to its end",
@@ -166,18 +135,18 @@ def classify(watch: Supervision, child: Child, halt: Halt | None, log: str) -> R
         stdout=child.stdout,
         exception=exception if status else "",
         in_search=bool(halt and halt.in_search),
-        finished=status == 0 or (idle_server and by in (supervision.USER, supervision.CALLER)),
+        finished=status == 0 or (idle_server and by in (run_end.USER, run_end.CALLER)),
     )
     if watch.matches and not status:
-        return end.failed("wrong", f"printed {watch.matches[0]!r}", cause=PATTERN)
-    if by == supervision.KEYBOARD:
-        return end.failed("error", _NO_KEYBOARD, cause=KEYBOARD)
-    if by == supervision.HANG:
+        return end.failed("wrong", f"printed {watch.matches[0]!r}", cause=run_end.PATTERN)
+    if by == run_end.KEYBOARD:
+        return end.failed("error", _NO_KEYBOARD, cause=run_end.KEYBOARD)
+    if by == run_end.HANG:
         return _dead_child(end, watch) or _hung(end, watch, end.message)
     if status is not None and child.seconds > watch.limits.run_seconds and not os.isatty(0):
         return end.failed("timeout", f"timed out after {watch.limits.run_seconds:g} s")
     if status:
         return _exited_badly(end, watch)
-    if by in (supervision.USER, supervision.LIMIT) and (lasted := watch.stuck_call_seconds()):
+    if by in (run_end.USER, run_end.LIMIT) and (lasted := watch.stuck_call_seconds()):
         return _hung(end, watch, f"had hung for {lasted:.0f} s when it was stopped")
     return _dead_child(end, watch) or _caught(end, watch) or end

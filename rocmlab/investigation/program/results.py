@@ -14,13 +14,13 @@ from rocmlab.engine.runners import Runner
 from rocmlab.engine.stop import Stop, Stopped
 from rocmlab.investigation.analysis.idle import ALREADY
 from rocmlab.investigation.analysis.logs import diagnosis_of
-from rocmlab.investigation.program import ending
 from rocmlab.investigation.program.builds import PythonBuild
 from rocmlab.investigation.program.change import Change
 from rocmlab.investigation.program.folder import missing_file
 from rocmlab.investigation.program.run import ProgramRun, Watch, run_program
 from rocmlab.investigation.program.session import Session
-from rocmlab.investigation.program.supervision import USER, Limits
+from rocmlab.investigation.program.supervision import Limits
+from rocmlab.investigation.recording.run_end import KEYBOARD, USER
 from rocmlab.knowledge.switches import inapplicable, thrown
 from rocmlab.model.case import SCRIPT, Case
 from rocmlab.model.ending import Ending
@@ -56,7 +56,7 @@ def _details(run: ProgramRun, failed: bool) -> dict[str, object]:
 
 def _advice(run: ProgramRun) -> tuple[str, ...]:
     notes = list(missing_file(run.program, run.end.log) if run.end.failure == "error" else ())
-    if run.end.cause == ending.KEYBOARD:
+    if run.end.cause == KEYBOARD:
         notes.append(PIPE_ANSWERS)
     if run.left_running:
         notes.append(

@@ -20,6 +20,9 @@ from rocmlab.engine.stop import Stop, Stopped
 from rocmlab.investigation.program.printed import OutputScanner
 from rocmlab.investigation.program.reports import Reports
 from rocmlab.investigation.recording.journals import Journals
+from rocmlab.investigation.recording.run_end import CALLER, FILES, HELPERS, KEYBOARD, LIMIT, PATTERN
+from rocmlab.investigation.recording.run_end import HANG as HANG  # FORWARD
+from rocmlab.investigation.recording.run_end import USER as USER  # FORWARD
 from rocmlab.model.axes import real, whole
 from rocmlab.model.words import last_line
 from rocmlab.worker.miopen_search import FAST, FIND_MODE, PATIENCE
@@ -36,11 +39,6 @@ SOCKETS_SHARE = 0.05  # of the time, for reading the machine's table of connecti
 _POLL_S, _CENSUS_S = 0.1, 0.5  # the second is between looks at the processes, which list all of the machine's
 _COMPILER = re.compile(
     r"(cc1\w*|clang.*|hipcc|nvcc|cicc|ptxas|ninja|g?make|g\+\+|gcc|c\+\+|ld(\.\w+)?|cl|link)(\.exe)?"
-)
-
-# Who or what stopped a run.
-USER, LIMIT, HANG, PATTERN, CALLER, HELPERS, KEYBOARD, FILES = (
-    *("user", "limit", "hang", "pattern", "caller", "helpers", "keyboard", "files"),
 )
 
 
