@@ -1,97 +1,94 @@
 """From a PyTorch failure on an AMD GPU to its cause, a proven workaround and a report.
 
 The names in `__all__` are the public interface; every submodule is private. They load on first
-use, so that importing the package stays quick.
+use, so that importing the package stays quick. A new one gets a line in `_HOMES`, and an import for
+type checkers and editors, which cannot read that table.
 """
 
 import sys
 from importlib import import_module
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from rocmlab.api.capture import capture
-    from rocmlab.api.compare import compare
-    from rocmlab.api.diagnosis import diagnose
-    from rocmlab.api.dispatch import why
-    from rocmlab.api.doctor import doctor, probe
-    from rocmlab.api.examples import example
-    from rocmlab.api.investigate import investigate
-    from rocmlab.api.notebook import gate, parameters
-    from rocmlab.api.reducing import script, shrink
-    from rocmlab.api.replay import replay
-    from rocmlab.api.reports import report
-    from rocmlab.api.run import Run
-    from rocmlab.api.studies import hunt, study
-    from rocmlab.api.sweeps import load, run
-    from rocmlab.api.watch import watch
-    from rocmlab.api.workaround import workaround
-    from rocmlab.lab.explore import explore
-    from rocmlab.lab.investigation_form import investigation_form
-    from rocmlab.lab.start_page import start
-    from rocmlab.model.errors import LabError
+    from rocmlab.api.capture import capture as capture
+    from rocmlab.api.compare import compare as compare
+    from rocmlab.api.dispatch import why as why
+    from rocmlab.api.doctor import doctor as doctor
+    from rocmlab.api.doctor import probe as probe
+    from rocmlab.api.examples import example as example
+    from rocmlab.api.investigate import investigate as investigate
+    from rocmlab.api.notebook import gate as gate
+    from rocmlab.api.notebook import parameters as parameters
+    from rocmlab.api.reducing import script as script
+    from rocmlab.api.reducing import shrink as shrink
+    from rocmlab.api.replay import replay as replay
+    from rocmlab.api.reports import report as report
+    from rocmlab.api.run import Run as Run
+    from rocmlab.api.studies import hunt as hunt
+    from rocmlab.api.studies import study as study
+    from rocmlab.api.sweeps import load as load
+    from rocmlab.api.sweeps import run as run
+    from rocmlab.api.watch import watch as watch
+    from rocmlab.api.workaround import workaround as workaround
+    from rocmlab.lab.diagnose import diagnose as diagnose
+    from rocmlab.lab.explore import explore as explore
+    from rocmlab.lab.investigation_form import investigation_form as investigation_form
+    from rocmlab.lab.start_page import start as start
+    from rocmlab.model.errors import LabError as LabError
 
-__all__ = [
-    "LabError",
-    "Run",
-    "capture",
-    "compare",
-    "diagnose",
-    "doctor",
-    "example",
-    "explore",
-    "gate",
-    "hunt",
-    "investigate",
-    "investigation_form",
-    "load",
-    "parameters",
-    "probe",
-    "replay",
-    "report",
-    "run",
-    "script",
-    "shrink",
-    "start",
-    "study",
-    "watch",
-    "why",
-    "workaround",
-]
 _HOMES = {
     "LabError": "model.errors",
     "Run": "api.run",
-    "run": "api.sweeps",
-    "load": "api.sweeps",
-    "start": "lab.start_page",
-    "explore": "lab.explore",
-    "report": "api.reports",
-    "parameters": "api.notebook",
-    "gate": "api.notebook",
-    "doctor": "api.doctor",
-    "probe": "api.doctor",
-    "hunt": "api.studies",
-    "study": "api.studies",
-    "why": "api.dispatch",
-    "replay": "api.replay",
     "capture": "api.capture",
+    "compare": "api.compare",
+    "diagnose": "lab.diagnose",
+    "doctor": "api.doctor",
+    "example": "api.examples",
+    "explore": "lab.explore",
+    "gate": "api.notebook",
+    "hunt": "api.studies",
     "investigate": "api.investigate",
     "investigation_form": "lab.investigation_form",
-    "watch": "api.watch",
-    "example": "api.examples",
-    "shrink": "api.reducing",
-    "workaround": "api.workaround",
+    "load": "api.sweeps",
+    "parameters": "api.notebook",
+    "probe": "api.doctor",
+    "replay": "api.replay",
+    "report": "api.reports",
+    "run": "api.sweeps",
     "script": "api.reducing",
-    "compare": "api.compare",
-    "diagnose": "api.diagnosis",
+    "shrink": "api.reducing",
+    "start": "lab.start_page",
+    "study": "api.studies",
+    "watch": "api.watch",
+    "why": "api.dispatch",
+    "workaround": "api.workaround",
 }
 
+if not TYPE_CHECKING:  # a type checker would accept any name, given `__getattr__`
+    __all__ = sorted(_HOMES)
 
-def __dir__() -> list[str]:
-    return sorted(__all__)
+    class _LazyPackage(ModuleType):
+        """This package, with each public name imported when it is first used."""
+
+        def __getattr__(self, name: str) -> Any:
+            if name not in _HOMES:
+                raise AttributeError(f"module 'rocmlab' has no attribute {name!r}")
+            return getattr(import_module(f"rocmlab.{_HOMES[name]}"), name)
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            # Importing a subpackage binds it here, and `doctor/` would hide the function `doctor`.
+            if not (name in _HOMES and isinstance(value, ModuleType)):
+                super().__setattr__(name, value)
+
+        def __dir__(self) -> list[str]:
+            return list(__all__)
+
+    sys.modules[__name__].__class__ = _LazyPackage
 
 
 def load_ipython_extension(shell: Any) -> None:
-    """Importing rocmlab in a notebook does this, as `%load_ext rocmlab` does."""
+    """Register `%%rocmlab`. Importing rocmlab in a notebook does this, as `%load_ext rocmlab` does."""
 
     def rocmlab(line: str, cell: str) -> Any:
         """Run the cell in a process of its own, under a panel of toggles.
@@ -108,10 +105,3 @@ def load_ipython_extension(shell: Any) -> None:
 
 if _shell := getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)():
     load_ipython_extension(_shell)
-
-if not TYPE_CHECKING:  # else a type checker would accept any name
-
-    def __getattr__(name: str) -> Any:
-        if name not in _HOMES:
-            raise AttributeError(f"module 'rocmlab' has no attribute {name!r}")
-        return getattr(import_module(f"rocmlab.{_HOMES[name]}"), name)

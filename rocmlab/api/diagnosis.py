@@ -1,10 +1,9 @@
-"""`rocmlab.diagnose`: from a log to its cause."""
+"""From a log to its cause, for `rocmlab.diagnose`, the command and the paste box."""
 
 from __future__ import annotations
 
 import os
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from rocmlab.api.sources import readable
 from rocmlab.diagnosis import examples
@@ -16,33 +15,30 @@ from rocmlab.model.errors import LabError, unknown
 from rocmlab.views.diagnosis import LogDiagnosis
 from rocmlab.views.progress import working
 
-if TYPE_CHECKING:
-    from rocmlab.lab.paste_box import PasteBox
 
-
-def diagnose(
-    source: Source | None = None, *, example: str | None = None, shell: str | None = None
-) -> LogDiagnosis | PasteBox:
-    """Name the known ROCm failures in a log, best first, each with its evidence and fixes.
-
-    `source` is the log's text, its bytes, its path or an open file. A string that is nothing but
-    a file's name stands for that file, and the result says so. With no source, this returns a box
-    to paste a log into. `example` names one of the shipped logs instead. `shell` is bash, powershell
-    or cmd; by default it is read from the log.
-    """
+def require_known_shell(shell: str | None) -> None:
+    """Raise unless rocmlab can write commands for `shell`. None leaves the choice to the log."""
     if shell and shell not in SHELLS:
         raise unknown("shell", shell, SHELLS)
+
+
+def diagnose_named(log: Source, name: str, shell: str | None, is_example: bool = False) -> LogDiagnosis:
+    """Diagnose a log that needs no more checking. `name` is what the result calls it, and may be empty."""
+    diagnosis = diagnose_log(log, Facts(shell=shell))
+    return LogDiagnosis.of(replace(diagnosis, source=name), example=is_example)
+
+
+def diagnose(source: Source | None, *, example: str | None = None, shell: str | None = None) -> LogDiagnosis:
+    """Name the known ROCm failures in `source`, or in the shipped log that `example` names."""
+    require_known_shell(shell)
     if example and source is not None:
         raise LabError("give a log or an example, not both")
     if example:
         source, name = examples.example(example), f"the written example {example!r}, not a real log"
     elif source is None:
-        from rocmlab.lab.paste_box import PasteBox
-
-        return PasteBox(shell or "")
+        raise LabError("give a log or an example")
     else:
         source = readable(source)
         name = os.fspath(source) if isinstance(source, os.PathLike) else ""
     with working("Reading the log"):
-        found = diagnose_log(source, Facts(shell=shell))
-    return LogDiagnosis.of(replace(found, source=name), example=bool(example))
+        return diagnose_named(source, name, shell, is_example=bool(example))

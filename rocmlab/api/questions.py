@@ -1,4 +1,4 @@
-"""Asking the user whether a program may run again: in a terminal, in a notebook's cell, or with buttons."""
+"""Asking the user whether a program may run again: in a terminal, or in a notebook's cell."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import sys
 import threading
 from contextlib import suppress
 from queue import Empty, SimpleQueue
-from typing import TYPE_CHECKING
 
 from rocmlab.engine.activity import in_main_thread
 from rocmlab.engine.last_line import terminal_lent
@@ -15,17 +14,16 @@ from rocmlab.investigation.program.session import Ask
 from rocmlab.model.words import ALWAYS, NO, YES, in_notebook, printable
 from rocmlab.views.progress import unattended
 
-if TYPE_CHECKING:
-    from rocmlab.lab.widgets.status import Status
-
 _CHOICES = "[y]es, [a]lways or [N]o: "
 
 
 def _meaning(typed: str) -> str:
+    """Return YES, ALWAYS or NO, by the first letter that was typed."""
     return {"y": YES, "a": ALWAYS}.get(typed.strip().lower()[:1], NO)
 
 
-def _wait_for(answers: SimpleQueue[str], stop: Stop) -> str:
+def wait_for_answer(answers: SimpleQueue[str], stop: Stop) -> str:
+    """Return the first answer that arrives, or NO if a stop is requested before that."""
     while not stop.requested:
         with suppress(Empty):
             return answers.get(timeout=0.1)
@@ -44,7 +42,7 @@ def _ask_in_terminal(question: str, stop: Stop) -> str:
         threading.Thread(
             target=lambda: answers.put(raw.read(256).decode(errors="replace")), daemon=True
         ).start()
-        return _meaning(_wait_for(answers, stop))
+        return _meaning(wait_for_answer(answers, stop))
 
 
 def _ask_in_cell(question: str, stop: Stop) -> str:
@@ -54,20 +52,7 @@ def _ask_in_cell(question: str, stop: Stop) -> str:
 def usual_asker() -> Ask | None:
     """Return how to ask whoever has called a function or a command, or None if nobody is there."""
     if in_notebook():
-        return _ask_in_cell if in_main_thread() and not unattended() else None
+        can_type = in_main_thread() and not unattended()
+        return _ask_in_cell if can_type else None
     at_a_terminal = all(stream and stream.isatty() for stream in (sys.stdin, sys.stderr))
     return _ask_in_terminal if at_a_terminal else None
-
-
-def asker_with_buttons(status: Status) -> Ask:
-    """Return how a widget's thread asks, below this progress line."""
-
-    def ask(question: str, stop: Stop) -> str:
-        answers: SimpleQueue[str] = SimpleQueue()
-        status.ask(question, answers.put)
-        try:
-            return _wait_for(answers, stop)
-        finally:
-            status.ask("", answers.put)
-
-    return ask

@@ -9,7 +9,6 @@ from typing import Any
 
 from rocmlab.api.answer_files import Investigation
 from rocmlab.api.investigate import inquire, investigate
-from rocmlab.api.questions import asker_with_buttons
 from rocmlab.engine.interpreter import unquoted
 from rocmlab.engine.outputs import expanded
 from rocmlab.engine.stop import Stop
@@ -17,6 +16,7 @@ from rocmlab.investigation.investigate.runs import Control
 from rocmlab.lab.form_fields import FormFields
 from rocmlab.lab.task import Task
 from rocmlab.lab.task_screen import TaskScreen
+from rocmlab.lab.widgets.status import asker_with_buttons
 from rocmlab.model.errors import unknown
 
 _PATHS = ("script", "python", "cwd", "out")

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from rocmlab.api.questions import asker_with_buttons
 from rocmlab.api.run import Run
 from rocmlab.knowledge.variables import EnvGrid
 from rocmlab.lab.background import Background
@@ -16,6 +15,7 @@ from rocmlab.lab.panel.state import Desk
 from rocmlab.lab.panel.stepper import Stepper
 from rocmlab.lab.panel.subjects import Bench
 from rocmlab.lab.panel.sweeper import Sweeper
+from rocmlab.lab.widgets.status import asker_with_buttons
 from rocmlab.views.progress import unattended
 
 

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from queue import SimpleQueue
 from typing import Any
 
 import ipywidgets as widgets
 from markupsafe import Markup
 
+from rocmlab.api.questions import wait_for_answer
+from rocmlab.engine.stop import Stop
+from rocmlab.investigation.program.session import Ask
 from rocmlab.lab.widgets.boxes import box, button, show_if
 from rocmlab.model.words import ALWAYS, NO, YES
 from rocmlab.views.view import render
@@ -61,3 +65,17 @@ class Status:
 
     def refuse(self, reason: str) -> None:
         self.problem.value = reason and problem_html(reason)
+
+
+def asker_with_buttons(status: Status) -> Ask:
+    """Return how a widget's thread asks, below this progress line."""
+
+    def ask(question: str, stop: Stop) -> str:
+        answers: SimpleQueue[str] = SimpleQueue()
+        status.ask(question, answers.put)
+        try:
+            return wait_for_answer(answers, stop)
+        finally:
+            status.ask("", answers.put)
+
+    return ask
