@@ -47,7 +47,10 @@ def _workarounds(pool: Pool, checkup: Checkup, timeout: float, stop: Stop) -> di
     return searches
 
 
-def _report(python: PathLike | None, device: str | None, timeout: float, stop: Stop) -> DoctorReport:
+def check_installation(
+    python: PathLike | None, device: str | None, timeout: float, stop: Stop
+) -> DoctorReport:
+    """Do what `doctor` does, for a caller that may stop it. A stop raises Stopped."""
     timeout = Options(timeout=timeout).timeout
     with working("Checking the installation"), Pool(python) as pool:
         found = examine(pool, device, timeout, stop)
@@ -57,9 +60,9 @@ def _report(python: PathLike | None, device: str | None, timeout: float, stop: S
 def checkup(
     python: PathLike | None, device: str | None, timeout: float, say: Callable[[str, str], None], stop: Stop
 ) -> DoctorReport:
-    """`doctor` for a form, which is told what is being done and a detail. Raises Stopped."""
+    # TEMPORARY: call check_installation inside activity.listening
     with activity.shown(lambda task, seconds: say(task.doing, task.detail)):
-        return _report(python, device, timeout, stop)
+        return check_installation(python, device, timeout, stop)
 
 
 def doctor(
@@ -70,7 +73,7 @@ def doctor(
     An operator that fails is diagnosed, and workarounds are tried for it. `timeout` is the seconds
     that the import of torch, or one run, may take.
     """
-    return _report(python, device, timeout, Stop())
+    return check_installation(python, device, timeout, Stop())
 
 
 @working("Trying the build tool")

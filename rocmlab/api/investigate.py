@@ -4,58 +4,58 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
-from types import SimpleNamespace
 from typing import Any
 
 from rocmlab.api.answer_files import Investigation, write_answer
 from rocmlab.api.programs import warn_once
 from rocmlab.api.questions import usual_asker
 from rocmlab.api.sweeps import PathLike
+from rocmlab.engine import activity
 from rocmlab.engine.answer_folder import answer_folder
 from rocmlab.engine.child import echo_to
 from rocmlab.engine.pool import TIMEOUT_S, Options, Pool
 from rocmlab.engine.user_files import file_stem
 from rocmlab.investigation.investigate import steps
-from rocmlab.investigation.investigate.progress import InquiryJob, Wishes
-from rocmlab.investigation.investigate.runs import Control, Runs
+from rocmlab.investigation.investigate.progress import InquiryJob
+from rocmlab.investigation.investigate.request import FrontEnd, InvestigateRequest
+from rocmlab.investigation.investigate.runs import Runs
 from rocmlab.investigation.program.builds import pythons_for, version_of
-from rocmlab.investigation.program.cases import expand
 from rocmlab.investigation.program.change import Change
-from rocmlab.investigation.program.program import program_of
 from rocmlab.investigation.program.run import Watch
 from rocmlab.investigation.program.session import Ask, Halted, Session
 from rocmlab.investigation.program.supervision import asked_limits
 from rocmlab.knowledge.variables import EnvGrid
-from rocmlab.model.axes import real, whole
+from rocmlab.model import defaults
 from rocmlab.model.errors import LabError
 from rocmlab.model.words import in_notebook
 from rocmlab.views.answer.page import FILES
-from rocmlab.views.progress import doing_line
+from rocmlab.views.progress import log_steps, working
 
 
-def _wishes(asked: Any) -> Wishes:
-    spans = (
-        real(name, "", None, least=0.001).parse(getattr(asked, name))
-        for name in ("search_seconds", "shrink_seconds")
-    )
-    return Wishes(bool(asked.slow), whole("finding", "", 0, least=0).parse(asked.finding), *spans)
+def inquire(control: Any, asked: Any, ask: Ask | None) -> Investigation:  # TEMPORARY: call run_investigation
+    control.ask = ask
+    with activity.on_each_step(lambda step: control.say(step.doing, step.detail)):
+        return run_investigation(InvestigateRequest(**vars(asked)), control)
 
 
-def inquire(control: Control, asked: Any, ask: Ask | None) -> Investigation:
-    """Investigate, and write the answer. `asked` has every argument of `investigate` as an attribute."""
-    program = program_of(
-        asked.script, asked.module, asked.args, asked.cwd, asked.fail_pattern, asked.check, [asked.python]
-    )
-    case, *more = expand(program, asked.env, device=asked.device)
-    if more:
-        raise LabError("an investigation starts from one setting; give each variable one value")
-    wishes = _wishes(asked)
+def run_in_foreground(request: InvestigateRequest) -> Investigation:
+    """Investigate for a caller who waits at a terminal, a log or a notebook's cell."""
+    with working("Starting"), log_steps():
+        front_end = FrontEnd(echo_to(sys.stdout if in_notebook() else sys.stderr), usual_asker())
+        return run_investigation(request, front_end)
+
+
+@activity.doing("Starting")
+def run_investigation(asked: InvestigateRequest, control: FrontEnd) -> Investigation:
+    """Investigate, and write the answer's files."""
+    program = asked.program()
+    case, wishes = asked.only_case(program, "an investigation"), asked.validated()
     limits = asked_limits(Options(timeout=asked.timeout).timeout, asked.calls, asked.seconds)
     program = program.under(*pythons_for(program, [asked.python]))
     stem = f"{file_stem(program.name)}-investigation"
     with (
         answer_folder(asked.out, stem, FILES, asked.overwrite) as folder,
-        Session(program, asked.yes, ask) as session,
+        Session(program, asked.yes, control.ask) as session,
         Pool(program.python) as pool,
     ):
         version = version_of(program.python, program, control.stop)
@@ -95,8 +95,8 @@ def investigate(
     seconds: float | None = None,
     timeout: float = TIMEOUT_S,
     finding: int = 0,
-    search_seconds: float = Wishes.search_seconds,
-    shrink_seconds: float = Wishes.shrink_seconds,
+    search_seconds: float = defaults.INVESTIGATE_SEARCH_S,
+    shrink_seconds: float = defaults.INVESTIGATE_SHRINK_S,
     yes: bool = False,
 ) -> Investigation:
     """Watch every operator call of a script, a command or a `module`; find the guilty one; and prove a fix.
@@ -108,8 +108,25 @@ def investigate(
     follows another culprit than the likeliest. `yes` goes on after a GPU hang, or without the original of a
     file, and does not ask.
     """
-    asked = SimpleNamespace(**locals())
-    with doing_line() as say:
-        return inquire(
-            Control(say, echo_to(sys.stdout if in_notebook() else sys.stderr)), asked, usual_asker()
-        )
+    request = InvestigateRequest(
+        script=script,
+        module=module,
+        args=args,
+        python=python,
+        out=out,
+        overwrite=overwrite,
+        slow=slow,
+        cwd=cwd,
+        env=env,
+        device=device,
+        fail_pattern=fail_pattern,
+        check=check,
+        calls=calls,
+        seconds=seconds,
+        timeout=timeout,
+        finding=finding,
+        search_seconds=search_seconds,
+        shrink_seconds=shrink_seconds,
+        yes=yes,
+    )
+    return run_in_foreground(request)

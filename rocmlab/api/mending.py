@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shlex
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from rocmlab.api.launcher import Launcher, numbered
@@ -10,6 +11,7 @@ from rocmlab.api.programs import new_session, warn_once
 from rocmlab.api.run import ProgramSweep, Run
 from rocmlab.api.subject import differences
 from rocmlab.api.sweeps import PathLike
+from rocmlab.engine import activity
 from rocmlab.engine.pool import TIMEOUT_S, Options
 from rocmlab.engine.sweep import now
 from rocmlab.investigation import override
@@ -21,7 +23,7 @@ from rocmlab.investigation.program.results import ProgramRunner
 from rocmlab.investigation.search.of_program import mend
 from rocmlab.investigation.search.result import SearchResult
 from rocmlab.investigation.search.speed import speed_up
-from rocmlab.investigation.search.trials import PlainTrials, Report, TrialLog
+from rocmlab.investigation.search.trials import PlainTrials, TrialLog
 from rocmlab.knowledge.variables import EnvGrid, require_listed
 from rocmlab.model.case import PROGRAM_AXES, Case
 from rocmlab.model.errors import LabError
@@ -29,7 +31,7 @@ from rocmlab.model.record import name_of
 from rocmlab.model.result import Result
 from rocmlab.model.words import in_notebook, option
 from rocmlab.views import program_search as mending_view
-from rocmlab.views.progress import status_line
+from rocmlab.views.progress import log_steps
 from rocmlab.views.view import Displayed, View
 
 
@@ -60,14 +62,23 @@ class Mended(SearchResult, Displayed):
 
 
 def search_switches(
-    runner: ProgramRunner, case: Case, slow: bool, options: Options, seconds: float, report: Report
+    runner: ProgramRunner,
+    case: Case,
+    slow: bool,
+    options: Options,
+    seconds: float,
+    report: Callable[[str, int, int], None] = lambda *told: None,  # TEMPORARY: use activity.listening
 ) -> Mended:
     """Search for the switches that mend a program, or with `slow` for those that speed it up."""
     build, session = runner.build, runner.session
     if refusal := override.refusal(case.env, build.machine):
         raise LabError(refusal)
-    log = TrialLog(PlainTrials(runner, case, options.timeout), options.stop, report, seconds)
-    found = (speed_up if slow else mend)(log)
+    log = TrialLog(PlainTrials(runner, case, options.timeout), options.stop, seconds=seconds)
+    with (
+        activity.doing("Starting the search"),
+        activity.on_each_step(lambda s: report(s.doing, s.done, s.total)),
+    ):
+        found = (speed_up if slow else mend)(log)
     found = replace(found, notes=(*filter(None, [build.problem]), *found.notes, *session.notes))
     return Mended(**vars(found), _python=build.python, _program=session.program)
 
@@ -101,10 +112,8 @@ class Request:
         options = Options(timeout=self.timeout)
         (build,) = open_builds(program, [self.python])
         warn_once(program)
-        with new_session(program, self.yes) as session, status_line() as report:
-            return search_switches(
-                ProgramRunner(session, build), case, self.slow, options, self.seconds, report
-            )
+        with new_session(program, self.yes) as session, log_steps("{done} of {total} s"):
+            return search_switches(ProgramRunner(session, build), case, self.slow, options, self.seconds)
 
     def from_start(self, env: EnvGrid) -> Mended:
         assert self.program

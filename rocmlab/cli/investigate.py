@@ -47,14 +47,35 @@ def investigate(
     yes: options.Yes = False,
 ) -> None:
     """From a program that fails, is wrong or is slow, to the guilty call and a proven fix. Start here."""
-    from rocmlab.api import investigate as api
+    from rocmlab.api.investigate import run_in_foreground
+    from rocmlab.investigation.investigate.request import InvestigateRequest
 
     words = list(words or ())
     args = options.arguments(context, words)
     if words[1:]:
         raise LabError("investigate takes one script; its arguments go after --")
-    own = {name: value for name, value in context.params.items() if name not in ("words", "as_json")}
-    found = api.investigate(next(iter(words), None), args=args, **own)
+    request = InvestigateRequest(
+        script=words[0] if words else None,
+        module=module,
+        args=args,
+        python=python,
+        out=out,
+        overwrite=overwrite,
+        slow=slow,
+        cwd=cwd,
+        env=env,
+        device=device,
+        fail_pattern=fail_pattern,
+        check=check,
+        calls=calls,
+        seconds=seconds,
+        timeout=timeout,
+        finding=finding,
+        search_seconds=search_seconds,
+        shrink_seconds=shrink_seconds,
+        yes=yes,
+    )
+    found = run_in_foreground(request)
     say(json.dumps(found.to_dict(), indent=2) if as_json else repr(found))
     if found.outcome == "slow":
         raise typer.Exit(1)

@@ -25,7 +25,7 @@ class LastLine:
         self.terminal = terminal
         self._lock = threading.RLock()
         self._cells = 0  # that it covers now
-        self._tasks = activity.tasks()
+        self._tasks = activity.stack()
         self._unended: str | None = None  # what was being done when other output stopped in mid-line
         self._quiet_from = 0.0
         self._lent = False

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from rocmlab.engine import activity
-from rocmlab.engine.activity import Task
+from rocmlab.engine.activity import Activity
 from rocmlab.engine.last_line import LastLine, last_line
 from rocmlab.model.words import printable
 from rocmlab.views.kernel import current_kernel
@@ -30,7 +30,7 @@ def _clock(seconds: float) -> str:
     return "{}:{:02}".format(*divmod(int(seconds), 60))
 
 
-def _draw(line: LastLine, task: Task, seconds: float) -> None:
+def _draw(line: LastLine, task: Activity, seconds: float) -> None:
     from rich.console import Console
     from rich.progress_bar import ProgressBar
     from rich.spinner import Spinner
@@ -54,7 +54,7 @@ def _draw(line: LastLine, task: Task, seconds: float) -> None:
 
 @contextmanager
 def _in_terminal() -> Iterator[None]:
-    with last_line() as line, activity.shown(lambda task, seconds: _draw(line, task, seconds)):
+    with last_line() as line, activity.on_each_tick(lambda task, seconds: _draw(line, task, seconds)):
         yield
 
 
@@ -68,7 +68,7 @@ def _in_cell() -> Iterator[None]:
     handle: Any = DisplayHandle()  # type: ignore[no-untyped-call]
     last = ""
 
-    def draw(task: Task, seconds: float) -> None:
+    def draw(task: Activity, seconds: float) -> None:
         nonlocal last
         bar = f'value="{task.done}" max="{task.total}"' if task.total else ""
         html = _HTML.format(bar, _clock(seconds), escape(task.text))
@@ -77,7 +77,7 @@ def _in_cell() -> Iterator[None]:
         last = html
 
     try:
-        with activity.shown(draw):
+        with activity.on_each_tick(draw):
             yield
     finally:
         if last:
@@ -95,7 +95,7 @@ def _screen() -> AbstractContextManager[None]:
 
 
 @contextmanager
-def working(what: str) -> Iterator[Task]:
+def working(what: str) -> Iterator[Activity]:
     """Around any work that may be long, as a block or a decorator. What is said inside it refines it."""
     with activity.doing(what) as task, _screen():
         yield task
@@ -106,44 +106,32 @@ def _in_log() -> bool:
     return not (activity.is_shown() or current_kernel() or not sys.stderr or sys.stderr.isatty())
 
 
-def _announce(task: Task, doing: str, lead: str) -> None:
-    if doing != task.doing and _in_log():
-        print(f"[{lead}] {doing}", file=sys.stderr, flush=True)
-    task.doing = doing
+def log_steps(lead: str = "rocmlab") -> AbstractContextManager[None]:
+    """Return a context in which a log gets a line for each new step, however short.
+
+    The line begins with `lead` in brackets, which may use the activity's `{done}` and `{total}`.
+    """
+    last = ""
+
+    def log(step: Activity) -> None:
+        nonlocal last
+        if step.doing != last and _in_log():
+            print(
+                f"[{lead.format(done=step.done, total=step.total)}] {step.doing}", file=sys.stderr, flush=True
+            )
+        last = step.doing
+
+    return activity.on_each_step(log)
 
 
 def logged() -> AbstractContextManager[None]:
     """Inside `working`, for a search whose steps a log should show too."""
     last = ""
 
-    def tell(task: Task, seconds: float) -> None:
+    def tell(task: Activity, seconds: float) -> None:
         nonlocal last
         if (text := task.text) != last:
             print(f"[{_clock(seconds)}] {printable(text)}", file=sys.stderr, flush=True)
         last = text
 
-    return activity.shown(tell) if _in_log() else nullcontext()
-
-
-@contextmanager
-def status_line() -> Iterator[Callable[[str, int, int], None]]:
-    """Call it with what is being done, and the seconds used and allowed."""
-    with working("Starting the search") as task:
-
-        def advance(doing: str, used: int, allowed: int) -> None:
-            _announce(task, doing, f"{used} of {allowed} s")
-            task.detail, task.done, task.total = f"{used} of {allowed} s used", min(used, allowed), allowed
-
-        yield advance
-
-
-@contextmanager
-def doing_line() -> Iterator[Callable[[str, str], None]]:
-    """Call it with what is being done, and a detail that keeps changing."""
-    with working("Starting") as task:
-
-        def say(doing: str, detail: str) -> None:
-            _announce(task, doing, "rocmlab")
-            task.detail = detail
-
-        yield say
+    return activity.on_each_tick(tell) if _in_log() else nullcontext()

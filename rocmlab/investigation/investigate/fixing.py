@@ -7,6 +7,7 @@ from collections.abc import Generator, Iterable
 from contextlib import closing
 from dataclasses import dataclass, replace
 
+from rocmlab.engine import activity
 from rocmlab.engine.pool import Options
 from rocmlab.engine.stop import Stopped
 from rocmlab.investigation.investigate.alone import alone, valid_cases
@@ -93,13 +94,13 @@ class Fixer:
 
     def _alone(self, culprit: Culprit) -> Result | None:
         runs = self.runs
-        runs.control.say(f"Repeating the {culprit.op} call by itself", "")
+        activity.step(f"Repeating the {culprit.op} call by itself")
         env = without_stand_ins(self._fault.run.change.variables)
         return alone(runs.pool, self.machine, culprit, env, self._options)
 
     def _mends_call(self, search: CallSearch) -> Generator[tuple[Change, str]]:
         """Yield each change that mends the call by itself, with why one pass would prove it."""
-        self.runs.control.say(f"Trying workarounds on the {self.culprit.op} call", "")
+        activity.step(f"Trying workarounds on the {self.culprit.op} call")
         with closing(search.workarounds()) as workarounds:
             for one in workarounds:
                 # A variable that is read early takes another interpreter, which may be a luckier one.

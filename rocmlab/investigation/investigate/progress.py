@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from rocmlab.investigation.investigate.fixing import Fault
+from rocmlab.investigation.investigate.request import InvestigateRequest
 from rocmlab.investigation.investigate.runs import Runs
 from rocmlab.investigation.program.builds import PythonBuild
 from rocmlab.investigation.program.change import Change
@@ -17,14 +18,6 @@ from rocmlab.investigation.search.result import SearchResult
 from rocmlab.investigation.search.trials import PlainTrials, TrialLog
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Result
-
-
-@dataclass(frozen=True)
-class Wishes:
-    slow: bool = False
-    finding: int = 0  # which of the culprits to follow first
-    search_seconds: float = 300.0  # for the search over switches
-    shrink_seconds: float = 15.0
 
 
 @dataclass(frozen=True)
@@ -54,7 +47,7 @@ class InquiryJob:
     runs: Runs
     start: Change  # the user's own variables and device
     python_version: str
-    wishes: Wishes
+    wishes: InvestigateRequest
     so_far: Callable[[], Progress | None] = field(default=lambda: None, init=False)
 
     def plain_trials(self, known: Progress, timeout: float) -> PlainTrials:
@@ -67,8 +60,5 @@ class InquiryJob:
         """Return a new log for unwatched runs. `timed`, it has the seconds of a search over switches."""
         control = self.runs.control
         trials = self.plain_trials(known, max(self.runs.limits.call_seconds, 3 * known.last.seconds))
-
-        def report(doing: str, used: int, allowed: int) -> None:
-            control.say(doing, f"{used} of {allowed} s" if allowed else "")
-
-        return TrialLog(trials, control.stop, report, self.wishes.search_seconds if timed else math.inf)
+        seconds = self.wishes.search_seconds if timed else math.inf
+        return TrialLog(trials, control.stop, seconds=seconds)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from rocmlab.engine import activity
 from rocmlab.engine.stop import Stop
 from rocmlab.investigation.investigate.runs import Goal, Runs
 from rocmlab.investigation.program.change import Change
@@ -42,7 +43,6 @@ class Retrial:
         self.goal = Goal(before, culprit)
         self.last_run: dict[str, ProgramRun] = {}  # by a change's key
         self._new_failures: dict[tuple[str, bool], str] = {}  # each with the first change that led to it
-        self._doing = ""
 
     @property
     def program(self) -> Program:
@@ -57,11 +57,8 @@ class Retrial:
 
     def new_log(self, seconds: float = math.inf) -> TrialLog:
         """Return a log of these trials, which begins with the run that showed the fault."""
-
-        def report(doing: str, used: int, allowed: int) -> None:
-            self._doing = doing if math.isinf(seconds) else f"Searching the switches. {doing}"
-
-        log = TrialLog(self, self.runs.control.stop, report, seconds)
+        title = "" if math.isinf(seconds) else "Searching the switches. "
+        log = TrialLog(self, self.runs.control.stop, seconds=seconds, title=title)
         log.add(UNCHANGED, self._as_result(self.goal.run))
         return log
 
@@ -139,7 +136,11 @@ class Retrial:
         earlier = self.last_run.get(change.key)
         brief = bool(earlier and earlier.was_cut) or not change.words
         run = self.runs.watch(
-            self._doing, self.start.plus(change), self.goal, stop, brief and self.goal.run.was_cut
+            activity.current().doing,
+            self.start.plus(change),
+            self.goal,
+            stop,
+            brief and self.goal.run.was_cut,
         )
         result = self._verdict(run, change)
         if result.verdict == "pass" or not earlier:

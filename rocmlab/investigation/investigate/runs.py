@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
+from rocmlab.engine import activity
 from rocmlab.engine.child import Listener
 from rocmlab.engine.pool import Pool
 from rocmlab.engine.stop import Stop, Stopped
+from rocmlab.investigation.investigate.request import FrontEnd
 from rocmlab.investigation.program import printed
 from rocmlab.investigation.program.change import Change
 from rocmlab.investigation.program.program import Program
@@ -27,20 +29,6 @@ TO_FINISH_S = 120.0  # that a changed program gets to finish in, beyond the time
 QUIET_S, QUIET_UNKNOWN_S = 3.0, 10.0
 LEAST_CALL_S = 10.0  # however soon the user has taken a call for hung
 _SERIALISED = Change(switches={"serialize": "on"})
-
-
-@dataclass
-class Control:
-    """Carries an investigation's progress to the person who waits for it, and their Stop back."""
-
-    say: Callable[[str, str], None] = lambda doing, detail: None
-    show: Listener = lambda data: None  # the program's output
-    stop: Stop = field(default_factory=Stop)
-    watching: bool = False
-
-    def press(self) -> None:
-        """Stop, as Ctrl-C does: end the program if it is running, and else the investigation."""
-        self.stop.request(final=not self.watching)
 
 
 @dataclass(frozen=True)
@@ -82,7 +70,7 @@ class _Until:
     A run that has met its `goal` is ended once it has lasted `enough_s`.
     """
 
-    def __init__(self, control: Control, doing: str, goal: Goal | None, enough_s: float) -> None:
+    def __init__(self, control: FrontEnd, doing: str, goal: Goal | None, enough_s: float) -> None:
         self.control, self.doing, self.goal, self.enough_s = control, doing, goal, enough_s
         self.faulty_since = math.inf
 
@@ -107,12 +95,12 @@ class _Until:
         judged = sum(len(process.events["judged"]) for process in run.journals)
         detail = f"{run.journals.calls:,} calls, {judged:,} judged" + (", a fault found" if functions else "")
         if not run.serves:
-            self.control.say(self.doing, detail)
+            activity.step(self.doing, detail)
         elif goal:
-            self.control.say(f"{self.doing}. Make it do the same again; it ends once that is done", detail)
+            activity.step(f"{self.doing}. Make it do the same again; it ends once that is done", detail)
             return self._server(goal, run, bool(functions))
         else:
-            self.control.say(f"{self.doing}. Make it do what failed, then press Stop or Ctrl-C", detail)
+            activity.step(f"{self.doing}. Make it do what failed, then press Stop or Ctrl-C", detail)
             return ""
         same_fault = bool(goal and goal.culprit and goal.culprit.function in functions)
         wait_s = SETTLE_S if same_fault else AFTER_FAULT_S
@@ -127,7 +115,7 @@ class Runs:
     """Makes the watched runs. `pool` has the workers, which give way to the program."""
 
     def __init__(
-        self, program: Program, session: Session, pool: Pool, limits: Limits, watch: Watch, control: Control
+        self, program: Program, session: Session, pool: Pool, limits: Limits, watch: Watch, control: FrontEnd
     ) -> None:
         self.program, self.session, self.pool, self.control = program, session, pool, control
         self.limits, self.recorder = limits, watch
@@ -152,13 +140,13 @@ class Runs:
         self.session.require_permission(self.program.python, stop)
         limits, enough_s = self._extent(goal)
         recorder = replace(recorder, until=_Until(control, doing, goal, 0 if brief else enough_s))
-        shown = [control.show] * 2 if first is None or first.serves else []
-        control.watching = True
+        shown = [control.show_output] * 2 if first is None or first.serves else []
+        control.program_is_running = True
         try:
-            control.say(doing, "")
+            activity.step(doing)
             run = run_program(self.program, change, limits, recorder, self.session, stop, shown)
         finally:
-            control.watching = False
+            control.program_is_running = False
         self.first = first or run
         if run.end.failure == "timeout" and run.end.stopped_by == USER:
             waited = max(LEAST_CALL_S, *(run.end.time - busy.since for busy in run.end.in_flight))
@@ -220,3 +208,11 @@ class Runs:
             return run
         note = "It passes when each kernel is waited for: suspect a race. The call named may be innocent."
         return replace(run, notes=(*run.notes, note))
+
+
+class Control(FrontEnd):  # TEMPORARY: use FrontEnd, and activity.listening for progress
+    def __init__(
+        self, say: Callable[[str, str], None] = lambda doing, detail: None, show: Listener = lambda data: None
+    ) -> None:
+        super().__init__(show)
+        self.say, self.press = say, self.press_stop

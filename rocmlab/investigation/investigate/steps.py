@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
+from rocmlab.engine import activity
 from rocmlab.engine.stop import Stop, Stopped
 from rocmlab.investigation.evidence import gather
 from rocmlab.investigation.investigate import blame, slowness
@@ -158,7 +159,7 @@ def _unwatched(job: InquiryJob, known: Progress) -> Result | None:
         return None
     more_s = min(PLAIN_RUN_S, job.runs.limits.call_seconds) if run.end.failure == "timeout" else PLAIN_RUN_S
     trials = job.plain_trials(known, timeout=run.seconds + more_s)
-    job.runs.control.say("Running it unwatched", "")
+    activity.step("Running it unwatched")
     return trials.run(UNCHANGED, job.runs.control.stop)
 
 
@@ -243,12 +244,12 @@ def add_evidence_for_maintainers(job: InquiryJob, answer: Answer) -> Answer:
         if fault.run.gpu_risk:
             runs.session.add_risk(GPU, fault.run.gpu_risk)  # the call has been repeated since
             runs.session.require_permission(runs.program.python, stop)
-        runs.control.say("Shrinking the call", "")
+        activity.step("Shrinking the call")
         shrunk = shrink(
             pool, machine, fault.alone, seconds=job.wishes.shrink_seconds, timeout=timeout, stop=stop
         )
         smallest = replace(shrunk.smallest, known=fault.alone.known) if shrunk.reproduced else fault.alone
-        runs.control.say("Writing a script and an issue for the maintainers", "")
+        activity.step("Writing a script and an issue for the maintainers")
         evidence = gather(pool, machine, machine, smallest, stop, searched=fault.search, timeout=timeout)
     except (Stopped, KeyboardInterrupt):
         return replace(answer, stopped=True, halted=runs.session.halted)

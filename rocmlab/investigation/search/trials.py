@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
+from rocmlab.engine import activity
 from rocmlab.engine.pool import Options
 from rocmlab.engine.stop import Deadline, Stop
 from rocmlab.investigation.program.change import Change
@@ -24,8 +25,6 @@ SECONDS = 600.0
 LUCK = 0.01  # the accepted chance that a whole search proves a useless change
 UNCHANGED = Change()
 AS_IT_IS = "Running it as it is"
-# Called before each run with what is being tried, and the seconds used and allowed.
-Report = Callable[[str, int, int], None]
 
 
 class Trials(Protocol):
@@ -85,8 +84,15 @@ class PlainTrials:
 class TrialLog:
     """Every run of one search, by its change. Past `seconds`, or on a stop, a run raises Stopped."""
 
-    def __init__(self, trials: Trials, stop: Stop, report: Report, seconds: float = math.inf) -> None:
-        self.trials, self.seconds, self._report = trials, seconds, report
+    def __init__(
+        self,
+        trials: Trials,
+        stop: Stop,
+        _report: object = None,  # TEMPORARY: pass no callback, and `seconds` by keyword
+        seconds: float = math.inf,
+        title: str = "",
+    ) -> None:
+        self.trials, self.seconds, self.title = trials, seconds, title
         self._start, self.stop = time.monotonic(), Deadline(stop, seconds)
         self._runs: defaultdict[str, list[Result]] = defaultdict(list)
         self.untested: dict[str, Result] = {}  # the last run of a change that told nothing
@@ -111,8 +117,12 @@ class TrialLog:
 
     def announce(self, doing: str, change: Change = UNCHANGED) -> None:
         self.stop.check()
-        allowed = 0 if math.isinf(self.seconds) else int(self.seconds)
-        self._report(f"{doing}: {change.words}" if change.words else doing, int(self.used_s), allowed)
+        what = self.title + (f"{doing}: {change.words}" if change.words else doing)
+        if math.isinf(self.seconds):
+            activity.step(what)
+        else:
+            used, allowed = int(self.used_s), int(self.seconds)
+            activity.step(what, f"{used} of {allowed} s used", min(used, allowed), allowed)
 
     def attempt(
         self, doing: str, change: Change, limit: float = math.inf, tuned: Path | None = None

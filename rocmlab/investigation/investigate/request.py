@@ -1,0 +1,57 @@
+"""What an investigation is asked to do, and how it reaches the person who asked."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+
+from rocmlab.engine.child import Listener
+from rocmlab.engine.stop import Stop
+from rocmlab.investigation.program.request import PathLike, ProgramRequest
+from rocmlab.investigation.program.session import Ask
+from rocmlab.model import defaults
+from rocmlab.model.axes import real, whole
+
+
+def parse_seconds(name: str, value: object) -> float:
+    """Return the option `name` as a positive number of seconds, or refuse it."""
+    return float(real(name, "", None, least=0.001).parse(value))
+
+
+@dataclass(frozen=True, kw_only=True)
+class InvestigateRequest(ProgramRequest):
+    """The arguments of `rocmlab.investigate`, no more and no fewer. The command and the form build it too."""
+
+    script: PathLike | None = None
+    python: PathLike | None = None
+    out: PathLike | None = None
+    overwrite: bool = False
+    slow: bool = False  # the program works, and the question is where its time goes
+    calls: int | None = None  # the watching ends after this many calls
+    seconds: float | None = None  # or after this long
+    finding: int = 0  # which of the culprits to follow first
+    search_seconds: float = defaults.INVESTIGATE_SEARCH_S  # for the search over switches
+    shrink_seconds: float = defaults.INVESTIGATE_SHRINK_S
+
+    def validated(self) -> InvestigateRequest:
+        """Return the request with the options that steer the steps parsed, or refuse one that is wrong."""
+        return replace(
+            self,
+            slow=bool(self.slow),
+            finding=whole("finding", "", 0, least=0).parse(self.finding),
+            search_seconds=parse_seconds("search_seconds", self.search_seconds),
+            shrink_seconds=parse_seconds("shrink_seconds", self.shrink_seconds),
+        )
+
+
+@dataclass
+class FrontEnd:
+    """The terminal, cell or form that started an investigation. Its progress goes to `engine.activity`."""
+
+    show_output: Listener = lambda data: None  # gets what the program prints
+    ask: Ask | None = None  # asks whether a risky run may be made; None if there is nobody to ask
+    stop: Stop = field(default_factory=Stop)
+    program_is_running: bool = field(default=False, init=False)
+
+    def press_stop(self) -> None:
+        """Stop as Ctrl-C does: end the program if it is running, and else the whole investigation."""
+        self.stop.request(final=not self.program_is_running)
