@@ -1,21 +1,75 @@
-"""What a study has to say, once, for both a notebook and a terminal."""
+"""An outcome, written once as blocks, for a notebook, a terminal and an issue.
+
+A new kind of outcome is one function that returns a `Document`, and a result class that is `Documented`.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import NamedTuple, Union
 
-from rocmlab.investigation.analysis.groups import by_cause
 from rocmlab.model.record import RunRecord
 from rocmlab.model.result import Result
-from rocmlab.views.labels import MARKS
-from rocmlab.views.markdown import backticks
-from rocmlab.views.run import banner_of, machine_lines, view_of
-from rocmlab.views.sharing import redactor_for
-from rocmlab.views.summary import micros, qualified
-from rocmlab.views.view import Figure, Part, View, render
+from rocmlab.model.state import Standing
+from rocmlab.views.as_html import to_parts
+from rocmlab.views.as_text import print_blocks, to_text
+from rocmlab.views.blocks import Block, Figure, RawHtml
+from rocmlab.views.view import Displayed, Part, View, render
 
+READABLE_WIDTH = 110  # columns, for a document that is mostly prose
+
+
+@dataclass(frozen=True)
+class Document:
+    """An outcome's blocks, and what they add up to. `View` explains the fields that it shares."""
+
+    headline: str
+    blocks: Sequence[Block]
+    standing: Standing = field(default_factory=Standing)
+    _: KW_ONLY
+    machine: str = ""
+    caveat: str = ""
+    example: bool = False
+    label: str = ""
+    command_lines: tuple[tuple[str, ...], ...] = ()
+    text_width: int | None = None  # prose is wrapped at this even where no terminal asks for it
+
+    def view(self) -> View:
+        """Return it as HTML and figures, for a notebook or a page."""
+        return View(
+            self.headline,
+            to_parts(self.blocks),
+            finding=self.standing.finding,
+            machine=self.machine,
+            minor=self.standing.minor,
+            gaps=self.standing.gaps,
+            caveat=self.caveat,
+            example=self.example,
+            label=self.label,
+            command_lines=self.command_lines,
+        )
+
+    def text(self) -> str:
+        """Return it as plain text, without control codes."""
+        return to_text(self.blocks, self.text_width)
+
+    def print(self) -> None:
+        """Print it: in colour and fitted to a terminal, or as plain text to a pipe."""
+        print_blocks(self.blocks, self.text_width)
+
+
+class Documented(Displayed):
+    """A result that says all that it has to say in its `document`."""
+
+    def document(self) -> Document:
+        raise NotImplementedError
+
+    def view(self) -> View:
+        return self.document().view()
+
+
+# TEMPORARY: all that follows. The studies should write blocks, and call views.run.run_document_of.
 _SYMBOLS = {"good": "✓ ", "bad": "✗ ", "warn": "! ", "odd": "✸ ", "minor": "≈ ", "plain": ""}
 
 
@@ -47,10 +101,14 @@ class Sheet:
 
 
 def verdict(result: Result) -> Badge:
+    from rocmlab.views.labels import MARKS
+
     return Badge(result.shown, MARKS[result.shown].tone)
 
 
 def time_of(result: Result | None) -> str:
+    from rocmlab.views.summary import micros
+
     return micros(result.latency.median_us) if result and result.latency else "-"
 
 
@@ -77,6 +135,12 @@ def _text_table(table: Table) -> Iterator[str]:
 
 
 def sheet_text(run: RunRecord, sheet: Sheet) -> str:
+    from rocmlab.investigation.analysis.groups import by_cause
+    from rocmlab.views.as_markdown import fenced
+    from rocmlab.views.redaction import redactor_for
+    from rocmlab.views.run import machine_lines
+    from rocmlab.views.summary import qualified
+
     blocks = ["\n".join(map(_plain, (qualified(run, sheet.headline), *machine_lines(run), *sheet.remarks)))]
     blocks += [
         "\n".join(_text_table(part)) for part in sheet.parts if isinstance(part, Table) and not part.folded
@@ -85,14 +149,15 @@ def sheet_text(run: RunRecord, sheet: Sheet) -> str:
         first = group.results[0]
         blocks.append(f"{_plain(group.title)}\n  {_plain(f'{first.case.label()}: {first.message}')}")
     body = redactor_for(run)("\n\n".join(blocks))
-    fence = backticks(body, 3)
-    return f"{fence}text\n{body}\n{fence}"
+    return fenced(body)
 
 
 def sheet_view(run: RunRecord, sheet: Sheet) -> View:
-    top = banner_of(run, sheet.headline, sheet.remarks)
+    from rocmlab.views.run import run_document_of
+
     parts: list[Part] = [
         render("sheet.html.j2", table=part, marks=_SYMBOLS) if isinstance(part, Table) else part
         for part in sheet.parts
     ]
-    return view_of(run, sheet.headline, [top, *parts])
+    blocks = [part if isinstance(part, dict) else RawHtml(part) for part in parts]
+    return run_document_of(run, sheet.headline, sheet.remarks, blocks).view()

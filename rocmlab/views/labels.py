@@ -12,6 +12,7 @@ from rocmlab.model.record import settings, unlike, varying
 from rocmlab.model.result import Result
 from rocmlab.model.state import standing_of
 from rocmlab.ops.core.remedies import vendor_library
+from rocmlab.views.blocks import Badge
 
 
 class Mark(NamedTuple):
@@ -31,6 +32,12 @@ MARKS = {  # for each `Result.shown`
     "unsupported": Mark("∅", "plain", "#838b98", "circle-open"),
     "not judged": Mark("?", "plain", "#838b98", "square-open"),
 }
+
+
+def verdict_badge(result: Result) -> Badge:
+    """Return a result's verdict with its symbol and tone."""
+    mark = MARKS[result.shown]
+    return Badge(result.shown, mark.tone, mark.symbol)
 
 
 def library_of(machine: Machine) -> str:

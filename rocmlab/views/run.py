@@ -10,6 +10,8 @@ from markupsafe import Markup
 from rocmlab.investigation.analysis.groups import by_cause
 from rocmlab.model.record import RunRecord
 from rocmlab.views import summary
+from rocmlab.views.blocks import Banner, Block, NewOutput, Only, RawHtml
+from rocmlab.views.document import Document
 from rocmlab.views.grid import run_grid
 from rocmlab.views.grid_layout import Lineup
 from rocmlab.views.labels import MARKS, short_labels, urgency
@@ -117,3 +119,21 @@ def view_of(run: RunRecord, headline: str, parts: Sequence[Part], listed: RunRec
 def run_view(run: RunRecord) -> View:
     parts: list[Part] = [banner(run) + run_grid(run), *run_plots(run.results, run)]
     return view_of(run, summary.headline(run.results), parts)
+
+
+def run_document_of(
+    run: RunRecord, headline: str, remarks: Sequence[str], blocks: Sequence[Block]
+) -> Document:
+    """Return a document about a run: its banner, `blocks`, and in HTML every finding in full."""
+    lead = summary.qualified(run, headline)
+    top = Banner(lead, run.standing.tone, remarks, machine_lines(run), example=is_example(run))
+    details = Only(("html",), lambda: [NewOutput(), RawHtml(details_html(run))])
+    return Document(
+        lead,
+        [top, *blocks, details],
+        run.standing,
+        machine="; ".join(machine_lines(run)),
+        caveat=_caveat(run),
+        example=is_example(run),
+        command_lines=command_lines_of(run),
+    )

@@ -9,6 +9,7 @@ from rocmlab.investigation.analysis.separation import separation
 from rocmlab.model.record import RunRecord, calls_among, is_captured, name_of, tally, unlike
 from rocmlab.model.result import Result
 
+EXAMPLE_LOG = "This log is a written example, not a recording."
 MOST_NAMES = 3
 MINOR = "no more than the call's narrowest dtype rounds anyway"
 LONG_SEARCH = "does not finish MIOpen's kernel search"

@@ -12,12 +12,13 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
 from rocmlab.model.state import Standing
+from rocmlab.views.blocks import Figure as Figure  # FORWARD
+from rocmlab.views.hooks import before_display
 
 TEMPLATES = Path(__file__).with_name("templates")
 PLOTLY_MIME = "application/vnd.plotly.v1+json"
 WIDGET = "application/vnd.jupyter.widget-view+json"
 
-Figure = dict[str, Any]  # plotly's JSON form; building graph objects takes longer than running a case
 Part = Union[Markup, Figure]
 
 
@@ -37,13 +38,13 @@ def render(template: str, **context: Any) -> Markup:
 
 
 def code(text: str, name: str = "") -> Markup:
-    """A command, snippet or issue with a Copy button. With a file's `name`, it can be downloaded too."""
+    """Return a box of text with a Copy button. With a file's `name`, it can be downloaded too."""
     return render("code.html.j2", text=text, name=name)
 
 
 @cache
 def style() -> Markup:
-    """Every stylesheet beside the templates."""
+    """Return every style sheet in templates/ as one element."""
     sheets = "\n".join(path.read_text(encoding="utf-8") for path in sorted(TEMPLATES.glob("*.css")))
     return Markup(f"<style>{sheets}</style>")
 
@@ -55,13 +56,16 @@ def boxed(html: Markup) -> Markup:
 
 @dataclass(frozen=True)
 class View:
-    """An export leads with the `headline` and the `machine` of each view that it holds."""
+    """An outcome as a notebook shows it: pieces of HTML and figures, and what they add up to.
+
+    An export leads with the `headline` and the `machine` of each view that it holds.
+    """
 
     headline: str
     parts: tuple[Part, ...]
     finding: bool = False
     machine: str = ""
-    minor: bool = False  # every finding is
+    minor: bool = False  # every finding is minor
     gaps: tuple[str, ...] = ()  # as in Standing
     caveat: str = ""  # what the outcome cannot show, whatever its verdict
     example: bool = False  # it is of something that comes with rocmlab, not of the user's
@@ -78,23 +82,26 @@ class View:
         return {name: value for name, value in vars(self).items() if name != "parts"}
 
     def outputs(self) -> Iterator[dict[str, Any]]:
-        """Each part as a notebook's output."""
+        """Yield each part as a notebook's output. The first brings the styles and the summary."""
         for index, part in enumerate(self.parts):
-            first = index == 0
-            data: dict[str, Any] = {"text/plain": self.headline if first else ""}
+            is_first = index == 0
+            data: dict[str, Any] = {"text/plain": self.headline if is_first else ""}
             if isinstance(part, Markup):
-                data["text/html"] = str((style() if first else Markup()) + boxed(part))
+                data["text/html"] = str((style() if is_first else Markup()) + boxed(part))
             else:
                 data[PLOTLY_MIME] = part
-            yield {"data": data, "metadata": {"rocmlab": self.summary} if first else {}}
+            yield {"data": data, "metadata": {"rocmlab": self.summary} if is_first else {}}
 
     def _ipython_display_(self) -> None:
         from IPython.display import publish_display_data
 
-        from rocmlab.lab.widgets.output import offer_to_share
+        if not before_display:  # TEMPORARY: until the lab adds its hook
+            from rocmlab.lab.widgets.output import offer_to_share
 
+            before_display.append(offer_to_share)
         if self.headline:
-            offer_to_share(self)
+            for hook in before_display:
+                hook(self)
         for output in self.outputs():
             publish_display_data(**output)  # type: ignore[no-untyped-call]
 
