@@ -10,10 +10,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Callable
 
-from rocmlab.model.errors import LabError, unknown
+from rocmlab.model.errors import LabError, unknown_name
 
 _TIMES = "[xX×]"
-_SWITCH = {
+_SWITCH_WORDS = {
     **dict.fromkeys(("on", "true", "yes", "1"), True),
     **dict.fromkeys(("off", "false", "no", "0"), False),
 }
@@ -27,20 +27,20 @@ _ALIASES = {
 
 def parse_switch(name: str, value: object) -> bool:
     try:
-        return _SWITCH[str(value).strip().lower()]
+        return _SWITCH_WORDS[str(value).strip().lower()]
     except KeyError:
         raise LabError(f"{name} must be on or off (true or false), not {value!r}") from None
 
 
-def _expanded(path: object) -> str:
+def _expand_home(path: object) -> str:
     return os.path.expanduser(str(path))  # noqa: PTH111  pathlib would respell the rest
 
 
 def _is_file(path: str) -> bool:
-    return os.path.isfile(_expanded(path))  # noqa: PTH113  pathlib raises for some names
+    return os.path.isfile(_expand_home(path))  # noqa: PTH113  pathlib raises for some names
 
 
-def _paths(given: str) -> list[str]:
+def _split_paths(given: str) -> list[str]:
     """A comma parts two paths only after a file, or after a name that ends as one of tensors does."""
     if _is_file(given):
         return [given]
@@ -74,7 +74,7 @@ class Axis:
     def _split(self, given: Any) -> list[Any]:
         if isinstance(given, str):
             if self.holds_paths:
-                return _paths(given)
+                return _split_paths(given)
             if not self.holds_sizes:
                 return given.split(self.separator)
             bracketed = re.findall(r"[(\[][^()\[\]]*[)\]]", given)
@@ -102,7 +102,7 @@ def choice(name: str, help: str, *choices: str, optional: bool = False, advanced
         for candidate in (word, word.lower(), _ALIASES.get(word.lower())):
             if candidate in choices:
                 return candidate
-        raise unknown(name, word, choices)
+        raise unknown_name(name, word, choices)
 
     return Axis(name, help, None if optional else choices[0], parse, choices, advanced=advanced)
 
@@ -111,7 +111,7 @@ def switch(name: str, help: str, default: bool, advanced: bool = False) -> Axis:
     return Axis(name, help, default, lambda v: parse_switch(name, v), (True, False), advanced=advanced)
 
 
-def _whole(name: str, value: Any, least: int) -> int:
+def _parse_whole_number(name: str, value: Any, least: int) -> int:
     try:
         parsed = int(value) if isinstance(value, str) else operator.index(value)
     except (TypeError, ValueError):
@@ -121,11 +121,11 @@ def _whole(name: str, value: Any, least: int) -> int:
     return parsed
 
 
-def whole(name: str, help: str, default: int | None, least: int = 1, advanced: bool = True) -> Axis:
-    return Axis(name, help, default, lambda value: _whole(name, value, least), advanced=advanced)
+def whole_number(name: str, help: str, default: int | None, least: int = 1, advanced: bool = True) -> Axis:
+    return Axis(name, help, default, lambda value: _parse_whole_number(name, value, least), advanced=advanced)
 
 
-def real(name: str, help: str, default: float | None, least: float = -math.inf) -> Axis:
+def real_number(name: str, help: str, default: float | None, least: float = -math.inf) -> Axis:
     def parse(value: Any) -> float:
         try:
             parsed = float(value)
@@ -150,10 +150,14 @@ def sizes(
             )
         else:
             parts = value if isinstance(value, Iterable) else [value]
-        return tuple(_whole(f"{name} {value!r}", part, least) for part in parts)
+        return tuple(_parse_whole_number(f"{name} {value!r}", part, least) for part in parts)
 
     return Axis(name, help, default, parse, holds_sizes=True, advanced=advanced)
 
 
-def file(name: str, help: str) -> Axis:
-    return Axis(name, help, None, _expanded, advanced=True, holds_paths=True)
+def file_path(name: str, help: str) -> Axis:
+    return Axis(name, help, None, _expand_home, advanced=True, holds_paths=True)
+
+
+real = real_number  # FORWARD
+whole = whole_number  # FORWARD

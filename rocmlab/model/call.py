@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Callable
+from typing import Any, Callable, NamedTuple
 
 ITEM_BYTES = {
     **dict.fromkeys(("bool", "uint8", "int8"), 1),
@@ -131,3 +131,12 @@ class Call:
     @property
     def results(self) -> tuple[str, ...]:
         return (*self.outputs, *(f"grad_{name}" for name in self.leaves), *self.written)
+
+
+class Site(NamedTuple):
+    line: str = ""  # file:number of the innermost frame outside torch
+    own_line: str = ""  # the same outside every installed package
+    module: str = ""  # its path in the model
+    kind: str = ""  # that module's class
+    model: str = ""  # the class of the outermost module that was called
+    layers: tuple[str, ...] = ()  # the paths below that one of the modules that were called, innermost first

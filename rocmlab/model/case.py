@@ -17,13 +17,13 @@ SCRIPT = "script"  # the `op` of a program
 PROGRAM_AXES = ("script", "args", "fail_pattern", "check", "repeat")
 _LONG_LIST = re.compile(r"(?<=values=)\[[^\[\]]{24,}\]")
 # The axes whose values explain themselves.
-_MAIN = ("op", "script", "test", "function", "arguments", "shape", "dtype", "layout", "mode", "values")
+_MAIN_AXES = ("op", "script", "test", "function", "arguments", "shape", "dtype", "layout", "mode", "values")
 
 # A value of None removes the variable; a variable that is not named is inherited.
 Env = Mapping[str, Optional[str]]
 
 
-def show(value: object) -> str:
+def format_value(value: object) -> str:
     """An axis or variable value, spelt as the command line takes it."""
     if value is None:
         return UNSET
@@ -36,7 +36,7 @@ def show(value: object) -> str:
     return str(value)
 
 
-def _brief(text: str) -> str:
+def _shorten_lists(text: str) -> str:
     """A long list of numbers gives way to a digest, which still tells two cases apart."""
     return _LONG_LIST.sub(lambda found: f"[...{zlib.crc32(found[0].encode(errors='replace')):08x}]", text)
 
@@ -72,16 +72,16 @@ class Case:
     def settings(self) -> Mapping[str, str]:
         """The operator, every axis and every variable, as text."""
         chosen = (*self.axes.items(), *self.switches.items(), *self.env.items())
-        return {"op": self.op, **{name: _brief(show(value)) for name, value in chosen}}
+        return {"op": self.op, **{name: _shorten_lists(format_value(value)) for name, value in chosen}}
 
     def label(self, names: Iterable[str] | None = None) -> str:
         """A short name. By default it holds the main axes and the variables."""
         if names is None and self.is_script:
             names = (name for name in self.settings if name not in ("op", *PROGRAM_AXES[1:]))
-        names = [*_MAIN, "scale", "shift", *self.env] if names is None else list(names)
+        names = [*_MAIN_AXES, "scale", "shift", *self.env] if names is None else list(names)
         if "function" in self.axes and "op" in names:  # it says more
             names = list(dict.fromkeys("function" if name == "op" else name for name in names))
-        return " ".join(phrase(name, self.settings[name]) for name in names if name in self.settings)
+        return " ".join(format_setting(name, self.settings[name]) for name in names if name in self.settings)
 
     def to_json(self) -> dict[str, Any]:
         axes = {name: list(v) if isinstance(v, tuple) else v for name, v in self.axes.items()}
@@ -95,8 +95,12 @@ class Case:
         return cls(str(data["op"]), axes, dict(data.get("env") or {}), dict(data.get("switches") or {}))
 
 
-def phrase(name: str, value: str) -> str:
+def format_setting(name: str, value: str) -> str:
     """`name=value`, or only the value where that explains itself."""
     if name == "arguments":
         return f"({value})"
-    return value if name in _MAIN else f"{name}={value}"
+    return value if name in _MAIN_AXES else f"{name}={value}"
+
+
+phrase = format_setting  # FORWARD
+show = format_value  # FORWARD

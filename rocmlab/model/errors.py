@@ -41,16 +41,20 @@ def one_line(error: BaseException) -> str:
     return exception_line(type(error).__name__, str(error))
 
 
-def told(error: Exception) -> str:
+def message_for_user(error: Exception) -> str:
     """What a widget says of an exception in its thread, which has no cell to raise into."""
     if isinstance(error, (LabError, OSError)):
         return str(error)
     return f"internal error, please report it: {one_line(error)}"
 
 
-def unknown(what: str, given: object, legal: Iterable[str]) -> LabError:
+def unknown_name(what: str, given: object, legal: Iterable[str]) -> LabError:
     """The error for a name that is not one of `legal`."""
     names = list(legal)
     near = get_close_matches(str(given), names, n=1)
     hint = f" (did you mean {near[0]}?)" if near else ""
     return LabError(f"unknown {what} {given!r}{hint}; choose from {', '.join(names)}")
+
+
+told = message_for_user  # FORWARD
+unknown = unknown_name  # FORWARD

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from functools import cache
 from importlib import import_module
 
-from rocmlab.model.errors import unknown
+from rocmlab.model.errors import unknown_name
 from rocmlab.ops.core.spec import Operator
 
 
@@ -19,5 +19,5 @@ def operators() -> Mapping[str, Operator]:
 
 def operator(name: str) -> Operator:
     if name not in operators():
-        raise unknown("operator", name, (op.name for op in operators().values() if op.listed))
+        raise unknown_name("operator", name, (op.name for op in operators().values() if op.listed))
     return operators()[name]

@@ -8,19 +8,25 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from rocmlab.model.axes import sizes, switch, whole
+from rocmlab.model.axes import sizes, switch, whole_number
 from rocmlab.model.call import Call, Code
 from rocmlab.model.case import Case
 from rocmlab.model.errors import LabError
 from rocmlab.model.result import Check
 from rocmlab.ops import layernorm
 from rocmlab.ops.core import norms, remedies, tensors
-from rocmlab.ops.core.budget import narrow, sum_error
+from rocmlab.ops.core.budget import narrow_eps, sum_error
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.live import Aim, Named, Piece, Reading, present, shrunk, spaced, wanted
-from rocmlab.ops.core.smaller import Knob, Smaller, knobs_of, with_groups, without_a_dimension
+from rocmlab.ops.core.prepared_call import PreparedCall, Tensors
+from rocmlab.ops.core.simplify import (
+    ShrinkableNumber,
+    ShrinkRules,
+    shrinkable_numbers,
+    with_groups,
+    without_a_dimension,
+)
 from rocmlab.ops.core.spec import COMMON_AXES, Operator, in_three_dtypes
-from rocmlab.ops.core.trial import Tensors, Trial
 from rocmlab.ops.core.watch import input_axes, layout
 
 AXES = (
@@ -29,7 +35,7 @@ AXES = (
     tensors.LAYOUT,
     tensors.MODE,
     tensors.VALUES,
-    whole(
+    whole_number(
         "groups", "Groups of channels. Default: the largest divisor of 32 that fits.", None, advanced=False
     ),
     switch("affine", "Learn a weight and a bias.", True),
@@ -51,31 +57,31 @@ def group_norm(input: Any, num_groups: int, weight: Any = None, bias: Any = None
     return (y if bias is None else y + bias).movedim(-1, 1)
 
 
-def _groups(case: Case) -> int:
+def _group_count(case: Case) -> int:
     return int(case.get("groups") or math.gcd(32, case["shape"][1]))
 
 
 def call(case: Case) -> Call:
     tensors.require_rank(case, 2, 5, "N x C and up to three spatial sizes")
-    channels, groups = case["shape"][1], _groups(case)
+    channels, groups = case["shape"][1], _group_count(case)
     if channels % groups:
         raise LabError(f"{channels} channels cannot be split into {groups} groups")
     if math.prod(case["shape"]) == groups:
         raise LabError(f"with {groups} groups each has one value, and torch needs at least two")
     parameters = (Code("weight"), Code("bias")) if case["affine"] else (None, None)
-    specs = layernorm.specs(case, (channels,), "weight", "bias")
+    specs = layernorm.tensor_specs(case, (channels,), "weight", "bias")
     return Call(
         _TARGET.functions[0], specs, (Code("input"), groups, *parameters, case["eps"]), definition=group_norm
     )
 
 
-def _budgets(trial: Trial, size: int, piece: Tensors) -> norms.Budgets:
-    dtype, (batch, channels) = trial.tensors["input"].dtype, piece["input"].shape[:2]
+def _budgets(prepared: PreparedCall, size: int, piece: Tensors) -> norms.Budgets:
+    dtype, (batch, channels) = prepared.tensors["input"].dtype, piece["input"].shape[:2]
     x, each = piece["input"].view(batch, channels // size, size, -1), (1, -1, size, 1)
     weight = piece.get("weight", x.new_ones(channels)).view(each)
-    moments = norms.Moments(x, (2, 3), trial.case["eps"], dtype, block=norms.BLOCK)
+    moments = norms.Moments(x, (2, 3), prepared.case["eps"], dtype, block=norms.BLOCK)
     # The operator returns its statistics in the input's dtype, and GPUs normalise with those.
-    normal = norms.Normalised.of(moments, (2, 3), dtype, narrow(dtype))
+    normal = norms.Normalised.of(moments, (2, 3), dtype, narrow_eps(dtype))
     bias = piece["bias"].view(each) if "bias" in piece else 0 * weight
     yield from norms.output_budget(normal, weight, bias, sum_error(0, dtype))
     if "grad" in piece:
@@ -83,16 +89,16 @@ def _budgets(trial: Trial, size: int, piece: Tensors) -> norms.Budgets:
         yield from norms.gradient_budgets(normal, weight, grad, dtype, x.numel() // channels)
 
 
-def judge(trial: Trial, got: Tensors) -> list[Check]:
+def judge(prepared: PreparedCall, got: Tensors) -> list[Check]:
     """A few whole groups at a time."""
-    size = trial.case["shape"][1] // _groups(trial.case)
+    size = prepared.case["shape"][1] // _group_count(prepared.case)
     along = dict.fromkeys(("weight", "bias", "grad_weight", "grad_bias"), 0)
     along.update(dict.fromkeys(("input", "grad", "output", "grad_input"), 1))
 
     def of_piece(x: Any, groups: int, *rest: Any) -> Any:
         return group_norm(x, x.shape[1] // size, *rest)
 
-    return norms.judge_in_pieces(trial, got, along, partial(_budgets, trial, size), size, of_piece)
+    return norms.judge_in_pieces(prepared, got, along, partial(_budgets, prepared, size), size, of_piece)
 
 
 def _pieces(invstd: Any, reading: Reading, got: Named, aim: Aim) -> Iterator[Piece]:
@@ -101,7 +107,7 @@ def _pieces(invstd: Any, reading: Reading, got: Named, aim: Aim) -> Iterator[Pie
     first: Any = got.get("output", got.get("grad_input", x))
     at = aim.through(first)
     sizes = (1 if got.keys() & {"grad_weight", "grad_bias"} else len(x), groups)
-    fits = shrunk(x.numel(), sizes, norms.LIVE * aim.most)
+    fits = shrunk(x.numel(), sizes, norms.LIVE_PIECE_FACTOR * aim.most)
     batch, some = spaced(sizes, (at[0], at[1] * groups // x.shape[1]), fits)
 
     def cut(tensor: Any) -> Any:
@@ -112,11 +118,11 @@ def _pieces(invstd: Any, reading: Reading, got: Named, aim: Aim) -> Iterator[Pie
     tensors, got = ({name: cut(tensor) for name, tensor in of.items()} for of in (reading.tensors, got))
     axes = {"shape": tuple(tensors["input"].shape), "groups": len(range(groups)[some]), "strides": None}
     if invstd is not None:
-        axes["eps"] = norms.eps_behind(tensors["input"], invstd.view(len(x), -1)[batch, some], True)
+        axes["eps"] = norms.infer_eps(tensors["input"], invstd.view(len(x), -1)[batch, some], True)
     yield Piece(axes, tensors, got, axes["shape"] == x.shape)
 
 
-def _read(given: Named) -> Reading | None:
+def _read_real_call(given: Named) -> Reading | None:
     """A program's call of the kernel, forward or backward."""
     x, grad = given["input"], given.get("grad_out")
     if x.shape[:2] != (given["N"], given["C"]):
@@ -134,9 +140,12 @@ def _read(given: Named) -> Reading | None:
     return Reading(axes, tensors, ["output"] if grad is None else gradients, pieces)
 
 
-def _knobs(case: Case) -> list[Knob]:
-    groups = _groups(case)
-    return [Knob(groups, 1, partial(with_groups, case, "groups", groups)), *knobs_of(case, "shape")]
+def _shrinkable_numbers(case: Case) -> list[ShrinkableNumber]:
+    groups = _group_count(case)
+    return [
+        ShrinkableNumber(groups, 1, partial(with_groups, case, "groups", groups)),
+        *shrinkable_numbers(case, "shape"),
+    ]
 
 
 OPERATORS = (
@@ -148,15 +157,15 @@ OPERATORS = (
         judge=judge,
         bytes_moved=norms.bytes_moved,
         remedies=partial(remedies.usual_remedies, target=_TARGET),
-        smaller=Smaller(
-            _knobs,
+        smaller=ShrinkRules(
+            _shrinkable_numbers,
             partial(without_a_dimension, first=2),
             {"mode": "eval", "affine": False},
             last=("affine",),
         ),
         smoke=in_three_dtypes("groupnorm", "Group norm", shape=(2, 64, 16, 16)),
-        judged_at_once=lambda case: math.prod(case["shape"]) // _groups(case),
-        reads=dict.fromkeys(("native_group_norm", "native_group_norm_backward"), _read),
+        judged_at_once=lambda case: math.prod(case["shape"]) // _group_count(case),
+        reads=dict.fromkeys(("native_group_norm", "native_group_norm_backward"), _read_real_call),
         panel={"layout": ["contiguous", "channels_last"], "dtype": ["float32", "float16", "bfloat16"]},
     ),
 )

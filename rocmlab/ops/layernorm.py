@@ -8,18 +8,18 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from rocmlab.model.axes import choice, sizes, switch, whole
+from rocmlab.model.axes import choice, sizes, switch, whole_number
 from rocmlab.model.call import Call, Code, TensorSpec, Values
-from rocmlab.model.case import Case, show
+from rocmlab.model.case import Case, format_value
 from rocmlab.model.errors import LabError
 from rocmlab.model.result import Check
 from rocmlab.ops.core import norms, remedies, tensors
-from rocmlab.ops.core.budget import narrow, sum_error
+from rocmlab.ops.core.budget import narrow_eps, sum_error
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.live import WHOLE, Aim, Named, Piece, Reading, present, shrunk, spaced, wanted
-from rocmlab.ops.core.smaller import Smaller, without_a_dimension
+from rocmlab.ops.core.prepared_call import PreparedCall, Tensors
+from rocmlab.ops.core.simplify import ShrinkRules, without_a_dimension
 from rocmlab.ops.core.spec import COMMON_AXES, Operator, Smoke, in_three_dtypes
-from rocmlab.ops.core.trial import Tensors, Trial
 from rocmlab.ops.core.watch import dtype_of
 
 AXES = (
@@ -40,13 +40,13 @@ AXES = (
         *tensors.MATRIX_LAYOUTS,
         advanced=True,
     ),
-    whole("dims", "Normalise over this many of the last dimensions.", 1),
+    whole_number("dims", "Normalise over this many of the last dimensions.", 1),
     tensors.EPS,
     *tensors.INPUT_DETAILS,
     *COMMON_AXES,
 )
 # Under autocast a GPU runs it in float32, and the CPU in the input's dtype.
-TARGET = remedies.Target(
+TARGET = remedies.RemedyTarget(
     "layer norm",
     ("torch.nn.functional.layer_norm",),
     dtype="torch.float32 if x.is_cuda and torch.is_autocast_enabled() else x.dtype",
@@ -64,11 +64,13 @@ def layer_norm(
 def normalised_shape(case: Case) -> tuple[int, ...]:
     shape: tuple[int, ...] = case["shape"]
     if len(shape) <= case["dims"]:
-        raise LabError(f"shape {show(shape)} needs a batch size before the {case['dims']} to normalise over")
+        raise LabError(
+            f"shape {format_value(shape)} needs a batch size before the {case['dims']} to normalise over"
+        )
     return shape[-case["dims"] :]
 
 
-def specs(case: Case, shape: tuple[int, ...], *parameters: str) -> dict[str, TensorSpec]:
+def tensor_specs(case: Case, shape: tuple[int, ...], *parameters: str) -> dict[str, TensorSpec]:
     """The input, the parameters of this shape, and in training the upstream gradient."""
     training = case["mode"] == "train"
     learnt = replace(tensors.tensor(case, shape), requires_grad=training)
@@ -84,41 +86,43 @@ def call(case: Case) -> Call:
     shape = normalised_shape(case)
     parameters = (Code("weight"), Code("bias")) if case["affine"] else (None, None)
     arguments = (Code("input"), shape, *parameters, case["eps"])
-    return Call(TARGET.functions[0], specs(case, shape, "weight", "bias"), arguments, definition=layer_norm)
+    return Call(
+        TARGET.functions[0], tensor_specs(case, shape, "weight", "bias"), arguments, definition=layer_norm
+    )
 
 
-def _budgets(trial: Trial, centred: bool, piece: Tensors) -> norms.Budgets:
-    x, dtype, dims = piece["input"], trial.tensors["input"].dtype, tuple(range(-trial.case["dims"], 0))
-    weight = piece.get("weight", x.new_ones(normalised_shape(trial.case)))
-    moments = norms.Moments(x, dims, trial.case["eps"], dtype, centred, norms.BLOCK)
+def _budgets(prepared: PreparedCall, centred: bool, piece: Tensors) -> norms.Budgets:
+    x, dtype, dims = piece["input"], prepared.tensors["input"].dtype, tuple(range(-prepared.case["dims"], 0))
+    weight = piece.get("weight", x.new_ones(normalised_shape(prepared.case)))
+    moments = norms.Moments(x, dims, prepared.case["eps"], dtype, centred, norms.BLOCK)
     # Several releases round RMS norm's output before the weight is applied.
-    normal = norms.Normalised.of(moments, dims, dtype, 0 if centred else narrow(dtype) / 4)
+    normal = norms.Normalised.of(moments, dims, dtype, 0 if centred else narrow_eps(dtype) / 4)
     yield from norms.output_budget(normal, weight, piece.get("bias", 0 * weight), sum_error(0, dtype))
     if "grad" in piece:
-        if trial.device.type == "cpu" or not centred:  # the backward pass gets its statistics in 16 bits
-            normal = norms.Normalised.of(moments, dims, dtype, narrow(dtype))
-        rows = trial.tensors["input"].numel() // weight.numel()
+        if prepared.device.type == "cpu" or not centred:  # the backward pass gets its statistics in 16 bits
+            normal = norms.Normalised.of(moments, dims, dtype, narrow_eps(dtype))
+        rows = prepared.tensors["input"].numel() // weight.numel()
         yield from norms.gradient_budgets(normal, weight, piece["grad"], dtype, rows)
 
 
-def judge(trial: Trial, got: Tensors, centred: bool = True) -> list[Check]:
-    batch = trial.case["shape"][: -trial.case["dims"]]
+def judge(prepared: PreparedCall, got: Tensors, centred: bool = True) -> list[Check]:
+    batch = prepared.case["shape"][: -prepared.case["dims"]]
     along = dict.fromkeys(("input", "grad", "output", "grad_input"), batch.index(max(batch)))
-    return norms.judge_in_pieces(trial, got, along, partial(_budgets, trial, centred))
+    return norms.judge_in_pieces(prepared, got, along, partial(_budgets, prepared, centred))
 
 
 def _pieces(invstd: Any, centred: bool, reading: Reading, got: Named, aim: Aim) -> Iterator[Piece]:
     x = reading.tensors["input"]
     batch = x.shape[: -reading.axes["dims"]]
     summed = {name: got[name] for name in ("grad_weight", "grad_bias") if name in got}  # over every row
-    most = WHOLE if summed and aim.thorough and x.numel() <= WHOLE else norms.LIVE * aim.most
+    most = WHOLE if summed and aim.thorough and x.numel() <= WHOLE else norms.LIVE_PIECE_FACTOR * aim.most
     first: Any = got.get("output", got.get("grad_input", x))
     rows = tuple(spaced(batch, aim.through(first), shrunk(x.numel(), batch, most)))
     whole = all(cut.step == 1 for cut in rows)
     tensors = {n: t[rows] if t.shape == x.shape else t for n, t in reading.tensors.items()}
     axes: dict[str, Any] = {"shape": tuple(tensors["input"].shape)}
     if invstd is not None:
-        axes["eps"] = norms.eps_behind(tensors["input"], invstd.view(batch)[rows], centred)
+        axes["eps"] = norms.infer_eps(tensors["input"], invstd.view(batch)[rows], centred)
     if got := (got if whole else {name: t[rows] for name, t in got.items() if name not in summed}):
         yield Piece(axes, tensors, got, whole)
 
@@ -130,7 +134,7 @@ def parameters_of(given: Named, shape: Sequence[int], names: Sequence[str]) -> N
     return found and {n: found[n] if n in found else like.new_full(shape, n == "weight") for n in names}  # type: ignore[union-attr]
 
 
-def read(centred: bool, given: Named) -> Reading | None:
+def read_real_call(centred: bool, given: Named) -> Reading | None:
     """A program's call of the kernel, forward or backward."""
     x, grad, shape = given["input"], given.get("grad_out"), given["normalized_shape"]
     names = ("weight", "bias") if centred else ("weight",)
@@ -162,7 +166,7 @@ OPERATOR = Operator(
     judge=judge,
     bytes_moved=norms.bytes_moved,
     remedies=partial(remedies.usual_remedies, target=TARGET),
-    smaller=Smaller(
+    smaller=ShrinkRules(
         simpler=partial(without_a_dimension, last=1),
         plainest={"mode": "eval", "affine": False},
         last=("affine",),
@@ -174,6 +178,6 @@ OPERATOR = Operator(
     ),
     judged_at_once=lambda case: math.prod(case["shape"]) // max(case["shape"][: -case["dims"]]),
     panel={"dtype": ["float32", "float16", "bfloat16"], "values": ["normal", "uniform"]},
-    reads=dict.fromkeys(("native_layer_norm", "native_layer_norm_backward"), partial(read, True)),
+    reads=dict.fromkeys(("native_layer_norm", "native_layer_norm_backward"), partial(read_real_call, True)),
 )
 OPERATORS = (OPERATOR,)

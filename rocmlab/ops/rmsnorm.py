@@ -13,7 +13,7 @@ from rocmlab.ops.core import remedies
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.spec import in_three_dtypes
 
-_TARGET = remedies.Target("RMS norm", ("torch.nn.functional.rms_norm",))
+_TARGET = remedies.RemedyTarget("RMS norm", ("torch.nn.functional.rms_norm",))
 
 
 def rms_norm(input: Any, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Any:
@@ -25,7 +25,9 @@ def rms_norm(input: Any, normalized_shape: Any, weight: Any = None, eps: Any = N
 def call(case: Case) -> Call:
     shape = layernorm.normalised_shape(case)
     arguments = (Code("input"), shape, Code("weight") if case["affine"] else None, case["eps"])
-    return Call(_TARGET.functions[0], layernorm.specs(case, shape, "weight"), arguments, definition=rms_norm)
+    return Call(
+        _TARGET.functions[0], layernorm.tensor_specs(case, shape, "weight"), arguments, definition=rms_norm
+    )
 
 
 OPERATORS = (
@@ -36,7 +38,9 @@ OPERATORS = (
         call=call,
         judge=partial(layernorm.judge, centred=False),
         remedies=partial(remedies.usual_remedies, target=_TARGET),
-        reads=dict.fromkeys(("_fused_rms_norm", "_fused_rms_norm_backward"), partial(layernorm.read, False)),
+        reads=dict.fromkeys(
+            ("_fused_rms_norm", "_fused_rms_norm_backward"), partial(layernorm.read_real_call, False)
+        ),
         smoke=in_three_dtypes("rmsnorm", "RMS norm", shape=(4, 40, 96)),
     ),
 )

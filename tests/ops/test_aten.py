@@ -11,7 +11,7 @@ from rocmlab.investigation.repro.shrink import shrink
 from rocmlab.investigation.search.call_candidates import candidates
 from rocmlab.investigation.search.of_call import search
 from rocmlab.model.errors import LabError
-from rocmlab.ops.aten.arguments import Arguments, Tensor, parse
+from rocmlab.ops.aten.arguments import Arguments, TensorArgument, parse
 from tests.faults import wrap
 from tests.investigation.planted import Planted
 from tests.ops.planting import in_kernel
@@ -71,7 +71,7 @@ _PLAIN = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) 
 
 @given(st.lists(st.recursive(_PLAIN, st.lists, max_leaves=6)))
 def test_written_arguments_read_back(values):
-    written = Arguments((Tensor((2, 1), strides=(1, 7), values=[0.5, -3]), *values), {"last": values})
+    written = Arguments((TensorArgument((2, 1), strides=(1, 7), values=[0.5, -3]), *values), {"last": values})
     assert parse(str(written)) == written
 
 
@@ -223,21 +223,21 @@ def test_spelt_out_tensors_and_equal_sizes_shrink_together(pool):
 @pytest.mark.cpu_only
 def test_a_kernel_that_only_gpus_have_has_a_definition_that_agrees_with_torch(pool):
     program = """
-        from rocmlab.ops.aten.cpu_references import TWINS as twins, gradients
+        from rocmlab.ops.aten.cpu_references import CPU_REFERENCES as references, gradients
         F, close = torch.nn.functional, torch.testing.assert_close
         q, k, v, grad = torch.randn(4, 1, 2, 6, 8, dtype=torch.float64)
         attend = lambda *t: F.scaled_dot_product_attention(*t, is_causal=True)
         out, true = attend(q, k, v), gradients(attend, (q, k, v), grad)
         name = "_scaled_dot_product_{}_attention".format
-        close(twins[name("flash")](q, k, v, 0.0, True)[0], out)
-        close(twins[name("efficient")](q, k, v, None, True, 0.0, True)[0], out)
+        close(references[name("flash")](q, k, v, 0.0, True)[0], out)
+        close(references[name("efficient")](q, k, v, None, True, 0.0, True)[0], out)
         rest = (None, None, None, 6, 6, 0.0, True, None, None)
-        close(twins[name("flash") + "_backward"](grad, q, k, v, out, *rest), true)
+        close(references[name("flash") + "_backward"](grad, q, k, v, out, *rest), true)
         weight, bias = torch.randn(2, 2, dtype=torch.float64)
-        close(twins["miopen_batch_norm"](q, weight, bias, None, None, True, 0.1, 1e-5)[0],
+        close(references["miopen_batch_norm"](q, weight, bias, None, None, True, 0.1, 1e-5)[0],
               F.batch_norm(q, None, None, weight, bias, True))
         kernel = k[..., :3, :3]
-        close(twins["miopen_convolution"](q, kernel, None, [1, 1], [2, 2], [1, 1], 1, False, False),
+        close(references["miopen_convolution"](q, kernel, None, [1, 1], [2, 2], [1, 1], 1, False, False),
               F.conv2d(q, kernel, None, 2, 1))
     """
     assert not Planted(pool).complaint(program)

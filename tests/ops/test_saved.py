@@ -22,9 +22,10 @@ from rocmlab.investigation.program.session import Session
 from rocmlab.investigation.repro.script_text import source
 from rocmlab.model.call import ITEM_BYTES
 from rocmlab.model.errors import LabError
-from rocmlab.ops import operator, saved
+from rocmlab.ops import operator
+from rocmlab.ops.core import tensor_files
 from rocmlab.ops.core.lazy import torch
-from rocmlab.ops.saved.plain import write
+from rocmlab.ops.core.tensor_files import write_safetensors
 from tests.investigation.planted import CONV, Planted, wrapped
 
 pytestmark = pytest.mark.filterwarnings("ignore:ComplexHalf")
@@ -57,16 +58,18 @@ def raw(tensor):
 
 
 def read(path):
-    return saved.reader(str(path))(str(path))
+    return tensor_files.reader_for(str(path))(str(path))
 
 
 def load(path):
-    return saved.load(operator("eigh").call_of(make_case("eigh", {"shape": "3x3", "data": str(path)})))
+    return tensor_files.load_tensors(
+        operator("eigh").call_of(make_case("eigh", {"shape": "3x3", "data": str(path)}))
+    )
 
 
 def test_every_dtype_and_layout_comes_back(tmp_path):
     tensors = samples()
-    write(tmp_path / "x.safetensors", {**tensors, "absent": None})
+    write_safetensors(tmp_path / "x.safetensors", {**tensors, "absent": None})
     torch.save(tensors, tmp_path / "x.pt")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["x.pt", "x.safetensors"]
     for back in map(read, tmp_path.iterdir()):
@@ -88,7 +91,7 @@ torch.save({name: new[name] for name in ("last", "bfloat16", "complex64", "float
 
 def test_the_oldest_torch_and_this_one_read_each_others_files(torch23, tmp_path, monkeypatch):
     tensors = samples()
-    write(tmp_path / "new.safetensors", tensors)
+    write_safetensors(tmp_path / "new.safetensors", tensors)
     torch.save(tensors, tmp_path / "new.pt")
     monkeypatch.setenv("PYTHONPATH", str(Path(rocmlab.__file__).parents[1]))
     subprocess.run([torch23, "-B", "-c", OLDEST], cwd=tmp_path, check=True)
@@ -100,7 +103,7 @@ def test_the_oldest_torch_and_this_one_read_each_others_files(torch23, tmp_path,
 def test_the_safetensors_package_and_ours_read_each_others_files(tmp_path):
     package, path = pytest.importorskip("safetensors.torch"), tmp_path / "x.safetensors"
     tensors = samples()
-    write(path, tensors)
+    write_safetensors(path, tensors)
     theirs = package.load_file(path)
     paired = {name for name, t in tensors.items() if t.dtype in (torch.complex32, torch.complex128)}
     assert all(raw(theirs[name]) == raw(tensors[name]) for name in tensors.keys() - paired)
@@ -204,7 +207,7 @@ def test_a_hostile_or_mistaken_file_is_refused_with_its_reason(tmp_path, name, m
 def test_a_cut_file_is_refused_and_a_damaged_one_does_no_harm(tmp_path_factory, name, where, byte):
     path, tensors = tmp_path_factory.getbasetemp() / name, {"input": torch.eye(3)}
     if name == "x.safetensors":
-        write(path, tensors)
+        write_safetensors(path, tensors)
     else:
         torch.save(tensors, path, _use_new_zipfile_serialization=name == "x.pt")
     data = path.read_bytes()
@@ -216,7 +219,7 @@ def test_a_cut_file_is_refused_and_a_damaged_one_does_no_harm(tmp_path_factory, 
 
 def test_a_script_reads_safetensors_with_torch_alone(pool, tmp_path):
     path = tmp_path / "x.safetensors"
-    write(path, {"input": torch.full((2, 3, 7, 7), 7.0)})
+    write_safetensors(path, {"input": torch.full((2, 3, 7, 7), 7.0)})
     lab = Planted(pool, wrapped(CONV, "if x.dtype == torch.float32 and x.eq(7).all(): return real() + 1"))
     text = source(lab.machine, lab.result("conv", shape="2x3x7x7", data=str(path)))
     assert "pickle" not in text and "rocmlab" not in text

@@ -21,9 +21,9 @@ from rocmlab.knowledge.faults import known_fault
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Kernel
 from rocmlab.ops import operator
-from rocmlab.ops.aten.products import MULTIPLIES
+from rocmlab.ops.aten.judge import PRODUCT_NAME
 from rocmlab.ops.core import hardware
-from rocmlab.ops.core.causes import cause_of
+from rocmlab.ops.core.hardware import cause_of
 from rocmlab.worker import execute
 from tests.investigation.planted import Planted
 from tests.rocm import amd_kernels as amd
@@ -34,7 +34,7 @@ AMD, FORMULA = Machine(kind="rocm"), "miopen-batchnorm-one-pass-variance"
 
 @pytest.fixture(autouse=True)
 def as_by_default(monkeypatch):
-    for variable in (hardware.ROCBLAS, hardware.MIOPEN):
+    for variable in (hardware.ROCBLAS_ALT_VARIABLE, hardware.MIOPEN_ALT_VARIABLE):
         monkeypatch.delenv(variable, raising=False)
 
 
@@ -136,7 +136,7 @@ def test_an_mi200s_float16_gradients_pass_there_and_nowhere_else(op, axes):
     with gpu("gfx90a", *MI200):
         result = run(op, **axes)
     assert result.verdict == "pass", result.message
-    assert hardware.NOTES["bfloat16 factors"] in result.notes
+    assert hardware.ALLOWANCE_NOTES["bfloat16 factors"] in result.notes
     with gpu("gfx1030", *MI200):
         assert "bfloat16 factors" not in run(op, **axes).details.get("allowances", ())
     with gpu("sm_90", *MI200, library="Cudnn"):
@@ -148,7 +148,7 @@ def test_an_mi200s_variables_move_the_allowance(monkeypatch, op):
     always = products(amd.cut), convolutions(lambda _, compute, a, b: compute(amd.cut(a), amd.cut(b)))
     axes = {"dtype": "float16", "shape": "2x8x12x12" if op == "conv" else "64x64x64", "values": "uniform"}
     axes.update({"dilation": 2} if op == "conv" else {})
-    variable = hardware.MIOPEN if op == "conv" else hardware.ROCBLAS
+    variable = hardware.MIOPEN_ALT_VARIABLE if op == "conv" else hardware.ROCBLAS_ALT_VARIABLE
     with gpu("gfx90a", *always):
         assert run(op, **axes).failed_checks == ("output",)
         monkeypatch.setenv(variable, "1")
@@ -178,7 +178,7 @@ def test_rdna3s_long_sums_pass_there_and_nowhere_else_and_a_fault_still_shows():
     axes = {"shape": "16x16384x16", "dtype": "float16", "mode": "eval", "bias": "off"}
     with gpu("gfx1100", amd.leaning_products()):
         result = run("matmul", **axes)
-    assert result.verdict == "pass" and hardware.NOTES["truncated terms"] in result.notes
+    assert result.verdict == "pass" and hardware.ALLOWANCE_NOTES["truncated terms"] in result.notes
     with gpu("gfx1201", amd.leaning_products()):
         assert run("matmul", **axes).verdict == "wrong"
     with gpu("gfx1100", amd.leaning_products(lambda y: y * 1.003)):
@@ -187,7 +187,7 @@ def test_rdna3s_long_sums_pass_there_and_nowhere_else_and_a_fault_still_shows():
 
 def test_only_a_product_is_taken_for_one():
     names = ("addbmm", "_scaled_mm", "mv", "matmul", "_trilinear", "lgamma", "cummax", "upsample_bilinear2d")
-    assert [name for name in names if MULTIPLIES.search(name)] == list(names[:5])
+    assert [name for name in names if PRODUCT_NAME.search(name)] == list(names[:5])
 
 
 def test_a_fault_on_an_mi200_is_caught_and_other_dtypes_get_nothing():
@@ -221,7 +221,9 @@ def test_a_programs_backward_pass_on_an_mi200_is_healthy():
     with gpu("gfx90a", *MI200):
         results = watched(training_step).seen.results
     assert [result.message for result in results if result.is_finding] == []
-    allowed = {r.details["function"] for r in results if hardware.NOTES["bfloat16 factors"] in r.notes}
+    allowed = {
+        r.details["function"] for r in results if hardware.ALLOWANCE_NOTES["bfloat16 factors"] in r.notes
+    }
     assert {"aten.mm.default", "aten.convolution_backward.default"} <= allowed
     with gpu("sm_90", *MI200, library="Cudnn"):
         assert {"matmul", "conv", "aten"} == {result.case.op for result in findings(training_step)}
@@ -255,7 +257,7 @@ def test_miopens_16_bit_sums_pass_on_the_gpus_that_have_them(solver, axes, arch,
     with gpu(arch, convolutions(solver)):
         result = run("conv", **axes)
     assert result.verdict == "pass", result.message
-    assert hardware.NOTES["16-bit sums"] in result.notes
+    assert hardware.ALLOWANCE_NOTES["16-bit sums"] in result.notes
     for other, library in [("sm_90", "Cudnn"), *((other, "Miopen") for other in others)]:
         with gpu(other, convolutions(solver), library=library):
             assert run("conv", **axes).verdict == "wrong"

@@ -10,26 +10,26 @@ from functools import lru_cache
 from typing import Any, Callable, NamedTuple
 
 from rocmlab.model.call import ITEM_BYTES, is_floating
-from rocmlab.model.errors import LabError, unknown
+from rocmlab.model.errors import LabError, unknown_name
 
-LONGEST = 1 << 20  # characters
+LONGEST_TEXT = 1 << 20  # characters
 FORMATS = ("strided", "contiguous_format", "channels_last", "channels_last_3d", "preserve_format")
 _NUMBERS = {"inf": math.inf, "nan": math.nan}
 
 
-class Name(str):
+class Symbol(str):
     """x, dtype or device, which are the case's own; cpu; or a dtype or a memory format of torch's."""
 
 
-_NAMES = ("x", "dtype", "device", "cpu", *ITEM_BYTES, *FORMATS)
+_SYMBOLS = ("x", "dtype", "device", "cpu", *ITEM_BYTES, *FORMATS)
 
 
 @dataclass(frozen=True)
-class Tensor:
+class TensorArgument:
     """`tensor(3, 4, ...)`. Without `values`, `uniform` or `normal`, a standard normal sample or zeros."""
 
     shape: tuple[int, ...]
-    dtype: Name | None = None  # the case's
+    dtype: Symbol | None = None  # the case's
     strides: tuple[int, ...] | None = None
     uniform: tuple[float, float] | None = None  # from and to; whole numbers stop short of the second
     normal: tuple[float, float] | None = None  # mean and deviation
@@ -48,21 +48,23 @@ class Arguments(NamedTuple):
         return iter(found)
 
     def map(self, change: Callable[[Any], Any]) -> Arguments:
-        positional = tuple(_each(self.positional, change))
-        return Arguments(positional, {name: _each(value, change) for name, value in self.keywords.items()})
+        positional = tuple(_map_leaves(self.positional, change))
+        return Arguments(
+            positional, {name: _map_leaves(value, change) for name, value in self.keywords.items()}
+        )
 
     def __str__(self) -> str:
-        named = (f"{name}={_text(value)}" for name, value in self.keywords.items())
-        return ", ".join((*map(_text, self.positional), *named))
+        named = (f"{name}={_format_argument(value)}" for name, value in self.keywords.items())
+        return ", ".join((*map(_format_argument, self.positional), *named))
 
 
-def _each(value: Any, change: Callable[[Any], Any]) -> Any:
+def _map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
     """As a closure it would refer to itself, and keep a program's tensors until a garbage collection."""
-    return [_each(one, change) for one in value] if isinstance(value, (list, tuple)) else change(value)
+    return [_map_leaves(one, change) for one in value] if isinstance(value, (list, tuple)) else change(value)
 
 
-def _text(value: Any) -> str:
-    if isinstance(value, Tensor):
+def _format_argument(value: Any) -> str:
+    if isinstance(value, TensorArgument):
         given = {
             f.name: getattr(value, f.name) for f in fields(value)[1:] if getattr(value, f.name) != f.default
         }
@@ -70,87 +72,93 @@ def _text(value: Any) -> str:
     if isinstance(value, complex):
         return f"complex({value.real!r},{value.imag!r})"
     if isinstance(value, (list, tuple)):
-        return f"[{','.join(map(_text, value))}]"
+        return f"[{','.join(map(_format_argument, value))}]"
     # A semicolon would end the axis's value.
-    return str(value) if isinstance(value, Name) else ascii(value).replace(";", r"\x3b")
+    return str(value) if isinstance(value, Symbol) else ascii(value).replace(";", r"\x3b")
 
 
-def _all(values: Any, kinds: tuple[type, ...], count: int | None = None) -> bool:
+def _is_list_of(values: Any, kinds: tuple[type, ...], count: int | None = None) -> bool:
     fits = isinstance(values, (list, tuple)) and count in (None, len(values))
     return fits and all(type(value) in kinds for value in values)
 
 
-def _sizes(values: Any, count: int | None = None) -> bool:
-    return _all(values, (int,), count) and all(0 <= size < 2**63 for size in values)
+def _is_size_list(values: Any, count: int | None = None) -> bool:
+    return _is_list_of(values, (int,), count) and all(0 <= size < 2**63 for size in values)
 
 
-def _tensor(shape: tuple[Any, ...], given: dict[str, Any]) -> Tensor:
+def _parse_tensor(shape: tuple[Any, ...], given: dict[str, Any]) -> TensorArgument:
     if len(shape) == 1 and isinstance(shape[0], list):
         shape = tuple(shape[0])
-    if not _sizes(shape):
+    if not _is_size_list(shape):
         raise LabError("a tensor's sizes are whole numbers, as in tensor(3, 4)")
     kinds = (bool, int, float, complex) if is_floating(str(given.get("dtype", "float"))) else (bool, int)
-    pair = (lambda v: _all(v, (int, float), 2) and all(abs(n) < 1e300 for n in v), "two finite numbers")
+    pair = (
+        lambda v: _is_list_of(v, (int, float), 2) and all(abs(n) < 1e300 for n in v),
+        "two finite numbers",
+    )
     rules: dict[str, tuple[Callable[[Any], bool], str]] = {
-        "dtype": (lambda v: isinstance(v, Name) and v in ITEM_BYTES, f"one of {', '.join(ITEM_BYTES)}"),
-        "strides": (lambda v: _sizes(v, len(shape)), "a whole number for each size"),
+        "dtype": (lambda v: isinstance(v, Symbol) and v in ITEM_BYTES, f"one of {', '.join(ITEM_BYTES)}"),
+        "strides": (lambda v: _is_size_list(v, len(shape)), "a whole number for each size"),
         "uniform": pair,
         "normal": pair,
-        "values": (lambda v: _all(v, kinds, math.prod(shape)), "a flat list, with a number for each element"),
+        "values": (
+            lambda v: _is_list_of(v, kinds, math.prod(shape)),
+            "a flat list, with a number for each element",
+        ),
         **dict.fromkeys(("on_cpu", "requires_grad"), (lambda v: isinstance(v, bool), "True or False")),
     }
     for name, value in given.items():
         if name not in rules:
-            raise unknown("argument of tensor()", name, rules)
+            raise unknown_name("argument of tensor()", name, rules)
         if not rules[name][0](value):
             raise LabError(f"a tensor's {name} must be {rules[name][1]}")
     if len(given.keys() & {"uniform", "normal", "values"}) > 1:
         raise LabError("a tensor takes only one of uniform, normal and values")
     given.update({name: tuple(given[name]) for name in given.keys() & {"strides", "uniform", "normal"}})
-    return Tensor(shape, **given)
+    return TensorArgument(shape, **given)
 
 
-def _value(node: ast.expr) -> Any:
+def _parse_value(node: ast.expr) -> Any:
     if isinstance(node, ast.Constant) and not isinstance(node.value, (bytes, type(...))):
         return node.value
     if isinstance(node, (ast.List, ast.Tuple)):
-        return [*map(_value, node.elts)]
+        return [*map(_parse_value, node.elts)]
     if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
-        if type(number := _value(node.operand)) in (int, float, complex):
+        if type(number := _parse_value(node.operand)) in (int, float, complex):
             return -number
     elif isinstance(node, (ast.Name, ast.Attribute)):
         name = ast.unparse(node).removeprefix("torch.")
-        if name not in (*_NAMES, *_NUMBERS):
-            raise unknown("name in arguments:", name, _NAMES)
-        return _NUMBERS.get(name, Name(name))
+        if name not in (*_SYMBOLS, *_NUMBERS):
+            raise unknown_name("name in arguments:", name, _SYMBOLS)
+        return _NUMBERS.get(name, Symbol(name))
     elif isinstance(node, ast.Call) and isinstance(node.func, ast.Name):
-        positional, keywords = _arguments(node)
+        positional, keywords = _parse_call(node)
         if node.func.id == "tensor":
-            return _tensor(positional, dict(keywords))
-        if node.func.id == "complex" and _all(positional, (int, float), 2):
+            return _parse_tensor(positional, dict(keywords))
+        if node.func.id == "complex" and _is_list_of(positional, (int, float), 2):
             return complex(*positional)
     raise LabError(
         f"arguments take numbers, text, lists, x and tensor(...), and not {ast.unparse(node)[:60]!r}"
     )
 
 
-def _arguments(call: ast.Call) -> Arguments:
+def _parse_call(call: ast.Call) -> Arguments:
     names = [keyword.arg or "" for keyword in call.keywords]
     if not all(name and name.isascii() for name in names) or len(set(names)) < len(names):
         raise LabError("each named argument needs a plain name of its own")
     return Arguments(
-        tuple(map(_value, call.args)), {n: _value(k.value) for n, k in zip(names, call.keywords)}
+        tuple(map(_parse_value, call.args)), {n: _parse_value(k.value) for n, k in zip(names, call.keywords)}
     )
 
 
 @lru_cache(256)
 def parse(text: str) -> Arguments:
-    if len(text) > LONGEST:
-        raise LabError(f"arguments may have {LONGEST:,} characters; give large tensors as `data`")
+    if len(text) > LONGEST_TEXT:
+        raise LabError(f"arguments may have {LONGEST_TEXT:,} characters; give large tensors as `data`")
     try:
         call = ast.parse(f"f({text}\n)", mode="eval").body
         if isinstance(call, ast.Call) and isinstance(call.func, ast.Name):
-            return _arguments(call)
+            return _parse_call(call)
         problem = "its brackets do not match"
     except LabError:
         raise

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Callable
 
-from rocmlab.ops.attention.definition import attention
+from rocmlab.ops.attention.operator import attention
 from rocmlab.ops.batchnorm.operator import batch_norm
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.rmsnorm import rms_norm
@@ -105,7 +105,7 @@ def cudnn_attention_backward(
     )
 
 
-TWINS: dict[str, Callable[..., Any]] = {
+CPU_REFERENCES: dict[str, Callable[..., Any]] = {
     "_softmax": softmax,
     "_log_softmax": log_softmax,
     "log_sigmoid_backward": log_sigmoid_backward,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,40 +10,124 @@ from functools import partial
 from typing import Any
 
 from rocmlab.model.axes import Axis, choice, sizes
-from rocmlab.model.call import ITEM_BYTES, Call, Code, Setting, TensorSpec, Values, is_floating
+from rocmlab.model.call import ITEM_BYTES, Call, Code, Setting, TensorSpec, Values, is_floating, strides_of
 from rocmlab.model.case import Case
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Result
-from rocmlab.ops.aten import judge, smaller, unique
-from rocmlab.ops.aten.arguments import Name, Tensor, parse
-from rocmlab.ops.aten.cpu_references import TWINS
+from rocmlab.ops.aten import judge, judged_forms
+from rocmlab.ops.aten.arguments import Arguments, Symbol, TensorArgument, parse
+from rocmlab.ops.aten.cpu_references import CPU_REFERENCES
 from rocmlab.ops.core import remedies, tensors
-from rocmlab.ops.core.remedies import Remedy, Target
-from rocmlab.ops.core.smaller import Smaller
+from rocmlab.ops.core.remedies import Remedy, RemedyTarget
+from rocmlab.ops.core.simplify import (
+    AxisChanges,
+    ShrinkableNumber,
+    ShrinkRules,
+    shrinkable_numbers,
+    without_a_dimension,
+)
 from rocmlab.ops.core.spec import COMMON_AXES, Operator
+
+USUAL_SHAPE = (64, 64)
+
+
+def _shape_of_x(case: Case) -> tuple[int, ...]:
+    """Empty if the arguments do not use it."""
+    used = any(isinstance(leaf, Symbol) and leaf == "x" for leaf in parse(case["arguments"]).leaves())
+    return tuple(case.get("shape", USUAL_SHAPE)) if used else ()
+
+
+def _corner(tensor: TensorArgument, shape: tuple[int, ...]) -> TensorArgument:
+    """Its corner of this shape."""
+    if shape == tensor.shape:
+        return tensor
+    values = tensor.values
+    if values is not None:
+        steps = strides_of(tensor.shape, "contiguous")
+        places = itertools.product(*(range(0, size * step, step) for size, step in zip(shape, steps)))
+        values = [values[sum(place)] for place in places]
+    return replace(tensor, shape=shape, values=values)
+
+
+def _with_size_replaced(case: Case, old: int, numbers_too: bool, new: int) -> AxisChanges:
+    def sizes(shape: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(new if size == old else size for size in shape)
+
+    def change(leaf: Any) -> Any:
+        if isinstance(leaf, TensorArgument):
+            return _corner(leaf, sizes(leaf.shape))
+        return new if numbers_too and type(leaf) is int and leaf == old else leaf
+
+    return {"arguments": str(parse(case["arguments"]).map(change)), "shape": sizes(_shape_of_x(case)) or None}
+
+
+def _with_tensor(given: Arguments, old: TensorArgument, new: TensorArgument) -> AxisChanges:
+    return {"arguments": str(given.map(lambda leaf: new if leaf is old else leaf))}
+
+
+def _with_tensor_size(given: Arguments, tensor: TensorArgument, at: int, size: int) -> AxisChanges:
+    return _with_tensor(given, tensor, _corner(tensor, (*tensor.shape[:at], size, *tensor.shape[at + 1 :])))
+
+
+def _shrinkable_numbers(case: Case) -> list[ShrinkableNumber]:
+    given = parse(case["arguments"])
+    tensors = [leaf for leaf in given.leaves() if isinstance(leaf, TensorArgument)]
+    numbers = {leaf for leaf in given.leaves() if type(leaf) is int}
+    sizes = sorted({*_shape_of_x(case), *(size for tensor in tensors for size in tensor.shape)}, reverse=True)
+    shared = [(size, too) for size in sizes for too in (True, False) if size in numbers or not too]
+    return [
+        *(
+            ShrinkableNumber(size, 1, partial(_with_size_replaced, case, size, too), True)
+            for size, too in shared
+        ),
+        *shrinkable_numbers(case, "shape"),
+        *(
+            ShrinkableNumber(size, 1, partial(_with_tensor_size, given, t, at))
+            for t in tensors
+            for at, size in enumerate(t.shape)
+        ),
+    ]
+
+
+def _simpler_cases(case: Case) -> Iterator[AxisChanges]:
+    given = parse(case["arguments"])
+    yield from without_a_dimension(case)
+    for tensor in (leaf for leaf in given.leaves() if isinstance(leaf, TensorArgument)):
+        yield _with_tensor(given, tensor, replace(tensor, strides=None))
+        if tensor.dtype is None:
+            yield _with_tensor(given, tensor, replace(tensor, values=None, uniform=None, normal=None))
+    for name in given.keywords:
+        yield {
+            "arguments": str(
+                Arguments(given.positional, {k: v for k, v in given.keywords.items() if k != name})
+            )
+        }
+
 
 _FUNCTION = re.compile(
     r"(?:torch\.ops\.)?(?:aten(?:\.|::))?((?!__)[A-Za-z_]\w*|__i?(?:and|or|xor|lshift|rshift)__)(?:\.([A-Za-z]\w*))?",
     re.ASCII,
 )
-_FILES = re.compile(r"\w*file\w*|save|load|_?print")
-GRADIENTS = 4099  # numbers in the upstream gradient; a prime, so that they fall differently in each row
+_TOUCHES_FILES = re.compile(r"\w*file\w*|save|load|_?print")
+UPSTREAM_NUMBERS = (
+    4099  # numbers in the upstream gradient; a prime, so that they fall differently in each row
+)
 # They are judged as a program that asks for exact float32 would run them.
 _NO_TF32 = Setting("torch.backends.cudnn.allow_tf32", False, only_on="gpu")
 
 
-def _function(given: Any) -> str:
+def _parse_function(given: Any) -> str:
     found = _FUNCTION.fullmatch(str(given).strip())
     if not found:
         raise LabError(f"function must be an ATen operator, such as aten.addmm.default, and not {given!r}")
-    if _FILES.fullmatch(found[1]):
+    if _TOUCHES_FILES.fullmatch(found[1]):
         raise LabError(f"aten.{found[1]} reads or writes outside its tensors, so rocmlab does not run it")
     return f"aten.{found[1]}.{found[2] or 'default'}"
 
 
 AXES = (
-    Axis("function", "The operator, as in aten.addmm.default.", "aten.gelu.default", _function),
+    Axis("function", "The operator, as in aten.addmm.default.", "aten.gelu.default", _parse_function),
     Axis(
         "arguments",
         "As in Python: x, tensor(64, 32), dim=-1. x is the tensor that shape, layout and values describe.",
@@ -71,18 +156,18 @@ def tiled(numbers: Any, like: Any) -> Any:
     return numbers.repeat(like.numel() // len(numbers) + 1)[: like.numel()].view(like.shape).to(like)
 
 
-def _fits(dtype: str, number: Any) -> bool:
+def _is_representable(dtype: str, number: Any) -> bool:
     """A float that is too large becomes infinity. torch refuses such a whole number."""
     bits = 8 * ITEM_BYTES[dtype] if "int" in dtype else 64
     least = 0 if dtype.startswith("uint") else -(2 ** (bits - 1))
     return not isinstance(number, int) or least <= number < least + 2**bits
 
 
-def _values(tensor: Tensor, dtype: str) -> Values:
+def _values_of(tensor: TensorArgument, dtype: str) -> Values:
     if tensor.values is not None:
         if "complex" not in dtype and any(isinstance(number, complex) for number in tensor.values):
             raise LabError(f"a {dtype} tensor cannot hold complex values")
-        if not all(map(partial(_fits, dtype), tensor.values)):
+        if not all(map(partial(_is_representable, dtype), tensor.values)):
             raise LabError(f"a value does not fit {dtype}")
         return Values("given", numbers=tuple(tensor.values))
     if not is_floating(dtype):
@@ -97,11 +182,11 @@ def _values(tensor: Tensor, dtype: str) -> Values:
     return Values("normal", deviation, mean, wide=wide)
 
 
-def _spec(tensor: Tensor, case: Case) -> TensorSpec:
+def _tensor_spec(tensor: TensorArgument, case: Case) -> TensorSpec:
     dtype = str(tensor.dtype or case["dtype"])
     learns = tensor.requires_grad and case.get("mode") == "train" and is_floating(dtype)
     return TensorSpec(
-        tensor.shape, dtype, tensor.strides, _values(tensor, dtype), learns, on_cpu=tensor.on_cpu
+        tensor.shape, dtype, tensor.strides, _values_of(tensor, dtype), learns, on_cpu=tensor.on_cpu
     )
 
 
@@ -110,36 +195,36 @@ def call(case: Case) -> Call:
     own = {"dtype": f"torch.{case['dtype']}", "device": "torch.device(device)", "cpu": "torch.device('cpu')"}
 
     def source(leaf: Any) -> Any:
-        if isinstance(leaf, Tensor):
+        if isinstance(leaf, TensorArgument):
             name = Code(f"t{len(specs)}")
-            specs[str(name)] = _spec(leaf, case)
+            specs[str(name)] = _tensor_spec(leaf, case)
             return name
-        if isinstance(leaf, Name) and leaf == "x":
-            x = tensors.main_input(case, smaller.shape_of_x(case))
+        if isinstance(leaf, Symbol) and leaf == "x":
+            x = tensors.main_input(case, _shape_of_x(case))
             wide = "complex64" if "complex" in x.dtype and not x.values.steps else ""
             specs["x"] = replace(x, values=replace(x.values, wide=wide))
             return Code("x")
-        return Code(own.get(leaf, f"torch.{leaf}")) if isinstance(leaf, Name) else leaf
+        return Code(own.get(leaf, f"torch.{leaf}")) if isinstance(leaf, Symbol) else leaf
 
     given, name = parse(case["arguments"]).map(source), case["function"].split(".")[1]
     idle = case.axes.keys() & {"shape", "layout", "values", "strides", "scale", "shift"}
     if idle and "x" not in specs:
         raise LabError(f"{min(idle)} describes x, and the arguments have no x")
-    then, helpers = unique.judged_form(case["function"], given, next(iter(specs), ""))
+    then, helpers = judged_forms.judged_form(case["function"], given, next(iter(specs), ""))
     written = tuple(specs)  # only torch knows which it may write, and no other may change
     if case.get("mode") == "train":
         first = next((key for key, spec in specs.items() if is_floating(spec.dtype)), None)
         if first is None:
             raise LabError("mode train needs a floating tensor among the arguments")
         specs[first] = replace(specs[first], requires_grad=True)
-        specs["grad"], helpers = tensors.gradient(case, (GRADIENTS,), "contiguous"), (*helpers, tiled)
+        specs["grad"], helpers = tensors.gradient(case, (UPSTREAM_NUMBERS,), "contiguous"), (*helpers, tiled)
     return Call(
         f"torch.ops.{case['function']}",
         specs,
         given.positional,
         given.keywords,
         (_NO_TF32,) if re.search("conv(?!ert)|rnn", name) else (),
-        TWINS.get(name),
+        CPU_REFERENCES.get(name),
         outputs=(),
         written=written,
         then=then,
@@ -158,9 +243,9 @@ def _remedies(result: Result, call: Call, machine: Machine) -> Iterator[Remedy]:
     seen = stored if isinstance(stored, list) else []
     outputs = [f"torch.{dtype if str(dtype) in ITEM_BYTES else narrowest}" for dtype in seen]
     dtype = f"[{', '.join(outputs)}][at]" if len(set(outputs)) > 1 else (*outputs, f"torch.{narrowest}")[0]
-    if function.split(".")[1] in unique.COMPLEX:
+    if function.split(".")[1] in judged_forms.ALWAYS_COMPLEX:
         dtype = "x.dtype.to_complex()"
-    target = Target(
+    target = RemedyTarget(
         function,
         kernels=(function,),
         backward=bool(call.leaves),
@@ -170,10 +255,12 @@ def _remedies(result: Result, call: Call, machine: Machine) -> Iterator[Remedy]:
     changed = any(check.name in call.written for check in result.checks)
     if changed or re.search(r"_\.|out", function):
         target = replace(target, written="not torch.equal(convert(t), copy)")
-    yield from remedies.conversions(target, call)
-    yield from remedies.on_the_cpu(target, machine, last_resort=False)
+    yield from remedies.conversion_remedies(target, call)
+    yield from remedies.cpu_remedies(target, machine, last_resort=False)
     before = [f"parts = torch._decomp.decomposition_table[torch.ops.{function}]"]
-    snippet = remedies.wrapper(replace(target, backward=False), ["return parts(*args, **kwargs)"], before)
+    snippet = remedies.wrapper_snippet(
+        replace(target, backward=False), ["return parts(*args, **kwargs)"], before
+    )
     yield Remedy(f"Compute {function} from simpler operators", snippet, last_resort=True)
 
 
@@ -188,10 +275,10 @@ OPERATORS = (
         AXES,
         call,
         judge=judge.judge,
-        excuse=judge.excuse,
-        trial=judge.trial,
+        excuse=judge.unsupported_reason,
+        trial=judge.prepare,
         remedies=_remedies,
-        smaller=Smaller(smaller.knobs, smaller.simpler, kept=("function", "arguments", "shape")),
+        smaller=ShrinkRules(_shrinkable_numbers, _simpler_cases, kept=("function", "arguments", "shape")),
         judged_at_once=lambda case: 2 * _elements(case),
         panel={"dtype": ["float32", "float16", "bfloat16"]},
     ),

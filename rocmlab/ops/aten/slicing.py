@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from typing import Any, Callable
 
-from rocmlab.ops.aten.traits import Traits, tensors_in
+from rocmlab.ops.aten.real_call import RealCall, map_tensors
+from rocmlab.ops.aten.traits import tensors_in
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.live import Aim, Named, peak, shrunk, spaced
 
@@ -18,58 +18,13 @@ _ALONG_DIM = (
     r"|slice_backward|select_backward|index_select"
 )
 _SPATIAL = r"\w*(?:pool|upsample_\w+?|ion_pad)(\d)d\w*"
-_SIZES = ("size", "input_size", "input_sizes")  # arguments that give the output's shape
+_SHAPE_ARGUMENTS = ("size", "input_size", "input_sizes")  # arguments that give the output's shape
 
 # For an argument's name and tensor: which of its dimensions runs along each of the call's free axes.
 Places = Callable[[str, Any], Sequence["int | None"]]
 
 
-def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
-    if isinstance(value, (list, tuple)):
-        return type(value)([_mapped(one, change) for one in value])
-    return change(value) if isinstance(value, torch.Tensor) else value
-
-
-@dataclass(frozen=True)
-class Real:
-    traits: Traits
-    before: Named  # the arguments, with copies of those that the call overwrites
-    after: Named
-    output: Any = None
-    whole: bool = True
-
-    @property
-    def results(self) -> list[Any]:
-        return self.traits.results(self.after, self.output)
-
-    @property
-    def elements(self) -> int:
-        """Of its largest tensor."""
-        tensors = tensors_in([*self.before.values(), *self.results])
-        return max((tensor.numel() for tensor in tensors), default=0)
-
-    @property
-    def overwritten(self) -> dict[int, Any]:
-        """The inputs that it loses, by `id`: those in the memory that it writes."""
-        written = tensors_in([self.after.get(name) for name in self.traits.writes])
-        storages = {tensor.untyped_storage().data_ptr() for tensor in written}
-        lost = self.traits.read(self.after)
-        return {id(t): t for t in lost if t.untyped_storage().data_ptr() in storages}
-
-    def returning(self, output: Any) -> Real:
-        """A part that was cut before the call writes its results into its own arguments."""
-        if self.whole:
-            return replace(self, output=output)
-        return replace(self, output=None if output is None else self.after[self.traits.writes[0]])
-
-    def kept(self) -> Real:
-        """Call this before the operator."""
-        copies = {key: tensor.clone() for key, tensor in self.overwritten.items()}
-        before = {n: _mapped(value, lambda t: copies.get(id(t), t)) for n, value in self.after.items()}
-        return replace(self, before=before)
-
-
-def picked(real: Real, aim: Aim) -> Real:
+def pick_from_lists(real: RealCall, aim: Aim) -> RealCall:
     """An optimizer's call on lists of tensors, for one place in the lists."""
     count = len(next(iter(real.after.values()))) if real.traits.lists else 1
     if count < 2:
@@ -86,14 +41,14 @@ def picked(real: Real, aim: Aim) -> Real:
     before, after = (
         {name: one(value, name) for name, value in of.items()} for of in (real.before, real.after)
     )
-    return Real(real.traits, before, after, one(real.output), False)
+    return RealCall(real.traits, before, after, one(real.output), False)
 
 
-def _from_the_right(rank: int, axes: Sequence[int]) -> Places:
+def _broadcast_places(rank: int, axes: Sequence[int]) -> Places:
     return lambda name, t: [k - rank + t.dim() if k >= rank - t.dim() else None for k in axes]
 
 
-def _along_dim(real: Real, tensors: list[Any]) -> tuple[Any, Places] | None:
+def _axes_beside_dim(real: RealCall, tensors: list[Any]) -> tuple[Any, Places] | None:
     given = {**real.traits.defaults, **real.before}
     dims, x = given.get("dim", given.get("dims")), max(tensors, key=lambda t: t.dim())
     if dims is None or dims == []:
@@ -109,18 +64,18 @@ def _along_dim(real: Real, tensors: list[Any]) -> tuple[Any, Places] | None:
     return [x.shape[k] for k in free], places
 
 
-def _free_axes(real: Real, result: Any) -> tuple[Any, Places] | None:
+def _free_axes(real: RealCall, result: Any) -> tuple[Any, Places] | None:
     """Their sizes, and their places."""
     stem, rank = real.traits.stem, result.dim()
     if real.traits.pointwise:
-        return result.shape, _from_the_right(rank, range(rank))
+        return result.shape, _broadcast_places(rank, range(rank))
     if re.fullmatch(_ALONG_DIM, stem):
-        return _along_dim(real, tensors_in([*real.before.values(), result]))
+        return _axes_beside_dim(real, tensors_in([*real.before.values(), result]))
     if re.fullmatch("addmm|baddbmm|b?mm", stem):
         *_, left, right = (
             n for n, t in real.before.items() if torch.is_tensor(t) and n not in real.traits.outs
         )
-        batch, others = [*range(rank - 2)], _from_the_right(rank, range(rank))
+        batch, others = [*range(rank - 2)], _broadcast_places(rank, range(rank))
         own = {left: [*batch, rank - 2, None], right: [*batch, None, rank - 1]}
         return result.shape, lambda name, t: own.get(name) or others(name, t)
     if stem in ("embedding", "embedding_dense_backward"):
@@ -133,9 +88,9 @@ def _free_axes(real: Real, result: Any) -> tuple[Any, Places] | None:
     return None if last is None else (result.shape[: rank - last], lambda name, t: range(rank - last))
 
 
-def narrowed(real: Real, aim: Aim) -> Real:
+def slice_call(real: RealCall, aim: Aim) -> RealCall:
     """Evenly spaced rows of a large call, where its rows do not depend on each other."""
-    real = picked(real, aim)
+    real = pick_from_lists(real, aim)
     result = next((one for one in real.results if torch.is_tensor(one)), None)
     if result is None or real.elements <= aim.most or not (free := _free_axes(real, result)):
         return real
@@ -152,9 +107,14 @@ def narrowed(real: Real, aim: Aim) -> Real:
         return t[tuple(index)]
 
     def each(given: Named) -> Named:
-        shape = {name: [*cut("", result).shape] for name in _SIZES if name in given}
-        return {**{n: _mapped(value, lambda t, n=n: cut(n, t)) for n, value in given.items()}, **shape}  # type: ignore[misc]
+        shape = {name: [*cut("", result).shape] for name in _SHAPE_ARGUMENTS if name in given}
+        return {**{n: map_tensors(value, lambda t, n=n: cut(n, t)) for n, value in given.items()}, **shape}  # type: ignore[misc]
 
-    output = _mapped(real.output, lambda t: cut("", t))
+    output = map_tensors(real.output, lambda t: cut("", t))
     whole = real.whole and all(part.step == 1 for part in cuts)
-    return Real(real.traits, each(real.before), each(real.after), output, whole)
+    return RealCall(real.traits, each(real.before), each(real.after), output, whole)
+
+
+Real = RealCall  # FORWARD
+narrowed = slice_call  # FORWARD
+picked = pick_from_lists  # FORWARD

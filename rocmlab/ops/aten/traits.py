@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from rocmlab.ops.aten.arguments import Arguments
 from rocmlab.ops.aten.judge import why_unjudged
-from rocmlab.ops.aten.unique import MEANINGFUL
+from rocmlab.ops.aten.judged_forms import MEANINGFUL_OUTPUTS
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.live import Named
 
@@ -98,7 +100,7 @@ class Traits:
         self.writes = [*marked, *(name for name in hidden if name in self.names)]
         # Numbers that are data, and not a size or a choice, do not make a call distinct.
         self.is_data = [bool(re.search("Tensor|number|float|Generator", str(one.type))) for one in arguments]
-        self.meaningful = MEANINGFUL.get(self.name)
+        self.meaningful = MEANINGFUL_OUTPUTS.get(self.name)
         self.mask = next((name for name in self.names if name.endswith(("output_mask", "input_mask"))), "")
         flat = all(str(one.type) == "Tensor" for one in schema.returns) and not (self.outs or self.meaningful)
         # The mask's place among the arguments, if it alone picks the results.
@@ -162,3 +164,32 @@ class Traits:
 def tensors_in(values: Any) -> list[Any]:
     flat = (one for value in values for one in (value if isinstance(value, (list, tuple)) else (value,)))
     return [one for one in flat if isinstance(one, torch.Tensor)]
+
+
+_USUAL_DECOMPOSITIONS: dict[str, Any] = {
+    "linalg_eigvals": lambda a: torch.ops.aten._linalg_eigvals(a),
+    "linalg_eigvalsh": lambda a, UPLO="L": torch.ops.aten._linalg_eigh(a, UPLO, False)[0],
+    "linalg_svdvals": lambda a, driver=None: torch.ops.aten._linalg_svd(a, False, False, driver=driver)[1],
+}
+
+
+def call_decomposed(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """Call a composite operator, as the calls that it is made of."""
+    usual = _USUAL_DECOMPOSITIONS.get(function.name().removeprefix("aten::"))
+    learning = usual and torch.is_grad_enabled() and args[0].requires_grad
+    if usual and not learning and torch.autograd.forward_ad._current_level < 0:
+        return usual(*args, **kwargs)
+    return function._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+@contextmanager
+def usual_decomposition() -> Iterator[None]:
+    """Outside inference mode they are taken apart at autograd's key, before a mode sees them."""
+    library: Any = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+    for name in _USUAL_DECOMPOSITIONS:
+        for key in ("AutogradCPU", "AutogradCUDA"):
+            library.impl(name, functools.partial(call_decomposed, getattr(torch.ops.aten, name).default), key)
+    try:
+        yield
+    finally:
+        library._destroy()

@@ -3,30 +3,139 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+import re
+import warnings
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
 from typing import Any
 
-from rocmlab.model.axes import choice, real, sizes, switch, whole
-from rocmlab.model.call import ITEM_BYTES, Call, Code, TensorSpec, Values
+from rocmlab.model.axes import choice, real_number, sizes, switch, whole_number
+from rocmlab.model.call import ITEM_BYTES, Call, Code, Setting, TensorSpec, Values
 from rocmlab.model.case import Case
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Result
-from rocmlab.ops.attention import backends, judge, live
-from rocmlab.ops.attention.definition import attention
+from rocmlab.ops.attention import judge, live
 from rocmlab.ops.core import remedies, tensors
-from rocmlab.ops.core.remedies import Remedy, Target
-from rocmlab.ops.core.smaller import Knob, Smaller, knobs_of, with_groups
+from rocmlab.ops.core.lazy import torch
+from rocmlab.ops.core.prepared_call import PreparedCall
+from rocmlab.ops.core.remedies import Remedy, RemedyTarget
+from rocmlab.ops.core.simplify import (
+    ShrinkableNumber,
+    ShrinkRules,
+    UnusualFeature,
+    axis_feature,
+    shrinkable_numbers,
+    with_groups,
+)
 from rocmlab.ops.core.spec import COMMON_AXES, Operator, in_three_dtypes
-from rocmlab.ops.core.suspects import Suspect, on_axis
+
+
+def attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: Any = None,
+    enable_gqa: bool = False,
+) -> Any:
+    if enable_gqa:
+        key, value = (t.repeat_interleave(query.shape[-3] // t.shape[-3], -3) for t in (key, value))
+    scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
+    mask = scores.new_ones(scores.shape[-2:]).tril().bool() if is_causal else attn_mask
+    if mask is not None:
+        scores = scores + mask if mask.is_floating_point() else scores.where(mask, -torch.inf)
+    empty = scores.isneginf().all(-1, keepdim=True)  # such a row gives zeros
+    return torch.dropout(scores.masked_fill(empty, 0).softmax(-1) * ~empty, dropout_p, True) @ value
+
+
+_BACKEND_SWITCHES = {"flash": "flash", "efficient": "mem_efficient", "math": "math", "cudnn": "cudnn"}
+_BACKEND_NUMBERS = {0: "math", 1: "flash", 2: "efficient", 3: "cudnn"}  # of torch.nn.attention.SDPBackend
+_NO_REASON = re.compile(r"not used because|runtime disabled|TORCH_CUDNN_SDPA_ENABLED")
+_NO_BACKEND_LEFT = re.compile(r"No available kernel|No viable backend|Invalid backend")
+
+
+def _only_backends(backends: Collection[str]) -> tuple[Setting, ...]:
+    module = "torch.backends.cuda"  # they hold on the CPU too
+    return tuple(
+        Setting(f"{module}.{word}_sdp_enabled()", name in backends, f"{module}.enable_{word}_sdp({{}})")
+        for name, word in _BACKEND_SWITCHES.items()
+    )
+
+
+def _chosen_backend(*args: Any, **kwargs: Any) -> str:
+    try:
+        return _BACKEND_NUMBERS.get(torch._fused_sdp_choice(*args, **kwargs), "another")
+    except RuntimeError:
+        return ""
+
+
+def _decline_reason(name: str, query: torch.Tensor, *args: Any, **kwargs: Any) -> str:
+    """Torch says why a backend declines only when no other is allowed."""
+    if name != "flash" and not query.is_cuda:
+        return "it needs a GPU"
+    module, always = import_module("torch.nn.attention"), torch.is_warn_always_enabled()
+    alone = module.sdpa_kernel(getattr(module.SDPBackend, f"{name.upper()}_ATTENTION"))
+    with warnings.catch_warnings(record=True) as said, alone:
+        warnings.simplefilter("always")
+        torch.set_warn_always(True)
+        taken = _chosen_backend(query, *args, **kwargs)
+        torch.set_warn_always(always)
+    texts = (" ".join(str(one.message).partition("(Triggered")[0].split()) for one in said)
+    reasons = dict.fromkeys(text.rstrip(".") for text in texts if not _NO_REASON.search(text))
+    return "it is switched off" if taken else ". ".join(reasons) or "torch gives no reason"
+
+
+def _find_backend(
+    prepared: PreparedCall, query: torch.Tensor, key: torch.Tensor, *args: Any, **kwargs: Any
+) -> None:
+    asked = prepared.case["backend"]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the call itself will warn
+        prepared.backend = _chosen_backend(query, key, *args, **kwargs)
+    if not prepared.backend and asked not in ("default", "math"):
+        prepared.details["declined"] = {asked: _decline_reason(asked, query, key, *args, **kwargs)}
+    if prepared.backend != "math":
+        return
+    # Math widens 16-bit input, and holds the scores and their softmax at once.
+    held = 2 * query.shape[:-1].numel() * key.shape[-2] * max(4, query.element_size())
+    prepared.details["scores_bytes"] = held
+    if asked == "math":
+        return
+    fast = ("flash", "efficient") if query.is_cuda else ("flash",)
+    prepared.details["declined"] = declined = {
+        name: _decline_reason(name, query, key, *args, **kwargs) for name in fast
+    }
+    prepared.notes.append(
+        f"It fell to the math backend, which needs {_format_bytes(held)} more for the scores."
+    )
+    prepared.notes += [f"{name.capitalize()} declined it: {reason}." for name, reason in declined.items()]
+
+
+def _format_bytes(count: int) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 999e6 else f"{count / 1e6:.3g} MB"
+
+
+def _unsupported_reason(prepared: PreparedCall, error: Exception) -> str:
+    if isinstance(error, TypeError) and "enable_gqa" in str(error):
+        return f"torch {torch.__version__} has no grouped queries; they came with 2.5"
+    asked = prepared.case["backend"]
+    if asked != "default" and _NO_BACKEND_LEFT.search(str(error)):
+        return (
+            f"{asked} declines it: {prepared.details.get('declined', {}).get(asked, 'torch gives no reason')}"
+        )
+    return ""
+
 
 MASKS = ("boolean", "additive", "padding", "window", "bias")
 AXES = (
     sizes("shape", "Batch x heads x length x head size.", (2, 4, 128, 64)),
     tensors.DTYPE,
-    choice("backend", "The only kernel allowed. default: torch chooses.", "default", *backends.SWITCHES),
+    choice("backend", "The only kernel allowed. default: torch chooses.", "default", *_BACKEND_SWITCHES),
     switch("causal", "A query sees no later key.", False),
     choice(
         "mask",
@@ -41,19 +150,19 @@ AXES = (
     ),
     tensors.MODE,
     replace(tensors.VALUES, help=f"Of the queries and keys. {tensors.VALUES.help}"),
-    whole("kv_length", "Length of the keys and values. Default: the queries'.", None, advanced=False),
-    whole("kv_heads", "Heads of the keys and values, for grouped queries.", None, advanced=False),
-    whole("value_size", "Head size of the values. Default: the queries'.", None),
-    real("softmax_scale", "Multiplies the scores. Default: 1 / sqrt(head size).", None),
+    whole_number("kv_length", "Length of the keys and values. Default: the queries'.", None, advanced=False),
+    whole_number("kv_heads", "Heads of the keys and values, for grouped queries.", None, advanced=False),
+    whole_number("value_size", "Head size of the values. Default: the queries'.", None),
+    real_number("softmax_scale", "Multiplies the scores. Default: 1 / sqrt(head size).", None),
     *tensors.INPUT_DETAILS,
     *COMMON_AXES,
 )
-_TARGET = Target(
+_TARGET = RemedyTarget(
     "attention", ("torch.nn.functional.scaled_dot_product_attention",), dtype=remedies.AS_UNDER_AUTOCAST
 )
 
 
-def _mask(case: Case, keys: int) -> TensorSpec:
+def _mask_spec(case: Case, keys: int) -> TensorSpec:
     """No row is masked whole: releases differ in what such a row gives."""
     (batch, heads, length, _), kind, dtype = case["shape"], case["mask"], case["dtype"]
     if kind == "bias":
@@ -73,7 +182,7 @@ def _mask(case: Case, keys: int) -> TensorSpec:
 def call(case: Case) -> Call:
     tensors.require_rank(case, 4, 4, "batch x heads x length x head size")
     (batch, heads, length, size), training = case["shape"], case["mode"] == "train"
-    shared, keys, out = case.get("kv_heads", heads), _keys(case), case.get("value_size", size)
+    shared, keys, out = case.get("kv_heads", heads), _key_count(case), case.get("value_size", size)
     if heads % shared:
         raise LabError(f"{heads} heads cannot share {shared} kv_heads equally")
     if case["causal"] and case["mask"] != "none":
@@ -89,7 +198,7 @@ def call(case: Case) -> Call:
     specs = {name: replace(spec, requires_grad=training) for name, spec in specs.items()}
     keywords: dict[str, Any] = {}
     if case["mask"] != "none":
-        specs["mask"], keywords["attn_mask"] = _mask(case, keys), Code("mask")
+        specs["mask"], keywords["attn_mask"] = _mask_spec(case, keys), Code("mask")
     if case["causal"]:
         keywords["is_causal"] = True
     if "softmax_scale" in case.axes:
@@ -98,21 +207,21 @@ def call(case: Case) -> Call:
         keywords["enable_gqa"] = True
     if training:
         specs["grad"] = tensors.gradient(case, (batch, heads, length, out))
-    settings = () if case["backend"] == "default" else backends.only([case["backend"]])
+    settings = () if case["backend"] == "default" else _only_backends([case["backend"]])
     arguments = (Code("query"), Code("key"), Code("value"))
     return Call(_TARGET.functions[0], specs, arguments, keywords, settings, attention)
 
 
-def _keys(case: Case) -> int:
+def _key_count(case: Case) -> int:
     return int(case.get("kv_length", case["shape"][2]))
 
 
-def _scores(case: Case) -> int:
-    return int(math.prod(case["shape"][:3]) * _keys(case))
+def _score_count(case: Case) -> int:
+    return int(math.prod(case["shape"][:3]) * _key_count(case))
 
 
 def _memory(case: Case) -> int:
-    held = 3 * _scores(case) * max(4, ITEM_BYTES[case["dtype"]]) if case["backend"] == "math" else 0
+    held = 3 * _score_count(case) * max(4, ITEM_BYTES[case["dtype"]]) if case["backend"] == "math" else 0
     return 2 * sum(spec.nbytes for spec in call(case).tensors.values()) + held
 
 
@@ -121,19 +230,19 @@ def _remedies(result: Result, call: Call, machine: Machine) -> Iterator[Remedy]:
     fast = [] if machine.kind == "cpu" else ["flash", "efficient"]
     for name in fast:
         if name != result.backend:
-            settings = backends.only([name, "math"])
-            yield remedies.switched(f"Use the {name} attention backend, or else math", _TARGET, settings)
+            settings = _only_backends([name, "math"])
+            yield remedies.scoped_remedy(f"Use the {name} attention backend, or else math", _TARGET, settings)
     if result.backend != "math":
-        yield remedies.switched("Use the math attention backend", _TARGET, backends.only(["math"]))
-    yield from remedies.all_for(_TARGET, call, machine)
+        yield remedies.scoped_remedy("Use the math attention backend", _TARGET, _only_backends(["math"]))
+    yield from remedies.general_remedies(_TARGET, call, machine)
 
 
-def _knobs(case: Case) -> list[Knob]:
+def _shrinkable_numbers(case: Case) -> list[ShrinkableNumber]:
     shared = case.get("kv_heads")
-    grouped = [Knob(shared, 1, partial(with_groups, case, "kv_heads", shared))] if shared else []
+    grouped = [ShrinkableNumber(shared, 1, partial(with_groups, case, "kv_heads", shared))] if shared else []
     return [
         *grouped,
-        *(knob for name in ("shape", "kv_length", "value_size") for knob in knobs_of(case, name)),
+        *(knob for name in ("shape", "kv_length", "value_size") for knob in shrinkable_numbers(case, name)),
     ]
 
 
@@ -144,15 +253,17 @@ OPERATORS = (
         AXES,
         call,
         judge=judge.judge,
-        backend=backends.backend,
+        backend=_find_backend,
         is_builtin=True,
-        excuse=backends.excuse,
+        excuse=_unsupported_reason,
         remedies=_remedies,
-        smaller=Smaller(_knobs, lambda case: (), {"mode": "eval"}),
+        smaller=ShrinkRules(_shrinkable_numbers, lambda case: (), {"mode": "eval"}),
         smoke=in_three_dtypes("attention", "Attention", shape=(2, 4, 80, 64), causal=True),
         memory=_memory,
-        judged_at_once=lambda case: 3 * max(judge.PIECE, _keys(case) * case["shape"][3]),
-        work=lambda case: _scores(case) * (case["shape"][3] + 64) * (12 if case["mode"] == "train" else 4),
+        judged_at_once=lambda case: 3 * max(judge.PIECE, _key_count(case) * case["shape"][3]),
+        work=lambda case: (
+            _score_count(case) * (case["shape"][3] + 64) * (12 if case["mode"] == "train" else 4)
+        ),
         panel={
             "backend": ["default", "flash", "efficient", "math"],
             "dtype": ["float32", "float16", "bfloat16"],
@@ -160,9 +271,9 @@ OPERATORS = (
         reads=live.READS,
         variables=("TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL", "TORCH_ROCM_FA_PREFER_CK"),
         suspects=(
-            on_axis("a mask", "mask", MASKS, "none"),
-            Suspect("grouped queries", lambda case: "kv_heads" in case.axes, {"kv_heads": None}),
-            Suspect("unequal lengths", lambda case: "kv_length" in case.axes, {"kv_length": None}),
+            axis_feature("a mask", "mask", MASKS, "none"),
+            UnusualFeature("grouped queries", lambda case: "kv_heads" in case.axes, {"kv_heads": None}),
+            UnusualFeature("unequal lengths", lambda case: "kv_length" in case.axes, {"kv_length": None}),
         ),
     ),
 )

@@ -7,15 +7,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from rocmlab.model.case import show
+from rocmlab.model.case import format_value
 from rocmlab.model.result import Check
 from rocmlab.ops.core.lazy import torch
 
 # The roundings of an n-term sum add up like a random walk, with a deviation of under
 # sqrt(n) / 2 units of the partial sums' size. Four times sqrt(n) is eight deviations.
-WALK = 4
+WALK_FACTOR = 4
 # The roundings of the few operations around a sum.
-STEPS = 8
+SURROUNDING_STEPS = 8
 # TF32 cuts each factor to 10 bits. The products' errors walk, so eight of these units cover them.
 TF32_ERROR = 8 * 2.0**-11
 # An excess is minor within this many last places of the call's narrowest dtype,
@@ -30,13 +30,13 @@ class Unjudged(Exception):
     """The call ran, and the judge has no way to tell right from wrong for it."""
 
 
-def unit(dtype: torch.dtype) -> float:
+def unit_roundoff(dtype: torch.dtype) -> float:
     """The unit roundoff of the arithmetic: kernels compute on 16-bit data in float32."""
     # float64 gets two units, since the reference rounds as much as the kernel does.
     return 2.0**-52 if dtype in (torch.float64, torch.complex128) else 2.0**-24
 
 
-def narrow(dtype: torch.dtype) -> float:
+def narrow_eps(dtype: torch.dtype) -> float:
     """One last place of a 16-bit dtype, for an intermediate that a kernel may store in it. Else zero."""
     return torch.finfo(dtype).eps if dtype.itemsize == 2 else 0.0
 
@@ -46,9 +46,9 @@ def spacing(dtype: torch.dtype) -> float:
     return min(torch.finfo(dtype).eps, torch.finfo(torch.bfloat16).eps)
 
 
-def sum_error(terms: float, dtype: torch.dtype, steps: int = STEPS) -> float:
+def sum_error(terms: float, dtype: torch.dtype, steps: int = SURROUNDING_STEPS) -> float:
     """The error allowed in a sum, relative to the size of its partial sums."""
-    return (WALK * math.sqrt(terms) + steps) * unit(dtype)
+    return (WALK_FACTOR * math.sqrt(terms) + steps) * unit_roundoff(dtype)
 
 
 def wide(tensor: torch.Tensor) -> torch.Tensor:
@@ -57,32 +57,34 @@ def wide(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().cpu().to(dtype, memory_format=torch.contiguous_format, copy=True)
 
 
-def level(tensor: torch.Tensor) -> float:
+def rms(tensor: torch.Tensor) -> float:
     """The root mean square of its finite elements."""
     size = tensor.abs().nan_to_num_(0, 0)
     peak = float(size.max()) if size.numel() else 0.0
     return peak and peak * float(size.div_(peak).square_().mean().sqrt())
 
 
-def malformed(name: str, got: object, shape: Sequence[int], dtype: torch.dtype) -> Check | None:
+def malformed_check(name: str, got: object, shape: Sequence[int], dtype: torch.dtype) -> Check | None:
     """A failed check if `got` is not even the right kind of tensor."""
     if isinstance(got, torch.Tensor) and got.shape == tuple(shape) and got.dtype == dtype:
         return None
-    seen = f"{got.dtype} {show(got.shape)}" if isinstance(got, torch.Tensor) else type(got).__name__
-    note = f"{seen} where {dtype} {show(tuple(shape))} is expected"
+    seen = f"{got.dtype} {format_value(got.shape)}" if isinstance(got, torch.Tensor) else type(got).__name__
+    note = f"{seen} where {dtype} {format_value(tuple(shape))} is expected"
     return Check(name, False, note=note, form=(str(dtype).removeprefix("torch."), *shape))
 
 
-def first_malformed(inputs: Mapping[str, Any], got: Mapping[str, Any], output: Sequence[int]) -> Check | None:
+def first_malformed_check(
+    inputs: Mapping[str, Any], got: Mapping[str, Any], output: Sequence[int]
+) -> Check | None:
     """The output has this shape and the first input's dtype. A gradient is like its tensor."""
     for name, tensor in got.items():
         like = inputs.get(name.removeprefix("grad_"), next(iter(inputs.values())))
-        if wrong := malformed(name, tensor, output if name == "output" else like.shape, like.dtype):
+        if wrong := malformed_check(name, tensor, output if name == "output" else like.shape, like.dtype):
             return wrong
     return None
 
 
-def measured(name: str, error: float, budget: float, note: str = "") -> Check:
+def scalar_check(name: str, error: float, budget: float, note: str = "") -> Check:
     """A check of one number, which is already relative to the size of the result."""
     if not math.isfinite(error):
         return Check(name, False, budget=budget, note="not finite")
@@ -145,7 +147,7 @@ class Comparison:
         if self.ceiling is not None:
             self.ceiling = max(self.ceiling, float(arithmetic.max()) + self.floor)
         if worst > 1 and not self._serious:
-            size = true.abs() + (level(true) if size is None else size)
+            size = true.abs() + (rms(true) if size is None else size)
             more = torch.minimum(MINOR_BUDGETS * budget, MINOR_SHARE * size)
             minor = budget + torch.maximum(MINOR_PLACES * self.narrowest * size, more).clamp(self.vanishing)
             serious = (ratio > 1) & ~((got - true).abs() / minor <= 1)
@@ -157,19 +159,27 @@ class Comparison:
             self._check = Check(self._check.name, worst <= 1, error, allowed if allowed < math.inf else None)
             if worst > 1:
                 note = f"{seen:.8g} where {wanted:.8g} is right"
-                self._check = replace(self._check, note=note, at=index(flat, true.shape, part))
+                self._check = replace(self._check, note=note, at=_element_index(flat, true.shape, part))
         return self
 
 
-def index(flat: int, shape: Sequence[int], part: Index = ()) -> tuple[int, ...]:
+def _element_index(flat: int, shape: Sequence[int], part: Index = ()) -> tuple[int, ...]:
     """The place in a whole tensor of element number `flat` of one of its parts."""
     starts = [*(cut.start or 0 for cut in part), *[0] * len(shape)]
     return tuple(starts[d] + flat // math.prod(shape[d + 1 :]) % size for d, size in enumerate(shape))
 
 
-def first_true(mask: torch.Tensor) -> tuple[int, ...]:
-    return index(int(mask.flatten().byte().argmax()), mask.shape)
+def first_true_index(mask: torch.Tensor) -> tuple[int, ...]:
+    return _element_index(int(mask.flatten().byte().argmax()), mask.shape)
 
 
-def cuts(length: int, step: int) -> list[slice]:
+def slices_of(length: int, step: int) -> list[slice]:
     return [slice(start, start + step) for start in range(0, length, step)]
+
+
+cuts = slices_of  # FORWARD
+first_malformed = first_malformed_check  # FORWARD
+first_true = first_true_index  # FORWARD
+malformed = malformed_check  # FORWARD
+measured = scalar_check  # FORWARD
+narrow = narrow_eps  # FORWARD

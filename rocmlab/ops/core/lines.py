@@ -8,7 +8,7 @@ from typing import Any, Callable
 
 from rocmlab.model.call import Call, Code, Setting, TensorSpec, Values, is_floating, strides_of
 from rocmlab.ops.core.lazy import torch
-from rocmlab.ops.core.source import indented, listed, literal, wrapped
+from rocmlab.ops.core.source import indented, literal, literals, wrap_line
 
 # A larger tensor is drawn a piece at a time, so that one of 16 bits never exists in float32 too. torch draws
 # normal samples 16 at a time, so the pieces join up to exactly what one `torch.randn` gives.
@@ -16,13 +16,13 @@ LARGE, PIECE = 1 << 24, 1 << 20
 LEVELS = 1000.0  # the largest value of a channel, where each has one
 
 
-def scaled(text: str, scale: float, shift: float) -> str:
+def scaled_expression(text: str, scale: float, shift: float) -> str:
     terms = (f" * {literal(scale)}" if scale != 1 else "") + (f" + {literal(shift)}" if shift else "")
     return f"({text}{terms})" if terms else text
 
 
-def _drawn(values: Values, shape: Sequence[object], dtype: str) -> str:
-    sizes = listed(shape) or "()"
+def _draw_expression(values: Values, shape: Sequence[object], dtype: str) -> str:
+    sizes = literals(shape) or "()"
     if values.kind == "given":
         text = f"torch.tensor({literal(list(values.numbers))}, dtype=torch.{dtype}).view({sizes})"
     elif values.kind == "whole":
@@ -30,12 +30,12 @@ def _drawn(values: Values, shape: Sequence[object], dtype: str) -> str:
             f"torch.randint({int(values.shift)}, {int(values.shift + values.scale)}, {literal(tuple(shape))})"
         )
     elif values.kind == "levels":
-        levels = scaled(f"(torch.rand({shape[1]}) * {LEVELS})", values.scale, values.shift)
+        levels = scaled_expression(f"(torch.rand({shape[1]}) * {LEVELS})", values.scale, values.shift)
         text = f"{levels}.view(-1{', 1' * (len(shape) - 2)}).expand({sizes}).contiguous()"
     else:
         draw = {"normal": "randn", "uniform": "rand"}[values.kind]
         wide = f", dtype=torch.{values.wide}" if values.wide else ""
-        text = scaled(f"torch.{draw}({sizes}{wide})", values.scale, values.shift)
+        text = scaled_expression(f"torch.{draw}({sizes}{wide})", values.scale, values.shift)
     for step in values.steps:
         text = step.replace("{}", text)
     return text
@@ -46,7 +46,7 @@ def _is_dense(spec: TensorSpec) -> bool:
     return all(step == math.prod(size for _, size in ordered[:at]) for at, (step, _) in enumerate(ordered))
 
 
-def _placed(name: str, text: str, spec: TensorSpec) -> Iterator[str]:
+def _placement_lines(name: str, text: str, spec: TensorSpec) -> Iterator[str]:
     """Laid out on the CPU, so that the device under test has only to receive it."""
     shape, steps, dtype = spec.shape, spec.steps, f"torch.{spec.dtype}"
     device, end = "'cpu'" if spec.on_cpu else "device", ".requires_grad_()" if spec.requires_grad else ""
@@ -65,16 +65,16 @@ def _placed(name: str, text: str, spec: TensorSpec) -> Iterator[str]:
         yield f"{name} = buffer.to({device}).as_strided({shape}, {steps}).detach(){end}"
 
 
-def _tensor(name: str, spec: TensorSpec, saved: bool) -> Iterator[str]:
+def _tensor_lines(name: str, spec: TensorSpec, saved: bool) -> Iterator[str]:
     values = spec.values
-    text = _drawn(values, spec.shape, spec.dtype)
+    text = _draw_expression(values, spec.shape, spec.dtype)
     if not spec.used:
         yield f"{text}  # not used, but the later tensors are drawn after it"
         return
     if spec.elements > LARGE and values.kind in ("normal", "uniform") and not (values.steps or values.wide):
-        yield f"{name} = torch.empty({listed(spec.shape)}, dtype=torch.{spec.dtype})"
+        yield f"{name} = torch.empty({literals(spec.shape)}, dtype=torch.{spec.dtype})"
         yield f"for piece in {name}.view(-1).tensor_split([*range({PIECE}, {spec.elements - 16}, {PIECE})]):"
-        yield f"    piece.copy_({_drawn(values, [Code('len(piece)')], spec.dtype)})"
+        yield f"    piece.copy_({_draw_expression(values, [Code('len(piece)')], spec.dtype)})"
         text = name
     if values.nan and spec.elements:
         if text != name:
@@ -83,7 +83,7 @@ def _tensor(name: str, spec: TensorSpec, saved: bool) -> Iterator[str]:
         text = name
     if saved:
         text = f"saved.get({name!r}, {text}).contiguous()"
-    yield from _placed(name, text, spec)
+    yield from _placement_lines(name, text, spec)
 
 
 def inputs(call: Call) -> list[str]:
@@ -91,11 +91,11 @@ def inputs(call: Call) -> list[str]:
     specs = list(call.tensors.items())
     while specs and not specs[-1][1].used:
         specs.pop()
-    drawn = (line for name, spec in specs for line in _tensor(name, spec, bool(call.saved)))
-    return [f"torch.manual_seed({call.seed})", *map(wrapped, drawn)]
+    drawn = (line for name, spec in specs for line in _tensor_lines(name, spec, bool(call.saved)))
+    return [f"torch.manual_seed({call.seed})", *map(wrap_line, drawn)]
 
 
-def settings(call: Call, gpu: bool) -> list[Setting]:
+def settings_for(call: Call, gpu: bool) -> list[Setting]:
     return [one for one in call.settings if one.only_on in ("", "gpu" if gpu else "cpu")]
 
 
@@ -103,7 +103,7 @@ def assignment(setting: Setting, value: str = "") -> str:
     return (setting.write or f"{setting.read} = {{}}").format(value or literal(setting.value))
 
 
-def arguments(call: Call) -> str:
+def argument_list(call: Call) -> str:
     return ", ".join(
         (*map(literal, call.arguments), *(f"{k}={literal(v)}" for k, v in call.keywords.items()))
     )
@@ -111,16 +111,16 @@ def arguments(call: Call) -> str:
 
 def statements(call: Call, function: str) -> list[str]:
     """Call `function`, and then its backward pass. Each result is left under its own name."""
-    lines = [f"{', '.join(call.outputs) or 'output'} = {function}({arguments(call)})"]
+    lines = [f"{', '.join(call.outputs) or 'output'} = {function}({argument_list(call)})"]
     if call.leaves:
         first = call.outputs[0] if call.outputs else "torch.utils._pytree.tree_leaves(output)[0]"
         names, leaves = ", ".join(f"grad_{name}" for name in call.leaves), ", ".join(call.leaves)
         grad = call.upstream.replace("{}", first)
         lines.append(f"[{names}] = torch.autograd.grad({first}, [{leaves}], {grad}, allow_unused=True)")
-    return [wrapped(line) for line in lines]
+    return [wrap_line(line) for line in lines]
 
 
-def run(call: Call) -> list[str]:
+def run_definition(call: Call) -> list[str]:
     """Defines `run(function, *tensors)`, which returns every tensor and result by name."""
     end = ["return locals()"]
     if not call.outputs:
@@ -129,11 +129,11 @@ def run(call: Call) -> list[str]:
             "leaves = [torch.tensor(t) if isinstance(t, (int, float, complex)) else t for t in leaves]",
             'return {**locals(), **{f"output_{at}": leaf for at, leaf in enumerate(leaves)}}',
         ]
-    head = wrapped(f"def run({', '.join(('function', *call.used))}):")
+    head = wrap_line(f"def run({', '.join(('function', *call.used))}):")
     return [head, *indented([*statements(call, "function"), *end])]
 
 
-def tested(call: Call) -> str:
+def tested_function(call: Call) -> str:
     return call.through.replace("{}", call.function) if call.through else call.function
 
 
@@ -146,7 +146,7 @@ def in_float64(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args, **kwargs: function(*map(widened, args), **{k: widened(v) for k, v in kwargs.items()})
 
 
-def truth(call: Call) -> tuple[str, tuple[Callable[..., Any], ...]]:
+def truth_function(call: Call) -> tuple[str, tuple[Callable[..., Any], ...]]:
     """The function that gives the true results from float64 copies on the CPU, and what it needs defined."""
     if call.definition:
         return call.definition.__name__, (call.definition,)
@@ -154,3 +154,10 @@ def truth(call: Call) -> tuple[str, tuple[Callable[..., Any], ...]]:
     if any(name.startswith("torch.") and (is_floating(name) or "device" in name) for name in names):
         return f"in_float64({call.function})", (in_float64,)
     return call.function, ()
+
+
+run = run_definition  # FORWARD
+scaled = scaled_expression  # FORWARD
+settings = settings_for  # FORWARD
+tested = tested_function  # FORWARD
+truth = truth_function  # FORWARD

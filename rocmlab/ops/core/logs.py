@@ -57,7 +57,7 @@ class Flags:
 
 
 @dataclass(frozen=True)
-class Meaning:
+class LoggedCall:
     """What one line asks for. Remarks continue a sentence that begins with a number."""
 
     layer: Case  # the same for the forward and the backward lines of one layer
@@ -68,30 +68,94 @@ class Meaning:
 
 
 @dataclass(frozen=True, eq=False)
-class Program:
+class CommandFormat:
     """Lines that are commands. `meaning` raises LabError with the reason, if no case can stand for one."""
 
     name: str
     variable: str  # the setting that makes a library log them
     flags: Mapping[str, Flag]
     words: Sequence[str]
-    meaning: Callable[[Flags, MakeCase], Meaning]
+    meaning: Callable[[Flags, MakeCase], LoggedCall]
     base: str = ""  # how the first argument of MIOpenDriver starts; other programs may have unknown flags
 
 
 @dataclass(frozen=True, eq=False)
-class Rows:
+class RowFormat:
     """Lines of a file that lists each distinct call once. `rest` matches what follows one of `starts`."""
 
     name: str
     starts: Sequence[str]
     rest: re.Pattern[str]  # its groups, joined by commas, are the row; a line break may fall anywhere
-    meaning: Callable[[str, MakeCase], Meaning]
+    meaning: Callable[[str, MakeCase], LoggedCall]
 
 
 @dataclass(frozen=True)
-class Logs:
+class LibraryLogs:
     title: str  # as a sentence names one call
     libraries: tuple[str, ...]
-    reads: Sequence[Program | Rows]
+    reads: Sequence[CommandFormat | RowFormat]
     commands: Callable[[Case], list[str]]  # one for each pass; raises LabError with why there are none
+
+
+MIOPEN_DRIVER = "MIOpenDriver"
+_MIOPEN_DTYPES = {"": "float32", "fp16": "float16", "bfp16": "bfloat16"}  # by the ending of the base name
+MIOPEN_LAYOUTS = {
+    2: {"contiguous": "NCHW", "channels_last": "NHWC"},
+    3: {"contiguous": "NCDHW", "channels_last": "NDHWC"},
+}
+
+
+def code_flags(**letters: str) -> dict[str, Flag]:
+    return {name: Flag(letter, kind="code") for name, letter in letters.items()}
+
+
+def size_flags(prefix: str, letters: str, default: str) -> dict[str, Flag]:
+    return {f"{prefix}_{axis}": Flag(letter, default) for axis, letter in zip("dhw", letters)}
+
+
+_MIOPEN_SHARED_FLAGS = code_flags(
+    forw="F", iter="i", verify="V", time="t", wall="w", printconv="P", tuning_policy="&"
+)
+
+
+def miopen_format(
+    base: str, flags: Mapping[str, Flag], meaning: Callable[[Flags, MakeCase], LoggedCall], *words: str
+) -> CommandFormat:
+    layouts = ("NCHW", "NHWC", "NCDHW", "NDHWC", "CHWN")
+    return CommandFormat(
+        MIOPEN_DRIVER,
+        "MIOPEN_ENABLE_LOGGING_CMD=1",
+        {**_MIOPEN_SHARED_FLAGS, **flags},
+        (*layouts, *words),
+        meaning,
+        base,
+    )
+
+
+def read_miopen_layout(flags: Flags, name: str, dimensions: int) -> str:
+    word = flags.word(name) or MIOPEN_LAYOUTS[dimensions]["contiguous"]
+    for layout, spelling in MIOPEN_LAYOUTS[dimensions].items():
+        if word == spelling:
+            return layout
+    raise LabError(f"PyTorch has no {word} layout for {dimensions} spatial dimensions")
+
+
+def read_miopen_dtype(flags: Flags, base: str, ignored: str = "") -> str:
+    ending = flags.base.removeprefix(base).removesuffix(ignored)
+    if ending not in _MIOPEN_DTYPES:
+        raise LabError(f"PyTorch does not run {base} in {ending} ({flags.base})")
+    return _MIOPEN_DTYPES[ending]
+
+
+def miopen_command_start(base: str, dtype: str) -> str:
+    """The start of one."""
+    for ending, known in _MIOPEN_DTYPES.items():
+        if known == dtype:
+            return f"{MIOPEN_DRIVER} {base}{ending}"
+    raise LabError(f"MIOpen has no {dtype}")
+
+
+Logs = LibraryLogs  # FORWARD
+Meaning = LoggedCall  # FORWARD
+Program = CommandFormat  # FORWARD
+Rows = RowFormat  # FORWARD

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any, Callable
 
 from rocmlab.model.result import Check
-from rocmlab.ops.core.budget import Comparison, Index, cuts, first_malformed, sum_error, wide
+from rocmlab.ops.core.budget import Comparison, Index, first_malformed_check, slices_of, sum_error, wide
 from rocmlab.ops.core.lazy import torch
-from rocmlab.ops.core.trial import Tensors, Trial
+from rocmlab.ops.core.prepared_call import PreparedCall, Tensors
 
 # Ill-conditioned input excuses error only up to half a deviation; without a cap, a large constant input
 # would excuse any output at all. It cannot be much lower: on a constant of 1000, each float32 rounding of
@@ -20,7 +20,9 @@ CAP = 0.5
 PIECE = 1 << 18
 # The kernels that normalise one sample sum in trees, or in blocks of no more than this many terms.
 BLOCK = 4096
-LIVE = 4  # elements of a program's call that are judged, for each that a piece of any call may have
+LIVE_PIECE_FACTOR = (
+    4  # elements of a program's call that are judged, for each that a piece of any call may have
+)
 
 # A result's name, its arithmetic budget, and for a sum the size of its partial sums.
 Budgets = Iterator[tuple[str, Any, Any]]
@@ -81,7 +83,7 @@ class Normalised:
         return self.values.abs().mul_(self.stretch).add_(self.shift)
 
 
-def _size(terms: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+def _partial_sums_size(terms: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     """Of the partial sums, when `terms` are summed to this shape."""
     return terms.sum_to_size(*shape).abs() + terms.square().sum_to_size(*shape).sqrt()
 
@@ -95,12 +97,15 @@ def gradient_budgets(
 ) -> Budgets:
     """`terms` are summed into each element of a parameter's gradient, over all the pieces."""
     products, long_sum = grad * normal.values, sum_error(terms, dtype)
-    bias_size, weight_size = _size(grad, weight.shape), _size(products, weight.shape)
+    bias_size, weight_size = (
+        _partial_sums_size(grad, weight.shape),
+        _partial_sums_size(products, weight.shape),
+    )
     # Elements with the same statistics share their error. Those of different statistics walk.
     shared = torch.broadcast_shapes(weight.shape, normal.shift.shape)  # type: ignore[no-untyped-call]
     sizes = (bias_size, weight_size)
     if shared != weight.shape:
-        sizes = (_size(grad, shared), _size(products, shared))
+        sizes = (_partial_sums_size(grad, shared), _partial_sums_size(products, shared))
     carried = normal.shift * sizes[0] + normal.stretch * sizes[1]
     walk = 2 * carried.square().sum_to_size(weight.shape).sqrt()
     yield "grad_bias", long_sum * bias_size, bias_size
@@ -110,20 +115,24 @@ def gradient_budgets(
     error = grad.abs().mul_(normal.stretch)
     if normal.dims:  # the gradient flows through the statistics too
         count = math.prod(grad.shape[dim] for dim in normal.dims)
-        relative, first, second = sum_error(count, dtype), _size(grad, each), _size(products, each)
+        relative, first, second = (
+            sum_error(count, dtype),
+            _partial_sums_size(grad, each),
+            _partial_sums_size(products, each),
+        )
         slope_error = (relative + normal.stretch) * second + normal.shift * first
         error += (relative + normal.stretch) * first / count
         error.addcmul_(normal.slack, 2 * second / count).addcmul_(normal.values.abs(), slope_error / count)
     yield "grad_input", error.mul_(normal.invstd), None
 
 
-def pieces(length: int, elements: int, together: int = 1) -> list[slice]:
+def piece_slices(length: int, elements: int, together: int = 1) -> list[slice]:
     """Of a dimension of this length, in a tensor of this many elements. `together` are never parted."""
-    return cuts(length, max(1, PIECE * length // elements // together) * together)
+    return slices_of(length, max(1, PIECE * length // elements // together) * together)
 
 
 def judge_in_pieces(
-    trial: Trial,
+    prepared: PreparedCall,
     got: Tensors,
     along: Mapping[str, int],
     budgets: Callable[[Tensors], Budgets],
@@ -134,18 +143,18 @@ def judge_in_pieces(
 
     Any other input goes whole into each piece, and any other result is the sum over the pieces.
     """
-    if wrong := first_malformed(trial.tensors, got, trial.tensors["input"].shape):
+    if wrong := first_malformed_check(prepared.tensors, got, prepared.tensors["input"].shape):
         return [wrong]
-    comparisons = {name: Comparison(name, tensor.dtype, trial.eps) for name, tensor in got.items()}
+    comparisons = {name: Comparison(name, tensor.dtype, prepared.eps) for name, tensor in got.items()}
     sums: dict[str, list[Any]] = {name: [0, 0, 0] for name in got if name not in along}
-    x = trial.given("input")
+    x = prepared.given("input")
 
     def part(name: str, cut: slice) -> Index:
         return (*[slice(None)] * along[name], cut) if name in along else ()
 
-    for cut in pieces(x.shape[along["input"]], x.numel(), together):
-        copies = {name: wide(trial.given(name)[part(name, cut)]) for name in trial.tensors}
-        truth = trial.reference(copies, truth_of_piece)
+    for cut in piece_slices(x.shape[along["input"]], x.numel(), together):
+        copies = {name: wide(prepared.given(name)[part(name, cut)]) for name in prepared.tensors}
+        truth = prepared.reference(copies, truth_of_piece)
         for name, budget, size in budgets(copies):
             if name not in got:
                 continue
@@ -161,7 +170,7 @@ def judge_in_pieces(
     return [comparison.check for comparison in comparisons.values()]
 
 
-def eps_behind(x: torch.Tensor, invstd: torch.Tensor, centred: bool) -> float:
+def infer_eps(x: torch.Tensor, invstd: torch.Tensor, centred: bool) -> float:
     """A backward kernel is given only the statistics. The row that varies least shows the eps best."""
     rows, invstd = wide(x).view(invstd.numel(), -1), wide(invstd).flatten()
     row = int(invstd.nan_to_num(0, 0).argmax())
@@ -169,5 +178,9 @@ def eps_behind(x: torch.Tensor, invstd: torch.Tensor, centred: bool) -> float:
     return float((invstd[row] ** -2 - variance).nan_to_num(0, 0).clamp(min=1e-30))
 
 
-def bytes_moved(trial: Trial) -> int:
-    return int(trial.tensors["input"].nbytes * (5 if "grad" in trial.tensors else 2))
+def bytes_moved(prepared: PreparedCall) -> int:
+    return int(prepared.tensors["input"].nbytes * (5 if "grad" in prepared.tensors else 2))
+
+
+LIVE = LIVE_PIECE_FACTOR  # FORWARD
+pieces = piece_slices  # FORWARD

@@ -11,16 +11,46 @@ from rocmlab.model.call import ITEM_BYTES, Call, Setting, is_floating, strides_o
 from rocmlab.model.case import Env
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Result
-from rocmlab.ops.core.intercept import intercept
+from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.lines import assignment
 from rocmlab.ops.core.source import indented, printed
 from rocmlab.ops.core.tensors import VENDOR_OFF
 
+
+def intercept(op: Any, mend: Any, backward: bool = False) -> None:
+    core: Any = torch._C
+    key = core.DispatchKey
+    op.mends = (*getattr(op, "mends", ()), mend)
+    op.library = None  # an operator takes only one Python kernel, and this frees an earlier snippet's
+    op.library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+
+    def with_all(function: Any) -> Any:
+        for one in op.mends:
+            function = one(function)
+        return function
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        keys = core.DispatchKeySet(key.Undefined)
+        for t in filter(torch.is_tensor, torch.utils._pytree.tree_leaves((args, kwargs))):
+            keys = keys | core._dispatch_keys(t)
+        backend = (keys & core._dispatch_keyset_full_after(key.BackendSelect)).highestPriorityTypeId()
+        return op._op_dk(torch._ops.resolve_key(op, backend), *args, **kwargs)
+
+    op.library.impl(op, with_all(kernel), "BackendSelect")
+    composite = op.has_kernel_for_dispatch_key(key.CompositeImplicitAutograd)  # autograd takes it apart
+    above = key.CompositeImplicitAutograd if composite else key.Autograd
+    for name in ("AutogradCPU", "AutogradCUDA") if composite or backward else ():
+        op.library.impl(op, with_all(lambda *args, **kwargs: op._op_dk(above, *args, **kwargs)), name)
+
+
 AS_UNDER_AUTOCAST = "(x.new_empty(0, 0) @ x.new_empty(0, 0)).dtype"  # for what autocast runs in 16 bits
 _TREE = "torch.utils._pytree.tree"
-_LAST = "{0}.movedim(1, -1).contiguous().movedim(-1, 1)"
-_LAID_OUT = {"contiguous": "t.contiguous()", "channels_last": f"{_LAST.format('t')} if t.dim() > 3 else t"}
-_WIDENED = {
+_TO_CHANNELS_LAST = "{0}.movedim(1, -1).contiguous().movedim(-1, 1)"
+_TO_LAYOUT = {
+    "contiguous": "t.contiguous()",
+    "channels_last": f"{_TO_CHANNELS_LAST.format('t')} if t.dim() > 3 else t",
+}
+_TO_DTYPE = {
     "float32": "t = t.float() if t.is_floating_point() and t.element_size() < 4 else t",
     "float64": "t = t.cdouble() if t.is_complex() else t.double() if t.is_floating_point() else t",
 }
@@ -36,7 +66,7 @@ class Remedy:
 
 
 @dataclass(frozen=True)
-class Target:
+class RemedyTarget:
     """What a snippet replaces. In the expressions, `x` is the first tensor of a call and `y` an output."""
 
     what: str  # in words
@@ -58,7 +88,7 @@ def vendor_off(machine: Machine) -> tuple[Setting, ...]:
     return VENDOR_OFF if machine.kind == "cpu" else VENDOR_OFF[:1]
 
 
-def private(blocks: Sequence[str], text: str) -> str:
+def with_private_names(blocks: Sequence[str], text: str) -> str:
     """The user's own names must survive the paste."""
     text = "\n\n".join((*blocks, text)) + "\n"
     for name in re.findall(r"^(?:def )?([A-Za-z]\w*)(?:\(| = )", "\n".join(blocks), re.MULTILINE):
@@ -66,8 +96,11 @@ def private(blocks: Sequence[str], text: str) -> str:
     return text
 
 
-def wrapper(
-    target: Target, body: Sequence[str], before: Sequence[str] = (), uses: Sequence[Callable[..., Any]] = ()
+def wrapper_snippet(
+    target: RemedyTarget,
+    body: Sequence[str],
+    before: Sequence[str] = (),
+    uses: Sequence[Callable[..., Any]] = (),
 ) -> str:
     """A snippet that puts a function of `args` and `kwargs` with this body in the place of `original`."""
     lines = [*before, "def wrapper(*args, **kwargs):", *indented(body)]
@@ -85,14 +118,16 @@ def wrapper(
         ]
         install = [f"{' = '.join(target.functions)} = _mended({target.functions[0]})"]
     text = "\n".join(("def _mended(original):", *indented([*lines, "return wrapper"]), "", *install))
-    return private(printed(*uses), text)
+    return with_private_names(printed(*uses), text)
 
 
-def everywhere(change: str, settings: Sequence[Setting]) -> Remedy:
+def global_remedy(change: str, settings: Sequence[Setting]) -> Remedy:
     return Remedy(change, "".join(f"{assignment(setting)}\n" for setting in settings))
 
 
-def switched(change: str, target: Target, settings: Sequence[Setting], backward: bool = False) -> Remedy:
+def scoped_remedy(
+    change: str, target: RemedyTarget, settings: Sequence[Setting], backward: bool = False
+) -> Remedy:
     """These settings while the target runs. With `backward`, for one whose backward pass chooses anew."""
     before = [
         "saved = []",
@@ -111,11 +146,11 @@ def switched(change: str, target: Target, settings: Sequence[Setting], backward:
             "    node.register_prehook(switch)",
             "    node.register_hook(switch_back)",
         ]
-    return Remedy(change, wrapper(target, [*body, "return y"], before))
+    return Remedy(change, wrapper_snippet(target, [*body, "return y"], before))
 
 
-def converted(
-    target: Target,
+def conversion_snippet(
+    target: RemedyTarget,
     *,
     layout: str = "",
     dtype: str = "",
@@ -124,8 +159,8 @@ def converted(
 ) -> str:
     """A snippet that calls the target, or a function `instead`, on copies, and converts its results back."""
     convert = ["t = t.cpu()"] if cpu else []
-    convert += [_WIDENED[dtype]] if dtype else []
-    before = ["def convert(t):", *indented([*convert, f"return {_LAID_OUT.get(layout, 't')}"])]
+    convert += [_TO_DTYPE[dtype]] if dtype else []
+    before = ["def convert(t):", *indented([*convert, f"return {_TO_LAYOUT.get(layout, 't')}"])]
     call = f"output = {instead.__name__ if instead else 'original'}(*args, **kwargs)"
     body = [
         f"given, tree = {_TREE}_flatten((args, kwargs))",
@@ -154,7 +189,7 @@ def converted(
         restore += [
             "last = any(t.dim() == y.dim() > 3 and t.stride(1) == 1 and not t.is_contiguous()"
             " for t in tensors)",
-            f"y = {_LAST.format('y')} if last else y.contiguous()",
+            f"y = {_TO_CHANNELS_LAST.format('y')} if last else y.contiguous()",
         ]
     if restore or cpu:
         body += [
@@ -166,10 +201,10 @@ def converted(
         ]
     else:
         body.append("return output")
-    return wrapper(target, body, before, [instead] if instead else [])
+    return wrapper_snippet(target, body, before, [instead] if instead else [])
 
 
-def wider_dtypes(call: Call) -> list[str]:
+def _wider_dtypes(call: Call) -> list[str]:
     sizes = [
         ITEM_BYTES[spec.dtype] // (2 if "complex" in spec.dtype else 1)
         for spec in call.used.values()
@@ -178,44 +213,59 @@ def wider_dtypes(call: Call) -> list[str]:
     return [dtype for dtype in ("float32", "float64") if ITEM_BYTES[dtype] > min(sizes, default=8)]
 
 
-def conversions(target: Target, call: Call) -> Iterator[Remedy]:
+def conversion_remedies(target: RemedyTarget, call: Call) -> Iterator[Remedy]:
     """Another layout, and a wider dtype."""
     specs, what = call.used.values(), target.what
     irregular = not all(spec.contiguous for spec in specs)
     if irregular:
-        yield Remedy(f"Run {what} on contiguous tensors", converted(target, layout="contiguous"))
+        yield Remedy(f"Run {what} on contiguous tensors", conversion_snippet(target, layout="contiguous"))
     if target.images and any(
         len(s.shape) > 3 and s.steps != strides_of(s.shape, "channels_last") for s in specs
     ):
-        yield Remedy(f"Run {what} on channels_last tensors", converted(target, layout="channels_last"))
-    for at, dtype in enumerate(wider_dtypes(call)):
-        yield Remedy(f"Run {what} in {dtype}", converted(target, dtype=dtype), last_resort=at > 0)
+        yield Remedy(
+            f"Run {what} on channels_last tensors", conversion_snippet(target, layout="channels_last")
+        )
+    for at, dtype in enumerate(_wider_dtypes(call)):
+        yield Remedy(f"Run {what} in {dtype}", conversion_snippet(target, dtype=dtype), last_resort=at > 0)
         if irregular:
-            snippet = converted(target, layout="contiguous", dtype=dtype)
+            snippet = conversion_snippet(target, layout="contiguous", dtype=dtype)
             yield Remedy(f"Run {what} on contiguous {dtype} tensors", snippet, last_resort=True)
 
 
-def plain(target: Target, definition: Callable[..., Any]) -> Iterator[Remedy]:
+def definition_remedies(target: RemedyTarget, definition: Callable[..., Any]) -> Iterator[Remedy]:
     change = f"Compute {target.what} from plain tensor operations"
-    yield Remedy(change, converted(target, dtype="float32", instead=definition))
-    snippet = converted(target, dtype="float64", instead=definition)
+    yield Remedy(change, conversion_snippet(target, dtype="float32", instead=definition))
+    snippet = conversion_snippet(target, dtype="float64", instead=definition)
     yield Remedy(f"{change} in float64", snippet, last_resort=True)
 
 
-def on_the_cpu(target: Target, machine: Machine, last_resort: bool = True) -> Iterator[Remedy]:
+def cpu_remedies(target: RemedyTarget, machine: Machine, last_resort: bool = True) -> Iterator[Remedy]:
     if machine.kind != "cpu":
-        snippet = converted(target, layout="contiguous", dtype="float32", cpu=True)
+        snippet = conversion_snippet(target, layout="contiguous", dtype="float32", cpu=True)
         yield Remedy(f"Run {target.what} on the CPU", snippet, last_resort=last_resort)
 
 
-def all_for(target: Target, call: Call, machine: Machine) -> Iterator[Remedy]:
-    yield from conversions(target, call)
+def general_remedies(target: RemedyTarget, call: Call, machine: Machine) -> Iterator[Remedy]:
+    yield from conversion_remedies(target, call)
     if call.definition and target.functions:
-        yield from plain(target, call.definition)
-    yield from on_the_cpu(target, machine)
+        yield from definition_remedies(target, call.definition)
+    yield from cpu_remedies(target, machine)
 
 
 def usual_remedies(
-    result: Result, call: Call, machine: Machine, target: Target | None = None
+    result: Result, call: Call, machine: Machine, target: RemedyTarget | None = None
 ) -> Iterator[Remedy]:
-    return all_for(target or Target(call.function.rpartition(".")[2], (call.function,)), call, machine)
+    return general_remedies(
+        target or RemedyTarget(call.function.rpartition(".")[2], (call.function,)), call, machine
+    )
+
+
+Target = RemedyTarget  # FORWARD
+all_for = general_remedies  # FORWARD
+conversions = conversion_remedies  # FORWARD
+converted = conversion_snippet  # FORWARD
+everywhere = global_remedy  # FORWARD
+on_the_cpu = cpu_remedies  # FORWARD
+plain = definition_remedies  # FORWARD
+switched = scoped_remedy  # FORWARD
+wrapper = wrapper_snippet  # FORWARD

@@ -15,7 +15,7 @@ from rocmlab.model.call import Code
 from rocmlab.model.case import Env
 
 WIDTH = 120
-_FOR_TOOLS = re.compile(r"  # (type: ignore|noqa).*")
+_TOOL_COMMENT = re.compile(r"  # (type: ignore|noqa).*")
 
 
 def literal(value: object) -> str:
@@ -27,17 +27,17 @@ def literal(value: object) -> str:
     if isinstance(value, complex):
         return f"complex({literal(value.real)}, {literal(value.imag)})"
     if isinstance(value, list):
-        return f"[{listed(value)}]"
+        return f"[{literals(value)}]"
     if isinstance(value, tuple):
-        return f"({listed(value)},)" if len(value) == 1 else f"({listed(value)})"
+        return f"({literals(value)},)" if len(value) == 1 else f"({literals(value)})"
     return ascii(value)
 
 
-def listed(values: Iterable[object]) -> str:
+def literals(values: Iterable[object]) -> str:
     return ", ".join(map(literal, values))
 
 
-def wrapped(line: str) -> str:
+def wrap_line(line: str) -> str:
     """Break a long line after commas. They must be inside brackets, so one with a string stays whole."""
     if len(line) <= WIDTH or "'" in line or "#" in line or "\n" in line:
         return line
@@ -54,7 +54,7 @@ def indented(lines: Sequence[str]) -> list[str]:
     return [textwrap.indent(line, "    ") for line in lines]
 
 
-def assignments(env: Env, source_of: Callable[[str], str] = literal) -> str:
+def env_assignments(env: Env, source_of: Callable[[str], str] = literal) -> str:
     """Return statements that apply `env`, and need `os`. `source_of` writes a value."""
     return "".join(
         f"os.environ.pop({literal(name)}, None)\n"
@@ -65,10 +65,10 @@ def assignments(env: Env, source_of: Callable[[str], str] = literal) -> str:
 
 
 @cache
-def _parsed(function: Callable[..., Any]) -> tuple[str, tuple[str, ...]]:
+def _bare_source(function: Callable[..., Any]) -> tuple[str, tuple[str, ...]]:
     """Its text without annotations or docstring, and the names that it uses."""
     text = inspect.getsource(function)
-    rows = [_FOR_TOOLS.sub("", row) for row in text.splitlines()]
+    rows = [_TOOL_COMMENT.sub("", row) for row in text.splitlines()]
     nodes = list(ast.walk(ast.parse(text)))
     for node in nodes:
         if isinstance(node, ast.AnnAssign):
@@ -80,7 +80,7 @@ def _parsed(function: Callable[..., Any]) -> tuple[str, tuple[str, ...]]:
             body = node.body[1 if ast.get_docstring(node) else 0].lineno - 1
             for at in range(node.lineno, body):
                 rows[at] = rows[at] if rows[at].lstrip().startswith("#") else ""
-            rows[node.lineno - 1] = wrapped(
+            rows[node.lineno - 1] = wrap_line(
                 f"{' ' * node.col_offset}def {node.name}({ast.unparse(node.args)}):"
             )
     names = tuple(node.id for node in nodes if isinstance(node, ast.Name))
@@ -92,7 +92,7 @@ def printed(*functions: Callable[..., Any]) -> list[str]:
     blocks: dict[str, str] = {}
 
     def add(function: Callable[..., Any]) -> None:
-        text, names = _parsed(function)
+        text, names = _bare_source(function)
         for name in names:
             used = function.__globals__.get(name)
             if inspect.isfunction(used) and used is not function:
@@ -104,3 +104,7 @@ def printed(*functions: Callable[..., Any]) -> list[str]:
     for function in functions:
         add(function)
     return list(blocks.values())
+
+
+assignments = env_assignments  # FORWARD
+wrapped = wrap_line  # FORWARD

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from rocmlab.model.axes import Axis, choice, file, real, sizes, switch
+from rocmlab.model.axes import Axis, choice, file_path, real_number, sizes, switch
 from rocmlab.model.call import Setting, TensorSpec, Values, strides_of
-from rocmlab.model.case import Case, show
+from rocmlab.model.case import Case, format_value
 from rocmlab.model.errors import LabError
 from rocmlab.ops.core.lazy import torch
 
@@ -21,7 +21,7 @@ GRAD_LAYOUT = choice(
     "grad_layout", "Layout of the gradient that the backward pass is given.", "same", *LAYOUTS
 )
 MODE = choice("mode", "Training or inference.", "train", "eval")
-EPS = real("eps", "Added to the variance.", 1e-5, least=1e-30)
+EPS = real_number("eps", "Added to the variance.", 1e-5, least=1e-30)
 VENDOR = switch("vendor", "Use MIOpen (cuDNN on NVIDIA, oneDNN on a CPU). off: torch's own kernels.", True)
 VALUES = choice(
     "values",
@@ -30,9 +30,9 @@ VALUES = choice(
 )
 INPUT_DETAILS: tuple[Axis, ...] = (
     sizes("strides", "Exact strides of the input, in place of its layout.", None, least=0, advanced=True),
-    real("scale", "Multiply the input by this.", None),
-    real("shift", "Add this to the input.", None),
-    file("data", "A file of real tensors, as saved by capture, in place of seeded ones."),
+    real_number("scale", "Multiply the input by this.", None),
+    real_number("shift", "Add this to the input.", None),
+    file_path("data", "A file of real tensors, as saved by capture, in place of seeded ones."),
 )
 VENDOR_OFF = (
     Setting("torch.backends.cudnn.enabled", False),  # MIOpen too
@@ -51,7 +51,7 @@ def layout_of(tensor: torch.Tensor) -> str:
 def require_rank(case: Case, least: int, most: int, form: str) -> None:
     shape = case["shape"]
     if not least <= len(shape) <= most:
-        raise LabError(f"shape {show(shape)} has {len(shape)} dimension(s); {case.op} takes {form}")
+        raise LabError(f"shape {format_value(shape)} has {len(shape)} dimension(s); {case.op} takes {form}")
 
 
 def values_of(kind: str, dtype: str, scale: float = 1, shift: float = 0) -> Values:
@@ -77,10 +77,13 @@ def main_input(case: Case, shape: Sequence[int] | None = None, requires_grad: bo
     """The tensor that `shape`, `dtype`, `layout`, `values`, `strides`, `scale` and `shift` describe."""
     shape, strides = tuple(shape or case["shape"]), case.get("strides")
     if strides and len(strides) != len(shape):
-        raise LabError(f"strides {show(strides)} do not fit shape {show(shape)}: give one for each dimension")
+        raise LabError(
+            f"strides {format_value(strides)} do not fit shape {format_value(shape)}: "
+            "give one for each dimension"
+        )
     kind = case.get("values", "normal")
     if kind == "constant" and len(shape) < 2:
-        raise LabError(f"values constant needs channels, and shape {show(shape)} has one dimension")
+        raise LabError(f"values constant needs channels, and shape {format_value(shape)} has one dimension")
     values = values_of(kind, case["dtype"], case.get("scale", 1), case.get("shift", 0))
     spec = tensor(case, shape, case.get("layout", "contiguous"), values)
     return replace(spec, strides=strides or spec.strides, requires_grad=requires_grad)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from rocmlab.ops.core.lazy import torch
-from rocmlab.ops.core.remedies import Remedy, private
+from rocmlab.ops.core.remedies import Remedy, with_private_names
 from rocmlab.ops.core.source import literal, printed
 
 
@@ -137,28 +137,34 @@ def optimize_in_float32() -> None:
     hooks.register_optimizer_step_post_hook(after)
 
 
-def _everything_wider() -> Remedy:
+def _never_float16_remedy() -> Remedy:
     return Remedy(
         "Use float32 wherever the program asks for float16",
-        private(printed(never_float16), "never_float16()"),
+        with_private_names(printed(never_float16), "never_float16()"),
     )
 
 
-def wider_optimizer() -> list[Remedy]:
+def wider_optimizer_remedies() -> list[Remedy]:
     """Return the changes for an optimizer whose state is too small for float16."""
-    snippet = private(printed(optimize_in_float32), "optimize_in_float32()")
-    return [Remedy("Keep the optimizer's state in float32", snippet), _everything_wider()]
+    snippet = with_private_names(printed(optimize_in_float32), "optimize_in_float32()")
+    return [Remedy("Keep the optimizer's state in float32", snippet), _never_float16_remedy()]
 
 
-def wider(model: str, layers: tuple[str, ...], dtype: str) -> list[Remedy]:
+def wider_layer_remedies(model: str, layers: tuple[str, ...], dtype: str) -> list[Remedy]:
     """The layer itself, then each that holds it: its output may not fit either."""
     wide = "float32" if dtype == "float16" else "float64"
     found = [
         Remedy(
             f"Run {f'the layer {path}' if path else f'all of {model}'} in {wide}",
-            private(printed(widen), f"widen({literal(model)}, {literal(path)}, torch.{dtype}, torch.{wide})"),
+            with_private_names(
+                printed(widen), f"widen({literal(model)}, {literal(path)}, torch.{dtype}, torch.{wide})"
+            ),
         )
         for path in dict.fromkeys(layers)
         if dtype != "float64"
     ]
-    return [*found, _everything_wider()] if dtype == "float16" else found
+    return [*found, _never_float16_remedy()] if dtype == "float16" else found
+
+
+wider = wider_layer_remedies  # FORWARD
+wider_optimizer = wider_optimizer_remedies  # FORWARD

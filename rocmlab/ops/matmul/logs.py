@@ -3,12 +3,110 @@
 from __future__ import annotations
 
 import re
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Any
 
 from rocmlab.model.case import Case
 from rocmlab.model.errors import LabError
-from rocmlab.ops.core.logs import CUT_SHORT, Flag, Flags, Logs, MakeCase, Meaning, Program, Rows
-from rocmlab.ops.matmul.blas import Gemm, Matrix, products
+from rocmlab.ops.core.logs import (
+    CUT_SHORT,
+    CommandFormat,
+    Flag,
+    Flags,
+    LibraryLogs,
+    LoggedCall,
+    MakeCase,
+    RowFormat,
+)
+
+
+@dataclass(frozen=True)
+class BlasOperand:
+    """An operand, with its sizes as torch has them."""
+
+    rows: int
+    columns: int
+    column_major: bool = False  # BLAS then transposes it
+    given_lead: int = 0  # 0 is the least
+
+    @property
+    def _runs(self) -> tuple[int, int]:
+        """How many runs of neighbouring elements it has, and their length."""
+        return (self.columns, self.rows) if self.column_major else (self.rows, self.columns)
+
+    @property
+    def lead(self) -> int:
+        runs, length = self._runs
+        return self.given_lead if self.given_lead and runs > 1 else length
+
+    @property
+    def stride(self) -> int:
+        """From one matrix of a dense batch to the next."""
+        return self.lead * self._runs[0]
+
+    def transposed(self) -> BlasOperand:
+        return BlasOperand(self.columns, self.rows, not self.column_major, self.given_lead)
+
+    def axes(self, prefix: str) -> dict[str, Any]:
+        least = self._runs[1]
+        if self.lead < least:
+            raise LabError(
+                f"the leading dimension {self.lead} is less than the {least} that its matrix needs"
+            )
+        return {
+            f"{prefix}layout": "column_major" if self.column_major else "contiguous",
+            f"{prefix}lead": self.lead if self.lead > least else None,
+        }
+
+
+@dataclass(frozen=True)
+class Gemm:
+    b: BlasOperand  # the input
+    a: BlasOperand  # the other
+    batch: int | None = None
+    bias: bool = False
+
+    @classmethod
+    def logged(cls, sizes: tuple[int, int, int], transposes: str, lda: int, ldb: int) -> Gemm:
+        """From a log's m, n and k, and its letters for A and B."""
+        (m, n, k), (a, b) = sizes, (letter != "N" for letter in transposes.upper())
+        return cls(BlasOperand(n, k, b, ldb), BlasOperand(k, m, a, lda))
+
+    @property
+    def c(self) -> BlasOperand:
+        return BlasOperand(self.b.rows, self.a.columns)
+
+    def axes(self) -> dict[str, Any]:
+        if self.bias and self.batch:
+            raise LabError("no case adds anything to a batched product")
+        shape = (self.b.rows, self.b.columns, self.a.columns)
+        operands = {**self.b.axes(""), **self.a.axes("other_")}
+        return {"shape": shape, "batch": self.batch, "bias": self.bias, **operands, "mode": "eval"}
+
+
+def _operand(case: Case, prefix: str, rows: int, columns: int) -> BlasOperand:
+    layout = case[f"{prefix}layout"]
+    if layout == "strided":  # torch makes a contiguous copy
+        return BlasOperand(rows, columns)
+    return BlasOperand(rows, columns, layout == "column_major", case.get(f"{prefix}lead", 0))
+
+
+def _products_of(case: Case) -> list[Gemm]:
+    """The forward product, and in training those that give the two gradients."""
+    rows, inner, columns = case["shape"]
+    x, other = _operand(case, "", rows, inner), _operand(case, "other_", inner, columns)
+    forward = Gemm(x, other, case.get("batch"), case["bias"])
+    if case["mode"] != "train":
+        return [forward]
+
+    def gradient(of: BlasOperand, left: BlasOperand, right: BlasOperand) -> Gemm:
+        # mm gives a dense column-major operand a gradient of the same order, and bmm does not.
+        if of.column_major and of.lead == of.rows and not forward.batch:
+            left, right = right.transposed(), left.transposed()
+        return replace(forward, b=left, a=right, bias=False)
+
+    return [forward, gradient(x, forward.c, other.transposed()), gradient(other, x.transposed(), forward.c)]
+
 
 _TYPES = {"f16_r": "float16", "bf16_r": "bfloat16", "f32_r": "float32", "f64_r": "float64"}
 _LETTERS = {"h": "f16_r", "s": "f32_r", "d": "f64_r", "c": "f32_c", "z": "f64_c", "x": "xf32_r"}
@@ -16,7 +114,7 @@ _OTHER_TYPES = ("f32_c", "f64_c", "i8_r", "i32_r", "f8_r", "bf8_r", "f8_fnuz_r",
 _WORDS = (*_TYPES, *_OTHER_TYPES, "f32_f16_r", "f32_bf16_r", "none")
 _ROUTINES = [f"gemm{kind}{ex}" for kind in ("", "_batched", "_strided_batched") for ex in ("", "_ex")]
 _TUNABLE_TYPES = {"Half": "float16", "BFloat16": "bfloat16", "float": "float32", "double": "float64"}
-_ALTERNATE = 4  # the bit of rocBLAS's --flags
+_ALTERNATE_BIT = 4  # the bit of rocBLAS's --flags
 
 _ADDED = "product(s) add to an existing matrix (beta 1), and are taken as linear with a bias"
 _WIDE_RESULT = "product(s) write into a wider matrix, and their cases into a dense one"
@@ -27,26 +125,26 @@ _SOLUTION = "product(s) name a solution, and their cases leave the choice to the
 _UNCOUNTED = "product(s) are from a TunableOp file, which has no counts: each counts once"
 
 
-def _table(kind: str, default: str, names: str) -> dict[str, Flag]:
+def _flag_table(kind: str, default: str, names: str) -> dict[str, Flag]:
     return dict.fromkeys(names.split(), Flag("", default, kind))
 
 
-_SHARED = {
+_SHARED_FLAGS = {
     **{f"size{letter}": Flag(letter) for letter in "mnk"},
-    **_table("size", "0", "lda ldb ldc ldd stride_a stride_b stride_c stride_d solution_index"),
-    **_table("word", "", "a_type b_type c_type d_type compute_type"),
-    **_table("code", "0", "beta alphai betai"),
+    **_flag_table("size", "0", "lda ldb ldc ldd stride_a stride_b stride_c stride_d solution_index"),
+    **_flag_table("word", "", "a_type b_type c_type d_type compute_type"),
+    **_flag_table("code", "0", "beta alphai betai"),
     "alpha": Flag("", "1", "code"),
     "batch_count": Flag("", "1"),
     "iters": Flag("i"),
     "cold_iters": Flag("j"),
 }
-_ROCBLAS = {
-    **_SHARED,
+_ROCBLAS_FLAGS = {
+    **_SHARED_FLAGS,
     "function": Flag("f", "", "word"),
     "precision": Flag("r", "f32_r", "word"),
-    **_table("word", "N", "transposeA transposeB"),
-    **_table("code", "0", "api algo math_mode"),
+    **_flag_table("word", "N", "transposeA transposeB"),
+    **_flag_table("code", "0", "api algo math_mode"),
     "flags": Flag(""),
     "atomics_not_allowed": Flag("", "0", "switch"),
 }
@@ -57,26 +155,26 @@ _FUSED = {
     "fuses a gradient or a second output with a product": "gradient use_e",
     "swizzles an operand": "swizzleA swizzleB",
 }
-_HIPBLASLT = {
-    **_SHARED,
+_HIPBLASLT_FLAGS = {
+    **_SHARED_FLAGS,
     "function": Flag("f", "", "text"),
     "precision": Flag("r", "f16_r", "word"),
     "activation_type": Flag("", "none", "word"),
-    **_table("word", "N", "transA transB"),
-    **_table("word", "", "scale_type bias_type bias_source"),
-    **_table("text", "", "api_method algo_method"),
-    **_table("size", "0", "lde stride_e rotating batch_mode"),
-    **_table("switch", "0", " ".join(("bias_vector any_stride", *_FUSED.values()))),
+    **_flag_table("word", "N", "transA transB"),
+    **_flag_table("word", "", "scale_type bias_type bias_source"),
+    **_flag_table("text", "", "api_method algo_method"),
+    **_flag_table("size", "0", "lde stride_e rotating batch_mode"),
+    **_flag_table("switch", "0", " ".join(("bias_vector any_stride", *_FUSED.values()))),
 }
 
 
-def _type(flags: Flags, name: str) -> str:
+def _type_word(flags: Flags, name: str) -> str:
     word = flags.word(name) or flags.word("precision")
     return _LETTERS.get(word, word)
 
 
-def _dtype(flags: Flags) -> str:
-    types = list(dict.fromkeys(_type(flags, f"{operand}_type") for operand in "abcd"))
+def _read_dtype(flags: Flags) -> str:
+    types = list(dict.fromkeys(_type_word(flags, f"{operand}_type") for operand in "abcd"))
     for name in types:
         if name not in _TYPES:
             kind = "complex" if name.endswith("_c") else "8-bit" if "8" in name else "such"
@@ -86,7 +184,7 @@ def _dtype(flags: Flags) -> str:
     return _TYPES[types[0]]
 
 
-def _factor(flags: Flags, name: str, *legal: float) -> float:
+def _read_factor(flags: Flags, name: str, *legal: float) -> float:
     try:
         value = float(flags.word(name))
     except ValueError:
@@ -96,14 +194,14 @@ def _factor(flags: Flags, name: str, *legal: float) -> float:
     return value
 
 
-def _bench(flags: Flags, transpose: str, batched: bool, bias: bool) -> tuple[Gemm, dict[str, bool]]:
+def _read_product(flags: Flags, transpose: str, batched: bool, bias: bool) -> tuple[Gemm, dict[str, bool]]:
     """What the two programs share: the product, and whether each caveat holds."""
     if missing := [f"-{letter}" for letter in "mnk" if f"size{letter}" not in flags.given]:
         raise LabError(f"{CUT_SHORT}, or does not give {missing[0]}")
     for operand in "AB":
         flags.one_of(transpose + operand, *"NTCntc")
-    _factor(flags, "alpha", 1)
-    added = bool(_factor(flags, "beta", 0) if bias else _factor(flags, "beta", 0, 1))
+    _read_factor(flags, "alpha", 1)
+    added = bool(_read_factor(flags, "beta", 0) if bias else _read_factor(flags, "beta", 0, 1))
     sizes = flags["sizem"], flags["sizen"], flags["sizek"]
     transposes = flags.word(f"{transpose}A") + flags.word(f"{transpose}B")
     gemm = Gemm.logged(sizes, transposes, max(0, flags["lda"]), max(0, flags["ldb"]))
@@ -118,21 +216,21 @@ def _bench(flags: Flags, transpose: str, batched: bool, bias: bool) -> tuple[Gem
     }
 
 
-def _accumulator(dtype: str) -> str:
+def _accumulator_type(dtype: str) -> str:
     return "f64_r" if dtype == "float64" else "f32_r"
 
 
-def _meant(case: Case, caveats: dict[str, bool]) -> Meaning:
-    return Meaning(case, caveats=tuple(caveat for caveat, holds in caveats.items() if holds))
+def _logged_call(case: Case, caveats: dict[str, bool]) -> LoggedCall:
+    return LoggedCall(case, caveats=tuple(caveat for caveat, holds in caveats.items() if holds))
 
 
-def _require(flags: Flags, last: str) -> None:
+def _require_end(flags: Flags, last: str) -> None:
     """The program's defaults would make another product of a logged line that lacks its end."""
     if last not in flags.given:
         raise LabError(f"{CUT_SHORT}: it starts as a logged one, and has no --{last}")
 
 
-def _rocblas(flags: Flags, make_case: MakeCase) -> Meaning:
+def _read_rocblas(flags: Flags, make_case: MakeCase) -> LoggedCall:
     routine = flags.word("function")
     if routine not in _ROUTINES:
         raise LabError(
@@ -141,29 +239,37 @@ def _rocblas(flags: Flags, make_case: MakeCase) -> Meaning:
     batched = "batched" in routine
     order = [name for name in flags.given if name not in ("api", "precision")]
     if order[:3] == ["function", "transposeA", "transposeB"]:
-        _require(flags, "compute_type" if routine.endswith("_ex") else "batch_count" if batched else "ldc")
-    dtype = _dtype(flags)
-    gemm, caveats = _bench(flags, "transpose", batched, bias=False)
-    caveats[_ACCUMULATOR] = _type(flags, "compute_type") != _accumulator(dtype)
-    caveats[_ALTERNATE_MODE] = dtype == "float16" and bool(flags["flags"] & _ALTERNATE)
+        _require_end(
+            flags, "compute_type" if routine.endswith("_ex") else "batch_count" if batched else "ldc"
+        )
+    dtype = _read_dtype(flags)
+    gemm, caveats = _read_product(flags, "transpose", batched, bias=False)
+    caveats[_ACCUMULATOR] = _type_word(flags, "compute_type") != _accumulator_type(dtype)
+    caveats[_ALTERNATE_MODE] = dtype == "float16" and bool(flags["flags"] & _ALTERNATE_BIT)
     tf32 = dtype == "float32" and flags["math_mode"] == 1
-    return _meant(make_case({**gemm.axes(), "dtype": dtype, "library": "cublas", "tf32": tf32}), caveats)
+    return _logged_call(
+        make_case({**gemm.axes(), "dtype": dtype, "library": "cublas", "tf32": tf32}), caveats
+    )
 
 
-def _hipblaslt(flags: Flags, make_case: MakeCase) -> Meaning:
+def _read_hipblaslt(flags: Flags, make_case: MakeCase) -> LoggedCall:
     for reason, names in _FUSED.items():
         if asked := [name for name in names.split() if flags.word(name) != "0"]:
             raise LabError(f"no case {reason} (--{asked[0]})")
     if list(flags.given)[:2] == ["api_method", "sizem"]:
-        _require(flags, "compute_type")
+        _require_end(flags, "compute_type")
     if flags.word("activation_type") != "none":
         raise LabError(f"no case fuses an activation with a product ({flags.word('activation_type'):.40})")
-    dtype = _dtype(flags)
-    gemm, caveats = _bench(flags, "trans", flags["batch_count"] != 1, flags.word("bias_vector") != "0")
-    computed = _type(flags, "compute_type") if "compute_type" in flags.given else _accumulator(dtype)
+    dtype = _read_dtype(flags)
+    gemm, caveats = _read_product(flags, "trans", flags["batch_count"] != 1, flags.word("bias_vector") != "0")
+    computed = (
+        _type_word(flags, "compute_type") if "compute_type" in flags.given else _accumulator_type(dtype)
+    )
     tf32 = dtype == "float32" and computed == "xf32_r"
-    caveats[_ACCUMULATOR] = not tf32 and computed != _accumulator(dtype)
-    return _meant(make_case({**gemm.axes(), "dtype": dtype, "library": "cublaslt", "tf32": tf32}), caveats)
+    caveats[_ACCUMULATOR] = not tf32 and computed != _accumulator_type(dtype)
+    return _logged_call(
+        make_case({**gemm.axes(), "dtype": dtype, "library": "cublaslt", "tf32": tf32}), caveats
+    )
 
 
 _KINDS = ("Gemm", "GemmAndBias", "GemmStridedBatched", "ScaledGemm")
@@ -178,7 +284,7 @@ _PARAMETERS = re.compile(
 )
 
 
-def _tunable(row: str, make_case: MakeCase) -> Meaning:
+def _read_tunable(row: str, make_case: MakeCase) -> LoggedCall:
     if row.startswith("Scaled"):
         raise LabError("no case scales a product (ScaledGemm)")
     found = _PARAMETERS.fullmatch(row)
@@ -192,27 +298,28 @@ def _tunable(row: str, make_case: MakeCase) -> Meaning:
     gemm = Gemm.logged((m, n, k), found["transposes"], lda, ldb)
     gemm = replace(gemm, batch=int(found["batch"]) if found["batch"] else None, bias="Bias" in found["kind"])
     case = make_case({**gemm.axes(), "dtype": dtype, "tf32": tf32})
-    return _meant(case, {_UNCOUNTED: True, _WIDE_RESULT: n > 1 and ldc > m})
+    return _logged_call(case, {_UNCOUNTED: True, _WIDE_RESULT: n > 1 and ldc > m})
 
 
-def _letter(operand: Matrix) -> str:
+def _transpose_letter(operand: BlasOperand) -> str:
     return "T" if operand.column_major else "N"
 
 
-def _sizes(gemm: Gemm) -> str:
+def _size_flags(gemm: Gemm) -> str:
     return f"-m {gemm.a.columns} -n {gemm.b.rows} -k {gemm.b.columns}"
 
 
 def _rocblas_command(gemm: Gemm, kind: str, compute: str, tf32: bool) -> str:
     """torch copies a bias into the result, and has rocBLAS add to that."""
 
-    def operand(name: str, matrix: Matrix) -> str:
+    def operand(name: str, matrix: BlasOperand) -> str:
         stride = f" --stride_{name} {matrix.stride}" if gemm.batch else ""
         return f"--{name}_type {kind} --ld{name} {matrix.lead}{stride}"
 
     words = [
         f"rocblas-bench -f {'gemm_strided_batched_ex' if gemm.batch else 'gemm_ex'}",
-        f"--transposeA {_letter(gemm.a)} --transposeB {_letter(gemm.b)} {_sizes(gemm)} --alpha 1",
+        f"--transposeA {_transpose_letter(gemm.a)} --transposeB {_transpose_letter(gemm.b)}",
+        f"{_size_flags(gemm)} --alpha 1",
         f"{operand('a', gemm.a)} {operand('b', gemm.b)} --beta {gemm.bias:d}",
         f"{operand('c', gemm.c)} {operand('d', gemm.c)}",
         f"--batch_count {gemm.batch}" if gemm.batch else "",
@@ -225,10 +332,11 @@ def _rocblas_command(gemm: Gemm, kind: str, compute: str, tf32: bool) -> str:
 def _hipblaslt_command(gemm: Gemm, kind: str, compute: str, tf32: bool) -> str:
     operands, batch = dict(zip("abcd", (gemm.a, gemm.b, gemm.c, gemm.c))), gemm.batch or 1
     words = [
-        f"hipblaslt-bench --api_method c {_sizes(gemm)}",
+        f"hipblaslt-bench --api_method c {_size_flags(gemm)}",
         *(f"--ld{name} {matrix.lead}" for name, matrix in operands.items()),
         *(f"--stride_{name} {matrix.stride if batch > 1 else 0}" for name, matrix in operands.items()),
-        f"--alpha 1 --beta 0 --transA {_letter(gemm.a)} --transB {_letter(gemm.b)} --batch_count {batch}",
+        f"--alpha 1 --beta 0 --transA {_transpose_letter(gemm.a)} --transB {_transpose_letter(gemm.b)}",
+        f"--batch_count {batch}",
         f"--bias_vector --bias_source d --bias_type {kind}" if gemm.bias else "",
         *(f"--{name}_type {kind}" for name in operands),
         f"--scale_type {compute} --compute_type {'xf32_r' if tf32 else compute}",
@@ -245,17 +353,20 @@ def _commands(case: Case) -> list[str]:
     write = _rocblas_command if rocblas else _hipblaslt_command
     kind = next(name for name, known in _TYPES.items() if known == dtype)
     return [
-        write(gemm, kind, _accumulator(dtype), case["tf32"] and dtype == "float32") for gemm in products(case)
+        write(gemm, kind, _accumulator_type(dtype), case["tf32"] and dtype == "float32")
+        for gemm in _products_of(case)
     ]
 
 
-LOGS = Logs(
+LOGS = LibraryLogs(
     "a matrix product",
     ("rocBLAS", "hipBLASLt"),
     [
-        Program("rocblas-bench", "ROCBLAS_LAYER=2", _ROCBLAS, (*_WORDS, *_ROUTINES, "gemv"), _rocblas),
-        Program("hipblaslt-bench", "HIPBLASLT_LOG_MASK=32", _HIPBLASLT, _WORDS, _hipblaslt),
-        Rows("TunableOp", [f"{kind}TunableOp" for kind in _KINDS], _ROW, _tunable),
+        CommandFormat(
+            "rocblas-bench", "ROCBLAS_LAYER=2", _ROCBLAS_FLAGS, (*_WORDS, *_ROUTINES, "gemv"), _read_rocblas
+        ),
+        CommandFormat("hipblaslt-bench", "HIPBLASLT_LOG_MASK=32", _HIPBLASLT_FLAGS, _WORDS, _read_hipblaslt),
+        RowFormat("TunableOp", [f"{kind}TunableOp" for kind in _KINDS], _ROW, _read_tunable),
     ],
     _commands,
 )

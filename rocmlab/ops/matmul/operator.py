@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from rocmlab.model.axes import choice, sizes, switch, whole
+from rocmlab.model.axes import choice, sizes, switch, whole_number
 from rocmlab.model.call import ITEM_BYTES, Call, Code, Setting, TensorSpec, Values
 from rocmlab.model.case import Case
 from rocmlab.model.errors import LabError, one_line
@@ -15,11 +15,16 @@ from rocmlab.model.machine import Machine
 from rocmlab.model.result import Result
 from rocmlab.ops.core import remedies, tensors
 from rocmlab.ops.core.lazy import torch
-from rocmlab.ops.core.remedies import Remedy, Target
-from rocmlab.ops.core.smaller import Knob, Smaller, knobs_of
+from rocmlab.ops.core.prepared_call import PreparedCall
+from rocmlab.ops.core.remedies import Remedy, RemedyTarget
+from rocmlab.ops.core.simplify import (
+    ShrinkableNumber,
+    ShrinkRules,
+    UnusualFeature,
+    axis_feature,
+    shrinkable_numbers,
+)
 from rocmlab.ops.core.spec import COMMON_AXES, Operator, in_three_dtypes
-from rocmlab.ops.core.suspects import Suspect, on_axis
-from rocmlab.ops.core.trial import Trial
 from rocmlab.ops.matmul import judge, live, logs
 
 AXES = (
@@ -42,9 +47,9 @@ AXES = (
         *("default", "cublas", "cublaslt", "ck"),
     ),
     switch("tf32", "Allow TF32 arithmetic in float32.", False),
-    whole("batch", "This many products in one call.", None, advanced=False),
-    whole("lead", "Leading dimension of the input, which is then a slice of a wider matrix.", None),
-    whole("other_lead", "Leading dimension of the other matrix.", None),
+    whole_number("batch", "This many products in one call.", None, advanced=False),
+    whole_number("lead", "Leading dimension of the input, which is then a slice of a wider matrix.", None),
+    whole_number("other_lead", "Leading dimension of the other matrix.", None),
     *(axis for axis in tensors.INPUT_DETAILS if axis.name != "strides"),
     *COMMON_AXES,
 )
@@ -52,17 +57,17 @@ _PREFERRED = "torch.backends.cuda.preferred_blas_library"
 _ROCM_NAMES = {"cublas": "rocBLAS", "cublaslt": "hipBLASLt", "ck": "Composable Kernel"}
 _CUDA_NAMES = {"cublas": "cuBLAS", "cublaslt": "cuBLASLt"}
 # `@`, matmul, linear and einsum all end in these, and so do their backward passes.
-_TARGET = Target(
+_TARGET = RemedyTarget(
     "matrix products", kernels=tuple(f"aten.{n}.default" for n in ("mm", "addmm", "bmm", "baddbmm"))
 )
-ROWS = 1 << 16  # of one product, in the workaround for very tall ones
+MOST_ROWS = 1 << 16  # of one product, in the workaround for very tall ones
 
 
-def _library(name: str) -> Setting:
+def _library_setting(name: str) -> Setting:
     return Setting(f"{_PREFERRED}()", name, f"{_PREFERRED}({{}})", only_on="gpu")
 
 
-def _tf32(allowed: bool) -> Setting:
+def _tf32_setting(allowed: bool) -> Setting:
     return Setting("torch.backends.cuda.matmul.allow_tf32", allowed, only_on="gpu")
 
 
@@ -98,41 +103,43 @@ def call(case: Case) -> Call:
         (False, True): ("torch.nn.functional.linear", "input", "other.mT", "bias"),
         (True, True): ("torch.baddbmm", "bias", "input", "other"),
     }[bool(batch), case["bias"]]
-    chosen = () if case["library"] == "default" else (_library(case["library"]),)
-    return Call(function, specs, tuple(map(Code, arguments)), settings=(_tf32(case["tf32"]), *chosen))
+    chosen = () if case["library"] == "default" else (_library_setting(case["library"]),)
+    return Call(function, specs, tuple(map(Code, arguments)), settings=(_tf32_setting(case["tf32"]), *chosen))
 
 
-def backend(trial: Trial, *arguments: object) -> None:
+def _find_backend(prepared: PreparedCall, *arguments: object) -> None:
     """The library that torch prefers. It may still pass a product on to another."""
-    if trial.device.type != "cuda":
+    if prepared.device.type != "cuda":
         return
-    if trial.case["library"] == "ck" and not torch.version.hip:  # torch accepts it, and runs cuBLAS
+    if prepared.case["library"] == "ck" and not torch.version.hip:  # torch accepts it, and runs cuBLAS
         raise LabError("only a ROCm build has Composable Kernel")
     preferred = getattr(torch.backends.cuda, "preferred_blas_library", None)
     name = preferred().name.lower() if preferred else "cublas"
-    trial.backend = (_ROCM_NAMES if torch.version.hip else _CUDA_NAMES).get(name, name)
-    if trial.case["library"] not in ("default", name):
-        trial.notes.append(
-            f"torch did not take the library {trial.case['library']}, and kept {trial.backend}."
+    prepared.backend = (_ROCM_NAMES if torch.version.hip else _CUDA_NAMES).get(name, name)
+    if prepared.case["library"] not in ("default", name):
+        prepared.notes.append(
+            f"torch did not take the library {prepared.case['library']}, and kept {prepared.backend}."
         )
 
 
-def _excuse(trial: Trial, error: Exception) -> str:
+def _unsupported_reason(prepared: PreparedCall, error: Exception) -> str:
     refused = re.search(r"Cannot set preferred|Unknown input value|Ck backend", str(error), re.IGNORECASE)
-    return f"this build cannot use the library {trial.case['library']}: {one_line(error)}" if refused else ""
+    return (
+        f"this build cannot use the library {prepared.case['library']}: {one_line(error)}" if refused else ""
+    )
 
 
-def _in_slices() -> str:
+def _sliced_product_snippet() -> str:
     body = [
         "*added, a, b = args",
-        f"if len(a) <= {ROWS}:",
+        f"if len(a) <= {MOST_ROWS}:",
         "    return original(*args, **kwargs)",
         "added = [t.expand(*a.shape[:-1], b.shape[-1]) for t in added]",
-        f"cuts = [slice(at, at + {ROWS}) for at in range(0, len(a), {ROWS})]",
+        f"cuts = [slice(at, at + {MOST_ROWS}) for at in range(0, len(a), {MOST_ROWS})]",
         "parts = [(*(t[cut] for t in added), a[cut], b[cut] if b.dim() == 3 else b) for cut in cuts]",
         "return torch.cat([original(*part, **kwargs) for part in parts])",
     ]
-    return remedies.wrapper(_TARGET, body)
+    return remedies.wrapper_snippet(_TARGET, body)
 
 
 def _remedies(result: Result, call: Call, machine: Machine) -> Iterator[Remedy]:
@@ -141,32 +148,34 @@ def _remedies(result: Result, call: Call, machine: Machine) -> Iterator[Remedy]:
         for name, title in (_ROCM_NAMES if machine.kind == "rocm" else _CUDA_NAMES).items():
             if title != result.backend:
                 change = f"Use {title} for matrix products"
-                yield replace(remedies.everywhere(change, [_library(name)]), without=("library",))
+                yield replace(remedies.global_remedy(change, [_library_setting(name)]), without=("library",))
         if case["tf32"]:
-            yield replace(remedies.everywhere("Turn TF32 off", [_tf32(False)]), without=("tf32",))
-    if case.get("batch", case["shape"][0]) > ROWS:
-        yield Remedy(f"Multiply at most {ROWS:,} rows or matrices at a time", _in_slices())
-    yield from remedies.all_for(_TARGET, call, machine)
+            yield replace(remedies.global_remedy("Turn TF32 off", [_tf32_setting(False)]), without=("tf32",))
+    if case.get("batch", case["shape"][0]) > MOST_ROWS:
+        yield Remedy(f"Multiply at most {MOST_ROWS:,} rows or matrices at a time", _sliced_product_snippet())
+    yield from remedies.general_remedies(_TARGET, call, machine)
     if machine.kind == "cpu":
-        yield remedies.everywhere("Turn oneDNN off for every operator", remedies.vendor_off(machine)[1:])
+        yield remedies.global_remedy("Turn oneDNN off for every operator", remedies.vendor_off(machine)[1:])
     # A fault above the kernels, such as a library that replaces the function, is out of their reach.
     name = call.function.rpartition(".")[2]
-    itself = Target(name, (call.function,), dtype=remedies.AS_UNDER_AUTOCAST)
-    yield from (replace(remedy, last_resort=True) for remedy in remedies.conversions(itself, call))
+    itself = RemedyTarget(name, (call.function,), dtype=remedies.AS_UNDER_AUTOCAST)
+    yield from (replace(remedy, last_resort=True) for remedy in remedies.conversion_remedies(itself, call))
 
 
-def _bytes(case: Case) -> int:
+def _forward_bytes(case: Case) -> int:
     rows, _, columns = case["shape"]
     operands = sum(spec.nbytes for name, spec in call(case).tensors.items() if name != "grad")
     return int(operands + case.get("batch", 1) * rows * columns * ITEM_BYTES[case["dtype"]])
 
 
-def _passes(case: Case) -> int:
+def _product_count(case: Case) -> int:
     return 3 if case["mode"] == "train" else 1
 
 
-def _knobs(case: Case) -> list[Knob]:
-    return [knob for name in ("batch", "shape", "lead", "other_lead") for knob in knobs_of(case, name)]
+def _shrinkable_numbers(case: Case) -> list[ShrinkableNumber]:
+    return [
+        knob for name in ("batch", "shape", "lead", "other_lead") for knob in shrinkable_numbers(case, name)
+    ]
 
 
 _FLOAT32, *_NARROW = in_three_dtypes("matmul", "Matrix product", shape=(96, 128, 80), bias=True)
@@ -177,22 +186,22 @@ OPERATORS = (
         AXES,
         call,
         judge=judge.judge,
-        backend=backend,
-        excuse=_excuse,
-        bytes_moved=lambda trial: _bytes(trial.case) * _passes(trial.case),
+        backend=_find_backend,
+        excuse=_unsupported_reason,
+        bytes_moved=lambda prepared: _forward_bytes(prepared.case) * _product_count(prepared.case),
         remedies=_remedies,
-        smaller=Smaller(_knobs, lambda case: (), {"mode": "eval"}),
+        smaller=ShrinkRules(_shrinkable_numbers, lambda case: (), {"mode": "eval"}),
         smoke=(_FLOAT32._replace(first=True), *_NARROW),
-        memory=lambda case: _bytes(case) * (2 if case["mode"] == "train" else 1),
-        judged_at_once=lambda case: judge.PIECE + _bytes(case) // 32,  # and a copy of each tensor
-        work=lambda case: math.prod(case["shape"]) * case.get("batch", 1) * _passes(case),
+        memory=lambda case: _forward_bytes(case) * (2 if case["mode"] == "train" else 1),
+        judged_at_once=lambda case: judge.PIECE + _forward_bytes(case) // 32,  # and a copy of each tensor
+        work=lambda case: math.prod(case["shape"]) * case.get("batch", 1) * _product_count(case),
         panel={"dtype": ["float32", "float16", "bfloat16"], "other_layout": ["contiguous", "column_major"]},
         gpu_axes=("library", "tf32"),
         variables=("TORCH_BLAS_PREFER_HIPBLASLT", "ROCBLAS_USE_HIPBLASLT", "PYTORCH_TUNABLEOP_ENABLED"),
         suspects=(
-            Suspect("very tall input", lambda case: case.get("shape", (0,))[0] > ROWS, {}),
-            on_axis("TF32", "tf32", (True,), False),
-            on_axis("a bias", "bias", (True,), False),
+            UnusualFeature("very tall input", lambda case: case.get("shape", (0,))[0] > MOST_ROWS, {}),
+            axis_feature("TF32", "tf32", (True,), False),
+            axis_feature("a bias", "bias", (True,), False),
         ),
         backend_axes=("library", "tf32"),
         reads=live.READS,

@@ -1,21 +1,111 @@
-"""A dict of tensors that `torch.save` wrote, read without unpickling it.
+"""The safetensors layout: the length of a JSON header, the header, and each tensor's bytes in row order.
 
-`weights_only=True` has let files run code, and even an `Unpickler` that finds no class can be made to hash
-for ever or to fill the memory. So the pickle is only parsed: a name stays text, and a call stays a list.
+It has no strides, and of the complex types only complex64. The header's metadata holds what is missing, and
+other readers see such a complex tensor as pairs of reals.
 """
 
 from __future__ import annotations
 
 import io
+import json
+import math
 import pathlib
 import pickletools
 import re
 import sys
 import zipfile
-from typing import IO, Any
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any, Callable
 
+from rocmlab.model.call import Call
+from rocmlab.model.case import format_value
+from rocmlab.model.errors import OUT_OF_MEMORY, LabError, one_line
 from rocmlab.ops.core.lazy import torch
-from rocmlab.ops.saved.plain import typed
+
+SUFFIX = ".safetensors"
+_UNFINISHED_SUFFIX = f"{SUFFIX}.rocmlab-part"
+
+
+def stored_dtypes() -> dict[str, str]:
+    floats = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "C64": "complex64"}
+    eights = {f"F8_{kind.upper()}": f"float8_{kind}" for kind in ("e5m2", "e4m3fnuz", "e5m2fnuz")}
+    whole = {f"{kind[0].upper()}{n}": f"{kind}{n}" for kind in ("int", "uint") for n in (8, 16, 32, 64)}
+    return {**floats, **eights, **whole, "F8_E4M3": "float8_e4m3fn", "BOOL": "bool"}
+
+
+def typed(data: bytearray, dtype: torch.dtype) -> torch.Tensor:
+    return torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype, device="cpu")
+
+
+def read_safetensors(path: str) -> dict[str, Any]:
+    with pathlib.Path(path).open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        left, at, tensors = pathlib.Path(path).stat().st_size - 8 - length, 0, {}
+        if left < 0 or length > 1 << 24:
+            raise ValueError("it is cut short, or not a safetensors file")
+        header = json.loads(file.read(length))
+        more = header.pop("__metadata__", None) or {}
+        for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+            (start, end), shape = entry["data_offsets"], torch.Size(entry["shape"])
+            if not at == start <= end <= left or len(shape) > 64:
+                raise ValueError("it is cut short, or its header is damaged")
+            data, at = bytearray(end - start), end
+            file.readinto(data)
+            tensor = typed(data, getattr(torch, stored_dtypes()[entry["dtype"]])).view(shape)
+            if f"{name}.complex" in more:
+                tensor = torch.view_as_complex(tensor)
+            if f"{name}.strides" in more and tensor.numel():
+                steps = json.loads(more[f"{name}.strides"])
+                used = sorted((step, size) for step, size in zip(steps, tensor.shape) if size > 1)
+                if any(step != math.prod(n for _, n in used[:i]) for i, (step, _) in enumerate(used)):
+                    raise ValueError("its strides are damaged")
+                tensor = tensor.new_empty_strided(tensor.shape, steps).copy_(tensor)
+            tensors[name] = tensor
+    return tensors
+
+
+def _safetensors_header(tensors: Mapping[str, torch.Tensor]) -> bytes:
+    codes = {name: code for code, name in stored_dtypes().items()}
+    more, at = {"format": "pt"}, 0
+    header: dict[str, Any] = {"__metadata__": more}
+    for name, tensor in tensors.items():
+        dtype, shape = tensor.dtype, list(tensor.shape)
+        if dtype in (torch.complex32, torch.complex128):
+            dtype, shape, more[f"{name}.complex"] = dtype.to_real(), [*shape, 2], "pairs"
+        if (code := codes.get(str(dtype).removeprefix("torch."))) is None:
+            raise ValueError(f"safetensors has no {dtype}")
+        # As a clone has them: the same order, without the gaps and the repeats of a view.
+        more[f"{name}.strides"] = json.dumps(torch.empty_like(tensor, device="cpu").stride())
+        header[name] = {"dtype": code, "shape": shape, "data_offsets": [at, at := at + tensor.nbytes]}
+    text = json.dumps(header).encode()
+    return text + b" " * (-len(text) % 8)
+
+
+def write_safetensors(path: pathlib.Path, tensors: Mapping[str, torch.Tensor | None]) -> None:
+    """The whole file, or else `path` stays as it was. The tensors may be on any device."""
+    given = ((name, tensor.detach()) for name, tensor in tensors.items() if tensor is not None)
+    aligned = dict(sorted(given, key=lambda item: -item[1].element_size()))
+    header, part = _safetensors_header(aligned), path.with_suffix(_UNFINISHED_SUFFIX)
+    try:
+        with part.open("wb") as file:
+            file.write(len(header).to_bytes(8, "little") + header)
+            for tensor in aligned.values():
+                data = bytearray(tensor.nbytes)
+                typed(data, tensor.dtype).view(tensor.shape).copy_(tensor)
+                file.write(data)
+        part.replace(path)
+    finally:
+        part.unlink(missing_ok=True)
+
+
+def remove_unfinished(folder: str) -> None:
+    """What a process left that was ended in the middle of `write`."""
+    for part in pathlib.Path(folder).glob(f"*{_UNFINISHED_SUFFIX}") if folder else ():
+        with suppress(OSError):
+            part.unlink()
+
 
 LONGEST_PICKLE = 1 << 22  # bytes; a tensor takes about a hundred
 
@@ -126,3 +216,34 @@ def read_pickled(path: str) -> dict[str, Any]:
             tensor = tensor.conj() if bits.get("conj") else tensor
             tensors[name] = torch._neg_view(tensor) if bits.get("neg") else tensor
     return tensors
+
+
+def reader_for(path: str) -> Callable[[str], dict[str, Any]]:
+    """By name, so that a script can be written where the file is not."""
+    return read_safetensors if path.lower().endswith(SUFFIX) else read_pickled
+
+
+def _failure_reason(error: Exception) -> str:
+    """Why a reader gave up."""
+    said = getattr(error, "strerror", None) or (str(error)[:200] if type(error) is ValueError else "")
+    return said or "it is damaged, or not a file of plain tensors"
+
+
+def load_tensors(call: Call) -> dict[str, Any]:
+    """The call's saved tensors, which fit it."""
+    try:
+        if Path(call.saved).exists() and not Path(call.saved).is_file():  # a pipe would never end
+            raise ValueError("it is not a file")
+        saved = reader_for(call.saved)(call.saved)
+    except Exception as error:
+        if OUT_OF_MEMORY.search(one_line(error)):
+            raise
+        raise LabError(f"cannot load the saved tensors {call.saved}: {_failure_reason(error)}") from None
+    if call.used and not saved.keys() & call.used.keys():
+        raise LabError(f"{call.saved} has none of this case's tensors, which are {', '.join(call.used)}")
+    for name, spec in call.used.items():
+        if name in saved and getattr(saved[name], "shape", None) != spec.shape:
+            raise LabError(
+                f"the saved {name} does not have the shape {format_value(spec.shape)} that this case needs"
+            )
+    return saved

@@ -56,7 +56,7 @@ def picked(output: Any, source: Any, dim: int, in_order: bool = True) -> Any:
 
 
 # The number of outputs that mean something. The rest are for the backward pass, and differ between devices.
-MEANINGFUL = {
+MEANINGFUL_OUTPUTS = {
     **dict.fromkeys(("_ctc_loss", "_cudnn_ctc_loss", "miopen_ctc_loss", "log_sigmoid_forward"), 1),
     **dict.fromkeys(("nll_loss_forward", "nll_loss2d_forward", "_embedding_bag"), 1),
     **dict.fromkeys(("_embedding_bag_forward_only", "_linalg_det", "_linalg_solve_ex", "linalg_lstsq"), 1),
@@ -77,28 +77,28 @@ _FACTORS: dict[str, tuple[Callable[..., Any], str]] = {
     "linalg_svd": (from_svd, ""),
     "linalg_qr": (from_qr, ""),
 }
-COMPLEX = ("linalg_eig", "linalg_eigvals", "_linalg_eigvals")  # whatever the input
-_ASKED_AT = {"unique_consecutive": 1, "unique_dim_consecutive": 2, "_unique2": 2, "unique_dim": 3}
-_DIM_AT = {"sort": 1, "mode": 1, "median": 1, "nanmedian": 1, "topk": 2, "kthvalue": 2}
+ALWAYS_COMPLEX = ("linalg_eig", "linalg_eigvals", "_linalg_eigvals")  # whatever the input
+_FLAGS_POSITION = {"unique_consecutive": 1, "unique_dim_consecutive": 2, "_unique2": 2, "unique_dim": 3}
+_DIM_POSITION = {"sort": 1, "mode": 1, "median": 1, "nanmedian": 1, "topk": 2, "kthvalue": 2}
 
 
 def judged_form(function: str, given: Arguments, first: str) -> tuple[str, tuple[Callable[..., Any], ...]]:
     """An expression of `output`, and the functions that it needs. `first` names the first tensor."""
     _, name, overload = function.split(".")
-    if name in MEANINGFUL:
-        return f"output[:{MEANINGFUL[name]}]", ()
+    if name in MEANINGFUL_OUTPUTS:
+        return f"output[:{MEANINGFUL_OUTPUTS[name]}]", ()
     if name in _FACTORS and first:
         helper, more = _FACTORS[name]
         return f"{helper.__name__}(output{more.format(first)})", (helper,)
-    if name in _ASKED_AT:  # the CPU returns the others too
-        flags = (*given.positional[_ASKED_AT[name] :], False, False)
+    if name in _FLAGS_POSITION:  # the CPU returns the others too
+        flags = (*given.positional[_FLAGS_POSITION[name] :], False, False)
         wanted = [
             given.keywords.get(key, flag) for key, flag in zip(("return_inverse", "return_counts"), flags)
         ]
         return f"[{', '.join(f'output[{at}]' for at, flag in enumerate((True, *wanted)) if flag)}]", ()
     whole = name.endswith("median") and overload == "default"
-    if name in _DIM_AT and first and not whole and not given.keywords.get("stable"):
-        rest = given.positional[_DIM_AT[name] :]
+    if name in _DIM_POSITION and first and not whole and not given.keywords.get("stable"):
+        rest = given.positional[_DIM_POSITION[name] :]
         dim = given.keywords.get("dim", (*rest, -1)[0])
         in_order = bool(given.keywords.get("sorted", rest[2] if name == "topk" and len(rest) > 2 else True))
         if isinstance(dim, int):

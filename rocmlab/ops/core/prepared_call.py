@@ -1,0 +1,136 @@
+"""A call made real in a worker."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from functools import lru_cache
+from types import CodeType
+from typing import Any
+
+from rocmlab.model.call import Call, Setting
+from rocmlab.model.case import Case
+from rocmlab.model.errors import LabError
+from rocmlab.ops.core import lines, tensor_files
+from rocmlab.ops.core.budget import spacing
+from rocmlab.ops.core.lazy import real_torch, torch
+
+Tensors = dict[str, Any]  # by name: inputs, or results
+
+
+class CallFailed(Exception):
+    """Carries the exception of a further call that a judge makes. It is torch's, not the judge's."""
+
+
+@lru_cache(256)
+def _compiled(text: str) -> CodeType:
+    return compile(text, "<the case>", "exec")
+
+
+class PreparedCall:
+    """The call's tensors, the call itself, and what is learnt on the way."""
+
+    timed = True
+    in_backward = False  # a program made the call during a backward pass
+
+    def __init__(
+        self, case: Case, call: Call, device: torch.device, cleanup: ExitStack, tensors: Tensors | None = None
+    ) -> None:
+        """`tensors`, if given, are used in place of the call's own."""
+        self.case, self.call, self.device, self.cleanup = case, call, device, cleanup
+        self.backend = "native"  # set before the call, so that it is known when the call raises
+        self.notes: list[str] = []
+        self.details: dict[str, Any] = {}
+        truth, needed = lines.truth_function(call)
+        self._names: dict[str, Any] = {helper.__name__: helper for helper in (*call.helpers, *needed)}
+        self._names.update(torch=real_torch(), device=device)
+        try:
+            self.function, self.truth = self.evaluate(lines.tested_function(call)), self.evaluate(truth)
+            self.evaluate(call.function)
+        except AttributeError:
+            raise LabError(
+                f"torch {torch.__version__} has no {call.function.removeprefix('torch.')}"
+            ) from None
+        if tensors is None:
+            tensors = {**self._names, "saved": tensor_files.load_tensors(call) if call.saved else {}}
+            exec(_compiled("\n".join(lines.inputs(call))), tensors)
+        self.tensors: Tensors = {name: tensors[name] for name in call.used}
+        self._before = {name: self.tensors[name].detach().to("cpu", copy=True) for name in call.written}
+        defined = dict(self._names)
+        exec(_compiled("\n".join(lines.run_definition(call))), defined)
+        self._run = defined["run"]
+        self._wanted, self._fresh = call.results, True
+
+    def evaluate(self, expression: str) -> Any:
+        return eval(expression, self._names)
+
+    def arguments(self, tensors: Tensors | None = None) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The positional and the keyword ones, as the function gets them."""
+        names = {**self._names, **(tensors or self.tensors), "both": lambda *args, **kwargs: (args, kwargs)}
+        both: tuple[tuple[Any, ...], dict[str, Any]] = eval(f"both({lines.argument_list(self.call)})", names)
+        return both
+
+    def _apply(self, settings: Iterable[Setting]) -> None:
+        """Change these of torch's settings until the case ends."""
+        for setting in settings:
+            try:
+                before = self.evaluate(setting.read)
+            except AttributeError:
+                if setting.value is False:  # what this torch lacks is off already
+                    continue
+                raise LabError(f"torch {torch.__version__} has no {setting.read}") from None
+            write = _compiled(lines.assignment(setting, "value"))
+            # First: a refused choice may be stored before it raises.
+            self.cleanup.callback(exec, write, {**self._names, "value": before})
+            exec(write, {**self._names, "value": setting.value})
+
+    def given(self, name: str) -> torch.Tensor:
+        """An input as it was before the call."""
+        tensor: torch.Tensor = (self._before if name in self._before else self.tensors)[name]
+        return tensor.detach()
+
+    def reset(self) -> None:
+        """Before the first call, apply its settings. Before a later one, undo what the last one wrote."""
+        if self._fresh:
+            self._fresh = False
+            self._apply(lines.settings_for(self.call, self.device.type != "cpu"))
+            return
+        for name, before in self._before.items():
+            tensor = self.tensors[name].detach()
+            if tensor.shape == before.shape and 0 not in tensor.stride():
+                tensor.copy_(before)
+
+    def _results(self, function: Any, tensors: Mapping[str, Any]) -> Tensors:
+        named = self._run(function, **tensors)
+        numbered = (name for name in named if name.startswith("output_")) if not self.call.outputs else ()
+        return {name: named[name] for name in (*numbered, *self._wanted)}
+
+    def results_of(self, output: Any, tensors: Mapping[str, Any]) -> Tensors:
+        """Of a call that has been made already. `tensors` are as it left them."""
+        return self._results(lambda *args, **kwargs: output, tensors)
+
+    def run(self) -> Tensors:
+        """Call the operator as users do. This is what is timed."""
+        try:
+            return self._results(self.function, self.tensors)
+        except RuntimeError as error:
+            if "Mismatch in shape: grad_output" not in str(error):
+                raise
+        # An output of the wrong shape keeps the backward pass from starting, and is the judge's to name.
+        args, kwargs = self.arguments()
+        leaves = torch.utils._pytree.tree_leaves(self.function(*args, **kwargs))
+        return dict(zip(self.call.outputs or (f"output_{at}" for at in range(len(leaves))), leaves))
+
+    def reference(self, copies: Tensors, truth: Any = None) -> Tensors:
+        """The true results of float64 copies of the tensors, or of parts of them. It changes none of them."""
+        own = {name: t.clone() if name in self.call.written else t.detach() for name, t in copies.items()}
+        for name in self.call.leaves:
+            own[name].requires_grad_()
+        results = self._results(truth or self.truth, own)
+        return {name: value.detach() if torch.is_tensor(value) else value for name, value in results.items()}
+
+    @property
+    def eps(self) -> float:
+        """The spacing of the narrowest dtype among the inputs."""
+        floating = (t for t in self.tensors.values() if t.is_floating_point() or t.is_complex())
+        return max((spacing(t.dtype) for t in floating), default=0.0)
