@@ -22,13 +22,12 @@ UNFINISHED = "unfinished"  # the subfolder for an answer that may not replace an
 
 
 def _digest(path: Path) -> str:
-    """Return what tells whether a file, or a folder of files, is still as it was written."""
+    """Return a hash that tells whether a file, or a folder of files, is still as it was written."""
     digest = hashlib.sha256()
     if path.is_dir():
         for inner in sorted(path.rglob("*")):
-            digest.update(
-                repr((inner.relative_to(path).parts, inner.is_dir() or inner.lstat().st_size)).encode()
-            )
+            size_or_is_folder = inner.is_dir() or inner.lstat().st_size
+            digest.update(repr((inner.relative_to(path).parts, size_or_is_folder)).encode())
     else:
         with path.open("rb") as file:
             while data := file.read(1 << 20):
@@ -48,12 +47,20 @@ class AnswerFolder:
         self._had_answer = self._finished and any(map(self._is_ours, map(path.joinpath, self._digests)))
 
     def _read_manifest(self, names: Collection[str]) -> tuple[dict[str, str], bool]:
+        """Return the digests of the files that rocmlab wrote here, and whether their answer was finished.
+
+        Only the `names` of an answer count, so that a damaged or foreign manifest costs no other file.
+        """
         with suppress(OSError, ValueError, KeyError, TypeError):
-            told = json.loads((self.path / MANIFEST).read_bytes())
+            manifest = json.loads((self.path / MANIFEST).read_bytes())
             stems = "|".join(re.escape(Path(name).stem) for name in names)
-            own = re.compile(rf"({UNFINISHED}/)?({stems})(-\d+)?(\.\w+)?")
-            digests = {name: digest for name, digest in dict(told["files"]).items() if own.fullmatch(name)}
-            return digests, bool(told["finished"])
+            answer_file = re.compile(rf"({UNFINISHED}/)?({stems})(-\d+)?(\.\w+)?")
+            digests = {
+                name: digest
+                for name, digest in dict(manifest["files"]).items()
+                if answer_file.fullmatch(name)
+            }
+            return digests, bool(manifest["finished"])
         with suppress(OSError):  # an answer from before there were manifests lists its files on its page
             page = (self.path / "report.html").read_text(encoding="utf-8", errors="replace")
             listed = (name for name in names if f"<b>{name}</b>" in page and (self.path / name).is_file())
@@ -61,11 +68,12 @@ class AnswerFolder:
                 return {name: _digest(self.path / name) for name in listed}, True
         return {}, False
 
-    def _key(self, path: Path) -> str:
+    def _manifest_name(self, path: Path) -> str:
         return path.relative_to(self.path).as_posix()
 
     def _is_ours(self, path: Path) -> bool:
-        recorded = self._digests.get(self._key(path))
+        """Return whether rocmlab wrote this path, and nobody has changed it since."""
+        recorded = self._digests.get(self._manifest_name(path))
         return bool(recorded) and path.exists() and not path.is_symlink() and _digest(path) == recorded
 
     def places(self, names: Collection[str], finished: bool) -> dict[str, Path]:
@@ -74,12 +82,14 @@ class AnswerFolder:
         return {name: free_name(folder / name, reusable=self._is_ours) for name in names}
 
     def write(self, contents: Mapping[Path, str | bytes | Path], finished: bool) -> None:
-        """Write an answer to its `places`, and delete what is left of the last.
+        """Write an answer to its `places`, and delete what is left of the last answer.
 
-        A path as content is moved.
+        A content that is a path is moved. An unfinished answer leaves a finished one in place.
         """
-        kept_answer = self._had_answer and not finished
-        earlier = [self.path / name for name in self._digests if not kept_answer or "/" in name]
+        keeps_earlier_answer = self._had_answer and not finished
+        earlier = [self.path / name for name in self._digests]
+        if keeps_earlier_answer:  # only the last unfinished answer is replaced
+            earlier = [path for path in earlier if path.parent != self.path]
         stale = [path for path in earlier if path not in contents and self._is_ours(path)]
         try:
             for path, content in contents.items():
@@ -89,34 +99,35 @@ class AnswerFolder:
                     shutil.move(content, path)
                 else:
                     outputs.replace(path, content)
-                self._digests[self._key(path)] = _digest(path)
+                self._digests[self._manifest_name(path)] = _digest(path)
             for path in stale:
                 undo.remove(path)
-                del self._digests[self._key(path)]
+                del self._digests[self._manifest_name(path)]
             with suppress(OSError):
                 (self.path / UNFINISHED).rmdir()
         finally:
-            manifest = {"files": self._digests, "finished": finished or kept_answer}
+            manifest = {"files": self._digests, "finished": finished or keeps_earlier_answer}
             outputs.replace(self.path / MANIFEST, json.dumps(manifest, indent=1))
 
 
 def _require_writable(folder: Path) -> None:
-    made = [one for one in (folder, *folder.parents) if not one.exists()]
+    """Raise LabError unless files can be written into `folder`. Leave no new folder behind."""
+    new_folders = [path for path in (folder, *folder.parents) if not path.exists()]
     try:
         outputs.checked(folder / MANIFEST)
     finally:
         with suppress(OSError):
-            for one in made:
-                one.rmdir()
+            for path in new_folders:
+                path.rmdir()
 
 
 @contextmanager
 def answer_folder(
     out: str | os.PathLike[str] | None, stem: str, names: Collection[str], overwrite: bool
 ) -> Iterator[AnswerFolder]:
-    """Claim the folder `out`, or a new one named after `stem`.
+    """Claim the folder `out`, or a new one named after `stem`, until the block ends.
 
-    It is refused now, rather than after the work.
+    A folder that cannot be used is refused now, rather than after the work.
     """
     with ExitStack() as stack:
         if out:
@@ -129,8 +140,9 @@ def answer_folder(
                 if (folder / name).is_file():
                     outputs.checked(folder / name, overwrite)
         else:
-            numbered = (Path(stem if n == 1 else f"{stem}-{n}").absolute() for n in itertools.count(1))
-            free = (one for one in numbered if not os.path.lexists(one))
-            folder = next(one for one in free if stack.enter_context(named_lock("answer", one)))
+            for number in itertools.count(1):
+                folder = Path(stem if number == 1 else f"{stem}-{number}").absolute()
+                if not os.path.lexists(folder) and stack.enter_context(named_lock("answer", folder)):
+                    break
         _require_writable(folder)
         yield AnswerFolder(folder, names)

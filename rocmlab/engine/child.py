@@ -31,7 +31,10 @@ NOT_INHERITED: Env = {"ROCPROFILER_REGISTER_LIBRARY": None}
 
 
 def echo_to(shown: TextIO) -> Listener:
-    """A notebook shows only what goes through `sys.stdout`."""
+    """Return a listener that copies a program's output to `shown`.
+
+    A notebook shows only what goes through `sys.stdout`, so the program cannot simply inherit the stream.
+    """
     decoder = LineDecoder(OWN_PAGES)
 
     def show(data: bytes) -> None:
@@ -45,17 +48,18 @@ def echo_to(shown: TextIO) -> Listener:
     return show
 
 
-class _Tap(io.RawIOBase):
-    """A pipe that tells a listener what is read from it."""
+class _ListenedPipe(io.RawIOBase):
+    """A pipe that passes all that is read from it to a listener as well."""
 
     def __init__(self, pipe: IO[bytes], listener: Listener) -> None:
         self._pipe, self._listener = pipe, listener
-        self.heard = 0.0
+        self.last_output_time = 0.0
 
     def readinto(self, buffer: Any) -> int:
         data = self._pipe.read(len(buffer))
         buffer[: len(data)] = data
-        self.heard = time.monotonic() if data else self.heard
+        if data:
+            self.last_output_time = time.monotonic()
         self._listener(data)
         return len(data)
 
@@ -64,17 +68,18 @@ class _Tap(io.RawIOBase):
 
 
 @dataclass(frozen=True)
-class Care:
+class UserProgramOptions:
     """The settings of a `Child` that is the user's own program: its heartbeat, its input and its stop."""
 
     heartbeat: Path  # a file that is touched for as long as the program may write
-    input: Path | None = None  # it gets the lab's input, and what it reads from a pipe is kept here
-    interrupt: Path | None = None  # a file that is made when it is interrupted
-    grace: float = 0.0  # seconds between that and the kill. With any, processes that it leaves are waited for
+    input_tape: Path | None = None  # it gets the lab's input, and what it reads from a pipe is kept here
+    interrupt_file: Path | None = None  # a file that is made when it is interrupted
+    # Between that interrupt and the kill. Unless it is 0, processes that the program leaves are waited for.
+    grace_seconds: float = 0.0
 
 
 class Child:
-    """A program that runs until the `with` block ends, at the latest. That sets its attributes.
+    """A program that runs, at the longest, until the `with` block ends, which fills in its attributes.
 
     A `command` that is one string goes to the shell. `status` is None if the program did not end by itself,
     or could not be started. `output` has the first `head` bytes and the end of all that it printed. With
@@ -93,28 +98,29 @@ class Child:
         listeners: Sequence[Listener] = (),
         direct: bool = False,
         head: int = HEAD_BYTES,
-        care: Care | None = None,
+        care: UserProgramOptions | None = None,
     ) -> None:
         self.status: int | None = None
         self.output = self.stdout = ""
         self.seconds, self.peak_bytes = 0.0, 0
         self.left_running = 0  # processes that outlived a program that had ended well, and were stopped
         self.ignored_interrupt = False
-        self.survivors: list[int] = []  # of the kill
-        self._printed: list[str] = []  # before it was stopped
+        self.survivors: list[int] = []  # the processes that the kill did not end
+        self._output_before_stop: list[str] = []
         self._temporary = tempfile.TemporaryDirectory(prefix="rocmlab-", ignore_cleanup_errors=True)
         self._folder = Path(self._temporary.name)
         # Variables and a working folder that suit the program could stop the lab's own Python from starting.
         plan = {"command": command, "env": {**NOT_INHERITED, **(env or {})}, "cwd": cwd, "scratch": scratch}
-        text = json.dumps({**plan, "care": care and vars(care)}, default=os.fspath)
+        options = vars(care) if care else {}
+        text = json.dumps({**plan, "options": options}, default=os.fspath)
         (self._folder / supervisor.PLAN).write_text(text, encoding="utf-8")
         (self._folder / supervisor.ENDING).write_text("{}".ljust(supervisor.ENDING_BYTES))
-        self._lending = ExitStack()
+        self._terminal_loan = ExitStack()
         if direct:
-            self._lending.enter_context(terminal_lent())
+            self._terminal_loan.enter_context(terminal_lent())
         self._supervisor = process = subprocess.Popen(
             [sys.executable, "-B", supervisor.__file__, str(os.getpid()), str(self._folder)],
-            stdin=None if care and care.input else subprocess.DEVNULL,
+            stdin=None if care and care.input_tape else subprocess.DEVNULL,
             stdout=None if direct else subprocess.PIPE,
             stderr=subprocess.PIPE if listeners else subprocess.STDOUT,
             bufsize=0,
@@ -123,18 +129,20 @@ class Child:
             creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
         )
         pipes = zip((process.stderr, process.stdout), listeners)
-        self._taps = [_Tap(pipe, listener) for pipe, listener in pipes if pipe]
-        read: Sequence[Any] = self._taps or [process.stdout]
-        self._readers = [LogReader(pipe, head) for pipe in read]
+        self._listened_pipes = [_ListenedPipe(pipe, listener) for pipe, listener in pipes if pipe]
+        logged: Sequence[Any] = self._listened_pipes or [process.stdout]
+        self._readers = [LogReader(pipe, head) for pipe in logged]
 
     def __enter__(self) -> Child:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        with self._temporary, self._lending:
+        with self._temporary, self._terminal_loan:
             self._end()
-            printed = self._printed or [reader.take() for reader in self._readers]
-            self.output, self.stdout, *_ = *printed, ""
+            printed = self._output_before_stop or [reader.take() for reader in self._readers]
+            self.output = printed[0]
+            if len(printed) > 1:
+                self.stdout = printed[1]
             vars(self).update(json.loads((self._folder / supervisor.ENDING).read_bytes()))
 
     def _end(self) -> None:
@@ -155,11 +163,11 @@ class Child:
             raise KeyboardInterrupt
 
     def ignore_further_output(self) -> None:
-        """Keep only what it has printed so far.
+        """Keep only what the program has printed so far.
 
         What it says on being interrupted is no part of its failure.
         """
-        self._printed = [reader.so_far() for reader in self._readers]
+        self._output_before_stop = [reader.so_far() for reader in self._readers]
 
     @property
     def only_helpers_left(self) -> bool:
@@ -167,7 +175,10 @@ class Child:
         return (self._folder / supervisor.EXITED).exists()
 
     def wait(self, seconds: float = math.inf, stop: Stop | None = None) -> bool:
-        """Whether it ended within `seconds`. Raises Stopped."""
+        """Wait for the program to end, and return whether it did so within `seconds`.
+
+        Raises Stopped once `stop` is requested.
+        """
         deadline = time.monotonic() + seconds
         while self._supervisor.poll() is None:
             if stop:
@@ -179,14 +190,17 @@ class Child:
 
     @property
     def heard(self) -> float:
-        """When its output was last heard, by `time.monotonic`."""
-        return max((tap.heard for tap in self._taps), default=0.0)
+        """When the program last printed something, by `time.monotonic`. It is 0 without listeners."""
+        return max((pipe.last_output_time for pipe in self._listened_pipes), default=0.0)
 
     def family(self) -> list[psutil.Process]:
-        """Return the program and all that it has started.
+        """Return the program's process and all that it has started.
 
-        It lists every process of the machine, so ask seldom.
+        This lists every process of the machine, so ask seldom.
         """
         with suppress(psutil.Error):
             return psutil.Process(self._supervisor.pid).children(recursive=True)
         return []
+
+
+Care = UserProgramOptions  # FORWARD

@@ -12,12 +12,14 @@ from typing import NamedTuple
 
 from rocmlab.worker.guard import is_cache
 
-MOST_FILES = 20_000  # the nearest; a data set may have millions
-_NOT_THE_PROGRAMS = ("site-packages", "node_modules", "conda-meta", "python_embeded")
-_SAVED_BY_THE_LAB = (".ipynb",)
+MOST_FILES = 20_000  # only the nearest are listed, since a data set may have millions
+_INSTALLED_SOFTWARE = ("site-packages", "node_modules", "conda-meta", "python_embeded")
+_SAVED_BY_JUPYTER = (".ipynb",)
 
 
 class FileState(NamedTuple):
+    """What shows that a file has changed, without reading it."""
+
     size: int
     changed_ns: int
 
@@ -25,8 +27,9 @@ class FileState(NamedTuple):
 Listing = dict[str, FileState]
 
 
-def _is_passed_over(folder: os.DirEntry[str], working_folder: str) -> bool:
-    hidden = folder.name.startswith(".") or folder.name in _NOT_THE_PROGRAMS
+def _is_skipped(folder: os.DirEntry[str], working_folder: str) -> bool:
+    """Return whether a folder is left out of a scan: it is hidden, a cache, or installed software."""
+    hidden = folder.name.startswith(".") or folder.name in _INSTALLED_SOFTWARE
     return hidden or is_cache(folder.path, working_folder) or Path(folder.path, "pyvenv.cfg").exists()
 
 
@@ -38,9 +41,12 @@ class FolderScan:
     folders: list[str]
 
 
-def _read(folder: str, files: Listing, most: int) -> list[os.DirEntry[str]] | None:
-    """Add a folder's files to `files`, and return its subfolders. None if it has more than `most` entries."""
-    found: Listing = {}
+def _read_folder(folder: str, files: Listing, most: int) -> list[os.DirEntry[str]] | None:
+    """Add a folder's files to `files`, and return its subfolders.
+
+    A folder with more than `most` entries adds nothing, and gives None.
+    """
+    listed: Listing = {}
     subfolders = []
     with suppress(OSError), os.scandir(folder) as entries:
         for count, entry in enumerate(entries):
@@ -49,34 +55,38 @@ def _read(folder: str, files: Listing, most: int) -> list[os.DirEntry[str]] | No
             with suppress(OSError):
                 if entry.is_dir(follow_symlinks=False):
                     subfolders.append(entry)
-                elif entry.is_file(follow_symlinks=False) and not entry.name.endswith(_SAVED_BY_THE_LAB):
+                elif entry.is_file(follow_symlinks=False) and not entry.name.endswith(_SAVED_BY_JUPYTER):
                     status = entry.stat()
-                    found[entry.path] = FileState(status.st_size, status.st_mtime_ns)
-    files.update(found)
+                    listed[entry.path] = FileState(status.st_size, status.st_mtime_ns)
+    files.update(listed)
     return subfolders
 
 
 def scan(roots: Iterable[Path], working_folder: Path, ignored: Collection[str]) -> FolderScan:
     """List the files below `roots`, the nearest first, as far as MOST_FILES."""
     files: Listing = {}
-    read: dict[str, None] = {}
-    waiting, left = deque(map(str, roots)), MOST_FILES
-    while waiting and left > 0:
-        if (folder := waiting.popleft()) in read or folder in ignored:
+    read_folders: dict[str, None] = {}
+    waiting, files_left = deque(map(str, roots)), MOST_FILES
+    while waiting and files_left > 0:
+        if (folder := waiting.popleft()) in read_folders or folder in ignored:
             continue
         before = len(files)
-        subfolders = _read(folder, files, left)
+        subfolders = _read_folder(folder, files, files_left)
         if subfolders is None:
-            left //= 2  # reading that far has taken time too
+            files_left //= 2  # reading that far has taken time too
             continue
-        read[folder] = None
-        left -= len(files) - before + len(subfolders)
-        waiting.extend(one.path for one in subfolders if not _is_passed_over(one, str(working_folder)))
-    return FolderScan(files, list(read))
+        read_folders[folder] = None
+        files_left -= len(files) - before + len(subfolders)
+        waiting.extend(
+            subfolder.path for subfolder in subfolders if not _is_skipped(subfolder, str(working_folder))
+        )
+    return FolderScan(files, list(read_folders))
 
 
 @dataclass(frozen=True)
 class FolderChanges:
+    """The files that were made, changed or deleted by a writer that the undo log did not see."""
+
     new: list[Path]
     destroyed: list[Path]  # changed or deleted
 
@@ -103,23 +113,28 @@ def _shared_inode(path: str) -> tuple[int, int] | None:
 
 
 def changes_since(before: FolderScan, working_folder: Path, logged: Collection[Path]) -> FolderChanges:
-    """Read the same folders again, once the program has ended. What the undo log has is no news."""
+    """Read the same folders again, once the program has ended, and return what differs.
+
+    The paths that the undo log has, `logged`, are left out, under their other names too.
+    """
     now: Listing = {}
     for folder in before.folders:
-        _read(folder, now, 2 * MOST_FILES + len(logged))
-    known = set(map(str, logged))
+        _read_folder(folder, now, 2 * MOST_FILES + len(logged))
+    logged_paths = set(map(str, logged))
     differing = [
         path
         for path in {**before.files, **now}
         if before.files.get(path) != now.get(path)
-        and path not in known
+        and path not in logged_paths
         and not is_cache(path, str(working_folder))
     ]
     if not differing:
         return FolderChanges([], [])
-    others, linked = _open_elsewhere(), set(filter(None, map(_shared_inode, known)))
-    own = [path for path in differing if path not in others and _shared_inode(path) not in linked]
+    open_elsewhere, logged_inodes = _open_elsewhere(), set(filter(None, map(_shared_inode, logged_paths)))
+    unexplained = [
+        path for path in differing if path not in open_elsewhere and _shared_inode(path) not in logged_inodes
+    ]
     return FolderChanges(
-        [Path(path) for path in own if path not in before.files],
-        [Path(path) for path in own if path in before.files],
+        [Path(path) for path in unexplained if path not in before.files],
+        [Path(path) for path in unexplained if path in before.files],
     )

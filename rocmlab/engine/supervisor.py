@@ -28,7 +28,7 @@ import psutil
 PLAN, STOP, KILL, EXITED, ENDING = "plan", "stop", "kill", "exited", "ending"
 ENDING_BYTES = 4096
 POLL_S = 0.02
-CENSUS_S = 0.5  # outside Linux an orphan can be known only from an earlier look at the family
+LISTING_S = 0.5  # outside Linux an orphan can be known only from an earlier list of the processes
 DEATH_S = 5.0  # a killed process may take this long to give its memory back
 _SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
 
@@ -68,72 +68,77 @@ def _die_with_parent() -> None:
     ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL, 0, 0, 0)
 
 
-class _Family:
+class _ProcessTree:
     """The program and every process that it has started."""
 
     def __init__(self, plan: dict[str, Any]) -> None:
-        self.care = plan["care"] or {}
+        self.options = plan["options"]  # the fields of a UserProgramOptions, or none
         self.members: set[psutil.Process] = set()
-        self.counted, self.peak = 0.0, 0
+        self.listed_at, self.peak_bytes = 0.0, 0
         if sys.platform == "linux":
             # Orphans become this process's children.
             ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would pass on ignoring it
         env = {name: value for name, value in {**os.environ, **plan["env"]}.items() if value is not None}
-        command, repeats = plan["command"], bool(self.care.get("input")) and _input_is_a_pipe()
-        self.beat()
+        command = plan["command"]
+        repeats_input = bool(self.options.get("input_tape")) and _input_is_a_pipe()
+        self.write_heartbeat()
         try:
             self.program = subprocess.Popen(
                 command,
                 shell=isinstance(command, str),
                 env=env,
                 cwd=plan["cwd"],
-                stdin=subprocess.PIPE if repeats else None,
+                stdin=subprocess.PIPE if repeats_input else None,
                 start_new_session=True,
                 preexec_fn=_die_with_parent if sys.platform == "linux" else None,
             )
         except OSError as error:
-            sys.exit(
-                f"{command if isinstance(command, str) else command[0]} cannot be started: {error.strerror}"
-            )
-        if repeats:
+            name = command if isinstance(command, str) else command[0]
+            sys.exit(f"{name} cannot be started: {error.strerror}")
+        if repeats_input:
             threading.Thread(
-                target=_repeat_input, args=(self.care["input"], self.program.stdin), daemon=True
+                target=_repeat_input, args=(self.options["input_tape"], self.program.stdin), daemon=True
             ).start()
 
-    def beat(self, text: bytes = b"") -> None:
-        """Show that files may still be changing. A text says that they no longer are."""
-        if self.care:
-            with suppress(OSError):
-                Path(self.care["heartbeat"]).write_bytes(text)
+    def write_heartbeat(self, text: bytes = b"") -> None:
+        """Touch the heartbeat, to show that the user's files may still be changing.
 
-    def census(self) -> set[psutil.Process]:
+        A heartbeat with any text in it says that they no longer are.
+        """
+        if self.options:
+            with suppress(OSError):
+                Path(self.options["heartbeat"]).write_bytes(text)
+
+    def list_members(self) -> set[psutil.Process]:
+        """Look for new processes, forget the dead ones, and return those that are alive."""
         self.members = set(filter(is_alive, (*self.members, *psutil.Process().children(recursive=True))))
-        self.counted = time.monotonic()
-        self.beat()
+        self.listed_at = time.monotonic()
+        self.write_heartbeat()
         return self.members
 
-    def wait_while(self, goes_on: Callable[[], object]) -> None:
-        while goes_on():
-            if time.monotonic() > self.counted + CENSUS_S:
-                self.census()
-            self.measure()
+    def wait_while(self, condition: Callable[[], object]) -> None:
+        """Wait for as long as `condition` is true, keeping the members and their memory up to date."""
+        while condition():
+            if time.monotonic() > self.listed_at + LISTING_S:
+                self.list_members()
+            self.measure_memory()
             time.sleep(POLL_S)
 
-    def any_alive(self) -> bool:
-        return any(map(is_alive, self.members)) or bool(self.census())
+    def has_living_member(self) -> bool:
+        return any(map(is_alive, self.members)) or bool(self.list_members())
 
-    def measure(self) -> None:
+    def measure_memory(self) -> None:
         """Note the largest process's memory: on Windows of the running ones, elsewhere of the ended."""
         if sys.platform == "win32":
             for process in self.members:
                 with suppress(psutil.Error):
-                    self.peak = max(self.peak, process.memory_info().peak_wset)
+                    self.peak_bytes = max(self.peak_bytes, process.memory_info().peak_wset)
         else:
             import resource
 
             unit = 1 if sys.platform == "darwin" else 1024
-            self.peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * unit
+            self.peak_bytes = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * unit
 
     def interrupt(self) -> None:
         """Do what Ctrl-C would.
@@ -141,9 +146,9 @@ class _Family:
         On Windows, each Python of the program does that itself when it sees the file.
         """
         with suppress(OSError):
-            Path(self.care["interrupt"]).touch()
+            Path(self.options["interrupt_file"]).touch()
         if sys.platform != "win32":
-            for process in self.census():
+            for process in self.list_members():
                 with suppress(psutil.Error):
                     process.send_signal(signal.SIGINT)
 
@@ -153,47 +158,50 @@ class _Family:
             with suppress(OSError):
                 os.killpg(self.program.pid, signal.SIGKILL)
         killed: set[psutil.Process] = set()
-        while newly_born := self.census() - killed:
-            for process in newly_born:
+        while new_members := self.list_members() - killed:
+            for process in new_members:
                 with suppress(psutil.Error):
                     process.kill()
-            killed |= newly_born
+            killed |= new_members
         deadline = time.monotonic() + DEATH_S
         self.wait_while(lambda: any(map(is_alive, killed)) and time.monotonic() < deadline)
         psutil.wait_procs(psutil.Process().children(), timeout=POLL_S)
-        self.measure()
+        self.measure_memory()
         return [process.pid for process in filter(is_alive, killed)]
 
 
 def _run(plan: dict[str, Any], folder: Path, lab: psutil.Process) -> dict[str, Any]:
     """Run the program until it ends or is no longer wanted, and return the attributes of its `Child`."""
 
-    def wanted() -> bool:
+    def is_wanted() -> bool:
         return is_alive(lab) and not (folder / STOP).exists()
 
-    start, family = time.monotonic(), _Family(plan)
-    family.wait_while(lambda: family.program.poll() is None and wanted())
-    status, seconds = family.program.poll(), time.monotonic() - start
+    start, tree = time.monotonic(), _ProcessTree(plan)
+    tree.wait_while(lambda: tree.program.poll() is None and is_wanted())
+    status, seconds = tree.program.poll(), time.monotonic() - start
     ending: dict[str, Any] = {"status": status, "seconds": seconds}
-    if grace := family.care.get("grace"):
+    if grace_seconds := tree.options.get("grace_seconds"):
         if status == 0:  # it may have left work to a process in the background
             with suppress(OSError):
                 (folder / EXITED).touch()
-            family.wait_while(lambda: family.any_alive() and wanted())
-            ending["left_running"] = len(family.census())
-        if family.any_alive():
-            family.interrupt()
-            deadline = time.monotonic() + grace
-            family.wait_while(
-                lambda: family.any_alive() and time.monotonic() < deadline and not (folder / KILL).exists()
+            tree.wait_while(lambda: tree.has_living_member() and is_wanted())
+            ending["left_running"] = len(tree.list_members())
+        if tree.has_living_member():
+            tree.interrupt()
+            deadline = time.monotonic() + grace_seconds
+            tree.wait_while(
+                lambda: (
+                    tree.has_living_member() and time.monotonic() < deadline and not (folder / KILL).exists()
+                )
             )
             ending["ignored_interrupt"] = time.monotonic() >= deadline
-    survivors = family.kill()
-    family.beat(b"ended")
-    return {**ending, "survivors": survivors[:100], "peak_bytes": family.peak}
+    survivors = tree.kill()
+    tree.write_heartbeat(b"ended")
+    return {**ending, "survivors": survivors[:100], "peak_bytes": tree.peak_bytes}
 
 
 def main(lab_pid: str, folder_name: str) -> None:
+    """Run the plan in the folder, and write its ending there. If the lab has died, clean up for it."""
     folder = Path(folder_name)
     plan = json.loads((folder / PLAN).read_bytes())
     with suppress(psutil.NoSuchProcess):

@@ -21,13 +21,14 @@ from typing import Any
 
 from rocmlab.worker import guard
 
-# In a session's folder: the undo log, what the supervisor touches, the lock, and the session's own settings.
+# The names in a session's folder. The heartbeat is the file that the program's supervisor touches.
 LOG, HEARTBEAT, LOCK, SETTINGS = "undo", "heartbeat", "lock", "settings.json"
 SILENT_S = 3.0  # a supervisor whose heartbeat is this old is dead
 OUTSIDE = "outside"  # among the kept files, the folder for those from outside the working folder
 
 
 def state_folder() -> Path:
+    """Return the user's own folder for what rocmlab keeps between commands."""
     from platformdirs import user_state_path
 
     return user_state_path("rocmlab", appauthor=False)
@@ -51,7 +52,7 @@ class Restored:
 
 
 def kept_name(path: Path, working_folder: Path) -> Path:
-    """Return a file's place among the kept ones."""
+    """Return the relative path under which a file is kept in one of rocmlab's folders."""
     if path.is_relative_to(working_folder):
         return path.relative_to(working_folder)
     return Path(OUTSIDE, *path.parts[1:])
@@ -67,6 +68,7 @@ def read_entries(log: Path) -> dict[Path, dict[str, Any]]:
 
 
 def _allow_removal(function: Any, path: str, error: Any) -> None:
+    """Make a path that `shutil.rmtree` could not delete writable, and try it again."""
     with suppress(OSError):
         Path(path).parent.chmod(stat.S_IRWXU)
         if sys.platform == "win32":  # it refuses to delete a read-only file
@@ -88,11 +90,13 @@ def remove(path: Path) -> None:
 
 def _last_change(path: Path) -> float:
     """Return when a file, or anything in a folder, was last written."""
-    inside = path.rglob("*") if path.is_dir() and not path.is_symlink() else ()
-    return max(each.lstat().st_mtime for each in (path, *inside))
+    members = [path]
+    if path.is_dir() and not path.is_symlink():
+        members += path.rglob("*")
+    return max(member.lstat().st_mtime for member in members)
 
 
-class _Undo:
+class _Restorer:
     """Puts back every path of one undo log.
 
     What the run wrote goes to `kept`. A file that is newer than `ended` is not the run's, and stays.
@@ -102,10 +106,12 @@ class _Undo:
         self, log: Path, working_folder: Path, kept: Path, originals: Path, ended: float | None
     ) -> None:
         self.log, self.working_folder, self.kept, self.originals = log, working_folder, kept, originals
-        self.ended, self.done = ended, Restored()
+        self.ended, self.restored = ended, Restored()
         self.entries = read_entries(log)
-        self.staying = {Path(e["path"]) for e in self.entries.values() if e["kind"] == guard.STAYS}
-        self.hold_staying = {folder for path in self.staying for folder in path.parents}
+        self.staying = {
+            Path(entry["path"]) for entry in self.entries.values() if entry["kind"] == guard.STAYS
+        }
+        self.folders_of_staying = {folder for path in self.staying for folder in path.parents}
 
     def set_aside(self, path: Path, copy: bool = False) -> None:
         """Take away the run's version of a path. With `copy` it stays, to be overwritten."""
@@ -113,32 +119,49 @@ class _Undo:
         try:
             target.parent.mkdir(parents=True, exist_ok=True)
             remove(target)
-            (shutil.copy2 if copy else shutil.move)(path, target)
-            self.done.written.append(path)
+            if copy:
+                shutil.copy2(path, target)
+            else:
+                shutil.move(path, target)
+            self.restored.written.append(path)
         except OSError:
-            self.done.dropped.append(path)
+            self.restored.dropped.append(path)
             if os.path.lexists(path):
                 remove(target)
             if not copy:
                 remove(path)
 
-    def take_away_new(self, path: Path, temporary: bool) -> None:
+    def remove_new(self, path: Path, temporary: bool) -> None:
+        """Take away a path that the run has made, but for the caches and downloads in it.
+
+        A temporary file outside the working folder is deleted. Anything else is set aside.
+        """
         if not os.path.lexists(path) or path in self.staying:
             return
-        if path in self.hold_staying or self.holds_cache(path):
+        if path in self.folders_of_staying or self.has_cache_inside(path):
             for inner in list(path.iterdir()):
                 if not guard.is_cache(str(inner), str(self.working_folder)):
-                    self.take_away_new(inner, temporary)
+                    self.remove_new(inner, temporary)
         elif temporary and not path.is_relative_to(self.working_folder):
             remove(path)
         else:
             self.set_aside(path)
 
-    def holds_cache(self, path: Path) -> bool:
-        folders = (folder for folder, _, _ in os.walk(path)) if not path.is_symlink() else ()
-        return any(guard.is_cache(f, str(self.working_folder)) and "__pycache__" not in f for f in folders)
+    def has_cache_inside(self, path: Path) -> bool:
+        """Return whether a folder is, or holds, a cache of downloads or kernels."""
+        if path.is_symlink():
+            return False
+        return any(
+            guard.is_cache(folder, str(self.working_folder)) and "__pycache__" not in folder
+            for folder, _, _ in os.walk(path)
+        )
 
     def restore_file(self, path: Path, entry: dict[str, Any], begun: Path) -> None:
+        """Give a file its original bytes, unless it still has them.
+
+        The marker `begun` is made once the run's version is safe, so that a second attempt does not set a
+        half-restored file aside in its place.
+        """
         original = self.log / entry["original"]
         if original.stat().st_size != entry["size"]:
             raise OSError("a writer that rocmlab cannot see changed it under another name")
@@ -146,9 +169,9 @@ class _Undo:
         # The same file is written again, so that its other names, its owner and its permissions stay.
         in_place = is_file and path.stat().st_ino == entry["inode"]
         same_time = in_place and path.stat().st_mtime_ns == entry["times"][1]
-        if (is_file and path.samefile(original)) or (
-            same_time and filecmp.cmp(original, path, shallow=False)
-        ):
+        if is_file and path.samefile(original):
+            return
+        if same_time and filecmp.cmp(original, path, shallow=False):
             return
         if os.path.lexists(path) and not begun.exists():
             self.set_aside(path, copy=in_place)
@@ -166,9 +189,10 @@ class _Undo:
             shutil.copy2(original, path)
 
     def restore(self, path: Path, entry: dict[str, Any], begun: Path) -> None:
+        """Make a path what its entry says that it was, with its owner, its mode and its times."""
         kind = entry["kind"]
         if kind == guard.ABSENT:
-            self.take_away_new(path, entry["temporary"])
+            self.remove_new(path, entry["temporary"])
             return
         if kind == guard.FILE:
             self.restore_file(path, entry, begun)
@@ -191,18 +215,19 @@ class _Undo:
                 os.utime(path, ns=tuple(entry["times"]))
 
     def give_up(self, path: Path, entry: dict[str, Any], why: str) -> None:
-        self.done.failed[path] = why
+        """Note why a path is not put back, and keep its original among the `originals`."""
+        self.restored.failed[path] = why
         if entry["kind"] == guard.FILE:
             target = self.originals / kept_name(path, self.working_folder)
             target.parent.mkdir(parents=True, exist_ok=True)
             shutil.copy2(self.log / entry["original"], target)
-            self.done.originals.append(path)
+            self.restored.originals.append(path)
 
     def run(self) -> Restored:
         """Undo each entry, a folder before what it holds. It can be cut short anywhere, and begun again."""
         for file, entry in sorted(self.entries.items(), key=lambda item: Path(item[1]["path"]).parts):
             path, begun = Path(entry["path"]), file.with_suffix(".begun")
-            self.done.logged.append(path)
+            self.restored.logged.append(path)
             if entry["kind"] == guard.STAYS:
                 continue
             try:
@@ -215,7 +240,7 @@ class _Undo:
                 self.give_up(path, entry, error.strerror or str(error))
             file.unlink()
         remove(self.log)
-        return self.done
+        return self.restored
 
 
 def undo(
@@ -225,10 +250,10 @@ def undo(
 
     The run's own versions go to `kept`. An original that cannot be put back goes to `originals`.
     """
-    return _Undo(log, working_folder, kept, originals, ended).run()
+    return _Restorer(log, working_folder, kept, originals, ended).run()
 
 
-def _when_it_ended(heartbeat: Path) -> float:
+def _wait_for_last_write(heartbeat: Path) -> float:
     """Wait until the program has ended, and return the latest time at which it could have written."""
     while heartbeat.exists():
         status = heartbeat.stat()
@@ -238,28 +263,34 @@ def _when_it_ended(heartbeat: Path) -> float:
     return time.time()
 
 
-def _finish(session: Path) -> list[str]:
+def _finish_session(session: Path) -> list[str]:
+    """Put back the files of a session whose rocmlab was killed, and return what to tell the user."""
     settings = json.loads((session / SETTINGS).read_bytes())
-    said = []
+    messages = []
     if (session / LOG).exists():
         kept, originals = Path(settings["kept"]), Path(settings["originals"])
-        done = undo(
-            session / LOG, Path(settings["cwd"]), kept, originals, _when_it_ended(session / HEARTBEAT)
+        restored = undo(
+            session / LOG, Path(settings["cwd"]), kept, originals, _wait_for_last_write(session / HEARTBEAT)
         )
-        if done.logged:
-            said.append(
+        if restored.logged:
+            messages.append(
                 f"rocmlab was killed while it ran {settings['name']}, and has now put its files back."
             )
-        said += [f"What that run wrote is kept in {kept}."] if done.written else []
-        said += [f"{path} was left as it is: {why}." for path, why in done.failed.items()]
-        said += [f"The originals of those are in {originals}."] if done.originals else []
+        if restored.written:
+            messages.append(f"What that run wrote is kept in {kept}.")
+        messages += [f"{path} was left as it is: {why}." for path, why in restored.failed.items()]
+        if restored.originals:
+            messages.append(f"The originals of those are in {originals}.")
     remove(Path(settings["temporary"]))
-    return said
+    return messages
 
 
 def finish_abandoned(patience: float = 0) -> list[str]:
-    """Finish each session whose rocmlab was killed, and return what to tell the user."""
-    said = []
+    """Finish each session whose rocmlab was killed, and return what to tell the user.
+
+    A session's lock is waited for `patience` seconds. One that stays held belongs to a living rocmlab.
+    """
+    messages = []
     for settings in [file for folder in sessions_folders() for file in folder.glob(f"*/{SETTINGS}")]:
         from filelock import FileLock, Timeout
 
@@ -268,7 +299,7 @@ def finish_abandoned(patience: float = 0) -> list[str]:
             if sys.platform != "win32" and session.stat().st_uid != os.getuid():
                 continue
             with FileLock(session / LOCK, timeout=patience):
-                said += _finish(session)
+                messages += _finish_session(session)
                 settings.unlink()
             remove(session)
-    return said
+    return messages

@@ -26,7 +26,7 @@ from rocmlab.engine.stop import Stop
 from rocmlab.model.errors import LabError
 
 # Small files are also copied ahead, in case a writer that cannot be seen destroys one.
-SPARE_FILES, SPARE_FILE_BYTES, SPARE_BYTES = 500, 4 << 20, 32 << 20
+BACKUP_FILES, BACKUP_FILE_BYTES, BACKUP_BYTES = 500, 4 << 20, 32 << 20
 MOST_KEPT = 5  # programs whose last files are kept in the state folder
 _JANITOR = (
     "import sys; sys.stdin.read(); sys.path.insert(0, sys.argv[1]); "
@@ -38,10 +38,10 @@ _JANITOR = (
 class RunFiles:
     """What became of one run's files. It is filled in as the run ends."""
 
-    worked: bool = False  # set by the caller: what such a run wrote is kept before a later failing run's
+    worked: bool = False  # the caller sets it. A later run that fails does not replace this one's files
     written: list[Path] = field(default_factory=list)
     dropped: list[Path] = field(default_factory=list)  # written, with no room to keep them
-    strays: list[Path] = field(default_factory=list)  # new, from a writer that was not seen; they stay
+    strays: list[Path] = field(default_factory=list)  # made by a writer that was not seen, and left
     unrestored: dict[Path, str] = field(default_factory=dict)  # not as they were, and why
     originals: list[Path] = field(default_factory=list)  # of those, the ones whose original is kept
 
@@ -97,9 +97,9 @@ class UserFiles:
         self.cwd = cwd.resolve()
         self._roots = [self.cwd, *(folder.resolve() for folder in named)]
         self.recovered = undo.finish_abandoned()
-        self._spares: dict[str, FileState] = {}
+        self._backups: dict[str, FileState] = {}
         self.kept_paths: list[Path] = []  # as the program knew them
-        self._kept_worked = False
+        self._kept_run_worked = False
         with ExitStack() as stack:
             self._state = _writable_state()
             self.folder = Path(tempfile.mkdtemp(dir=self._state / "sessions"))
@@ -111,12 +111,14 @@ class UserFiles:
             self.kept = self._state / "last-run" / f"{stem}-{_digest(self.cwd)}"
             self.originals = self._state / "originals" / f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}"
             settings = {name: str(getattr(self, name)) for name in ("cwd", "kept", "originals", "temporary")}
-            (part := self.folder / "settings.part").write_text(json.dumps({**settings, "name": name}))
+            part = self.folder / "settings.part"
+            part.write_text(json.dumps({**settings, "name": name}))
             part.replace(self.folder / undo.SETTINGS)
-            stack.callback(self._dismiss, self._start_janitor())
+            stack.callback(self._end_janitor, self._start_janitor())
             self._stack = stack.pop_all()
 
     def _start_janitor(self) -> subprocess.Popen[bytes]:
+        """Start a process that waits for this one to die, and then puts the files back."""
         return subprocess.Popen(
             [sys.executable, "-B", "-c", _JANITOR, str(Path(__file__).parents[2])],
             stdin=subprocess.PIPE,
@@ -128,7 +130,7 @@ class UserFiles:
         )
 
     @staticmethod
-    def _dismiss(janitor: subprocess.Popen[bytes]) -> None:
+    def _end_janitor(janitor: subprocess.Popen[bytes]) -> None:
         with janitor:
             janitor.kill()
 
@@ -137,23 +139,31 @@ class UserFiles:
             undo.remove(self.folder)
 
     def close(self) -> None:
+        """End the session: stop its janitor, and delete its folders."""
         self._stack.close()
 
     @property
     def log(self) -> Path:
+        """The folder of the undo log. It exists only during a run."""
         return self.folder / undo.LOG
 
     @property
     def heartbeat(self) -> Path:
+        """The file that the program's supervisor touches for as long as the program may write."""
         return self.folder / undo.HEARTBEAT
+
+    @property
+    def _own_folders(self) -> list[str]:
+        """The folders that rocmlab itself writes during a run, which are not the user's files."""
+        return [str(self._state), str(self.temporary)]
 
     def guard_settings(self, insists: bool) -> dict[str, Any]:
         """Return the arguments of the `Guard` in each of the program's Pythons."""
-        ignored = [str(self._state), str(self.temporary)]
+        ignored = self._own_folders
         return {"log": str(self.log), "working_folder": str(self.cwd), "ignored": ignored, "insists": insists}
 
     @contextmanager
-    def _turn(self, stop: Stop) -> Iterator[None]:
+    def _exclusive_use(self, stop: Stop) -> Iterator[None]:
         """Let one program at a time run in a folder. Two would take each other's files for the user's."""
         while True:
             with named_lock("turn", self.cwd) as held:
@@ -164,74 +174,83 @@ class UserFiles:
                 time.sleep(0.3)
             stop.check()
 
-    def _spare(self, path: str) -> Path:
+    def _backup_path(self, path: str) -> Path:
         return self.folder / f"spare-{hashlib.sha256(os.fsencode(path)).hexdigest()}"
 
-    def _copy_small_files(self, before: FolderScan) -> None:
-        small = [item for item in before.files.items() if item[1].size <= SPARE_FILE_BYTES][:SPARE_FILES]
-        room = SPARE_BYTES
+    def _back_up_small_files(self, before: FolderScan) -> None:
+        small = [item for item in before.files.items() if item[1].size <= BACKUP_FILE_BYTES][:BACKUP_FILES]
+        room = BACKUP_BYTES
         for path, state in small:
-            if (room := room - state.size) >= 0 and self._spares.get(path) != state:
+            room -= state.size
+            if room >= 0 and self._backups.get(path) != state:
                 with suppress(OSError):
-                    shutil.copyfile(path, self._spare(path))
-                    self._spares[path] = state
+                    shutil.copyfile(path, self._backup_path(path))
+                    self._backups[path] = state
 
     def note_unseen(self, before: FolderScan, files: RunFiles) -> None:
-        """Compare the folders with `before`. The user may be the writer, so nothing is put back."""
+        """Note in `files` what has changed since `before` without an entry in the undo log.
+
+        The user may be the writer, so nothing is put back. An original that has a backup is kept for them.
+        """
         logged = [Path(entry["path"]) for entry in undo.read_entries(self.log).values()]
         changes = changes_since(before, self.cwd, logged)
         files.strays = changes.new
         for path in changes.destroyed:
             how = "changed" if path.exists() else "deleted"
             files.unrestored[path] = f"it was {how} by a writer that rocmlab cannot see"
-            if self._spares.get(str(path)) == before.files[str(path)]:
+            if self._backups.get(str(path)) == before.files[str(path)]:
                 target = self.originals / undo.kept_name(path, self.cwd)
                 with suppress(OSError):
                     target.parent.mkdir(parents=True, exist_ok=True)
                     if not target.exists():
-                        shutil.copyfile(self._spare(str(path)), target)
+                        shutil.copyfile(self._backup_path(str(path)), target)
                     files.originals.append(path)
 
-    def _keep(self, written: Path, files: RunFiles) -> None:
-        if self._kept_worked and not files.worked:
+    def _keep_as_last_run(self, written: Path, files: RunFiles) -> None:
+        """Keep the folder of what a run wrote, unless that run failed and an earlier one worked."""
+        if self._kept_run_worked and not files.worked:
             undo.remove(written)
             return
-        self._kept_worked, self.kept_paths = files.worked, files.written
+        self._kept_run_worked, self.kept_paths = files.worked, files.written
         undo.remove(self.kept)
         self.kept.parent.mkdir(exist_ok=True)
         written.rename(self.kept)
         os.utime(self.kept)
         with suppress(OSError):  # another rocmlab may be doing the same
-            for old in sorted(self.kept.parent.iterdir(), key=lambda one: -one.stat().st_mtime)[MOST_KEPT:]:
+            for old in sorted(self.kept.parent.iterdir(), key=lambda folder: -folder.stat().st_mtime)[
+                MOST_KEPT:
+            ]:
                 undo.remove(old)
 
     def _put_back(self, files: RunFiles) -> None:
-        """Undo the run. Ctrl-C has to wait for that."""
+        """Undo the run, and note in `files` what was done. Ctrl-C has to wait for that."""
         written, interrupted = self.folder / "written", False
         while self.log.exists():
             try:
                 with doing("Putting your files back"):
-                    done = undo.undo(self.log, self.cwd, written, self.originals)
+                    restored = undo.undo(self.log, self.cwd, written, self.originals)
             except KeyboardInterrupt:
                 interrupted = True
             else:
-                files.written, files.dropped = done.written, done.dropped
-                files.unrestored.update(done.failed)
-                files.originals += done.originals
+                files.written, files.dropped = restored.written, restored.dropped
+                files.unrestored.update(restored.failed)
+                files.originals += restored.originals
         if written.exists():
-            self._keep(written, files)
+            self._keep_as_last_run(written, files)
         if interrupted:
             raise KeyboardInterrupt
 
     @contextmanager
     def protected(self, stop: Stop) -> Iterator[tuple[FolderScan, RunFiles]]:
-        """Put the files back after the block, however it ends.
+        """Guard one run: put the files back after the block, however it ends.
 
-        Inside it, call `note_unseen` with this pair.
+        It yields the scan from before the run, and the run's record. Call `note_unseen` with both once the
+        program has ended.
         """
-        with self._turn(stop):
-            before, files = scan(self._roots, self.cwd, (str(self._state), str(self.temporary))), RunFiles()
-            self._copy_small_files(before)
+        with self._exclusive_use(stop):
+            before = scan(self._roots, self.cwd, self._own_folders)
+            files = RunFiles()
+            self._back_up_small_files(before)
             self.log.mkdir()
             try:
                 yield before, files

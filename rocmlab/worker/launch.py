@@ -1,8 +1,8 @@
-"""Running a program as Python would, and acting the moment that it has imported torch.
+"""The start-up of `fixed.py`: run a program as Python would, and act the moment that it has imported torch.
 
 Importing torch first would be simpler, but variables that the program sets before its own import would then
-do nothing. A launcher prints these functions, and every Python that it starts reads them. So they import
-what they need only when they need it.
+do nothing. These functions are copied into each launcher, with their comments but not their docstrings, and
+every Python that the launcher starts reads them. So they import what they need only when they need it.
 """
 
 from __future__ import annotations
@@ -15,62 +15,72 @@ from rocmlab.model.case import Env
 
 
 def hold(torch: Any, *names: str) -> None:
+    """Make the program's later changes to these settings of torch do nothing.
+
+    A name is that of an attribute or of a setter, such as `torch.backends.cudnn.enabled`. `hold.mattered` is
+    set once the program has tried to change one.
+    """
+
     # The program can no longer change these settings back.
     def ignore(*values: Any) -> None:
         hold.mattered = True  # type: ignore[attr-defined]
 
-    def attribute(kind: Any, name: str) -> None:
+    def freeze_attribute(kind: Any, name: str) -> None:
         setter = kind.__setattr__
-        kind.__setattr__ = lambda self, key, value: (ignore if key == name else setter)(self, key, value)
+        kind.__setattr__ = lambda self, key, value: ignore() if key == name else setter(self, key, value)
 
     for name in names:
-        owner, (_, *path, last) = torch, name.split(".")
+        _, *path, last = name.split(".")
+        owner = torch
         for part in path:
             owner = getattr(owner, part)
         if callable(getattr(owner, last, None)):
             setattr(owner, last, ignore)
         elif hasattr(owner, last):
-            attribute(type(owner), last)
+            freeze_attribute(type(owner), last)
 
 
 def after_import(actions: dict[str, Callable[[Any], None]]) -> None:
+    """Call each action with its module once that has been imported, or now if it has been already."""
     # Each action gets its module, the moment that this has been imported.
     import importlib.util
 
     waiting = {name: action for name, action in actions.items() if name not in sys.modules}
-    looking = set()
+    being_found = set()
 
-    class Hook:
+    class ImportHook:
         def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
-            if name not in waiting or name in looking:
+            if name not in waiting or name in being_found:
                 return None
-            looking.add(name)
+            being_found.add(name)
             try:
                 spec: Any = importlib.util.find_spec(name)
             finally:
-                looking.discard(name)
+                being_found.discard(name)
             if spec and spec.loader:  # the hook stays for now: libraries look torch up without importing it
                 execute = spec.loader.exec_module
 
-                def execute_and_go_on(module: Any) -> None:
+                def execute_then_act(module: Any) -> None:
                     execute(module)
                     is_real = name != "torch" or hasattr(module, "library")
                     if is_real and module.__name__ == name and name in waiting:
                         waiting.pop(name)(module)
 
-                spec.loader.exec_module = execute_and_go_on
+                spec.loader.exec_module = execute_then_act
             return spec
 
-    sys.meta_path.insert(0, Hook())
+    sys.meta_path.insert(0, ImportHook())
     for name in [name for name in actions if name not in waiting]:
         actions[name](sys.modules[name])
 
 
-def adds_script_folder() -> bool:
+def python_adds_script_folder() -> bool:
+    """Return whether this Python puts a script's folder at the start of `sys.path`."""
     return not (sys.flags.isolated or getattr(sys.flags, "safe_path", False))
 
 
-def run_program(words: list[str]) -> None:
+def run_as_main(words: list[str]) -> None:
+    """Run what would follow `python` on a command line: a script, or -m and a module, and arguments."""
     # Not runpy.run_path: it takes __main__ away on return, while threads and exit handlers need it.
     import builtins
     import runpy
@@ -78,16 +88,17 @@ def run_program(words: list[str]) -> None:
 
     main = sys.modules["__main__"] = type(sys)("__main__")
     main.__dict__["__builtins__"] = builtins
-    path, module = os.path.abspath(words[0]), words[0] == "-m"
-    sys.argv[:] = ["-m", *words[2:]] if module else words
+    path = os.path.abspath(words[0])
+    is_module = words[0] == "-m"
+    sys.argv[:] = ["-m", *words[2:]] if is_module else words
     try:
         if path.lower().endswith(".exe"):  # pip's commands on Windows are zip files
             sys.path.insert(0, path)
             runpy._run_module_as_main("__main__", False)  # type: ignore[attr-defined]
             return
-        if adds_script_folder():
-            sys.path.insert(0, os.getcwd() if module else os.path.dirname(os.path.realpath(path)))
-        if module:
+        if python_adds_script_folder():
+            sys.path.insert(0, os.getcwd() if is_module else os.path.dirname(os.path.realpath(path)))
+        if is_module:
             runpy._run_module_as_main(words[1])  # type: ignore[attr-defined]
             return
         main.__file__, main.__loader__ = path, SourceFileLoader("__main__", path)
@@ -101,18 +112,21 @@ def run_program(words: list[str]) -> None:
 
 
 def set_variables(variables: Env) -> None:
+    """Set or unset environment variables. If one is read only as a process starts, start Python again."""
     import subprocess
 
     changed = [name for name, value in variables.items() if (os.environ.get(name) or None) != (value or None)]
     for name, value in variables.items():
         os.environ.pop(name, None)
-        os.environ.update({} if value is None else {name: value})
+        if value is not None:
+            os.environ[name] = value
     if any(name.startswith(("LD_", "GLIBC_", "MALLOC_", "PYTHON")) for name in changed):  # read at the start
         flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
         sys.exit(subprocess.call([sys.executable, *flags, *sys.argv]))
 
 
-def pass_on(launcher: str) -> None:
+def pass_to_children(launcher: str) -> None:
+    """Make every Python that this one starts load the launcher too."""
     # Every Python imports a sitecustomize.py that is on its PYTHONPATH.
     folder, name = os.path.split(launcher)
     if name != "sitecustomize.py":
@@ -122,15 +136,19 @@ def pass_on(launcher: str) -> None:
 
         folder, owner = tempfile.mkdtemp(prefix="fixed-"), os.getpid()
         shutil.copyfile(launcher, os.path.join(folder, "sitecustomize.py"))
-        atexit.register(lambda: shutil.rmtree(folder, ignore_errors=True) if os.getpid() == owner else None)
 
-    def leading(env: Any) -> dict[str, str]:
+        @atexit.register
+        def delete_copy() -> None:
+            if os.getpid() == owner:  # and not a fork of it
+                shutil.rmtree(folder, ignore_errors=True)
+
+    def launcher_first(env: Any) -> dict[str, str]:
         others = (
             part for part in str(env.get("PYTHONPATH", "")).split(os.pathsep) if part not in ("", folder)
         )
         return {"PYTHONPATH": os.pathsep.join((folder, *others))}
 
-    def keep_it_there(subprocess: Any) -> None:  # a program may give its child a PYTHONPATH of its own
+    def patch_popen(subprocess: Any) -> None:  # a program may give its child a PYTHONPATH of its own
         import functools
 
         start = subprocess.Popen.__init__
@@ -139,65 +157,73 @@ def pass_on(launcher: str) -> None:
             env = os.environ if kwargs.get("env") is None else kwargs["env"]
             lost = not str(env.get("PYTHONPATH")).startswith(folder)
             if lost and len(args) < 11 and b"PYTHONPATH" not in list(env):  # the eleventh is env
-                kwargs["env"] = {**env, **leading(env)}
+                kwargs["env"] = {**env, **launcher_first(env)}
             start(self, *args, **kwargs)
 
         subprocess.Popen.__init__ = functools.wraps(start)(with_launcher)
 
-    os.environ.update(leading(os.environ))
-    after_import({"subprocess": keep_it_there})
+    os.environ.update(launcher_first(os.environ))
+    after_import({"subprocess": patch_popen})
 
 
-def pass_on_to_spawned(launcher: str) -> None:
+def pass_to_spawned(launcher: str) -> None:
+    """Make the processes that multiprocessing spawns load the launcher, where PYTHONPATH is ignored."""
     # An embedded Python ignores PYTHONPATH, so multiprocessing takes this file along in its first message.
     import runpy
     from multiprocessing import spawn
 
-    class Launcher:
+    class RunsLauncherWhenUnpickled:
         def __reduce__(self) -> Any:
             return runpy.run_path, (launcher,)
 
     message = spawn.get_preparation_data
-    spawn.get_preparation_data = lambda name: {**message(name), "launcher": Launcher()}
+    spawn.get_preparation_data = lambda name: {**message(name), "launcher": RunsLauncherWhenUnpickled()}
 
 
-def next_sitecustomize(launcher: str) -> None:
+def import_next_sitecustomize(launcher: str) -> None:
+    """Import the user's own sitecustomize.py, if there is one. The launcher has taken its place."""
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != os.path.dirname(launcher)]
-    own = sys.modules.pop("sitecustomize")
+    this_module = sys.modules.pop("sitecustomize")
     try:
         __import__("sitecustomize")
     except ImportError:
-        sys.modules["sitecustomize"] = own
+        sys.modules["sitecustomize"] = this_module
 
 
 def find_program(nearby: str, original: str) -> str:
+    """Return the script at the path `nearby`, from the launcher's folder, or else the `original`."""
     # A copy of the whole project runs its own script. This file alone, wherever it is moved, runs the
     # original.
     path = os.path.normpath(os.path.join(os.path.dirname(os.path.abspath(__file__)), nearby))
     return path if os.path.isfile(path) else original
 
 
-def load(path: str) -> Any:
+def load_module(path: str) -> Any:
+    """Return a file as a module, without importing its package or leaving it in `sys.modules`."""
     module = type(sys)("rocmlab.worker")
     with open(path, "rb") as file:
         exec(compile(file.read(), path, "exec", dont_inherit=True), module.__dict__)
     return module
 
 
-def launch(mend: Callable[[Any], None], variables: Env, words: list[str]) -> None:
+def launch(on_torch_import: Callable[[Any], None], variables: Env, words: list[str]) -> None:
+    """Arrange for `on_torch_import` to be called, and in the first process run the program `words`.
+
+    The launcher runs as `__main__` there, and as `sitecustomize` in the Pythons that the program starts.
+    """
     launcher = os.path.abspath(__file__)
     if __name__ == "sitecustomize":
-        next_sitecustomize(launcher)
-        pass_on(launcher)
-    if __name__ == "__main__" and adds_script_folder():
+        import_next_sitecustomize(launcher)
+        pass_to_children(launcher)
+    if __name__ == "__main__" and python_adds_script_folder():
         del sys.path[0]
     if sys.flags.ignore_environment:
-        pass_on_to_spawned(launcher)
+        pass_to_spawned(launcher)
     if __name__ == "__main__":
         if not words:
             sys.exit("Name the program to run: a script, or -m and a module, and then its arguments.")
         set_variables(variables)
-        pass_on(launcher)
-    after_import({"torch": mend})
+        pass_to_children(launcher)
+    after_import({"torch": on_torch_import})
     if __name__ == "__main__":
-        run_program(words)
+        run_as_main(words)

@@ -22,10 +22,11 @@ from contextlib import suppress
 from typing import Any, Callable
 
 POLL_S = 0.1
-TCP = (2, 10, 23, 30)  # the address families of IPv4, and of IPv6 on each system
+TCP_FAMILIES = (2, 10, 23, 30)  # the address families of IPv4, and of IPv6 on each system
 
 
 def report_crashes() -> None:
+    """Make a crash print every thread's Python stack, and end the process."""
     faulthandler.enable(2)
     if sys.platform == "win32":
         import ctypes
@@ -33,8 +34,11 @@ def report_crashes() -> None:
         ctypes.windll.kernel32.SetErrorMode(0x8003)  # a crash must end the process, not open a dialog
 
 
-class _Input(io.RawIOBase):
-    """Standard input that says when it is waited for. What is typed goes on `tape`, for the next run."""
+class _TapedInput(io.RawIOBase):
+    """Standard input that shows when it is waited for, by making the folder `waiting`.
+
+    What is typed goes into the file `tape`, from which the next run reads it.
+    """
 
     name = "<stdin>"
 
@@ -87,42 +91,52 @@ class Observer:
         self.first_pid, self.has_torch = os.getpid(), False
         # Only forks share a file, since only their system appends to one safely.
         self.file = os.path.join(settings["reports"], f"{time.time_ns()}-{self.first_pid}")
-        self.started()
+        self.report_start()
         report_crashes()
-        atexit.register(self.at_exit)
+        atexit.register(self.report_exit)
         self.prepare_streams()
         self.hide_own_interrupt()
         self.watch_children()
-        self.guard_files(guard)
+        self.install_hooks(guard)
         if sys.platform == "win32":
             _thread.start_new_thread(self.pass_on_interrupt, ())
         else:
-            os.register_at_fork(after_in_child=self.started)
+            os.register_at_fork(after_in_child=self.report_start)
         if self.is_main and settings["deadline"]:
             _thread.start_new_thread(self.show_where_it_hangs, ())
 
-    def tell(self, **report: Any) -> None:
+    def report(self, **values: Any) -> None:
+        """Send the lab these values, each under its name."""
         with suppress(OSError), open(self.file, "a", encoding="utf-8") as file:
-            file.write(json.dumps({"pid": os.getpid(), **report}) + "\n")
+            file.write(json.dumps({"pid": os.getpid(), **values}) + "\n")
 
-    def started(self) -> None:
-        # On Windows a virtual environment's python.exe starts the real one, and stands for it.
-        self.tell(started=os.getppid() if sys.platform == "win32" and sys.prefix != sys.base_prefix else 0)
+    def report_start(self) -> None:
+        """Report this process, and the one that stands for it, or 0.
 
-    def at_exit(self) -> None:
+        On Windows a virtual environment's python.exe starts the real one, and its parent sees only that.
+        """
+        has_stand_in = sys.platform == "win32" and sys.prefix != sys.base_prefix
+        self.report(started=os.getppid() if has_stand_in else 0)
+
+    def report_exit(self) -> None:
+        """Report the exception that ends this Python, whether `hold` was needed, and the GPU's peak memory."""
         torch, error = sys.modules.get("torch"), getattr(sys, "last_value", None)
         is_main = self.is_main and self.first_pid == os.getpid()
-        if isinstance(error, Exception) and (is_main or self.has_torch):
-            self.tell(**{"exception" if is_main else "child_exception": [type(error).__name__, str(error)]})
+        if isinstance(error, Exception):
+            if is_main:
+                self.report(exception=[type(error).__name__, str(error)])
+            elif self.has_torch:
+                self.report(child_exception=[type(error).__name__, str(error)])
         if hasattr(self.launcher.get("hold"), "mattered"):
-            self.tell(held=True)
+            self.report(held=True)
         with suppress(RuntimeError):  # the GPU has failed
             if torch and hasattr(torch, "cuda") and torch.cuda.is_initialized():
                 count = getattr(torch._C, "_cuda_getDeviceCount", torch.cuda.device_count)()  # not amdsmi's
                 peaks = map(torch.cuda.max_memory_allocated, range(count))
-                self.tell(gpu_peak_bytes=sum(peaks), gpu=torch.cuda.get_device_name())
+                self.report(gpu_peak_bytes=sum(peaks), gpu=torch.cuda.get_device_name())
 
     def prepare_streams(self) -> None:
+        """Make the output take any character, and tape what the first process reads from a keyboard."""
         streams: Any = (sys.stdout, sys.stderr)
         for stream in filter(None, streams):
             # Into a pipe, Windows would refuse characters that its console takes.
@@ -132,7 +146,7 @@ class Observer:
                 stream.reconfigure(errors="backslashreplace")  # its parent may read it, in that code page
         real: Any = sys.stdin
         if self.is_main and real and not stat.S_ISREG(os.fstat(0).st_mode):  # the lab rewinds a file
-            raw = _Input(real.buffer.raw, self.settings["input"], self.settings["waiting"])
+            raw = _TapedInput(real.buffer.raw, self.settings["input"], self.settings["waiting"])
             newline = None if sys.platform == "win32" else "\n"
             sys.stdin = io.TextIOWrapper(io.BufferedReader(raw), real.encoding, real.errors, newline)
 
@@ -158,62 +172,75 @@ class Observer:
             waitpid = os.waitpid
 
             @functools.wraps(waitpid)
-            def noted(*arguments: int) -> tuple[int, int]:
+            def reporting(*arguments: int) -> tuple[int, int]:
                 pid, status = waitpid(*arguments)
                 if pid and status and not os.WIFSTOPPED(status):
-                    self.tell(child_ended=[pid, os.waitstatus_to_exitcode(status)])
+                    self.report(child_ended=[pid, os.waitstatus_to_exitcode(status)])
                 return pid, status
 
-            os.waitpid = noted
+            os.waitpid = reporting
 
-    def note_endings(self, kind: Any, *methods: str) -> None:
-        def noting(method: Any) -> Any:
-            def noted(process: Any, *args: Any, **kwargs: Any) -> Any:
-                before, status = process.returncode, method(process, *args, **kwargs)
-                if status and before is None:
-                    self.tell(child_ended=[process.pid, status])
+    def report_endings(self, kind: Any, *methods: str) -> None:
+        """Make these methods of a class of processes report a child that ends badly."""
+
+        def with_report(method: Any) -> Any:
+            def reporting(process: Any, *args: Any, **kwargs: Any) -> Any:
+                was_running = process.returncode is None
+                status = method(process, *args, **kwargs)
+                if status and was_running:
+                    self.report(child_ended=[process.pid, status])
                 return status
 
-            return functools.wraps(method)(noted)
+            return functools.wraps(method)(reporting)
 
         for name in methods:
-            setattr(kind, name, noting(getattr(kind, name)))
+            setattr(kind, name, with_report(getattr(kind, name)))
 
     def watch_subprocess(self, subprocess: Any) -> None:
-        self.note_endings(subprocess.Popen, "wait", "poll")
+        self.report_endings(subprocess.Popen, "wait", "poll")
 
     def watch_spawned(self, module: Any) -> None:
-        self.note_endings(module.Popen, "wait")
+        self.report_endings(module.Popen, "wait")
 
     def watch_sockets(self, socket: Any) -> None:
+        """Report each TCP port on which Python code begins to listen."""
         listen = socket.socket.listen
 
         @functools.wraps(listen)
-        def noted(own: Any, *backlog: int) -> None:
-            listen(own, *backlog)
-            if own.family in TCP:
-                self.tell(listens=own.getsockname()[1])
+        def reporting(listener: Any, *backlog: int) -> None:
+            listen(listener, *backlog)
+            if listener.family in TCP_FAMILIES:
+                self.report(listens=listener.getsockname()[1])
 
-        socket.socket.listen = noted
+        socket.socket.listen = reporting
 
     def watch_process_groups(self, module: Any) -> None:
         """Report the start of a process group, which listens for its ranks and is no server for that."""
         start = module.init_process_group
 
         @functools.wraps(start)
-        def noted(*args: Any, **kwargs: Any) -> Any:
-            self.tell(process_group=True)
+        def reporting(*args: Any, **kwargs: Any) -> Any:
+            self.report(process_group=True)
             return start(*args, **kwargs)
 
-        module.init_process_group = noted
+        module.init_process_group = reporting
 
-    def guard_files(self, guard: Any) -> None:
-        files = guard.Guard(**self.settings["guard"], refused=lambda *why: self.tell(unprotected=why))
+    def report_kill(self, pid: int, number: int) -> None:
+        """Report a signal that the program sends to another process, whose death is then no crash."""
+        if number and pid != os.getpid():
+            self.report(killed=pid)
+
+    def report_group_kill(self, group: int, number: int) -> None:
+        """Report a signal that the program sends to a whole process group, as the process 0."""
+        if number:
+            self.report(killed=0)
+
+    def install_hooks(self, guard: Any) -> None:
+        """Install the hooks that guard the user's files, and that see signals, servers and process groups."""
+        files = guard.Guard(**self.settings["guard"], refused=lambda *why: self.report(unprotected=why))
         handlers = files.audit_handlers()
-        handlers["os.kill"] = lambda pid, number: (
-            self.tell(killed=pid) if number and pid != os.getpid() else None
-        )
-        handlers["os.killpg"] = lambda group, number: self.tell(killed=0) if number else None
+        handlers["os.kill"] = self.report_kill
+        handlers["os.killpg"] = self.report_group_kill
 
         def hook(event: str, arguments: tuple[Any, ...]) -> None:
             if event in handlers:
@@ -223,7 +250,7 @@ class Observer:
         actions = dict.fromkeys(guard.NATIVE_WRITERS, files.wrap_writers)
         actions["socket"] = self.watch_sockets
         actions["torch.distributed.distributed_c10d"] = self.watch_process_groups
-        actions["torch.distributed.launcher.api"] = lambda torchrun: self.tell(process_group=True)
+        actions["torch.distributed.launcher.api"] = lambda torchrun: self.report(process_group=True)
         self.launcher["after_import"](actions)
 
     def pass_on_interrupt(self) -> None:
@@ -233,51 +260,61 @@ class Observer:
         signal.raise_signal(signal.SIGINT)
 
     def show_where_it_hangs(self) -> None:
+        """Wait for the run's time limit, and then print every thread's stack."""
         time.sleep(max(0, self.settings["deadline"] - time.time()))
         os.write(2, b"\nAt the time limit:\n")
         faulthandler.dump_traceback(2)
 
-    def imported(self, variables: dict[str, str | None]) -> None:
+    def report_import(self, variables: dict[str, str | None]) -> None:
         """Report that torch is imported, and which of the change's variables the program has set back."""
 
         def overruled() -> None:
-            self.tell(overruled=[name for name, value in variables.items() if os.environ.get(name) != value])
+            self.report(
+                overruled=[name for name, value in variables.items() if os.environ.get(name) != value]
+            )
 
         self.has_torch = True
-        self.tell(imported=True)
+        self.report(imported=True)
         if self.is_main:
             overruled()
             atexit.register(overruled)
 
-    def apply_switch(self, name: str, lines: Callable[[], None], in_force: Any, asked_first: bool) -> None:
-        """Run a switch's lines, and report whether torch refused them, took them or did not need them."""
+    def apply_switch(self, name: str, lines: Callable[[], None], in_force: Any, check_before: bool) -> None:
+        """Run a switch's lines, and report whether torch refused them, took them or did not need them.
 
-        def at_exit() -> None:
+        `in_force`, if there is one, returns whether the switch has its effect. It is called as Python exits,
+        and with `check_before` also before the lines.
+        """
+
+        def report_effect() -> None:
             try:
-                self.tell(**{"heeded" if in_force() else "unheeded": name})
+                if in_force():
+                    self.report(heeded=name)
+                else:
+                    self.report(unheeded=name)
             except Exception:
-                self.tell(unheeded=name)
+                self.report(unheeded=name)
 
         try:
-            if in_force and asked_first and in_force():
-                self.tell(already=name)
+            if in_force and check_before and in_force():
+                self.report(already=name)
             lines()
         except Exception as error:
-            self.tell(refused=[name, type(error).__name__, str(error)])
+            self.report(refused=[name, type(error).__name__, str(error)])
             os._exit(1)
         if in_force:
-            atexit.register(at_exit)  # not now, since asking can start the GPU
+            atexit.register(report_effect)  # not now, since asking can start the GPU
 
-    def record(self) -> None:
+    def start_recorder(self) -> None:
         """Start the recorder, if the run is watched. The program may import another rocmlab, or have none."""
 
-        def take_out() -> dict[str, Any]:
+        def unload_rocmlab() -> dict[str, Any]:
             names = [name for name in sys.modules if name.partition(".")[0] == "rocmlab"]
             return {name: sys.modules.pop(name) for name in names}
 
         if not self.settings["recorder"]:
             return
-        own = take_out()
+        programs_modules = unload_rocmlab()
         sys.modules["rocmlab"] = type(sys)("rocmlab")
         sys.modules["rocmlab"].__path__ = [self.settings["package"]]
         try:
@@ -285,5 +322,5 @@ class Observer:
             launcher = os.path.abspath(self.launcher["__file__"])
             start.main({**self.settings["recorder"], "launcher": launcher}, self.is_main)
         finally:
-            take_out()
-            sys.modules.update(own)
+            unload_rocmlab()
+            sys.modules.update(programs_modules)

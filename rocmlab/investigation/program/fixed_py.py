@@ -28,7 +28,7 @@ _WIDTH = 100
 
 
 def _mend(change: Change, observed: bool) -> str:
-    lines = ["observer.imported(VARIABLES)"] if observed else []
+    lines = ["observer.report_import(VARIABLES)"] if observed else []
     for name, value in thrown(change.switches).items():
         block = held_lines(name, value)
         if observed:
@@ -38,8 +38,8 @@ def _mend(change: Change, observed: bool) -> str:
         else:
             lines += block
     lines += [change.code.strip()] if change.code else []
-    lines += ["observer.record()"] if observed else []
-    return "\n".join(("def mend(torch):", *indented(lines or ["pass"])))
+    lines += ["observer.start_recorder()"] if observed else []
+    return "\n".join(("def apply_workaround(torch):", *indented(lines or ["pass"])))
 
 
 def _comment(text: str) -> str:
@@ -67,11 +67,11 @@ def _source(
 def observed_source(change: Change, words: Sequence[str], settings: Mapping[str, Any]) -> str:
     """Return the launcher of one run. `words` are the program, and `settings` are for its `Observer`."""
     start = [
-        f"observer = load({observe.__file__!a}).Observer(",
-        f"    globals(), load({guard.__file__!a}), {dict(settings)!a})",
-        f"launch(mend, VARIABLES, {list(words)!a} + sys.argv[1:])",
+        f"observer = load_module({observe.__file__!a}).Observer(",
+        f"    globals(), load_module({guard.__file__!a}), {dict(settings)!a})",
+        f"launch(apply_workaround, VARIABLES, {list(words)!a} + sys.argv[1:])",
     ]
-    return _source(change, ["import os", "import sys"], [launch.load], start, observed=True)
+    return _source(change, ["import os", "import sys"], [launch.load_module], start, observed=True)
 
 
 def fixed_source(change: Change, about: Sequence[str], program: Program | None, folder: Path) -> str:
@@ -88,7 +88,7 @@ def fixed_source(change: Change, about: Sequence[str], program: Program | None, 
             words = [nearby, words[0]]
     where = "  # from this file's folder, and else where it was" if helpers else ""
     head = [*map(_comment, about), "import os", "import sys", "", f"PROGRAM = {words!a}{where}"]
-    start = f"launch(mend, VARIABLES, {named} + sys.argv[1:])"
+    start = f"launch(apply_workaround, VARIABLES, {named} + sys.argv[1:])"
     return _source(change, head, helpers, [start], observed=False)
 
 

@@ -1,4 +1,7 @@
-"""The record of how a program run ended. `program/ending.py` fills it in, and the culprits are ranked by it."""
+"""The record of how a program run ended.
+
+`program/ending.py` fills it in, and the culprits are ranked by it.
+"""
 
 from __future__ import annotations
 

@@ -125,9 +125,9 @@ def test_the_supervisor_reports_a_process_that_it_cannot_kill(tmp_path):
         import json, os, psutil
         from rocmlab.engine import supervisor
         kill, supervisor.DEATH_S = psutil.Process.kill, 0.2
-        family = supervisor._Family({"command": ["sleep", "600"], "env": {}, "cwd": None, "care": None})
+        tree = supervisor._ProcessTree({"command": ["sleep", "600"], "env": {}, "cwd": None, "options": {}})
         os.killpg = psutil.Process.kill = lambda *args: None
-        assert family.kill() == [family.program.pid]
+        assert tree.kill() == [tree.program.pid]
     """
     assert subprocess.run([sys.executable, "-c", source]).returncode == 0
 
