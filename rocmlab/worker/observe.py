@@ -119,7 +119,7 @@ class Observer:
         self.report(started=os.getppid() if has_stand_in else 0)
 
     def report_exit(self) -> None:
-        """Report the exception that ends this Python, whether `hold` was needed, and the GPU's peak memory."""
+        """Report the exception that ends this Python, whether `hold` was needed, and its GPU memory."""
         torch, error = sys.modules.get("torch"), getattr(sys, "last_value", None)
         is_main = self.is_main and self.first_pid == os.getpid()
         if isinstance(error, Exception):

@@ -27,6 +27,8 @@ _TRAITS = (
 
 @dataclass(frozen=True)
 class Pair:
+    """The results of one case in the baseline and in another run."""
+
     before: Result
     after: Result
     timing: Timing | None
@@ -34,6 +36,7 @@ class Pair:
 
     @property
     def change(self) -> str:
+        """What became of the case: one of CHANGES."""
         old, new = self.before, self.after
         if old.verdict == new.verdict == "pass":
             speed = self.timing.change if self.timing and self.same_device else ""
@@ -41,7 +44,9 @@ class Pair:
         if old.is_unjudged != new.is_unjudged and not new.is_finding:
             return "not judged"  # the judge's doing, not the build's
         if new.verdict == "pass":  # but a call that failed only in its script passed by itself before, too
-            return "failing" if old.details.get("only_in_script") and "count" not in new.details else "fixed"
+            if old.details.get("only_in_script") and "count" not in new.details:
+                return "failing"
+            return "fixed"
         # Losing support breaks a program as surely as a wrong answer does.
         if (
             old.verdict == "pass"
@@ -58,7 +63,7 @@ class Pair:
 
 @dataclass(frozen=True)
 class Difference:
-    """Between a baseline and one other run."""
+    """The results of a baseline and of one other run, paired by their cases."""
 
     pairs: tuple[Pair, ...]
     only_before: tuple[Result, ...]
@@ -67,29 +72,35 @@ class Difference:
 
 
 def regressions(differences: Sequence[Difference]) -> tuple[Pair, ...]:
-    """Those that end in a minor finding come last."""
-    pairs = (pair for found in differences for pair in found.pairs if pair.change in REGRESSIONS)
+    """Return the pairs that broke or got slower. Those that end in a minor finding come last."""
+    pairs = (pair for difference in differences for pair in difference.pairs if pair.change in REGRESSIONS)
     return tuple(sorted(pairs, key=lambda pair: pair.after.is_minor))
 
 
 def standing_between(differences: Sequence[Difference]) -> Standing:
-    """Only a regression is a finding."""
+    """Return the status of a comparison, in which only a regression is a finding."""
     pairs = regressions(differences)
-    later = (r for found in differences for r in (*(pair.after for pair in found.pairs), *found.only_after))
+    later = (
+        result
+        for difference in differences
+        for result in (*(pair.after for pair in difference.pairs), *difference.only_after)
+    )
     minor = bool(pairs) and all(pair.after.is_minor for pair in pairs)
     gaps = {
-        "a run was cut short or is damaged, and may hide a regression": any(d.missing for d in differences),
+        "a run was cut short or is damaged, and may hide a regression": any(
+            difference.missing for difference in differences
+        ),
         OWN_ERROR: any(result.is_own_error for result in later),
     }
     return Standing(bool(pairs), minor, tuple(filter(gaps.get, gaps)))
 
 
-def _device(machine: Machine) -> Hashable:
+def _device_of(machine: Machine) -> Hashable:
     return machine.kind, machine.device_name
 
 
-def _run_wide(runs: Sequence[RunRecord]) -> set[str]:
-    """Variables that no run toggles. Like a build, they belong to the run and not to its cases."""
+def _run_wide_variables(runs: Sequence[RunRecord]) -> set[str]:
+    """Return the variables that no run toggles. Like a build, they belong to the run and not to its cases."""
     names = {name for run in runs for result in run.results for name in result.case.env}
     return {
         name
@@ -103,47 +114,53 @@ def without_repeats(case: Case) -> Case:
     return replace(case, axes={name: value for name, value in case.axes.items() if name != "repeat"})
 
 
-def _by_case(run: RunRecord, run_wide: set[str], other: RunRecord) -> dict[Case, list[Result]]:
-    ending = run.ending if any(map(is_captured, other.results)) else None  # it matters only beside a failure
+def _results_by_case(run: RunRecord, run_wide: set[str], other: RunRecord) -> dict[Case, list[Result]]:
+    """Return a run's results under their cases, in the form in which those can meet the `other` run's."""
+    results = list(run.results)
+    if run.ending and any(map(is_captured, other.results)):  # a good ending matters only beside a failure
+        results.append(run.ending)
     # A release that adds an axis must still meet the cases of an earlier one.
     defaults = {
         name: {axis.name: axis.default for axis in op.axes if axis.default is not None}
         for name, op in operators().items()
     }
     groups = defaultdict(list)
-    for result in (*run.results, *filter(None, [ending])):
+    for result in results:
         case = without_repeats(result.case)
         env = {name: value for name, value in case.env.items() if name not in run_wide}
         groups[replace(case, axes={**defaults.get(case.op, {}), **case.axes}, env=env)].append(result)
     return groups
 
 
-def _take(
+def _take_match(
     results: list[Result], run: RunRecord, key: Callable[[Machine], Hashable], like: Machine
 ) -> Result | None:
+    """Remove and return the first of the results whose machine has the same `key` as the machine `like`."""
     wanted = key(like)
     index = next((i for i, result in enumerate(results) if key(run.machine_of(result)) == wanted), None)
     return None if index is None else results.pop(index)
 
 
 def difference(before: RunRecord, after: RunRecord) -> Difference:
-    """Where a case ran on several machines, like is paired with like first."""
-    run_wide = _run_wide((before, after))
-    others = _by_case(after, run_wide, before)
+    """Pair the results of two runs. Where a case ran on several machines, like is paired with like first."""
+    run_wide = _run_wide_variables((before, after))
+    others = _results_by_case(after, run_wide, before)
     keys: tuple[Callable[[Machine], Hashable], ...] = (
-        lambda m: (_device(m), m.name),
-        _device,
-        lambda m: None,
+        lambda machine: (_device_of(machine), machine.name),
+        _device_of,
+        lambda machine: None,
     )
     pairs, only_before = [], []
-    for case, waiting in _by_case(before, run_wide, after).items():
+    for case, waiting in _results_by_case(before, run_wide, after).items():
         for key in keys:
             unpaired = []
             for old in waiting:
                 machine = before.machine_of(old)
-                if new := _take(others.get(case, []), after, key, machine):
+                if new := _take_match(others.get(case, []), after, key, machine):
                     timing = compare_timing(old, new, gpu=machine.kind != "cpu")
-                    pairs.append(Pair(old, new, timing, _device(machine) == _device(after.machine_of(new))))
+                    pairs.append(
+                        Pair(old, new, timing, _device_of(machine) == _device_of(after.machine_of(new)))
+                    )
                 else:
                     unpaired.append(old)
             waiting = unpaired
@@ -153,20 +170,18 @@ def difference(before: RunRecord, after: RunRecord) -> Difference:
 
 
 def machine_differences(runs: Sequence[RunRecord]) -> dict[str, list[str]]:
-    """Each trait or variable that is not the same in all the runs, with its value in each."""
+    """Return each trait or variable that is not the same in all the runs, with its value in each."""
     inherited = {name for run in runs for machine in run.machines for name in machine.env}
-    run_wide = _run_wide(runs)
+    run_wide = _run_wide_variables(runs)
 
     def values(run: RunRecord, name: str) -> str:
-        given = run.results[0].case.env if run.results and name in run_wide else {}
-        found = (
-            getattr(machine, name) if name in _TRAITS else given.get(name, machine.env.get(name))
-            for machine in run.machines
-        )
-        blank = name in _TRAITS
-        return ", ".join(
-            sorted({"none" if blank and value in (None, "") else show(value) for value in found})
-        )
+        if name in _TRAITS:
+            traits = [getattr(machine, name) for machine in run.machines]
+            shown = {"none" if trait in (None, "") else show(trait) for trait in traits}
+        else:
+            case_env = run.results[0].case.env if run.results and name in run_wide else {}
+            shown = {show(case_env.get(name, machine.env.get(name))) for machine in run.machines}
+        return ", ".join(sorted(shown))
 
     rows = {name: [values(run, name) for run in runs] for name in (*_TRAITS, *sorted(inherited | run_wide))}
     return {name: row for name, row in rows.items() if len(set(row)) > 1}

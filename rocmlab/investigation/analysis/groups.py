@@ -43,78 +43,98 @@ _RARE = (
 
 @dataclass(frozen=True)
 class Group:
+    """Findings with one likely cause."""
+
     title: str
     results: tuple[Result, ...]  # the serious ones first
 
     @property
     def is_serious(self) -> bool:
+        """Whether any of its findings is serious."""
         return self.results[0].is_serious
 
     @property
     def known(self) -> Known | None:
+        """The known fault that its findings are, if they are one."""
         return self.results[0].known
 
 
-class _Symptom(NamedTuple):
+class _FailureKind(NamedTuple):
+    """How a result failed, in words that leave out its numbers."""
+
     words: str
     minor: bool = False
 
 
 def _suspects(op: str) -> list[Suspect]:
+    """Return the suspects for an operator's findings, the rarest in real models first."""
     spec = operators().get(op)  # a run file may name any
-    own = {suspect.words: suspect for suspect in spec.suspects} if spec else {}
+    operators_own = {suspect.words: suspect for suspect in spec.suspects} if spec else {}
     generic = {suspect.words for suspect in (*_RAREST, *_RARE)}
-    added = [suspect for words, suspect in own.items() if words not in generic]
-    return [own.get(suspect.words, suspect) for suspect in (*_RAREST, *added, *_RARE)]
+    added = [suspect for words, suspect in operators_own.items() if words not in generic]
+    return [operators_own.get(suspect.words, suspect) for suspect in (*_RAREST, *added, *_RARE)]
 
 
-def _symptom(result: Result) -> _Symptom:
+def _failure_kind(result: Result) -> _FailureKind:
     if not result.is_finding:
-        return _Symptom("")
+        return _FailureKind("")
     if result.verdict == "error":
-        return _Symptom(re.sub(r"(?<![\w.])\d+(?![\dx])", "N", result.message))
+        return _FailureKind(re.sub(r"(?<![\w.])\d+(?![\dx])", "N", result.message))
     if result.verdict != "wrong":
-        return _Symptom(result.message)
+        return _FailureKind(result.message)
     first = (*result.failed_checks, "result")[0]
     if first == "upstream":
         words = f"upstream's comparison fails, and the side at fault is: {result.details.get('guilty')}"
+    elif first.startswith("grad_"):
+        words = _GRADIENTS
+    elif first == "layout":
+        words = "wrong layout"
     else:  # the output and the statistics go wrong together, and which is over its budget first is chance
-        words = _GRADIENTS if first.startswith("grad_") else "wrong layout" if first == "layout" else _FORWARD
-    return _Symptom(words, result.is_minor)
+        words = _FORWARD
+    return _FailureKind(words, result.is_minor)
 
 
-class _Evidence:
-    """The results of one operator on one backend."""
+class _SuspectFinder:
+    """Tells from the results of one operator on one backend what in a case makes it fail."""
 
     def __init__(self, results: Sequence[Result]) -> None:
-        self.symptoms = {result.case: _symptom(result) for result in results}
+        self.kinds = {result.case: _failure_kind(result) for result in results}
         self._suspects = _suspects(results[0].case.op)
-        self._risky: dict[tuple[str, str, _Symptom], bool] = {}
+        self._risky: dict[tuple[str, str, _FailureKind], bool] = {}
 
-    def _raises_risk(self, suspect: Suspect, among: Suspect, symptom: _Symptom) -> bool:
-        key = suspect.words, among.words, symptom
+    def _share_with(self, kind: _FailureKind, cases: Sequence[Case]) -> float:
+        """Return the share of these cases that fail in this way."""
+        return sum(self.kinds[case] == kind for case in cases) / max(1, len(cases))
+
+    def _raises_risk(self, suspect: Suspect, among: Suspect, kind: _FailureKind) -> bool:
+        """Return whether `suspect` makes this failure more frequent in the cases that have `among`."""
+        key = suspect.words, among.words, kind
         if key not in self._risky:
-            sides: tuple[list[bool], list[bool]] = ([], [])
-            for case in filter(among.present, self.symptoms):
-                sides[suspect.present(case)].append(self.symptoms[case] == symptom)
-            without, with_it = (sum(side) / max(1, len(side)) for side in sides)
-            # With nothing to compare, another suspect clears nobody, and a trait of every case is no suspect.
-            self._risky[key] = with_it >= RISK * without if sides[0] else among is not _ANY
+            cases = list(filter(among.present, self.kinds))
+            with_it = [case for case in cases if suspect.present(case)]
+            without = [case for case in cases if not suspect.present(case)]
+            if without:
+                self._risky[key] = self._share_with(kind, with_it) >= RISK * self._share_with(kind, without)
+            else:  # another suspect then clears nobody, and a trait of every case is no suspect
+                self._risky[key] = among is not _ANY
         return self._risky[key]
 
-    def suspect(self, case: Case) -> str:
-        symptom = self.symptoms[case]
+    def first_suspect(self, case: Case) -> str:
+        """Return the words of the first suspect in a failing case that the other results do not clear."""
+        kind = self.kinds[case]
         for suspect in self._suspects:
-            if (suspect.gradients_only and symptom.words != _GRADIENTS) or not suspect.present(case):
+            if (suspect.gradients_only and kind.words != _GRADIENTS) or not suspect.present(case):
                 continue
             axes = {name: suspect.without.get(name, value) for name, value in case.axes.items()}
-            twin = Case(case.op, {name: v for name, v in axes.items() if v is not None}, case.env)
-            if suspect.present(twin) or twin not in self.symptoms:
+            cleared = Case(
+                case.op, {name: value for name, value in axes.items() if value is not None}, case.env
+            )
+            if suspect.present(cleared) or cleared not in self.kinds:
                 others = (other for other in (_ANY, *self._suspects) if other.present(case))
-                if all(self._raises_risk(suspect, other, symptom) for other in others):
+                if all(self._raises_risk(suspect, other, kind) for other in others):
                     return suspect.words
-            elif self.symptoms[twin] == symptom:
-                return self.suspect(twin)
+            elif self.kinds[cleared] == kind:
+                return self.first_suspect(cleared)
             else:
                 return suspect.words
         return ""
@@ -124,8 +144,8 @@ def _size(results: Sequence[Result]) -> str:
     return "1 case" if len(results) == 1 else f"{len(results):,} cases"
 
 
-def _traits(results: Sequence[Result], peers: Sequence[Result]) -> list[str]:
-    """The settings that all of `results` have, and few of their other `peers`."""
+def _shared_settings(results: Sequence[Result], peers: Sequence[Result]) -> list[str]:
+    """Return the settings that all of `results` have, and few of their other `peers`."""
     inside, rows = set(map(id, results)), [settings(result) for result in results]
     others = [settings(result) for result in peers if id(result) not in inside]
     return [
@@ -139,13 +159,18 @@ def _traits(results: Sequence[Result], peers: Sequence[Result]) -> list[str]:
 
 def _title(suspect: str, results: Sequence[Result], peers: Sequence[Result]) -> str:
     first = results[0]
-    symptom = _symptom(first).words
-    if symptom == _FORWARD:
-        symptom = "wrong " + Counter((*r.failed_checks, "result")[0] for r in results).most_common(1)[0][0]
-    traits = _traits(results, peers)[:MOST_TRAITS] if len(results) > 1 else []
-    shared = f", all {', '.join(traits)}" if traits else ""
+    kind = _failure_kind(first).words
+    if kind == _FORWARD:
+        kind = (
+            "wrong "
+            + Counter((*result.failed_checks, "result")[0] for result in results).most_common(1)[0][0]
+        )
+    settings_in_common = _shared_settings(results, peers)[:MOST_TRAITS] if len(results) > 1 else []
+    shared = f", all {', '.join(settings_in_common)}" if settings_in_common else ""
     where = f"{name_of(first.case)} on {first.backend}" if first.backend else name_of(first.case)
-    return f"{where}: {symptom}{suspect and f' with {suspect}'} ({_size(results)}{shared})"
+    if suspect:
+        kind += f" with {suspect}"
+    return f"{where}: {kind} ({_size(results)}{shared})"
 
 
 def _known_title(known: Known, results: Sequence[Result]) -> str:
@@ -155,27 +180,27 @@ def _known_title(known: Known, results: Sequence[Result]) -> str:
 
 
 def by_cause(run: RunRecord) -> list[Group]:
-    """The serious groups, then the minor ones, and of each the largest first."""
+    """Group a run's findings by their likely cause. Serious groups come first, and then the largest."""
     peers, judged = defaultdict(list), defaultdict(list)
     # Findings come last, so that they count where another machine passed the same case.
     for result in sorted(run.results, key=lambda result: result.is_finding):
         peers[name_of(result.case)].append(result)
         if result.verdict != "unsupported":
             judged[name_of(result.case), result.backend].append(result)
-    evidence = {path: _Evidence(results) for path, results in judged.items() if not unlike(results)}
-    found: defaultdict[tuple[Hashable, str], list[Result]] = defaultdict(list)
+    finders = {path: _SuspectFinder(results) for path, results in judged.items() if not unlike(results)}
+    grouped: defaultdict[tuple[Hashable, str], list[Result]] = defaultdict(list)
     for result in run.findings:
         path, suspect = (name_of(result.case), result.backend), ""
         if result.known:
-            found[result.known.id, ""].append(result)
+            grouped[result.known.id, ""].append(result)
             continue
         if result.depends_on:
             suspect = "earlier cases"
-        elif result.verdict == "wrong" and path in evidence:
-            suspect = evidence[path].suspect(result.case)
-        found[(path, _symptom(result)), suspect].append(result)
+        elif result.verdict == "wrong" and path in finders:
+            suspect = finders[path].first_suspect(result.case)
+        grouped[(path, _failure_kind(result)), suspect].append(result)
     groups = []
-    for (_, suspect), results in found.items():
+    for (_, suspect), results in grouped.items():
         first = results[0]
         if first.known:
             title = _known_title(first.known, results)

@@ -15,21 +15,23 @@ from rocmlab.model.result import Result
 _diagnosed = lru_cache(maxsize=1)(diagnose_text)  # a view asks for both of one result
 
 
-def _read(result: Result, machine: Machine) -> Diagnosis | None:
+def _diagnose_log(result: Result, machine: Machine) -> Diagnosis | None:
     if result.verdict == "pass" or not result.log:
         return None
     # A captured script may have used a GPU that none of its calls got to, and a broken torch names no device.
-    unknown = result.case.is_script and (not machine.torch or (is_captured(result) and machine.kind == "cpu"))
-    return _diagnosed(result.log, Facts() if unknown else Facts.from_machine(machine))
+    machine_is_unknown = result.case.is_script and (
+        not machine.torch or (is_captured(result) and machine.kind == "cpu")
+    )
+    return _diagnosed(result.log, Facts() if machine_is_unknown else Facts.from_machine(machine))
 
 
 def diagnosis_of(result: Result, machine: Machine) -> Diagnosis | None:
-    """None unless it names a cause."""
-    diagnosis = _read(result, machine)
+    """Return the diagnosis of a failed result's log, or None if that names no cause."""
+    diagnosis = _diagnose_log(result, machine)
     return diagnosis if diagnosis and diagnosis.findings else None
 
 
 def symptom_of(result: Result, machine: Machine) -> Symptom | None:
-    """None where a cause is certain."""
-    diagnosis = _read(result, machine)
+    """Return the kind of failure that a result's log shows, or None where its cause is certain."""
+    diagnosis = _diagnose_log(result, machine)
     return diagnosis.open_symptom if diagnosis else None

@@ -31,6 +31,8 @@ KERNEL_FLOOR_US = 5.0  # the profiler's figure for a tiny kernel moves by a few 
 
 @dataclass(frozen=True)
 class Timing:
+    """The times of one case in two runs, and whether they really differ."""
+
     before_us: float
     after_us: float
     basis: str  # latency, kernel time, or on a busy CPU the best call
@@ -38,12 +40,13 @@ class Timing:
 
     @property
     def ratio(self) -> float:
+        """The later time over the earlier one."""
         return self.after_us / self.before_us
 
 
 @dataclass(frozen=True)
-class _Side:
-    """`low` and `high` bound what a repeat on an idle machine would give."""
+class _TimingBounds:
+    """One result's timing. `low` and `high` bound what a repeat on an idle machine would give."""
 
     median: float
     best: float
@@ -56,7 +59,7 @@ class _Side:
     pace: tuple[float, ...]  # a fixed loop's time, before and after the samples
 
 
-def _side(result: Result, latency: Latency) -> _Side:
+def _bounds_of(result: Result, latency: Latency) -> _TimingBounds:
     median = latency.median_us
     samples = [sample for sample in latency.samples_us if 0 < sample < math.inf]
     low, high = median - latency.spread_us / 2, median + latency.spread_us / 2
@@ -68,45 +71,56 @@ def _side(result: Result, latency: Latency) -> _Side:
     busy = on_host and isinstance(waited, (int, float)) and waited > BUSY_SHARE * sum(samples) > 0
     if busy:
         high = min(samples)
-        whole = sum(sample < SLICE_US for sample in samples)
+        uninterrupted = sum(sample < SLICE_US for sample in samples)
         unhindered = (sum(samples) - (waited or 0)) / len(samples)
-        low = high if whole >= FEW_SAMPLES else min(high, unhindered)
-        low /= CROWDED_MANY if whole >= MANY_SAMPLES else CROWDED_FEW
+        low = high if uninterrupted >= FEW_SAMPLES else min(high, unhindered)
+        low /= CROWDED_MANY if uninterrupted >= MANY_SAMPLES else CROWDED_FEW
     if kernels and on_host:
         launches = sum(kernel.count for kernel in result.kernels)
         low = max(kernels, low - DRIFT_US - DRIFT_PER_LAUNCH_US * launches)
     paces = result.details.get("cpu_pace_us")
     pace = tuple(p for p in paces if isinstance(p, (int, float)) and p > 0) if isinstance(paces, list) else ()
     threaded = (result.threads or 1) > 1
-    return _Side(median, min(samples, default=median), low, high, kernels, on_host, busy, threaded, pace)
+    return _TimingBounds(
+        median, min(samples, default=median), low, high, kernels, on_host, busy, threaded, pace
+    )
 
 
-def _handicap(slow: _Side, fast: _Side) -> float:
-    """How much slower the CPU itself was running. On a virtual machine that can nearly double a time."""
+def _cpu_slowdown(slow: _TimingBounds, fast: _TimingBounds) -> float:
+    """Return how much slower the CPU itself ran for `slow`.
+
+    On a virtual machine that can nearly double a time.
+    """
     if not (slow.launch_bound and slow.pace and fast.pace):
         return 1.0
     return max(1.0, statistics.fmean(slow.pace) / min(fast.pace))
 
 
-def _is_slower(slow: _Side, fast: _Side, gpu: bool) -> bool:
+def _is_slower(slow: _TimingBounds, fast: _TimingBounds, gpu: bool) -> bool:
+    """Return whether `slow` took longer than `fast` by more than noise explains."""
     if not slow.launch_bound and not fast.launch_bound:
         least = GAP if slow.kernels > fast.kernels else math.inf
     else:
         untraced = gpu and not (slow.kernels and fast.kernels) and fast.median < DRIFT_US
-        least = UNTRACED_RATIO if untraced else THREADED_RATIO if slow.threaded and not gpu else HOST_RATIO
-    handicap = _handicap(slow, fast)
-    return slow.median >= least * handicap * fast.median and slow.low > GAP * handicap * fast.high
+        if untraced:
+            least = UNTRACED_RATIO
+        elif slow.threaded and not gpu:
+            least = THREADED_RATIO
+        else:
+            least = HOST_RATIO
+    slowdown = _cpu_slowdown(slow, fast)
+    return slow.median >= least * slowdown * fast.median and slow.low > GAP * slowdown * fast.high
 
 
-def _kernels_are_slower(slow: _Side, fast: _Side) -> bool:
+def _kernels_are_slower(slow: _TimingBounds, fast: _TimingBounds) -> bool:
     return slow.kernels >= max(HOST_RATIO * fast.kernels, fast.kernels + KERNEL_FLOOR_US)
 
 
 def compare_timing(before: Result, after: Result, gpu: bool) -> Timing | None:
-    """None unless both were timed."""
+    """Return how the times of two results of one case compare, or None unless both were timed."""
     if not before.latency or not after.latency:
         return None
-    old, new = _side(before, before.latency), _side(after, after.latency)
+    old, new = _bounds_of(before, before.latency), _bounds_of(after, after.latency)
     if not (0 < old.median < math.inf and 0 < new.median < math.inf):
         return None
     basis = "latency"
@@ -121,10 +135,13 @@ def compare_timing(before: Result, after: Result, gpu: bool) -> Timing | None:
                 return Timing(old.kernels, new.kernels, "kernel time", change)
         if max(old.median, new.median) < SLICE_US:  # a longer call does real work on the host
             return Timing(old.kernels, new.kernels, "kernel time", "same")
-    settled = all(a.high * _handicap(b, a) < DOUBLING * b.low for a, b in ((old, new), (new, old)))
+    settled = all(a.high * _cpu_slowdown(b, a) < DOUBLING * b.low for a, b in ((old, new), (new, old)))
     return Timing(old.median, new.median, basis, "same" if settled else "noisy")
 
 
 def best_case_us(result: Result) -> float:
-    """Load only ever adds time, so of two timings the one with the lower figure here is nearer the truth."""
-    return _side(result, result.latency).high if result.latency else math.inf
+    """Return the longest that a result's call would take on an idle machine, or infinity if it has no time.
+
+    Load only ever adds time, so of two timings the one with the lower figure here is nearer the truth.
+    """
+    return _bounds_of(result, result.latency).high if result.latency else math.inf

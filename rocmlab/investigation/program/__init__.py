@@ -1,1 +1,1 @@
-"""The user's own program as a case: running it under variables, switches and builds, and mending it."""
+"""The user's own program: what is started, the changes made to it, and how one run is followed and ends."""

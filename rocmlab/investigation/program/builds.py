@@ -24,7 +24,7 @@ from rocmlab.model.record import RunRecord
 from rocmlab.model.words import last_line
 
 # Only the top of a module's name is looked up, since that runs none of its code.
-_ASK = """
+_VERSION_AND_MODULE = """
 import importlib.util, json, platform, sys
 found = not sys.argv[1] or importlib.util.find_spec(sys.argv[1]) is not None
 print(json.dumps([platform.python_version(), found]))
@@ -33,42 +33,53 @@ print(json.dumps([platform.python_version(), found]))
 
 @dataclass(frozen=True)
 class PythonBuild:
+    """A Python, and the machine as its torch describes it."""
+
     python: str
     machine: Machine
     problem: str = ""  # why its torch could not be described. The program is run all the same
     lacks_torch: bool = False
 
 
-def labels(pythons: Sequence[str], machines: Sequence[Machine]) -> list[str]:
-    """Each one's folder, with as many above it as it takes to tell them apart, and its version."""
+def _distinct_names(pythons: Sequence[str]) -> list[str]:
+    """Return the name of each Python's folder, with as much more of its path as tells them all apart."""
     homes = [Path(python).parent for python in pythons]
     homes = [home.parent if home.name.lower() in ("bin", "scripts") else home for home in homes]
-    names = [["/".join(home.parts[-depth:]) for home in homes] for depth in (1, 2, 3)] + [
-        [f"{home.name}/{Path(python).name}" for home, python in zip(homes, pythons)]
-    ]
-    numbered = [f"{home.name} #{number}" for number, home in enumerate(homes, 1)]
-    folders = next((found for found in names if len(set(found)) == len(found)), numbered)
-    versions = (f"torch {m.torch}" if m.torch else f"Python {m.python}" for m in machines)
-    return [f"{folder} ({version})" for folder, version in zip(folders, versions)]
+    namings = [["/".join(home.parts[-depth:]) for home in homes] for depth in (1, 2, 3)]
+    namings.append([f"{home.name}/{Path(python).name}" for home, python in zip(homes, pythons)])
+    for names in namings:
+        if len(set(names)) == len(names):
+            return names
+    return [f"{home.name} #{number}" for number, home in enumerate(homes, 1)]
 
 
-def version_of(python: str, program: Program, stop: Stop) -> str:
-    """It refuses a Python that cannot start the program."""
-    program.under(python).words()
-    command = [python, "-B", "-c", _ASK, program.module.partition(".")[0]]
+def build_labels(pythons: Sequence[str], machines: Sequence[Machine]) -> list[str]:
+    """Return a label for each build, such as `june (torch 2.9.0)`. No two are the same."""
+    labels = []
+    for name, machine in zip(_distinct_names(pythons), machines):
+        version = f"torch {machine.torch}" if machine.torch else f"Python {machine.python}"
+        labels.append(f"{name} ({version})")
+    return labels
+
+
+def checked_python_version(python: str, program: Program, stop: Stop) -> str:
+    """Return a Python's version. Raise LabError if it cannot start the program."""
+    program.under(python).words()  # it raises if this Python lacks the program's command
+    command = [python, "-B", "-c", _VERSION_AND_MODULE, program.module.partition(".")[0]]
     with Child(command, cwd=program.folder, listeners=[lambda data: None] * 2) as child:
         child.wait(START_S, stop)
     try:
-        version, found = json.loads(child.stdout.splitlines()[-1])
+        version, has_module = json.loads(child.stdout.splitlines()[-1])
     except (IndexError, ValueError, TypeError):
-        said = last_line(child.output, 200) or "it is not a Python 3"
-        raise LabError(f"cannot use {python}: {said}") from None
-    if not found:
+        problem = last_line(child.output, 200) or "it is not a Python 3"
+        raise LabError(f"cannot use {python}: {problem}") from None
+    if not has_module:
         raise LabError(f"{python} has no module {program.module}")
     return str(version)
 
 
-def build_of(pool: Pool, version: str, stop: Stop) -> PythonBuild:
+def describe_build(pool: Pool, version: str, stop: Stop) -> PythonBuild:
+    """Return the build of a pool's Python. If its torch is unusable, the build says why."""
     try:
         return PythonBuild(pool.python, pool.machines(stop=stop)[0])
     except UnusableTorch as error:
@@ -78,35 +89,43 @@ def build_of(pool: Pool, version: str, stop: Stop) -> PythonBuild:
 
 
 def pythons_for(program: Program, pythons: Sequence[str | os.PathLike[str] | None]) -> list[str]:
-    """A command runs under its own Python by default."""
+    """Return the paths of the Pythons to run a program under. By default a command gets its own."""
     chosen = any(pythons) or chosen_python()
-    if program.command and not chosen and (own := python_of(program.command)):
+    if program.command and not chosen and (commands_python := python_of(program.command)):
         with suppress(LabError):  # it may be the shim of a version manager
-            program.under(own).words()
-            return [own]
+            program.under(commands_python).words()
+            return [commands_python]
     return [find_python(python) for python in pythons or [None]]
 
 
 def open_builds(
     program: Program, pythons: Sequence[str | os.PathLike[str] | None], stop: Stop | None = None
 ) -> list[PythonBuild]:
-    """With several, each machine is named by its label."""
-    stop, found = stop or Stop(), pythons_for(program, pythons)
+    """Describe each Python that the program is to run under, side by side.
+
+    Where there are several, each machine is named by its build's label.
+    """
+    stop = stop or Stop()
+    paths = pythons_for(program, pythons)
     described: dict[str, PythonBuild] = {}
 
     def describe(python: str) -> None:
-        version = version_of(python, program, stop)
+        version = checked_python_version(python, program, stop)
         with Pool(python) as pool:  # closed at once: the program may need all of the GPU's memory
-            described[python] = build_of(pool, version, stop)
+            described[python] = describe_build(pool, version, stop)
 
-    in_threads([partial(describe, python) for python in dict.fromkeys(found)], stop)
-    builds = [described[python] for python in found]
-    names = labels(found, [build.machine for build in builds]) if builds[1:] else ()
-    return [replace(b, machine=replace(b.machine, name=name)) for b, name in zip(builds, names)] or builds
+    in_threads([partial(describe, python) for python in dict.fromkeys(paths)], stop)
+    builds = [described[python] for python in paths]
+    if len(builds) == 1:
+        return builds
+    labels = build_labels(paths, [build.machine for build in builds])
+    return [
+        replace(build, machine=replace(build.machine, name=label)) for build, label in zip(builds, labels)
+    ]
 
 
 def first_to_break(run: RunRecord) -> tuple[str, str] | None:
-    """The first build under which a setting fails that worked under the one before, and that one."""
+    """Return the first build that breaks a setting, and the build before it, under which that worked."""
     results = {(result.machine, result.case): result for result in run.results if result.case.is_script}
     for before, after in zip(run.machines, run.machines[1:]):
         for (name, case), result in results.items():
@@ -114,3 +133,8 @@ def first_to_break(run: RunRecord) -> tuple[str, str] | None:
             if name == after.name and result.is_finding and old and old.verdict == "pass":
                 return after.name, before.name
     return None
+
+
+labels = build_labels  # FORWARD
+version_of = checked_python_version  # FORWARD
+build_of = describe_build  # FORWARD

@@ -24,20 +24,23 @@ class Change:
     switches: Mapping[str, str] = field(default_factory=dict)
     code: str = ""  # runs right after `import torch` and the switches
     price: str = ""  # what it costs, in words
-    cost: float | None = None  # the time of the mended call, over the faulty one's
+    cost: float | None = None  # the time of the changed call, over the faulty one's
     clue: bool = False  # it can hide a race, and cures nothing
     learns: bool = False  # its first run tunes kernels for the later ones
 
     @classmethod
     def of_case(cls, case: Case) -> Change:
+        """Return the variables and switches of a program's case, as a change."""
         return cls(env=case.env, switches=case.switches)
 
     @classmethod
     def of_remedy(cls, remedy: Remedy) -> Change:
+        """Return a change to one call as a change to the whole program."""
         return cls(remedy.change, remedy.env, code="" if remedy.env else remedy.snippet)
 
     @property
     def active_switches(self) -> dict[str, str]:
+        """The switches that the change does not leave at their default."""
         return {name: word for name, word in self.switches.items() if word != DEFAULT}
 
     @property
@@ -48,6 +51,7 @@ class Change:
 
     @cached_property
     def touches(self) -> set[str]:
+        """The names of all the variables and switches that the change sets."""
         return {*self.variables, *self.switches}
 
     @cached_property
@@ -61,8 +65,10 @@ class Change:
         return " ".join(f"{name}={show(value)}" for name, value in {**self.switches, **self.env}.items())
 
     def plus(self, other: Change) -> Change:
-        """Return both at once. Where they set the same thing, `other` wins."""
-        later = other.words[:1].lower() + other.words[1:] if self.words else other.words
+        """Return both changes at once. Where they set the same thing, `other` wins."""
+        later = other.words
+        if self.words:
+            later = later[:1].lower() + later[1:]
         return Change(
             "; ".join(filter(None, (self.words, later))),
             {**{name: value for name, value in self.env.items() if name not in other.touches}, **other.env},
@@ -75,6 +81,7 @@ class Change:
 
     @property
     def lines(self) -> str:
+        """The code of the change: that of its switches, and then its own."""
         codes = (*(value.code for value in thrown(self.switches).values()), self.code)
         return "".join(f"{code.strip()}\n" for code in codes if code)
 
@@ -88,18 +95,20 @@ class Change:
             lines = "\n".join((*printed(launch.hold), "", *blocks, self.code)).strip() + "\n"
         if not variables:
             return lines
-        return f"import os\n{assignments(variables)}" + (lines and f"import torch\n{lines}")
+        before_torch = f"import os\n{assignments(variables)}"
+        return f"{before_torch}import torch\n{lines}" if lines else before_torch
 
 
 def together(changes: Iterable[Change]) -> Change:
+    """Return one change that makes all of these. Where they set the same thing, the later one wins."""
     return reduce(Change.plus, changes, Change())
 
 
 def held_lines(name: str, value: Value) -> list[str]:
     """Return a switch's lines, and those that keep the program from undoing them."""
-    holds = switches()[name].holds
-    names = [f"    {held!a}," for held in holds]
-    return [
-        *([value.code.strip()] if value.code else []),
-        *(["hold(", "    torch,", *names, ")"] if holds else []),
-    ]
+    lines = []
+    if value.code:
+        lines.append(value.code.strip())
+    if holds := switches()[name].holds:
+        lines += ["hold(", "    torch,", *(f"    {held!a}," for held in holds), ")"]
+    return lines

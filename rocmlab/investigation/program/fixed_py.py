@@ -27,23 +27,34 @@ from rocmlab.worker import guard, launch, observe
 _WIDTH = 100
 
 
-def _mend(change: Change, observed: bool) -> str:
-    lines = ["observer.report_import(VARIABLES)"] if observed else []
+def _workaround_function(change: Change, observed: bool) -> str:
+    """Return the source of the function that applies a change once torch is imported.
+
+    In an `observed` run it also reports each switch's effect, and starts the recorder.
+    """
+    lines = []
+    if observed:
+        lines.append("observer.report_import(VARIABLES)")
     for name, value in thrown(change.switches).items():
         block = held_lines(name, value)
         if observed:
-            asks = f"lambda: {value.in_force}" if value.in_force else None
+            in_force = f"lambda: {value.in_force}" if value.in_force else None
             lines += ["def lines():", *indented(block or ["pass"])]
-            lines.append(f"observer.apply_switch({name!a}, lines, {asks}, {not value.env})")
+            lines.append(f"observer.apply_switch({name!a}, lines, {in_force}, {not value.env})")
         else:
             lines += block
-    lines += [change.code.strip()] if change.code else []
-    lines += ["observer.start_recorder()"] if observed else []
+    if change.code:
+        lines.append(change.code.strip())
+    if observed:
+        lines.append("observer.start_recorder()")
     return "\n".join(("def apply_workaround(torch):", *indented(lines or ["pass"])))
 
 
 def _comment(text: str) -> str:
-    """ASCII on one line first, so that nothing in it can end the comment."""
+    """Return any text as a comment.
+
+    It is put on one ASCII line first, so that nothing can end the comment.
+    """
     flat = " ".join(text.encode("ascii", "backslashreplace").decode().replace("\0", " ").split())
     return textwrap.fill(flat, _WIDTH, initial_indent="# ", subsequent_indent="# ", break_on_hyphens=False)
 
@@ -51,13 +62,16 @@ def _comment(text: str) -> str:
 def _source(
     change: Change, head: Sequence[str], helpers: Sequence[Any], start: Sequence[str], observed: bool
 ) -> str:
-    holds = any(switches()[name].holds for name in thrown(change.switches))
-    used = printed(launch.launch, *helpers, *([launch.hold] if holds else []))
+    """Return a whole launcher: its `head`, the change, the functions that it needs, and its `start`."""
+    functions = [launch.launch, *helpers]
+    if any(switches()[name].holds for name in thrown(change.switches)):
+        functions.append(launch.hold)
+    used = printed(*functions)
     return "\n\n\n".join(
         (
             "\n".join((*head, f"VARIABLES = {without_stand_ins(change.variables)!a}")),
             "# This runs right after the program's own `import torch`, in its child processes too.\n"
-            + _mend(change, observed),
+            + _workaround_function(change, observed),
             "# The rest is the same for any workaround.\n" + "\n\n\n".join(used),
             "\n".join(start) + "\n",
         )
@@ -92,32 +106,40 @@ def fixed_source(change: Change, about: Sequence[str], program: Program | None, 
     return _source(change, head, helpers, [start], observed=False)
 
 
-def _shell_lines(change: Change, python: str, launcher: str, takes: str) -> dict[str, str]:
-    if launcher:
-        words = [python, launcher]
-        return {
-            "bat": " ".join(filter(None, (shell.command(words, "bat"), takes, "%*"))),
-            "sh": " ".join(filter(None, (shell.command(words, "bash"), takes, '"$@"'))),
-        }
-    variables = {} if change.lines else without_stand_ins(change.variables)
+def _starting_lines(python: str, launcher: str, takes: str) -> dict[str, str]:
+    """Return the line that starts a launcher and passes on all arguments, for each kind of shell file."""
+    words = [python, launcher]
+    return {
+        "bat": " ".join(filter(None, (shell.command(words, "bat"), takes, "%*"))),
+        "sh": " ".join(filter(None, (shell.command(words, "bash"), takes, '"$@"'))),
+    }
+
+
+def _variable_lines(change: Change) -> dict[str, str]:
+    """Return the lines that set a change's variables, for each kind of shell file, if those are all of it."""
+    variables = without_stand_ins(change.variables)
+    if change.lines or not variables:
+        return {}
     cmd_can_quote = not any(mark in (value or "") for value in variables.values() for mark in '"\r\n')
     shells = {"bat": "bat", "sh": "bash"} if cmd_can_quote else {"sh": "bash"}
     return {
         kind: "\n".join(shell.assignment(name, value, reader) for name, value in variables.items())
         for kind, reader in shells.items()
-        if variables
     }
 
 
 def shell_lines(change: Change, python: str = "", launcher: str = "", takes: str = "") -> dict[str, str]:
-    """For a .bat file and a shell script: the line that starts the launcher, or else the variables."""
-    lines = _shell_lines(change, python, launcher, takes)
+    """Return what applies a change in a .bat file and in a shell script, under the keys `bat` and `sh`.
+
+    That is the line that starts the `launcher`, followed by `takes`. With no launcher it is the variables.
+    """
+    lines = _starting_lines(python, launcher, takes) if launcher else _variable_lines(change)
     if not lines.get("bat", "").isascii():  # Notepad saves UTF-8, and cmd reads another code page
         lines["bat"] = f"chcp 65001 >nul\n{lines['bat']}"
     return lines
 
 
-def command(program: Program, launcher: Path, here: Path | None = None) -> str:
+def start_command(program: Program, launcher: Path, here: Path | None = None) -> str:
     """Return the line that runs the launcher as the program was run, for a terminal in the folder `here`."""
     folder = program.folder
     name = relative_if_inside(launcher, folder)
@@ -129,6 +151,8 @@ def command(program: Program, launcher: Path, here: Path | None = None) -> str:
 
 @dataclass(frozen=True, repr=False)
 class LauncherFile:
+    """A launcher that has been written."""
+
     path: Path
     source: str
     lines: Mapping[str, str]  # that start it, by `bat` and `sh`
@@ -136,6 +160,7 @@ class LauncherFile:
 
 
 def require_place(path: str | os.PathLike[str], script: str, overwrite: bool) -> Path:
+    """Return the absolute path for a launcher of `script`. Raise LabError if it may not be written there."""
     place = outputs.expanded(path).absolute()
     if place.suffix.lower() != ".py" or place.name == "sitecustomize.py":
         raise LabError(f"a launcher needs a name like fixed.py, not {place.name}")
@@ -144,16 +169,19 @@ def require_place(path: str | os.PathLike[str], script: str, overwrite: bool) ->
     return outputs.checked(place, overwrite)
 
 
-def text_for(place: Path, change: Change, about: Sequence[str], program: Program | None) -> str:
+def launcher_text(place: Path, change: Change, about: Sequence[str], program: Program | None) -> str:
     """Return the text of a launcher at `place`.
 
     `about` says what the workaround is, and what is known of it.
     """
-    usage = " ".join(filter(None, ("python", place.name, "" if program else "PROGRAM.py", "ARGUMENTS")))
-    runs = f"Runs {program.name if program else 'a program'} with a workaround: `{usage}`."
-    secret = sorted(change.variables.keys() - without_stand_ins(change.variables).keys())
-    unset = [f"It holds no secret, so set these yourself: {', '.join(secret)}."] if secret else []
-    head = [runs, *about, *unset, "It changes no other file. To undo it, delete it."]
+    if program:
+        runs = f"Runs {program.name} with a workaround: `python {place.name} ARGUMENTS`."
+    else:
+        runs = f"Runs a program with a workaround: `python {place.name} PROGRAM.py ARGUMENTS`."
+    head = [runs, *about]
+    if secrets := sorted(change.variables.keys() - without_stand_ins(change.variables).keys()):
+        head.append(f"It holds no secret, so set these yourself: {', '.join(secrets)}.")
+    head.append("It changes no other file. To undo it, delete it.")
     return fixed_source(change, head, program, place.parent)
 
 
@@ -168,7 +196,11 @@ def write(
     """Write a launcher. For a notebook's cell, or with no `program`, it takes any program."""
     place = require_place(path, program.path if program else "", overwrite)
     program = program.under(python) if program and not program.cell else None
-    text = text_for(place, change, about, program)
+    text = launcher_text(place, change, about, program)
     outputs.replace(place, text)
     lines = shell_lines(change, python, str(place), "" if program else "PROGRAM.py")
     return LauncherFile(place, text, lines, tuple(about))
+
+
+command = start_command  # FORWARD
+text_for = launcher_text  # FORWARD

@@ -19,7 +19,14 @@ _GPU_FAULT = re.compile(
     r"|\b(HIP|CUDA) error: (?!out of memory).*"
 )
 _COMFYUI_ERROR = re.compile(r"!!! Exception during processing ?!!! *(.+)")
-_SIGNS = (b"Traceback (", b" by GPU", b"HSA_STATUS_ERROR", b"HIP error", b"CUDA error", b"!!! Exception")
+_ERROR_SIGNS = (
+    b"Traceback (",
+    b" by GPU",
+    b"HSA_STATUS_ERROR",
+    b"HIP error",
+    b"CUDA error",
+    b"!!! Exception",
+)
 # A program goes on well without an optional package, or without a client that has left.
 _HARMLESS = re.compile(
     r"(ImportError|ModuleNotFoundError|PackageNotFoundError|KeyboardInterrupt|SystemExit|CancelledError"
@@ -52,7 +59,9 @@ class OutputScanner:
     """
 
     def __init__(self, pattern: str, matches: list[str]) -> None:
-        self._pattern, self._matches, self._held = pattern and parse_pattern(pattern), matches, b""
+        self._pattern = parse_pattern(pattern) if pattern else None
+        self._matches = matches
+        self._unfinished_line = b""
         self.excerpts: deque[bytearray] = deque(maxlen=MOST_EXCERPTS)
         self.tail = b""
         self.closed = False  # the program is being stopped, and what it says to that is no failure
@@ -62,47 +71,65 @@ class OutputScanner:
             return
         if self.excerpts and len(self.excerpts[-1]) < EXCERPT_BYTES:
             self.excerpts[-1] += data
-        elif any(sign in self.tail[-32:] + data for sign in _SIGNS):
+        elif any(sign in self.tail[-32:] + data for sign in _ERROR_SIGNS):
             self.excerpts.append(bytearray(self.tail + data))
         self.tail = (self.tail + data)[-400:]
-        if self._pattern and not self._matches:
-            *lines, self._held = re.split(rb"[\r\n]", self._held + data)
-            if not data or len(self._held) > LONGEST_LINE:
-                lines.append(self._held)
-                self._held = self._held[-LONGEST_LINE // 16 :]
-            texts = (decoded(line) for line in lines if line)
-            self._matches += [text.strip()[:400] for text in texts if self._pattern.search(text)][:1]
+        self._search_lines(data)
+
+    def _search_lines(self, data: bytes) -> None:
+        """Look for the failure pattern in each line that `data` completes. Empty data ends the last line."""
+        if not self._pattern or self._matches:
+            return
+        *lines, self._unfinished_line = re.split(rb"[\r\n]", self._unfinished_line + data)
+        if not data or len(self._unfinished_line) > LONGEST_LINE:
+            lines.append(self._unfinished_line)
+            self._unfinished_line = self._unfinished_line[-LONGEST_LINE // 16 :]
+        for line in map(decoded, filter(None, lines)):
+            if self._pattern.search(line):
+                self._matches.append(line.strip()[:400])
+                return
 
     @property
     def errors(self) -> str:
+        """The text round the last signs of error."""
         return "\n".join(decoded(bytes(excerpt)) for excerpt in list(self.excerpts))
+
+
+def _exception_after(frames: list[str]) -> str:
+    """Return the exception that follows a traceback's frames, unless another one is chained to it."""
+    end = next((number for number, line in enumerate(frames) if line[:1].strip()), 0)
+    if not end or _CHAINED.match("\n".join(frames[end + 1 : end + 4])):
+        return ""
+    match = _EXCEPTION.fullmatch(frames[end].rstrip())
+    return match[1][:400] if match else ""
 
 
 def exceptions_in(text: str) -> Iterator[str]:
     """Yield the last exception of each traceback, also where a logger has put a prefix before every line."""
     lines = text.splitlines()
     for at, line in enumerate(lines):
-        prefix, found, _ = line.partition(_TRACEBACK)
-        if not found or "Exception ignored" in "".join(lines[at - 1 : at]):
+        prefix, starts_traceback, _ = line.partition(_TRACEBACK)
+        if not starts_traceback or (at > 0 and "Exception ignored" in lines[at - 1]):
             continue
-        rest = [
-            other[len(prefix) :] if other[:1] == prefix[:1] else other for other in lines[at + 1 : at + 2000]
-        ]
-        end = next((number for number, other in enumerate(rest) if other[:1].strip()), None)
-        named = end is not None and _EXCEPTION.fullmatch(rest[end].rstrip())
-        if named and end and not _CHAINED.match("\n".join(rest[end + 1 : end + 4])):
-            yield named[1][:400]
+        following = lines[at + 1 : at + 2000]
+        frames = [later[len(prefix) :] if later[:1] == prefix[:1] else later for later in following]
+        if exception := _exception_after(frames):
+            yield exception
 
 
 def gpu_fault_in(text: str) -> str:
-    found = _GPU_FAULT.search(text)
-    return found[0].strip()[:400] if found else ""
+    """Return the first line in which a GPU's runtime reports a fault, or nothing."""
+    match = _GPU_FAULT.search(text)
+    return match[0].strip()[:400] if match else ""
 
 
 def caught_error_in(text: str) -> str:
     """Return the first error that a program printed and outlived, or nothing."""
     serious = (exception for exception in exceptions_in(text) if not _HARMLESS.match(exception))
-    return next(serious, "") or gpu_fault_in(text) or "".join(_COMFYUI_ERROR.findall(text)[:1])[:400]
+    if error := next(serious, "") or gpu_fault_in(text):
+        return error
+    match = _COMFYUI_ERROR.search(text)
+    return match[1][:400] if match else ""
 
 
 def crashed_threads(log: str) -> set[int]:
@@ -111,19 +138,27 @@ def crashed_threads(log: str) -> set[int]:
 
 
 def usage_message(log: str, stdout: str, raised: bool) -> str:
-    """Return what a failed program said about its command line, if that was its complaint."""
+    """Return what a failed program said about its command line, if that was its complaint.
+
+    `raised` says that an exception ended it. A usage message is then not why it failed.
+    """
     if _LACKS_ARGUMENT.search(log):
         return "It reads an argument that it was not given."
-    for text in () if raised else (log, stdout):
-        if found := _USAGE.search(text):
-            return text[found.start() :].strip()[-2000:]
+    if raised:
+        return ""
+    for text in (log, stdout):
+        if match := _USAGE.search(text):
+            return text[match.start() :].strip()[-2000:]
     return ""
 
 
-def cleaned(log: str, scratch: Path) -> str:
+def without_own_frames(log: str, scratch: Path) -> str:
     """Return a log without rocmlab's own frames, and with file names as they are spelt."""
 
     def unescaped(frame: re.Match[str]) -> str:
         return _ESCAPE.sub(lambda code: chr(int(code[code.lastindex or 0], 16)), frame[0])
 
     return _OWN_FRAMES.sub("", _CRASH_FRAME.sub(unescaped, log).replace(f"{scratch}{os.sep}", ""))
+
+
+cleaned = without_own_frames  # FORWARD

@@ -12,8 +12,8 @@ from typing import Any
 from rocmlab.engine.exits import died_of
 from rocmlab.engine.log import whole_lines_from
 
-# The last is Windows' Ctrl-C.
-_STOPPED_BY = ("SIGTERM", "SIGINT", "SIGHUP", "SIGPIPE", "SIGQUIT", "0xC000013A")
+# A process that dies of one of these was asked to stop, and has not crashed. The last is Windows' Ctrl-C.
+_STOP_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGPIPE", "SIGQUIT", "0xC000013A")
 
 
 class Reports:
@@ -22,10 +22,12 @@ class Reports:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._offsets: defaultdict[Path, int] = defaultdict(int)
-        self._told: defaultdict[str, list[tuple[int, Any]]] = defaultdict(list)
-        self.pythons: dict[int, int] = {}  # each one's real process, also by the one that stands for it
+        self._received: defaultdict[str, list[tuple[int, Any]]] = defaultdict(list)
+        # The id of each Python's real process, under that id and under the id of any that stands for it.
+        self.pythons: dict[int, int] = {}
 
     def read(self) -> None:
+        """Take in the reports that have been written since the last call."""
         for path in sorted(self._folder.iterdir()):
             if path.stat().st_size > self._offsets[path]:
                 for line in whole_lines_from(path, self._offsets[path]):
@@ -37,20 +39,22 @@ class Reports:
         if "started" in report:
             self.pythons.update(dict.fromkeys(filter(None, (pid, report.pop("started"))), pid))
         for name, value in report.items():
-            self._told[name].append((pid, value))
+            self._received[name].append((pid, value))
 
     def __getitem__(self, name: str) -> list[Any]:
-        return [value for _, value in self._told[name]]
+        return [value for _, value in self._received[name]]
 
-    def told_by(self, pid: int, name: str) -> list[Any]:
-        return [value for sender, value in self._told[name] if sender == pid]
+    def sent_by(self, pid: int, name: str) -> list[Any]:
+        """Return the values that one process has sent under a name."""
+        return [value for sender, value in self._received[name] if sender == pid]
 
     def senders(self, name: str) -> set[int]:
-        return {pid for pid, _ in self._told[name]}
+        """Return the processes that have sent anything under a name."""
+        return {pid for pid, _ in self._received[name]}
 
     @property
     def main(self) -> int:
-        """The program's first process."""
+        """The id of the program's first process, or 0 before it has reported."""
         return next(iter(self.pythons.values()), 0)
 
     @property
@@ -63,8 +67,8 @@ class Reports:
         """The status of each Python that crashed, or that something outside the program killed."""
         dead, on_purpose = {}, self.ended_on_purpose
         for child, status in self["child_ended"]:
-            name, pid = (died_of(status) or ("",))[0], self.pythons.get(child)
+            death, pid = died_of(status), self.pythons.get(child)
             killed_by_program = status == -getattr(signal, "SIGKILL", 9) and on_purpose & {pid, 0}
-            if pid and name and name not in _STOPPED_BY and not killed_by_program:
+            if pid and death and death[0] not in _STOP_SIGNALS and not killed_by_program:
                 dead[pid] = status
         return dead

@@ -12,11 +12,11 @@ from pathlib import Path
 from rocmlab.engine.pool import Options, turn
 from rocmlab.engine.runners import Runner
 from rocmlab.engine.stop import Stop, Stopped
-from rocmlab.investigation.analysis.idle import ALREADY
+from rocmlab.investigation.analysis.ineffective import ALREADY
 from rocmlab.investigation.analysis.logs import diagnosis_of
 from rocmlab.investigation.program.builds import PythonBuild
 from rocmlab.investigation.program.change import Change
-from rocmlab.investigation.program.folder import missing_file
+from rocmlab.investigation.program.folder import missing_file_notes
 from rocmlab.investigation.program.run import ProgramRun, Watch, run_program
 from rocmlab.investigation.program.session import Session
 from rocmlab.investigation.program.supervision import Limits
@@ -33,11 +33,12 @@ PIPE_ANSWERS = (
 
 
 def case_of(run: ProgramRun) -> Case:
+    """Return the case that describes a run: its program, its variables and its switches."""
     return Case(SCRIPT, {**run.program.axes, **run.program.cell_values}, run.change.env, run.change.switches)
 
 
 def _details(run: ProgramRun, failed: bool) -> dict[str, object]:
-    kept = Ending(
+    ending = Ending(
         run.end.status,
         run.seconds,
         run.peak_bytes or None,
@@ -51,11 +52,14 @@ def _details(run: ProgramRun, failed: bool) -> dict[str, object]:
         "held": bool(run.reports["held"]),
         BAD_START: run.end.is_bad_start,
     }
-    return {**asdict(kept), **{name: True for name, value in flags.items() if value}, **run.end.details}
+    return {**asdict(ending), **{name: True for name, value in flags.items() if value}, **run.end.details}
 
 
 def _advice(run: ProgramRun) -> tuple[str, ...]:
-    notes = list(missing_file(run.program, run.end.log) if run.end.failure == "error" else ())
+    """Return notes on what the user can do about a missing file, a question or processes left running."""
+    notes: list[str] = []
+    if run.end.failure == "error":
+        notes += missing_file_notes(run.program, run.end.log)
     if run.end.cause == KEYBOARD:
         notes.append(PIPE_ANSWERS)
     if run.left_running:
@@ -92,7 +96,8 @@ def result_with_faults(run: ProgramRun) -> Result:
 def plain_verdict(run: ProgramRun, case: Case) -> Result:
     """Return a run's verdict by its ending alone. A switch that cannot be used makes it unsupported."""
     end = run.end
-    for name, *error in run.reports["refused"][:1]:
+    if refusals := run.reports["refused"]:
+        name, *error = refusals[0]
         message = f"this build refuses {name}={case.switches[name]}: {exception_line(*error)}"
         return Result(case, "unsupported", message=message, details={"refused": name})
     for name, value in thrown(case.switches).items():
@@ -114,9 +119,10 @@ def plain_verdict(run: ProgramRun, case: Case) -> Result:
 
 
 def _device_notes(run: ProgramRun, build: PythonBuild) -> list[str]:
+    """Return notes where the program overruled a variable, or did not run on the device that was meant."""
     machine, reports = build.machine, run.reports
-    own = dict.fromkeys(name for told in reports["overruled"] for name in told)
-    notes = [f"The program sets {name} itself, so the toggle may have had no effect." for name in own]
+    overruled = dict.fromkeys(name for report in reports["overruled"] for name in report)
+    notes = [f"The program sets {name} itself, so the toggle may have had no effect." for name in overruled]
     if others := sorted(set(reports["gpu"]) - {machine.device_name}):
         notes.append(f"It ran on {' and '.join(others)}.")
     elif machine.kind != "cpu" and run.end.status == 0 and not reports["gpu"]:
@@ -124,20 +130,22 @@ def _device_notes(run: ProgramRun, build: PythonBuild) -> list[str]:
     return notes
 
 
-def _idle_switches(run: ProgramRun, build: PythonBuild) -> dict[str, str]:
+def _ineffective_switches(run: ProgramRun, build: PythonBuild) -> dict[str, str]:
     """Return the switches that changed nothing, and why."""
-    idle, reports, chosen = {}, run.reports, run.change.switches
+    ineffective, reports, chosen = {}, run.reports, run.change.switches
     for name, value in thrown(chosen).items():
-        inherited = value.env and all(os.environ.get(n) == text for n, text in value.env.items())
+        inherited = value.env and all(
+            os.environ.get(variable) == text for variable, text in value.env.items()
+        )
         if not build.problem and (why := inapplicable(name, chosen[name], build.machine)):
-            idle[name] = why
+            ineffective[name] = why
         elif not reports["imported"]:
-            idle[name] = "the program did not get as far as importing torch"
+            ineffective[name] = "the program did not get as far as importing torch"
         elif name in reports["unheeded"] and name not in reports["heeded"]:
-            idle[name] = "torch did not take it"
+            ineffective[name] = "torch did not take it"
         elif name in reports["already"] or (inherited and not value.code):
-            idle[name] = ALREADY
-    return idle
+            ineffective[name] = ALREADY
+    return ineffective
 
 
 def plain_result(run: ProgramRun, build: PythonBuild, case: Case, timing: bool = True) -> Result:
@@ -151,25 +159,34 @@ def plain_result(run: ProgramRun, build: PythonBuild, case: Case, timing: bool =
         machine=build.machine.name,
     )
     diagnosis = diagnosis_of(result, build.machine)
-    seen = {
+    explanations = {
         "diagnosis": [finding.id for finding in diagnosis.findings] if diagnosis else [],
-        "idle": _idle_switches(run, build),
+        "idle": _ineffective_switches(run, build),
     }
-    return replace(result, details={**_details(run, result.is_finding), **result.details, **seen})
+    return replace(result, details={**_details(run, result.is_finding), **result.details, **explanations})
 
 
-def merged(runs: Sequence[Result]) -> Result:
+def _latency_of(runs: Sequence[Result]) -> Latency | None:
+    """Return the median and the spread of the times of several runs, if any was timed."""
+    times = sorted(run.latency.median_us for run in runs if run.latency)
+    if not times:
+        return None
+    spread: float = 0
+    if len(times) > 1:
+        low, _, high = statistics.quantiles(times, method="inclusive")
+        spread = high - low
+    return Latency(statistics.median(times), spread, tuple(times))
+
+
+def merge_runs(runs: Sequence[Result]) -> Result:
     """Return one result for several runs of one setting. If any failed, it is the first such run's."""
     failed = [run for run in runs if run.is_finding]
-    shown = (failed or [run for run in runs if run.verdict != "pass"] or runs[-1:])[0]
-    times = sorted(run.latency.median_us for run in runs if run.latency)
-    latency = None
-    if times and shown.verdict == "pass":
-        low, _, high = statistics.quantiles(times, method="inclusive") if times[1:] else (0, 0, 0)
-        latency = Latency(statistics.median(times), high - low, tuple(times))
+    not_passed = failed or [run for run in runs if run.verdict != "pass"]
+    shown = not_passed[0] if not_passed else runs[-1]
+    latency = None if not_passed else _latency_of(runs)
     notes = shown.notes
-    if others := dict.fromkeys(run.message for run in failed if run.message != shown.message):
-        notes += (f"Another run failed differently: {next(iter(others))}",)
+    if others := [run.message for run in failed if run.message != shown.message]:
+        notes += (f"Another run failed differently: {others[0]}",)
     counts = {"runs": len(runs), "failures": len(failed)}
     return replace(shown, latency=latency, notes=notes, details={**shown.details, **counts})
 
@@ -183,6 +200,7 @@ class ProgramRunner:
 
     @property
     def runner(self) -> Runner:
+        """This runner as a sweep takes it."""
         return Runner(self.build.machine, self.run)
 
     def start(
@@ -201,6 +219,10 @@ class ProgramRunner:
             return run_program(program, change, limits, watch, self.session, stop, databases=tuned)
 
     def once(self, case: Case, options: Options, code: str = "", tuned: Path | None = None) -> Result:
+        """Run a case once, with `code` after torch's import, and return its result.
+
+        Runs share what they tune only through the folder `tuned`.
+        """
         limits = Limits(run_seconds=options.timeout, check_seconds=options.timeout)
         started_alike = not self.session.strays
         run = self.start(case, replace(Change.of_case(case), code=code), limits, options.stop, tuned=tuned)
@@ -216,7 +238,7 @@ class ProgramRunner:
         except Stopped:
             if not any(result.is_finding for result in results):
                 raise
-        return merged(results)
+        return merge_runs(results)
 
     def operators_used(self, case: Case, options: Options) -> list[str]:
         """Watch one run, and return the operators that it calls."""

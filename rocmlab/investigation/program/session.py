@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from contextlib import contextmanager
+from collections.abc import Iterator
+from rocmlab.model.errors import LabError
 import os
 import stat
 from collections.abc import Callable, Iterable
@@ -22,7 +25,7 @@ from rocmlab.model.words import ALWAYS, NO, last_line, listed, option, relative_
 
 Ask = Callable[[str, Stop], str]  # returns YES, ALWAYS or NO
 GPU, FILES = "gpu", "files"
-MOST_NAMES = 5
+MOST_LISTED_FILES = 5
 INPUT_BYTES, SHORTEST_INPUT = 64 << 10, 8  # of the input that is kept out of logs, and of one line of it
 _GPU_CHECK = """
 import sys, torch
@@ -39,6 +42,15 @@ class Halted(Stopped):
     """The program may not be run again. The message says why."""
 
 
+@contextmanager
+def halt_as_error() -> Iterator[None]:
+    """Turn Halted into LabError, for work that has no result to return once it is halted."""
+    try:
+        yield
+    except Halted as halted:
+        raise LabError(str(halted)) from None
+
+
 @dataclass(frozen=True)
 class Risk:
     """A reason to ask before the next run."""
@@ -47,11 +59,12 @@ class Risk:
     text: str
 
 
-def names(paths: Iterable[Path], folder: Path) -> str:
-    """List a few files, from the program's folder."""
+def _listed_files(paths: Iterable[Path], folder: Path) -> str:
+    """Return the first few paths as words, relative to the program's folder where they lie in it."""
     texts = [str(relative_if_inside(path, folder)) for path in paths]
-    more = [f"{len(texts) - MOST_NAMES:,} more"] if texts[MOST_NAMES:] else []
-    return listed([*texts[:MOST_NAMES], *more], "and")
+    if len(texts) > MOST_LISTED_FILES:
+        texts[MOST_LISTED_FILES:] = [f"{len(texts) - MOST_LISTED_FILES:,} more"]
+    return listed(texts, "and")
 
 
 class Session(AbstractContextManager["Session"]):
@@ -67,26 +80,29 @@ class Session(AbstractContextManager["Session"]):
         self.has_gpu = False  # known from the build, or from a run
         self.halted = ""  # why the last run was not made
         self.protects = True  # until the user agrees to go on without a copy of some file
-        self.strays: dict[Path, None] = {}
+        self.strays: dict[Path, None] = {}  # files from unseen writers, so that later runs start differently
         self._allowed = {GPU, FILES} if yes else set()
         self._risks: list[Risk] = []
         self._survivors: list[int] = []
         self._files: UserFiles | None = None
         self._notes: dict[str, None] = {}
-        self._input_start: int | None = None
+        self._input_start: int | None = None  # the place in the lab's input, if that is a file
         with suppress(OSError):
-            self._input_start = os.lseek(0, 0, os.SEEK_CUR) if stat.S_ISREG(os.fstat(0).st_mode) else None
+            if stat.S_ISREG(os.fstat(0).st_mode):
+                self._input_start = os.lseek(0, 0, os.SEEK_CUR)
 
     def __exit__(self, *exception: object) -> None:
         self.close()
 
     def close(self) -> None:
+        """Stop protecting the user's files, until the next run."""
         files, self._files = self._files, None
         if files:
             files.close()
 
     @property
     def files(self) -> UserFiles:
+        """The protection of the user's files, which begins when it is first asked for."""
         if not self._files:
             program = self.program
             self._files = UserFiles(program.name, program.folder, program.named_folders())
@@ -95,6 +111,7 @@ class Session(AbstractContextManager["Session"]):
 
     @property
     def input_tape(self) -> Path:
+        """The file that holds what the program has read, for its later runs."""
         return self.files.folder / "input"
 
     @property
@@ -105,16 +122,20 @@ class Session(AbstractContextManager["Session"]):
     @property
     def notes(self) -> tuple[str, ...]:
         """The `file_notes`, and sentences on where the last run's files are and why the work ended early."""
-        kept = self._files and self._files.kept_paths and self._files.kept
-        where = (
-            kept
-            and f"What its last run wrote ({self.kept_names}) was taken away again, and is kept in {kept}."
-        )
-        return tuple(dict.fromkeys(filter(None, (*self._notes, where or "", self.halted))))
+        notes = list(self._notes)
+        if self._files and self._files.kept_paths:
+            kept = self._files.kept
+            notes.append(
+                f"What its last run wrote ({self.kept_names}) was taken away again, and is kept in {kept}."
+            )
+        if self.halted:
+            notes.append(self.halted)
+        return tuple(dict.fromkeys(notes))
 
     @property
     def kept_names(self) -> str:
-        return names(self.files.kept_paths, self.files.cwd)
+        """The files of the last run that are kept, as words."""
+        return _listed_files(self.files.kept_paths, self.files.cwd)
 
     @property
     def may_hang_freely(self) -> bool:
@@ -123,9 +144,11 @@ class Session(AbstractContextManager["Session"]):
 
     @property
     def has_survivors(self) -> bool:
+        """Whether a process of the program has survived its kill, and still exists."""
         return bool(self._survivor_problem())
 
     def rewind_input(self) -> None:
+        """Let the next run read the lab's input from its start, if that is a file."""
         if self._input_start is not None:
             os.lseek(0, self._input_start, os.SEEK_SET)
 
@@ -139,34 +162,39 @@ class Session(AbstractContextManager["Session"]):
             else:
                 self.rewind_input()
                 data = os.read(0, INPUT_BYTES)
-        lines = (line.strip() for line in decoded(data).splitlines()) if data else ()
-        self.program.secrets.add(line for line in lines if len(line) >= SHORTEST_INPUT)
+        if data:
+            lines = (line.strip() for line in decoded(data).splitlines())
+            self.program.secrets.add(line for line in lines if len(line) >= SHORTEST_INPUT)
 
     def add_risk(self, kind: str, text: str) -> None:
+        """Note a reason to ask the user before the next run. `kind` is GPU or FILES."""
         self._risks.append(Risk(kind, text))
 
     def add_survivors(self, pids: Iterable[int]) -> None:
+        """Note processes that a kill did not end. Nothing is run while one of them exists."""
         self._survivors += pids
         if problem := self._survivor_problem():
             self._notes[problem] = None
 
     def note_files(self, run: RunFiles) -> None:
         """Take in what became of one run's files."""
-        folder, said = self.files.cwd, []
+        folder, notes = self.files.cwd, []
         self.strays.update(dict.fromkeys(run.strays))
         if run.strays:
-            said.append(
-                f"A writer that rocmlab cannot see made {names(run.strays, folder)}, which was left in place."
+            strays = _listed_files(run.strays, folder)
+            notes.append(
+                f"A writer that rocmlab cannot see made {strays}, which was left in place."
             )
         if run.dropped:
-            said.append(f"There was no room to keep the run's own {names(run.dropped, folder)}.")
+            notes.append(f"There was no room to keep the run's own {_listed_files(run.dropped, folder)}.")
         if lost := {path: why for path, why in run.unrestored.items() if path not in self.strays}:
             kept = [path for path in run.originals if path in lost]
-            text = f"rocmlab could not put back {names(lost, folder)}: {next(iter(lost.values()))}."
-            text += f" The original of {names(kept, folder)} is in {self.files.originals}." if kept else ""
-            said.append(text)
+            text = f"rocmlab could not put back {_listed_files(lost, folder)}: {next(iter(lost.values()))}."
+            if kept:
+                text += f" The original of {_listed_files(kept, folder)} is in {self.files.originals}."
+            notes.append(text)
             self.add_risk(FILES, f"{text} Another run may change your files again.")
-        self._notes.update(dict.fromkeys(said))
+        self._notes.update(dict.fromkeys(notes))
 
     def _survivor_problem(self) -> str:
         if not (alive := [str(pid) for pid in self._survivors if psutil.pid_exists(pid)]):
@@ -177,6 +205,7 @@ class Session(AbstractContextManager["Session"]):
         )
 
     def _gpu_problem(self, python: str, stop: Stop) -> str:
+        """Try a small sum on each GPU, and return what is wrong, or nothing."""
         command = [python, "-B", "-W", "ignore", "-c", _GPU_CHECK, str(self.has_gpu)]
         with doing("Checking that the GPU still works"), Child(command) as child:
             child.wait(START_S, stop)
@@ -185,7 +214,8 @@ class Session(AbstractContextManager["Session"]):
         why = "it did not answer" if child.status is None else last_line(child.output, 200).rstrip(".")
         return f"The GPU no longer works: {why}. Nothing more is run. Restart the machine."
 
-    def _refusal(self, risk: Risk, stop: Stop) -> str:
+    def _refusal_of(self, risk: Risk, stop: Stop) -> str:
+        """Ask whether to go on despite a risk, and return why not, or nothing."""
         if risk.kind in self._allowed:
             return ""
         if not self.ask:
@@ -204,7 +234,10 @@ class Session(AbstractContextManager["Session"]):
             self.before_asking()
         while self._risks and not self.halted:
             risk = self._risks[0]
-            self.halted = (risk.kind == GPU and self._gpu_problem(python, stop)) or self._refusal(risk, stop)
+            if risk.kind == GPU:
+                self.halted = self._gpu_problem(python, stop)
+            if not self.halted:
+                self.halted = self._refusal_of(risk, stop)
             if not self.halted:
                 self._risks.pop(0)
         if self.halted:

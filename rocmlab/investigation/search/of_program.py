@@ -1,7 +1,7 @@
-"""The smallest set of changes that mends a failing program, and the proof that it is no luck.
+"""The search for the smallest set of changes with which a failing program works.
 
-One failure settles that a set does not mend it, while passes only make that likely. So the search takes a few
-passes on trust, and spends the many that a proof needs on its final answer alone.
+One failure settles that a set does not help, while passes only make it likely that it does. So the search
+takes a few passes on trust, and spends the many that a proof needs on its final answer alone.
 """
 
 from __future__ import annotations
@@ -12,45 +12,53 @@ import statistics
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any
 
 from rocmlab.engine.stop import Stopped
 from rocmlab.investigation.program.change import together
-from rocmlab.investigation.program.folder import beside_script
-from rocmlab.investigation.program.results import merged
-from rocmlab.investigation.search import summary
-from rocmlab.investigation.search.program_candidates import ProgramCandidate, candidates, compatible
-from rocmlab.investigation.search.proof import FADED, FAILS, QUIET_AGAIN, Proof, luck, prove, so_far
-from rocmlab.investigation.search.result import SearchResult
+from rocmlab.investigation.program.folder import missed_beside_script
+from rocmlab.investigation.program.results import merge_runs
+from rocmlab.investigation.search.program_candidates import ProgramCandidate, compatible, program_candidates
+from rocmlab.investigation.search.proof import (
+    FAILS,
+    QUIET_AGAIN_RUNS,
+    STOPPED_FAILING,
+    Proof,
+    chance_of_luck,
+    proof_so_far,
+    prove,
+)
+from rocmlab.investigation.search.result import SearchResult, completed_result, empty_result, workaround_from
 from rocmlab.investigation.search.trials import AS_IT_IS, TrialLog
 from rocmlab.model.ending import Ending
 from rocmlab.model.result import BAD_START, UNTESTED
 
 TRUST = 0.15  # the accepted chance that the passes which the search takes on trust are luck
 FAILURES = 4  # that are waited for once a change has passed, to know the rate
-QUIET = 12  # passes in a row after which a program that has never failed is taken to work
+QUIET_RUNS = 12  # passes in a row after which a program that has never failed is taken to work
 BASELINE_SHARE = 0.25  # of the time allowed
 LIKELY = 3  # changes that are tried alone before any group
 PAIRED = 6  # the likeliest changes, whose pairs are the last thing tried
 
-Set = Sequence[ProgramCandidate]
+ChangeSet = Sequence[ProgramCandidate]
 
 
-class _Faded(Exception):
+class _StoppedFailing(Exception):
     """The program no longer fails by itself."""
 
 
-def _cures(changes: Set) -> Set:
+def _cures(changes: ChangeSet) -> ChangeSet:
+    """Return the changes that apply to this build, and that could do more than hide a race."""
     return [change for change in changes if change.applies and not change.clue]
 
 
-def _likely_pairs(cures: Set) -> list[Set]:
-    return [pair for pair in itertools.combinations(cures[:PAIRED], 2) if compatible(pair)[1:]]
+def _likely_pairs(cures: ChangeSet) -> list[ChangeSet]:
+    """Return the pairs of the likeliest cures that can be made at once."""
+    return [pair for pair in itertools.combinations(cures[:PAIRED], 2) if len(compatible(pair)) == 2]
 
 
-def _groups(changes: Set) -> list[Set]:
+def _groups(changes: ChangeSet) -> list[ChangeSet]:
     """Return sets that together hold every change, each with as many as can be applied at once."""
-    groups: list[Set] = []
+    groups: list[ChangeSet] = []
     left = list(changes)
     while left:
         chosen = compatible([*left, *changes])
@@ -59,32 +67,38 @@ def _groups(changes: Set) -> list[Set]:
     return groups
 
 
-def sets_to_try(changes: Set) -> Iterator[Set]:
+def sets_to_try(changes: ChangeSet) -> Iterator[ChangeSet]:
+    """Yield sets of changes, in the order in which they are tried."""
     cures = _cures(changes)
     yield from ([change] for change in cures[:LIKELY] if change.score > 0)
-    yield from (groups := _groups(cures))
+    groups = _groups(cures)
+    yield from groups
     yield from ([change] for change in cures)  # one member of a group may itself break the program
     # The tables may be wrong about this build, and the program may read a variable itself.
     yield from _groups([change for change in changes if not change.clue])
     clues = [change for change in changes if change.clue]
     yield from ([change] for change in clues if change.applies)
     yield from _groups(clues)
-    yield from ([change for change in group if change is not out] for group in groups[:1] for out in group)
+    if groups:
+        for left_out in groups[0]:
+            yield [change for change in groups[0] if change is not left_out]
     yield from _likely_pairs(cures)
     yield from _groups(changes)
 
 
-class _Search:
+class _ProgramSearch:
+    """The state of one search. `best` is the smallest set with which the program has passed."""
+
     def __init__(self, log: TrialLog, timed_proof: bool) -> None:
         self.log, self.timed_proof = log, timed_proof
-        self.trusted = 1  # passes in a row
-        self.best: Set = ()
-        self.smallest = False
+        self.passes_needed = 1  # in a row, for a set to be taken on trust
+        self.best: ChangeSet = ()
+        self.is_smallest = False
 
     def run_unchanged(self, failures: int, quiet: int) -> bool:
-        """Run the program as it is until it has failed this often.
+        """Run the program as it is until it has failed `failures` times, or has had its share of the time.
 
-        False if it passes `quiet` times in a row.
+        Return False if it first passes `quiet` times in a row.
         """
         log, passes, began = self.log, 0, self.log.used_s
         while log.rate().failures < failures and passes < quiet:
@@ -97,45 +111,55 @@ class _Search:
         return passes < quiet
 
     def learn_rate(self) -> None:
-        if not self.run_unchanged(FAILURES, QUIET_AGAIN):
-            raise _Faded
+        """Learn how often the unchanged program fails, and from that how many passes a set needs."""
+        if not self.run_unchanged(FAILURES, QUIET_AGAIN_RUNS):
+            raise _StoppedFailing
         if self.log.rate().intermittent:
-            self.trusted = max(self.trusted, self.log.rate().runs_to_show(TRUST))
+            self.passes_needed = max(self.passes_needed, self.log.rate().runs_to_show(TRUST))
 
-    def passes(self, changes: Set) -> bool:
+    def passes(self, changes: ChangeSet) -> bool:
+        """Return whether the program passes with these changes often enough to take them on trust."""
         log, change = self.log, together(changes)
-        while not (rate := log.rate(change)).failures and rate.runs < self.trusted:
+        while not (rate := log.rate(change)).failures and rate.runs < self.passes_needed:
             if not changes or log.key(change) in log.untested:
                 return False
             log.run("Trying", change)
         if rate.intermittent and not log.rate().intermittent:
-            self.trusted = max(self.trusted, rate.runs)
+            self.passes_needed = max(self.passes_needed, rate.runs)
         return not rate.failures
 
-    def first_that_passes(self, changes: Set) -> Set:
+    def first_that_passes(self, changes: ChangeSet) -> ChangeSet:
         """Return the first set of changes with which the program passes, or an empty one.
 
         A switch that this build refuses is left out, since it would spoil every group that has it.
         """
         refused: set[ProgramCandidate] = set()
         for group in sets_to_try(changes):
-            known = -1
-            while known < len(refused):
-                known, usable = len(refused), [change for change in group if change not in refused]
+            while True:
+                usable = [change for change in group if change not in refused]
                 if self.passes(usable):
                     return usable
                 names = {run.details.get("refused") for run in self.log.runs(together(usable))}
-                refused |= {change for change in usable if names & change.switches.keys()}
+                newly_refused = {change for change in usable if names & change.switches.keys()}
+                if not newly_refused:
+                    break
+                refused |= newly_refused
         return ()
 
-    def hurried(self) -> bool:
+    def needs_time_for_proof(self) -> bool:
         """Return whether the time left is needed for the proof."""
         log = self.log
-        each = statistics.median(Ending.of(run).seconds or 0 for run in log.runs(together(self.best)))
-        needed = 1 + next((n for n in range(1, 100) if luck(log.rate(), n) <= log.luck_allowed), 100)
-        return self.timed_proof and log.seconds - log.used_s < each * (needed + self.trusted) < log.seconds
+        run_seconds = statistics.median(Ending.of(run).seconds or 0 for run in log.runs(together(self.best)))
+        enough = (
+            passes for passes in range(1, 100) if chance_of_luck(log.rate(), passes) <= log.luck_allowed
+        )
+        needed = 1 + next(enough, 100)
+        return (
+            self.timed_proof
+            and log.seconds - log.used_s < run_seconds * (needed + self.passes_needed) < log.seconds
+        )
 
-    def drops(self, changes: Set) -> Iterator[Set]:
+    def drops(self, changes: ChangeSet) -> Iterator[ChangeSet]:
         """Yield the set without one part, for ever smaller parts. The likeliest and mildest go last."""
         size = len(changes)
         while size > 1:
@@ -144,24 +168,24 @@ class _Search:
                 [*changes[: max(0, end - size)], *changes[end:]] for end in range(len(changes), 0, -size)
             )
 
-    def reduce(self, changes: Set) -> None:
+    def reduce(self, changes: ChangeSet) -> None:
         """Make `best` smaller for as long as the program still passes.
 
         It ends when no member can go, and no one change or, for a larger set, no likely pair does as well.
         """
         cures = _cures(changes)
-        self.smallest = False
+        self.is_smallest = False
         while self.best[1:]:
             others = [*([change] for change in cures), *(_likely_pairs(cures) if self.best[2:] else ())]
             for smaller in (*self.drops(self.best), *others):
-                if not self.log.rate(together(smaller)).failures and self.hurried():
+                if not self.log.rate(together(smaller)).failures and self.needs_time_for_proof():
                     return
                 if self.passes(smaller):
                     self.best = smaller
                     break
             else:
                 break
-        self.smallest = True
+        self.is_smallest = True
 
     def search(self) -> Proof | None:
         """Find a set that passes, reduce it and prove it.
@@ -169,12 +193,12 @@ class _Search:
         Return None if the program does not fail, or none passes.
         """
         log = self.log
-        if not self.run_unchanged(1, QUIET):
+        if not self.run_unchanged(1, QUIET_RUNS):
             return None
-        failure = merged(log.runs())
-        if failure.details.get(BAD_START) or beside_script(log.trials.program, failure.log):
+        failure = merge_runs(log.runs())
+        if failure.details.get(BAD_START) or missed_beside_script(log.trials.program, failure.log):
             return None
-        changes = candidates(failure, log.trials.machine, log.operators(), "failure")
+        changes = program_candidates(failure, log.trials.machine, log.operators(), "failure")
         while best := self.first_that_passes(changes):
             self.best = best
             with nullcontext() if self.timed_proof else log.stop.paused():
@@ -184,35 +208,42 @@ class _Search:
                     proof = prove(log, together(self.best))
                     if proof.verdict != FAILS:
                         return proof
-                    self.trusted = max(self.trusted + 1, proof.passes + 1)
+                    self.passes_needed = max(self.passes_needed + 1, proof.passes + 1)
             self.best = ()
         return None
 
 
-def mend(log: TrialLog, timed_proof: bool = True) -> SearchResult:
-    """Search the switches for what mends a program.
+def find_workaround(log: TrialLog, timed_proof: bool = True) -> SearchResult:
+    """Search the switches for a set with which the program works, and prove it.
 
-    Ctrl-C, a stop and the end of the time return what is known.
-    Without `timed_proof`, the time limit holds only until some change passes.
+    Ctrl-C, a stop and the end of the time return what is known. Without `timed_proof`, the time limit holds
+    only until some change passes.
     """
-    search, found = _Search(log, timed_proof), summary.nothing_yet(log, for_speed=False)
+    search, result = _ProgramSearch(log, timed_proof), empty_result(log, for_speed=False)
     try:
         proof = search.search()
-    except _Faded:
-        proof = Proof(FADED)
+    except _StoppedFailing:
+        proof = Proof(STOPPED_FAILING)
     except (Stopped, KeyboardInterrupt):
         best = together(search.best)
-        proof = so_far(log, best) if search.best and not log.rate(best).failures else None
-        found = replace(found, stopped=True)
-    if not proof or proof.verdict == FADED:
-        return summary.with_all_runs(log, replace(found, faded=bool(proof)))
-    if search.best[1:]:
-        log.notes.append(
-            "Without any one of these changes it failed."
-            if search.smallest
-            else "There was no time to learn whether all of these changes are needed."
-        )
+        proof = proof_so_far(log, best) if search.best and not log.rate(best).failures else None
+        result = replace(result, stopped=True)
+    if not proof or proof.verdict == STOPPED_FAILING:
+        return completed_result(log, replace(result, faded=bool(proof)))
+    if len(search.best) > 1:
+        if search.is_smallest:
+            log.notes.append("Without any one of these changes it failed.")
+        else:
+            log.notes.append("There was no time to learn whether all of these changes are needed.")
     best = together(search.best)
-    kind = "unproven" if not proof.proven else "clues" if best.clue else "workarounds"
-    offered: dict[str, Any] = {kind: (summary.workaround(log, best, proof),)}
-    return summary.with_all_runs(log, replace(found, **offered))
+    offered = (workaround_from(log, best, proof),)
+    if not proof.proven:
+        result = replace(result, unproven=offered)
+    elif best.clue:
+        result = replace(result, clues=offered)
+    else:
+        result = replace(result, workarounds=offered)
+    return completed_result(log, result)
+
+
+mend = find_workaround  # FORWARD

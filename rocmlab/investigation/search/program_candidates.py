@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from rocmlab.diagnosis.findings import Finding
-from rocmlab.investigation.analysis.idle import idle_in
+from rocmlab.investigation.analysis.ineffective import ineffective_switches
 from rocmlab.investigation.override import dangerous
 from rocmlab.investigation.program.change import Change
 from rocmlab.investigation.repro.reproduce import diagnoses
@@ -19,17 +19,22 @@ from rocmlab.model.machine import Machine
 from rocmlab.model.result import Result
 
 # What makes a change likely. The scores add up.
-DIAGNOSED, SIGN, OWN, USED, UNUSED = 8, 4, 2, 1, -4
+DIAGNOSED = 8  # a known failure in the log names it
+SIGN = 4  # the failure's text has a sign of what it switches
+OWN = 2  # it takes back something that the user has set
+USED, UNUSED = 1, -4  # whether the program uses the operators that it steers
 
 
 @dataclass(frozen=True, eq=False)
 class ProgramCandidate(Change):
+    """A change that is worth trying on a program. The higher its score, the likelier it is to help."""
+
     score: int = 0
     applies: bool = True  # to this build, by the tables
 
 
 def compatible(changes: Iterable[ProgramCandidate]) -> list[ProgramCandidate]:
-    """Of those that set the same thing, the first."""
+    """Return the changes that can be made at once. Of those that set the same thing, the first is kept."""
     kept: list[ProgramCandidate] = []
     for change in changes:
         if not any(change.touches & other.touches for other in kept):
@@ -37,30 +42,38 @@ def compatible(changes: Iterable[ProgramCandidate]) -> list[ProgramCandidate]:
     return kept
 
 
-def _use(ops: Sequence[str], used: Collection[str] | None) -> int:
+def _score_for_use(ops: Sequence[str], used: Collection[str] | None) -> int:
+    """Return the score of a change that steers `ops`, by whether the program uses any of them."""
     if used is None or not ops:
         return 0
     return USED if set(ops) & set(used) else UNUSED
 
 
-def _switches(
+def _switch_candidates(
     result: Result,
     machine: Machine,
     used: Collection[str] | None,
     purpose: Purpose,
     causes: Sequence[Finding],
 ) -> Iterator[ProgramCandidate]:
+    """Yield each other value of each switch that serves the purpose, and the undoing of the user's own."""
     case, log = result.case, re.sub(r"Extension modules: .*", "", result.log)  # a crash lists them all
-    said = f"{result.message}\n{log}" if purpose == "failure" else ""
+    failure_text = f"{result.message}\n{log}" if purpose == "failure" else ""
     diagnosed = {cause.id for cause in causes}
     for name, switch in switches().items():
-        score = _use(switch.ops, used) + DIAGNOSED * bool(diagnosed & set(switch.failures))
-        score += SIGN * bool(switch.signs and re.search(switch.signs, said, re.IGNORECASE))
+        score = _score_for_use(switch.ops, used)
+        if diagnosed & set(switch.failures):
+            score += DIAGNOSED
+        if switch.signs and re.search(switch.signs, failure_text, re.IGNORECASE):
+            score += SIGN
         now = case.switches.get(name, DEFAULT)
         if now != DEFAULT and name != "gpu":  # a program that then runs on another GPU proves nothing
-            words, applies = f"Drop the switch {name}={now}", name not in idle_in(result)
+            applies = name not in ineffective_switches(result)
             yield ProgramCandidate(
-                words, switches={name: DEFAULT}, score=score + OWN * applies, applies=applies
+                f"Drop the switch {name}={now}",
+                switches={name: DEFAULT},
+                score=score + OWN if applies else score,
+                applies=applies,
             )
         for word in switch.words(machine.gpus if machine.gpus > 1 else 0):
             value = value_of(name, word)
@@ -77,24 +90,25 @@ def _switches(
                 )
 
 
-def _variables(
+def _variable_candidates(
     result: Result, machine: Machine, used: Collection[str] | None, causes: Sequence[Finding]
 ) -> Iterator[ProgramCandidate]:
+    """Yield the variables that a diagnosis advises, the unsetting of the user's, and others worth trying."""
     now = {**machine.env, **result.case.env}
     wanted: list[tuple[Env, int]] = [(fix.env, DIAGNOSED) for cause in causes for fix in cause.fixes]
     for name in now:
         heeded = name in result.case.env or not ignored(name, machine, SCRIPT)
-        if (
-            heeded
-            and not name.endswith("VISIBLE_DEVICES")
-            and not ((known := lookup(name)) and known.is_path)
-        ):
+        known = lookup(name)
+        is_path = known and known.is_path
+        if heeded and not is_path and not name.endswith("VISIBLE_DEVICES"):
             wanted.append(({name: None}, OWN))
-    covered = {
+    set_by_switches = {
         name for switch in switches().values() for value in switch.values.values() for name in value.env
     }
     for name, known in variables().items():
-        steers = known.kind != "text" and _use(known.ops, used) == USED and name not in covered
+        steers = (
+            known.kind != "text" and _score_for_use(known.ops, used) == USED and name not in set_by_switches
+        )
         if steers and not ignored(name, machine, SCRIPT):
             wanted += [({name: value}, 0) for value in known.worth_trying]
     for env, score in wanted:
@@ -102,7 +116,7 @@ def _variables(
             yield ProgramCandidate(setting(env).change, env=env, score=score)
 
 
-def candidates(
+def program_candidates(
     result: Result, machine: Machine, used: Collection[str] | None, purpose: Purpose
 ) -> list[ProgramCandidate]:
     """Return the changes for a program's result, the likeliest first.
@@ -110,8 +124,11 @@ def candidates(
     `used` has its operators, if they are known.
     """
     causes = diagnoses(result, machine) if purpose == "failure" else ()
-    found = [*_switches(result, machine, used, purpose, causes), *_variables(result, machine, used, causes)]
+    changes = [
+        *_switch_candidates(result, machine, used, purpose, causes),
+        *_variable_candidates(result, machine, used, causes),
+    ]
     start, unique = Change.of_case(result.case), dict[str, ProgramCandidate]()
-    for change in sorted(found, key=lambda change: -change.score):
+    for change in sorted(changes, key=lambda change: -change.score):
         unique.setdefault(start.plus(change).key, change)
     return list(unique.values())

@@ -16,15 +16,17 @@ from rocmlab.investigation.repro.reproduce import Rate
 from rocmlab.investigation.search.trials import AS_IT_IS, LUCK, UNCHANGED, TrialLog
 from rocmlab.model.result import UNFINISHED, UNTESTED
 
-QUIET_AGAIN = 20  # passes in a row that show that a program no longer fails by itself
+QUIET_AGAIN_RUNS = 20  # passes in a row that show that a program no longer fails by itself
 GAIN = 0.9  # a faster change must take at most this share of the time
 ROUNDS = 4  # of both, by turns. Luck makes every changed run beat every unchanged one 1 time in 70
 # How an attempt at a proof ends.
-HOLDS, FAILS, NOT_TESTED, FADED, STOPPED = "holds", "fails", "not tested", "faded", "stopped"
+HOLDS, FAILS, NOT_TESTED, STOPPED_FAILING, STOPPED = "holds", "fails", "not tested", "faded", "stopped"
 
 
 @dataclass(frozen=True)
 class Proof:
+    """The verdict on a change, and the runs that it rests on."""
+
     verdict: str
     passes: int = 0  # of the changed program
     unchanged: Rate = Rate(0, 0)  # noqa: RUF009  # it is frozen
@@ -34,58 +36,62 @@ class Proof:
 
     @property
     def holds(self) -> bool:
-        """Whether the change is known to mend its fault.
+        """Whether the change is known to remove its fault.
 
-        Another fault may be left, or the runs may have been cut.
+        Another fault may be left, or the runs may have been cut short.
         """
         return self.verdict == HOLDS
 
     @property
     def proven(self) -> bool:
+        """Whether the change removes its fault, and the program then does all of its work rightly."""
         return self.holds and self.finished
 
     @property
     def evidence(self) -> str:
+        """What the runs show, as sentences for the user."""
         if self.seconds:
             new, old = self.seconds
             return f"It took {new:.3g} s with this and {old:.3g} s without, and won all {ROUNDS} rounds."
         if self.explained:
             return self.explained
-        said = f"It passed {self.passes} of {self.passes} runs with this, and failed {self.unchanged} without"
+        counts = (
+            f"It passed {self.passes} of {self.passes} runs with this, and failed {self.unchanged} without"
+        )
         if not self.holds:
-            return f"{said}, which is too few to rule out luck."
-        return f"{said}, also at the end. Luck does that less than 1 time in {1 / LUCK:.0f}."
+            return f"{counts}, which is too few to rule out luck."
+        return f"{counts}, also at the end. Luck does that less than 1 time in {1 / LUCK:.0f}."
 
 
-def luck(unchanged: Rate, passes: int) -> float:
+def chance_of_luck(unchanged: Rate, passes: int) -> float:
     """Return the chance that every failure would fall among the unchanged runs, were the change useless.
 
     This is Fisher's exact test.
     """
-    return math.comb(unchanged.runs, unchanged.failures) / math.comb(
-        unchanged.runs + passes, unchanged.failures
-    )
+    among_unchanged = math.comb(unchanged.runs, unchanged.failures)
+    among_all = math.comb(unchanged.runs + passes, unchanged.failures)
+    return among_unchanged / among_all
 
 
-def so_far(log: TrialLog, change: Change, verdict: str = STOPPED, explained: str = "") -> Proof:
-    """Return what the runs of a change show."""
+def proof_so_far(log: TrialLog, change: Change, verdict: str = STOPPED, explained: str = "") -> Proof:
+    """Return a proof with this verdict, from the runs that a change has had so far."""
     passes = [run for run in log.runs(change) if run.verdict == "pass"]
     finished = not any(run.details.get(UNFINISHED) for run in passes)
     return Proof(verdict, len(passes), log.rate(), finished, explained)
 
 
-def _fails_still(log: TrialLog) -> str:
-    """Run the unchanged program until it fails, and return why not if it does not.
+def _run_until_it_fails(log: TrialLog) -> str:
+    """Run the unchanged program until it fails. Return nothing if it does, and else the proof's verdict.
 
-    A cache may have mended it.
+    It may have stopped failing, for instance because a cache is now warm.
     """
-    for _ in range(max(QUIET_AGAIN, log.rate().runs_to_show(LUCK / 10))):
+    for _ in range(max(QUIET_AGAIN_RUNS, log.rate().runs_to_show(LUCK / 10))):
         result = log.run(f"{AS_IT_IS} again")
         if result.details.get(UNTESTED):
             return NOT_TESTED
         if result.verdict != "pass":
             return ""
-    return FADED
+    return STOPPED_FAILING
 
 
 def prove(log: TrialLog, change: Change, explained: str = "") -> Proof:
@@ -95,27 +101,27 @@ def prove(log: TrialLog, change: Change, explained: str = "") -> Proof:
     With that, the pass that it has had is enough.
     """
     if explained:
-        return so_far(log, change, HOLDS, explained)
+        return proof_so_far(log, change, HOLDS, explained)
     new_passes, failed_last = 0, False
     while True:
         rate = log.rate()
-        # The runs that chose the change could have been the lucky ones. Beside a steady failure, one may
-        # count.
-        passes = new_passes + (not rate.intermittent)
-        if failed_last and luck(rate, passes) <= log.luck_allowed:
-            return so_far(log, change, HOLDS)
-        one_failure_short = luck(Rate(rate.failures + 1, rate.runs + 1), passes) <= log.luck_allowed
+        # The runs that chose the change could have been the lucky ones, so they do not count. Only where the
+        # unchanged program fails every time, one of them does.
+        passes = new_passes if rate.intermittent else new_passes + 1
+        if failed_last and chance_of_luck(rate, passes) <= log.luck_allowed:
+            return proof_so_far(log, change, HOLDS)
+        one_failure_short = chance_of_luck(Rate(rate.failures + 1, rate.runs + 1), passes) <= log.luck_allowed
         failed_last = one_failure_short or passes > rate.runs  # equal numbers of both tell the most
         if failed_last:
-            if why_not := _fails_still(log):
-                return so_far(log, change, why_not)
+            if why_not := _run_until_it_fails(log):
+                return proof_so_far(log, change, why_not)
             continue
         result = log.run("Proving", change)
         if result.details.get(UNTESTED):
-            return so_far(log, change, NOT_TESTED)
+            return proof_so_far(log, change, NOT_TESTED)
         if result.verdict != "pass":
             log.luck_allowed /= 2
-            return so_far(log, change, FAILS)
+            return proof_so_far(log, change, FAILS)
         new_passes += 1
 
 
@@ -134,3 +140,7 @@ def prove_faster(time: Callable[[str, Change], float], change: Change) -> Proof:
             return Proof(FAILS)
     medians = statistics.median(new), statistics.median(old)
     return Proof(HOLDS, ROUNDS, seconds=medians) if medians[0] <= GAIN * medians[1] else Proof(FAILS)
+
+
+so_far = proof_so_far  # FORWARD
+FADED = STOPPED_FAILING  # FORWARD

@@ -1,15 +1,17 @@
-"""What a search has found, whether it was about one call or a whole program."""
+"""What a search has found, about one call or a whole program, and how a program's runs become that."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rocmlab.investigation.program.change import Change
 from rocmlab.investigation.program.fixed_py import shell_lines
+from rocmlab.investigation.program.results import merge_runs
 from rocmlab.investigation.repro.reproduce import Rate
 from rocmlab.investigation.search.proof import Proof
-from rocmlab.model.case import Case
+from rocmlab.investigation.search.trials import UNCHANGED, TrialLog
+from rocmlab.model.case import DEFAULT, SCRIPT, Case
 from rocmlab.model.ending import Ending
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Result
@@ -24,7 +26,7 @@ class Workaround:
     result: Result
     cost: float | None = None  # its time over the time without it, if that could be measured
     before_import: bool = False  # it sets a variable that is read too early for a pasted snippet
-    leaves: tuple[Case, ...] = ()  # those of the search's other findings that it does not mend
+    leaves: tuple[Case, ...] = ()  # those of the search's other findings that it does not cure
     applied: Change = field(default_factory=Change)  # for a launcher; a program's own setting is part of it
     # Of a change to a program:
     label: str = ""  # as the command line takes it
@@ -34,21 +36,24 @@ class Workaround:
 
     @property
     def verdict(self) -> str:
+        """The verdict of the runs with this change."""
         return self.result.verdict
 
     @property
     def median_us(self) -> float | None:
+        """The time with this change, if it was timed."""
         return self.result.latency.median_us if self.result.latency else None
 
     def to_dict(self) -> dict[str, Any]:
-        told = {name: getattr(self, name) for name in ("change", "snippet", "verdict", "median_us", "cost")}
-        told |= {"message": self.result.message, "leaves": [case.to_json() for case in self.leaves]}
+        """Return the change and how it did, as `--json` gives them."""
+        data = {name: getattr(self, name) for name in ("change", "snippet", "verdict", "median_us", "cost")}
+        data |= {"message": self.result.message, "leaves": [case.to_json() for case in self.leaves]}
         if self.result.case.is_script:
             ending = Ending.of(self.result)
-            told |= {"env": dict(self.applied.env), "switches": self.applied.active_switches}
-            told |= {"lines": shell_lines(self.applied), "price": self.price}
-            told |= {"runs": ending.runs, "failures": ending.failures, "evidence": self.evidence}
-        return told
+            data |= {"env": dict(self.applied.env), "switches": self.applied.active_switches}
+            data |= {"lines": shell_lines(self.applied), "price": self.price}
+            data |= {"runs": ending.runs, "failures": ending.failures, "evidence": self.evidence}
+        return data
 
 
 @dataclass(frozen=True, repr=False)
@@ -77,10 +82,12 @@ class SearchResult:
 
     @property
     def offered(self) -> tuple[Workaround, ...]:
+        """All the changes with which it passed, the proven cures first."""
         return *self.workarounds, *self.clues, *self.unproven
 
     @property
     def reproduced(self) -> bool:
+        """Whether the case also failed here, without a change."""
         return self.baseline is not None and self.baseline.verdict != "pass"
 
     @property
@@ -90,20 +97,80 @@ class SearchResult:
         return known.is_finding if known else not self.for_speed
 
     def to_dict(self) -> dict[str, Any]:
-        told = {"case": self.case.to_json(), "reproduced": self.reproduced, "notes": list(self.notes)}
+        """Return the search as `--json` gives it."""
+        data = {"case": self.case.to_json(), "reproduced": self.reproduced, "notes": list(self.notes)}
         if self.case.is_script:
             names = ("workarounds", "clues", "unproven", "failed", "untested")
             lists = {name: getattr(self, name) for name in names}
             ending = self.baseline and Ending.of(self.baseline)
-            told |= {
-                "before_import": [],  # each of a program's workarounds says where it goes
+            data |= {
                 "baseline": ending and {"runs": ending.runs, "failures": ending.failures},
                 "stopped": self.stopped,
             }
         else:
             lists = {
-                "workarounds": [one for one in self.workarounds if not one.before_import],
-                "before_import": [one for one in self.workarounds if one.before_import],
+                "workarounds": [
+                    workaround for workaround in self.workarounds if not workaround.before_import
+                ],
+                "before_import": [workaround for workaround in self.workarounds if workaround.before_import],
                 "failed": self.failed,
             }
-        return {**{name: [one.to_dict() for one in tried] for name, tried in lists.items()}, **told}
+        return {
+            **{name: [workaround.to_dict() for workaround in tried] for name, tried in lists.items()},
+            **data,
+        }
+
+
+def empty_result(log: TrialLog, for_speed: bool) -> SearchResult:
+    """Return the result of a search over a program that has found nothing so far."""
+    trials = log.trials
+    case = Case(SCRIPT, trials.program.axes, trials.start.env, trials.start.switches)
+    return SearchResult(trials.machine, case, for_speed)
+
+
+def workaround_from(
+    log: TrialLog, change: Change, proof: Proof | None = None, evidence: str = ""
+) -> Workaround:
+    """Return a change to a program with all its runs. `evidence` is by default the proof's."""
+    whole = log.trials.start.plus(change)
+    runs = log.runs(change) or [log.untested[log.key(change)]]
+    return Workaround(
+        change.words,
+        whole.snippet(held=any(run.details.get("held") for run in runs)),
+        merge_runs(runs),
+        proof.seconds[0] / proof.seconds[1] if proof and proof.seconds else None,
+        before_import=bool(whole.variables),
+        applied=whole,
+        label=change.label,
+        price=change.price,
+        evidence=evidence or (proof.evidence if proof else ""),
+        proof=proof,
+    )
+
+
+def completed_result(log: TrialLog, result: SearchResult) -> SearchResult:
+    """Return a result with the unchanged program's runs added, and the changes that it does not offer."""
+    passed_over = {log.key(UNCHANGED), *(offer.applied.key for offer in result.offered)}
+    others = [change for key, change in log.tried.items() if key not in passed_over]
+    failed = [change for change in others if log.runs(change)]
+    if not result.for_speed:  # the larger sets that also passed are no news
+        failed = [change for change in failed if log.rate(change).failures]
+    users_settings = {**result.case.switches, **result.case.env}
+    for offer in result.offered:
+        settings = {**offer.applied.switches, **offer.applied.env}
+        kept = [
+            name
+            for name, value in users_settings.items()
+            if value not in (DEFAULT, None) and settings.get(name) == value
+        ]
+        if kept:
+            log.notes.append(f"The answer keeps what you had set: {result.case.label(kept)}.")
+    return replace(
+        result,
+        baseline=merge_runs(log.runs()) if log.runs() else None,
+        rate=log.rate(),
+        failed=tuple(workaround_from(log, change) for change in failed),
+        untested=tuple(workaround_from(log, change) for change in others if not log.runs(change)),
+        notes=tuple(dict.fromkeys(log.notes)),
+        results=tuple(merge_runs(runs) for runs in map(log.runs, log.tried.values()) if runs),
+    )

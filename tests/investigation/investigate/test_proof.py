@@ -47,7 +47,7 @@ def test_a_lucky_run_proves_nothing(investigate, plant):
     plant(around_kernel("gelu.default", "y.mul_(2)", "getattr(torch, 'unlucky', False)"))
     source = f"{COUNT}import torch\ntorch.unlucky = n == 1\ntorch.nn.functional.gelu(torch.randn(8))"
     with pytest.MonkeyPatch.context() as patched:
-        patched.setattr("rocmlab.investigation.search.proof.QUIET_AGAIN", 2)
+        patched.setattr("rocmlab.investigation.search.proof.QUIET_AGAIN_RUNS", 2)
         found = investigate(source, search_seconds=1)
     assert (found.outcome, found.workaround) == ("kernel", None)
     assert "the unchanged program has stopped failing" in repr(found)

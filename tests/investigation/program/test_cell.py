@@ -1,12 +1,12 @@
 import pytest
 
 from rocmlab import LabError
-from rocmlab.investigation.program.cell import Cell
+from rocmlab.investigation.program.cell import NotebookCell
 from rocmlab.lab.magic import cell_panel
 
 
 def toggles(text, notebook=None, **asked):
-    return {axis.name: axis.default for axis in Cell(text, notebook or {}, asked).axes}
+    return {axis.name: axis.default for axis in NotebookCell(text, notebook or {}, asked).axes}
 
 
 def test_the_names_that_get_toggles():
@@ -21,7 +21,7 @@ def test_the_names_that_get_toggles():
 def test_a_toggle_replaces_the_first_value_and_defines_the_rest_after_the_cells_own_variables():
     text = "import os\nos.environ['A'] = '\u00e9'; n = (1 +\n  1)  # two\n"
     text += "x = F.relu(torch.ones(n, dtype=dtype))\nn = 5"
-    cell = Cell(text, {}, {"n": "2x3"})
+    cell = NotebookCell(text, {}, {"n": "2x3"})
     assert cell.source({"n": "2x3", "dtype": "bfloat16"}).splitlines() == [
         "import os",
         "os.environ['A'] = '\u00e9'; n = ((2, 3))  # two",
@@ -40,13 +40,13 @@ def test_a_toggle_replaces_the_first_value_and_defines_the_rest_after_the_cells_
 )
 def test_a_typed_value_is_never_code(word, value):
     names = {}
-    exec(Cell("got = n", {}, {"n": word}).source({"n": word}), names)
+    exec(NotebookCell("got = n", {}, {"n": word}).source({"n": word}), names)
     assert names["got"] == value
 
 
 def test_values_of_the_notebook_that_get_no_toggle_still_arrive():
     notebook = {"prompt": "a cat, sitting", "args": [1.5, "b"], "shape": (2, 3), "sizes": [2, 3]}
-    cell, names = Cell("got = prompt, args, shape, sizes + [4]", notebook, {}), {}
+    cell, names = NotebookCell("got = prompt, args, shape, sizes + [4]", notebook, {}), {}
     exec(cell.source({axis.name: axis.default for axis in cell.axes}), names)
     assert names["got"] == ("a cat, sitting", [1.5, "b"], (2, 3), [2, 3, 4])
 
@@ -61,13 +61,13 @@ def test_values_of_the_notebook_that_get_no_toggle_still_arrive():
 )
 def test_lines_are_taken_as_issues_have_them(pasted):
     names = {}
-    exec(Cell(pasted, {}, {}).source({}), names)
+    exec(NotebookCell(pasted, {}, {}).source({}), names)
     assert names["x"] == 2
 
 
 def test_the_variables_that_it_reads_are_offered():
     text = "os.environ['SET'] = '1'\nos.environ['A'] == os.getenv(\"B\") or os.environ.get('C', 0)"
-    assert Cell(text, {}, {}).variables == ["A", "B", "C"]
+    assert NotebookCell(text, {}, {}).variables == ["A", "B", "C"]
 
 
 @pytest.mark.parametrize(

@@ -9,10 +9,10 @@ import rocmlab
 from rocmlab.engine.pool import Options
 from rocmlab.engine.stop import Stop
 from rocmlab.investigation.program.cases import expand
-from rocmlab.investigation.program.cell import Cell
-from rocmlab.investigation.program.folder import missing_file
+from rocmlab.investigation.program.cell import NotebookCell
+from rocmlab.investigation.program.folder import missing_file_notes
 from rocmlab.investigation.program.program import program_of
-from rocmlab.investigation.search.of_program import mend
+from rocmlab.investigation.search.of_program import find_workaround
 from rocmlab.investigation.search.trials import PlainTrials, TrialLog
 
 MISSING = "FileNotFoundError: [Errno 2] No such file or directory: "
@@ -36,7 +36,7 @@ def script(write):
     ],
 )
 def test_what_lies_beside_the_script_is_named_with_the_folder_to_set(log, beside, script, tmp_path):
-    (note,) = missing_file(program_of(script), log.format(here=str(tmp_path / "_")[:-1]))
+    (note,) = missing_file_notes(program_of(script), log.format(here=str(tmp_path / "_")[:-1]))
     assert f"It ran in the folder {tmp_path}, but {beside} lies beside train.py. Set --cwd " in note
     assert str(tmp_path / "project") in note
 
@@ -52,21 +52,23 @@ def test_what_lies_beside_the_script_is_named_with_the_folder_to_set(log, beside
     ],
 )
 def test_no_other_failure_is_put_down_to_the_folder(log, script):
-    assert missing_file(program_of(script), log) == ()
+    assert missing_file_notes(program_of(script), log) == ()
 
 
 def test_each_user_is_told_what_they_can_set(script, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "ipykernel.kernelapp", sys)
     said = f"It ran in the folder {tmp_path}. If the file is in another, set"
-    assert missing_file(program_of(script), f"{MISSING}'y.pt'") == (f"{said} `cwd`.",)
-    assert missing_file(program_of(Cell("pass", {}, {})), f"{MISSING}'y.pt'") == (f"{said} --cwd.",)
+    assert missing_file_notes(program_of(script), f"{MISSING}'y.pt'") == (f"{said} `cwd`.",)
+    assert missing_file_notes(program_of(NotebookCell("pass", {}, {})), f"{MISSING}'y.pt'") == (
+        f"{said} --cwd.",
+    )
 
 
 def test_no_switch_is_tried_for_it_and_its_own_folder_mends_it(script, runner_of):
     wrong, right = (runner_of(Path(script).read_text(), script, cwd=cwd) for cwd in (None, "project"))
     (case,) = expand(wrong.session.program)
-    log = TrialLog(PlainTrials(wrong, case, 120), Stop(), lambda *said: None)
-    found = mend(log)
+    log = TrialLog(PlainTrials(wrong, case, 120), Stop())
+    found = find_workaround(log)
     assert (log.rate().runs, found.failed) == (1, ())
     assert "data/x.pt lies beside train.py" in found.baseline.notes[0]
     assert right.once(case, Options()).verdict == "pass"

@@ -10,10 +10,9 @@ import pytest
 from rocmlab.engine.stop import Stop
 from rocmlab.investigation.program.change import Change
 from rocmlab.investigation.program.program import Program
-from rocmlab.investigation.search.of_program import mend
-from rocmlab.investigation.search.outputs import Expected
-from rocmlab.investigation.search.program_candidates import candidates
-from rocmlab.investigation.search.speed import speed_up
+from rocmlab.investigation.search.of_program import find_workaround
+from rocmlab.investigation.search.program_candidates import program_candidates
+from rocmlab.investigation.search.speed import ExpectedOutput, speed_up
 from rocmlab.investigation.search.trials import LUCK, TrialLog
 from rocmlab.model.case import Case
 from rocmlab.model.machine import Machine
@@ -45,8 +44,8 @@ class StandIn:
             return Result(case, "crash" if outcome is True else "timeout", log=self.log, details=details)
         return Result(case, "pass", latency=Latency(seconds * 1e6), details=details)
 
-    def search(self, how=mend, seconds=600):
-        return how(TrialLog(self, self.stop, lambda *told: None, seconds))
+    def search(self, how=find_workaround, seconds=600):
+        return how(TrialLog(self, self.stop, seconds=seconds))
 
 
 def answer(found):
@@ -98,7 +97,7 @@ def test_the_diagnosis_comes_first_and_unused_operators_last():
 
     def order(used):
         failed = Result(Case("script", {}), "crash", log="Extension modules: torch._C._dynamo.guards")
-        return [change.label for change in candidates(failed, RADEON, used, "failure")]
+        return [change.label for change in program_candidates(failed, RADEON, used, "failure")]
 
     assert order(["attention"])[0].startswith("attention")
     assert order(["conv"])[-1].startswith("attention")
@@ -234,4 +233,4 @@ def test_a_slow_program_that_fails_is_mended_instead():
     ],
 )
 def test_what_counts_as_the_same_output(before, after, same):
-    assert (Expected([before] * 3).complaint(after) == "") == same
+    assert (ExpectedOutput([before] * 3).first_difference(after) == "") == same

@@ -9,7 +9,7 @@ from rocmlab.engine.pool import Options
 from rocmlab.engine.stop import Stop
 from rocmlab.investigation.program.cases import expand
 from rocmlab.investigation.program.change import Change
-from rocmlab.investigation.search import summary
+from rocmlab.investigation.search.result import workaround_from
 from rocmlab.investigation.search.trials import PlainTrials, TrialLog
 from rocmlab.knowledge.switches import inapplicable, switch_grid, switches, value_of
 from rocmlab.knowledge.variables import lookup
@@ -109,9 +109,9 @@ def test_lines_to_paste_hold_a_switch_only_where_the_script_undoes_it(runner_of)
 
     def snippet(source):
         made = runner_of(source)
-        log = TrialLog(PlainTrials(made, expand(made.session.program)[0], 120), Stop(), print)
+        log = TrialLog(PlainTrials(made, expand(made.session.program)[0], 120), Stop())
         log.run("", math := Change("Math", switches={"attention": "math"}))
-        return summary.workaround(log, math).snippet
+        return workaround_from(log, math).snippet
 
     assert "hold" not in snippet("import torch")
     pasted = runner_of(source.replace("import torch\n", "import torch\n" + snippet(source)))
