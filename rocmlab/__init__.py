@@ -2,12 +2,12 @@
 
 The names in `__all__` are the public interface; every submodule is private. They load on first
 use, so that importing the package stays quick. A new one gets a line in `_HOMES`, and an import for
-type checkers and editors, which cannot read that table.
+type checkers and editors, which cannot read that table. No module or folder here may have a public name:
+importing it would hide the function.
 """
 
 import sys
 from importlib import import_module
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -32,8 +32,8 @@ if TYPE_CHECKING:
     from rocmlab.api.watch import watch as watch
     from rocmlab.api.workaround import workaround as workaround
     from rocmlab.lab.diagnose import diagnose as diagnose
-    from rocmlab.lab.explore import explore as explore
     from rocmlab.lab.investigation_form import investigation_form as investigation_form
+    from rocmlab.lab.panel.explore import explore as explore
     from rocmlab.lab.start_page import start as start
     from rocmlab.model.errors import LabError as LabError
 
@@ -45,7 +45,7 @@ _HOMES = {
     "diagnose": "lab.diagnose",
     "doctor": "api.doctor",
     "example": "api.examples",
-    "explore": "lab.explore",
+    "explore": "lab.panel.explore",
     "gate": "api.notebook",
     "hunt": "api.studies",
     "investigate": "api.investigate",
@@ -68,27 +68,28 @@ _HOMES = {
 if not TYPE_CHECKING:  # a type checker would accept any name, given `__getattr__`
     __all__ = sorted(_HOMES)
 
-    class _LazyPackage(ModuleType):
-        """This package, with each public name imported when it is first used."""
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'rocmlab' has no attribute {name!r}")
+        return getattr(import_module(f"rocmlab.{_HOMES[name]}"), name)
 
-        def __getattr__(self, name: str) -> Any:
-            if name not in _HOMES:
-                raise AttributeError(f"module 'rocmlab' has no attribute {name!r}")
-            return getattr(import_module(f"rocmlab.{_HOMES[name]}"), name)
 
-        def __setattr__(self, name: str, value: Any) -> None:
-            # Importing a subpackage binds it here, and `doctor/` would hide the function `doctor`.
-            if not (name in _HOMES and isinstance(value, ModuleType)):
-                super().__setattr__(name, value)
+def __dir__() -> list[str]:
+    return sorted(_HOMES)
 
-        def __dir__(self) -> list[str]:
-            return list(__all__)
 
-    sys.modules[__name__].__class__ = _LazyPackage
+def _offer_to_share(view: Any) -> None:
+    from rocmlab.lab.widgets.output import offer_to_share
+
+    offer_to_share(view)
 
 
 def load_ipython_extension(shell: Any) -> None:
-    """Register `%%rocmlab`. Importing rocmlab in a notebook does this, as `%load_ext rocmlab` does."""
+    """Register `%%rocmlab`, and the Share button above each result.
+
+    Importing rocmlab in a notebook does this, as `%load_ext rocmlab` does. Neither loads before it is used.
+    """
+    from rocmlab.views.hooks import before_display
 
     def rocmlab(line: str, cell: str) -> Any:
         """Run the cell in a process of its own, under a panel of toggles.
@@ -101,6 +102,8 @@ def load_ipython_extension(shell: Any) -> None:
 
     rocmlab._ipython_magic_no_var_expand = True  # type: ignore[attr-defined]  # $ and {} are a pattern's own
     shell.register_magic_function(rocmlab, "cell")
+    if _offer_to_share not in before_display:
+        before_display.append(_offer_to_share)
 
 
 if _shell := getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)():

@@ -28,10 +28,10 @@ def lab(
     from rocmlab.lab.workspace import copy_notebooks, prepare_lab
 
     folder = outputs.expanded(folder)
-    if said := prepare_lab(folder, python):
-        say(said)
-    if kept := copy_notebooks(folder):
-        say(f"Kept your changes to {', '.join(kept)}; delete one to get it anew.")
+    if message := prepare_lab(folder, python):
+        say(message)
+    if changed := copy_notebooks(folder):
+        say(f"Kept your changes to {', '.join(changed)}; delete one to get it anew.")
     settings = {
         "ServerApp.root_dir": folder.resolve(),
         "LabApp.default_url": "/lab/tree/start_here.ipynb",
@@ -40,6 +40,23 @@ def lab(
     }
     arguments = [f"--{name}={value}" for name, value in settings.items()]
     LabApp.launch_instance([*arguments, *context.args])  # type: ignore[no-untyped-call]
+
+
+def _name_and_parameters(words: list[str]) -> tuple[str, dict[str, str]]:
+    """Return the one notebook that the words name, and the value of each -p KEY VALUE among them."""
+    names, parameters = [], {}
+    while words:
+        word = words.pop(0)
+        if word in ("-p", "--parameters") and len(words) >= 2:
+            parameters[words[0]] = words[1]
+            del words[:2]
+        else:
+            names.append(word)
+    if len(names) != 1:
+        raise LabError(
+            f"expected one notebook, and each parameter as -p KEY VALUE; got {' '.join(names) or 'none'}"
+        )
+    return names[0], parameters
 
 
 def notebook(
@@ -62,31 +79,24 @@ def notebook(
     overwrite: options.Overwrite = False,
 ) -> None:
     """Run a notebook through papermill. With -p fail_on_finding true, or serious, a finding exits 1."""
-    names, parameters = [], {}
-    while words:
-        word = words.pop(0)
-        if word in ("-p", "--parameters") and len(words) >= 2:
-            parameters[words[0]] = words[1]
-            del words[:2]
-        else:
-            names.append(word)
-    if len(names) != 1:
-        raise LabError(
-            f"expected one notebook, and each parameter as -p KEY VALUE; got {' '.join(names) or 'none'}"
-        )
+    name, parameters = _name_and_parameters(words)
+
     from rocmlab.lab.run_notebook import find_notebook, run_notebook
     from rocmlab.lab.workspace import prepare_run
 
-    path = find_notebook(names[0])
+    path = find_notebook(name)
     if path.parent == NOTEBOOKS:
         say(f"Running the shipped copy of {path.name}. For your own copy, give its path.")
-    if said := prepare_run(path, python):
-        say(said)
-    found = run_notebook(path, parameters, html, redact, cwd, overwrite)
-    say("\n".join(line for line in (found, f"Wrote {html}" if html else "The notebook ran.") if line))
-    raise typer.Exit(1 if found else 0)
+    if message := prepare_run(path, python):
+        say(message)
+    findings = run_notebook(path, parameters, html, redact, cwd, overwrite)
+    if findings:
+        say(findings)
+    say(f"Wrote {html}" if html else "The notebook ran.")
+    raise typer.Exit(1 if findings else 0)
 
 
 def register(app: typer.Typer) -> None:
+    """Add both commands. They read the options that typer does not know themselves."""
     for command in (lab, notebook):
         app.command(context_settings=_PASS_THROUGH)(command)

@@ -2,76 +2,136 @@
 
 from __future__ import annotations
 
-import inspect
+import os
+import shlex
 from collections.abc import Callable
-from types import SimpleNamespace
+from dataclasses import fields, replace
 from typing import Any
 
+import ipywidgets as widgets
+
 from rocmlab.api.answer_files import Investigation
-from rocmlab.api.investigate import inquire, investigate
+from rocmlab.api.investigate import run_investigation
 from rocmlab.engine.interpreter import unquoted
 from rocmlab.engine.outputs import expanded
 from rocmlab.engine.stop import Stop
-from rocmlab.investigation.investigate.runs import Control
-from rocmlab.lab.form_fields import FormFields
-from rocmlab.lab.task import Task
-from rocmlab.lab.task_screen import TaskScreen
-from rocmlab.lab.widgets.status import asker_with_buttons
+from rocmlab.investigation.investigate.request import FrontEnd, InvestigateRequest
+from rocmlab.lab.task_pane import TaskPane, TaskScreen
+from rocmlab.lab.widgets.parts import box, close_all
 from rocmlab.model.errors import unknown
 
-_PATHS = ("script", "python", "cwd", "out")
+_TEXT_FIELDS = {  # for each field of the request, its label and its hint
+    "script": ("Script", "the full path of train.py, or a command such as torchrun"),
+    "args": ("Arguments", "optional, as on a command line"),
+    "python": ("Python", "the one that runs it; empty for the lab's"),
+    "cwd": ("Run in (cwd)", "a folder; empty for this notebook's"),
+    "fail_pattern": ("Fails if it prints", "optional, such as: loss nan"),
+    "out": ("Write to", "a folder for the answer's files; empty for a new one here"),
+}
+_PATH_FIELDS = ("script", "python", "cwd", "out")  # a pasted path may come in quotes
+_ADVICE = (
+    "Your program runs several times, and your files are put back after each run. For a server such as "
+    "ComfyUI: wait until it is up, make it do what failed, and press Stop. Each time it restarts, make it "
+    "do that again."
+)
 
 
-class Form(Task[Investigation]):
-    """With `changed` it is a part of the front door. `given` are the arguments that have no field."""
+def _as_typed(value: Any) -> str:
+    """Return an argument's value as it would be typed into its field."""
+    if isinstance(value, (list, tuple)):
+        return shlex.join(map(str, value))
+    return os.fspath(value or "")
 
-    absent = "The form appears here in JupyterLab."
 
-    def __init__(self, given: dict[str, Any], changed: Callable[[], None] | None = None) -> None:
-        defaults = {name: one.default for name, one in inspect.signature(investigate).parameters.items()}
-        for name in given.keys() - defaults.keys():
-            raise unknown("argument", name, defaults)
-        self.given, self._at_door = {**defaults, **given}, bool(changed)
-        self._form, self._control, self._suggested = FormFields(self.given, self._at_door), Control(), ""
-        self.screen = TaskScreen(self._form.widget, stop=self.stop, start=("Investigate", self.start))
-        super().__init__(changed)
+def _make_fields(request: InvestigateRequest, on_start_page: bool) -> dict[str, Any]:
+    """Return the form's inputs, filled in from a request, by the name of the field that each one sets."""
+    inputs = {
+        name: widgets.Text(_as_typed(getattr(request, name)), description=label, placeholder=hint)
+        for name, (label, hint) in _TEXT_FIELDS.items()
+    }
+    if on_start_page:
+        close_all(inputs.pop("python"))
+        inputs["cwd"].placeholder = "a folder; empty for the script's own"
+    inputs["slow"] = widgets.Checkbox(bool(request.slow), description="It works, but is slow")
+    return inputs
+
+
+def _in_scripts_folder(request: InvestigateRequest) -> InvestigateRequest:
+    """Return the request with its script's own folder as the one to run in, unless it names another."""
+    script = expanded(request.script or "")
+    if request.cwd or not script.is_file():
+        return request
+    return replace(request, cwd=script.absolute().parent)
+
+
+class InvestigationForm(TaskPane[Investigation]):
+    """A form whose button starts an investigation. `request` fills it in, and gives what has no field.
+
+    With `on_change` it is a part of the start page. There the Python is chosen above the form, and a script
+    runs in its own folder.
+    """
+
+    placeholder = "The form appears here in JupyterLab."
+
+    def __init__(self, request: InvestigateRequest, on_change: Callable[[], None] | None = None) -> None:
+        self._request = request
+        self._on_start_page = on_change is not None
+        self._inputs = _make_fields(request, self._on_start_page)
+        self._front_end = FrontEnd()
+        self._suggested_script = ""
+        advice = widgets.HTML(f'<p class="rl-dim">{_ADVICE}</p>')
+        form = box(*self._inputs.values(), advice, kind="form")
+        super().__init__(TaskScreen(form, on_stop=self.stop, start=("Investigate", self.start)), on_change)
 
     @property
     def investigation(self) -> Investigation | None:
-        """The last one that it made."""
-        return self.outcome
+        """The last investigation that the form has made."""
+        return self.answer
 
-    def suggest(self, script: str) -> None:
-        """Never over what the user has typed."""
-        field = self._form.fields["script"]
-        if field.value in ("", self._suggested):
-            field.value = self._suggested = script
+    def use_python(self, python: str) -> None:
+        """Run the next investigation under the Python that was chosen on the start page."""
+        self._request = replace(self._request, python=python)
+
+    def suggest_script(self, script: str) -> None:
+        """Put a script into the first field, unless the user has typed one there."""
+        field = self._inputs["script"]
+        if field.value in ("", self._suggested_script):
+            field.value = self._suggested_script = script
+
+    def _typed_request(self) -> InvestigateRequest:
+        typed = {name: field.value for name, field in self._inputs.items()}
+        for name in typed.keys() & _PATH_FIELDS:
+            typed[name] = unquoted(typed[name])
+        return replace(self._request, **typed)
 
     def start(self) -> None:
+        """Investigate what the fields name, in the background."""
         if self.running:
             return
-        typed = self._form.values
-        typed.update({name: unquoted(typed[name]) for name in _PATHS if name in typed})
-        asked = SimpleNamespace(**{**self.given, **typed})
-        if not (asked.script or asked.module):
+        request = self._typed_request()
+        if not (request.script or request.module):
             self.clear(problem="Put the path of your script in the first field.")
             return
-        self._control = control = Control(self._say, self.screen.heard)
+        self._front_end = front_end = FrontEnd(self.screen.add_printed, self.screen.status.ask)
 
         def work(stop: Stop) -> Investigation:
-            pressed, control.stop = control.stop, stop
-            pressed.check()
-            if self._at_door and not asked.cwd and (script := expanded(asked.script)).is_file():
-                asked.cwd = script.absolute().parent
-            return inquire(control, asked, asker_with_buttons(self.screen.status))
+            early_stop, front_end.stop = front_end.stop, stop
+            early_stop.check()  # Stop may have been pressed before this thread had started
+            if self._on_start_page:
+                return run_investigation(_in_scripts_folder(request), front_end)
+            return run_investigation(request, front_end)
 
         self._begin("Starting", work)
 
     def stop(self) -> None:
-        """What is known by then is still shown."""
-        self._control.press()
+        """End the program if it is running, and else the investigation. What is known by then is shown."""
+        self._front_end.press_stop()
 
 
-def investigation_form(script: str = "", **options: Any) -> Form:
-    """A form that starts `rocmlab.investigate`. That function's arguments fill it in."""
-    return Form({**options, "script": script})
+def investigation_form(script: str = "", **options: Any) -> InvestigationForm:
+    """Return a form that starts `rocmlab.investigate`. That function's arguments fill it in."""
+    known = [field.name for field in fields(InvestigateRequest)]
+    for name in options:
+        if name not in known:
+            raise unknown("argument", name, known)
+    return InvestigationForm(InvestigateRequest(script=script, **options))

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from datetime import date
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import nbformat
 import papermill
@@ -31,51 +31,103 @@ from rocmlab.views.progress import working
 _nbformat: Any = nbformat
 
 
-class _ThisPython(AsyncKernelManager):
-    """A `python3` kernel that the user installed may be another environment, without rocmlab."""
+class _OwnKernelManager(AsyncKernelManager):
+    """Starts a kernel in this Python. A `python3` kernel that the user installed may have no rocmlab."""
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options, kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
 
 
+class _CellError(NamedTuple):
+    """The exception that stopped a notebook."""
+
+    type_name: str
+    message: str
+
+
 def find_notebook(name: str) -> Path:
-    """A file, or else one of the shipped notebooks."""
+    """Return the file of that name, or else the shipped notebook."""
+    if (path := outputs.expanded(name)).is_file():
+        return path
     shipped = {path.stem: path for path in sorted(NOTEBOOKS.glob("*.ipynb"))}
-    if (own := outputs.expanded(name)).is_file():
-        return own
-    if name.removesuffix(".ipynb") not in shipped:
+    stem = name.removesuffix(".ipynb")
+    if stem not in shipped:
         raise unknown("notebook", name, shipped)
-    return shipped[name.removesuffix(".ipynb")]
+    return shipped[stem]
 
 
-def _beside(notebook: Path, cwd: Path, failure: str) -> str:
-    """A hint, if the failure names a file or a module that only the notebook's own folder has."""
-    home = notebook.absolute().parent
-    said = without_folder(failure, cwd)
-    quoted = re.findall(r"""['"]([^'"\n]+)['"]""", said)
-    words = (word.rstrip(".,:;") for word in said.split())
-    names = (*quoted, *(f"{name}.py" for name in quoted), *(w for w in words if re.search(r"[./\\]", w)))
-    name = only_in(home, cwd, names)
-    return name and f'. It ran in {cwd}, but {name} lies beside the notebook: add --cwd "{home}"'
-
-
-def _typed(notebook: Any, given: Mapping[str, str]) -> dict[str, Any]:
-    """Each value takes the type of its default, and an unknown name is refused before a kernel starts."""
+def _parameter_defaults(notebook: Any) -> dict[str, Any]:
+    """Return each name that the parameters cells set, with its value if that is a literal, and else None."""
     defaults: dict[str, Any] = {}
     for cell in notebook.cells:
-        if "parameters" in cell.metadata.get("tags", ()):
-            source = "\n".join(line for line in cell.source.splitlines() if not line.startswith(("%", "!")))
-            defaults.update(dict.fromkeys(assigned_names(source)))
-            for node in ast.parse(source).body:
-                with suppress(ValueError, AttributeError, IndexError):
-                    defaults[assigned_names(ast.unparse(node))[0]] = ast.literal_eval(node.value)  # type: ignore[attr-defined]
-    for name in given.keys() - defaults.keys():
-        raise (
-            unknown("parameter", name, defaults)
-            if defaults
-            else LabError("that notebook has no parameters cell")
+        if "parameters" not in cell.metadata.get("tags", ()):
+            continue
+        source = "\n".join(line for line in cell.source.splitlines() if not line.startswith(("%", "!")))
+        defaults.update(dict.fromkeys(assigned_names(source)))
+        for statement in ast.parse(source).body:
+            names, value = assigned_names(ast.unparse(statement)), getattr(statement, "value", None)
+            if names and value:
+                with suppress(ValueError):
+                    defaults[names[0]] = ast.literal_eval(value)
+    return defaults
+
+
+def _typed_parameters(notebook: Any, parameters: Mapping[str, str]) -> dict[str, Any]:
+    """Return each value in the type of its default. An unknown name is refused before a kernel starts."""
+    defaults = _parameter_defaults(notebook)
+    if parameters and not defaults:
+        raise LabError("that notebook has no parameters cell")
+    for name in parameters:
+        if name not in defaults:
+            raise unknown("parameter", name, defaults)
+    return {name: like(defaults[name], name, value) for name, value in parameters.items()}
+
+
+def _execute(notebook: Any, parameters: dict[str, Any], folder: Path, output: Path) -> _CellError | None:
+    """Run a notebook in `folder`, write it with its outputs to `output`, and return what stopped it."""
+    notebook.metadata.kernelspec = {"name": "python3", "language": "python", "display_name": "Python 3"}
+    source = output.with_name("in.ipynb")
+    _nbformat.write(notebook, source)
+    logging.getLogger("papermill").setLevel(logging.CRITICAL)
+    try:
+        papermill.execute_notebook(
+            source,
+            output,
+            parameters,
+            cwd=folder,
+            progress_bar=False,
+            request_save_on_cell_execute=False,
+            kernel_manager_class=_OwnKernelManager,
+            extra_arguments=["--log-level=CRITICAL"],
         )
-    return {name: like(defaults[name], name, value) for name, value in given.items()}
+    except papermill.PapermillExecutionError as error:
+        return _CellError(error.ename, error.evalue)
+    except DeadKernelError:
+        return _CellError("DeadKernelError", "the kernel died")
+    return None
+
+
+def _file_beside_notebook(notebook: Path, cwd: Path, message: str) -> str:
+    """Return a file or module that an error names and that only the notebook's own folder has, if any."""
+    text = without_folder(message, cwd)
+    quoted = re.findall(r"""['"]([^'"\n]+)['"]""", text)
+    modules = [f"{name}.py" for name in quoted]
+    words = [word.rstrip(".,:;") for word in text.split()]
+    paths = [word for word in words if re.search(r"[./\\]", word)]
+    return only_in(notebook.absolute().parent, cwd, (*quoted, *modules, *paths))
+
+
+def _explain(error: _CellError, notebook: Path, cwd: Path) -> str:
+    """Return the message for a notebook that has stopped, with a hint if it ran in the wrong folder."""
+    if error.type_name == LabError.__name__:
+        message = error.message
+    else:
+        message = f"{notebook.name} stopped: {error.type_name}: {error.message}"
+    if notebook.parent != NOTEBOOKS and (name := _file_beside_notebook(notebook, cwd, error.message)):
+        home = notebook.absolute().parent
+        hint = f'It ran in {cwd}, but {name} lies beside the notebook: add --cwd "{home}"'
+        return f"{message.rstrip('.')}. {hint}"
+    return message
 
 
 def run_notebook(
@@ -86,41 +138,26 @@ def run_notebook(
     cwd: Path | None = None,
     overwrite: bool = False,
 ) -> str:
-    """Returns what was found, if the notebook was told to fail on that. The page is written either way."""
+    """Run a notebook, and return what it found if it was told to fail on that, or else nothing.
+
+    Any other error in it raises LabError. The page `html` is written in every case.
+    """
     notebook, folder = read_notebook(path), outputs.expanded(cwd or ".").absolute()
     if not folder.is_dir():
         raise LabError(f"--cwd needs a folder, and {cwd} is none")
-    typed = _typed(notebook, parameters)
-    if html and html.suffix.lower() not in (".html", ".htm"):
-        raise LabError(f"--html needs a name that ends with .html, not {html.name}")
+    typed = _typed_parameters(notebook, parameters)
     if html:
+        if html.suffix.lower() not in (".html", ".htm"):
+            raise LabError(f"--html needs a name that ends with .html, not {html.name}")
         outputs.checked_report(html, overwrite)
-    notebook.metadata.kernelspec = {"name": "python3", "language": "python", "display_name": "Python 3"}
-    logging.getLogger("papermill").setLevel(logging.CRITICAL)
-    failure = kind = ""
     with working(f"Running {path.name}"), tempfile.TemporaryDirectory() as scratch:
-        source, output = Path(scratch, "in.ipynb"), Path(scratch, "out.ipynb")
-        _nbformat.write(notebook, source)
-        try:
-            papermill.execute_notebook(
-                source,
-                output,
-                typed,
-                cwd=folder,
-                progress_bar=False,
-                request_save_on_cell_execute=False,
-                kernel_manager_class=_ThisPython,
-                extra_arguments=["--log-level=CRITICAL"],
-            )
-        except papermill.PapermillExecutionError as error:
-            kind, failure = error.ename, error.evalue
-        except DeadKernelError:
-            kind, failure = "DeadKernelError", "the kernel died"
+        output = Path(scratch, "out.ipynb")
+        error = _execute(notebook, typed, folder, output)
         if html:
             origin = f"Run on {platform.system()} {platform.machine()}, {date.today()}."
             outputs.replace(html, exported(read_notebook(output), path.stem, redact, origin)[0])
-    if kind and kind != FindingError.__name__:
-        said = failure if kind == LabError.__name__ else f"{path.name} stopped: {kind}: {failure}"
-        hint = "" if path.parent == NOTEBOOKS else _beside(path, folder, failure)
-        raise LabError(said.rstrip(".") + hint if hint else said)
-    return failure
+    if error is None:
+        return ""
+    if error.type_name == FindingError.__name__:
+        return error.message
+    raise LabError(_explain(error, path, folder))

@@ -1,4 +1,4 @@
-"""`rocmlab.start`: the front door. It asks what the user has, and does it in place."""
+"""`rocmlab.start`: the start page. The user chooses a Python and one of three tasks, which runs in place."""
 
 from __future__ import annotations
 
@@ -6,47 +6,140 @@ import os
 import re
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import ipywidgets as widgets
+import traitlets
 from markupsafe import Markup
 
 from rocmlab.api.answer_files import Investigation
-from rocmlab.api.doctor import checkup, doctor
-from rocmlab.api.sweeps import PathLike
+from rocmlab.api.doctor import check_installation, doctor
+from rocmlab.diagnosis.result import Diagnosis
 from rocmlab.engine import remembered
 from rocmlab.engine.installations import Installation, described, installations
 from rocmlab.engine.interpreter import VARIABLE, find_python, unquoted
-from rocmlab.engine.pool import TIMEOUT_S, parse_device
-from rocmlab.lab.investigation_form import Form
+from rocmlab.engine.pool import parse_device
+from rocmlab.engine.stop import Stop
+from rocmlab.investigation.investigate.answer import Answer
+from rocmlab.investigation.investigate.request import InvestigateRequest
+from rocmlab.investigation.program.request import PathLike
+from rocmlab.lab.investigation_form import InvestigationForm
 from rocmlab.lab.paste_box import PasteBox
-from rocmlab.lab.start_page_screen import DoorScreen, GpuReport, lead_after, note_on
-from rocmlab.lab.task import Task
-from rocmlab.lab.task_screen import TaskScreen
+from rocmlab.lab.task_pane import TaskPane, TaskScreen
 from rocmlab.lab.widgets.output import LiveOutput
+from rocmlab.lab.widgets.parts import (
+    JavaScriptWidget,
+    banner_html,
+    box,
+    button,
+    macros,
+    problem_html,
+    show_if,
+)
 from rocmlab.lab.workspace import remember_python
+from rocmlab.model import defaults
 from rocmlab.model.errors import LabError
 from rocmlab.views.diagnosis import LogDiagnosis
 from rocmlab.views.doctor import DoctorReport
 from rocmlab.views.progress import unattended
 from rocmlab.views.view import View
 
+TASK_LABELS = {  # each task's title, and when to choose it
+    "check": ("Check my GPU", "I am not sure that PyTorch and my GPU work together."),
+    "explain": ("Explain this error", "I have an error message, or a log."),
+    "investigate": ("Investigate my program", "It dies, gives NaN or black images, or crawls."),
+}
+_NO_GPU = "No GPU was checked."
+_WHY_NO_GPU = (
+    "What follows is about the CPU. If you have a GPU, test the Python that runs your program on it."
+)
+_TEMPLATE = Path(__file__).with_suffix(".html.j2")
 
-class _Check(Task[DoctorReport]):
-    def __init__(self, device: str | None, changed: Callable[[], None]) -> None:
-        self.python, self._device = "", device
-        self.screen = TaskScreen(stop=self.stop, start=("Check again", self.start))
-        super().__init__(changed)
+
+class GpuReport(DoctorReport):
+    """The doctor's report for someone who asked about a GPU, and must not take a sound CPU for the answer."""
+
+    def view(self) -> View:
+        view = super().view()
+        has_checked_a_gpu = any(check.run and check.run[1].kind != "cpu" for check in self.checks)
+        if has_checked_a_gpu or not self.healthy:
+            return view
+        warning = banner_html("warn", _NO_GPU, remarks=(_WHY_NO_GPU,))
+        return replace(view, parts=(warning, *view.parts), caveat=_NO_GPU)
+
+
+class _GpuCheck(TaskPane[DoctorReport]):
+    """The task that runs the doctor under `python`."""
+
+    def __init__(self, device: str | None, on_change: Callable[[], None]) -> None:
+        self.python = ""
+        self._device = device
+        super().__init__(TaskScreen(on_stop=self.stop, start=("Check again", self.start)), on_change)
 
     def start(self) -> None:
         if not self.running:
-            check = partial(checkup, self.python, self._device, TIMEOUT_S, self._say)
-            self._begin("Starting", lambda stop: GpuReport(**vars(check(stop))))
+            self._begin("Starting", partial(self._check, self.python))
+
+    def _check(self, python: str, stop: Stop) -> GpuReport:
+        return GpuReport(**vars(check_installation(python, self._device, defaults.TIMEOUT_S, stop)))
+
+
+class NextTaskAdvice(NamedTuple):
+    """What to do after a task's answer, with a button for each of `tasks`."""
+
+    text: str
+    tasks: tuple[str, ...] = ()
+
+
+def _advice_after_diagnosis(diagnosis: Diagnosis) -> NextTaskAdvice:
+    if any(finding.severity == "error" for finding in diagnosis.findings):
+        text = "See whether this machine has that fault, or whether a fix has worked."
+        return NextTaskAdvice(text, ("check",))
+    if diagnosis.symptom is None:
+        text = "The text alone does not give the cause. Running things may."
+        return NextTaskAdvice(text, ("investigate", "check"))
+    if diagnosis.symptom.asks_doctor:
+        return NextTaskAdvice("With this symptom, check the installation first.", ("check", "investigate"))
+    text = "With this symptom, watch the program run, to find the call."
+    return NextTaskAdvice(text, ("investigate", "check"))
+
+
+def advice_after(answer: DoctorReport | Diagnosis | Answer) -> NextTaskAdvice | None:
+    """Return where a task's answer leads, or None if it says all that there is to do."""
+    if isinstance(answer, Diagnosis):
+        return _advice_after_diagnosis(answer)
+    if isinstance(answer, DoctorReport):
+        if answer.healthy:
+            text = "If your program still fails, watch it run, or paste its error."
+            return NextTaskAdvice(text, ("investigate", "explain"))
+        text = "Mend the first problem above, then press Check again. The others often follow from it."
+        return NextTaskAdvice(text)
+    if answer.outcome in ("setup", "unknown"):
+        return NextTaskAdvice("The installation may be at fault.", ("check",))
+    return None
+
+
+def _note_on_choice(chosen: Installation | None, listed: Sequence[Installation], is_remembered: bool) -> str:
+    """Return the line below the list of Pythons, which may be empty."""
+    notes = []
+    if is_remembered:
+        notes.append("Remembered: the other notebooks here test this Python too.")
+    with_rocm = [installation for installation in listed if installation.build.startswith("ROCm")]
+    if chosen and chosen not in with_rocm:
+        no_amd_gpu = "The chosen Python cannot use an AMD GPU. If you have one"
+        if with_rocm:
+            notes.append(f"{no_amd_gpu}, choose a Python that is marked ROCm.")
+        elif chosen.build == "CPU":
+            notes.append(f"{no_amd_gpu}, name the Python that has your ROCm torch.")
+    return " ".join(notes)
 
 
 def _python_at(typed: str) -> str:
+    """Return the Python that a typed path or folder names. Raise LabError if it names none."""
     try:
         python = find_python(typed)
     except LabError:
@@ -57,114 +150,181 @@ def _python_at(typed: str) -> str:
     return python
 
 
-class Door:
-    """`checkup`, `diagnosis` and `investigation` are the last answers of its three tasks, or None."""
+class _HtmlWithButtons(JavaScriptWidget):
+    """HTML in which each button has a value, which `on_press` gets."""
+
+    script = Path(__file__).with_suffix(".js")
+    html = traitlets.Unicode().tag(sync=True)
+
+    def __init__(self, on_press: Callable[[str], None]) -> None:
+        super().__init__()
+        self.on_msg(lambda _, value, buffers: on_press(value))
+
+
+class _StartPageScreen:
+    """The list of Pythons, the tabs of the tasks, the open task's pane, and the advice below it."""
+
+    def __init__(
+        self, panes: Mapping[str, Any], on_choose: Callable[[str], None], on_open: Callable[[str], None]
+    ) -> None:
+        self._panes, self._on_choose = panes, on_choose
+        self._pythons = _HtmlWithButtons(on_choose)
+        self._tabs = _HtmlWithButtons(on_open)
+        self._advice = _HtmlWithButtons(on_open).add_class("rl-next-holder")
+        self.problem = widgets.HTML()
+        hint = "Not listed? Type or paste a Python, or a folder such as ComfyUI's"
+        self.typed = widgets.Text(placeholder=hint, continuous_update=False)
+        self.typed.observe(lambda change: self._choose_typed(), "value")
+        other_python = box(self.typed, button("Use this", self._choose_typed), kind="other")
+        parts = (self._pythons, other_python, self.problem, self._tabs, *panes.values(), self._advice)
+        self.widget = box(*parts, kind="stack").add_class("rl-start-page")
+
+    def _choose_typed(self) -> None:
+        if self.typed.value.strip():
+            self._on_choose(self.typed.value)
+
+    def accept_python(self) -> None:
+        self.typed.value = self.problem.value = ""
+
+    def refuse_python(self, reason: str) -> None:
+        self.problem.value = problem_html(reason)
+
+    def draw_pythons(self, listed: Sequence[Installation], chosen: Installation | None, note: str) -> None:
+        self._pythons.html = macros(_TEMPLATE).pythons(listed, chosen, note)
+
+    def draw_tasks(
+        self, opened: str, running: Sequence[str], answered: Sequence[str], advice: NextTaskAdvice | None
+    ) -> None:
+        self._tabs.html = macros(_TEMPLATE).tabs(TASK_LABELS, opened, running, answered)
+        self._advice.html = macros(_TEMPLATE).next_task(TASK_LABELS, advice)
+        for name, pane in self._panes.items():
+            show_if(name == opened, pane)
+
+
+class StartPage:
+    """The start page. `checkup`, `diagnosis` and `investigation` are its tasks' last answers, or None."""
 
     def __init__(self, python: PathLike | None, device: str | None) -> None:
-        self._check = _Check(device, partial(self._changed, "check"))
-        self._box = PasteBox(changed=partial(self._changed, "explain"))
-        self._form = Form({"device": device}, partial(self._changed, "investigate"))
-        self._tasks: dict[str, Task[Any]] = {
+        self._check = _GpuCheck(device, partial(self._task_changed, "check"))
+        self._box = PasteBox(on_change=partial(self._task_changed, "explain"))
+        self._form = InvestigationForm(
+            InvestigateRequest(device=device), partial(self._task_changed, "investigate")
+        )
+        self._tasks: dict[str, TaskPane[Any]] = {
             "check": self._check,
             "explain": self._box,
             "investigate": self._form,
         }
-        self._opened, self._lock = "", threading.RLock()
-        self._answers: dict[str, View] = {}  # the newest first
-        self._found = [described(sys.executable, "rocmlab's own")]
-        self._chosen: Installation | None = None
-        self._remembered = False
+        self._lock = threading.RLock()
+        self._open_task = ""
+        self._answer_views: dict[str, View] = {}  # by their task, the newest first
+        labs_own = described(sys.executable, "rocmlab's own")
+        self._listed = {labs_own.python: labs_own}
+        self._chosen_python = ""
+        self._is_remembered = False
         panes = {name: task.screen.widget for name, task in self._tasks.items()}
-        self._screen = DoorScreen(panes, self._choose, self._open)
-        absent = "The front door appears here in JupyterLab."
-        self._output = LiveOutput(self._screen.widget, absent=absent, on_close=self.close)
+        self._screen = _StartPageScreen(panes, self._choose_python, self._open)
+        self._output = LiveOutput(
+            self._screen.widget, placeholder="The start page appears here in JupyterLab.", on_close=self.close
+        )
         try:
-            self._use(find_python(python), "the lab's choice")
-        except LabError as error:
-            self._check.python = self._form.given["python"] = str(python or "")
-            self._screen.refuse(str(error))
+            self._use_python(find_python(python), "the lab's choice")
+        except LabError as error:  # each task then fails in the same way, and does not test another Python
+            self._check.python = str(python or "")
+            self._form.use_python(str(python or ""))
+            self._screen.refuse_python(str(error))
         self._draw()
-        threading.Thread(target=self._look, daemon=True).start()
+        threading.Thread(target=self._list_installations, daemon=True).start()
 
     @property
     def checkup(self) -> DoctorReport | None:
-        return self._check.outcome
+        """The answer of "Check my GPU"."""
+        return self._check.answer
 
     @property
     def diagnosis(self) -> LogDiagnosis | None:
-        return self._box.outcome
+        """The answer of "Explain this error"."""
+        return self._box.answer
 
     @property
     def investigation(self) -> Investigation | None:
-        return self._form.outcome
+        """The answer of "Investigate my program"."""
+        return self._form.answer
 
-    def _look(self) -> None:
-        for found in installations():
+    def _list_installations(self) -> None:
+        """Add each Python on this machine to the list, as it is found."""
+        for installation in installations():
             with self._lock:
-                known = {one.python: one for one in self._found}
-                self._found = list({**known, found.python: found}.values())
-                if self._chosen and self._chosen.python == found.python:
-                    self._chosen = found
+                self._listed[installation.python] = installation
                 self._draw()
 
-    def _use(self, python: str, origin: str) -> None:
+    def _use_python(self, python: str, origin: str) -> None:
+        """Have the tasks test `python`. `origin` is its name in the list, unless it has one there already."""
         with self._lock:
-            known = {one.python: one for one in self._found}
-            self._chosen = described(python, known[python].origin if python in known else origin)
-            self._found = list({**known, python: self._chosen}.values())
-        self._form.given["python"] = python
-        self._form.suggest(self._chosen.script)
-        if python != self._check.python:  # its answer was about the other one
+            if python in self._listed:
+                origin = self._listed[python].origin
+            self._listed[python] = installation = described(python, origin)
+            self._chosen_python = python
+        self._form.use_python(python)
+        self._form.suggest_script(installation.script)
+        if python != self._check.python:  # the check's answer was about the other one
             self._check.python = python
             self._check.clear()
-            if self._opened == "check":
+            if self._open_task == "check":
                 self._check.start()
 
-    def _choose(self, typed: str) -> None:
+    def _choose_python(self, typed: str) -> None:
+        """Use the Python that the user has clicked or typed, and remember it for the folder's notebooks."""
         try:
             python = _python_at(typed)
-            self._screen.accept()
-            self._use(python, "typed")
-            self._remembered = False
+            self._screen.accept_python()
+            self._use_python(python, "typed")
+            self._is_remembered = False
             remember_python(remembered.lab_folder() or Path.cwd(), python)
             os.environ.pop(VARIABLE, None)  # it would outrank the choice in this kernel
-            self._remembered = True
+            self._is_remembered = True
         except LabError as error:
-            self._screen.refuse(str(error))
+            self._screen.refuse_python(str(error))
         self._draw()
 
     def _open(self, name: str) -> None:
-        self._opened = name
+        self._open_task = name
         if name == "check" and not self.checkup:
             self._check.start()
         self._draw()
 
-    def _changed(self, name: str) -> None:
+    def _task_changed(self, name: str) -> None:
+        """Bring the saved copy and the tabs into line with a task that has started or ended."""
         with self._lock:
-            view = self._tasks[name].shown
-            if view or name in self._answers:
-                others = {task: answer for task, answer in self._answers.items() if task != name}
-                self._answers = {name: view, **others} if view else others
-                self._output.keep(*self._answers.values())
+            view = self._tasks[name].answer_view
+            if view or name in self._answer_views:
+                others = {task: other for task, other in self._answer_views.items() if task != name}
+                self._answer_views = {name: view, **others} if view else others
+                self._output.save_copy(*self._answer_views.values())
             self._draw()
 
     def _draw(self) -> None:
         with self._lock:
-            task = self._tasks.get(self._opened)
-            running = [name for name, one in self._tasks.items() if one.running]
-            lead = lead_after(task.outcome) if task and task.outcome else None
-            note = note_on(self._chosen, self._found, self._remembered)
-            self._screen.draw_pythons(self._found, self._chosen, note)
-            self._screen.draw_tasks(self._opened, running, list(self._answers), lead)
+            listed, chosen = list(self._listed.values()), self._listed.get(self._chosen_python)
+            self._screen.draw_pythons(listed, chosen, _note_on_choice(chosen, listed, self._is_remembered))
+            running = [name for name, task in self._tasks.items() if task.running]
+            answer = self._tasks[self._open_task].answer if self._open_task in self._tasks else None
+            advice = advice_after(answer) if answer else None
+            self._screen.draw_tasks(self._open_task, running, list(self._answer_views), advice)
 
     def view(self) -> View:
-        """The worst of its answers, for `rocmlab.gate`."""
-        nothing = "Nothing has been checked yet."
-        empty = View(nothing, (Markup("<p>{}</p>").format(nothing),), gaps=("nothing has been checked",))
-        views = self._answers.values()
-        return max(views, key=lambda v: (v.finding and not v.minor, v.finding, bool(v.gaps)), default=empty)
+        """Return the worst of its answers, for `rocmlab.gate`. With none, it is incomplete."""
+        if not self._answer_views:
+            nothing = "Nothing has been checked yet."
+            return View(nothing, (Markup("<p>{}</p>").format(nothing),), gaps=("nothing has been checked",))
+
+        def severity(view: View) -> tuple[bool, ...]:
+            return view.finding and not view.minor, view.finding, bool(view.gaps)
+
+        return max(self._answer_views.values(), key=severity)
 
     def close(self) -> None:
+        """End whatever its tasks are running."""
         for task in self._tasks.values():
             task.close()
 
@@ -172,11 +332,13 @@ class Door:
         self._output.display()
 
 
-def start(*, python: PathLike | None = None, device: str | None = None) -> Door | DoctorReport:
-    """The front door: choose a Python; then check the GPU, explain an error or investigate a program.
+def start(*, python: PathLike | None = None, device: str | None = None) -> StartPage | DoctorReport:
+    """Return the start page: choose a Python; then check the GPU, explain an error or investigate a program.
 
     A Python that is chosen there is remembered for the other notebooks of the folder. Under papermill nobody
     can choose, so this checks the GPU, as `rocmlab.doctor` does.
     """
     parse_device(device)
-    return GpuReport(**vars(doctor(python=python, device=device))) if unattended() else Door(python, device)
+    if unattended():
+        return GpuReport(**vars(doctor(python=python, device=device)))
+    return StartPage(python, device)

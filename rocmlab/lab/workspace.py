@@ -13,7 +13,7 @@ from rocmlab.engine import interpreter, outputs, remembered
 from rocmlab.model.errors import LabError
 from rocmlab.model.resources import NOTEBOOKS
 
-_LEDGER = ".rocmlab-copies.json"  # the digest of each notebook as it was copied
+_DIGESTS = ".rocmlab-copies.json"  # the digest of each notebook as it was copied
 
 
 def _digest(path: Path) -> str:
@@ -21,39 +21,35 @@ def _digest(path: Path) -> str:
 
 
 def copy_notebooks(folder: Path) -> list[str]:
-    """Bring `folder` up to date. Returns the notebooks that were left alone because the user changed them."""
+    """Bring `folder` up to date. Return the notebooks that were left alone because the user changed them."""
     folder.mkdir(parents=True, exist_ok=True)
-    copied: dict[str, str] = {}
+    digests: dict[str, str] = {}
     with suppress(OSError, ValueError, TypeError):
-        copied.update(json.loads((folder / _LEDGER).read_bytes()))
-    kept = []
+        digests.update(json.loads((folder / _DIGESTS).read_bytes()))
+    changed_by_user = []
     for source in sorted(NOTEBOOKS.glob("*.ipynb")):
         target = folder / source.name
-        if target.exists() and _digest(target) not in (copied.get(source.name), _digest(source)):
-            kept.append(source.name)
+        if target.exists() and _digest(target) not in (digests.get(source.name), _digest(source)):
+            changed_by_user.append(source.name)
         else:
             outputs.replace(target, source.read_bytes())
-            copied[source.name] = _digest(source)
-    outputs.replace(folder / _LEDGER, json.dumps(copied, indent=1))
-    return kept
+            digests[source.name] = _digest(source)
+    outputs.replace(folder / _DIGESTS, json.dumps(digests, indent=1))
+    return changed_by_user
 
 
 def remember_python(folder: Path, python: str) -> None:
-    """From now on, the notebooks in `folder` test `python` unless they are told otherwise."""
+    """Have the notebooks in `folder` test `python` from now on, unless they are told otherwise."""
     remembered.write(folder, python)
 
 
-def remembered_python(folder: Path) -> str | None:
-    """It may be gone since."""
-    found = remembered.read(folder)
-    return found.python if found else None
+def _is_python_named(option: str | None) -> bool:
+    """Return whether the user has named a Python for this command, by its option or by the variable."""
+    return bool(option or os.environ.get(interpreter.VARIABLE))
 
 
-def _is_told(given: str | None) -> bool:
-    return bool(given or os.environ.get(interpreter.VARIABLE))
-
-
-def _recalled(folder: Path, python: str) -> str:
+def _announce_remembered(folder: Path, python: str) -> str:
+    """Return a line that says which Python the folder remembers. Raise LabError if that one is gone."""
     if not Path(python).is_file():
         raise LabError(
             f"the Python that {folder} remembers, {python}, is gone;"
@@ -62,27 +58,35 @@ def _recalled(folder: Path, python: str) -> str:
     return f"Testing {python}, which {folder} remembers; --python chooses another."
 
 
-def prepare_lab(folder: Path, given: str | None) -> str:
-    """Settle the Python that the kernels of this lab test. Returns what to say of it."""
+def prepare_lab(folder: Path, option: str | None) -> str:
+    """Settle the Python that the kernels of this lab test, and return what to say of it, if anything.
+
+    `option` is the value of --python. One that is named now comes first, then one that the user chose
+    earlier, and then the default.
+    """
     os.environ.pop(remembered.LAB, None)  # another lab's, if this one is started in its terminal
-    known, told = remembered.read(folder), _is_told(given)
-    found = interpreter.find_python(given) if told or not (known and known.chosen) else sys.executable
+    earlier, is_named = remembered.read(folder), _is_python_named(option)
+    keeps_earlier_choice = earlier is not None and earlier.chosen and not is_named
+    python = sys.executable if keeps_earlier_choice else interpreter.find_python(option)
     os.environ.pop(interpreter.VARIABLE, None)  # it would outweigh a choice made in start_here
     os.environ[remembered.LAB] = str(folder.resolve())
-    if told or found != sys.executable:
-        remembered.write(folder, found, chosen=bool(given))
-        return f"Testing {found}; {folder} remembers it." if told else ""
+    if is_named or python != sys.executable:
+        remembered.write(folder, python, chosen=bool(option))
+        return f"Testing {python}; {folder} remembers it." if is_named else ""
+    if not earlier:
+        return ""
     try:
-        return _recalled(folder, known.python) if known else ""
+        return _announce_remembered(folder, earlier.python)
     except LabError as error:  # the lab still opens, since another can be chosen there
         return f"Warning: {error}."
 
 
-def prepare_run(notebook: Path, given: str | None) -> str:
-    """Settle the Python that one run of `notebook` tests. Returns what to say of it."""
+def prepare_run(notebook: Path, option: str | None) -> str:
+    """Settle the Python that one run of `notebook` tests, and return what to say of it, if anything."""
     folder = notebook.absolute().parent
-    python = None if _is_told(given) else remembered_python(folder)
-    said = _recalled(folder, python) if python else ""
-    # A kernel's default is its own.
-    os.environ[interpreter.VARIABLE] = interpreter.find_python(python or given)
-    return said
+    python, message = option, ""
+    if not _is_python_named(option) and (earlier := remembered.read(folder)):
+        python = earlier.python
+        message = _announce_remembered(folder, python)
+    os.environ[interpreter.VARIABLE] = interpreter.find_python(python)  # else the kernel would test its own
+    return message

@@ -7,6 +7,8 @@ from typing import Any
 
 
 def current_kernel() -> Any:
-    """None outside a notebook."""
+    """Return the kernel that this code runs in, or None outside a notebook."""
     ipython = sys.modules.get("IPython")
-    return getattr(ipython and ipython.get_ipython(), "kernel", None)
+    if ipython is None:
+        return None
+    return getattr(ipython.get_ipython(), "kernel", None)

@@ -5,6 +5,8 @@ import pytest
 import rocmlab
 from rocmlab.diagnosis.examples import examples
 
+pytestmark = pytest.mark.quick
+
 LOG = "RuntimeError: HIP error: invalid device function"
 
 
@@ -83,6 +85,7 @@ def test_a_missing_file_is_not_a_healthy_log(name):
         ({"source": "missing.log"}, "cannot read missing.log"),
         ({"source": 3}, "not int"),
         ({"source": LOG, "shell": "fish"}, "unknown shell"),
+        ({"shell": "fish"}, "unknown shell"),
         ({"source": LOG, "example": "batchnorm"}, "not both"),
         ({"example": "nope"}, "unknown example"),
     ],
@@ -93,11 +96,13 @@ def test_bad_arguments(arguments, reason):
 
 
 def test_the_examples_say_what_they_are():
-    found = {name: rocmlab.diagnose(example=name) for name in examples()}
-    assert all("written example" in str(diagnosis) for diagnosis in found.values())
-    assert found["batchnorm"].findings[0].id == "miopen-missing-std-headers-windows"
+    diagnoses = {name: rocmlab.diagnose(example=name) for name in examples()}
+    assert all("written example" in str(diagnosis) for diagnosis in diagnoses.values())
+    assert diagnoses["batchnorm"].findings[0].id == "miopen-missing-std-headers-windows"
     causeless = {
-        name: one.symptom and one.symptom.id for name, one in found.items() if not one.view().finding
+        name: diagnosis.symptom and diagnosis.symptom.id
+        for name, diagnosis in diagnoses.items()
+        if not diagnosis.view().finding
     }
     assert causeless == {"memory-fault": "gpu-memory-fault", "shape-mismatch": None}
 

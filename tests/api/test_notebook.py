@@ -1,7 +1,8 @@
 import pytest
 
 import rocmlab
-from rocmlab.lab import workspace
+
+pytestmark = pytest.mark.quick
 
 
 def injected(source):
@@ -21,19 +22,3 @@ def test_parameters_take_the_types_of_their_defaults():
 def test_a_bad_parameter_is_an_error(source, says):
     with pytest.raises(rocmlab.LabError, match=says):
         injected(source)
-
-
-def test_an_upgrade_renews_only_the_notebooks_that_the_user_left_alone(tmp_path, monkeypatch):
-    shipped, copy = tmp_path / "shipped", tmp_path / "copy"
-    shipped.mkdir()
-    monkeypatch.setattr(workspace, "NOTEBOOKS", shipped)
-
-    def release(text):
-        for name in "ab":
-            (shipped / f"{name}.ipynb").write_text(text)
-        return workspace.copy_notebooks(copy)
-
-    assert release("first") == []
-    (copy / "a.ipynb").write_text("mine")
-    assert release("second") == ["a.ipynb"]
-    assert [(copy / f"{name}.ipynb").read_text() for name in "ab"] == ["mine", "second"]

@@ -72,7 +72,7 @@ def gets_the_browsers_menu(page, field):
 
 def test_each_task_leads_to_the_next_and_its_answer_is_saved(run_all, browser, home):
     page = run_all("/lab/tree/start_here.ipynb", height=720)
-    door, task = page.locator(".rl-door"), page.locator(".rl-task:visible")
+    door, task = page.locator(".rl-start-page"), page.locator(".rl-task:visible")
     door.get_by_role("tab", name="Explain this error").wait_for()
     expect(door.get_by_role("tab", name="Explain this error")).to_be_in_viewport()
 
@@ -89,7 +89,7 @@ def test_each_task_leads_to_the_next_and_its_answer_is_saved(run_all, browser, h
     task.get_by_role("button", name="Investigate").click()
     task.locator('.rl-answer:has-text("overflows")').wait_for()  # so it has found data/x.txt
     assert f"in the layer {MARKUP} (Linear)" in task.locator(".rl-answer").inner_text()
-    page.wait_for_function("document.querySelectorAll('.rl-door .gtitle').length == 3")
+    page.wait_for_function("document.querySelectorAll('.rl-start-page .gtitle').length == 3")
     assert MARKUP in task.locator(".annotation-text").first.text_content()
     assert door.locator("img").count() == 0
     assert task.get_by_role("button", name="Share").is_visible()

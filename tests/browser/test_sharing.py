@@ -16,9 +16,9 @@ PRIVATE_LOG = LOG.replace("HIP error", r"C:\Users\jbloggs\ComfyUI\main.py: HIP e
 SOURCE = 'print("<b>&amp; é $x$")\n\n\tend\n'
 KEPT = """
 from rocmlab.lab.widgets.output import LiveOutput
-output = LiveOutput(absent="No form.")
+output = LiveOutput(placeholder="No form.")
 output.display()
-output.keep(View("Kept", ({"data": [{"y": [1, 2], "mode": "markers"}]},), finding=True))
+output.save_copy(View("Kept", ({"data": [{"y": [1, 2], "mode": "markers"}]},), finding=True))
 """
 BARS = """
 import sys

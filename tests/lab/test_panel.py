@@ -1,9 +1,12 @@
+"""The panel, driven through its widgets without a browser."""
+
 import html
 import re
 import subprocess
 import sys
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import psutil
 import pytest
@@ -12,7 +15,7 @@ import rocmlab
 from rocmlab.engine.plan import expand
 from rocmlab.knowledge.variables import env_grid
 from rocmlab.lab.panel.selection import Selection
-from rocmlab.lab.panel.variables import read_setting
+from rocmlab.lab.panel.toggles import parse_variable
 from tests.faults import NATIVE_HANG, before_batch_norm
 from tests.impacts import run_of
 from tests.programs import COUNT, runs_made
@@ -34,6 +37,7 @@ def explore(tmp_path, monkeypatch):
 
 
 def press(panel, name, text=""):
+    """Press a button, wait for its work, and return the HTML that it shows."""
     steps = panel._screen.steps
     if text:
         steps.fields[name].value = str(text)
@@ -49,21 +53,21 @@ def python_of(panel):
     return html.unescape(re.search(r"<pre>(.*)</pre>", panel._screen.code.value, re.S)[1])
 
 
+@pytest.mark.quick
 def test_fifty_quick_toggles_end_on_the_last_state_and_its_python_repeats_it(explore):
     before = set(psutil.Process().children(recursive=True))
     panel = explore()
-    rows = panel._screen.controls.rows
+    rows = panel._screen.toggles.rows
     for turn in range(50):
         chip = (rows["layout"].chips["channels_last"], rows["dtype"].chips["float64"])[turn % 2]
         chip.value = not chip.value
-        time.sleep(0.02)
-    panel._screen.controls.variables.rows["PYTORCH_MIOPEN_SUGGEST_NHWC"].chips["1"].value = True
+        time.sleep(0.02)  # the pace of the clicks, so that some arrive while a sweep is running
+    panel._screen.toggles.variables.rows["PYTORCH_MIOPEN_SUGGEST_NHWC"].chips["1"].value = True
     run = panel.wait()
     assert len(run.results) == 8
     assert all(result.verdict == "pass" and result.latency for result in run.results)
     assert (
-        "read only on ROCm"
-        in panel._screen.controls.variables.rows["PYTORCH_MIOPEN_SUGGEST_NHWC"]._mark.value
+        "read only on ROCm" in panel._screen.toggles.variables.rows["PYTORCH_MIOPEN_SUGGEST_NHWC"].badge.value
     )
 
     code = python_of(panel).removeprefix("rocmlab.")
@@ -71,11 +75,11 @@ def test_fifty_quick_toggles_end_on_the_last_state_and_its_python_repeats_it(exp
     assert cases == [result.case for result in run.results]
 
     rows["mode"].chips["train"].value = False
-    assert rows["mode"].value == ["train"]
+    assert rows["mode"].values == ["train"]
     rows["shape"].field.value = "1x4"
     assert "one value per channel" in panel._screen.status.problem.value
-    panel._screen.controls.variables.adder.value = "HSA_XNACK=true"
-    assert "0 or 1" in panel._screen.controls.variables.problem.value
+    panel._screen.toggles.variables.adder.value = "HSA_XNACK=true"
+    assert "0 or 1" in panel._screen.toggles.variables.problem.value
     panel.close()
     assert set(psutil.Process().children(recursive=True)) <= before
 
@@ -99,6 +103,7 @@ def test_every_button_takes_a_finding_further(explore, plant, tmp_path):
     assert "PROGRAM.py" in press(panel, "Launcher", tmp_path / "fixed.py")
     assert "contiguous" in (tmp_path / "fixed.py").read_text(encoding="utf-8")
     assert "no NHWC" in press(panel, "Shrink")
+    assert "layout='channels_last'" in html.unescape(panel._screen.steps._shrunk_code.value)
     (tmp_path / "repro.py").write_text("mine")
     assert "repro-2.py" in press(panel, "Script")
     assert (tmp_path / "repro.py").read_text() == "mine"
@@ -111,6 +116,16 @@ def test_every_button_takes_a_finding_further(explore, plant, tmp_path):
     press(panel, "Capture", tmp_path / "my script.py")
     assert [result.case.op for result in panel.run.results] == ["eigh"]
 
+    # The toggles and their Python describe another run, so they go until the user asks for them.
+    screen = panel._screen
+    assert "The calls of my script.py" in screen._title.value
+    assert eval(python_of(panel).removeprefix("rocmlab."), {"capture": Path}) == tmp_path / "my script.py"
+    assert "rl-hidden" in screen.toggles.widget._dom_classes
+    screen._back.click()
+    assert {result.case.op for result in panel.wait().results} == {"batchnorm"}
+    assert python_of(panel).startswith("rocmlab.run(")
+    assert "rl-hidden" not in screen.toggles.widget._dom_classes
+
 
 def test_after_a_gpu_hang_the_panel_asks_before_the_next_setting(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -119,7 +134,7 @@ def test_after_a_gpu_hang_the_panel_asks_before_the_next_setting(tmp_path, monke
     panel = rocmlab.explore("train.py")
     try:
         panel.wait()
-        panel._screen.controls.rows["compile"].chips["off"].value = True
+        panel._screen.toggles.rows["compile"].chips["off"].value = True
         status = panel._screen.status
         until(lambda: "Run it again?" in status.question.value)
         assert runs_made() == 1
@@ -136,8 +151,8 @@ def test_a_script_runs_once_for_each_setting_and_its_buttons_mend_it(tmp_path, m
     panel = rocmlab.explore("train.py", args=["a b"])
     try:
         assert [result.verdict for result in panel.wait().results] == ["error"]
-        assert "only on ROCm" in panel._screen.controls.rows["sdma"]._mark.value
-        panel._screen.controls.rows["compile"].chips["off"].value = True
+        assert "only on ROCm" in panel._screen.toggles.rows["sdma"].badge.value
+        panel._screen.toggles.rows["compile"].chips["off"].value = True
         assert [result.verdict for result in panel.wait().results] == ["error", "pass"]
         assert runs_made() == 2
 
@@ -148,10 +163,16 @@ def test_a_script_runs_once_for_each_setting_and_its_buttons_mend_it(tmp_path, m
         assert "train.py is mended" in press(panel, "Report")
         assert "Wrote" in press(panel, "Launcher")
         assert subprocess.run([sys.executable, "fixed.py"]).returncode == 0
+
+        assert list(panel._screen.steps.buttons) == ["Workaround", "Report", "Launcher", "Compare"]
+        before = runs_made()
+        assert press(panel, "Compare", sys.executable)
+        assert runs_made() == before + 2
     finally:
         panel.close()
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     "typed",
     [
@@ -163,7 +184,7 @@ def test_a_script_runs_once_for_each_setting_and_its_buttons_mend_it(tmp_path, m
     ],
 )
 def test_a_variable_is_read_as_any_shell_sets_it(typed):
-    assert read_setting(typed) == {"MIOPEN_FIND_MODE": ["2"]}
+    assert parse_variable(typed) == {"MIOPEN_FIND_MODE": ["2"]}
 
 
 def test_spaces_after_commas_and_a_capital_x_mean_the_same_everywhere():
@@ -177,6 +198,7 @@ def test_spaces_after_commas_and_a_capital_x_mean_the_same_everywhere():
         assert shapes == [(4, 3, 8, 8), (2, 3, 4, 4)]
 
 
+@pytest.mark.quick
 def test_a_click_selects_the_case_of_the_drawing_that_was_clicked():
     whole, selection = run_of("pass", "pass", "serious"), Selection()
     selection.drew(replace(whole, results=whole.results[1:2]))

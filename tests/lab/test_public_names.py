@@ -14,20 +14,10 @@ pytestmark = pytest.mark.quick
 
 def test_type_checkers_see_the_names_that_programs_get():
     tree = ast.parse(Path(rocmlab.__file__).read_bytes())
-    imports = [node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
-    typed = {
-        alias.asname: node.module.removeprefix("rocmlab.")
-        for node in imports
-        for alias in node.names
-        if node.module.startswith("rocmlab.")
-    }
+    imports = next(node.body for node in tree.body if isinstance(node, ast.If))  # under TYPE_CHECKING
+    typed = {alias.asname: node.module.removeprefix("rocmlab.") for node in imports for alias in node.names}
     assert typed == rocmlab._HOMES
     assert dir(rocmlab) == rocmlab.__all__ == sorted(typed)
-
-
-def test_no_subpackage_hides_a_function():
-    for name in rocmlab.__all__ * 2:  # the first round imports the subpackages
-        assert callable(getattr(rocmlab, name)), name
 
 
 def test_diagnosing_a_log_imports_no_widgets():

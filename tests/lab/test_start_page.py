@@ -1,4 +1,4 @@
-"""The front door and its tasks, without a browser."""
+"""The start page and its tasks, without a browser."""
 
 import gzip
 import sys
@@ -28,6 +28,7 @@ def send(box, data, *, start=0, size=None, id=1):
     until(lambda: not box.running)
 
 
+@pytest.mark.quick
 def test_the_box_joins_slices_and_ignores_stale_ones():
     box, data = PasteBox(), gzip.compress(LOG)
     send(box, data[:9], size=len(data))
@@ -38,6 +39,7 @@ def test_the_box_joins_slices_and_ignores_stale_ones():
     assert box.view().finding and "a.gz" in box.view().parts[0]
 
 
+@pytest.mark.quick
 def test_stop_ends_an_upload():
     box = PasteBox()
     send(box, LOG[:9], size=len(LOG))
@@ -57,24 +59,35 @@ def test_a_refusal_replaces_the_last_answer(data, size, reason):
     assert box.diagnosis is None
 
 
-def test_a_door_that_has_checked_nothing_is_no_pass():
-    door = rocmlab.start()
+@pytest.mark.quick
+def test_a_start_page_that_has_checked_nothing_is_no_pass():
+    page = rocmlab.start()
     with pytest.raises(rocmlab.LabError, match="nothing has been checked"):
-        rocmlab.gate(door, fail=True)
-    send(door._box, b"HIP out of memory")
+        rocmlab.gate(page, fail=True)
+    send(page._box, b"HIP out of memory")
     with pytest.raises(rocmlab.LabError, match="memory"):
-        rocmlab.gate(door, fail=True)
+        rocmlab.gate(page, fail=True)
 
 
+@pytest.mark.quick
 def test_only_a_python_that_the_user_chose_is_remembered(tmp_path):
-    door = rocmlab.start(python=environment(tmp_path / "given"))
+    page = rocmlab.start(python=environment(tmp_path / "given"))
     (other := tmp_path / "run_amd_gpu.bat").touch(0o755)
     for typed, reason in ((other, "is not a Python"), (tmp_path / "gone", "There is no Python at")):
-        door._choose(str(typed))
-        assert reason in door._screen._problem.value
+        page._choose_python(str(typed))
+        assert reason in page._screen.problem.value
     assert remembered.read(tmp_path) is None
-    door._choose(sys.executable)
-    assert remembered.read(tmp_path).python == sys.executable and not door._screen._problem.value
+    page._choose_python(sys.executable)
+    assert remembered.read(tmp_path).python == sys.executable and not page._screen.problem.value
+
+
+@pytest.mark.quick
+def test_the_form_refuses_an_unknown_argument_and_an_empty_script():
+    with pytest.raises(rocmlab.LabError, match="did you mean fail_pattern"):
+        rocmlab.investigation_form("a.py", fail_patern="nan")
+    form = rocmlab.investigation_form()
+    form.start()
+    assert not form.running and "first field" in form.screen.status.problem.value
 
 
 def test_closing_a_form_ends_its_program(tmp_path):
@@ -88,6 +101,10 @@ def test_closing_a_form_ends_its_program(tmp_path):
 
 
 def test_an_investigation_of_an_example_is_labelled():
-    found = rocmlab.investigate(rocmlab.example("flash_only"), calls=1)
-    assert found.view().example and ">Example<" in found.view().parts[0] and "Example: " in repr(found)
+    investigation = rocmlab.investigate(rocmlab.example("flash_only"), calls=1)
+    assert (
+        investigation.view().example
+        and ">Example<" in investigation.view().parts[0]
+        and "Example: " in repr(investigation)
+    )
     assert not program_of(__file__).is_example

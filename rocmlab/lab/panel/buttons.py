@@ -1,266 +1,171 @@
-"""What the panel's buttons do, for an operator and for a program."""
+"""The buttons below a panel's selected case. A new one is a function here, and an entry in `BUTTONS`.
+
+A button's function runs in a thread of the panel. It reports its progress through `engine.activity`, obeys
+`press.stop`, and raises LabError to refuse. What differs between operators and programs is a method of
+`Subject`.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar, Union
+from typing import Any
 
 from markupsafe import Markup
 
 from rocmlab.api.capture import capture_in
-from rocmlab.api.compare import compare, under_each
-from rocmlab.api.issue import issue_for, issue_of
-from rocmlab.api.mending import Mended, search_switches
+from rocmlab.api.compare import compare
 from rocmlab.api.run import Run
 from rocmlab.api.sweeps import RECORDED
-from rocmlab.api.workaround import Workarounds
-from rocmlab.engine import activity, filing
+from rocmlab.engine import filing
 from rocmlab.engine.pool import Options
-from rocmlab.engine.stop import Stop
-from rocmlab.engine.sweep import sweep
-from rocmlab.investigation.evidence import Evidence
-from rocmlab.investigation.program import fixed_py as launcher
-from rocmlab.investigation.program.builds import open_builds
-from rocmlab.investigation.program.cases import once
-from rocmlab.investigation.program.change import Change
 from rocmlab.investigation.program.program import program_of, split_arguments
-from rocmlab.investigation.program.results import ProgramRunner
 from rocmlab.investigation.program.session import Session
 from rocmlab.investigation.repro.script import script
 from rocmlab.investigation.repro.shrink import shrink
-from rocmlab.investigation.search.of_call import akin, search
-from rocmlab.investigation.search.trials import SECONDS
-from rocmlab.lab.panel.subjects import OperatorBench, ProgramBench
-from rocmlab.model.case import Case
-from rocmlab.model.ending import Ending
-from rocmlab.model.errors import LabError
-from rocmlab.model.machine import Machine
-from rocmlab.model.record import RunRecord, calls_among
-from rocmlab.model.result import Result
+from rocmlab.lab.panel.selection import ShrunkCase
+from rocmlab.lab.panel.subjects import ButtonPress, OperatorSubject, ProgramSubject, Subject, require_call
 from rocmlab.views import script as script_view
 from rocmlab.views import shrink as shrink_view
-from rocmlab.views.program_search import launcher_view
-from rocmlab.views.summary import count
 from rocmlab.views.view import View, code
 
-Found = TypeVar("Found")
-
 
 @dataclass(frozen=True)
-class Chosen:
-    """What was selected when a button was pressed."""
-
-    run: Run  # in the grid
-    result: Result
-    swept: Result  # its cell there, which it may have been shrunk from
-    own: RunRecord  # the run that `result` is in
-    report: Callable[[str, int, int], None]  # the step's progress
-
-    @property
-    def machine(self) -> Machine:
-        return self.run.machine_of(self.result)
-
-
-@dataclass(frozen=True)
-class Captured:
-    """It takes the place of the toggles and their run."""
+class OtherRun:
+    """A run that takes the place of the toggles and their run."""
 
     run: Run
     title: str
-    code: str
+    python_code: str
+
+
+ButtonOutput = View | ShrunkCase | OtherRun  # a View is shown below the buttons
 
 
 @dataclass(frozen=True)
-class Shrunk:
-    run: RunRecord  # its first case becomes the selected one
-    view: View
+class PanelButton:
+    """One entry of the table of buttons."""
 
-
-Outcome = Union[View, Captured, Shrunk]
-Take = Callable[[Chosen, str, Stop], Outcome]  # with the text of the step's field
-
-
-@dataclass(frozen=True)
-class Step:
     name: str
-    about: str
-    take: Take
+    action: Callable[[Any, ButtonPress], ButtonOutput]  # it gets the subject, which is an `offered_for`
+    about: str  # its tooltip
+    about_for_program: str = ""  # where that is another
+    offered_for: type = Subject
     needs_finding: bool = False
-    asks: str = ""  # what its field wants, if it has one
-    optional: bool = False  # the field may stay empty
-    of_run: bool = False  # its outcome is not about the selected case
+    field: str = ""  # what its text field asks for, if it has one
+    field_is_optional: bool = False
+    is_about_run: bool = False  # its output is about the whole run, and not the selected case
 
 
-def _saved(name: str, text: str) -> Markup:
-    said = Markup("<p>Saved as <code>{}</code> in the notebook's folder.</p>")
-    return said.format(filing.file(name, text).name)
+def _save_in_folder(name: str, text: str) -> Markup:
+    """Write a file into the notebook's folder, under a name that is free, and return a line that says so."""
+    path = filing.file(name, text)
+    return Markup("<p>Saved as <code>{}</code> in the notebook's folder.</p>").format(path.name)
 
 
-def _issue(text: str) -> View:
+def _workaround(subject: Subject, press: ButtonPress) -> View:
+    return subject.search_workarounds(press)
+
+
+def _shrink(subject: OperatorSubject, press: ButtonPress) -> View | ShrunkCase:
+    require_call(press.result)
+    shrunk = shrink(subject.pool, press.machine, press.result, stop=press.stop)
+    view, small, large = shrink_view.view(shrunk), shrunk.smallest, press.result
+    if shrunk.reproduced and (small.case, small.depends_on) != (large.case, large.depends_on):
+        return ShrunkCase(shrunk.record, view, subject.case_code(small.case))
+    return view
+
+
+def _script(subject: OperatorSubject, press: ButtonPress) -> View:
+    require_call(press.result)
+    written = script(subject.pool, press.machine, press.result, stop=press.stop)
+    view = script_view.view(written)
+    return replace(view, parts=(_save_in_folder("repro.py", written.source), *view.parts))
+
+
+def _report(subject: Subject, press: ButtonPress) -> View:
+    text = subject.issue_text(press)
     advice = Markup('<p class="rl-dim">Nothing is uploaded. Read it before you post it.</p>')
-    parts = (_saved("issue.md", text) + advice + code(text, "issue.md"),)
-    return View("An issue, ready to file.", parts, label="issue")
+    html = _save_in_folder("issue.md", text) + advice + code(text, "issue.md")
+    return View("An issue, ready to file.", (html,), label="issue")
 
 
-def _compare_step(take: Take) -> Step:
-    about = "Compare these cases with an earlier build."
-    return Step("Compare", about, take, asks="Another Python, or a run", of_run=True)
+def _launcher(subject: Subject, press: ButtonPress) -> View:
+    return subject.write_launcher(press, press.text or "fixed.py")
 
 
-def _is_run(text: str) -> bool:
+def _names_a_run(text: str) -> bool:
     return text.startswith(RECORDED) or bool({".jsonl", ".json", ".gz"} & set(Path(text).suffixes))
 
 
-def _launcher_step(take: Take) -> Step:
-    about = "Write a file that runs your program with the workaround, and needs no rocmlab."
-    return Step("Launcher", about, take, asks="fixed.py, or another name", optional=True)
+def _compare(subject: Subject, press: ButtonPress) -> View:
+    if _names_a_run(press.text):
+        return compare(press.text, press.run).view()
+    baseline = subject.run_under(press.text, press)
+    press.stop.check()
+    return compare(baseline, press.run).view()
 
 
-def _searched(found: dict[Case, Found], chosen: Chosen) -> Found:
-    if chosen.result.case not in found:
-        raise LabError("press Workaround first: the launcher is written for what that finds")
-    return found[chosen.result.case]
+def _capture(subject: OperatorSubject, press: ButtonPress) -> OtherRun:
+    is_one_path = Path(press.text).is_file()  # it may have spaces, and no quotes
+    path, *arguments = [press.text] if is_one_path else split_arguments(press.text)
+    program = program_of(path, args=arguments, pythons=[subject.pool.python])
+    with Session(program, ask=subject.ask) as session:
+        run = capture_in(subject.pool, session, Options(stop=press.stop))
+    return OtherRun(run, f"The calls of {program.name}", subject.capture_code(path, arguments))
 
 
-class OperatorSteps:
-    def __init__(self, bench: OperatorBench) -> None:
-        self.bench, self.pool = bench, bench.pool
-        self.found: dict[Case, Workarounds] = {}
-
-    def workaround(self, chosen: Chosen, text: str, stop: Stop) -> View:
-        found = search(
-            self.pool, chosen.machine, chosen.result, others=akin(chosen.run, chosen.result), stop=stop
-        )
-        self.found[chosen.result.case] = Workarounds(**vars(found), _python=self.pool.python)
-        return self.found[chosen.result.case].view()
-
-    def launcher(self, chosen: Chosen, text: str, stop: Stop) -> View:
-        return _searched(self.found, chosen).launcher(text or "fixed.py").view()
-
-    def shrink(self, chosen: Chosen, text: str, stop: Stop) -> Outcome:
-        shrunk = shrink(self.pool, chosen.machine, chosen.result, stop=stop)
-        view, smallest, large = shrink_view.view(shrunk), shrunk.smallest, chosen.result
-        changed = (smallest.case, smallest.depends_on) != (large.case, large.depends_on)
-        return Shrunk(shrunk.record, view) if shrunk.reproduced and changed else view
-
-    def script(self, chosen: Chosen, text: str, stop: Stop) -> View:
-        written = script(self.pool, chosen.machine, chosen.result, stop=stop)
-        view = script_view.view(written)
-        return replace(view, parts=(_saved("repro.py", written.source), *view.parts))
-
-    def report(self, chosen: Chosen, text: str, stop: Stop) -> View:
-        return _issue(issue_for(self.pool, chosen.machine, chosen.own, chosen.result, stop))
-
-    def compare(self, chosen: Chosen, text: str, stop: Stop) -> View:
-        if _is_run(text):
-            return compare(text, chosen.run).view()
-        cases = [result.case for result in calls_among(chosen.run.results)]
-        (other,) = under_each(cases, [text], chosen.machine.device, Options(stop=stop))
-        stop.check()
-        return compare(other, chosen.run).view()
-
-    def capture(self, chosen: Chosen, text: str, stop: Stop) -> Captured:
-        path, *arguments = [text] if Path(text).is_file() else split_arguments(text)
-        program = program_of(path, args=arguments, pythons=[self.pool.python])
-        with Session(program, ask=self.bench.ask) as session:
-            run = capture_in(self.pool, session, Options(stop=stop))
-        return Captured(run, f"The calls of {program.name}", self.bench.capture_code(path, arguments))
-
-    def of_a_call(self, take: Take) -> Take:
-        """It shows what the step is doing. After Capture, the selection can be the whole script."""
-
-        def guarded(chosen: Chosen, text: str, stop: Stop) -> Outcome:
-            if chosen.result.case.is_script:
-                raise LabError(
-                    "that is the whole script; select one of its calls, or give it to rocmlab.explore"
-                )
-            with activity.shown(lambda task, _: chosen.report(task.text, task.done, task.total)):
-                return take(chosen, text, stop)
-
-        return guarded
-
-    def all(self) -> tuple[Step, ...]:
-        call = self.of_a_call
-        return (
-            Step(
-                "Workaround",
-                "Try changes on the selected case: what mends it, or speeds it up.",
-                call(self.workaround),
-            ),
-            Step(
-                "Shrink",
-                "Find the smallest case that fails in the same way.",
-                call(self.shrink),
-                needs_finding=True,
-            ),
-            Step(
-                "Script",
-                "Write a torch-only script that shows the fault.",
-                call(self.script),
-                needs_finding=True,
-            ),
-            Step("Report", "Write an issue that is ready to file.", call(self.report), needs_finding=True),
-            _launcher_step(self.launcher),
-            _compare_step(self.compare),
-            Step(
-                "Capture",
-                "Run a script, and show its calls here.",
-                self.capture,
-                asks="A script and its arguments",
-                of_run=True,
-            ),
-        )
+BUTTONS = (
+    PanelButton(
+        "Workaround",
+        _workaround,
+        "Try changes on the selected case: what mends it, or speeds it up.",
+        about_for_program="Search the switches: what mends the selected case, or speeds it up.",
+    ),
+    PanelButton(
+        "Shrink",
+        _shrink,
+        "Find the smallest case that fails in the same way.",
+        offered_for=OperatorSubject,
+        needs_finding=True,
+    ),
+    PanelButton(
+        "Script",
+        _script,
+        "Write a torch-only script that shows the fault.",
+        offered_for=OperatorSubject,
+        needs_finding=True,
+    ),
+    PanelButton("Report", _report, "Write an issue that is ready to file.", needs_finding=True),
+    PanelButton(
+        "Launcher",
+        _launcher,
+        "Write a file that runs your program with the workaround, and needs no rocmlab.",
+        field="fixed.py, or another name",
+        field_is_optional=True,
+    ),
+    PanelButton(
+        "Compare",
+        _compare,
+        "Compare these cases with an earlier build.",
+        field="Another Python, or a run",
+        is_about_run=True,
+    ),
+    PanelButton(
+        "Capture",
+        _capture,
+        "Run a script, and show its calls here.",
+        offered_for=OperatorSubject,
+        field="A script and its arguments",
+        is_about_run=True,
+    ),
+)
 
 
-class ProgramSteps:
-    def __init__(self, bench: ProgramBench) -> None:
-        self.bench = bench
-        self.found: dict[Case, Mended] = {}
-
-    def workaround(self, chosen: Chosen, text: str, stop: Stop) -> View:
-        case, slow = chosen.result.case, chosen.result.verdict == "pass"
-        runner, options = self.bench.runner_on(chosen.machine), Options(timeout=self.bench.timeout, stop=stop)
-        self.found[case] = search_switches(runner, once(case), slow, options, SECONDS, chosen.report)
-        return self.found[case].view()
-
-    def launcher(self, chosen: Chosen, text: str, stop: Stop) -> View:
-        """Of the search's answer, or else of a setting that passes."""
-        result, path = chosen.result, text or "fixed.py"
-        found = self.found.get(result.case)
-        change = Change.of_case(result.case)
-        if result.verdict != "pass" or not change.snippet() or (found and found.workarounds):
-            return _searched(self.found, chosen).launcher(path).view()
-        about = [f"It passed {count(Ending.of(result).runs, 'run')} as {result.case.label()}."]
-        python = self.bench.runner_on(chosen.machine).build.python
-        return launcher_view(launcher.write(path, change, about, python, self.bench.program))
-
-    def report(self, chosen: Chosen, text: str, stop: Stop) -> View:
-        return _issue(
-            issue_of(chosen.run, chosen.result, Evidence(search=self.found.get(chosen.result.case)))
-        )
-
-    def compare(self, chosen: Chosen, text: str, stop: Stop) -> View:
-        if _is_run(text):
-            return compare(text, chosen.run).view()
-        (build,) = open_builds(self.bench.program, [text], stop)
-        runner, options = (
-            ProgramRunner(self.bench.session, build).runner,
-            Options(timeout=self.bench.timeout, stop=stop),
-        )
-        other = sweep([result.case for result in chosen.run.results], [runner], options)
-        stop.check()
-        return compare(other, chosen.run).view()
-
-    def all(self) -> tuple[Step, ...]:
-        return (
-            Step(
-                "Workaround",
-                "Search the switches: what mends the selected case, or speeds it up.",
-                self.workaround,
-            ),
-            Step("Report", "Write an issue that is ready to file.", self.report, needs_finding=True),
-            _launcher_step(self.launcher),
-            _compare_step(self.compare),
-        )
+def buttons_for(subject: Subject) -> list[PanelButton]:
+    """Return the buttons that a subject's panel has, in order, each with its tooltip there."""
+    buttons = [entry for entry in BUTTONS if isinstance(subject, entry.offered_for)]
+    if isinstance(subject, ProgramSubject):
+        return [replace(entry, about=entry.about_for_program or entry.about) for entry in buttons]
+    return buttons

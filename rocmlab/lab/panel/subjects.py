@@ -1,77 +1,199 @@
-"""What a panel runs: an operator in workers, or the user's program."""
+"""What a panel runs: an operator in workers, or the user's program.
+
+The rest of the panel knows only the interface, `Subject`.
+"""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from rocmlab.api.programs import Pythons, each_python
+from rocmlab.api.compare import under_each
+from rocmlab.api.issue import issue_for, issue_of
+from rocmlab.api.mending import Mended, search_switches
+from rocmlab.api.programs import sweep_program
+from rocmlab.api.run import Run
+from rocmlab.api.workaround import Workarounds
 from rocmlab.engine import plan
 from rocmlab.engine.interpreter import find_python
 from rocmlab.engine.pool import Options, Pool
 from rocmlab.engine.runners import Runner, local_runners
 from rocmlab.engine.stop import Stop
+from rocmlab.investigation.evidence import Evidence
 from rocmlab.investigation.program import cases as program_cases
+from rocmlab.investigation.program import fixed_py
 from rocmlab.investigation.program.builds import PythonBuild, open_builds
+from rocmlab.investigation.program.change import Change
 from rocmlab.investigation.program.program import Program
+from rocmlab.investigation.program.request import SEVERAL_TIMES, PathLike, SweepRequest
 from rocmlab.investigation.program.results import ProgramRunner
-from rocmlab.investigation.program.session import Ask, Halted, Session
+from rocmlab.investigation.program.session import Ask, Session, halt_as_error
+from rocmlab.investigation.search.of_call import akin, search
 from rocmlab.knowledge.switches import inapplicable, parse_value, switches
-from rocmlab.lab.panel.controls import Toggles
+from rocmlab.knowledge.variables import ignored
+from rocmlab.lab.panel.toggles import Grid, ToggleOffer, ToggleValues
+from rocmlab.model import defaults
 from rocmlab.model.axes import Axis
-from rocmlab.model.case import DEFAULT, SCRIPT, Case, Env
+from rocmlab.model.case import DEFAULT, SCRIPT, Case
+from rocmlab.model.ending import Ending
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
+from rocmlab.model.record import RunRecord, calls_among
 from rocmlab.model.result import Result
-from rocmlab.model.words import NO
 from rocmlab.ops import operator, operators
 from rocmlab.views.case_command import chosen_axes, python_call
-from rocmlab.views.program import SEVERAL_TIMES
+from rocmlab.views.program_search import launcher_view
+from rocmlab.views.summary import count
+from rocmlab.views.view import View
 
-Grid = Mapping[str, list[Any]]
-WIDEST = 100  # characters of Python on one line
-
-
-def _call(first: str, axes: Grid, more: Mapping[str, Any], function: str = "run") -> str:
-    given = {name: values[0] if len(values) == 1 else values for name, values in axes.items()}
-    given |= {name: value for name, value in more.items() if value}
-    return python_call(function, first, given, WIDEST)
+_CODE_WIDTH = 100  # characters of Python on one line
+_NO_SEARCH_YET = "press Workaround first: the launcher is written for what that finds"
 
 
-class OperatorBench:
-    each_runner = False  # the cases are split among the runners
-    ask: Ask | None = None  # the panel's
+@dataclass(frozen=True)
+class ButtonPress:
+    """What was selected and typed when a button was pressed, and the stop that its Cancel requests."""
 
-    def __init__(self, op: str, python: str | os.PathLike[str] | None, device: str | None) -> None:
-        self.op, self.pool, self._device = operator(op), Pool(python), device
-        self._where = {"python": python and os.fspath(python), "device": device}
-        self.toggles = Toggles(op, self.op.title, self.op.axes, self.op.variables, self._idle)
+    run: Run  # the one in the grid
+    result: Result  # the selected one, which may be the shrunk form of one in the grid
+    result_run: RunRecord  # the run that `result` belongs to
+    text: str  # in the button's field
+    stop: Stop
 
-    def _idle(self, axis: str, machine: Machine) -> str:
+    @property
+    def machine(self) -> Machine:
+        """The machine that the selected case ran on."""
+        return self.run.machine_of(self.result)
+
+
+class Subject(ABC):
+    """What a panel sweeps, and what its buttons work on."""
+
+    offer: ToggleOffer
+    runs_on_every_runner: bool  # else each case runs once, on whichever runner is free
+    ask: Ask  # the panel sets it, to ask whether a program may run again
+
+    @abstractmethod
+    def cases(self, axes: Grid, env: Grid) -> list[Case]:
+        """Return a case for every combination of the toggles. Raise LabError for bad values."""
+
+    @abstractmethod
+    def python_code(self, axes: Grid, env: Grid) -> str:
+        """Return the Python that makes the same run, or nothing if none can."""
+
+    @abstractmethod
+    def runners(
+        self, cases: Sequence[Case], toggles: ToggleValues, stop: Stop
+    ) -> AbstractContextManager[list[Runner]]:
+        """Lend the runners for one sweep of these cases."""
+
+    @abstractmethod
+    def search_workarounds(self, press: ButtonPress) -> View:
+        """Search for what mends the selected case or speeds it up, and remember it for `write_launcher`."""
+
+    @abstractmethod
+    def write_launcher(self, press: ButtonPress, path: str) -> View:
+        """Write a file that runs a program with the selected case's workaround."""
+
+    @abstractmethod
+    def issue_text(self, press: ButtonPress) -> str:
+        """Return an issue about the selected finding, as Markdown."""
+
+    @abstractmethod
+    def run_under(self, python: str, press: ButtonPress) -> RunRecord:
+        """Run the cases of the grid under another Python."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """End its processes. A later sweep or button starts them again."""
+
+
+def _call_code(function: str, first: str, axes: Grid, options: Mapping[str, Any]) -> str:
+    """Return a call of one of rocmlab's functions, without the options that are not set."""
+    keywords = {name: values[0] if len(values) == 1 else values for name, values in axes.items()}
+    keywords |= {name: value for name, value in options.items() if value}
+    return python_call(function, first, keywords, _CODE_WIDTH)
+
+
+def require_call(result: Result) -> None:
+    """Raise if the result is that of a whole script, which an operator's panel shows after Capture."""
+    if result.case.is_script:
+        raise LabError("that is the whole script; select one of its calls, or give it to rocmlab.explore")
+
+
+class OperatorSubject(Subject):
+    """An operator, whose cases are split among workers that stay warm."""
+
+    runs_on_every_runner = False
+
+    def __init__(self, op: str, python: PathLike | None, device: str | None) -> None:
+        self.op = operator(op)
+        self.pool = Pool(python)
+        self.offer = ToggleOffer(op, self.op.title, self.op.axes, self.op.variables, self._why_ignored)
+        self._python = python and os.fspath(python)
+        self._device = device
+        self._searches: dict[Case, Workarounds] = {}
+
+    def _why_ignored(self, axis: str, machine: Machine) -> str:
         return "matters only on a GPU" if machine.kind == "cpu" and axis in self.op.gpu_axes else ""
 
     def cases(self, axes: Grid, env: Grid) -> list[Case]:
         return plan.expand(self.op.name, axes, env)
 
-    def code(self, axes: Grid, env: Grid) -> str:
-        return _call(repr(self.op.name), axes, {"env": env, **self._where})
+    def _run_code(self, op: str, axes: Grid, env: Mapping[str, Any]) -> str:
+        return _call_code("run", repr(op), axes, {"env": env, "python": self._python, "device": self._device})
 
-    def code_of(self, result: Result) -> str:
-        case = result.case
+    def python_code(self, axes: Grid, env: Grid) -> str:
+        return self._run_code(self.op.name, axes, env)
+
+    def case_code(self, case: Case) -> str:
+        """Return the Python that runs one case, which after Capture may be another operator's."""
         axes = {name: [value] for name, value in chosen_axes(case).items()}
-        return _call(repr(case.op), axes, {"env": dict(case.env), **self._where})
+        return self._run_code(case.op, axes, dict(case.env))
 
     def capture_code(self, script: str, args: list[str]) -> str:
-        return _call(repr(script), {}, {"args": args, "python": self._where["python"]}, "capture")
+        """Return the Python that captures a script's calls."""
+        return _call_code("capture", repr(script), {}, {"args": args, "python": self._python})
 
-    def runners(self, cases: Sequence[Case], stop: Stop) -> list[Runner]:
-        return local_runners(self.pool, cases, self._device, stop)
+    @contextmanager
+    def runners(self, cases: Sequence[Case], toggles: ToggleValues, stop: Stop) -> Iterator[list[Runner]]:
+        runners = local_runners(self.pool, cases, self._device, stop)
+        yield runners
+        if stop.requested:
+            return
+        # The next toggle of a variable may need an import of its own, which can start now.
+        next_envs = []
+        for name, values in toggles.offered_env.items():
+            if not ignored(name, runners[0].machine, self.op.name):
+                next_envs += [{**cases[0].env, name: value} for value in values]
+        self.pool.warm(next_envs)
 
-    def warm(self, envs: Iterable[Env]) -> None:
-        self.pool.warm(envs)
+    def search_workarounds(self, press: ButtonPress) -> View:
+        require_call(press.result)
+        others = akin(press.run, press.result)
+        searched = search(self.pool, press.machine, press.result, others=others, stop=press.stop)
+        workarounds = Workarounds(**vars(searched), _python=self.pool.python)
+        self._searches[press.result.case] = workarounds
+        return workarounds.view()
+
+    def write_launcher(self, press: ButtonPress, path: str) -> View:
+        if press.result.case not in self._searches:
+            raise LabError(_NO_SEARCH_YET)
+        return self._searches[press.result.case].launcher(path).view()
+
+    def issue_text(self, press: ButtonPress) -> str:
+        require_call(press.result)
+        return issue_for(self.pool, press.machine, press.result_run, press.result, press.stop)
+
+    def run_under(self, python: str, press: ButtonPress) -> RunRecord:
+        cases = [result.case for result in calls_among(press.run.results)]
+        (run,) = under_each(cases, [python], press.machine.device, Options(stop=press.stop))
+        return run
 
     def close(self) -> None:
         self.pool.close()
@@ -79,89 +201,136 @@ class OperatorBench:
 
 def _switch_axis(name: str) -> Axis:
     switch = switches()[name]
-    main = "cpu" in switch.used_by and switch.ops  # these apply everywhere, so they start unfolded
+    applies_everywhere = "cpu" in switch.used_by and switch.ops  # such a switch starts unfolded
     choices = (DEFAULT, *switch.words())
-    return Axis(name, switch.about, DEFAULT, lambda word: parse_value(name, word), choices, advanced=not main)
+    parse = partial(parse_value, name)
+    return Axis(name, switch.about, DEFAULT, parse, choices, advanced=not applies_everywhere)
 
 
-def _variables(program: Program) -> list[str]:
-    """Those that a cell reads, and those of the operators that it names."""
+def _cell_variables(program: Program) -> list[str]:
+    """Return the variables that a cell reads, and those of the operators that it names."""
     if not program.cell:
         return []
     text = program.cell.text.lower().replace("_", "")
-    own = (name for op in operators().values() if op.name in text for name in op.variables)
-    return list(dict.fromkeys((*program.cell.variables, *own)))
+    names = list(program.cell.variables)
+    for op in operators().values():
+        if op.name in text:
+            names += op.variables
+    return list(dict.fromkeys(names))
 
 
-class ProgramBench:
-    each_runner = True  # every case runs under every Python
-    ask: Ask | None = None  # the panel's
+def _why_switch_is_ignored(axis: str, machine: Machine) -> str:
+    return inapplicable(axis, DEFAULT, machine) if axis in switches() and machine.torch else ""
 
-    def __init__(
-        self, program: Program, python: Pythons, device: str | None, timeout: float, yes: bool = False
-    ) -> None:
-        self.session = Session(
-            program, yes, lambda question, stop: self.ask(question, stop) if self.ask else NO
-        )
-        self.program, self.timeout = program, Options(timeout=timeout).timeout
-        self._pythons, self._device = each_python(python), device
+
+def _program_offer(program: Program) -> ToggleOffer:
+    title = "The cell" if program.cell else program.name
+    cell_axes = program.cell.axes if program.cell else ()
+    return ToggleOffer(
+        SCRIPT,
+        title,
+        axes=(*cell_axes, *map(_switch_axis, switches()), program_cases.REPEAT),
+        variables=(*_cell_variables(program), "OMP_NUM_THREADS"),
+        why_ignored=_why_switch_is_ignored,
+        folded_title="More switches",
+        warning=SEVERAL_TIMES.format(title),
+    )
+
+
+def _split_axes(axes: Grid) -> tuple[Grid, Grid, Any]:
+    """Return the values of a cell's own names, the values of the switches, and the number of repeats."""
+    cell_values = {name: values for name, values in axes.items() if name not in (*switches(), "repeat")}
+    switch_values = {name: values for name, values in axes.items() if name in switches()}
+    return cell_values, switch_values, max(axes.get("repeat", [1]))
+
+
+class ProgramSubject(Subject):
+    """The user's program. Every case runs under every Python, each time in a process of its own."""
+
+    runs_on_every_runner = True
+
+    def __init__(self, request: SweepRequest) -> None:
+        self._program = request.program()
+        self._session = Session(self._program, request.yes, lambda question, stop: self.ask(question, stop))
+        self._timeout = Options(timeout=request.timeout).timeout
+        self._pythons, self._device = request.pythons, request.device
+        for python in self._pythons:
+            find_python(python)  # a wrong one is refused here, in the cell
+        self.offer = _program_offer(self._program)
         self._builds: list[PythonBuild] = []
-        for one in self._pythons:
-            find_python(one)  # a wrong one is refused in the cell
-        own = program.cell.axes if program.cell else ()
-        axes = (*own, *map(_switch_axis, switches()), program_cases.REPEAT)
-        variables = (*_variables(program), "OMP_NUM_THREADS")
-        name = "The cell" if program.cell else program.name
-        self.toggles = Toggles(
-            SCRIPT, name, axes, variables, self._idle, "More switches", SEVERAL_TIMES.format(name)
-        )
-
-    def _idle(self, axis: str, machine: Machine) -> str:
-        return inapplicable(axis, DEFAULT, machine) if axis in switches() and machine.torch else ""
-
-    def _parts(self, axes: Grid) -> tuple[Grid, Grid, Any]:
-        """A cell's names, the switches, and the repeats."""
-        names = {name: values for name, values in axes.items() if name not in (*switches(), "repeat")}
-        thrown = {name: values for name, values in axes.items() if name in switches()}
-        return names, thrown, max(axes.get("repeat", [1]))
+        self._searches: dict[Case, Mended] = {}
 
     def cases(self, axes: Grid, env: Grid) -> list[Case]:
-        names, thrown, repeat = self._parts(axes)
-        return program_cases.expand(self.program, env, thrown, repeat, self._device, names)
+        cell_values, switch_values, repeat = _split_axes(axes)
+        return program_cases.expand(self._program, env, switch_values, repeat, self._device, cell_values)
 
-    def code(self, axes: Grid, env: Grid) -> str:
-        program, (_, thrown, repeat) = self.program, self._parts(axes)
+    def python_code(self, axes: Grid, env: Grid) -> str:
+        program = self._program
         if program.cell:
             return ""
-        more = {name: getattr(program, name) for name in ("module", "args", "cwd", "fail_pattern", "check")}
-        more |= {"switches": thrown, "env": env, "repeat": repeat > 1 and repeat, "device": self._device}
-        more |= {"python": [os.fspath(one) for one in self._pythons if one], "timeout": self.timeout}
-        return _call(repr(first) if (first := program.path or program.command) else "", {}, more)
+        _, switch_values, repeat = _split_axes(axes)
+        options = {
+            "module": program.module,
+            "args": program.args,
+            "cwd": program.cwd,
+            "fail_pattern": program.fail_pattern,
+            "check": program.check,
+            "switches": switch_values,
+            "env": env,
+            "repeat": repeat if repeat > 1 else None,
+            "device": self._device,
+            "python": [os.fspath(python) for python in self._pythons if python],
+            "timeout": self._timeout,
+        }
+        script = program.path or program.command
+        return _call_code("run", repr(script) if script else "", {}, options)
 
-    def code_of(self, result: Result) -> str:
-        """A program is never shrunk, so its cases have none of their own."""
-        return ""
+    @contextmanager
+    def runners(self, cases: Sequence[Case], toggles: ToggleValues, stop: Stop) -> Iterator[list[Runner]]:
+        if not self._builds:
+            self._builds = open_builds(self._program, self._pythons, stop)
+        yield [Runner(build.machine, partial(self._run_case, build)) for build in self._builds]
 
-    def runner_on(self, machine: Machine) -> ProgramRunner:
-        return ProgramRunner(self.session, next(build for build in self._builds if build.machine == machine))
+    def _run_case(self, build: PythonBuild, case: Case, options: Options) -> Result:
+        """Run a case once, for both its verdict and its time. Its notes say what became of the files."""
+        runner = ProgramRunner(self._session, build)
+        with halt_as_error():
+            result = runner.run(case, replace(options, timing=True, timeout=self._timeout))
+        return replace(result, notes=(*result.notes, *self._session.notes))
 
-    def _run(self, runner: ProgramRunner, case: Case, options: Options) -> Result:
-        """Run a case once for both its verdict and its time. It says what became of the user's files."""
-        try:
-            result = runner.run(case, replace(options, timing=True, timeout=self.timeout))
-        except Halted as halted:
-            raise LabError(str(halted)) from None
-        return replace(result, notes=(*result.notes, *self.session.notes))
+    def _build_of(self, machine: Machine) -> PythonBuild:
+        return next(build for build in self._builds if build.machine == machine)
 
-    def runners(self, cases: Sequence[Case], stop: Stop) -> list[Runner]:
-        self._builds = self._builds or open_builds(self.program, self._pythons, stop)
-        return [Runner(b.machine, partial(self._run, ProgramRunner(self.session, b))) for b in self._builds]
+    def search_workarounds(self, press: ButtonPress) -> View:
+        case, is_for_speed = press.result.case, press.result.verdict == "pass"
+        runner = ProgramRunner(self._session, self._build_of(press.machine))
+        options = Options(timeout=self._timeout, stop=press.stop)
+        self._searches[case] = search_switches(
+            runner, program_cases.once(case), is_for_speed, options, defaults.WORKAROUND_S
+        )
+        return self._searches[case].view()
 
-    def warm(self, envs: Iterable[Env]) -> None:
-        """Each run starts a Python of its own."""
+    def write_launcher(self, press: ButtonPress, path: str) -> View:
+        """Write the search's workaround. Without one, a setting that passes is written as it stands."""
+        result = press.result
+        searched = self._searches.get(result.case)
+        has_workaround = searched is not None and bool(searched.workarounds)
+        change = Change.of_case(result.case)
+        if not has_workaround and result.verdict == "pass" and change.snippet():
+            about = [f"It passed {count(Ending.of(result).runs, 'run')} as {result.case.label()}."]
+            python = self._build_of(press.machine).python
+            return launcher_view(fixed_py.write(path, change, about, python, self._program))
+        if searched is None:
+            raise LabError(_NO_SEARCH_YET)
+        return searched.launcher(path).view()
+
+    def issue_text(self, press: ButtonPress) -> str:
+        return issue_of(press.run, press.result, Evidence(search=self._searches.get(press.result.case)))
+
+    def run_under(self, python: str, press: ButtonPress) -> RunRecord:
+        builds = open_builds(self._program, [python], press.stop)
+        cases = list(dict.fromkeys(result.case for result in press.run.results))
+        return sweep_program(self._session, builds, cases, Options(timeout=self._timeout, stop=press.stop))
 
     def close(self) -> None:
-        self.session.close()
-
-
-Bench = OperatorBench | ProgramBench
+        self._session.close()

@@ -2,13 +2,13 @@ function render({ model, el }) {
   const { name, about, remark } = model.get("words");
   const add = (tag, properties) => Object.assign(el.appendChild(document.createElement(tag)), properties);
   el.classList.add("rl", "rl-file");
-  const said = add("span", { className: "rl-dim", role: "status" });
+  const message = add("span", { className: "rl-dim", role: "status" });
   const link = add("a", { className: "rl-button", hidden: true });
   const button = add("button", { className: "rl-button", textContent: name, title: about });
 
   const say = (text) => {
     URL.revokeObjectURL(link.href);
-    said.textContent = text;
+    message.textContent = text;
     link.hidden = true;
   };
   button.onclick = () => {
@@ -19,7 +19,7 @@ function render({ model, el }) {
   model.on("msg:custom", (file, buffers) => {
     say(file.problem ?? `Saved in the notebook's folder. ${remark}`);
     if (file.problem) return;
-    said.title = file.folder;
+    message.title = file.folder;
     const href = URL.createObjectURL(new Blob(buffers));
     Object.assign(link, { href, download: file.name, textContent: `Download ${file.name}`, hidden: false });
   });

@@ -13,21 +13,22 @@ function patch(old, next) {
   const wanted = [...next.childNodes];
   while (old.childNodes.length > wanted.length) old.lastChild.remove();
   wanted.forEach((node, at) => {
-    const had = old.childNodes[at];
-    if (!had) old.append(node);
-    else if (had.nodeName !== node.nodeName) had.replaceWith(node);
-    else if (!node.attributes) had.nodeValue === node.nodeValue || (had.nodeValue = node.nodeValue);
-    else if (!had.isEqualNode(node)) {
-      const same = had.firstElementChild?.textContent === node.firstElementChild?.textContent;
-      if (node.nodeName === "DETAILS" && same) node.open = had.open;
-      for (const { name } of [...had.attributes]) node.hasAttribute(name) || had.removeAttribute(name);
-      for (const { name, value } of node.attributes) had.setAttribute(name, value);
-      patch(had, node);
+    const current = old.childNodes[at];
+    if (!current) old.append(node);
+    else if (current.nodeName !== node.nodeName) current.replaceWith(node);
+    else if (!node.attributes) {
+      if (current.nodeValue !== node.nodeValue) current.nodeValue = node.nodeValue;
+    } else if (!current.isEqualNode(node)) {
+      const same = current.firstElementChild?.textContent === node.firstElementChild?.textContent;
+      if (node.nodeName === "DETAILS" && same) node.open = current.open;
+      for (const { name } of [...current.attributes]) if (!node.hasAttribute(name)) current.removeAttribute(name);
+      for (const { name, value } of node.attributes) current.setAttribute(name, value);
+      patch(current, node);
     }
   });
 }
 
-// Each stretch of HTML, and each stretch of figures.
+// Groups the parts into blocks: each piece of HTML alone, and figures that follow each other in one list.
 function blocksOf(parts) {
   const blocks = [];
   for (const part of parts) {
@@ -38,10 +39,10 @@ function blocksOf(parts) {
   return blocks;
 }
 
-function keep(parent, count) {
+function setChildCount(parent, count) {
   while (parent.children.length < count) parent.appendChild(document.createElement("div"));
   for (const extra of [...parent.children].slice(count)) {
-    for (const plot of [extra, ...extra.children]) plot.data && shared.Plotly.purge(plot);
+    for (const plot of [extra, ...extra.children]) if (plot.data) shared.Plotly.purge(plot);
     extra.remove();
   }
 }
@@ -70,7 +71,7 @@ function render({ model, el }) {
   const drawPlots = () => {
     if (!el.clientWidth || !blocks.some(Array.isArray)) return; // off the page, the observer draws it later
     if (!shared.Plotly) {
-      if (shared.loading) shared.loading.then(soon);
+      if (shared.loading) shared.loading.then(drawPlotsSoon);
       else if (!asked) model.send({});
       asked = true;
       return;
@@ -86,24 +87,24 @@ function render({ model, el }) {
       });
     });
   };
-  const soon = () => {
+  const drawPlotsSoon = () => {
     cancelAnimationFrame(frame);
     frame = requestAnimationFrame(drawPlots);
   };
   const draw = () => {
     blocks = blocksOf(model.get("content").parts ?? []);
     drawing = model.get("content").drawing;
-    keep(el, blocks.length);
+    setChildCount(el, blocks.length);
     blocks.forEach((block, at) => {
       const holder = el.children[at];
       const plots = Array.isArray(block);
       if (plots !== holder.classList.contains("rl-plots")) {
-        keep(holder, 0);
+        setChildCount(holder, 0);
         holder.replaceChildren();
       }
       holder.classList.toggle("rl-plots", plots);
       if (plots) {
-        keep(holder, block.length);
+        setChildCount(holder, block.length);
         block.forEach(({ layout }, index) => {
           const { style } = holder.children[index];
           Object.assign(style, { minHeight: `${layout.height}px`, gridColumn: layout.meta?.wide ? "1 / -1" : "" });
@@ -111,19 +112,21 @@ function render({ model, el }) {
       } else patch(holder, Object.assign(document.createElement("template"), { innerHTML: block }).content);
     });
     highlight(model.get("selected"));
-    soon();
+    drawPlotsSoon();
   };
   const resized = new ResizeObserver(() => {
-    if (width !== (width = el.clientWidth)) soon();
+    if (width === el.clientWidth) return;
+    width = el.clientWidth;
+    drawPlotsSoon();
   });
   resized.observe(el);
 
   model.on("change:content", draw);
   model.on("change:selected", () => highlight(model.get("selected")));
-  model.on("msg:custom", (_, [source]) => (shared.loading ??= load(source)).then(soon));
+  model.on("msg:custom", (_, [source]) => (shared.loading ??= load(source)).then(drawPlotsSoon));
   draw();
   return () => {
     resized.disconnect();
-    keep(el, 0);
+    setChildCount(el, 0);
   };
 }
