@@ -13,6 +13,7 @@ from typing import Any, Callable
 from rocmlab.model.errors import LabError, unknown_name
 
 _TIMES = "[xX×]"
+_BRACKETED = r"[(\[][^()\[\]]*[)\]]"
 _SWITCH_WORDS = {
     **dict.fromkeys(("on", "true", "yes", "1"), True),
     **dict.fromkeys(("off", "false", "no", "0"), False),
@@ -26,6 +27,7 @@ _ALIASES = {
 
 
 def parse_switch(name: str, value: object) -> bool:
+    """Read on, off or one of their synonyms. Raise LabError for any other word."""
     try:
         return _SWITCH_WORDS[str(value).strip().lower()]
     except KeyError:
@@ -40,12 +42,15 @@ def _is_file(path: str) -> bool:
     return os.path.isfile(_expand_home(path))  # noqa: PTH113  pathlib raises for some names
 
 
-def _split_paths(given: str) -> list[str]:
-    """A comma parts two paths only after a file, or after a name that ends as one of tensors does."""
-    if _is_file(given):
-        return [given]
+def _split_paths(text: str) -> list[str]:
+    """Split a comma list of paths, any of which may itself hold a comma.
+
+    A comma separates two paths only after an existing file, or after the suffix of a tensor file.
+    """
+    if _is_file(text):
+        return [text]
     paths: list[str] = []
-    for part in given.split(","):
+    for part in text.split(","):
         if paths and not (paths[-1].endswith((".safetensors", ".pt", ".pth")) or _is_file(paths[-1])):
             paths[-1] += f",{part}"
         else:
@@ -55,7 +60,10 @@ def _split_paths(given: str) -> list[str]:
 
 @dataclass(frozen=True)
 class Axis:
-    """`default` None means that the axis is left out of a case until it is given."""
+    """One setting of an operator that a sweep can vary, such as the dtype or the shape.
+
+    A `default` of None leaves the axis out of a case until it is given.
+    """
 
     name: str
     help: str
@@ -64,38 +72,47 @@ class Axis:
     choices: tuple[Any, ...] = ()  # all the legal values, where they can be listed
     holds_sizes: bool = False  # one value is itself a sequence, such as a shape
     advanced: bool = False  # the panel keeps it folded away
-    separator: str = ","  # of several values in one text
-    holds_paths: bool = False  # so a value may have the separator in it
+    separator: str = ","  # stands between several values in one text
+    holds_paths: bool = False  # a value is a path, so it may have the separator in it
 
     def values(self, given: Any) -> list[Any]:
-        """Read one value, a list of them, or a comma list."""
+        """Read one value, a list of them, or a comma list, and return each distinct value once."""
         return list(dict.fromkeys(self.parse(item) for item in self._split(given)))
 
+    @property
+    def _is_one_per_dimension(self) -> bool:
+        """Whether a flat list of numbers is one value: `16,3,8,8` is one shape, but `1,2` is two paddings."""
+        return self.name in ("shape", "strides")
+
+    def _split_text(self, text: str) -> list[str]:
+        if self.holds_paths:
+            return _split_paths(text)
+        if not self.holds_sizes:
+            return text.split(self.separator)
+        if bracketed := re.findall(_BRACKETED, text):
+            has_other_text = re.sub(rf"{_BRACKETED}|[,\s]", "", text)
+            return [text] if has_other_text else bracketed
+        if self._is_one_per_dimension and not re.search(_TIMES, text):
+            return [text]
+        return text.split(",")
+
     def _split(self, given: Any) -> list[Any]:
+        """Return the separate values in what a user gave, still unparsed."""
         if isinstance(given, str):
-            if self.holds_paths:
-                return _split_paths(given)
-            if not self.holds_sizes:
-                return given.split(self.separator)
-            bracketed = re.findall(r"[(\[][^()\[\]]*[)\]]", given)
-            if bracketed:
-                return bracketed if not re.sub(r"[(\[][^()\[\]]*[)\]]|[,\s]", "", given) else [given]
-            # `16,3,8,8` is one shape, while `1,2` is two strides.
-            whole = self.name in ("shape", "strides") and not re.search(_TIMES, given)
-            return [given] if whole else given.split(",")
+            return self._split_text(given)
         if not isinstance(given, Iterable):
             return [given]
         items = list(given)
         if not items:
             raise LabError(f"{self.name} needs at least one value")
-        one_value = isinstance(given, tuple) or self.name in ("shape", "strides")
-        if self.holds_sizes and one_value and not any(isinstance(item, Iterable) for item in items):
+        is_flat = not any(isinstance(item, Iterable) for item in items)
+        if self.holds_sizes and is_flat and (isinstance(given, tuple) or self._is_one_per_dimension):
             return [given]
         return [part for item in items for part in self._split(item)]
 
 
 def choice(name: str, help: str, *choices: str, optional: bool = False, advanced: bool = False) -> Axis:
-    """One of some words; the first is the default."""
+    """Return an axis that takes one of `choices`. The first is the default, unless it is `optional`."""
 
     def parse(value: Any) -> str:
         word = str(value).strip().removeprefix("torch.")
@@ -108,6 +125,7 @@ def choice(name: str, help: str, *choices: str, optional: bool = False, advanced
 
 
 def switch(name: str, help: str, default: bool, advanced: bool = False) -> Axis:
+    """Return an axis that is on or off."""
     return Axis(name, help, default, lambda v: parse_switch(name, v), (True, False), advanced=advanced)
 
 
@@ -122,10 +140,13 @@ def _parse_whole_number(name: str, value: Any, least: int) -> int:
 
 
 def whole_number(name: str, help: str, default: int | None, least: int = 1, advanced: bool = True) -> Axis:
+    """Return an axis that takes a whole number of at least `least`."""
     return Axis(name, help, default, lambda value: _parse_whole_number(name, value, least), advanced=advanced)
 
 
 def real_number(name: str, help: str, default: float | None, least: float = -math.inf) -> Axis:
+    """Return an axis that takes a finite number of at least `least`."""
+
     def parse(value: Any) -> float:
         try:
             parsed = float(value)
@@ -141,7 +162,7 @@ def real_number(name: str, help: str, default: float | None, least: float = -mat
 def sizes(
     name: str, help: str, default: tuple[int, ...] | None, least: int = 1, advanced: bool = False
 ) -> Axis:
-    """One or more whole numbers: `3`, `20x100x35x45` or a tuple."""
+    """Return an axis whose value is one or more whole numbers: `3`, `20x100x35x45` or a tuple."""
 
     def parse(value: Any) -> tuple[int, ...]:
         if isinstance(value, str):
@@ -156,6 +177,7 @@ def sizes(
 
 
 def file_path(name: str, help: str) -> Axis:
+    """Return an axis that takes the path of a file."""
     return Axis(name, help, None, _expand_home, advanced=True, holds_paths=True)
 
 

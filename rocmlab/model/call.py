@@ -1,4 +1,7 @@
-"""A call as a record. Its inputs, repro script and workarounds are all written from this."""
+"""A call as a record, and the place in a program where one is made.
+
+A call's inputs, its repro script and its workarounds are all written from the record.
+"""
 
 from __future__ import annotations
 
@@ -18,12 +21,16 @@ ITEM_BYTES = {
 
 
 def is_floating(dtype: str) -> bool:
-    """Complex types are, too."""
+    """Return whether this is the name of a floating or a complex dtype."""
     return "float" in dtype or "complex" in dtype
 
 
 def strides_of(shape: Sequence[int], layout: str) -> tuple[int, ...]:
-    """Spelt out, because `contiguous(memory_format=...)` keeps any strides that a size-1 dimension allows."""
+    """Return the strides of a tensor of this shape in a named layout.
+
+    They are spelt out, because `contiguous(memory_format=...)` keeps any strides that a size-1 dimension
+    allows.
+    """
     order = list(range(len(shape)))
     if layout == "channels_last":
         order = [*order[:1], *order[2:], *order[1:2]]
@@ -31,7 +38,8 @@ def strides_of(shape: Sequence[int], layout: str) -> tuple[int, ...]:
         order[-2:] = order[:-3:-1]
     elif layout == "transposed":  # dimensions 1 and 2, as a projection leaves attention's heads
         order[1:3] = order[2:0:-1]
-    strides, step = [0] * len(shape), 2 if layout == "strided" else 1
+    strides = [0] * len(shape)
+    step = 2 if layout == "strided" else 1
     for dimension in reversed(order):
         strides[dimension] = step
         step *= max(1, shape[dimension])
@@ -44,30 +52,35 @@ class Code(str):
 
 @dataclass(frozen=True)
 class Values:
-    """The numbers of a tensor. They are drawn on the CPU, so a seed gives the same ones on every device."""
+    """How a tensor's numbers are drawn. That is done on the CPU, so a seed gives the same on every device."""
 
-    # normal, uniform, whole (from `shift`, `scale` of them), levels (one for each channel) or given
+    # normal, uniform, whole (`scale` different whole numbers, from `shift` up), levels (one value for each
+    # channel) or given (by `numbers`)
     kind: str = "normal"
     scale: float = 1
     shift: float = 0
-    numbers: tuple[Any, ...] = ()  # the given ones, flat
+    numbers: tuple[Any, ...] = ()  # flat; only for the kind `given`
     wide: str = ""  # the dtype to draw in, if not float32
-    steps: tuple[str, ...] = ()  # applied in order before the rounding to the dtype; {} is the tensor so far
+    # Expressions that are applied in order, before the rounding to the dtype. {} is the tensor so far.
+    steps: tuple[str, ...] = ()
     nan: bool = False  # the first element is NaN
 
 
 @dataclass(frozen=True)
 class TensorSpec:
+    """The description of one input tensor, from which it is built."""
+
     shape: tuple[int, ...]
     dtype: str
     strides: tuple[int, ...] | None = None  # None is contiguous
     values: Values = Values()
     requires_grad: bool = False
-    used: bool = True  # else it is drawn only so that the later ones get their usual numbers
-    on_cpu: bool = False  # whatever the call's device
+    used: bool = True  # an unused one is drawn only so that the later ones get their usual numbers
+    on_cpu: bool = False  # it stays on the CPU, whatever the call's device
 
     @property
     def steps(self) -> tuple[int, ...]:
+        """The strides, spelt out for a contiguous tensor too."""
         return strides_of(self.shape, "contiguous") if self.strides is None else self.strides
 
     @property
@@ -80,13 +93,14 @@ class TensorSpec:
 
     @property
     def span(self) -> int:
-        """The elements of its buffer."""
-        return (
-            1 + sum((size - 1) * step for size, step in zip(self.shape, self.steps)) if self.elements else 0
-        )
+        """The number of elements in the buffer that holds it, gaps included."""
+        if not self.elements:
+            return 0
+        return 1 + sum((size - 1) * step for size, step in zip(self.shape, self.steps))
 
     @property
     def nbytes(self) -> int:
+        """The size of its buffer or of a dense copy, whichever is larger."""
         return max(self.span, self.elements) * ITEM_BYTES[self.dtype]
 
 
@@ -94,21 +108,24 @@ class TensorSpec:
 class Setting:
     """One of torch's switches, and a value for it."""
 
-    read: str  # an expression
+    read: str  # an expression that gives the current value
     value: object
     write: str = ""  # a statement with {} for the value; by default, an assignment to `read`
-    only_on: str = ""  # cpu or gpu
+    only_on: str = ""  # cpu or gpu, if it applies on only one of them
 
 
 @dataclass(frozen=True)
 class Call:
+    """One call of a torch function: its tensors, its arguments, and how its results are judged."""
+
     function: str  # such as torch.nn.functional.batch_norm, or torch.ops.aten.addmm.default
     # In the order in which they are drawn. One named `grad` is the upstream gradient of a backward pass.
     tensors: Mapping[str, TensorSpec]
     arguments: tuple[Any, ...]
     keywords: Mapping[str, Any] = field(default_factory=dict)
     settings: tuple[Setting, ...] = ()
-    # Plain torch, with the function's own arguments. In float64 it is the truth; if none, the function is.
+    # The same computation in plain torch, with the function's own arguments. Run in float64, it gives the
+    # true results. Without one, the function itself is run in float64.
     definition: Callable[..., Any] | None = None
     outputs: tuple[str, ...] = ("output",)  # empty for any number of them, as output_0 and so on
     written: tuple[str, ...] = ()  # the tensors that it may change
@@ -121,22 +138,26 @@ class Call:
 
     @property
     def used(self) -> dict[str, TensorSpec]:
+        """The tensors that are passed to the function or to its backward pass."""
         return {name: spec for name, spec in self.tensors.items() if spec.used}
 
     @property
     def leaves(self) -> list[str]:
-        """The tensors whose gradients it computes."""
+        """The names of the tensors whose gradients the call computes."""
         return [name for name, spec in self.used.items() if spec.requires_grad and "grad" in self.tensors]
 
     @property
     def results(self) -> tuple[str, ...]:
+        """The names of all that is judged: the outputs, the gradients and the inputs that it may write."""
         return (*self.outputs, *(f"grad_{name}" for name in self.leaves), *self.written)
 
 
 class Site(NamedTuple):
-    line: str = ""  # file:number of the innermost frame outside torch
-    own_line: str = ""  # the same outside every installed package
-    module: str = ""  # its path in the model
+    """Where in a program a call is made."""
+
+    line: str = ""  # file:number of the innermost frame that is outside torch
+    own_line: str = ""  # file:number of the innermost frame that is outside every installed package
+    module: str = ""  # the path in the model of the torch module that made the call
     kind: str = ""  # that module's class
     model: str = ""  # the class of the outermost module that was called
-    layers: tuple[str, ...] = ()  # the paths below that one of the modules that were called, innermost first
+    layers: tuple[str, ...] = ()  # the paths, within that model, of the modules being called, innermost first

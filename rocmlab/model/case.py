@@ -11,9 +11,10 @@ from functools import cached_property
 from typing import Any, Optional
 
 UNSET = "unset"
-DEFAULT = "default"  # of a switch
+DEFAULT = "default"  # the value of a switch that is left alone
 SCRIPT = "script"  # the `op` of a program
-# They say what was run, to a reader: nothing is ever started from them. Any other axis is a name of a cell.
+# These axes of a program tell a reader what was run. Nothing is ever started from them.
+# Any other axis of a program is a variable of a notebook's cell.
 PROGRAM_AXES = ("script", "args", "fail_pattern", "check", "repeat")
 _LONG_LIST = re.compile(r"(?<=values=)\[[^\[\]]{24,}\]")
 # The axes whose values explain themselves.
@@ -24,7 +25,7 @@ Env = Mapping[str, Optional[str]]
 
 
 def format_value(value: object) -> str:
-    """An axis or variable value, spelt as the command line takes it."""
+    """Return an axis's or a variable's value, spelt as the command line takes it."""
     if value is None:
         return UNSET
     if isinstance(value, bool):
@@ -37,12 +38,14 @@ def format_value(value: object) -> str:
 
 
 def _shorten_lists(text: str) -> str:
-    """A long list of numbers gives way to a digest, which still tells two cases apart."""
-    return _LONG_LIST.sub(lambda found: f"[...{zlib.crc32(found[0].encode(errors='replace')):08x}]", text)
+    """Replace each long list of numbers with a digest, which still tells two cases apart."""
+    return _LONG_LIST.sub(lambda match: f"[...{zlib.crc32(match[0].encode(errors='replace')):08x}]", text)
 
 
 @dataclass(frozen=True, eq=False)
 class Case:
+    """One fully described call or setting. Two cases with the same content are equal."""
+
     op: str
     axes: Mapping[str, Any]
     env: Env = field(default_factory=dict)
@@ -60,6 +63,7 @@ class Case:
 
     @cached_property
     def key(self) -> str:
+        """The whole case as one text, by which cases are compared and hashed."""
         return json.dumps(self.to_json(), sort_keys=True)
 
     def __hash__(self) -> int:
@@ -75,28 +79,40 @@ class Case:
         return {"op": self.op, **{name: _shorten_lists(format_value(value)) for name, value in chosen}}
 
     def label(self, names: Iterable[str] | None = None) -> str:
-        """A short name. By default it holds the main axes and the variables."""
-        if names is None and self.is_script:
-            names = (name for name in self.settings if name not in ("op", *PROGRAM_AXES[1:]))
-        names = [*_MAIN_AXES, "scale", "shift", *self.env] if names is None else list(names)
-        if "function" in self.axes and "op" in names:  # it says more
+        """Return a short name made of these settings: by default, the main axes and the variables."""
+        if names is not None:
+            names = list(names)
+        elif self.is_script:
+            names = [name for name in self.settings if name not in ("op", *PROGRAM_AXES[1:])]
+        else:
+            names = [*_MAIN_AXES, "scale", "shift", *self.env]
+        if "function" in self.axes and "op" in names:  # the function's name says more than `aten`
             names = list(dict.fromkeys("function" if name == "op" else name for name in names))
         return " ".join(format_setting(name, self.settings[name]) for name in names if name in self.settings)
 
     def to_json(self) -> dict[str, Any]:
-        axes = {name: list(v) if isinstance(v, tuple) else v for name, v in self.axes.items()}
-        switches = {"switches": dict(self.switches)} if self.is_script else {}
-        return {"op": self.op, **axes, "env": dict(self.env), **switches}
+        """Return the form that run files and requests hold, with the axes as keys of their own."""
+        data: dict[str, Any] = {"op": self.op}
+        for name, value in self.axes.items():
+            data[name] = list(value) if isinstance(value, tuple) else value
+        data["env"] = dict(self.env)
+        if self.is_script:
+            data["switches"] = dict(self.switches)
+        return data
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Case:
-        apart = ("op", "env", "switches")
-        axes = {k: tuple(v) if isinstance(v, list) else v for k, v in data.items() if k not in apart}
+        """Read what `to_json` wrote."""
+        axes = {
+            name: tuple(value) if isinstance(value, list) else value
+            for name, value in data.items()
+            if name not in ("op", "env", "switches")
+        }
         return cls(str(data["op"]), axes, dict(data.get("env") or {}), dict(data.get("switches") or {}))
 
 
 def format_setting(name: str, value: str) -> str:
-    """`name=value`, or only the value where that explains itself."""
+    """Return `name=value`, or only the value where that explains itself."""
     if name == "arguments":
         return f"({value})"
     return value if name in _MAIN_AXES else f"{name}={value}"

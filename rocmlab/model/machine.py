@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Machine:
+    """One device, with the torch, the Python and the system that drive it."""
+
     name: str = "cpu"  # unique within a run: the device, after the node's number on a cluster
     device: str = "cpu"  # as torch spells it
     device_name: str = ""
@@ -33,14 +35,23 @@ class Machine:
 
     @property
     def rocm_version(self) -> str | None:
-        """HIP's version is the last resort: the previews of ROCm 7.0 had HIP 6.5."""
+        """The ROCm release, from torch's own field or else from its version's tag.
+
+        HIP's version is the last resort: the previews of ROCm 7.0 had HIP 6.5.
+        """
         tag = re.search(r"\+rocm(\d{1,2}\.\d{1,2}(?:\.\d+)?)", self.torch)
         return self.rocm or (tag[1] if tag else self.hip)
 
     def __str__(self) -> str:
-        device = f"{self.device_name} ({self.arch})" if self.arch else self.device_name
-        build = f"ROCm {self.rocm_version}" if self.hip else f"CUDA {self.cuda}" if self.cuda else ""
-        torch, python = self.torch and f"torch {self.torch}", self.python and f"Python {self.python}"
-        python += f" at {self.executable}" if python and self.executable else ""
-        parts = (device or self.device, torch, build, python, self.os)
+        parts = [f"{self.device_name} ({self.arch})" if self.arch else self.device_name or self.device]
+        if self.torch:
+            parts.append(f"torch {self.torch}")
+        if self.hip:
+            parts.append(f"ROCm {self.rocm_version}")
+        elif self.cuda:
+            parts.append(f"CUDA {self.cuda}")
+        if self.python:
+            place = f" at {self.executable}" if self.executable else ""
+            parts.append(f"Python {self.python}{place}")
+        parts.append(self.os)
         return ", ".join(part for part in parts if part)

@@ -35,16 +35,22 @@ def _shell_for(words: Sequence[str]) -> str:
     return "cmd" if agree else local_shell()
 
 
+def _quote_for_bash(word: str) -> str:
+    home = os.path.expanduser("~/")  # noqa: PTH111  # Path.home raises for a user who has none
+    if word.startswith(home) and word != home and shlex.quote(home) == home:
+        # A shared page has ~ in place of the home folder, and bash does not expand a quoted ~.
+        return home + _quote_for_bash(word.removeprefix(home))
+    quoted = shlex.quote(word)
+    if quoted != word and re.fullmatch(r"[\w ,.=+'()\[\]-]+", word):
+        return f'"{word}"'  # no shell expands such a word, and double quotes suit Windows too
+    return quoted
+
+
 def quote(word: str, shell: str = "") -> str:
     """Quote one word, if it needs that."""
     shell = shell or _shell_for([word])
     if shell == "bash":
-        home = os.path.expanduser("~/")  # noqa: PTH111  # Path.home raises for a user who has none
-        if word.startswith(home) and word != home and shlex.quote(home) == home:
-            # A shared page has ~ for it, which quotes would spoil.
-            return home + quote(word.removeprefix(home), shell)
-        quoted = shlex.quote(word)  # double quotes suit Windows too, for a word that no shell expands
-        return f'"{word}"' if quoted != word and re.fullmatch(r"[\w ,.=+'()\[\]-]+", word) else quoted
+        return _quote_for_bash(word)
     if shell != "bat" and _PLAIN_ON_WINDOWS.fullmatch(word):
         return word
     if shell == "powershell":
@@ -54,20 +60,25 @@ def quote(word: str, shell: str = "") -> str:
     return '"' + escaped.replace("%", "%%" if shell == "bat" else '"^%"') + '"'
 
 
+def _can_pass_through_call(word: str) -> bool:
+    """Return whether a word survives `cmd /c call` in PowerShell.
+
+    PowerShell drops the quotes of a word without a space before cmd sees it, and `call` mangles % and ^.
+    """
+    return bool(_PLAIN_ON_WINDOWS.fullmatch(word)) or (" " in word and not re.search("[%^]", word))
+
+
 def command(words: Sequence[str | os.PathLike[str]], shell: str = "") -> str:
     """Return the line that runs these words."""
     texts = [os.fspath(word) for word in words]
     line = " ".join(quote(text, shell or _shell_for(texts)) for text in texts)
-    # PowerShell takes a line that starts with a quote for a string.
-    if (shell or local_shell()) == "bash" or shell in ("cmd", "bat") or not line.startswith(('"', "'")):
+    reader = shell or local_shell()
+    if reader == "bash" or shell in ("cmd", "bat") or not line.startswith(('"', "'")):
         return line
-    # It drops the quotes of a word without a space before cmd sees it, and `call` would mangle % and ^.
-    safe = (
-        _PLAIN_ON_WINDOWS.fullmatch(text) or (" " in text and not re.search("[%^]", text)) for text in texts
-    )
-    if line.startswith('"') and all(safe):
-        return f"cmd /c call {line}"  # which suits both
-    return f"& {line}" if (shell or local_shell()) == "powershell" else line
+    # PowerShell may read this line, and would take one that starts with a quote for a string.
+    if line.startswith('"') and all(map(_can_pass_through_call, texts)):
+        return f"cmd /c call {line}"  # this suits both cmd and PowerShell
+    return f"& {line}" if reader == "powershell" else line
 
 
 def in_folder(folder: str, line: str, shell: str = "") -> str:
@@ -92,8 +103,8 @@ def shortest_name(executable: str) -> str:
     """Return a program's bare name if the PATH leads to that very file, and else its path."""
     path = Path(executable)
     name = path.stem if path.suffix.lower() == ".exe" else path.name
-    found = shutil.which(name)
-    return name if found and Path(found).absolute() == path.absolute() else executable
+    on_path = shutil.which(name)
+    return name if on_path and Path(on_path).absolute() == path.absolute() else executable
 
 
 def rocmlab_command(*words: str, shell: str = "") -> str:

@@ -1,4 +1,4 @@
-"""The overall state of a run, or of any other outcome. Every banner, report and exit status reads it here."""
+"""The overall status of a run, or of any other outcome. Every banner, report and exit code reads it here."""
 
 from __future__ import annotations
 
@@ -15,8 +15,10 @@ NOTHING_CHECKED = "nothing was checked"
 
 @dataclass(frozen=True)
 class Status:
+    """Whether a job found anything, and whether it did all that it was asked to."""
+
     finding: bool = False
-    minor: bool = False  # every finding is
+    minor: bool = False  # every finding is minor
     gaps: tuple[str, ...] = ()  # why the job was not done, each as a clause
     # Something got no verdict: the build does not offer the call, the judge has no method for it, or it was
     # not asked for. That is no pass, but it fails no job, since running again cannot help.
@@ -24,16 +26,18 @@ class Status:
 
     @property
     def state(self) -> str:
-        """pass, minor, serious or incomplete."""
+        """The status in one word: pass, minor, serious or incomplete."""
         if self.finding and not self.minor:
             return "serious"
         if self.gaps:
             return "incomplete"
-        return "minor" if self.finding else "incomplete" if self.skipped else "pass"
+        if self.finding:
+            return "minor"
+        return "incomplete" if self.skipped else "pass"
 
     @property
     def tone(self) -> str:
-        """A class of base.css."""
+        """The class in base.css that colours a banner with this status."""
         unfinished = "warn" if self.gaps else "plain"
         return {"pass": "good", "minor": "minor", "serious": "bad", "incomplete": unfinished}[self.state]
 
@@ -43,14 +47,17 @@ class Status:
         return f"incomplete: {'; '.join(self.gaps)}"
 
     def exit_status(self, fail_on: str = "any") -> int:
-        """1 for a finding that counts; else 2 if the job was not done; else 0."""
+        """Return 1 for a finding that counts; else 2 if the job was not done; else 0."""
         if self.finding and not (self.minor and fail_on == "serious"):
             return 1
         return 2 if self.gaps else 0
 
 
 def status_of(results: Sequence[Result], missing: int = 0, partial: bool = False) -> Status:
-    """`missing` is how many more were planned. `partial` says that they cover only part of a program."""
+    """Return the status of a set of results.
+
+    `missing` is how many more were planned. `partial` says that they cover only part of a program.
+    """
     serious = any(result.is_serious for result in results)
     minor = not serious and any(result.is_minor for result in results)
     gaps = []
@@ -66,6 +73,7 @@ def status_of(results: Sequence[Result], missing: int = 0, partial: bool = False
 
 
 def parse_fail_on(given: object) -> str:
+    """Read which findings fail a job: one of FAIL_ON."""
     word = str(given).strip().lower()
     if word not in FAIL_ON:
         raise unknown_name("kind of finding to fail on", given, FAIL_ON)

@@ -50,6 +50,7 @@ _TARGET = replace(
 
 
 def group_norm(input: Any, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Any:
+    """Compute group norm in plain torch, with the arguments of torch's own function."""
     x = input.reshape(len(input), num_groups, -1)
     var, mean = torch.var_mean(x, -1, correction=0, keepdim=True)
     y = ((x - mean) * (var + eps).rsqrt()).view(input.shape).movedim(1, -1)
@@ -62,6 +63,7 @@ def _group_count(case: Case) -> int:
 
 
 def call(case: Case) -> Call:
+    """Describe the call that a case stands for. Raise LabError if there is none."""
     tensors.require_rank(case, 2, 5, "N x C and up to three spatial sizes")
     channels, groups = case["shape"][1], _group_count(case)
     if channels % groups:
@@ -75,14 +77,15 @@ def call(case: Case) -> Call:
     )
 
 
-def _budgets(prepared: PreparedCall, size: int, piece: Tensors) -> norms.Budgets:
+def _budgets(prepared: PreparedCall, group_size: int, piece: Tensors) -> norms.Budgets:
+    """Yield the budget of each result, for the float64 copies of a few whole groups."""
     dtype, (batch, channels) = prepared.tensors["input"].dtype, piece["input"].shape[:2]
-    x, each = piece["input"].view(batch, channels // size, size, -1), (1, -1, size, 1)
-    weight = piece.get("weight", x.new_ones(channels)).view(each)
+    x, by_channel = piece["input"].view(batch, channels // group_size, group_size, -1), (1, -1, group_size, 1)
+    weight = piece.get("weight", x.new_ones(channels)).view(by_channel)
     moments = norms.Moments(x, (2, 3), prepared.case["eps"], dtype, block=norms.BLOCK)
     # The operator returns its statistics in the input's dtype, and GPUs normalise with those.
     normal = norms.Normalised.of(moments, (2, 3), dtype, narrow_eps(dtype))
-    bias = piece["bias"].view(each) if "bias" in piece else 0 * weight
+    bias = piece["bias"].view(by_channel) if "bias" in piece else 0 * weight
     yield from norms.output_budget(normal, weight, bias, sum_error(0, dtype))
     if "grad" in piece:
         grad = piece["grad"].view(x.shape)
@@ -90,54 +93,60 @@ def _budgets(prepared: PreparedCall, size: int, piece: Tensors) -> norms.Budgets
 
 
 def judge(prepared: PreparedCall, got: Tensors) -> list[Check]:
-    """A few whole groups at a time."""
-    size = prepared.case["shape"][1] // _group_count(prepared.case)
+    """Check the results against float64, a few whole groups at a time."""
+    group_size = prepared.case["shape"][1] // _group_count(prepared.case)
     along = dict.fromkeys(("weight", "bias", "grad_weight", "grad_bias"), 0)
     along.update(dict.fromkeys(("input", "grad", "output", "grad_input"), 1))
 
-    def of_piece(x: Any, groups: int, *rest: Any) -> Any:
-        return group_norm(x, x.shape[1] // size, *rest)
+    def truth_of_piece(x: Any, groups: int, *rest: Any) -> Any:
+        return group_norm(x, x.shape[1] // group_size, *rest)
 
-    return norms.judge_in_pieces(prepared, got, along, partial(_budgets, prepared, size), size, of_piece)
+    return norms.judge_in_pieces(
+        prepared, got, along, partial(_budgets, prepared, group_size), group_size, truth_of_piece
+    )
 
 
 def _pieces(invstd: Any, reading: Reading, got: Named, aim: Aim) -> Iterator[Piece]:
-    """Some groups. The parameters' gradients need the whole batch."""
+    """Yield the slice of a program's call that is judged: some groups of some samples.
+
+    The parameters' gradients need the whole batch.
+    """
     x, groups = reading.tensors["input"], reading.axes["groups"]
     first: Any = got.get("output", got.get("grad_input", x))
-    at = aim.through(first)
+    element = aim.through(first)
     sizes = (1 if got.keys() & {"grad_weight", "grad_bias"} else len(x), groups)
     fits = shrunk(x.numel(), sizes, norms.LIVE_PIECE_FACTOR * aim.most)
-    batch, some = spaced(sizes, (at[0], at[1] * groups // x.shape[1]), fits)
+    batch, kept_groups = spaced(sizes, (element[0], element[1] * groups // x.shape[1]), fits)
 
     def cut(tensor: Any) -> Any:
         if tensor.dim() == 1:
-            return tensor.unflatten(0, (groups, -1))[some].flatten()
-        return tensor[batch].unflatten(1, (groups, -1))[:, some].flatten(1, 2)
+            return tensor.unflatten(0, (groups, -1))[kept_groups].flatten()
+        return tensor[batch].unflatten(1, (groups, -1))[:, kept_groups].flatten(1, 2)
 
-    tensors, got = ({name: cut(tensor) for name, tensor in of.items()} for of in (reading.tensors, got))
-    axes = {"shape": tuple(tensors["input"].shape), "groups": len(range(groups)[some]), "strides": None}
+    inputs = {name: cut(tensor) for name, tensor in reading.tensors.items()}
+    got = {name: cut(tensor) for name, tensor in got.items()}
+    axes = {"shape": tuple(inputs["input"].shape), "groups": len(range(groups)[kept_groups]), "strides": None}
     if invstd is not None:
-        axes["eps"] = norms.infer_eps(tensors["input"], invstd.view(len(x), -1)[batch, some], True)
-    yield Piece(axes, tensors, got, axes["shape"] == x.shape)
+        axes["eps"] = norms.infer_eps(inputs["input"], invstd.view(len(x), -1)[batch, kept_groups], True)
+    yield Piece(axes, inputs, got, axes["shape"] == x.shape)
 
 
-def _read_real_call(given: Named) -> Reading | None:
-    """A program's call of the kernel, forward or backward."""
-    x, grad = given["input"], given.get("grad_out")
-    if x.shape[:2] != (given["N"], given["C"]):
+def _read_real_call(arguments: Named) -> Reading | None:
+    """Read a program's call of the kernel, forward or backward. It is None if no case stands for it."""
+    x, grad = arguments["input"], arguments.get("grad_out")
+    if x.shape[:2] != (arguments["N"], arguments["C"]):
         return None
-    parameters = layernorm.parameters_of(given, x.shape[1:2], ("weight", "bias"))
+    parameters = layernorm.parameters_of(arguments, x.shape[1:2], ("weight", "bias"))
     axes = {
         **input_axes(x, layout(x)),
         "mode": "eval" if grad is None else "train",
-        "groups": given["group"],
+        "groups": arguments["group"],
         "affine": bool(parameters),
-        "eps": given.get("eps", 1e-5) or 1e-30,
+        "eps": arguments.get("eps", 1e-5) or 1e-30,
     }
-    gradients = wanted([f"grad_{name}" for name in ("input", *parameters)], given.get("output_mask"))
-    tensors, pieces = present(input=x, **parameters, grad=grad), partial(_pieces, given.get("rstd"))
-    return Reading(axes, tensors, ["output"] if grad is None else gradients, pieces)
+    gradients = wanted([f"grad_{name}" for name in ("input", *parameters)], arguments.get("output_mask"))
+    inputs, pieces = present(input=x, **parameters, grad=grad), partial(_pieces, arguments.get("rstd"))
+    return Reading(axes, inputs, ["output"] if grad is None else gradients, pieces)
 
 
 def _shrinkable_numbers(case: Case) -> list[ShrinkableNumber]:

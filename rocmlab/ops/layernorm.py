@@ -56,12 +56,14 @@ TARGET = remedies.RemedyTarget(
 def layer_norm(
     input: Any, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5
 ) -> Any:
+    """Compute layer norm in plain torch, with the arguments of torch's own function."""
     var, mean = torch.var_mean(input, [*range(-len(normalized_shape), 0)], correction=0, keepdim=True)
     y = (input - mean) * (var + eps).rsqrt() * (1 if weight is None else weight)
     return y if bias is None else y + bias
 
 
 def normalised_shape(case: Case) -> tuple[int, ...]:
+    """Return the last sizes, which a case normalises over. Raise LabError if no batch size is left."""
     shape: tuple[int, ...] = case["shape"]
     if len(shape) <= case["dims"]:
         raise LabError(
@@ -71,18 +73,20 @@ def normalised_shape(case: Case) -> tuple[int, ...]:
 
 
 def tensor_specs(case: Case, shape: tuple[int, ...], *parameters: str) -> dict[str, TensorSpec]:
-    """The input, the parameters of this shape, and in training the upstream gradient."""
+    """Describe the input, these parameters if the case is affine, and in training the upstream gradient."""
     training = case["mode"] == "train"
-    learnt = replace(tensors.tensor(case, shape), requires_grad=training)
-    each = {"weight": replace(learnt, values=Values("uniform", shift=0.5)), "bias": learnt}
-    return {
-        "input": tensors.main_input(case, requires_grad=training),
-        **{name: each[name] for name in parameters if case["affine"]},
-        **({"grad": tensors.gradient(case, case["shape"])} if training else {}),
-    }
+    specs = {"input": tensors.main_input(case, requires_grad=training)}
+    if case["affine"]:
+        for name in parameters:
+            values = Values("uniform", shift=0.5) if name == "weight" else Values()
+            specs[name] = replace(tensors.tensor(case, shape, values=values), requires_grad=training)
+    if training:
+        specs["grad"] = tensors.gradient(case, case["shape"])
+    return specs
 
 
 def call(case: Case) -> Call:
+    """Describe the call that a case stands for. Raise LabError if there is none."""
     shape = normalised_shape(case)
     parameters = (Code("weight"), Code("bias")) if case["affine"] else (None, None)
     arguments = (Code("input"), shape, *parameters, case["eps"])
@@ -92,6 +96,7 @@ def call(case: Case) -> Call:
 
 
 def _budgets(prepared: PreparedCall, centred: bool, piece: Tensors) -> norms.Budgets:
+    """Yield the budget of each result, for the float64 copies of one piece of the inputs."""
     x, dtype, dims = piece["input"], prepared.tensors["input"].dtype, tuple(range(-prepared.case["dims"], 0))
     weight = piece.get("weight", x.new_ones(normalised_shape(prepared.case)))
     moments = norms.Moments(x, dims, prepared.case["eps"], dtype, centred, norms.BLOCK)
@@ -106,43 +111,49 @@ def _budgets(prepared: PreparedCall, centred: bool, piece: Tensors) -> norms.Bud
 
 
 def judge(prepared: PreparedCall, got: Tensors, centred: bool = True) -> list[Check]:
+    """Check the results against float64, in pieces along the largest batch size. RMS norm is not `centred`."""
     batch = prepared.case["shape"][: -prepared.case["dims"]]
     along = dict.fromkeys(("input", "grad", "output", "grad_input"), batch.index(max(batch)))
     return norms.judge_in_pieces(prepared, got, along, partial(_budgets, prepared, centred))
 
 
 def _pieces(invstd: Any, centred: bool, reading: Reading, got: Named, aim: Aim) -> Iterator[Piece]:
+    """Yield the slice of a program's call that is judged: evenly spaced rows."""
     x = reading.tensors["input"]
     batch = x.shape[: -reading.axes["dims"]]
-    summed = {name: got[name] for name in ("grad_weight", "grad_bias") if name in got}  # over every row
+    summed = got.keys() & {"grad_weight", "grad_bias"}  # these are sums over every row, so they need them all
     most = WHOLE if summed and aim.thorough and x.numel() <= WHOLE else norms.LIVE_PIECE_FACTOR * aim.most
     first: Any = got.get("output", got.get("grad_input", x))
     rows = tuple(spaced(batch, aim.through(first), shrunk(x.numel(), batch, most)))
     whole = all(cut.step == 1 for cut in rows)
-    tensors = {n: t[rows] if t.shape == x.shape else t for n, t in reading.tensors.items()}
-    axes: dict[str, Any] = {"shape": tuple(tensors["input"].shape)}
+    inputs = {name: t[rows] if t.shape == x.shape else t for name, t in reading.tensors.items()}
+    axes: dict[str, Any] = {"shape": tuple(inputs["input"].shape)}
     if invstd is not None:
-        axes["eps"] = norms.infer_eps(tensors["input"], invstd.view(batch)[rows], centred)
-    if got := (got if whole else {name: t[rows] for name, t in got.items() if name not in summed}):
-        yield Piece(axes, tensors, got, whole)
+        axes["eps"] = norms.infer_eps(inputs["input"], invstd.view(batch)[rows], centred)
+    if not whole:
+        got = {name: t[rows] for name, t in got.items() if name not in summed}
+    if got:
+        yield Piece(axes, inputs, got, whole)
 
 
-def parameters_of(given: Named, shape: Sequence[int], names: Sequence[str]) -> Named:
-    """A case has all of them or none, so one that is absent is filled in."""
-    found = present(**{name: given.get(name) for name in names})
-    like = next(iter(found.values()), None)
-    return found and {n: found[n] if n in found else like.new_full(shape, n == "weight") for n in names}  # type: ignore[union-attr]
+def parameters_of(arguments: Named, shape: Sequence[int], names: Sequence[str]) -> Named:
+    """Return a real call's parameters. A case has all of them or none, so one that is absent is filled in."""
+    passed = present(**{name: arguments.get(name) for name in names})
+    if not passed:
+        return {}
+    like = next(iter(passed.values()))
+    neutral = {"weight": 1, "bias": 0}
+    return {name: passed[name] if name in passed else like.new_full(shape, neutral[name]) for name in names}
 
 
-def read_real_call(centred: bool, given: Named) -> Reading | None:
-    """A program's call of the kernel, forward or backward."""
-    x, grad, shape = given["input"], given.get("grad_out"), given["normalized_shape"]
+def read_real_call(centred: bool, arguments: Named) -> Reading | None:
+    """Read a program's call of the kernel, forward or backward. It is None if no case stands for it."""
+    x, grad, shape = arguments["input"], arguments.get("grad_out"), arguments["normalized_shape"]
     names = ("weight", "bias") if centred else ("weight",)
-    parameters = parameters_of(given, shape, names)
-    # RMS norm's default is that of its arithmetic.
-    eps = given.get("eps", 1e-5) or torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps * (
-        not centred
-    )
+    parameters = parameters_of(arguments, shape, names)
+    eps = arguments.get("eps", 1e-5) or 0.0
+    if not eps and not centred:  # RMS norm's default is the eps of its arithmetic
+        eps = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps
     if eps < 0:
         return None
     axes = {
@@ -153,9 +164,12 @@ def read_real_call(centred: bool, given: Named) -> Reading | None:
         "dims": len(shape),
         "eps": max(eps, 1e-30),
     }
-    gradients = wanted([f"grad_{name}" for name in ("input", *parameters)], given.get("output_mask"))
-    tensors, pieces = present(input=x, **parameters, grad=grad), partial(_pieces, given.get("rstd"), centred)
-    return Reading(axes, tensors, ["output"] if grad is None else gradients, pieces)
+    gradients = wanted([f"grad_{name}" for name in ("input", *parameters)], arguments.get("output_mask"))
+    inputs, pieces = (
+        present(input=x, **parameters, grad=grad),
+        partial(_pieces, arguments.get("rstd"), centred),
+    )
+    return Reading(axes, inputs, ["output"] if grad is None else gradients, pieces)
 
 
 OPERATOR = Operator(

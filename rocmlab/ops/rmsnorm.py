@@ -17,12 +17,14 @@ _TARGET = remedies.RemedyTarget("RMS norm", ("torch.nn.functional.rms_norm",))
 
 
 def rms_norm(input: Any, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Any:
+    """Compute RMS norm in plain torch, with the arguments of torch's own function."""
     square = input.square().mean([*range(-len(normalized_shape), 0)], keepdim=True)
     y = input * (square + (torch.finfo(input.dtype).eps if eps is None else eps)).rsqrt()
     return y if weight is None else y * weight
 
 
 def call(case: Case) -> Call:
+    """Describe the call that a case stands for. Raise LabError if there is none."""
     shape = layernorm.normalised_shape(case)
     arguments = (Code("input"), shape, Code("weight") if case["affine"] else None, case["eps"])
     return Call(

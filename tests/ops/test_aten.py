@@ -249,9 +249,11 @@ def test_a_kernel_that_only_gpus_have_has_a_definition_that_agrees_with_torch(po
 def test_snippets_for_one_operator_can_be_pasted_together_and_twice(pool, request, oldest):
     lab = Planted(pool)
     dtypes = ("float16", "bfloat16", "float16")
-    found = (lab.result("aten", function="linalg_matrix_exp", shape=(5, 5), dtype=dtype) for dtype in dtypes)
+    results = (
+        lab.result("aten", function="linalg_matrix_exp", shape=(5, 5), dtype=dtype) for dtype in dtypes
+    )
     snippets = "".join(
-        c.snippet for one in found for c in candidates(one, lab.machine) if "float32" in c.change
+        c.snippet for result in results for c in candidates(result, lab.machine) if "float32" in c.change
     )
     check = (
         "for t in torch.half, torch.bfloat16: assert torch.randn(5, 5).to(t).matrix_exp().isfinite().all()"

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import rocmlab
-from rocmlab.api.studies import hunt_recipe
+from rocmlab.api.run import Run
 from rocmlab.engine.pool import Options
 from rocmlab.engine.runners import local_runners
 from rocmlab.engine.sweep import sweep
@@ -105,7 +105,7 @@ def test_its_hunt_finds_only_known_faults(pool, op):
     machine = machine_of(pool)
     cases = hunt.plan(op, machine, True, 1)
     runners = local_runners(pool, cases, machine.device)
-    study = hunt_recipe(op).show(sweep(cases, runners, Options(timing=False)))
+    study = rocmlab.hunt(op, run=Run.of(sweep(cases, runners, Options(timing=False))))
     assert "Where it looked" in study.text
     assert not [
         (r.case.label(), r.message) for r in study.results if r.is_own_error or (r.is_serious and not r.known)
@@ -122,7 +122,7 @@ print(json.dumps({
     "verdicts": [result.verdict for result in run.results],
     "hunt": rocmlab.hunt("softmax").text,
     "smallest": small.results[0].case["shape"],
-    "changes": [one.change for one in rocmlab.workaround(run).workarounds],
+    "changes": [workaround.change for workaround in rocmlab.workaround(run).workarounds],
     "reproduced": rocmlab.script(small).reproduced,
     "doctor": {check.id: check.answer.status for check in rocmlab.doctor().checks},
 }))

@@ -48,8 +48,8 @@ def listing(log):
 
 
 def summary(log):
-    found = listing(log)
-    return found.cases, found.counts, [(one.reason, one.count) for one in found.skipped], found.notes
+    replay = listing(log)
+    return replay.cases, replay.counts, [(skip.reason, skip.count) for skip in replay.skipped], replay.notes
 
 
 def only(log):
@@ -78,7 +78,7 @@ def test_one_log_may_mix_every_kind():
         ("matmul", "default", True),
     ]
     assert found.counts == (2, 1, 1, 1, 1, 1, 1)
-    assert [one.reason for one in found.skipped] == ["no case scales a product (--scaleA)"]
+    assert [skip.reason for skip in found.skipped] == ["no case scales a product (--scaleA)"]
     assert found.to_dict()["commands"][0] == [ROCBLAS.removeprefix("./")]
 
 
@@ -157,7 +157,7 @@ def test_dialects(line, axes):
 def test_a_line_that_no_case_stands_for_is_listed_with_its_reason(line, reason):
     found = listing(line)
     assert not found.cases
-    assert [reason in one.reason for one in found.skipped] == [True]
+    assert [reason in skip.reason for skip in found.skipped] == [True]
 
 
 @pytest.mark.parametrize("line", [ROCBLAS, HIPBLASLT])
@@ -180,7 +180,7 @@ def test_a_cut_line_is_never_another_product(line):
     ],
 )
 def test_where_a_case_differs_from_its_line_a_note_says_so(line, note):
-    assert [note in one for one in listing(line).notes] == [True]
+    assert [note in text for text in listing(line).notes] == [True]
 
 
 def test_round_trip():
@@ -208,7 +208,7 @@ def test_the_commands_of_training_are_the_products_that_torch_makes(orders, batc
     class Products(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
             if function in (torch.ops.aten.mm.default, torch.ops.aten.bmm.default):
-                layouts = ("contiguous" if one.is_contiguous() else "column_major" for one in args)
+                layouts = ("contiguous" if operand.is_contiguous() else "column_major" for operand in args)
                 seen.add(((*args[0].shape[-2:], args[1].shape[-1]), *layouts))
             return function(*args, **(kwargs or {}))
 

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 import subprocess
 import zipfile
 from collections import OrderedDict
@@ -80,11 +81,9 @@ def test_every_dtype_and_layout_comes_back(tmp_path):
 OLDEST = """
 import pathlib, sys, torch
 sys.modules["numpy"] = None
-from rocmlab.ops import saved
-from rocmlab.ops.core.lazy import torch
-from rocmlab.ops.saved.plain import write
-new = saved.read_safetensors("new.safetensors")
-write(pathlib.Path("old.safetensors"), {**new, **saved.read_pickled("new.pt")})
+from rocmlab.ops.core.tensor_files import read_pickled, read_safetensors, write_safetensors
+new = read_safetensors("new.safetensors")
+write_safetensors(pathlib.Path("old.safetensors"), {**new, **read_pickled("new.pt")})
 torch.save({name: new[name] for name in ("last", "bfloat16", "complex64", "float8_e5m2")}, "old.pt")
 """
 
@@ -113,7 +112,7 @@ def test_the_safetensors_package_and_ours_read_each_others_files(tmp_path):
     assert {name: raw(t) for name, t in back.items()} == {name: raw(t) for name, t in theirs.items()}
 
 
-@pytest.mark.parametrize("how", [{}, {"_use_new_zipfile_serialization": False}, {"pickle_protocol": 5}])
+@pytest.mark.parametrize("how", [{}, {"pickle_protocol": 5}])
 def test_a_users_own_dict_opens_whatever_else_is_in_it(tmp_path, how):
     x, state = torch.randn(3, 3), torch.nn.BatchNorm1d(2).state_dict()
     x.remark = "an attribute"
@@ -124,6 +123,16 @@ def test_a_users_own_dict_opens_whatever_else_is_in_it(tmp_path, how):
     back = load(tmp_path / "mine.bin")
     tensors = {name: t for name, t in back.items() if t is not None}
     assert len(tensors) == 7 and all(raw(t) == raw(state[name]) for name, t in tensors.items())
+
+
+def test_the_format_from_before_torch_1_6_is_refused_and_opens_once_saved_again(tmp_path):
+    old_path, new_path = tmp_path / "old.pt", tmp_path / "new.pt"
+    torch.save({"input": torch.eye(3)}, old_path, _use_new_zipfile_serialization=False)
+    advice = "torch.save(torch.load(old_path), new_path)"
+    with pytest.raises(LabError, match=re.escape(advice)):
+        load(old_path)
+    torch.save(torch.load(old_path), new_path)
+    assert load(new_path)["input"].equal(torch.eye(3))
 
 
 class Touches:
@@ -162,7 +171,7 @@ def zipped(pickled, compression=zipfile.ZIP_STORED):
 def rebuilt(*view):
     """A pickle of one tensor with this offset, shape and strides."""
     storage = b"(X\x07\0\0\0storagectorch\nFloatStorage\nX\x01\0\0\x000NNtQ"
-    numbers = b"".join(pickle.dumps(one, 2)[2:-1] for one in view)
+    numbers = b"".join(pickle.dumps(part, 2)[2:-1] for part in view)
     return zipped(b"}X\x05\0\0\0inputctorch._utils\n_rebuild_tensor_v2\n(" + storage + numbers + b"NNtRs.")
 
 
@@ -202,14 +211,14 @@ def test_a_hostile_or_mistaken_file_is_refused_with_its_reason(tmp_path, name, m
         load(tmp_path / name)
 
 
-@settings(derandomize=True, deadline=None, max_examples=150, database=None)
-@given(st.sampled_from(["x.safetensors", "x.pt", "old.pt"]), st.floats(0, 1), st.none() | st.integers(0, 255))
+@settings(derandomize=True, deadline=None, max_examples=100, database=None)
+@given(st.sampled_from(["x.safetensors", "x.pt"]), st.floats(0, 1), st.none() | st.integers(0, 255))
 def test_a_cut_file_is_refused_and_a_damaged_one_does_no_harm(tmp_path_factory, name, where, byte):
     path, tensors = tmp_path_factory.getbasetemp() / name, {"input": torch.eye(3)}
     if name == "x.safetensors":
         write_safetensors(path, tensors)
     else:
-        torch.save(tensors, path, _use_new_zipfile_serialization=name == "x.pt")
+        torch.save(tensors, path)
     data = path.read_bytes()
     at = int(where * (len(data) - 1))
     path.write_bytes(data[:at] + (b"" if byte is None else bytes([byte]) + data[at + 1 :]))

@@ -94,15 +94,15 @@ def convolutions(solver, dtypes=NARROW, fault=lambda name, y: y):
         if x.dtype not in dtypes:
             return real(grad, x, weight, sizes, *shape)
 
-        def one(at, grad, x, weight):
+        def gradient(at, grad, x, weight):
             return real(grad, x.double(), weight.double(), sizes, *shape[:-1], [at == i for i in range(3)])[
                 at
             ]
 
         direction = "forward" if shape[3] else "data"
         return (
-            solved("grad_input", direction, lambda g, w: one(0, g, x, w), grad, weight),
-            solved("grad_weight", "weights", lambda g, x: one(1, g, x, weight), grad, x),
+            solved("grad_input", direction, lambda g, w: gradient(0, g, x, w), grad, weight),
+            solved("grad_weight", "weights", lambda g, x: gradient(1, g, x, weight), grad, x),
             grad.double().sum([0, *range(2, grad.dim())]).to(x.dtype),
         )
 

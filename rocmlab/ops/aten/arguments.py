@@ -18,7 +18,11 @@ _NUMBERS = {"inf": math.inf, "nan": math.nan}
 
 
 class Symbol(str):
-    """x, dtype or device, which are the case's own; cpu; or a dtype or a memory format of torch's."""
+    """A bare name among the arguments.
+
+    It is `x`, `dtype` or `device`, which stand for the case's own; `cpu`; or one of torch's dtypes or memory
+    formats.
+    """
 
 
 _SYMBOLS = ("x", "dtype", "device", "cpu", *ITEM_BYTES, *FORMATS)
@@ -26,10 +30,13 @@ _SYMBOLS = ("x", "dtype", "device", "cpu", *ITEM_BYTES, *FORMATS)
 
 @dataclass(frozen=True)
 class TensorArgument:
-    """`tensor(3, 4, ...)`. Without `values`, `uniform` or `normal`, a standard normal sample or zeros."""
+    """A tensor among the arguments, written as `tensor(3, 4, ...)`.
+
+    Without `values`, `uniform` or `normal` it is a standard normal sample, or for whole numbers zeros.
+    """
 
     shape: tuple[int, ...]
-    dtype: Symbol | None = None  # the case's
+    dtype: Symbol | None = None  # None is the case's
     strides: tuple[int, ...] | None = None
     uniform: tuple[float, float] | None = None  # from and to; whole numbers stop short of the second
     normal: tuple[float, float] | None = None  # mean and deviation
@@ -39,15 +46,19 @@ class TensorArgument:
 
 
 class Arguments(NamedTuple):
+    """The arguments of one call. A leaf is an argument, or an item of one that is a list."""
+
     positional: tuple[Any, ...]
     keywords: Mapping[str, Any]
 
     def leaves(self) -> Iterator[Any]:
-        found: list[Any] = []
-        self.map(found.append)
-        return iter(found)
+        """Return every leaf: the positional ones in order, and then the keywords'."""
+        leaves: list[Any] = []
+        self.map(leaves.append)
+        return iter(leaves)
 
     def map(self, change: Callable[[Any], Any]) -> Arguments:
+        """Return these arguments with `change` applied to each leaf."""
         positional = tuple(_map_leaves(self.positional, change))
         return Arguments(
             positional, {name: _map_leaves(value, change) for name, value in self.keywords.items()}
@@ -59,25 +70,35 @@ class Arguments(NamedTuple):
 
 
 def _map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
-    """As a closure it would refer to itself, and keep a program's tensors until a garbage collection."""
-    return [_map_leaves(one, change) for one in value] if isinstance(value, (list, tuple)) else change(value)
+    """Apply `change` to a value, or to each leaf of a nested list.
+
+    As a closure in `map` this would refer to itself, and keep a program's tensors until a garbage collection.
+    """
+    if isinstance(value, (list, tuple)):
+        return [_map_leaves(item, change) for item in value]
+    return change(value)
 
 
 def _format_argument(value: Any) -> str:
+    """Return the text that `parse` reads back as this value."""
     if isinstance(value, TensorArgument):
-        given = {
-            f.name: getattr(value, f.name) for f in fields(value)[1:] if getattr(value, f.name) != f.default
+        keywords = {
+            field.name: getattr(value, field.name)
+            for field in fields(value)
+            if field.name != "shape" and getattr(value, field.name) != field.default
         }
-        return f"tensor({Arguments(value.shape, given)})"
+        return f"tensor({Arguments(value.shape, keywords)})"
     if isinstance(value, complex):
         return f"complex({value.real!r},{value.imag!r})"
     if isinstance(value, (list, tuple)):
         return f"[{','.join(map(_format_argument, value))}]"
-    # A semicolon would end the axis's value.
-    return str(value) if isinstance(value, Symbol) else ascii(value).replace(";", r"\x3b")
+    if isinstance(value, Symbol):
+        return str(value)
+    return ascii(value).replace(";", r"\x3b")  # a semicolon would end the axis's value
 
 
 def _is_list_of(values: Any, kinds: tuple[type, ...], count: int | None = None) -> bool:
+    """Return whether `values` is a list of exactly these types, and of this length if one is given."""
     fits = isinstance(values, (list, tuple)) and count in (None, len(values))
     return fits and all(type(value) in kinds for value in values)
 
@@ -86,12 +107,13 @@ def _is_size_list(values: Any, count: int | None = None) -> bool:
     return _is_list_of(values, (int,), count) and all(0 <= size < 2**63 for size in values)
 
 
-def _parse_tensor(shape: tuple[Any, ...], given: dict[str, Any]) -> TensorArgument:
+def _parse_tensor(shape: tuple[Any, ...], keywords: dict[str, Any]) -> TensorArgument:
+    """Return the tensor that the arguments of `tensor(...)` describe, or raise LabError."""
     if len(shape) == 1 and isinstance(shape[0], list):
         shape = tuple(shape[0])
     if not _is_size_list(shape):
         raise LabError("a tensor's sizes are whole numbers, as in tensor(3, 4)")
-    kinds = (bool, int, float, complex) if is_floating(str(given.get("dtype", "float"))) else (bool, int)
+    kinds = (bool, int, float, complex) if is_floating(str(keywords.get("dtype", "float"))) else (bool, int)
     pair = (
         lambda v: _is_list_of(v, (int, float), 2) and all(abs(n) < 1e300 for n in v),
         "two finite numbers",
@@ -107,18 +129,22 @@ def _parse_tensor(shape: tuple[Any, ...], given: dict[str, Any]) -> TensorArgume
         ),
         **dict.fromkeys(("on_cpu", "requires_grad"), (lambda v: isinstance(v, bool), "True or False")),
     }
-    for name, value in given.items():
+    for name, value in keywords.items():
         if name not in rules:
             raise unknown_name("argument of tensor()", name, rules)
-        if not rules[name][0](value):
-            raise LabError(f"a tensor's {name} must be {rules[name][1]}")
-    if len(given.keys() & {"uniform", "normal", "values"}) > 1:
+        is_valid, requirement = rules[name]
+        if not is_valid(value):
+            raise LabError(f"a tensor's {name} must be {requirement}")
+    if len(keywords.keys() & {"uniform", "normal", "values"}) > 1:
         raise LabError("a tensor takes only one of uniform, normal and values")
-    given.update({name: tuple(given[name]) for name in given.keys() & {"strides", "uniform", "normal"}})
-    return TensorArgument(shape, **given)
+    keywords.update(
+        {name: tuple(keywords[name]) for name in keywords.keys() & {"strides", "uniform", "normal"}}
+    )
+    return TensorArgument(shape, **keywords)
 
 
 def _parse_value(node: ast.expr) -> Any:
+    """Return the value of one argument's syntax. Raise LabError for anything that is not plain data."""
     if isinstance(node, ast.Constant) and not isinstance(node.value, (bytes, type(...))):
         return node.value
     if isinstance(node, (ast.List, ast.Tuple)):
@@ -153,6 +179,7 @@ def _parse_call(call: ast.Call) -> Arguments:
 
 @lru_cache(256)
 def parse(text: str) -> Arguments:
+    """Read the text between a call's brackets, without running any of it. Raise LabError if it is invalid."""
     if len(text) > LONGEST_TEXT:
         raise LabError(f"arguments may have {LONGEST_TEXT:,} characters; give large tensors as `data`")
     try:

@@ -1,4 +1,7 @@
-"""Definitions for the kernels that the CPU lacks, or takes other arguments for. Each has its kernel's own."""
+"""Plain-torch definitions of the kernels that the CPU lacks, or takes other arguments for.
+
+Each has the arguments of the kernel that it stands for, and repro scripts print it.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +14,7 @@ from rocmlab.ops.rmsnorm import rms_norm
 
 
 def gradients(function: Any, inputs: Any, grad: Any) -> Any:
+    """Return the gradients of `function` at these inputs, for this upstream gradient."""
     leaves = [t.detach().requires_grad_() for t in inputs]
     return list(torch.autograd.grad(function(*leaves), leaves, grad))
 
@@ -28,10 +32,12 @@ def log_sigmoid_backward(grad: Any, x: Any, buffer: Any) -> Any:
 
 
 def vendor_batch_norm(x: Any, weight: Any, bias: Any, mean: Any, var: Any, *rest: Any) -> Any:
+    """Stand for cuDNN's and MIOpen's kernel. `rest` is training, momentum and eps."""
     return [batch_norm(x, mean, var, weight, bias, *rest)]
 
 
 def vendor_batch_norm_backward(x: Any, grad: Any, weight: Any, *rest: Any) -> Any:
+    """Stand for their backward kernel. `rest` is the running and the saved statistics, and eps."""
     return torch.ops.aten.native_batch_norm_backward(grad, x, weight, *rest[:4], True, rest[4], [True] * 3)
 
 
@@ -42,6 +48,7 @@ def cudnn_convolution(
 
 
 def miopen_convolution(x: Any, weight: Any, bias: Any, padding: Any, stride: Any, *rest: Any) -> Any:
+    """Stand for MIOpen's kernel. `rest` starts with the dilation and the groups."""
     return torch.convolution(x, weight, bias, stride, padding, rest[0], False, [0], rest[1])
 
 
@@ -50,7 +57,9 @@ def fused_rms_norm(x: Any, shape: Any, weight: Any, eps: Any) -> Any:
 
 
 def fused_rms_norm_backward(grad: Any, x: Any, shape: Any, rstd: Any, weight: Any, wanted: Any) -> Any:
-    y, pull = x * rstd, grad if weight is None else grad * weight
+    """Return the gradients of the input and the weight, each only if it is `wanted`."""
+    y = x * rstd
+    pull = grad if weight is None else grad * weight
     grad_x = (pull - y * (pull * y).mean([*range(-len(shape), 0)], keepdim=True)) * rstd
     return [grad_x if wanted[0] else None, (grad * y).sum_to_size(shape) if wanted[1] else None]
 
@@ -62,7 +71,10 @@ def scaled_mm(a: Any, b: Any, scale_a: Any, scale_b: Any, bias: Any = None, *_: 
 def flash_attention(
     q: Any, k: Any, v: Any, p: float = 0, causal: bool = False, *_: Any, scale: Any = None
 ) -> Any:
-    """Its causal mask ends at the last key, where the other kernels' starts at the first."""
+    """Stand for the flash kernel.
+
+    Its causal mask ends at the last key, where the other kernels' starts at the first.
+    """
     mask = q.new_ones(q.shape[-2], k.shape[-2]).tril(k.shape[-2] - q.shape[-2]).bool() if causal else None
     return [attention(q, k, v, mask, p, False, scale, True)]
 
@@ -70,12 +82,17 @@ def flash_attention(
 def biased_attention(
     q: Any, k: Any, v: Any, bias: Any, with_sums: bool, *rest: Any, scale: Any = None
 ) -> Any:
-    dropout, causal = (*rest, 0, False)[0], len(rest) > 1 and rest[1]
+    """Stand for the efficient kernel and cuDNN's. `rest` may have the dropout and the causal flag."""
+    dropout = rest[0] if rest else 0
+    causal = len(rest) > 1 and rest[1]
     return [attention(q, k, v, bias, dropout, causal, scale, True)]
 
 
 def attention_gradients(forward: Any, inputs: Any, output: Any, grad: Any) -> Any:
-    """The sums that a kernel saved are in its own units, so they are computed anew."""
+    """Return the gradients of an attention, once `output` is seen to be its result.
+
+    The sums that a kernel saved are in its own units, so they are computed anew.
+    """
     if (forward(*inputs) - output).norm() > 0.1 * output.norm():
         raise ValueError("its `out` is not the attention of its query, key and value")
     return gradients(forward, inputs, grad)
@@ -105,6 +122,7 @@ def cudnn_attention_backward(
     )
 
 
+# By the name of the ATen operator.
 CPU_REFERENCES: dict[str, Callable[..., Any]] = {
     "_softmax": softmax,
     "_log_softmax": log_softmax,

@@ -1,4 +1,9 @@
-"""An ATen call in a worker: looking it up, and saying when the float64 method does not apply."""
+"""The judge of any ATen call in a worker.
+
+Most calls go to the general judge. This module says when that method does not apply, and what products and
+iterative solvers may lose beyond it. An operator that draws random numbers is judged by whether they look
+like their distribution.
+"""
 
 from __future__ import annotations
 
@@ -26,38 +31,65 @@ _CONVOLUTION_NAME = re.compile(r"conv(?!ert)")
 _FUSED_ATTENTION_NAME = re.compile(r"(flash|efficient|cudnn)_attention")
 
 
-def _product_error(prepared: PreparedCall, result: str, terms: float) -> float:
-    """The further error allowed in a result, over the size of its partial sums."""
-    name, arch = prepared.case["function"].split(".")[1], hardware.arch(prepared.device)
-    given = [t for t in prepared.tensors.values() if t.is_floating_point() and t.dim()]
-    if not (given and arch.startswith("gfx") and PRODUCT_NAME.search(name)) or _FUSED_ATTENTION_NAME.search(
-        name
-    ):
-        return 0.0
-    dtype, rough, convolves = given[0].dtype, 0.0, bool(_CONVOLUTION_NAME.search(name))
-    gradient = result.startswith("grad_") or "backward" in name
-    if convolves and gradient and narrow_eps(dtype):
-        hardware.note_allowance(prepared, "16-bit sums")
-        rough = narrow_eps(dtype) * math.sqrt(weight_roundings(arch, dtype, len(given[0]), terms))
-    if not hardware.is_mi200_float16(prepared, dtype):
-        return rough + hardware.rdna3_error(prepared, dtype, terms)
-    cut = hardware.cuts_factors(hardware.ROCBLAS_ALT_VARIABLE, gradient or prepared.in_backward)
-    if convolves:  # to MIOpen a transposed one is a gradient
-        transposed = "transpose" in name or prepared.call.arguments[6:7] == (True,)
-        cut = cut or hardware.cuts_factors(hardware.MIOPEN_ALT_VARIABLE, gradient or transposed)
-    if not cut:  # the rule for 16-bit intermediates covers what flushing usually loses
-        return rough
-    hardware.note_allowance(prepared, "bfloat16 factors")
-    return rough + hardware.CUT_ERROR
-
-
-SOLVER_LIMIT = 20  # eps, as in LAPACK's own tests
+SOLVER_LIMIT = 20  # in units of eps, as in LAPACK's own tests
 _GENERAL_EIG_NAME = re.compile(r"linalg_eig(vals)?$")
 _JACOBI_NAME = re.compile(r"svd|linalg_(eigh|eigvalsh|pinv|cond)|nuclear_norm")
 
+DEVIATIONS = 8  # that a sample's mean may be off by. Chance exceeds that about once in 1e15 samples
+LEAST_FOR_VARIANCE = 256  # the fewest numbers whose variance is judged
+
+# Why the float64 method cannot judge an operator, by a pattern for its name.
+_UNJUDGED_REASONS = {
+    r"(new_)?empty\w*|resize(_as)?_|_resize_output_?": "its output is memory that nothing has written",
+    r"\w*as_strided\w*|_reshape_alias\w*|set_?|view(_copy)?\.dtype|is_set_to|(sym_)?(stride|storage_offset)"
+    r"|is_contiguous": "its result depends on how the numbers lie in memory, which copies do not keep",
+    r"nextafter_?|hash_tensor": "its result depends on the dtype's own bits",
+}
+# Torch's ways of saying that it has no such kernel.
+NO_SUCH_KERNEL = re.compile(
+    r"NotImplementedError|not (currently |yet )?(supported|implemented)|[Uu]nsupported|n.t support"
+    r"|only supports?|[Ee]xpected .*(dtype|type)|must (be|have) .*(dtype|type)"
+    r"|requires? .*(compiling|MAGMA|LAPACK)|without overflow|powers of two"
+)
+# The signs that a library beneath torch has failed, or torch itself.
+LIBRARY_FAILURE = re.compile(
+    r"MKL|BLAS_|SOLVER_|FFT_|CUDNN_|miopen|(HIP|CUDA) error|AcceleratorError|INTERNAL ASSERT"
+)
+
+
+def _product_error(prepared: PreparedCall, result: str, terms: float) -> float:
+    """Return what AMD's libraries of products lose by design, over the size of a result's partial sums."""
+    name = prepared.case["function"].split(".")[1]
+    arch = hardware.arch(prepared.device)
+    operands = [t for t in prepared.tensors.values() if t.is_floating_point() and t.dim()]
+    if not (operands and arch.startswith("gfx") and PRODUCT_NAME.search(name)):
+        return 0.0
+    if _FUSED_ATTENTION_NAME.search(name):  # these have kernels of their own
+        return 0.0
+    dtype = operands[0].dtype
+    is_convolution = bool(_CONVOLUTION_NAME.search(name))
+    is_gradient = result.startswith("grad_") or "backward" in name
+    error = 0.0
+    if is_convolution and is_gradient and narrow_eps(dtype):
+        hardware.note_allowance(prepared, "16-bit sums")
+        error = narrow_eps(dtype) * math.sqrt(weight_roundings(arch, dtype, len(operands[0]), terms))
+    if not hardware.is_mi200_float16(prepared, dtype):
+        return error + hardware.rdna3_error(prepared, dtype, terms)
+    cut = hardware.cuts_factors(hardware.ROCBLAS_ALT_VARIABLE, is_gradient or prepared.in_backward)
+    if is_convolution:  # to MIOpen a transposed one is a gradient
+        transposed = "transpose" in name or prepared.call.arguments[6:7] == (True,)
+        cut = cut or hardware.cuts_factors(hardware.MIOPEN_ALT_VARIABLE, is_gradient or transposed)
+    if not cut:  # the rule for 16-bit intermediates covers what flushing usually loses
+        return error
+    hardware.note_allowance(prepared, "bfloat16 factors")
+    return error + hardware.CUT_ERROR
+
 
 def _solver_error(prepared: PreparedCall) -> float:
-    """The further error allowed in a result, over its size."""
+    """Return what an iterative solver may lose, over a result's size.
+
+    Its error grows faster with the size of the matrix than a sum's does.
+    """
     name = prepared.case["function"].split(".")[1]
     general = bool(_GENERAL_EIG_NAME.search(name))
     if not (general or (_JACOBI_NAME.search(name) and hardware.arch(prepared.device))):
@@ -73,107 +105,94 @@ def _solver_error(prepared: PreparedCall) -> float:
     return limit * n
 
 
-_UNJUDGED_REASONS = {
-    r"(new_)?empty\w*|resize(_as)?_|_resize_output_?": "its output is memory that nothing has written",
-    r"\w*as_strided\w*|_reshape_alias\w*|set_?|view(_copy)?\.dtype|is_set_to|(sym_)?(stride|storage_offset)"
-    r"|is_contiguous": "its result depends on how the numbers lie in memory, which copies do not keep",
-    r"nextafter_?|hash_tensor": "its result depends on the dtype's own bits",
-}
-# Torch's ways of saying that it has no such kernel.
-NO_SUCH_KERNEL = re.compile(
-    r"NotImplementedError|not (currently |yet )?(supported|implemented)|[Uu]nsupported|n.t support"
-    r"|only supports?|[Ee]xpected .*(dtype|type)|must (be|have) .*(dtype|type)"
-    r"|requires? .*(compiling|MAGMA|LAPACK)|without overflow|powers of two"
-)
-LIBRARY_FAILURE = re.compile(
-    r"MKL|BLAS_|SOLVER_|FFT_|CUDNN_|miopen|(HIP|CUDA) error|AcceleratorError|INTERNAL ASSERT"
-)
+def _extra_error(prepared: PreparedCall, result: str, terms: float) -> float:
+    return _product_error(prepared, result, terms) + _solver_error(prepared)
 
 
 def _require_kernel(function: str) -> None:
+    """Raise LabError, with the overloads that it does have, if this torch has no such tensor operator."""
     _, name, overload = function.split(".")
     packet: Any = getattr(torch.ops.aten, name, None)
-    known = packet.overloads() if hasattr(packet, "overloads") else []
+    overloads = packet.overloads() if hasattr(packet, "overloads") else []
     # TorchScript's own operators, on lists and text, share the namespace and have no kernels.
-    known = [one for one in known if torch._C._dispatch_has_kernel(getattr(packet, one).name())]
+    known = [other for other in overloads if torch._C._dispatch_has_kernel(getattr(packet, other).name())]
     if overload not in known:
-        others = f"; it has {', '.join(f'aten.{name}.{one}' for one in known)}" if known else ""
+        others = f"; it has {', '.join(f'aten.{name}.{other}' for other in known)}" if known else ""
         raise LabError(f"torch {torch.__version__} has no tensor operator {function}{others}")
 
 
 def prepare(case: Case, call: Call, device: torch.device, cleanup: ExitStack) -> PreparedCall:
+    """Build the call's inputs, once this torch is seen to have its operator."""
     _require_kernel(case["function"])
     return PreparedCall(case, call, device, cleanup)
 
 
 def why_unjudged(function: str) -> str:
-    names = (function.split(".")[1], function.partition(".")[2])
-    return next(
-        (why for form, why in _UNJUDGED_REASONS.items() if any(re.fullmatch(form, n) for n in names)), ""
-    )
-
-
-def _extra_error(prepared: PreparedCall, result: str, terms: float) -> float:
-    return _product_error(prepared, result, terms) + _solver_error(prepared)
+    """Return why the float64 method cannot judge this operator. The text is empty if it can."""
+    name, with_overload = function.split(".")[1], function.partition(".")[2]
+    for pattern, reason in _UNJUDGED_REASONS.items():
+        if re.fullmatch(pattern, name) or re.fullmatch(pattern, with_overload):
+            return reason
+    return ""
 
 
 def judge(prepared: PreparedCall, got: Tensors) -> list[Check]:
+    """Check a call's results with the general judge, or raise Unjudged where that would prove nothing."""
     function = prepared.case["function"]
     if why := why_unjudged(function):
         raise Unjudged(why)
     if re.match(r"aten\._[cp]dist_backward", function) and math.inf in prepared.call.arguments:
         raise Unjudged("it looks for the difference that equals a rounded distance, which float64 never does")
-    outputs = [value for name, value in got.items() if name.startswith("output_") and torch.is_tensor(value)]
-    if any(tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized for tensor in outputs):
+    outputs = [value for name, value in got.items() if name.startswith("output_")]
+    if any(
+        t.layout != torch.strided or t.is_nested or t.is_quantized for t in filter(torch.is_tensor, outputs)
+    ):
         raise Unjudged("its output is not a dense tensor")
-    if not prepared.call.then:
-        prepared.details["dtypes"] = [
-            str(getattr(value, "dtype", "")).removeprefix("torch.")
-            for name, value in got.items()
-            if name.startswith("output_")
-        ]
+    if not prepared.call.then:  # a workaround in a wider dtype converts the outputs back to these
+        prepared.details["dtypes"] = [str(getattr(t, "dtype", "")).removeprefix("torch.") for t in outputs]
     pointwise = torch.Tag.pointwise in prepared.function.tags
     return general_judge.judge(prepared, got, pointwise and not prepared.call.leaves, _extra_error)
 
 
 def unsupported_reason(prepared: PreparedCall, error: Exception) -> str:
-    """An exception is a finding only if the call is valid, or if a library fails beneath it."""
-    said = one_line(error)
-    if LIBRARY_FAILURE.search(said):
+    """Return why an exception means only that the call is unsupported. It is empty for a finding.
+
+    An exception is a finding only if the call is valid, or if a library fails beneath it.
+    """
+    message = one_line(error)
+    if LIBRARY_FAILURE.search(message):
         return ""
-    if NO_SUCH_KERNEL.search(said):
-        return said
+    if NO_SUCH_KERNEL.search(message):
+        return message
     try:
         prepared.reference(general_judge.reference_inputs(prepared))
     except Exception:
-        return f"torch refuses this call, in float64 on the CPU too: {said}"
+        return f"torch refuses this call, in float64 on the CPU too: {message}"
     return ""
 
 
-DEVIATIONS = 8  # of a sample's mean. Chance exceeds that about once in 1e15 samples
-LEAST_FOR_VARIANCE = 256  # numbers, for their spread to be judged
-
-
 def _check_mean(name: str, numbers: Any, mean: float, deviation: float, rounding: float) -> Check:
+    """Check that numbers from a distribution with this mean and deviation have about that mean."""
     # The second term is for few numbers, or rare ones, whose mean is not yet normal.
     budget = DEVIATIONS * deviation / math.sqrt(len(numbers)) + DEVIATIONS**2 / 2 / len(numbers) + rounding
-    seen = float(numbers.mean())
-    if not math.isfinite(seen):
+    actual = float(numbers.mean())
+    if not math.isfinite(actual):
         return Check(name, False, note="not finite")
-    passed = abs(seen - mean) <= budget
-    return Check(
-        name, passed, abs(seen - mean), budget, "" if passed else f"{seen:.3g} where {mean:.3g} is right"
-    )
+    error = abs(actual - mean)
+    if error <= budget:
+        return Check(name, True, error, budget)
+    return Check(name, False, error, budget, f"{actual:.3g} where {mean:.3g} is right")
 
 
 def _check_share_of_ones(numbers: Any, p: float) -> Check:
     return _check_mean("share of ones", numbers.flatten(), p, math.sqrt(p * (1 - p)), 2.0**-8)
 
 
-def _check_dropout(given: Named, results: list[Any]) -> list[Check]:
+def _check_dropout(arguments: Named, results: list[Any]) -> list[Check]:
+    """Check that the output follows from the mask, and that the mask keeps the right share."""
     output, kept = results[0], results[1].cpu()
-    p = given["p"] if given["train"] is not False else 0.0
-    true = wide(given["input"]) * kept * (1 / (1 - p) if p < 1 else 0)
+    p = arguments["p"] if arguments["train"] is not False else 0.0
+    true = wide(arguments["input"]) * kept * (1 / (1 - p) if p < 1 else 0)
     comparison = Comparison("output", output.dtype)
     return [
         comparison.add(wide(output), true, comparison.limits.eps * true.abs()).check,
@@ -182,6 +201,7 @@ def _check_dropout(given: Named, results: list[Any]) -> list[Check]:
 
 
 def _check_integers(drawn: Any, low: int, high: int) -> list[Check]:
+    """Check that whole numbers look uniform from `low` up to, but without, `high`."""
     shares = (drawn.cpu().double().flatten() - low + 0.5) / (high - low)
     inside = bool(shares.min() >= 0 and shares.max() <= 1)
     return [_range_check(inside), _check_mean("mean", shares, 0.5, 1 / math.sqrt(12), 0)]
@@ -191,35 +211,44 @@ def _range_check(inside: bool) -> Check:
     return Check("range", inside, note="" if inside else "a number lies outside its distribution")
 
 
-def judge_random(stem: str, given: Named, results: list[Any]) -> list[Check]:
-    """`given` has every argument by name."""
-    if stem == "native_dropout":
-        return _check_dropout(given, results)
-    kind, drawn = stem.removesuffix("_like"), results[0]
-    if kind == "bernoulli" and isinstance(given.get("p"), float):
-        return [_check_share_of_ones(wide(drawn), given["p"])]
-    if kind in ("uniform", "rand"):
-        start, width = given.get("from", 0.0), given.get("to", 1.0) - given.get("from", 0.0)
-        mean, deviation, fourth, reach = start + width / 2, width / math.sqrt(12), 1.8, math.sqrt(3)
-    elif kind == "randint":
-        return _check_integers(drawn, given.get("low", 0), given["high"])
-    elif kind == "random" and given.get("to") is not None:
-        return _check_integers(drawn, given.get("from", 0), given["to"])
-    elif kind in ("normal", "randn"):
-        mean, deviation, fourth, reach = given.get("mean", 0.0), given.get("std", 1.0), 3.0, DEVIATIONS
-    else:
-        raise Unjudged("it draws random numbers")
+def _check_sample(drawn: Any, mean: Any, deviation: Any, kurtosis: float, reach: float) -> list[Check]:
+    """Check a floating sample's range, mean and variance. No number lies beyond `reach` deviations."""
     if torch.is_tensor(mean) or torch.is_tensor(deviation) or not deviation or not drawn.is_floating_point():
         raise Unjudged("it draws random numbers")
-    limits, numbers = torch.finfo(drawn.dtype), (wide(drawn).flatten() - mean) / deviation
+    limits = torch.finfo(drawn.dtype)
+    numbers = (wide(drawn).flatten() - mean) / deviation
     rounding = 2 * limits.eps * (abs(mean) + reach * deviation + limits.tiny) / deviation
-    checks = [_range_check(bool(numbers.abs().max() <= reach + rounding))]
-    checks.append(_check_mean("mean", numbers, 0, 1, rounding))
+    checks = [
+        _range_check(bool(numbers.abs().max() <= reach + rounding)),
+        _check_mean("mean", numbers, 0, 1, rounding),
+    ]
     if len(numbers) >= LEAST_FOR_VARIANCE:
-        checks.append(
-            _check_mean("variance", numbers.square(), 1, math.sqrt(fourth - 1), rounding * (2 + rounding))
-        )
+        square_rounding = rounding * (2 + rounding)
+        checks.append(_check_mean("variance", numbers.square(), 1, math.sqrt(kurtosis - 1), square_rounding))
     return checks
+
+
+def judge_random(stem: str, arguments: Named, results: list[Any]) -> list[Check]:
+    """Check that a random operator's numbers look like their distribution, or raise Unjudged.
+
+    `stem` is the operator's name without an in-place form's underscore. `arguments` has them all by name.
+    """
+    if stem == "native_dropout":
+        return _check_dropout(arguments, results)
+    kind, drawn = stem.removesuffix("_like"), results[0]
+    if kind == "bernoulli" and isinstance(arguments.get("p"), float):
+        return [_check_share_of_ones(wide(drawn), arguments["p"])]
+    if kind in ("uniform", "rand"):
+        start = arguments.get("from", 0.0)
+        width = arguments.get("to", 1.0) - start
+        return _check_sample(drawn, start + width / 2, width / math.sqrt(12), 1.8, math.sqrt(3))
+    if kind == "randint":
+        return _check_integers(drawn, arguments.get("low", 0), arguments["high"])
+    if kind == "random" and arguments.get("to") is not None:
+        return _check_integers(drawn, arguments.get("from", 0), arguments["to"])
+    if kind in ("normal", "randn"):
+        return _check_sample(drawn, arguments.get("mean", 0.0), arguments.get("std", 1.0), 3.0, DEVIATIONS)
+    raise Unjudged("it draws random numbers")
 
 
 LIBRARY = LIBRARY_FAILURE  # FORWARD

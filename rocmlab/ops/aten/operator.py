@@ -1,4 +1,7 @@
-"""Any ATen call, judged by the same operator in float64 on the CPU."""
+"""The operator `aten`: any ATen call as a case, its workarounds, and how it shrinks.
+
+It is judged by the same operator in float64 on the CPU.
+"""
 
 from __future__ import annotations
 
@@ -30,81 +33,6 @@ from rocmlab.ops.core.simplify import (
 from rocmlab.ops.core.spec import COMMON_AXES, Operator
 
 USUAL_SHAPE = (64, 64)
-
-
-def _shape_of_x(case: Case) -> tuple[int, ...]:
-    """Empty if the arguments do not use it."""
-    used = any(isinstance(leaf, Symbol) and leaf == "x" for leaf in parse(case["arguments"]).leaves())
-    return tuple(case.get("shape", USUAL_SHAPE)) if used else ()
-
-
-def _corner(tensor: TensorArgument, shape: tuple[int, ...]) -> TensorArgument:
-    """Its corner of this shape."""
-    if shape == tensor.shape:
-        return tensor
-    values = tensor.values
-    if values is not None:
-        steps = strides_of(tensor.shape, "contiguous")
-        places = itertools.product(*(range(0, size * step, step) for size, step in zip(shape, steps)))
-        values = [values[sum(place)] for place in places]
-    return replace(tensor, shape=shape, values=values)
-
-
-def _with_size_replaced(case: Case, old: int, numbers_too: bool, new: int) -> AxisChanges:
-    def sizes(shape: tuple[int, ...]) -> tuple[int, ...]:
-        return tuple(new if size == old else size for size in shape)
-
-    def change(leaf: Any) -> Any:
-        if isinstance(leaf, TensorArgument):
-            return _corner(leaf, sizes(leaf.shape))
-        return new if numbers_too and type(leaf) is int and leaf == old else leaf
-
-    return {"arguments": str(parse(case["arguments"]).map(change)), "shape": sizes(_shape_of_x(case)) or None}
-
-
-def _with_tensor(given: Arguments, old: TensorArgument, new: TensorArgument) -> AxisChanges:
-    return {"arguments": str(given.map(lambda leaf: new if leaf is old else leaf))}
-
-
-def _with_tensor_size(given: Arguments, tensor: TensorArgument, at: int, size: int) -> AxisChanges:
-    return _with_tensor(given, tensor, _corner(tensor, (*tensor.shape[:at], size, *tensor.shape[at + 1 :])))
-
-
-def _shrinkable_numbers(case: Case) -> list[ShrinkableNumber]:
-    given = parse(case["arguments"])
-    tensors = [leaf for leaf in given.leaves() if isinstance(leaf, TensorArgument)]
-    numbers = {leaf for leaf in given.leaves() if type(leaf) is int}
-    sizes = sorted({*_shape_of_x(case), *(size for tensor in tensors for size in tensor.shape)}, reverse=True)
-    shared = [(size, too) for size in sizes for too in (True, False) if size in numbers or not too]
-    return [
-        *(
-            ShrinkableNumber(size, 1, partial(_with_size_replaced, case, size, too), True)
-            for size, too in shared
-        ),
-        *shrinkable_numbers(case, "shape"),
-        *(
-            ShrinkableNumber(size, 1, partial(_with_tensor_size, given, t, at))
-            for t in tensors
-            for at, size in enumerate(t.shape)
-        ),
-    ]
-
-
-def _simpler_cases(case: Case) -> Iterator[AxisChanges]:
-    given = parse(case["arguments"])
-    yield from without_a_dimension(case)
-    for tensor in (leaf for leaf in given.leaves() if isinstance(leaf, TensorArgument)):
-        yield _with_tensor(given, tensor, replace(tensor, strides=None))
-        if tensor.dtype is None:
-            yield _with_tensor(given, tensor, replace(tensor, values=None, uniform=None, normal=None))
-    for name in given.keywords:
-        yield {
-            "arguments": str(
-                Arguments(given.positional, {k: v for k, v in given.keywords.items() if k != name})
-            )
-        }
-
-
 _FUNCTION = re.compile(
     r"(?:torch\.ops\.)?(?:aten(?:\.|::))?((?!__)[A-Za-z_]\w*|__i?(?:and|or|xor|lshift|rshift)__)(?:\.([A-Za-z]\w*))?",
     re.ASCII,
@@ -113,17 +41,18 @@ _TOUCHES_FILES = re.compile(r"\w*file\w*|save|load|_?print")
 UPSTREAM_NUMBERS = (
     4099  # numbers in the upstream gradient; a prime, so that they fall differently in each row
 )
-# They are judged as a program that asks for exact float32 would run them.
+# Convolutions and RNNs are judged as a program that asks for exact float32 would run them.
 _NO_TF32 = Setting("torch.backends.cudnn.allow_tf32", False, only_on="gpu")
 
 
 def _parse_function(given: Any) -> str:
-    found = _FUNCTION.fullmatch(str(given).strip())
-    if not found:
+    """Return an operator's name as `aten.name.overload`, however it was spelt."""
+    match = _FUNCTION.fullmatch(str(given).strip())
+    if not match:
         raise LabError(f"function must be an ATen operator, such as aten.addmm.default, and not {given!r}")
-    if _TOUCHES_FILES.fullmatch(found[1]):
-        raise LabError(f"aten.{found[1]} reads or writes outside its tensors, so rocmlab does not run it")
-    return f"aten.{found[1]}.{found[2] or 'default'}"
+    if _TOUCHES_FILES.fullmatch(match[1]):
+        raise LabError(f"aten.{match[1]} reads or writes outside its tensors, so rocmlab does not run it")
+    return f"aten.{match[1]}.{match[2] or 'default'}"
 
 
 AXES = (
@@ -151,19 +80,32 @@ AXES = (
 )
 
 
+def _shape_of_x(case: Case) -> tuple[int, ...]:
+    """Return the shape of the tensor `x`. It is empty if the arguments do not use `x`."""
+    used = any(isinstance(leaf, Symbol) and leaf == "x" for leaf in parse(case["arguments"]).leaves())
+    return tuple(case.get("shape", USUAL_SHAPE)) if used else ()
+
+
 def tiled(numbers: Any, like: Any) -> Any:
-    """Only torch knows the output's shape."""
+    """Repeat `numbers` to fill a tensor like `like`. That makes the upstream gradient.
+
+    It cannot be drawn beforehand, because only torch knows the output's shape.
+    """
     return numbers.repeat(like.numel() // len(numbers) + 1)[: like.numel()].view(like.shape).to(like)
 
 
 def _is_representable(dtype: str, number: Any) -> bool:
-    """A float that is too large becomes infinity. torch refuses such a whole number."""
+    """Return whether torch takes this number for a tensor of this dtype.
+
+    A float that is too large becomes infinity, but torch refuses such a whole number.
+    """
     bits = 8 * ITEM_BYTES[dtype] if "int" in dtype else 64
     least = 0 if dtype.startswith("uint") else -(2 ** (bits - 1))
     return not isinstance(number, int) or least <= number < least + 2**bits
 
 
 def _values_of(tensor: TensorArgument, dtype: str) -> Values:
+    """Return how to draw a tensor argument's numbers. Raise LabError if they do not suit the dtype."""
     if tensor.values is not None:
         if "complex" not in dtype and any(isinstance(number, complex) for number in tensor.values):
             raise LabError(f"a {dtype} tensor cannot hold complex values")
@@ -190,41 +132,55 @@ def _tensor_spec(tensor: TensorArgument, case: Case) -> TensorSpec:
     )
 
 
-def call(case: Case) -> Call:
+def _name_tensors(case: Case) -> tuple[Arguments, dict[str, TensorSpec]]:
+    """Return the arguments with source in place of tensors and symbols, and the tensors by their names."""
     specs: dict[str, TensorSpec] = {}
-    own = {"dtype": f"torch.{case['dtype']}", "device": "torch.device(device)", "cpu": "torch.device('cpu')"}
+    symbols = {
+        "dtype": f"torch.{case['dtype']}",
+        "device": "torch.device(device)",
+        "cpu": "torch.device('cpu')",
+    }
 
     def source(leaf: Any) -> Any:
         if isinstance(leaf, TensorArgument):
-            name = Code(f"t{len(specs)}")
-            specs[str(name)] = _tensor_spec(leaf, case)
-            return name
-        if isinstance(leaf, Symbol) and leaf == "x":
+            name = f"t{len(specs)}"
+            specs[name] = _tensor_spec(leaf, case)
+            return Code(name)
+        if not isinstance(leaf, Symbol):
+            return leaf
+        if leaf == "x":
             x = tensors.main_input(case, _shape_of_x(case))
             wide = "complex64" if "complex" in x.dtype and not x.values.steps else ""
             specs["x"] = replace(x, values=replace(x.values, wide=wide))
             return Code("x")
-        return Code(own.get(leaf, f"torch.{leaf}")) if isinstance(leaf, Symbol) else leaf
+        return Code(symbols.get(leaf, f"torch.{leaf}"))
 
-    given, name = parse(case["arguments"]).map(source), case["function"].split(".")[1]
-    idle = case.axes.keys() & {"shape", "layout", "values", "strides", "scale", "shift"}
-    if idle and "x" not in specs:
-        raise LabError(f"{min(idle)} describes x, and the arguments have no x")
-    then, helpers = judged_forms.judged_form(case["function"], given, next(iter(specs), ""))
+    return parse(case["arguments"]).map(source), specs
+
+
+def call(case: Case) -> Call:
+    """Describe the call that a case stands for. Raise LabError if its axes do not fit its arguments."""
+    name = case["function"].split(".")[1]
+    arguments, specs = _name_tensors(case)
+    axes_of_x = case.axes.keys() & {"shape", "layout", "values", "strides", "scale", "shift"}
+    if axes_of_x and "x" not in specs:
+        raise LabError(f"{min(axes_of_x)} describes x, and the arguments have no x")
+    then, helpers = judged_forms.judged_form(case["function"], arguments, next(iter(specs), ""))
     written = tuple(specs)  # only torch knows which it may write, and no other may change
     if case.get("mode") == "train":
         first = next((key for key, spec in specs.items() if is_floating(spec.dtype)), None)
         if first is None:
             raise LabError("mode train needs a floating tensor among the arguments")
         specs[first] = replace(specs[first], requires_grad=True)
-        specs["grad"], helpers = tensors.gradient(case, (UPSTREAM_NUMBERS,), "contiguous"), (*helpers, tiled)
+        specs["grad"] = tensors.gradient(case, (UPSTREAM_NUMBERS,), "contiguous")
+        helpers = (*helpers, tiled)
     return Call(
         f"torch.ops.{case['function']}",
         specs,
-        given.positional,
-        given.keywords,
-        (_NO_TF32,) if re.search("conv(?!ert)|rnn", name) else (),
-        CPU_REFERENCES.get(name),
+        arguments.positional,
+        arguments.keywords,
+        settings=(_NO_TF32,) if re.search("conv(?!ert)|rnn", name) else (),
+        definition=CPU_REFERENCES.get(name),
         outputs=(),
         written=written,
         then=then,
@@ -233,27 +189,34 @@ def call(case: Case) -> Call:
     )
 
 
+def _output_dtype(result: Result, narrowest: str) -> str:
+    """Return a snippet's expression for the dtype that output number `at` had in this result."""
+    if result.case["function"].split(".")[1] in judged_forms.ALWAYS_COMPLEX:
+        return "x.dtype.to_complex()"
+    stored = result.details.get("dtypes")  # from a run file, perhaps a stranger's
+    if not (isinstance(stored, list) and stored):
+        return f"torch.{narrowest}"
+    dtypes = [f"torch.{dtype if str(dtype) in ITEM_BYTES else narrowest}" for dtype in stored]
+    return dtypes[0] if len(set(dtypes)) == 1 else f"[{', '.join(dtypes)}][at]"
+
+
 def _remedies(result: Result, call: Call, machine: Machine) -> Iterator[Remedy]:
-    function, specs = result.case["function"], [spec for name, spec in call.used.items() if name != "grad"]
+    """Yield remedies that replace the kernel, for calls in the failing dtype only."""
+    function = result.case["function"]
+    specs = [spec for name, spec in call.used.items() if name != "grad"]
     if not specs:
         return
     floating = [spec.dtype for spec in specs if is_floating(spec.dtype)]
     narrowest = min(floating, key=ITEM_BYTES.__getitem__, default=specs[0].dtype)
-    stored = result.details.get("dtypes")  # from a run file, perhaps a stranger's
-    seen = stored if isinstance(stored, list) else []
-    outputs = [f"torch.{dtype if str(dtype) in ITEM_BYTES else narrowest}" for dtype in seen]
-    dtype = f"[{', '.join(outputs)}][at]" if len(set(outputs)) > 1 else (*outputs, f"torch.{narrowest}")[0]
-    if function.split(".")[1] in judged_forms.ALWAYS_COMPLEX:
-        dtype = "x.dtype.to_complex()"
     target = RemedyTarget(
         function,
         kernels=(function,),
         backward=bool(call.leaves),
-        dtype=dtype,
+        dtype=_output_dtype(result, narrowest),
         only=f"any(t.dtype == torch.{narrowest} for t in tensors)",
     )
-    changed = any(check.name in call.written for check in result.checks)
-    if changed or re.search(r"_\.|out", function):
+    changed_an_input = any(check.name in call.written for check in result.checks)
+    if changed_an_input or re.search(r"_\.|out", function):  # an in-place or an out form
         target = replace(target, written="not torch.equal(convert(t), copy)")
     yield from remedies.conversion_remedies(target, call)
     yield from remedies.cpu_remedies(target, machine, last_resort=False)
@@ -262,6 +225,73 @@ def _remedies(result: Result, call: Call, machine: Machine) -> Iterator[Remedy]:
         replace(target, backward=False), ["return parts(*args, **kwargs)"], before
     )
     yield Remedy(f"Compute {function} from simpler operators", snippet, last_resort=True)
+
+
+def _corner(tensor: TensorArgument, shape: tuple[int, ...]) -> TensorArgument:
+    """Return the tensor's first elements along each dimension, as a tensor of this smaller shape."""
+    if shape == tensor.shape:
+        return tensor
+    values = tensor.values
+    if values is not None:
+        steps = strides_of(tensor.shape, "contiguous")
+        places = itertools.product(*(range(0, size * step, step) for size, step in zip(shape, steps)))
+        values = [values[sum(place)] for place in places]
+    return replace(tensor, shape=shape, values=values)
+
+
+def _with_size_replaced(case: Case, old: int, numbers_too: bool, new: int) -> AxisChanges:
+    """Return the changes that make every size `old` into `new`, and with `numbers_too` every such number."""
+
+    def sizes(shape: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(new if size == old else size for size in shape)
+
+    def change(leaf: Any) -> Any:
+        if isinstance(leaf, TensorArgument):
+            return _corner(leaf, sizes(leaf.shape))
+        return new if numbers_too and type(leaf) is int and leaf == old else leaf
+
+    return {"arguments": str(parse(case["arguments"]).map(change)), "shape": sizes(_shape_of_x(case)) or None}
+
+
+def _with_tensor(arguments: Arguments, old: TensorArgument, new: TensorArgument) -> AxisChanges:
+    return {"arguments": str(arguments.map(lambda leaf: new if leaf is old else leaf))}
+
+
+def _with_tensor_size(arguments: Arguments, tensor: TensorArgument, dim: int, size: int) -> AxisChanges:
+    return _with_tensor(
+        arguments, tensor, _corner(tensor, (*tensor.shape[:dim], size, *tensor.shape[dim + 1 :]))
+    )
+
+
+def _shrinkable_numbers(case: Case) -> list[ShrinkableNumber]:
+    """Return the sizes to lower. Equal sizes usually must stay equal, so they first move together."""
+    arguments = parse(case["arguments"])
+    described = [leaf for leaf in arguments.leaves() if isinstance(leaf, TensorArgument)]
+    numbers = {leaf for leaf in arguments.leaves() if type(leaf) is int}
+    distinct_sizes = {*_shape_of_x(case), *(size for tensor in described for size in tensor.shape)}
+    shrinkable = []
+    for size in sorted(distinct_sizes, reverse=True):
+        if size in numbers:
+            shrinkable.append(ShrinkableNumber(size, 1, partial(_with_size_replaced, case, size, True), True))
+        shrinkable.append(ShrinkableNumber(size, 1, partial(_with_size_replaced, case, size, False), True))
+    shrinkable += shrinkable_numbers(case, "shape")
+    for tensor in described:
+        for dim, size in enumerate(tensor.shape):
+            shrinkable.append(ShrinkableNumber(size, 1, partial(_with_tensor_size, arguments, tensor, dim)))
+    return shrinkable
+
+
+def _simpler_cases(case: Case) -> Iterator[AxisChanges]:
+    """Yield changes that each drop one thing: a dimension, a tensor's strides or numbers, or a keyword."""
+    arguments = parse(case["arguments"])
+    yield from without_a_dimension(case)
+    for tensor in (leaf for leaf in arguments.leaves() if isinstance(leaf, TensorArgument)):
+        yield _with_tensor(arguments, tensor, replace(tensor, strides=None))
+        if tensor.dtype is None:
+            yield _with_tensor(arguments, tensor, replace(tensor, values=None, uniform=None, normal=None))
+    for dropped in arguments.keywords:
+        others = {name: value for name, value in arguments.keywords.items() if name != dropped}
+        yield {"arguments": str(Arguments(arguments.positional, others))}
 
 
 def _elements(case: Case) -> int:

@@ -1,4 +1,4 @@
-"""A program's real call, judged as any ATen call is; and whose fault it is when one raises."""
+"""A call that a program really made: its record, its preparation for the judge, and who is to blame."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ from typing import Any, Callable
 
 from rocmlab.model.errors import OUT_OF_MEMORY, LabError, one_line
 from rocmlab.ops.aten import judge, operator
-from rocmlab.ops.aten.judge import PRODUCT_NAME
 from rocmlab.ops.aten.to_case import NoCase, similar_case
 from rocmlab.ops.aten.traits import Traits, tensors_in
 from rocmlab.ops.core import general_judge, hardware
@@ -24,57 +23,65 @@ _MISUSE = re.compile(
 
 
 def map_tensors(value: Any, change: Callable[[Any], Any]) -> Any:
+    """Apply `change` to a tensor, or to each tensor in a nested list. Other values stay as they are."""
     if isinstance(value, (list, tuple)):
-        return type(value)([map_tensors(one, change) for one in value])
+        return type(value)([map_tensors(item, change) for item in value])
     return change(value) if isinstance(value, torch.Tensor) else value
 
 
 @dataclass(frozen=True)
 class RealCall:
+    """One ATen call that a program made, or a slice of one, with its real tensors."""
+
     traits: Traits
-    before: Named  # the arguments, with copies of those that the call overwrites
-    after: Named
+    before: Named  # the arguments by name, with copies of those that the call overwrites
+    after: Named  # the arguments that the operator is really given, and so as it leaves them
     output: Any = None
-    whole: bool = True
+    whole: bool = True  # False for a slice
 
     @property
     def results(self) -> list[Any]:
+        """The tensors that the call has computed."""
         return self.traits.results(self.after, self.output)
 
     @property
     def elements(self) -> int:
-        """Of its largest tensor."""
+        """The number of elements in its largest tensor."""
         tensors = tensors_in([*self.before.values(), *self.results])
         return max((tensor.numel() for tensor in tensors), default=0)
 
     @property
     def overwritten(self) -> dict[int, Any]:
-        """The inputs that it loses, by `id`: those in the memory that it writes."""
+        """The inputs that lie in the memory that the call writes, by `id`."""
         written = tensors_in([self.after.get(name) for name in self.traits.writes])
         storages = {tensor.untyped_storage().data_ptr() for tensor in written}
         lost = self.traits.read(self.after)
         return {id(t): t for t in lost if t.untyped_storage().data_ptr() in storages}
 
     def returning(self, output: Any) -> RealCall:
-        """A part that was cut before the call writes its results into its own arguments."""
+        """Return this call with its output.
+
+        A slice that was cut before the call has its results in its own arguments, which the call wrote.
+        """
         if self.whole:
             return replace(self, output=output)
         return replace(self, output=None if output is None else self.after[self.traits.writes[0]])
 
     def kept(self) -> RealCall:
-        """Call this before the operator."""
+        """Return this call with copies of the inputs that it will overwrite. Use it before the operator runs."""
         copies = {key: tensor.clone() for key, tensor in self.overwritten.items()}
         before = {n: map_tensors(value, lambda t: copies.get(id(t), t)) for n, value in self.after.items()}
         return replace(self, before=before)
 
 
-def named_tensors(real: RealCall, given: Named) -> Named:
-    """By the names that the call's case gives them."""
-    leaves = (leaf for leaf in real.traits.unbound(given).leaves() if torch.is_tensor(leaf))
-    return {f"t{at}": tensor.detach() for at, tensor in enumerate(leaves)}
+def named_tensors(real: RealCall, arguments: Named) -> Named:
+    """Return the tensors among `arguments` under the names that the call's case gives them, such as t0."""
+    leaves = (leaf for leaf in real.traits.unbound(arguments).leaves() if torch.is_tensor(leaf))
+    return {f"t{number}": tensor.detach() for number, tensor in enumerate(leaves)}
 
 
 def prepare_real_call(real: RealCall, device: torch.device) -> PreparedCall:
+    """Return the call as one of the operator `aten`, with its real inputs, or raise Unjudged."""
     if real.elements > WHOLE:
         raise Unjudged(TOO_LARGE)
     try:
@@ -85,37 +92,49 @@ def prepare_real_call(real: RealCall, device: torch.device) -> PreparedCall:
 
 
 def lowered_precision_reason(real: RealCall, device: torch.device, knows_tf32: bool) -> str:
-    """Why a miss proves nothing: the program has asked for rougher arithmetic than the budget allows."""
-    dtypes = {tensor.dtype for tensor in tensors_in(real.before.values())}
-    gpu, name = torch.backends.cuda.matmul, real.traits.name
-    if not PRODUCT_NAME.search(name):
+    """Return how the program has asked for rougher arithmetic than the budget allows, if it has.
+
+    A failed check then proves nothing. `knows_tf32` says that the judge has allowed for TF32 itself.
+    """
+    name = real.traits.name
+    if not judge.PRODUCT_NAME.search(name):
         return ""
+    dtypes = {tensor.dtype for tensor in tensors_in(real.before.values())}
     if not hardware.arch(device):
         parts = (getattr(torch.backends.mkldnn, part, None) for part in ("matmul", "conv"))
         rough = any(getattr(part, "fp32_precision", "") in ("bf16", "tf32") for part in parts)
         return "the program allows 16-bit arithmetic in float32" if rough and torch.float32 in dtypes else ""
-    if torch.float16 in dtypes and getattr(gpu, "allow_fp16_accumulation", False):
+    if torch.float16 in dtypes and getattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", False):
         return "the program allows sums in float16"
-    tf32 = allows_tf32(torch.backends.cudnn, "conv") if re.search("conv|rnn", name) else allows_tf32(gpu)
-    used = tf32 and torch.float32 in dtypes and hardware.has_tf32(device)
-    return "TF32 is allowed" if used and not knows_tf32 else ""
+    if re.search("conv|rnn", name):
+        tf32 = allows_tf32(torch.backends.cudnn, "conv")
+    else:
+        tf32 = allows_tf32(torch.backends.cuda.matmul)
+    uses_tf32 = tf32 and torch.float32 in dtypes and hardware.has_tf32(device)
+    return "TF32 is allowed" if uses_tf32 and not knows_tf32 else ""
 
 
 def blame_exception(real: RealCall, device: torch.device, error: Exception) -> str:
-    """For an exception: memory, script or kernel."""
-    said = one_line(error)
-    if OUT_OF_MEMORY.search(said):
+    """Return what is to blame for a call's exception: `memory`, `script` or `kernel`.
+
+    Where the message does not tell, the kernel is blamed only if the same call succeeds in float64 on the
+    CPU.
+    """
+    message = one_line(error)
+    if OUT_OF_MEMORY.search(message):
         return "memory"
-    if _MISUSE.search(said):
+    if _MISUSE.search(message):
         return "script"
-    if judge.LIBRARY_FAILURE.search(said):
+    if judge.LIBRARY_FAILURE.search(message):
         return "kernel"
-    if judge.NO_SUCH_KERNEL.search(said) or not real.traits.is_aten or real.traits.passive:
+    if judge.NO_SUCH_KERNEL.search(message) or not real.traits.is_aten or real.traits.passive:
         return "script"
     try:
         if real.elements > WHOLE or real.traits.random:  # then only the shapes are checked
-            given = real.traits.unbound(real.before).map(lambda t: t.to("meta") if torch.is_tensor(t) else t)
-            real.traits.function(*given.positional, **given.keywords)
+            on_meta = real.traits.unbound(real.before).map(
+                lambda t: t.to("meta") if torch.is_tensor(t) else t
+            )
+            real.traits.function(*on_meta.positional, **on_meta.keywords)
         else:
             prepared = prepare_real_call(real, device)
             prepared.reference(general_judge.reference_inputs(prepared))

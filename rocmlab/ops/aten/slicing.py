@@ -1,9 +1,14 @@
-"""A real call of any operator, and the parts of it that are calls of the same operator."""
+"""Cutting a large real call down to a slice that is a call of the same operator, and cheap to judge.
+
+A *free axis* is one along which the elements do not depend on each other, so that any of them can be left
+out.
+"""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Callable
 
 from rocmlab.ops.aten.real_call import RealCall, map_tensors
@@ -11,46 +16,54 @@ from rocmlab.ops.aten.traits import tensors_in
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.live import Aim, Named, peak, shrunk, spaced
 
-# Each works along its `dim`, and treats the other dimensions alike.
+# Each of these operators works along its `dim`, and treats the other dimensions alike.
 _ALONG_DIM = (
     r"_(log_|safe_)?softmax(_backward_data)?|sum|nansum|mean|prod|a?(max|min)|arg(max|min)|any|all|var|std"
     r"|(var|std)_mean|linalg_vector_norm|norm|logsumexp|cum(sum|prod)|sort|topk|cat|flip|roll|glu(_backward)?"
     r"|slice_backward|select_backward|index_select"
 )
+# Each of these works on as many of the last dimensions as the digit in its name says.
 _SPATIAL = r"\w*(?:pool|upsample_\w+?|ion_pad)(\d)d\w*"
 _SHAPE_ARGUMENTS = ("size", "input_size", "input_sizes")  # arguments that give the output's shape
 
 # For an argument's name and tensor: which of its dimensions runs along each of the call's free axes.
 Places = Callable[[str, Any], Sequence["int | None"]]
+FreeAxes = tuple[Sequence[int], Places]  # their sizes, and their places
 
 
 def pick_from_lists(real: RealCall, aim: Aim) -> RealCall:
-    """An optimizer's call on lists of tensors, for one place in the lists."""
+    """Cut an optimizer's call on lists of tensors down to one place in the lists. Others stay whole."""
     count = len(next(iter(real.after.values()))) if real.traits.lists else 1
     if count < 2:
         return real
-    at = aim.turn % count
+    place = aim.turn % count
     if aim.at_peak:
         sizes = torch.tensor([peak(t) if t.is_floating_point() and t.numel() else 0 for t in real.results])
-        at = int(sizes.argmax()) % count
+        place = int(sizes.argmax()) % count
 
-    def one(value: Any, name: str = "") -> Any:
-        listed = isinstance(value, (list, tuple)) or name == "scalars"
-        return value[at : at + 1] if listed and len(value) == count else value
+    def pick(value: Any, name: str = "") -> Any:
+        is_list = isinstance(value, (list, tuple)) or name == "scalars"
+        return value[place : place + 1] if is_list and len(value) == count else value
 
-    before, after = (
-        {name: one(value, name) for name, value in of.items()} for of in (real.before, real.after)
-    )
-    return RealCall(real.traits, before, after, one(real.output), False)
-
-
-def _broadcast_places(rank: int, axes: Sequence[int]) -> Places:
-    return lambda name, t: [k - rank + t.dim() if k >= rank - t.dim() else None for k in axes]
+    before = {name: pick(value, name) for name, value in real.before.items()}
+    after = {name: pick(value, name) for name, value in real.after.items()}
+    return RealCall(real.traits, before, after, pick(real.output), whole=False)
 
 
-def _axes_beside_dim(real: RealCall, tensors: list[Any]) -> tuple[Any, Places] | None:
-    given = {**real.traits.defaults, **real.before}
-    dims, x = given.get("dim", given.get("dims")), max(tensors, key=lambda t: t.dim())
+def _broadcast_places(rank: int) -> Places:
+    """Return the places for tensors that are broadcast to this rank, and so line up from the right."""
+
+    def places(name: str, tensor: Any) -> Sequence[int | None]:
+        missing = rank - tensor.dim()
+        return [axis - missing if axis >= missing else None for axis in range(rank)]
+
+    return places
+
+
+def _axes_beside_dim(real: RealCall, tensors: list[Any]) -> FreeAxes | None:
+    """Return the free axes of an operator that works along its `dim`: all the others."""
+    arguments = {**real.traits.defaults, **real.before}
+    dims, x = arguments.get("dim", arguments.get("dims")), max(tensors, key=lambda t: t.dim())
     if dims is None or dims == []:
         return None
     used = {dim % x.dim() for dim in ([dims] if isinstance(dims, int) else dims)}
@@ -64,55 +77,77 @@ def _axes_beside_dim(real: RealCall, tensors: list[Any]) -> tuple[Any, Places] |
     return [x.shape[k] for k in free], places
 
 
-def _free_axes(real: RealCall, result: Any) -> tuple[Any, Places] | None:
-    """Their sizes, and their places."""
+def _product_axes(real: RealCall, result: Any) -> FreeAxes:
+    """Return the free axes of a matrix product: its batch, the left's rows and the right's columns."""
+    rank = result.dim()
+    *_, left, right = (
+        name for name, value in real.before.items() if torch.is_tensor(value) and name not in real.traits.outs
+    )
+    batch = [*range(rank - 2)]
+    of_operands = {left: [*batch, rank - 2, None], right: [*batch, None, rank - 1]}
+    of_others = _broadcast_places(rank)
+    return result.shape, lambda name, tensor: of_operands.get(name) or of_others(name, tensor)
+
+
+def _trailing_dimensions(real: RealCall) -> int | None:
+    """Return how many of the last dimensions the operator works on, if it leaves the others alone."""
+    stem = real.traits.stem
+    if spatial := re.fullmatch(_SPATIAL, stem):
+        return int(spatial[1])
+    if stem in ("tril", "triu"):
+        return 2
+    if stem == "constant_pad_nd":
+        return len(real.before["pad"]) // 2
+    return None
+
+
+def _free_axes(real: RealCall, result: Any) -> FreeAxes | None:
+    """Return the free axes of a call with this first result, or None if none are known."""
     stem, rank = real.traits.stem, result.dim()
     if real.traits.pointwise:
-        return result.shape, _broadcast_places(rank, range(rank))
+        return result.shape, _broadcast_places(rank)
     if re.fullmatch(_ALONG_DIM, stem):
         return _axes_beside_dim(real, tensors_in([*real.before.values(), result]))
     if re.fullmatch("addmm|baddbmm|b?mm", stem):
-        *_, left, right = (
-            n for n, t in real.before.items() if torch.is_tensor(t) and n not in real.traits.outs
-        )
-        batch, others = [*range(rank - 2)], _broadcast_places(rank, range(rank))
-        own = {left: [*batch, rank - 2, None], right: [*batch, None, rank - 1]}
-        return result.shape, lambda name, t: own.get(name) or others(name, t)
+        return _product_axes(real, result)
     if stem in ("embedding", "embedding_dense_backward"):
         return result.shape[-1:], lambda name, t: [None if name == "indices" else t.dim() - 1]
     if stem == "nll_loss_backward" and rank == 2:
         return result.shape[:1], lambda name, t: [0 if t.dim() and name != "weight" else None]
-    spatial = re.fullmatch(_SPATIAL, stem)
-    last = int(spatial[1]) if spatial else 2 if stem in ("tril", "triu") else None
-    last = len(real.before["pad"]) // 2 if stem == "constant_pad_nd" else last
-    return None if last is None else (result.shape[: rank - last], lambda name, t: range(rank - last))
+    trailing = _trailing_dimensions(real)
+    if trailing is None:
+        return None
+    return result.shape[: rank - trailing], lambda name, t: range(rank - trailing)
 
 
 def slice_call(real: RealCall, aim: Aim) -> RealCall:
-    """Evenly spaced rows of a large call, where its rows do not depend on each other."""
+    """Cut a large call down to evenly spaced places along its free axes. One that has none stays whole."""
     real = pick_from_lists(real, aim)
-    result = next((one for one in real.results if torch.is_tensor(one)), None)
+    result = next(filter(torch.is_tensor, real.results), None)
     if result is None or real.elements <= aim.most or not (free := _free_axes(real, result)):
         return real
     sizes, places = free
-    at = aim.through(result)
-    through = [0 if dim is None else at[dim] for dim in places("", result)]
+    element = aim.through(result)
+    through = [0 if dim is None else element[dim] for dim in places("", result)]
     cuts = spaced(sizes, through, shrunk(real.elements, sizes, aim.most))
 
-    def cut(name: str, t: Any) -> Any:
-        index = [slice(None)] * t.dim()
-        for dim, size, part in zip(places(name, t), sizes, cuts):
-            if dim is not None and t.shape[dim] == size:
+    def cut_tensor(name: str, tensor: Any) -> Any:
+        index = [slice(None)] * tensor.dim()
+        for dim, size, part in zip(places(name, tensor), sizes, cuts):
+            if dim is not None and tensor.shape[dim] == size:
                 index[dim] = part
-        return t[tuple(index)]
+        return tensor[tuple(index)]
 
-    def each(given: Named) -> Named:
-        shape = {name: [*cut("", result).shape] for name in _SHAPE_ARGUMENTS if name in given}
-        return {**{n: map_tensors(value, lambda t, n=n: cut(n, t)) for n, value in given.items()}, **shape}  # type: ignore[misc]
+    def cut_arguments(arguments: Named) -> Named:
+        cut = {name: map_tensors(value, partial(cut_tensor, name)) for name, value in arguments.items()}
+        for name in _SHAPE_ARGUMENTS:
+            if name in cut:
+                cut[name] = [*cut_tensor("", result).shape]
+        return cut
 
-    output = map_tensors(real.output, lambda t: cut("", t))
+    output = map_tensors(real.output, partial(cut_tensor, ""))
     whole = real.whole and all(part.step == 1 for part in cuts)
-    return RealCall(real.traits, each(real.before), each(real.after), output, whole)
+    return RealCall(real.traits, cut_arguments(real.before), cut_arguments(real.after), output, whole)
 
 
 Real = RealCall  # FORWARD

@@ -1,4 +1,4 @@
-"""A real ATen call as a case that needs no file."""
+"""Writing a real ATen call down as a case that needs no file."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ from rocmlab.ops.core.live import shrunk, spaced
 from rocmlab.ops.core.tensors import DTYPE
 from rocmlab.ops.core.watch import dtype_of
 
-MOST_NUMBERS = 2500  # that one case spells out
-# Of a program's tensor: whole numbers that are spelt out, and those that are measured.
-MOST_SPELT, SAMPLE = 16, 4096
+MOST_NUMBERS = 2500  # the most that an exact case spells out
+MOST_SPELT = 16  # a similar case spells out a tensor of whole numbers that has no more elements than this
+SAMPLE = 4096  # the elements of a larger tensor that are measured, to draw numbers like them
 
-# The range that a tensor was drawn from, if it is a plain uniform sample.
+# Gives the range that a tensor was drawn from, if it is a plain uniform sample.
 UniformRange = Callable[[Any], "tuple[float, float] | None"]
 
 
@@ -27,6 +27,7 @@ class NoCase(Exception):
 
 
 def _rounded(value: Any, digits: int) -> Any:
+    """Round a number to this many digits. A whole one becomes an int, which is shorter to write."""
     if isinstance(value, complex):
         return complex(_rounded(value.real, digits), _rounded(value.imag, digits))
     if not isinstance(value, float) or not math.isfinite(value):
@@ -36,7 +37,7 @@ def _rounded(value: Any, digits: int) -> Any:
 
 
 def _exact_numbers(tensor: torch.Tensor) -> list[Any]:
-    """With enough digits to give back the same bits."""
+    """Return a tensor's numbers as a flat list, with enough digits to give back the same bits."""
     floating = tensor.is_floating_point() or tensor.is_complex()
     digits = math.ceil(1 - math.log10(torch.finfo(tensor.dtype).eps / 2)) if floating else 0
     flat = tensor.detach().cpu().resolve_conj().resolve_neg().reshape(-1).tolist()
@@ -44,7 +45,10 @@ def _exact_numbers(tensor: torch.Tensor) -> list[Any]:
 
 
 def _case_strides(tensor: torch.Tensor) -> tuple[int, ...] | None:
-    """None too where elements overlap, since a case's tensors are filled by a copy."""
+    """Return the strides that a case should give this tensor, or None for contiguous ones.
+
+    It is None too where elements overlap, since a case's tensors are filled by a copy.
+    """
     reach = 1
     for step, size in sorted(zip(tensor.stride(), tensor.shape)):
         if size > 1 and 0 < step < reach:
@@ -54,8 +58,9 @@ def _case_strides(tensor: torch.Tensor) -> tuple[int, ...] | None:
     return None if usual else tensor.stride()
 
 
-def _dense_tensors(given: Arguments) -> list[Any]:
-    tensors = [leaf for leaf in given.leaves() if torch.is_tensor(leaf)]
+def _dense_tensors(arguments: Arguments) -> list[Any]:
+    """Return the tensors among the arguments. Raise NoCase if one is not an ordinary dense tensor."""
+    tensors = [leaf for leaf in arguments.leaves() if torch.is_tensor(leaf)]
     if any(t.layout != torch.strided or t.is_nested or t.is_meta or t._is_zerotensor() for t in tensors):
         raise NoCase("a tensor is not dense")
     return tensors
@@ -67,25 +72,32 @@ def exact_case(
     kwargs: Mapping[str, Any],
     dtype: str,
     device: torch.device,
-    drawn: UniformRange,
+    range_of: UniformRange,
 ) -> Case:
-    """With the very numbers. `dtype` is the case's, if the call has such a tensor. Raises NoCase."""
-    given = Arguments(tuple(args), kwargs)
-    tensors = _dense_tensors(given)
+    """Return the case of a call with its very numbers, or with the ranges that they were drawn from.
+
+    `dtype` is the case's, if the call has such a tensor. Raise NoCase if the call cannot be written down.
+    """
+    arguments = Arguments(tuple(args), kwargs)
+    tensors = _dense_tensors(arguments)
     # One tensor's numbers may follow from another's, so either all are drawn anew or none is.
-    ranges = {id(t): drawn(t) for t in tensors if t.is_floating_point() and t.numel() > 1}
-    ranges = ranges if all(ranges.values()) else {}
+    ranges = {id(t): range_of(t) for t in tensors if t.is_floating_point() and t.numel() > 1}
+    if not all(ranges.values()):
+        ranges = {}
     if sum(t.numel() for t in tensors if id(t) not in ranges) > MOST_NUMBERS:
         raise NoCase("the tensors are too large to spell out")
 
     def numbers(tensor: Any) -> dict[str, Any]:
         return {"uniform": ranges[id(tensor)]} if id(tensor) in ranges else {"values": _exact_numbers(tensor)}
 
-    return _write_case(function, given, dtype, device, numbers)
+    return _write_case(function, arguments, dtype, device, numbers)
 
 
 def _similar_numbers(tensor: Any) -> dict[str, Any]:
-    """How to draw numbers like these. A sample serves, since a case keeps two digits."""
+    """Return the keywords of `tensor(...)` that draw numbers like these.
+
+    A sample serves, since a case keeps two digits.
+    """
     if tensor.numel() <= (1 if tensor.is_floating_point() else MOST_SPELT):
         return {"values": _exact_numbers(tensor)}
     fits = shrunk(tensor.numel(), tensor.shape, SAMPLE)
@@ -102,36 +114,51 @@ def _similar_numbers(tensor: Any) -> dict[str, Any]:
     return {"normal": (_rounded(float(sample.mean()), 1), _rounded(float(sample.std(correction=0)), 1))}
 
 
-def similar_case(function: Any, given: Arguments, device: torch.device, measured: bool = True) -> Case:
-    """With tensors of the same sizes and, if `measured`, numbers of the same size. Raises NoCase."""
-    dtypes = (dtype_of(tensor) for tensor in _dense_tensors(given))
-    dtype = next((one for one in dtypes if one in DTYPE.choices), DTYPE.default)
-    plain = given.map(lambda leaf: None if isinstance(leaf, torch.Generator) else leaf)
+def similar_case(function: Any, arguments: Arguments, device: torch.device, measured: bool = True) -> Case:
+    """Return a case with tensors of the same shapes and, if `measured`, numbers of the same size.
+
+    Raise NoCase if the call cannot be written down.
+    """
+    dtypes = (dtype_of(tensor) for tensor in _dense_tensors(arguments))
+    dtype = next((name for name in dtypes if name in DTYPE.choices), DTYPE.default)
+    plain = arguments.map(lambda leaf: None if isinstance(leaf, torch.Generator) else leaf)
     return _write_case(function, plain, dtype, device, _similar_numbers if measured else lambda tensor: {})
+
+
+def _symbol_for(value: Any) -> Symbol:
+    """Return the name of a dtype or a memory format. Raise NoCase for anything else."""
+    word = str(value).removeprefix("torch.")
+    if word not in (*ITEM_BYTES, *FORMATS):
+        raise NoCase(f"an argument is {type(value).__name__}")
+    return Symbol(word)
 
 
 def _write_case(
     function: Any,
-    given: Arguments,
+    arguments: Arguments,
     dtype: str,
     device: torch.device,
     numbers: Callable[[Any], dict[str, Any]],
 ) -> Case:
-    def name(value: Any) -> Symbol:
-        word = str(value).removeprefix("torch.")
-        if word not in (*ITEM_BYTES, *FORMATS):
-            raise NoCase(f"an argument is {type(value).__name__}")
-        return Symbol(word)
+    """Return the case of a call. `numbers` gives the keywords that say how to fill a tensor."""
 
-    def written(leaf: Any) -> Any:
+    def describe(leaf: Any) -> Any:
         if torch.is_tensor(leaf):
-            kind = None if name(leaf.dtype) == dtype else name(leaf.dtype)
-            drawn, elsewhere = numbers(leaf) if leaf.numel() else {}, leaf.device.type != device.type
-            return TensorArgument(tuple(leaf.shape), kind, _case_strides(leaf), **drawn, on_cpu=elsewhere)
+            its_dtype = _symbol_for(leaf.dtype)
+            keywords = numbers(leaf) if leaf.numel() else {}
+            return TensorArgument(
+                tuple(leaf.shape),
+                None if its_dtype == dtype else its_dtype,
+                _case_strides(leaf),
+                on_cpu=leaf.device.type != device.type,
+                **keywords,
+            )
         if isinstance(leaf, torch.device):
             return Symbol("device" if leaf.type == device.type else "cpu")
         if leaf is None or type(leaf) in (bool, int, float, complex, str):
             return leaf
-        return Symbol("dtype") if name(leaf) == dtype else name(leaf)
+        symbol = _symbol_for(leaf)
+        return Symbol("dtype") if symbol == dtype else symbol
 
-    return Case("aten", {"function": str(function), "arguments": str(given.map(written)), "dtype": dtype})
+    text = str(arguments.map(describe))
+    return Case("aten", {"function": str(function), "arguments": text, "dtype": dtype})

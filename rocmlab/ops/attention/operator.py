@@ -1,4 +1,4 @@
-"""Scaled dot-product attention, forward and backward."""
+"""Scaled dot-product attention, forward and backward: its definition, its backends and its cases."""
 
 from __future__ import annotations
 
@@ -43,6 +43,7 @@ def attention(
     scale: Any = None,
     enable_gqa: bool = False,
 ) -> Any:
+    """Compute attention in plain torch, with the arguments of torch's own function."""
     if enable_gqa:
         key, value = (t.repeat_interleave(query.shape[-3] // t.shape[-3], -3) for t in (key, value))
     scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
@@ -60,6 +61,7 @@ _NO_BACKEND_LEFT = re.compile(r"No available kernel|No viable backend|Invalid ba
 
 
 def _only_backends(backends: Collection[str]) -> tuple[Setting, ...]:
+    """Return the settings that allow these backends and no other."""
     module = "torch.backends.cuda"  # they hold on the CPU too
     return tuple(
         Setting(f"{module}.{word}_sdp_enabled()", name in backends, f"{module}.enable_{word}_sdp({{}})")
@@ -68,6 +70,7 @@ def _only_backends(backends: Collection[str]) -> tuple[Setting, ...]:
 
 
 def _chosen_backend(*args: Any, **kwargs: Any) -> str:
+    """Return the backend that torch would take for these arguments. It is empty if none takes them."""
     try:
         return _BACKEND_NUMBERS.get(torch._fused_sdp_choice(*args, **kwargs), "another")
     except RuntimeError:
@@ -75,24 +78,27 @@ def _chosen_backend(*args: Any, **kwargs: Any) -> str:
 
 
 def _decline_reason(name: str, query: torch.Tensor, *args: Any, **kwargs: Any) -> str:
-    """Torch says why a backend declines only when no other is allowed."""
+    """Return why this backend declines a call. torch says that only when no other is allowed."""
     if name != "flash" and not query.is_cuda:
         return "it needs a GPU"
     module, always = import_module("torch.nn.attention"), torch.is_warn_always_enabled()
     alone = module.sdpa_kernel(getattr(module.SDPBackend, f"{name.upper()}_ATTENTION"))
-    with warnings.catch_warnings(record=True) as said, alone:
+    with warnings.catch_warnings(record=True) as caught, alone:
         warnings.simplefilter("always")
         torch.set_warn_always(True)
         taken = _chosen_backend(query, *args, **kwargs)
         torch.set_warn_always(always)
-    texts = (" ".join(str(one.message).partition("(Triggered")[0].split()) for one in said)
+    texts = (" ".join(str(warning.message).partition("(Triggered")[0].split()) for warning in caught)
     reasons = dict.fromkeys(text.rstrip(".") for text in texts if not _NO_REASON.search(text))
-    return "it is switched off" if taken else ". ".join(reasons) or "torch gives no reason"
+    if taken:
+        return "it is switched off"
+    return ". ".join(reasons) or "torch gives no reason"
 
 
 def _find_backend(
     prepared: PreparedCall, query: torch.Tensor, key: torch.Tensor, *args: Any, **kwargs: Any
 ) -> None:
+    """Record which backend takes the call, and why the faster ones decline it if it falls to math."""
     asked = prepared.case["backend"]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the call itself will warn
@@ -121,6 +127,7 @@ def _format_bytes(count: int) -> str:
 
 
 def _unsupported_reason(prepared: PreparedCall, error: Exception) -> str:
+    """Return why an exception means only that the call is unsupported. It is empty for a finding."""
     if isinstance(error, TypeError) and "enable_gqa" in str(error):
         return f"torch {torch.__version__} has no grouped queries; they came with 2.5"
     asked = prepared.case["backend"]
@@ -163,7 +170,7 @@ _TARGET = RemedyTarget(
 
 
 def _mask_spec(case: Case, keys: int) -> TensorSpec:
-    """No row is masked whole: releases differ in what such a row gives."""
+    """Describe the case's mask. No row is masked whole: releases differ in what such a row gives."""
     (batch, heads, length, _), kind, dtype = case["shape"], case["mask"], case["dtype"]
     if kind == "bias":
         return tensors.tensor(case, (1, heads, length, keys))
@@ -180,20 +187,22 @@ def _mask_spec(case: Case, keys: int) -> TensorSpec:
 
 
 def call(case: Case) -> Call:
+    """Describe the call that a case stands for. Raise LabError if there is none."""
     tensors.require_rank(case, 4, 4, "batch x heads x length x head size")
-    (batch, heads, length, size), training = case["shape"], case["mode"] == "train"
-    shared, keys, out = case.get("kv_heads", heads), _key_count(case), case.get("value_size", size)
-    if heads % shared:
-        raise LabError(f"{heads} heads cannot share {shared} kv_heads equally")
+    batch, heads, length, size = case["shape"]
+    training = case["mode"] == "train"
+    kv_heads, keys, value_size = case.get("kv_heads", heads), _key_count(case), case.get("value_size", size)
+    if heads % kv_heads:
+        raise LabError(f"{heads} heads cannot share {kv_heads} kv_heads equally")
     if case["causal"] and case["mask"] != "none":
         raise LabError("torch takes either causal or a mask, not both")
     query = tensors.main_input(case)
     specs = {
         "query": query,
         "key": tensors.tensor(
-            case, (batch, shared, keys, size), case["layout"], replace(query.values, nan=False)
+            case, (batch, kv_heads, keys, size), case["layout"], replace(query.values, nan=False)
         ),
-        "value": tensors.tensor(case, (batch, shared, keys, out), case["layout"]),
+        "value": tensors.tensor(case, (batch, kv_heads, keys, value_size), case["layout"]),
     }
     specs = {name: replace(spec, requires_grad=training) for name, spec in specs.items()}
     keywords: dict[str, Any] = {}
@@ -203,10 +212,10 @@ def call(case: Case) -> Call:
         keywords["is_causal"] = True
     if "softmax_scale" in case.axes:
         keywords["scale"] = case["softmax_scale"]
-    if shared != heads:
+    if kv_heads != heads:
         keywords["enable_gqa"] = True
     if training:
-        specs["grad"] = tensors.gradient(case, (batch, heads, length, out))
+        specs["grad"] = tensors.gradient(case, (batch, heads, length, value_size))
     settings = () if case["backend"] == "default" else _only_backends([case["backend"]])
     arguments = (Code("query"), Code("key"), Code("value"))
     return Call(_TARGET.functions[0], specs, arguments, keywords, settings, attention)
@@ -226,10 +235,13 @@ def _memory(case: Case) -> int:
 
 
 def _remedies(result: Result, call: Call, machine: Machine) -> Iterator[Remedy]:
-    """Around each call, since programs choose backends themselves. Math stays on for what others decline."""
-    fast = [] if machine.kind == "cpu" else ["flash", "efficient"]
-    for name in fast:
-        if name != result.backend:
+    """Yield the other backends, and then the general remedies.
+
+    A backend is set around each call, since programs choose backends themselves. Math stays on, for the calls
+    that the others decline.
+    """
+    for name in ("flash", "efficient"):
+        if machine.kind != "cpu" and name != result.backend:
             settings = _only_backends([name, "math"])
             yield remedies.scoped_remedy(f"Use the {name} attention backend, or else math", _TARGET, settings)
     if result.backend != "math":
@@ -238,12 +250,12 @@ def _remedies(result: Result, call: Call, machine: Machine) -> Iterator[Remedy]:
 
 
 def _shrinkable_numbers(case: Case) -> list[ShrinkableNumber]:
-    shared = case.get("kv_heads")
-    grouped = [ShrinkableNumber(shared, 1, partial(with_groups, case, "kv_heads", shared))] if shared else []
-    return [
-        *grouped,
-        *(knob for name in ("shape", "kv_length", "value_size") for knob in shrinkable_numbers(case, name)),
-    ]
+    numbers = []
+    if kv_heads := case.get("kv_heads"):
+        numbers.append(ShrinkableNumber(kv_heads, 1, partial(with_groups, case, "kv_heads", kv_heads)))
+    for name in ("shape", "kv_length", "value_size"):
+        numbers += shrinkable_numbers(case, name)
+    return numbers
 
 
 OPERATORS = (

@@ -18,9 +18,9 @@ WALK_FACTOR = 4
 SURROUNDING_STEPS = 8
 # TF32 cuts each factor to 10 bits. The products' errors walk, so eight of these units cover them.
 TF32_ERROR = 8 * 2.0**-11
-# An excess is minor within this many last places of the call's narrowest dtype,
+# An error beyond its budget is minor if the excess is within this many last places of the narrowest dtype.
 MINOR_PLACES = 4
-# or within this many more budgets, if that is no more than this share of the output's size.
+# It is also minor if the excess is within this many budgets, and within this share of the output's size.
 MINOR_BUDGETS, MINOR_SHARE = 3, 1e-3
 
 Index = tuple[slice, ...]
@@ -31,61 +31,73 @@ class Unjudged(Exception):
 
 
 def unit_roundoff(dtype: torch.dtype) -> float:
-    """The unit roundoff of the arithmetic: kernels compute on 16-bit data in float32."""
+    """Return the unit roundoff of a kernel's arithmetic. Kernels compute on 16-bit data in float32."""
     # float64 gets two units, since the reference rounds as much as the kernel does.
     return 2.0**-52 if dtype in (torch.float64, torch.complex128) else 2.0**-24
 
 
 def narrow_eps(dtype: torch.dtype) -> float:
-    """One last place of a 16-bit dtype, for an intermediate that a kernel may store in it. Else zero."""
+    """Return one last place of a 16-bit dtype, and zero for any other.
+
+    It allows for an intermediate value that a kernel may store in 16 bits.
+    """
     return torch.finfo(dtype).eps if dtype.itemsize == 2 else 0.0
 
 
 def spacing(dtype: torch.dtype) -> float:
-    """No kernel computes in float8, so such an input excuses no more than a bfloat16 one."""
+    """Return the relative gap between neighbouring numbers of an input's dtype, but no more than bfloat16's.
+
+    No kernel computes in float8, so such an input excuses no more than a bfloat16 one.
+    """
     return min(torch.finfo(dtype).eps, torch.finfo(torch.bfloat16).eps)
 
 
 def sum_error(terms: float, dtype: torch.dtype, steps: int = SURROUNDING_STEPS) -> float:
-    """The error allowed in a sum, relative to the size of its partial sums."""
+    """Return the error allowed in a sum of this many terms, relative to the size of its partial sums."""
     return (WALK_FACTOR * math.sqrt(terms) + steps) * unit_roundoff(dtype)
 
 
 def wide(tensor: torch.Tensor) -> torch.Tensor:
-    """A float64 copy on the CPU. The device under test takes no part in judging itself."""
+    """Return a contiguous float64 copy on the CPU. The device under test takes no part in judging itself."""
     dtype = torch.complex128 if tensor.is_complex() else torch.float64
     return tensor.detach().cpu().to(dtype, memory_format=torch.contiguous_format, copy=True)
 
 
 def rms(tensor: torch.Tensor) -> float:
-    """The root mean square of its finite elements."""
+    """Return the root mean square, with NaN and infinity counted as zero."""
     size = tensor.abs().nan_to_num_(0, 0)
     peak = float(size.max()) if size.numel() else 0.0
-    return peak and peak * float(size.div_(peak).square_().mean().sqrt())
+    if not peak:
+        return 0.0
+    return peak * float(size.div_(peak).square_().mean().sqrt())  # scaled, so that no square overflows
 
 
 def malformed_check(name: str, got: object, shape: Sequence[int], dtype: torch.dtype) -> Check | None:
-    """A failed check if `got` is not even the right kind of tensor."""
+    """Return a failed check if `got` is not a tensor of this shape and dtype, and else None."""
     if isinstance(got, torch.Tensor) and got.shape == tuple(shape) and got.dtype == dtype:
         return None
-    seen = f"{got.dtype} {format_value(got.shape)}" if isinstance(got, torch.Tensor) else type(got).__name__
-    note = f"{seen} where {dtype} {format_value(tuple(shape))} is expected"
+    actual = f"{got.dtype} {format_value(got.shape)}" if isinstance(got, torch.Tensor) else type(got).__name__
+    note = f"{actual} where {dtype} {format_value(tuple(shape))} is expected"
     return Check(name, False, note=note, form=(str(dtype).removeprefix("torch."), *shape))
 
 
 def first_malformed_check(
-    inputs: Mapping[str, Any], got: Mapping[str, Any], output: Sequence[int]
+    inputs: Mapping[str, Any], got: Mapping[str, Any], output_shape: Sequence[int]
 ) -> Check | None:
-    """The output has this shape and the first input's dtype. A gradient is like its tensor."""
+    """Return a failed check for the first result that has the wrong shape or dtype, and else None.
+
+    The output must have the first input's dtype. A gradient must be like its tensor.
+    """
     for name, tensor in got.items():
         like = inputs.get(name.removeprefix("grad_"), next(iter(inputs.values())))
-        if wrong := malformed_check(name, tensor, output if name == "output" else like.shape, like.dtype):
-            return wrong
+        shape = output_shape if name == "output" else like.shape
+        if failed := malformed_check(name, tensor, shape, like.dtype):
+            return failed
     return None
 
 
 def scalar_check(name: str, error: float, budget: float, note: str = "") -> Check:
-    """A check of one number, which is already relative to the size of the result."""
+    """Return the check of one error, which is already relative to the size of the result."""
     if not math.isfinite(error):
         return Check(name, False, budget=budget, note="not finite")
     minor = budget < error <= budget + min(MINOR_BUDGETS * budget, MINOR_SHARE)
@@ -93,32 +105,40 @@ def scalar_check(name: str, error: float, budget: float, note: str = "") -> Chec
 
 
 class Comparison:
-    """Takes one output a piece at a time, and keeps the element that is furthest over its budget."""
+    """The comparison of one output with its true values, a piece at a time.
+
+    It keeps the element that is furthest over its budget.
+    """
 
     def __init__(self, name: str, dtype: torch.dtype, narrowest: float = 0.0) -> None:
-        """`narrowest` is the spacing of the call's narrowest dtype."""
+        """Start with no elements. `narrowest` is the spacing of the call's narrowest dtype."""
         self.limits = torch.finfo(dtype)
         self.narrowest = max(narrowest, self.limits.eps)
         # Hardware may flush subnormal numbers to zero, but float16's are ordinary float32 numbers.
         self.floor = self.limits.tiny * (self.limits.eps if self.limits.tiny > 1e-30 else 1)
         # An error this small is underflow, of stored float16 numbers or of each product in a long sum.
         self.vanishing = self.limits.tiny * (1 if self.limits.tiny > 1e-30 else 2**24)
-        self.ceiling: float | None = 0.0  # None once some elements have been passed over
+        # The largest budget so far, less its last place. It is None once some elements have been passed over.
+        self.ceiling: float | None = 0.0
         self._check = Check(name, True, note="no true value is finite in this dtype")
         self._worst, self._serious = -1.0, False
 
     @property
     def check(self) -> Check:
+        """The check of all the pieces that were added so far."""
         ceiling = self.ceiling and float(f"{1.05 * self.ceiling:.2g}")  # rounded up
         minor = not self._check.passed and not self._serious
         return replace(self._check, minor=minor, ceiling=ceiling or None)
 
     def budget(self, true: torch.Tensor, arithmetic: Any) -> torch.Tensor:
-        """One unit in the last place of the output, plus the `arithmetic` error."""
+        """Return each element's budget: one last place of the output, plus the `arithmetic` error."""
         return true.abs().mul_(self.limits.eps).add_(arithmetic).add_(self.floor)
 
     def ratio(self, got: torch.Tensor, true: torch.Tensor, budget: torch.Tensor) -> torch.Tensor:
-        """Error over budget. Where the truth is NaN or does not fit the dtype, NaN or infinity is right."""
+        """Return each element's error over its budget.
+
+        Where the true value is NaN or does not fit the dtype, NaN or infinity is right, and gets -1.
+        """
         ratio = (got - true).abs().div_(budget)
         if not ratio.max() <= 1:
             fits = true.abs() + budget.nan_to_num(0, 0) <= self.limits.max
@@ -134,8 +154,9 @@ class Comparison:
         size: Any = None,
         harmless: Any = None,
     ) -> Comparison:
-        """`part` is where the piece lies in the output. `size` is that of the partial sums, if it is known.
+        """Compare one more piece, and return this comparison.
 
+        `part` is where the piece lies in the output. `size` is that of the partial sums, if it is known.
         `harmless` marks the elements whose failure is minor, however large.
         """
         if not true.numel():
@@ -148,32 +169,38 @@ class Comparison:
             self.ceiling = max(self.ceiling, float(arithmetic.max()) + self.floor)
         if worst > 1 and not self._serious:
             size = true.abs() + (rms(true) if size is None else size)
-            more = torch.minimum(MINOR_BUDGETS * budget, MINOR_SHARE * size)
-            minor = budget + torch.maximum(MINOR_PLACES * self.narrowest * size, more).clamp(self.vanishing)
-            serious = (ratio > 1) & ~((got - true).abs() / minor <= 1)
+            serious = (ratio > 1) & ~((got - true).abs() / self._minor_limit(budget, size) <= 1)
             self._serious = bool((serious if harmless is None else serious & ~harmless).any())
         if worst > self._worst:
             self._worst, flat = worst, int(ratio.argmax())
-            seen, wanted, allowed = (t.reshape(-1)[flat].item() for t in (got, true, budget))
-            error = abs(seen - wanted) if math.isfinite(worst) else None
+            actual, expected, allowed = (t.reshape(-1)[flat].item() for t in (got, true, budget))
+            error = abs(actual - expected) if math.isfinite(worst) else None
             self._check = Check(self._check.name, worst <= 1, error, allowed if allowed < math.inf else None)
             if worst > 1:
-                note = f"{seen:.8g} where {wanted:.8g} is right"
+                note = f"{actual:.8g} where {expected:.8g} is right"
                 self._check = replace(self._check, note=note, at=_element_index(flat, true.shape, part))
         return self
 
+    def _minor_limit(self, budget: torch.Tensor, size: torch.Tensor) -> torch.Tensor:
+        """Return the largest error of each element that is still minor."""
+        in_budgets = torch.minimum(MINOR_BUDGETS * budget, MINOR_SHARE * size)
+        in_last_places = MINOR_PLACES * self.narrowest * size
+        return budget + torch.maximum(in_last_places, in_budgets).clamp(self.vanishing)
+
 
 def _element_index(flat: int, shape: Sequence[int], part: Index = ()) -> tuple[int, ...]:
-    """The place in a whole tensor of element number `flat` of one of its parts."""
+    """Return the index in a whole tensor of element number `flat` of a part that has this shape."""
     starts = [*(cut.start or 0 for cut in part), *[0] * len(shape)]
     return tuple(starts[d] + flat // math.prod(shape[d + 1 :]) % size for d, size in enumerate(shape))
 
 
 def first_true_index(mask: torch.Tensor) -> tuple[int, ...]:
+    """Return the index of the first True element, in row order."""
     return _element_index(int(mask.flatten().byte().argmax()), mask.shape)
 
 
 def slices_of(length: int, step: int) -> list[slice]:
+    """Return the slices that cover a length in pieces of `step`."""
     return [slice(start, start + step) for start in range(0, length, step)]
 
 

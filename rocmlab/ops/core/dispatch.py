@@ -16,7 +16,7 @@ Legal = Mapping[str, tuple[Value, ...]]
 
 EITHER = (True, False)
 FLOATS = ("float16", "bfloat16", "float32", "float64")
-# Of the operators that MIOpen takes in two layouts.
+# The facts of the operators that MIOpen takes in two layouts.
 MIOPEN_FACTS: Legal = {
     "vendor": EITHER,
     "dtype": FLOATS,
@@ -29,20 +29,26 @@ MIOPEN_FACTS: Legal = {
 
 @dataclass(frozen=True)
 class Dispatch:
+    """What an operator tells the rules that predict its backend."""
+
     legal: Legal  # the values that a rule may ask of each fact; those without a comment are axes
-    facts: Callable[[Case], Facts]  # those that are not axes
+    facts: Callable[[Case], Facts]  # works out the facts that are not axes
     switch: str = ""  # the variable that lets MIOpen take channels_last
     compiles: str = ""  # the id of the doctor's check in which MIOpen must compile a kernel with hipRTC
-    # The `backend` and the `layout`, where only the operator can read them from a result.
+    # Reads the `backend` and the `layout` from a result, where only the operator knows how.
     observed: Callable[[Result, Case], Mapping[str, str]] = lambda result, case: {}
 
 
 def input_strides(case: Case) -> tuple[int, ...]:
+    """Return the strides of a case's input, whether it gives them or names a layout."""
     return tuple(case.get("strides") or strides_of(case["shape"], case["layout"]))
 
 
 def suggests_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
-    """As `Tensor.suggest_memory_format`, which is not `is_contiguous`: it allows gaps, and breaks ties."""
+    """Return whether `Tensor.suggest_memory_format` would say channels_last.
+
+    That is not the same as `is_contiguous`: it allows gaps, and breaks ties.
+    """
     if len(shape) not in (4, 5) or not strides[1]:
         return False
     least = 0

@@ -1,4 +1,11 @@
-"""Arithmetic that only some GPUs do, by design. docs/reference/verdicts.md derives each allowance."""
+"""The arithmetic that some GPUs and their libraries do by design, and what a judge makes of it.
+
+An *allowance* widens a budget on that hardware alone, and the result says so. docs/reference/verdicts.md
+derives each one.
+
+A *cause* is a known method that accounts for a failed check. The check stays failed, and the method is named
+in the result's `details["explained"]`, which data/faults.toml matches on.
+"""
 
 from __future__ import annotations
 
@@ -32,10 +39,15 @@ ALLOWANCE_NOTES = {
     "Jacobi rotations": "The check allows for a GPU's solving by Jacobi rotations, whose error grows with "
     "the size of the matrix.",
 }
+ONE_PASS_VARIANCE, SPLIT_SUMS = "one-pass variance", "bfloat16 split sums"
+CAUSE_NOTES = {
+    ONE_PASS_VARIANCE: "MIOpen's formula for the variance, E[x^2] - mean^2, accounts for the error.",
+    SPLIT_SUMS: "Adding the parts of a split sum in bfloat16, as MIOpen may, accounts for the error.",
+}
 
 
 def arch(device: torch.device) -> str:
-    """Such as gfx90a or sm_90, and nothing for a CPU."""
+    """Return a GPU's architecture, such as gfx90a or sm_90. It is empty for a CPU."""
     if device.type != "cuda":
         return ""
     gpu = torch.cuda.get_device_properties(device)
@@ -43,12 +55,15 @@ def arch(device: torch.device) -> str:
 
 
 def has_tf32(device: torch.device) -> bool:
-    """As `torch.cuda.is_tf32_supported`, which older releases lack. Any other GPU ignores the setting."""
+    """Return whether the GPU can compute in TF32. Any other ignores the setting.
+
+    This is `torch.cuda.is_tf32_supported`, which older releases lack.
+    """
     return bool(re.match(r"gfx9[45]|sm_([89]\d|\d{3})", arch(device)))
 
 
 def note_allowance(prepared: PreparedCall, name: str) -> None:
-    """Say that one of NOTES has widened a budget."""
+    """Record in the result that one of ALLOWANCE_NOTES has widened a budget."""
     if name not in prepared.details.setdefault("allowances", []):
         prepared.details["allowances"].append(name)
         prepared.notes.append(ALLOWANCE_NOTES[name])
@@ -67,57 +82,65 @@ def is_mi200_float16(prepared: PreparedCall, dtype: torch.dtype) -> bool:
 
 
 def cuts_factors(variable: str, by_default: bool) -> bool:
-    """Whether an MI200's library takes its alternate float16 kernels. 1 is always, and 0 never."""
+    """Return whether an MI200's library takes its alternate kernels, which cut float16 to bfloat16.
+
+    The library's `variable` overrides the default: 1 is always, and 0 never.
+    """
     chosen = {"0": False, "1": True}.get(os.environ.get(variable, "").strip())
     return by_default if chosen is None else chosen
 
 
 def flush_loss(product: Callable[[Any, Any], Any], a: torch.Tensor, b: torch.Tensor) -> Any:
-    """The most that a sum of products loses if float16's subnormal numbers count as zero."""
+    """Return the most that a sum of products loses if float16's subnormal numbers count as zero."""
     a, b, least = a.abs(), b.abs(), torch.finfo(torch.float16).tiny
     return product(a.where(a < least, 0), b) + product(a, b.where(b < least, 0))
 
 
 def mi200_error(prepared: PreparedCall, cut: bool, size: torch.Tensor, lost: Any) -> torch.Tensor:
-    """`size` is that of the partial sums. `lost` is from `flushed`, and needed only if they are not `cut`.
+    """Return the further error that an MI200 may make in a sum of float16 products.
 
-    Flushing is excused no further than cutting, its remedy, would be. A result that it ruins is a finding.
+    `size` is that of the partial sums. `lost` is from `flush_loss`, and is needed only if the factors are not
+    `cut`. Flushing is excused no further than cutting, its remedy, would be: a result that it ruins is a
+    finding.
     """
-    note_allowance(prepared, "bfloat16 factors" if cut else "flushed factors")
-    return CUT_ERROR * size if cut else (CUT_ERROR * size).minimum(lost)
-
-
-ONE_PASS_VARIANCE, SPLIT_SUMS = "one-pass variance", "bfloat16 split sums"
-CAUSE_NOTES = {
-    ONE_PASS_VARIANCE: "MIOpen's formula for the variance, E[x^2] - mean^2, accounts for the error.",
-    SPLIT_SUMS: "Adding the parts of a split sum in bfloat16, as MIOpen may, accounts for the error.",
-}
+    if cut:
+        note_allowance(prepared, "bfloat16 factors")
+        return CUT_ERROR * size
+    note_allowance(prepared, "flushed factors")
+    return (CUT_ERROR * size).minimum(lost)
 
 
 def explain_failures(
-    prepared: PreparedCall, checks: Sequence[Check], cause: str, judged_as_so: Callable[[], Sequence[Check]]
+    prepared: PreparedCall, checks: Sequence[Check], cause: str, judge_by_cause: Callable[[], Sequence[Check]]
 ) -> list[Check]:
-    """The checks again. Failures that `cause` does not account for come first, and so tell the result."""
+    """Record which failed checks `cause` accounts for, and return the checks in a new order.
+
+    `judge_by_cause` makes the same checks with that method's error allowed. The failures that it does not
+    account for come first, so that the result's message is about one of them.
+    """
     if all(check.passed for check in checks) or any(check.form for check in checks):
         return list(checks)
-    fitting = {check.name for check in judged_as_so() if check.passed}
+    passed_by_cause = {check.name for check in judge_by_cause() if check.passed}
     failed = {check.name for check in checks if not check.passed}
-    prepared.details["explained"] = explained = dict.fromkeys(sorted(failed & fitting), cause)
-    if failed <= fitting:
+    prepared.details["explained"] = explained = dict.fromkeys(sorted(failed & passed_by_cause), cause)
+    if failed <= passed_by_cause:
         prepared.notes.append(CAUSE_NOTES[cause])
         return list(checks)
     return sorted(checks, key=lambda check: check.name in explained)
 
 
 def causes_by_check(result: Result) -> Mapping[str, str]:
-    found = result.details.get("explained")  # from a run file, perhaps a stranger's
-    return found if isinstance(found, dict) else {}
+    """Return the known cause of each failed check that has one, by the check's name."""
+    explained = result.details.get("explained")  # from a run file, perhaps a stranger's
+    return explained if isinstance(explained, dict) else {}
 
 
 def cause_of(result: Result | None) -> str:
-    """The one that accounts for every failed check, if there is one."""
-    found = {str(causes_by_check(result).get(name, "")) for name in result.failed_checks} if result else set()
-    return found.pop() if len(found) == 1 else ""
+    """Return the cause that accounts for every failed check. It is empty if no single one does."""
+    if result is None:
+        return ""
+    causes = {str(causes_by_check(result).get(name, "")) for name in result.failed_checks}
+    return causes.pop() if len(causes) == 1 else ""
 
 
 MIOPEN = MIOPEN_ALT_VARIABLE  # FORWARD

@@ -8,6 +8,7 @@ __all__ = ["real_torch", "torch"]
 
 
 def real_torch() -> Any:
+    """Return the torch module itself, for code that cannot do with the stand-in."""
     return import_module("torch")
 
 
@@ -15,8 +16,10 @@ if TYPE_CHECKING:
     import torch
 else:
 
-    class _Torch:
+    class _LazyTorch:
+        """A stand-in for the torch module, which imports it when an attribute is first read."""
+
         def __getattr__(self, name: str) -> Any:
             return getattr(sys.modules.get("torch") or real_torch(), name)
 
-    torch = _Torch()
+    torch = _LazyTorch()

@@ -17,11 +17,17 @@ LEVELS = 1000.0  # the largest value of a channel, where each has one
 
 
 def scaled_expression(text: str, scale: float, shift: float) -> str:
-    terms = (f" * {literal(scale)}" if scale != 1 else "") + (f" + {literal(shift)}" if shift else "")
+    """Return source for `text * scale + shift`, without the parts that change nothing."""
+    terms = ""
+    if scale != 1:
+        terms += f" * {literal(scale)}"
+    if shift:
+        terms += f" + {literal(shift)}"
     return f"({text}{terms})" if terms else text
 
 
 def _draw_expression(values: Values, shape: Sequence[object], dtype: str) -> str:
+    """Return source that draws these values as a contiguous tensor on the CPU."""
     sizes = literals(shape) or "()"
     if values.kind == "given":
         text = f"torch.tensor({literal(list(values.numbers))}, dtype=torch.{dtype}).view({sizes})"
@@ -42,14 +48,19 @@ def _draw_expression(values: Values, shape: Sequence[object], dtype: str) -> str
 
 
 def _is_dense(spec: TensorSpec) -> bool:
+    """Return whether the elements fill their buffer in some order, without gaps or overlaps."""
     ordered = sorted((step, size) for step, size in zip(spec.steps, spec.shape) if size > 1)
     return all(step == math.prod(size for _, size in ordered[:at]) for at, (step, _) in enumerate(ordered))
 
 
 def _placement_lines(name: str, text: str, spec: TensorSpec) -> Iterator[str]:
-    """Laid out on the CPU, so that the device under test has only to receive it."""
+    """Yield the lines that give the tensor `text` its name, dtype, layout and device.
+
+    It is laid out on the CPU, so that the device under test has only to receive it.
+    """
     shape, steps, dtype = spec.shape, spec.steps, f"torch.{spec.dtype}"
-    device, end = "'cpu'" if spec.on_cpu else "device", ".requires_grad_()" if spec.requires_grad else ""
+    device = "'cpu'" if spec.on_cpu else "device"
+    end = ".requires_grad_()" if spec.requires_grad else ""
     if spec.contiguous or not spec.elements:
         yield f"{name} = {text}.to({device}, {dtype}){end}"
     elif steps == strides_of(shape, "channels_last") and len(shape) in (4, 5) and 1 not in shape:
@@ -59,13 +70,16 @@ def _placement_lines(name: str, text: str, spec: TensorSpec) -> Iterator[str]:
         yield f"{name} = torch.empty_strided({shape}, {steps}, dtype={dtype}).copy_({text}).to({device}){end}"
     else:
         once = tuple(size if step else 1 for size, step in zip(shape, steps))  # stride 0 repeats one slice
-        first = "" if once == shape else f"[{', '.join(':' if step else ':1' for step in steps)}]"
+        first = ""
+        if once != shape:
+            first = f"[{', '.join(':' if step else ':1' for step in steps)}]"
         yield f"buffer = torch.zeros({spec.span}, dtype={dtype})"
         yield f"buffer.as_strided({once}, {steps}).copy_({text}{first})"
         yield f"{name} = buffer.to({device}).as_strided({shape}, {steps}).detach(){end}"
 
 
 def _tensor_lines(name: str, spec: TensorSpec, saved: bool) -> Iterator[str]:
+    """Yield the lines that build one input. With `saved`, a saved tensor replaces the drawn one."""
     values = spec.values
     text = _draw_expression(values, spec.shape, spec.dtype)
     if not spec.used:
@@ -87,7 +101,10 @@ def _tensor_lines(name: str, spec: TensorSpec, saved: bool) -> Iterator[str]:
 
 
 def inputs(call: Call) -> list[str]:
-    """They need `device`, the call's helpers, and `saved` if it has saved tensors."""
+    """Return the lines that build every input.
+
+    They need `device`, the call's helpers, and `saved` if it has saved tensors.
+    """
     specs = list(call.tensors.items())
     while specs and not specs[-1][1].used:
         specs.pop()
@@ -96,21 +113,23 @@ def inputs(call: Call) -> list[str]:
 
 
 def settings_for(call: Call, gpu: bool) -> list[Setting]:
-    return [one for one in call.settings if one.only_on in ("", "gpu" if gpu else "cpu")]
+    """Return those of a call's settings that apply on this kind of device."""
+    return [setting for setting in call.settings if setting.only_on in ("", "gpu" if gpu else "cpu")]
 
 
 def assignment(setting: Setting, value: str = "") -> str:
+    """Return the statement that applies a setting: with its own value, or with the expression `value`."""
     return (setting.write or f"{setting.read} = {{}}").format(value or literal(setting.value))
 
 
 def argument_list(call: Call) -> str:
-    return ", ".join(
-        (*map(literal, call.arguments), *(f"{k}={literal(v)}" for k, v in call.keywords.items()))
-    )
+    """Return the source that stands between the call's brackets."""
+    keywords = (f"{name}={literal(value)}" for name, value in call.keywords.items())
+    return ", ".join((*map(literal, call.arguments), *keywords))
 
 
 def statements(call: Call, function: str) -> list[str]:
-    """Call `function`, and then its backward pass. Each result is left under its own name."""
+    """Return the lines that call `function`, and then its backward pass. Each result gets its own name."""
     lines = [f"{', '.join(call.outputs) or 'output'} = {function}({argument_list(call)})"]
     if call.leaves:
         first = call.outputs[0] if call.outputs else "torch.utils._pytree.tree_leaves(output)[0]"
@@ -121,7 +140,7 @@ def statements(call: Call, function: str) -> list[str]:
 
 
 def run_definition(call: Call) -> list[str]:
-    """Defines `run(function, *tensors)`, which returns every tensor and result by name."""
+    """Return the lines that define `run(function, *tensors)`, which returns every tensor and result."""
     end = ["return locals()"]
     if not call.outputs:
         end = [
@@ -134,10 +153,13 @@ def run_definition(call: Call) -> list[str]:
 
 
 def tested_function(call: Call) -> str:
+    """Return the expression for the function under test."""
     return call.through.replace("{}", call.function) if call.through else call.function
 
 
 def in_float64(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a function so that its dtype arguments become float64, and its device arguments the CPU."""
+
     def widened(value: Any) -> Any:
         if isinstance(value, torch.dtype) and (value.is_floating_point or value.is_complex):
             return torch.complex128 if value.is_complex else torch.float64
@@ -147,7 +169,10 @@ def in_float64(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def truth_function(call: Call) -> tuple[str, tuple[Callable[..., Any], ...]]:
-    """The function that gives the true results from float64 copies on the CPU, and what it needs defined."""
+    """Return the expression for the function that gives the true results, and the functions that it needs.
+
+    That function takes float64 copies of the inputs on the CPU.
+    """
     if call.definition:
         return call.definition.__name__, (call.definition,)
     names = (value for value in (*call.arguments, *call.keywords.values()) if isinstance(value, Code))

@@ -1,4 +1,8 @@
-"""What replay needs from an operator: the lines that libraries log for it, and a case's own commands."""
+"""How an operator's calls stand in the logs of ROCm's libraries, for replay and for a case's commands.
+
+The second half is what all of MIOpenDriver's commands share. A letter's meaning there depends on the
+operator, so each operator has its own table of flags.
+"""
 
 from __future__ import annotations
 
@@ -16,10 +20,11 @@ MakeCase = Callable[[Mapping[str, Any]], Case]  # parses, adds the defaults and 
 
 
 class Flag(NamedTuple):
-    """`kind` says how a value is found where lines are wrapped.
+    """One flag of a command: its short forms, its default, and the kind of its value.
 
-    size: a whole number. code: one digit, a fraction, or without bearing on the case. word: one of the
-    program's `words`. text: anything. switch: a single character, or no value, which reads as 1.
+    The kind says how the value is found where lines are wrapped. size: a whole number. code: one digit, a
+    fraction, or without bearing on the case. word: one of the format's `words`. text: anything. switch: a
+    single character, or no value, which reads as 1.
     """
 
     letters: str
@@ -35,21 +40,25 @@ class Flags:
         self.logged = logged  # MIOpen's logger wrote it, so it names every flag that matters
 
     def word(self, name: str) -> str:
+        """Return a flag's value as text, or its default."""
         return self.given.get(name, self._table[name].default)
 
     def __getitem__(self, name: str) -> int:
+        """Return a flag's value as a whole number."""
         try:
             return int(self.word(name))
         except ValueError:
             raise LabError(f"--{name} must be a whole number, not {self.word(name):.40}") from None
 
     def one_of(self, name: str, *legal: object) -> None:
+        """Raise LabError unless a flag has one of these values."""
         if self.word(name) not in map(str, legal):
             raise LabError(
                 f"--{name} is {self.word(name):.40}, and must be one of {', '.join(map(str, legal))}"
             )
 
     def refuse(self, reason: str, *names: str) -> None:
+        """Raise LabError if one of these flags is not at its default. `reason` names what PyTorch lacks."""
         for name in names:
             word, default = self.word(name), self._table[name].default
             if word != default and word.rstrip("0") != default + ".":
@@ -58,7 +67,10 @@ class Flags:
 
 @dataclass(frozen=True)
 class LoggedCall:
-    """What one line asks for. Remarks continue a sentence that begins with a number."""
+    """The call that one line of a log asks for.
+
+    Each remark continues a sentence that begins with the number of calls that it holds for.
+    """
 
     layer: Case  # the same for the forward and the backward lines of one layer
     passes: tuple[str, ...] = (FORWARD,)
@@ -69,7 +81,10 @@ class LoggedCall:
 
 @dataclass(frozen=True, eq=False)
 class CommandFormat:
-    """Lines that are commands. `meaning` raises LabError with the reason, if no case can stand for one."""
+    """The format of a log's lines that are commands of one program.
+
+    `meaning` reads a line. It raises LabError with the reason, if no case can stand for that line.
+    """
 
     name: str
     variable: str  # the setting that makes a library log them
@@ -81,7 +96,7 @@ class CommandFormat:
 
 @dataclass(frozen=True, eq=False)
 class RowFormat:
-    """Lines of a file that lists each distinct call once. `rest` matches what follows one of `starts`."""
+    """The format of a file that lists each distinct call once. `rest` matches what follows a start."""
 
     name: str
     starts: Sequence[str]
@@ -91,6 +106,8 @@ class RowFormat:
 
 @dataclass(frozen=True)
 class LibraryLogs:
+    """How to read an operator's calls from logs, and how to write a case as the libraries' commands."""
+
     title: str  # as a sentence names one call
     libraries: tuple[str, ...]
     reads: Sequence[CommandFormat | RowFormat]
@@ -106,10 +123,12 @@ MIOPEN_LAYOUTS = {
 
 
 def code_flags(**letters: str) -> dict[str, Flag]:
+    """Return flags of the kind `code`, from their long names and letters."""
     return {name: Flag(letter, kind="code") for name, letter in letters.items()}
 
 
 def size_flags(prefix: str, letters: str, default: str) -> dict[str, Flag]:
+    """Return the three flags for a depth, a height and a width, such as `pad_d`, `pad_h` and `pad_w`."""
     return {f"{prefix}_{axis}": Flag(letter, default) for axis, letter in zip("dhw", letters)}
 
 
@@ -121,6 +140,7 @@ _MIOPEN_SHARED_FLAGS = code_flags(
 def miopen_format(
     base: str, flags: Mapping[str, Flag], meaning: Callable[[Flags, MakeCase], LoggedCall], *words: str
 ) -> CommandFormat:
+    """Return the format of the MIOpenDriver commands whose first argument starts with `base`."""
     layouts = ("NCHW", "NHWC", "NCDHW", "NDHWC", "CHWN")
     return CommandFormat(
         MIOPEN_DRIVER,
@@ -133,6 +153,7 @@ def miopen_format(
 
 
 def read_miopen_layout(flags: Flags, name: str, dimensions: int) -> str:
+    """Return the layout that a flag such as `--in_layout NHWC` asks for."""
     word = flags.word(name) or MIOPEN_LAYOUTS[dimensions]["contiguous"]
     for layout, spelling in MIOPEN_LAYOUTS[dimensions].items():
         if word == spelling:
@@ -141,6 +162,7 @@ def read_miopen_layout(flags: Flags, name: str, dimensions: int) -> str:
 
 
 def read_miopen_dtype(flags: Flags, base: str, ignored: str = "") -> str:
+    """Return the dtype that the first argument ends in, as `convfp16` does. `ignored` may follow it."""
     ending = flags.base.removeprefix(base).removesuffix(ignored)
     if ending not in _MIOPEN_DTYPES:
         raise LabError(f"PyTorch does not run {base} in {ending} ({flags.base})")
@@ -148,7 +170,7 @@ def read_miopen_dtype(flags: Flags, base: str, ignored: str = "") -> str:
 
 
 def miopen_command_start(base: str, dtype: str) -> str:
-    """The start of one."""
+    """Return the program and its first argument, such as `MIOpenDriver convfp16`."""
     for ending, known in _MIOPEN_DTYPES.items():
         if known == dtype:
             return f"{MIOPEN_DRIVER} {base}{ending}"

@@ -20,16 +20,15 @@ CAP = 0.5
 PIECE = 1 << 18
 # The kernels that normalise one sample sum in trees, or in blocks of no more than this many terms.
 BLOCK = 4096
-LIVE_PIECE_FACTOR = (
-    4  # elements of a program's call that are judged, for each that a piece of any call may have
-)
+# A slice of a program's normalisation may be this many times larger than a slice of any other call.
+LIVE_PIECE_FACTOR = 4
 
 # A result's name, its arithmetic budget, and for a sum the size of its partial sums.
 Budgets = Iterator[tuple[str, Any, Any]]
 
 
 class Moments:
-    """Of `x` over `dims`, with the error that a sound kernel may make in them."""
+    """The mean and the variance of `x` over `dims`, with the error that a sound kernel may make in them."""
 
     def __init__(
         self,
@@ -40,7 +39,11 @@ class Moments:
         centred: bool = True,
         block: float = math.inf,
     ) -> None:
-        """`block` is the most terms that a kernel may add in a row, where they share a large mean."""
+        """Compute them in the dtype of `x`, for a kernel that is given `dtype`.
+
+        RMS norm is not `centred`: its mean counts as zero. `block` is the most terms that a kernel may add in
+        a row, where they share a large mean.
+        """
         self.count = math.prod(x.shape[dim] for dim in dims)
         relative, blocked = sum_error(self.count, dtype), sum_error(min(self.count, block), dtype)
         self.mean = x.mean(tuple(dims), keepdim=True) * centred
@@ -72,7 +75,11 @@ class Normalised:
 
     @classmethod
     def of(cls, moments: Moments, dims: Sequence[int], dtype: torch.dtype, stored: float) -> Normalised:
-        """`stored` is a last place of the statistics, if they are kept in 16 bits. That is not capped."""
+        """Normalise by these moments.
+
+        `stored` is one last place of the statistics, if the kernel keeps them in 16 bits. That error is not
+        capped.
+        """
         offset = moments.mean.abs() * moments.invstd
         shift = (moments.mean_error * moments.invstd + sum_error(0, dtype) * offset).clamp_(max=CAP)
         values, stretch = moments.centred * moments.invstd, moments.invstd_error + 2 * stored
@@ -80,22 +87,27 @@ class Normalised:
 
     @property
     def slack(self) -> torch.Tensor:
+        """The error allowed in each normalised value."""
         return self.values.abs().mul_(self.stretch).add_(self.shift)
 
 
 def _partial_sums_size(terms: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
-    """Of the partial sums, when `terms` are summed to this shape."""
+    """Return the size of the partial sums, when `terms` are summed to this shape."""
     return terms.sum_to_size(*shape).abs() + terms.square().sum_to_size(*shape).sqrt()
 
 
 def output_budget(normal: Normalised, weight: torch.Tensor, bias: torch.Tensor, step: float) -> Budgets:
+    """Yield the budget of the output. `step` is the relative error of adding the bias."""
     yield "output", normal.slack.mul_(weight.abs()).add_(step * bias.abs()), None
 
 
 def gradient_budgets(
     normal: Normalised, weight: torch.Tensor, grad: torch.Tensor, dtype: torch.dtype, terms: int
 ) -> Budgets:
-    """`terms` are summed into each element of a parameter's gradient, over all the pieces."""
+    """Yield the budgets of the gradients of the bias, the weight and the input.
+
+    `terms` is how many are summed into each element of a parameter's gradient, over all the pieces.
+    """
     products, long_sum = grad * normal.values, sum_error(terms, dtype)
     bias_size, weight_size = (
         _partial_sums_size(grad, weight.shape),
@@ -111,23 +123,28 @@ def gradient_budgets(
     yield "grad_bias", long_sum * bias_size, bias_size
     yield "grad_weight", long_sum * weight_size + carried.sum_to_size(weight.shape).minimum(walk), weight_size
 
-    grad, products, each = grad * weight, products.mul_(weight), normal.shift.shape
+    grad, products, statistics_shape = grad * weight, products.mul_(weight), normal.shift.shape
     error = grad.abs().mul_(normal.stretch)
     if normal.dims:  # the gradient flows through the statistics too
         count = math.prod(grad.shape[dim] for dim in normal.dims)
-        relative, first, second = (
+        relative, grad_size, products_size = (
             sum_error(count, dtype),
-            _partial_sums_size(grad, each),
-            _partial_sums_size(products, each),
+            _partial_sums_size(grad, statistics_shape),
+            _partial_sums_size(products, statistics_shape),
         )
-        slope_error = (relative + normal.stretch) * second + normal.shift * first
-        error += (relative + normal.stretch) * first / count
-        error.addcmul_(normal.slack, 2 * second / count).addcmul_(normal.values.abs(), slope_error / count)
+        slope_error = (relative + normal.stretch) * products_size + normal.shift * grad_size
+        error += (relative + normal.stretch) * grad_size / count
+        error.addcmul_(normal.slack, 2 * products_size / count).addcmul_(
+            normal.values.abs(), slope_error / count
+        )
     yield "grad_input", error.mul_(normal.invstd), None
 
 
 def piece_slices(length: int, elements: int, together: int = 1) -> list[slice]:
-    """Of a dimension of this length, in a tensor of this many elements. `together` are never parted."""
+    """Return slices of a dimension of this length, so that each takes about PIECE of the `elements`.
+
+    Runs of `together` places are never parted.
+    """
     return slices_of(length, max(1, PIECE * length // elements // together) * together)
 
 
@@ -139,13 +156,15 @@ def judge_in_pieces(
     together: int = 1,
     truth_of_piece: Callable[..., Any] | None = None,
 ) -> list[Check]:
-    """`along` has the dimension in which a tensor or a result is cut.
+    """Check a normalisation's results against its definition, a piece at a time.
 
-    Any other input goes whole into each piece, and any other result is the sum over the pieces.
+    `along` has the dimension in which a tensor or a result is cut. Any other input goes whole into each
+    piece, and any other result is the sum over the pieces. `budgets` takes the float64 copies of a piece.
     """
-    if wrong := first_malformed_check(prepared.tensors, got, prepared.tensors["input"].shape):
-        return [wrong]
+    if malformed := first_malformed_check(prepared.tensors, got, prepared.tensors["input"].shape):
+        return [malformed]
     comparisons = {name: Comparison(name, tensor.dtype, prepared.eps) for name, tensor in got.items()}
+    # For a result that is summed over the pieces: its true value, its squared budget and its squared size.
     sums: dict[str, list[Any]] = {name: [0, 0, 0] for name in got if name not in along}
     x = prepared.given("input")
 
@@ -171,7 +190,10 @@ def judge_in_pieces(
 
 
 def infer_eps(x: torch.Tensor, invstd: torch.Tensor, centred: bool) -> float:
-    """A backward kernel is given only the statistics. The row that varies least shows the eps best."""
+    """Return the eps with which `invstd` was computed, since a backward kernel is given only that.
+
+    The row that varies least shows the eps best.
+    """
     rows, invstd = wide(x).view(invstd.numel(), -1), wide(invstd).flatten()
     row = int(invstd.nan_to_num(0, 0).argmax())
     variance = (rows[row] - rows[row].mean() * centred).square().mean()
@@ -179,6 +201,7 @@ def infer_eps(x: torch.Tensor, invstd: torch.Tensor, centred: bool) -> float:
 
 
 def bytes_moved(prepared: PreparedCall) -> int:
+    """Return the least that a call reads and writes: the input's size twice, and in training five times."""
     return int(prepared.tensors["input"].nbytes * (5 if "grad" in prepared.tensors else 2))
 
 

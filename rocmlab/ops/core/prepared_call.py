@@ -1,4 +1,4 @@
-"""A call made real in a worker."""
+"""A call that is ready to run in a worker: its tensors are built, and its lines are compiled."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ Tensors = dict[str, Any]  # by name: inputs, or results
 
 
 class CallFailed(Exception):
-    """Carries the exception of a further call that a judge makes. It is torch's, not the judge's."""
+    """The carrier of an exception from a further call that a judge makes. It is torch's, not the judge's."""
 
 
 @lru_cache(256)
@@ -28,7 +28,7 @@ def _compiled(text: str) -> CodeType:
 
 
 class PreparedCall:
-    """The call's tensors, the call itself, and what is learnt on the way."""
+    """A call with its tensors on a device, and the notes and details that running and judging it add."""
 
     timed = True
     in_backward = False  # a program made the call during a backward pass
@@ -36,7 +36,10 @@ class PreparedCall:
     def __init__(
         self, case: Case, call: Call, device: torch.device, cleanup: ExitStack, tensors: Tensors | None = None
     ) -> None:
-        """`tensors`, if given, are used in place of the call's own."""
+        """Build the inputs, or take `tensors` in their place.
+
+        `cleanup` gets the callbacks that put torch's settings back when the case ends.
+        """
         self.case, self.call, self.device, self.cleanup = case, call, device, cleanup
         self.backend = "native"  # set before the call, so that it is known when the call raises
         self.notes: list[str] = []
@@ -59,13 +62,15 @@ class PreparedCall:
         defined = dict(self._names)
         exec(_compiled("\n".join(lines.run_definition(call))), defined)
         self._run = defined["run"]
-        self._wanted, self._fresh = call.results, True
+        self._result_names = call.results
+        self._has_settings = False
 
     def evaluate(self, expression: str) -> Any:
+        """Return the value of an expression, which may use `torch`, `device` and the call's helpers."""
         return eval(expression, self._names)
 
     def arguments(self, tensors: Tensors | None = None) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """The positional and the keyword ones, as the function gets them."""
+        """Return the positional and the keyword arguments, as the function gets them."""
         names = {**self._names, **(tensors or self.tensors), "both": lambda *args, **kwargs: (args, kwargs)}
         both: tuple[tuple[Any, ...], dict[str, Any]] = eval(f"both({lines.argument_list(self.call)})", names)
         return both
@@ -80,19 +85,19 @@ class PreparedCall:
                     continue
                 raise LabError(f"torch {torch.__version__} has no {setting.read}") from None
             write = _compiled(lines.assignment(setting, "value"))
-            # First: a refused choice may be stored before it raises.
+            # The undoing is arranged first, because torch may store a choice before it refuses it.
             self.cleanup.callback(exec, write, {**self._names, "value": before})
             exec(write, {**self._names, "value": setting.value})
 
     def given(self, name: str) -> torch.Tensor:
-        """An input as it was before the call."""
+        """Return an input as it was before the call."""
         tensor: torch.Tensor = (self._before if name in self._before else self.tensors)[name]
         return tensor.detach()
 
     def reset(self) -> None:
         """Before the first call, apply its settings. Before a later one, undo what the last one wrote."""
-        if self._fresh:
-            self._fresh = False
+        if not self._has_settings:
+            self._has_settings = True
             self._apply(lines.settings_for(self.call, self.device.type != "cpu"))
             return
         for name, before in self._before.items():
@@ -101,12 +106,15 @@ class PreparedCall:
                 tensor.copy_(before)
 
     def _results(self, function: Any, tensors: Mapping[str, Any]) -> Tensors:
+        """Call `function` and its backward pass on these tensors, and return what is judged, by name."""
         named = self._run(function, **tensors)
-        numbered = (name for name in named if name.startswith("output_")) if not self.call.outputs else ()
-        return {name: named[name] for name in (*numbered, *self._wanted)}
+        names = self._result_names
+        if not self.call.outputs:
+            names = (*(name for name in named if name.startswith("output_")), *names)
+        return {name: named[name] for name in names}
 
     def results_of(self, output: Any, tensors: Mapping[str, Any]) -> Tensors:
-        """Of a call that has been made already. `tensors` are as it left them."""
+        """Return the results of a call that was made already. `tensors` are as it left them."""
         return self._results(lambda *args, **kwargs: output, tensors)
 
     def run(self) -> Tensors:
@@ -122,11 +130,14 @@ class PreparedCall:
         return dict(zip(self.call.outputs or (f"output_{at}" for at in range(len(leaves))), leaves))
 
     def reference(self, copies: Tensors, truth: Any = None) -> Tensors:
-        """The true results of float64 copies of the tensors, or of parts of them. It changes none of them."""
-        own = {name: t.clone() if name in self.call.written else t.detach() for name, t in copies.items()}
+        """Return the true results for float64 copies of the tensors, or of parts of them.
+
+        It changes none of the copies. `truth` replaces the function that computes the results.
+        """
+        inputs = {name: t.clone() if name in self.call.written else t.detach() for name, t in copies.items()}
         for name in self.call.leaves:
-            own[name].requires_grad_()
-        results = self._results(truth or self.truth, own)
+            inputs[name].requires_grad_()
+        results = self._results(truth or self.truth, inputs)
         return {name: value.detach() if torch.is_tensor(value) else value for name, value in results.items()}
 
     @property

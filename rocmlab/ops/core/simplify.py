@@ -1,4 +1,7 @@
-"""The ways in which an operator's case can be made smaller or plainer. The search is the lab's."""
+"""What can be taken out of an operator's case: sizes that shrinking lowers, and unusual features.
+
+The searches that try these changes are in the lab.
+"""
 
 from __future__ import annotations
 
@@ -9,40 +12,46 @@ from typing import Any, Callable, NamedTuple
 
 from rocmlab.model.case import Case
 
-AxisChanges = dict[str, Any]  # of axes; None resets one
+AxisChanges = dict[str, Any]  # new values by axis; None resets an axis to its default
 
 
 class ShrinkableNumber(NamedTuple):
-    """A number that can be lowered."""
+    """A number in a case that shrinking may lower, down to `least`."""
 
     value: int
     least: int
-    changes: Callable[[int], AxisChanges]
-    is_size: bool = False  # of the input
+    changes: Callable[[int], AxisChanges]  # gives the changes that set it to another value
+    is_size: bool = False  # it is one of the input's sizes
 
 
-def _with_number(case: Case, name: str, at: int | None, number: int) -> AxisChanges:
-    return {name: number if at is None else (*case[name][:at], number, *case[name][at + 1 :])}
+def _with_number(case: Case, name: str, position: int | None, number: int) -> AxisChanges:
+    """Return the change that puts `number` at a position in an axis's value, or with None in its place."""
+    if position is None:
+        return {name: number}
+    return {name: (*case[name][:position], number, *case[name][position + 1 :])}
 
 
 def shrinkable_numbers(case: Case, name: str, least: int = 1) -> list[ShrinkableNumber]:
-    """One for each number of an axis, if the case has it."""
+    """Return each number of an axis, ready to be lowered. There is none if the case lacks the axis."""
     value = case.get(name, ())
-    places = enumerate(value) if isinstance(value, tuple) else [(None, value)]
+    positions = enumerate(value) if isinstance(value, tuple) else [(None, value)]
     return [
-        ShrinkableNumber(number, least, partial(_with_number, case, name, at), name == "shape")
-        for at, number in places
+        ShrinkableNumber(number, least, partial(_with_number, case, name, position), name == "shape")
+        for position, number in positions
     ]
 
 
 def with_groups(case: Case, axis: str, now: int, groups: int) -> AxisChanges:
-    """`axis` splits the shape's second size into `now` groups. Each that is left keeps its share."""
+    """Return the changes that leave `groups` of the `now` groups that `axis` splits the second size into.
+
+    Each group that is left keeps its share of that size.
+    """
     batch, split, *rest = case["shape"]
     return {axis: groups, "shape": (batch, split // now * groups, *rest)}
 
 
 def without_a_dimension(case: Case, first: int = 0, last: int = 0) -> Iterator[AxisChanges]:
-    """Without one of size 1, other than the `first` few and the `last` few."""
+    """Yield the shape without each dimension of size 1, but for the `first` few and the `last` few."""
     shape = case.get("shape", ())
     for at in range(first, len(shape) - last):
         if shape[at] == 1 and len(shape) > 1:
@@ -51,29 +60,38 @@ def without_a_dimension(case: Case, first: int = 0, last: int = 0) -> Iterator[A
 
 @dataclass(frozen=True)
 class ShrinkRules:
+    """How an operator's case may be made smaller or plainer."""
+
     knobs: Callable[[Case], list[ShrinkableNumber]] = lambda case: shrinkable_numbers(case, "shape")
     simpler: Callable[[Case], Iterable[AxisChanges]] = without_a_dimension
-    plainest: Mapping[str, Any] = field(default_factory=dict)  # axes that are less work than at their default
-    # Without these a fault can be so faint that only a large input shows it, so the input shrinks first.
+    plainest: Mapping[str, Any] = field(default_factory=dict)  # values that are less work than the default
+    # These axes are simplified last. Without them a fault can be so faint that only a large input shows it.
     last: tuple[str, ...] = ()
-    kept: tuple[str, ...] = ("shape",)  # never reset to their default
+    kept: tuple[str, ...] = ("shape",)  # the axes that are never reset to their default
 
 
 class UnusualFeature(NamedTuple):
-    """An operator's own suspect replaces the generic one that has the same `words`."""
+    """Something about a case that gives it a code path of its own. Findings are grouped by these.
+
+    An operator's own feature replaces the generic one that has the same `words`.
+    """
 
     words: str
     present: Callable[[Case], bool]
     without: Mapping[str, Any]  # the axes that remove it; None drops one
-    gradients_only: bool = False  # it explains no other symptom
+    gradients_only: bool = False  # it can explain only wrong gradients
 
 
 def axis_feature(words: str, name: str, values: tuple[Any, ...], usual: Any) -> UnusualFeature:
+    """Return the feature that an axis has one of `values`. Setting the axis to `usual` removes it."""
     return UnusualFeature(words, lambda case: case.get(name) in values, {name: usual})
 
 
 def mixed_layouts(*names: str) -> UnusualFeature:
-    """`names` are the axes that give another tensor a layout, or `same`."""
+    """Return the feature that some tensor has another layout than the input.
+
+    `names` are the axes that give such a tensor its layout, or `same`.
+    """
     return UnusualFeature(
         "mixed layouts",
         lambda case: any(case.get(name, "same") not in ("same", case.get("layout")) for name in names),

@@ -41,7 +41,10 @@ VENDOR_OFF = (
 
 
 def layout_of(tensor: torch.Tensor) -> str:
-    """contiguous, channels_last, either (size-1 dimensions make them the same), or strided."""
+    """Name a tensor's layout: contiguous, channels_last, strided, or `either`.
+
+    It is `either` where dimensions of size 1 make the first two the same.
+    """
     last = tensor.dim() > 2 and tensor.movedim(1, -1).is_contiguous()
     if tensor.is_contiguous():
         return "either" if last else "contiguous"
@@ -49,32 +52,39 @@ def layout_of(tensor: torch.Tensor) -> str:
 
 
 def require_rank(case: Case, least: int, most: int, form: str) -> None:
+    """Raise LabError unless the shape has from `least` to `most` sizes. `form` says what they mean."""
     shape = case["shape"]
     if not least <= len(shape) <= most:
         raise LabError(f"shape {format_value(shape)} has {len(shape)} dimension(s); {case.op} takes {form}")
 
 
 def values_of(kind: str, dtype: str, scale: float = 1, shift: float = 0) -> Values:
-    """What a value of the `values` axis draws."""
+    """Return how to draw the numbers that a value of the `values` axis names."""
     if kind == "huge":
         scale *= 1e4 if dtype == "float16" else 1e30
-        most = f"torch.finfo(torch.{dtype}).max"
-        overflows = dtype == "float16" or abs(scale) + abs(shift) > 1e37  # beyond 6.5 deviations, or sooner
-        clamp = f"{{}}.to(torch.{dtype}).clamp(-{most}, {most})"
-        return Values("normal", scale, shift, steps=(clamp,) if overflows else ())
+        # Huge values must stay finite. In float16 a sample overflows beyond 6.5 deviations, or sooner.
+        if dtype == "float16" or abs(scale) + abs(shift) > 1e37:
+            most = f"torch.finfo(torch.{dtype}).max"
+            return Values("normal", scale, shift, steps=(f"{{}}.to(torch.{dtype}).clamp(-{most}, {most})",))
+        return Values("normal", scale, shift)
+    if kind == "offset":
+        shift += OFFSET * scale
     drawn = {"constant": "levels", "uniform": "uniform"}.get(kind, "normal")
-    return Values(drawn, scale, shift + (OFFSET * scale if kind == "offset" else 0), nan=kind == "nan")
+    return Values(drawn, scale, shift, nan=kind == "nan")
 
 
 def tensor(
     case: Case, shape: Sequence[int], layout: str = "contiguous", values: Values | None = None
 ) -> TensorSpec:
-    """One of the case's dtype; by default, a normal sample."""
+    """Describe a tensor of the case's dtype: by default, a normal sample."""
     return TensorSpec(tuple(shape), case["dtype"], strides_of(shape, layout), values or Values())
 
 
 def main_input(case: Case, shape: Sequence[int] | None = None, requires_grad: bool = False) -> TensorSpec:
-    """The tensor that `shape`, `dtype`, `layout`, `values`, `strides`, `scale` and `shift` describe."""
+    """Describe the input tensor, from the case's axes.
+
+    It reads `shape`, `dtype`, `layout`, `values`, `strides`, `scale` and `shift`.
+    """
     shape, strides = tuple(shape or case["shape"]), case.get("strides")
     if strides and len(strides) != len(shape):
         raise LabError(
@@ -90,7 +100,11 @@ def main_input(case: Case, shape: Sequence[int] | None = None, requires_grad: bo
 
 
 def gradient(case: Case, shape: Sequence[int], layout: str = "") -> TensorSpec:
-    """Uniform input gets a uniform gradient too: sums that do not cancel are what overflows 16 bits."""
-    own = case.get("grad_layout", "same")
-    layout = layout or (case.get("layout", "contiguous") if own == "same" else own)
+    """Describe the upstream gradient. Its layout is by default the one that the case asks for.
+
+    Uniform input gets a uniform gradient too: sums that do not cancel are what overflows 16 bits.
+    """
+    layout = layout or case.get("grad_layout", "same")
+    if layout == "same":
+        layout = case.get("layout", "contiguous")
     return tensor(case, shape, layout, Values("uniform" if case.get("values") == "uniform" else "normal"))

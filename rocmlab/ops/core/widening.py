@@ -1,4 +1,7 @@
-"""Workarounds for a value that does not fit its dtype. Snippets print these."""
+"""Workarounds for a program in which a value does not fit its dtype.
+
+Snippets print the first three functions, so each imports what it needs.
+"""
 
 from __future__ import annotations
 
@@ -10,9 +13,13 @@ from rocmlab.ops.core.source import literal, printed
 
 
 def widen(model: str, path: str, narrow: Any, wide: Any) -> None:
+    """Run the layer at `path` in the `wide` dtype, in each model whose class is named `model`.
+
+    The layer's output is narrowed again, unless the path is empty and so means the whole model.
+    """
     import weakref
 
-    holding: Any = torch.nn.utils.stateless._reparametrize_module
+    with_state: Any = torch.nn.utils.stateless._reparametrize_module
 
     def cast(values: Any, old: Any, new: Any) -> Any:
         return torch.utils._pytree.tree_map_only(
@@ -27,7 +34,7 @@ def widen(model: str, path: str, narrow: Any, wide: Any) -> None:
             device = next((t.device.type for t in (*args, *state.values()) if torch.is_tensor(t)), "cpu")
             with (
                 torch.autocast(device.replace("meta", "cpu"), enabled=False),
-                holding(layer, state, tie_weights=True),
+                with_state(layer, state, tie_weights=True),
             ):
                 output = forward(*cast(args, narrow, wide), **cast(kwargs, narrow, wide))
             for name, buffer in layer.named_buffers():  # running statistics
@@ -51,6 +58,7 @@ def widen(model: str, path: str, narrow: Any, wide: Any) -> None:
 
 
 def never_float16() -> None:
+    """Give the program float32 wherever it asks for float16, in every thread."""
     import threading
 
     tree = torch.utils._pytree
@@ -76,9 +84,9 @@ def never_float16() -> None:
         def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             if getattr(function, "__name__", "") not in as_it_is:
                 args, kwargs = tree.tree_map(widened, (args, kwargs))
-            return (torch.Tensor.float if function is torch.Tensor.half else function)(
-                *args, **(kwargs or {})
-            )
+            if function is torch.Tensor.half:
+                function = torch.Tensor.float
+            return function(*args, **(kwargs or {}))
 
     start, rebuild = torch.autocast.__init__, torch._utils._rebuild_tensor
     thread: Any = threading.Thread
@@ -102,6 +110,7 @@ def never_float16() -> None:
 
 
 def optimize_in_float32() -> None:
+    """Make every optimizer step on float32 copies of its float16 weights, and keep its state so too."""
     import importlib
 
     hooks, weak = map(importlib.import_module, ("torch.optim.optimizer", "torch.utils.weak"))
@@ -114,17 +123,13 @@ def optimize_in_float32() -> None:
                 master = masters.get(weight, weight.data).to(weight.device, torch.float32)
                 narrow.append((weight, weight.data, grad))
                 weight.grad = None
-                # The program may have set it.
+                # Where the program has set the weight since the last step, its value wins.
                 weight.data = master.where(master.half() == weight.data, weight.data)
                 weight.grad = grad.float()
                 state = optimizer.state[weight]  # loading a checkpoint narrows it
-                state.update(
-                    {
-                        n: t.float()
-                        for n, t in state.items()
-                        if torch.is_tensor(t) and t.dtype is torch.float16
-                    }
-                )
+                for name, value in state.items():
+                    if torch.is_tensor(value) and value.dtype is torch.float16:
+                        state[name] = value.float()
 
     def after(optimizer: Any, args: Any, kwargs: Any) -> None:
         while narrow:
@@ -151,19 +156,21 @@ def wider_optimizer_remedies() -> list[Remedy]:
 
 
 def wider_layer_remedies(model: str, layers: tuple[str, ...], dtype: str) -> list[Remedy]:
-    """The layer itself, then each that holds it: its output may not fit either."""
+    """Return the changes for a layer whose values do not fit `dtype`, the smallest first.
+
+    `layers` has its path, and then that of each layer that holds it: its output may not fit either.
+    """
+    if dtype == "float64":
+        return []
     wide = "float32" if dtype == "float16" else "float64"
-    found = [
-        Remedy(
-            f"Run {f'the layer {path}' if path else f'all of {model}'} in {wide}",
-            with_private_names(
-                printed(widen), f"widen({literal(model)}, {literal(path)}, torch.{dtype}, torch.{wide})"
-            ),
-        )
-        for path in dict.fromkeys(layers)
-        if dtype != "float64"
-    ]
-    return [*found, _never_float16_remedy()] if dtype == "float16" else found
+    remedies = []
+    for path in dict.fromkeys(layers):
+        what = f"the layer {path}" if path else f"all of {model}"
+        call = f"widen({literal(model)}, {literal(path)}, torch.{dtype}, torch.{wide})"
+        remedies.append(Remedy(f"Run {what} in {wide}", with_private_names(printed(widen), call)))
+    if dtype == "float16":
+        remedies.append(_never_float16_remedy())
+    return remedies
 
 
 wider = wider_layer_remedies  # FORWARD

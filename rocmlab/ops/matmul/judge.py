@@ -20,33 +20,42 @@ from rocmlab.ops.core.budget import (
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.prepared_call import PreparedCall, Tensors
 
-PIECE, SIDE = 1 << 20, 1 << 10  # elements of each matrix judged at a time, and a square of them
+PIECE = 1 << 20  # elements of each matrix that are judged at a time
+SIDE = 1 << 10  # the side of a square piece
 EXACT_WORK = 1 << 31  # up to this many multiplications, every element is judged
 # Each row is projected on random signs, in blocks of columns so that healthy rounding hides less.
 BLOCKS, PROBES = 16, 4
-WORST_ROWS = 32  # the rows that are judged exactly
+WORST_ROWS = 32  # how many rows of a large product are judged exactly
 
 
 def projected_errors(a: Any, b: Any, got: Any, bias: Any, seed: int, widen: Callable[[Any], Any]) -> Any:
-    """For each row, how far `got @ r` is from `a @ (b @ r)`, over what its elements' size explains."""
+    """Return a score for each row: how far `got @ r` is from `a @ (b @ r)`, for random signs `r`.
+
+    It is relative to what the size of the row's elements explains. `widen` copies a piece to the dtype and
+    the device on which this is computed.
+    """
     columns, seeded, like = b.shape[1], torch.Generator().manual_seed(seed), widen(b[:0])
     blocks = torch.nn.functional.one_hot(torch.arange(columns) * BLOCKS // columns, BLOCKS).to(like)
     signs = (torch.randint(2, (columns, 1, PROBES), generator=seeded) * 2 - 1).to(like)
     probes, step = (blocks[..., None] * signs).flatten(1), max(1, PIECE // max(b.shape))
     pieces = (widen(b[cut]) for cut in slices_of(len(b), step))
     projected, squares = map(torch.cat, zip(*((p @ probes, p.square_() @ blocks) for p in pieces)))
-    added, least = 0.0 if bias is None else widen(bias) @ probes, torch.finfo(like.dtype).tiny
+    added = 0.0 if bias is None else widen(bias) @ probes
+    least = torch.finfo(like.dtype).tiny
     scores = []
     for cut in slices_of(len(a), step):
-        left, seen = widen(a[cut]), widen(got[cut])
-        apart = (seen @ probes - left @ projected - added).view(-1, BLOCKS, PROBES).square_().sum(2)
-        scores.append((apart / (left.square_() @ squares + seen.square_() @ blocks + least)).amax(1))
+        left, actual = widen(a[cut]), widen(got[cut])
+        apart = (actual @ probes - left @ projected - added).view(-1, BLOCKS, PROBES).square_().sum(2)
+        scores.append((apart / (left.square_() @ squares + actual.square_() @ blocks + least)).amax(1))
     return torch.cat(scores)
 
 
 @dataclass(frozen=True)
 class _Product:
-    """`got` should be `a @ b + bias`. All are on the CPU, and the matrices have a batch."""
+    """One product to judge: `got` should be `a @ b + bias`.
+
+    All are on the CPU, and the matrices have a batch.
+    """
 
     comparison: Comparison
     got: torch.Tensor
@@ -54,12 +63,15 @@ class _Product:
     b: torch.Tensor
     bias: torch.Tensor | None
     relative: float  # the error allowed, over the size of an element's partial sums
-    batched: bool
+    batched: bool  # the call's own tensors have the batch too
     prepared: PreparedCall
     cut: bool | None  # whether an MI200 cuts the factors; None on other hardware
 
-    def _true(self, a: torch.Tensor, b: torch.Tensor, columns: slice, step: int) -> tuple[Any, Any, Any]:
-        """The elements, their budgets, and the size of their partial sums."""
+    def _reference(self, a: torch.Tensor, b: torch.Tensor, columns: slice, step: int) -> tuple[Any, Any, Any]:
+        """Return the true elements of `a @ b + bias` in these columns, their budgets, and their sums' size.
+
+        It takes `step` terms of each sum at a time.
+        """
         true: Any = 0.0
         squares: Any = 0.0
         lost: Any = 0.0
@@ -79,58 +91,78 @@ class _Product:
         size += bias.abs()
         return true + bias, self.relative * size + stored * true.abs() + rough, size
 
-    def _add(self, part: tuple[slice, slice, slice], true: Any, budget: Any, size: Any) -> None:
-        seen, at = wide(self.got[part]), slice(None) if self.batched else 0
-        self.comparison.add(seen[at], true[at], budget[at], part if self.batched else part[1:], size[at])
+    def _compare(self, part: tuple[slice, slice, slice], true: Any, budget: Any, size: Any) -> None:
+        actual, at = wide(self.got[part]), slice(None) if self.batched else 0
+        self.comparison.add(actual[at], true[at], budget[at], part if self.batched else part[1:], size[at])
 
     def judge_exactly(self) -> None:
+        """Compare every element, a tile at a time."""
         (batch, rows, inner), columns = self.a.shape, self.b.shape[-1]
         m = min(rows, PIECE // min(SIDE, max(inner, columns)))
         n = min(columns, PIECE // max(m, min(SIDE, inner)))
         k = min(inner, PIECE // max(m, n))
         together = max(1, PIECE // max(m * k, k * n, m * n))
         for part in itertools.product(slices_of(batch, together), slices_of(rows, m), slices_of(columns, n)):
-            self._add(part, *self._true(self.a[part[:2]], self.b[part[0]], part[2], k))
+            self._compare(part, *self._reference(self.a[part[:2]], self.b[part[0]], part[2], k))
 
-    def judge_suspects(self) -> None:
-        """The projections only choose rows. The verdict is theirs, element by element."""
+    def judge_worst_rows(self) -> None:
+        """Compare the rows that random projections find worst, and every row whose score is not finite.
+
+        The projections only choose rows. The verdict comes from those rows, element by element.
+        """
         scores = torch.stack(
             [
-                projected_errors(*one, self.bias, item, wide)
-                for item, one in enumerate(zip(self.a, self.b, self.got))
+                projected_errors(a, b, got, self.bias, item, wide)
+                for item, (a, b, got) in enumerate(zip(self.a, self.b, self.got))
             ]
         )
         chosen = ~scores.isfinite()
         chosen.view(-1)[scores.masked_fill(chosen, -1).view(-1).topk(WORST_ROWS).indices] = True
         step = max(1, PIECE // max(self.b.shape[1:]))
         for item, mask in enumerate(chosen):
-            for rows in mask.nonzero()[:, 0].split(step) if mask.any() else ():
-                found = self._true(self.a[item, rows], self.b[item], slice(None), step)
-                for at, row in enumerate(rows.tolist()):
+            if not mask.any():
+                continue
+            for rows in mask.nonzero()[:, 0].split(step):
+                reference = self._reference(self.a[item, rows], self.b[item], slice(None), step)
+                for number, row in enumerate(rows.tolist()):
                     part = (slice(item, item + 1), slice(row, row + 1), slice(None))
-                    self._add(part, *(t[None, at : at + 1] for t in found))
+                    self._compare(part, *(t[None, number : number + 1] for t in reference))
         self.comparison.ceiling = None  # the other rows' budgets are not known
 
     @property
     def is_large(self) -> bool:
-        """A thin product costs no more to compute than to project."""
+        """Whether projecting saves work. A thin product costs no more to compute than to project."""
         (batch, rows, inner), columns = self.a.shape, self.b.shape[-1]
         return batch * rows * inner * columns > EXACT_WORK and min(rows, inner, columns) > 2 * BLOCKS * PROBES
 
 
 def _relative_error(prepared: PreparedCall, terms: int) -> float:
-    dtype, gpu = prepared.tensors["input"].dtype, prepared.device.type == "cuda"
+    """Return the error allowed in a sum of this many products, over the size of its partial sums."""
+    dtype = prepared.tensors["input"].dtype
     relative = sum_error(terms, dtype) + hardware.rdna3_error(prepared, dtype, terms)
     if dtype == torch.float32 and prepared.case["tf32"] and hardware.has_tf32(prepared.device):
         relative += TF32_ERROR
     # cuBLAS may add the parts of a long sum in 16 bits, unless told not to. torch asks ROCm for float32.
-    return relative + narrow_eps(dtype) if gpu and not torch.version.hip else relative
+    if prepared.device.type == "cuda" and not torch.version.hip:
+        relative += narrow_eps(dtype)
+    return relative
+
+
+def _check_bias_gradient(got: torch.Tensor, grad: torch.Tensor, dtype: torch.dtype) -> Check:
+    """Check that `got` is the sum of the rows of the upstream gradient."""
+    rows = grad.flatten(0, 1)
+    pieces = (wide(rows[cut]) for cut in slices_of(len(rows), max(1, PIECE // rows.shape[1])))
+    true, squares = sum(torch.stack((piece.sum(0), piece.square().sum(0))) for piece in pieces)  # type: ignore[misc]
+    size = true.abs() + squares.sqrt()
+    budget = sum_error(len(rows), dtype) * size
+    return Comparison("grad_bias", dtype).add(wide(got), true, budget, size=size).check
 
 
 def judge(prepared: PreparedCall, got: Tensors) -> list[Check]:
+    """Check a product and its gradients against float64. Each matrix's gradient is a product too."""
     x, other = prepared.tensors["input"], prepared.tensors["other"]
-    if wrong := first_malformed_check(prepared.tensors, got, (*x.shape[:-1], other.shape[-1])):
-        return [wrong]
+    if malformed := first_malformed_check(prepared.tensors, got, (*x.shape[:-1], other.shape[-1])):
+        return [malformed]
 
     def matrices(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.detach().cpu() if x.dim() == 3 else tensor.detach().cpu()[None]
@@ -148,10 +180,10 @@ def judge(prepared: PreparedCall, got: Tensors) -> list[Check]:
             cut = hardware.cuts_factors(
                 hardware.ROCBLAS_ALT_VARIABLE, name != "output" or prepared.in_backward
             )
-        seen = matrices(got[name])
-        product = _Product(comparison, seen, left, right, added, relative, x.dim() == 3, prepared, cut)
+        actual = matrices(got[name])
+        product = _Product(comparison, actual, left, right, added, relative, x.dim() == 3, prepared, cut)
         if product.is_large:
-            product.judge_suspects()
+            product.judge_worst_rows()
             prepared.notes.append(
                 f"Every row was checked by random projections, and the {WORST_ROWS} worst exactly."
             )
@@ -159,12 +191,7 @@ def judge(prepared: PreparedCall, got: Tensors) -> list[Check]:
             product.judge_exactly()
         checks.append(comparison.check)
     if "grad_bias" in got:
-        rows = grad.flatten(0, 1)
-        pieces = (wide(rows[cut]) for cut in slices_of(len(rows), max(1, PIECE // rows.shape[1])))
-        true, squares = sum(torch.stack((piece.sum(0), piece.square().sum(0))) for piece in pieces)  # type: ignore[misc]
-        size, comparison = true.abs() + squares.sqrt(), Comparison("grad_bias", x.dtype)
-        budget = sum_error(len(rows), x.dtype) * size
-        checks.append(comparison.add(wide(got["grad_bias"]), true, budget, size=size).check)
+        checks.append(_check_bias_gradient(got["grad_bias"], grad, x.dtype))
     return checks
 
 

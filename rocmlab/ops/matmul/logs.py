@@ -1,4 +1,9 @@
-"""Products as rocBLAS, hipBLASLt and TunableOp log them: a line's case, and a case's commands."""
+"""Products as rocBLAS, hipBLASLt and TunableOp log them: a line's case, and a case's commands.
+
+BLAS libraries see a product in column-major order, as `C(m x n) = op(A) op(B)`. A row-major matrix is its own
+transpose in that order. So torch gets a row-major `input @ other` by asking for the product of the
+transposes: A is `other`, B is `input`, m is N and n is M.
+"""
 
 from __future__ import annotations
 
@@ -22,12 +27,12 @@ from rocmlab.ops.core.logs import (
 
 @dataclass(frozen=True)
 class BlasOperand:
-    """An operand, with its sizes as torch has them."""
+    """One matrix of a product, with its sizes as torch has them."""
 
     rows: int
     columns: int
     column_major: bool = False  # BLAS then transposes it
-    given_lead: int = 0  # 0 is the least
+    given_lead: int = 0  # the leading dimension that a log or a case gives; 0 means the least possible
 
     @property
     def _runs(self) -> tuple[int, int]:
@@ -36,18 +41,20 @@ class BlasOperand:
 
     @property
     def lead(self) -> int:
+        """The leading dimension: the distance from the start of one run to that of the next."""
         runs, length = self._runs
         return self.given_lead if self.given_lead and runs > 1 else length
 
     @property
     def stride(self) -> int:
-        """From one matrix of a dense batch to the next."""
+        """The distance from one matrix of a dense batch to the next."""
         return self.lead * self._runs[0]
 
     def transposed(self) -> BlasOperand:
         return BlasOperand(self.columns, self.rows, not self.column_major, self.given_lead)
 
     def axes(self, prefix: str) -> dict[str, Any]:
+        """Return the layout and the leading dimension as a case's axes, whose names start with `prefix`."""
         least = self._runs[1]
         if self.lead < least:
             raise LabError(
@@ -61,6 +68,8 @@ class BlasOperand:
 
 @dataclass(frozen=True)
 class Gemm:
+    """One call of a BLAS library, with its operands under BLAS's names."""
+
     b: BlasOperand  # the input
     a: BlasOperand  # the other
     batch: int | None = None
@@ -68,15 +77,17 @@ class Gemm:
 
     @classmethod
     def logged(cls, sizes: tuple[int, int, int], transposes: str, lda: int, ldb: int) -> Gemm:
-        """From a log's m, n and k, and its letters for A and B."""
+        """Return the product that a log gives by its m, n and k, and by its letters for A and B."""
         (m, n, k), (a, b) = sizes, (letter != "N" for letter in transposes.upper())
         return cls(BlasOperand(n, k, b, ldb), BlasOperand(k, m, a, lda))
 
     @property
     def c(self) -> BlasOperand:
+        """The result, which is dense."""
         return BlasOperand(self.b.rows, self.a.columns)
 
     def axes(self) -> dict[str, Any]:
+        """Return the axes of the case that makes this product. Raise LabError if none does."""
         if self.bias and self.batch:
             raise LabError("no case adds anything to a batched product")
         shape = (self.b.rows, self.b.columns, self.a.columns)
@@ -85,6 +96,7 @@ class Gemm:
 
 
 def _operand(case: Case, prefix: str, rows: int, columns: int) -> BlasOperand:
+    """Return one of a case's matrices as the library gets it."""
     layout = case[f"{prefix}layout"]
     if layout == "strided":  # torch makes a contiguous copy
         return BlasOperand(rows, columns)
@@ -92,16 +104,16 @@ def _operand(case: Case, prefix: str, rows: int, columns: int) -> BlasOperand:
 
 
 def _products_of(case: Case) -> list[Gemm]:
-    """The forward product, and in training those that give the two gradients."""
+    """Return a case's forward product, and in training those that give the two gradients."""
     rows, inner, columns = case["shape"]
     x, other = _operand(case, "", rows, inner), _operand(case, "other_", inner, columns)
     forward = Gemm(x, other, case.get("batch"), case["bias"])
     if case["mode"] != "train":
         return [forward]
 
-    def gradient(of: BlasOperand, left: BlasOperand, right: BlasOperand) -> Gemm:
+    def gradient(operand: BlasOperand, left: BlasOperand, right: BlasOperand) -> Gemm:
         # mm gives a dense column-major operand a gradient of the same order, and bmm does not.
-        if of.column_major and of.lead == of.rows and not forward.batch:
+        if operand.column_major and operand.lead == operand.rows and not forward.batch:
             left, right = right.transposed(), left.transposed()
         return replace(forward, b=left, a=right, bias=False)
 
@@ -116,6 +128,7 @@ _ROUTINES = [f"gemm{kind}{ex}" for kind in ("", "_batched", "_strided_batched") 
 _TUNABLE_TYPES = {"Half": "float16", "BFloat16": "bfloat16", "float": "float32", "double": "float64"}
 _ALTERNATE_BIT = 4  # the bit of rocBLAS's --flags
 
+# The caveats of a line. Each continues a sentence that begins with a count.
 _ADDED = "product(s) add to an existing matrix (beta 1), and are taken as linear with a bias"
 _WIDE_RESULT = "product(s) write into a wider matrix, and their cases into a dense one"
 _SPARSE_BATCH = "batched product(s) share or space out their matrices, and their cases do not"
@@ -126,6 +139,7 @@ _UNCOUNTED = "product(s) are from a TunableOp file, which has no counts: each co
 
 
 def _flag_table(kind: str, default: str, names: str) -> dict[str, Flag]:
+    """Return flags without a short form, from their names with spaces between them."""
     return dict.fromkeys(names.split(), Flag("", default, kind))
 
 
@@ -169,22 +183,31 @@ _HIPBLASLT_FLAGS = {
 
 
 def _type_word(flags: Flags, name: str) -> str:
+    """Return a flag's type in its long form, such as `f32_r`. Without the flag it is the line's precision."""
     word = flags.word(name) or flags.word("precision")
     return _LETTERS.get(word, word)
 
 
 def _read_dtype(flags: Flags) -> str:
+    """Return the dtype that all four matrices share. Raise LabError if no case has their types."""
     types = list(dict.fromkeys(_type_word(flags, f"{operand}_type") for operand in "abcd"))
     for name in types:
-        if name not in _TYPES:
-            kind = "complex" if name.endswith("_c") else "8-bit" if "8" in name else "such"
-            raise LabError(f"no case multiplies {kind} numbers ({name:.40})")
-    if types[1:]:
+        if name in _TYPES:
+            continue
+        if name.endswith("_c"):
+            kind = "complex"
+        elif "8" in name:
+            kind = "8-bit"
+        else:
+            kind = "such"
+        raise LabError(f"no case multiplies {kind} numbers ({name:.40})")
+    if len(types) > 1:
         raise LabError(f"no case mixes the types of its operands and its output ({', '.join(types)})")
     return _TYPES[types[0]]
 
 
 def _read_factor(flags: Flags, name: str, *legal: float) -> float:
+    """Return alpha or beta. Raise LabError unless it is one of the `legal` values."""
     try:
         value = float(flags.word(name))
     except ValueError:
@@ -195,7 +218,10 @@ def _read_factor(flags: Flags, name: str, *legal: float) -> float:
 
 
 def _read_product(flags: Flags, transpose: str, batched: bool, bias: bool) -> tuple[Gemm, dict[str, bool]]:
-    """What the two programs share: the product, and whether each caveat holds."""
+    """Read what both programs' lines share. Return the product, and whether each caveat holds.
+
+    `transpose` is how the program's flags for A and B start.
+    """
     if missing := [f"-{letter}" for letter in "mnk" if f"size{letter}" not in flags.given]:
         raise LabError(f"{CUT_SHORT}, or does not give {missing[0]}")
     for operand in "AB":
@@ -225,12 +251,23 @@ def _logged_call(case: Case, caveats: dict[str, bool]) -> LoggedCall:
 
 
 def _require_end(flags: Flags, last: str) -> None:
-    """The program's defaults would make another product of a logged line that lacks its end."""
+    """Raise LabError if a logged line lacks the flag `last`, and so was cut short.
+
+    The program's defaults would make another product of it.
+    """
     if last not in flags.given:
         raise LabError(f"{CUT_SHORT}: it starts as a logged one, and has no --{last}")
 
 
+def _last_logged_flag(routine: str) -> str:
+    """Return the last flag that matters in the line that rocBLAS logs for this routine."""
+    if routine.endswith("_ex"):
+        return "compute_type"
+    return "batch_count" if "batched" in routine else "ldc"
+
+
 def _read_rocblas(flags: Flags, make_case: MakeCase) -> LoggedCall:
+    """Return the call that a rocblas-bench line asks for."""
     routine = flags.word("function")
     if routine not in _ROUTINES:
         raise LabError(
@@ -239,9 +276,7 @@ def _read_rocblas(flags: Flags, make_case: MakeCase) -> LoggedCall:
     batched = "batched" in routine
     order = [name for name in flags.given if name not in ("api", "precision")]
     if order[:3] == ["function", "transposeA", "transposeB"]:
-        _require_end(
-            flags, "compute_type" if routine.endswith("_ex") else "batch_count" if batched else "ldc"
-        )
+        _require_end(flags, _last_logged_flag(routine))
     dtype = _read_dtype(flags)
     gemm, caveats = _read_product(flags, "transpose", batched, bias=False)
     caveats[_ACCUMULATOR] = _type_word(flags, "compute_type") != _accumulator_type(dtype)
@@ -253,6 +288,7 @@ def _read_rocblas(flags: Flags, make_case: MakeCase) -> LoggedCall:
 
 
 def _read_hipblaslt(flags: Flags, make_case: MakeCase) -> LoggedCall:
+    """Return the call that a hipblaslt-bench line asks for."""
     for reason, names in _FUSED.items():
         if asked := [name for name in names.split() if flags.word(name) != "0"]:
             raise LabError(f"no case {reason} (--{asked[0]})")
@@ -285,18 +321,19 @@ _PARAMETERS = re.compile(
 
 
 def _read_tunable(row: str, make_case: MakeCase) -> LoggedCall:
+    """Return the call that a row of a TunableOp file stands for."""
     if row.startswith("Scaled"):
         raise LabError("no case scales a product (ScaledGemm)")
-    found = _PARAMETERS.fullmatch(row)
-    if not found or (found["kind"] == "GemmStridedBatched") != bool(found["batch"]):
+    match = _PARAMETERS.fullmatch(row)
+    if not match or (match["kind"] == "GemmStridedBatched") != bool(match["batch"]):
         raise LabError(f"{CUT_SHORT}, or has fields that rocmlab does not know")
-    tf32 = found["type"] == "tf32"
-    dtype = _TUNABLE_TYPES.get("float" if tf32 else found["type"])
+    tf32 = match["type"] == "tf32"
+    dtype = _TUNABLE_TYPES.get("float" if tf32 else match["type"])
     if not dtype:
-        raise LabError(f"no case multiplies {found['type']:.40} numbers")
-    m, n, k, lda, ldb, ldc = (int(found[name] or 0) for name in ("m", "n", "k", "lda", "ldb", "ldc"))
-    gemm = Gemm.logged((m, n, k), found["transposes"], lda, ldb)
-    gemm = replace(gemm, batch=int(found["batch"]) if found["batch"] else None, bias="Bias" in found["kind"])
+        raise LabError(f"no case multiplies {match['type']:.40} numbers")
+    m, n, k, lda, ldb, ldc = (int(match[name] or 0) for name in ("m", "n", "k", "lda", "ldb", "ldc"))
+    gemm = Gemm.logged((m, n, k), match["transposes"], lda, ldb)
+    gemm = replace(gemm, batch=int(match["batch"]) if match["batch"] else None, bias="Bias" in match["kind"])
     case = make_case({**gemm.axes(), "dtype": dtype, "tf32": tf32})
     return _logged_call(case, {_UNCOUNTED: True, _WIDE_RESULT: n > 1 and ldc > m})
 
@@ -310,7 +347,10 @@ def _size_flags(gemm: Gemm) -> str:
 
 
 def _rocblas_command(gemm: Gemm, kind: str, compute: str, tf32: bool) -> str:
-    """torch copies a bias into the result, and has rocBLAS add to that."""
+    """Return the rocblas-bench line for a product.
+
+    torch copies a bias into the result, and has rocBLAS add to that.
+    """
 
     def operand(name: str, matrix: BlasOperand) -> str:
         stride = f" --stride_{name} {matrix.stride}" if gemm.batch else ""
@@ -322,14 +362,17 @@ def _rocblas_command(gemm: Gemm, kind: str, compute: str, tf32: bool) -> str:
         f"{_size_flags(gemm)} --alpha 1",
         f"{operand('a', gemm.a)} {operand('b', gemm.b)} --beta {gemm.bias:d}",
         f"{operand('c', gemm.c)} {operand('d', gemm.c)}",
-        f"--batch_count {gemm.batch}" if gemm.batch else "",
-        f"--compute_type {compute} --algo 0 --solution_index 0 --flags 0",
-        "--math_mode 1" if tf32 else "",
     ]
-    return " ".join(filter(None, words))
+    if gemm.batch:
+        words.append(f"--batch_count {gemm.batch}")
+    words.append(f"--compute_type {compute} --algo 0 --solution_index 0 --flags 0")
+    if tf32:
+        words.append("--math_mode 1")
+    return " ".join(words)
 
 
 def _hipblaslt_command(gemm: Gemm, kind: str, compute: str, tf32: bool) -> str:
+    """Return the hipblaslt-bench line for a product."""
     operands, batch = dict(zip("abcd", (gemm.a, gemm.b, gemm.c, gemm.c))), gemm.batch or 1
     words = [
         f"hipblaslt-bench --api_method c {_size_flags(gemm)}",
@@ -337,15 +380,19 @@ def _hipblaslt_command(gemm: Gemm, kind: str, compute: str, tf32: bool) -> str:
         *(f"--stride_{name} {matrix.stride if batch > 1 else 0}" for name, matrix in operands.items()),
         f"--alpha 1 --beta 0 --transA {_transpose_letter(gemm.a)} --transB {_transpose_letter(gemm.b)}",
         f"--batch_count {batch}",
-        f"--bias_vector --bias_source d --bias_type {kind}" if gemm.bias else "",
-        *(f"--{name}_type {kind}" for name in operands),
-        f"--scale_type {compute} --compute_type {'xf32_r' if tf32 else compute}",
     ]
-    return " ".join(filter(None, words))
+    if gemm.bias:
+        words.append(f"--bias_vector --bias_source d --bias_type {kind}")
+    words += [f"--{name}_type {kind}" for name in operands]
+    words.append(f"--scale_type {compute} --compute_type {'xf32_r' if tf32 else compute}")
+    return " ".join(words)
 
 
 def _commands(case: Case) -> list[str]:
-    """Which library is torch's default depends on the GPU. This takes hipBLASLt, and rocBLAS for float64."""
+    """Return a line for each of a case's products.
+
+    Which library is torch's default depends on the GPU. This takes hipBLASLt, and rocBLAS for float64.
+    """
     library, dtype = case["library"], case["dtype"]
     if library == "ck":
         raise LabError("Composable Kernel is neither of their libraries")

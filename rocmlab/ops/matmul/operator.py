@@ -53,6 +53,13 @@ AXES = (
     *(axis for axis in tensors.INPUT_DETAILS if axis.name != "strides"),
     *COMMON_AXES,
 )
+# The function and its arguments, by whether the case has a batch and whether it has a bias.
+_FUNCTIONS = {
+    (False, False): ("torch.mm", "input", "other"),
+    (True, False): ("torch.bmm", "input", "other"),
+    (False, True): ("torch.nn.functional.linear", "input", "other.mT", "bias"),
+    (True, True): ("torch.baddbmm", "bias", "input", "other"),
+}
 _PREFERRED = "torch.backends.cuda.preferred_blas_library"
 _ROCM_NAMES = {"cublas": "rocBLAS", "cublaslt": "hipBLASLt", "ck": "Composable Kernel"}
 _CUDA_NAMES = {"cublas": "cuBLAS", "cublaslt": "cuBLASLt"}
@@ -60,7 +67,7 @@ _CUDA_NAMES = {"cublas": "cuBLAS", "cublaslt": "cuBLASLt"}
 _TARGET = RemedyTarget(
     "matrix products", kernels=tuple(f"aten.{n}.default" for n in ("mm", "addmm", "bmm", "baddbmm"))
 )
-MOST_ROWS = 1 << 16  # of one product, in the workaround for very tall ones
+MOST_ROWS = 1 << 16  # in each slice, in the workaround for very tall products
 
 
 def _library_setting(name: str) -> Setting:
@@ -72,17 +79,22 @@ def _tf32_setting(allowed: bool) -> Setting:
 
 
 def _with_lead(spec: TensorSpec, case: Case, prefix: str) -> TensorSpec:
+    """Give a matrix the leading dimension that the case asks for, if any. `prefix` starts its axes' names."""
     lead, layout = case.get(f"{prefix}lead"), case[f"{prefix}layout"]
     if lead is None:
         return spec
-    runs, length = spec.shape[:-3:-1] if layout == "column_major" else spec.shape[-2:]
-    if layout == "strided" or lead < length:
-        raise LabError(f"{prefix}lead must be at least {length}, and its layout cannot be strided")
-    steps = (lead * runs, *((1, lead) if layout == "column_major" else (lead, 1)))
+    rows, columns = spec.shape[-2:]
+    if layout == "column_major":
+        least, steps = rows, (lead * columns, 1, lead)
+    else:
+        least, steps = columns, (lead * rows, lead, 1)
+    if layout == "strided" or lead < least:
+        raise LabError(f"{prefix}lead must be at least {least}, and its layout cannot be strided")
     return replace(spec, strides=steps[-len(spec.shape) :])
 
 
 def call(case: Case) -> Call:
+    """Describe the call that a case stands for. Raise LabError if there is none."""
     tensors.require_rank(case, 3, 3, "M x K x N")
     (rows, inner, columns), training = case["shape"], case["mode"] == "train"
     batch = (case["batch"],) if case.get("batch") else ()
@@ -92,23 +104,21 @@ def call(case: Case) -> Call:
     specs = {
         "input": _with_lead(tensors.main_input(case, (*batch, rows, inner)), case, ""),
         "other": _with_lead(other, case, "other_"),
-        **({"bias": tensors.tensor(case, (columns,))} if case["bias"] else {}),
     }
+    if case["bias"]:
+        specs["bias"] = tensors.tensor(case, (columns,))
     if training:
         specs = {name: replace(spec, requires_grad=True) for name, spec in specs.items()}
         specs["grad"] = tensors.gradient(case, (*batch, rows, columns), "contiguous")
-    function, *arguments = {
-        (False, False): ("torch.mm", "input", "other"),
-        (True, False): ("torch.bmm", "input", "other"),
-        (False, True): ("torch.nn.functional.linear", "input", "other.mT", "bias"),
-        (True, True): ("torch.baddbmm", "bias", "input", "other"),
-    }[bool(batch), case["bias"]]
-    chosen = () if case["library"] == "default" else (_library_setting(case["library"]),)
-    return Call(function, specs, tuple(map(Code, arguments)), settings=(_tf32_setting(case["tf32"]), *chosen))
+    function, *arguments = _FUNCTIONS[bool(batch), case["bias"]]
+    settings = [_tf32_setting(case["tf32"])]
+    if case["library"] != "default":
+        settings.append(_library_setting(case["library"]))
+    return Call(function, specs, tuple(map(Code, arguments)), settings=tuple(settings))
 
 
 def _find_backend(prepared: PreparedCall, *arguments: object) -> None:
-    """The library that torch prefers. It may still pass a product on to another."""
+    """Record the library that torch prefers. It may still pass a product on to another."""
     if prepared.device.type != "cuda":
         return
     if prepared.case["library"] == "ck" and not torch.version.hip:  # torch accepts it, and runs cuBLAS
@@ -123,6 +133,7 @@ def _find_backend(prepared: PreparedCall, *arguments: object) -> None:
 
 
 def _unsupported_reason(prepared: PreparedCall, error: Exception) -> str:
+    """Return why an exception means only that the call is unsupported. It is empty for a finding."""
     refused = re.search(r"Cannot set preferred|Unknown input value|Ck backend", str(error), re.IGNORECASE)
     return (
         f"this build cannot use the library {prepared.case['library']}: {one_line(error)}" if refused else ""
@@ -130,6 +141,7 @@ def _unsupported_reason(prepared: PreparedCall, error: Exception) -> str:
 
 
 def _sliced_product_snippet() -> str:
+    """Return the snippet that multiplies MOST_ROWS rows, or matrices of a batch, at a time."""
     body = [
         "*added, a, b = args",
         f"if len(a) <= {MOST_ROWS}:",
@@ -143,6 +155,7 @@ def _sliced_product_snippet() -> str:
 
 
 def _remedies(result: Result, call: Call, machine: Machine) -> Iterator[Remedy]:
+    """Yield the other libraries and settings, and then the general remedies."""
     case = result.case
     if machine.kind != "cpu":
         for name, title in (_ROCM_NAMES if machine.kind == "rocm" else _CUDA_NAMES).items():
@@ -163,12 +176,14 @@ def _remedies(result: Result, call: Call, machine: Machine) -> Iterator[Remedy]:
 
 
 def _forward_bytes(case: Case) -> int:
+    """Return the size of the operands and the output."""
     rows, _, columns = case["shape"]
     operands = sum(spec.nbytes for name, spec in call(case).tensors.items() if name != "grad")
     return int(operands + case.get("batch", 1) * rows * columns * ITEM_BYTES[case["dtype"]])
 
 
 def _product_count(case: Case) -> int:
+    """Return how many products a case makes: training adds one for each matrix's gradient."""
     return 3 if case["mode"] == "train" else 1
 
 
