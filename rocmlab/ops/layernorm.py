@@ -121,7 +121,7 @@ def _pieces(invstd: Any, centred: bool, reading: Reading, got: Named, aim: Aim) 
     """Yield the slice of a program's call that is judged: evenly spaced rows."""
     x = reading.tensors["input"]
     batch = x.shape[: -reading.axes["dims"]]
-    summed = got.keys() & {"grad_weight", "grad_bias"}  # these are sums over every row, so they need them all
+    summed = got.keys() & {"grad_weight", "grad_bias"}  # these are sums, which need every row
     most = WHOLE if summed and aim.thorough and x.numel() <= WHOLE else norms.LIVE_PIECE_FACTOR * aim.most
     first: Any = got.get("output", got.get("grad_input", x))
     rows = tuple(spaced(batch, aim.through(first), shrunk(x.numel(), batch, most)))

@@ -75,7 +75,7 @@ class RealCall:
 
 
 def named_tensors(real: RealCall, arguments: Named) -> Named:
-    """Return the tensors among `arguments` under the names that the call's case gives them, such as t0."""
+    """Return the tensors among `arguments`, by the names that the call's case gives them."""
     leaves = (leaf for leaf in real.traits.unbound(arguments).leaves() if torch.is_tensor(leaf))
     return {f"t{number}": tensor.detach() for number, tensor in enumerate(leaves)}
 

@@ -76,7 +76,10 @@ class _QueryBlock:
         self.error = (most - self.weights).maximum(error).add_(rounding)
 
     def gradients(self, grad: torch.Tensor) -> Iterator[tuple[str, Estimate]]:
-        """Yield the estimates of the three gradients. Of the keys' and the values', it is this block's share."""
+        """Yield the estimates of the three gradients.
+
+        Those of the keys and the values are only this block's share.
+        """
         output, walking = self.output.true, self.output.walking_squares
         self.vague |= bool((self.error > VAGUE_WEIGHT_ERROR).any())
         pulls = grad @ self.v.mT  # the gradient of the weights
