@@ -1,8 +1,7 @@
-"""What an exported notebook leads with: the user's own results, the worst first, and then the examples."""
+"""The summary at the top of an exported notebook: the user's results, worst first, then the examples."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -12,15 +11,13 @@ from pydantic import BaseModel
 from rocmlab.model.state import Standing
 from rocmlab.views.view import render
 
-_WORDS = {"serious": "✗ finding", "incomplete": "? incomplete", "minor": "≈ minor"}
 STOPPED = "! stopped"
-# A notebook that an earlier release saved has these only in its prose.
-_OLD_EXAMPLE = re.compile(r"This run comes with rocmlab\.|Log: the written example|log is a written example")
-_OLD_LABELS = {"workaround": r"\d+ of \d+ changes? works?\.|.* is mended: ", "script": r"The script \(\d+"}
+_STATE_WORDS = {"serious": "✗ finding", "incomplete": "? incomplete", "minor": "≈ minor"}
+_WORST_FIRST = (STOPPED, *_STATE_WORDS.values())
 
 
-class Entry(BaseModel):
-    """A `View.summary`, read back from a notebook."""
+class SummaryEntry(BaseModel):
+    """One line of the summary: a `View.summary`, read back from a notebook. `View` explains the fields."""
 
     headline: str
     finding: bool = False
@@ -30,77 +27,108 @@ class Entry(BaseModel):
     caveat: str = ""
     example: bool = False
     label: str = ""
-    anchor: str = ""
+    anchor: str = ""  # the id of its output on the page
 
     @property
-    def badge(self) -> tuple[str, str]:
-        """Its tone and its word."""
-        whole = Standing(self.finding, self.minor, self.gaps)
+    def standing(self) -> Standing:
+        return Standing(self.finding, self.minor, self.gaps)
+
+    @property
+    def word(self) -> str:
+        """What its badge says."""
         if self.example:
-            return "plain", "example"
-        if self.label:
-            return "warn" if self.label == STOPPED else "plain", self.label
-        return (whole.tone, _WORDS[whole.state]) if whole.state in _WORDS else ("plain", "note")
+            return "example"
+        return self.label or _STATE_WORDS.get(self.standing.state, "note")
+
+    @property
+    def tone(self) -> str:
+        """The colour of its badge, as a class of base.css."""
+        if self.word == STOPPED:
+            return "warn"
+        if self.example or self.label or self.standing.state not in _STATE_WORDS:
+            return "plain"
+        return self.standing.tone
 
 
-def entries_of(metadata: Any, html: str, anchor: str) -> list[Entry]:
-    """Those of one output, from what rocmlab put in its metadata."""
-    entries = []
-    for summary in metadata.get("kept", [metadata]):
-        entry = Entry.model_validate({**summary, "anchor": anchor})
-        if "example" not in summary:
-            entry.example = bool(_OLD_EXAMPLE.search(html))
-            labels = (label for label, pattern in _OLD_LABELS.items() if re.match(pattern, entry.headline))
-            entry.label = next(labels, "")
-        entries.append(entry)
+def view_summaries(metadata: Any) -> Any:
+    """Return each `View.summary` in what rocmlab put in an output's metadata. A widget keeps several."""
+    return metadata.get("kept", [metadata])
+
+
+def entries_of(metadata: Any, anchor: str) -> list[SummaryEntry]:
+    """Return the entries of one output, from what rocmlab put in its metadata."""
+    summaries = view_summaries(metadata)
+    entries = [SummaryEntry.model_validate({**summary, "anchor": anchor}) for summary in summaries]
     return [entry for entry in entries if entry.headline]
 
 
-def stopped(why: str, anchor: str = "") -> Entry:
+def stopped_entry(why: str, anchor: str = "") -> SummaryEntry:
+    """Return the entry that says that the notebook did not run to its end."""
     headline = f"The notebook did not finish: {why}"
-    return Entry(headline=headline, gaps=("the notebook did not finish",), label=STOPPED, anchor=anchor)
-
-
-def ordered(entries: Iterable[Entry]) -> list[Entry]:
-    """A result that is shown twice is listed once."""
-    distinct: dict[str, Entry] = {}
-    for entry in entries:
-        distinct.setdefault(repr(entry.model_dump(exclude={"anchor"})), entry)
-    first = (STOPPED, *_WORDS.values())
-    return sorted(
-        distinct.values(), key=lambda e: (e.example, [e.badge[1] != word for word in first], not e.label)
+    return SummaryEntry(
+        headline=headline, gaps=("the notebook did not finish",), label=STOPPED, anchor=anchor
     )
 
 
-def standing(entries: Iterable[Entry]) -> Standing:
-    """An example is nobody's finding."""
+def worst_first(entries: Iterable[SummaryEntry]) -> list[SummaryEntry]:
+    """Return the entries in the summary's order. A result that is shown twice is listed once."""
+    distinct: dict[str, SummaryEntry] = {}
+    for entry in entries:
+        distinct.setdefault(repr(entry.model_dump(exclude={"anchor"})), entry)
+    return sorted(distinct.values(), key=_rank)
+
+
+def _rank(entry: SummaryEntry) -> tuple[bool, int, bool]:
+    """Return a sort key: what is wrong, then steps such as a workaround, then notes, then examples."""
+    severity = _WORST_FIRST.index(entry.word) if entry.word in _WORST_FIRST else len(_WORST_FIRST)
+    return entry.example, severity, not entry.label
+
+
+def notebook_standing(entries: Iterable[SummaryEntry]) -> Standing:
+    """Return what the entries add up to. The finding of an example does not count."""
     own = [entry for entry in entries if not entry.example]
-    found = [entry for entry in own if entry.finding]
+    findings = [entry for entry in own if entry.finding]
+    only_minor = bool(findings) and all(entry.minor for entry in findings)
     gaps = tuple(dict.fromkeys(gap for entry in own for gap in entry.gaps))
-    return Standing(bool(found), bool(found) and all(entry.minor for entry in found), gaps)
+    return Standing(bool(findings), only_minor, gaps)
 
 
-def _nothing(entries: Sequence[Entry]) -> str:
-    if all(entry.example for entry in entries):
-        return f"This notebook holds {'only examples' if entries else 'no result from rocmlab'}."
-    return ""
+def summary_lines(entries: Sequence[SummaryEntry]) -> list[str]:
+    """Return the summary for a terminal, which may not have the badges' symbols."""
+    lines = [f"{entry.word.lstrip('✗?≈! ')}: {entry.headline}" for entry in entries]
+    if notice := _no_results_notice(entries):
+        lines.insert(0, notice)
+    return lines
 
 
-def lines(entries: Sequence[Entry]) -> list[str]:
-    """For a terminal, which may not have the symbols."""
-    rows = [f"{entry.badge[1].lstrip('✗?≈! ')}: {entry.headline}" for entry in entries]
-    return list(filter(None, (_nothing(entries), *rows)))
-
-
-def lead_html(entries: Sequence[Entry], remarks: Sequence[str]) -> Markup:
+def summary_html(entries: Sequence[SummaryEntry], remarks: Sequence[str]) -> Markup:
+    """Return the summary for a page. `remarks` end it, and say how the page came about."""
     own = [entry for entry in entries if not entry.example]
-    named = {entry.machine for entry in own}
     return render(
-        "lead.html.j2",
+        "export_summary.html.j2",
         own=own,
-        nothing=_nothing(entries),
+        nothing=_no_results_notice(entries),
         examples=[entry for entry in entries if entry.example],
-        machines=[name for name in named if name and not any(name in other for other in named - {name})],
+        machines=_distinct_machines(own),
         caveats=dict.fromkeys(entry.caveat for entry in own if entry.caveat),
         remarks=remarks,
     )
+
+
+def _no_results_notice(entries: Sequence[SummaryEntry]) -> str:
+    """Return the sentence for a notebook with no result of the user's own, and nothing for any other."""
+    if not entries:
+        return "This notebook holds no result from rocmlab."
+    if all(entry.example for entry in entries):
+        return "This notebook holds only examples."
+    return ""
+
+
+def _distinct_machines(entries: Sequence[SummaryEntry]) -> list[str]:
+    """Return the entries' machines, without any description that is only a part of another."""
+    names = {entry.machine for entry in entries if entry.machine}
+    return [name for name in names if not any(name in other for other in names - {name})]
+
+
+lines = summary_lines  # FORWARD
+standing = notebook_standing  # FORWARD

@@ -1,4 +1,4 @@
-"""A notebook as one page that leads with its results.
+"""A saved notebook as one page, with a summary of its results at the top.
 
 nbconvert's own pages drop plotly's output, load scripts from the network and run those of the notebook.
 """
@@ -6,52 +6,139 @@ nbconvert's own pages drop plotly's output, load scripts from the network and ru
 from __future__ import annotations
 
 import base64
-from collections.abc import Iterator
-from typing import Any
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
+import nbformat
 from markupsafe import Markup
 from nbformat import NotebookNode
 from pygments import highlight
 from pygments.formatters import HtmlFormatter
 from pygments.lexers.python import PythonLexer
 
+from rocmlab.engine import outputs
+from rocmlab.engine.encoding import file_decoder
 from rocmlab.model.errors import LabError, exception_line
-from rocmlab.share import export_summary as lead
-from rocmlab.share.saved_outputs import PICTURES, SVG, outputs_of, prose_html, shareable
+from rocmlab.model.shell import rocmlab_command
+from rocmlab.share.export_summary import SummaryEntry, entries_of, stopped_entry, summary_html, worst_first
+from rocmlab.share.saved_outputs import PICTURES, SVG, outputs_of, own_metadata, prose_html, shareable_copy
 from rocmlab.views.page import page
+from rocmlab.views.progress import working
 from rocmlab.views.summary import count
 from rocmlab.views.view import WIDGET, render
 
 AS_SAVED = "This is the notebook as it was saved. Nothing was run again."
-_OPEN_LINES = 20  # a notebook's own few words are shown, and a program's output is folded
+_MOST_OPEN_LINES = 20  # a notebook's own few words are shown, and a program's output is folded
+
+_PageBlock = dict[str, Any]  # a cell's source or one of its outputs, as notebook.html.j2 takes it
 
 
-def _entries(output: Any, anchor: str) -> list[lead.Entry]:
-    if output.output_type == "error" and output.ename != "FindingError":
-        return [lead.stopped(exception_line(output.ename, output.evalue), anchor)]
-    ours = output.get("metadata", {}).get("rocmlab")
-    return lead.entries_of(ours, output.data.get("text/html", ""), anchor) if ours else []
+class NotebookPage(NamedTuple):
+    html: str
+    summary: list[SummaryEntry]
 
 
-def _unshown(notebook: NotebookNode, entries: list[lead.Entry]) -> list[lead.Entry]:
-    """What no output's summary tells: papermill was killed, or `gate` met a finding that is not shown."""
-    errors = [output for output in outputs_of(notebook) if output.output_type == "error"]
-    states = {cell.metadata.get("papermill", {}).get("status") for cell in notebook.cells}
-    if not errors and states & {"running", "pending"}:
-        return [lead.stopped("its run was cut short")]
-    if any(entry.finding for entry in entries):
-        return []
-    return [lead.Entry(headline=one.evalue, finding=True) for one in errors if one.ename == "FindingError"]
+def read_notebook(path: Path) -> Any:
+    """Return the notebook in a file, in version 4 of the format. Raise LabError if it holds none."""
+    untyped_nbformat: Any = nbformat
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise LabError(f"cannot read {path}: {error.strerror}") from None
+    text = file_decoder(data).decode(data, final=True).strip("\0\ufeff")
+    try:
+        # Not nbformat.read, which logs the whole of any cell that departs from the schema.
+        notebook = untyped_nbformat.reader.reads(json.dumps(json.loads(text)))
+        return notebook if notebook.nbformat == 4 else untyped_nbformat.convert(notebook, 4)
+    except json.JSONDecodeError as error:
+        raise LabError(f"{path} is not a notebook, or is cut short: {error}") from None
+    except (ValueError, AttributeError, KeyError, TypeError, RecursionError, nbformat.ValidationError):
+        raise LabError(f"{path} is not a notebook") from None
 
 
-def _output(output: Any) -> dict[str, Any]:
-    """As notebook.html.j2 takes it."""
+@working("Exporting the notebook")
+def export_saved(path: Path, out: Path, redact: bool) -> list[SummaryEntry]:
+    """Write the notebook at `path` as the page `out`, without running it, and return the page's summary."""
+    if out.suffix.lower() not in (".html", ".htm"):
+        raise LabError(
+            f"a notebook can be written only as .html, not as {out.name}; .md and .xml take a run file"
+        )
+    notebook = read_notebook(path)
+    if not any(outputs_of(notebook)):
+        raise LabError(
+            f"{path} has no outputs: run it in JupyterLab and save it, "
+            f"or run it with `{rocmlab_command('notebook')}`"
+        )
+    outputs.checked(out)
+    html, summary = notebook_page(notebook, path.stem, redact)
+    outputs.replace(out, html)
+    return summary
+
+
+def notebook_page(saved: NotebookNode, name: str, redact: bool, origin: str = AS_SAVED) -> NotebookPage:
+    """Return a notebook's page, with its summary. `origin` says how the outputs came about."""
+    try:
+        return _build_page(saved, name, redact, origin)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:  # the file may hold anything
+        raise LabError(
+            f"the notebook {name} is damaged: {exception_line(type(error).__name__, str(error))}"
+        ) from None
+
+
+def _build_page(saved: NotebookNode, name: str, redact: bool, origin: str) -> NotebookPage:
+    notebook, name = shareable_copy(saved, name, redact)
+    title = _take_title(notebook, name)
+    blocks: list[_PageBlock] = []
+    entries: list[SummaryEntry] = []
+    for cell in notebook.cells:
+        if cell.source.strip():
+            blocks.append(_source_block(cell))
+        for output in cell.get("outputs", ()):
+            anchor = f"output-{len(blocks)}"
+            entries += _output_entries(output, anchor)
+            blocks.append({**_output_block(output), "anchor": anchor})
+    summary = worst_first([*entries, *_entries_without_output(notebook, entries)])
+    body = render("notebook.html.j2", blocks=blocks)
+    remarks = [origin, *_omissions(saved), _privacy_remark(body, redact)]
+    return NotebookPage(page(title, summary_html(summary, remarks) + body), summary)
+
+
+# The body
+
+
+def _take_title(notebook: NotebookNode, name: str) -> str:
+    """Remove the heading that the notebook starts with, and return its text. Without one, return `name`."""
+    if not notebook.cells:
+        return name
+    first = notebook.cells[0]
+    heading, _, rest = first.source.partition("\n")
+    if first.cell_type != "markdown" or not heading.startswith("# "):
+        return name
+    first.source = rest
+    return str(heading[2:].replace("`", ""))
+
+
+def _source_block(cell: Any) -> _PageBlock:
+    if cell.cell_type == "markdown":
+        return {"prose": prose_html(cell.source, cell.get("attachments"))}
+    if cell.cell_type != "code":
+        return {"text": cell.source}
+    block: _PageBlock = {"source": Markup(highlight(cell.source, PythonLexer(), HtmlFormatter()))}
+    if cell.metadata.get("jupyter", {}).get("source_hidden"):
+        block["hidden"] = cell.source.strip().partition("\n")[0][:100]  # it is folded under its first line
+    return block
+
+
+def _output_block(output: Any) -> _PageBlock:
+    """Return the block for an output of `shareable_copy`, where each has one form."""
     if output.output_type == "stream":
         lines = output.text.splitlines()
-        folded = len(lines) > _OPEN_LINES or (output.name == "stderr" and len(lines) > 1)
+        is_folded = len(lines) > _MOST_OPEN_LINES or (output.name == "stderr" and len(lines) > 1)
         return {
             "text": output.text,
-            "fold": f"Output, {count(len(lines), 'line')}" if folded else "",
+            "fold": f"Output, {count(len(lines), 'line')}" if is_folded else "",
             "last": lines[-1].strip("`"),
         }
     if output.output_type == "error":
@@ -64,66 +151,48 @@ def _output(output: Any) -> dict[str, Any]:
     return {"html": Markup(content)} if mime == "text/html" else {"text": content}
 
 
-def _source(cell: Any) -> dict[str, Any]:
-    if cell.cell_type == "markdown":
-        return {"prose": prose_html(cell.source, cell.get("attachments"))}
-    if cell.cell_type != "code":
-        return {"text": cell.source}
-    coloured = Markup(highlight(cell.source, PythonLexer(), HtmlFormatter()))
-    hidden = cell.metadata.get("jupyter", {}).get("source_hidden")
-    return {"source": coloured, "hidden": hidden and cell.source.strip().partition("\n")[0][:100]}
+# The summary
 
 
-def _take_title(notebook: NotebookNode, name: str) -> str:
-    for cell in notebook.cells[:1]:
-        heading, _, rest = cell.source.partition("\n")
-        if cell.cell_type == "markdown" and heading.startswith("# "):
-            cell.source = rest
-            return str(heading[2:].replace("`", ""))
-    return name
+def _output_entries(output: Any, anchor: str) -> list[SummaryEntry]:
+    if output.output_type == "error" and output.ename != "FindingError":
+        return [stopped_entry(exception_line(output.ename, output.evalue), anchor)]
+    metadata = own_metadata(output)
+    return entries_of(metadata, anchor) if metadata else []
+
+
+def _entries_without_output(notebook: NotebookNode, entries: Sequence[SummaryEntry]) -> list[SummaryEntry]:
+    """Return what no other entry tells: papermill was killed, or `gate` met a finding that is not shown."""
+    errors = [output for output in outputs_of(notebook) if output.output_type == "error"]
+    states = {cell.metadata.get("papermill", {}).get("status") for cell in notebook.cells}
+    if not errors and states & {"running", "pending"}:
+        return [stopped_entry("its run was cut short")]
+    if any(entry.finding for entry in entries):
+        return []
+    return [
+        SummaryEntry(headline=error.evalue, finding=True) for error in errors if error.ename == "FindingError"
+    ]
 
 
 def _omissions(saved: NotebookNode) -> Iterator[str]:
+    """Yield a remark for each thing that the saved notebook lacks, and its page therefore too."""
     cells = [cell for cell in saved.cells if cell.cell_type == "code" and cell.source.strip()]
-    if unrun := sum(not cell.get("execution_count") and not cell.get("outputs") for cell in cells):
-        yield f"{unrun} of its {count(len(cells), 'code cell')} had not been run."
-    marks = [output.get("metadata", {}).get("rocmlab", {}) for output in outputs_of(saved)]
-    widgets = any(WIDGET in output.get("data", {}) for output in outputs_of(saved))
-    if widgets and any(marks) and not any("kept" in mark or "example" in mark for mark in marks):
+    if not_run := sum(not cell.get("execution_count") and not cell.get("outputs") for cell in cells):
+        yield f"{not_run} of its {count(len(cells), 'code cell')} had not been run."
+    has_widgets = any(WIDGET in output.get("data", {}) for output in outputs_of(saved))
+    summaries = list(filter(None, map(own_metadata, outputs_of(saved))))
+    # The releases that keep what a widget showed write one of these keys into every summary.
+    keeps_widgets = any("kept" in summary or "example" in summary for summary in summaries)
+    if has_widgets and summaries and not keeps_widgets:
         yield "An earlier rocmlab saved it, and kept nothing of what was done in its panel or paste box."
 
 
-def _privacy(body: str, redact: bool) -> str:
+def _privacy_remark(body: str, redact: bool) -> str:
     if not redact:
         return "Names, home folders and secrets were left in."
-    return (
-        f"Names, home folders and secrets were removed{', but not from pictures' if '<img' in body else ''}."
-    )
+    if "<img" in body:
+        return "Names, home folders and secrets were removed, but not from pictures."
+    return "Names, home folders and secrets were removed."
 
 
-def exported(
-    saved: NotebookNode, name: str, redact: bool, origin: str = AS_SAVED
-) -> tuple[str, list[lead.Entry]]:
-    """The page, and what it leads with. `origin` says how the outputs came about."""
-    try:
-        return _exported(saved, name, redact, origin)
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise LabError(
-            f"the notebook {name} is damaged: {exception_line(type(error).__name__, str(error))}"
-        ) from None
-
-
-def _exported(saved: NotebookNode, name: str, redact: bool, origin: str) -> tuple[str, list[lead.Entry]]:
-    notebook, name = shareable(saved, name, redact)
-    title, blocks, entries = _take_title(notebook, name), [], []
-    for cell in notebook.cells:
-        if cell.source.strip():
-            blocks.append(_source(cell))
-        for output in cell.get("outputs", ()):
-            anchor = f"output-{len(blocks)}"
-            entries += _entries(output, anchor)
-            blocks.append({**_output(output), "anchor": anchor})
-    entries += _unshown(notebook, entries)
-    entries, body = lead.ordered(entries), render("notebook.html.j2", blocks=blocks)
-    remarks = [origin, *_omissions(saved), _privacy(body, redact)]
-    return page(title, lead.lead_html(entries, remarks) + body), entries
+exported = notebook_page  # FORWARD

@@ -12,7 +12,7 @@ from rocmlab.model.result import Result
 from rocmlab.studies.kernels import kernel_tables
 from rocmlab.views import summary
 from rocmlab.views.document import Cell, Sheet, Table, time_of, variables_of, verdict
-from rocmlab.views.plots import common as plots
+from rocmlab.views.plots import plotly_json as plots
 from rocmlab.views.plots import scales
 from rocmlab.views.remarks import remarks_on
 from rocmlab.views.view import Figure
@@ -56,16 +56,18 @@ def _plot(gains: dict[str, dict[str, float]]) -> Figure:
     layers = {layer for series in gains.values() for layer in series}
     data: list[dict[str, Any]] = [
         {
-            "name": plots.text(name),
+            "name": plots.escape(name),
             "x": list(series.values()),
-            "y": list(map(plots.text, series)),
+            "y": list(map(plots.escape, series)),
             "mode": "markers",
             "marker": {"symbol": _MARKERS[index % len(_MARKERS)], "size": 9},
         }
         for index, (name, series) in enumerate(gains.items())
     ]
     even = {"type": "line", "x0": 1, "x1": 1, "y0": 0, "y1": 1, "yref": "paper"}
-    scale = scales.factors([gain for trace in data for gain in trace["x"] if scales.drawable(gain)] or [1])
+    scale = scales.factor_scale(
+        [gain for trace in data for gain in trace["x"] if scales.is_drawable(gain)] or [1]
+    )
     return plots.figure(
         "Speed-up of channels_last",
         data,

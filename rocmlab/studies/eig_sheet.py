@@ -13,7 +13,7 @@ from rocmlab.model.result import Result
 from rocmlab.studies.eig import CLIFF, SKIP_CONDITION, Curve, Point, curves
 from rocmlab.views import summary
 from rocmlab.views.document import Badge, Cell, Sheet, Table, time_of, variables_of, verdict
-from rocmlab.views.plots import common as plots
+from rocmlab.views.plots import plotly_json as plots
 from rocmlab.views.plots import scales
 from rocmlab.views.remarks import remarks_on
 from rocmlab.views.view import Figure
@@ -41,7 +41,7 @@ def _plot(lines: Sequence[Curve], along: str) -> Figure:
         colour, own = plots.SERIES[names.index(line.name) % len(plots.SERIES)], line.via == "device"
         data.append(
             {
-                "name": plots.text(f"{line.name}, {_VIA[line.via]}"),
+                "name": plots.escape(f"{line.name}, {_VIA[line.via]}"),
                 "x": [getattr(point, along) for point in line.points],
                 "y": [point.us for point in line.points],
                 "mode": "lines+markers",
@@ -58,8 +58,8 @@ def _plot(lines: Sequence[Curve], along: str) -> Figure:
     title = "size" if along == "n" else "batch"
     xaxis = plots.axis(along, type="log", dtick="D2", minorloglabels="complete")
     margin = {"l": 10, "r": 16, "t": 40 + 22 * math.ceil(len(data) / 2), "b": 44}  # the legend may wrap
-    times = [us for trace in data for us in trace["y"] if scales.drawable(us)] or [1]
-    yaxis = {**scales.amounts(times, summary.micros).axis(width=480, gap=480), "automargin": True}
+    times = [us for trace in data for us in trace["y"] if scales.is_drawable(us)] or [1]
+    yaxis = {**scales.amount_scale(times, summary.micros).axis(width=480, gap=480), "automargin": True}
     return plots.figure(f"Time by {title}", data, 280 + margin["t"], xaxis=xaxis, yaxis=yaxis, margin=margin)
 
 

@@ -14,9 +14,9 @@ from rocmlab.studies.hunt import probes
 from rocmlab.views import summary
 from rocmlab.views.case_command import command, commented
 from rocmlab.views.document import Badge, Cell, Sheet, Table
-from rocmlab.views.grid_layout import Lineup
+from rocmlab.views.grid_layout import GridLayout
 from rocmlab.views.labels import tone_of, urgency
-from rocmlab.views.plots.cases import CasePlot
+from rocmlab.views.plots.case_plot import CasePlot
 from rocmlab.views.plots.run import error_plot
 from rocmlab.views.remarks import remarks_on
 from rocmlab.views.view import Figure
@@ -74,7 +74,7 @@ def sheet(run: RunRecord) -> Sheet:
         if results := [result for result in run.results if result.case.axes in own]:
             rows.append([probe.about, Badge(tally(results), tone_of(results))])
     looked = Table("Where it looked", ("probe", "cases"), rows)
-    plot = error_plot(CasePlot(Lineup(run.results)))
+    plot = error_plot(CasePlot(GridLayout(run.results)))
     return _sheet(run, f"{op}: ", (), (), (looked, plot) if plot else (looked,))
 
 

@@ -16,7 +16,7 @@ from rocmlab.studies.figures import figures
 from rocmlab.studies.kernels import kernel_tables
 from rocmlab.views import summary
 from rocmlab.views.document import Badge, Cell, Sheet, Table, time_of, variables_of, verdict
-from rocmlab.views.plots import common as plots
+from rocmlab.views.plots import plotly_json as plots
 from rocmlab.views.remarks import remarks_on
 from rocmlab.views.view import Figure
 
@@ -68,7 +68,7 @@ def _plot(sweep: Sequence[Result], copy: float) -> Figure:
     for index, (name, points) in enumerate(lines.items()):
         x, y = zip(*sorted(points))
         marker = {"symbol": ("circle", "square")[index % 2], "size": 8}
-        data.append({"name": plots.text(name), "x": x, "y": y, "mode": "lines+markers", "marker": marker})
+        data.append({"name": plots.escape(name), "x": x, "y": y, "mode": "lines+markers", "marker": marker})
     size = _megabytes(stats.shape, stats.dtype)
     span = [min([size, *(trace["x"][0] for trace in data)]), size]
     line = {"dash": "dash", "color": plots.INK}

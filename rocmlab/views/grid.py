@@ -1,4 +1,9 @@
-"""The verdict grid: one cell for each case, with the settings that differ along its sides."""
+"""The verdict grid: one cell for each case, with the settings that differ along its sides.
+
+It has three forms. A sweep is "crossed": some settings make the columns, and the others the rows. Cases that
+would leave such a grid mostly empty are "listed". Many calls of different functions are "summed", by function
+and dtype.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +18,7 @@ from markupsafe import Markup
 from rocmlab.model.record import RunRecord, name_of, tally
 from rocmlab.model.result import Result
 from rocmlab.views import program
-from rocmlab.views.grid_layout import LONGEST_VALUE, NOT_RUN, Lineup, Place
+from rocmlab.views.grid_layout import LONGEST_VALUE, NOT_RUN, Combination, GridLayout, GridPlace
 from rocmlab.views.labels import MARKS, urgency
 from rocmlab.views.summary import micros
 from rocmlab.views.view import render
@@ -23,142 +28,188 @@ WIDTH = 655  # pixels: what a notebook has in a small window
 MOST_CELLS = 600  # a browser lays these out at once; the rest are in the run's frame
 MOST_ROOMY = 12  # with more rows than this, a cell has one line
 MOST_LISTED = 60  # more calls of any function than this are shown by function and dtype
-MAIN_DTYPES = 3  # that get a column of their own there
-_ACROSS = ("python", "layout", "dtype", "vendor", "mode", "values")  # short words, which suit column heads
-
-_Key = tuple[str, ...]
+MAIN_DTYPES = 3  # so many dtypes get a column of their own there
+_SHORT_WORDED = ("python", "layout", "dtype", "vendor", "mode", "values")  # their values suit column heads
 
 
-class _Head(NamedTuple):
+class _GridHead(NamedTuple):
+    """The title of a row or a column."""
+
     text: str
-    full: str = ""  # where the text is short for it
+    full: str = ""  # what the text is short for, if anything
 
 
-class _Cell(NamedTuple):
-    number: int | None
+class _GridCell(NamedTuple):
+    number: int | None  # as in GridPlace
     result: Result
     about: str = ""  # what ran
     time: str = ""
 
 
-class _Grid(NamedTuple):
-    sides: Sequence[_Head]
-    columns: dict[_Key, tuple[_Head, ...]]
-    rows: list[tuple[Sequence[_Head], dict[_Key, list[_Cell]]]]
+class _GridRow(NamedTuple):
+    heads: Sequence[_GridHead]
+    cells: dict[Combination, list[_GridCell]]  # by column
+
+    @property
+    def urgency(self) -> tuple[bool, ...]:
+        """A sort key that puts rows with findings first, and leaves the others in their order."""
+        return min(urgency(cell.result)[:3] for cells in self.cells.values() for cell in cells)
 
 
-def _cell(place: Place) -> _Cell:
-    number, result, _ = place
-    if result.case.is_script:
-        return _Cell(number, result, program.rate(result), program.wall(result))
-    return _Cell(number, result, result.backend, micros(result.latency.median_us) if result.latency else "")
-
-
-def _width(lineup: Lineup, across: Sequence[str]) -> float:
-    """The least that the grid takes with these settings across, in pixels."""
-    sides = 0
-    for name in lineup.values.keys() - across:
-        words = (*lineup.briefs(name).values(), *lineup.name(name).split("_"))
-        sides += 12 + 8 * max(map(len, words))
-    longest = max((len(text) for name in across for text in lineup.phrases(name).values()), default=0)
-    return sides + _columns(lineup, across) * max(78, 6.6 * longest)
-
-
-def _columns(lineup: Lineup, across: Sequence[str]) -> int:
-    return math.prod(len(lineup.values[name]) for name in across)
-
-
-def _across(lineup: Lineup) -> Sequence[str]:
-    """The settings that make the columns: as many columns as fit, of short words if there are any."""
-    worded = [name for name in lineup.values if name in _ACROSS]
-    choices = [*(combinations(worded, 2) if len(lineup.values) > 2 else ()), *combinations(lineup.values, 1)]
-    choices = [names for names in choices if _columns(lineup, names) <= MOST_COLUMNS]
-    choices.sort(key=lambda names: (names[0] not in worded, "python" not in names, -_columns(lineup, names)))
-    return min((*choices, ()), key=lambda names: max(WIDTH, _width(lineup, names)))
-
-
-def _crossed(lineup: Lineup) -> _Grid | None:
-    """None where it would be mostly holes, or mostly labels."""
-    across = _across(lineup)
-    down = [name for name in lineup.values if name not in across]
-    cells: defaultdict[_Key, dict[_Key, list[_Cell]]] = defaultdict(dict)
-    for place in lineup.places:
-        cells[place.key(down)].setdefault(place.key(across), []).append(_cell(place))
-    columns = lineup.nested({column for row in cells.values() for column in row}, across)
-    sparse = len(cells) * len(columns) > 2 * len(lineup.places)
-    if sparse or len(down) > MOST_SIDES or not (across or lineup.crossed):
-        return None
-    limit = 2 * LONGEST_VALUE if len(lineup.values) == 1 else LONGEST_VALUE
-    texts = {n: lineup.phrases(n) if n in across else lineup.briefs(n, limit) for n in lineup.values}
-
-    rows = lineup.nested(cells, down) if lineup.crossed else list(cells)
-
-    def head(name: str, value: str) -> _Head:
-        text = texts[name][value]
-        return _Head(text, "" if text in (value, f"{name}={value}") else f"{name}={value}")
-
-    def heads(names: Sequence[str], key: _Key) -> tuple[_Head, ...]:
-        return tuple(map(head, names, key))
-
-    return _Grid(
-        [_Head(lineup.name(name), name if name in lineup.short else "") for name in down],
-        {column: heads(across, column) for column in columns},
-        [(heads(down, key), cells[key]) for key in rows],
-    )
-
-
-def _list(lineup: Lineup) -> _Grid:
-    labelled = zip(lineup.labels(), lineup.places)
-    return _Grid([_Head("case")], {(): ()}, [([_Head(label)], {(): [_cell(one)]}) for label, one in labelled])
-
-
-def _by_function(lineup: Lineup) -> _Grid:
-    """Each cell stands for many cases, and shows the most urgent."""
-    groups = defaultdict(list)
-    dtypes = [place.settings.get("dtype", "-") for place in lineup.places]
-    main = [dtype for dtype, _ in Counter(dtypes).most_common(MAIN_DTYPES)]
-    for place, dtype in zip(lineup.places, dtypes):
-        groups[name_of(place.result.case), dtype if dtype in main else "others"].append(place)
-    cells: defaultdict[str, dict[_Key, list[_Cell]]] = defaultdict(dict)
-    for (row, column), some in groups.items():
-        worst, left = min(some, key=lambda place: urgency(place.result)), sum(p.number is None for p in some)
-        counts = (tally([place.result for place in some]), f"{left:,} {NOT_RUN}" if left else "")
-        cells[row][column,] = [_Cell(worst.number, worst.result, ", ".join(filter(None, counts)))]
-    columns: dict[_Key, tuple[_Head, ...]] = {(column,): (_Head(column),) for _, column in groups}
-    return _Grid([_Head("function")], columns, [([_Head(name)], row) for name, row in cells.items()])
-
-
-def _tiers(columns: Sequence[Sequence[_Head]]) -> list[list[tuple[_Head, int]]]:
-    """The lines of the heading: each head, with the number of columns below it."""
-    return [
-        [(heads[-1], len(list(same))) for heads, same in groupby(column[: depth + 1] for column in columns)]
-        for depth in range(len(columns[0]))
-    ] or [[(_Head("verdict"), 1)]]
+class _VerdictGrid(NamedTuple):
+    form: str  # crossed, listed or summed
+    sides: Sequence[_GridHead]  # the titles above the rows' heads
+    columns: dict[Combination, tuple[_GridHead, ...]]
+    rows: list[_GridRow]
 
 
 def run_grid(run: RunRecord, selected: int | None = None) -> Markup:
-    lineup, unknown = Lineup.of(run), max(0, run.missing - len(run.pending))
-    if not lineup.places:
+    """Return a run's grid as HTML. With `selected`, the index of a result, its cells can be clicked."""
+    layout = GridLayout.of(run)
+    unknown = max(0, run.missing - len(run.pending))  # cases that were planned, and that no file names
+    if not layout.places:
         return render("grid.html.j2", rows=(), unknown=unknown)
-    crossed = None if lineup.unlike else _crossed(lineup)
-    summed = lineup.unlike and len(lineup.places) > MOST_LISTED
-    grid = crossed or (_by_function if summed else _list)(lineup)
-    most = MOST_CELLS // len(grid.columns)
-    by_urgency = len(grid.rows) > most or not (crossed or lineup.planned)
+    grid = _grid_of(layout)
+    most_rows = MOST_CELLS // len(grid.columns)
+    has_own_order = grid.form == "crossed" or layout.is_planned
+    by_urgency = len(grid.rows) > most_rows or not has_own_order
     if by_urgency:
-        grid.rows.sort(key=lambda row: min(urgency(c.result)[:3] for cells in row[1].values() for c in cells))
+        grid.rows.sort(key=lambda row: row.urgency)
     return render(
         "grid.html.j2",
         sides=grid.sides,
-        tiers=_tiers(list(grid.columns.values())),
+        tiers=_heading_lines(list(grid.columns.values())),
         columns=grid.columns,
-        rows=grid.rows[:most],
-        kind="summed" if summed else "crossed" if crossed else "listed",
-        dense=len(grid.rows) > MOST_ROOMY and not summed,
+        rows=grid.rows[:most_rows],
+        kind=grid.form,
+        dense=len(grid.rows) > MOST_ROOMY and grid.form != "summed",
         ruled=len(grid.sides) > 1 and not by_urgency,
-        key={name: short for name, short in lineup.short.items() if name != "vendor"},
-        hidden=max(0, len(grid.rows) - most),
+        key={name: short for name, short in layout.short_names.items() if name != "vendor"},
+        hidden=max(0, len(grid.rows) - most_rows),
         unknown=unknown,
         marks=MARKS,
         selected=selected,
     )
+
+
+def _grid_of(layout: GridLayout) -> _VerdictGrid:
+    """Return the grid in the form that suits its cases."""
+    if not layout.has_unlike_calls:
+        return _crossed_grid(layout) or _listed_grid(layout)
+    if len(layout.places) > MOST_LISTED:
+        return _summed_grid(layout)
+    return _listed_grid(layout)
+
+
+def _cell_of(place: GridPlace) -> _GridCell:
+    result = place.result
+    if result.case.is_script:
+        return _GridCell(place.number, result, program.rate(result), program.wall(result))
+    time = micros(result.latency.median_us) if result.latency else ""
+    return _GridCell(place.number, result, result.backend, time)
+
+
+def _column_count(layout: GridLayout, across: Sequence[str]) -> int:
+    return math.prod(len(layout.varying[name]) for name in across)
+
+
+def _least_width(layout: GridLayout, across: Sequence[str]) -> float:
+    """Return the pixels that the grid needs with these settings across."""
+    sides = 0
+    for name in layout.varying.keys() - across:
+        words = (*layout.short_values(name).values(), *layout.short_name(name).split("_"))
+        sides += 12 + 8 * max(map(len, words))
+    longest = max((len(text) for name in across for text in layout.phrases(name).values()), default=0)
+    return sides + _column_count(layout, across) * max(78, 6.6 * longest)
+
+
+def _settings_across(layout: GridLayout) -> Sequence[str]:
+    """Return the settings that make the columns: as many columns as fit, of short words if there are any."""
+    short_worded = [name for name in layout.varying if name in _SHORT_WORDED]
+    choices: list[tuple[str, ...]] = []
+    if len(layout.varying) > 2:  # a pair must leave a setting for the rows
+        choices += combinations(short_worded, 2)
+    choices += combinations(layout.varying, 1)
+    choices = [names for names in choices if _column_count(layout, names) <= MOST_COLUMNS]
+
+    def preference(names: Sequence[str]) -> tuple[bool, bool, int]:
+        return names[0] not in short_worded, "python" not in names, -_column_count(layout, names)
+
+    choices.sort(key=preference)
+    choices.append(())
+    # This takes the first choice that fits, or the narrowest if none does.
+    return min(choices, key=lambda names: max(WIDTH, _least_width(layout, names)))
+
+
+def _crossed_grid(layout: GridLayout) -> _VerdictGrid | None:
+    """Return a grid with settings along both sides, or None if it would be mostly holes or mostly labels."""
+    across = _settings_across(layout)
+    down = [name for name in layout.varying if name not in across]
+    cells: defaultdict[Combination, dict[Combination, list[_GridCell]]] = defaultdict(dict)
+    for place in layout.places:
+        cells[place.combination(down)].setdefault(place.combination(across), []).append(_cell_of(place))
+    columns = layout.in_order(layout.combinations(across), across)
+    is_sparse = len(cells) * len(columns) > 2 * len(layout.places)
+    if is_sparse or len(down) > MOST_SIDES or not (across or layout.is_crossed):
+        return None
+    rows = layout.in_order(cells, down) if layout.is_crossed else list(cells)
+
+    limit = 2 * LONGEST_VALUE if len(layout.varying) == 1 else LONGEST_VALUE
+    texts = {name: layout.phrases(name) for name in across}
+    texts |= {name: layout.short_values(name, limit) for name in down}
+
+    def head(name: str, value: str) -> _GridHead:
+        text, full = texts[name][value], f"{name}={value}"
+        return _GridHead(text, "" if text in (value, full) else full)
+
+    return _VerdictGrid(
+        "crossed",
+        [_GridHead(layout.short_name(name), name if name in layout.short_names else "") for name in down],
+        {column: tuple(map(head, across, column)) for column in columns},
+        [_GridRow(tuple(map(head, down, row)), cells[row]) for row in rows],
+    )
+
+
+def _listed_grid(layout: GridLayout) -> _VerdictGrid:
+    """Return a grid of one column, with a row for each case."""
+    rows = [
+        _GridRow([_GridHead(label)], {(): [_cell_of(place)]})
+        for label, place in zip(layout.labels(), layout.places)
+    ]
+    return _VerdictGrid("listed", [_GridHead("case")], {(): ()}, rows)
+
+
+def _summed_grid(layout: GridLayout) -> _VerdictGrid:
+    """Return a grid with a row for each function, and a column for each of the commonest dtypes."""
+    dtypes = [place.settings.get("dtype", "-") for place in layout.places]
+    commonest = [dtype for dtype, _ in Counter(dtypes).most_common(MAIN_DTYPES)]
+    groups = defaultdict(list)
+    for place, dtype in zip(layout.places, dtypes):
+        groups[name_of(place.result.case), dtype if dtype in commonest else "others"].append(place)
+    cells: defaultdict[str, dict[Combination, list[_GridCell]]] = defaultdict(dict)
+    columns: dict[Combination, tuple[_GridHead, ...]] = {}
+    for (function, dtype), places in groups.items():
+        cells[function][dtype,] = [_summed_cell(places)]
+        columns[dtype,] = (_GridHead(dtype),)
+    rows = [_GridRow([_GridHead(function)], by_column) for function, by_column in cells.items()]
+    return _VerdictGrid("summed", [_GridHead("function")], columns, rows)
+
+
+def _summed_cell(places: Sequence[GridPlace]) -> _GridCell:
+    """Return one cell for many cases. It counts their verdicts, and shows the most urgent."""
+    worst = min(places, key=lambda place: urgency(place.result))
+    counts = [tally([place.result for place in places])]
+    if not_run := sum(place.number is None for place in places):
+        counts.append(f"{not_run:,} {NOT_RUN}")
+    return _GridCell(worst.number, worst.result, ", ".join(filter(None, counts)))
+
+
+def _heading_lines(columns: Sequence[Sequence[_GridHead]]) -> list[list[tuple[_GridHead, int]]]:
+    """Return the lines above the columns: each head in them, with the number of columns below it."""
+    if not columns[0]:
+        return [[(_GridHead("verdict"), 1)]]
+    lines = []
+    for depth in range(len(columns[0])):
+        groups = groupby(column[: depth + 1] for column in columns)
+        lines.append([(heads[-1], len(list(below))) for heads, below in groups])
+    return lines

@@ -17,18 +17,26 @@ from rocmlab.views.shorten import abridged, short_variables
 NOT_RUN = "not run"
 LONGEST_VALUE, LONGEST_DIFFERENCE = 28, 64  # characters
 
+Combination = tuple[str, ...]  # one value for each of some settings
 
-class Place(NamedTuple):
-    number: int | None  # of the result in its run; None if the case has not run
+
+class GridPlace(NamedTuple):
+    """The place of one case, whether it has run or not."""
+
+    number: int | None  # the index of the result in its run; None if the case has not run
     result: Result  # or a stand-in, whose verdict is NOT_RUN
     settings: dict[str, str]
 
-    def key(self, names: Sequence[str]) -> tuple[str, ...]:
+    def combination(self, names: Sequence[str]) -> Combination:
+        """Return its value of each of these settings, with "-" for one that it does not have."""
         return tuple(self.settings.get(name, "-") for name in names)
 
 
-class Lineup:
-    """The grid and the plots are laid out from this, so nothing in them moves as results arrive."""
+class GridLayout:
+    """A place for each of a run's cases, and the settings that tell the places apart.
+
+    The grid and the plots are laid out from this, so nothing in them moves as results arrive.
+    """
 
     def __init__(
         self,
@@ -37,63 +45,103 @@ class Lineup:
         plan: Sequence[Case] = (),
         machines: Sequence[Machine] = (),
     ) -> None:
-        names = [machine.name for machine in machines]
-        self.results, self.planned = results, bool(plan or pending)
-        self.places = [Place(number, result, settings(result)) for number, result in enumerate(results)]
-        taken = {(result.case, result.machine) for result in results} if pending else set()
-        for case in pending:
-            machine = next((name for name in names if (case, name) not in taken), "")
-            taken.add((case, machine))
-            stand_in = Result(case, NOT_RUN, machine=machine)
-            self.places.append(Place(None, stand_in, settings(stand_in)))
+        machine_names = [machine.name for machine in machines]
+        self.results = results
+        self.is_planned = bool(plan or pending)
+        self.places = [GridPlace(number, result, settings(result)) for number, result in enumerate(results)]
+        self.places += _pending_places(results, pending, machine_names)
         if plan:
-            order, rank = ({one: index for index, one in enumerate(some)} for some in (plan, names))
-            self.places.sort(key=lambda p: (order.get(p.result.case, -1), rank.get(p.result.machine, 0)))
-        every = [place.result for place in self.places]
-        self.unlike, self.values = unlike(every), varying(every)
-        if len({result.case for result in every}) == len(every):  # which GPU took a case is chance
-            self.values.pop("machine", None)
-        if self.crossed:
-            self._nest()
-        variables = short_variables({name for result in every for name in result.case.env})
-        self.short = {name: variables[name] for name in self.values if variables.get(name, name) != name}
-        if "vendor" in self.values and len(libraries := set(map(library_of, machines))) == 1:
-            self.short["vendor"] = libraries.pop()
-
-    def _nest(self) -> None:
-        """The setting that changes least often comes first."""
-        steps = list(pairwise(place.settings for place in self.places))
-        names = sorted(self.values, key=lambda name: sum(a.get(name) != b.get(name) for a, b in steps))
-        self.values = {name: self.values[name] for name in names}
+            self._sort_places(plan, machine_names)
+        placed = [place.result for place in self.places]
+        self.has_unlike_calls = unlike(placed)  # of different functions, which share no settings
+        self.varying = varying(placed)  # each setting that differs, with its values
+        if len({result.case for result in placed}) == len(placed):  # which GPU took a case is chance
+            self.varying.pop("machine", None)
+        if self.is_crossed:
+            self._sort_settings()
+        self.short_names = self._short_names(machines)
 
     @classmethod
-    def of(cls, run: RunRecord) -> Lineup:
+    def of(cls, run: RunRecord) -> GridLayout:
         return cls(run.results, run.pending, run.plan, run.machines)
 
+    def _sort_places(self, plan: Sequence[Case], machine_names: Sequence[str]) -> None:
+        """Put the places in the order of the plan, and those of one case in the order of the machines."""
+        case_rank = {case: rank for rank, case in enumerate(plan)}
+        machine_rank = {name: rank for rank, name in enumerate(machine_names)}
+
+        def rank_of(place: GridPlace) -> tuple[int, int]:
+            return case_rank.get(place.result.case, -1), machine_rank.get(place.result.machine, 0)
+
+        self.places.sort(key=rank_of)
+
+    def _sort_settings(self) -> None:
+        """Put first the setting that changes least often from one place to the next."""
+        neighbours = list(pairwise(place.settings for place in self.places))
+
+        def changes(name: str) -> int:
+            return sum(before.get(name) != after.get(name) for before, after in neighbours)
+
+        self.varying = {name: self.varying[name] for name in sorted(self.varying, key=changes)}
+
+    def _short_names(self, machines: Sequence[Machine]) -> dict[str, str]:
+        """Return the varying settings that are shown under another name, each with that name."""
+        variables = short_variables({name for place in self.places for name in place.result.case.env})
+        names = {name: variables[name] for name in self.varying if variables.get(name, name) != name}
+        if "vendor" in self.varying:
+            libraries = {library_of(machine) for machine in machines}
+            if len(libraries) == 1:
+                names["vendor"] = libraries.pop()
+        return names
+
     @property
-    def crossed(self) -> bool:
+    def is_crossed(self) -> bool:
         """Whether most combinations of the values are there, as in a sweep and not in a capture."""
-        return not self.unlike and math.prod(map(len, self.values.values())) <= 4 * len(self.places)
+        possible = math.prod(len(values) for values in self.varying.values())
+        return not self.has_unlike_calls and possible <= 4 * len(self.places)
 
-    def nested(self, keys: Iterable[tuple[str, ...]], names: Sequence[str]) -> list[tuple[str, ...]]:
-        """Combinations of these settings' values, in the order of the first setting, then of the next."""
-        ranks = [{value: rank for rank, value in enumerate(self.values[name])} for name in names]
-        return sorted(keys, key=lambda key: [rank[value] for rank, value in zip(ranks, key)])
+    def combinations(self, names: Sequence[str]) -> list[Combination]:
+        """Return the distinct combinations of these settings that occur, in the order of the places."""
+        return list(dict.fromkeys(place.combination(names) for place in self.places))
 
-    def name(self, setting: str) -> str:
-        return self.short.get(setting, setting)
+    def in_order(self, combinations: Iterable[Combination], names: Sequence[str]) -> list[Combination]:
+        """Return combinations of these settings in the order of the first setting, then of the next."""
+        ranks = [{value: rank for rank, value in enumerate(self.varying[name])} for name in names]
+        return sorted(combinations, key=lambda values: [rank[value] for rank, value in zip(ranks, values)])
 
-    def briefs(self, setting: str, limit: int = LONGEST_VALUE) -> dict[str, str]:
-        """A short form of each of its values."""
-        return abridged(self.values[setting], limit, LONGEST_DIFFERENCE)
+    def short_name(self, setting: str) -> str:
+        return self.short_names.get(setting, setting)
+
+    def short_values(self, setting: str, limit: int = LONGEST_VALUE) -> dict[str, str]:
+        """Return each value of a setting with its short form."""
+        return abridged(self.varying[setting], limit, LONGEST_DIFFERENCE)
 
     def phrases(self, setting: str, limit: int = LONGEST_VALUE) -> dict[str, str]:
-        """Each of its values, briefly, and with its name where the value does not explain itself."""
-        briefs = self.briefs(setting, limit)
+        """Return each value with its short form, and the name too where the value does not explain itself."""
+        short_values = self.short_values(setting, limit)
         if setting == "python":
-            return briefs
-        return {value: phrase(self.name(setting), brief) for value, brief in briefs.items()}
+            return short_values
+        return {value: phrase(self.short_name(setting), short) for value, short in short_values.items()}
 
     def labels(self) -> list[str]:
-        """One for each place."""
-        return short_labels([place.result for place in self.places], self.short)
+        """Return a label for each place, which tells it from the others."""
+        return short_labels([place.result for place in self.places], self.short_names)
+
+
+def _pending_places(
+    results: Sequence[Result], pending: Sequence[Case], machine_names: Sequence[str]
+) -> list[GridPlace]:
+    """Return a place for each case that has not run, on the first machine that has no result for it."""
+    if not pending:
+        return []
+    taken = {(result.case, result.machine) for result in results}
+    places = []
+    for case in pending:
+        machine = next((name for name in machine_names if (case, name) not in taken), "")
+        taken.add((case, machine))
+        stand_in = Result(case, NOT_RUN, machine=machine)
+        places.append(GridPlace(None, stand_in, settings(stand_in)))
+    return places
+
+
+Lineup = GridLayout  # FORWARD

@@ -13,9 +13,9 @@ from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_outp
 import rocmlab
 from rocmlab.engine import interpreter
 from rocmlab.lab import workspace
-from rocmlab.share import export_summary as lead
-from rocmlab.share.notebook_page import exported
-from rocmlab.share.transcript import transcript
+from rocmlab.share.export_summary import notebook_standing
+from rocmlab.share.notebook_page import notebook_page
+from rocmlab.share.saved_outputs import transcript
 from rocmlab.views.view import View, code
 
 
@@ -28,7 +28,7 @@ def notebook(*outputs, prose="", source="x"):
 
 
 def body(saved):
-    return exported(saved, "name", True)[0].partition("</header>")[2]
+    return notebook_page(saved, "name", True).html.partition("</header>")[2]
 
 
 STOP = new_output("error", ename="KeyboardInterrupt", evalue="", traceback=[])
@@ -48,27 +48,19 @@ STOP = new_output("error", ename="KeyboardInterrupt", evalue="", traceback=[])
         ([shown("half", gaps=("3 cases have no result",))], ["? incomplete"], 2),
     ],
 )
-def test_the_lead_and_the_exit_status(outputs, words, status):
-    page, entries = exported(notebook(*outputs), "name", True)
+def test_the_summary_and_the_exit_status(outputs, words, status):
+    page, entries = notebook_page(notebook(*outputs), "name", True)
     assert re.findall(r"rl-badge rl-[^>]*>([^<]*)", page) == words
-    assert lead.standing(entries).exit_status() == status
+    assert notebook_standing(entries).exit_status() == status
 
 
-@pytest.mark.parametrize(
-    ("headline", "text", "word"),
-    [
-        ("No headers.", "Log: the written example &#39;batchnorm&#39;, not a real log", "example"),
-        ("3 of 5 changes work. Least invasive: x.", "banner", "workaround"),
-        ("No headers.", "Log: mine.txt", "✗ finding"),
-    ],
-)
-def test_a_notebook_of_the_last_release(headline, text, word):
-    summary = {"headline": headline, "finding": True, "machine": ""}
-    data = {"text/html": f"<style>.old {{}}</style><div>{text}</div>"}
-    page, (entry,) = exported(
-        notebook(new_output("display_data", data, metadata={"rocmlab": summary})), "n", True
-    )
-    assert (entry.badge[1], ".old" in page) == (word, False)
+def test_a_notebook_of_the_first_release_exports_whole():
+    summary = {"headline": "No headers.", "finding": True, "machine": ""}
+    data = {"text/html": "<style>.old {}</style><div>What it found</div>"}
+    old = notebook(new_output("display_data", data, metadata={"rocmlab": summary}))
+    page, (entry,) = notebook_page(old, "n", True)
+    assert (entry.headline, entry.standing.state) == ("No headers.", "serious")
+    assert "<div>What it found</div>" in page and ".old" not in page
 
 
 def test_a_saved_notebook_is_not_run_and_claims_no_date(tmp_path):
@@ -103,8 +95,8 @@ def test_a_name_leaves_every_kind_of_output():
     )
     coloured = new_output("stream", text="jbl\x1b[0moggs")
     saved = notebook(coloured, *(new_output("display_data", data) for data in forms), prose="## jbloggs")
-    assert "jbloggs" not in exported(saved, "jbloggs", True)[0]
-    assert "jbloggs" in exported(saved, "name", False)[0]
+    assert "jbloggs" not in notebook_page(saved, "jbloggs", True).html
+    assert "jbloggs" in notebook_page(saved, "name", False).html
 
 
 @pytest.mark.parametrize(

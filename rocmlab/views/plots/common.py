@@ -1,52 +1,6 @@
-"""What all plots share. They are plotly's JSON, and have no background, so that they suit both themes."""
+from rocmlab.views.plots.plotly_json import MOST_POINTS as MOST_POINTS  # FORWARD
+from rocmlab.views.plots.plotly_json import axis as axis  # FORWARD
+from rocmlab.views.plots.plotly_json import escape
+from rocmlab.views.plots.plotly_json import figure as figure  # FORWARD
 
-from __future__ import annotations
-
-import html
-from typing import Any
-
-from rocmlab.views.view import Figure
-
-INK, GRID = "#7d8694", "rgba(128,136,148,.22)"
-SERIES = ("#3b82f6", "#e8890c", "#1b9e77", "#9d5fe0", "#e5484d", "#838b98")
-MOST_POINTS = 3000  # beyond this an SVG plot is slow to move, so it keeps the extremes of each stretch
-SMALLEST, LARGEST = 1e-4, 1e6  # where exact and endless errors are drawn
-
-
-def text(value: str) -> str:
-    """plotly reads tags in labels, and hands text between dollar signs to MathJax."""
-    return html.escape(value, quote=False).replace("$", "&#36;").replace("%{", "&#37;{")
-
-
-def axis(title: str = "", **more: Any) -> dict[str, Any]:
-    style = {"gridcolor": GRID, "linecolor": GRID, "zeroline": False, "automargin": True}
-    return {"title": {"text": title, "standoff": 8}, **style, **more}
-
-
-def figure(title: str, data: list[dict[str, Any]], height: int = 340, **layout: Any) -> Figure:
-    base = {
-        "title": {
-            "text": f"<b>{text(title)}</b>",
-            "x": 0,
-            "xref": "container",
-            "y": 1,
-            "yanchor": "top",
-            "pad": {"t": 10, "l": 4},
-            "font": {"size": 14},
-        },
-        "height": height,
-        "margin": {"l": 10, "r": 16, "t": 60, "b": 44},
-        "paper_bgcolor": "rgba(0,0,0,0)",
-        "plot_bgcolor": "rgba(0,0,0,0)",
-        "font": {"family": "Inter, system-ui, sans-serif", "size": 12, "color": INK},
-        "colorway": SERIES,
-        "legend": {"orientation": "h", "x": 1, "xanchor": "right", "y": 1, "yanchor": "bottom"},
-        "showlegend": True,
-        "hovermode": "closest",
-    }
-    # No mode bar: it has a button that uploads the plot.
-    return {
-        "data": data,
-        "layout": {**base, **layout},
-        "config": {"displayModeBar": False},
-    }
+text = escape  # FORWARD
