@@ -1,1 +1,4 @@
-"""The public functions: each joins the rooms below and returns something that displays itself."""
+"""The public functions and their result classes, in files that are named after the functions.
+
+Each checks its arguments, builds a request, calls the rooms below, and returns a result that displays itself.
+"""

@@ -1,4 +1,4 @@
-"""`rocmlab.investigate`: from any failing program to the guilty call, a proven fix and a report."""
+"""`rocmlab.investigate`: from any failing program to the faulty call, a proven fix and a report."""
 
 from __future__ import annotations
 
@@ -6,75 +6,57 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from rocmlab.api.answer_files import Investigation, write_answer
-from rocmlab.api.programs import warn_once
 from rocmlab.api.questions import usual_asker
-from rocmlab.api.sweeps import PathLike
+from rocmlab.api.results import Ranking, Run
 from rocmlab.engine import activity
-from rocmlab.engine.answer_folder import answer_folder
 from rocmlab.engine.child import echo_to
-from rocmlab.engine.pool import TIMEOUT_S, Options, Pool
-from rocmlab.engine.user_files import file_stem
 from rocmlab.investigation.investigate import steps
-from rocmlab.investigation.investigate.progress import InquiryJob
 from rocmlab.investigation.investigate.request import FrontEnd, InvestigateRequest
-from rocmlab.investigation.investigate.runs import Runs
-from rocmlab.investigation.program.builds import pythons_for, version_of
-from rocmlab.investigation.program.change import Change
-from rocmlab.investigation.program.run import Watch
-from rocmlab.investigation.program.session import Ask, Halted, Session
-from rocmlab.investigation.program.supervision import asked_limits
+from rocmlab.investigation.investigate.state import InvestigationPlan, open_investigator
+from rocmlab.investigation.program.request import PathLike
+from rocmlab.investigation.program.session import halt_as_error
 from rocmlab.knowledge.variables import EnvGrid
 from rocmlab.model import defaults
-from rocmlab.model.errors import LabError
-from rocmlab.model.words import in_notebook
-from rocmlab.views.answer.page import FILES
+from rocmlab.model.words import is_in_notebook
+from rocmlab.share.answer_files import WrittenAnswer, claim_folder, write_answer, write_answer_so_far
+from rocmlab.views.answer import page
 from rocmlab.views.progress import log_steps, working
+from rocmlab.views.view import Displayed
 
 
-def inquire(control: Any, asked: Any, ask: Ask | None) -> Investigation:  # TEMPORARY: call run_investigation
-    control.ask = ask
-    with activity.on_each_step(lambda step: control.say(step.doing, step.detail)):
-        return run_investigation(InvestigateRequest(**vars(asked)), control)
+class Investigation(WrittenAnswer, Displayed):
+    """The result of `investigate`: an answer, the paths of its `files` by name, and its `run` of calls."""
 
+    @property
+    def run(self) -> Run:
+        """A result for each distinct call, ranked by time."""
+        return Ranking.of(self.record)
 
-def run_in_foreground(request: InvestigateRequest) -> Investigation:
-    """Investigate for a caller who waits at a terminal, a log or a notebook's cell."""
-    with working("Starting"), log_steps():
-        front_end = FrontEnd(echo_to(sys.stdout if in_notebook() else sys.stderr), usual_asker())
-        return run_investigation(request, front_end)
+    def to_dict(self) -> dict[str, Any]:
+        """Return what `rocmlab investigate --json` prints."""
+        fix, fix_fields = self.workaround, ("change", "snippet", "proven", "evidence")
+        return {
+            "outcome": self.outcome,
+            "state": self.state,
+            "culprit": self.culprit.to_dict() if self.culprit else None,
+            "coverage": self.coverage,
+            "unseen": self.unseen,
+            "workaround": {name: getattr(fix, name) for name in fix_fields} if fix else None,
+            "answer": [text for _, text in page.five_lines(self, self._handouts)],
+            "faults": [
+                {**fault.culprit.to_dict(), "change": fault.change.words if fault.change else None}
+                for fault in self.faults
+            ],
+            "diagnosis": [finding.id for finding in self.diagnosis.findings] if self.diagnosis else [],
+            "symptom": self.symptom.id if self.symptom else None,
+            "times": [vars(times) for times in self.seen.times],
+            "notes": page.remarks(self),
+            "stopped": self.stopped,
+            "files": {name: str(path) for name, path in self.files.items()},
+        }
 
-
-@activity.doing("Starting")
-def run_investigation(asked: InvestigateRequest, control: FrontEnd) -> Investigation:
-    """Investigate, and write the answer's files."""
-    program = asked.program()
-    case, wishes = asked.only_case(program, "an investigation"), asked.validated()
-    limits = asked_limits(Options(timeout=asked.timeout).timeout, asked.calls, asked.seconds)
-    program = program.under(*pythons_for(program, [asked.python]))
-    stem = f"{file_stem(program.name)}-investigation"
-    with (
-        answer_folder(asked.out, stem, FILES, asked.overwrite) as folder,
-        Session(program, asked.yes, control.ask) as session,
-        Pool(program.python) as pool,
-    ):
-        version = version_of(program.python, program, control.stop)
-        warn_once(program)
-        pool.warm([{}])
-        watch = Watch(tensors=str(session.files.temporary), waits=wishes.slow)
-        job = InquiryJob(
-            Runs(program, session, pool, limits, watch, control), Change.of_case(case), version, wishes
-        )
-
-        def write_so_far() -> None:
-            if known := job.so_far():
-                write_answer(steps.answer_so_far(job, known), program, folder, None)
-
-        session.before_asking = write_so_far
-        try:
-            return write_answer(steps.investigate(job), program, folder, session)
-        except Halted as halted:  # before any run has ended
-            raise LabError(str(halted)) from None
+    def __repr__(self) -> str:
+        return page.terminal(self, self.files, self._handouts)
 
 
 def investigate(
@@ -93,7 +75,7 @@ def investigate(
     check: str | None = None,
     calls: int | None = None,
     seconds: float | None = None,
-    timeout: float = TIMEOUT_S,
+    timeout: float = defaults.TIMEOUT_S,
     finding: int = 0,
     search_seconds: float = defaults.INVESTIGATE_SEARCH_S,
     shrink_seconds: float = defaults.INVESTIGATE_SHRINK_S,
@@ -130,3 +112,21 @@ def investigate(
         yes=yes,
     )
     return run_in_foreground(request)
+
+
+def run_in_foreground(request: InvestigateRequest) -> Investigation:
+    """Investigate for a caller who waits at a terminal, a log or a notebook's cell."""
+    program_output = echo_to(sys.stdout if is_in_notebook() else sys.stderr)
+    with working("Starting"), log_steps():
+        return run_investigation(request, FrontEnd(program_output, usual_asker()))
+
+
+@activity.doing("Starting")
+def run_investigation(request: InvestigateRequest, front_end: FrontEnd) -> Investigation:
+    """Investigate, and write the answer's files. A halt before any run has ended leaves only an error."""
+    plan = InvestigationPlan.of(request)
+    with claim_folder(plan) as folder, open_investigator(plan, front_end) as investigator, halt_as_error():
+        session = investigator.runs.session
+        session.before_asking = lambda: write_answer_so_far(investigator, folder)
+        answer = steps.investigate(investigator)
+        return Investigation(**vars(write_answer(answer, plan.program, folder, session)))

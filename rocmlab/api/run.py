@@ -1,102 +1,108 @@
-"""A run as users hold it: it displays itself, and gives its results as a table."""
+"""`rocmlab.run`: check and time an operator, or the user's program, under many settings."""
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
-from pathlib import Path
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import Any
 
+from rocmlab.api.questions import usual_asker
+from rocmlab.api.results import Capture as Capture  # FORWARD
+from rocmlab.api.results import ProgramSweep
+from rocmlab.api.results import Ranking as Ranking  # FORWARD
+from rocmlab.api.results import Run as Run  # FORWARD
+from rocmlab.api.results import Study as Study  # FORWARD
+from rocmlab.engine.plan import expand
+from rocmlab.engine.pool import Options
 from rocmlab.engine.saving import Output
-from rocmlab.model.record import RunRecord, is_captured
-from rocmlab.views.document import Sheet, sheet_text, sheet_view
-from rocmlab.views.frame import ranking_frame, run_frame
-from rocmlab.views.ranking import ranking_view
-from rocmlab.views.run import run_view
-from rocmlab.views.view import Displayed, View
-
-if TYPE_CHECKING:
-    import pandas
-
-    from rocmlab.diagnosis.driver.layers import Skipped
-    from rocmlab.diagnosis.result import Diagnosis
-    from rocmlab.investigation.program.program import Program
+from rocmlab.investigation.program.builds import PythonBuild, open_builds
+from rocmlab.investigation.program.request import PathLike, Pythons, SweepRequest, refuse_options
+from rocmlab.investigation.program.session import Session
+from rocmlab.investigation.sweeps import SweptProgram, is_operator, sweep_operator, sweep_program
+from rocmlab.knowledge.switches import SwitchGrid
+from rocmlab.knowledge.variables import EnvGrid
+from rocmlab.model import defaults
+from rocmlab.model.case import Case
+from rocmlab.model.errors import LabError
+from rocmlab.model.words import spell_command
+from rocmlab.views.progress import working
 
 
-class Run(RunRecord, Displayed):
-    """`state`, `results`, `findings`, `serious`, `machine`, `frame` and `save`. It displays itself."""
+@working("Preparing the cases")
+def run(
+    op: PathLike = "",
+    *,
+    env: EnvGrid = None,
+    python: Pythons = None,
+    device: str | None = None,
+    timing: bool = True,
+    timeout: float = defaults.TIMEOUT_S,
+    out: PathLike | None = None,
+    overwrite: bool = False,
+    resume: bool = False,
+    ray: str | None = None,
+    each_kind: bool = False,
+    module: str | None = None,
+    args: Sequence[object] | str = (),
+    cwd: PathLike | None = None,
+    switches: SwitchGrid = None,
+    repeat: int = 1,
+    fail_pattern: str | None = None,
+    check: str | None = None,
+    yes: bool = False,
+    **axes: Any,
+) -> Run:
+    """Check and time `op` in every combination of its settings and of the variables in `env`.
 
-    @classmethod
-    def of(cls, record: RunRecord) -> Run:
-        return cls(**{one.name: getattr(record, one.name) for one in fields(RunRecord)})
+    Each setting takes one value or a list; `rocmlab run OP --help` names them. `env` is like
+    `{"OMP_NUM_THREADS": [1, 2, None]}`, where None is unset. `out` saves each result as it arrives, and
+    `resume` continues that file. `ray` is the address of a Ray cluster; `each_kind` repeats the sweep on
+    each kind of GPU instead of splitting it.
 
-    @property
-    def frame(self) -> pandas.DataFrame:
-        """One row for each case."""
-        return run_frame(self.results)
+    In place of an operator, give a script, an installed command or a `module`. It runs with `args` in `cwd`,
+    `repeat` times for each setting of `env` and of `switches`, such as `{"vendor": ["on", "off"]}`, under
+    each of `python`. It fails if it exits with an error, prints a line that matches `fail_pattern`, or if the
+    shell command `check` fails afterwards. Your files are put back after each run. `yes` goes on after a GPU
+    hang, or without the original of a file, and does not ask.
+    """
+    request = SweepRequest(
+        script=op,
+        module=module,
+        args=args,
+        cwd=cwd,
+        fail_pattern=fail_pattern,
+        check=check,
+        python=python,
+        env=env,
+        device=device,
+        timeout=timeout,
+        yes=yes,
+        switches=switches,
+        repeat=repeat,
+    )
+    if not is_operator(op, python):
+        refuse_options("a script", ray=ray, each_kind=each_kind, **dict.fromkeys(axes, True))
+        program = request.program()
+        cases = request.cases(program)
+        options, output = Options(timing, timeout), Output(out, overwrite, resume)
+        with Session(program, yes, usual_asker()) as session:
+            return run_program_cases(session, open_builds(program, request.pythons), cases, options, output)
 
-    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        Output(Path(path), overwrite).save(self)
-
-    def view(self) -> View:
-        return run_view(self)
-
-
-@dataclass(frozen=True, repr=False)
-class ProgramSweep(Run):
-    """A run of the user's program. Unlike its file, it knows what the caller chose to start."""
-
-    _program: Program = field(kw_only=True, compare=False)
-    _pythons: Mapping[str, str] = field(kw_only=True, compare=False)  # by machine
-    _timeout: float = field(kw_only=True, compare=False)
-
-
-class Ranking(Run):
-    """A run whose cases have counts. Its `frame` is in order of total time."""
-
-    @property
-    def frame(self) -> pandas.DataFrame:
-        """One row for each case, with `count`, `total_us` and the calling `line`."""
-        return ranking_frame(self.results)
-
-    def view(self) -> View:
-        return ranking_view(self)
-
-
-@dataclass(frozen=True, repr=False)
-class Capture(Ranking):
-    """A run, and how its script ended. A failure is its last result too."""
-
-    failure: str = ""  # error, crash or timeout, if the script failed
-    status: int | None = None  # its exit status; None if rocmlab stopped it
-    stderr: str = ""
-    diagnosis: Diagnosis | None = None  # of `stderr`, if the script failed in a known way
-
-
-@dataclass(frozen=True, repr=False)
-class Replay(Ranking):
-    """A run of a log's cases, and the commands that were `skipped`."""
-
-    skipped: tuple[Skipped, ...] = ()
-
-
-@dataclass(frozen=True, repr=False)
-class Study(Run):
-    """A run that shows itself as the study that it belongs to. `text` is that for pasting."""
-
-    _read: Callable[[RunRecord], Sheet] = field(kw_only=True, compare=False)
-
-    @property
-    def text(self) -> str:
-        """One fenced block, which reads the same in a terminal and in a pull request."""
-        return sheet_text(self, self._read(self))
-
-    def view(self) -> View:
-        return sheet_view(self, self._read(self))
+    request.refuse_program_options("an operator")
+    if len(request.pythons) > 1:
+        raise LabError(f"an operator runs under one Python; {spell_command('compare')} takes several")
+    only_python, cases = next(iter(request.pythons), None), expand(str(op), axes, env)
+    options, output = Options(timing, timeout), Output(out, overwrite, resume)
+    return Run.of(sweep_operator(cases, only_python, device, options, output, ray=ray, each_kind=each_kind))
 
 
-def as_run(record: RunRecord) -> Run:
-    """A saved capture or replay opens as its ranking."""
-    counted = record.results and all("count" in r.details or is_captured(r) for r in record.results)
-    return (Ranking if counted else Run).of(record)
+def run_program_cases(
+    session: Session,
+    builds: Sequence[PythonBuild],
+    cases: Sequence[Case],
+    options: Options,
+    output: Output | None = None,
+) -> ProgramSweep:
+    """Do what `run` does for a program, for a caller that has made the cases itself."""
+    record = sweep_program(session, builds, cases, options, output)
+    pythons = {build.machine.name: build.python for build in builds}
+    return ProgramSweep(**vars(record), _swept=SweptProgram(session.program, pythons, options.timeout))

@@ -1,54 +1,115 @@
-"""`rocmlab.workaround`: what mends a finding or a program, and a launcher for that."""
+"""`rocmlab.workaround`: what avoids a finding or fixes a program, and a launcher for that."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
-from rocmlab.api.launcher import Launcher, numbered
-from rocmlab.api.mending import Mended, Request
-from rocmlab.api.subject import pick, subject
-from rocmlab.api.sweeps import PathLike, load
+from rocmlab.api.load import load
+from rocmlab.api.questions import usual_asker
+from rocmlab.api.results import ProgramSweep, Run
 from rocmlab.engine.interpreter import find_python
-from rocmlab.engine.pool import TIMEOUT_S
-from rocmlab.investigation.program import fixed_py as launcher
-from rocmlab.investigation.program.program import Program, is_program, program_of
-from rocmlab.investigation.search.of_call import STARTS, search
+from rocmlab.engine.pool import Options
+from rocmlab.engine.sweep import now
+from rocmlab.investigation.finding.choose import pick_finding
+from rocmlab.investigation.program import fixed_py
+from rocmlab.investigation.program.program import Program, is_program
+from rocmlab.investigation.program.request import PathLike, parse_seconds
+from rocmlab.investigation.program.results import ProgramRunner
 from rocmlab.investigation.search.result import SearchResult
-from rocmlab.investigation.search.trials import SECONDS
+from rocmlab.investigation.workaround import (
+    SwitchSearch,
+    WorkaroundRequest,
+    search_for_call,
+    search_for_program,
+    search_from_result,
+    search_switches,
+)
 from rocmlab.knowledge.variables import EnvGrid
-from rocmlab.model.axes import real
+from rocmlab.model import defaults
+from rocmlab.model.case import Case
 from rocmlab.model.errors import LabError
 from rocmlab.model.record import RunRecord
-from rocmlab.model.words import listed, option
+from rocmlab.views import program_search as program_search_view
 from rocmlab.views import workaround as workaround_view
-from rocmlab.views.progress import logged, working
+from rocmlab.views.progress import log_steps, log_ticks, working
 from rocmlab.views.view import Displayed, View
+
+Offer = TypeVar("Offer")
+_SECONDS_USED = "{done} of {total} s"  # begins each line that a log gets of a program's search
+
+
+class WrittenLauncher(fixed_py.LauncherFile, Displayed):
+    """A `fixed.py`: its `path`, its `source`, and the `lines` that start it from a `bat` or an `sh` file."""
+
+    def view(self) -> View:
+        return program_search_view.launcher_view(self)
+
+    def __repr__(self) -> str:
+        return program_search_view.launcher_terminal(self)
+
+
+def _by_number(offered: Sequence[Offer], number: int) -> Offer:
+    """Return the workaround that a user has chosen. They are counted from 1."""
+    if not offered:
+        raise LabError("there is no workaround to write a launcher for")
+    if number not in range(1, len(offered) + 1):
+        raise LabError(f"there is no workaround {number!r}: they are numbered 1 to {len(offered)}")
+    return offered[number - 1]
 
 
 @dataclass(frozen=True, repr=False)
 class Workarounds(SearchResult, Displayed):
-    """`workarounds` passed the judge, best first, with `change`, `snippet` and `cost`; `failed` did not."""
+    """What a search found for one call.
+
+    `workarounds` passed the judge, best first, each with `change`, `snippet` and `cost`; `failed` did not.
+    """
 
     _python: str = field(kw_only=True)
     _program: Program | None = field(kw_only=True, default=None)
 
-    def launcher(self, path: PathLike = "fixed.py", *, number: int = 1, overwrite: bool = False) -> Launcher:
+    def launcher(
+        self, path: PathLike = "fixed.py", *, number: int = 1, overwrite: bool = False
+    ) -> WrittenLauncher:
         """Write a workaround as a file that runs the `script` that was named, or else any program."""
-        chosen = numbered(self.workarounds, number)
-        about = [
-            f"{chosen.change}.",
-            f"It was tested on {self.case.label()}, and not on the whole program.",
-        ]
-        return Launcher(
-            **vars(launcher.write(path, chosen.applied, about, self._python, self._program, overwrite))
-        )
+        chosen = _by_number(self.workarounds, number)
+        about = [f"{chosen.change}.", f"It was tested on {self.case.label()}, and not on the whole program."]
+        file = fixed_py.write(path, chosen.applied, about, self._python, self._program, overwrite)
+        return WrittenLauncher(**vars(file))
 
     def view(self) -> View:
         return workaround_view.view(self)
 
     def __repr__(self) -> str:
         return workaround_view.terminal(self)
+
+
+class ProgramWorkarounds(SwitchSearch, Displayed):
+    """What a search found for a whole program.
+
+    `workarounds` has the proven one, if there is one; see also `clues` and `unproven`.
+    """
+
+    @property
+    def run(self) -> Run:
+        """Every trial, as a run."""
+        return Run((self.machine,), self.results, now(), (program_search_view.headline(self),))
+
+    def launcher(
+        self, path: PathLike = "fixed.py", *, number: int = 1, overwrite: bool = False
+    ) -> WrittenLauncher:
+        """Write the workaround, or else the clue, as a file that runs the program."""
+        chosen = _by_number(self.workarounds or self.clues, number)
+        about = program_search_view.about(self, chosen)
+        file = fixed_py.write(path, chosen.applied, about, self._python, self._program, overwrite)
+        return WrittenLauncher(**vars(file))
+
+    def view(self) -> View:
+        return program_search_view.view(self)
+
+    def __repr__(self) -> str:
+        return program_search_view.terminal(self)
 
 
 @working("Looking for a workaround")
@@ -58,7 +119,7 @@ def workaround(
     finding: int = 0,
     python: PathLike | None = None,
     device: str | None = None,
-    timeout: float = TIMEOUT_S,
+    timeout: float = defaults.TIMEOUT_S,
     allow_env: bool = False,
     script: PathLike | None = None,
     module: str | None = None,
@@ -68,9 +129,9 @@ def workaround(
     check: str | None = None,
     env: EnvGrid = None,
     slow: bool = False,
-    seconds: float = SECONDS,
+    seconds: float = defaults.WORKAROUND_S,
     yes: bool = False,
-) -> Workarounds | Mended:
+) -> Workarounds | ProgramWorkarounds:
     """Try changes on `run.findings[finding]`, and return those that pass the judge, least invasive first.
 
     One that also mends the run's other findings of that operator leads; each one's `leaves` has the rest.
@@ -81,38 +142,45 @@ def workaround(
     for the fastest. Give the script in place of `run`, with the options of `rocmlab.run`. A run file never
     chooses what starts, so beside one, name the `script` or `module`. `.launcher()` writes a `fixed.py`.
     """
-    seconds = real("seconds", "", None, least=0.001).parse(seconds)
-    direct = not run or is_program(run, [python])
-    if direct and run and script:
-        raise LabError(f"give one script, not both {run} and {script}")
-    program = None
-    if direct or script or module:
-        named = run if direct and run and not isinstance(run, RunRecord) else script
-        program = program_of(named, module, args, cwd, fail_pattern, check, [python])
-    elif args or cwd or fail_pattern or check:
-        given = listed(("arguments", *map(option, ("cwd", "fail_pattern", "check"))), "and")
-        raise LabError(f"{given} need the script too: pass {option('script')}")
-    request = Request(program, python, device, timeout, slow, seconds, yes)
-    if direct:
-        return request.from_start(env)
-    if env:
-        raise LabError("env applies only to a script; a run has its own variables")
-    loaded = load(run)
-    if (picked := pick(loaded, finding, or_slowest=True)).case.is_script:
-        return request.from_result(loaded, picked, allow_env)
-    with (
-        logged(),
-        subject(
-            loaded,
-            finding=finding,
-            python=python,
-            device=device,
-            allow_env=allow_env,
-            or_slowest=True,
-            starts=STARTS,
-        ) as s,
-    ):
-        others, refused = s.others()
-        found = search(s.pool, s.machine, s.result, others=others, timeout=timeout)
-    found = replace(found, notes=(*s.notes, *refused, *found.notes))
-    return Workarounds(**vars(found), _python=find_python(python), _program=program)
+    request = WorkaroundRequest(
+        script=script,
+        module=module,
+        args=args,
+        cwd=cwd,
+        fail_pattern=fail_pattern,
+        check=check,
+        python=python,
+        env=env,
+        device=device,
+        timeout=timeout,
+        yes=yes,
+        finding=finding,
+        allow_env=allow_env,
+        slow=slow,
+        seconds=parse_seconds("seconds", seconds),
+    )
+    if not isinstance(run, RunRecord) and (not run or is_program(run, [python])):
+        if run and script:
+            raise LabError(f"give one script, not both {run} and {script}")
+        with log_steps(_SECONDS_USED):
+            switches = search_for_program(replace(request, script=run or script), usual_asker())
+        return ProgramWorkarounds(**vars(switches))
+
+    program, loaded = request.program_beside_run(), load(run)
+    result = pick_finding(loaded, finding, or_slowest=True)
+    if result.case.is_script:
+        swept = loaded._swept if isinstance(loaded, ProgramSweep) else None
+        with log_steps(_SECONDS_USED):
+            switches = search_from_result(request, program, loaded, result, swept, usual_asker())
+        return ProgramWorkarounds(**vars(switches))
+
+    with log_ticks():
+        search = search_for_call(request, loaded)
+    return Workarounds(**vars(search), _python=find_python(python), _program=program)
+
+
+def search_program(
+    runner: ProgramRunner, case: Case, slow: bool, options: Options, seconds: float
+) -> ProgramWorkarounds:
+    """Do what `workaround` does for a program, for a caller that has its session open."""
+    return ProgramWorkarounds(**vars(search_switches(runner, case, slow, options, seconds)))

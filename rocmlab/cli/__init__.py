@@ -1,1 +1,1 @@
-"""The commands: parse, call, print."""
+"""The commands. Each parses its words, calls the file of the same name in `api`, and prints."""

@@ -5,8 +5,8 @@ from typing import Annotated, Optional
 
 import typer
 
-from rocmlab.cli import completing
-from rocmlab.cli.options import Json, WithLog, log_source
+from rocmlab.cli import options
+from rocmlab.cli.parsing import LogCommand, log_source
 from rocmlab.model.errors import LabError
 
 
@@ -18,12 +18,12 @@ def diagnose(
             metavar="FILE", help="A log, plain or compressed, or a notebook. - is standard input."
         ),
     ] = None,
-    as_json: Json = False,
+    as_json: options.Json = False,
     shell: Annotated[
         Optional[str],
         typer.Option(
             help="Write commands for bash, powershell or cmd. Default: the log's.",
-            autocompletion=completing.among("bash", "powershell", "cmd"),
+            autocompletion=options.complete_from("bash", "powershell", "cmd"),
         ),
     ] = None,
     example: Annotated[
@@ -31,7 +31,7 @@ def diagnose(
         typer.Option(
             metavar="NAME",
             help="Diagnose an example log, such as status-only.",
-            autocompletion=completing.logs,
+            autocompletion=options.complete_example_log,
         ),
     ] = None,
 ) -> None:
@@ -52,4 +52,4 @@ def diagnose(
 
 
 def register(app: typer.Typer) -> None:
-    app.command(cls=WithLog)(diagnose)
+    app.command(cls=LogCommand)(diagnose)

@@ -5,8 +5,7 @@ from typing import Annotated, Optional
 
 import typer
 
-from rocmlab.cli import completing
-from rocmlab.cli.options import Device, Json, Python
+from rocmlab.cli import options
 from rocmlab.cli.printing import explain, leave, say
 from rocmlab.cli.table import Column, print_table
 
@@ -21,12 +20,12 @@ TONES = {
 
 
 def doctor(
-    python: Python = None,
-    device: Device = None,
+    python: options.Python = None,
+    device: options.Device = None,
     timeout: Annotated[
         float, typer.Option(metavar="S", help="Seconds that the import of torch, or one run, may take.")
-    ] = 120,
-    as_json: Json = False,
+    ] = options.TIMEOUT_S,
+    as_json: options.Json = False,
 ) -> None:
     """Check an installation; for an operator that fails, give the cause and a proven workaround."""
     from rocmlab.api import doctor as api
@@ -52,10 +51,10 @@ def probe(
         typer.Argument(
             metavar="NAME",
             help="hiprtc, thrust or cmake.",
-            autocompletion=completing.among("hiprtc", "thrust", "cmake"),
+            autocompletion=options.complete_from("hiprtc", "thrust", "cmake"),
         ),
     ],
-    python: Python = None,
+    python: options.Python = None,
     gfx: Annotated[
         Optional[str], typer.Option(help="hiprtc: a target or a GPU's name. Default: this GPU, else gfx1200.")
     ] = None,
@@ -67,7 +66,7 @@ def probe(
         Optional[str],
         typer.Option(metavar="FOLDER", help="hiprtc: if it lacks C++ headers, write rocmlab's own there."),
     ] = None,
-    as_json: Json = False,
+    as_json: options.Json = False,
 ) -> None:
     """Check one build tool, and reproduce its known failure and remedy in a scratch folder."""
     from rocmlab.api import doctor as api

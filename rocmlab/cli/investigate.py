@@ -6,8 +6,10 @@ from typing import Annotated, Optional
 
 import typer
 
-from rocmlab.cli import completing, options
+from rocmlab.cli import options
+from rocmlab.cli.parsing import ProgramCommand, script_arguments
 from rocmlab.cli.printing import leave, say
+from rocmlab.model import defaults
 from rocmlab.model.errors import LabError
 
 
@@ -27,10 +29,12 @@ def investigate(
     slow: Annotated[bool, typer.Option("--slow", help="It works: find where its time goes.")] = False,
     calls: options.Calls = None,
     seconds: options.Seconds = None,
-    timeout: options.CallTimeout = 120,
+    timeout: options.CallTimeout = options.TIMEOUT_S,
     device: Annotated[
         Optional[str],
-        typer.Option(help="cuda:N shows it only that GPU, and cpu none.", autocompletion=completing.devices),
+        typer.Option(
+            help="cuda:N shows it only that GPU, and cpu none.", autocompletion=options.complete_device
+        ),
     ] = None,
     env: options.OneEnv = None,
     finding: Annotated[
@@ -38,8 +42,10 @@ def investigate(
     ] = 0,
     search_seconds: Annotated[
         float, typer.Option(metavar="S", help="Seconds for the search over switches, if it comes to that.")
-    ] = 300,
-    shrink_seconds: Annotated[float, typer.Option(metavar="S", help="Seconds to shrink the call for.")] = 15,
+    ] = int(defaults.INVESTIGATE_SEARCH_S),
+    shrink_seconds: Annotated[float, typer.Option(metavar="S", help="Seconds to shrink the call for.")] = int(
+        defaults.INVESTIGATE_SHRINK_S
+    ),
     module: options.Module = None,
     cwd: options.Cwd = None,
     fail_pattern: options.FailPattern = None,
@@ -51,7 +57,7 @@ def investigate(
     from rocmlab.investigation.investigate.request import InvestigateRequest
 
     words = list(words or ())
-    args = options.arguments(context, words)
+    args = script_arguments(context, words)
     if words[1:]:
         raise LabError("investigate takes one script; its arguments go after --")
     request = InvestigateRequest(
@@ -75,12 +81,12 @@ def investigate(
         shrink_seconds=shrink_seconds,
         yes=yes,
     )
-    found = run_in_foreground(request)
-    say(json.dumps(found.to_dict(), indent=2) if as_json else repr(found))
-    if found.outcome == "slow":
+    investigation = run_in_foreground(request)
+    say(json.dumps(investigation.to_dict(), indent=2) if as_json else repr(investigation))
+    if investigation.outcome == "slow":
         raise typer.Exit(1)
-    leave(found.standing, "serious")
+    leave(investigation.standing, "serious")
 
 
 def register(app: typer.Typer) -> None:
-    app.command(cls=options.WithArguments)(investigate)
+    app.command(cls=ProgramCommand)(investigate)

@@ -17,7 +17,7 @@ HELP = """From a PyTorch failure on an AMD GPU to its cause, a proven workaround
 Exit status: 0 nothing found, 1 a finding, 2 the command could not do its job, or the run is incomplete."""
 
 
-def _spare_execution_policy(arguments: list[str]) -> None:
+def _refuse_completion_in_powershell(arguments: list[str]) -> None:
     if sys.platform == "win32" and arguments[:1] == ["--install-completion"]:
         raise LabError(
             "in PowerShell that would also set your execution policy to Unrestricted; "
@@ -33,7 +33,7 @@ def _print_version(asked: bool) -> None:
         sys.exit(0)
 
 
-def _around_each(
+def _before_each_command(
     context: typer.Context,
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
@@ -51,8 +51,9 @@ def _around_each(
 
 
 def build() -> typer.Typer:
+    """Return the application, with the commands of every module here."""
     app = typer.Typer(help=HELP, pretty_exceptions_enable=False)
-    app.callback()(_around_each)
+    app.callback()(_before_each_command)
     for module in pkgutil.iter_modules(cli.__path__):
         register = getattr(import_module(f"{cli.__name__}.{module.name}"), "register", None)
         if register:
@@ -60,19 +61,21 @@ def build() -> typer.Typer:
     return app
 
 
-def _refuse(reason: str) -> NoReturn:
+def _exit_with_error(reason: str) -> NoReturn:
     print("rocmlab:", " ".join(reason.split()), file=sys.stderr)
     sys.exit(2)
 
 
-def _usage(error: Any) -> str:
-    said: str = error.format_message()
-    names = getattr(getattr(getattr(error, "ctx", None), "command", None), "commands", None)
-    return f"{said} Choose from {', '.join(names)}." if names and "command" in said else said
+def _usage_message(error: Any) -> str:
+    """Return a usage error's message. That of an unknown command also lists the commands."""
+    message: str = error.format_message()
+    group = getattr(getattr(error, "ctx", None), "command", None)
+    names = getattr(group, "commands", None)
+    return f"{message} Choose from {', '.join(names)}." if names and "command" in message else message
 
 
-class _Pipe(io.FileIO):
-    """A reader that goes away, as `head` does, changes neither the work nor its exit status."""
+class _ForgivingPipe(io.FileIO):
+    """A pipe whose reader may go away, as `head` does, and change neither the work nor its exit status."""
 
     def write(self, data: Any) -> int:
         try:
@@ -83,28 +86,31 @@ class _Pipe(io.FileIO):
             return len(data)
 
 
-def _prepared(stream: TextIO) -> TextIO:
+def _safe_stream(stream: TextIO) -> TextIO:
+    """Return the stream in a form that neither a closed pipe nor an unprintable character can break."""
     if not isinstance(stream, io.TextIOWrapper):
         return stream
     if not stream.isatty() and not stream.seekable():
-        pipe = io.BufferedWriter(_Pipe(stream.fileno(), "w", closefd=False))
+        pipe = io.BufferedWriter(_ForgivingPipe(stream.fileno(), "w", closefd=False))
         stream = io.TextIOWrapper(pipe, stream.encoding, line_buffering=True)
     stream.reconfigure(errors="backslashreplace")  # a redirected Windows console is not UTF-8
     return stream
 
 
 def main() -> NoReturn:
-    sys.stdout, sys.stderr = _prepared(sys.stdout), _prepared(sys.stderr)
+    """Run the command line. Any error is printed as one line, with exit status 2."""
+    sys.stdout, sys.stderr = _safe_stream(sys.stdout), _safe_stream(sys.stderr)
     try:
         _print_version(sys.argv[1:] == ["--version"])  # without loading every command
-        _spare_execution_policy(sys.argv[1:])
+        _refuse_completion_in_powershell(sys.argv[1:])
         status = build()(sys.argv[1:] or ["--help"], prog_name="rocmlab", standalone_mode=False)
     except LabError as error:
-        _refuse(str(error))
+        _exit_with_error(str(error))
     except OSError as error:
-        _refuse(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+        _exit_with_error(f"{error.filename}: {error.strerror}" if error.filename else str(error))
     except Exception as error:
         # The class of usage errors is click's or typer's own copy of it, depending on the release.
-        usage = hasattr(error, "format_message")
-        _refuse(_usage(error) if usage else f"internal error, please report it: {error!r}")
+        if hasattr(error, "format_message"):
+            _exit_with_error(_usage_message(error))
+        _exit_with_error(f"internal error, please report it: {error!r}")
     sys.exit(status or 0)

@@ -1,19 +1,64 @@
-"""Options that several commands share."""
+"""The options that several commands share, what the Tab key offers for them, and each operator's own."""
 
-import os
-import sys
+from collections.abc import Callable, Iterable
+from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import Annotated, Any, BinaryIO, Optional, Union
+from typing import Annotated, Any, Optional
 
 import typer
-from typer.core import TyperCommand
 
-from rocmlab.cli import completing
-from rocmlab.model.errors import LabError
-from rocmlab.model.state import parse_fail_on
-from rocmlab.model.words import printable
+from rocmlab.cli.parsing import LogCommand, ProgramCommand, script_arguments
+from rocmlab.cli.parsing import log_source as log_source  # FORWARD
+from rocmlab.model import defaults
+from rocmlab.model.axes import Axis
+from rocmlab.model.case import format_value
+from rocmlab.model.resources import DATA, NOTEBOOKS
+from rocmlab.model.status import parse_fail_on
+from rocmlab.ops.core.spec import Operator
 
-_SHOWN = 60  # characters of a text that was given as a file
+TIMEOUT_S = int(defaults.TIMEOUT_S)  # a whole number, as the help should print it
+
+
+def complete_from(*words: str) -> Callable[[], list[str]]:
+    """Return a completer of these words.
+
+    typer keeps those that begin as typed; if none does, the shell offers files.
+    """
+    return lambda: list(words)
+
+
+def complete_list_from(*words: str) -> Callable[[str], list[str]]:
+    """Return a completer for the last word of a comma list."""
+
+    def complete(incomplete: str) -> list[str]:
+        *earlier, _ = incomplete.split(",")
+        return [",".join((*earlier, word)) for word in words if word not in earlier]
+
+    return complete
+
+
+complete_device = complete_from("cpu", "cuda")
+
+
+def complete_notebook() -> list[str]:
+    return sorted(path.stem for path in NOTEBOOKS.glob("*.ipynb"))
+
+
+def complete_example_log() -> list[str]:
+    return sorted(path.stem for path in (DATA / "examples").glob("*.log"))
+
+
+def complete_variable() -> list[str]:
+    from rocmlab.knowledge.variables import variables
+
+    return list(variables())
+
+
+def complete_switch() -> list[str]:
+    from rocmlab.knowledge.switches import switches
+
+    return list(switches())
+
 
 Python = Annotated[
     Optional[str],
@@ -25,7 +70,7 @@ Device = Annotated[
     Optional[str],
     typer.Option(
         help="cpu, cuda or cuda:N. Default: the GPUs of one model, else the CPU.",
-        autocompletion=completing.devices,
+        autocompletion=complete_device,
     ),
 ]
 Timeout = Annotated[float, typer.Option(metavar="S", help="Seconds that one case may take.")]
@@ -43,7 +88,7 @@ Env = Annotated[
     typer.Option(
         metavar="NAME=0,1,unset",
         help=r"A variable to toggle. \, is a comma.",
-        autocompletion=completing.variables,
+        autocompletion=complete_variable,
     ),
 ]
 Resume = Annotated[bool, typer.Option("--resume", help="Continue the run file of this same command.")]
@@ -53,12 +98,12 @@ FailOn = Annotated[
         metavar="any|serious",
         callback=parse_fail_on,
         help="Which findings make it exit 1.",
-        autocompletion=completing.among("any", "serious"),
+        autocompletion=complete_from("any", "serious"),
     ),
 ]
 Redact = Annotated[bool, typer.Option(help="Remove names, home paths, serials and tokens.")]
 
-# Of the user's own program.
+# The options of the user's own program.
 _PROGRAM = "For a script"
 Module = Annotated[
     Optional[str],
@@ -71,16 +116,14 @@ CallTimeout = Annotated[
 ]
 OneEnv = Annotated[
     Optional[list[str]],
-    typer.Option(
-        metavar="NAME=VALUE", help="A variable for the script.", autocompletion=completing.variables
-    ),
+    typer.Option(metavar="NAME=VALUE", help="A variable for the script.", autocompletion=complete_variable),
 ]
 Switch = Annotated[
     Optional[list[str]],
     typer.Option(
         metavar="NAME=A,B",
         help="A switch to toggle; `rocmlab switches` lists them.",
-        autocompletion=completing.switches,
+        autocompletion=complete_switch,
         rich_help_panel=_PROGRAM,
     ),
 ]
@@ -114,62 +157,47 @@ Check = Annotated[
 ]
 
 
-class WithLog(TyperCommand):
-    """Keeps the words of a message that was typed in the file's place, for `log_source` to refuse."""
+def add_operator_commands(
+    app: typer.Typer, function: Callable[..., None], ops: Iterable[Operator], **group_options: Any
+) -> typer.Typer:
+    """Add a group named after `function`, with a command for each operator, and return the group.
 
-    allow_extra_args = True
+    `function` takes the operator's name, the axes that were given, and then options of its own.
+    """
+    group = typer.Typer(**{"help": function.__doc__, "subcommand_metavar": "OP", **group_options})
+    for op in ops:
+        group.command(op.name, help=f"{op.title}.")(_operator_command(function, op))
+    app.add_typer(group, name=function.__name__)
+    return group
 
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        # A message's flags are not ours.
-        message = len(args) > 1 and not any(word.startswith("-") for word in args[:2])
-        return super().parse_args(ctx, ["--", *args] if message else args)
+
+def _operator_command(function: Callable[..., None], op: Operator) -> Callable[..., None]:
+    """Return a command with the options of `function`, and one more for each of the operator's axes."""
+
+    def command(**options: Any) -> None:
+        axes = {axis.name: values for axis in op.axes if (values := options.pop(axis.name))}
+        function(op.name, axes, **options)
+
+    own_options = list(signature(function).parameters.values())[2:]
+    parameters = [*own_options, *map(_axis_option, op.axes)]
+    command.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return command
 
 
-def _log_file(command: str, words: list[str]) -> Path:
-    from rocmlab.api.sources import named_file
-
-    text = " ".join(words)
-    path, first = named_file(text), named_file(words[0])
-    if path and len(words) == 1:
-        return path
-    if path and os.path.exists(path):  # noqa: PTH110  Path raises for a name that is too long
-        raise LabError(f'put a name with spaces in quotes: "{text}"')
-    if len(words) > 1 and (words[0] == "-" or (first and os.path.isfile(first))):  # noqa: PTH113
-        raise LabError(f"name one log at a time; {words[1]} is one too many")
-    shown = printable(text if len(text) <= _SHOWN else f"{text[:_SHOWN]}...")
-    why = f"{shown}: No such file" if text.isidentifier() or path else f'"{shown}" as the name of a file'
-    end = "Ctrl-Z and Enter" if sys.platform == "win32" else "Ctrl-D"
-    raise LabError(
-        f"cannot read {why}. To pass text, use standard input: pipe it into `{command} -`, "
-        f"or run that, paste the text, and press {end} on a new line"
+def _axis_option(axis: Axis) -> Parameter:
+    choices = [format_value(choice) for choice in axis.choices]
+    option = typer.Option(
+        help=f"{axis.help} One or more of: {', '.join(choices)}." if choices else axis.help,
+        metavar="LIST",
+        autocompletion=complete_list_from(*choices),
+        show_default=False if axis.default is None else format_value(axis.default),
+        rich_help_panel="More settings" if axis.advanced else "Settings (comma lists; repeatable)",
     )
+    annotation = Annotated[Optional[list[str]], option]
+    return Parameter(axis.name, Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
-def log_source(context: typer.Context, file: Optional[str]) -> Union[BinaryIO, Path, None]:
-    """- is standard input. No progress is drawn over a log that is being pasted there."""
-    if file is None:
-        return None
-    if file != "-" or context.args:
-        return _log_file(context.command_path, [file, *context.args])
-    if sys.stdin.isatty():
-        from rocmlab.engine.last_line import terminal_lent
-
-        context.with_resource(terminal_lent())
-    return sys.stdin.buffer
-
-
-class WithArguments(TyperCommand):
-    """Keeps what follows `--` apart, for `arguments`. click would mix it with the other words."""
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        at = args.index("--") if "--" in args else len(args)
-        ctx.meta["arguments"] = args[at + 1 :]
-        return super().parse_args(ctx, args[:at])
-
-
-def arguments(context: typer.Context, words: list[str]) -> list[str]:
-    """The script's. Where no word came before `--`, the first after it is moved to `words`."""
-    after: list[str] = context.meta["arguments"]
-    if after and not words and not context.params.get("module"):
-        words.append(after.pop(0))
-    return after
+WithLog = LogCommand  # FORWARD
+WithArguments = ProgramCommand  # FORWARD
+arguments = script_arguments  # FORWARD

@@ -5,7 +5,8 @@ from typing import Annotated, Optional
 
 import typer
 
-from rocmlab.cli import completing, options
+from rocmlab.cli import options
+from rocmlab.cli.parsing import LogCommand, log_source
 from rocmlab.cli.printing import leave, say
 from rocmlab.cli.ranking import print_ranking
 from rocmlab.model.codec import encode
@@ -30,10 +31,10 @@ def replay(
         Optional[str],
         typer.Option(
             help="cpu, cuda or cuda:N. Default: the first GPU, else the CPU.",
-            autocompletion=completing.devices,
+            autocompletion=options.complete_device,
         ),
     ] = None,
-    timeout: options.Timeout = 120,
+    timeout: options.Timeout = options.TIMEOUT_S,
     timing: options.Timing = True,
     fail_on: options.FailOn = "any",
 ) -> None:
@@ -44,7 +45,7 @@ def replay(
     from rocmlab.views.replay import Listing
 
     found = replay(
-        options.log_source(context, file),
+        log_source(context, file),
         example=example,
         list_only=list_only,
         python=python,
@@ -78,4 +79,4 @@ def replay(
 
 
 def register(app: typer.Typer) -> None:
-    app.command(cls=options.WithLog)(replay)
+    app.command(cls=LogCommand)(replay)

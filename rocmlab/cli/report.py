@@ -1,26 +1,32 @@
 """`rocmlab report`."""
 
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 
-from rocmlab.cli import completing, options
+from rocmlab.cli import options
 from rocmlab.cli.printing import leave, say
 
 
-def _notebook(path: Path, out: Path, redact: bool, fail_on: str) -> NoReturn:
+def _export_notebook(path: Path, out: Path, redact: bool, fail_on: str) -> NoReturn:
+    """Write a saved notebook as a page, and exit with the status of what it holds."""
     from rocmlab.engine.outputs import expanded
     from rocmlab.model.state import parse_fail_on
-    from rocmlab.share import export_summary as lead
+    from rocmlab.share import export_summary
     from rocmlab.share.notebook_file import export_saved
 
     fail_on = parse_fail_on(fail_on)
     entries = export_saved(expanded(path), out, redact)
     say(
-        "\n".join((*lead.lines(entries), f"Wrote {out}, from the notebook as it was saved; nothing was run."))
+        "\n".join(
+            (
+                *export_summary.lines(entries),
+                f"Wrote {out}, from the notebook as it was saved; nothing was run.",
+            )
+        )
     )
-    leave(lead.standing(entries), fail_on)
+    leave(export_summary.standing(entries), fail_on)
 
 
 def report(
@@ -30,7 +36,8 @@ def report(
     form: Annotated[
         str,
         typer.Option(
-            help=".md: the issue form, pytorch or rocm.", autocompletion=completing.among("pytorch", "rocm")
+            help=".md: the issue form, pytorch or rocm.",
+            autocompletion=options.complete_from("pytorch", "rocm"),
         ),
     ] = "pytorch",
     finding: options.Finding = 0,
@@ -42,35 +49,31 @@ def report(
     overwrite: options.Overwrite = False,
 ) -> None:
     """Write a run as one offline page, an issue ready to file, or JUnit XML; or a notebook as a page."""
-    from rocmlab.api import reports
-    from rocmlab.api.sweeps import load
+    from rocmlab.api import report as api
+    from rocmlab.api.load import load
     from rocmlab.engine import outputs
+    from rocmlab.share.reports import is_notebook
     from rocmlab.views.run import machine_lines
     from rocmlab.views.summary import verdict
 
     outputs.checked_report(out, overwrite)
-    if reports.is_notebook(run):
-        _notebook(run, out, redact, fail_on)
+    if is_notebook(run):
+        _export_notebook(run, out, redact, fail_on)
     loaded = load(run)
-    issue = {
-        "form": form,
-        "finding": finding,
-        "rerun": rerun,
-        "python": python,
-        "device": device,
-        "allow_env": allow_env,
-    }
-    reports.report(
-        loaded,
-        out,
-        redact=redact,
-        fail_on=fail_on,
-        overwrite=overwrite,
-        **(issue if out.suffix.lower() == ".md" else {}),
-    )
-    lead = verdict(loaded)
-    notes = (note for note in loaded.notes if not lead.startswith(note))
-    say("\n".join((lead, *notes, *machine_lines(loaded), f"Wrote {out}")))
+    issue: dict[str, Any] = {}
+    if out.suffix.lower() == ".md":
+        issue = {
+            "form": form,
+            "finding": finding,
+            "rerun": rerun,
+            "python": python,
+            "device": device,
+            "allow_env": allow_env,
+        }
+    api.report(loaded, out, redact=redact, fail_on=fail_on, overwrite=overwrite, **issue)
+    headline = verdict(loaded)
+    notes = (note for note in loaded.notes if not headline.startswith(note))
+    say("\n".join((headline, *notes, *machine_lines(loaded), f"Wrote {out}")))
     leave(loaded.standing, fail_on)
 
 

@@ -5,8 +5,7 @@ from typing import Annotated, Any, Optional
 import typer
 from typer.core import TyperGroup
 
-from rocmlab.cli import completing, options
-from rocmlab.cli.axes import add_for_each
+from rocmlab.cli import options
 from rocmlab.cli.printing import finish, name_interrupted
 from rocmlab.ops import operators
 
@@ -22,19 +21,31 @@ def run(
     resume: options.Resume = False,
     python: options.Python = None,
     device: options.Device = None,
-    timeout: options.Timeout = 120,
+    timeout: options.Timeout = options.TIMEOUT_S,
     timing: options.Timing = True,
     ray: Annotated[Optional[str], typer.Option(metavar="ADDRESS", help="Run on this Ray cluster.")] = None,
     each_kind: Annotated[bool, typer.Option("--each-kind", help="Repeat it on each kind of GPU.")] = False,
     fail_on: options.FailOn = "any",
 ) -> None:
     """Check and time an operator in every combination of its settings."""
-    from rocmlab.api import sweeps
+    from rocmlab.api import run as api
 
     name_interrupted(out if resume else None)
-    where: dict[str, Any] = {"python": python, "device": device, "ray": ray, "each_kind": each_kind}
-    saving: dict[str, Any] = {"out": out, "overwrite": overwrite, "resume": resume}
-    finish(sweeps.run(op, env=env, timing=timing, timeout=timeout, **where, **saving, **axes), fail_on)
+    swept = api.run(
+        op,
+        env=env,
+        python=python,
+        device=device,
+        timing=timing,
+        timeout=timeout,
+        out=out,
+        overwrite=overwrite,
+        resume=resume,
+        ray=ray,
+        each_kind=each_kind,
+        **axes,
+    )
+    finish(swept, fail_on)
 
 
 def script(
@@ -62,43 +73,59 @@ def script(
     device: Annotated[
         Optional[str],
         typer.Option(
-            help="cpu hides every GPU, and cuda:N all but that one.", autocompletion=completing.devices
+            help="cpu hides every GPU, and cuda:N all but that one.", autocompletion=options.complete_device
         ),
     ] = None,
-    timeout: Annotated[float, typer.Option(metavar="S", help="Seconds that one run may take.")] = 120,
+    timeout: Annotated[
+        float, typer.Option(metavar="S", help="Seconds that one run may take.")
+    ] = options.TIMEOUT_S,
     timing: options.Timing = True,
     fail_on: options.FailOn = "any",
 ) -> None:
     """Your own program, such as train.py or -m MODULE, under each setting of variables and switches."""
-    from rocmlab.api import sweeps
+    from rocmlab.api import run as api
 
     args = list(words or ())
     name_interrupted(out if resume else None)
-    what: dict[str, Any] = {"module": module, "cwd": cwd, "fail_pattern": fail_pattern, "check": check}
-    how: dict[str, Any] = {
-        "env": env,
-        "switches": switch,
-        "repeat": repeat,
-        "timing": timing,
-        "timeout": timeout,
-        "yes": yes,
-    }
-    saving: dict[str, Any] = {"out": out, "overwrite": overwrite, "resume": resume}
-    first = args.pop(0) if args and not module else ""
-    finish(sweeps.run(first, args=args, python=python, device=device, **what, **how, **saving), fail_on)
+    program = args.pop(0) if args and not module else ""
+    swept = api.run(
+        program,
+        module=module,
+        args=args,
+        cwd=cwd,
+        fail_pattern=fail_pattern,
+        check=check,
+        python=python,
+        env=env,
+        device=device,
+        timeout=timeout,
+        yes=yes,
+        switches=switch,
+        repeat=repeat,
+        timing=timing,
+        out=out,
+        overwrite=overwrite,
+        resume=resume,
+    )
+    finish(swept, fail_on)
 
 
-class _OrScript(TyperGroup):
-    """Whatever is no operator is a program."""
+def _refuse_misspelt_operator(args: list[str]) -> None:
+    """Name a misspelt operator now, before its axes are refused as unknown options of a script."""
+    from rocmlab.investigation.sweeps import is_operator
+
+    words = [part for word in args for part in word.split("=", 1)]
+    pythons = [value for flag, value in zip(words, words[1:]) if flag == "--python"]
+    is_operator(args[0], pythons)
+
+
+class _OperatorOrScript(TyperGroup):
+    """The group of `rocmlab run`, in which a first word that is no operator names a program."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         if args and args[0] not in (*self.commands, "--help"):
             if "--help" not in args and not args[0].startswith("-") and not ctx.resilient_parsing:
-                from rocmlab.api.sweeps import is_operator
-
-                # A misspelt operator is named now, before its axes are refused as a script's options.
-                words = [part for word in args for part in word.split("=", 1)]
-                is_operator(args[0], [value for flag, value in zip(words, words[1:]) if flag == "--python"])
+                _refuse_misspelt_operator(args)
             args = [_SCRIPT, *args]
         return super().parse_args(ctx, args)
 
@@ -109,5 +136,7 @@ class _OrScript(TyperGroup):
 def register(app: typer.Typer) -> None:
     ops = (op for op in operators().values() if op.listed)
     about = "Check and time an operator, or your own script, in every combination of some settings."
-    group = add_for_each(app, run, ops, cls=_OrScript, help=about, subcommand_metavar="OP | SCRIPT")
+    group = options.add_operator_commands(
+        app, run, ops, cls=_OperatorOrScript, help=about, subcommand_metavar="OP | SCRIPT"
+    )
     group.command(_SCRIPT)(script)

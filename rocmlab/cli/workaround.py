@@ -2,13 +2,15 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Any, Optional
+from typing import Annotated, Optional
 
 import typer
 
 from rocmlab.cli import options
+from rocmlab.cli.parsing import ProgramCommand, script_arguments
 from rocmlab.cli.printing import explain, say
 from rocmlab.cli.table import Column, print_table
+from rocmlab.model import defaults
 from rocmlab.model.errors import LabError
 
 _CLUE = " It only hides a fault."
@@ -24,7 +26,7 @@ def workaround(
     as_json: options.Json = False,
     python: options.Python = None,
     device: options.Device = None,
-    timeout: options.Timeout = 120,
+    timeout: options.Timeout = options.TIMEOUT_S,
     allow_env: options.AllowEnv = False,
     launcher: Annotated[
         Optional[Path],
@@ -39,7 +41,7 @@ def workaround(
     ] = False,
     seconds: Annotated[
         float, typer.Option(metavar="S", help="Seconds to search a script's switches for.")
-    ] = 600,
+    ] = int(defaults.WORKAROUND_S),
     env: options.OneEnv = None,
     out: Annotated[
         Optional[Path], typer.Option(metavar="RUN", help="Save a script's trials as a run file.")
@@ -52,43 +54,60 @@ def workaround(
 ) -> None:
     """Find what avoids a finding or mends a script; or, where nothing fails, what speeds it up."""
     from rocmlab.api import workaround as api
-    from rocmlab.api.mending import Mended
     from rocmlab.engine.saving import Output
     from rocmlab.investigation.program.fixed_py import require_place
 
     words = list(words or ())
-    args = options.arguments(context, words)
+    args = script_arguments(context, words)
     if words[1:] or not (words or module or script):
         raise LabError("workaround takes one run file or one script; a script's arguments go after --")
     output = context.with_resource(Output(out, overwrite))
     if launcher:
         require_place(launcher, script or "".join(words), overwrite)
-    what: dict[str, Any] = {"script": script, "module": module, "args": args, "cwd": cwd, "env": env}
-    fails: dict[str, Any] = {"fail_pattern": fail_pattern, "check": check, "slow": slow, "seconds": seconds}
-    where: dict[str, Any] = {"python": python, "device": device, "timeout": timeout, "allow_env": allow_env}
-    found = api.workaround("".join(words), finding=finding, yes=yes, **what, **fails, **where)
-    offered = found.workarounds or getattr(found, "clues", ())
+    search = api.workaround(
+        "".join(words),
+        script=script,
+        module=module,
+        args=args,
+        cwd=cwd,
+        fail_pattern=fail_pattern,
+        check=check,
+        python=python,
+        env=env,
+        device=device,
+        timeout=timeout,
+        yes=yes,
+        finding=finding,
+        allow_env=allow_env,
+        slow=slow,
+        seconds=seconds,
+    )
+    has_offer = bool(search.workarounds or search.clues)
     written = None
     try:
-        written = found.launcher(launcher, overwrite=overwrite) if launcher and offered else None
-    finally:  # the search may have taken long
-        extra = {"launcher": {"path": str(written.path), "lines": written.lines}} if written else {}
-        say(
-            json.dumps({**found.to_dict(), **extra}, indent=2) if as_json else f"{found.machine}\n\n{found!r}"
-        )
+        if launcher and has_offer:
+            written = search.launcher(launcher, overwrite=overwrite)
+    finally:  # the search may have taken long, so it is printed even if the launcher cannot be written
+        if as_json:
+            launcher_keys = (
+                {"launcher": {"path": str(written.path), "lines": written.lines}} if written else {}
+            )
+            say(json.dumps({**search.to_dict(), **launcher_keys}, indent=2))
+        else:
+            say(f"{search.machine}\n\n{search!r}")
     if written and not as_json:
         say(f"\n{written!r}")
     elif launcher and not written:
         say(f"\n{launcher} was not written, since nothing was proven.", err=True)
-    elif offered and not as_json:
+    elif has_offer and not as_json:
         say(
             "\nWith --launcher fixed.py it writes a file that applies this, and leaves your program as it is."
         )
-    if out and isinstance(found, Mended):
-        output.save(found.run)
+    if out and isinstance(search, api.ProgramWorkarounds):
+        output.save(search.run)
     elif out:
         say(f"{out} was not written: only a script's trials are saved.", err=True)
-    raise typer.Exit(1 if found.finding else 0)
+    raise typer.Exit(1 if search.finding else 0)
 
 
 def switches() -> None:
@@ -116,5 +135,5 @@ def switches() -> None:
 
 
 def register(app: typer.Typer) -> None:
-    app.command(cls=options.WithArguments)(workaround)
+    app.command(cls=ProgramCommand)(workaround)
     app.command()(switches)

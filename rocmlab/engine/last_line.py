@@ -21,17 +21,20 @@ MARGIN = 4  # room for the ^C that a terminal echoes: a line that has wrapped ca
 
 
 class LastLine:
+    """The line of progress at the foot of a terminal. Any thread may draw it or write past it."""
+
     def __init__(self, terminal: TextIO) -> None:
         self.terminal = terminal
         self._lock = threading.RLock()
-        self._cells = 0  # that it covers now
-        self._tasks = activity.stack()
-        self._unended: str | None = None  # what was being done when other output stopped in mid-line
+        self._cells = 0  # how many it covers now
+        self._activities = activity.stack()
+        self._unended_during: str | None = None  # the activity during which output stopped in mid-line
         self._quiet_from = 0.0
         self._lent = False
 
     @property
     def width(self) -> int:
+        """The number of cells that the line may cover."""
         with suppress(OSError, ValueError):
             return max(1, (os.get_terminal_size(self.terminal.fileno()).columns or 80) - MARGIN)
         return 80 - MARGIN
@@ -42,16 +45,19 @@ class LastLine:
             self.terminal.flush()
 
     def _doing(self) -> str:
-        return "".join(task.doing for task in self._tasks[-1:])
+        return "".join(current.doing for current in self._activities[-1:])
 
     def show(self, line: str, cells: int) -> None:
-        """An unended line, such as a program's prompt or its own bar, stays until the next task."""
+        """Draw `line`, which is `cells` wide, unless other output has just been written.
+
+        An unended line, such as a program's prompt or its own bar, is left alone until the next activity.
+        """
         with self._lock:
-            if self._lent or time.monotonic() < self._quiet_from or self._unended == self._doing():
+            if self._lent or time.monotonic() < self._quiet_from or self._unended_during == self._doing():
                 return
-            start = "\r" if self._unended is None else "\n"
+            start = "\r" if self._unended_during is None else "\n"
             self._write(start + line + " " * (min(self._cells, self.width) - cells))
-            self._cells, self._unended = max(cells, self._cells), None
+            self._cells, self._unended_during = max(cells, self._cells), None
 
     def erase(self) -> None:
         with self._lock:
@@ -60,7 +66,10 @@ class LastLine:
             self._cells = 0
 
     def let_through(self, stream: IO[Any], data: Any) -> int:
-        """A pipe too may end on this terminal, as with `| grep`."""
+        """Erase the line, write other output to `stream`, and return how much was written.
+
+        It is erased for a pipe too, which may end on this terminal, as with `| grep`.
+        """
         with self._lock:
             if data:
                 self.erase()
@@ -69,11 +78,12 @@ class LastLine:
             if data:
                 self._quiet_from = time.monotonic() + QUIET_S
                 if stream.isatty():
-                    self._unended = None if data[-1:] in ("\n", b"\n") else self._doing()
+                    self._unended_during = None if data[-1:] in ("\n", b"\n") else self._doing()
             return count
 
     @contextmanager
     def lent(self) -> Iterator[None]:
+        """Erase the line, and draw nothing until the block ends."""
         with self._lock:
             self.erase()
             self._lent = True
@@ -81,10 +91,10 @@ class LastLine:
             yield
         finally:
             with self._lock:  # nobody knows where the program has left the cursor
-                self._lent, self._unended = False, self._doing()
+                self._lent, self._unended_during = False, self._doing()
 
 
-class _Guarded:
+class _ErasingStream:
     """A stream that erases the line before it writes."""
 
     def __init__(self, stream: IO[Any], line: LastLine) -> None:
@@ -94,15 +104,15 @@ class _Guarded:
         return self.last_line.let_through(self._stream, data)
 
     def __getattr__(self, name: str) -> Any:
-        found = getattr(self._stream, name)
-        return _Guarded(found, self.last_line) if name == "buffer" else found
+        attribute = getattr(self._stream, name)
+        return _ErasingStream(attribute, self.last_line) if name == "buffer" else attribute
 
 
 @contextmanager
 def last_line() -> Iterator[LastLine]:
-    """Of the terminal that standard error goes to."""
+    """Take the last line of standard error's terminal, and route all printing past it, for the block."""
     line = LastLine(sys.stderr)
-    out, err = (cast(TextIO, _Guarded(stream, line)) for stream in (sys.stdout, sys.stderr))
+    out, err = (cast(TextIO, _ErasingStream(stream, line)) for stream in (sys.stdout, sys.stderr))
     with redirect_stdout(out), redirect_stderr(err):
         try:
             yield line
@@ -112,8 +122,8 @@ def last_line() -> Iterator[LastLine]:
 
 @contextmanager
 def terminal_lent() -> Iterator[None]:
-    """To a program that writes to it directly."""
-    if isinstance(sys.stderr, _Guarded):
+    """Draw no progress during the block, so that a program can write to the terminal directly."""
+    if isinstance(sys.stderr, _ErasingStream):
         with sys.stderr.last_line.lent():
             yield
     else:

@@ -1,4 +1,7 @@
-"""Progress, for whoever waits at a terminal or a notebook's cell. It leaves nothing behind."""
+"""Showing `engine.activity` to whoever waits: at a terminal, in a notebook's cell, or over a log.
+
+In a terminal or a cell it leaves nothing behind.
+"""
 
 from __future__ import annotations
 
@@ -21,8 +24,8 @@ _HTML = (
 )
 
 
-def unattended() -> bool:
-    """Whether papermill or nbconvert is running this notebook: they tell the kernel that nobody can type."""
+def is_unattended() -> bool:
+    """Return whether papermill or nbconvert runs this notebook. They tell the kernel that nobody can type."""
     return not getattr(current_kernel(), "_allow_stdin", True)
 
 
@@ -30,37 +33,43 @@ def _clock(seconds: float) -> str:
     return "{}:{:02}".format(*divmod(int(seconds), 60))
 
 
-def _draw(line: LastLine, task: Activity, seconds: float) -> None:
+def _draw_line(line: LastLine, current: Activity, seconds: float) -> None:
+    """Draw a spinner, the time, a bar if there is room for one, and the activity's text."""
     from rich.console import Console
     from rich.progress_bar import ProgressBar
     from rich.spinner import Spinner
     from rich.text import Text
 
     console = Console(file=line.terminal, force_jupyter=False)
-    simple = console.legacy_windows or console.options.ascii_only
-    frames = Spinner("line" if simple else "dots").frames
+    ascii_only = console.legacy_windows or console.options.ascii_only
+    frames = Spinner("line" if ascii_only else "dots").frames
     text = Text.assemble((frames[int(seconds / activity.TICK_S) % len(frames)], "cyan"), " ")
     text.append(f"{_clock(seconds)} ", "dim")
-    if task.total and line.width >= 4 * _BAR_CELLS and console.color_system and not simple:
-        bar = ProgressBar(task.total, task.done, _BAR_CELLS, complete_style="cyan", finished_style="cyan")
+    if current.total and line.width >= 4 * _BAR_CELLS and console.color_system and not ascii_only:
+        bar = ProgressBar(
+            current.total, current.done, _BAR_CELLS, complete_style="cyan", finished_style="cyan"
+        )
         text.append_tokens((part.text, part.style) for part in console.render(bar))
         text.pad_right(1)
-    text.append(printable(" ".join(task.text.split()), ascii_only=simple))
-    text.truncate(line.width, overflow="crop" if simple else "ellipsis")
+    text.append(printable(" ".join(current.text.split()), ascii_only=ascii_only))
+    text.truncate(line.width, overflow="crop" if ascii_only else "ellipsis")
     with console.capture() as styled:
         console.print(text, end="", soft_wrap=True)
     line.show(text.plain if console.legacy_windows else styled.get(), text.cell_len)
 
 
 @contextmanager
-def _in_terminal() -> Iterator[None]:
-    with last_line() as line, activity.on_each_tick(lambda task, seconds: _draw(line, task, seconds)):
+def _shown_in_terminal() -> Iterator[None]:
+    with (
+        last_line() as line,
+        activity.on_each_tick(lambda current, seconds: _draw_line(line, current, seconds)),
+    ):
         yield
 
 
 @contextmanager
-def _in_cell() -> Iterator[None]:
-    """No widget: the saved notebook would refer to one that is gone."""
+def _shown_in_cell() -> Iterator[None]:
+    """Show it as plain HTML and not as a widget, since the saved notebook would refer to one that is gone."""
     from html import escape
 
     from IPython.display import DisplayHandle
@@ -68,12 +77,14 @@ def _in_cell() -> Iterator[None]:
     handle: Any = DisplayHandle()  # type: ignore[no-untyped-call]
     last = ""
 
-    def draw(task: Activity, seconds: float) -> None:
+    def draw(current: Activity, seconds: float) -> None:
         nonlocal last
-        bar = f'value="{task.done}" max="{task.total}"' if task.total else ""
-        html = _HTML.format(bar, _clock(seconds), escape(task.text))
-        if html != last:
-            (handle.update if last else handle.display)({"text/html": html}, raw=True)
+        bar = f'value="{current.done}" max="{current.total}"' if current.total else ""
+        html = _HTML.format(bar, _clock(seconds), escape(current.text))
+        if not last:
+            handle.display({"text/html": html}, raw=True)
+        elif html != last:
+            handle.update({"text/html": html}, raw=True)
         last = html
 
     try:
@@ -84,25 +95,31 @@ def _in_cell() -> Iterator[None]:
             handle.update({}, raw=True)
 
 
-def _screen() -> AbstractContextManager[None]:
-    """A widget's thread or callback has none: the output would land in whichever cell ran last."""
+def _shown_where_user_waits() -> AbstractContextManager[None]:
+    """Return a context that draws this thread's activity, unless it is drawn already or there is no place.
+
+    A widget's thread or callback has no place: the output would land in whichever cell ran last.
+    """
     if activity.is_shown() or not activity.in_main_thread():
         return nullcontext()
     if kernel := current_kernel():
         in_cell = kernel.get_parent().get("header", {}).get("msg_type") == "execute_request"
-        return _in_cell() if in_cell and not unattended() else nullcontext()
-    return _in_terminal() if sys.stderr and sys.stderr.isatty() else nullcontext()
+        return _shown_in_cell() if in_cell and not is_unattended() else nullcontext()
+    return _shown_in_terminal() if sys.stderr and sys.stderr.isatty() else nullcontext()
 
 
 @contextmanager
 def working(what: str) -> Iterator[Activity]:
-    """Around any work that may be long, as a block or a decorator. What is said inside it refines it."""
-    with activity.doing(what) as task, _screen():
-        yield task
+    """Do as `activity.doing` does, and show it. It goes round a public function, as a block or a decorator.
+
+    Whatever the work says of itself inside takes its place for a while.
+    """
+    with activity.doing(what) as current, _shown_where_user_waits():
+        yield current
 
 
-def _in_log() -> bool:
-    """Where nothing is drawn, as in the log of a CI job, each new step gets a line."""
+def _is_log() -> bool:
+    """Return whether nothing draws the progress, and standard error goes to a log such as a CI job's."""
     return not (activity.is_shown() or current_kernel() or not sys.stderr or sys.stderr.isatty())
 
 
@@ -115,7 +132,7 @@ def log_steps(lead: str = "rocmlab") -> AbstractContextManager[None]:
 
     def log(step: Activity) -> None:
         nonlocal last
-        if step.doing != last and _in_log():
+        if step.doing != last and _is_log():
             print(
                 f"[{lead.format(done=step.done, total=step.total)}] {step.doing}", file=sys.stderr, flush=True
             )
@@ -124,14 +141,18 @@ def log_steps(lead: str = "rocmlab") -> AbstractContextManager[None]:
     return activity.on_each_step(log)
 
 
-def logged() -> AbstractContextManager[None]:
-    """Inside `working`, for a search whose steps a log should show too."""
+def log_ticks() -> AbstractContextManager[None]:
+    """Return a context in which a log gets a line, with the time, for each activity that lasts a moment."""
     last = ""
 
-    def tell(task: Activity, seconds: float) -> None:
+    def log(current: Activity, seconds: float) -> None:
         nonlocal last
-        if (text := task.text) != last:
+        text = current.text
+        if text != last:
             print(f"[{_clock(seconds)}] {printable(text)}", file=sys.stderr, flush=True)
         last = text
 
-    return activity.on_each_tick(tell) if _in_log() else nullcontext()
+    return activity.on_each_tick(log) if _is_log() else nullcontext()
+
+
+unattended = is_unattended  # FORWARD

@@ -1,4 +1,4 @@
-"""What an investigation has found, put together from its steps."""
+"""The answer of an investigation, and how it follows from the state that the steps have left."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ from rocmlab.diagnosis.result import Diagnosis
 from rocmlab.diagnosis.symptoms.symptom import Symptom
 from rocmlab.engine.sweep import now
 from rocmlab.investigation.analysis.logs import diagnosis_of, symptom_of
-from rocmlab.investigation.evidence import Evidence
+from rocmlab.investigation.finding.evidence import Evidence
 from rocmlab.investigation.investigate import blame
-from rocmlab.investigation.investigate.fixing import COMPILATION_OFF, Fault
-from rocmlab.investigation.investigate.progress import Progress
+from rocmlab.investigation.investigate.fixing import COMPILATION_OFF, ProgramFault
+from rocmlab.investigation.investigate.state import InvestigationState, Investigator
 from rocmlab.investigation.program.change import Change, together
 from rocmlab.investigation.program.ending import RunEnd
 from rocmlab.investigation.program.folder import missing_file
@@ -39,7 +39,7 @@ UNASKED_GAP = "the server was stopped before it had done any work"
 class Fix:
     """The workaround that an answer offers: the changes for all of its faults together.
 
-    The program has got past a fault with them; `proven` says that it is mended.
+    The program has got past a fault with them; `proven` says that this was no luck, and no mere hiding.
     """
 
     change: str
@@ -51,6 +51,8 @@ class Fix:
 
 @dataclass(frozen=True, repr=False)
 class Answer:
+    """What an investigation has found: whose fault it is, in which call, and what fixes it."""
+
     name: str  # of the program
     outcome: str  # healthy, kernel, overflow, script, setup, slow or unknown
     seen: Seen
@@ -58,7 +60,7 @@ class Answer:
     ending: Result | None = None  # of the program as it is
     culprit: Culprit | None = None
     workaround: Fix | None = None
-    faults: tuple[Fault, ...] = ()  # in the order in which they were met
+    faults: tuple[ProgramFault, ...] = ()  # in the order in which they were met
     diagnosis: Diagnosis | None = None
     switches: SearchResult | None = None  # the search over them, if it came to that
     smallest: Result | None = None  # a case that shows the culprit's fault
@@ -73,51 +75,63 @@ class Answer:
     halted: str = ""  # why it was not safe to run the program again
     harmless: tuple[Culprit, ...] = ()  # the calls whose NaN reached no result
     arguments: tuple[tuple[str, ...], ...] = ()  # the program's real ones, which a shared page must not show
+    fails_only: str = ""  # "watched" or "unwatched", if the program passes the other way
+    watching_took_memory: bool = False  # it fails only when watched, and for lack of memory
+    reran_without_judging: bool = False  # the program had died while a call was being judged
 
     @property
     def machine(self) -> Machine:
+        """The device that the culprit ran on, or else the program's first."""
         device = self.culprit.device if self.culprit else ""
-        return next((one for one in self.machines if one.name == device), self.machines[0])
+        return next((machine for machine in self.machines if machine.name == device), self.machines[0])
 
     @property
     def symptom(self) -> Symptom | None:
-        """What kind of failure it was, where nothing explains it."""
-        return symptom_of(self.ending, self.machine) if self.ending and self.outcome == "unknown" else None
+        """The kind of failure that it was, where nothing explains it."""
+        if self.ending and self.outcome == "unknown":
+            return symptom_of(self.ending, self.machine)
+        return None
 
     @property
     def coverage(self) -> dict[str, Any]:
+        """The counts of the calls that were seen and judged."""
         return self.seen.coverage
 
     @property
     def unseen(self) -> list[str]:
-        """What ran, and could not be watched."""
+        """The work that ran, and could not be watched."""
         return list(self.seen.unseen.values())
 
     @property
-    def fault(self) -> Fault | None:
+    def fault(self) -> ProgramFault | None:
+        """The culprit's own among the `faults`."""
         return next((fault for fault in self.faults if fault.culprit is self.culprit), None)
 
     @property
     def failed(self) -> bool:
+        """True if the program ended badly or made a faulty call. Being slow is no failure."""
         ended_badly = (self.ending and self.ending.is_finding) or (self.end and self.end.failure)
         return self.outcome != "slow" and bool(self.culprit or ended_badly)
 
     @property
     def blames_pytorch(self) -> bool:
-        """Whether the evidence points to PyTorch or its libraries, so that they should hear of it."""
+        """True if the evidence points to PyTorch or its libraries, so that they should hear of it."""
         if self.outcome == "kernel":
             return not (self.culprit and self.culprit.owner)
-        mended_by_switch = self.switches and (self.switches.workarounds or self.switches.clues)
-        return self.outcome == "unknown" and bool(mended_by_switch) and not self.seen.unseen_kernels
+        a_switch_helped = self.switches and (self.switches.workarounds or self.switches.clues)
+        return self.outcome == "unknown" and bool(a_switch_helped) and not self.seen.unseen_kernels
 
     @property
     def is_finished(self) -> bool:
-        """Whether the investigation came to its end, so that this answer may replace an earlier one."""
+        """True if the investigation came to its end, so that this answer may replace an earlier one."""
+        if self.stopped:
+            return False
         interrupted = self.end is not None and self.end.stopped_by == USER and not self.end.finished
-        return not self.stopped and not (interrupted and not self.workaround)
+        return not interrupted or self.workaround is not None
 
     @property
     def standing(self) -> Standing:
+        """The status of its run, which every exit status and gate reads."""
         return self.record.standing
 
     @property
@@ -127,38 +141,94 @@ class Answer:
 
     @property
     def record(self) -> RunRecord:
-        """The culprit leads, as a case that fails by itself if there is one."""
-        results, ending, fault = list(self.seen.results), self.ending, self.fault
-        if self.culprit and (guilty := self.culprit.result) and self.outcome == "kernel":
-            same = (one for one in results if one.case == guilty.case and one.machine == guilty.machine)
-            counted = next(same, None)
-            details = {"count": 1, **(counted.details if counted else {}), **guilty.details}
-            lead = (fault and fault.alone) or guilty
-            results = [
-                replace(lead, details={**details, **lead.details}),
-                *(r for r in results if r is not counted),
-            ]
-        notes = (*([f"{self.name} {ending.message}"] if ending else []), *self.notes)
+        """The answer as a run: a result for each distinct call, and last the program's own failure."""
+        results, ending, notes = self._call_results(), self.ending, self.notes
+        good_ending = None
+        if ending:
+            notes = (f"{self.name} {ending.message}", *notes)
+            if not ending.is_finding and ending.details.get("status") == 0:
+                good_ending = ending
         if ending and ending.is_finding:
             results.append(ending)
         elif self.failed and not any(result.is_serious for result in results):  # each kernel was right
-            whole, said = Case(SCRIPT, {SCRIPT: self.name}), "got NaN, infinity or an error."
-            results.append(Result(whole, "wrong", message=said, impact="serious", details={"captured": True}))
-        ended = ending if ending and not ending.is_finding and ending.details.get("status") == 0 else None
-        return RunRecord(self.machines, tuple(results), self.created, notes, ended, gaps=self.gaps)
+            program, message = Case(SCRIPT, {SCRIPT: self.name}), "got NaN, infinity or an error."
+            results.append(
+                Result(program, "wrong", message=message, impact="serious", details={"captured": True})
+            )
+        return RunRecord(self.machines, tuple(results), self.created, notes, good_ending, gaps=self.gaps)
+
+    def _call_results(self) -> list[Result]:
+        """Return the calls' results. A faulty kernel's leads, if possible as a case that fails alone."""
+        results, faulty = list(self.seen.results), self.culprit.result if self.culprit else None
+        if not faulty or self.outcome != "kernel":
+            return results
+        same_calls = (call for call in results if call.case == faulty.case and call.machine == faulty.machine)
+        counted = next(same_calls, None)
+        leading = (self.fault and self.fault.alone) or faulty
+        details = {"count": 1, **(counted.details if counted else {}), **faulty.details, **leading.details}
+        return [replace(leading, details=details), *(result for result in results if result is not counted)]
 
 
-def gaps_of(seen: Seen, *others: str) -> tuple[str, ...]:
-    """Return why a program in which nothing was found cannot be called healthy. `others` lead."""
-    gaps = {
-        f"it ran work that cannot be watched: {'; '.join(seen.unseen.values())}": seen.unseen,
-        OWN_ERROR: any(result.is_own_error for result in seen.results),
-        NOTHING_CHECKED: not seen.judged,
-    }
-    return *filter(None, others), *(text for text, holds in gaps.items() if holds)
+def conclude(investigator: Investigator, state: InvestigationState, is_final: bool = True) -> Answer:
+    """Return the answer that follows from the state.
+
+    One that is not final is written before a run that may freeze the machine, and reads as a stopped one.
+    """
+    session, first, one_sided = investigator.runs.session, state.first_run, state.one_sided
+    stopped = investigator.stop.requested or not is_final
+    culprit, run = blame.explanation(state)
+    machine, program = state.machine_of(culprit), first.program
+    ending = one_sided.result if one_sided else result_with_faults(first if first.failed else run)
+    # A call that only shows without compilation is among the calls of that run.
+    seen = run.seen if culprit and not first.culprits else first.seen
+    seen = replace(seen, unseen={**first.seen.unseen, **seen.unseen})
+    gaps = gaps_of(seen, _gap_of_cut_run(first), first.end.unchecked, STOPPED_GAP if stopped else "")
+    notes = (*first.seen.notes, *first.notes, *run.notes, *state.notes, *session.file_notes)
+    return Answer(
+        name=program.name,
+        outcome=outcome_with_gaps(blame.outcome_of(state, culprit, run), gaps),
+        seen=seen,
+        machines=tuple(state.machines.values()),
+        ending=replace(ending, machine=machine.name),
+        culprit=culprit,
+        workaround=_fix_of(state),
+        faults=state.faults,
+        diagnosis=diagnosis_of(ending, machine),
+        switches=state.switch_search,
+        notes=tuple(dict.fromkeys(notes)),
+        stopped=stopped,
+        created=now(),
+        missing="" if culprit else "".join(missing_file(program, ending.log)),
+        example=program.is_example,
+        end=run.end,
+        gaps=gaps,
+        halted=session.halted if is_final else "",
+        harmless=_first_harmless_nan(first),
+        arguments=(tuple(program.args),),
+        fails_only=one_sided.when if one_sided else "",
+        watching_took_memory=bool(one_sided and one_sided.lacked_memory),
+        reran_without_judging=not investigator.runs.recorder.judges,
+    )
 
 
-def _unfinished(run: ProgramRun) -> str:
+def gaps_of(seen: Seen, *other_gaps: str) -> tuple[str, ...]:
+    """Return why a program in which nothing was found cannot be called healthy. `other_gaps` come first."""
+    gaps = [gap for gap in other_gaps if gap]
+    if seen.unseen:
+        gaps.append(f"it ran work that cannot be watched: {'; '.join(seen.unseen.values())}")
+    if any(result.is_own_error for result in seen.results):
+        gaps.append(OWN_ERROR)
+    if not seen.judged:
+        gaps.append(NOTHING_CHECKED)
+    return tuple(gaps)
+
+
+def outcome_with_gaps(outcome: str, gaps: tuple[str, ...]) -> str:
+    """Return the outcome, but `unknown` for `healthy` if anything went unchecked."""
+    return "unknown" if outcome == "healthy" and gaps else outcome
+
+
+def _gap_of_cut_run(run: ProgramRun) -> str:
     """Return the gap of a run that was stopped too soon. A server has no end, but its requests have."""
     if run.end.status is not None or run.failed:
         return ""
@@ -167,8 +237,40 @@ def _unfinished(run: ProgramRun) -> str:
     return "" if run.has_served else UNASKED_GAP
 
 
-def _extent(run: ProgramRun) -> str:
-    """Return how the last run with the changes went, in words that follow "With it"."""
+def _fix_of(state: InvestigationState) -> Fix | None:
+    """Return the changes for every fault, and the best switches, as one fix. None if nothing has passed."""
+    changes = [COMPILATION_OFF] if state.needs_compilation_off else []
+    proofs: list[Proof | None] = []
+    applied = state.last_run.change
+    snippet, last_evidence = applied.snippet(), ""
+    for fault in state.faults:
+        if fault.change and fault.proof:
+            changes.append(fault.change)
+            proofs.append(fault.proof)
+            last_evidence = fault.proof.evidence
+    if state.switch_search and state.switch_search.offered:
+        switches = state.switch_search.offered[0]
+        changes.append(Change(switches.change))
+        proofs.append(switches.proof)
+        applied, snippet, last_evidence = switches.applied, switches.snippet, switches.evidence
+    if not proofs:
+        return None
+
+    last_proof, sentences = proofs[-1], []
+    proven_unwatched = state.one_sided or (last_proof and last_proof.seconds)
+    if not proven_unwatched and state.last_run is not state.first_run:
+        sentences.append(_how_far_it_came(state.last_run))
+    if last_evidence:
+        sentences.append(last_evidence)
+    if applied.clue:
+        sentences.append("It only hides the fault, which is still there.")
+    all_hold = all(proof and proof.holds for proof in proofs)
+    proven = all_hold and bool(last_proof and last_proof.proven) and not applied.clue
+    return Fix(together(changes).words, snippet, proven, " ".join(sentences), applied)
+
+
+def _how_far_it_came(run: ProgramRun) -> str:
+    """Return a sentence on how the last run with the changes went."""
     name, end = run.program.name, run.end
     if run.failed:
         return f"It mends one fault, but with it {name} {result_with_faults(run).message}"
@@ -184,64 +286,12 @@ def _extent(run: ProgramRun) -> str:
     return f"With it {name} {ended}, and no serious fault was left."
 
 
-def _fix(known: Progress) -> Fix | None:
-    mended = [fault for fault in known.faults if fault.change and fault.proof]
-    changes = [
-        *([COMPILATION_OFF] if known.uncompiled else []),
-        *(fault.change for fault in mended if fault.change),
-    ]
-    proofs: list[Proof | None] = [fault.proof for fault in mended]
-    applied = known.last.change
-    snippet, said = applied.snippet(), [proof.evidence for proof in proofs[-1:] if proof]
-    for tried in known.switches.offered[:1] if known.switches else ():
-        changes.append(Change(tried.change))
-        proofs.append(tried.proof)
-        applied, snippet, said = tried.applied, tried.snippet, [tried.evidence]
-    if not proofs:
-        return None
-    last = proofs[-1]
-    clue = "It only hides the fault, which is still there." if applied.clue else ""
-    watched = not (known.unlike or (last and last.seconds)) and known.last is not known.first
-    evidence = " ".join(filter(None, (_extent(known.last) if watched else "", *said, clue)))
-    proven = all(proof and proof.holds for proof in proofs) and bool(last and last.proven) and not clue
-    return Fix(together(changes).words, snippet, proven, evidence, applied)
-
-
-def _harmless(run: ProgramRun) -> tuple[Culprit, ...]:
-    unreached = (pair for pair in at_large(run.journals, run.was_cut) if not reached_a_result(*pair))
-    calls = (origin_of(*pair) for pair in unreached if pair[1]["origin"] != "wrong")
-    return tuple(call for call in calls if all(call.site != one.site for one in run.culprits))[:1]
-
-
-def conclude(known: Progress, stopped: bool, halted: str, notes: tuple[str, ...]) -> Answer:
-    """Return the answer that follows from what is known. `notes` are about the user's files."""
-    first, (culprit, run) = known.first, blame.explanation(known)
-    machine, program = known.machine(culprit), first.program
-    ending = known.unlike or result_with_faults(first if first.failed else run)
-    # A call that only shows without compilation is among the calls of that run.
-    seen = run.seen if culprit and not first.culprits else first.seen
-    seen = replace(seen, unseen={**first.seen.unseen, **seen.unseen})
-    outcome = blame.outcome_of(known, culprit, run)
-    gaps = gaps_of(seen, _unfinished(first), first.end.unchecked, STOPPED_GAP if stopped else "")
-    return Answer(
-        program.name,
-        "unknown" if outcome == "healthy" and gaps else outcome,
-        seen,
-        tuple(known.machines.values()),
-        replace(ending, machine=machine.name),
-        culprit,
-        _fix(known),
-        known.faults,
-        diagnosis_of(ending, machine),
-        known.switches,
-        notes=tuple(dict.fromkeys((*first.seen.notes, *first.notes, *run.notes, *known.notes, *notes))),
-        stopped=stopped,
-        created=now(),
-        missing="" if culprit else "".join(missing_file(program, ending.log)),
-        example=program.is_example,
-        end=run.end,
-        gaps=gaps,
-        halted=halted,
-        harmless=_harmless(first),
-        arguments=(tuple(program.args),),
-    )
+def _first_harmless_nan(run: ProgramRun) -> tuple[Culprit, ...]:
+    """Return the first call, if there is one, that made a NaN which reached no result and is no culprit."""
+    for process, event in at_large(run.journals, run.was_cut):
+        if reached_a_result(process, event) or event["origin"] == "wrong":
+            continue
+        call = origin_of(process, event)
+        if all(call.site != culprit.site for culprit in run.culprits):
+            return (call,)
+    return ()

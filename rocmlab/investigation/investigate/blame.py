@@ -1,101 +1,137 @@
-"""Whose fault a failure is. Nobody is blamed without evidence."""
+"""Whose fault a failure is: the outcome of an investigation. Nobody is blamed without evidence."""
 
 from __future__ import annotations
 
 import re
 
 from rocmlab.investigation.analysis.logs import diagnosis_of
-from rocmlab.investigation.investigate.progress import Progress
-from rocmlab.investigation.investigate.retrial import visible_failure
-from rocmlab.investigation.program import ending
+from rocmlab.investigation.investigate.fixing import ProgramFault
+from rocmlab.investigation.investigate.state import InvestigationState
+from rocmlab.investigation.investigate.watched_trials import visible_failure
+from rocmlab.investigation.program.ending import LAUNCHER, RunEnd
 from rocmlab.investigation.program.folder import beside_script
 from rocmlab.investigation.program.printed import gpu_fault_in
 from rocmlab.investigation.program.results import watched_result
 from rocmlab.investigation.program.run import ProgramRun
+from rocmlab.investigation.recording.call_summary import Seen
 from rocmlab.investigation.recording.culprits import Culprit
 from rocmlab.model.errors import DEVICE_ERROR, OUT_OF_MEMORY
 from rocmlab.ops.aten.judge import LIBRARY
 
-# No wrong number leads to these.
+# No wrong number leads to these errors.
 _OWN_ERROR = re.compile(
     r"(FileNotFound|Permission|\w+ADirectory|Import|ModuleNotFound|Name|Syntax|Indentation|Attribute|Type)Error"
 )
-_UNEXPLAINED = re.compile(r"AssertionError|.*(Dynamo|Inductor|Backend|Compil|Dist)\w*")
+# These do not say whose fault they are.
+_UNEXPLAINED_ERROR = re.compile(r"AssertionError|.*(Dynamo|Inductor|Backend|Compil|Dist)\w*")
 _FAILS_THE_CALL = ("crash", "timeout", "error")
 
 
-def _ended_by_own_error(run: ProgramRun) -> bool:
+def _has_own_error(run: ProgramRun) -> bool:
+    """Return whether the program ended on a mistake that can only be its own."""
     return run.end.is_bad_start or (run.end.failure == "error" and bool(_OWN_ERROR.match(run.end.exception)))
 
 
-def worth_fixing(run: ProgramRun) -> list[Culprit]:
+def culprits_worth_fixing(run: ProgramRun) -> list[Culprit]:
     """Return a run's culprits. Before the program's own error, only a wrong kernel is sure to matter."""
-    if _ended_by_own_error(run):
-        return [] if run.end.is_bad_start else [one for one in run.culprits if one.how == "wrong"]
+    if run.end.is_bad_start:
+        return []
+    if _has_own_error(run):
+        return [culprit for culprit in run.culprits if culprit.how == "wrong"]
     return run.culprits
 
 
 def leading_culprit(run: ProgramRun) -> Culprit | None:
     """Return the call that explains how a run failed, if one does."""
-    first = next(iter(run.culprits), None)
-    return None if first and _ended_by_own_error(run) and first.how not in ("misuse", "error") else first
+    if not run.culprits:
+        return None
+    likeliest = run.culprits[0]
+    if _has_own_error(run) and likeliest.how not in ("misuse", "error"):
+        return None
+    return likeliest
 
 
-def explanation(known: Progress) -> tuple[Culprit | None, ProgramRun]:
-    """Return the first fault whose mending changed what the user sees, and the run that showed it."""
-    if known.unlike:
-        return None, known.last
-    for fault in known.faults:
-        seen = visible_failure(fault.run)
-        mended_all = fault.after and (visible_failure(fault.after) != seen or not fault.after.failed)
-        explains = fault.culprit.how in ("slow", "compile") or leading_culprit(fault.run)
-        if explains and (mended_all or not fault.after or not any(visible_failure(known.first))):
+def explanation(state: InvestigationState) -> tuple[Culprit | None, ProgramRun]:
+    """Return the culprit that the answer names, if there is one, and the run that the answer describes."""
+    if state.one_sided:
+        return None, state.last_run
+    for fault in state.faults:
+        if _explains_what_user_saw(fault, state.first_run):
             return fault.culprit, fault.run
-    run = next((run for run in (known.searched, known.last) if run and run.failed), known.first)
-    return leading_culprit(run), run
+    for run in (state.searched_run, state.last_run):
+        if run and run.failed:
+            return leading_culprit(run), run
+    return leading_culprit(state.first_run), state.first_run
 
 
-def _is_installations(known: Progress, culprit: Culprit | None, run: ProgramRun) -> bool:
-    diagnosis = diagnosis_of(watched_result(run), known.machine(culprit))
+def _explains_what_user_saw(fault: ProgramFault, first_run: ProgramRun) -> bool:
+    """Return whether a fault is the one to name. It is not, if fixing it left the failure just as it was."""
+    if fault.culprit.how not in ("slow", "compile") and not leading_culprit(fault.run):
+        return False
+    if not fault.after or not fault.after.failed:
+        return True
+    failed_silently = not any(visible_failure(first_run))
+    return failed_silently or visible_failure(fault.after) != visible_failure(fault.run)
+
+
+def outcome_of(state: InvestigationState, culprit: Culprit | None, run: ProgramRun) -> str:
+    """Return the outcome of a program's run. `healthy` says only that it did not fail."""
+    if state.one_sided:
+        return "unknown"
+    if run.end.is_bad_start:
+        return "script"
+    if _is_installations_fault(state, culprit, run):
+        return "setup"
+    if culprit:
+        return outcome_with_culprit(culprit, run.seen, _has_evidence(state, culprit, run))
+    if run.end.failure and beside_script(run.program, run.end.log):
+        return "script"
+    return outcome_without_culprit(run.end, torch_works=not state.build.problem)
+
+
+def outcome_with_culprit(culprit: Culprit, seen: Seen, has_evidence: bool) -> str:
+    """Return the outcome that a culprit stands for, or `unknown` if it may be innocent.
+
+    `has_evidence` says that a call that crashed, hung or raised was not merely running at that time.
+    """
+    if culprit.how in _FAILS_THE_CALL and not has_evidence:
+        return "unknown"
+    if culprit.how in ("given", "swallowed") and seen.unseen_kernels:  # one of those may have made the NaN
+        return "unknown"
+    return culprit.outcome
+
+
+def outcome_without_culprit(end: RunEnd, torch_works: bool = True) -> str:
+    """Return the outcome of work that no call explains. Only a plain exception is the script's fault."""
+    if not end.failure:
+        return "healthy"
+    if end.failure != "error" or not end.exception or not torch_works:
+        return "unknown"
+    on_the_gpu = gpu_fault_in(end.log) or DEVICE_ERROR.search(end.exception) or LIBRARY.search(end.exception)
+    if on_the_gpu or end.cause == LAUNCHER or _UNEXPLAINED_ERROR.match(end.exception):
+        return "unknown"
+    return "script"
+
+
+def _is_installations_fault(state: InvestigationState, culprit: Culprit | None, run: ProgramRun) -> bool:
+    """Return whether the run's log shows a known error of the installation, and nothing speaks against it."""
+    diagnosis = diagnosis_of(watched_result(run), state.machine_of(culprit))
     if not diagnosis or run.end.failure == "wrong" or OUT_OF_MEMORY.search(run.end.exception):
         return False
+    if culprit and (culprit.how in ("memory", "compile") or (culprit.how == "misuse" and run.end.in_flight)):
+        return False
     cause = diagnosis.findings[0]
-    sure = cause.confidence == "high" or (cause.confidence == "medium" and not culprit)
-    elsewhere = culprit and (
-        culprit.how in ("memory", "compile") or (culprit.how == "misuse" and run.end.in_flight)
-    )
-    return sure and cause.severity == "error" and not elsewhere
+    is_sure = cause.confidence == "high" or (cause.confidence == "medium" and not culprit)
+    return is_sure and cause.severity == "error"
 
 
-def _has_evidence(known: Progress, culprit: Culprit, run: ProgramRun) -> bool:
+def _has_evidence(state: InvestigationState, culprit: Culprit, run: ProgramRun) -> bool:
     """Return whether a call that crashed, hung or raised is at fault, and was not merely running then."""
-    fault = next((one for one in known.faults if one.culprit is culprit), None)
-    offered = known.switches.offered if known.switches else ()
-    if (fault and (fault.alone or fault.is_mended)) or any(one.proof and one.proof.holds for one in offered):
+    if any(fault.culprit is culprit and (fault.alone or fault.is_mended) for fault in state.faults):
+        return True
+    offered = state.switch_search.offered if state.switch_search else ()
+    if any(workaround.proof and workaround.proof.holds for workaround in offered):
         return True
     # A kernel that is not seen may have written anywhere.
     others_may_have = run.seen.unseen_kernels and not culprit.owner
     return culprit.certain and not run.ran_ahead and not others_may_have
-
-
-def outcome_of(known: Progress, culprit: Culprit | None, run: ProgramRun) -> str:
-    """Return the outcome of a run. `healthy` says only that it did not fail."""
-    end = run.end
-    if known.unlike:
-        return "unknown"
-    if run.end.is_bad_start:
-        return "script"
-    if _is_installations(known, culprit, run):
-        return "setup"
-    if culprit:
-        doubtful = culprit.how in _FAILS_THE_CALL and not _has_evidence(known, culprit, run)
-        made_unseen = culprit.how in ("given", "swallowed") and run.seen.unseen_kernels
-        return "unknown" if doubtful or made_unseen else culprit.outcome
-    if not end.failure:
-        return "healthy"
-    if beside_script(run.program, end.log):
-        return "script"
-    on_the_gpu = gpu_fault_in(end.log) or DEVICE_ERROR.search(end.exception) or LIBRARY.search(end.exception)
-    unexplained = on_the_gpu or end.cause == ending.LAUNCHER or _UNEXPLAINED.match(end.exception)
-    own = end.failure == "error" and end.exception and not unexplained and not known.build.problem
-    return "script" if own else "unknown"

@@ -6,15 +6,10 @@ from dataclasses import dataclass, field, replace
 
 from rocmlab.engine.child import Listener
 from rocmlab.engine.stop import Stop
-from rocmlab.investigation.program.request import PathLike, ProgramRequest
+from rocmlab.investigation.program.request import PathLike, ProgramRequest, parse_seconds
 from rocmlab.investigation.program.session import Ask
 from rocmlab.model import defaults
-from rocmlab.model.axes import real, whole
-
-
-def parse_seconds(name: str, value: object) -> float:
-    """Return the option `name` as a positive number of seconds, or refuse it."""
-    return float(real(name, "", None, least=0.001).parse(value))
+from rocmlab.model.axes import whole_number
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +32,7 @@ class InvestigateRequest(ProgramRequest):
         return replace(
             self,
             slow=bool(self.slow),
-            finding=whole("finding", "", 0, least=0).parse(self.finding),
+            finding=whole_number("finding", "", 0, least=0).parse(self.finding),
             search_seconds=parse_seconds("search_seconds", self.search_seconds),
             shrink_seconds=parse_seconds("shrink_seconds", self.shrink_seconds),
         )

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from rocmlab.investigation.investigate.fixing import MOST_TRIES, Fault, remedies_for
-from rocmlab.investigation.investigate.progress import InquiryJob, Progress
-from rocmlab.investigation.investigate.runs import Goal
+from rocmlab.investigation.investigate.fixing import MOST_TRIES, ProgramFault, remedies_for
+from rocmlab.investigation.investigate.runs import WorkToRepeat
+from rocmlab.investigation.investigate.state import InvestigationState, Investigator
 from rocmlab.investigation.program.change import Change
 from rocmlab.investigation.program.run import ProgramRun
 from rocmlab.investigation.recording.culprits import Culprit
@@ -17,57 +17,68 @@ from rocmlab.model.site import Site
 PROMISING = 0.7  # a change is raced if it brings the time in all operators down to this share
 
 
-def _slowest(run: ProgramRun) -> Culprit | None:
-    for top in run.seen.times[:1]:
-        calls = (result for result in run.seen.results if result.details["op"] == top.op)
-        result = max(calls, key=lambda one: one.details["first_s"] + one.details["later_s"])
-        told = result.details
-        site = Site(told["line"], module=told["module"])
-        return Culprit(
-            "slow", top.op, told["function"], site, told["backward"], result=result, cases=(result.case,)
-        )
-    return None
+def speed_up_program(investigator: Investigator, state: InvestigationState) -> InvestigationState:
+    """Try changes to the slowest call, and then the switches."""
+    run = state.last_run
+    if not run.seen.times:
+        return state
+    fault = ProgramFault(_slowest_call(run), run)
+    investigator.state_now = lambda: replace(state, faults=(fault,))
+    times = run.seen.times[0]
+    first_calls_dominate = times.first_s > times.later_s and times.calls > times.shapes
+    if not first_calls_dominate:  # else no change to the call helps
+        fault = _speed_up_call(investigator, state, fault)
+    search = None
+    if not fault.change and run.end.status == 0:
+        search = speed_up(investigator.unwatched_log(state))
+    return replace(state.with_fault(fault), switch_search=search)
+
+
+def _slowest_call(run: ProgramRun) -> Culprit:
+    """Return the costliest call of the operator that took the longest in all."""
+    op = run.seen.times[0].op
+    calls = (result for result in run.seen.results if result.details["op"] == op)
+    result = max(calls, key=lambda call: call.details["first_s"] + call.details["later_s"])
+    details = result.details
+    site = Site(details["line"], module=details["module"])
+    return Culprit(
+        "slow", op, details["function"], site, details["backward"], result=result, cases=(result.case,)
+    )
 
 
 def _operator_seconds(run: ProgramRun) -> float:
-    return sum(one.total_s for one in run.seen.times)
+    return sum(times.total_s for times in run.seen.times)
 
 
-def _faster_call(job: InquiryJob, known: Progress, fault: Fault) -> Fault:
+def _speed_up_call(
+    investigator: Investigator, state: InvestigationState, fault: ProgramFault
+) -> ProgramFault:
     """Watch the program with each change to the slowest call, and race one that is right and promising."""
-    run, goal = known.last, Goal(known.last, fault.culprit)
-    remedies = (
-        one for one in remedies_for(fault.culprit, known.machine(fault.culprit)) if not one.last_resort
-    )
-    for change in list(map(Change.of_remedy, remedies))[:MOST_TRIES]:
-        after = job.runs.watch(f"Running it with a workaround: {change.words}", run.change.plus(change), goal)
-        job.runs.control.stop.check()
-        if not (after.failed or goal.is_met(after.journals) or after.end.finished):
+    run, to_repeat = state.last_run, WorkToRepeat(state.last_run, fault.culprit)
+    remedies = remedies_for(fault.culprit, state.machine_of(fault.culprit))
+    changes = [Change.of_remedy(remedy) for remedy in remedies if not remedy.last_resort]
+    for change in changes[:MOST_TRIES]:
+        doing = f"Running it with a workaround: {change.words}"
+        after = investigator.runs.watch(doing, run.change.plus(change), to_repeat)
+        investigator.stop.check()
+        if not (after.failed or to_repeat.is_done_in(after.journals) or after.end.finished):
             fault = replace(fault, untested=(*fault.untested, change.words))
             continue
-        if not after.failed and _operator_seconds(after) <= PROMISING * _operator_seconds(run):
-            if run.end.status != 0:  # only a program that ends can be raced
-                said = "It looked faster in one run, which is too few to be sure."
-                return replace(
-                    fault, change=change, proof=Proof(STOPPED, finished=False, explained=said), after=after
-                )
-            log = job.plain_log(known, timed=False)
-            proof = prove_faster(lambda doing, one: seconds_of(log.run(doing, one)), change)  # noqa: B023
-            if proof.holds:
-                return replace(fault, change=change, proof=proof, after=after)
+        is_promising = not after.failed and _operator_seconds(after) <= PROMISING * _operator_seconds(run)
+        if is_promising and (proof := _race(investigator, state, change)):
+            return replace(fault, change=change, proof=proof, after=after)
         fault = replace(fault, failed=(*fault.failed, change.words))
     return fault
 
 
-def speed_up_program(job: InquiryJob, known: Progress) -> Progress:
-    """Try changes to the slowest call, and then the switches."""
-    run = known.last
-    if not (slowest := _slowest(run)):
-        return known
-    fault, top = Fault(slowest, run), run.seen.times[0]
-    job.so_far = lambda: replace(known, faults=(fault,))
-    first_calls_dominate = top.first_s > top.later_s and top.calls > top.shapes  # no change to the call helps
-    if not first_calls_dominate:
-        fault = _faster_call(job, known, fault)
-    switches = speed_up(job.plain_log(known)) if not fault.change and run.end.status == 0 else None
-    return replace(known, faults=(fault,), switches=switches, last=fault.after or run)
+def _race(investigator: Investigator, state: InvestigationState, change: Change) -> Proof | None:
+    """Time the unwatched program with and without a change. Return the proof, or None if it is not faster.
+
+    Only a program that ends can be raced. For any other, the proof is an unfinished one.
+    """
+    if state.last_run.end.status != 0:
+        why = "It looked faster in one run, which is too few to be sure."
+        return Proof(STOPPED, finished=False, explained=why)
+    log = investigator.unwatched_log(state, timed=False)
+    proof = prove_faster(lambda doing, raced: seconds_of(log.run(doing, raced)), change)
+    return proof if proof.holds else None

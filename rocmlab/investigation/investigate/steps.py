@@ -1,4 +1,8 @@
-"""The whole way: watch a program, mend each fault, and go on until it is sound. Start at `investigate`."""
+"""The main algorithm: watch a program, fix each fault that shows, and go on until it is sound.
+
+`investigate` tells the whole story, and its steps follow in that order. Each step first decides whether it
+has anything to do, and returns the state unchanged if not.
+"""
 
 from __future__ import annotations
 
@@ -9,13 +13,19 @@ from dataclasses import replace
 
 from rocmlab.engine import activity
 from rocmlab.engine.stop import Stop, Stopped
-from rocmlab.investigation.evidence import gather
+from rocmlab.investigation.finding.evidence import gather_evidence
 from rocmlab.investigation.investigate import blame, slowness
 from rocmlab.investigation.investigate.answer import Answer, conclude
-from rocmlab.investigation.investigate.fixing import COMPILATION_OFF, Fault, Fixer
-from rocmlab.investigation.investigate.progress import InquiryJob, Progress
-from rocmlab.investigation.investigate.retrial import Retrial
-from rocmlab.investigation.investigate.runs import Goal
+from rocmlab.investigation.investigate.fixing import COMPILATION_OFF, FaultFixer
+from rocmlab.investigation.investigate.runs import WorkToRepeat
+from rocmlab.investigation.investigate.state import (
+    UNWATCHED,
+    WATCHED,
+    InvestigationState,
+    Investigator,
+    OneSidedFailure,
+)
+from rocmlab.investigation.investigate.watched_trials import WatchedTrials
 from rocmlab.investigation.program.builds import build_of
 from rocmlab.investigation.program.results import result_with_faults
 from rocmlab.investigation.program.run import ProgramRun
@@ -30,227 +40,260 @@ from rocmlab.model.result import Result
 from rocmlab.model.words import option
 
 MOST_FAULTS = 4
-PLAIN_RUN_S = 120.0  # a program that is no longer than this is also run unwatched, where that could differ
+UNWATCHED_RUN_S = (
+    120.0  # a program that is no longer than this is also run unwatched, where that could differ
+)
 
-Step = Callable[[InquiryJob, Progress], Progress]
+InvestigationStep = Callable[[Investigator, InvestigationState], InvestigationState]
 
 
-def investigate(job: InquiryJob) -> Answer:
+def investigate(investigator: Investigator) -> Answer:
     """Find a program's faults, prove a fix, and return the answer.
 
-    A stop, or Ctrl-C, returns what is known.
+    After a stop, or Ctrl-C, the answer has what was learnt by then.
     """
-    known = watch_program(job)
-    known = look_inside_compiled_code(job, known)
-    known = fix_each_fault(job, known)
-    known = turn_compilation_back_on(job, known)
-    known = compare_with_unwatched_run(job, known)
-    known = search_switches(job, known)
-    known = look_for_speed(job, known)
-    return add_evidence_for_maintainers(job, answer_from(job, known))
+    state = watch_program(investigator)
+    state = look_inside_compiled_code(investigator, state)
+    state = fix_each_fault(investigator, state)
+    state = turn_compilation_back_on(investigator, state)
+    state = check_that_watching_hid_nothing(investigator, state)
+    state = check_that_watching_caused_nothing(investigator, state)
+    state = search_switches(investigator, state)
+    state = look_for_speed(investigator, state)
+    answer = conclude(investigator, state)
+    return add_evidence_for_maintainers(investigator, answer)
 
 
-def _step(step: Step) -> Step:
-    """Make a step do nothing once the work is stopped, and return what was known if it is stopped midway."""
+def stoppable(step: InvestigationStep) -> InvestigationStep:
+    """Make a step do nothing once the work is stopped, and return the state so far if stopped midway."""
 
     @functools.wraps(step)
-    def take(job: InquiryJob, known: Progress) -> Progress:
-        job.so_far = lambda: known
+    def take_step(investigator: Investigator, state: InvestigationState) -> InvestigationState:
+        investigator.state_now = lambda: state
+        if investigator.stop.requested:
+            return state
         try:
-            return known if job.runs.control.stop.requested else step(job, known)
+            return step(investigator, state)
         except (Stopped, KeyboardInterrupt):
-            job.runs.control.stop.request()
-            return job.so_far() or known
+            investigator.stop.request()
+            return investigator.state_now() or state
 
-    return take
+    return take_step
 
 
-def _described(job: InquiryJob, first: ProgramRun) -> Progress:
-    """Add the build and its devices.
+def watch_program(investigator: Investigator) -> InvestigationState:
+    """Run the program as it is, with every call watched."""
+    runs = investigator.runs
+    investigator.state_now = lambda: _first_state(investigator, runs.first_run) if runs.first_run else None
+    run = runs.watch(f"Watching {runs.program.name}", investigator.start)
+    return _first_state(investigator, run)
 
-    That starts a worker, which must not hold the GPU during the first run.
+
+def _first_state(investigator: Investigator, run: ProgramRun) -> InvestigationState:
+    """Return the state after the first run, with the build of torch and the devices that the program used.
+
+    Describing those starts a worker, which must not hold the GPU during that run.
     """
-    pool, stop = job.runs.pool, Stop()  # an answer names its machine, also after a stop
-    build = build_of(pool, job.python_version, stop)
+    pool, never_stops = investigator.runs.pool, Stop()  # an answer names its machine, also after a stop
+    build = build_of(pool, investigator.python_version, never_stops)
     if build.lacks_torch:
         raise LabError(f"{pool.python} has no torch; give {option('python')} a Python that has it")
     machines = {}
-    for device in first.seen.devices:
+    for device in run.seen.devices:
         with suppress(LabError):
-            machines[device] = pool.machines(device, stop=stop)[0]
-    job.runs.session.has_gpu |= build.machine.kind != "cpu"
-    notes = (build.problem,) if build.problem else ()
-    return Progress(first, first, build, machines or {build.machine.name: build.machine}, notes=notes)
+            machines[device] = pool.machines(device, stop=never_stops)[0]
+    investigator.runs.session.has_gpu |= build.machine.kind != "cpu"
+    state = InvestigationState(run, run, build, machines or {build.machine.name: build.machine})
+    return state.with_note(build.problem) if build.problem else state
 
 
-def watch_program(job: InquiryJob) -> Progress:
-    """Run the program as it is, with every call watched."""
-    runs = job.runs
-    job.so_far = lambda: _described(job, runs.first) if runs.first else None
-    return _described(job, runs.watch(f"Watching {runs.program.name}", job.start))
-
-
-def _with_fault(known: Progress, fault: Fault) -> Progress:
-    return replace(known, faults=(*known.faults, fault), last=fault.after or known.last)
-
-
-def _fix(job: InquiryJob, known: Progress, culprit: Culprit) -> Progress:
-    fixer = Fixer(job.runs, known.machine(culprit), culprit, known.last)
-    job.so_far = lambda: _with_fault(known, fixer.fault)
-    return _with_fault(known, fixer.fix())
-
-
-@_step
-def look_inside_compiled_code(job: InquiryJob, known: Progress) -> Progress:
+@stoppable
+def look_inside_compiled_code(investigator: Investigator, state: InvestigationState) -> InvestigationState:
     """Watch a compiled program with compilation off too, since only eager code shows every call."""
-    run, culprit = known.first, blame.leading_culprit(known.first)
+    run, culprit = state.first_run, blame.leading_culprit(state.first_run)
     explained = run.end.is_bad_start or (culprit and culprit.outcome in ("kernel", "overflow"))
     if "compiled" not in run.seen.unseen or explained:
-        return known
-    eager = job.runs.watch("Watching it with torch.compile off", run.change.plus(COMPILATION_OFF), Goal(run))
+        return state
+
+    uncompiled = run.change.plus(COMPILATION_OFF)
+    eager = investigator.runs.watch("Watching it with torch.compile off", uncompiled, WorkToRepeat(run))
     if eager.culprits:
-        return replace(
-            known,
-            last=eager,
-            uncompiled=True,
-            notes=(*known.notes, "The call was found with torch.compile off."),
-        )
+        state = replace(state, last_run=eager, needs_compilation_off=True)
+        return state.with_note("The call was found with torch.compile off.")
     if run.end.failure and not eager.failed:
-        return _fix(job, known, Culprit("compile", "torch.compile"))
+        return _fix_fault(investigator, state, Culprit("compile", "torch.compile"))
     judged = f"{eager.seen.judged:,} of {len(eager.seen.results):,} distinct calls were judged"
-    note = f"It was also watched with torch.compile off: {judged}, with no serious fault."
-    return replace(known, notes=(*known.notes, note))
+    return state.with_note(f"It was also watched with torch.compile off: {judged}, with no serious fault.")
 
 
-@_step
-def fix_each_fault(job: InquiryJob, known: Progress) -> Progress:
-    """Mend the likeliest culprit, then whatever the program shows with that change, and so on."""
-    while (culprits := blame.worth_fixing(known.last)) and len(known.faults) < MOST_FAULTS:
-        tried = {(fault.culprit.op, fault.culprit.how) for fault in known.faults}
-        at = 0 if known.faults else job.wishes.finding
-        if at >= len(culprits):
-            raise LabError(f"there is no finding {at}: the run has {len(culprits)}")
-        # What nothing mends must not keep a fault behind it from its fix.
-        left = [one for one in culprits[at:] if (one.op, one.how) not in tried]
-        if not left or job.runs.control.stop.requested or any(fault.lacks_proof for fault in known.faults):
+@stoppable
+def fix_each_fault(investigator: Investigator, state: InvestigationState) -> InvestigationState:
+    """Fix the likeliest culprit, then whatever the program shows with that change, and so on."""
+    while len(state.faults) < MOST_FAULTS:
+        culprit = _next_culprit(state, investigator.request.finding)
+        if not culprit or investigator.stop.requested or any(fault.lacks_proof for fault in state.faults):
             break
-        known = _fix(job, known, left[0])
-    return known
+        state = _fix_fault(investigator, state, culprit)
+    return state
 
 
-@_step
-def turn_compilation_back_on(job: InquiryJob, known: Progress) -> Progress:
-    """Keep torch.compile, if the mended call is then seen to run rightly inside the compiled code."""
-    if not (known.uncompiled and known.faults and known.faults[-1].is_mended) or known.last.failed:
-        return known
-    change = replace(known.last.change, switches=known.first.change.switches)
-    run = job.runs.watch("Running it with torch.compile on again", change, Goal(known.last))
-    seen_again = all(Goal(fault.run, fault.culprit).reaches_culprit(run.journals) for fault in known.faults)
-    works = seen_again and not run.failed and run.end.finished == known.last.end.finished
-    return replace(known, last=run, uncompiled=False) if works else known
+def _next_culprit(state: InvestigationState, finding: int) -> Culprit | None:
+    """Return the likeliest culprit that has not been tried. The user may choose the first by its number.
+
+    One that nothing could fix is passed over, so that it does not keep a fault behind it from its fix.
+    """
+    culprits = blame.culprits_worth_fixing(state.last_run)
+    if culprits and not state.faults:
+        if finding >= len(culprits):
+            raise LabError(f"there is no finding {finding}: the run has {len(culprits)}")
+        return culprits[finding]
+    tried = {(fault.culprit.op, fault.culprit.how) for fault in state.faults}
+    return next((culprit for culprit in culprits if (culprit.op, culprit.how) not in tried), None)
 
 
-def _unwatched(job: InquiryJob, known: Progress) -> Result | None:
-    """Return how the program ends when it is not watched, if it ends soon and by itself."""
-    run = known.last
-    if run.end.status is None and run.end.failure != "timeout":
-        return None
-    if run.serves or run.seconds > PLAIN_RUN_S or run.end.stopped_by == USER:
-        return None
-    more_s = min(PLAIN_RUN_S, job.runs.limits.call_seconds) if run.end.failure == "timeout" else PLAIN_RUN_S
-    trials = job.plain_trials(known, timeout=run.seconds + more_s)
-    activity.step("Running it unwatched")
-    return trials.run(UNCHANGED, job.runs.control.stop)
+def _fix_fault(investigator: Investigator, state: InvestigationState, culprit: Culprit) -> InvestigationState:
+    fixer = FaultFixer(investigator.runs, state.machine_of(culprit), culprit, state.last_run)
+    investigator.state_now = lambda: state.with_fault(fixer.fault)
+    return state.with_fault(fixer.fix())
 
 
-@_step
-def compare_with_unwatched_run(job: InquiryJob, known: Progress) -> Progress:
-    """Rule out that the watching caused a failure that no call explains, or hid one."""
-    run, culprit = known.last, blame.leading_culprit(known.last)
-    if not run.failed:
-        # Watching slows a GPU down, which can hide a race. Under an old torch it also stops compilation.
-        may_differ = run.journals.used_gpu or "eager" in run.seen.unseen
-        plain = _unwatched(job, known) if may_differ and not (known.faults or job.wishes.slow) else None
-        if plain and plain.is_finding:
-            return replace(
-                known, unlike=replace(plain, message=f"failed only when it was not watched: {plain.message}.")
-            )
-        return known
-    lacked_memory = bool(culprit and culprit.how == "memory")
-    explained = culprit or run.end.is_bad_start or blame.outcome_of(known, None, run) == "setup"
-    plain = _unwatched(job, known) if lacked_memory or not (explained or run.culprits) else None
-    if not (plain and plain.verdict == "pass"):
-        return known
-    watched = result_with_faults(run)
-    return replace(
-        known,
-        unlike=replace(watched, message=f"passed by itself, and while watched it {watched.message}"),
-        faults=tuple(fault for fault in known.faults if fault.culprit is not culprit),
-        notes=(
-            *known.notes,
-            "Watching takes a little memory. Investigate it with a smaller batch or image."
-            if lacked_memory
-            else "It may fail by chance. If it always fails when watched, that is rocmlab's fault.",
-        ),
+@stoppable
+def turn_compilation_back_on(investigator: Investigator, state: InvestigationState) -> InvestigationState:
+    """Keep torch.compile, if each fixed call is then seen to run rightly inside the compiled code."""
+    eager = state.last_run
+    if not (state.needs_compilation_off and state.faults and state.faults[-1].is_mended) or eager.failed:
+        return state
+
+    compiled = replace(eager.change, switches=state.first_run.change.switches)
+    run = investigator.runs.watch("Running it with torch.compile on again", compiled, WorkToRepeat(eager))
+    calls_seen = all(
+        WorkToRepeat(fault.run, fault.culprit).reaches_culprit(run.journals) for fault in state.faults
     )
+    if calls_seen and not run.failed and run.end.finished == eager.end.finished:
+        return replace(state, last_run=run, needs_compilation_off=False)
+    return state
 
 
-@_step
-def search_switches(job: InquiryJob, known: Progress) -> Progress:
-    """Search the switches for a failure that no change to one call has mended."""
-    run, culprit, seconds = known.last, blame.leading_culprit(known.last), job.wishes.search_seconds
-    if known.unlike:
-        return known if run.failed else replace(known, switches=mend(job.plain_log(known), timed_proof=False))
-    if not run.failed or any(fault.faded or fault.lacks_proof for fault in known.faults):
-        return known
-    outcome = blame.outcome_of(known, culprit, run)
-    may_help = outcome in ("kernel", "setup", "unknown") or (culprit and culprit.how == "memory")
-    if not may_help or (culprit and culprit.owner):
-        return known
-    if known.first.end.stopped_by == USER and known.first.end.failure != "timeout":
-        note = "The switches were not searched: that takes many runs, and this program does not end."
-        return replace(known, notes=(*known.notes, note))
-    trials = Retrial(job.runs, known.machine(culprit), run, culprit, allows_others=False)
-    found = mend(trials.new_log(seconds), timed_proof=False)
-    passed = [trials.run_with(one.applied) for one in found.offered]
-    return replace(known, switches=found, searched=run, last=passed[0] if passed else run)
+@stoppable
+def check_that_watching_hid_nothing(
+    investigator: Investigator, state: InvestigationState
+) -> InvestigationState:
+    """Run a program that looks healthy unwatched too, where that could make it fail.
+
+    Watching slows a GPU down, which can hide a race. Under an old torch it also stops compilation.
+    """
+    run = state.last_run
+    may_differ = run.journals.used_gpu or "eager" in run.seen.unseen
+    if run.failed or state.faults or investigator.request.slow or not may_differ:
+        return state
+
+    unwatched = _run_unwatched(investigator, state)
+    if not (unwatched and unwatched.is_finding):
+        return state
+    failure = replace(unwatched, message=f"failed only when it was not watched: {unwatched.message}.")
+    return replace(state, one_sided=OneSidedFailure(UNWATCHED, failure))
 
 
-@_step
-def look_for_speed(job: InquiryJob, known: Progress) -> Progress:
+@stoppable
+def check_that_watching_caused_nothing(
+    investigator: Investigator, state: InvestigationState
+) -> InvestigationState:
+    """Run a failing program unwatched too, if it lacked memory or if nothing explains its failure."""
+    run, culprit = state.last_run, blame.leading_culprit(state.last_run)
+    if not run.failed:
+        return state
+    lacked_memory = bool(culprit and culprit.how == "memory")
+    explained = run.culprits or run.end.is_bad_start or blame.outcome_of(state, None, run) == "setup"
+    if explained and not lacked_memory:
+        return state
+
+    unwatched = _run_unwatched(investigator, state)
+    if not (unwatched and unwatched.verdict == "pass"):
+        return state
+    watched = result_with_faults(run)
+    failure = replace(watched, message=f"passed by itself, and while watched it {watched.message}")
+    real_faults = tuple(fault for fault in state.faults if fault.culprit is not culprit)
+    state = replace(state, one_sided=OneSidedFailure(WATCHED, failure, lacked_memory), faults=real_faults)
+    if lacked_memory:
+        return state.with_note(
+            "Watching takes a little memory. Investigate it with a smaller batch or image."
+        )
+    return state.with_note("It may fail by chance. If it always fails when watched, that is rocmlab's fault.")
+
+
+def _run_unwatched(investigator: Investigator, state: InvestigationState) -> Result | None:
+    """Run the program without the recorder. Return None instead, unless it ends soon and by itself."""
+    run = state.last_run
+    timed_out = run.end.failure == "timeout"
+    was_stopped = run.end.stopped_by == USER or (run.end.status is None and not timed_out)
+    if was_stopped or run.serves or run.seconds > UNWATCHED_RUN_S:
+        return None
+    extra_s = min(UNWATCHED_RUN_S, investigator.runs.limits.call_seconds) if timed_out else UNWATCHED_RUN_S
+    trials = investigator.unwatched_trials(state, timeout=run.seconds + extra_s)
+    activity.step("Running it unwatched")
+    return trials.run(UNCHANGED, investigator.stop)
+
+
+@stoppable
+def search_switches(investigator: Investigator, state: InvestigationState) -> InvestigationState:
+    """Search the switches for a failure that no change to one call has fixed."""
+    if state.one_sided:
+        if state.one_sided.when == WATCHED:  # the user's own runs pass
+            return state
+        return replace(state, switch_search=mend(investigator.unwatched_log(state), timed_proof=False))
+
+    run, culprit = state.last_run, blame.leading_culprit(state.last_run)
+    if not _can_switches_help(state, culprit):
+        return state
+    if state.first_run.end.stopped_by == USER and state.first_run.end.failure != "timeout":
+        return state.with_note(
+            "The switches were not searched: that takes many runs, and this program does not end."
+        )
+
+    trials = WatchedTrials(investigator.runs, state.machine_of(culprit), run, culprit, allows_others=False)
+    search = mend(trials.new_log(investigator.request.search_seconds), timed_proof=False)
+    last_run = trials.run_with(search.offered[0].applied) if search.offered else run
+    return replace(state, switch_search=search, searched_run=run, last_run=last_run)
+
+
+def _can_switches_help(state: InvestigationState, culprit: Culprit | None) -> bool:
+    """Return whether the program still fails for certain, and in a way that torch's settings could change."""
+    if not state.last_run.failed or any(fault.faded or fault.lacks_proof for fault in state.faults):
+        return False
+    if culprit and culprit.owner:  # another library's operator
+        return False
+    if culprit and culprit.how == "memory":
+        return True
+    return blame.outcome_of(state, culprit, state.last_run) in ("kernel", "setup", "unknown")
+
+
+@stoppable
+def look_for_speed(investigator: Investigator, state: InvestigationState) -> InvestigationState:
     """If asked, name the operator that takes the longest, and look for a faster way that is still right."""
-    if not job.wishes.slow or known.faults or known.last.failed:
-        return known
-    return slowness.speed_up_program(job, known)
+    if not investigator.request.slow or state.faults or state.last_run.failed:
+        return state
+    return slowness.speed_up_program(investigator, state)
 
 
-def answer_from(job: InquiryJob, known: Progress) -> Answer:
-    session = job.runs.session
-    return conclude(known, job.runs.control.stop.requested, session.halted, session.file_notes)
-
-
-def answer_so_far(job: InquiryJob, known: Progress) -> Answer:
-    """Return an answer to write before a run that may freeze the machine."""
-    return conclude(known, True, "", job.runs.session.file_notes)
-
-
-def add_evidence_for_maintainers(job: InquiryJob, answer: Answer) -> Answer:
+def add_evidence_for_maintainers(investigator: Investigator, answer: Answer) -> Answer:
     """Shrink a call that fails by itself, and write and run its script."""
-    runs, fault, stop = job.runs, answer.fault, job.runs.control.stop
+    runs, fault, stop = investigator.runs, answer.fault, investigator.stop
     if answer.stopped or not (fault and fault.alone):
         return answer
+
     pool, machine, timeout = runs.pool, answer.machine, runs.limits.call_seconds
     try:
         if fault.run.gpu_risk:
             runs.session.add_risk(GPU, fault.run.gpu_risk)  # the call has been repeated since
             runs.session.require_permission(runs.program.python, stop)
         activity.step("Shrinking the call")
-        shrunk = shrink(
-            pool, machine, fault.alone, seconds=job.wishes.shrink_seconds, timeout=timeout, stop=stop
-        )
+        seconds = investigator.request.shrink_seconds
+        shrunk = shrink(pool, machine, fault.alone, seconds=seconds, timeout=timeout, stop=stop)
         smallest = replace(shrunk.smallest, known=fault.alone.known) if shrunk.reproduced else fault.alone
         activity.step("Writing a script and an issue for the maintainers")
-        evidence = gather(pool, machine, machine, smallest, stop, searched=fault.search, timeout=timeout)
+        evidence = gather_evidence(
+            pool, machine, machine, smallest, stop, searched=fault.search, timeout=timeout
+        )
     except (Stopped, KeyboardInterrupt):
         return replace(answer, stopped=True, halted=runs.session.halted)
     return replace(answer, smallest=smallest, evidence=evidence)

@@ -15,6 +15,7 @@ from rocmlab.investigation.program.program import Program, program_of
 from rocmlab.knowledge.switches import SwitchGrid
 from rocmlab.knowledge.variables import EnvGrid
 from rocmlab.model import defaults
+from rocmlab.model.axes import real_number
 from rocmlab.model.case import Case
 from rocmlab.model.errors import LabError
 from rocmlab.model.words import in_notebook
@@ -31,6 +32,11 @@ def each_python(pythons: Pythons) -> list[PathLike]:
     if isinstance(pythons, (str, os.PathLike)):
         return [pythons]
     return list(pythons or ())
+
+
+def parse_seconds(name: str, value: object) -> float:
+    """Return the option `name` as a positive number of seconds, or refuse it."""
+    return float(real_number(name, "", None, least=0.001).parse(value))
 
 
 def refuse_options(what: str, **options: object) -> None:

@@ -18,10 +18,10 @@ from rocmlab.investigation.program.program import Program
 from rocmlab.investigation.program.results import ProgramRunner
 from rocmlab.investigation.repro.reproduce import Rate
 from rocmlab.model.case import Case
+from rocmlab.model.defaults import WORKAROUND_S
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import UNTESTED, Result
 
-SECONDS = 600.0
 LUCK = 0.01  # the accepted chance that a whole search proves a useless change
 UNCHANGED = Change()
 AS_IT_IS = "Running it as it is"
@@ -38,7 +38,7 @@ class Trials(Protocol):
 
     @property
     def start(self) -> Change:
-        """What every run has, besides the change that is tried."""
+        """The change that every run has, besides the one that is tried."""
 
     def run(self, change: Change, stop: Stop, limit: float = math.inf, tuned: Path | None = None) -> Result:
         """Run it once, for at most `limit` seconds. Runs share what they tune only through `tuned`."""
@@ -73,7 +73,9 @@ class PlainTrials:
         whole = self.start.plus(change)
         case = replace(self.case, env=whole.env, switches=whole.switches)
         result = self.runner.once(case, Options(True, min(limit, self.timeout), stop=stop), whole.code, tuned)
-        return replace(result, details={**result.details, UNTESTED: True}) if result.is_unjudged else result
+        if result.is_unjudged:
+            return replace(result, details={**result.details, UNTESTED: True})
+        return result
 
     def operators(self, stop: Stop) -> Sequence[str]:
         if self.used is None:
@@ -82,29 +84,34 @@ class PlainTrials:
 
 
 class TrialLog:
-    """Every run of one search, by its change. Past `seconds`, or on a stop, a run raises Stopped."""
+    """Makes the runs of one search, and keeps them by their change.
+
+    Past `seconds`, or on a stop, a run raises Stopped. `title` stands before each step of its progress.
+    """
 
     def __init__(
         self,
         trials: Trials,
         stop: Stop,
-        _report: object = None,  # TEMPORARY: pass no callback, and `seconds` by keyword
         seconds: float = math.inf,
         title: str = "",
     ) -> None:
         self.trials, self.seconds, self.title = trials, seconds, title
         self._start, self.stop = time.monotonic(), Deadline(stop, seconds)
         self._runs: defaultdict[str, list[Result]] = defaultdict(list)
-        self.untested: dict[str, Result] = {}  # the last run of a change that told nothing
-        self.tried: dict[str, Change] = {}
+        self.untested: dict[str, Result] = {}  # by key: the last run of a change that told nothing
+        self.tried: dict[str, Change] = {}  # by key
         self.notes: list[str] = []
-        self.luck_allowed = LUCK / 2  # for the next proof; each that fails halves it, so they add up to LUCK
+        # What the next proof may leave to luck. Each that fails halves it, so that they add up to LUCK.
+        self.luck_allowed = LUCK / 2
 
     @property
     def used_s(self) -> float:
+        """The seconds since the search began."""
         return time.monotonic() - self._start
 
     def key(self, change: Change) -> str:
+        """Return what identifies a change. Two that come to the same setting have the same key."""
         return self.trials.start.plus(change).key
 
     def runs(self, change: Change = UNCHANGED) -> list[Result]:
@@ -112,10 +119,12 @@ class TrialLog:
         return self._runs[self.key(change)]
 
     def rate(self, change: Change = UNCHANGED) -> Rate:
+        """Return how often the program has failed with this change."""
         runs = self.runs(change)
-        return Rate(sum(run.verdict != "pass" for run in runs), len(runs))
+        return Rate(sum(1 for run in runs if run.verdict != "pass"), len(runs))
 
-    def announce(self, doing: str, change: Change = UNCHANGED) -> None:
+    def _announce(self, doing: str, change: Change = UNCHANGED) -> None:
+        """Say what is run next, and how much of the time is used. Raise Stopped if it may not be run."""
         self.stop.check()
         what = self.title + (f"{doing}: {change.words}" if change.words else doing)
         if math.isinf(self.seconds):
@@ -128,10 +137,11 @@ class TrialLog:
         self, doing: str, change: Change, limit: float = math.inf, tuned: Path | None = None
     ) -> Result:
         """Make a run that is not counted."""
-        self.announce(doing, change)
+        self._announce(doing, change)
         return self.trials.run(change, self.stop, limit, tuned)
 
     def add(self, change: Change, result: Result) -> Result:
+        """Count a run with this change, unless it told nothing, and return its result."""
         self.tried.setdefault(self.key(change), change)
         if result.details.get(UNTESTED):
             self.untested[self.key(change)] = result
@@ -140,8 +150,13 @@ class TrialLog:
         return result
 
     def run(self, doing: str, change: Change = UNCHANGED) -> Result:
+        """Make a run with this change, and count it."""
         return self.add(change, self.attempt(doing, change))
 
     def operators(self) -> Sequence[str] | None:
-        self.announce("Noting which operators it uses")
+        """Return the named operators that the program uses, or None if unknown. It may take a run."""
+        self._announce("Noting which operators it uses")
         return self.trials.operators(self.stop) or None
+
+
+SECONDS = WORKAROUND_S  # FORWARD

@@ -6,6 +6,7 @@ import typer
 
 from rocmlab.cli import options
 from rocmlab.cli.printing import say
+from rocmlab.model import defaults
 
 
 def shrink(
@@ -13,16 +14,18 @@ def shrink(
     out: options.Out = None,
     overwrite: options.Overwrite = False,
     finding: options.Finding = 0,
-    seconds: Annotated[float, typer.Option(metavar="S", help="Seconds to search for.")] = 60,
+    seconds: Annotated[float, typer.Option(metavar="S", help="Seconds to search for.")] = int(
+        defaults.SHRINK_S
+    ),
     python: options.Python = None,
     device: options.Device = None,
-    timeout: options.Timeout = 120,
+    timeout: options.Timeout = options.TIMEOUT_S,
     allow_env: options.AllowEnv = False,
 ) -> None:
     """Find the smallest case that fails as a finding does, and the nearest one that passes."""
-    from rocmlab.api import reducing
+    from rocmlab.api import shrink as api
 
-    small = reducing.shrink(
+    small = api.shrink(
         run,
         finding=finding,
         seconds=seconds,
@@ -42,14 +45,14 @@ def script(
     finding: options.Finding = 0,
     python: options.Python = None,
     device: options.Device = None,
-    timeout: options.Timeout = 120,
+    timeout: options.Timeout = options.TIMEOUT_S,
     allow_env: options.AllowEnv = False,
 ) -> None:
     """Print a torch-only script of a finding, which exits 1 while the fault is there."""
-    from rocmlab.api import reducing
+    from rocmlab.api import shrink as api
     from rocmlab.views.script import terminal
 
-    written = reducing.script(
+    written = api.script(
         run, finding=finding, python=python, device=device, timeout=timeout, allow_env=allow_env
     )
     print(written.source, end="", flush=True)
