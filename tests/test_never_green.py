@@ -15,10 +15,8 @@ from typer.testing import CliRunner
 
 import rocmlab
 from rocmlab import LabError
-from rocmlab.api.issue import issue_markdown
-from rocmlab.api.notebook import FindingError
-from rocmlab.api.run import Ranking, Run
-from rocmlab.api.studies import STUDIES, hunt_recipe
+from rocmlab.api.gate import FindingError
+from rocmlab.api.results import Ranking, Run
 from rocmlab.cli.main import build
 from rocmlab.engine.plan import expand
 from rocmlab.engine.pool import Options
@@ -29,6 +27,7 @@ from rocmlab.engine.sweep import sweep
 from rocmlab.lab.panel.live_sweep import LiveSweep
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import NOT_RUN
+from rocmlab.share.issue_of_run import issue_markdown
 from rocmlab.share.junit import junit_xml
 from tests.impacts import result, run_of
 
@@ -60,7 +59,7 @@ def opinions(run):
     texts = {name: view.headline for name, view in views.items()}
     texts["issue"] = issue_markdown(run, rerun=False)
     if run.results:
-        study = hunt_recipe("batchnorm").show(run)
+        study = rocmlab.hunt("batchnorm", run=run)
         views["study"], texts["study"] = study.view(), study.text
     return {
         "state": run.state == "pass",
@@ -88,7 +87,7 @@ def damage(path, how, at, size):
         "zeros": whole[:start] + b"\0" * size + whole[start + size :],
     }.get(how, whole)
     path.write_bytes(after)
-    return {one.strip(b"\0\n") for one in after.splitlines()} != set(whole.splitlines())
+    return {text.strip(b"\0\n") for text in after.splitlines()} != set(whole.splitlines())
 
 
 @seed(12)
@@ -143,6 +142,7 @@ def test_only_a_whole_run_of_passes_reads_as_a_pass(
     assert status == gated(run) == (1 if run.findings else 0 if green else 2)
 
 
+@pytest.mark.quick
 def test_an_incomplete_run_says_how_far_it_got_in_every_output(tmp_path):
     run = replace(run_of(*["pass"] * 5), missing=55)
     run.save(tmp_path / "run")
@@ -171,6 +171,7 @@ def test_a_finding_in_an_incomplete_run_is_told_with_the_gap(kind, state, status
 @pytest.mark.parametrize(
     ("kinds", "status"), [("", 2), ("method", 2), ("unsupported", 0), ("pass method", 0)]
 )
+@pytest.mark.quick
 def test_what_has_no_verdict_is_no_pass(kinds, status):
     run = run_of(*kinds.split())
     assert (run.state, gated(run)) == ("incomplete", status)
@@ -187,7 +188,7 @@ def test_a_run_whose_cases_all_lacked_memory_checked_nothing():
 def test_a_study_that_stopped_early_says_so_first(name, recorded):
     whole = rocmlab.load(f"recorded:h100-{recorded}")
     passed = tuple(result for result in whole.results if result.verdict == "pass")
-    study = STUDIES[name].show(replace(whole, results=passed, missing=1))
+    study = rocmlab.study(name, run=replace(whole, results=passed, missing=1))
     assert study.view().headline.startswith("Incomplete") and not SAYS_PASS.search(study.text)
     assert gated(study) == 2
 
@@ -216,5 +217,5 @@ def test_a_comparison_with_an_incomplete_run_is_incomplete(short, tmp_path):
 def test_the_panels_run_is_incomplete_until_its_last_case():
     cases, options, live = expand("batchnorm", {"seed": range(3)}), Options(), LiveSweep()
     runners = [runner(["pass"] * 3, lambda case: options.stop.request())]
-    live.check(cases, runners, options.stop, lambda done, total: None)
+    live.check(cases, runners, options.stop)
     assert Run.of(live.record(cases, runners)).view().headline.startswith("Incomplete: 1 of 3 cases checked")

@@ -7,18 +7,19 @@ import subprocess
 import sys
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
 import rocmlab
-from rocmlab.api.subject import checked, pick, subject
-from rocmlab.cli.main import main
 from rocmlab.engine.plan import make_case
 from rocmlab.engine.saving import Output
+from rocmlab.investigation.finding.choose import FindingRequest, open_finding, pick_finding, validated
 from rocmlab.model.case import Case
 from rocmlab.model.machine import Machine
 from rocmlab.model.record import RunRecord
 from rocmlab.model.result import Latency, Result
+from tests.cli.in_process import run_main
 from tests.investigation.planted import MIOPEN_BATCH_NORM, Planted
 
 
@@ -30,7 +31,7 @@ def shared_pool(pool, monkeypatch):
         assert python in (None, sys.executable)  # never the one that a run file names
         return nullcontext(pool)
 
-    monkeypatch.setattr("rocmlab.api.subject.Pool", lend)
+    monkeypatch.setattr("rocmlab.investigation.finding.choose.Pool", lend)
 
 
 def pasted(source, snippet):
@@ -110,13 +111,9 @@ def record(*results, **machine):
 
 
 @pytest.mark.torch_fault("batchnorm-variance-overflow")
+@pytest.mark.quick
 def test_the_commands(pool, shared_pool, tmp_path, monkeypatch, capsys):
-    def cli(*arguments):
-        monkeypatch.setattr(sys, "argv", ["rocmlab", *arguments])
-        with pytest.raises(SystemExit) as end:
-            main()
-        return subprocess.CompletedProcess(arguments, end.value.code, *capsys.readouterr())
-
+    cli = partial(run_main, monkeypatch, capsys)
     monkeypatch.chdir(tmp_path)
     result = Planted(pool).result("batchnorm", shape="2x2", values="huge")
     Output(tmp_path / "run.jsonl").save(record(result, executable="no such python"))
@@ -138,30 +135,36 @@ def test_the_commands(pool, shared_pool, tmp_path, monkeypatch, capsys):
 CASE = make_case("eigh", {})
 
 
+@pytest.mark.quick
 def test_which_result_is_picked():
     fast, slow = (Result(CASE, "pass", latency=Latency(us)) for us in (1, 2))
     wrong, crash, refused = (Result(CASE, verdict) for verdict in ("wrong", "crash", "unsupported"))
-    assert pick(record(fast, wrong, crash)) is wrong and pick(record(fast, wrong, crash), 1) is crash
-    assert pick(record(fast, slow), or_slowest=True) is slow
-    assert pick(record(slow, refused), or_slowest=True) is refused
+    assert (
+        pick_finding(record(fast, wrong, crash)) is wrong
+        and pick_finding(record(fast, wrong, crash), 1) is crash
+    )
+    assert pick_finding(record(fast, slow), or_slowest=True) is slow
+    assert pick_finding(record(slow, refused), or_slowest=True) is refused
     with pytest.raises(rocmlab.LabError, match="no finding to investigate: 2 pass"):
-        pick(record(fast, slow))
+        pick_finding(record(fast, slow))
     with pytest.raises(rocmlab.LabError, match="numbered 0 to 0"):
-        pick(record(wrong), -1)
+        pick_finding(record(wrong), -1)
 
 
+@pytest.mark.quick
 def test_a_strangers_cases_are_checked():
     preload = Result(make_case("eigh", {}, {"LD_PRELOAD": "x.so"}), "crash")
     for result in (preload, Result(CASE, "crash", depends_on=(preload.case,))):
         with pytest.raises(rocmlab.LabError, match="--allow-env"):
-            checked(result)
-        assert checked(result, allow_env=True) == result
+            validated(result)
+        assert validated(result, allow_env=True) == result
     with pytest.raises(rocmlab.LabError, match="cannot be run: unknown dtype"):
-        checked(replace(preload, case=Case("eigh", {"dtype": "float32; import os"})))
+        validated(replace(preload, case=Case("eigh", {"dtype": "float32; import os"})))
 
 
 def test_another_kind_of_device_is_pointed_out(shared_pool):
-    with subject(record(Result(CASE, "crash"), kind="rocm", device="cuda:0"), device="cpu") as chosen:
+    run = record(Result(CASE, "crash"), kind="rocm", device="cuda:0")
+    with open_finding(run, FindingRequest(device="cpu")) as chosen:
         assert chosen.machine.kind == "cpu" and "not the kind of device" in chosen.notes[0]
 
 

@@ -2,11 +2,13 @@ import pytest
 from typer.testing import CliRunner
 
 import rocmlab
-from rocmlab.api.notebook import FindingError, like
-from rocmlab.api.run import Capture, Replay
+from rocmlab.api.gate import FindingError
+from rocmlab.api.results import Capture, Replay
 from rocmlab.cli.main import build
+from rocmlab.model.notebook_parameters import parse_like
 from tests.impacts import THREAD, run_of
 
+APP = build()
 STATUSES = [  # the run, and its exit status for any and for serious
     ("pass method unsupported", 0, 0),
     ("pass minor", 1, 0),
@@ -19,7 +21,7 @@ STATUSES = [  # the run, and its exit status for any and for serious
 
 
 def status(*words):
-    ran = CliRunner().invoke(build(), list(map(str, words)))
+    ran = CliRunner().invoke(APP, list(map(str, words)))
     if isinstance(ran.exception, rocmlab.LabError):
         assert "rocmlab's own code failed" in str(ran.exception)
         return 2
@@ -29,10 +31,11 @@ def status(*words):
 
 @pytest.mark.parametrize("command", ["run batchnorm", "hunt batchnorm", "capture x.py", "replay", "report"])
 @pytest.mark.parametrize(("kinds", "on_any", "on_serious"), STATUSES)
+@pytest.mark.quick
 def test_every_command_exits_alike(command, kinds, on_any, on_serious, tmp_path, monkeypatch):
     run, words = run_of(*kinds.split()), command.split()
     run.save(tmp_path / "run.jsonl")
-    monkeypatch.setattr("rocmlab.api.sweeps.run", lambda *args, **options: run)
+    monkeypatch.setattr("rocmlab.api.run.run", lambda *args, **options: run)
     monkeypatch.setattr("rocmlab.api.capture.capture", lambda *args, **options: Capture.of(run))
     monkeypatch.setattr("rocmlab.api.replay.replay", lambda *args, **options: Replay.of(run))
     more = {
@@ -44,10 +47,11 @@ def test_every_command_exits_alike(command, kinds, on_any, on_serious, tmp_path,
 
 
 @pytest.mark.parametrize(("kinds", "on_any", "on_serious"), STATUSES)
+@pytest.mark.quick
 def test_the_gate_agrees(kinds, on_any, on_serious):
     def gated(fail):
         try:
-            rocmlab.gate(run_of(*kinds.split()), fail=like(False, "fail_on_finding", fail))
+            rocmlab.gate(run_of(*kinds.split()), fail=parse_like(False, "fail_on_finding", fail))
         except rocmlab.LabError as error:
             return 1 if isinstance(error, FindingError) else 2
         return 0
@@ -81,10 +85,8 @@ def test_compare(before, after, said, on_any, on_serious, tmp_path):
 
 
 def test_the_terminal_leads_with_what_is_serious(monkeypatch):
-    monkeypatch.setattr(
-        "rocmlab.api.sweeps.run", lambda *args, **options: run_of("known", "serious", "method")
-    )
-    printed = CliRunner().invoke(build(), ["run", "batchnorm"]).output
+    monkeypatch.setattr("rocmlab.api.run.run", lambda *args, **options: run_of("known", "serious", "method"))
+    printed = CliRunner().invoke(APP, ["run", "batchnorm"]).output
     assert [line[:11].strip() for line in printed.splitlines()[2:5]] == ["minor", "wrong", "not judged"]
     assert printed.index("wrong output") < printed.index("Minor: The statistics") < printed.index(THREAD)
 
@@ -101,4 +103,4 @@ def test_a_notebook_can_fail_on_serious_findings_alone(cli, tmp_path):
     run_of("pass", "pass").save(tmp_path / "good.jsonl")
     runs = ("-p", "baseline", "good.jsonl", "-p", "candidate", "minor.jsonl")
     ran = [cli("notebook", "compare", *runs, "-p", "fail_on_finding", word) for word in ("true", "serious")]
-    assert [one.returncode for one in ran] == [1, 0]
+    assert [done.returncode for done in ran] == [1, 0]

@@ -8,8 +8,7 @@ from importlib.metadata import version
 
 import pytest
 
-from rocmlab.api.studies import STUDIES
-from rocmlab.cli import main, studies
+from rocmlab.cli import main
 from rocmlab.model.errors import LabError
 from tests.cli.terminal import Terminal
 
@@ -18,10 +17,6 @@ def test_the_version_is_the_installed_one(cli):
     for arguments in (["--version"], ["--version", "doctor"]):
         done = cli(*arguments)
         assert (done.returncode, done.stdout) == (0, f"rocmlab {version('rocmlab')}\n")
-
-
-def test_the_help_and_the_tab_key_know_every_study():
-    assert studies.STUDIES.keys() == STUDIES.keys()
 
 
 @pytest.mark.skipif(not shutil.which("bash"), reason="no bash")
@@ -59,4 +54,4 @@ def test_powershell_is_answered_in_its_own_form(cli, line, word, offered):
 def test_completion_is_not_installed_at_the_price_of_the_execution_policy(monkeypatch):
     with monkeypatch.context() as windows, pytest.raises(LabError, match="--show-completion"):
         windows.setattr(sys, "platform", "win32")
-        main._spare_execution_policy(["--install-completion"])
+        main._refuse_completion_in_powershell(["--install-completion"])

@@ -9,12 +9,14 @@ from subprocess import PIPE, Popen
 
 import pytest
 
-from rocmlab.api.doctor import checkup
-from rocmlab.api.run import Run
+from rocmlab.api.doctor import check_installation
+from rocmlab.api.results import Run
+from rocmlab.engine import activity
 from rocmlab.engine.plan import make_case
 from rocmlab.engine.stop import Stop, Stopped
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Result
+from rocmlab.views.progress import log_steps, working
 from tests.cli.terminal import ROCMLAB, Terminal
 from tests.waiting import until
 
@@ -97,8 +99,8 @@ def test_a_legacy_windows_console_gets_ascii_that_fits_and_no_control_codes(tmp_
         import rich.console
         from rocmlab.views.progress import working
         rich.console.detect_legacy_windows = lambda: True
-        with working("[red]4 \\u00b5s\\x1b[2J of a long name that would wrap") as task:
-            task.count(1, 2, "case")
+        with working("[red]4 \\u00b5s\\x1b[2J of a long name that would wrap") as current:
+            current.count(1, 2, "case")
             wait("go")
     """
     with Terminal(python(source), tmp_path, columns=40) as terminal:
@@ -128,16 +130,49 @@ def test_a_log_gets_a_line_for_a_step_of_a_search(plant, tmp_path):
     Run((Machine(),), (result,)).save(tmp_path / "run.jsonl")
     plant("import time; torch.linalg.eigh = lambda *args, **kwargs: time.sleep(600)")
     with Popen([*ROCMLAB, "shrink", "run.jsonl"], cwd=tmp_path, stderr=PIPE, text=True) as process:
-        told = any(re.fullmatch(r"\[\d+:\d\d\] Confirming the failure\n", line) for line in process.stderr)
+        was_logged = any(
+            re.fullmatch(r"\[\d+:\d\d\] Confirming the failure\n", line) for line in process.stderr
+        )
         process.kill()
-    assert told
+    assert was_logged
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(("lead", "logged"), [("rocmlab", "rocmlab"), ("{done} of {total} s", "3 of 9 s")])
+def test_a_log_gets_one_line_for_each_step_however_short(capsys, lead, logged):
+    with working("Starting"), log_steps(lead):
+        activity.step("Watching", "1 call", 3, 9)
+        with activity.doing("Starting torch"):
+            pass
+        activity.step("Watching", "2 calls", 3, 9)
+        activity.step("Shrinking", "", 3, 9)
+    activity.step("Unheard")
+    assert capsys.readouterr().err.splitlines() == [f"[{logged}] Watching", f"[{logged}] Shrinking"]
+
+
+@pytest.mark.quick
+def test_a_widget_hears_each_step_of_its_own_thread_at_once():
+    heard = []
+    with (
+        activity.doing("Starting"),
+        activity.listening(lambda current: heard.append(current.text), delay=600),
+    ):
+        with ThreadPoolExecutor() as threads:
+            threads.submit(activity.step, "Another thread's").result()
+        activity.step("Watching", "1 call")
+        assert heard == ["Watching: 1 call"]
 
 
 def test_a_form_hears_the_doctors_steps_and_can_stop_it(plant):
     plant("import time; time.sleep(600)")
     heard, stop = [], Stop()
+
+    def work():
+        with activity.listening(lambda current: heard.append(current.doing), delay=0):
+            check_installation(None, "cpu", 120, stop)
+
     with ThreadPoolExecutor() as threads:
-        running = threads.submit(checkup, None, "cpu", 120, lambda doing, detail: heard.append(doing), stop)
+        running = threads.submit(work)
         until(lambda: "Starting torch" in heard)
         stop.request()
         assert isinstance(running.exception(), Stopped)

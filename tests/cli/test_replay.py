@@ -11,6 +11,7 @@ MIOpenDriver convint8 -n 1 -d <b>bold</b>
 LOG += "MIOpenDriver conv -n 4 -c 16 -H 20 -W 20 -k 16 -F 0\n" * 500
 
 
+@pytest.mark.quick
 def test_list_reads_standard_input(cli):
     done = cli("replay", "-", "--list", "--json", input=LOG)
     listed = json.loads(done.stdout)
@@ -44,6 +45,7 @@ def test_a_listing_keeps_log_text_as_text():
     assert "&lt;b&gt;bold" in page
 
 
+@pytest.mark.quick
 def test_the_example_has_cases_and_a_skipped_command():
     listing = rocmlab.replay(example=True, list_only=True)
     assert (len(listing.cases), sum(listing.counts), len(listing.skipped)) == (6, 20, 1)
@@ -60,6 +62,7 @@ def test_the_example_has_cases_and_a_skipped_command():
     ],
     ids=range(5),
 )
+@pytest.mark.quick
 def test_refusals(source, options, cause):
     with pytest.raises(rocmlab.LabError, match=cause):
         rocmlab.replay(source, **options)

@@ -2,7 +2,10 @@ import json
 
 import pytest
 
+from tests.cli.in_process import run_main
 
+
+@pytest.mark.quick
 def test_a_sweep_writes_the_documented_run_file(cli, tmp_path):
     axes = ["--shape", "4x8x5x5", "--shape", "2x3", "--layout", "contiguous,channels_last"]
     ran = cli("run", "batchnorm", *axes, "--env", "MIOPEN_FIND_MODE=2,unset", "--out", "a run.jsonl")
@@ -59,8 +62,9 @@ def test_a_sweep_writes_the_documented_run_file(cli, tmp_path):
         ("notebook nothing", "choose from attention, batchnorm"),
     ],
 )
-def test_bad_input_is_one_line_and_status_2(cli, command, says):
-    ran = cli(*command.split())
+def test_bad_input_is_one_line_and_status_2(command, says, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    ran = run_main(monkeypatch, capsys, *command.split())
     assert (ran.returncode, len(ran.stderr.splitlines())) == (2, 1)
     assert says in ran.stderr
 
