@@ -75,20 +75,23 @@ def compare(
     )
     options, pythons = Options(timing, timeout), request.pythons
     if len(runs) == 1 and isinstance(runs[0], str) and runs[0] in operators() and not module:
-        _require_two(len(pythons))
+        if len(pythons) < 2:
+            raise _nothing_to_compare()
         request.refuse_program_options("an operator")
         made = sweep_under_each(expand(runs[0], axes, env), pythons, device, options)
         return _comparison(made, (), [find_python(name) for name in pythons])
 
     if module or any(is_program(run, pythons) for run in runs):
-        _require_two(len(pythons) if len(runs) <= 1 else 0)
+        if len(pythons) < 2 or len(runs) > 1:
+            raise _nothing_to_compare()
         refuse_options("a script", **dict.fromkeys(axes, True))
         if runs:
             request = replace(request, script=cast(PathLike, runs[0]))
         made, executables = sweep_program_under_each(request, options, usual_asker())
         return _comparison(made, (), executables)
 
-    _require_two(len(runs) + len(pythons) if runs else 0)
+    if not runs or len(runs) + len(pythons) < 2:
+        raise _nothing_to_compare()
     if axes or env:
         raise LabError(f"{', '.join(axes) or 'env'} applies only to a sweep; a run has its own cases")
     if not pythons and (device or not timing):
@@ -103,13 +106,11 @@ def compare(
     return _comparison([*loaded, *made], runs, [find_python(name) for name in pythons])
 
 
-def _require_two(run_count: int) -> None:
-    """Refuse arguments that would give fewer than two runs to compare."""
-    if run_count < 2:
-        raise LabError(
-            f"compare needs two runs, a run and a {spell_option('python')}, "
-            f"or an operator or a script and {spell_two_pythons()}"
-        )
+def _nothing_to_compare() -> LabError:
+    return LabError(
+        f"compare needs two runs, a run and a {spell_option('python')}, "
+        f"or an operator or a script and {spell_two_pythons()}"
+    )
 
 
 def _comparison(runs: Sequence[RunRecord], sources: Sequence[object], pythons: Sequence[str]) -> Comparison:

@@ -45,6 +45,7 @@ class LastLine:
             self.terminal.flush()
 
     def _doing(self) -> str:
+        """Return what the thread that took the line is doing. The slice is safe while that thread goes on."""
         return "".join(current.doing for current in self._activities[-1:])
 
     def show(self, line: str, cells: int) -> None:
