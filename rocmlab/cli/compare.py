@@ -3,56 +3,35 @@
 import json
 from collections import defaultdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Optional
+from typing import Annotated, Any, Optional
 
 import typer
 
 from rocmlab.cli import options
-from rocmlab.cli.printing import CASE, explain, leave, say
-from rocmlab.cli.table import Column, print_table
+from rocmlab.cli.printing import exit_with
 from rocmlab.model.errors import LabError, unknown
-from rocmlab.model.words import plain_signs
 from rocmlab.ops import operators
 
-if TYPE_CHECKING:
-    from rocmlab.views.compare import Comparison
 
-_STYLES = {"fixed": "green", "faster": "green", "broken": "red", "slower": "red", "same": "dim", "": "yellow"}
-_COLUMNS = (Column("change", styles=_STYLES), CASE, Column("detail", wraps=True))
-
-
-def _split(words: list[str]) -> tuple[list[str], dict[str, Any]]:
-    """The runs and the axes. Which options are axes is known only once the operator is."""
+def _runs_and_axes(words: list[str]) -> tuple[list[str], dict[str, Any]]:
+    """Split a command line into runs and axes. Which options are axes is known only once the operator is."""
     legal = [axis.name for axis in operators()[words[0]].axes] if words[0] in operators() else []
-    runs, axes, rest = [], defaultdict(list), iter(words)
-    for word in rest:
+    runs, axes, remaining = [], defaultdict(list), iter(words)
+    for word in remaining:
         if not word.startswith("--"):
             runs.append(word)
             continue
         flag, _, value = word.partition("=")
         name = flag[2:].replace("-", "_")
+        if not legal:
+            raise LabError(f"no such option: {flag}")
         if name not in legal:
-            raise (
-                unknown(f"{words[0]} setting", name, legal) if legal else LabError(f"no such option: {flag}")
-            )
-        if not (value := value or next(rest, "")):
+            raise unknown(f"{words[0]} setting", name, legal)
+        value = value or next(remaining, "")
+        if not value:
             raise LabError(f"{flag} needs a value")
         axes[name].append(value)
     return runs, axes
-
-
-def _print(comparison: "Comparison") -> None:
-    traits = [f"{trait}: {' -> '.join(values)}" for trait, values in comparison.machine_differences.items()]
-    for lines in filter(None, (comparison.machines, traits)):
-        explain(plain_signs("\n".join((*lines, ""))))
-    for name, found in comparison.each():
-        moved = any(not pair.same_device for pair in found.pairs)
-        if rows := [row for row in comparison.rows(found, name) if row.change != "same" or moved]:
-            if len(comparison.runs) > 2:
-                say(f"{name}:")
-            print_table(_COLUMNS, ((row.change, row.label, row.detail) for row in rows))
-            say()
-    explain(plain_signs("\n".join((comparison.headline, *comparison.remarks))))
 
 
 def compare(
@@ -100,19 +79,33 @@ def compare(
     words = list(words or ())
     args = options.arguments(context, words)
     if words and not module and (words[0] in operators() or not is_program(words[0], python or ())):
-        words, args = [*words, *args], []
-    runs, axes = _split(words) if words else ([], {})
-    own: dict[str, Any] = {"module": module, "args": args, "cwd": cwd, "switches": switch, "repeat": repeat}
-    own |= {"fail_pattern": fail_pattern, "check": check, "yes": yes}
-    where: dict[str, Any] = {"python": python, "device": device, "allow_env": allow_env}
-    comparison = api.compare(*runs, env=env, timing=timing, timeout=timeout, **where, **own, **axes)
+        words, args = [*words, *args], []  # only a program has arguments of its own
+    runs, axes = _runs_and_axes(words) if words else ([], {})
+    comparison = api.compare(
+        *runs,
+        python=python,
+        env=env,
+        device=device,
+        timeout=timeout,
+        timing=timing,
+        allow_env=allow_env,
+        module=module,
+        args=args,
+        cwd=cwd,
+        switches=switch,
+        repeat=repeat,
+        fail_pattern=fail_pattern,
+        check=check,
+        yes=yes,
+        **axes,
+    )
     if as_json:
         print(json.dumps(comparison.to_dict(), indent=2))
     else:
-        _print(comparison)
+        comparison.document().print()
     if out:
         report(comparison, out, redact=redact, overwrite=overwrite)
-    leave(standing_between(comparison.differences), fail_on)
+    exit_with(standing_between(comparison.differences), fail_on)
 
 
 def register(app: typer.Typer) -> None:

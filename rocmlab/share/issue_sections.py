@@ -1,31 +1,47 @@
-"""The parts of an issue about one result. Each is a list of Markdown blocks, of which some may be empty."""
+"""The sections of an issue about one result, as blocks."""
 
 from __future__ import annotations
 
-from contextlib import suppress
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from rocmlab.diagnosis.dispatch import surprise
 from rocmlab.investigation.analysis.logs import diagnosis_of
 from rocmlab.investigation.evidence import Evidence
 from rocmlab.investigation.program.change import Change
-from rocmlab.investigation.search.result import SearchResult
 from rocmlab.knowledge.switches import switch_grid
 from rocmlab.model.case import phrase
 from rocmlab.model.ending import Ending
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
 from rocmlab.model.record import RunRecord, name_of, settings
-from rocmlab.model.result import Result
-from rocmlab.views import program, summary, workaround
-from rocmlab.views import program_search as mending
-from rocmlab.views.markdown import Markdown, folded
-from rocmlab.views.result import links
+from rocmlab.model.result import Check, Result
+from rocmlab.views.blocks import (
+    Block,
+    Bullets,
+    CodeBox,
+    Folded,
+    Inline,
+    Log,
+    Paragraph,
+    Section,
+    Table,
+    monospace,
+    verbatim,
+)
+from rocmlab.views.call_search import call_search_document
+from rocmlab.views.diagnosis import causes_for_issue
+from rocmlab.views.headlines import MINOR, run_headline
+from rocmlab.views.phrases import as_sentence
+from rocmlab.views.program_figures import program_facts, wall_time
+from rocmlab.views.program_search import program_search_document
+from rocmlab.views.remarks import idle_switch_notes
+from rocmlab.views.result import every_setting, source_urls
+from rocmlab.views.script import script_document
 
 # Characters, before any shortening to fit GitHub's limit.
-LOG, OUTPUT, VERSIONS, SNIPPET = 30_000, 3_000, 12_000, 4_000
-LONGEST_SCRIPT = 16_000  # a script is whole or absent, since a cut one does not run
-MOST_ROWS, MOST_NOTES, MOST_CAUSES = 16, 6, 3
+LONGEST_LOG, LONGEST_OUTPUT, LONGEST_VERSIONS = 30_000, 3_000, 12_000
+MOST_NOTES = 6
 _JUDGE = (
     "The reference is not another kernel: it is the operator's definition in float64, on the CPU, from the "
     "same rounded inputs. The budget is what rounding can explain, given the dtype, the length of each sum "
@@ -37,17 +53,9 @@ _JUDGE_OF_ANY_CALL = (
 )
 
 
-def _number(value: float | None) -> str:
-    return "" if value is None else f"{value:.3g}"
-
-
-def _worst(result: Result) -> str:
-    return "" if result.ratio is None else f"{result.ratio:.2g}"
-
-
-def environment(md: Markdown, machine: Machine) -> str:
-    """In the words of collect_env, where it has them."""
-    lines = {
+def environment(machine: Machine) -> Log:
+    """Return what a run recorded of its machine, in the words of collect_env where it has them."""
+    facts = {
         "PyTorch version": machine.torch,
         "PyTorch commit": machine.torch_commit,
         "CUDA used to build PyTorch": machine.cuda,
@@ -57,16 +65,20 @@ def environment(md: Markdown, machine: Machine) -> str:
         "Python executable": machine.executable,
         "Device": f"{machine.device_name} ({machine.arch})" if machine.arch else machine.device_name,
         "Kernels from": machine.vendor_library,
-        "Built with MAGMA": machine.kind != "cpu" and ("yes" if machine.magma else "no"),
-        "Threads": machine.threads,
     }
-    known = [f"{name}: {value}" for name, value in lines.items() if value]
-    return md.block("\n".join([*known, *(f"{k}={v}" for k, v in machine.env.items())]), OUTPUT)
+    if machine.kind != "cpu":
+        facts["Built with MAGMA"] = "yes" if machine.magma else "no"
+    if machine.threads:
+        facts["Threads"] = str(machine.threads)
+    lines = [f"{name}: {value}" for name, value in facts.items() if value]
+    lines += [f"{name}={value}" for name, value in machine.env.items()]
+    return Log("\n".join(lines), most_characters=LONGEST_OUTPUT)
 
 
 @dataclass(frozen=True)
-class Sections:
-    md: Markdown
+class IssueSections:
+    """What an issue says of one result. Each public method returns one section."""
+
     run: RunRecord
     result: Result
     evidence: Evidence
@@ -75,193 +87,135 @@ class Sections:
     def machine(self) -> Machine:
         return self.run.machine_of(self.result)
 
-    def finding(self) -> list[str]:
-        md, result, evidence = self.md, self.result, self.evidence
+    def finding(self) -> list[Block]:
+        """Return the case, its verdict, and the notes on it."""
+        result = self.result
         backend = f", backend {result.backend}" if result.backend else ""
-        said = f": {md.code(result.message)}" if result.message else "."
-        notes = [f"It is over its budget, but by {summary.MINOR}."] if result.is_minor else []
-        if known := result.known:
-            threads = "".join(f" {url}" for url in links(known)[:MOST_NOTES])
-            notes.append(f"This fault is {known}: {summary.sentence(known.title)}{threads}")
-        notes += [*result.notes[:MOST_NOTES], *filter(None, [surprise(result, self.machine)])]
-        if result.case.is_script:
-            notes += [f"The program: {', '.join(program.facts(result))}.", *program.idle_notes(result)]
         verdict = "wrong, minor" if result.is_minor else result.shown
-        if result.depends_on:
-            notes.append(f"It fails only after earlier cases, such as {result.depends_on[-1].label()}.")
-        if len(self.run.results) + self.run.missing > 1:
-            notes.append(f"In the whole sweep: {summary.verdict(self.run)}")
-        notes += self.run.notes[:MOST_NOTES]
-        if evidence.not_run:
-            notes.append(f"Nothing was run again for this report: {evidence.not_run.rstrip('.')}.")
-        if evidence.ran_on:
-            notes.append(f"The script and the workarounds were run elsewhere: on {evidence.ran_on}.")
-        axes = "\n".join(f"{name}: {value}" for name, value in result.case.settings.items())
+        message: Inline = (": ", monospace(result.message)) if result.message else "."
         return [
-            f"{md.code(result.case.label())} {md.text(f'on {self.machine}{backend}.')}",
-            f"Verdict **{verdict}**{said}",
-            md.bullets(notes),
-            folded("Every setting of the case", md.block(axes, OUTPUT)),
+            Paragraph((monospace(result.case.label()), f" on {self.machine}{backend}.")),
+            Paragraph((verbatim(f"Verdict **{verdict}**"), message)),
+            Bullets([*self._notes_on_result(), *self._notes_on_run()]),
+            Folded(
+                "Every setting of the case", [Log(every_setting(result.case), most_characters=LONGEST_OUTPUT)]
+            ),
         ]
 
-    def script(self) -> list[str]:
-        md, script = self.md, self.evidence.script
+    def reproduction(self) -> list[Block]:
+        """Return the script that shows the fault, or for a program its command."""
         if self.result.case.is_script:
-            return self._command()
-        if script is None:
-            return [md.text(f"There is no script: {self.evidence.no_script.rstrip('.')}.")]
-        block = md.block(script.source, language="python")
-        if len(block.encode()) > LONGEST_SCRIPT:
-            return ["The script is too long for an issue. `rocmlab script` prints it, to attach as a file."]
-        if script.status is None:
-            tried = "**It was not run** for this report."
-        elif script.reproduced:
-            tried = "It was run for this report, and showed the fault:"
-        else:
-            tried = f"It was run for this report, exited {script.status}, and **did not show the fault**:"
-        saved = (
-            ["It loads saved tensors, which must be attached and lie beside it."]
-            if self.result.case.get("data")
-            else []
-        )
-        return [
-            f"This script needs only torch, and exits 1 while the fault is there. {tried}",
-            block,
-            md.block(script.output, OUTPUT) if script.output.strip() else "",
-            md.bullets((*script.notes, *saved)),
-        ]
+            return self._program_command()
+        if self.evidence.script is None:
+            return [Paragraph(f"There is no script: {self.evidence.no_script.rstrip('.')}.")]
+        return list(script_document(self.evidence.script).blocks)
 
-    def _command(self) -> list[str]:
-        case, blocks = self.result.case, []
-        with suppress(LabError):  # a run file may name any switch
-            switches = {
-                name: words[0]
-                for name, words in switch_grid({n: [w] for n, w in case.switches.items()}).items()
-            }
-            snippet = Change(env=case.env, switches=switches).snippet(self.result.details.get("held") is True)
-            blocks = (
-                ["It ran with these in force:", self.md.block(snippet, language="python")] if snippet else []
-            )
-        command = " ".join(str(case[name]) for name in ("script", "args") if name in case.axes)
-        return [f"Run {self.md.code(command)}. The program is not part of this report: attach it.", *blocks]
+    def proof(self) -> list[Block]:
+        """Return the checks, the failed ones first, and the passing cases next to this one."""
+        case, checks = self.result.case, sorted(self.result.checks, key=lambda check: check.passed)
+        blocks: list[Block] = []
+        if any(check.ratio is not None for check in checks):
+            blocks.append(Paragraph(verbatim(_JUDGE_OF_ANY_CALL if "function" in case.axes else _JUDGE)))
+        blocks.append(Table(("check", "verdict", "error", "budget", "note"), [*map(_check_row, checks)]))
+        if neighbours := list(self._passing_neighbours()):
+            figures = ("runs", "wall time") if case.is_script else ("backend", "worst error / budget")
+            blocks.append(Paragraph(verbatim("These pass in the same sweep:")))
+            blocks.append(Table(("with only this changed", *figures), neighbours))
+        return [Section("What was checked" if case.is_script else "Which side is wrong", blocks)]
 
-    def _neighbours(self) -> list[list[str]]:
-        """The run's passing cases that differ from this one in a single setting."""
-        own, rows = settings(self.result), []
-        for other in self.run.results if self.result.verdict != "pass" else ():
-            if name_of(other.case) != name_of(self.result.case):
-                continue
-            theirs = settings(other) if other.verdict == "pass" else own
-            apart = [name for name in {**own, **theirs} if own.get(name) != theirs.get(name)]
-            if len(apart) == 1:
-                figures = other.backend, _worst(other)
-                if other.case.is_script:
-                    figures = str(Ending.of(other).runs), program.wall(other)
-                rows.append([phrase(apart[0], theirs.get(apart[0], "default")), *figures])
-        return rows[:MOST_ROWS]
-
-    def proof(self) -> list[str]:
-        md, checks = self.md, sorted(self.result.checks, key=lambda check: check.passed)[:MOST_ROWS]
-        rows = [
-            [
-                c.name,
-                "pass" if c.passed else "minor" if c.minor else "FAIL",
-                _number(c.error),
-                _number(c.budget),
-                c.note,
-            ]
-            for c in checks
-        ]
-        judge = _JUDGE_OF_ANY_CALL if "function" in self.result.case.axes else _JUDGE
-        heading = "#### What was checked" if self.result.case.is_script else "#### Which side is wrong"
-        columns = ("runs", "wall time") if self.result.case.is_script else ("backend", "worst error / budget")
-        neighbours = md.table(("with only this changed", *columns), self._neighbours())
-        return [
-            heading if rows or neighbours else "",
-            judge if any(check.ratio is not None for check in checks) else "",
-            md.table(("check", "verdict", "error", "budget", "note"), rows),
-            *(("These pass in the same sweep:", neighbours) if neighbours else ()),
-        ]
-
-    def log(self) -> list[str]:
+    def log(self) -> list[Block]:
+        log = Log(self.result.log, most_characters=LONGEST_LOG)
         if self.result.case.is_script:
-            streams = {
-                "Standard error": (self.result.log, LOG),
-                "Standard output": (Ending.of(self.result).stdout, OUTPUT),
-            }
-            return [
-                b
-                for name, kept in streams.items()
-                if kept[0].strip()
-                for b in (f"#### {name}", self.md.block(*kept))
-            ]
+            stdout = Log(Ending.of(self.result).stdout, most_characters=LONGEST_OUTPUT)
+            return [Section("Standard error", [log]), Section("Standard output", [stdout])]
         if not self.result.log.strip():
             return []
-        return [
-            "#### Log",
-            "All that the process printed during the case:",
-            self.md.block(self.result.log, LOG),
-        ]
+        return [Section("Log", [Paragraph(verbatim("All that the process printed during the case:")), log])]
 
-    def diagnosis(self) -> list[str]:
-        found = diagnosis_of(self.result, self.machine)
-        blocks = ["#### Diagnosis"] if found else []
-        for cause in found.findings[:MOST_CAUSES] if found else ():
-            title = f"The log matches a known failure, with {cause.confidence} confidence: {cause.title}."
-            fixes = (f"Reported fix ({fix.status}): {fix.text}" for fix in cause.fixes[:MOST_CAUSES])
-            blocks += [
-                self.md.text(f"{title} {cause.cause} {cause.fixed_in}".replace("`", "")),
-                self.md.block("\n".join(cause.evidence), OUTPUT) if cause.evidence else "",
-                self.md.bullets(fix.replace("`", "") for fix in fixes),
-            ]
+    def diagnosis(self) -> list[Block]:
+        diagnosis = diagnosis_of(self.result, self.machine)
+        return [causes_for_issue(diagnosis)] if diagnosis else []
+
+    def workarounds(self) -> list[Block]:
+        search = self.evidence.search
+        if search is None:
+            return [Section("Workarounds tried", [Paragraph("None was tried.")])]
+        document = program_search_document(search) if search.case.is_script else call_search_document(search)
+        return [Section("Workarounds tried", document.blocks)]
+
+    def versions(self) -> list[Block]:
+        if collected := self.evidence.collect_env:
+            output = Log(collected, most_characters=LONGEST_VERSIONS)
+            return [environment(self.machine), Folded(verbatim("Output of collect_env"), [output])]
+        origin = "These are from the run's record; `python -m torch.utils.collect_env` was not run there."
+        return [environment(self.machine), Paragraph(verbatim(origin))]
+
+    def _notes_on_result(self) -> Iterator[str]:
+        result = self.result
+        if result.is_minor:
+            yield f"It is over its budget, but by {MINOR}."
+        if known := result.known:
+            threads = "".join(f" {url}" for url in source_urls(known)[:MOST_NOTES])
+            yield f"This fault is {known}: {as_sentence(known.title)}{threads}"
+        yield from result.notes[:MOST_NOTES]
+        if unexpected := surprise(result, self.machine):
+            yield unexpected
+        if result.case.is_script:
+            yield f"The program: {', '.join(program_facts(result))}."
+            yield from idle_switch_notes(result)
+        if result.depends_on:
+            yield f"It fails only after earlier cases, such as {result.depends_on[-1].label()}."
+
+    def _notes_on_run(self) -> Iterator[str]:
+        if len(self.run.results) + self.run.missing > 1:
+            yield f"In the whole sweep: {run_headline(self.run)}"
+        yield from self.run.notes[:MOST_NOTES]
+        if self.evidence.not_run:
+            yield f"Nothing was run again for this report: {self.evidence.not_run.rstrip('.')}."
+        if self.evidence.ran_on:
+            yield f"The script and the workarounds were run elsewhere: on {self.evidence.ran_on}."
+
+    def _program_command(self) -> list[Block]:
+        case = self.result.case
+        command = " ".join(str(case[name]) for name in ("script", "args") if name in case.axes)
+        attach = verbatim(". The program is not part of this report: attach it.")
+        blocks: list[Block] = [Paragraph(("Run ", monospace(command), attach))]
+        if snippet := self._settings_as_python():
+            blocks += [Paragraph("It ran with these in force:"), CodeBox(snippet, language="python")]
         return blocks
 
-    def workarounds(self) -> list[str]:
-        md, found = self.md, self.evidence.search
-        if found and found.case.is_script:
-            return self._mending(found)
-        if found is None:
-            return ["#### Workarounds tried", "None was tried."]
-        rows = [
-            *(
-                [w.change, "works", f"{workaround.cost(w)}. {workaround.reach(found, w)}".removesuffix(". ")]
-                for w in found.workarounds
-            ),
-            *([w.change, w.verdict, workaround.reason(w)] for w in found.failed),
-        ]
-        return [
-            "#### Workarounds tried",
-            md.text(workaround.headline(found)),
-            md.bullets(found.notes[:MOST_NOTES]),
-            md.table(("change", "outcome", "cost, or what went wrong"), rows[:MOST_ROWS]),
-            *(
-                folded("The first one", md.block(w.snippet, language="python"))
-                for w in found.workarounds[:1]
-                if len(w.snippet) <= SNIPPET
-            ),
-        ]
+    def _settings_as_python(self) -> str:
+        """Return the lines that apply a program's variables and switches, or nothing if one is unknown."""
+        case = self.result.case
+        try:
+            grid = switch_grid({name: [word] for name, word in case.switches.items()})
+            switches = {name: words[0] for name, words in grid.items()}
+            return Change(env=case.env, switches=switches).snippet(self.result.details.get("held") is True)
+        except LabError:  # a run file may name any switch
+            return ""
 
-    def _mending(self, found: SearchResult) -> list[str]:
-        md, offered = self.md, found.offered
-        rows = [[tried.label, tried.result.shown, mending.reason(tried)] for tried in found.failed]
-        rows += [[tried.label, "not tested", tried.result.message] for tried in found.untested]
-        return [
-            "#### Workarounds tried",
-            md.text(" ".join((mending.headline(found), *(tried.evidence for tried in offered)))),
-            md.bullets(mending.remarks(found)[:MOST_NOTES]),
-            *(
-                md.block(tried.snippet, language="python")
-                for tried in offered
-                if 0 < len(tried.snippet) <= SNIPPET
-            ),
-            md.table(("setting", "outcome", "what happened"), rows[:MOST_ROWS]),
-        ]
+    def _passing_neighbours(self) -> Iterator[tuple[str, str, str]]:
+        """Yield a row for each of the run's passing cases that differs from this one in a single setting."""
+        if self.result.verdict == "pass":
+            return
+        ours = settings(self.result)
+        for other in self.run.results:
+            if other.verdict != "pass" or name_of(other.case) != name_of(self.result.case):
+                continue
+            theirs = settings(other)
+            differing = [name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name)]
+            if len(differing) != 1:
+                continue
+            setting = phrase(differing[0], theirs.get(differing[0], "default"))
+            if other.case.is_script:
+                yield setting, str(Ending.of(other).runs), wall_time(other)
+            else:
+                yield setting, other.backend, "" if other.ratio is None else f"{other.ratio:.2g}"
 
-    def versions(self) -> list[str]:
-        collected = self.evidence.collect_env
-        return [
-            environment(self.md, self.machine),
-            folded("Output of collect_env", self.md.block(collected, VERSIONS))
-            if collected
-            else "These are from the run's record; `python -m torch.utils.collect_env` was not run there.",
-        ]
+
+def _check_row(check: Check) -> tuple[str, ...]:
+    verdict = "pass"
+    if not check.passed:
+        verdict = "minor" if check.minor else "FAIL"
+    figures = ("" if figure is None else f"{figure:.3g}" for figure in (check.error, check.budget))
+    return check.name, verdict, *figures, check.note

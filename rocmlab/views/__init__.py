@@ -1,1 +1,1 @@
-"""Plots, tables, widgets and reports."""
+"""What users see: each outcome as a document of blocks, the renderers of those blocks, and plots."""

@@ -165,8 +165,10 @@ def _table(table: Table) -> Markup:
     if not rows:
         return _NOTHING
     head = _NOTHING
-    if any(column.title for column in columns):
-        titles = (_element("th", column.title, "rl-number" if column.figures else "") for column in columns)
+    if any(_line(column.title) for column in columns):
+        titles = (
+            _element("th", _line(column.title), "rl-number" if column.figures else "") for column in columns
+        )
         head = _element("thead", _element("tr", _NOTHING.join(titles)))
     lines = []
     for row in rows:

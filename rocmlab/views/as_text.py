@@ -45,7 +45,7 @@ if TYPE_CHECKING:
 
 _COLOURS = {"good": "green", "bad": "red", "minor": "cyan", "warn": "yellow", "odd": "red", "plain": "dim"}
 _TO_COPY = re.compile(r"""`[^`]*`|--[\w-]+ ('[^']*'|"[^"]*"|\S+)""")  # a command, or an option and its value
-_BETWEEN_BACKTICKS = re.compile(r"(`[^`]*`)")
+_COMMAND_OR_PATH = re.compile(r"(`[^`]*`|(?<!\S)\S*[/\\]\S*)")
 _STEP = 2  # of an indent, and between columns
 _COMMAND_INDENT = 7
 _NARROWEST_COLUMN = 16  # of those that wrap
@@ -81,7 +81,7 @@ def print_blocks(blocks: Iterable[Block], width: int | None = None) -> None:
     """Print blocks to standard output. Prose is wrapped at `width`, and at the edge of a terminal."""
     ascii_only = "utf" not in (sys.stdout.encoding or "utf").lower()
     if not sys.stdout.isatty():
-        if text := _plain_text(_TextWriter(width, ascii_only).document(blocks)):
+        if text := _plain_text(_TextWriter(width, None, ascii_only).document(blocks)):
             print(text, flush=True)
         return
 
@@ -89,8 +89,7 @@ def print_blocks(blocks: Iterable[Block], width: int | None = None) -> None:
     from rich.text import Text
 
     console = Console()
-    width = min(width or sys.maxsize, terminal_width())
-    for piece in _TextWriter(width, ascii_only).document(blocks):
+    for piece in _TextWriter(width, terminal_width(), ascii_only).document(blocks):
         if isinstance(piece, _Styled):
             console.print(Text(*piece), soft_wrap=True)  # a wrapped command would not paste
         elif not _print_fitted(console, piece):
@@ -102,25 +101,25 @@ def terminal_width() -> int:
     return max(_NARROWEST_TERMINAL, shutil.get_terminal_size().columns - 1)
 
 
-def wrapped(text: str, width: int | None, first_indent: str = "", indent: str = "") -> list[str]:
+def wrapped(text: str, width: int | None, indent: int = 0) -> list[str]:
     """Break one line of prose between its words. A command, or an option with its value, stays whole."""
+    margin = " " * indent
     if width is None:
-        return [first_indent + text]
-    wrapper = textwrap.TextWrapper(
-        width, first_indent, indent, break_long_words=False, break_on_hyphens=False
-    )
+        return [margin + text]
+    wrapper = textwrap.TextWrapper(width, margin, margin, break_long_words=False, break_on_hyphens=False)
     glued = _TO_COPY.sub(lambda match: match[0].replace(" ", "\0"), text)
     return [line.replace("\0", " ") for line in wrapper.wrap(glued)] or [""]
 
 
 def _words(atom: Atom) -> str:
+    """Return an atom's text, with rocmlab's signs in ASCII. Code, commands and paths stay as they are."""
     if isinstance(atom, ShareBar):
         return ""
     if isinstance(atom, Link):
         return atom.url
     if isinstance(atom, Span) and atom.style == "code":
         return atom.text
-    pieces = _BETWEEN_BACKTICKS.split(atom if isinstance(atom, str) else atom.text)
+    pieces = _COMMAND_OR_PATH.split(atom if isinstance(atom, str) else atom.text)
     return "".join(piece if index % 2 else plain_signs(piece) for index, piece in enumerate(pieces))
 
 
@@ -148,11 +147,12 @@ def _log_lines(log: Log) -> list[_Piece]:
     return [_Styled(f"  | {printable(line)}", "yellow" if log.is_evidence else "") for line in lines]
 
 
-def _code_lines(code: CodeBox) -> list[_Piece]:
-    """Only a command is indented: a snippet must survive being copied from the terminal."""
+def _code_lines(code: CodeBox, indent: int) -> list[_Piece]:
+    """Return code as it is. Only a command is indented: a snippet must survive being copied from the terminal."""
     lines = printable(code.text).rstrip().splitlines()
     if code.paste_into:
-        return [_Styled(" " * _COMMAND_INDENT + line, "cyan") for line in lines]
+        margin = " " * max(_COMMAND_INDENT, indent + _STEP)
+        return [_Styled(margin + line, "cyan") for line in lines]
     return [_Styled(line) for line in lines]
 
 
@@ -166,37 +166,34 @@ def _stands_apart(block: Block) -> bool:
 class _TextWriter:
     """Turns blocks into lines and tables."""
 
-    def __init__(self, width: int | None, ascii_cells: bool = False) -> None:
-        self._width = width
+    def __init__(self, width: int | None, edge: int | None = None, ascii_cells: bool = False) -> None:
+        self._width = min(filter(None, (width, edge)), default=None)
+        self._edge = edge  # of the terminal, if there is one
         self._ascii_cells = ascii_cells
-        self._closing: list[Block] = []  # what banners have left for the end
+        self._closing: list[_Piece] = []  # what banners have left for the end
 
     def document(self, blocks: Iterable[Block]) -> list[_Piece]:
         """Return all the lines, with a blank one between blocks."""
         body = self._sequence(blocks, 0, spaced=True)
-        closing = self._sequence(self._closing, 0, spaced=True)
-        return [*body, _BLANK, *closing] if body and closing else body + closing
+        if body and self._closing:
+            body.append(_BLANK)
+        return body + self._closing
 
     def _sequence(self, blocks: Iterable[Block], indent: int, spaced: bool = False) -> list[_Piece]:
+        """Return the lines of several blocks. No blank line comes after a minor heading."""
         pieces: list[_Piece] = []
+        follows_heading = False
         for block in shown_in(blocks, "text"):
-            lines = self._block(block, indent)
-            if lines and pieces and (spaced or _stands_apart(block)):
-                pieces.append(_BLANK)
-            pieces += lines
+            if lines := self._block(block, indent):
+                if pieces and not follows_heading and (spaced or _stands_apart(block)):
+                    pieces.append(_BLANK)
+                pieces += lines
+                follows_heading = isinstance(block, Heading) and not block.major
         return pieces
 
-    def _prose(self, line: Inline, indent: int, style: str = "", label: str = "") -> list[_Piece]:
-        text = _line_text(line)
-        if not text:
-            return []
-        hanging = " " * (indent + len(label))
-        start = " " * indent + label
-        pieces: list[_Piece] = []
-        for part in text.split("\n"):
-            pieces += [_Styled(row, style) for row in wrapped(part, self._width, start, hanging)]
-            start = hanging
-        return pieces
+    def _prose(self, line: Inline, indent: int, style: str = "") -> list[_Piece]:
+        parts = _line_text(line).splitlines()
+        return [_Styled(row, style) for part in parts for row in wrapped(part, self._width, indent)]
 
     def _labelled(self, label: str, item: Inline | Stack, indent: int) -> list[_Piece]:
         """Return an item whose first line starts with `label`, and whose others are indented as far."""
@@ -207,17 +204,19 @@ class _TextWriter:
         return pieces
 
     def _banner(self, banner: Banner) -> list[_Piece]:
-        machines = [Paragraph(machine, dim=True) for machine in banner.machines]
-        remarks = [Paragraph(remark) for remark in banner.remarks]
-        headline = Heading(banner.headline)
-        if banner.text_layout == "whole":
-            return self._sequence([headline, *machines, *remarks], 0)
+        """Return a banner's lines. Only a terminal wraps those below the headline, which people search for."""
+        if banner.text_layout == "nothing":
+            return []
+        to_the_edge = _TextWriter(None, self._edge)
+        machines = to_the_edge._sequence([Paragraph(machine, dim=True) for machine in banner.machines], 0)
+        remarks = to_the_edge._sequence(map(Paragraph, banner.remarks), 0)
+        headline = self._prose(banner.headline, 0, "bold")
         if banner.text_layout == "headline":
-            return self._sequence([headline, *remarks], 0)
+            return headline + remarks
         if banner.text_layout == "last":
-            self._closing.append(Stack([headline, *remarks]))
-            return self._sequence(machines, 0)
-        return []
+            self._closing += headline + remarks
+            return machines
+        return headline + machines + remarks
 
     def _cell(self, cell: Inline | Folded) -> _Styled:
         line = cell.title if isinstance(cell, Folded) else cell
@@ -247,11 +246,11 @@ class _TextWriter:
         if isinstance(block, Banner):
             return self._banner(block)
         if isinstance(block, Heading):
-            return self._prose(block.text, indent, "bold", "== " if block.major else "")
+            return self._prose(("== " if block.major else "", block.text), indent, "bold")
         if isinstance(block, Paragraph) and block.warning:
-            return self._prose(block.text, indent, "bold yellow", block.text_label)
+            return self._prose(block.text, indent, "bold yellow")
         if isinstance(block, Paragraph):
-            return self._prose(block.text, indent, "dim" if block.dim else "", block.text_label)
+            return self._prose(block.text, indent, "dim" if block.dim else "")
         if isinstance(block, Bullets):
             pieces = []
             for number, item in enumerate(block.items, 1):
@@ -266,9 +265,11 @@ class _TextWriter:
         if isinstance(block, Table):
             return self._table(block, indent)
         if isinstance(block, CodeBox):
-            return _code_lines(block)
+            return _code_lines(block, indent)
         if isinstance(block, Log):
             return _log_lines(block)
+        if isinstance(block, Stack) and block.text_label:
+            return self._labelled(block.text_label, Stack(block.blocks), indent)
         if isinstance(block, Stack):
             return self._sequence(block.blocks, indent + _STEP if block.indented else indent)
         if isinstance(block, Section) or (isinstance(block, Folded) and block.in_text):
@@ -297,7 +298,7 @@ def _plain_text(pieces: Iterable[_Piece]) -> str:
 def _plain_rows(table: _TextTable) -> list[str]:
     """Return each row of a table whole, on one line."""
     rows = [[cell.text for cell in row] for row in table.rows]
-    has_titles = table.plain_titles != "none" and any(column.title for column in table.columns)
+    has_titles = table.plain_titles != "none" and any(_line_text(column.title) for column in table.columns)
     if has_titles:
         rows.insert(0, [_line_text(column.title) for column in table.columns])
     widths = [max(map(len, cells)) for cells in zip(*rows)]
@@ -321,7 +322,7 @@ def _print_fitted(console: Console, table: _TextTable) -> bool:
     from rich.table import Table as RichTable
     from rich.text import Text
 
-    has_titles = any(column.title for column in table.columns)
+    has_titles = any(_line_text(column.title) for column in table.columns)
     box = SIMPLE_HEAD if has_titles else None
     gap = _STEP - 1 if box else _STEP  # a box has a column of its own between cells
     fitted = RichTable(

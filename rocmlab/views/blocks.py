@@ -148,7 +148,6 @@ class Paragraph:
     dim: bool = False
     warning: bool = False
     css: str = ""
-    text_label: str = ""  # text starts with it, and indents the later lines by its length
 
 
 @dataclass(frozen=True)
@@ -169,7 +168,7 @@ class Definitions:
 
 @dataclass(frozen=True)
 class Column:
-    title: str = ""
+    title: Inline = ""
     _: KW_ONLY
     figures: bool = False  # it is set to the right
     wraps: bool = False  # a narrow terminal may break its cells over lines
@@ -228,6 +227,7 @@ class Stack:
     _: KW_ONLY
     css: str = ""
     indented: bool = False  # in text
+    text_label: str = ""  # text starts with it, and indents the later lines by its length
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""What a capture's cases do not show."""
+"""A capture's notes on what its cases do not show."""
 
 from __future__ import annotations
 
@@ -6,43 +6,47 @@ from collections.abc import Collection
 
 from rocmlab.investigation.program.program import Program
 from rocmlab.investigation.recording.call_summary import Seen
-from rocmlab.investigation.recording.culprits import Culprit
 from rocmlab.model.shell import rocmlab_command
 from rocmlab.model.words import in_notebook, listed, option
-from rocmlab.views.answer import words
-from rocmlab.views.summary import count, sentence
+from rocmlab.views.culprit import culprit_sentence
+from rocmlab.views.phrases import count
 
 MOST_OPS = 5
 
 
-def spoilt(culprit: Culprit, seen: Seen) -> str:
-    """Of a NaN or an infinity in the script."""
-    return sentence(", at ".join(filter(None, (words.happening(culprit, seen), words.place(culprit)))))
+def other_operators(calls: Seen, checked: Collection[str]) -> str:
+    """Return a note on the floating-point operators that were not `checked`, or nothing if there are none.
 
-
-def other_operators(seen: Seen, checked: Collection[str]) -> str:
-    """The named operators first, and then by the time that each took."""
-    floating = {result.details["op"] for result in seen.results if result.details["floating"]}
-    others = [one for one in seen.times if one.op in floating and one.op not in checked]
+    The named operators come first, and then the others by the time that each took.
+    """
+    floating = {result.details["op"] for result in calls.results if result.details["floating"]}
+    others = [time for time in calls.times if time.op in floating and time.op not in checked]
     if not others:
         return ""
-    others.sort(key=lambda one: "." in one.op)
-    names = list(dict.fromkeys(one.op.split(".")[1] if "." in one.op else one.op for one in others))
-    if names[MOST_OPS:]:
+    others.sort(key=lambda time: "." in time.op)
+    names = list(dict.fromkeys(time.op.split(".")[1] if "." in time.op else time.op for time in others))
+    if len(names) > MOST_OPS:
         names[MOST_OPS:] = [f"{len(names) - MOST_OPS:,} more"]
-    return f"Not checked: {count(sum(one.calls for one in others), 'call')} of {listed(names, 'and')}."
-
-
-def _investigation(program: Program) -> str:
-    """The call or the command, as this user would give it."""
-    script = program.path or program.command
-    if in_notebook():
-        named = [option("module", program.module) if program.module else repr(script)]
-        named += [option("cwd", program.cwd)] if program.cwd else []
-        return f"rocmlab.investigate({', '.join(named)})"
-    given = ["-m", program.module] if program.module else [script]
-    return rocmlab_command("investigate", *given, *(["--cwd", program.cwd] if program.cwd else []))
+    return f"Not checked: {count(sum(time.calls for time in others), 'call')} of {listed(names, 'and')}."
 
 
 def next_step(program: Program) -> str:
-    return f"Next, `{_investigation(program)}` checks every operator in place, and looks for a fix."
+    """Return a note that points to `investigate`."""
+    return f"Next, `{_investigate_command(program)}` checks every operator in place, and looks for a fix."
+
+
+def _investigate_command(program: Program) -> str:
+    """Return the call or the command that investigates a program, as this user would give it."""
+    script = program.path or program.command
+    if in_notebook():
+        arguments = [option("module", program.module) if program.module else repr(script)]
+        if program.cwd:
+            arguments.append(option("cwd", program.cwd))
+        return f"rocmlab.investigate({', '.join(arguments)})"
+    words = ["-m", program.module] if program.module else [script]
+    if program.cwd:
+        words += ["--cwd", program.cwd]
+    return rocmlab_command("investigate", *words)
+
+
+spoilt = culprit_sentence  # FORWARD

@@ -13,30 +13,42 @@ from rocmlab.ops import operator
 
 
 def python_call(function: str, first: str, keywords: Mapping[str, Any], widest: float = math.inf) -> str:
-    lines = (*filter(None, [first]), *(f"{name}={value!r}" for name, value in keywords.items()))
-    if len(one_line := f"rocmlab.{function}({', '.join(lines)})") <= widest:
-        return one_line
-    return f"rocmlab.{function}(\n" + "".join(f"    {line},\n" for line in lines) + ")"
+    """Return a call of one of rocmlab's functions. If it is wider than `widest`, each argument gets a line.
+
+    `first` is the source of its positional argument, if it has one.
+    """
+    arguments = [first] if first else []
+    arguments += [f"{name}={value!r}" for name, value in keywords.items()]
+    on_one_line = f"rocmlab.{function}({', '.join(arguments)})"
+    if len(on_one_line) <= widest:
+        return on_one_line
+    return f"rocmlab.{function}(\n" + "".join(f"    {argument},\n" for argument in arguments) + ")"
 
 
 def chosen_axes(case: Case) -> dict[str, Any]:
-    """Those that are not at their default."""
-    usual = {axis.name: axis.default for axis in operator(case.op).axes}
-    return {name: value for name, value in case.axes.items() if value != usual.get(name)}
+    """Return a case's axes that are not at their default."""
+    defaults = {axis.name: axis.default for axis in operator(case.op).axes}
+    return {name: value for name, value in case.axes.items() if value != defaults.get(name)}
 
 
-def command(case: Case) -> str:
-    given = {name: show(value) for name, value in chosen_axes(case).items()}
+def command_for(case: Case) -> str:
+    """Return the command that runs a case alone, or in a notebook the call."""
+    axes = {name: show(value) for name, value in chosen_axes(case).items()}
     env = [f"{name}=" + show(value).replace(",", r"\,") for name, value in case.env.items()]
     if in_notebook():
-        return python_call("run", repr(case.op), {**given, "env": env} if env else given)
+        return python_call("run", repr(case.op), {**axes, "env": env} if env else axes)
     words = ["run", case.op]
-    for name, value in given.items():
+    for name, value in axes.items():
         words += [f"--{name.replace('_', '-')}", value]
     for setting in env:
         words += ["--env", setting]
     return rocmlab_command(*words)
 
 
-def commented(comment: str, cases: list[Case]) -> str:
-    return "\n".join((f"# {' '.join(comment.split())}", *map(command, cases)))
+def commented_commands(comment: str, cases: list[Case]) -> str:
+    """Return the commands of some cases, below a comment of one line."""
+    return "\n".join((f"# {' '.join(comment.split())}", *map(command_for, cases)))
+
+
+command = command_for  # FORWARD
+commented = commented_commands  # FORWARD

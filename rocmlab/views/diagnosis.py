@@ -1,43 +1,60 @@
-"""A diagnosis as HTML and as text for a terminal."""
+"""A diagnosis: the known causes that a log fits, their fixes, and the symptom where no cause is certain."""
 
 from __future__ import annotations
 
 import re
-import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-from markupsafe import Markup, escape
-
-from rocmlab.diagnosis.findings import Action, Finding
+from rocmlab.diagnosis.facts import Facts
+from rocmlab.diagnosis.findings import Action, Finding, Fix
 from rocmlab.diagnosis.result import Diagnosis
 from rocmlab.diagnosis.scan import is_quoted
 from rocmlab.diagnosis.symptoms.next_command import BLANK
 from rocmlab.diagnosis.symptoms.symptom import Symptom
 from rocmlab.model.shell import rocmlab_command
+from rocmlab.model.state import Standing
 from rocmlab.model.words import command, in_notebook, option
-from rocmlab.views.view import Displayed, View, render
+from rocmlab.views.blocks import (
+    Badge,
+    Banner,
+    Block,
+    Bullets,
+    ByFormat,
+    Card,
+    CodeBox,
+    Heading,
+    Inline,
+    Link,
+    Log,
+    Paragraph,
+    Section,
+    Stack,
+    dim,
+    in_html,
+    in_text,
+    prose,
+    strong,
+)
+from rocmlab.views.document import READABLE_WIDTH, Document, Documented
 
-if TYPE_CHECKING:
-    from rich.console import Console
-
-VERSION_VERDICTS = {
-    True: "Your version should have this fix.",
-    False: "Your version does not have this fix.",
-    None: "",
-}
+_VERSION_HAS_FIX = {True: "Your version should have this fix.", False: "Your version does not have this fix."}
 _CONFIDENCE = {"high": "high confidence", "medium": "medium confidence", "low": "candidate"}
-_SHELLS = {"powershell": "PowerShell"}
-_USUAL = "What it usually is, in reports from AMD GPUs"
-_WIDEST = 110  # columns of prose that stay readable
-
-_Line = tuple[str, str]  # text and its rich style
+_STATUS_MARKS = {
+    "maintainer-confirmed": ("good", "✓✓"),
+    "reporter-confirmed": ("good", "✓"),
+    "unconfirmed": ("plain", "?"),
+}
+_SHELL_NAMES = {"powershell": "PowerShell"}
+_NEW_CELL = "a new cell"
+_EXAMPLE_NOTE = "This log comes with rocmlab. It says nothing about your machine."
+_MOST_IN_ISSUE = 3  # causes, and fixes of each
+_ISSUE_EVIDENCE = 3_000  # characters
 
 
 @dataclass(frozen=True, repr=False)
-class LogDiagnosis(Diagnosis, Displayed):
-    """A diagnosis that shows itself in a notebook."""
+class LogDiagnosis(Diagnosis, Documented):
+    """A diagnosis that shows itself in a notebook, and whose `str()` is its text."""
 
     example: bool = False  # the log is one of rocmlab's
 
@@ -45,205 +62,246 @@ class LogDiagnosis(Diagnosis, Displayed):
     def of(cls, diagnosis: Diagnosis, example: bool = False) -> LogDiagnosis:
         return cls(**{"example": example, **vars(diagnosis)})
 
-    def view(self) -> View:
-        html = diagnosis_html(self, example=self.example)
-        word = "symptom" if self.symptom and not self.findings else ""
-        return View(self.headline, (html,), finding=bool(self.findings), example=self.example, label=word)
+    def document(self) -> Document:
+        return diagnosis_document(self, self.example)
 
     def __str__(self) -> str:
-        return "\n".join(text for text, _ in _lines(self, _WIDEST, compact=False))
+        return self.document().text()
 
 
-def label(finding: Finding) -> str:
-    return "warning" if finding.severity == "warning" else _CONFIDENCE[finding.confidence]
-
-
-def _no_match_advice() -> str:
-    doctor = command("doctor").strip("`")
-    return (
-        "Nothing is guessed. If the fault is ROCm's, its cause may be on standard error, which a notebook"
-        f" does not show: run the program from a terminal with 2>&1, or check the installation with {doctor}."
+def diagnosis_document(diagnosis: Diagnosis, example: bool = False) -> Document:
+    """Return all that a log tells: the best cause in full, the others in brief, and the symptom."""
+    symptom = diagnosis.open_symptom
+    # Otherwise the symptom follows the causes, and they say what to run.
+    symptom_leads = bool(symptom) and all(finding.severity == "warning" for finding in diagnosis.findings)
+    blocks = _causes(diagnosis, folded=False, opens_best=not symptom_leads)
+    if symptom:
+        card = symptom_card(symptom, is_open=symptom_leads, leads_on=symptom_leads or not diagnosis.settle)
+        blocks = [card, *blocks] if symptom_leads else [*blocks, card]
+    return Document(
+        diagnosis.headline,
+        [_banner(diagnosis, example, symptom_leads), _first_error(diagnosis), *blocks],
+        Standing(finding=bool(diagnosis.findings)),
+        example=example,
+        label="symptom" if diagnosis.symptom and not diagnosis.findings else "",
+        text_width=READABLE_WIDTH,
     )
 
 
-def with_code(text: str) -> Markup:
-    """What stands between backticks is shown as code."""
-    parts = enumerate(text.split("`")) if text.count("`") % 2 == 0 else [(0, text)]
-    return Markup().join(
-        Markup("<code>{}</code>").format(part) if at % 2 else escape(part) for at, part in parts
-    )
+def cause_blocks(findings: Sequence[Finding], facts: Facts, *, folded: bool = True) -> list[Block]:
+    """Return causes as a part of another outcome. Unless they are `folded`, HTML gives them a banner."""
+    if not findings:
+        return []
+    diagnosis = Diagnosis(facts, tuple(findings))
+    blocks: list[Block] = []
+    if not folded:
+        blocks.append(in_html(_banner(diagnosis, example=False, symptom_leads=False)))
+    if findings[0].confidence == "high":  # the headline would only repeat the title
+        return blocks + _causes(diagnosis, folded, opens_best=not folded, text_prefix="Cause: ")
+    blocks.append(in_text(Paragraph(f"Cause: {diagnosis.headline}")))
+    return blocks + _causes(diagnosis, folded, opens_best=not folded)
 
 
-def _link(url: str) -> Markup:
-    name = re.sub("/(issues|pull)/", "#", url.removeprefix("https://github.com/"))
-    name = re.sub("/blob/.*/", ": ", name)
-    return Markup('<a href="{}" target="_blank" rel="noopener noreferrer">{}</a>').format(url, name)
+def causes_for_issue(diagnosis: Diagnosis) -> Section:
+    """Return causes as a maintainer needs them: the evidence and the reported fixes, without commands."""
+    blocks: list[Block] = []
+    for finding in diagnosis.findings[:_MOST_IN_ISSUE]:
+        title = f"The log matches a known failure, with {finding.confidence} confidence: {finding.title}."
+        fixes = (f"Reported fix ({fix.status}): {fix.text}" for fix in finding.fixes[:_MOST_IN_ISSUE])
+        blocks += [
+            Paragraph(f"{title} {finding.cause} {finding.fixed_in}".replace("`", "")),
+            Log("\n".join(finding.evidence), most_characters=_ISSUE_EVIDENCE),
+            Bullets([fix.replace("`", "") for fix in fixes]),
+        ]
+    return Section("Diagnosis", blocks)
+
+
+def symptom_card(symptom: Symptom, *, is_open: bool = False, leads_on: bool = False) -> Card:
+    """Return what a kind of failure means and usually is. `leads_on` adds the command to run next."""
+    blocks: list[Block] = [
+        Log(symptom.evidence, is_evidence=True),
+        in_html(Heading("What it means")),
+        Paragraph((prose(symptom.meaning), " ", strong(symptom.numbers))),
+        Section("What it usually is, in reports from AMD GPUs", [Bullets([*map(prose, symptom.usually)])]),
+    ]
+    if leads_on:
+        step = _next_step(symptom)
+        blocks.append(Section("Next", [Paragraph(prose(step.text)), *_commands(step)]))
+    blocks.append(in_html(Paragraph(("Sources: ", _links(symptom.sources)), dim=True)))
+    title = _card_title(symptom.title, symptom.id, Badge("symptom", "warn", ""))
+    return Card(title, blocks, is_open=is_open, css="rl-finding rl-symptom")
+
+
+def action_block(action: Action) -> Stack:
+    """Return something to do: its sentence, any warning, and its commands."""
+    return Stack([Paragraph(action.text), *_commands(action)])
+
+
+def advice_blocks(actions: Iterable[Action]) -> list[Block]:
+    """Return things to do that stand under no heading of their own."""
+    return [Stack([action_block(action)], indented=True) for action in actions]
+
+
+def _banner(diagnosis: Diagnosis, example: bool, symptom_leads: bool) -> Banner:
+    tone = "plain"
+    if symptom_leads and not example:
+        tone = "warn"
+    elif diagnosis.findings and not example:
+        tone = _tone(diagnosis.findings[0])
+    remarks = []
+    if diagnosis.symptom and not diagnosis.open_symptom:
+        remarks.append(diagnosis.symptom.numbers)  # a certain cause hides the symptom, but not its numbers
+    origin: list[Inline] = []
+    if diagnosis.source:
+        origin.append(f"Log: {diagnosis.source}")
+    if machine := str(diagnosis.facts):
+        whose = ByFormat(html="The example's machine" if example else "Machine", text="Machine")
+        origin.append((whose, f": {machine}"))
+    return Banner(diagnosis.headline, tone, remarks, origin, example=example, example_note=_EXAMPLE_NOTE)
+
+
+def _first_error(diagnosis: Diagnosis) -> Section:
+    """Return the first error that no cause explains, unless the symptom quotes it."""
+    error = diagnosis.first_error or ""
+    if diagnosis.symptom and is_quoted(error, [diagnosis.symptom.evidence]):
+        error = ""
+    blocks: list[Block] = [Log(error, is_evidence=True)]
+    if error and not diagnosis.open_symptom:
+        doctor = command("doctor").strip("`")
+        advice = (
+            "Nothing is guessed. If the fault is ROCm's, its cause may be on standard error, which a notebook"
+            " does not show: run the program from a terminal with 2>&1, or check the installation with"
+            f" {doctor}."
+        )
+        blocks.append(Paragraph(advice, dim=True))
+    return Section("The first error", blocks)
+
+
+def _causes(diagnosis: Diagnosis, folded: bool, opens_best: bool, text_prefix: str = "") -> list[Block]:
+    """Return what would settle the matter, and a card for each cause.
+
+    HTML has every cause in full, behind a click. Text has only the best in full, and only if it is clear.
+    """
+    blocks: list[Block] = []
+    if diagnosis.settle:
+        to_be_sure = _to_be_sure(diagnosis.settle)
+        blocks.append(in_text(to_be_sure) if folded else to_be_sure)
+    for rank, finding in enumerate(diagnosis.findings):
+        is_best = rank == 0 and len(diagnosis.candidates) < 2
+        settle = finding.settle if folded or finding.settle != diagnosis.settle else None
+        body = _cause_in_full(finding, settle, diagnosis.facts)
+        if not is_best:
+            repeats_evidence = rank > 0 and finding.evidence == diagnosis.findings[0].evidence
+            body = [in_html(*body), in_text(*_cause_in_brief(finding, repeats_evidence))]
+        label = "warning" if finding.severity == "warning" else _CONFIDENCE[finding.confidence]
+        title = _card_title(finding.title, finding.id, Badge(label, _tone(finding), ""))
+        prefix = ByFormat(text=text_prefix if rank == 0 else "")
+        blocks.append(Card((prefix, title), body, is_open=is_best and opens_best, css="rl-finding"))
+    return blocks
+
+
+def _cause_in_full(finding: Finding, settle: Action | None, facts: Facts) -> list[Block]:
+    blocks: list[Block] = []
+    if finding.evidence:
+        blocks += [in_html(Heading("Evidence")), Log("\n".join(finding.evidence), is_evidence=True)]
+    blocks += [in_html(Heading("Cause")), Paragraph(finding.cause)]
+    if settle:
+        blocks.append(in_html(_to_be_sure(settle)))
+    blocks.append(Section("Fixes", [Bullets([_fix(fix, facts) for fix in finding.fixes], numbered=True)]))
+    blocks.append(Section("Check that it worked", [action_block(finding.verify)]))
+    if finding.fixed_in:
+        has_fix = "" if finding.has_fix is None else _VERSION_HAS_FIX[finding.has_fix]
+        blocks.append(Section("Upstream fix", [Paragraph((finding.fixed_in, " ", strong(has_fix)))]))
+    blocks.append(Section("Sources", [Paragraph(_links(finding.sources), dim=True)]))
+    return blocks
+
+
+def _cause_in_brief(finding: Finding, repeats_evidence: bool) -> list[Block]:
+    blocks: list[Block] = []
+    if finding.evidence and not repeats_evidence:
+        blocks.append(Log(finding.evidence[0], is_evidence=True))
+    fix = finding.fixes[0]
+    best_fix = Stack([Paragraph(f"{fix.text} [{fix.status}]"), *_commands(fix)], text_label="Fix: ")
+    return [*blocks, Paragraph(finding.cause), best_fix]
+
+
+def _fix(fix: Fix, facts: Facts) -> Stack:
+    language = ""
+    if fix.python:
+        language = "; in Python"
+    elif fix.commands:
+        language = f"; in {fix.shell}"
+    badges: Inline = Badge(fix.status, *_STATUS_MARKS[fix.status])
+    if fix.os and not facts.os:
+        badges = (badges, " ", Badge(f"{fix.os.title()} only"))
+    note: Inline = fix.note
+    if fix.source:
+        note = (fix.note, ByFormat(html=(" ", _link(fix.source))))
+    marks = ByFormat(html=badges, text=f"[{fix.status}{language}]")
+    return Stack([Paragraph((fix.text, " ", marks)), *_commands(fix), Paragraph(note, dim=True)])
+
+
+def _commands(action: Action) -> list[Block]:
+    """Return an action's warning, and then its commands, each with where it is to be pasted."""
+    blocks: list[Block] = []
+    if action.warning:
+        blocks.append(Paragraph((strong("Careful:"), f" {action.warning}"), warning=True))
+    shell = _SHELL_NAMES.get(action.shell, action.shell)
+    in_shell = CodeBox("\n".join(action.commands), paste_into=shell)
+    if in_notebook() and action.commands == (rocmlab_command("doctor", shell=action.shell),):
+        blocks += [
+            in_html(CodeBox("import rocmlab\n\nrocmlab.doctor()", paste_into=_NEW_CELL)),
+            in_text(in_shell),
+        ]
+    else:
+        blocks.append(in_shell)
+    return [*blocks, CodeBox(action.python, language="python", paste_into="Python")]
+
+
+def _to_be_sure(action: Action) -> Section:
+    return Section("To be sure", [action_block(action)])
 
 
 def _next_step(symptom: Symptom) -> Action:
-    does = (
-        "Check the driver, the build of torch and a few operators on this GPU."
-        if symptom.asks_doctor
-        else "Run the program under watch, to find the guilty call and try workarounds."
-    )
-    blank = " Fill in its file's name." if BLANK in symptom.next else ""
-    text = f"{does}{blank} If the program has a Python of its own, name it with {option('python', 'PATH')}."
-    return Action(text, (symptom.next,), "a new cell" if in_notebook() else "", warning=symptom.warning)
+    if symptom.asks_doctor:
+        text = "Check the driver, the build of torch and a few operators on this GPU."
+    else:
+        text = "Run the program under watch, to find the guilty call and try workarounds."
+    if BLANK in symptom.next:
+        text += " Fill in its file's name."
+    text += f" If the program has a Python of its own, name it with {option('python', 'PATH')}."
+    return Action(text, (symptom.next,), _NEW_CELL if in_notebook() else "", warning=symptom.warning)
 
 
-def _symptom_leads(diagnosis: Diagnosis) -> bool:
-    """Otherwise it follows the causes, and they say what to run."""
-    return all(finding.severity == "warning" for finding in diagnosis.findings)
-
-
-def _other_error(diagnosis: Diagnosis) -> str:
-    """The first error, unless the symptom quotes it."""
-    error = diagnosis.first_error or ""
-    return "" if diagnosis.symptom and is_quoted(error, [diagnosis.symptom.evidence]) else error
-
-
-def _numbers(diagnosis: Diagnosis) -> str:
-    """A certain cause hides the symptom, but not what its numbers show."""
-    return diagnosis.symptom.numbers if diagnosis.symptom and not diagnosis.open_symptom else ""
-
-
-def commands_html(action: Action) -> Markup:
-    """Each box says where its text is to be pasted."""
-    boxes = {_SHELLS.get(action.shell, action.shell): "\n".join(action.commands), "Python": action.python}
-    if in_notebook() and action.commands == (rocmlab_command("doctor", shell=action.shell),):
-        boxes = {"a new cell": "import rocmlab\n\nrocmlab.doctor()", "Python": action.python}
-    return render("commands.html.j2", boxes=boxes, warning=action.warning)
-
-
-def symptom_html(symptom: Symptom, *, opened: bool = False, leads_on: bool = False) -> Markup:
-    """`leads_on` adds the command to run next."""
-    return render(
-        "symptom.html.j2",
-        symptom=symptom,
-        opened=opened,
-        step=_next_step(symptom) if leads_on else None,
-        usual=_USUAL,
-        marked=with_code,
-        commands_html=commands_html,
-        link=_link,
+def _card_title(title: str, identifier: str, badge: Badge) -> Inline:
+    return (
+        strong(title),
+        " ",
+        ByFormat(html=(badge, " ", dim(identifier)), text=(f"[{identifier}, ", badge, "]")),
     )
 
 
-def diagnosis_html(diagnosis: Diagnosis, compact: bool = False, example: bool = False) -> Markup:
-    """`compact` is for a failed case in a run: no banner, and every finding folded to its title."""
-    symptom, leads = None if compact else diagnosis.open_symptom, _symptom_leads(diagnosis)
-    return render(
-        "diagnosis.html",
-        symptom=symptom_html(symptom, opened=leads, leads_on=leads or not diagnosis.settle)
-        if symptom
-        else "",
-        symptom_leads=bool(symptom) and leads,
-        error=_other_error(diagnosis),
-        numbers=_numbers(diagnosis),
-        link=_link,
-        diagnosis=diagnosis,
-        compact=compact,
-        example=example,
-        label=label,
-        commands_html=commands_html,
-        advice=_no_match_advice(),
-        verdicts=VERSION_VERDICTS,
-    )
+def _tone(finding: Finding) -> str:
+    if finding.severity == "warning":
+        return "warn"
+    return "odd" if finding.confidence == "low" else "bad"
 
 
-def print_diagnosis(diagnosis: Diagnosis, console: Console | None = None, *, compact: bool = False) -> None:
-    """The best finding in full and the others in brief; `compact` leaves out facts and sources."""
-    from rich.console import Console
-    from rich.text import Text
-
-    console = console or Console()
-    for text, style in _lines(diagnosis, min(console.width, _WIDEST), compact=compact):
-        console.print(Text(text, style), soft_wrap=True)  # a wrapped command would not paste
+def _link(url: str) -> Link:
+    """Return a link named as GitHub names it, such as pytorch/pytorch#123."""
+    name = re.sub("/(issues|pull)/", "#", url.removeprefix("https://github.com/"))
+    return Link(re.sub("/blob/.*/", ": ", name), url)
 
 
-def _prose(text: str, width: int, lead: str = "  ", style: str = "") -> Iterator[_Line]:
-    wrapper = textwrap.TextWrapper(
-        width, lead, " " * len(lead), break_long_words=False, break_on_hyphens=False
-    )
-    return ((line, style) for line in wrapper.wrap(text))
+def _links(urls: Sequence[str]) -> Inline:
+    """Return links on one line in HTML, and each on its own in text."""
+    line: list[Inline] = []
+    for url in urls:
+        if line:
+            line.append(ByFormat(html=" · ", text="\n"))
+        line.append(_link(url))
+    return tuple(line)
 
 
-def _quoted(text: str) -> Iterator[_Line]:
-    for line in text.splitlines():  # a stranger's log must not drive the terminal
-        yield "  | " + "".join(c if c.isprintable() else " " for c in line), "yellow"
-
-
-def action_lines(action: Action, width: int, lead: str, after: str = "") -> Iterator[_Line]:
-    yield from _prose(f"{action.text} {after}", width, lead)
-    yield from _prose(action.warning and f"Careful: {action.warning}", width, " " * len(lead), "bold yellow")
-    for line in (*action.commands, *action.python.splitlines()):
-        yield "       " + line, "cyan"
-
-
-def symptom_lines(symptom: Symptom, width: int, *, leads_on: bool = False) -> Iterator[_Line]:
-    yield from _prose(f"{symptom.title} [{symptom.id}, symptom]", width, "", "bold yellow")
-    yield from _quoted(symptom.evidence)
-    yield from _prose(f"{symptom.meaning} {symptom.numbers}", width)
-    if symptom.usually:
-        yield f"\n{_USUAL}", "bold"
-    for note in symptom.usually:
-        yield from _prose(note, width, "  - ")
-    if leads_on:
-        yield "\nNext", "bold"
-        yield from action_lines(_next_step(symptom), width, "  ")
-
-
-def _finding(finding: Finding, width: int, *, sources: bool) -> Iterator[_Line]:
-    for lines in finding.evidence:
-        yield from _quoted(lines)
-    yield from _prose(finding.cause, width)
-    yield "\nFixes", "bold"
-    for number, fix in enumerate(finding.fixes, 1):
-        language = "; in Python" if fix.python else f"; in {fix.shell}" if fix.commands else ""
-        yield from action_lines(fix, width, f"  {number}. ", f"[{fix.status}{language}]")
-        yield from _prose(fix.note, width, "     ", "dim")
-    yield "\nCheck that it worked", "bold"
-    yield from action_lines(finding.verify, width, "  ")
-    if finding.fixed_in:
-        yield "\nUpstream fix", "bold"
-        yield from _prose(f"{finding.fixed_in} {VERSION_VERDICTS[finding.has_fix]}", width)
-    if sources:
-        yield "\nSources", "bold"
-        yield from ((f"  {source}", "dim") for source in finding.sources)
-
-
-def _lines(diagnosis: Diagnosis, width: int, *, compact: bool) -> Iterator[_Line]:
-    yield from _prose(diagnosis.headline, width, "", "bold")
-    if not compact:
-        for name, value in (("Log", diagnosis.source), ("Machine", str(diagnosis.facts))):
-            yield from _prose(value and f"{name}: {value}", width, "", "dim")
-    yield from _prose(_numbers(diagnosis), width, "")
-    symptom, leads = diagnosis.open_symptom, _symptom_leads(diagnosis)
-    if error := _other_error(diagnosis):
-        yield "\nThe first error", "bold"
-        yield from _quoted(error)
-        yield from _prose("" if symptom else _no_match_advice(), width, style="dim")
-    told = (
-        [("", ""), *symptom_lines(symptom, width, leads_on=leads or not diagnosis.settle)] if symptom else []
-    )
-    yield from told if leads else ()
-    yield from _causes(diagnosis, width, compact=compact)
-    yield from () if leads else told
-
-
-def _causes(diagnosis: Diagnosis, width: int, *, compact: bool) -> Iterator[_Line]:
-    if diagnosis.settle:
-        yield "\nTo be sure", "bold"
-        yield from action_lines(diagnosis.settle, width, "  ")
-    undecided = len(diagnosis.candidates) > 1
-    for rank, finding in enumerate(diagnosis.findings):
-        colour = "red" if finding.severity == "error" else "yellow"
-        yield "", ""
-        yield from _prose(f"{finding.title} [{finding.id}, {label(finding)}]", width, "", f"bold {colour}")
-        if rank == 0 and not undecided:
-            yield from _finding(finding, width, sources=not compact)
-            continue
-        if finding.evidence and (rank == 0 or finding.evidence != diagnosis.findings[0].evidence):
-            yield from _quoted(finding.evidence[0])
-        yield from _prose(finding.cause, width)
-        yield from action_lines(finding.fixes[0], width, "  Fix: ", f"[{finding.fixes[0].status}]")
+def print_diagnosis(diagnosis: Diagnosis) -> None:  # TEMPORARY: call diagnosis.document().print()
+    diagnosis_document(diagnosis).print()

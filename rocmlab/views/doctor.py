@@ -1,96 +1,147 @@
-"""The doctor's report, for a notebook and for a terminal."""
+"""The doctor's report: what is wrong and what to do about it, and a table of every check."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from markupsafe import Markup
-
+from rocmlab.diagnosis.facts import Facts
 from rocmlab.diagnosis.findings import Action
 from rocmlab.doctor.report import Check, Checkup
 from rocmlab.investigation.search.result import SearchResult
-from rocmlab.views import workaround
-from rocmlab.views.advice import MARKS, actions_text, findings_html, findings_text, prose, quoted
-from rocmlab.views.diagnosis import commands_html
-from rocmlab.views.view import Displayed, View, render
+from rocmlab.views.blocks import (
+    Banner,
+    Block,
+    ByFormat,
+    Column,
+    Folded,
+    Heading,
+    Inline,
+    Log,
+    Paragraph,
+    Stack,
+    Table,
+    in_html,
+    in_text,
+)
+from rocmlab.views.call_search import call_search_blocks
+from rocmlab.views.diagnosis import advice_blocks, cause_blocks
+from rocmlab.views.document import READABLE_WIDTH, Document, Documented
+from rocmlab.views.labels import STATUS_BADGES
 
 _LOG_LINES = 12
 
 
 @dataclass(frozen=True, repr=False)
-class DoctorReport(Checkup, Displayed):
+class DoctorReport(Checkup, Documented):
+    """A checkup, with the workarounds that were tried for the operators that failed."""
+
     searches: Mapping[str, SearchResult] = field(default_factory=dict)  # by the id of the check that failed
 
     def to_dict(self) -> dict[str, Any]:
-        data = super().to_dict()
-        offers = {name: search.to_dict() for name, search in self.searches.items()}
-        data["workarounds"] = [
-            {"check": name, **offer}
-            for name, found in offers.items()
-            for offer in (*found["workarounds"], *found["before_import"])
-        ]
-        return data
+        workarounds = []
+        for check_id, search in self.searches.items():
+            offers = search.to_dict()
+            for offer in (*offers["workarounds"], *offers["before_import"]):
+                workarounds.append({"check": check_id, **offer})
+        return {**super().to_dict(), "workarounds": workarounds}
 
-    def _problems(self) -> Iterator[Check]:
-        """Failures, gaps, then warnings, each without the causes and advice that an earlier one gave."""
-        told: set[str] = set()
-        advised: list[Action] = []
-        for check in (*self.having("fail"), *self.having("blocked"), *self.having("warn")):
-            answer = replace(check.answer, actions=tuple(a for a in check.answer.actions if a not in advised))
-            advised += answer.actions
-            new = tuple(finding for finding in answer.findings if finding.id not in told)
-            told.update(finding.id for finding in new)
-            if new or answer.actions or check.id in self.searches or (answer.log and not answer.findings):
-                yield replace(check, answer=replace(answer, findings=new))
-
-    def view(self) -> View:
-        whole = self.standing
-        banner = render(
-            "banner.html.j2",
-            tone=whole.tone,
-            headline=self.headline,
-            remarks=[f"{self.tally}."],
-            machines=[self.machine, self.tested],
-        )
-        offers = {
-            name: Markup().join(part for part in workaround.view(search).parts if isinstance(part, Markup))
-            for name, search in self.searches.items()
-        }
-        body = render(
-            "doctor.html.j2",
-            report=self,
-            problems=list(self._problems()),
-            offers=offers,
-            marks=MARKS,
-            findings_html=findings_html,
-            commands_html=commands_html,
-        )
-        return View(self.headline, (banner + body,), whole.finding, self.machine, whole.minor, whole.gaps)
-
-    @property
-    def advice_text(self) -> str:
-        """What a terminal shows below the table of checks."""
-        blocks = []
-        for check in self._problems():
-            answer = check.answer
-            blocks.append(f"== {MARKS[answer.status][1]}: {check.title}")
-            if answer.log and not answer.findings:
-                blocks.append(quoted(answer.log, _LOG_LINES))
-            blocks += actions_text(answer.actions)
-            if answer.status == "fail":
-                blocks += findings_text(answer.findings)
-            elif answer.findings and not answer.actions:
-                blocks += [prose(answer.findings[0].cause, "  "), *actions_text(answer.findings[0].fixes[:1])]
-            if search := self.searches.get(check.id):
-                blocks.append(f"Workarounds, tried on this machine: {workaround.terminal(search, most=1)}")
-        return "\n\n".join((*blocks, f"{prose(self.headline)}\n{self.tally}.\n{self.tested}"))
+    def document(self) -> Document:
+        return doctor_document(self, self.searches)
 
     def __str__(self) -> str:
-        width = max(len(check.title) for check in self.checks)
-        rows = (
-            prose(c.answer.summary, f"{MARKS[c.answer.status][1]:<8}{c.title:<{width}}  ")
-            for c in self.checks
+        return self.document().text()
+
+    @property
+    def advice_text(self) -> str:  # TEMPORARY: call report.document().print() for all of it
+        document = self.document()
+        banner, _table, *advice = document.blocks
+        assert isinstance(banner, Banner)
+        return replace(document, blocks=[replace(banner, machines=()), *advice]).text()
+
+
+def doctor_document(checkup: Checkup, searches: Mapping[str, SearchResult]) -> Document:
+    """Return a checkup's report. HTML leads with the problems; text ends with them, where they stay in sight."""
+    banner = Banner(
+        checkup.headline,
+        checkup.standing.tone,
+        remarks=[f"{checkup.tally}.", ByFormat(text=checkup.tested)],
+        machines=[checkup.machine, ByFormat(html=checkup.tested, text=checkup.python)],
+        text_layout="last",
+    )
+    blocks: list[Block] = [banner, in_text(_check_table(checkup.checks))]
+    problems = list(_problems(checkup, searches))
+    for check in problems:
+        blocks += _problem_blocks(check, checkup, searches.get(check.id))
+    skipped = checkup.having("skip")
+    blocks.append(
+        in_html(
+            Heading("Every check" if problems else ""),
+            _check_table([check for check in checkup.checks if check not in skipped]),
+            Folded(f"Not applicable to this machine: {len(skipped)}", [_check_table(skipped, "rl-skipped")]),
         )
-        return "\n\n".join((f"{self.machine}\n{self.python}", "\n".join(rows), self.advice_text))
+    )
+    return Document(
+        checkup.headline, blocks, checkup.standing, machine=checkup.machine, text_width=READABLE_WIDTH
+    )
+
+
+def _problems(checkup: Checkup, searches: Mapping[str, SearchResult]) -> Iterator[Check]:
+    """Yield failures, gaps and then warnings, each without the causes and advice that an earlier one gave."""
+    named_causes: set[str] = set()
+    advised: list[Action] = []
+    for check in (*checkup.having("fail"), *checkup.having("blocked"), *checkup.having("warn")):
+        answer = check.answer
+        new_actions = tuple(action for action in answer.actions if action not in advised)
+        new_causes = tuple(finding for finding in answer.findings if finding.id not in named_causes)
+        advised += new_actions
+        named_causes.update(finding.id for finding in new_causes)
+        has_unexplained_log = answer.log and not answer.findings
+        if new_causes or new_actions or check.id in searches or has_unexplained_log:
+            yield replace(check, answer=replace(answer, findings=new_causes, actions=new_actions))
+
+
+def _problem_blocks(check: Check, checkup: Checkup, search: SearchResult | None) -> list[Block]:
+    answer = check.answer
+    blocks: list[Block] = [Heading((_status(check), ByFormat(html=" ", text=": "), check.title), major=True)]
+    if answer.summary not in checkup.headline:
+        blocks.append(in_html(Paragraph(answer.summary)))  # in text, the table has said it
+    if not answer.findings:
+        blocks.append(in_text(Log(answer.log, most_lines=_LOG_LINES)))
+    blocks += advice_blocks(answer.actions)
+    blocks += _causes(check, checkup.facts)
+    if search:
+        blocks += [
+            Heading("Workarounds, tried on this machine"),
+            *call_search_blocks(search, most_snippets=1),
+        ]
+    blocks.append(Folded("What it printed", [Log(answer.log)], is_open=not answer.findings))
+    return blocks
+
+
+def _causes(check: Check, facts: Facts) -> list[Block]:
+    """Return a check's causes. Unless it failed, text gives one cause and one fix at most."""
+    answer = check.answer
+    if answer.status == "fail":
+        return cause_blocks(answer.findings, facts, folded=bool(answer.actions))
+    blocks: list[Block] = [in_html(*cause_blocks(answer.findings, facts))]
+    if answer.findings and not answer.actions:
+        best = answer.findings[0]
+        blocks.append(in_text(Stack([Paragraph(best.cause)], indented=True), *advice_blocks(best.fixes[:1])))
+    return blocks
+
+
+def _status(check: Check) -> Inline:
+    badge = STATUS_BADGES[check.answer.status]
+    return ByFormat(html=replace(badge, text=badge.text.lower()), text=badge)
+
+
+def _check_table(checks: Sequence[Check], css: str = "") -> Table:
+    columns = (
+        Column(ByFormat(text="status")),
+        Column(ByFormat(text="check"), wraps=True, names_rows=True),
+        Column(ByFormat(text="result"), wraps=True),
+    )
+    rows = [(_status(check), check.title, check.answer.summary) for check in checks]
+    return Table(columns, rows, css=f"rl-checks {css}".strip(), scrolls=False, plain_titles="none")

@@ -137,9 +137,9 @@ def _text_table(table: Table) -> Iterator[str]:
 def sheet_text(run: RunRecord, sheet: Sheet) -> str:
     from rocmlab.investigation.analysis.groups import by_cause
     from rocmlab.views.as_markdown import fenced
+    from rocmlab.views.headlines import with_gaps as qualified
     from rocmlab.views.redaction import redactor_for
     from rocmlab.views.run import machine_lines
-    from rocmlab.views.summary import qualified
 
     blocks = ["\n".join(map(_plain, (qualified(run, sheet.headline), *machine_lines(run), *sheet.remarks)))]
     blocks += [

@@ -20,11 +20,18 @@ if TYPE_CHECKING:
 _TIMING = ("median_us", "spread_us", "bandwidth_gbps", "copy_gbps")
 
 
+def _impact(result: Result) -> str:
+    if not result.is_finding:
+        return ""
+    return "minor" if result.is_minor else "serious"
+
+
 def _row(result: Result) -> dict[str, Any]:
+    """Return a case's settings, and then its outcome. A setting named like an outcome gets `case_` first."""
     case = result.case
     outcome = {
         "verdict": result.verdict,
-        "impact": "minor" if result.is_minor else "serious" if result.is_finding else "",
+        "impact": _impact(result),
         "known": result.known.id if result.known else "",
         "unjudged": result.unjudged,
         "backend": result.backend,
@@ -40,20 +47,22 @@ def _row(result: Result) -> dict[str, Any]:
     if case.is_script:
         outcome |= {name: value for name, value in asdict(Ending.of(result)).items() if name != "digest"}
         outcome["stderr"] = result.log
-    axes = {
-        f"case_{name}" if name in outcome else name: show(value) if isinstance(value, tuple) else value
-        for name, value in {**case.axes, **case.switches}.items()
-    }
+    axes = {}
+    for name, value in {**case.axes, **case.switches}.items():
+        column = f"case_{name}" if name in outcome else name
+        axes[column] = show(value) if isinstance(value, tuple) else value
     return {"op": case.op, **axes, **{name: show(value) for name, value in case.env.items()}, **outcome}
 
 
 def run_frame(results: Sequence[Result]) -> pandas.DataFrame:
+    """Return one row for each result."""
     import pandas
 
     return pandas.DataFrame([_row(result) for result in results])
 
 
 def ranking_frame(results: Sequence[Result]) -> pandas.DataFrame:
+    """Return one row for each call, in order of total time, with its count and its commands."""
     results = ranked(calls_among(results))
     return run_frame(results).assign(
         count=[calls(result) for result in results],

@@ -16,6 +16,8 @@ from rocmlab.views.blocks import Badge
 
 
 class Mark(NamedTuple):
+    """How a verdict is drawn."""
+
     symbol: str
     tone: str  # a class of base.css
     colour: str  # readable on white and on black
@@ -32,6 +34,14 @@ MARKS = {  # for each `Result.shown`
     "unsupported": Mark("∅", "plain", "#838b98", "circle-open"),
     "not judged": Mark("?", "plain", "#838b98", "square-open"),
 }
+STATUS_BADGES = {  # for each status of a doctor's check or a probe; the words fit a narrow column
+    "pass": Badge("pass", "good"),
+    "fail": Badge("FAIL", "bad"),
+    "minor": Badge("minor", "minor"),
+    "warn": Badge("warn", "warn"),
+    "blocked": Badge("not run", "odd", "?"),
+    "skip": Badge("n/a", "plain", "–"),
+}
 
 
 def verdict_badge(result: Result) -> Badge:
@@ -41,43 +51,51 @@ def verdict_badge(result: Result) -> Badge:
 
 
 def library_of(machine: Machine) -> str:
-    """What the setting `vendor` turns on and off."""
+    """Return the name of the library that the setting `vendor` turns on and off."""
     return machine.vendor_library.partition(" ")[0] or vendor_library(machine)
 
 
 def tone_of(results: Sequence[Result]) -> str:
-    """The tone of some results together. It is good only if every one passed."""
-    own = any(result.is_own_error for result in results)
-    return standing_of(results).tone if own or any(not r.is_unjudged for r in results) else "plain"
+    """Return the tone of some results together. It is good only if every one passed."""
+    if all(result.is_unjudged and not result.is_own_error for result in results):
+        return "plain"
+    return standing_of(results).tone
 
 
 def urgency(result: Result) -> tuple[bool, ...]:
-    """A sort key: serious findings, rocmlab's own errors, minor findings, what was not checked, passes."""
+    """Return a sort key: serious findings, rocmlab's own errors, minor findings, the unchecked, passes."""
     return not result.is_serious, not result.is_own_error, not result.is_minor, result.verdict == "pass"
-
-
-def _telling(results: Sequence[Result], short: Mapping[str, str]) -> list[str]:
-    """Each by the fewest settings that tell it from the others."""
-    rows = [settings(result) for result in results]
-    names: list[str] = []
-    distinct = 1
-    for name in varying(results):  # a setting that only follows the earlier ones adds nothing
-        now = len({tuple(row.get(n) for n in (*names, name)) for row in rows})
-        if now > distinct:
-            names.append(name)
-            distinct = now
-    return [" · ".join(phrase(short.get(n, n), row[n]) for n in names if n in row) for row in rows]
 
 
 def short_labels(results: Sequence[Result], short: Mapping[str, str] | None = None) -> list[str]:
     """Name each result by what tells it from the others. `short` has other names for settings."""
-    if not unlike(results):
-        return [told or result.case.label() for told, result in zip(_telling(results, short or {}), results)]
     labels = [result.case.label() for result in results]
-    alike = defaultdict(list)
+    if not unlike(results):
+        return [
+            differences or label for differences, label in zip(_differences(results, short or {}), labels)
+        ]
+    indices_by_label = defaultdict(list)
     for index, label in enumerate(labels):
-        alike[label].append(index)
-    for indices in (some for some in alike.values() if some[1:]):
-        for index, told in zip(indices, _telling([results[index] for index in indices], short or {})):
-            labels[index] += told and f" · {told}"
+        indices_by_label[label].append(index)
+    for indices in indices_by_label.values():
+        if len(indices) > 1:
+            namesakes = [results[index] for index in indices]
+            for index, differences in zip(indices, _differences(namesakes, short or {})):
+                if differences:
+                    labels[index] += f" · {differences}"
     return labels
+
+
+def _differences(results: Sequence[Result], short: Mapping[str, str]) -> list[str]:
+    """Describe each result by the fewest settings that tell it from the others."""
+    rows = [settings(result) for result in results]
+    names: list[str] = []
+    distinct = 1
+    for candidate in varying(results):
+        distinct_with_it = len({tuple(row.get(name) for name in (*names, candidate)) for row in rows})
+        if distinct_with_it > distinct:  # a setting that only follows the earlier ones adds nothing
+            names.append(candidate)
+            distinct = distinct_with_it
+    return [
+        " · ".join(phrase(short.get(name, name), row[name]) for name in names if name in row) for row in rows
+    ]

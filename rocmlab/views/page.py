@@ -1,4 +1,4 @@
-"""One HTML file that needs no network."""
+"""A page of its own: one HTML file that needs no network."""
 
 from __future__ import annotations
 
@@ -12,30 +12,35 @@ from collections.abc import Iterable
 from markupsafe import Markup
 
 from rocmlab.privacy.redact import Redactor
-from rocmlab.views.view import TEMPLATES, Figure, View, code, render, style
+from rocmlab.views.blocks import Figure
+from rocmlab.views.view import TEMPLATES, View, code, render, style
 
 _PLOT = Markup('<div class="rl-plot" data-figure="{}"></div>')
 
 
 def plot_html(figure: Figure) -> Markup:
+    """Return the element that page.js draws a figure in."""
     return _PLOT.format(json.dumps(figure))
 
 
-def _allowed(scripts: Iterable[str]) -> Markup:
-    """The page's policy names each script by its digest, and so it does the handlers of a code box."""
+def _script_digests(scripts: Iterable[str]) -> Markup:
+    """Return what the page's security policy lets run: these scripts, and the handlers of a code box."""
     handlers = map(html.unescape, re.findall(r' on\w+="([^"]*)"', code("", "name")))
     digests = (hashlib.sha256(script.encode()).digest() for script in (*scripts, *handlers))
     return Markup(" ".join(f"'sha256-{base64.b64encode(digest).decode()}'" for digest in digests))
 
 
 def page(title: str, body: Markup) -> str:
+    """Return a whole HTML file around `body`. It holds plotly's library only if there is a figure to draw."""
     from plotly.offline import get_plotlyjs
 
     scripts = []
     if "data-figure=" in body:
         scripts = [Markup(get_plotlyjs()), Markup((TEMPLATES / "page.js").read_text(encoding="utf-8"))]
-    filled = {"title": title, "body": body, "style": style(), "scripts": scripts}
-    return str(render("page.html.j2", **filled, allowed=_allowed(scripts)))
+    allowed = _script_digests(scripts)
+    return str(
+        render("page.html.j2", title=title, body=body, style=style(), scripts=scripts, allowed=allowed)
+    )
 
 
 def view_page(view: View, title: str, redact: bool) -> str:

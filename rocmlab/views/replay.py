@@ -2,27 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
-
-from markupsafe import Markup
 
 from rocmlab.diagnosis.driver.commands import library_commands
 from rocmlab.diagnosis.driver.layers import Skipped
 from rocmlab.model.case import Case
-from rocmlab.views.ranking import MOST_ROWS, describe
-from rocmlab.views.sharing import EXAMPLE_LOG
-from rocmlab.views.summary import count
-from rocmlab.views.view import Displayed, View, render
+from rocmlab.views.blocks import (
+    Banner,
+    Block,
+    CodeBox,
+    Column,
+    Folded,
+    Only,
+    Paragraph,
+    Section,
+    Stack,
+    Table,
+    monospace,
+    prose,
+)
+from rocmlab.views.document import Document, Documented
+from rocmlab.views.phrases import count
+from rocmlab.views.ranking import MOST_ROWS, describe_case
+from rocmlab.views.remarks import EXAMPLE_LOG
 
-
-def _skipped_html(skipped: Sequence[Skipped]) -> Markup:
-    return render("skipped.html.j2", skipped=skipped[:MOST_ROWS], hidden=len(skipped[MOST_ROWS:]))
+_CALLS = Column("calls", figures=True)
 
 
 @dataclass(frozen=True, repr=False)
-class Listing(Displayed):
+class Listing(Documented):
     """The distinct `cases` of a log with their `counts`, and the commands that were `skipped`."""
 
     cases: tuple[Case, ...]
@@ -47,11 +56,53 @@ class Listing(Displayed):
             "notes": list(self.notes),
         }
 
-    def view(self) -> View:
-        shown = sorted(zip(self.cases, self.counts), key=lambda pair: -pair[1])[:MOST_ROWS]
-        rows = [(describe(case), f"{calls:,}", "\n".join(library_commands(case))) for case, calls in shown]
-        example = EXAMPLE_LOG in self.notes
-        words = {"headline": self.headline, "remarks": self.notes, "example": example}
-        top = render("banner.html.j2", tone="plain", machines=(), **words)
-        table = render("listing.html.j2", rows=rows, hidden=len(self.cases) - len(rows))
-        return View(self.headline, (top + table + _skipped_html(self.skipped),), example=example)
+    def document(self) -> Document:
+        return listing_document(self)
+
+
+def listing_document(listing: Listing) -> Document:
+    """Return a log's cases with their commands. HTML has the commonest; text has all, in the log's order."""
+    example = EXAMPLE_LOG in listing.notes
+    blocks = [
+        Banner(listing.headline, remarks=listing.notes, example=example, text_layout="last"),
+        Only(("html",), lambda: _tables(listing)),
+        Only(("text",), lambda: [_every_command(listing)]),
+    ]
+    return Document(listing.headline, blocks, example=example)
+
+
+def _commands(case: Case) -> str:
+    return "\n".join(library_commands(case))
+
+
+def _tables(listing: Listing) -> list[Block]:
+    commonest = sorted(zip(listing.cases, listing.counts), key=lambda pair: -pair[1])[:MOST_ROWS]
+    cases = [
+        (f"{calls:,}", Folded(describe_case(case), [CodeBox(_commands(case))])) for case, calls in commonest
+    ]
+    skipped = [
+        (str(entry.count), monospace(entry.command), entry.reason) for entry in listing.skipped[:MOST_ROWS]
+    ]
+    return [
+        Table((_CALLS, Column("case; open it for its commands", css="rl-opens")), cases, css=""),
+        _left_out(len(listing.cases) - len(cases), "cases"),
+        Section("Not replayed", [Table((_CALLS, "command", "reason"), skipped, css="")]),
+        _left_out(len(listing.skipped) - len(skipped), "skipped"),
+    ]
+
+
+def _left_out(number: int, attribute: str) -> Paragraph:
+    return Paragraph(prose(f"{number} more are in `.{attribute}`." if number else ""), dim=True)
+
+
+def _every_command(listing: Listing) -> Stack:
+    entries = [
+        (calls, describe_case(case), _commands(case)) for case, calls in zip(listing.cases, listing.counts)
+    ]
+    entries += [(entry.count, f"not replayed: {entry.reason}", entry.command) for entry in listing.skipped]
+    return Stack(
+        [
+            Stack([Paragraph(name), CodeBox(commands, paste_into="a terminal")], text_label=f"{calls:>6,}  ")
+            for calls, name, commands in entries
+        ]
+    )

@@ -1,0 +1,275 @@
+"""An answer: its five lines, the remarks and the evidence that follow them, and its files."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from rocmlab.investigation.investigate.answer import CUT_GAP, Answer
+from rocmlab.investigation.recording.call_summary import Seen
+from rocmlab.model.words import listed, relative_if_inside
+from rocmlab.views.answer.five_lines import WHAT_TO_DO, five_lines
+from rocmlab.views.blocks import (
+    Badge,
+    Banner,
+    Block,
+    CodeBox,
+    Column,
+    Definitions,
+    Folded,
+    Heading,
+    Inline,
+    Log,
+    NewOutput,
+    Only,
+    Paragraph,
+    Stack,
+    Table,
+    dim,
+    in_html,
+    in_text,
+    monospace,
+    prose,
+    strong,
+)
+from rocmlab.views.culprit import (
+    LATER_WORK_UNCHECKED,
+    call_site,
+    capitalised,
+    growth_remarks,
+    nonfinite_name,
+    what_happened,
+)
+from rocmlab.views.diagnosis import cause_blocks, symptom_card
+from rocmlab.views.document import Document
+from rocmlab.views.phrases import count, duration_of_seconds, op_name, two_digits
+from rocmlab.views.plots.layers import answer_plots
+from rocmlab.views.program_search import program_search_headline
+from rocmlab.views.ranking import ranking_blocks
+from rocmlab.views.redaction import command_lines
+
+TENSORS, LAST_RUN = "tensors.safetensors", "last-run"
+FILES = {
+    "fixed.py": "runs your program with the workaround, and needs no rocmlab",
+    "repro.py": "shows the fault with torch alone",
+    TENSORS: "the real inputs, which the fault needs",
+    "issue.md": "a report that is ready to file; read it first",
+    "report.html": "this answer with its plots, to share",
+    "run.jsonl": "every distinct call, for rocmlab's workaround, shrink and compare",
+    LAST_RUN: "what your program wrote",
+}
+MOST_TIMES = 8
+MOST_OPS = 6  # named for one reason
+
+
+@dataclass(frozen=True)
+class Attachments:
+    """What can be copied from an answer."""
+
+    texts: Mapping[str, str] = field(default_factory=dict)  # of its files, by name
+    command: str = ""  # that starts fixed.py, from any terminal
+    command_here: str = ""  # and from the one that rocmlab was started in
+    written: str = ""  # the names of the files that the program's last run wrote
+
+
+def answer_document(answer: Answer, files: Mapping[str, Path], attachments: Attachments) -> Document:
+    """Return an answer with its `files`, which are given by their names in FILES."""
+    lines = lines_for_terminal(answer, attachments)
+    example_note = f"{answer.name} comes with rocmlab. This answer is not about your program."
+    origin = [str(answer.machine), f"Example: {example_note}" if answer.example else ""]
+    remarks = [Paragraph(remark, dim=True) for remark in answer_remarks(answer)]
+    blocks: list[Block] = [
+        in_html(_banner(answer, attachments, example_note)),
+        in_text(Definitions(lines)),
+        Stack([in_text(*map(Paragraph, origin)), *remarks]),
+        *_evidence(answer),
+        in_html(_lines_to_paste(answer), _file_boxes(files, attachments)),
+        Only(("html",), lambda: answer_plots(answer)),
+        NewOutput(),
+        in_html(Heading("What was judged")),
+        _coverage(answer.seen),
+        in_html(
+            Folded("The distinct calls", ranking_blocks(answer.seen.results)),
+            Folded("The program's standard error", [Log(answer.ending.log if answer.ending else "")]),
+        ),
+        Only(("text",), lambda: [_file_list(files, attachments)]),
+    ]
+    standing = answer.standing
+    if answer.outcome == "slow":
+        standing = replace(standing, finding=True, minor=False)
+    _, what = lines[0]
+    return Document(
+        what,
+        blocks,
+        standing,
+        machine=str(answer.machine),
+        example=answer.example,
+        command_lines=(*answer.arguments, *command_lines([answer.ending.case] if answer.ending else [])),
+    )
+
+
+def lines_for_terminal(answer: Answer, attachments: Attachments) -> list[tuple[str, str]]:
+    """Return the five lines, with the command that starts fixed.py from the current folder."""
+    return five_lines(answer, f"`{attachments.command_here}`" if attachments.command_here else "")
+
+
+def answer_remarks(answer: Answer) -> list[str]:
+    """Return what the five lines leave out: other faults, what was tried in vain, and what was not done."""
+    remarks = []
+    culprit = answer.culprit
+    if culprit and culprit.cause and culprit.result and (known := culprit.result.known):
+        remarks.append(f"{known.title}. That accounts for the error, and is {known}.")
+    if culprit and culprit.growth:
+        remarks += growth_remarks(culprit.growth)
+    remarks += _fault_remarks(answer)
+    for call in answer.harmless:
+        value = capitalised(nonfinite_name(call.growth))
+        remarks.append(f"{value} arose at {call_site(call)}, but was not seen to reach a result.")
+    if others := _other_wrong_operators(answer):
+        remarks.append(f"Also wrong in that run: {listed(map(op_name, others), 'and')}.")
+    if answer.missing and answer.outcome != "script":
+        remarks.append(answer.missing)
+    if answer.halted and answer.workaround:
+        remarks.append(answer.halted)
+    if CUT_GAP in answer.gaps:
+        remarks.append(LATER_WORK_UNCHECKED)
+    if answer.stopped:
+        remarks.append("The investigation was stopped before its end.")
+    remarks += answer.notes
+    if answer.switches:
+        remarks.append(f"The search over switches: {program_search_headline(answer.switches)}")
+    return remarks
+
+
+def _fault_remarks(answer: Answer) -> Iterator[str]:
+    for fault in answer.faults:
+        if fault.culprit is not answer.culprit:
+            happened = what_happened(fault.culprit, fault.run.seen)
+            mended = f" Mended: {fault.change.words}." if fault.change and fault.is_mended else ""
+            yield f"Another fault, at {call_site(fault.culprit)}. {happened}.{mended}"
+        if fault.change and fault.change.cost:
+            times = two_digits(fault.change.cost)
+            how_long = "about as long" if times == "1" else f"{times} times as long"
+            yield f"With the workaround, {op_name(fault.culprit.op)} takes {how_long}."
+        if fault.failed:
+            yield f"The program was also run, in vain, with: {'; '.join(fault.failed)}."
+        if fault.untested:
+            yield f"Not tested, since no run with it came as far as the fault: {'; '.join(fault.untested)}."
+        if fault.faded:
+            yield "Nothing can be proven: the unchanged program has stopped failing."
+
+
+def _other_wrong_operators(answer: Answer) -> list[str]:
+    """Return the operators with a serious finding that the answer has not named."""
+    named = {fault.culprit.op for fault in answer.faults}
+    if answer.culprit:
+        named.add(answer.culprit.op)
+    wrong = (result.details["op"] for result in answer.seen.results if result.is_serious)
+    return [op for op in wrong if op not in named]
+
+
+def _tone(answer: Answer) -> str:
+    """Return the name of the banner's colour. Green is for a program that was watched whole, to its end."""
+    if answer.outcome in ("slow", "unknown"):
+        return "warn"
+    if answer.outcome != "healthy":
+        return "bad"
+    return "minor" if answer.standing.minor else "good"
+
+
+def _banner(answer: Answer, attachments: Attachments, example_note: str) -> Banner:
+    (_, what), *others = five_lines(answer, "In a terminal, this command" if attachments.command else "")
+    facts: dict[str, Inline | Stack] = dict(others)
+    advice = dict(others)[WHAT_TO_DO]
+    facts[WHAT_TO_DO] = Stack([Paragraph(prose(advice)), CodeBox(attachments.command)])
+    tone = _tone(answer)
+    return Banner(
+        what,
+        tone,
+        machines=[(Badge(answer.outcome, tone, ""), f" {answer.machine}")],
+        example=answer.example,
+        example_note=example_note,
+        details=[Definitions(list(facts.items()))],
+        css="rl-answer",
+    )
+
+
+def _evidence(answer: Answer) -> Iterator[Block]:
+    """Yield what backs the five lines: a usage message, known causes, a symptom, or the operators' times."""
+    if answer.end:
+        yield Log(answer.end.usage)
+    if diagnosis := answer.diagnosis:
+        yield in_html(*cause_blocks(diagnosis.findings, diagnosis.facts))
+        yield in_text(*cause_blocks(diagnosis.findings[:1], diagnosis.facts))
+    if answer.symptom:
+        yield symptom_card(answer.symptom, is_open=True)
+    if answer.outcome == "slow":
+        yield in_text(_time_table(answer.seen))  # HTML has a plot of it
+
+
+def _time_table(calls: Seen) -> Table:
+    figures = (Column(title, figures=True) for title in ("first calls", "shapes", "later calls", "calls"))
+    rows = []
+    for time in calls.times[:MOST_TIMES]:
+        later = ("~" if time.estimated else "") + duration_of_seconds(time.later_s)
+        rows.append(
+            (time.op, duration_of_seconds(time.first_s), f"{time.shapes:,}", later, f"{time.calls:,}")
+        )
+    return Table(("operator", *figures), rows, plain_titles="unruled")
+
+
+def _lines_to_paste(answer: Answer) -> Block:
+    fix = answer.workaround
+    if not (fix and fix.snippet):
+        return Stack(())
+    where = "at the top of the script" if fix.applied.variables else "right after import torch"
+    blocks = [Paragraph(f"Paste them {where}.", dim=True), CodeBox(fix.snippet, language="python")]
+    return Folded(f"The {'workaround' if fix.proven else 'unproven change'} as lines to paste", blocks)
+
+
+def _coverage(calls: Seen) -> Stack:
+    """Return how much was judged, and for each reason what was not."""
+    coverage = calls.coverage
+    processes = f" in {calls.processes} processes" if calls.processes > 1 else ""
+    judged = (
+        f"{count(calls.calls, 'call')}{processes} were watched, and {coverage['calls_judged']:,} of them "
+        f"judged. That covers {coverage['floating_judged']:,} of {coverage['floating']:,} distinct "
+        "floating-point calls."
+    )
+    if coverage["in_part"]:
+        judged += f" {count(coverage['in_part'], 'large one')} had only slices judged."
+    blocks = [Paragraph(judged)]
+    for reason, ops in calls.reasons.items():
+        names = [op.removeprefix("aten.").removesuffix(".default") for op, _ in ops.most_common(MOST_OPS)]
+        if len(ops) > MOST_OPS:
+            names.append("...")
+        blocks.append(Paragraph(f"Not judged, {ops.total():,}: {reason} ({', '.join(names)}).", dim=True))
+    return Stack(blocks)
+
+
+def _purpose(name: str, attachments: Attachments) -> str:
+    return f"{FILES[name]}: {attachments.written}" if name == LAST_RUN else FILES[name]
+
+
+def _file_boxes(files: Mapping[str, Path], attachments: Attachments) -> Stack:
+    """Return the files, each opening on its text if it has one."""
+    blocks: list[Block] = []
+    for name, path in files.items():
+        if not blocks:
+            blocks.append(Paragraph(("Written to ", monospace(str(path.parent))), dim=True))
+        # engine/answer_folder.py knows a folder's own files by these names in bold.
+        line = strong(path.name), " ", dim(_purpose(name, attachments))
+        if text := attachments.texts.get(name):
+            blocks.append(Folded(line, [CodeBox(text, file_name=path.name)]))
+        else:
+            blocks.append(Paragraph(line, css="rl-file-line"))
+    return Stack(blocks, css="rl-files")
+
+
+def _file_list(files: Mapping[str, Path], attachments: Attachments) -> Stack:
+    lines = []
+    for name, path in files.items():
+        place = monospace(str(relative_if_inside(path, Path.cwd())))
+        lines.append(Paragraph((place, f": {_purpose(name, attachments)}")))
+    return Stack(lines)

@@ -1,0 +1,129 @@
+"""A culprit in a hobbyist's words: what the call did, and where the program makes it."""
+
+from __future__ import annotations
+
+import re
+
+from rocmlab.investigation.recording.call_summary import Seen, Time
+from rocmlab.investigation.recording.culprits import Culprit, Growth
+from rocmlab.model.result import IN_SEARCH, leading
+from rocmlab.views.headlines import LONG_SEARCH
+from rocmlab.views.phrases import as_sentence, count, duration_of_seconds, magnitude, op_name
+
+LATER_WORK_UNCHECKED = "What the program would have done later was not checked."
+_OWNERS = {"triton": "the Triton kernel", "extension": "the extension's function"}
+_MOST_ON_THE_WAY, _MOST_OWN_OUTPUTS = 6, 8
+
+
+def what_happened(culprit: Culprit, calls: Seen) -> str:
+    """Return what a culprit did, as a sentence without its full stop."""
+    if culprit.how == "compile":
+        return "It fails when torch.compile compiles it, and works when it does not"
+    did = _takes_long(calls.times) if culprit.how == "slow" else _failure(culprit)
+    return capitalised(f"{_subject(culprit)} {did}")
+
+
+def call_site(culprit: Culprit) -> str:
+    """Return where a culprit is called: its line, its layer, and what else is needed to find it."""
+    site = culprit.site
+    layer = ""
+    if site.module:
+        layer = f"{'layer' if site.module.isdigit() else 'the layer'} {site.module} ({site.kind})"
+    elif site.kind:
+        layer = f"the model {site.kind}"
+    parts = [", in ".join(filter(None, (site.line, layer)))]
+    if site.own_line not in ("", site.line):
+        parts.append(f"reached from {site.own_line}")
+    if culprit.rank:
+        parts.append(f"on rank {culprit.rank}")
+    if culprit.repeat > 1:
+        parts.append(f"in call {culprit.repeat:,} of this shape")
+    return ", ".join(filter(None, parts))
+
+
+def culprit_sentence(culprit: Culprit, calls: Seen) -> str:
+    """Return what a culprit did and where, as one sentence."""
+    return as_sentence(", at ".join(filter(None, (what_happened(culprit, calls), call_site(culprit)))))
+
+
+def growth_remarks(growth: Growth) -> list[str]:
+    """Return how the values grew on their way to a NaN or an infinity."""
+    remarks = []
+    if growth.trail:
+        trail = " > ".join(f"{name} {magnitude(size)}" for name, size in growth.trail[-_MOST_ON_THE_WAY:])
+        remarks.append(f"The largest values on the way there: {trail}.")
+    if growth.history:
+        history = " > ".join(map(magnitude, growth.history[-_MOST_OWN_OUTPUTS:]))
+        remarks.append(f"Its own last outputs: {history} > {nonfinite_name(growth)}.")
+    return remarks
+
+
+def nonfinite_name(growth: Growth | None) -> str:
+    return "NaN" if growth and growth.nan else "infinity"
+
+
+def capitalised(text: str) -> str:
+    """Return text with a capital letter first, unless it starts with a dotted name such as aten.mm."""
+    return text if re.match(r"\w+\.\w", text) else text[:1].upper() + text[1:]
+
+
+def _subject(culprit: Culprit) -> str:
+    if culprit.owner in _OWNERS:
+        return f"{_OWNERS[culprit.owner]} {culprit.op}"
+    if culprit.owner:
+        return f"the custom operator {'::'.join(culprit.op.split('.')[:2])}"
+    name = op_name(culprit.op)
+    dtype = culprit.result.case.get("dtype") if culprit.result else ""
+    if dtype and culprit.how not in ("slow", "misuse"):
+        name += f" in {dtype}"
+    return f"the backward pass of {name}" if culprit.backward else name
+
+
+def _failure(culprit: Culprit) -> str:
+    """Return how a culprit fails, in words that follow its name."""
+    if culprit.how == "wrong":
+        return _gives_wrong_numbers(culprit)
+    growth, message = culprit.growth or Growth(), culprit.message
+    in_kernel_search = culprit.result and culprit.result.details.get(IN_SEARCH)
+    failures = {
+        "crash": f"crashes: {message}",
+        "timeout": LONG_SEARCH if in_kernel_search else "hangs",
+        "error": f"fails: {message}" if culprit.owner else f"fails on valid input: {message}",
+        "misuse": f"was given input that it cannot take: {message}",
+        "memory": f"ran out of memory: {message}",
+        "overflow": f"overflows: the true value is {magnitude(growth.true or 0)}, "
+        f"and {growth.dtype} ends at {magnitude(growth.limit or 0)}",
+        "mathematics": f"gives {nonfinite_name(growth)}, and so does exact arithmetic, as in 0 / 0 or log(0)",
+        "underflow": "divides by zero in the optimizer, whose state and eps underflow float16",
+        "given": "was handed a NaN that no watched operator had made",
+        "swallowed": "took in a NaN and returned ordinary numbers, which mean nothing",
+    }
+    return failures.get(
+        culprit.how, f"gave the first {nonfinite_name(growth)}, and that call could not be judged"
+    )
+
+
+def _gives_wrong_numbers(culprit: Culprit) -> str:
+    if culprit.growth:
+        return f"gives {nonfinite_name(culprit.growth)}, though the right answer is an ordinary number"
+    check = leading(culprit.result.checks) if culprit.result and culprit.result.checks else None
+    if check and " where " in check.note:
+        return f"gives wrong numbers, such as {_rounded(check.note)}"
+    return "gives wrong numbers"
+
+
+def _rounded(note: str) -> str:
+    """Return a check's note, "A where B ...", with numbers of four digits if A and B still differ then."""
+    short = re.sub(r"-?\d+\.\d+(e[-+]\d+)?", lambda match: f"{float(match[0]):.4g}", note)
+    return short if len(set(short.split()[:3:2])) == 2 else note
+
+
+def _takes_long(times: list[Time]) -> str:
+    """Return how long the slowest operator takes, which is the first of `times`."""
+    slowest = times[0]
+    share = slowest.total_s / (sum(time.total_s for time in times) or 1)
+    text = f"takes {share:.0%} of the time in operators, {duration_of_seconds(slowest.total_s)}"
+    if slowest.first_s > slowest.later_s:
+        first_calls, shapes = duration_of_seconds(slowest.first_s), count(slowest.shapes, "shape")
+        return f"{text}; {first_calls} of that is the first call of each of {shapes}"
+    return f"{text} in {count(slowest.calls, 'call')}"
