@@ -112,7 +112,7 @@ def wrapped(text: str, width: int | None, indent: int = 0) -> list[str]:
 
 
 def _words(atom: Atom) -> str:
-    """Return an atom's text, with rocmlab's signs in ASCII. Code, commands and paths stay as they are."""
+    """Return an atom's text, with rocmlab's signs in ASCII outside code, commands and paths."""
     if isinstance(atom, ShareBar):
         return ""
     if isinstance(atom, Link):
@@ -148,9 +148,9 @@ def _log_lines(log: Log) -> list[_Piece]:
 
 
 def _code_lines(code: CodeBox, indent: int) -> list[_Piece]:
-    """Return code as it is. Only a command is indented: a snippet must survive being copied from the terminal."""
+    """Return the lines of code. Only a command is indented: a snippet must survive being copied."""
     lines = printable(code.text).rstrip().splitlines()
-    if code.paste_into:
+    if code.paste_into is not None:
         margin = " " * max(_COMMAND_INDENT, indent + _STEP)
         return [_Styled(margin + line, "cyan") for line in lines]
     return [_Styled(line) for line in lines]
@@ -159,7 +159,7 @@ def _code_lines(code: CodeBox, indent: int) -> list[_Piece]:
 def _stands_apart(block: Block) -> bool:
     """Whether a blank line comes before this block even in a stack."""
     if isinstance(block, CodeBox):
-        return block.language == "python" and not block.paste_into
+        return block.language == "python" and block.paste_into is None
     return isinstance(block, (Section, Folded))
 
 
@@ -204,7 +204,7 @@ class _TextWriter:
         return pieces
 
     def _banner(self, banner: Banner) -> list[_Piece]:
-        """Return a banner's lines. Only a terminal wraps those below the headline, which people search for."""
+        """Return a banner's lines. Those below the headline are wrapped only in a terminal."""
         if banner.text_layout == "nothing":
             return []
         to_the_edge = _TextWriter(None, self._edge)

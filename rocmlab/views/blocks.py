@@ -205,7 +205,7 @@ class CodeBox:
     _: KW_ONLY
     language: str = "text"
     file_name: str = ""  # with one, HTML offers it for download
-    paste_into: str = ""  # of a command: the shell, or another place, that it is written for
+    paste_into: str | None = None  # makes it a command, for this shell or other place; "" is any shell
 
 
 @dataclass(frozen=True)

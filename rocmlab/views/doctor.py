@@ -62,7 +62,7 @@ class DoctorReport(Checkup, Documented):
 
 
 def doctor_document(checkup: Checkup, searches: Mapping[str, SearchResult]) -> Document:
-    """Return a checkup's report. HTML leads with the problems; text ends with them, where they stay in sight."""
+    """Return a checkup's report. HTML leads with the problems; text ends with them, in sight."""
     banner = Banner(
         checkup.headline,
         checkup.standing.tone,

@@ -27,7 +27,7 @@ def headline(results: Sequence[Result]) -> str:
 
 
 def headline_parts(results: Sequence[Result]) -> tuple[str, str]:
-    """Return what matters most, and the rest: minor findings beside serious ones, and what was not checked."""
+    """Return what matters most, and the rest: minor findings beside serious ones, and the unchecked."""
     if not results:
         return "Nothing was checked: no case has run.", ""
     if failed_script := next(filter(is_captured, results), None):

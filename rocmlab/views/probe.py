@@ -122,9 +122,8 @@ def _staged_failure(probe: Probe) -> list[Block]:
 
 def _step_card(step: Step, is_open: bool, staged: bool = False, recorded: bool = False) -> Card:
     """Return one run of the tool. Text gives its output only if it failed."""
-    if step.passed:
-        badge = Badge("passes", "good")
-    else:
+    badge = Badge("passes", "good")
+    if not step.passed:
         badge = Badge("fails", "warn" if staged else "bad", "✗")
     mark = ByFormat(html=(" ", Badge("recorded")) if recorded else "")
     title = ByFormat(html=badge, text=("[", badge, "]")), " ", strong(step.title), mark

@@ -139,7 +139,8 @@ def _remarks(search: SearchResult) -> Iterator[str]:
         yield f"Not tested, since {why}: {', '.join(tried.label for tried in search.untested)}."
     started_well = baseline and not baseline.details.get(BAD_START)
     if search.reproduced and started_well and not (search.offered or search.faded or search.stopped):
-        yield f"The fault may be the program's own. {command('capture')} and {command('doctor')} look further."
+        commands = f"{command('capture')} and {command('doctor')}"
+        yield f"The fault may be the program's own. {commands} look further."
     if search.faded:
         yield "A cache or a file that an early run left may have mended it, or the failure is too rare."
     if search.stopped:

@@ -16,6 +16,7 @@ from rocmlab.views.blocks import (
     Figure,
     Folded,
     Heading,
+    Inline,
     Log,
     Only,
     Paragraph,
@@ -132,7 +133,7 @@ def _html_ranking(results: Sequence[Result]) -> list[Block]:
             *(Column(title, figures=True) for title in ("each", "total", "share")),
             Column(css="rl-share"),
         ]
-    rows = []
+    rows: list[Sequence[Inline]] = []
     for result in shown:
         case = describe_case(result.case), aside(_calling_line(result), tooltip="Where it is called")
         total = total_us(result)

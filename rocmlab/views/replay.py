@@ -63,7 +63,7 @@ class Listing(Documented):
 def listing_document(listing: Listing) -> Document:
     """Return a log's cases with their commands. HTML has the commonest; text has all, in the log's order."""
     example = EXAMPLE_LOG in listing.notes
-    blocks = [
+    blocks: list[Block] = [
         Banner(listing.headline, remarks=listing.notes, example=example, text_layout="last"),
         Only(("html",), lambda: _tables(listing)),
         Only(("text",), lambda: [_every_command(listing)]),
@@ -102,7 +102,7 @@ def _every_command(listing: Listing) -> Stack:
     entries += [(entry.count, f"not replayed: {entry.reason}", entry.command) for entry in listing.skipped]
     return Stack(
         [
-            Stack([Paragraph(name), CodeBox(commands, paste_into="a terminal")], text_label=f"{calls:>6,}  ")
+            Stack([Paragraph(name), CodeBox(commands, paste_into="")], text_label=f"{calls:>6,}  ")
             for calls, name, commands in entries
         ]
     )

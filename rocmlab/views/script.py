@@ -12,6 +12,7 @@ from rocmlab.views.blocks import (
     Bullets,
     ByFormat,
     CodeBox,
+    Inline,
     Log,
     Paragraph,
     Section,
@@ -29,10 +30,10 @@ _OUTPUT_IN_ISSUE = 3_000  # characters
 
 
 def script_document(script: Script) -> Document:
-    """Return a script and what its trial run showed. Text leaves out the source, which is printed by itself."""
+    """Return a script and what its trial run showed. Text leaves out the source, which is printed alone."""
     headline, machine = script_headline(script), str(script.machine)
     is_minor = script.reproduced and script.result.is_minor
-    remarks = [*script.notes, ByFormat(text=last_line(script.output, most=None))]
+    remarks: list[Inline] = [*script.notes, ByFormat(text=last_line(script.output, most=None))]
     blocks = [
         on_screen(Banner(headline, _tone(script, is_minor), remarks, [machine], text_layout="headline")),
         in_html(

@@ -95,10 +95,6 @@ class View:
     def _ipython_display_(self) -> None:
         from IPython.display import publish_display_data
 
-        if not before_display:  # TEMPORARY: until the lab adds its hook
-            from rocmlab.lab.widgets.output import offer_to_share
-
-            before_display.append(offer_to_share)
         if self.headline:
             for hook in before_display:
                 hook(self)

@@ -224,7 +224,10 @@ def _lines_to_paste(answer: Answer) -> Block:
     if not (fix and fix.snippet):
         return Stack(())
     where = "at the top of the script" if fix.applied.variables else "right after import torch"
-    blocks = [Paragraph(f"Paste them {where}.", dim=True), CodeBox(fix.snippet, language="python")]
+    blocks: list[Block] = [
+        Paragraph(f"Paste them {where}.", dim=True),
+        CodeBox(fix.snippet, language="python"),
+    ]
     return Folded(f"The {'workaround' if fix.proven else 'unproven change'} as lines to paste", blocks)
 
 

@@ -1,4 +1,4 @@
-"""The five lines that lead an answer, in a hobbyist's words: what, where, whose fault, what to do, checked."""
+"""The five lines that lead an answer, in a hobbyist's words: from what happened to what was checked."""
 
 from __future__ import annotations
 
