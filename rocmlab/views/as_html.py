@@ -44,11 +44,12 @@ _SPAN_TAGS = {
 }
 _SHORT_CELL = 16  # characters; a cell of a sheet that has no more is never wrapped
 _NOTHING = Markup()
+_NEWLINE = Markup("\n")  # it keeps the words of neighbouring elements apart for whatever reads only the text
 
 
 def to_html(blocks: Iterable[Block]) -> Markup:
     """Return blocks as one piece of HTML. Figures are left out; `to_parts` keeps them."""
-    return Markup("\n").join(filter(None, map(_block, shown_in(blocks, "html"))))
+    return _NEWLINE.join(filter(None, map(_block, shown_in(blocks, "html"))))
 
 
 def to_parts(blocks: Iterable[Block]) -> tuple[Part, ...]:
@@ -141,7 +142,7 @@ def _banner(banner: Banner) -> Markup:
     pieces.append(to_html(banner.details))
     pieces += [_unless_empty("div", _sentence(remark)) for remark in banner.remarks]
     pieces += [_unless_empty("div", _line(machine), "rl-dim") for machine in banner.machines]
-    content = Markup("\n").join(filter(None, pieces))
+    content = _NEWLINE.join(filter(None, pieces))
     return _element("div", content, "rl-banner", f"rl-{banner.tone}", banner.css, role="status")
 
 
@@ -169,12 +170,12 @@ def _table(table: Table) -> Markup:
         titles = (
             _element("th", _line(column.title), "rl-number" if column.figures else "") for column in columns
         )
-        head = _element("thead", _element("tr", _NOTHING.join(titles)))
+        head = _element("thead", _element("tr", _NEWLINE.join(titles)))
     lines = []
     for row in rows:
         cells = (_cell(table, column, cell) for column, cell in zip(columns, row))
-        lines.append(_element("tr", _NOTHING.join(cells)))
-    html = _element("table", head + _element("tbody", Markup("\n").join(lines)), table.css)
+        lines.append(_element("tr", _NEWLINE.join(cells)))
+    html = _element("table", head + _element("tbody", _NEWLINE.join(lines)), table.css)
     return _element("div", html, "rl-scroll") if table.scrolls else html
 
 
@@ -188,7 +189,7 @@ def _code(block: CodeBox) -> Markup:
 def _details(title: Inline, body: Markup, is_open: bool, css: str = "") -> Markup:
     start = Markup('<details class="{}"').format(css.strip()) if css else Markup("<details")
     summary = _element("summary", _line(title))
-    return Markup("{}{}>{}{}</details>").format(start, " open" if is_open else "", summary, body)
+    return Markup("{}{}>{}\n{}</details>").format(start, " open" if is_open else "", summary, body)
 
 
 def _block(block: Block) -> Markup:
@@ -199,11 +200,11 @@ def _block(block: Block) -> Markup:
     if isinstance(block, Paragraph):
         return _paragraph(block)
     if isinstance(block, Bullets):
-        items = _NOTHING.join(_unless_empty("li", _item(item)) for item in block.items)
+        items = _NEWLINE.join(_unless_empty("li", _item(item)) for item in block.items)
         return _unless_empty("ol" if block.numbered else "ul", items)
     if isinstance(block, Definitions):
         entries = (_element("dt", label) + _element("dd", _item(fact)) for label, fact in block.entries)
-        return _unless_empty("dl", _NOTHING.join(entries))
+        return _unless_empty("dl", _NEWLINE.join(entries))
     if isinstance(block, Table):
         return _table(block)
     if isinstance(block, CodeBox):
@@ -215,7 +216,7 @@ def _block(block: Block) -> Markup:
         return _unless_empty("div", body, block.css) if block.css else body
     if isinstance(block, Section):
         body = to_html(block.blocks)
-        return _block(Heading(block.title)) + body if body else _NOTHING
+        return _block(Heading(block.title)) + _NEWLINE + body if body else _NOTHING
     if isinstance(block, Folded):
         body = to_html(block.blocks)
         return _details(block.title, body, block.is_open) if body else _NOTHING

@@ -197,6 +197,7 @@ class _TextWriter:
 
     def _labelled(self, label: str, item: Inline | Stack, indent: int) -> list[_Piece]:
         """Return an item whose first line starts with `label`, and whose others are indented as far."""
+        label = printable(label)
         depth = indent + len(label)
         pieces = self._block(as_block(item), depth)
         if pieces and isinstance(first := pieces[0], _Styled):

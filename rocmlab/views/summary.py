@@ -7,6 +7,7 @@ from rocmlab.views.headlines import run_headline, with_gaps
 from rocmlab.views.headlines import script_ending as script_ending  # FORWARD
 from rocmlab.views.phrases import as_sentence, duration
 from rocmlab.views.phrases import count as count  # FORWARD
+from rocmlab.views.remarks import EXAMPLE_LOG as EXAMPLE_LOG  # FORWARD
 
 micros = duration  # FORWARD
 sentence = as_sentence  # FORWARD

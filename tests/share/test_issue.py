@@ -7,7 +7,6 @@ import pytest
 from markdown_it import MarkdownIt
 
 import rocmlab
-from rocmlab.api.issue import issue_for, issue_markdown
 from rocmlab.engine.plan import make_case
 from rocmlab.engine.stop import Stop
 from rocmlab.investigation.evidence import _COLLECT_ENV
@@ -18,6 +17,7 @@ from rocmlab.model.machine import Machine
 from rocmlab.model.resources import DATA
 from rocmlab.model.result import Check, Result
 from rocmlab.share.issue import LIMIT
+from rocmlab.share.issue_of_run import issue_for, issue_markdown
 
 CASE = make_case("batchnorm", {})
 RADEON = Machine(
@@ -32,7 +32,7 @@ ERROR = Result(CASE, "error", "miopen", message="RuntimeError: miopenStatusUnkno
 
 @pytest.fixture
 def warm(pool, monkeypatch):
-    monkeypatch.setattr("rocmlab.api.subject.Pool", lambda python: nullcontext(pool))
+    monkeypatch.setattr("rocmlab.investigation.finding.choose.Pool", lambda python: nullcontext(pool))
 
 
 def report(*results, on=RADEON, rerun=False, **options):
@@ -64,6 +64,7 @@ def test_a_real_fault_with_its_script_run_and_workarounds_tried(check, warm):
         assert part in text
 
 
+@pytest.mark.quick
 def test_the_rocm_form_of_a_diagnosed_failure():
     log = (DATA / "examples" / "batchnorm.log").read_text(encoding="utf-8")
     text = report(replace(ERROR, log=log), form="rocm")
@@ -108,20 +109,21 @@ def test_no_finding_and_another_result():
 
 
 @pytest.mark.parametrize("form", ["pytorch", "rocm"])
+@pytest.mark.quick
 def test_a_strangers_text_stays_text(form):
     def written(text):
         checks = (Check(text, False, note=text),)
         result = Result(CASE, "wrong", text, checks, log=text, message=text, notes=(text,))
         return tokens(report(result, on=replace(RADEON, device_name=text, os=text), form=form))
 
-    def structure(found):
-        return [token.type for token in found if token.type not in ("text", "code_inline")]
+    def structure(parsed):
+        return [token.type for token in parsed if token.type not in ("text", "code_inline")]
 
-    found = written(
+    hostile = written(
         "- @octocat #12 a\\|b | ````\n```\n</details><img src=x> [a](b) *c* _d_ ~~e~~ $f$\r# g\n### h `"
     )
-    assert structure(found) == structure(written("harmless"))
-    assert not any(re.search(r"[@#$<]", token.content) for token in found if token.type == "text")
+    assert structure(hostile) == structure(written("harmless"))
+    assert not any(re.search(r"[@#$<]", token.content) for token in hostile if token.type == "text")
 
 
 @pytest.mark.parametrize("filler", ["line\n", "`", "漢", "@a "])
@@ -133,6 +135,7 @@ def test_fits_github(filler):
     assert "FIRST" in text and "LAST" in text and "import torch" in text
 
 
+@pytest.mark.quick
 def test_redaction_is_the_default():
     result = replace(ERROR, message="Zelda Quill may not write", log="D:\\cache\\quill\\x hf_" + "a1" * 12)
     assert not re.search(r"(?i)zelda|quill|hf_", report(result))

@@ -5,16 +5,16 @@ from types import SimpleNamespace
 from rocmlab.engine.plan import expand
 from rocmlab.model import shell
 from rocmlab.privacy.redact import Redactor
-from rocmlab.views.case_command import command
+from rocmlab.views.case_command import command_for
 
 
 def test_in_a_notebook_a_case_is_a_call_that_makes_that_case(monkeypatch):
     axes = {"function": "aten.sum.dim_IntList", "arguments": "x, [0, 1]", "shape": "4x5", "dtype": "float16"}
     (case,) = expand("aten", axes, [r"A=x\,y", "B=unset"])
-    assert command(case).startswith("rocmlab run aten --function aten.sum.dim_IntList ")
+    assert command_for(case).startswith("rocmlab run aten --function aten.sum.dim_IntList ")
     monkeypatch.setitem(sys.modules, "ipykernel.kernelapp", sys)
     planner = SimpleNamespace(run=lambda op, env, **axes: expand(op, axes, env))
-    assert eval(command(case), {"rocmlab": planner}) == [case]
+    assert eval(command_for(case), {"rocmlab": planner}) == [case]
 
 
 def test_a_command_still_runs_once_the_home_folder_is_redacted(tmp_path, monkeypatch):

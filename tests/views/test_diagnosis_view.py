@@ -11,28 +11,32 @@ from rocmlab.lab.start_page_screen import lead_after
 from rocmlab.model.case import Case
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Result
-from rocmlab.views.answer import page
-from rocmlab.views.diagnosis import LogDiagnosis, diagnosis_html
+from rocmlab.views.answer.document import Attachments, answer_document
+from rocmlab.views.as_html import to_html
+from rocmlab.views.diagnosis import LogDiagnosis, cause_blocks
 from rocmlab.views.result import log_advice
 from tests.diagnosis.known_logs import KNOWN
 from tests.diagnosis.symptom_logs import AMD, FAULT, MESSAGES
 
 
-@pytest.mark.parametrize("compact", [False, True])
-def test_every_finding_renders_with_its_statuses_and_sources(compact):
+def test_every_finding_renders_with_its_statuses_and_sources():
     for log in KNOWN.values():
-        diagnosis = diagnose_text(log)
-        html, best = diagnosis_html(diagnosis, compact), diagnosis.findings[0]
-        assert all(part in html for part in (best.id, *best.sources, *(fix.status for fix in best.fixes)))
-        assert ("rl-banner" in html) != compact
-        assert best.id in str(LogDiagnosis.of(diagnosis))
+        diagnosis = LogDiagnosis.of(diagnose_text(log))
+        best = diagnosis.findings[0]
+        whole, folded = diagnosis.view().parts[0], to_html(cause_blocks(diagnosis.findings, diagnosis.facts))
+        for html in (whole, folded):
+            assert all(part in html for part in (best.id, *best.sources, *(fix.status for fix in best.fixes)))
+        assert "rl-banner" in whole and "rl-banner" not in folded
+        assert best.id in str(diagnosis)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("error", ["HIP out of memory", "ValueError: no", "Segmentation fault"])
 def test_a_log_stays_text(error):
-    diagnosis = diagnose_text(f"{error} <script>alert(1)</script> \x9b2J")
-    assert "&lt;script&gt;" in diagnosis_html(diagnosis) and "<script>" not in diagnosis_html(diagnosis)
-    assert "\x9b" not in str(LogDiagnosis.of(diagnosis))
+    diagnosis = LogDiagnosis.of(diagnose_text(f"{error} <script>alert(1)</script> \x9b2J"))
+    (html,) = diagnosis.view().parts
+    assert "&lt;script&gt;" in html and "<script>" not in html
+    assert "\x9b" not in str(diagnosis)
 
 
 ROCM = Machine(kind="rocm", torch="2.9.1+rocm6.4", arch="gfx1100", os="Linux")
@@ -64,7 +68,7 @@ def test_a_warning_comes_before_the_command_that_it_is_about():
 @pytest.mark.parametrize(
     ("log", "first"), [(FAULT, "investigate"), ("ImportError: DLL load failed", "check")]
 )
-def test_the_door_leads_where_the_symptom_does(log, first):
+def test_the_start_page_leads_where_the_symptom_does(log, first):
     assert lead_after(diagnose_text(log)).tasks[0] == first
 
 
@@ -73,18 +77,17 @@ def crashed(op):
 
 
 def test_a_result_shows_its_symptom_only_on_rocm():
-    assert "rocmlab investigate" in log_advice(crashed("script"), ROCM)
-    operator = log_advice(crashed("conv"), ROCM)
+    assert "rocmlab investigate" in to_html(log_advice(crashed("script"), ROCM))
+    operator = to_html(log_advice(crashed("conv"), ROCM))
     assert "gpu-memory-fault" in operator and "rocmlab investigate" not in operator
-    assert log_advice(crashed("script"), Machine(kind="cuda", torch="2.9.1")) == ""
+    assert log_advice(crashed("script"), Machine(kind="cuda", torch="2.9.1")) == []
 
 
+@pytest.mark.quick
 def test_an_unknown_answer_names_the_symptom_and_does_not_ask_for_itself():
     answer = Answer("train.py", "unknown", Seen((), (), 0, 1, ()), (ROCM,), crashed("script"))
-    for shown in (
-        page.terminal(answer, {}, page.Handouts()),
-        page.view(answer, {}, page.Handouts()).parts[0],
-    ):
+    document = answer_document(answer, {}, Attachments())
+    for shown in (document.text(), document.view().parts[0]):
         assert "The GPU faulted on a memory access: train.py died" in shown
         assert (
             "rocmlab doctor" in shown and "gpu-memory-fault" in shown and "rocmlab investigate" not in shown

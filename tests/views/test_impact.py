@@ -17,17 +17,20 @@ from rocmlab.model.case import Case
 from rocmlab.model.machine import Machine
 from rocmlab.share.junit import junit_xml
 from rocmlab.share.notebook_page import exported
-from rocmlab.views import script, shrink, workaround
+from rocmlab.views.call_search import call_search_document
 from rocmlab.views.grid import MOST_CELLS, run_grid
+from rocmlab.views.headlines import headline
 from rocmlab.views.plots.run import run_plots
-from rocmlab.views.ranking import describe, rows, where_time_goes
+from rocmlab.views.ranking import describe_case, shown_results, where_time_goes
 from rocmlab.views.remarks import remarks_on
 from rocmlab.views.result import result_html
-from rocmlab.views.run import banner
-from rocmlab.views.summary import headline
+from rocmlab.views.run import banner_html
+from rocmlab.views.script import script_document
+from rocmlab.views.shrink import shrink_document
 from tests.impacts import KNOWN, THREAD, any_call, result, run_of
 
 
+@pytest.mark.quick
 def test_a_healthy_capture_says_first_that_nothing_is_serious():
     run = Ranking.of(run_of(*["pass"] * 23, *["known"] * 12, counted=True))
     assert run.view().headline == (
@@ -37,7 +40,7 @@ def test_a_healthy_capture_says_first_that_nothing_is_serious():
 
 
 @pytest.mark.parametrize(
-    ("kinds", "said"),
+    ("kinds", "expected"),
     [
         (
             "known minor serious pass",
@@ -53,8 +56,8 @@ def test_a_healthy_capture_says_first_that_nothing_is_serious():
         ("crash unsupported method", "1 of 3 cases crashed. Of the rest: 1 unsupported, 1 not judged."),
     ],
 )
-def test_headlines(kinds, said):
-    assert headline(run_of(*kinds.split()).results) == said
+def test_headlines(kinds, expected):
+    assert headline(run_of(*kinds.split()).results) == expected
 
 
 def test_what_was_not_judged_says_why():
@@ -73,14 +76,15 @@ def test_what_was_not_judged_says_why():
     ],
 )
 def test_a_banner_is_green_only_if_every_case_passed(other, tone):
-    assert f"rl-banner rl-{tone}" in banner(run_of("pass", other))
+    assert f"rl-banner rl-{tone}" in banner_html(run_of("pass", other))
 
 
+@pytest.mark.quick
 def test_serious_findings_come_first():
     run = run_of("minor", "crash", "pass", "known", "serious", counted=True)
-    assert [found.case["seed"] for found in run.findings] == [1, 4, 0, 3]
-    assert [row.result.case["seed"] for row in rows(run.results)] == [1, 4, 0, 2, 3]
-    assert where_time_goes(run.results).endswith(f"44% of it in {describe(run.results[0].case)}.")
+    assert [finding.case["seed"] for finding in run.findings] == [1, 4, 0, 3]
+    assert [shown.case["seed"] for shown in shown_results(run.results)] == [1, 4, 0, 2, 3]
+    assert where_time_goes(run.results).endswith(f"44% of it in {describe_case(run.results[0].case)}.")
     selection = Selection()
     selection.drew(run)
     assert selection.result.verdict == "crash"
@@ -116,6 +120,7 @@ def test_a_known_fault_links_only_to_web_pages():
     assert "&lt;i&gt;rounded&lt;/i&gt;</b>: known upstream, on every GPU." in card
 
 
+@pytest.mark.quick
 def test_an_issue_says_minor_and_known():
     text = issue_markdown(run_of("known"), rerun=False)
     assert "has a minor rounding error" in text.splitlines()[0]
@@ -171,16 +176,17 @@ def test_a_run_of_many_functions_stays_small_and_names_them():
     assert "<span>1 pass, 19 wrong</span>" in grid
     assert "480 more likely causes" in details
     assert len(grid + details) < 1_000_000
-    assert describe(results[0].case) == "aten.f0.default float32"
+    assert describe_case(results[0].case) == "aten.f0.default float32"
 
 
 @pytest.mark.parametrize("kind", ["minor", "serious"])
+@pytest.mark.quick
 def test_the_steps_after_a_finding_keep_its_impact(kind):
     finding, machine = run_of(kind).results[0], Machine()
     views = (
-        workaround.view(SearchResult(machine, finding.case, result=finding, baseline=finding)),
-        shrink.view(Shrunk(machine, finding, finding, Rate(1, 1))),
-        script.view(Script(machine, finding, "", 1, "WRONG: output")),
+        call_search_document(SearchResult(machine, finding.case, result=finding, baseline=finding)).view(),
+        shrink_document(Shrunk(machine, finding, finding, Rate(1, 1))).view(),
+        script_document(Script(machine, finding, "", 1, "WRONG: output")).view(),
     )
     assert {(view.finding, view.minor) for view in views} == {(True, kind == "minor")}
     assert all(f"rl-banner rl-{'minor' if kind == 'minor' else 'bad'}" in view.parts[0] for view in views)

@@ -1,14 +1,18 @@
 from dataclasses import replace
 
+import pytest
+
 from rocmlab.api.run import Run
 from rocmlab.engine.plan import expand
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Kernel, Result
 from rocmlab.views.grid import MOST_CELLS, run_grid
+from rocmlab.views.headlines import headline
 from rocmlab.views.plots.common import MOST_POINTS
 from rocmlab.views.plots.run import run_plots
 from rocmlab.views.remarks import remarks_on
-from rocmlab.views.summary import headline
+
+pytestmark = pytest.mark.quick
 
 AXES = {"dtype": "float32,float16,bfloat16", "layout": "contiguous,channels_last", "mode": "train,eval"}
 GPU = (Machine(kind="rocm", torch="2.10.0", vendor_library="MIOpen 3.5.0"),)
@@ -19,13 +23,13 @@ def results(fails, axes=AXES, env=None):
 
 
 def test_one_axis_separates():
-    said = headline(results(lambda case: case["layout"] == "channels_last"))
-    assert said == "6 of 12 cases are wrong. One thing decides: it fails when layout is channels_last."
+    text = headline(results(lambda case: case["layout"] == "channels_last"))
+    assert text == "6 of 12 cases are wrong. One thing decides: it fails when layout is channels_last."
 
 
 def test_two_axes_separate():
-    said = headline(results(lambda case: case["dtype"] != "float32" and case["mode"] == "eval"))
-    assert said.endswith("it fails when dtype is bfloat16 or float16 and mode is eval.")
+    text = headline(results(lambda case: case["dtype"] != "float32" and case["mode"] == "eval"))
+    assert text.endswith("it fails when dtype is bfloat16 or float16 and mode is eval.")
 
 
 def test_a_variable_separates():
@@ -42,15 +46,16 @@ def test_a_switch_that_changed_nothing_is_flagged_until_its_kernels_differ():
     off, on = results(lambda case: False, {}, {name: [0, 1]})
     assert f"{name} changed nothing" in remarks_on(Run(GPU, (off, on)))[0]
     assert not any(
-        name in r for r in remarks_on(Run(GPU, (off, replace(on, kernels=(Kernel("nhwc", 1, 1.0),)))))
+        name in remark
+        for remark in remarks_on(Run(GPU, (off, replace(on, kernels=(Kernel("nhwc", 1, 1.0),)))))
     )
     assert "is ignored by this build" in remarks_on(Run((Machine(),), (off, on)))[0]
 
 
 def test_a_silent_fall_back_is_flagged():
     ran = results(lambda case: False, {"dtype": "float32,bfloat16"})
-    said = remarks_on(Run(GPU, (ran[0], replace(ran[1], backend="native"))))
-    assert "1 case silently ran on torch's native kernels with MIOpen on (all bfloat16)." in said
+    text = remarks_on(Run(GPU, (ran[0], replace(ran[1], backend="native"))))
+    assert "1 case silently ran on torch's native kernels with MIOpen on (all bfloat16)." in text
 
 
 def test_a_large_run_stays_small_on_the_page_and_shows_its_finding():
@@ -64,6 +69,6 @@ def test_a_large_run_stays_small_on_the_page_and_shows_its_finding():
 
 def test_the_kind_of_input_and_the_library_are_said_in_plain_words():
     axes = {"values": "normal,offset", "vendor": "on,off"}
-    said = headline(results(lambda case: case["values"] == "normal" and case["vendor"], axes))
-    assert said.endswith("it fails when the inputs are normally distributed and MIOpen is on.")
+    text = headline(results(lambda case: case["values"] == "normal" and case["vendor"], axes))
+    assert text.endswith("it fails when the inputs are normally distributed and MIOpen is on.")
     assert "Changing the kind of input or the use of MIOpen" in headline(results(lambda case: True, axes))

@@ -2,17 +2,18 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from tests.cli.terminal import ROCMLAB, Terminal
 
 LONG = "word " * 40 + "end"
 TABLE = f"""
-from rocmlab.cli.table import Column, print_table
-verdict = Column("verdict", styles={{"": "red"}})
+from rocmlab.views.as_text import print_blocks
+from rocmlab.views.blocks import Badge, Column, Table
 hostile = "[bold]x[/] :smile: \\x1b[2J\\n\\u8bad"
-print_table(
-    [verdict, Column("case", wraps=True), Column("empty"), Column("time", figures=True)],
-    [("wrong", hostile, "", "12 \\u00b5s"), ("pass", {LONG!r}, "", "1.25 ms")],
-)
+columns = [Column("verdict"), Column("case", wraps=True), Column("empty"), Column("time", figures=True)]
+rows = [(Badge("wrong", "bad"), hostile, "", "12 \\u00b5s"), ("pass", {LONG!r}, "", "1.25 ms")]
+print_blocks([Table(columns, rows, plain_titles="none")])
 """
 
 
@@ -22,6 +23,7 @@ def shown(folder, columns):
         return terminal.lines
 
 
+@pytest.mark.quick
 def test_a_terminal_gets_a_table_that_fits_with_its_text_as_text(tmp_path):
     lines = shown(tmp_path, 60)
     assert max(map(len, lines)) <= 60
