@@ -136,10 +136,12 @@ def _html_ranking(results: Sequence[Result]) -> list[Block]:
     rows: list[Sequence[Inline]] = []
     for result in shown:
         case = describe_case(result.case), aside(_calling_line(result), tooltip="Where it is called")
-        total = total_us(result)
-        share = (f"{total / all_us:.1%}", ShareBar(total / longest_us)) if total else ("", "")
-        row = verdict_badge(result), case, result.backend, f"{calls(result):,}", *_times(result), *share
-        rows.append(row[: len(columns)])
+        row: list[Inline] = [verdict_badge(result), case, result.backend, f"{calls(result):,}"]
+        if longest_us:
+            total = total_us(result)
+            row += _times(result)
+            row += (f"{total / all_us:.1%}", ShareBar(total / longest_us)) if total else ("", "")
+        rows.append(row)
     title = "Ranked by total time" if longest_us else "Ranked by calls"
     if shown[0].is_serious and len(shown) > 1:
         title += ", serious findings first"
