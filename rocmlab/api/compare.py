@@ -30,7 +30,7 @@ from rocmlab.model.errors import LabError
 from rocmlab.model.record import RunRecord
 from rocmlab.model.words import spell_option
 from rocmlab.ops import operators
-from rocmlab.views.compare import Comparison
+from rocmlab.views.compare import RunComparison
 from rocmlab.views.progress import working
 
 
@@ -52,7 +52,7 @@ def compare(
     check: str | None = None,
     yes: bool = False,
     **axes: Any,
-) -> Comparison:
+) -> RunComparison:
     """Return what was fixed, broke, or got faster or slower in each run, against the first.
 
     Give runs or run files: `compare(old, new)`. Each Python in `python` adds a run of the first run's
@@ -113,11 +113,13 @@ def _nothing_to_compare() -> LabError:
     )
 
 
-def _comparison(runs: Sequence[RunRecord], sources: Sequence[object], pythons: Sequence[str]) -> Comparison:
+def _comparison(
+    runs: Sequence[RunRecord], sources: Sequence[object], pythons: Sequence[str]
+) -> RunComparison:
     """Compare runs of which the first came from the `sources`, and the rest were made under the `pythons`."""
     names = name_runs(runs, sources, pythons)
     displayed = tuple(run if isinstance(run, Run) else Run.of(run) for run in runs)
-    return Comparison(displayed, names, differences_from_first(runs, names))
+    return RunComparison(displayed, names, differences_from_first(runs, names))
 
 
 under_each = sweep_under_each  # FORWARD

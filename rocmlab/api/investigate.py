@@ -19,12 +19,11 @@ from rocmlab.knowledge.variables import EnvGrid
 from rocmlab.model import defaults
 from rocmlab.model.words import is_in_notebook
 from rocmlab.share.answer_files import WrittenAnswer, claim_folder, write_answer, write_answer_so_far
-from rocmlab.views.answer import page
+from rocmlab.views.answer.document import answer_remarks, lines_for_terminal
 from rocmlab.views.progress import log_steps, working
-from rocmlab.views.view import Displayed
 
 
-class Investigation(WrittenAnswer, Displayed):
+class Investigation(WrittenAnswer):
     """The result of `investigate`: an answer, the paths of its `files` by name, and its `run` of calls."""
 
     @property
@@ -42,7 +41,7 @@ class Investigation(WrittenAnswer, Displayed):
             "coverage": self.coverage,
             "unseen": self.unseen,
             "workaround": {name: getattr(fix, name) for name in fix_fields} if fix else None,
-            "answer": [text for _, text in page.five_lines(self, self._handouts)],
+            "answer": [text for _, text in lines_for_terminal(self, self._attachments)],
             "faults": [
                 {**fault.culprit.to_dict(), "change": fault.change.words if fault.change else None}
                 for fault in self.faults
@@ -50,13 +49,13 @@ class Investigation(WrittenAnswer, Displayed):
             "diagnosis": [finding.id for finding in self.diagnosis.findings] if self.diagnosis else [],
             "symptom": self.symptom.id if self.symptom else None,
             "times": [vars(times) for times in self.seen.times],
-            "notes": page.remarks(self),
+            "notes": answer_remarks(self),
             "stopped": self.stopped,
             "files": {name: str(path) for name, path in self.files.items()},
         }
 
     def __repr__(self) -> str:
-        return page.terminal(self, self.files, self._handouts)
+        return self.document().text()
 
 
 def investigate(

@@ -12,7 +12,7 @@ from rocmlab.model.errors import LabError, unknown_name
 from rocmlab.model.record import RunRecord
 from rocmlab.model.resources import DATA
 from rocmlab.views.progress import working
-from rocmlab.views.run import RECORDED_NOTE
+from rocmlab.views.remarks import RECORDED_NOTE
 
 RECORDED = "recorded:"
 

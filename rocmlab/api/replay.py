@@ -14,8 +14,8 @@ from rocmlab.model.errors import LabError
 from rocmlab.model.resources import DATA
 from rocmlab.model.words import spell_option
 from rocmlab.views.progress import working
+from rocmlab.views.remarks import EXAMPLE_LOG
 from rocmlab.views.replay import Listing
-from rocmlab.views.summary import EXAMPLE_LOG
 
 EXAMPLE = DATA / "examples" / "miopen_commands.txt"
 

@@ -6,15 +6,19 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rocmlab.engine.saving import Output
+from rocmlab.investigation.analysis.workload import calls, ranked
+from rocmlab.model.codec import encode
 from rocmlab.model.record import RunRecord, is_captured
-from rocmlab.views.document import Sheet, sheet_text, sheet_view
+from rocmlab.views.as_markdown import fenced
+from rocmlab.views.document import Document, Documented, Sheet, sheet_text, sheet_view
 from rocmlab.views.frame import ranking_frame, run_frame
-from rocmlab.views.ranking import ranking_view
-from rocmlab.views.run import run_view
-from rocmlab.views.view import Displayed, View
+from rocmlab.views.ranking import ranking_document
+from rocmlab.views.redaction import redactor_for
+from rocmlab.views.run import run_document
+from rocmlab.views.view import View
 
 if TYPE_CHECKING:
     import pandas
@@ -24,7 +28,7 @@ if TYPE_CHECKING:
     from rocmlab.investigation.sweeps import SweptProgram
 
 
-class Run(RunRecord, Displayed):
+class Run(RunRecord, Documented):
     """A set of results, with `state`, `results`, `findings`, `serious`, `machine`, `frame` and `save`."""
 
     @classmethod
@@ -41,8 +45,8 @@ class Run(RunRecord, Displayed):
         """Write it as a run file, which `rocmlab.load` and the commands read."""
         Output(Path(path), overwrite).save(self)
 
-    def view(self) -> View:
-        return run_view(self)
+    def document(self) -> Document:
+        return run_document(self)
 
 
 @dataclass(frozen=True, repr=False)
@@ -60,8 +64,8 @@ class Ranking(Run):
         """A table with one row for each case, with `count`, `total_us` and the calling `line`."""
         return ranking_frame(self.results)
 
-    def view(self) -> View:
-        return ranking_view(self)
+    def document(self) -> Document:
+        return ranking_document(self)
 
 
 @dataclass(frozen=True, repr=False)
@@ -80,20 +84,37 @@ class Replay(Ranking):
 
     skipped: tuple[Skipped, ...] = ()
 
+    def to_dict(self) -> dict[str, Any]:
+        """Return what `rocmlab replay --json` prints: its listing in the order of time, with the results."""
+        from rocmlab.views.replay import Listing
+
+        results = ranked(self.results)
+        cases, counts = tuple(result.case for result in results), tuple(map(calls, results))
+        listing = Listing(cases, counts, self.skipped, self.notes)
+        return {**listing.to_dict(), "results": encode(results), "state": self.state}
+
 
 @dataclass(frozen=True, repr=False)
 class Study(Run):
     """A run that shows itself as the study that it belongs to. `text` is that for pasting."""
 
-    _read: Callable[[RunRecord], Sheet] = field(kw_only=True, compare=False)
+    _read: Callable[[RunRecord], Document | Sheet] = field(kw_only=True, compare=False)  # TEMPORARY: no Sheet
 
     @property
     def text(self) -> str:
         """The study as one fenced block, which reads the same in a terminal and in a pull request."""
-        return sheet_text(self, self._read(self))
+        if isinstance(sheet := self._read(self), Sheet):
+            return sheet_text(self, sheet)
+        return fenced(redactor_for(self)(self.document().text()))
+
+    def document(self) -> Document:
+        document = self._read(self)
+        assert isinstance(document, Document)
+        return document
 
     def view(self) -> View:
-        return sheet_view(self, self._read(self))
+        sheet = self._read(self)
+        return sheet_view(self, sheet) if isinstance(sheet, Sheet) else sheet.view()
 
 
 def as_run(record: RunRecord) -> Run:

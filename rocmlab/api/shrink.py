@@ -13,10 +13,10 @@ from rocmlab.investigation.repro import script as scripting
 from rocmlab.investigation.repro import shrink as shrinking
 from rocmlab.model import defaults
 from rocmlab.model.record import RunRecord
-from rocmlab.views import script as script_view
-from rocmlab.views import shrink as shrink_view
+from rocmlab.views.document import Document, Documented
 from rocmlab.views.progress import log_ticks, working
-from rocmlab.views.view import Displayed, View
+from rocmlab.views.script import script_document, script_headline
+from rocmlab.views.shrink import shrink_document
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -25,24 +25,24 @@ class ShrunkRun(Run):
 
     shrunk: shrinking.Shrunk
 
-    def view(self) -> View:
-        return shrink_view.view(self.shrunk)
+    def document(self) -> Document:
+        return shrink_document(self.shrunk)
 
     def __repr__(self) -> str:
-        return shrink_view.terminal(self.shrunk)
+        return self.document().text()
 
 
-class ReproScript(scripting.Script, Displayed):
+class ReproScript(scripting.Script, Documented):
     """A script's `source`, which `str()` gives too, and its trial's `status`, `output` and `reproduced`."""
 
-    def view(self) -> View:
-        return script_view.view(self)
+    def document(self) -> Document:
+        return script_document(self)
 
     def __str__(self) -> str:
         return self.source
 
     def __repr__(self) -> str:
-        return f"<Script: {script_view.headline(self)}>"
+        return f"<Script: {script_headline(self)}>"
 
 
 @working("Looking for the smallest case that fails")

@@ -13,13 +13,13 @@ from rocmlab.api.investigate import Investigation
 from rocmlab.investigation.recording.journals import Journals
 from rocmlab.investigation.watch import answer_for_block
 from rocmlab.model.errors import LabError
-from rocmlab.views.view import Displayed, View
+from rocmlab.views.document import Document, Documented
 from rocmlab.worker import describe as describe  # TEMPORARY: import it from rocmlab.worker
 from rocmlab.worker.recorder.start import recording
 from rocmlab.worker.recorder.watcher import Orders
 
 
-class Watching(Displayed):
+class Watching(Documented):
     """The result of `watch`.
 
     Once its block has ended, it has what `rocmlab.investigate` returns, but no workaround or files.
@@ -27,16 +27,18 @@ class Watching(Displayed):
 
     _investigation: Investigation | None = None
 
+    def _ended(self) -> Investigation:
+        if self._investigation is None:
+            raise LabError("the watching has not ended; read this after its `with` block")
+        return self._investigation
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        if self._investigation is None:
-            raise LabError("the watching has not ended; read this after its `with` block")
-        return getattr(self._investigation, name)
+        return getattr(self._ended(), name)
 
-    def view(self) -> View:
-        view: View = self.__getattr__("view")()
-        return view
+    def document(self) -> Document:
+        return self._ended().document()
 
     def __repr__(self) -> str:
         return "<Watching>" if self._investigation is None else repr(self._investigation)

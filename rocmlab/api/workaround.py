@@ -31,23 +31,28 @@ from rocmlab.model import defaults
 from rocmlab.model.case import Case
 from rocmlab.model.errors import LabError
 from rocmlab.model.record import RunRecord
-from rocmlab.views import program_search as program_search_view
-from rocmlab.views import workaround as workaround_view
+from rocmlab.views.call_search import call_search_document
+from rocmlab.views.document import Document, Documented
+from rocmlab.views.program_search import (
+    fixed_py_document,
+    fixed_py_header,
+    program_search_document,
+    program_search_headline,
+)
 from rocmlab.views.progress import log_steps, log_ticks, working
-from rocmlab.views.view import Displayed, View
 
 Offer = TypeVar("Offer")
 _SECONDS_USED = "{done} of {total} s"  # begins each line that a log gets of a program's search
 
 
-class WrittenLauncher(fixed_py.LauncherFile, Displayed):
+class WrittenLauncher(fixed_py.LauncherFile, Documented):
     """A `fixed.py`: its `path`, its `source`, and the `lines` that start it from a `bat` or an `sh` file."""
 
-    def view(self) -> View:
-        return program_search_view.launcher_view(self)
+    def document(self) -> Document:
+        return fixed_py_document(self)
 
     def __repr__(self) -> str:
-        return program_search_view.launcher_terminal(self)
+        return self.document().text()
 
 
 def _by_number(offered: Sequence[Offer], number: int) -> Offer:
@@ -60,7 +65,7 @@ def _by_number(offered: Sequence[Offer], number: int) -> Offer:
 
 
 @dataclass(frozen=True, repr=False)
-class Workarounds(SearchResult, Displayed):
+class Workarounds(SearchResult, Documented):
     """What a search found for one call.
 
     `workarounds` passed the judge, best first, each with `change`, `snippet` and `cost`; `failed` did not.
@@ -78,14 +83,14 @@ class Workarounds(SearchResult, Displayed):
         file = fixed_py.write(path, chosen.applied, about, self._python, self._program, overwrite)
         return WrittenLauncher(**vars(file))
 
-    def view(self) -> View:
-        return workaround_view.view(self)
+    def document(self) -> Document:
+        return call_search_document(self)
 
     def __repr__(self) -> str:
-        return workaround_view.terminal(self)
+        return self.document().text()
 
 
-class ProgramWorkarounds(SwitchSearch, Displayed):
+class ProgramWorkarounds(SwitchSearch, Documented):
     """What a search found for a whole program.
 
     `workarounds` has the proven one, if there is one; see also `clues` and `unproven`.
@@ -94,22 +99,22 @@ class ProgramWorkarounds(SwitchSearch, Displayed):
     @property
     def run(self) -> Run:
         """Every trial, as a run."""
-        return Run((self.machine,), self.results, now(), (program_search_view.headline(self),))
+        return Run((self.machine,), self.results, now(), (program_search_headline(self),))
 
     def launcher(
         self, path: PathLike = "fixed.py", *, number: int = 1, overwrite: bool = False
     ) -> WrittenLauncher:
         """Write the workaround, or else the clue, as a file that runs the program."""
         chosen = _by_number(self.workarounds or self.clues, number)
-        about = program_search_view.about(self, chosen)
+        about = fixed_py_header(self, chosen)
         file = fixed_py.write(path, chosen.applied, about, self._python, self._program, overwrite)
         return WrittenLauncher(**vars(file))
 
-    def view(self) -> View:
-        return program_search_view.view(self)
+    def document(self) -> Document:
+        return program_search_document(self)
 
     def __repr__(self) -> str:
-        return program_search_view.terminal(self)
+        return self.document().text()
 
 
 @working("Looking for a workaround")

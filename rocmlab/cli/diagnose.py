@@ -37,17 +37,15 @@ def diagnose(
 ) -> None:
     """Name the cause of a failure from its log, with the fixes."""
     from rocmlab.api import diagnosis as api
-    from rocmlab.views.diagnosis import LogDiagnosis, print_diagnosis
 
     if file is None and not example:
         raise LabError("name a log file, or - to read standard input")
-    found = api.diagnose(log_source(context, file), example=example, shell=shell)
-    assert isinstance(found, LogDiagnosis)
+    diagnosis = api.diagnose(log_source(context, file), example=example, shell=shell)
     if as_json:
-        print(json.dumps(found.to_dict(), indent=2))
+        print(json.dumps(diagnosis.to_dict(), indent=2))
     else:
-        print_diagnosis(found)
-    if found.findings:
+        diagnosis.document().print()
+    if diagnosis.findings:
         raise typer.Exit(1)
 
 

@@ -6,17 +6,7 @@ from typing import Annotated, Optional
 import typer
 
 from rocmlab.cli import options
-from rocmlab.cli.printing import explain, leave, say
-from rocmlab.cli.table import Column, print_table
-
-TONES = {
-    "good": "green",
-    "bad": "bold red",
-    "minor": "cyan",
-    "warn": "yellow",
-    "odd": "yellow",
-    "plain": "dim",
-}
+from rocmlab.cli.printing import exit_with, say
 
 
 def doctor(
@@ -29,20 +19,13 @@ def doctor(
 ) -> None:
     """Check an installation; for an operator that fails, give the cause and a proven workaround."""
     from rocmlab.api import doctor as api
-    from rocmlab.views.advice import MARKS
 
     report = api.doctor(python=python, device=device, timeout=timeout)
     if as_json:
         say(json.dumps(report.to_dict(), indent=2))
     else:
-        explain(f"{report.machine}\n{report.python}\n")
-        styles = {word: TONES[tone] for _, word, tone in MARKS.values()}
-        print_table(
-            (Column("status", styles=styles), Column("check", wraps=True), Column("result", wraps=True)),
-            ((MARKS[one.answer.status][1], one.title, one.answer.summary) for one in report.checks),
-        )
-        say(f"\n{report.advice_text}")
-    leave(report.standing, "serious")
+        report.document().print()
+    exit_with(report.standing, "serious")
 
 
 def probe(
@@ -72,8 +55,11 @@ def probe(
     from rocmlab.api import doctor as api
 
     report = api.probe(name, python=python, gfx=gfx, compiler=compiler, package=package, headers=headers)
-    say(json.dumps(report.to_dict(), indent=2) if as_json else str(report))
-    leave(report.standing, "serious")
+    if as_json:
+        say(json.dumps(report.to_dict(), indent=2))
+    else:
+        report.document().print()
+    exit_with(report.standing, "serious")
 
 
 def register(app: typer.Typer) -> None:

@@ -8,7 +8,7 @@ import typer
 
 from rocmlab.cli import options
 from rocmlab.cli.parsing import ProgramCommand, script_arguments
-from rocmlab.cli.printing import leave, say
+from rocmlab.cli.printing import exit_with, say
 from rocmlab.model import defaults
 from rocmlab.model.errors import LabError
 
@@ -85,7 +85,7 @@ def investigate(
     say(json.dumps(investigation.to_dict(), indent=2) if as_json else repr(investigation))
     if investigation.outcome == "slow":
         raise typer.Exit(1)
-    leave(investigation.standing, "serious")
+    exit_with(investigation.standing, "serious")
 
 
 def register(app: typer.Typer) -> None:

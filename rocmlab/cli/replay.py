@@ -7,9 +7,7 @@ import typer
 
 from rocmlab.cli import options
 from rocmlab.cli.parsing import LogCommand, log_source
-from rocmlab.cli.printing import leave, say
-from rocmlab.cli.ranking import print_ranking
-from rocmlab.model.codec import encode
+from rocmlab.cli.printing import exit_with
 
 
 def replay(
@@ -39,12 +37,10 @@ def replay(
     fail_on: options.FailOn = "any",
 ) -> None:
     """Turn a log's library calls into distinct cases, run them, and rank them by total time."""
-    from rocmlab.api.replay import replay
-    from rocmlab.investigation.analysis.workload import calls, ranked
-    from rocmlab.views.ranking import describe
+    from rocmlab.api import replay as api
     from rocmlab.views.replay import Listing
 
-    found = replay(
+    outcome = api.replay(
         log_source(context, file),
         example=example,
         list_only=list_only,
@@ -55,27 +51,12 @@ def replay(
         out=out,
         overwrite=overwrite,
     )
-    if not isinstance(found, Listing):
-        if as_json:
-            results = ranked(found.results)
-            listed = Listing(
-                tuple(r.case for r in results), tuple(map(calls, results)), found.skipped, found.notes
-            )
-            print(
-                json.dumps({**listed.to_dict(), "results": encode(results), "state": found.state}, indent=2)
-            )
-        else:
-            print_ranking(found)
-        leave(found.standing, fail_on)
-    data = found.to_dict()
     if as_json:
-        print(json.dumps(data, indent=2))
-        return
-    for case, count, commands in zip(found.cases, found.counts, data["commands"]):
-        say("\n          ".join((f"{count:>6,}  {describe(case)}", *commands)))
-    for skipped in found.skipped:
-        say(f"{skipped.count:>6,}  not replayed: {skipped.reason}\n          {skipped.command}")
-    say("\n".join(("", found.headline, *found.notes)))
+        print(json.dumps(outcome.to_dict(), indent=2))
+    else:
+        outcome.document().print()
+    if not isinstance(outcome, Listing):
+        exit_with(outcome.standing, fail_on)
 
 
 def register(app: typer.Typer) -> None:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from rocmlab.cli import options
-from rocmlab.cli.printing import leave, say
+from rocmlab.cli.printing import exit_with, say
 
 
 def _export_notebook(path: Path, out: Path, redact: bool, fail_on: str) -> NoReturn:
@@ -26,7 +26,7 @@ def _export_notebook(path: Path, out: Path, redact: bool, fail_on: str) -> NoRet
             )
         )
     )
-    leave(export_summary.standing(entries), fail_on)
+    exit_with(export_summary.standing(entries), fail_on)
 
 
 def report(
@@ -53,8 +53,8 @@ def report(
     from rocmlab.api.load import load
     from rocmlab.engine import outputs
     from rocmlab.share.reports import is_notebook
+    from rocmlab.views.headlines import run_headline
     from rocmlab.views.run import machine_lines
-    from rocmlab.views.summary import verdict
 
     outputs.checked_report(out, overwrite)
     if is_notebook(run):
@@ -71,10 +71,10 @@ def report(
             "allow_env": allow_env,
         }
     api.report(loaded, out, redact=redact, fail_on=fail_on, overwrite=overwrite, **issue)
-    headline = verdict(loaded)
+    headline = run_headline(loaded)
     notes = (note for note in loaded.notes if not headline.startswith(note))
     say("\n".join((headline, *notes, *machine_lines(loaded), f"Wrote {out}")))
-    leave(loaded.standing, fail_on)
+    exit_with(loaded.standing, fail_on)
 
 
 def register(app: typer.Typer) -> None:

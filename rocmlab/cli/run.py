@@ -6,7 +6,7 @@ import typer
 from typer.core import TyperGroup
 
 from rocmlab.cli import options
-from rocmlab.cli.printing import finish, name_interrupted
+from rocmlab.cli.printing import name_interrupted, print_run_and_exit
 from rocmlab.ops import operators
 
 _SCRIPT = "SCRIPT"  # as the help lists it
@@ -45,7 +45,7 @@ def run(
         each_kind=each_kind,
         **axes,
     )
-    finish(swept, fail_on)
+    print_run_and_exit(swept, fail_on)
 
 
 def script(
@@ -107,7 +107,7 @@ def script(
         overwrite=overwrite,
         resume=resume,
     )
-    finish(swept, fail_on)
+    print_run_and_exit(swept, fail_on)
 
 
 def _refuse_misspelt_operator(args: list[str]) -> None:

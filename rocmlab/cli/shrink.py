@@ -50,13 +50,12 @@ def script(
 ) -> None:
     """Print a torch-only script of a finding, which exits 1 while the fault is there."""
     from rocmlab.api import shrink as api
-    from rocmlab.views.script import terminal
 
     written = api.script(
         run, finding=finding, python=python, device=device, timeout=timeout, allow_env=allow_env
     )
     print(written.source, end="", flush=True)
-    say(terminal(written), err=True)
+    say(written.document().text(), err=True)
     raise typer.Exit(1 if written.status != 0 else 0)
 
 

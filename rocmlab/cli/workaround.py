@@ -8,12 +8,9 @@ import typer
 
 from rocmlab.cli import options
 from rocmlab.cli.parsing import ProgramCommand, script_arguments
-from rocmlab.cli.printing import explain, say
-from rocmlab.cli.table import Column, print_table
+from rocmlab.cli.printing import say
 from rocmlab.model import defaults
 from rocmlab.model.errors import LabError
-
-_CLUE = " It only hides a fault."
 
 
 def workaround(
@@ -112,26 +109,11 @@ def workaround(
 
 def switches() -> None:
     """List the switches that a script can be run under, with their costs and sources."""
-    from rocmlab.knowledge import switches as data
-    from rocmlab.knowledge.variables import only_on
+    from rocmlab.knowledge.switches import switches
+    from rocmlab.views.as_text import print_blocks
+    from rocmlab.views.switches import switch_block
 
-    for name, switch in data.switches().items():
-        systems = "".join(f", on {system.title()}" for system in switch.systems)
-        where = (
-            f"Applies {only_on(switch.used_by)}{systems}."
-            if len(switch.used_by) < 3
-            else "Applies everywhere."
-        )
-        explain(f"{name}: {switch.about} {where}")
-        rows = (
-            (
-                f"{name}={word}",
-                f"{value.change.format(word)}. Cost: {value.cost}{_CLUE if value.clue else ''}",
-            )
-            for word, value in switch.values.items()
-        )
-        print_table((Column(styles={"": "cyan"}), Column(wraps=True)), rows, indent=2)
-        explain(f"  Sources: {'; '.join(switch.sources)}\n")
+    print_blocks([switch_block(name, switch) for name, switch in switches().items()])
 
 
 def register(app: typer.Typer) -> None:

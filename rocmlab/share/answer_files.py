@@ -21,30 +21,29 @@ from rocmlab.investigation.repro.script_text import saved_places
 from rocmlab.model.record import RunRecord
 from rocmlab.model.result import Result
 from rocmlab.share.issue_of_run import issue_of
-from rocmlab.views.answer import page, words
-from rocmlab.views.answer.page import FILES, LAST_RUN, TENSORS
-from rocmlab.views.capture import spoilt
+from rocmlab.views.answer.document import FILES, LAST_RUN, TENSORS, Attachments, answer_document
+from rocmlab.views.culprit import call_site, culprit_sentence
+from rocmlab.views.document import Document, Documented
 from rocmlab.views.page import view_page
-from rocmlab.views.view import View
 
 
 @dataclass(frozen=True, repr=False)
-class WrittenAnswer(Answer):
+class WrittenAnswer(Answer, Documented):
     """An answer, with the paths of its `files` by name."""
 
     files: Mapping[str, Path] = field(default_factory=dict)
-    _handouts: page.Handouts = field(default_factory=page.Handouts)
+    _attachments: Attachments = field(default_factory=Attachments)
 
     @property
     def record(self) -> RunRecord:
         """The answer as a run. A NaN that is no kernel's fault has no result, so the run tells of it."""
         culprit, left_out = self.culprit, ""
         if culprit and culprit.growth and self.outcome != "kernel":
-            left_out = spoilt(culprit, self.seen)
+            left_out = culprit_sentence(culprit, self.seen)
         return replace(super().record, left_out=left_out)
 
-    def view(self) -> View:
-        return page.view(self, self.files, self._handouts)
+    def document(self) -> Document:
+        return answer_document(self, self.files, self._attachments)
 
 
 def claim_folder(plan: InvestigationPlan) -> AbstractContextManager[AnswerFolder]:
@@ -79,20 +78,20 @@ def write_answer(
         files.pop("issue.md", None)
     if "repro.py" in files and answer.evidence and answer.evidence.script:
         texts["repro.py"] = answer.evidence.script.source
-    handouts = page.Handouts(texts)
+    attachments = Attachments(texts)
     if fix := answer.workaround:
         launcher = files["fixed.py"]
         texts["fixed.py"] = fixed_py.text_for(launcher, fix.applied, _about(fix), program)
-        handouts = replace(
-            handouts,
+        attachments = replace(
+            attachments,
             command=fixed_py.command(program, launcher, None),
             command_here=fixed_py.command(program, launcher, Path.cwd()),
         )
     if session and LAST_RUN in files:
-        handouts = replace(handouts, written=session.kept_names)
+        attachments = replace(attachments, written=session.kept_names)
     contents |= {name: text for name, text in texts.items() if text}
 
-    written = WrittenAnswer(**vars(answer), files=files, _handouts=handouts)
+    written = WrittenAnswer(**vars(answer), files=files, _attachments=attachments)
     contents["run.jsonl"] = runfile.content(written.record)
     contents["report.html"] = view_page(written.view(), f"Investigation of {answer.name}", redact=True)
     if session and LAST_RUN in files:
@@ -156,7 +155,7 @@ def _issue(answer: Answer) -> str:
         return ""
     notes = []
     if culprit and culprit.site.line:
-        notes.append(f"A program met it at {words.place(culprit)}.")
+        notes.append(f"A program met it at {call_site(culprit)}.")
     if answer.workaround:
         notes.append(" ".join(_about(answer.workaround)))
     run = RunRecord((answer.machine,), (result,), answer.created, tuple(notes))
