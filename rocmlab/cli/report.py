@@ -18,14 +18,8 @@ def _export_notebook(path: Path, out: Path, redact: bool, fail_on: str) -> NoRet
 
     fail_on = parse_fail_on(fail_on)
     entries = export_saved(expanded(path), out, redact)
-    say(
-        "\n".join(
-            (
-                *export_summary.lines(entries),
-                f"Wrote {out}, from the notebook as it was saved; nothing was run.",
-            )
-        )
-    )
+    wrote = f"Wrote {out}, from the notebook as it was saved; nothing was run."
+    say("\n".join((*export_summary.lines(entries), wrote)))
     exit_with(export_summary.standing(entries), fail_on)
 
 

@@ -86,10 +86,10 @@ def workaround(
             written = search.launcher(launcher, overwrite=overwrite)
     finally:  # the search may have taken long, so it is printed even if the launcher cannot be written
         if as_json:
-            launcher_keys = (
-                {"launcher": {"path": str(written.path), "lines": written.lines}} if written else {}
-            )
-            say(json.dumps({**search.to_dict(), **launcher_keys}, indent=2))
+            data = search.to_dict()
+            if written:
+                data["launcher"] = {"path": str(written.path), "lines": written.lines}
+            say(json.dumps(data, indent=2))
         else:
             say(f"{search.machine}\n\n{search!r}")
     if written and not as_json:

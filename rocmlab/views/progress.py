@@ -133,9 +133,8 @@ def log_steps(lead: str = "rocmlab") -> AbstractContextManager[None]:
     def log(step: Activity) -> None:
         nonlocal last
         if step.doing != last and _is_log():
-            print(
-                f"[{lead.format(done=step.done, total=step.total)}] {step.doing}", file=sys.stderr, flush=True
-            )
+            label = lead.format(done=step.done, total=step.total)
+            print(f"[{label}] {step.doing}", file=sys.stderr, flush=True)
         last = step.doing
 
     return activity.on_each_step(log)
