@@ -6,18 +6,14 @@ import typer
 
 from rocmlab.cli import completing, options
 from rocmlab.cli.printing import leave, name_interrupted, say
+from rocmlab.model.defaults import TIMEOUT_S
 from rocmlab.ops import operators
-
-STUDIES = {
-    "matrix": "PyTorch's own 60 batch norm tests",
-    "conv": "ResNet-50's layers in both layouts",
-    "stats": "the speed of batch_norm_stats",
-    "eig": "its library, PyTorch's own checks of it, and its speed",
-    "reported": "public bug reports",
-}
+from rocmlab.studies.catalog import STUDIES
 
 
 def _command(function: str, argument: Any) -> Callable[..., None]:
+    """Return the command that calls `study` or `hunt`. The two differ only in their `argument`."""
+
     def command(
         name: Annotated[str, argument],
         run: Annotated[
@@ -33,36 +29,45 @@ def _command(function: str, argument: Any) -> Callable[..., None]:
         resume: options.Resume = False,
         python: options.Python = None,
         device: options.Device = None,
-        timeout: options.Timeout = 120,
+        timeout: options.Timeout = TIMEOUT_S,
         fail_on: options.FailOn = "any",
     ) -> None:
         from rocmlab.api import studies
 
         name_interrupted(out if resume else None)
-        where = {"python": python, "device": device, "timeout": timeout}
-        saving = {"out": out, "overwrite": overwrite, "resume": resume}
-        outcome = getattr(studies, function)(name, run=run, quick=quick, env=env, **where, **saving)
-        say(outcome.text)
-        leave(outcome.standing, fail_on)
+        study = getattr(studies, function)(
+            name,
+            run=run,
+            quick=quick,
+            env=env,
+            python=python,
+            device=device,
+            timeout=timeout,
+            out=out,
+            overwrite=overwrite,
+            resume=resume,
+        )
+        say(study.text)
+        leave(study.standing, fail_on)
 
     return command
 
 
 def register(app: typer.Typer) -> None:
-    names = " ".join(f"{name}: {about}." for name, about in STUDIES.items())
-    app.command("study", help="Run a ready-made investigation, and print it as text to paste.")(
-        _command(
-            "study", typer.Argument(metavar="NAME", help=names, autocompletion=completing.among(*STUDIES))
-        )
+    """Add the commands `study` and `hunt`."""
+    study_name = typer.Argument(
+        metavar="NAME",
+        help=" ".join(f"{name}: {about}." for name, about in STUDIES.items()),
+        autocompletion=completing.among(*STUDIES),
     )
+    study_help = "Run a ready-made investigation, and print it as text to paste."
+    app.command("study", help=study_help)(_command("study", study_name))
+
     ops = [op.name for op in operators().values() if op.listed]
-    app.command("hunt", help="Check an operator where reported bugs hid, and group the findings by cause.")(
-        _command(
-            "hunt",
-            typer.Argument(
-                metavar="OP",
-                help=f"One of {', '.join(ops)}; or all, to ask whether this build is sound.",
-                autocompletion=completing.among(*ops, "all"),
-            ),
-        )
+    op_name = typer.Argument(
+        metavar="OP",
+        help=f"One of {', '.join(ops)}; or all, to ask whether this build is sound.",
+        autocompletion=completing.among(*ops, "all"),
     )
+    hunt_help = "Check an operator where reported bugs hid, and group the findings by cause."
+    app.command("hunt", help=hunt_help)(_command("hunt", op_name))

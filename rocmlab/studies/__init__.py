@@ -1,1 +1,4 @@
-"""Ready-made investigations. Each plans its cases for a machine, and says what their results show."""
+"""Ready-made investigations. Each plans its cases for a machine, and says what their results show.
+
+A new study is one file that defines a `RECIPE` (see recipe.py), and one entry in catalog.py.
+"""

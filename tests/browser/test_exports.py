@@ -39,10 +39,10 @@ def test_a_notebook_runs_and_its_export_draws_offline(name, cli, browser, tmp_pa
     assert page.locator(".rl-plot .point").count() or name in WITHOUT_PLOTS
     assert page.locator("header + #findings .rl-badge").count()
     assert name != "investigate" or "Written to" in page.inner_text("body")  # it reached its last step
-    lead = page.locator("#findings").inner_text()
+    summary = page.locator("#findings").inner_text()
     if name in ("channels_last", "hiprtc"):  # what the CPU cannot show comes before any pass
-        assert lead.index("The cases ran on the CPU") < lead.index(" pass")
-    assert name != "channels_last" or "comparisons prove nothing" in lead
+        assert summary.index("The cases ran on the CPU") < summary.index(" pass")
+    assert name != "channels_last" or "comparisons prove nothing" in summary
     assert page.locator("a[href*='.ipynb']:not([href^=http]), pre:empty").count() == 0
     assert (f"shipped copy of {name}.ipynb" in ran.stdout, trouble) == (True, [])
 
@@ -52,9 +52,9 @@ def test_a_finding_can_fail_the_job_and_the_page_is_still_written(cli, browser, 
     parameters = ["-p", "values", "nan", "-p", "timing", "false", "-p", "fail_on_finding", "true"]
     ran = cli("notebook", "eig", *parameters, "--html", "page.html")
     assert ran.returncode == 1
-    lead = open_offline(browser, tmp_path / "page.html")[0].locator("#findings").inner_text()
-    assert "crashed" in lead
-    assert f"torch {machine_of(pool).torch}" in lead
+    summary = open_offline(browser, tmp_path / "page.html")[0].locator("#findings").inner_text()
+    assert "crashed" in summary
+    assert f"torch {machine_of(pool).torch}" in summary
 
 
 def test_text_stays_text_and_private_text_is_removed(check, browser, tmp_path):

@@ -1,5 +1,7 @@
 """The grid and the plots, measured as a browser lays them out."""
 
+from itertools import combinations
+
 import pytest
 from markupsafe import Markup
 
@@ -39,7 +41,7 @@ def inside(inner, outer):
 
 
 def measured(root):
-    """After checking all that holds for every run."""
+    """Return the measures of a grid and its plots, after checking all that holds for every run."""
     seen = root.evaluate(MEASURE, TEXTS)
     assert seen["heading"] <= 40  # two lines
     assert seen["beyond"] == 0
@@ -50,8 +52,8 @@ def measured(root):
         assert len(set(plot["rows"])) == len(plot["rows"]) > 0
         texts = plot["texts"]
         assert [text for text, box in texts if not inside(box, plot["box"])] == []
-        pairs = ((one, other) for at, one in enumerate(texts) for other in texts[:at])
-        assert [(one[0], other[0]) for one, other in pairs if overlap(one[1], other[1])] == []
+        pairs = combinations(texts, 2)
+        assert [(first[0], second[0]) for first, second in pairs if overlap(first[1], second[1])] == []
     return seen
 
 

@@ -1,5 +1,6 @@
 from xml.etree import ElementTree
 
+import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
@@ -8,6 +9,8 @@ from rocmlab.model.machine import Machine
 from rocmlab.model.record import RunRecord
 from rocmlab.model.result import VERDICTS, Result
 from rocmlab.share.junit import junit_xml
+
+pytestmark = pytest.mark.quick
 
 CASE = make_case("conv", {"groups": 2})
 

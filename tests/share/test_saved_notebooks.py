@@ -48,12 +48,14 @@ STOP = new_output("error", ename="KeyboardInterrupt", evalue="", traceback=[])
         ([shown("half", gaps=("3 cases have no result",))], ["? incomplete"], 2),
     ],
 )
+@pytest.mark.quick
 def test_the_summary_and_the_exit_status(outputs, words, status):
     page, entries = notebook_page(notebook(*outputs), "name", True)
     assert re.findall(r"rl-badge rl-[^>]*>([^<]*)", page) == words
     assert notebook_standing(entries).exit_status() == status
 
 
+@pytest.mark.quick
 def test_a_notebook_of_the_first_release_exports_whole():
     summary = {"headline": "No headers.", "finding": True, "machine": ""}
     data = {"text/html": "<style>.old {}</style><div>What it found</div>"}
@@ -63,6 +65,7 @@ def test_a_notebook_of_the_first_release_exports_whole():
     assert "<div>What it found</div>" in page and ".old" not in page
 
 
+@pytest.mark.quick
 def test_a_saved_notebook_is_not_run_and_claims_no_date(tmp_path):
     mark = tmp_path / "ran"
     nbformat.write(notebook(shown("fine"), source=f"open({str(mark)!r}, 'w')"), tmp_path / "n.ipynb")
@@ -70,6 +73,7 @@ def test_a_saved_notebook_is_not_run_and_claims_no_date(tmp_path):
     assert (mark.exists(), "Run on" in page, "as it was saved" in page) == (False, False, True)
 
 
+@pytest.mark.quick
 def test_widgets_empty_outputs_and_dead_links_leave_nothing():
     widget = {"text/plain": "HBox(children=())", "application/vnd.jupyter.widget-view+json": {}}
     unused = new_output("display_data", {"text/html": "<p>The form</p>"}, metadata={"rocmlab": {"kept": []}})
@@ -85,6 +89,7 @@ def test_widgets_empty_outputs_and_dead_links_leave_nothing():
     )
 
 
+@pytest.mark.quick
 def test_a_name_leaves_every_kind_of_output():
     figure = {"data": [{"name": "C:\\Users\\jbloggs\\", "y": [1]}]}
     forms = (
@@ -107,6 +112,7 @@ def test_a_name_leaves_every_kind_of_output():
         ([("out", "a\n\nstep 1\b2\n")], "a\n\nstep 2"),
     ],
 )
+@pytest.mark.quick
 def test_streams_are_joined_as_a_terminal_shows_them(chunks, text):
     assert transcript(chunks) == text
 

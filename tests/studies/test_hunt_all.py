@@ -5,7 +5,7 @@ from rocmlab.engine.pool import Options, Pool
 from rocmlab.engine.runners import local_runners
 from rocmlab.engine.sweep import sweep
 from rocmlab.model.errors import LabError
-from rocmlab.studies import everything
+from rocmlab.studies import hunt_all
 from tests.ops.planting import in_kernel
 from tests.probes import has_fault
 
@@ -46,19 +46,21 @@ def test_a_quick_hunt_covers_400_operators_and_finds_only_known_faults(cli, pool
         "cpu-attention-swallows-nan",
         "matrix-exp-16-bit",
     )
-    assert {result.known.id for result in study.serious} >= {one for one in faults if has_fault(pool, one)}
+    assert {result.known.id for result in study.serious} >= {
+        fault for fault in faults if has_fault(pool, fault)
+    }
 
 
 def test_a_crash_costs_one_case(plant, monkeypatch):
-    monkeypatch.setattr(everything, "DTYPES", ("float32",))
+    monkeypatch.setattr(hunt_all, "DTYPES", ("float32",))
     plant(FEW_ENTRIES + in_kernel("tanh", "__import__('os').abort()"))
     with Pool() as pool:
-        found = everything.harvest(pool, pool.machines("cpu")[0], {}, False, Options())
-        run = sweep(found.cases, local_runners(pool, found.cases, "cpu"), Options(timing=False))
+        collected = hunt_all.collect(pool, pool.machines("cpu")[0], {}, False, Options())
+        run = sweep(collected.cases, local_runners(pool, collected.cases, "cpu"), Options(timing=False))
     verdicts = {(result.case["function"], result.verdict) for result in run.results}
     assert {name for name, verdict in verdicts if verdict == "crash"} == {"aten.tanh.default"}
     assert {("aten.sinh.default", "pass"), ("aten.gelu_backward.default", "pass")} <= verdicts
-    assert "A float32 sample of tanh ended its process" in found.remarks()[0]
+    assert "A float32 sample of tanh ended its process" in collected.notes[0]
 
 
 def test_it_says_that_numpy_is_missing(plant):

@@ -5,7 +5,6 @@ import pytest
 
 import rocmlab
 from rocmlab.api.run import Run
-from rocmlab.api.studies import STUDIES, hunt_recipe
 from rocmlab.engine.pool import Options
 from rocmlab.engine.runners import local_runners
 from rocmlab.engine.sweep import sweep
@@ -13,15 +12,18 @@ from rocmlab.investigation.analysis.groups import by_cause
 from rocmlab.model.machine import Machine
 from rocmlab.model.record import RunRecord
 from rocmlab.model.result import Kernel, Latency, Result
+from rocmlab.studies.catalog import hunt_recipe, study_recipe
 
 GPU = Machine("cuda:0", "cuda:0", "Stand-in GPU", "rocm", torch="2.9.1", vendor_library="MIOpen 3.5.0")
 
 
 @pytest.fixture
-def quick(pool):
+def quick_run(pool):
+    """A function that runs a recipe's quick plan on the CPU, after the code `fault`."""
+
     def run(recipe, fault="", timing=False):
         cases = recipe.cases(pool.machines("cpu")[0], True)
-        return recipe.show(sweep(cases, local_runners(pool, cases, "cpu"), Options(timing, prelude=fault)))
+        return sweep(cases, local_runners(pool, cases, "cpu"), Options(timing, prelude=fault))
 
     return run
 
@@ -29,8 +31,8 @@ def quick(pool):
 def stand_in(name, **fields):
     """A study's GPU plan with made-up results, to reach the parts of its view that a CPU cannot."""
     results = [
-        Result(case, **{"verdict": "pass", **{k: v(case) for k, v in fields.items()}})
-        for case in STUDIES[name].cases(GPU, False)
+        Result(case, **{"verdict": "pass", **{field: value_of(case) for field, value_of in fields.items()}})
+        for case in study_recipe(name).cases(GPU, False)
     ]
     return rocmlab.study(name, run=RunRecord((GPU,), tuple(results)))
 
@@ -43,38 +45,40 @@ def stand_in(name, **fields):
         ("conv", "Speed-up of channels_last"),
     ],
 )
-def test_a_study_shows_the_same_after_it_is_saved(quick, tmp_path, name, words):
-    study = quick(STUDIES[name], timing=True)
+def test_a_study_shows_the_same_after_it_is_saved(quick_run, tmp_path, name, words):
+    study = rocmlab.study(name, run=quick_run(study_recipe(name), timing=True))
     assert not study.findings and words in study.text
     study.save(tmp_path / "a run.jsonl")
     again = rocmlab.study(name, run=tmp_path / "a run.jsonl")
     assert again.text == study.text
-    assert json.dumps([part for part in again.view().parts if isinstance(part, dict)]) != "[]"
+    assert json.loads(json.dumps([part for part in again.view().parts if isinstance(part, dict)]))
 
 
-def test_the_reports_that_fit_run_and_the_rest_are_listed(quick):
+def test_the_reports_that_fit_run_and_the_rest_are_listed(quick_run):
     fault = "torch.linalg.eigvals = lambda a: 1 / 0"
-    rows = {line.split()[0]: line for line in quick(STUDIES["reported"], fault).text.splitlines() if line}
+    study = rocmlab.study("reported", run=quick_run(study_recipe("reported"), fault))
+    rows = {line.split()[0]: line for line in study.text.splitlines() if line}
     assert " error " in rows["cpu-eigvals-nonfinite-segv"]
     assert " pass " in rows["cpu-conv-c1-weight-channels-last"]
     assert " not run " in rows["cuda-conv3d-bf16-large"]
     assert " not covered " in rows["cuda-syncbn-half-counts"]
 
 
-def test_a_hunt_finds_a_planted_fault_as_one_cause_on_each_backend(quick):
+def test_a_hunt_finds_a_planted_fault_as_one_cause_on_each_backend(quick_run):
     fault = """
 def broken(real):
     return lambda x, *rest, **options: real(x, *rest, **options) + (x.stride(1) == 1 and x.stride(-1) > 1)
 for name in [f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)]:
     setattr(torch.nn.functional, name, broken(getattr(torch.nn.functional, name)))
 """
-    hunt = quick(hunt_recipe("conv"), fault)
+    hunt = rocmlab.hunt("conv", run=quick_run(hunt_recipe("conv"), fault))
     groups = by_cause(hunt)
     assert all("wrong output with channels innermost" in group.title for group in groups)
     assert len(groups) == len({result.backend for result in hunt.findings}) < len(hunt.findings) / 4
     assert "likely cause" in hunt.text and "--layout channels_last" in hunt.text
 
 
+@pytest.mark.quick
 def test_the_stats_study_sets_the_reported_figures_beside_the_measured():
     text = stand_in("stats", latency=lambda case: Latency(200, bandwidth_gbps=500, copy_gbps=2000)).text
     assert "25% and 25% of a copy's 2,000 GB/s" in text
@@ -82,6 +86,7 @@ def test_the_stats_study_sets_the_reported_figures_beside_the_measured():
     assert len(reported) == 2 and all(line.startswith("reported") for line in reported)
 
 
+@pytest.mark.quick
 def test_the_eig_study_names_the_library_the_cliff_and_the_faster_way():
     def latency(case):
         return Latency(5000 if case.get("via") == "device" and case["shape"][-1] > 32 else 100)
@@ -92,6 +97,7 @@ def test_the_eig_study_names_the_library_the_cliff_and_the_faster_way():
     assert "cannot run eig" in stand_in("eig", verdict=lambda case: "unsupported").text
 
 
+@pytest.mark.quick
 def test_the_conv_study_shows_what_the_variable_changed():
     def kernels(case):
         converts = case["layout"] == "channels_last" and case.env["PYTORCH_MIOPEN_SUGGEST_NHWC"] == "0"
@@ -103,6 +109,7 @@ def test_the_conv_study_shows_what_the_variable_changed():
     assert len(converting) == 27 * 3 and all("NHWC=0" in line for line in converting)
 
 
+@pytest.mark.quick
 def test_the_matrix_flags_a_silent_fall_back():
     study = stand_in("matrix", backend=lambda case: "native" if "bfloat16" in case["test"] else "miopen")
     assert "In 80 (all bfloat16) the tested side silently ran as native." in study.text
@@ -116,6 +123,7 @@ def test_a_strangers_words_stay_text():
     assert not any("<script>" in part for part in study.view().parts)
 
 
+@pytest.mark.quick
 def test_bad_requests_are_refused_before_anything_runs(tmp_path):
     saved, empty = stand_in("stats"), Run((GPU,), ())
     (tmp_path / "taken").touch()

@@ -17,11 +17,13 @@ from rocmlab.views.run import banner
 from rocmlab.views.shorten import abridged, short_variables, two_lines
 from tests.sweeps import BATCHNORM, NHWC, RUNS, SIX, calls, only, program, run_of, swept
 
+pytestmark = pytest.mark.quick
+
 
 def cells(grid):
     """The index of each cell, in reading order, and None for one that has not run."""
     tags = re.findall(r'<div class="rl-cell[^>]*>', grid)
-    return [int(found[1]) if (found := re.search(r'data-index="(\d+)"', tag)) else None for tag in tags]
+    return [int(match[1]) if (match := re.search(r'data-index="(\d+)"', tag)) else None for tag in tags]
 
 
 def points(figure):
@@ -55,7 +57,7 @@ def test_different_texts_stay_different_and_fit(texts, limit):
     short = abridged(texts, limit)
     assert len(set(short.values())) == len(texts)
     assert all(
-        len(line) <= limit // 2 + 1 for one in short.values() for line in two_lines(one, limit // 2 + 1)
+        len(line) <= limit // 2 + 1 for form in short.values() for line in two_lines(form, limit // 2 + 1)
     )
 
 
@@ -90,7 +92,7 @@ def test_a_result_takes_the_place_that_was_kept_for_it(name):
     part = only(run, kept)
     whole = cells(run_grid(only(run, range(len(run.results)))))
     assert cells(run_grid(part, 0)) == [kept.index(index) if index in kept else None for index in whole]
-    early, late = (points(run_plots(one.results, one)[0]) for one in (part, run))
+    early, late = (points(run_plots(stage.results, stage)[0]) for stage in (part, run))
     assert [early[0], early[1]] == [late[7], late[2]]
 
 

@@ -108,7 +108,7 @@ def _can_group(layout: GridLayout, setting: str) -> bool:
 
 def _grouping_by(layout: GridLayout, setting: str) -> Grouping:
     phrases = layout.phrases(setting)
-    groups = {(value,): group for group, value in enumerate(phrases)}
+    groups: dict[Combination, int] = {(value,): group for group, value in enumerate(phrases)}
     return Grouping(list(phrases.values()), [groups[place.combination([setting])] for place in layout.places])
 
 
