@@ -38,7 +38,7 @@ def report(
         raise LabError(f"{', '.join(issue)} applies only to a .md report")
     outputs.checked_report(path, overwrite)
     if is_notebook(outcome):
-        from rocmlab.share.notebook_file import export_saved
+        from rocmlab.share.notebook_page import export_saved
 
         export_saved(outputs.expanded(outcome), path, redact)
         return outputs.expanded(path)

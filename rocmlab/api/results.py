@@ -13,12 +13,11 @@ from rocmlab.investigation.analysis.workload import calls, ranked
 from rocmlab.model.codec import encode
 from rocmlab.model.record import RunRecord, is_captured
 from rocmlab.views.as_markdown import fenced
-from rocmlab.views.document import Document, Documented, Sheet, sheet_text, sheet_view
+from rocmlab.views.document import Document, Documented
 from rocmlab.views.frame import ranking_frame, run_frame
 from rocmlab.views.ranking import ranking_document
 from rocmlab.views.redaction import redactor_for
 from rocmlab.views.run import run_document
-from rocmlab.views.view import View
 
 if TYPE_CHECKING:
     import pandas
@@ -98,23 +97,15 @@ class Replay(Ranking):
 class Study(Run):
     """A run that shows itself as the study that it belongs to. `text` is that for pasting."""
 
-    _read: Callable[[RunRecord], Document | Sheet] = field(kw_only=True, compare=False)  # TEMPORARY: no Sheet
+    _read: Callable[[RunRecord], Document] = field(kw_only=True, compare=False)
 
     @property
     def text(self) -> str:
         """The study as one fenced block, which reads the same in a terminal and in a pull request."""
-        if isinstance(sheet := self._read(self), Sheet):
-            return sheet_text(self, sheet)
         return fenced(redactor_for(self)(self.document().text()))
 
     def document(self) -> Document:
-        document = self._read(self)
-        assert isinstance(document, Document)
-        return document
-
-    def view(self) -> View:
-        sheet = self._read(self)
-        return sheet_view(self, sheet) if isinstance(sheet, Sheet) else sheet.view()
+        return self._read(self)
 
 
 def as_run(record: RunRecord) -> Run:

@@ -13,14 +13,14 @@ def _export_notebook(path: Path, out: Path, redact: bool, fail_on: str) -> NoRet
     """Write a saved notebook as a page, and exit with the status of what it holds."""
     from rocmlab.engine.outputs import expanded
     from rocmlab.model.state import parse_fail_on
-    from rocmlab.share import export_summary
-    from rocmlab.share.notebook_file import export_saved
+    from rocmlab.share.export_summary import notebook_standing, summary_lines
+    from rocmlab.share.notebook_page import export_saved
 
     fail_on = parse_fail_on(fail_on)
     entries = export_saved(expanded(path), out, redact)
     wrote = f"Wrote {out}, from the notebook as it was saved; nothing was run."
-    say("\n".join((*export_summary.lines(entries), wrote)))
-    exit_with(export_summary.standing(entries), fail_on)
+    say("\n".join((*summary_lines(entries), wrote)))
+    exit_with(notebook_standing(entries), fail_on)
 
 
 def report(
