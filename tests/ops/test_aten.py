@@ -15,7 +15,6 @@ from rocmlab.ops.aten.arguments import Arguments, TensorArgument, parse
 from tests.faults import wrap
 from tests.investigation.planted import Planted
 from tests.ops.planting import in_kernel
-from tests.target import ON_GPU
 
 pytestmark = pytest.mark.on_device
 
@@ -61,6 +60,7 @@ def test_only_a_tensor_operator_can_be_named(name):
     ],
     ids=lambda text: repr(text[:30]),
 )
+@pytest.mark.quick
 def test_arguments_are_data_and_anything_else_is_refused(text):
     with pytest.raises(LabError):
         make_case("aten", {"arguments": text})
@@ -114,6 +114,7 @@ def test_a_call_that_torch_refuses_is_no_finding(check, function, arguments, why
     assert result.verdict == "unsupported" and why in result.message
 
 
+@pytest.mark.quick
 def test_a_difference_at_a_step_is_neither_wrong_nor_a_pass(check):
     fault = in_kernel("floor", "y -= 1")
     at, beside = (
@@ -149,6 +150,7 @@ def test_an_exception_on_valid_input_is_a_finding(check):
         ("mul.Tensor", "tensor(5, dtype=complex64), complex(0, 1)"),
     ],
 )
+@pytest.mark.quick
 def test_any_form_of_call_passes_and_so_does_its_script(pool, function, arguments):
     lab = Planted(pool)
     shape = (12, 12) if "x" in arguments.split(", ") else None
@@ -170,6 +172,7 @@ def test_a_healthy_solver_passes_on_a_large_matrix(check, function, arguments, s
     assert result.verdict == "pass", result.message
 
 
+@pytest.mark.quick
 def test_a_kernel_that_writes_its_input_is_wrong(pool):
     lab = Planted(pool, in_kernel("gelu", "x.data[3, 4] = 9"))
     result = lab.result("aten")
@@ -189,7 +192,7 @@ def test_a_wrong_index_shows_in_the_script(pool):
 def test_contiguous_copies_mend_a_program_in_every_thread_and_in_the_backward_pass(pool):
     lab = Planted(pool, in_kernel("gelu_backward", "y *= 2", when="not args[1].is_contiguous()"))
     found = lab.result("aten", function="gelu_backward", arguments="tensor(64, 64), x", layout="column_major")
-    best = search(lab, lab.machine, found, first_only=ON_GPU).workarounds[0]
+    best = search(lab, lab.machine, found, first_only=True).workarounds[0]
     assert best.change == "Run aten.gelu_backward.default on contiguous tensors"
     program = (
         "from concurrent.futures import ThreadPoolExecutor\n"
@@ -204,7 +207,7 @@ def test_contiguous_copies_mend_a_program_in_every_thread_and_in_the_backward_pa
 def test_a_wider_dtype_mends_a_real_fault_and_keeps_the_outputs_dtype(pool):
     lab = Planted(pool)
     found = lab.result("aten", function="linalg_matrix_exp", shape=(5, 5), dtype="bfloat16")
-    best = search(lab, lab.machine, found, first_only=ON_GPU).workarounds[0]
+    best = search(lab, lab.machine, found, first_only=True).workarounds[0]
     assert best.change.endswith("in float32")
     program = "y = torch.linalg.matrix_exp(torch.randn(5, 5, device=DEVICE).bfloat16())\n"
     assert not lab.complaint(

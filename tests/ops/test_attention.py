@@ -42,10 +42,11 @@ def test_a_fused_kernel_of_the_gpu_passes_and_another_backend_mends_a_fault_in_i
     assert (healthy.verdict, healthy.backend) == ("pass", backend), healthy.message
     fused = "torch.backends.cuda.{}_sdp_enabled()".format("flash" if backend == "flash" else "mem_efficient")
     lab = Planted(pool, in_call("attention", axes, "y *= 1.05", when=fused))
-    best = search(lab, lab.machine, lab.result("attention", **axes), first_only=ON_GPU).workarounds[0]
+    best = search(lab, lab.machine, lab.result("attention", **axes), first_only=True).workarounds[0]
     assert best.result.backend != backend and "backend" in best.change
 
 
+@pytest.mark.quick
 def test_a_long_one_is_judged_in_blocks(check):
     axes = {"shape": (1, 2, 700, 8), "kv_heads": 1, "causal": True}
     assert verdicts(check("attention", **axes)) == {"pass"}
@@ -62,7 +63,9 @@ def test_a_silent_fall_to_math_is_a_note_with_the_reason_and_the_memory(check):
         "math",
         2 * 8 * 128 * 128 * 4,
     )
-    assert "1.05 MB" in fell.notes[0] and "same last dimension" in fell.notes[1]
+    reason = fell.details["declined"]["flash"]
+    assert "same last dimension" in reason  # these are torch's words
+    assert "1.05 MB" in fell.notes[0] and reason in fell.notes[1]
 
 
 @pytest.mark.cpu_only
@@ -92,7 +95,7 @@ def test_a_key_that_wins_by_rounding_is_no_fault(check):
 def test_the_math_backend_mends_the_swallowed_nan_even_where_flash_is_forced(pool):
     lab = Planted(pool)
     found = lab.result("attention", shape=(1, 2, 4, 8), values="nan", backend="flash", mode="eval")
-    best = search(lab, lab.machine, found).workarounds[0]
+    best = search(lab, lab.machine, found, first_only=True).workarounds[0]
     assert (best.change, best.result.backend) == ("Use the math attention backend", "math")
 
 

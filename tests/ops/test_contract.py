@@ -48,6 +48,13 @@ EACH = [
 FAULTS = {"scaled": "y *= 1.01", "nan": "y[(-1,) * y.dim()] = torch.nan"}
 
 
+# Each of these shares its rules for shrinking with another operator.
+LIKE_ANOTHER = ("eigvalsh", "eigvals", "rmsnorm")
+DISTINCT = [param for param in EACH if param.values[0] not in LIKE_ANOTHER]
+# A script compares elements, or measures eigenpairs, or measures eigenvalues. Each way must notice a NaN.
+WITH_NAN = ("aten", "attention", "batchnorm", "eigh", "eigvalsh")
+
+
 def faulty(pool, op, fault="scaled"):
     fault = in_call(op, SMALL[op], FAULTS[fault], when="x.numel() > 2")
     if op == "batchnorm_stats":  # a CPU has no such kernel
@@ -57,12 +64,18 @@ def faulty(pool, op, fault="scaled"):
     return Planted(pool, fault)
 
 
+@pytest.mark.quick
 def test_every_operator_has_a_row():
     assert sorted(SMALL) == sorted(LISTED)
 
 
-@pytest.mark.parametrize("fault", ["scaled", pytest.param("nan", marks=pytest.mark.cpu_only)])
-@pytest.mark.parametrize("op", EACH)
+@pytest.mark.parametrize(
+    ("op", "fault"),
+    [
+        *(pytest.param(*param.values, "scaled", marks=param.marks) for param in EACH),
+        *(pytest.param(op, "nan", marks=pytest.mark.cpu_only) for op in WITH_NAN),
+    ],
+)
 def test_its_script_exits_1_exactly_when_the_judge_says_wrong(pool, op, fault):
     healthy, broken = Planted(pool), faulty(pool, op, fault)
     right, wrong = healthy.result(op, **SMALL[op]), broken.result(op, **SMALL[op])
@@ -75,7 +88,7 @@ def test_its_script_exits_1_exactly_when_the_judge_says_wrong(pool, op, fault):
 
 
 @pytest.mark.cpu_only
-@pytest.mark.parametrize("op", EACH)
+@pytest.mark.parametrize("op", DISTINCT)
 def test_it_shrinks(pool, op):
     broken = faulty(pool, op)
     found = broken.result(op, **SMALL[op])
@@ -96,7 +109,7 @@ def test_it_shrinks(pool, op):
 def test_a_workaround_mends_its_script(pool, op):
     broken = faulty(pool, op)
     found = broken.result(op, **SMALL[op])
-    best = search(broken, broken.machine, found, first_only=ON_GPU).workarounds[0]
+    best = search(broken, broken.machine, found, first_only=True).workarounds[0]
     assert not broken.complaint(best.snippet + source(broken.machine, found))
 
 
@@ -115,7 +128,7 @@ def test_its_hunt_finds_only_known_faults(pool, op):
 
 EVERY_STEP = """
 import json, rocmlab
-run = rocmlab.run("softmax", shape="6x20", dtype="float32,bfloat16", timing=False)
+run = rocmlab.run("softmax", shape="6x20", dtype="float32,bfloat16", mode="eval", timing=False)
 small = rocmlab.shrink(run)
 print(json.dumps({
     "package": rocmlab.__file__,

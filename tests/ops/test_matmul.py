@@ -6,13 +6,14 @@ from rocmlab.model.errors import LabError
 from rocmlab.ops import operator
 from tests.investigation.planted import Planted
 from tests.ops.planting import in_kernel
-from tests.target import ON_GPU, unsound
+from tests.target import unsound
 
 pytestmark = pytest.mark.on_device
 
 LAYOUTS = "contiguous,column_major,strided"
 
 
+@pytest.mark.quick
 def test_healthy_kernels_pass_in_every_form(check):
     axes = {
         "dtype": "float32,float16,bfloat16,float64",
@@ -37,11 +38,12 @@ def test_a_leading_dimension_is_a_slice_of_a_wider_matrix():
         make_case("matmul", {**axes, "lead": 5})
 
 
+@pytest.mark.quick
 def test_a_fault_of_very_tall_products_is_mended_by_slices_however_they_are_called(pool):
     lab = Planted(pool, in_kernel("mm", "y[100_000:] = 0"))
     found = lab.result("matmul", shape=(150_000, 4, 4))
     assert found.checks[0].at[0] >= 100_000
-    best = search(lab, lab.machine, found, first_only=ON_GPU).workarounds[0]
+    best = search(lab, lab.machine, found, first_only=True).workarounds[0]
     assert best.change.startswith("Multiply at most 65,536 rows")
     program = "torch.set_default_device(DEVICE)\nassert (torch.ones(3, 50_000, 4) @ torch.eye(4)).all()\n"
     program += (

@@ -66,6 +66,7 @@ def test_the_swap_of_the_operands_is_undone(line, library):
     assert only(line) == make_case("matmul", {**LINEAR, "library": library})
 
 
+@pytest.mark.quick
 def test_one_log_may_mix_every_kind():
     found = listing(COMMANDS + ROWS * 2)
     assert [(case.op, case.get("library"), case["bias"]) for case in found.cases] == [
@@ -183,6 +184,7 @@ def test_where_a_case_differs_from_its_line_a_note_says_so(line, note):
     assert [note in text for text in listing(line).notes] == [True]
 
 
+@pytest.mark.quick
 def test_round_trip():
     rng, orders = random.Random(9), ("contiguous", "column_major")
     for _ in range(300):

@@ -30,6 +30,7 @@ def test_healthy_kernels_pass(check, op, axes):
         ("groupnorm", {"shape": (1, 12, 250, 250), "groups": 4}, (0, 10, 3, 4)),
     ],
 )
+@pytest.mark.quick
 def test_a_large_input_is_judged_in_pieces(check, op, axes, at):
     assert check(op, **axes).results[0].verdict == "pass"
     assert check(op, fault=in_call(op, axes, f"y[{at}] += 0.01"), **axes).results[0].checks[0].at == at

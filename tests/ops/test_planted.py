@@ -38,7 +38,8 @@ def test_a_fifth_of_a_percent_in_float32(check, name):
 @pytest.mark.parametrize("name", CASES)
 def test_a_part_of_the_output_in_every_dtype(check, name, fault):
     op, axes = CASES[name]
-    run = check(op, fault=in_call(op, axes, FAULTS[fault]), dtype="float32,float16,bfloat16", **axes)
+    planted = in_call(op, axes, FAULTS[fault])
+    run = check(op, fault=planted, dtype="float32,float16,bfloat16", mode="eval", **axes)
     assert [(r.is_serious, r.failed_checks[0].rstrip("_0")) for r in run.results] == [(True, "output")] * 3
 
 
@@ -69,21 +70,20 @@ def test_one_gradient_of_an_aten_call(check):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "fault"),
+    ("dtype", "faults"),
     [
-        ("float32", "y[700:716, 300:316] *= 1.002"),
-        ("float32", "y[1301, 5] += 0.001"),
-        ("bfloat16", "y[700:716, 300:316] = 0"),
-        ("bfloat16", "y[1301, 5] = torch.inf"),
+        ("float32", ["y[700:716, 300:316] *= 1.002", "y[1301, 5] += 0.001"]),
+        ("bfloat16", ["y[700:716, 300:316] = 0", "y[1301, 5] = torch.inf"]),
     ],
 )
-def test_one_tile_of_a_product_too_large_to_compute_again(check, dtype, fault):
+def test_one_tile_of_a_product_too_large_to_compute_again(check, dtype, faults):
     axes = {"shape": (2048, 1100, 1024), "dtype": dtype, "mode": "eval", "bias": True}
-    (healthy,), (broken,) = (
-        check("matmul", fault=f, **axes).results for f in ("", in_call("matmul", axes, fault))
-    )
+    axes["other_layout"] = "column_major"  # in any other, a CPU's bfloat16 product takes many seconds
+    (healthy,) = check("matmul", **axes).results
     assert healthy.verdict == "pass" and "random projections" in healthy.notes[0]
-    assert broken.is_serious and broken.checks[0].at[0] in (*range(700, 716), 1301)
+    for fault in faults:
+        (broken,) = check("matmul", fault=in_call("matmul", axes, fault), **axes).results
+        assert broken.is_serious and broken.checks[0].at[0] in (*range(700, 716), 1301)
 
 
 @pytest.mark.cpu_only

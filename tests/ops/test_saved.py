@@ -68,6 +68,7 @@ def load(path):
     )
 
 
+@pytest.mark.quick
 def test_every_dtype_and_layout_comes_back(tmp_path):
     tensors = samples()
     write_safetensors(tmp_path / "x.safetensors", {**tensors, "absent": None})
@@ -205,6 +206,7 @@ def headed(more=None, **entry):
         ("x.safetensors", headed({"input.strides": "[1000000000000, 1]"}), "strides are damaged"),
     ],
 )
+@pytest.mark.quick
 def test_a_hostile_or_mistaken_file_is_refused_with_its_reason(tmp_path, name, make, reason):
     make(tmp_path / name)
     with pytest.raises(LabError, match=reason):
@@ -226,6 +228,7 @@ def test_a_cut_file_is_refused_and_a_damaged_one_does_no_harm(tmp_path_factory, 
         assert load(path)["input"].shape == (3, 3) and byte is not None
 
 
+@pytest.mark.quick
 def test_a_script_reads_safetensors_with_torch_alone(pool, tmp_path):
     path = tmp_path / "x.safetensors"
     write_safetensors(path, {"input": torch.full((2, 3, 7, 7), 7.0)})

@@ -136,6 +136,7 @@ def test_an_mi200s_float16_gradients_pass_there_and_nowhere_else(op, axes):
     with gpu("gfx90a", *MI200):
         result = run(op, **axes)
     assert result.verdict == "pass", result.message
+    assert "bfloat16 factors" in result.details["allowances"]
     assert hardware.ALLOWANCE_NOTES["bfloat16 factors"] in result.notes
     with gpu("gfx1030", *MI200):
         assert "bfloat16 factors" not in run(op, **axes).details.get("allowances", ())
@@ -166,6 +167,7 @@ def test_torchs_own_convolution_on_an_mi200_goes_through_rocblas():
             assert run("conv", shape="2x16x9x9", dtype="float16", kernel=1).verdict == verdict
 
 
+@pytest.mark.quick
 def test_an_mi200_may_flush_a_few_factors_but_not_a_whole_result():
     with gpu("gfx90a", *MI200):
         assert run("matmul", dtype="float16", mode="eval").verdict == "pass"
@@ -178,7 +180,7 @@ def test_rdna3s_long_sums_pass_there_and_nowhere_else_and_a_fault_still_shows():
     axes = {"shape": "16x16384x16", "dtype": "float16", "mode": "eval", "bias": "off"}
     with gpu("gfx1100", amd.leaning_products()):
         result = run("matmul", **axes)
-    assert result.verdict == "pass" and hardware.ALLOWANCE_NOTES["truncated terms"] in result.notes
+    assert result.verdict == "pass" and result.details["allowances"] == ["truncated terms"]
     with gpu("gfx1201", amd.leaning_products()):
         assert run("matmul", **axes).verdict == "wrong"
     with gpu("gfx1100", amd.leaning_products(lambda y: y * 1.003)):
@@ -257,14 +259,12 @@ def test_miopens_16_bit_sums_pass_on_the_gpus_that_have_them(solver, axes, arch,
     with gpu(arch, convolutions(solver)):
         result = run("conv", **axes)
     assert result.verdict == "pass", result.message
-    assert hardware.ALLOWANCE_NOTES["16-bit sums"] in result.notes
+    assert "16-bit sums" in result.details["allowances"]
     for other, library in [("sm_90", "Cudnn"), *((other, "Miopen") for other in others)]:
         with gpu(other, convolutions(solver), library=library):
             assert run("conv", **axes).verdict == "wrong"
-    name, by = (
-        result.checks[2 if len(result.checks) > 2 else 0].name,
-        1.06 if axes["dtype"] == "float16" else 1.3,
-    )
+    name = "output" if axes.get("mode") == "eval" else "grad_weight"
+    by = 1.06 if axes["dtype"] == "float16" else 1.3
     with gpu(arch, convolutions(solver, fault=scaled(name, by))):
         result = run("conv", **axes)
     assert result.is_serious and result.failed_checks == (name,) and not result.known
@@ -322,6 +322,7 @@ OFF_CENTRE = [
 
 
 @pytest.mark.parametrize("axes", OFF_CENTRE)
+@pytest.mark.quick
 def test_miopens_variance_stays_a_finding_and_is_named(axes):
     with gpu("gfx1201", batch_norms()):
         result = run("batchnorm", **axes)
@@ -435,4 +436,5 @@ def test_an_svd_by_rotations_passes_on_a_gpu_alone(arch, by, verdict):
 
     with gpu(arch, {"_linalg_svd": drifting}):
         result = run("aten", function="_linalg_svd", arguments="x, False, True", shape=(200, 200))
-    assert (result.verdict, "Jacobi" in " ".join(result.notes)) == (verdict, bool(arch))
+    assert result.verdict == verdict
+    assert result.details.get("allowances") == (["Jacobi rotations"] if arch else None)

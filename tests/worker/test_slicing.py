@@ -66,11 +66,11 @@ def test_slices_of_a_right_kernel_pass(watched, name, dtype):
 
 
 @pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.quick
 def test_slices_of_a_wrong_kernel_fail(watched, name):
     function = f"aten.{name}.default"
     if ON_GPU and name in FAMILIES:
-        function = next(call for call in calls_of(name, step(watched, name)) if not call["backward"])[
-            "function"
-        ]
+        calls = calls_of(name, step(watched, name))
+        function = next(call["function"] for call in calls if not call["backward"])
     seen = step(watched, name, fault=around_kernel(function.removeprefix("aten."), "y.mul_(1.01)"))
     assert seen.culprit and seen.culprit.function == function, seen
