@@ -85,6 +85,7 @@ class TensorSpec:
 
     @property
     def contiguous(self) -> bool:
+        """Whether its strides are exactly those of row order, in dimensions of size 1 too."""
         return self.steps == strides_of(self.shape, "contiguous")
 
     @property

@@ -53,6 +53,7 @@ class Case:
 
     @property
     def is_script(self) -> bool:
+        """Whether this is a setting of the user's program, rather than a call of an operator."""
         return self.op == SCRIPT
 
     def __getitem__(self, axis: str) -> Any:

@@ -111,7 +111,10 @@ def _budgets(prepared: PreparedCall, centred: bool, piece: Tensors) -> norms.Bud
 
 
 def judge(prepared: PreparedCall, got: Tensors, centred: bool = True) -> list[Check]:
-    """Check the results against float64, in pieces along the largest batch size. RMS norm is not `centred`."""
+    """Check the results against float64, in pieces along the largest batch size.
+
+    RMS norm is not `centred`.
+    """
     batch = prepared.case["shape"][: -prepared.case["dims"]]
     along = dict.fromkeys(("input", "grad", "output", "grad_input"), batch.index(max(batch)))
     return norms.judge_in_pieces(prepared, got, along, partial(_budgets, prepared, centred))

@@ -38,7 +38,6 @@ def test_a_leading_dimension_is_a_slice_of_a_wider_matrix():
         make_case("matmul", {**axes, "lead": 5})
 
 
-@pytest.mark.quick
 def test_a_fault_of_very_tall_products_is_mended_by_slices_however_they_are_called(pool):
     lab = Planted(pool, in_kernel("mm", "y[100_000:] = 0"))
     found = lab.result("matmul", shape=(150_000, 4, 4))

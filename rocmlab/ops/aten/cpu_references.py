@@ -20,14 +20,17 @@ def gradients(function: Any, inputs: Any, grad: Any) -> Any:
 
 
 def softmax(x: Any, dim: int, half_to_float: bool) -> Any:
+    """Stand for `_softmax`, whose `half_to_float` the CPU refuses."""
     return x.softmax(dim)
 
 
 def log_softmax(x: Any, dim: int, half_to_float: bool) -> Any:
+    """Stand for `_log_softmax`, whose `half_to_float` the CPU refuses."""
     return x.log_softmax(dim)
 
 
 def log_sigmoid_backward(grad: Any, x: Any, buffer: Any) -> Any:
+    """Compute the gradient without `buffer`, which differs between devices."""
     return grad * (-x).sigmoid()
 
 
@@ -44,6 +47,7 @@ def vendor_batch_norm_backward(x: Any, grad: Any, weight: Any, *rest: Any) -> An
 def cudnn_convolution(
     x: Any, weight: Any, padding: Any, stride: Any, dilation: Any, groups: int, *_: Any
 ) -> Any:
+    """Stand for cuDNN's kernel, without the last arguments, which only choose an algorithm."""
     return torch.convolution(x, weight, None, stride, padding, dilation, False, [0], groups)
 
 
@@ -53,6 +57,7 @@ def miopen_convolution(x: Any, weight: Any, bias: Any, padding: Any, stride: Any
 
 
 def fused_rms_norm(x: Any, shape: Any, weight: Any, eps: Any) -> Any:
+    """Stand for the fused kernel. Its default eps is float32's, whatever the input's dtype."""
     return [rms_norm(x, shape, weight, 2.0**-23 if eps is None else eps)]
 
 
@@ -65,6 +70,7 @@ def fused_rms_norm_backward(grad: Any, x: Any, shape: Any, rstd: Any, weight: An
 
 
 def scaled_mm(a: Any, b: Any, scale_a: Any, scale_b: Any, bias: Any = None, *_: Any, **__: Any) -> Any:
+    """Stand for the scaled float8 product."""
     return a @ b * scale_a * scale_b + (0 if bias is None else bias)
 
 
@@ -101,12 +107,14 @@ def attention_gradients(forward: Any, inputs: Any, output: Any, grad: Any) -> An
 def flash_attention_backward(
     grad: Any, q: Any, k: Any, v: Any, out: Any, *rest: Any, scale: Any = None
 ) -> Any:
+    """Stand for the flash backward kernel. Of `rest`, only the dropout and the causal flag matter."""
     return attention_gradients(
         lambda *t: flash_attention(*t, *rest[5:7], scale=scale)[0], (q, k, v), out, grad
     )
 
 
 def efficient_attention_backward(grad: Any, q: Any, k: Any, v: Any, *rest: Any, scale: Any = None) -> Any:
+    """Stand for the efficient backward kernel, which has its bias and `out` among `rest`."""
     bias, out, dropout, causal = rest[0], rest[1], rest[5], len(rest) > 7 and rest[7]
     return attention_gradients(
         lambda q, k, v: attention(q, k, v, bias, dropout, causal, scale), (q, k, v), out, grad
@@ -116,6 +124,7 @@ def efficient_attention_backward(grad: Any, q: Any, k: Any, v: Any, *rest: Any, 
 def cudnn_attention_backward(
     grad: Any, q: Any, k: Any, v: Any, out: Any, *rest: Any, scale: Any = None
 ) -> Any:
+    """Stand for cuDNN's backward kernel, which has its bias among `rest`."""
     bias, dropout, causal = rest[3], rest[8], rest[9]
     return attention_gradients(
         lambda q, k, v: attention(q, k, v, bias, dropout, causal, scale, True), (q, k, v), out, grad

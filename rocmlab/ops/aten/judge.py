@@ -23,6 +23,7 @@ from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.live import Named
 from rocmlab.ops.core.prepared_call import PreparedCall, Tensors
 
+# The operators that a library of products serves.
 PRODUCT_NAME = re.compile(
     r"(^|_|add|b|sp)(mm|mv)(_|$)|matmul|einsum|dot|conv(?!ert)|rnn|^(lstm|gru)|(^|_)(bi|tri)?linear(?!\dd)"
     r"|attention|transformer|cdist|linalg_(?!vector)"
@@ -30,12 +31,12 @@ PRODUCT_NAME = re.compile(
 _CONVOLUTION_NAME = re.compile(r"conv(?!ert)")
 _FUSED_ATTENTION_NAME = re.compile(r"(flash|efficient|cudnn)_attention")
 
-
 SOLVER_LIMIT = 20  # in units of eps, as in LAPACK's own tests
 _GENERAL_EIG_NAME = re.compile(r"linalg_eig(vals)?$")
 _JACOBI_NAME = re.compile(r"svd|linalg_(eigh|eigvalsh|pinv|cond)|nuclear_norm")
 
-DEVIATIONS = 8  # that a sample's mean may be off by. Chance exceeds that about once in 1e15 samples
+# A sample's mean may be off by this many deviations. Chance exceeds that about once in 1e15 samples.
+DEVIATIONS = 8
 LEAST_FOR_VARIANCE = 256  # the fewest numbers whose variance is judged
 
 # Why the float64 method cannot judge an operator, by a pattern for its name.

@@ -68,7 +68,10 @@ class RealCall:
         return replace(self, output=None if output is None else self.after[self.traits.writes[0]])
 
     def kept(self) -> RealCall:
-        """Return this call with copies of the inputs that it will overwrite. Use it before the operator runs."""
+        """Return this call with copies of the inputs that it will overwrite.
+
+        Use it before the operator runs.
+        """
         copies = {key: tensor.clone() for key, tensor in self.overwritten.items()}
         before = {n: map_tensors(value, lambda t: copies.get(id(t), t)) for n, value in self.after.items()}
         return replace(self, before=before)

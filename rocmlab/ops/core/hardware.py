@@ -24,10 +24,9 @@ MI200 = "gfx90a"
 CUT_ERROR = 2.5 * 2.0**-7
 # RDNA 3's 16-bit dot products cut each term short, so a sum leans towards zero by this much for each term.
 RDNA3_LEAN = 2.0**-27
-ROCBLAS_ALT_VARIABLE, MIOPEN_ALT_VARIABLE = (
-    "ROCBLAS_INTERNAL_FP16_ALT_IMPL",
-    "MIOPEN_DEBUG_CONVOLUTION_ATTRIB_FP16_ALT_IMPL",
-)
+# The variables that turn an MI200's alternate float16 kernels on or off.
+ROCBLAS_ALT_VARIABLE = "ROCBLAS_INTERNAL_FP16_ALT_IMPL"
+MIOPEN_ALT_VARIABLE = "MIOPEN_DEBUG_CONVOLUTION_ATTRIB_FP16_ALT_IMPL"
 ALLOWANCE_NOTES = {
     "bfloat16 factors": "The check allows for an MI200's cutting float16 factors to bfloat16, as it does by "
     f"design in backward passes. {ROCBLAS_ALT_VARIABLE}=0 and {MIOPEN_ALT_VARIABLE}=0 turn that off.",
@@ -78,6 +77,7 @@ def rdna3_error(prepared: PreparedCall, dtype: torch.dtype, terms: float) -> flo
 
 
 def is_mi200_float16(prepared: PreparedCall, dtype: torch.dtype) -> bool:
+    """Return whether this is float16 arithmetic on an MI200, which cuts or flushes its factors."""
     return dtype == torch.float16 and arch(prepared.device) == MI200
 
 

@@ -51,6 +51,7 @@ class BlasOperand:
         return self.lead * self._runs[0]
 
     def transposed(self) -> BlasOperand:
+        """Return the transpose, over the same memory."""
         return BlasOperand(self.columns, self.rows, not self.column_major, self.given_lead)
 
     def axes(self, prefix: str) -> dict[str, Any]:
