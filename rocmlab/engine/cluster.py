@@ -19,10 +19,9 @@ from urllib.parse import urlsplit
 
 import psutil
 
-from rocmlab.engine.devices import cards, notes_on, of_one_model
-from rocmlab.engine.pool import Options, Pool, parse_device
+from rocmlab.engine.pool import CaseOptions, Pool, parse_device
 from rocmlab.engine.process import START_S
-from rocmlab.engine.runners import Runner, RunnerLost
+from rocmlab.engine.runners import Runner, RunnerLost, cards, notes_on_devices, of_one_model
 from rocmlab.model.case import Case
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
@@ -36,10 +35,11 @@ CONNECT_S = 10.0
 _SHOW_GPUS = {f"RAY_EXPERIMENTAL_NOSET_{name}_VISIBLE_DEVICES": "1" for name in ("CUDA", "HIP", "ROCR")}
 
 
-class _Station:
-    """Lives on a node. Cases still run in workers of their own, so a crash does not cost the actor."""
+class _NodeActor:
+    """The Ray actor for one device. Cases still run in workers of their own, so a crash does not cost it."""
 
     def describe(self, python: str | None, device: str | None) -> Machine | str:
+        """Return this actor's machine, or why its torch cannot be used."""
         try:
             self.pool = Pool(python)
             self.machine = self.pool.machines(device)[0]  # Ray shows an actor only the GPU that it was given
@@ -48,17 +48,21 @@ class _Station:
         return self.machine
 
     def run(self, case: Case, timing: bool, timeout: float) -> Result:
-        return self.pool.run(case, self.machine, Options(timing, timeout))
+        return self.pool.run(case, self.machine, CaseOptions(timing, timeout))
 
 
 def _gpus_seen(python: str | None) -> int:
+    """Return how many GPUs torch sees on this node, or 0 if it cannot be used."""
     with suppress(LabError), Pool(python) as pool:
         return pool.machines()[0].gpus
     return 0
 
 
-def _package(scratch: Path) -> str:
-    """Nodes get this rocmlab with the job, so that all of them judge alike."""
+def _copy_package(scratch: Path) -> str:
+    """Copy this rocmlab into `scratch`, and return where.
+
+    Nodes get it with the job, so that all judge alike.
+    """
     package = scratch / "rocmlab"
     shutil.copytree(
         Path(__file__).parents[1], package, ignore=shutil.ignore_patterns("__pycache__", "data", "notebooks")
@@ -70,7 +74,7 @@ def _package(scratch: Path) -> str:
 
 
 def _check_address(address: str) -> None:
-    """Ray itself retries a wrong address for many minutes."""
+    """Raise LabError unless something listens at `address`. Ray would retry a wrong one for many minutes."""
     if address == "auto":
         return
     try:
@@ -80,19 +84,25 @@ def _check_address(address: str) -> None:
         socket.create_connection((url.hostname, url.port), CONNECT_S).close()
     except (OSError, ValueError) as error:
         raise LabError(f"cannot reach a Ray cluster at {address}: {error}") from None
-    if url.hostname in ("127.0.0.1", "localhost", "::1") and not _answers_elsewhere(url.port):
+    if url.hostname in ("127.0.0.1", "localhost", "::1") and not _listens_on_all_addresses(url.port):
         # Ray would swap this for the machine's outer address, where such a head does not listen.
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
 
 
-def _answers_elsewhere(port: int) -> bool:
+def _listens_on_all_addresses(port: int) -> bool:
+    """Return whether this machine listens at `port` on more than its loopback address, or cannot tell."""
     with suppress(psutil.Error):
-        listening = (c.laddr for c in psutil.net_connections("tcp") if c.status == psutil.CONN_LISTEN)
+        listening = (
+            connection.laddr
+            for connection in psutil.net_connections("tcp")
+            if connection.status == psutil.CONN_LISTEN
+        )
         return any(where and where.port == port and where.ip in ("0.0.0.0", "::") for where in listening)
     return True
 
 
 def _connect(ray: Any, address: str, stack: ExitStack) -> None:
+    """Connect to the cluster until `stack` closes, unless the caller has connected already."""
     if ray.is_initialized():
         return
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
@@ -100,7 +110,7 @@ def _connect(ray: Any, address: str, stack: ExitStack) -> None:
     try:
         ray.init(
             address,
-            runtime_env={"py_modules": [_package(scratch)]},
+            runtime_env={"py_modules": [_copy_package(scratch)]},
             logging_level=logging.ERROR,
             log_to_driver=False,
         )
@@ -109,7 +119,8 @@ def _connect(ray: Any, address: str, stack: ExitStack) -> None:
     stack.callback(ray.shutdown)
 
 
-def _run(ray: Any, actor: Any, name: str, case: Case, options: Options) -> Result:
+def _run_on_actor(ray: Any, actor: Any, name: str, case: Case, options: CaseOptions) -> Result:
+    """Return the result of a case on one actor. Raise RunnerLost if its node is gone."""
     pending = actor.run.remote(case, options.timing, options.timeout)
     try:
         while not ray.wait([pending], timeout=POLL_S)[0]:
@@ -120,29 +131,34 @@ def _run(ray: Any, actor: Any, name: str, case: Case, options: Options) -> Resul
     return replace(result, machine=name)
 
 
-def _on(ray: Any, node: Any, work: Any, **options: Any) -> Any:
+def _pinned_to(ray: Any, node: Any, work: Any, **options: Any) -> Any:
+    """Return a function or a class as a remote one that runs only on `node`."""
     strategies: Any = importlib.import_module("ray.util.scheduling_strategies")
     where = strategies.NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
     return ray.remote(work).options(num_cpus=0, scheduling_strategy=where, **options)
 
 
-def _unlisted(ray: Any, nodes: Mapping[str, Any], python: str | None) -> list[str]:
-    """Ray counts AMD GPUs only through a system-wide ROCm, so it misses them under pip's and under WSL."""
+def _unlisted_gpus(ray: Any, nodes: Mapping[str, Any], python: str | None) -> list[str]:
+    """Return a clause for each node where torch sees GPUs and Ray lists none.
+
+    Ray counts AMD GPUs only through a system-wide ROCm, so it misses them under pip's and under WSL.
+    """
     asked = {
-        name: _on(ray, node, _gpus_seen, runtime_env={"env_vars": _SHOW_GPUS}).remote(python)
+        name: _pinned_to(ray, node, _gpus_seen, runtime_env={"env_vars": _SHOW_GPUS}).remote(python)
         for name, node in nodes.items()
         if node["Resources"].get("CPU") and not node["Resources"].get("GPU")
     }
-    found = []
+    clauses = []
     for name, pending in asked.items():
         with suppress(ray.exceptions.RayError):
             if count := ray.get(pending, timeout=START_S):
                 advice = f"start that node with `ray start --num-gpus {count}`"
-                found.append(f"torch sees {count} GPU(s) on {name}, and Ray lists none; {advice}")
-    return found
+                clauses.append(f"torch sees {count} GPU(s) on {name}, and Ray lists none; {advice}")
+    return clauses
 
 
-def _described(ray: Any, actors: Mapping[str, Any], python: str | None, device: str) -> list[Machine]:
+def _describe_machines(ray: Any, actors: Mapping[str, Any], python: str | None, device: str) -> list[Machine]:
+    """Return each actor's machine under the actor's name. Raise LabError if one cannot be used."""
     asked = {name: actor.describe.remote(python, device) for name, actor in actors.items()}
     machines = []
     for name, pending in asked.items():
@@ -156,22 +172,48 @@ def _described(ray: Any, actors: Mapping[str, Any], python: str | None, device: 
     return machines
 
 
-def chosen(machines: Sequence[Machine], each_kind: bool) -> tuple[list[Machine], tuple[str, ...]]:
-    """Those that take cases, and the run's notes. Each is named after its node, as in `node1/gpu0`."""
+def choose_machines(machines: Sequence[Machine], each_kind: bool) -> tuple[list[Machine], tuple[str, ...]]:
+    """Return the machines that take cases, and the run's notes.
+
+    Each is named after its node, as `node1/gpu0`.
+    """
     nodes = groupby(machines, lambda machine: machine.name.partition("/")[0])
-    used = [machine for _, own in nodes for machine in cards(list(own))]
+    used = [machine for _, of_node in nodes for machine in cards(list(of_node))]
     advice = "An integrated GPU beside a card takes no cases."
     if not each_kind and used[0].kind != "cpu" and of_one_model(used) != used:
         used = of_one_model(used)
         advice = f"Cases are split among GPUs of one model; {option('each_kind', True)} tests each."
-    return used, notes_on(used, machines, advice)
+    return used, notes_on_devices(used, machines, advice)
+
+
+def _start_actors(
+    ray: Any, nodes: Mapping[str, Any], gpus: Sequence[int], stack: ExitStack
+) -> dict[str, Any]:
+    """Start an actor for each GPU until `stack` closes, and return them by name.
+
+    `gpus` has each node's count. Nodes without a GPU work only when none has one, and a head with no CPUs
+    never does.
+    """
+    actors = {}
+    for (name, node), count in zip(nodes.items(), gpus):
+        devices = [f"gpu{index}" for index in range(count)]
+        if not any(gpus) and node["Resources"].get("CPU"):
+            devices = ["cpu"]
+        for device in devices:
+            actor = _pinned_to(ray, node, _NodeActor, num_gpus=1 if count else 0).remote()
+            stack.callback(ray.kill, actor)
+            actors[f"{name}/{device}"] = actor
+    return actors
 
 
 @contextmanager
 def cluster_runners(
     address: str, python: str | os.PathLike[str] | None, device: str | None, each_kind: bool = True
 ) -> Iterator[list[Runner]]:
-    """`each_kind` says that every kind of device gets all the cases, so that unlike GPUs may take part."""
+    """Give a `with` block one runner for each device of the cluster at `address`.
+
+    `each_kind` says that every kind of device gets all the cases, so that unlike GPUs may take part.
+    """
     device, python = parse_device(device), os.fspath(python) if python else None
     _check_address(address)
     try:
@@ -182,23 +224,20 @@ def cluster_runners(
         _connect(ray, address, stack)
         alive = sorted(
             (node for node in ray.nodes() if node["Alive"]),
-            key=lambda n: (n["NodeManagerAddress"], n["NodeID"]),
+            key=lambda node: (node["NodeManagerAddress"], node["NodeID"]),
         )
         nodes = {f"node{number}": node for number, node in enumerate(alive, 1)}
         gpus = [0 if device == "cpu" else int(node["Resources"].get("GPU", 0)) for node in alive]
-        unlisted = [] if device == "cpu" else _unlisted(ray, nodes, python)
+        unlisted = [] if device == "cpu" else _unlisted_gpus(ray, nodes, python)
         if unlisted and not any(gpus):
             raise LabError(f"{unlisted[0]}, or pass {option('device', 'cpu')}")
-        actors = {}
-        for (name, node), count in zip(nodes.items(), gpus):
-            # Nodes without a GPU work only when none has one, and a head with no CPUs never does.
-            for index in range(count if any(gpus) else bool(node["Resources"].get("CPU"))):
-                actor = _on(ray, node, _Station, num_gpus=int(count > 0)).remote()
-                stack.callback(ray.kill, actor)
-                actors[f"{name}/{f'gpu{index}' if count else 'cpu'}"] = actor
+        actors = _start_actors(ray, nodes, gpus, stack)
         if not actors:
             raise LabError(f"the Ray cluster at {address} has no node with a CPU or a GPU")
-        machines = _described(ray, actors, python, device or ("cuda" if any(gpus) else "cpu"))
-        used, notes = chosen(machines, each_kind)
-        notes += tuple(f"Not tested: {one}." for one in unlisted)
-        yield [Runner(m, partial(_run, ray, actors[m.name], m.name), notes) for m in used]
+        machines = _describe_machines(ray, actors, python, device or ("cuda" if any(gpus) else "cpu"))
+        used, notes = choose_machines(machines, each_kind)
+        notes += tuple(f"Not tested: {clause}." for clause in unlisted)
+        yield [
+            Runner(machine, partial(_run_on_actor, ray, actors[machine.name], machine.name), notes)
+            for machine in used
+        ]

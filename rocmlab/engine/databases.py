@@ -17,39 +17,46 @@ from pathlib import Path
 
 from rocmlab.model.case import Env
 
-MIOPEN, TUNED = "MIOPEN_USER_DB_PATH", "PYTORCH_TUNABLEOP_FILENAME"
+MIOPEN_DB_VARIABLE = "MIOPEN_USER_DB_PATH"
+TUNABLEOP_FILE_VARIABLE = "PYTORCH_TUNABLEOP_FILENAME"
 _MIOPEN_DEFAULT = "~/.miopen/db" if sys.platform == "win32" else "~/.config/miopen"
 MOST_BYTES = 256 << 20  # no database is as large
 
 
-def _writable(folder: Path) -> bool:
+def _can_write(folder: Path) -> bool:
+    """Return whether a folder can be written, or could be made."""
     nearest = next((path for path in (folder, *folder.parents) if os.access(path, os.F_OK)), folder)
     return nearest.is_dir() and os.access(nearest, os.W_OK)
 
 
+def _copy_database(folder: Path, copy: Path) -> None:
+    copy.mkdir()
+    for file in folder.glob("*.*db*"):  # the variable may name a folder of other things, such as /tmp
+        with suppress(OSError):
+            if file.is_file() and file.stat().st_size < MOST_BYTES:
+                shutil.copy2(file, copy)
+
+
 def private_databases(env: Env, scratch: Path, cwd: Path) -> dict[str, str]:
-    """The variables that give a program with `env` its own copy of MIOpen's database, in `scratch`.
+    """Return the variables that give a program with `env` its own copy of MIOpen's database, in `scratch`.
 
     A folder that the case names, or that cannot be written, may be the very fault, and is left in place.
     """
     changes = {}
-    own = cwd / os.path.expanduser((MIOPEN not in env and os.environ.get(MIOPEN)) or _MIOPEN_DEFAULT)  # noqa: PTH111
-    if not env.get(MIOPEN) and _writable(own):
+    inherited = None if MIOPEN_DB_VARIABLE in env else os.environ.get(MIOPEN_DB_VARIABLE)
+    users_folder = cwd / os.path.expanduser(inherited or _MIOPEN_DEFAULT)  # noqa: PTH111
+    if not env.get(MIOPEN_DB_VARIABLE) and _can_write(users_folder):
         copy = scratch / "miopen"
         if not copy.exists():
-            copy.mkdir()
-            for file in own.glob("*.*db*"):  # the variable may name a folder of other things, such as /tmp
-                with suppress(OSError):
-                    if file.is_file() and file.stat().st_size < MOST_BYTES:
-                        shutil.copy2(file, copy)
-        changes[MIOPEN] = str(copy)
-    turned_on = env.get("PYTORCH_TUNABLEOP_ENABLED") == "1" != os.environ.get("PYTORCH_TUNABLEOP_ENABLED")
-    if turned_on and TUNED not in env:
-        changes[TUNED] = str(scratch / "tunableop.csv")
+            _copy_database(users_folder, copy)
+        changes[MIOPEN_DB_VARIABLE] = str(copy)
+    tunes = "PYTORCH_TUNABLEOP_ENABLED"
+    if env.get(tunes) == "1" and os.environ.get(tunes) != "1" and TUNABLEOP_FILE_VARIABLE not in env:
+        changes[TUNABLEOP_FILE_VARIABLE] = str(scratch / "tunableop.csv")
     return changes
 
 
-class Copies:
+class DatabaseCopies:
     """Private databases, each kept under a key until it is dropped."""
 
     def __init__(self) -> None:
@@ -59,8 +66,8 @@ class Copies:
     def __contains__(self, key: Hashable) -> bool:
         return key in self._folders
 
-    def of(self, key: Hashable, env: Env) -> dict[str, str]:
-        """The variables that lead to this key's."""
+    def variables_for(self, key: Hashable, env: Env) -> dict[str, str]:
+        """Return the variables that lead to this key's databases, which are copied on the first call."""
         with self._lock:
             if key not in self._folders:
                 self._folders[key] = tempfile.TemporaryDirectory(

@@ -17,53 +17,57 @@ else:
 HOLE = bytes(8)  # a hard reset leaves zeros in place of what had not reached the disk
 
 _WIDE = ("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
-_START = 64  # bytes; further on, PowerShell's >> may have appended UTF-16
-_ENDS = 32  # lines; a guess takes a hundred times as long as reading the line
+_START_BYTES = 64  # bytes; further on, PowerShell's >> may have appended UTF-16
+_END_LINES = 32  # lines; a guess takes a hundred times as long as reading the line
 _CONTROLS = bytes(range(32))
 
 
 def _guess(sample: bytes, among: Sequence[str]) -> str:
+    """Return the likeliest encoding of `sample`: UTF-8, or one `among` those given."""
     if sample.isascii() and 0 not in sample:
         return "utf-8"  # as chardet would say, after the 0.1 s that it takes to load
     import chardet
 
-    found = chardet.detect(
+    detected = chardet.detect(
         sample,
         max_bytes=len(sample),
         include_encodings=("utf-8", *among),
         no_match_encoding="utf-8",
         compat_names=False,
     )
-    return found["encoding"] or "utf-8"
+    return detected["encoding"] or "utf-8"
 
 
 def unicode_form(start: bytes) -> str:
-    """UTF-8, -16 or -32, for a file that starts so."""
-    return _guess(start[:_START].partition(HOLE)[0], _WIDE)
+    """Return which of UTF-8, -16 and -32 a file that starts so is in."""
+    return _guess(start[:_START_BYTES].partition(HOLE)[0], _WIDE)
 
 
-def _telling(line: bytes) -> bytes:
-    """English words would outweigh the few that tell code pages apart, and colour codes look binary."""
+def _foreign_words(line: bytes) -> bytes:
+    """Return the words of a line that tell code pages apart.
+
+    English words would outweigh those few, and colour codes look binary.
+    """
     return b" ".join(word for word in line.split() if not word.isascii()).translate(None, _CONTROLS)
 
 
 def decoded_lines(data: bytes, pages: Sequence[str] = PAGES) -> str:
-    """Each line has its own encoding: a Python, its children and their libraries share one pipe.
+    """Decode each line in its own encoding, since a Python, its children and their libraries share one pipe.
 
-    Of very many lines, those in the middle have the one that is usual at the ends.
+    Of very many lines, those in the middle get the encoding that is usual at the ends.
     """
     if data.isascii():
         return data.decode()
     lines = data.splitlines(keepends=True)
     foreign = [line for line in lines if not line.isascii()]
-    ends = foreign[:_ENDS] + foreign[_ENDS:][-_ENDS:]
-    guessed = {line: _guess(_telling(line), pages) for line in ends}
+    ends = foreign[:_END_LINES] + foreign[_END_LINES:][-_END_LINES:]
+    guessed = {line: _guess(_foreign_words(line), pages) for line in ends}
     usual = mode(guessed[line] for line in ends)
     return "".join([line.decode(guessed.get(line, usual), "replace") for line in lines])
 
 
 class LineDecoder(codecs.BufferedIncrementalDecoder):
-    """`decoded_lines`, for bytes that come in pieces which may end inside a character."""
+    """A decoder that works as `decoded_lines` does, on pieces that may end inside a character."""
 
     def __init__(self, pages: Sequence[str] = PAGES) -> None:
         super().__init__()
@@ -75,5 +79,6 @@ class LineDecoder(codecs.BufferedIncrementalDecoder):
 
 
 def file_decoder(start: bytes) -> codecs.IncrementalDecoder:
+    """Return the decoder for a file that starts so."""
     form = unicode_form(start)
     return LineDecoder() if form == "utf-8" else codecs.getincrementaldecoder(form)("replace")

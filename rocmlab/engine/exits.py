@@ -13,7 +13,7 @@ _SIGNALS = {
     "SIGFPE": "arithmetic fault",
     "SIGKILL": "killed, perhaps for want of memory",
 }
-_SENT = ("SIGKILL", "SIGTERM", "SIGINT", "SIGHUP")  # no fault in a process raises these
+_SENT_SIGNALS = ("SIGKILL", "SIGTERM", "SIGINT", "SIGHUP")  # no fault in a process raises these
 _WINDOWS = {
     0xC0000005: "access violation",
     0xC000001D: "illegal instruction",
@@ -27,9 +27,12 @@ _WINDOWS = {
 
 
 def died_of(status: int) -> tuple[str, str] | None:
-    """The signal or the Windows exception, and what it means if that is known. None for a plain exit."""
+    """Return the signal or the Windows exception, and its meaning if that is known.
+
+    It is None for a plain exit.
+    """
     if -128 < status < 0:
-        name = next((s.name for s in signal.Signals if s == -status), f"signal {-status}")
+        name = next((known.name for known in signal.Signals if known == -status), f"signal {-status}")
         return name, _SIGNALS.get(name, "")
     code = status & 0xFFFFFFFF  # Windows reports the same code signed or unsigned
     return (f"0x{code:08X}", _WINDOWS.get(code, "")) if code >= 0x80000000 else None
@@ -41,22 +44,30 @@ def how_it_ended(status: int | None) -> str:
         return "disappeared"
     if cause := died_of(status):
         name, meaning = cause
-        return f"died of {name}" + (meaning and f" ({meaning})")
+        return f"died of {name} ({meaning})" if meaning else f"died of {name}"
     return f"exited with status {status}"
 
 
 def describe_exit(status: int | None) -> str:
+    """Return a clause such as "the process exited with status 3"."""
     return f"the process {how_it_ended(status)}"
 
 
-def killed(status: int | None, said: str) -> bool:
-    """Whether something else ended the process. Windows shows only the status that the killer chose."""
-    if status is None or (sys.platform == "win32" and status in (1, signal.SIGTERM) and not said.strip()):
+def was_killed(status: int | None, output: str) -> bool:
+    """Return whether something else ended the process.
+
+    Windows shows only the status that the killer chose.
+    """
+    if status is None or (sys.platform == "win32" and status in (1, signal.SIGTERM) and not output.strip()):
         return True
-    return (died_of(status) or ("",))[0] in _SENT
+    cause = died_of(status)
+    return cause is not None and cause[0] in _SENT_SIGNALS
 
 
-def crashed(status: int | None, stderr: str) -> bool:
-    """Whether Python died, rather than exited. On Windows an abort exits with a plain 3."""
+def has_crashed(status: int | None, stderr: str) -> bool:
+    """Return whether Python died, rather than exited. On Windows an abort exits with a plain 3."""
     aborted = status == 3 and "Fatal Python error: Aborted" in stderr
     return aborted or status is None or died_of(status) is not None
+
+
+crashed = has_crashed  # FORWARD

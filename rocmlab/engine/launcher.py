@@ -29,7 +29,7 @@ _imports: WeakSet[Worker] = WeakSet()  # of every pool, since any of them can di
 _imports_lock = threading.Lock()
 
 
-def settle(stop: Stop) -> None:
+def wait_for_imports(stop: Stop) -> None:
     """Wait until no import of torch is under way."""
     with _imports_lock:
         workers = list(_imports)
@@ -37,20 +37,22 @@ def settle(stop: Stop) -> None:
         worker.ready(stop)
 
 
-class _Waited(threading.local):
+class _WaitingTime(threading.local):
+    """How long each thread has waited for new workers."""
+
     seconds = 0.0
 
 
-_waited = _Waited()
+_waiting_time = _WaitingTime()
 
 
 def work_clock() -> float:
-    """A clock that stands still while this thread waits for a new worker."""
-    return time.monotonic() - _waited.seconds
+    """Return the time by a clock that stands still while this thread waits for a new worker."""
+    return time.monotonic() - _waiting_time.seconds
 
 
-def _room() -> int:
-    """For how many more imports of torch that nobody waits for yet."""
+def _room_for_imports() -> int:
+    """Return how many imports of torch may be started before anybody waits for them."""
     return min(MOST_STANDBY - 1, psutil.virtual_memory().available // STANDBY_ROOM)
 
 
@@ -65,26 +67,33 @@ class _Standby:
     def __init__(self, python: str, env: Env, fork: bool) -> None:
         wanted = {**os.environ, **NOT_INHERITED, **env}
         environ = {name: value for name, value in wanted.items() if value is not None}
-        self.line: socket.socket | None = None
+        self.channel: socket.socket | None = None  # carries each fork's pipes to the process
         if not fork:
             self.worker = Worker.spawn(python, environ)
         else:
-            self.line, theirs = socket.socketpair()
+            self.channel, theirs = socket.socketpair()
             with theirs:
-                self.fd = theirs.fileno()
-                self.worker = Worker.spawn(python, environ, [self.fd])
+                self.channel_fd = theirs.fileno()
+                self.worker = Worker.spawn(python, environ, [self.channel_fd])
         with _imports_lock:
             _imports.add(self.worker)
 
+    @property
+    def has_died(self) -> bool:
+        """Whether it imported torch, and has ended since."""
+        started = self.worker.started
+        return started is not None and not started.failure and not self.worker.alive
+
     def fork(self, env: Env) -> Worker | None:
-        if sys.platform != "linux" or self.line is None:
+        """Return a fork of this process with the variables `env`, or None if there can be none."""
+        if sys.platform != "linux" or self.channel is None:
             return None
         (their_in, requests), (replies, their_out), (log, their_err) = os.pipe(), os.pipe(), os.pipe()
         child = Worker(os.fdopen(requests, "wb", 0), os.fdopen(replies, "rb", 0), os.fdopen(log, "rb", 0))
         try:
-            socket.send_fds(self.line, [b"."], [their_in, their_out, their_err])
+            socket.send_fds(self.channel, [b"."], [their_in, their_out, their_err])
             failed = self.worker.call(
-                "zygote.fork", {"socket_fd": self.fd, "env": dict(env)}, START_S, Stop()
+                "zygote.fork", {"socket_fd": self.channel_fd, "env": dict(env)}, START_S, Stop()
             ).failure
         except OSError:
             failed = "crash"
@@ -102,37 +111,38 @@ class _Standby:
 
     def close(self) -> None:
         self.worker.close()
-        if self.line:
-            self.line.close()
+        if self.channel:
+            self.channel.close()
 
 
-class Launcher:
-    """A fork takes 20 ms and an import takes seconds, but a fork only sees variables that are read late."""
+class WorkerLauncher:
+    """The source of fresh workers for one Python.
+
+    A fork takes 20 ms and an import takes seconds, but a fork only sees variables that are read late. So
+    there is one standby process for each setting of those that are read early.
+    """
 
     def __init__(self, python: str) -> None:
         self.python = python
         self.forks = CAN_FORK
         self._standby: dict[EnvKey, _Standby] = {}
         self._spares: list[_Standby] = []  # without fork, further ones for one key
-        self._spared: EnvKey = ()
+        self._spares_key: EnvKey = ()
         self._lock = threading.RLock()
 
     def _key(self, env: Env) -> EnvKey:
+        """Return the variables of `env` that a worker must have from the start of its interpreter."""
         changed = {name: value for name, value in env.items() if os.environ.get(name) != value}
-        return tuple(
-            sorted(item for item in changed.items() if not self.forks or needs_fresh_interpreter(item[0]))
-        )
+        if self.forks:
+            changed = {name: value for name, value in changed.items() if needs_fresh_interpreter(name)}
+        return tuple(sorted(changed.items()))
 
-    def _ensure(self, key: EnvKey) -> _Standby:
+    def _standby_for(self, key: EnvKey) -> _Standby:
+        """Return the standby process for `key`, starting one if need be. The longest unused makes room."""
         standby = self._standby.pop(key, None)
-        if not standby and self._spares and key == self._spared:
+        if not standby and self._spares and key == self._spares_key:
             standby = self._spares.pop(0)
-        if (
-            standby
-            and standby.worker.started
-            and not standby.worker.started.failure
-            and not standby.worker.alive
-        ):
+        if standby and standby.has_died:
             standby.close()
             standby = None
         self._standby[key] = standby = standby or _Standby(self.python, dict(key), self.forks)
@@ -143,8 +153,8 @@ class Launcher:
     def warm(self, envs: Iterable[Env]) -> None:
         """Begin importing torch for the first few of these, all at once."""
         with self._lock:
-            for key in list(dict.fromkeys(map(self._key, envs)))[: _room()]:
-                self._ensure(key)
+            for key in list(dict.fromkeys(map(self._key, envs)))[: _room_for_imports()]:
+                self._standby_for(key)
 
     def expect(self, env: Env, count: int) -> None:
         """Without fork, begin the imports for the next of `count` launches, and end those beyond them.
@@ -156,32 +166,34 @@ class Launcher:
             return
         with self._lock:
             key = self._key(env)
-            count = max(0, count - (key in self._standby))
-            while len(self._spares) > (count if key == self._spared else 0):
+            if key in self._standby:
+                count -= 1
+            count = max(0, count)
+            useful_spares = count if key == self._spares_key else 0
+            while len(self._spares) > useful_spares:
                 self._spares.pop().close()
-            self._spared, cores = key, _cores()
+            self._spares_key, cores = key, _cores()
             # A last one on its own would leave the other cores idle.
-            together = min(count if count <= cores + 1 else cores, _room())
+            together = min(count if count <= cores + 1 else cores, _room_for_imports())
             if not self._spares or together == count:
                 for _ in range(together - len(self._spares)):
                     self._spares.append(_Standby(self.python, dict(key), fork=False))
 
     def launch(self, env: Env, stop: Stop) -> Worker:
-        """A worker that has run nothing. If torch failed to import, every call to it says so."""
+        """Return a worker that has run nothing. If torch failed to import, every call to it says so."""
         with self._lock:
             key = self._key(env)
-            standby = self._ensure(key)
+            standby = self._standby_for(key)
             began = time.monotonic()
             failed = standby.worker.ready(stop).failure
-            _waited.seconds += time.monotonic() - began
+            _waiting_time.seconds += time.monotonic() - began
             if failed or not self.forks:
                 del self._standby[key]
-                if standby.line:
-                    standby.line.close()
+                if standby.channel:
+                    standby.channel.close()
                 return standby.worker
-            if standby.worker.call("zygote.can_fork", {}, START_S, Stop()).value and (
-                child := standby.fork(env)
-            ):
+            can_fork = standby.worker.call("zygote.can_fork", {}, START_S, Stop()).value
+            if can_fork and (child := standby.fork(env)):
                 return child
             self.forks = False
             self.close()
@@ -192,3 +204,6 @@ class Launcher:
             self._standby.popitem()[1].close()
         while self._spares:
             self._spares.pop().close()
+
+
+Launcher = WorkerLauncher  # FORWARD

@@ -15,17 +15,31 @@ from rocmlab.worker.wire import END_OF_LOG
 HEAD_BYTES = TAIL_BYTES = 32 << 10
 _DRAIN_S = 2.0  # a grandchild can keep a dead worker's pipe open
 _REST_OF_A_CHARACTER = bytes(range(0x80, 0xC0))
+_GAP = b"\n[... %d bytes left out ...]\n"
+_CUT_LINE_AND_GAP = re.compile(r".*\n\[\.\.\. \d+ bytes left out \.\.\.\]\n")
 _COLOUR = re.compile(r"\x1b\[[0-9;?]{0,32}[A-Za-z]")
 
 
 def without_colour(text: str) -> str:
-    """Jupyter's kernel tells every tool that it starts to use colour, even into a pipe."""
+    """Return text without its colour codes.
+
+    Jupyter's kernel tells every tool to use them, even into a pipe.
+    """
     return _COLOUR.sub("", text)
 
 
 def decoded(output: bytes) -> str:
-    """What a program on this machine printed."""
+    """Return what a program on this machine printed, as plain text."""
     return without_colour(decoded_lines(output, OWN_PAGES)).replace("\r\n", "\n")
+
+
+def head_and_tail(log: str) -> tuple[str, str]:
+    """Return the parts of a log before and after the bytes that were left out, if any were.
+
+    The head is without its last line, which was cut. A whole log is all head.
+    """
+    head, *tail = _CUT_LINE_AND_GAP.split(log, maxsplit=1)
+    return head, "".join(tail)
 
 
 def whole_lines_from(path: Path, offset: int) -> list[bytes]:
@@ -36,6 +50,8 @@ def whole_lines_from(path: Path, offset: int) -> list[bytes]:
 
 
 class LogReader:
+    """Reads a pipe in a thread, and keeps the head and the tail of each request's log."""
+
     def __init__(self, pipe: IO[bytes], head: int = HEAD_BYTES) -> None:
         self._head = head
         self._kept = bytearray()
@@ -46,7 +62,7 @@ class LogReader:
         self._reader.start()
 
     def take(self) -> str:
-        """The log of the request that has just ended."""
+        """Return the log of the request that has just ended."""
         try:
             log = self._finished.get(timeout=_DRAIN_S if self._reader.is_alive() else 0)
         except queue.Empty:
@@ -63,9 +79,12 @@ class LogReader:
         return decoded(text) if text or self._finished.empty() else self.take()
 
     def _cut(self, end: int) -> bytes:
+        """Remove the log that ends at `end` from what is kept, and return it with a mark where bytes are
+        missing.
+        """
         self._trim(end)
         end = min(end, self._head + TAIL_BYTES)
-        gap = b"\n[... %d bytes left out ...]\n" % self._dropped if self._dropped else b""
+        gap = _GAP % self._dropped if self._dropped else b""
         text = bytes(self._kept[:end])
         del self._kept[: end + len(END_OF_LOG)]
         self._dropped = 0
@@ -73,6 +92,7 @@ class LogReader:
         return text[: self._head] + gap + tail
 
     def _trim(self, end: int) -> None:
+        """Drop the middle of the log that ends at `end`, so that only its head and its tail stay."""
         excess = end - self._head - TAIL_BYTES
         if excess > 0:
             del self._kept[self._head : self._head + excess]

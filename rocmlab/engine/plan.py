@@ -20,14 +20,17 @@ JUDGE_BYTES = 64  # for each element of its piece, the judge holds about eight f
 
 
 def combinations(grid: Mapping[str, Sequence[Any]]) -> Iterator[dict[str, Any]]:
-    """Each way to take one value for every name. The last name varies fastest."""
+    """Return each way to take one value for every name. The last name varies fastest."""
     return (dict(zip(grid, values)) for values in itertools.product(*grid.values()))
 
 
 def expand(
     op: str, axes: Mapping[str, Any], env: EnvGrid = None, *, skip_impossible: bool = False
 ) -> list[Case]:
-    """The product of the axes and the variables. Cases with the same variables stay together."""
+    """Return the cases in the product of the axes and the variables.
+
+    Cases with the same variables stay together. An impossible one raises LabError, unless `skip_impossible`.
+    """
     spec = operator(op)
     given = {name: spec.axis(name).values(value) for name, value in axes.items() if value is not None}
     grid = {
@@ -48,11 +51,11 @@ def expand(
         except LabError:
             if not skip_impossible:
                 raise
-    return [Case(op, case.axes, one) for one in combinations(settings) for case in possible]
+    return [Case(op, case.axes, variables) for variables in combinations(settings) for case in possible]
 
 
 def make_case(op: str, axes: Mapping[str, Any], env: Mapping[str, str | None] | None = None) -> Case:
-    """One validated case, with defaults for the axes left out. Use it on any case read from a file."""
+    """Return one validated case, with defaults for the axes left out. Use it on any case read from a file."""
     cases = expand(op, axes, {name: [value] for name, value in (env or {}).items()})
     if len(cases) != 1:
         raise LabError(f"a case has one value for each setting, and this {op} case has several")
@@ -60,35 +63,50 @@ def make_case(op: str, axes: Mapping[str, Any], env: Mapping[str, str | None] | 
 
 
 def vary(case: Case, env: Mapping[str, str | None] | None = None, **axes: Any) -> Case:
-    """`case` with some axes changed (None resets one), or with other variables."""
+    """Return `case` with some axes changed (None resets one), or with other variables."""
     return make_case(case.op, {**case.axes, **axes}, case.env if env is None else env)
 
 
 def common_env(cases: Sequence[Case]) -> dict[str, str | None]:
+    """Return the variables that all the cases set alike."""
     first = cases[0].env if cases else {}
-    return {k: v for k, v in first.items() if all(k in case.env and case.env[k] == v for case in cases)}
+    return {
+        name: value
+        for name, value in first.items()
+        if all(name in case.env and case.env[name] == value for case in cases)
+    }
 
 
-def too_big(case: Case, machine: Machine) -> str:
-    """Why the case cannot fit, or nothing. Linux would grant the memory, then kill something for it."""
-    spec, host = operator(case.op), psutil.virtual_memory().available
-    tensors, judge = spec.footprint(case), (spec.judged_at_once or spec.elements)(case) * JUDGE_BYTES
-    needs = [(tensors + judge, host, "this machine has free")]
-    if machine.kind != "cpu":
-        # Each input is drawn on the CPU, and then moved.
-        drawn = max((tensor.nbytes for tensor in spec.call(case).used.values()), default=0)
-        needs = [
-            (tensors, machine.memory_bytes, f"{machine.device_name} has"),
-            (
-                tensors + drawn + judge,
-                host,
-                f"this machine, whose memory {machine.device_name} shares, has free",
-            )
-            if machine.integrated
-            else (drawn + judge, host, "the CPU has free"),
-        ]
-    for needed, room, holder in needs:
+def why_too_big(case: Case, machine: Machine) -> str:
+    """Return why the case cannot fit in memory, or an empty string.
+
+    Linux would grant the memory, and then kill something for it.
+    """
+    for needed, room, holder in _memory_needs(case, machine):
         if needed > room:
             name = case.label(("op", "shape", "dtype"))
             return f"{name} needs {needed / 1e9:,.1f} GB of memory, and {holder} {room / 1e9:,.1f} GB"
     return ""
+
+
+def _memory_needs(case: Case, machine: Machine) -> Iterator[tuple[int, int, str]]:
+    """Yield for each memory the bytes that a case needs, the bytes that there are, and whose they are."""
+    spec, host = operator(case.op), psutil.virtual_memory().available
+    tensors, judge = spec.footprint(case), (spec.judged_at_once or spec.elements)(case) * JUDGE_BYTES
+    if machine.kind == "cpu":
+        yield tensors + judge, host, "this machine has free"
+        return
+    yield tensors, machine.memory_bytes, f"{machine.device_name} has"
+    # Each input is drawn on the CPU, and then moved.
+    drawn = max((tensor.nbytes for tensor in spec.call(case).used.values()), default=0)
+    if machine.integrated:
+        yield (
+            tensors + drawn + judge,
+            host,
+            f"this machine, whose memory {machine.device_name} shares, has free",
+        )
+    else:
+        yield drawn + judge, host, "the CPU has free"
+
+
+too_big = why_too_big  # FORWARD

@@ -16,7 +16,7 @@ from typing import IO, Any
 
 import psutil
 
-from rocmlab.engine.exits import describe_exit, killed
+from rocmlab.engine.exits import describe_exit, died_of, was_killed
 from rocmlab.engine.log import LogReader
 from rocmlab.engine.stop import Stop
 from rocmlab.model.case import Case
@@ -32,7 +32,10 @@ EXIT_S = 5.0  # a process stuck in the GPU driver cannot be killed; it is given 
 
 @dataclass(frozen=True)
 class Reply:
-    """`failure` is empty, or the verdict that names what went wrong: error, crash or timeout."""
+    """A worker's answer to one call.
+
+    `failure` is empty, or the verdict that names what went wrong: error, crash or timeout.
+    """
 
     value: Any = None
     log: str = ""
@@ -40,36 +43,42 @@ class Reply:
     message: str = ""
     killed: bool = False  # the crash came from outside the process
     searching: bool = False  # the timeout came in a first call, in which MIOpen may search
+    exited: bool = False  # the crash was a plain exit, and no signal or exception of the system's
+    limit_s: float | None = None  # the time limit that it missed
 
 
-class _Stall:
+class _StallDetector:
     """Tells a deadlocked import from a slow one, which works or waits for a disk. Only Linux shows that."""
 
     def __init__(self) -> None:
-        self._used, self._since, self._looked = -1.0, 0.0, time.monotonic()
+        self._cpu_seconds, self._idle_since, self._last_look = -1.0, 0.0, time.monotonic()
 
     @staticmethod
     def _is_locked(process: psutil.Process) -> bool:
+        """Return whether a process sleeps on a lock, rather than on a disk."""
         waits_in = "0"  # as a kernel that does not tell
         with suppress(OSError):
             waits_in = Path(f"/proc/{process.pid}/wchan").read_text(encoding="ascii") or "0"
         return process.status() == psutil.STATUS_SLEEPING and (waits_in == "0" or "futex" in waits_in)
 
-    def lasts(self, process: psutil.Process | None) -> bool:
+    def is_stalled(self, process: psutil.Process | None) -> bool:
+        """Return whether a process and its children have waited for a lock, and done no work, for STALL_S."""
         now = time.monotonic()
-        if sys.platform != "linux" or process is None or now < self._looked + STALL_S / 10:
+        if sys.platform != "linux" or process is None or now < self._last_look + STALL_S / 10:
             return False
-        self._looked, used = now, -1.0
+        self._last_look, cpu_seconds = now, -1.0
         with suppress(psutil.Error):
             family = [process, *process.children(recursive=True)]
             if any(map(self._is_locked, family)):
-                used = sum(sum(one.cpu_times()[:4]) for one in family)
-        if used < 0 or used != self._used:
-            self._used, self._since = used, now
-        return now >= self._since + STALL_S
+                cpu_seconds = sum(sum(member.cpu_times()[:4]) for member in family)
+        if cpu_seconds < 0 or cpu_seconds != self._cpu_seconds:
+            self._cpu_seconds, self._idle_since = cpu_seconds, now
+        return now >= self._idle_since + STALL_S
 
 
 class Worker:
+    """One process that has imported torch, and answers one call at a time."""
+
     def __init__(
         self,
         requests: IO[bytes],
@@ -91,6 +100,7 @@ class Worker:
 
     @classmethod
     def spawn(cls, python: str, environ: Mapping[str, str], pass_fds: Sequence[int] = ()) -> Worker:
+        """Start a worker under `python`, behind a supervisor. It returns before torch is imported."""
         # -u also unbuffers C's stdout, or a crash would lose its last words; -B writes no .pyc files there.
         command = [sys.executable, "-I", "-S", "-B", BOOT, "supervisor", python, "-u", "-B", BOOT, "serve"]
         supervisor = subprocess.Popen(
@@ -113,14 +123,17 @@ class Worker:
         return not self._ended.is_set() and not self._requests.closed
 
     def ready(self, stop: Stop) -> Reply:
-        """Wait until torch is imported. A stop leaves the import running, for the next caller."""
+        """Wait until torch is imported, and return how that went.
+
+        A stop leaves the import running, for the next caller.
+        """
         with self._starting:
             if self.started is None:
-                self.started = self._receive(START_S, stop, _Stall())
+                self.started = self._receive(START_S, stop, _StallDetector())
         return self.started
 
     def call(self, function: str, arguments: Mapping[str, Any], timeout: float, stop: Stop) -> Reply:
-        """Call `function`, named as module.name within rocmlab.worker."""
+        """Call `function`, named as module.name within rocmlab.worker, and return the reply."""
         started = self.ready(stop)
         if started.failure:
             return started
@@ -134,6 +147,7 @@ class Worker:
             raise
 
     def close(self) -> None:
+        """End the worker, and every process that it has started."""
         if self._process and not self._ended.is_set():
             with suppress(psutil.Error):  # Windows has no process groups for the supervisor to kill
                 for process in (*self._process.children(recursive=True), self._process):
@@ -147,6 +161,7 @@ class Worker:
                 self._supervisor.wait(EXIT_S)
 
     def _read(self, replies: IO[bytes]) -> None:
+        """Queue the worker's messages until its pipe closes. It runs in a thread of its own."""
         with replies, open(replies.fileno(), "rb", closefd=False) as lines:
             for line in lines:
                 if not line.startswith(wire.PREFIX):
@@ -165,36 +180,42 @@ class Worker:
         self._ended.set()
         self._messages.put({"exit": None})
 
-    def _late(self, message: str, searching: bool = False) -> Reply:
+    def _give_up(self, message: str, limit_s: float | None = None, searching: bool = False) -> Reply:
+        """End a worker that has not answered, and return the timeout."""
         self.close()
-        return Reply(None, self._log.take(), "timeout", message, searching=searching)
+        return Reply(None, self._log.take(), "timeout", message, searching=searching, limit_s=limit_s)
 
-    def _receive(self, timeout: float, stop: Stop, stall: _Stall | None = None) -> Reply:
-        deadline, searching = time.monotonic() + timeout, None  # the second: since when
+    def _receive(self, timeout: float, stop: Stop, stall: _StallDetector | None = None) -> Reply:
+        """Wait for the next reply. The time of MIOpen's kernel search has a longer limit of its own."""
+        deadline, searching_since = time.monotonic() + timeout, None
         while True:
             try:
                 message = self._messages.get(timeout=POLL_S)
             except queue.Empty:
                 message = {}
             now = time.monotonic()
-            if "searching" in message:  # that time is not the case's
-                deadline += 0 if searching is None else now - searching
-                searching = now if message["searching"] else None
+            if "searching" in message:
+                if searching_since is not None:
+                    deadline += now - searching_since  # that time is not the case's
+                searching_since = now if message["searching"] else None
                 continue
             if message:
-                break
+                return self._reply_of(message)
             stop.check()
-            if searching is None and now > deadline:
-                return self._late(f"no answer after {timeout:g} s")
-            if searching is not None and now > searching + PATIENCE * timeout:
+            if searching_since is None and now > deadline:
+                return self._give_up(f"no answer after {timeout:g} s", timeout)
+            if searching_since is not None and now > searching_since + PATIENCE * timeout:
                 more = f"nor in {(PATIENCE - 1) * timeout:g} s more for MIOpen's kernel search"
-                return self._late(f"no answer after {timeout:g} s, {more}", searching=True)
-            if stall and stall.lasts(self._process):
-                return self._late(f"it did no work for {STALL_S:g} s")
+                return self._give_up(f"no answer after {timeout:g} s, {more}", timeout, searching=True)
+            if stall and stall.is_stalled(self._process):
+                return self._give_up(f"it did no work for {STALL_S:g} s")
+
+    def _reply_of(self, message: Mapping[str, Any]) -> Reply:
         if "exit" in message:
             self.close()
             status, log = message["exit"], self._log.take()
-            return Reply(None, log, "crash", describe_exit(status), killed(status, log))
+            exited = status is not None and died_of(status) is None
+            return Reply(None, log, "crash", describe_exit(status), was_killed(status, log), exited=exited)
         if "error" in message:
             return Reply(None, self._log.take(), "error", message["error"])
         return Reply(message["value"], self._log.take())

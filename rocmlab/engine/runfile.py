@@ -1,4 +1,7 @@
-"""Run files: JSON Lines, a header and then one line for each result."""
+"""Run files: JSON Lines, a header and then one line for each result.
+
+Every stored result comes in through `_read_result`, which checks its details and upgrades it.
+"""
 
 from __future__ import annotations
 
@@ -15,10 +18,13 @@ from pathlib import Path
 from typing import IO, Any, TypeVar
 
 from rocmlab.engine.encoding import unicode_form
+from rocmlab.engine.upgrade import planned_count, upgrade
 from rocmlab.model.case import Case
 from rocmlab.model.codec import decode_machine, decode_result, encode
+from rocmlab.model.details import checked_details
 from rocmlab.model.errors import LabError
-from rocmlab.model.record import RunRecord, without
+from rocmlab.model.record import RunRecord, cases_without_result
+from rocmlab.model.result import Result
 
 T = TypeVar("T")
 
@@ -30,23 +36,27 @@ MOST_PLANNED, MOST_PLAN_BYTES = 600, 1 << 19  # the header of a larger run only 
 _DAMAGE = (ValueError, TypeError, KeyError, AttributeError, RecursionError)
 
 
-def line(data: Any) -> bytes:
+def json_line(data: Any) -> bytes:
+    """Return a record as one line of a run file."""
     return json.dumps(encode(data), separators=(", ", ": ")).encode() + b"\n"
 
 
 def _plan(run: RunRecord) -> list[Case]:
-    """Every case of an unfinished run, so that a reader can name those that have no result."""
+    """Return every case of an unfinished run, so that a reader can name those that have no result."""
     if not run.pending or len(run.results) + len(run.pending) > MOST_PLANNED:
         return []
     order = {case: index for index, case in enumerate(run.plan)}
-    cases = sorted((*(result.case for result in run.results), *run.pending), key=lambda c: order.get(c, -1))
-    return cases if len(line(cases)) <= MOST_PLAN_BYTES else []
+    cases = sorted(
+        (*(result.case for result in run.results), *run.pending), key=lambda case: order.get(case, -1)
+    )
+    return cases if len(json_line(cases)) <= MOST_PLAN_BYTES else []
 
 
 def content(run: RunRecord) -> bytes:
-    lines = list(map(line, run.results))
-    whole = {"format": FORMAT, "created": run.created, "planned": len(set(lines)) + run.missing}
-    rare = {
+    """Return the bytes of a run's file."""
+    lines = list(map(json_line, run.results))
+    required = {"format": FORMAT, "created": run.created, "planned": len(set(lines)) + run.missing}
+    optional = {
         "other_machines": run.machines[1:],
         "notes": run.notes,
         "ending": run.ending,
@@ -54,11 +64,12 @@ def content(run: RunRecord) -> bytes:
         "gaps": run.gaps,
         "plan": _plan(run),
     }
-    header = {**whole, "machine": run.machine, **{key: value for key, value in rare.items() if value}}
-    return b"".join((line(header), *lines))
+    header = {**required, "machine": run.machine, **{key: value for key, value in optional.items() if value}}
+    return b"".join((json_line(header), *lines))
 
 
 def in_flight_path(path: Path) -> Path:
+    """Return the file beside a run file that lists the cases which are running."""
     return path.with_name(path.name + ".inflight")
 
 
@@ -67,15 +78,18 @@ def _is_gzip(file: io.BufferedReader) -> bool:
 
 
 @contextmanager
-def _text(path: Path) -> Iterator[IO[str]]:
-    """Also as PowerShell's redirection, Notepad or gzip leave it."""
+def _open_text(path: Path) -> Iterator[IO[str]]:
+    """Open a file as text, also as PowerShell's redirection, Notepad or gzip leave it."""
     with path.open("rb") as file:
         raw: Any = gzip.GzipFile(fileobj=file) if _is_gzip(file) else file
         yield io.TextIOWrapper(raw, encoding=unicode_form(raw.peek(1)), errors="replace")
 
 
-def _fits(path: Path) -> bool:
-    """Counted before anything is parsed, which takes fifty times as long and several times the memory."""
+def _is_within_limits(path: Path) -> bool:
+    """Return whether a file's size and lines are within the limits.
+
+    They are counted before anything is parsed, which takes fifty times as long and several times the memory.
+    """
     size = lines = 0
     with path.open("rb") as file, suppress(EOFError):
         raw = gzip.GzipFile(fileobj=file) if _is_gzip(file) else file
@@ -84,13 +98,14 @@ def _fits(path: Path) -> bool:
     return size <= MOST_BYTES and lines <= MOST_LINES
 
 
-def _lines(path: Path) -> Iterator[tuple[int, str]]:
+def _numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """Yield each line that is not blank, with its number. Raise LabError if the file cannot be read."""
     limits = f"1 GiB and {MOST_LINES:,} lines in all, 16 MiB a line"
     too_large = LabError(f"{path} is over the limit for a run file: {limits}")
     try:
-        if path.stat().st_size > MOST_BYTES or (path.is_file() and not _fits(path)):
+        if path.stat().st_size > MOST_BYTES or (path.is_file() and not _is_within_limits(path)):
             raise too_large
-        with _text(path) as file:
+        with _open_text(path) as file:
             size = 0  # a pipe cannot be counted first
             for number, text in enumerate(iter(lambda: file.readline(MOST_LINE), ""), 1):
                 size += len(text)
@@ -103,22 +118,32 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
 
 
 def _of_type(kind: type[T], value: Any) -> T:
+    """Return `value` if it is exactly of this type, or raise TypeError."""
     if type(value) is not kind:  # to isinstance, true is a number
         raise TypeError(f"it cannot be {json.dumps(value):.40}")
     return value
 
 
-def _each(decode: Callable[[Any], T], kind: type) -> Callable[[Any], tuple[T, ...]]:
+def _list_of(decode: Callable[[Any], T], kind: type) -> Callable[[Any], tuple[T, ...]]:
+    """Return a decoder for a list whose items are of `kind`."""
     return lambda items: tuple(decode(_of_type(kind, item)) for item in _of_type(list, items))
 
 
-def _count(value: Any) -> int:
+def _as_count(value: Any) -> int:
     if not 0 <= _of_type(int, value) < 2**63:
         raise ValueError(f"it cannot be {value!s:.40}")
     return int(value)
 
 
+def _read_result(data: dict[str, Any]) -> Result:
+    """Return a stored result as this release would have made it, without details of the wrong type."""
+    result = decode_result(data)
+    return upgrade(replace(result, details=checked_details(result.details)))
+
+
 def _read_header(path: Path, text: str) -> tuple[dict[str, Any], RunRecord]:
+    """Return a file's first line as JSON, and as a run without results. Raise LabError if it is damaged."""
+
     def field(name: str, absent: Any, decode: Callable[[Any], T]) -> T:
         try:
             return decode(header.get(name, absent))
@@ -133,33 +158,36 @@ def _read_header(path: Path, text: str) -> tuple[dict[str, Any], RunRecord]:
         version = 0
     if version == 0:
         raise LabError(f'{path} is not a run file: its first line is not a header with "format": 1')
-    if field("format", 0, _count) != FORMAT:
+    if field("format", 0, _as_count) != FORMAT:
         raise LabError(
             f"{path} has format {version}, and this rocmlab reads format {FORMAT}; upgrade rocmlab"
         )
-    field("planned", 0, _count)
+    field("planned", 0, _as_count)
     first = field("machine", {}, lambda data: decode_machine(_of_type(dict, data)))
     return header, RunRecord(
-        (first, *field("other_machines", [], _each(decode_machine, dict))),
+        (first, *field("other_machines", [], _list_of(decode_machine, dict))),
         (),
         field("created", "", partial(_of_type, str)),
-        field("notes", [], _each(str, str)),
-        field("ending", None, lambda data: decode_result(_of_type(dict, data)) if data else None),
+        field("notes", [], _list_of(str, str)),
+        field("ending", None, lambda data: _read_result(_of_type(dict, data)) if data else None),
         left_out=field("left_out", "", partial(_of_type, str)),
-        gaps=field("gaps", [], _each(str, str)),
-        plan=field("plan", [], _each(Case.from_json, dict)),
+        gaps=field("gaps", [], _list_of(str, str)),
+        plan=field("plan", [], _list_of(Case.from_json, dict)),
     )
 
 
 def in_flight(path: Path) -> list[Case]:
-    """The cases that had begun when the run that wrote `path` was cut off."""
+    """Return the cases that had begun when the run that wrote `path` was cut off."""
     with suppress(OSError, *_DAMAGE):
         return [Case.from_json(case) for case in json.loads(in_flight_path(path).read_bytes())]
     return []
 
 
 def _is_being_written(path: Path) -> bool:
-    """A lock outlasts a killed run only as a file, which can then be taken."""
+    """Return whether another command holds the file's lock.
+
+    A lock outlasts a killed run only as a file, which can then be taken.
+    """
     marker = Path(f"{path.resolve()}.lock")
     if not marker.is_file():
         return False
@@ -173,31 +201,43 @@ def _is_being_written(path: Path) -> bool:
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredRun:
     """A run file, with all that continuing it must keep: a later release's keys too."""
 
     path: Path
     run: RunRecord
     header: dict[str, Any]
-    lines: list[str]  # the whole ones
+    lines: list[str]  # the results that are not damaged, if it was read to be continued
 
     @property
     def planned(self) -> int:
-        """0 in a file of the first release, which did not say."""
+        """The number of cases that the header promises, or 0 if it names none."""
         return int(self.header.get("planned", 0))
 
     def continued(self, run: RunRecord) -> bytes:
-        """The file without its damaged lines, and with `run.missing` cases to come."""
+        """Return the file without its damaged lines, and with `run.missing` cases to come."""
         header = {**self.header, "planned": len(set(self.lines)) + run.missing}
         header.pop("plan", None)
         if plan := _plan(run):
             header["plan"] = plan
-        return line(header) + "".join(f"{text}\n" for text in self.lines).encode()
+        return json_line(header) + "".join(f"{text}\n" for text in self.lines).encode()
 
 
-def stored(path: Path, to_continue: bool = False) -> Stored:
-    """A damaged line costs only itself. It is named in the run's notes, and counts as a missing case."""
-    lines = _lines(path)
+def _notes_on_damage(numbers: list[int]) -> list[str]:
+    if not numbers:
+        return []
+    where = ", ".join(map(str, numbers[:10]))
+    if numbers[10:]:
+        where += " and more"
+    return [f"Line {where} of the run file is cut short or damaged, and was skipped."]
+
+
+def read_stored(path: Path, to_continue: bool = False) -> StoredRun:
+    """Read a run file, and work out which of its cases have no result.
+
+    A damaged line costs only itself. It is named in the run's notes, and counts as a missing case.
+    """
+    lines = _numbered_lines(path)
     header, head = _read_header(path, next(lines, (0, ""))[1])
     if to_continue:
         with path.open("rb") as file:
@@ -206,34 +246,36 @@ def stored(path: Path, to_continue: bool = False) -> Stored:
     results, damaged, kept, distinct = [], [], [], set()
     for number, text in lines:
         try:
-            results.append(decode_result(json.loads(text)))
+            results.append(_read_result(json.loads(text)))
         except _DAMAGE:
             damaged.append(number)
             continue
         distinct.add(hash(text))  # a line that was copied cannot stand in for one that was lost
         if to_continue:
             kept.append(text)
-    notes = list(head.notes)
-    if damaged:
-        where = ", ".join(map(str, damaged[:10])) + (" and more" if damaged[10:] else "")
-        notes.append(f"Line {where} of the run file is cut short or damaged, and was skipped.")
-    short, done = header.get("planned", 0) - len(distinct), {result.case for result in results}
-    # Beside a file that has all that it planned, the marker is another run's.
-    flying = [case for case in in_flight(path) if case not in done and (short > 0 or "planned" not in header)]
-    missing = max(short, len(damaged), len(flying))
+
+    done = {result.case for result in results}
+    running = [case for case in in_flight(path) if case not in done]
+    shortfall = planned_count(header, len(distinct), len(running)) - len(distinct)
+    if shortfall <= 0:
+        running = []  # beside a file that has all that it planned, the marker is another run's
+    missing = max(shortfall, len(damaged), len(running))
+
+    notes = [*head.notes, *_notes_on_damage(damaged)]
     if missing and not to_continue and _is_being_written(path):
-        notes += ["This run is still going.", *(f"Running now: {case.label()}." for case in flying)]
+        notes += ["This run is still going.", *(f"Running now: {case.label()}." for case in running)]
     else:
-        notes += [f"Running when the run stopped: {case.label()}." for case in flying]
+        notes += [f"Running when the run stopped: {case.label()}." for case in running]
     run = replace(head, results=tuple(results), notes=tuple(notes), missing=missing, plan=())
-    pending = without(head.plan, results)
-    if missing and len(pending) == missing:  # an earlier release may have continued it with other cases
+    pending = cases_without_result(head.plan, results)
+    if missing and len(pending) == missing:  # a plan that disagrees with the count is out of date
         run = replace(run, pending=pending, plan=head.plan)
-    return Stored(path, run, header, kept)
+    return StoredRun(path, run, header, kept)
 
 
 def read(path: str | os.PathLike[str]) -> RunRecord:
+    """Return the run in a file. Raise LabError if it is no run file."""
     try:
-        return stored(Path(path)).run
+        return read_stored(Path(path)).run
     except MemoryError:
         raise LabError(f"{path} is too large for this machine's free memory") from None

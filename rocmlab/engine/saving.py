@@ -29,7 +29,10 @@ _BUILD = {
 
 
 class Output:
-    """Where a run goes, if anywhere. It is refused at once, and is this command's alone inside `with`."""
+    """Where a run is saved, if anywhere.
+
+    A path that cannot be written is refused at once. Inside `with`, it is this command's alone.
+    """
 
     def __init__(
         self,
@@ -39,7 +42,7 @@ class Output:
         *,
         resumable: bool = True,
     ) -> None:
-        """`resumable` says whether the command has --resume."""
+        """Check the path. `resumable` says whether the command has --resume."""
         if resume and not path:
             raise LabError(f"{option('resume')} needs {option('out')}, the run file to continue")
         if resume and overwrite:
@@ -53,7 +56,7 @@ class Output:
     def __enter__(self) -> Output:
         stack = ExitStack()
         if self.path and not self._held:
-            self.path = stack.enter_context(outputs.claimed(self.path, self._replaces))
+            self.path = stack.enter_context(outputs.claim(self.path, self._replaces))
         self._held.append(stack)
         return self
 
@@ -62,25 +65,34 @@ class Output:
 
     @property
     def advice(self) -> str:
-        """For the end of an error that cuts the run short."""
+        """What to add to an error that cuts the run short."""
         more = f", and {option('resume')} continues from them" if self._resumable else ""
         return f"; {self.path} keeps the finished results{more}" if self.path else ""
 
-    def earlier(self) -> runfile.Stored | None:
-        """The run to continue."""
+    def earlier(self) -> runfile.StoredRun | None:
+        """Return the stored run, if this output resumes one."""
         if self._resume and self.path and self.path.is_file() and self.path.stat().st_size:
-            return runfile.stored(self.path, to_continue=True)
+            return runfile.read_stored(self.path, to_continue=True)
         return None
 
     def save(self, run: RunRecord) -> None:
+        """Write a whole run in place of the file."""
         with self:
             if self.path:
-                outputs.replace(self.path, runfile.content(run))
+                outputs.write_whole(self.path, runfile.content(run))
                 with suppress(OSError):
                     runfile.in_flight_path(self.path).unlink()
 
 
-def _changes(old: Machine, new: Machine) -> Iterator[str]:
+def save_under_free_name(name: str, run: RunRecord) -> Path:
+    """Save a run whose name nobody chose, such as a button's, and return its path. It replaces nothing."""
+    path = outputs.free_name(Path(name))
+    Output(path).save(run)
+    return path
+
+
+def _build_changes(old: Machine, new: Machine) -> Iterator[str]:
+    """Yield a clause for each difference between two machines that a verdict may depend on."""
     for trait, name in _BUILD.items():
         then, now = getattr(old, trait), getattr(new, trait)
         if then != now:
@@ -90,13 +102,16 @@ def _changes(old: Machine, new: Machine) -> Iterator[str]:
             yield f"{name} was {show(old.env.get(name))}, and is now {show(new.env.get(name))}"
 
 
-def require_same_run(old: runfile.Stored, machines: Sequence[Machine], cases: Sequence[Case]) -> None:
-    """Results of two environments in one file would be labelled as one's, and the cases blamed instead."""
+def require_same_run(old: runfile.StoredRun, machines: Sequence[Machine], cases: Sequence[Case]) -> None:
+    """Raise LabError unless `cases` on `machines` continue the `old` run.
+
+    Results of two environments in one file would be labelled as one's, and the cases blamed instead.
+    """
     refusal, known = f"cannot resume {old.path}", {machine.name: machine for machine in old.run.machines}
     for machine in machines:
         if machine.name not in known:
             raise LabError(f"{refusal}: it was run on {old.run.machine}, and this is {machine}")
-        if changes := list(_changes(known[machine.name], machine)):
+        if changes := list(_build_changes(known[machine.name], machine)):
             advice = f"Restore that, or choose another {option('out')}"
             raise LabError(f"{refusal}: {'; '.join(changes)}. {advice}")
     begun = (*(result.case for result in old.run.results), *runfile.in_flight(old.path))
@@ -104,43 +119,53 @@ def require_same_run(old: runfile.Stored, machines: Sequence[Machine], cases: Se
         raise LabError(f"{refusal}: it is a run of {', '.join(others)}; repeat that command")
 
 
-class Writer:
-    """Each line reaches the disk before the next case starts, because a GPU hang can end in a reboot."""
+class RunWriter:
+    """Appends results to a run file.
 
-    def __init__(self, output: Output, run: RunRecord, earlier: runfile.Stored | None) -> None:
-        """`run` has the number of cases to come as its `missing`. Damaged lines of `earlier` are dropped."""
+    Each line reaches the disk before the next case starts, because a GPU hang can end in a reboot.
+    """
+
+    def __init__(self, output: Output, run: RunRecord, earlier: runfile.StoredRun | None) -> None:
+        """Start the file, or continue `earlier` without its damaged lines.
+
+        `run` has the number of cases to come as its `missing`.
+        """
         assert output.path
         self._path, self._advice = output.path, output.advice
-        self._flying: list[Case] = []
+        self._running: list[Case] = []
         self._lock = threading.Lock()
         if earlier:
-            outputs.replace(self._path, earlier.continued(run))
+            outputs.write_whole(self._path, earlier.continued(run))
         else:
             output.save(replace(run, results=()))
         self._file = self._path.open("ab", buffering=0)
         self._marker = runfile.in_flight_path(self._path) if self._path.is_file() else None
 
-    def __enter__(self) -> Writer:
+    def __enter__(self) -> RunWriter:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._file.close()
-        if self._marker and not self._flying:
+        if self._marker and not self._running:
             with suppress(OSError):
                 self._marker.unlink()
 
     def begin(self, case: Case) -> None:
-        """Kept beside the run file, so that every line of that file after the first is a result."""
+        """Note that a case is running.
+
+        That is kept beside the run file, so that every line of that file after the first is a result.
+        """
         with self._lock, suppress(OSError):
-            self._flying.append(case)
+            self._running.append(case)
             if self._marker:
                 # Rewritten in place: truncating first would leave nothing if the lab died in between.
                 with os.fdopen(os.open(self._marker, os.O_WRONLY | os.O_CREAT, 0o666), "wb", 0) as file:
-                    file.write(runfile.line(self._flying).ljust(os.fstat(file.fileno()).st_size))
+                    file.write(runfile.json_line(self._running).ljust(os.fstat(file.fileno()).st_size))
                     os.fsync(file.fileno())
 
     def add(self, result: Result) -> None:
-        data = runfile.line(result)
+        """Write a result through to the disk."""
+        data = runfile.json_line(result)
         with self._lock:
             try:
                 while data:
@@ -149,4 +174,4 @@ class Writer:
                     os.fsync(self._file.fileno())
             except OSError as error:
                 raise LabError(f"cannot write {self._path}: {error.strerror}{self._advice}") from None
-            self._flying = [case for case in self._flying if case != result.case]
+            self._running = [case for case in self._running if case != result.case]

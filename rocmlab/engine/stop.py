@@ -9,15 +9,22 @@ from contextlib import contextmanager
 
 
 class Stopped(Exception):
+    """The work was stopped, by its user or by a deadline."""
+
     pass
 
 
 class Stop:
+    """A request to stop, which any thread may make and the working ones check."""
+
     def __init__(self) -> None:
         self._deadline, self._final = math.inf, False
 
     def request(self, grace: float = 0.0, final: bool = True) -> None:
-        """Start no more cases, and kill the running one if it lasts `grace` more seconds."""
+        """Start no more cases, and kill the running one if it lasts `grace` more seconds.
+
+        Unless it is `final`, the request ends only the current stage of the work.
+        """
         self._deadline = min(self._deadline, time.monotonic() + grace)
         self._final = self._final or final
 
@@ -33,12 +40,13 @@ class Stop:
         return self._deadline < math.inf
 
     def check(self) -> None:
+        """Raise Stopped if a stop was requested, and its grace is over."""
         if time.monotonic() >= self._deadline:
             raise Stopped
 
 
 class Deadline(Stop):
-    """A stop that also comes by itself."""
+    """A stop that comes with the `outer` one, or by itself after `seconds`."""
 
     def __init__(self, outer: Stop, seconds: float) -> None:
         super().__init__()

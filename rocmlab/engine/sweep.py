@@ -12,19 +12,19 @@ from datetime import datetime, timezone
 from functools import partial
 
 from rocmlab.engine import activity, runfile
-from rocmlab.engine.pool import Options
+from rocmlab.engine.pool import CaseOptions
 from rocmlab.engine.runners import Runner, RunnerLost
-from rocmlab.engine.saving import Output, Writer, require_same_run
+from rocmlab.engine.saving import Output, RunWriter, require_same_run
 from rocmlab.engine.stop import Stop, Stopped
 from rocmlab.model.case import Case
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
-from rocmlab.model.record import RunRecord, without
+from rocmlab.model.record import RunRecord, cases_without_result
 from rocmlab.model.result import Result
 
 
 @dataclass(frozen=True, eq=False)
-class Job:
+class SweepJob:
     """A case that is tied to one device, or whose result gains something before it is written."""
 
     case: Case
@@ -32,14 +32,15 @@ class Job:
     amend: Callable[[Result], Result] = lambda result: result
 
 
-def now() -> str:
+def timestamp() -> str:
+    """Return the time now, as a run's `created` has it."""
     return datetime.now(timezone.utc).isoformat(timespec="seconds")
 
 
 def sweep(
-    cases: Sequence[Case | Job],
+    cases: Sequence[Case | SweepJob],
     runners: Sequence[Runner],
-    options: Options,
+    options: CaseOptions,
     output: Output | None = None,
     each_kind: bool = False,
     notes: Sequence[str] = (),
@@ -53,30 +54,31 @@ def sweep(
     A requested stop returns what has finished, as an incomplete run.
     Results come back in the order of `cases`; `on_result` gets each as soon as it is there.
     """
-    said = dict.fromkeys((*notes, *(note for runner in runners for note in runner.notes)))
+    all_notes = dict.fromkeys((*notes, *(note for runner in runners for note in runner.notes)))
     machines = tuple(runner.machine for runner in runners)
-    run = RunRecord(machines, (), now(), tuple(said), ending, left_out=left_out)
-    jobs = [one if isinstance(one, Job) else Job(one) for one in dict.fromkeys(cases)]
-    tied = any(job.runner for job in jobs)
-    working = runners[:1] if tied else runners
+    run = RunRecord(machines, (), timestamp(), tuple(all_notes), ending, left_out=left_out)
+    jobs = [item if isinstance(item, SweepJob) else SweepJob(item) for item in dict.fromkeys(cases)]
+    is_tied = any(job.runner for job in jobs)
+    working = runners[:1] if is_tied else runners
 
     def kind(machine: Machine) -> Hashable:
-        if tied:
+        """Return what the machines that share one queue have in common."""
+        if is_tied:
             return machine.name
         return (machine.device_name, machine.arch, machine.torch) if each_kind else None
 
     with output or Output() as output, ExitStack() as stack:
-        last: list[Case] = []
+        was_running: list[Case] = []
         if old := output.earlier():
             require_same_run(old, run.machines, [job.case for job in jobs])
-            run, last = replace(old.run, notes=run.notes), runfile.in_flight(old.path)
+            run, was_running = replace(old.run, notes=run.notes), runfile.in_flight(old.path)
         done = {(result.case, kind(run.machine_of(result))) for result in run.results}
         # The case that was running may be what took the machine down, so it goes last.
-        ordered = sorted(jobs, key=lambda job: job.case in last)
-        queues = {
-            k: deque(job for job in ordered if (job.case, kind((job.runner or runner).machine)) not in done)
-            for k, runner in {kind(runner.machine): runner for runner in working}.items()
-        }
+        ordered = sorted(jobs, key=lambda job: job.case in was_running)
+        queues: dict[Hashable, deque[SweepJob]] = {}
+        for runner in working:
+            due = (job for job in ordered if (job.case, kind((job.runner or runner).machine)) not in done)
+            queues[kind(runner.machine)] = deque(due)
         todo = tuple(job.case for queue in queues.values() for job in queue)
         run = replace(run, missing=len(todo), pending=todo, plan=tuple(job.case for job in jobs))
         if old and len(run.results) + run.missing < old.planned:
@@ -84,23 +86,25 @@ def sweep(
                 f"cannot resume {old.path}: it planned {old.planned:,} cases, and this would end it at "
                 f"{len(run.results) + run.missing:,}; repeat that command"
             )
-        writer = stack.enter_context(Writer(output, run, old)) if output.path else None
+        writer = stack.enter_context(RunWriter(output, run, old)) if output.path else None
         task = stack.enter_context(activity.doing("Checking"))
-        threads = _Threads(list(run.results), run.missing, options, writer, task, on_result)
+        threads = _SweepThreads(list(run.results), run.missing, options, writer, task, on_result)
         lost = threads.work([(runner, queues[kind(runner.machine)]) for runner in working])
-    left = threads.total - len(threads.results)
-    if left and not options.stop.requested:
-        raise LabError(f"lost {', '.join(lost)} with {left} case(s) still to run{output.advice}")
+    unfinished = threads.total - len(threads.results)
+    if unfinished and not options.stop.requested:
+        raise LabError(f"lost {', '.join(lost)} with {unfinished} case(s) still to run{output.advice}")
     order = {job.case: index for index, job in enumerate(jobs)}
     results = sorted(threads.results, key=lambda result: order.get(result.case, -1))
     losses = (f"Lost {name} during the run; its case ran elsewhere." for name in lost)
-    pending, plan = (without(todo, threads.results[len(run.results) :]), run.plan) if left else ((), ())
-    notes = (*run.notes, *losses)
-    return replace(run, results=tuple(results), notes=notes, missing=left, pending=pending, plan=plan)
+    whole = replace(run, results=tuple(results), notes=(*run.notes, *losses), missing=0, pending=(), plan=())
+    if not unfinished:
+        return whole
+    pending = cases_without_result(todo, threads.results[len(run.results) :])
+    return replace(whole, missing=unfinished, pending=pending, plan=run.plan)
 
 
-def in_threads(tasks: Sequence[Callable[[], None]], stop: Stop) -> None:
-    """Run them side by side. Ctrl-C or an exception in one stops the others, and is raised."""
+def run_in_threads(tasks: Sequence[Callable[[], None]], stop: Stop) -> None:
+    """Run the tasks side by side. Ctrl-C or an exception in one stops the others, and is raised."""
     with ThreadPoolExecutor(len(tasks)) as executor:
         try:
             futures = [executor.submit(task) for task in tasks]
@@ -115,16 +119,16 @@ def in_threads(tasks: Sequence[Callable[[], None]], stop: Stop) -> None:
             raise
 
 
-class _Threads:
+class _SweepThreads:
     """The threads of one sweep, one for each runner."""
 
     def __init__(
         self,
         results: list[Result],
         todo: int,
-        options: Options,
-        writer: Writer | None,
-        task: activity.Task,
+        options: CaseOptions,
+        writer: RunWriter | None,
+        task: activity.Activity,
         on_result: Callable[[Result], None],
     ) -> None:
         self.results, self.total = results, len(results) + todo
@@ -132,19 +136,21 @@ class _Threads:
         self.lock = threading.Lock()
         self.lost: list[str] = []
 
-    def work(self, runners: list[tuple[Runner, deque[Job]]]) -> list[str]:
-        """Returns the names of the machines that were lost."""
+    def work(self, runners: list[tuple[Runner, deque[SweepJob]]]) -> list[str]:
+        """Let each runner empty its queue, and return the names of the machines that were lost."""
         self.task.count(len(self.results), self.total, "case")
         # A lost runner hands its case back, perhaps after the others have found the queue empty.
-        while not self.options.stop.requested and (
-            busy := [
+        while not self.options.stop.requested:
+            busy = [
                 (runner, queue) for runner, queue in runners if queue and runner.machine.name not in self.lost
             ]
-        ):
-            in_threads([partial(self._drain, *pair) for pair in busy], self.options.stop)
+            if not busy:
+                break
+            run_in_threads([partial(self._drain, *pair) for pair in busy], self.options.stop)
         return self.lost
 
-    def _drain(self, runner: Runner, queue: deque[Job]) -> None:
+    def _drain(self, runner: Runner, queue: deque[SweepJob]) -> None:
+        """Run jobs from the queue until it is empty, the sweep is stopped or the runner is lost."""
         while not self.options.stop.requested:
             with self.lock:
                 if not queue:
@@ -169,3 +175,8 @@ class _Threads:
             except BaseException:
                 self.options.stop.request()
                 raise
+
+
+Job = SweepJob  # FORWARD
+in_threads = run_in_threads  # FORWARD
+now = timestamp  # FORWARD

@@ -27,8 +27,8 @@ _JSON_TYPES: dict[str, tuple[type, ...]] = {
     "Latency": (Latency,),
     "Known": (Known,),
 }
-# Left out while they are empty.
-_RARE = ("impact", "known", "unjudged", "minor", "at", "ceiling", "form")
+# The fields that are left out while they have their default.
+_RARE = ("impact", "known", "unjudged", "minor", "at", "ceiling", "form", "limit_s")
 _ITEM_TYPES: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(("notes", "sources"), (str,)),
     "samples_us": (int, float),
@@ -38,6 +38,7 @@ _ITEM_TYPES: dict[str, tuple[type, ...]] = {
 
 
 def encode(value: Any) -> Any:
+    """Return records and containers as JSON values. A number that is not finite becomes None."""
     if isinstance(value, Case):
         return value.to_json()
     if dataclasses.is_dataclass(value):
@@ -52,21 +53,26 @@ def encode(value: Any) -> Any:
 
 @cache
 def _field_types(record: type) -> dict[str, tuple[type, ...]]:
-    return {
-        field.name: sum((_JSON_TYPES[name.split("[")[0]] for name in str(field.type).split(" | ")), ())
-        for field in dataclasses.fields(record)
-    }
+    """Return the types that each field of a record may have, read from its annotation."""
+    types = {}
+    for field in dataclasses.fields(record):
+        names = [option.split("[")[0] for option in str(field.type).split(" | ")]
+        types[field.name] = tuple(kind for name in names for kind in _JSON_TYPES[name])
+    return types
 
 
 def _build(record: type[T], data: Mapping[str, Any], **decoded: Any) -> T:
-    """Unknown keys are skipped, so that a later release can add some without a new format."""
+    """Return a record from its JSON form, or raise TypeError. `decoded` has the fields that are records.
+
+    Unknown keys are skipped, so that a later release can add some without a new format.
+    """
     values = {}
     for name, types in _field_types(record).items():  # type: ignore[arg-type]
         if name in data:
             value = decoded.get(name, data[name])
-            items = _ITEM_TYPES.get(name)
+            item_types = _ITEM_TYPES.get(name)
             fits = isinstance(value, types)
-            if not fits or (items and not all(isinstance(item, items) for item in value or ())):
+            if not fits or (item_types and not all(isinstance(item, item_types) for item in value or ())):
                 raise TypeError(f"{name} cannot be {value!r:.40}")
             values[name] = tuple(value) if isinstance(value, list) else value
     return record(**values)
@@ -77,6 +83,7 @@ def decode_machine(data: Mapping[str, Any]) -> Machine:
 
 
 def decode_result(data: Mapping[str, Any]) -> Result:
+    """Return a result from its JSON form. Raise KeyError, TypeError or ValueError if that is malformed."""
     if data["verdict"] not in VERDICTS:
         raise ValueError(f"unknown verdict {data['verdict']!r:.40}")
     latency = data.get("latency") or {}

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, fields
 
+from rocmlab.model.details import checked_details
 from rocmlab.model.result import Result
 
 
 @dataclass(frozen=True)
 class Ending:
-    """With repeats, all but the counts are of the first run that failed, or else of the last."""
+    """How a program's run ended.
+
+    With repeats, all but the counts are of the first run that failed, or else of the last.
+    """
 
     status: int | None = None  # None if rocmlab stopped it
     seconds: float | None = None
@@ -23,16 +26,9 @@ class Ending:
 
     @classmethod
     def of(cls, result: Result) -> Ending:
-        """A run file may hold anything."""
-        kept = {}
-        for field in fields(cls):
-            value = result.details.get(field.name)
-            if field.type == "str":
-                fits = isinstance(value, str)
-            else:
-                number = isinstance(value, int) or (field.name == "seconds" and isinstance(value, float))
-                least = {"status": -(2**63), "runs": 1}.get(field.name, 0)
-                fits = number and least <= value < 2**63 and math.isfinite(value)  # type: ignore[operator,arg-type]
-            if fits:
-                kept[field.name] = value
-        return cls(**{"failures": int(result.is_finding), **kept})  # type: ignore[arg-type]
+        """Return the ending that a result's details hold."""
+        details = checked_details(
+            result.details
+        )  # TEMPORARY: test_trial.py should leave junk to test_runfile.py
+        stated = {field.name: details[field.name] for field in fields(cls) if field.name in details}
+        return cls(**{"failures": int(result.is_finding), **stated})

@@ -14,6 +14,8 @@ from rocmlab.model.state import Standing, standing_of
 
 @dataclass(frozen=True, repr=False)
 class RunRecord:
+    """A set of results, with the machines that produced them and what is missing."""
+
     machines: tuple[Machine, ...]
     results: tuple[Result, ...]
     created: str = ""  # ISO 8601, UTC
@@ -33,7 +35,7 @@ class RunRecord:
 
     @property
     def findings(self) -> tuple[Result, ...]:
-        """The serious ones first."""
+        """The results that are findings, the serious ones first."""
         return (*self.serious, *(result for result in self.results if result.is_minor))
 
     @property
@@ -47,7 +49,7 @@ class RunRecord:
 
     @property
     def state(self) -> str:
-        """pass, minor, serious or incomplete. It is pass only if every planned case passed."""
+        """One of pass, minor, serious and incomplete. It is pass only if every planned case passed."""
         return self.standing.state
 
     def machine_of(self, result: Result) -> Machine:
@@ -58,50 +60,57 @@ class RunRecord:
         return f"<Run on {self.machine}: {tally(self.results) or 'no results'}{short}>"
 
 
-def without(cases: Sequence[Case], results: Sequence[Result]) -> tuple[Case, ...]:
-    """`cases`, less one for each result."""
+def cases_without_result(cases: Sequence[Case], results: Sequence[Result]) -> tuple[Case, ...]:
+    """Return `cases`, less one for each result. A case may be there several times."""
     if not cases:
         return ()
     return tuple((Counter(cases) - Counter(result.case for result in results)).elements())
 
 
 def tally(results: Sequence[Result]) -> str:
+    """Return the counts of the verdicts in words, as in "3 pass, 1 wrong"."""
     counts = Counter(result.shown for result in results)
     return ", ".join(f"{counts[word]:,} {word}" for word in SHOWN if counts[word])
 
 
 def name_of(case: Case) -> str:
-    """What was called."""
+    """Return the name of what a case calls: its script, its function or its operator."""
     return str(case.get(SCRIPT if case.is_script else "function", case.op))
 
 
 def only_scripts(results: Sequence[Result]) -> bool:
+    """Return whether there are results, and all are of whole programs."""
     return bool(results) and all(result.case.is_script for result in results)
 
 
 def is_captured(result: Result) -> bool:
-    """Whether it tells how a script ended under capture."""
+    """Return whether a result tells how a script ended under capture."""
     return result.case.is_script and result.details.get("captured") is True
 
 
 def calls_among(results: Sequence[Result]) -> list[Result]:
+    """Return the results that are not of a whole program."""
     return [result for result in results if not result.case.is_script]
 
 
-def unlike(results: Sequence[Result]) -> bool:
-    """Whether they are different calls of any function, which share no axes that could tell them apart."""
+def are_different_calls(results: Sequence[Result]) -> bool:
+    """Return whether the results differ in function or arguments, and so share no axes to tell them apart."""
     calls = [(result.case.get("function"), result.case.get("arguments")) for result in results]
     return any(call != calls[0] for call in calls)
 
 
 def settings(result: Result) -> dict[str, str]:
-    """All that was chosen for a result, as text."""
+    """Return all that was chosen for a result, as text."""
     return {**result.case.settings, "python" if result.case.is_script else "machine": result.machine}
 
 
-def varying(results: Sequence[Result]) -> dict[str, list[str]]:
-    """The settings that differ among `results`, each with its values in order of appearance."""
+def varying_settings(results: Sequence[Result]) -> dict[str, list[str]]:
+    """Return the settings that differ among `results`, each with its values in order of appearance."""
     rows = [settings(result) for result in results]
     names = dict.fromkeys(name for row in rows for name in row)
     values = {name: list(dict.fromkeys(row.get(name, "-") for row in rows)) for name in names}
-    return {name: seen for name, seen in values.items() if len(seen) > 1}
+    return {name: distinct for name, distinct in values.items() if len(distinct) > 1}
+
+
+unlike = are_different_calls  # FORWARD
+varying = varying_settings  # FORWARD

@@ -10,13 +10,15 @@ from rocmlab.model.case import Case
 
 FINDINGS = ("wrong", "error", "crash", "timeout")
 VERDICTS = ("pass", *FINDINGS, "unsupported")
-IN_SEARCH = "in_search"  # in the details of a timeout in MIOpen's kernel search, which may only be slow
-NOT_RUN = "not_run"  # in those of an `unsupported` case that lacked the memory or the device
-FILES_DIFFER = "files_differ"  # in those of a program that found files which an earlier run had left
-UNTESTED = "untested"  # in those of a trial that shows neither that a change works nor that it fails
-UNFINISHED = "unfinished"  # in those of a trial that got past its fault, and was then cut or met another
-BAD_START = "bad_start"  # in those of a program that lacked its arguments or its input, which no change mends
 SHOWN = ("pass", *FINDINGS, "minor", "unsupported", "not judged")  # the verdicts as readers see them
+
+# Keys of `Result.details` that several rooms use. `details.py` says what each means.
+IN_SEARCH = "in_search"
+NOT_RUN = "not_run"
+FILES_DIFFER = "files_differ"
+UNTESTED = "untested"
+UNFINISHED = "unfinished"
+BAD_START = "bad_start"
 
 
 @dataclass(frozen=True)
@@ -36,24 +38,25 @@ class Check:
 
     @property
     def ratio(self) -> float | None:
-        """Error over budget: above 1 fails. None for a check that is only yes or no."""
+        """The error over the budget, which fails above 1. None for a check that is only yes or no."""
         return self.error / self.budget if self.error is not None and self.budget else None
 
     @property
     def complaint(self) -> str:
+        """What is wrong, in one line."""
         if self.ratio is None:
             return f"{self.name}: {self.note or 'failed'}"
         return f"{self.name} is off by {self.error:.2g}; rounding explains {self.budget:.2g}"
 
 
-def leading(checks: Sequence[Check]) -> Check:
-    """The one that a result is told by: the first serious failure, else the first failure."""
+def leading_check(checks: Sequence[Check]) -> Check:
+    """Return the check that a result is reported by: the first serious failure, else the first failure."""
     return min(checks, key=lambda check: (check.passed, check.minor))
 
 
 @dataclass(frozen=True)
 class Latency:
-    """Warm calls, in microseconds. The spread is the interquartile range."""
+    """The time of warm calls, in microseconds. The spread is the interquartile range."""
 
     median_us: float
     spread_us: float = 0.0
@@ -90,6 +93,8 @@ class Known:
 
 @dataclass(frozen=True)
 class Result:
+    """What running a case gave. Its fields' names are keys of a run file."""
+
     case: Case
     verdict: str
     backend: str = ""
@@ -103,20 +108,24 @@ class Result:
     threads: int | None = None
     machine: str = ""  # the name of one of the run's machines
     depends_on: tuple[Case, ...] = ()  # set when the case fails only after these have run
-    details: Mapping[str, Any] = field(default_factory=dict)  # what one operator or command adds
-    impact: str = ""  # of a `wrong` result: serious or minor
+    details: Mapping[str, Any] = field(default_factory=dict)  # its keys are those of `ResultDetails`
+    impact: str = ""  # of a `wrong` result: serious or minor, or empty if it was not rated
     known: Known | None = None
     # Why an `unsupported` case ran, or could have, and got no verdict: `method` if the judge has no way to
     # tell right from wrong for it, `own error` if rocmlab's own code failed.
     unjudged: str = ""
+    limit_s: float | None = None  # of a call's `timeout`: the time limit that it missed
 
     @classmethod
     def of_checks(cls, case: Case, checks: Sequence[Check]) -> Result:
+        """Return the result, `pass` or `wrong`, that these checks amount to."""
         failed = [check for check in checks if not check.passed]
         if not failed:
             return cls(case, "pass", checks=tuple(checks))
         impact = "minor" if all(check.minor for check in failed) else "serious"
-        return cls(case, "wrong", checks=tuple(checks), message=leading(checks).complaint, impact=impact)
+        return cls(
+            case, "wrong", checks=tuple(checks), message=leading_check(checks).complaint, impact=impact
+        )
 
     @property
     def is_finding(self) -> bool:
@@ -124,7 +133,7 @@ class Result:
 
     @property
     def is_serious(self) -> bool:
-        """An error, a crash and a hang always are, and so is a stored result that has no impact."""
+        """Whether it is a finding that is not known to be minor. An error, a crash and a hang always are."""
         return self.is_finding and not (self.verdict == "wrong" and self.impact == "minor")
 
     @property
@@ -133,16 +142,20 @@ class Result:
 
     @property
     def is_unjudged(self) -> bool:
+        """Whether the case ran, or could have, and got no verdict."""
         return self.verdict == "unsupported" and bool(self.unjudged)
 
     @property
     def is_own_error(self) -> bool:
+        """Whether rocmlab's own code failed on the case."""
         return self.is_unjudged and self.unjudged == "own error"
 
     @property
     def shown(self) -> str:
-        """One of SHOWN."""
-        return "minor" if self.is_minor else "not judged" if self.is_unjudged else self.verdict
+        """The verdict as readers see it: one of SHOWN."""
+        if self.is_minor:
+            return "minor"
+        return "not judged" if self.is_unjudged else self.verdict
 
     @property
     def failed_checks(self) -> tuple[str, ...]:
@@ -151,4 +164,7 @@ class Result:
     @property
     def ratio(self) -> float | None:
         """The largest error over budget among the numeric checks."""
-        return max((c.ratio for c in self.checks if c.ratio is not None), default=None)
+        return max((check.ratio for check in self.checks if check.ratio is not None), default=None)
+
+
+leading = leading_check  # FORWARD

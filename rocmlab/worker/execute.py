@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import time
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from inspect import isbuiltin
@@ -18,8 +18,7 @@ from rocmlab.ops import operator
 from rocmlab.ops.core.budget import Unjudged
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.trial import CallFailed, Tensors, Trial
-from rocmlab.worker import miopen_search as search
-from rocmlab.worker import timing, waiting
+from rocmlab.worker import miopen_search, timing
 from rocmlab.worker.describe import gpu_count
 
 _NO_KERNEL = re.compile(r"not implemented for '\w+'|Could not run '[\w:.]+' with arguments from")
@@ -32,8 +31,8 @@ def paste(source: str) -> None:
     exec("import torch\n" + source, {"__name__": "workaround"})
 
 
-def works(device: str) -> bool:
-    """Whether the device still computes. A GPU that has faulted raises on every later call."""
+def device_works(device: str) -> bool:
+    """Return whether the device still computes. A GPU that has faulted raises on every later call."""
     return bool((torch.ones(2, device=device) * 2).sum() == 4)
 
 
@@ -47,20 +46,24 @@ class _OwnError(Exception):
 
 @contextmanager
 def _own_work(doing: str) -> Iterator[None]:
-    """Only the device's refusal to take or return a tensor, and a call that the judge makes, are torch's."""
+    """Blame an exception of the block on rocmlab.
+
+    Only the device's refusal to take or return a tensor, and a call that the judge makes, are torch's.
+    """
     try:
         yield
     except (LabError, Unjudged):
         raise
     except Exception as error:
-        said = one_line(error)
-        if OUT_OF_MEMORY.search(said) or DEVICE_ERROR.search(said) or isinstance(error, CallFailed):
+        message = one_line(error)
+        if OUT_OF_MEMORY.search(message) or DEVICE_ERROR.search(message) or isinstance(error, CallFailed):
             raise
-        raise _OwnError(f"rocmlab's own error while {doing}, please report it: {said}") from error
+        raise _OwnError(f"rocmlab's own error while {doing}, please report it: {message}") from error
 
 
 @contextmanager
 def prepared(case: Case, device: str) -> Iterator[Trial]:
+    """Give a `with` block the trial of a case: its inputs on `device`, with its settings in force."""
     where = torch.device(device)
     with _own_work("loading the operator"):
         op = operator(case.op)
@@ -74,31 +77,34 @@ def prepared(case: Case, device: str) -> Iterator[Trial]:
         yield trial
 
 
-def _watching(trial: Trial, see: Any) -> AbstractContextManager[Any]:
-    """A pasted workaround picks its own tensors and switches, and so the backend, which sets the budget."""
+def _spying_on_backend(trial: Trial, note_backend: Any) -> AbstractContextManager[Any]:
+    """Return a mode that shows `note_backend` the arguments which reach torch's own function.
+
+    A pasted workaround picks its own tensors and switches, and so the backend, which sets the budget.
+    """
     name, trial.backend = trial.call.function.rpartition(".")[2], "tensor operations"
 
-    class Watcher(torch.overrides.TorchFunctionMode):
+    class BackendSpy(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             if getattr(func, "__name__", "") == name:
-                see(trial, *args, **(kwargs or {}))
+                note_backend(trial, *args, **(kwargs or {}))
             return func(*args, **(kwargs or {}))
 
-    return Watcher()
+    return BackendSpy()
 
 
 def first_call(trial: Trial) -> tuple[Tensors, float]:
-    """The results, and the microseconds that they took."""
+    """Make a trial's first call. Return its outputs, and the microseconds that it took."""
     op, watching = operator(trial.case.op), nullcontext()
     trial.reset()
     if op.backend and op.is_builtin and not isbuiltin(trial.function):
-        watching = _watching(trial, op.backend)  # type: ignore[assignment]
+        watching = _spying_on_backend(trial, op.backend)  # type: ignore[assignment]
     elif op.backend:
         args, kwargs = trial.arguments()
         op.backend(trial, *args, **kwargs)
     timing.synchronize(trial.device)
     start = time.perf_counter()
-    with search.announced(trial.case.get("function", op.name), trial.device):
+    with miopen_search.announcing(trial.case.get("function", op.name), trial.device):
         with watching:
             results = trial.run()
         timing.synchronize(trial.device)
@@ -106,10 +112,10 @@ def first_call(trial: Trial) -> tuple[Tensors, float]:
 
 
 def _latency(trial: Trial) -> Latency | None:
-    """The verdict is known by now, and does not depend on there being room for the timer."""
+    """Time a trial, or return None if there is no memory for that. The verdict does not depend on it."""
     bytes_moved, loop = operator(trial.case.op).bytes_moved, trial.case.get("timer") == "loop"
     try:
-        with waiting.recorded(trial.details):
+        with timing.recording_load(trial.details):
             return timing.measure(trial.run, trial.device, bytes_moved(trial) if bytes_moved else None, loop)
     except (RuntimeError, MemoryError) as error:
         if not OUT_OF_MEMORY.search(one_line(error)):
@@ -118,7 +124,8 @@ def _latency(trial: Trial) -> Latency | None:
     return None
 
 
-def _judged(trial: Trial, timed: bool) -> Result:
+def _judge_and_time(trial: Trial, timed: bool) -> Result:
+    """Make the case's calls until one is wrong, and return the result."""
     case, op = trial.case, operator(trial.case.op)
     results, first_us = first_call(trial)
     for call in range(case.get("calls", 1)):
@@ -138,11 +145,13 @@ def _judged(trial: Trial, timed: bool) -> Result:
 
 
 def _refuses_nan(trial: Trial, error: Exception) -> bool:
+    """Return whether an exception is the operator's right refusal of an input that is not finite."""
     pattern = operator(trial.case.op).refusal
     return bool(pattern and re.search(pattern, str(error))) and not trial.given("input").isfinite().all()
 
 
-def _raised(case: Case, trial: Trial | None, error: Exception) -> Result:
+def _result_of_error(case: Case, trial: Trial | None, error: Exception) -> Result:
+    """Return the result that an exception amounts to. Only one that is torch's fault is an `error`."""
     error = error.args[0] if isinstance(error, CallFailed) else error
     message = one_line(error)
     if isinstance(error, LabError):
@@ -155,8 +164,9 @@ def _raised(case: Case, trial: Trial | None, error: Exception) -> Result:
             case, "unsupported", message=f"too big for the free memory ({message})", details={NOT_RUN: True}
         )
     if not isinstance(error, _OwnError):
-        excuse = message if _NO_KERNEL.search(message) else trial and operator(case.op).excuse(trial, error)
-        if excuse:
+        if _NO_KERNEL.search(message):
+            return Result(case, "unsupported", message=message)
+        if trial and (excuse := operator(case.op).excuse(trial, error)):
             return Result(case, "unsupported", message=excuse)
         if trial and _refuses_nan(trial, error):
             return Result(case, "pass", checks=(Check("refuses_nan", True, note=message),))
@@ -167,12 +177,13 @@ def _raised(case: Case, trial: Trial | None, error: Exception) -> Result:
 
 
 def run(case: Mapping[str, Any], device: str, timed: bool) -> Result:
+    """Run a case that came as JSON, and return its result. No exception of the call's escapes."""
     parsed, trial = Case.from_json(case), None
     try:
         with prepared(parsed, device) as trial:
-            result = _judged(trial, timed)
+            result = _judge_and_time(trial, timed)
     except Exception as error:
-        result = _raised(parsed, trial, error)
+        result = _result_of_error(parsed, trial, error)
     result = replace(result, threads=torch.get_num_threads())
     if trial:
         details = {**result.details, **trial.details}
@@ -182,8 +193,19 @@ def run(case: Mapping[str, Any], device: str, timed: bool) -> Result:
             result, backend=trial.backend, notes=tuple(dict.fromkeys(trial.notes)), details=details
         )
         del trial
-    if "gpu" in result.details and torch.cuda.memory_reserved() > min(
-        _KEPT_BYTES, _KEPT_SHARE * timing.free_bytes()
-    ):
-        torch.cuda.empty_cache()
+    if "gpu" in result.details:
+        _release_cached_memory()
     return result
+
+
+def _release_cached_memory() -> None:
+    if torch.cuda.memory_reserved() > min(_KEPT_BYTES, _KEPT_SHARE * timing.free_bytes()):
+        torch.cuda.empty_cache()
+
+
+def run_in_order(cases: Sequence[Mapping[str, Any]], device: str, timed: bool, prelude: str) -> Result:
+    """Run the cases in this one process, for a fault that needs their history, and return the last result."""
+    paste(prelude)
+    for case in cases[:-1]:
+        run(case, device, timed=False)
+    return run(cases[-1], device, timed)

@@ -16,7 +16,8 @@ from typing import NoReturn
 from rocmlab.worker.serve import die_quietly
 
 
-def load(path: Path) -> ctypes.CDLL:
+def load_library(path: Path) -> ctypes.CDLL:
+    """Load one of ROCm's shared libraries, so that it finds those beside it."""
     die_quietly()
     if sys.platform == "win32":
         os.add_dll_directory(str(path.parent))
@@ -25,8 +26,9 @@ def load(path: Path) -> ctypes.CDLL:
     return ctypes.CDLL(str(path))
 
 
-def leave(said: bytes, status: int) -> NoReturn:
-    sys.stdout.buffer.write(said)
+def exit_with(output: bytes, status: int) -> NoReturn:
+    """Print `output`, and end the process at once."""
+    sys.stdout.buffer.write(output)
     sys.stdout.flush()
     os._exit(status)  # a GPU runtime can hang in its exit handlers
 
@@ -36,14 +38,18 @@ def _strings(items: Sequence[bytes]) -> ctypes.Array[ctypes.c_char_p]:
 
 
 def main(path: str, file: str, *options: str) -> None:
+    """Compile `file`, print the log, and exit with 1 if that failed."""
     try:
-        hiprtc = load(Path(path))
+        hiprtc = load_library(Path(path))
         hiprtc.hiprtcGetErrorString.restype = ctypes.c_char_p
     except (OSError, AttributeError) as error:
         sys.exit(f"hipRTC cannot be loaded: {error}")
     source, program = Path(file), ctypes.c_void_p()
     headers = sorted(source.parent.glob("include/*"))
-    texts, names = _strings([h.read_bytes() for h in headers]), _strings([h.name.encode() for h in headers])
+    texts, names = (
+        _strings([header.read_bytes() for header in headers]),
+        _strings([header.name.encode() for header in headers]),
+    )
     status = hiprtc.hiprtcCreateProgram(
         ctypes.byref(program), source.read_bytes(), source.name.encode(), len(headers), texts, names
     )
@@ -55,4 +61,4 @@ def main(path: str, file: str, *options: str) -> None:
     if size.value:
         hiprtc.hiprtcGetProgramLog(program, log)
     verdict = b"hiprtcCompileProgram: %s (%d)\n" % (hiprtc.hiprtcGetErrorString(status), status)
-    leave(log.value + verdict, 1 if status else 0)
+    exit_with(log.value + verdict, 1 if status else 0)

@@ -19,7 +19,7 @@ COMPANIONS = ("torchvision", "torchaudio", "xformers")  # compiled against one b
 DEVEL, ARCHIVE = "rocm_sdk_devel", "_devel.tar*"  # unpacking rocm[devel] deletes this archive
 
 
-def _folder(module: str) -> Path | None:
+def _package_folder(module: str) -> Path | None:
     with suppress(ImportError, ValueError):
         spec = util.find_spec(module)
         if spec and spec.submodule_search_locations:
@@ -28,17 +28,20 @@ def _folder(module: str) -> Path | None:
 
 
 def _constants(folder: Path | None) -> dict[str, Any]:
-    """The literals of a package's version.py. Its metadata often leaves out the `+cu124`."""
-    found = {}
+    """Return the literals of a package's version.py. Its metadata often leaves out the `+cu124`."""
+    if folder is None:
+        return {}
+    constants = {}
     with suppress(OSError, SyntaxError, ValueError):
-        for node in ast.parse((folder / "version.py").read_bytes()).body if folder else ():
+        for node in ast.parse((folder / "version.py").read_bytes()).body:
             if isinstance(node, (ast.Assign, ast.AnnAssign)) and isinstance(node.value, ast.Constant):
                 target = node.targets[0] if isinstance(node, ast.Assign) else node.target
-                found[ast.unparse(target)] = node.value.value
-    return found
+                constants[ast.unparse(target)] = node.value.value
+    return constants
 
 
 def _distributions() -> tuple[dict[str, str], dict[str, list[str]]]:
+    """Return the version of each installed package, and the requirements of torch's companions."""
     versions: dict[str, str] = {}
     requires: dict[str, list[str]] = {}
     for distribution in metadata.distributions():
@@ -52,14 +55,15 @@ def _distributions() -> tuple[dict[str, str], dict[str, list[str]]]:
 
 
 def describe() -> dict[str, Any]:
-    folder = _folder("torch")
+    """Return this Python's version, its torch and its other packages, as JSON values."""
+    folder = _package_folder("torch")
     torch = _constants(folder)
     packages, requires = _distributions()
     for name in requires:
-        packages[name] = str(_constants(_folder(name)).get("__version__") or packages[name])
+        packages[name] = str(_constants(_package_folder(name)).get("__version__") or packages[name])
     conda = (path.stem.rsplit("-", 2)[0] for path in Path(sys.prefix, "conda-meta").glob("*.json"))
     sdks = (path for entry in sys.path for path in sorted(Path(entry).glob("_rocm_sdk_*")) if path.is_dir())
-    devel = _folder(DEVEL)
+    devel = _package_folder(DEVEL)
     return {
         "version": platform.python_version(),
         "prefix": sys.prefix,

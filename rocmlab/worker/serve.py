@@ -17,11 +17,9 @@ from rocmlab.model.errors import LabError, one_line
 from rocmlab.worker import wire
 from rocmlab.worker.observe import report_crashes
 
-channel: list[int] = []  # the descriptors of the requests and the replies, which a fork must close
-
 
 def die_quietly() -> None:
-    """A crash is an expected result: leave a Python traceback, but no core file and no dialog."""
+    """Let a crash leave a Python traceback, but no core file and no dialog. It is an expected result."""
     report_crashes()
     if sys.platform != "win32":
         import resource
@@ -30,10 +28,12 @@ def die_quietly() -> None:
 
 
 def set_variables(variables: dict[str, str]) -> None:
+    """Set variables in this worker's environment."""
     os.environ.update(variables)
 
 
 def _import_torch() -> None:
+    """Import torch, and leave the process ready to time and log its first case like any other."""
     warnings.filterwarnings("ignore", "Failed to initialize NumPy")
     gc.disable()  # torch's objects last as long as the worker: searching them for garbage only takes time
     import_module("torch").empty(0)  # a stray folder named torch imports without an error
@@ -47,6 +47,7 @@ def _import_torch() -> None:
 
 
 def _answer(function: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Call a function of this package, named as module.name, and return the reply."""
     try:
         module, name = function.rsplit(".", 1)
         return {"value": encode(getattr(import_module(f"rocmlab.worker.{module}"), name)(**arguments))}
@@ -58,7 +59,7 @@ def _answer(function: str, arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def main() -> NoReturn:
-    requests, replies = channel[:] = os.dup(0), os.dup(1)
+    requests, replies = wire.channel[:] = os.dup(0), os.dup(1)
     os.dup2(2, 1)  # native libraries print to standard output too
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     for stream in (sys.stdout, sys.stderr):  # into a pipe, Windows would write its own code page

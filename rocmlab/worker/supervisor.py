@@ -18,6 +18,8 @@ from rocmlab.worker import wire
 
 
 def supervise(pid: int, requests: int, wait: Callable[[], int], kill: Callable[[], None]) -> NoReturn:
+    """Relay standard input to the worker's `requests` until either side ends, report its status, and exit."""
+
     def relay() -> None:
         with suppress(OSError):
             while data := os.read(0, 1 << 16):
@@ -35,12 +37,14 @@ def supervise(pid: int, requests: int, wait: Callable[[], int], kill: Callable[[
 
 
 def kill_group(pid: int) -> None:
+    """Kill a process group, on the systems that have them."""
     if sys.platform != "win32":
         with suppress(OSError):
             os.killpg(pid, signal.SIGKILL)
 
 
 def main(*command: str) -> None:
+    """Start `command` as the worker, and supervise it."""
     try:
         child = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=1, stderr=2, close_fds=False, start_new_session=True

@@ -25,8 +25,8 @@ _CONVERTS = re.compile(
 )
 
 
-def _copying(events: Iterable[Any]) -> set[str]:
-    """The kernels that torch launched to make a tensor contiguous in some layout."""
+def _copying_kernels(events: Iterable[Any]) -> set[str]:
+    """Return the kernels that torch launched to make a tensor contiguous in some layout."""
     names: set[str] = set()
     inside = [event for event in events if event.name == "aten::contiguous"]
     for event in inside:
@@ -35,21 +35,21 @@ def _copying(events: Iterable[Any]) -> set[str]:
     return names
 
 
-def _on_gpu(event: Any) -> bool:
+def _is_on_gpu(event: Any) -> bool:
     return bool(event.device_type == torch.autograd.DeviceType.CUDA)  # type: ignore[attr-defined]
 
 
 def _require_events(device: torch.device) -> None:
-    """Tells a call that launches no kernel from a profiler that sees none."""
+    """Raise LabError if the profiler sees no kernel of any call, rather than this call having none."""
     with torch.profiler.profile() as profile:
         torch.ones(1, device=device).add_(1)
         synchronize(device)
-    if not any(map(_on_gpu, profile.events() or ())):
+    if not any(map(_is_on_gpu, profile.events() or ())):
         raise LabError("it records nothing on this GPU")
 
 
 def run(case: Mapping[str, Any], device: str) -> Result:
-    """A result that holds only the kernels, and what they tell of the backend."""
+    """Profile a case, and return a result that holds only the kernels, and what they tell of the backend."""
     with prepared(Case.from_json(case), device) as trial, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         op = operator(trial.case.op)
@@ -60,8 +60,8 @@ def run(case: Mapping[str, Any], device: str) -> Result:
             synchronize(trial.device)
         times = defaultdict(list)
         events = profile.events() or ()
-        copying = _copying(events)
-        for event in filter(_on_gpu, events):
+        copying = _copying_kernels(events)
+        for event in filter(_is_on_gpu, events):
             times[event.name].append(event.time_range.elapsed_us())
         if not times:
             _require_events(trial.device)
@@ -69,11 +69,11 @@ def run(case: Mapping[str, Any], device: str) -> Result:
         kernels = tuple(
             Kernel(
                 name[:NAME_LIMIT],
-                max(1, round(len(us) / CALLS)),
-                round(sum(us) / CALLS, 2),
+                max(1, round(len(durations) / CALLS)),
+                round(sum(durations) / CALLS, 2),
                 converts and (name in copying or bool(_CONVERTS.search(name))),
             )
-            for name, us in times.items()
+            for name, durations in times.items()
         )
         if kernels and op.recognise:
             op.recognise(trial, kernels)

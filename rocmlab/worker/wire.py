@@ -10,12 +10,17 @@ from typing import Any
 PREFIX = b"@rocmlab "
 END_OF_LOG = b"\0rocmlab: end of log\0"
 
+# In a worker, the descriptors of its requests and its replies. It is empty in any other process.
+channel: list[int] = []
+
 
 def write_all(fd: int, data: bytes) -> None:
+    """Write all of `data`, which a pipe may take in parts."""
     view = memoryview(data)
     while view:
         view = view[os.write(fd, view) :]
 
 
 def send(fd: int, **message: Any) -> None:
+    """Write one message, on a line of its own."""
     write_all(fd, b"\n" + PREFIX + json.dumps(message).encode() + b"\n")

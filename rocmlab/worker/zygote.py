@@ -10,13 +10,16 @@ from contextlib import suppress
 from pathlib import Path
 
 from rocmlab.model.case import Env
-from rocmlab.worker import serve, supervisor
+from rocmlab.worker import serve, supervisor, wire
 
 _GPU_DEVICES = ("/dev/kfd", "/dev/dri/", "/dev/dxg", "/dev/nvidia")
 
 
 def can_fork() -> bool:
-    """Some builds and variables start the GPU runtime during the import. A fork then has no GPU."""
+    """Return whether a fork would have a working GPU.
+
+    Some builds and variables start the GPU runtime during the import, and a fork then has none.
+    """
     for descriptor in Path("/proc/self/fd").iterdir():
         with suppress(OSError):
             if str(descriptor.readlink()).startswith(_GPU_DEVICES):
@@ -28,14 +31,14 @@ if sys.platform == "linux":
 
     def fork(socket_fd: int, env: Env) -> None:
         """Start a supervisor and its worker on the three pipes that the lab has just sent."""
-        with socket.socket(fileno=os.dup(socket_fd)) as line:
-            _, pipes, _, _ = socket.recv_fds(line, 1, 3)
+        with socket.socket(fileno=os.dup(socket_fd)) as channel:
+            _, pipes, _, _ = socket.recv_fds(channel, 1, 3)
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # leaves no zombies
         if os.fork() == 0:
             try:
                 for standard, pipe in enumerate(pipes):
                     os.dup2(pipe, standard)
-                for descriptor in (*pipes, *serve.channel, socket_fd):
+                for descriptor in (*pipes, *wire.channel, socket_fd):
                     os.close(descriptor)
                 _become_supervisor(env)
             finally:
@@ -44,6 +47,7 @@ if sys.platform == "linux":
             os.close(pipe)
 
     def _become_supervisor(env: Env) -> None:
+        """Fork the worker, with the variables `env`, and supervise it until it ends."""
         os.setsid()
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         read, write = os.pipe()

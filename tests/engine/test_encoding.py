@@ -60,6 +60,7 @@ def test_a_damaged_header_is_not_taken_for_utf16(at, damage):
     assert unicode_form(header[:at] + damage + header[at:]) == "utf-8"
 
 
+@pytest.mark.quick
 def test_a_line_in_the_code_page_is_read_beside_one_in_utf8():
     assert log.decoded("José\r\n".encode("cp1252") + "✓\n".encode()) == "José\n✓\n"
 
@@ -86,3 +87,11 @@ rocmlab.cli.main.build()
 rocmlab.diagnose(b"HIP out of memory")
 assert not {"chardet", "ijson"} & sys.modules.keys()"""
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.quick
+def test_a_shortened_log_splits_at_its_gap():
+    text = log.LogReader(io.BytesIO(b"first\n" + b"middle\n" * 20_000 + b"last\n")).take()
+    head, tail = log.head_and_tail(text)
+    assert set(head.split()) == {"first", "middle"} and tail.endswith("middle\nlast\n")
+    assert "left out" not in tail and log.head_and_tail("whole\n") == ("whole\n", "")

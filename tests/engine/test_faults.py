@@ -28,6 +28,7 @@ def test_a_known_minor_fault_is_said_to_be_so_first():
     assert said.startswith("Nothing serious was found") and "known upstream, on every GPU" in said
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     "change",
     [

@@ -6,11 +6,12 @@ from pathlib import Path
 import pytest
 
 import start
-from rocmlab.engine import remembered
-from rocmlab.engine.installations import described, installations
-from rocmlab.engine.interpreter import find_python
+from rocmlab.engine.installations import describe_installation, find_installations
+from rocmlab.engine.interpreter import LAB_VARIABLE, find_python, remember_python
 from rocmlab.model.errors import LabError
 from tests.pythons import CUDA, ROCM, comfyui_portable, environment
+
+pytestmark = pytest.mark.quick
 
 
 @pytest.fixture
@@ -44,25 +45,29 @@ def test_each_usual_place_is_found_once_and_labelled_from_its_files(home, monkey
     listed = [{"name": "Cloud"}, 3, {"installPath": str(home / "new app")}]
     write(home / "AppData/Comfy Desktop/installations.json", json.dumps(listed))
 
-    own, *others = installations()
+    own, *others = find_installations()
     assert (own.python, bool(own.torch)) == (sys.executable, True)
-    found = [(one.python, (one.origin, one.build)) for one in others if Path(one.python).is_relative_to(home)]
+    found = [
+        (installation.python, (installation.origin, installation.build))
+        for installation in others
+        if Path(installation.python).is_relative_to(home)
+    ]
     assert sorted(found) == sorted(expected.items())
 
 
 def test_a_torch_that_is_borrowed_from_another_folder_is_found(tmp_path):
     base, borrower = environment(tmp_path / "base", ROCM), environment(tmp_path / "venv")
-    assert described(borrower, "").torch == ""
+    assert describe_installation(borrower, "").torch == ""
     settings = f"home = {Path(base).parent}\ninclude-system-site-packages = true\n"
     write(tmp_path / "venv/pyvenv.cfg", settings)
-    assert described(borrower, "").torch == "2.9.1"
+    assert describe_installation(borrower, "").torch == "2.9.1"
 
 
 @pytest.mark.parametrize("typed", ["{}", ' "{}" ', "& '{}'", "{}/ComfyUI", "{}/python_embeded"])
 def test_a_comfyui_folder_stands_for_its_python(typed, tmp_path):
     python = comfyui_portable(tmp_path / "my ComfyUI")
     assert find_python(typed.format(tmp_path / "my ComfyUI")) == python
-    assert described(python, "").script == str(tmp_path / "my ComfyUI/ComfyUI/main.py")
+    assert describe_installation(python, "").script == str(tmp_path / "my ComfyUI/ComfyUI/main.py")
 
 
 @pytest.mark.parametrize("typed", ["a\0b", "x" * 5000, "."])
@@ -73,9 +78,9 @@ def test_anything_else_is_refused(typed, home):
 
 def test_a_remembered_python_holds_until_it_is_gone(home, monkeypatch):
     python = environment(home / "mine")
-    remembered.write(home / "lab", python)
+    remember_python(home / "lab", python)
     assert find_python(None) == sys.executable  # a terminal is not the lab
-    monkeypatch.setenv(remembered.LAB, str(home / "lab"))
+    monkeypatch.setenv(LAB_VARIABLE, str(home / "lab"))
     assert find_python(None) == python
     assert start.lab_remembers(["--port", "1", "--dir", os.curdir])
     Path(python).unlink()

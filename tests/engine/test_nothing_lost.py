@@ -84,10 +84,8 @@ def test_interrupting_the_kernel_keeps_the_results_and_ends_the_workers(hanging,
             pass
         assert reply["content"]["ename"] == "KeyboardInterrupt"
         assert survivors(process.pid for process in family) == []
-        assert (
-            client.execute_interactive("assert len(rocmlab.load('run').results) == 1")["content"]["status"]
-            == "ok"
-        )
+        again = client.execute_interactive("assert len(rocmlab.load('run').results) == 1", timeout=120)
+        assert again["content"]["status"] == "ok"
     finally:
         client.stop_channels()
         manager.shutdown_kernel(now=True)

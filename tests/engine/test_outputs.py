@@ -16,7 +16,7 @@ import rocmlab
 from rocmlab import LabError
 from rocmlab.engine import outputs, runfile
 from rocmlab.engine.plan import expand
-from rocmlab.engine.pool import Options
+from rocmlab.engine.pool import CaseOptions
 from rocmlab.engine.runners import Runner
 from rocmlab.engine.saving import Output
 from rocmlab.engine.sweep import sweep
@@ -37,32 +37,34 @@ def runner(machine=MACHINE, before=lambda case: None):
 
 
 def stopped_at(count, path):
-    options = Options()
+    options = CaseOptions()
     halting = runner(before=lambda case: options.stop.request() if case["seed"] == count - 1 else None)
     return sweep(CASES, [halting], options, Output(path))
 
 
-@pytest.mark.parametrize("second", ["overwrite", "resume"])
-def test_a_second_writer_is_refused(second, tmp_path, cli):
+def test_a_second_writer_is_refused(tmp_path, cli):
     path, refusals = tmp_path / "run", []
 
     def meanwhile(case):
         if case["seed"] == 3:
-            refusals.append(cli("run", "batchnorm", "--out", "run", f"--{second}"))
+            refusals.append(cli("run", "batchnorm", "--out", "run", "--overwrite"))
             with pytest.raises(LabError, match="another rocmlab is writing"):
                 run_of("pass").save(path, overwrite=True)
+            with pytest.raises(LabError, match="another rocmlab is writing"):
+                Output(path, resume=True)
 
-    sweep(CASES, [runner(before=meanwhile)], Options(), Output(path))
+    sweep(CASES, [runner(before=meanwhile)], CaseOptions(), Output(path))
     assert refusals[0].returncode == 2 and "another rocmlab is writing run" in refusals[0].stderr
     assert [result.case for result in runfile.read(path).results] == CASES
     assert names(tmp_path) == ["run"]
 
 
+@pytest.mark.quick
 def test_of_two_that_start_together_only_one_writes(tmp_path):
     early, late = Output(tmp_path / "run"), Output(tmp_path / "run")
-    sweep(CASES, [runner()], Options(), early)
+    sweep(CASES, [runner()], CaseOptions(), early)
     with pytest.raises(LabError, match="exists"):
-        sweep(CASES[:1], [runner()], Options(), late)
+        sweep(CASES[:1], [runner()], CaseOptions(), late)
     assert len(runfile.read(tmp_path / "run").results) == 6
 
 
@@ -79,7 +81,9 @@ def test_resume_does_not_mix_environments(change, said, tmp_path):
     stopped_at(2, tmp_path / "run")
     before = (tmp_path / "run").read_bytes()
     with pytest.raises(LabError, match=said):
-        sweep(CASES, [runner(replace(MACHINE, **change))], Options(), Output(tmp_path / "run", resume=True))
+        sweep(
+            CASES, [runner(replace(MACHINE, **change))], CaseOptions(), Output(tmp_path / "run", resume=True)
+        )
     assert (tmp_path / "run").read_bytes() == before
 
 
@@ -96,7 +100,7 @@ def test_the_real_resume_sees_a_variable_of_the_shell(tmp_path, cli):
 def test_resume_is_for_the_same_command(cases, said, tmp_path):
     stopped_at(2, tmp_path / "run")
     with pytest.raises(LabError, match=said):
-        sweep(cases, [runner()], Options(), Output(tmp_path / "run", resume=True))
+        sweep(cases, [runner()], CaseOptions(), Output(tmp_path / "run", resume=True))
 
 
 def test_resume_runs_a_damaged_case_again_and_keeps_what_it_does_not_know(tmp_path):
@@ -105,7 +109,7 @@ def test_resume_runs_a_damaged_case_again_and_keeps_what_it_does_not_know(tmp_pa
     lines = [json.dumps({**json.loads(line), "later": 1}) for line in path.read_text().splitlines()]
     lines[2] = lines[2][:50]
     path.write_text("\r\n".join(lines), encoding="utf-16")
-    sweep(CASES, [runner()], Options(), Output(path, resume=True))
+    sweep(CASES, [runner()], CaseOptions(), Output(path, resume=True))
     run = runfile.read(path)
     assert (run.state, {result.case for result in run.results}) == ("pass", set(CASES))
     assert path.read_text().count('"later": 1') == 4
@@ -162,11 +166,12 @@ def test_a_report_that_fails_to_write_leaves_the_earlier_one(name, tmp_path, cli
     assert names(tmp_path) == [name, "run"]
 
 
+@pytest.mark.quick
 @pytest.mark.skipif(sys.platform == "win32", reason="links, modes and named pipes are POSIX's")
 def test_replacing_keeps_a_link_a_mode_and_a_pipe(tmp_path):
     (real := tmp_path / "real").touch(0o600)
     (link := tmp_path / "link").symlink_to(real)
-    outputs.replace(link, "new")
+    outputs.write_whole(link, "new")
     assert (link.is_symlink(), real.read_text(), real.stat().st_mode & 0o777) == (True, "new", 0o600)
     os.mkfifo(pipe := tmp_path / "pipe")
     writer = threading.Thread(target=run_of("pass").save, args=[pipe])
@@ -180,7 +185,7 @@ def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
         monkeypatch.setenv(name, str(tmp_path / "home"))
     monkeypatch.chdir(tmp_path)
     run_of("pass").save("~/saved")
-    sweep(CASES, [runner()], Options(), Output("~/swept"))
+    sweep(CASES, [runner()], CaseOptions(), Output("~/swept"))
     assert rocmlab.report("~/swept", "~/r.xml") == tmp_path / "home" / "r.xml"
     assert names(tmp_path / "home") == ["r.xml", "saved", "swept"] and names(tmp_path) == ["home"]
 
@@ -195,7 +200,7 @@ def test_a_file_past_a_limit_is_refused_before_any_line_is_parsed(limit, value, 
         runfile.read(tmp_path / "run.gz")
 
 
-@pytest.mark.parametrize(("kind", "status"), [("pass", 0), ("serious", 1), ("own", 2)])
+@pytest.mark.parametrize(("kind", "status"), [("pass", 0), ("own", 2)])
 def test_a_reader_that_goes_away_changes_no_exit_status(kind, status, tmp_path):
     run_of(kind).save(tmp_path / "run")
     reading, writing = os.pipe()

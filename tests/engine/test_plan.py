@@ -6,6 +6,8 @@ from rocmlab.knowledge.variables import env_grid, ignored, require_listed, varia
 from rocmlab.model.machine import Machine
 from rocmlab.views.case_command import command
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize(
     "shape", ["2x3x4", "2 X 3 X 4", "2,3,4", "(2, 3, 4)", (2, 3, 4), [2, 3, 4], [[2, 3, 4]]]

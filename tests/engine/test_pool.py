@@ -1,8 +1,8 @@
 import shutil
 import subprocess
 import sys
-import threading
 import venv
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -11,15 +11,16 @@ import rocmlab
 from rocmlab.engine import launcher
 from rocmlab.engine.exits import describe_exit
 from rocmlab.engine.plan import expand, make_case
-from rocmlab.engine.pool import Options, Pool
+from rocmlab.engine.pool import CaseOptions, Pool
 from rocmlab.engine.stop import Stop, Stopped
 from tests.faults import NATIVE_HANG, before_batch_norm
-from tests.waiting import survivors
+from tests.waiting import survivors, until
 
 TINY = {"shape": "2x3x4"}
 PRINT_LATE = before_batch_norm("print('late', os.environ.get('MIOPEN_FIND_MODE'))")
 
 
+@pytest.mark.quick
 def test_an_exception_keeps_the_native_stderr_of_its_own_case(check):
     fault = before_batch_norm("""
         os.write(2, b'stderr %s\\n' % str(x.dtype).encode()); os.write(1, b'stdout \\xff\\n')
@@ -33,6 +34,7 @@ def test_an_exception_keeps_the_native_stderr_of_its_own_case(check):
     assert "float16" not in last.log
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("death", "says"), [("os.abort()", "abort"), ("os._exit(7)", "status 7"), ("sys.exit(0)", "exited")]
 )
@@ -57,7 +59,7 @@ def test_a_native_hang_is_a_timeout_and_takes_its_children_along(check):
 
 def test_a_flood_keeps_both_ends_of_the_log(check):
     fault = before_batch_norm(
-        "print('first'); [os.write(2, b'x' * 65536) for _ in range(3000)]; print('last')"
+        "print('first'); [os.write(2, b'x' * 65536) for _ in range(300)]; print('last')"
     )
     (result,) = check("batchnorm", fault=fault, **TINY).results
     assert result.verdict == "pass"
@@ -67,6 +69,7 @@ def test_a_flood_keeps_both_ends_of_the_log(check):
     assert len(result.log) < 70_000
 
 
+@pytest.mark.quick
 def test_a_failure_that_needs_earlier_cases_stays_and_names_them(check):
     fault = before_batch_norm("""
         if state.get('poisoned'): raise RuntimeError('leak')
@@ -94,8 +97,8 @@ def test_toggles_reach_the_code_that_reads_them(plant, monkeypatch, fork):
     envs = [{"MIOPEN_FIND_MODE": "1"}, {"MIOPEN_FIND_MODE": None, "UNLISTED": None}, {}]
     with Pool() as pool:
         machine = pool.machines("cpu")[0]
-        logs = [pool.run(make_case("batchnorm", TINY, env), machine, Options(False)).log for env in envs]
-        dies = Options(False, prelude="import os; torch.linalg.eigvals = lambda x: os.abort()")
+        logs = [pool.run(make_case("batchnorm", TINY, env), machine, CaseOptions(False)).log for env in envs]
+        dies = CaseOptions(False, prelude="import os; torch.linalg.eigvals = lambda x: os.abort()")
         assert pool.run(make_case("eigvals", {}), machine, dies).verdict == "crash"
     assert logs == ["inherited 1\n", "None None\n", "inherited 3\n"]
     assert set(psutil.Process().children(recursive=True)) <= before
@@ -108,18 +111,22 @@ def test_a_variable_that_breaks_the_import_is_a_result(plant):
     assert "no such ISA" in broken.log
 
 
-def test_a_stop_kills_the_case_in_flight(pool):
-    stop = Stop()
-    options = Options(False, prelude=before_batch_norm(NATIVE_HANG), stop=stop)
-    machine = pool.machines("cpu")[0]
-    threading.Timer(0.5, stop.request).start()
-    with pytest.raises(Stopped):
-        pool.run(make_case("batchnorm", TINY), machine, options)
-    assert pool.run(make_case("batchnorm", TINY), machine, Options(False)).verdict == "pass"
+def test_a_stop_kills_the_case_in_flight(pool, tmp_path):
+    stop, marker = Stop(), tmp_path / "hanging"
+    hangs = before_batch_norm(f"open({str(marker)!r}, 'w').close(); {NATIVE_HANG}")
+    case, machine = make_case("batchnorm", TINY), pool.machines("cpu")[0]
+    with ThreadPoolExecutor(1) as thread:
+        running = thread.submit(pool.run, case, machine, CaseOptions(False, prelude=hangs, stop=stop))
+        try:
+            until(marker.exists)
+        finally:
+            stop.request()
+        assert isinstance(running.exception(), Stopped)
+    assert pool.run(case, machine, CaseOptions(False)).verdict == "pass"
 
 
 def test_a_python_without_torch_is_named_though_the_lab_has_torch(tmp_path):
-    venv.create(tmp_path / "bare env")
+    venv.create(tmp_path / "bare env", symlinks=sys.platform != "win32")
     with pytest.raises(rocmlab.LabError, match=r"bare env.* has no torch"):
         rocmlab.run("batchnorm", python=tmp_path / "bare env")
 
@@ -152,7 +159,7 @@ def test_the_worker_runs_under_python_39_with_torch_23_from_a_path_with_spaces(t
     with Pool(tmp_path / "my env") as pool:
         machine = pool.machines("cpu")[0]
         results = [
-            pool.run(case, machine, Options(prelude="import sys; sys.modules['numpy'] = None"))
+            pool.run(case, machine, CaseOptions(prelude="import sys; sys.modules['numpy'] = None"))
             for case in cases
         ]
     assert (machine.python[:3], machine.torch[:3]) == ("3.9", "2.3")

@@ -1,5 +1,7 @@
 import gzip
 import json
+import math
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -10,9 +12,14 @@ from rocmlab import LabError
 from rocmlab.engine import runfile
 from rocmlab.engine.saving import Output
 from rocmlab.model.case import Case
+from rocmlab.model.details import ResultDetails
+from rocmlab.model.ending import Ending
 from rocmlab.model.machine import Machine
 from rocmlab.model.record import RunRecord
+from rocmlab.model.resources import DATA
 from rocmlab.model.result import VERDICTS, Check, Kernel, Latency, Result
+
+pytestmark = pytest.mark.quick
 
 FORMAT_1 = Path(__file__).with_name("format1.jsonl")  # never regenerate it: users have files like it
 
@@ -27,6 +34,8 @@ results = st.builds(
     Result,
     cases,
     st.sampled_from(VERDICTS),
+    impact=st.sampled_from(["serious", "minor"]),
+    limit_s=st.none() | numbers,
     checks=st.tuples(st.builds(Check, st.text(), st.booleans(), st.none() | numbers, st.none() | numbers)),
     latency=st.none() | st.builds(Latency, numbers, numbers, st.tuples(numbers)),
     kernels=st.tuples(st.builds(Kernel, st.text(), st.integers(1, 9), numbers)),
@@ -139,3 +148,70 @@ def test_a_plan_that_an_earlier_release_outgrew_is_not_believed(tmp_path):
     (tmp_path / "run").write_text(json.dumps(header), encoding="utf-8")
     run = runfile.read(tmp_path / "run")
     assert (run.missing, run.pending) == (3, ())
+
+
+def reread(folder, result):
+    """The result as the reader gives it, both from a line of its own and as a run's ending."""
+    Output(folder / "run", overwrite=True).save(RunRecord((Machine(),), (result,), ending=result))
+    run = runfile.read(folder / "run")
+    assert run.results == (run.ending,)
+    return run.ending
+
+
+EIG = Case("eig", {})
+
+
+def test_a_failed_check_of_the_first_release_gets_a_ceiling():
+    passed, wrong, _ = runfile.read(FORMAT_1).results
+    assert not any(check.ceiling for check in (*passed.checks, *wrong.checks) if check.passed)
+    output = wrong.checks[0]
+    assert output.ceiling == math.sqrt(output.budget * output.error)
+    assert wrong.impact == "" and wrong.is_serious
+
+
+@pytest.mark.parametrize(("error", "impact"), [(4.0, "serious"), (-4.0, ""), (10**400, "")], ids=range(3))
+def test_a_check_of_today_or_a_damaged_one_gets_no_ceiling(tmp_path, error, impact):
+    result = Result(EIG, "wrong", checks=(Check("output", False, error, 1),), impact=impact)
+    assert reread(tmp_path, result) == result
+
+
+@pytest.mark.parametrize(
+    ("message", "stored", "limit_s"),
+    [
+        ("no answer after 0.5 s", None, 0.5),
+        ("no answer after 60 s, nor in 240 s more for MIOpen's kernel search", None, 60),
+        ("no answer after 60 s", 7, 7),
+        ("it did no work for 30 s", None, None),
+    ],
+)
+def test_a_stored_timeout_has_the_limit_that_it_missed(tmp_path, message, stored, limit_s):
+    assert reread(tmp_path, Result(EIG, "timeout", message=message, limit_s=stored)).limit_s == limit_s
+
+
+def test_a_file_that_planned_nothing_lacks_the_case_that_was_running(tmp_path):
+    (tmp_path / "run").write_bytes(FORMAT_1.read_bytes())
+    assert runfile.read(tmp_path / "run").missing == 0
+    (tmp_path / "run.inflight").write_bytes(runfile.json_line([EIG]))
+    assert runfile.read(tmp_path / "run").missing == 1
+
+
+@pytest.mark.parametrize("junk", ["text", [1], 1e300, 10**400, True, {}, -(2**70)], ids=range(7))
+def test_details_of_the_wrong_type_are_dropped(tmp_path, junk):
+    details = dict.fromkeys(("status", "seconds", "peak_bytes", "runs", "failures", "count", "first_s"), junk)
+    result = reread(tmp_path, Result(EIG, "crash", details=details))
+    assert result.details == {} and Ending.of(result) == Ending(failures=1)
+
+
+def test_details_are_checked_to_their_items_and_unknown_keys_stay(tmp_path):
+    bad = {"idle": {"tf32": 3}, "cpu_pace_us": [1.5, 0], "dtypes": [None], "held": 1, "runs": 0}
+    good = {"status": None, "seconds": 2, "explained": {"output": "x"}, "input": {"mean": None}, "mine": [{}]}
+    result = Result(EIG, "pass", details={**bad, **good})
+    assert reread(tmp_path, result) == replace(result, details=good)
+
+
+@pytest.mark.parametrize("name", ["llama", "matrix", "eig"])
+def test_a_recording_keeps_all_its_details_and_each_is_declared(name):
+    path = DATA / "runs" / f"h100-{name}.jsonl.gz"
+    stored = [json.loads(line)["details"] for line in gzip.decompress(path.read_bytes()).splitlines()[1:]]
+    assert [result.details for result in runfile.read(path).results] == stored
+    assert {key for details in stored for key in details} <= ResultDetails.__annotations__.keys()

@@ -6,12 +6,14 @@ import pytest
 from rocmlab import LabError
 from rocmlab.engine import runfile
 from rocmlab.engine.plan import expand
-from rocmlab.engine.pool import Options
+from rocmlab.engine.pool import CaseOptions
 from rocmlab.engine.runners import Runner, RunnerLost
 from rocmlab.engine.saving import Output
-from rocmlab.engine.sweep import Job, sweep
+from rocmlab.engine.sweep import SweepJob, sweep
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Result
+
+pytestmark = pytest.mark.quick
 
 CASES = expand("batchnorm", {"seed": range(6)})
 
@@ -30,13 +32,13 @@ def lost(case):
 
 def test_runners_work_at_the_same_time_and_results_keep_their_order():
     both = threading.Barrier(2, timeout=60)
-    run = sweep(CASES, [runner(name, before=lambda case: both.wait()) for name in "ab"], Options())
+    run = sweep(CASES, [runner(name, before=lambda case: both.wait()) for name in "ab"], CaseOptions())
     assert [result.case for result in run.results] == CASES
     assert sorted(result.machine for result in run.results) == list("aaabbb")
 
 
 def test_each_kind_of_device_repeats_the_sweep():
-    run = sweep(CASES, [runner("a"), runner("b"), runner("c", "other")], Options(), each_kind=True)
+    run = sweep(CASES, [runner("a"), runner("b"), runner("c", "other")], CaseOptions(), each_kind=True)
     assert len(run.results) == 12
     assert [result.case for result in run.results if result.machine == "c"] == CASES
 
@@ -44,8 +46,12 @@ def test_each_kind_of_device_repeats_the_sweep():
 def test_tied_cases_run_in_turn_on_their_own_devices_and_are_amended_before_they_are_written(tmp_path):
     threads = set()
     a, b = (runner(name, before=lambda case: threads.add(threading.get_ident())) for name in "ab")
-    jobs = [Job(CASES[0], b), Job(CASES[0], a), Job(CASES[1], b, lambda r: replace(r, verdict="crash"))]
-    run = sweep(jobs, [a, b], Options(), Output(tmp_path / "run"), notes=["A note."])
+    jobs = [
+        SweepJob(CASES[0], b),
+        SweepJob(CASES[0], a),
+        SweepJob(CASES[1], b, lambda r: replace(r, verdict="crash")),
+    ]
+    run = sweep(jobs, [a, b], CaseOptions(), Output(tmp_path / "run"), notes=["A note."])
     for record in (run, runfile.read(tmp_path / "run")):
         assert [(r.machine, r.verdict) for r in record.results] == [
             ("b", "pass"),
@@ -59,10 +65,10 @@ def test_tied_cases_run_in_turn_on_their_own_devices_and_are_amended_before_they
 def test_losing_every_runner_is_an_error_that_keeps_the_file(tmp_path):
     dying = runner("a", before=lambda case: case["seed"] == 3 and lost(case))
     with pytest.raises(LabError, match=r"lost a with 3 case.*--resume"):
-        sweep(CASES, [dying], Options(), Output(tmp_path / "run"))
+        sweep(CASES, [dying], CaseOptions(), Output(tmp_path / "run"))
     assert "Running when the run stopped" in runfile.read(tmp_path / "run").notes[0]
     ran = []
-    run = sweep(CASES, [runner("a", before=ran.append)], Options(), Output(tmp_path / "run", resume=True))
+    run = sweep(CASES, [runner("a", before=ran.append)], CaseOptions(), Output(tmp_path / "run", resume=True))
     assert [case["seed"] for case in ran] == [4, 5, 3]
     assert len(run.results) == 6
     assert [path.name for path in tmp_path.iterdir()] == ["run"]
@@ -70,19 +76,19 @@ def test_losing_every_runner_is_an_error_that_keeps_the_file(tmp_path):
 
 def test_resume_mends_a_cut_line(tmp_path):
     path = tmp_path / "run"
-    sweep(CASES, [runner("a")], Options(), Output(path))
+    sweep(CASES, [runner("a")], CaseOptions(), Output(path))
     path.write_bytes(path.read_bytes()[:-40])
-    sweep(CASES, [runner("a")], Options(), Output(path, resume=True))
+    sweep(CASES, [runner("a")], CaseOptions(), Output(path, resume=True))
     run = runfile.read(path)
     assert ([result.case for result in run.results], run.notes) == (CASES, ())
 
 
 def test_resume_refuses_another_build(tmp_path):
     first = runner("a")
-    sweep(CASES, [first], Options(), Output(tmp_path / "run"))
+    sweep(CASES, [first], CaseOptions(), Output(tmp_path / "run"))
     other = replace(first, machine=replace(first.machine, torch="9.9"))
     with pytest.raises(LabError, match=r"cannot resume.*9\.9"):
-        sweep(CASES, [other], Options(), Output(tmp_path / "run", resume=True))
+        sweep(CASES, [other], CaseOptions(), Output(tmp_path / "run", resume=True))
 
 
 def stopping_at(seed, options):
@@ -90,28 +96,28 @@ def stopping_at(seed, options):
 
 
 def test_a_stopped_run_and_its_file_name_the_cases_that_are_left(tmp_path):
-    path, options = tmp_path / "run", Options()
+    path, options = tmp_path / "run", CaseOptions()
     run = sweep(CASES, [runner("a", before=stopping_at(1, options))], options, Output(path))
     Output(tmp_path / "copy").save(run)
     for record in run, runfile.read(path), runfile.read(tmp_path / "copy"):
         assert (record.missing, record.pending, record.plan) == (4, tuple(CASES[2:]), tuple(CASES))
-    options, more = Options(), expand("batchnorm", {"seed": range(8)})
+    options, more = CaseOptions(), expand("batchnorm", {"seed": range(8)})
     run = sweep(more, [runner("a", before=stopping_at(4, options))], options, Output(path, resume=True))
     assert run.pending == runfile.read(path).pending == tuple(more[5:])
-    run = sweep(more, [runner("a")], Options(), Output(path, resume=True))
+    run = sweep(more, [runner("a")], CaseOptions(), Output(path, resume=True))
     assert run.pending == runfile.read(path).pending == ()
 
 
 def test_a_case_is_pending_once_for_each_machine_that_it_is_tied_to(tmp_path):
-    options = Options()
+    options = CaseOptions()
     a, b = runner("a", before=stopping_at(0, options)), runner("b")
-    jobs = [Job(case, one) for case in CASES[:2] for one in (a, b)]
+    jobs = [SweepJob(case, device) for case in CASES[:2] for device in (a, b)]
     run = sweep(jobs, [a, b], options, Output(tmp_path / "run"))
     assert run.pending == runfile.read(tmp_path / "run").pending == (CASES[0], CASES[1], CASES[1])
 
 
 def test_the_file_of_a_large_run_only_counts_its_cases(tmp_path):
-    options, cases = Options(), expand("batchnorm", {"seed": range(runfile.MOST_PLANNED + 1)})
+    options, cases = CaseOptions(), expand("batchnorm", {"seed": range(runfile.MOST_PLANNED + 1)})
     sweep(cases, [runner("a", before=stopping_at(0, options))], options, Output(tmp_path / "run"))
     run = runfile.read(tmp_path / "run")
     assert (run.missing, run.pending) == (runfile.MOST_PLANNED, ())
@@ -120,13 +126,15 @@ def test_the_file_of_a_large_run_only_counts_its_cases(tmp_path):
 
 def test_a_run_that_is_still_going_is_not_said_to_have_stopped(tmp_path):
     path, seen = tmp_path / "run", []
-    sweep(CASES, [runner("a", before=lambda case: seen.append(runfile.read(path)))], Options(), Output(path))
+    sweep(
+        CASES, [runner("a", before=lambda case: seen.append(runfile.read(path)))], CaseOptions(), Output(path)
+    )
     assert seen[2].notes == ("This run is still going.", f"Running now: {CASES[2].label()}.")
     assert seen[2].pending == tuple(CASES[2:])
 
 
 def test_the_lock_file_of_a_killed_run_does_not_keep_it_going(tmp_path):
     with pytest.raises(LabError):
-        sweep(CASES, [runner("a", before=lost)], Options(), Output(tmp_path / "run"))
+        sweep(CASES, [runner("a", before=lost)], CaseOptions(), Output(tmp_path / "run"))
     (tmp_path / "run.lock").touch()
     assert runfile.read(tmp_path / "run").notes == (f"Running when the run stopped: {CASES[0].label()}.",)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from rocmlab.engine.plan import make_case
-from rocmlab.engine.pool import Options
+from rocmlab.engine.pool import CaseOptions
 from rocmlab.investigation.override import dangerous
 from rocmlab.investigation.search.call_candidates import candidates
 from rocmlab.model.machine import Machine
@@ -102,7 +102,7 @@ def test_a_model_trains_as_before(pool, candidate):
 def test_each_snippet_passes_the_judge_on_a_healthy_build(pool, op, axes):
     machine, case = machine_of(pool), make_case(op, axes)
     tried = {
-        candidate.change: pool.run(case, machine, Options(False, prelude=candidate.snippet))
+        candidate.change: pool.run(case, machine, CaseOptions(False, prelude=candidate.snippet))
         for candidate in code(op, machine if ON_GPU else CPU, **axes)
     }
     assert not unsound(tried.values()), {change: result.verdict for change, result in tried.items()}
@@ -115,13 +115,16 @@ def test_eig_through_the_cpu_keeps_the_named_result(pool):
             assert Planted(pool).complaint(candidate.snippet + use) == ""
 
 
+@pytest.mark.quick
 def test_the_diagnosis_suggests_variables():
-    assert {"HSA_OVERRIDE_GFX_VERSION": "10.3.0"} in [c.env for c in offered("conv", RADEON, NO_KERNELS)]
+    assert {"HSA_OVERRIDE_GFX_VERSION": "10.3.0"} in [
+        remedy.env for remedy in offered("conv", RADEON, NO_KERNELS)
+    ]
 
 
 def test_only_variables_that_the_build_reads_are_toggled():
-    assert {"MIOPEN_DEBUG_CONV_WINOGRAD": "0"} in [c.env for c in offered("conv", RADEON)]
-    assert not [c.env for c in offered("conv", CPU) if c.env]
+    assert {"MIOPEN_DEBUG_CONV_WINOGRAD": "0"} in [remedy.env for remedy in offered("conv", RADEON)]
+    assert not [remedy.env for remedy in offered("conv", CPU) if remedy.env]
 
 
 @pytest.mark.parametrize(
@@ -139,7 +142,9 @@ def test_an_override_must_stay_in_its_generation(machine, value, refused):
 
 def test_a_suggested_override_of_another_generation_is_left_out():
     posing = replace(RADEON, arch="gfx1103")
-    assert not any(c.env.get("HSA_OVERRIDE_GFX_VERSION") for c in offered("conv", posing, NO_KERNELS))
+    assert not any(
+        remedy.env.get("HSA_OVERRIDE_GFX_VERSION") for remedy in offered("conv", posing, NO_KERNELS)
+    )
 
 
 SCRIPTED = """

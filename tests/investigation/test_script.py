@@ -5,8 +5,8 @@ import pytest
 
 from rocmlab.engine.plan import make_case
 from rocmlab.engine.stop import Stop
-from rocmlab.investigation.repro.script import Script, script, trial
-from rocmlab.investigation.repro.script_text import source
+from rocmlab.investigation.repro.script import Script, run_script, script
+from rocmlab.investigation.repro.script_text import script_source
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Check, Result
@@ -54,7 +54,7 @@ def test_a_script_tells_a_wrong_result_from_a_right_one(pool, check, op, axes, f
     lab = Planted(pool, fault)
     result = lab.result(op, **axes)
     assert result.failed_checks[0] == check
-    text = source(lab.machine, result)
+    text = script_source(lab.machine, result)
     assert "WRONG" in lab.complaint(text)
     assert Planted(pool).complaint(text) == ""
     assert len([line for line in text.splitlines() if line]) <= 42
@@ -63,7 +63,7 @@ def test_a_script_tells_a_wrong_result_from_a_right_one(pool, check, op, axes, f
 def test_a_crash_and_a_hang_exit_with_exactly_1(pool, plant):
     lab = Planted(pool)
     crash = Result(make_case("eigvals", {"values": "nan"}), "crash")
-    hang = Result(make_case("eigh", {}), "timeout", message="no answer after 0.2 s")
+    hang = Result(make_case("eigh", {}), "timeout", limit_s=0.2)
     plant(
         "import ctypes, os, time\n"
         "if not os.environ.get('MIOPEN_FIND_MODE'):\n"
@@ -77,19 +77,20 @@ def test_a_crash_and_a_hang_exit_with_exactly_1(pool, plant):
         assert (written.status, written.reproduced) == (1, True), written.output
     # The plant reads this variable as torch is imported.
     cured = replace(crash, case=make_case("eigvals", {"values": "nan"}, {"MIOPEN_FIND_MODE": "1"}))
-    assert trial(pool.python, source(lab.machine, cured), 120, Stop())[0] == 0
+    assert run_script(pool.python, script_source(lab.machine, cured), 120, Stop())[0] == 0
 
 
+@pytest.mark.quick
 def test_a_hangs_script_passes_on_a_healthy_build(pool):
     lab = Planted(pool)
-    text = source(lab.machine, Result(make_case("conv", SMALL), "timeout"), limit=60)
+    text = script_source(lab.machine, Result(make_case("conv", SMALL), "timeout"), limit=60)
     assert "dump_traceback_later(60" in text and lab.complaint(text) == ""
 
 
 def test_a_script_runs_only_the_earlier_cases_that_matter(pool, monkeypatch):
     lab = Planted(pool, LEAK)
     monkeypatch.setattr(
-        "rocmlab.investigation.repro.script.trial", lambda _, text, *rest: (1, lab.complaint(text))
+        "rocmlab.investigation.repro.script.run_script", lambda _, text, *rest: (1, lab.complaint(text))
     )
     written = script(lab, lab.machine, after_leak(lab))
     assert written.reproduced and written.source.count("def earlier") == 1
@@ -106,18 +107,19 @@ def test_another_exception_is_not_the_fault(pool):
     assert replace(untried, status=1, output=f"Traceback\n{result.message}").reproduced
 
 
+@pytest.mark.quick
 def test_text_from_a_run_file_stays_text():
     text = "'\"\nimport antigravity # é\\"
     case = make_case("batchnorm", {"data": text}, {"NOTE": text})
     result = Result(case, "wrong", checks=(Check("output", False, 1, 0.1, text),), message=text, threads=3)
-    written = source(Machine(kind="rocm", device="cuda:0"), result)
+    written = script_source(Machine(kind="rocm", device="cuda:0"), result)
     nodes = list(ast.walk(ast.parse(written)))
     imported = {node.names[0].name for node in nodes if isinstance(node, ast.Import)}
     assert imported == {"io", "os", "pathlib", "pickletools", "re", "sys", "torch", "zipfile"}
     assert [node.value for node in nodes if isinstance(node, ast.Constant)].count(text) == 3
     assert written.isascii() and "torch.set_num_threads(3)" in written
     with pytest.raises(LabError, match="names a check"):
-        source(Machine(), replace(result, checks=(Check(text, False),)))
+        script_source(Machine(), replace(result, checks=(Check(text, False),)))
 
 
 def saved(pool, folder, tensors):
@@ -131,7 +133,7 @@ def saved(pool, folder, tensors):
 def test_a_script_with_saved_tensors_sees_what_is_not_finite(pool, tmp_path, change):
     lab = Planted(pool, wrapped(CONV, f"return {change}"))
     data = saved(pool, tmp_path, "input=torch.rand(2, 3, 7, 7), weight=torch.randn(3, 3, 3, 3)")
-    text = source(lab.machine, lab.result("conv", shape="2x3x7x7", data=data))
+    text = script_source(lab.machine, lab.result("conv", shape="2x3x7x7", data=data))
     assert "WRONG: output" in lab.complaint(text)
     assert Planted(pool).complaint(text) == ""
 
@@ -141,7 +143,7 @@ def test_a_script_gives_each_channel_its_own_tolerance_and_the_judges_figure(poo
     lab = Planted(pool, wrapped(BATCH_NORM, f"return real() + {error}"))
     data = saved(pool, tmp_path, "input=torch.randn(8, 3, 9, 9) + torch.tensor([3000, 0, 0]).view(3, 1, 1)")
     result = lab.result("batchnorm", shape="8x3x9x9", data=data)
-    text = source(lab.machine, result)
+    text = script_source(lab.machine, result)
     assert result.message.startswith("output is off by 0.0001;")
     assert "WRONG: output is off by 0.0001\n" in lab.complaint(text) + "\n"
     assert Planted(pool).complaint(text) == ""
@@ -154,7 +156,7 @@ def test_a_script_and_the_judge_name_one_figure_for_a_real_fault(pool):
     figure = result.message.partition(";")[0]
     assert (
         figure.startswith("output is off by")
-        and f"WRONG: {figure}\n" in lab.complaint(source(lab.machine, result)) + "\n"
+        and f"WRONG: {figure}\n" in lab.complaint(script_source(lab.machine, result)) + "\n"
     )
 
 
@@ -173,5 +175,5 @@ LONG = "the workspace that this solver asks for is larger than the {} bytes that
 )
 def test_an_error_is_reproduced_by_the_same_exception_alone(pool, raised, again, same):
     lab = Planted(pool, wrapped("torch.linalg.eigh", f"raise {raised}"))
-    status, output = trial(pool.python, f"raise {again}", 60, Stop())
+    status, output = run_script(pool.python, f"raise {again}", 60, Stop())
     assert Script(lab.machine, lab.result("eigh"), "", status, output).reproduced == same

@@ -14,6 +14,7 @@ from rocmlab.views import shrink as views
 from tests.investigation.planted import BATCH_NORM, LEAK, Planted, after_leak, wrapped
 
 
+@pytest.mark.quick
 def test_the_reducer_keeps_only_what_the_predicate_needs():
     axes = {"shape": (20, 100, 35, 45), "dtype": "float16", "layout": "channels_last", "seed": 7}
     case = make_case("batchnorm", axes, {"A": "1", "B": "1"})
@@ -34,6 +35,7 @@ def test_the_reducer_keeps_an_alignment():
     assert reduce(case, lambda c: c["shape"][1] % 64 == 0)["shape"] == (2, 64)
 
 
+@pytest.mark.quick
 def test_a_list_is_reduced_to_the_items_needed():
     assert reduce_list(range(100), lambda items: {13, 77} <= set(items)) == (13, 77)
 
@@ -48,10 +50,11 @@ def test_a_list_is_reduced_to_the_items_needed():
     ],
 )
 def test_what_counts_as_the_same_failure(verdict, first, second, same):
-    one, other = (Result(make_case("eig", {}), verdict, message=message) for message in (first, second))
-    assert same_failure(one, other, Machine()) == same
+    result, other = (Result(make_case("eig", {}), verdict, message=message) for message in (first, second))
+    assert same_failure(result, other, Machine()) == same
 
 
+@pytest.mark.quick
 def test_it_does_not_slip_to_another_failure(pool):
     fault = """
     if x.shape[-1] > 5: raise RuntimeError(f"too wide: {x.shape}")

@@ -7,14 +7,14 @@ import pytest
 
 from rocmlab.engine import launcher
 from rocmlab.engine.plan import make_case
-from rocmlab.engine.pool import Options
+from rocmlab.engine.pool import CaseOptions
 from rocmlab.engine.process import Worker
+from rocmlab.engine.search_runner import FEW_RUNS
 from rocmlab.engine.stop import Stop
-from rocmlab.investigation.repro.reducer import leap, reduce
-from rocmlab.investigation.repro.reproduce import FEW_RUNS, attempt
+from rocmlab.investigation.repro.reducer import reduce, reduce_optimistic
 from rocmlab.investigation.repro.shrink import shrink
 from rocmlab.investigation.search.call_candidates import candidates
-from rocmlab.investigation.search.of_call import search
+from rocmlab.investigation.search.of_call import search_call
 from rocmlab.model.result import Result
 from tests.investigation.planted import Planted, wrapped
 from tests.reuse import Kept
@@ -57,10 +57,10 @@ def shrunk(lab, result):
 
 
 def mended(lab, result, others=()):
-    found = search(lab, lab.machine, result, others=others)
-    assert all(one.median_us for one in found.workarounds)
-    failed = [(one.change, one.verdict) for one in found.failed]
-    return {one.change: one.leaves for one in found.workarounds}, failed
+    found = search_call(lab, lab.machine, result, others=others)
+    assert all(tried.median_us for tried in found.workarounds)
+    failed = [(tried.change, tried.verdict) for tried in found.failed]
+    return {tried.change: tried.leaves for tried in found.workarounds}, failed
 
 
 @pytest.fixture(scope="module")
@@ -91,6 +91,7 @@ def test_a_worker_that_remembers_does_not_change_the_smallest_case(ask, with_for
     assert ask(shrunk, fault)[0] == with_fork
 
 
+@pytest.mark.quick
 def test_a_case_that_passes_only_in_a_used_worker_is_no_passing_neighbour(ask):
     (smallest, nearest), _ = ask(shrunk, FIRST_2X2, "3x3")
     assert smallest["shape"] == (2, 2) and nearest["shape"] == (1, 1)
@@ -116,9 +117,9 @@ def test_a_passing_neighbour_is_found_though_an_error_sticks(ask):
 def test_a_worker_serves_on_after_an_error_only_if_its_device_works(pool, tmp_path, breaks, starts):
     lab = Counted(pool, wrapped(EIGH, f"if {LARGE}: {breaks}; {RAISE}"), False, tmp_path / "starts")
     bad, good = (make_case("eigh", {"shape": shape}) for shape in ("3x3", "2x2"))
-    ran = [attempt(lab, lab.machine, case, Options(False), used=True).verdict for case in (bad, good)]
+    ran = [lab.run(case, lab.machine, CaseOptions(False, reuse=True)).verdict for case in (bad, good)]
     assert (ran, lab.starts) == (["error", "pass"], starts)
-    assert lab.run(good, lab.machine, Options(False)).verdict == "pass"
+    assert lab.run(good, lab.machine, CaseOptions(False)).verdict == "pass"
     assert lab.starts == 2, "a sweep never gets a worker that has raised"
 
 
@@ -136,7 +137,9 @@ def test_each_change_takes_one_worker(ask, decides, more):
 def test_the_changes_of_an_operator_can_be_undone(pool, op):
     lab = Planted(pool)
     result = lab.result(op, shape=(4, 4, 4))
-    snippets = [one.snippet for one in candidates(result, lab.machine) if "threads" not in one.snippet]
+    snippets = [
+        remedy.snippet for remedy in candidates(result, lab.machine) if "threads" not in remedy.snippet
+    ]
     seen = (
         "(torch.nn.functional.batch_norm, torch.mm, torch.backends.mkldnn.enabled, dict(os.environ),"
         " torch._C._dispatch_has_kernel_for_dispatch_key('aten::mm', 'BackendSelect'))"
@@ -155,14 +158,15 @@ def test_the_changes_of_an_operator_can_be_undone(pool, op):
 def test_a_failure_that_has_gone_by_itself_proves_no_change(ask, tmp_path):
     warm = f"{str(tmp_path / 'warm')!r}"
     heals = f"if x.dtype == torch.float64: open({warm}, 'w').close()\nif not os.path.exists({warm}): {RAISE}"
-    found, _ = ask(lambda lab, result: search(lab, lab.machine, result), heals)
+    found, _ = ask(lambda lab, result: search_call(lab, lab.machine, result), heals)
     assert found.faded and not found.workarounds
 
 
+@pytest.mark.quick
 def test_a_failure_of_every_other_process_is_not_taken_for_a_steady_one(pool, tmp_path):
     fault = wrapped(EIGH, f"if os.path.getsize(starts.name) % 2: {RAISE}")
     lab = Counted(pool, fault, False, tmp_path / "starts")
-    found = search(lab, lab.machine, Result(make_case("eigh", {"shape": "2x2"}), "error"))
+    found = search_call(lab, lab.machine, Result(make_case("eigh", {"shape": "2x2"}), "error"))
     assert found.rate.intermittent and not found.workarounds
 
 
@@ -182,12 +186,12 @@ def test_a_finding_that_a_used_worker_hides_is_not_said_to_be_mended(ask):
         lambda case: case["layout"] == "channels_last" and case["backward"] and case["shape"][0] > 2,
     ],
 )
-def test_a_leap_ends_where_the_steps_do_with_fewer_failures(needs):
+def test_an_optimistic_reduction_ends_where_the_plain_one_does_with_fewer_failures(needs):
     case = make_case("batchnorm", {"shape": (20, 100, 35, 45), "layout": "channels_last", "seed": 7})
     ends, failures = [], []
-    for way in (reduce, leap):
+    for way in (reduce, reduce_optimistic):
         answers = []
-        ends.append(way(case, lambda one, seen=answers: seen.append(needs(one)) or seen[-1]))
+        ends.append(way(case, lambda smaller, seen=answers: seen.append(needs(smaller)) or seen[-1]))
         failures.append(sum(answers))
     assert ends[0] == ends[1] and failures[1] <= failures[0] / 2
 
@@ -202,20 +206,22 @@ def spawning(monkeypatch, tmp_path):
     monkeypatch.setattr(launcher, "STANDBY_ROOM", 1)
     started, spawn = [], Worker.spawn
     monkeypatch.setattr(Worker, "spawn", lambda *args: started.append(spawn(*args)) or started[-1])
-    with closing(launcher.Launcher(sys.executable)) as made:
+    with closing(launcher.WorkerLauncher(sys.executable)) as made:
         yield made, started
     assert not any(worker.alive for worker in started)
 
 
+@pytest.mark.quick
 def test_workers_start_ahead_a_core_each_and_no_more_than_are_needed(spawning):
     made, started = spawning
-    counts = []
+    made.expect({}, 6)
+    assert len(started) == 4
     for left in range(6, 0, -1):
         made.expect({}, left)
-        counts.append(len(started))
+        waiting = [worker for worker in started if worker.alive]
         with closing(made.launch({}, Stop())) as worker:
-            assert worker is started[6 - left]
-    assert counts == [4, 6, 6, 6, 6, 6]
+            assert worker in waiting
+    assert len(started) == 6
 
 
 def test_a_worker_started_ahead_has_the_variables_of_its_case_and_ends_when_it_is_not_needed(spawning):

@@ -4,7 +4,7 @@ import pytest
 
 from rocmlab.engine.plan import make_case
 from rocmlab.engine.stop import Stop
-from rocmlab.investigation.search.of_call import akin, search
+from rocmlab.investigation.search.of_call import related_findings, search_call
 from rocmlab.model.record import RunRecord
 from rocmlab.model.result import Latency, Result
 from rocmlab.views import workaround as views
@@ -25,7 +25,7 @@ SMALL = (2, 4, 6, 6)
 
 
 def searched(lab, op, **axes):
-    return search(lab, lab.machine, lab.result(op, **axes))
+    return search_call(lab, lab.machine, lab.result(op, **axes))
 
 
 @pytest.fixture
@@ -34,9 +34,10 @@ def vendor(pool):
 
 
 def changes(tried):
-    return [one.change for one in tried]
+    return [workaround.change for workaround in tried]
 
 
+@pytest.mark.quick
 def test_the_narrowest_change_leads(pool, vendor):
     found = searched(Planted(pool, MIOPEN_BATCH_NORM), "batchnorm", shape=SMALL)
     assert changes(found.workarounds) == [
@@ -87,9 +88,9 @@ def test_a_crash_gets_a_workaround(pool):
 @pytest.mark.cpu_only
 def test_a_hang_is_waited_for_only_as_long_as_in_the_run(pool):
     lab = Planted(pool, wrapped("torch.linalg.eigh", "if x.dtype == torch.float32: time.sleep(600)"))
-    hung = Result(make_case("eigh", {"shape": "2x2"}), "timeout", message="no answer after 2 s")
-    found = search(lab, lab.machine, hung)
-    assert found.baseline.message == hung.message
+    hung = Result(make_case("eigh", {"shape": "2x2"}), "timeout", limit_s=2)
+    found = search_call(lab, lab.machine, hung)
+    assert (found.baseline.verdict, found.baseline.limit_s) == ("timeout", 2)
     assert changes(found.workarounds) == ["Run linalg.eigh in double precision"]
 
 
@@ -100,7 +101,7 @@ def test_an_eig_without_magma_goes_through_the_cpu(pool):
     refusal = f"if {on_gpu}: raise RuntimeError('This requires compiling PyTorch with MAGMA')"
     lab = Planted(pool, moves + wrapped("torch.linalg.eig", refusal))
     machine = lab.machine if ON_GPU else replace(lab.machine, kind="rocm")
-    found = search(lab, machine, lab.result("eig", library="default" if ON_GPU else "magma"))
+    found = search_call(lab, machine, lab.result("eig", library="default" if ON_GPU else "magma"))
     assert found.baseline.verdict == "unsupported"
     assert changes(found.workarounds) == ["Run linalg.eig on the CPU and copy the result back"]
 
@@ -108,7 +109,7 @@ def test_an_eig_without_magma_goes_through_the_cpu(pool):
 @pytest.mark.cpu_only
 def test_an_order_dependent_failure_is_tried_after_its_history(pool):
     lab = Planted(pool, LEAK)
-    found = search(lab, lab.machine, after_leak(lab))
+    found = search_call(lab, lab.machine, after_leak(lab))
     assert found.workarounds[0].change == "Run batch norm in float64"
     assert "Turn oneDNN off for batch norm only" in changes(found.failed)
 
@@ -150,7 +151,7 @@ def test_an_override_of_another_generation_is_never_run(pool):
     lab = Watched(pool)
     radeon = replace(lab.machine, kind="rocm", arch="gfx1030")
     result = Result(make_case("eigh", {}, {"HSA_OVERRIDE_GFX_VERSION": "11.0.0"}), "crash")
-    found = search(lab, radeon, result)
+    found = search_call(lab, radeon, result)
     assert {case.env["HSA_OVERRIDE_GFX_VERSION"] for case in cases} == {None}
     assert found.workarounds[0].before_import and "can hang the machine" in found.notes[0]
 
@@ -158,7 +159,7 @@ def test_an_override_of_another_generation_is_never_run(pool):
 @pytest.mark.cpu_only
 def test_a_failure_that_is_gone_is_said_to_be(pool):
     lab = Planted(pool)
-    found = search(lab, lab.machine, Result(make_case("eigh", {}), "crash"))
+    found = search_call(lab, lab.machine, Result(make_case("eigh", {}), "crash"))
     assert not found.workarounds and not found.failed
     assert "does not happen on this machine" in views.headline(found) and not views.view(found).finding
 
@@ -182,9 +183,9 @@ def test_a_passing_case_gets_the_fastest_setting_that_is_correct(pool):
 def test_a_stop_returns_what_there_is(pool):
     lab, stop = Planted(pool, wrapped(BATCH_NORM, "raise RuntimeError('<b>no</b>')")), Stop()
     result = lab.result("batchnorm", shape=SMALL)
-    assert "&lt;b&gt;no" in views.view(search(lab, lab.machine, result)).parts[0]
+    assert "&lt;b&gt;no" in views.view(search_call(lab, lab.machine, result)).parts[0]
     stop.request()
-    found = search(lab, lab.machine, result, stop=stop)
+    found = search_call(lab, lab.machine, result, stop=stop)
     assert found.stopped and views.headline(found).startswith("Stopped")
 
 
@@ -212,8 +213,10 @@ def test_a_change_that_mends_both_findings_leads_and_the_others_say_what_they_le
     lab = Planted(pool, TWO_FAULTS)
     first = lab.result("batchnorm", shape=SMALL, layout="channels_last")
     second = lab.result("batchnorm", shape=(2, 5, 3, 3))
-    others = akin(RunRecord((lab.machine,), (first, lab.result("batchnorm", shape=SMALL), second)), first)
-    found = search(lab, lab.machine, first, others=others)
+    others = related_findings(
+        RunRecord((lab.machine,), (first, lab.result("batchnorm", shape=SMALL), second)), first
+    )
+    found = search_call(lab, lab.machine, first, others=others)
     leaves = {w.change: w.leaves for w in found.workarounds}
     assert leaves["Run batch norm on contiguous tensors"] == (second.case,)
     assert (found.workarounds[0].change, found.workarounds[0].leaves) == ("Run batch norm in float64", ())

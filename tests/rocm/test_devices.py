@@ -10,9 +10,9 @@ import pytest
 from rocmlab.diagnosis.dispatch import surprise
 from rocmlab.engine import cluster, plan
 from rocmlab.engine.child import Child
-from rocmlab.engine.devices import why_no_gpu
-from rocmlab.engine.plan import make_case, too_big
-from rocmlab.engine.pool import Options
+from rocmlab.engine.plan import make_case, why_too_big
+from rocmlab.engine.pool import CaseOptions
+from rocmlab.engine.runners import why_no_gpu
 from rocmlab.investigation.analysis.workload import Item, run_workload
 from rocmlab.model.codec import decode_machine
 from rocmlab.model.machine import Machine
@@ -43,6 +43,7 @@ def test_a_sweep_on_the_cpu_names_the_variable_that_hides_the_gpu(rocm):
     assert rocm.run("batchnorm", env=hidden, device="cpu").notes == ()
 
 
+@pytest.mark.quick
 def test_a_variable_that_the_build_does_not_read_is_not_blamed():
     assert why_no_gpu(Machine(torch="2.9.0", cuda="12.8", env={"HIP_VISIBLE_DEVICES": ""})) == ()
     (note,) = why_no_gpu(Machine(torch="2.9.0+cpu", env={"CUDA_VISIBLE_DEVICES": ""}))
@@ -67,18 +68,19 @@ def test_an_integrated_gpu_is_tested_when_it_is_alone_or_asked_for(rocm, gpus, d
 def test_a_workload_takes_the_card_unless_its_script_chose(rocm, called_on, ran_on, notes):
     rocm.behave([IGPU, CARD])
     item = Item(make_case("batchnorm", {"shape": SHAPE}), 1, device=called_on)
-    run = run_workload(rocm.pool, [item], Options(False))
+    run = run_workload(rocm.pool, [item], CaseOptions(False))
     assert (run.results[0].machine, len(run.notes)) == (ran_on, notes)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("each_kind", "used"), [(True, ["node1/gpu1", "node2/gpu0", "node3/gpu0"]), (False, ["node1/gpu1"])]
 )
 def test_a_cluster_chooses_likewise(each_kind, used):
     igpu = replace(RADEON, arch="gfx1036", integrated=True)
     every = {"node1/gpu0": igpu, "node1/gpu1": RADEON, "node2/gpu0": replace(RADEON, arch="gfx1201")}
-    machines = [replace(one, name=name) for name, one in {**every, "node3/gpu0": igpu}.items()]
-    kept, (note,) = cluster.chosen(machines, each_kind)
+    machines = [replace(machine, name=name) for name, machine in {**every, "node3/gpu0": igpu}.items()]
+    kept, (note,) = cluster.choose_machines(machines, each_kind)
     assert [machine.name for machine in kept] == used
     assert [machine.name for machine in machines if machine.name not in note] == used
 
@@ -116,7 +118,7 @@ def test_another_miopen_is_named_in_torchs_words(rocm):
 def test_an_apus_memory_is_the_hosts(monkeypatch):
     def fits(machine, free_gb):
         monkeypatch.setattr(plan.psutil, "virtual_memory", lambda: SimpleNamespace(available=free_gb * 1e9))
-        return not too_big(make_case("conv", {"shape": "4000x64x128x128", "mode": "eval"}), machine)
+        return not why_too_big(make_case("conv", {"shape": "4000x64x128x128", "mode": "eval"}), machine)
 
     apu = replace(RADEON, arch="gfx1151", integrated=True)  # input and output have 17 GB each
     assert (fits(RADEON, 21), fits(apu, 21), fits(apu, 60)) == (True, False, True)

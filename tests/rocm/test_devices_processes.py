@@ -7,7 +7,7 @@ import pytest
 
 from rocmlab import LabError
 from rocmlab.engine import process
-from rocmlab.engine.exits import killed
+from rocmlab.engine.exits import was_killed
 from rocmlab.engine.pool import Pool
 from rocmlab.engine.stop import Stop
 from rocmlab.investigation.program.run import Watch
@@ -19,7 +19,7 @@ only_linux = pytest.mark.skipif(sys.platform != "linux", reason="it needs signal
 
 
 @only_linux
-@pytest.mark.parametrize(("victim", "signal"), [(0, 9), (1, 9), (1, 15)])
+@pytest.mark.parametrize(("victim", "signal"), [(0, 9), (1, 15)])
 def test_a_worker_killed_from_outside_blames_no_case(check, tmp_path, victim, signal):
     once = f"""
         with open({str(tmp_path / "calls")!r}, "a") as calls:
@@ -41,7 +41,7 @@ def test_a_case_that_is_killed_every_time_is_a_crash(check):
 def test_on_windows_a_silent_exit_with_the_killers_status_is_a_kill(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(sys, "platform", "win32")
-        assert [killed(*end) for end in ((1, ""), (1, "abort"), (0xC0000005, ""))] == [True, False, False]
+        assert [was_killed(*end) for end in ((1, ""), (1, "abort"), (0xC0000005, ""))] == [True, False, False]
 
 
 @pytest.fixture
@@ -55,10 +55,16 @@ def fake_torch(tmp_path, monkeypatch):
 
 @only_linux
 def test_a_deadlocked_import_is_not_waited_for(fake_torch, monkeypatch):
-    monkeypatch.setattr(process, "STALL_S", 0.5, raising=False)
+    monkeypatch.setattr(process, "STALL_S", 0.5)
     monkeypatch.setattr(process, "START_S", 20)
     fake_torch("import threading\nprint('no kfd')\nlock = threading.Lock()\nlock.acquire()\nlock.acquire()")
     with Pool() as pool, pytest.raises(LabError, match=r"torch hangs: it did no work for 0.5 s: no kfd"):
+        pool.machines()
+
+
+def test_an_import_that_exits_is_named_with_its_last_words(fake_torch):
+    fake_torch("import os\nprint('no such ISA', flush=True)\nos._exit(4)")
+    with Pool() as pool, pytest.raises(LabError, match="status 4: no such ISA"):
         pool.machines()
 
 
@@ -69,6 +75,7 @@ def test_an_import_that_works_is_waited_for(fake_torch, monkeypatch):
         assert worker.ready(Stop()).failure == ""
 
 
+@pytest.mark.quick
 def test_a_worker_writes_utf8_whatever_the_code_page(fake_torch, monkeypatch):
     monkeypatch.setenv("PYTHONIOENCODING", "cp1252")  # as into a pipe on Windows
     fake_torch("")

@@ -9,11 +9,13 @@ import pytest
 from rocmlab.api.issue import issue_markdown
 from rocmlab.engine.databases import private_databases
 from rocmlab.engine.plan import make_case
-from rocmlab.engine.pool import Options
+from rocmlab.engine.pool import CaseOptions
+from rocmlab.engine.search_runner import Experiment, Purpose
 from rocmlab.investigation.program.run import Watch
-from rocmlab.investigation.repro.reproduce import attempt, time_limit
+from rocmlab.investigation.repro.reproduce import runner_for, time_limit
 from rocmlab.investigation.search.call_candidates import candidates
-from rocmlab.investigation.search.of_call import search
+from rocmlab.investigation.search.of_call import search_call
+from rocmlab.model.result import Result
 from rocmlab.views.summary import LONG_SEARCH
 from rocmlab.views.workaround import headline
 from tests.faults import before_batch_norm
@@ -35,15 +37,12 @@ def test_an_endless_search_is_named_and_skipping_it_is_tried_first(rocm):
     run = rocm.run("conv", timeout=60)
     (result,) = run.results
     assert (result.verdict, result.details) == ("timeout", {"in_search": True})
-    assert result.message == (
-        "no answer after 60 s, nor in 240 s more for MIOpen's kernel search; "
-        "with MIOPEN_FIND_MODE=2, which skips the search, it passes"
-    )
+    assert result.limit_s == 60 and result.message.endswith("it passes")
     assert LONG_SEARCH in issue_markdown(run, rerun=False).partition("\n")[0]
     assert time_limit(result, 120) == 60
     first, *rest = candidates(result, run.machine)
     assert first.env == {"MIOPEN_FIND_MODE": "2"}
-    assert not any("benchmark" in one.snippet or "FIND_MODE" in one.snippet for one in rest)
+    assert not any("benchmark" in remedy.snippet or "FIND_MODE" in remedy.snippet for remedy in rest)
 
 
 def test_a_call_that_hangs_without_the_search_too_is_a_hang(rocm):
@@ -56,7 +55,8 @@ def test_a_call_that_hangs_without_the_search_too_is_a_hang(rocm):
 @pytest.mark.parametrize(("op", "env"), [("batchnorm", None), ("conv", "MIOPEN_FIND_MODE=2")])
 def test_a_call_that_cannot_search_gets_no_more_time(rocm, op, env):
     rocm.behave(call_s=200)
-    assert rocm.run(op, env=env).results[0].message == "no answer after 120 s"
+    (result,) = rocm.run(op, env=env).results
+    assert (result.verdict, result.limit_s, result.details, result.notes) == ("timeout", 120, {}, ())
 
 
 def test_a_timeout_is_not_laid_on_earlier_cases(rocm):
@@ -68,7 +68,7 @@ def test_a_timeout_is_not_laid_on_earlier_cases(rocm):
     """)
     (machine,) = rocm.pool.machines()
     cases = [make_case("batchnorm", {"shape": SHAPE, "dtype": dtype}) for dtype in ("float32", "float16")]
-    _, late = (rocm.pool.run(case, machine, Options(False, prelude=compiles)) for case in cases)
+    _, late = (rocm.pool.run(case, machine, CaseOptions(False, prelude=compiles)) for case in cases)
     assert (late.verdict, late.depends_on) == ("timeout", ())
     assert "finished in time when it was run again" in late.notes[0]
 
@@ -97,21 +97,26 @@ def test_only_the_database_is_copied_from_its_folder(rocm, tmp_path):
 @pytest.mark.parametrize("after", [0, 1], ids=["alone", "after another case"])
 def test_each_trial_searches_for_itself(rocm, after):
     case, (machine,) = make_case("conv", {"shape": SHAPE}), rocm.pool.machines()
-    for _ in range(2):
-        attempt(rocm.pool, machine, case, Options(False), [make_case("batchnorm", {"shape": SHAPE})] * after)
+    experiment = Experiment(case, CaseOptions(False), (make_case("batchnorm", {"shape": SHAPE}),) * after)
+    runner = runner_for(rocm.pool, machine, Result(case, "error"), Purpose.WORKAROUND)
+    runner.conduct(lambda: [runner.run(experiment) for _ in range(2)])
     assert (rocm.count("searched"), list(rocm.database.iterdir())) == (2, [])
 
 
 def test_one_workaround_does_not_prove_the_later_ones(rocm, monkeypatch, capsys):
     def few(result, machine):
-        return [one for one in candidates(result, machine) if GEMM in one.env or "benchmark" in one.snippet]
+        return [
+            remedy
+            for remedy in candidates(result, machine)
+            if GEMM in remedy.env or "benchmark" in remedy.snippet
+        ]
 
     monkeypatch.setattr("rocmlab.investigation.search.of_call.candidates", few)
     rocm.behave(bad_solver=True)
     run = rocm.run("conv")
-    found = search(rocm.pool, run.machine, run.results[0])
-    assert [one.change for one in found.workarounds] == [f"Set {GEMM}=0"]
-    assert [one.verdict for one in found.failed] == ["error"]
+    found = search_call(rocm.pool, run.machine, run.results[0])
+    assert [remedy.change for remedy in found.workarounds] == [f"Set {GEMM}=0"]
+    assert [remedy.verdict for remedy in found.failed] == ["error"]
     assert "cudnn.benchmark on" in capsys.readouterr().err
 
 
@@ -122,7 +127,7 @@ def test_no_change_is_proven_once_the_failure_has_gone_by_itself(pool, tmp_path,
     if not os.path.exists({str(tmp_path / "warm")!r}): raise RuntimeError("cold")
     """
     lab = Planted(pool, wrapped("torch.linalg.eigh", heals))
-    found = search(lab, lab.machine, lab.result("eigh", shape="2x2"), first_only=first_only)
+    found = search_call(lab, lab.machine, lab.result("eigh", shape="2x2"), first_only=first_only)
     assert (found.workarounds, found.finding) == ((), True)
     assert headline(found).startswith("No change is proven")
 

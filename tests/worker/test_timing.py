@@ -19,9 +19,10 @@ def sample(durations_us):
     return timing.warm_samples(lambda count: timing.wall_samples(call, count, lambda: now[0])), len(calls)
 
 
+@pytest.mark.quick
 def test_slow_early_calls_and_outliers_do_not_move_the_median():
     samples, _ = sample(itertools.chain([9000, 9000], itertools.cycle([1000] * 9 + [50_000])))
-    median, spread = timing.summarise(samples)
+    median, spread = timing.median_and_spread(samples)
     assert (round(median), round(spread)) == (1000, 0)
 
 
@@ -32,9 +33,10 @@ def test_the_number_of_samples_follows_the_length_of_a_call():
 
 
 def test_spread_is_the_interquartile_range():
-    assert timing.summarise([1, 2, 3, 4, 5]) == (3, 2)
+    assert timing.median_and_spread([1, 2, 3, 4, 5]) == (3, 2)
 
 
+@pytest.mark.quick
 def test_a_timed_result_keeps_its_samples_and_a_copy_to_compare_with(check):
     (result,) = check("batchnorm", shape="4x8x5x5", timing=True).results
     latency = result.latency

@@ -18,8 +18,8 @@ T = TypeVar("T")
 Holds = Callable[[Case], bool]
 
 
-def changed(case: Case, **changes: Any) -> Case | None:
-    """None if there is no such case, or it is the same one."""
+def varied(case: Case, **changes: Any) -> Case | None:
+    """Return `case` with these changes, or None if there is no such case or it is the same one."""
     try:
         other = vary(case, **changes)
     except LabError:
@@ -27,24 +27,29 @@ def changed(case: Case, **changes: Any) -> Case | None:
     return None if other == case else other
 
 
-def _plainer(case: Case, name: str) -> Case | None:
+def _with_plainest(case: Case, name: str) -> Case | None:
+    """Return `case` without the variable `name`, or with the plainest value of the axis `name`."""
     if name in case.env:
-        return changed(case, env={other: value for other, value in case.env.items() if other != name})
-    return changed(case, **{name: operator(case.op).smaller.plainest.get(name)})
+        return varied(case, env={other: value for other, value in case.env.items() if other != name})
+    return varied(case, **{name: operator(case.op).smaller.plainest.get(name)})
 
 
 def _knobs(case: Case) -> list[Knob]:
-    """Saved tensors have one shape."""
-    own = [] if case.get("data") else operator(case.op).smaller.knobs(case)
-    return [*own, *knobs_of(case, "calls")]
+    """Return the numbers of a case that can be lowered."""
+    if case.get("data"):  # saved tensors have one shape
+        return list(knobs_of(case, "calls"))
+    return [*operator(case.op).smaller.knobs(case), *knobs_of(case, "calls")]
 
 
 def _lower(case: Case, knob: Knob, holds: Holds) -> Case:
-    """The least value first, then halves, which keep any alignment, then a bisection of what is left."""
+    """Return the case with the least value of one knob for which `holds` is true.
+
+    It tries the least value first, then halves, which keep any alignment, and then bisects what is left.
+    """
     low, high = knob.least - 1, knob.value
     number, best, halving = knob.least, case, True
     while low < number < high:
-        smaller = changed(case, **knob.changes(number))
+        smaller = varied(case, **knob.changes(number))
         if smaller and holds(smaller):
             best, high = smaller, number
         else:
@@ -54,96 +59,128 @@ def _lower(case: Case, knob: Knob, holds: Holds) -> Case:
 
 
 def _simplify(case: Case, names: Sequence[str], holds: Holds) -> Case:
+    """Give each of the settings `names` its plainest value, where `holds` stays true."""
     for name in names:
-        if (plainer := _plainer(case, name)) and holds(plainer):
+        if (plainer := _with_plainest(case, name)) and holds(plainer):
             case = plainer
     return case
 
 
+def _first_simpler(case: Case, holds: Holds) -> Case:
+    """Return the first of the operator's own simplifications for which `holds` is true, or else `case`."""
+    if case.get("data"):  # saved tensors have one shape
+        return case
+    for changes in operator(case.op).smaller.simpler(case):
+        if (simpler := varied(case, **changes)) and holds(simpler):
+            return simpler
+    return case
+
+
 def reduce(case: Case, holds: Holds) -> Case:
-    """A case for which `holds` is true, and false after any one more step. Each true answer is adopted."""
+    """Return a case for which `holds` is true, and false after any one more step.
+
+    Each case for which it answers true is adopted.
+    """
     op = operator(case.op)
     early = [axis.name for axis in op.axes if axis.name not in (*op.smaller.kept, *op.smaller.last)]
     while True:
         before = case
         case = _simplify(case, (*case.env, *early), holds)
-        for at in range(len(_knobs(case))):
-            for knob in _knobs(case)[at : at + 1]:  # lowering one changes the others
-                case = _lower(case, knob, holds)
-        simpler = (
-            changed(case, **changes) for changes in ([] if case.get("data") else op.smaller.simpler(case))
-        )
-        case = next((other for other in simpler if other and holds(other)), case)
+        for index in range(len(_knobs(case))):
+            knobs = _knobs(case)  # lowering one changes the others
+            if index < len(knobs):
+                case = _lower(case, knobs[index], holds)
+        case = _first_simpler(case, holds)
         case = _simplify(case, op.smaller.last, holds)
         if case == before:
             return case
 
 
-def leap(case: Case, holds: Holds) -> Case:
-    """As `reduce`, where a true answer is dear, since it kills a worker or outlasts a time limit.
+def reduce_optimistic(case: Case, holds: Holds) -> Case:
+    """Return what `reduce` would, with fewer true answers, which are dear if they end a worker or a time
+    limit.
 
-    It takes every step to hold, and tries that way from its far end. One true answer settles all before it.
+    It takes every step to hold, and then tries that path from its far end. One true answer settles all the
+    steps before it.
     """
     known: dict[Case, bool] = {}
     while True:
-        way: list[Case] = []
-        end = reduce(case, partial(_hope, known, way))
-        way = list(takewhile(lambda one: one not in known, dropwhile(known.__contains__, way)))
-        if not way:
+        path: list[Case] = []
+        end = reduce(case, partial(_assume_true, known, path))
+        path = list(takewhile(lambda step: step not in known, dropwhile(known.__contains__, path)))
+        if not path:
             return end
-        for at in range(len(way) - 1, -1, -math.isqrt(len(way))):
-            if holds(way[at]):
-                known.update(dict.fromkeys(way[: at + 1], True))
+        for index in range(len(path) - 1, -1, -math.isqrt(len(path))):
+            if holds(path[index]):
+                known.update(dict.fromkeys(path[: index + 1], True))
                 break
-            known[way[at]] = False
+            known[path[index]] = False
 
 
-def _hope(known: dict[Case, bool], way: list[Case], case: Case) -> bool:
-    way.append(case)
+def _assume_true(known: dict[Case, bool], path: list[Case], case: Case) -> bool:
+    """Add `case` to the `path`, and answer true unless it is known to be false."""
+    path.append(case)
     return known.get(case, True)
 
 
 def reduce_list(items: Sequence[T], holds: Callable[[tuple[T, ...]], bool]) -> tuple[T, ...]:
-    """Leave out ever smaller stretches of `items`. Each true answer is adopted."""
+    """Return as few of `items` as `holds` needs, by leaving out ever smaller stretches.
+
+    Each list for which it answers true is adopted.
+    """
     kept, step = tuple(items), len(items)
     while step:
         start = 0
         while start < len(kept):
             fewer = (*kept[:start], *kept[start + step :])
-            kept, start = (fewer, start) if holds(fewer) else (kept, start + step)
-        step //= 2
+            if holds(fewer):
+                kept = fewer
+            else:
+                start += step
+        if step == 1:
+            break
+        step = math.ceil(min(step, len(kept)) / 2)
     return kept
 
 
 def halves(case: Case) -> Iterator[Case]:
-    """Ever smaller inputs, each with the largest size of the last one halved."""
-    while knob := max((knob for knob in _knobs(case) if knob.is_size), key=lambda k: k.value, default=None):
-        smaller = changed(case, **knob.changes(knob.value // 2)) if knob.value > 1 else None
+    """Yield ever smaller inputs, each with the largest size of the last one halved."""
+    while sizes := [knob for knob in _knobs(case) if knob.is_size]:
+        largest = max(sizes, key=lambda knob: knob.value)
+        smaller = varied(case, **largest.changes(largest.value // 2)) if largest.value > 1 else None
         if smaller is None:
             return
-        yield (case := smaller)
+        case = smaller
+        yield case
 
 
 def siblings(case: Case) -> Iterator[Case]:
-    """The cases that differ in one of the main choices, the likeliest to pass first."""
-    axes = {axis.name: axis for axis in operator(case.op).axes}
+    """Yield the cases that differ in one of the main choices, the likeliest to pass first."""
+    choices = {axis.name: axis.choices for axis in operator(case.op).axes}
     for name in ("vendor", "backend", "library", "via", "layout", "dtype", "mode", "values"):
-        for value in axes[name].choices if name in axes else ():
-            if other := changed(case, **{name: value}):
+        for value in choices.get(name, ()):
+            if other := varied(case, **{name: value}):
                 yield other
 
 
 def differences(first: Case, second: Case) -> dict[str, tuple[str, str]]:
+    """Return the settings in which two cases differ, each with both values as text."""
     names = dict.fromkeys((*first.settings, *second.settings))
     pairs = {name: (first.settings.get(name, "none"), second.settings.get(name, "none")) for name in names}
     return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
 
 
 def elements(case: Case) -> int:
+    """Return the number of elements in a case's input."""
     return operator(case.op).elements(case)
 
 
 def distance(first: Case, second: Case) -> float:
-    """One for each setting that differs, and one more for each doubling of the input."""
+    """Return how far apart two cases are: one for each setting that differs, and for each doubling of the
+    input.
+    """
     doublings = abs(math.log2(elements(first) / elements(second)))
     return len(differences(first, second)) + doublings
+
+
+changed = varied  # FORWARD

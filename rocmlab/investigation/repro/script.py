@@ -5,30 +5,40 @@ from __future__ import annotations
 import re
 import tempfile
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from rocmlab.engine.activity import doing
 from rocmlab.engine.child import Child
 from rocmlab.engine.databases import private_databases
-from rocmlab.engine.pool import TIMEOUT_S, Options, Pool, turn
+from rocmlab.engine.pool import CaseOptions, Pool, device_turn
 from rocmlab.engine.process import START_S
+from rocmlab.engine.search_runner import Purpose, SearchRunner
 from rocmlab.engine.stop import Stop, Stopped
 from rocmlab.investigation import override
-from rocmlab.investigation.repro.repeating import Repeater
-from rocmlab.investigation.repro.reproduce import time_limit, wording
-from rocmlab.investigation.repro.script_text import DIED, WRONG, call_of, source
-from rocmlab.investigation.repro.shrink import fewest_earlier
+from rocmlab.investigation.repro.reproduce import (
+    confirm_failure,
+    runner_for,
+    untimed_options,
+    without_figures,
+)
+from rocmlab.investigation.repro.script_text import DIED, WRONG, script_source, scriptable_call
+from rocmlab.investigation.repro.shrink import with_fewest_earlier_cases
+from rocmlab.model.defaults import TIMEOUT_S
 from rocmlab.model.errors import LabError, exception_line
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Result
 
 OUTPUT_BYTES = 16 << 10  # the end of what the trial printed
+# What a script prints when it shows a fault of each verdict. An error shows as its traceback.
+_SIGNS = {"wrong": WRONG, "crash": DIED, "timeout": "Timeout (", "pass": WRONG}
 _RAISED = re.compile(r"^Traceback\b.*\n(?:[ \t].*\n)*(?:\w+\.)*(\w+)(?:: \s*(.*))?", re.MULTILINE)
 
 
 @dataclass(frozen=True, repr=False)
 class Script:
+    """A repro script, and how its trial run went."""
+
     machine: Machine
     result: Result
     source: str
@@ -38,18 +48,20 @@ class Script:
 
     @property
     def reproduced(self) -> bool:
-        """Any exception exits 1, so the trial must also have said the right thing."""
+        """Whether the trial showed the fault. Any exception exits with 1, so its output must fit too."""
         if self.status != 1:
             return False
-        signs = {"wrong": WRONG, "crash": DIED, "timeout": "Timeout (", "pass": WRONG}
-        if self.result.verdict in signs:
-            return signs[self.result.verdict] in self.output
-        raised = [exception_line(*found) for found in _RAISED.findall(self.output)]
-        return bool(raised) and wording(raised[-1]) == wording(self.result.message)
+        if self.result.verdict in _SIGNS:
+            return _SIGNS[self.result.verdict] in self.output
+        raised = [exception_line(*match) for match in _RAISED.findall(self.output)]
+        return bool(raised) and without_figures(raised[-1]) == without_figures(self.result.message)
 
 
-def trial(python: str, text: str, seconds: float, stop: Stop) -> tuple[int | None, str]:
-    """Run a script as its reader will. The status is None if it was stopped, or outlasted `seconds`."""
+def run_script(python: str, text: str, seconds: float, stop: Stop) -> tuple[int | None, str]:
+    """Run a script as its reader will, and return its status and the end of its output.
+
+    The status is None if it was stopped, or outlasted `seconds`.
+    """
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         path = Path(folder, "repro.py")
         path.write_text(text, encoding="utf-8")
@@ -60,27 +72,44 @@ def trial(python: str, text: str, seconds: float, stop: Stop) -> tuple[int | Non
     return child.status, child.output.replace(str(path), path.name)[-OUTPUT_BYTES:]
 
 
+def _what_to_show(
+    runner: SearchRunner, result: Result, options: CaseOptions
+) -> tuple[Result, int, list[str]]:
+    """Run a finding again. Return the result for its script, how often that repeats the call, and notes."""
+    try:
+        again, rate = confirm_failure(runner, result, options)
+    except Stopped:
+        return result, 1, []
+    notes = []
+    if rate.failures:
+        result = with_fewest_earlier_cases(runner, again, options)
+    elif again.verdict == "unsupported" and not again.unjudged:
+        notes.append(f"This build does not run the case: {again.message.rstrip('.')}.")
+    if rate.intermittent:
+        notes.append(f"The fault showed in {rate}, so the script repeats the call.")
+    return result, rate.repeats, notes
+
+
 def script(
     pool: Pool, machine: Machine, result: Result, *, timeout: float = TIMEOUT_S, stop: Stop | None = None
 ) -> Script:
-    """Write the script and run it under the pool's Python. After a stop it is returned untried."""
-    options = Options(False, timeout, stop=stop or Stop())
-    options = replace(options, timeout=time_limit(result, timeout))
+    """Write the script for `result`, and run it under the pool's Python.
+
+    After a stop it is returned untried.
+    """
+    options = untimed_options(result, timeout, stop)
     if refusal := override.refusal(result.case.env, machine):
         raise LabError(refusal)
-    call_of(result.case)  # refuses an operator without a script before anything runs
-    shown, repeats, notes = result, 1, []
+    scriptable_call(result.case)  # refuses an operator without a script before anything runs
+    shown, repeats, notes = result, 1, list[str]()
     if result.is_finding and (result.verdict != "timeout" or result.depends_on):
-        with suppress(Stopped), Repeater(pool, machine, result, reuse=False) as repeater:
-            again, rate = repeater.confirm(result, result, options)
-            if rate.failures:
-                shown, repeats = fewest_earlier(repeater, again, options, rate), rate.repeats
-            elif again.verdict == "unsupported" and not again.unjudged:
-                notes.append(f"This build does not run the case: {again.message.rstrip('.')}.")
-            if rate.intermittent:
-                notes.append(f"The fault showed in {rate}, so the script repeats the call.")
-    text = source(machine, shown, limit=options.timeout, repeats=repeats)
+        runner = runner_for(pool, machine, result, Purpose.SCRIPT)
+        shown, repeats, notes = runner.conduct(lambda: _what_to_show(runner, result, options))
+    text = script_source(machine, shown, limit=options.timeout, repeats=repeats)
     status, output = None, ""
-    with suppress(Stopped), doing("Trying the script"), turn(machine.device, options.stop):
-        status, output = trial(pool.python, text, START_S + options.timeout, options.stop)
+    with suppress(Stopped), doing("Trying the script"), device_turn(machine.device, options.stop):
+        status, output = run_script(pool.python, text, START_S + options.timeout, options.stop)
     return Script(machine, shown, text, status, output, tuple(notes))
+
+
+trial = run_script  # FORWARD

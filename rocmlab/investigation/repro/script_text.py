@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import glob
 import inspect
-import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Callable
 
-from rocmlab.engine.pool import TIMEOUT_S
 from rocmlab.knowledge.variables import ignored, lookup
 from rocmlab.model.call import ITEM_BYTES, Call, is_floating
 from rocmlab.model.case import Case, Env
+from rocmlab.model.defaults import TIMEOUT_S
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
-from rocmlab.model.result import Check, Result, leading
+from rocmlab.model.result import Check, Result, leading_check
 from rocmlab.ops import operator, saved
 from rocmlab.ops.core import lines
 from rocmlab.ops.core.source import assignments, indented, literal, printed, wrapped
@@ -28,7 +27,7 @@ WRONG = "WRONG:"  # how a script's complaint begins
 DIED = "CRASH: the process ended with status"
 LONGEST_S = 86400  # a timeout may be infinite, which faulthandler refuses
 MOST_THREADS = 1024  # a run file can claim any number
-LOOSE = 0.1  # of the largest true value, where a stored result gives no budget
+LOOSE = 0.1  # of the largest true value, where a check gives no budget
 _MODULES = (
     *("contextlib", "faulthandler", "glob", "io", "json", "math", "os", "pathlib", "pickletools"),
     *("re", "subprocess", "sys", "zipfile"),
@@ -45,26 +44,33 @@ _TITLES = {
 
 
 @dataclass(frozen=True)
-class _Test:
+class _TestCode:
+    """The part of a script that makes the call and tells whether the fault is there."""
+
     body: list[str]  # calls the operator, and checks what it returns
     before: list[str] = field(default_factory=list)
     functions: Sequence[Callable[..., Any]] = ()  # of the judge's, to print
 
 
 def _number(value: float) -> str:
+    """Return the source of a number, to six digits."""
     return literal(float(f"{value:.6g}"))
 
 
 def _require(condition: str, complaint: str) -> list[str]:
+    """Return the lines that end the script with `complaint` unless `condition` holds."""
     prefix = "f" if "{" in complaint else ""
     return [f"if not {condition}:", f'    raise SystemExit({prefix}"{WRONG} {complaint}")']
 
 
-def _called(case: Case, call: Call, gpu: bool) -> list[str]:
-    called = [
-        *lines.statements(call, lines.tested(call)),
-        *(["torch.cuda.synchronize(device)"] if gpu else []),
-    ]
+def _calling_lines(case: Case, call: Call, gpu: bool) -> list[str]:
+    """Return the lines that only make the call.
+
+    An operator's right refusal of a NaN ends the script with 0.
+    """
+    called = list(lines.statements(call, lines.tested(call)))
+    if gpu:
+        called.append("torch.cuda.synchronize(device)")
     refusal = operator(case.op).refusal
     if not (refusal and (case.get("values") == "nan" or call.saved)):
         return called
@@ -78,22 +84,27 @@ def _called(case: Case, call: Call, gpu: bool) -> list[str]:
     ]
 
 
-def _measured(check: Check, measure: Callable[..., Any], called: list[str]) -> _Test:
+def _test_by_measure(check: Check, measure: Callable[..., Any], called: list[str]) -> _TestCode:
+    """Return the test of a check that one of the judge's own functions measures, such as a residual."""
     budget = _number(check.budget or 0)
-    given = ", ".join(budget if name == "budget" else name for name in inspect.signature(measure).parameters)
+    arguments = ", ".join(
+        budget if name == "budget" else name for name in inspect.signature(measure).parameters
+    )
     if not check.budget:
-        test = _require(f"{measure.__name__}({given}) == 0", f"the check of {check.name} fails")
+        test = _require(f"{measure.__name__}({arguments}) == 0", f"the check of {check.name} fails")
     else:
         complaint = _require(f"error <= {budget}", f"{check.name} is off by {{error:.2g}}")
-        test = [f"error = {measure.__name__}({given}).max()", *complaint]
-    return _Test([*called, *test], functions=[measure])
+        test = [f"error = {measure.__name__}({arguments}).max()", *complaint]
+    return _TestCode([*called, *test], functions=[measure])
 
 
-def _got(call: Call) -> str:
+def _run_line(call: Call) -> str:
+    """Return the line that runs the call, and keeps its outputs as `got`."""
     return wrapped(f"got = run({', '.join((lines.tested(call), *call.used))})")
 
 
-def _formed(check: Check, call: Call) -> _Test:
+def _test_of_form(check: Check, call: Call) -> _TestCode:
+    """Return the test of an output's shape and dtype."""
     dtype, *shape = check.form or ("",)
     if dtype not in ITEM_BYTES or not all(isinstance(size, int) for size in shape):
         raise LabError("the finding names a form that no tensor has")
@@ -101,67 +112,65 @@ def _formed(check: Check, call: Call) -> _Test:
         call = replace(call, tensors={name: spec for name, spec in call.tensors.items() if name != "grad"})
     right = f"(torch.is_tensor(seen) and seen.shape == {tuple(shape)} and seen.dtype == torch.{dtype})"
     body = [
-        _got(call),
+        _run_line(call),
         f"seen = got.get({check.name!r})",
         *_require(right, f"{check.name} has the wrong shape or dtype"),
     ]
-    return _Test(body, ["", *lines.run(call), ""])
+    return _TestCode(body, ["", *lines.run(call), ""])
 
 
-def _ceiling(check: Check) -> float | None:
-    """A result from an older release has only its worst element's figures; this lies midway between them."""
-    if check.ceiling or check.at is not None or not check.budget:
-        return check.ceiling
-    return None if check.passed or not check.error else math.sqrt(check.budget * check.error)
-
-
-def _everywhere(first: Check, ceilings: dict[str, float | None]) -> list[str]:
+def _every_element_lines(worst: Check, ceilings: dict[str, float | None]) -> list[str]:
+    """Return the lines that hold each element to its output's ceiling, and the `worst` to its own budget."""
     table = ", ".join(f"{name}={_number(value) if value else None}" for name, value in ceilings.items())
-    anywhere = (
-        "rounding" if all(ceilings.values()) else f"(rounding or {LOOSE} * true.nan_to_num(0).abs().max())"
-    )
-    there = []
-    if first.at is not None and first.budget:
-        place = ", ".join(map(str, first.at)) or "()"
-        there = [f"allowed[{place}] = {_number(first.budget)}  # the worst one's own"]
-        there = [f"if name == {first.name!r}:", *indented(there)] if len(ceilings) > 1 else there
+    allowed = "rounding"
+    if not all(ceilings.values()):
+        allowed = f"(rounding or {LOOSE} * true.nan_to_num(0).abs().max())"
+    own_budget = []
+    if worst.at is not None and worst.budget:
+        place = ", ".join(map(str, worst.at)) or "()"
+        own_budget = [f"allowed[{place}] = {_number(worst.budget)}  # the worst one's own"]
+        if len(ceilings) > 1:
+            own_budget = [f"if name == {worst.name!r}:", *indented(own_budget)]
     loop = [
         "seen, true, limits = got[name].detach().cpu(), truth[name].detach(), torch.finfo(got[name].dtype)",
-        f"error, allowed = (seen - true).abs(), {anywhere} + limits.eps * true.abs()",
-        *there,
+        f"error, allowed = (seen - true).abs(), {allowed} + limits.eps * true.abs()",
+        *own_budget,
         "over = (error / allowed).where(seen.isfinite() | (true.abs() + allowed <= limits.max), 0)",
         *_require("over.max() <= 1", "{name} is off by {error.flatten()[over.argmax()]:.2g}"),
     ]
     return [wrapped(f"for name, rounding in dict({table}).items():"), *indented(loop)]
 
 
-def _at_one_element(check: Check) -> list[str]:
+def _one_element_lines(check: Check) -> list[str]:
+    """Return the lines that hold only the check's worst element to its budget."""
     place = f"[{check.name!r}][{literal(check.at)}].detach().cpu()"
     close = f"torch.isclose(seen.to(true), true, 0, {_number(check.budget or 0)}, equal_nan=True)"
     complaint = f"{check.name} is off by {{abs(seen.item() - true.item()):.2g}}"
     return [f"seen, true = got{place}, truth{place}", *_require(close, complaint)]
 
 
-def _exactly(check: Check) -> list[str]:
+def _exact_lines(check: Check) -> list[str]:
+    """Return the lines that require an output to equal the true one."""
     pair = f"seen, true = got[{check.name!r}].detach().cpu(), truth[{check.name!r}].detach()"
     return [pair, *_require("torch.allclose(seen, true.to(seen), 0, 0, True)", f"{check.name} differs")]
 
 
-def _compared(first: Check, checks: Sequence[Check], call: Call) -> _Test:
-    """Every element against the largest budget of its output, and the worst one against its own."""
-    others = {check.name: ceiling for check in checks if (ceiling := _ceiling(check))}
-    ceilings = {first.name: _ceiling(first), **others}
+def _test_against_float64(first: Check, checks: Sequence[Check], call: Call) -> _TestCode:
+    """Return the test that compares the outputs with those of the same call in float64. `first` leads."""
+    others = {check.name: check.ceiling for check in checks if check.ceiling}
+    ceilings = {first.name: first.ceiling, **others}
     if first.at is not None and not first.ceiling:
-        test = _at_one_element(first)
+        test = _one_element_lines(first)
     elif first.passed and not first.budget:  # whole numbers, or none that is finite
-        test = _exactly(first)
+        test = _exact_lines(first)
     else:
-        test = _everywhere(first, ceilings)
+        test = _every_element_lines(first, ceilings)
     wide = "torch.float64"
     if not all(is_floating(spec.dtype) and "complex" not in spec.dtype for spec in call.used.values()):
         wide = "torch.cdouble if t.is_complex() else torch.double if t.is_floating_point() else t.dtype"
     copy = f't.detach().to("cpu", {wide}, copy=True).contiguous()'
-    copy += ".requires_grad_(t.requires_grad)" if call.leaves else ""
+    if call.leaves:
+        copy += ".requires_grad_(t.requires_grad)"
     names, (truth, functions) = ", ".join(call.used), lines.truth(call)
     before = [
         "",
@@ -171,32 +180,37 @@ def _compared(first: Check, checks: Sequence[Check], call: Call) -> _Test:
         f"copies = [{copy} for t in tensors]",
         f"truth = run({truth}, *copies)  # in float64, on the CPU",
     ]
-    return _Test([f"got = run({lines.tested(call)}, *tensors)", *test], before, functions)
+    return _TestCode([f"got = run({lines.tested(call)}, *tensors)", *test], before, functions)
 
 
-def _test(result: Result, call: Call, gpu: bool) -> _Test:
-    """A check's name enters the source only once it has matched one of the operator's own."""
-    called, measures = _called(result.case, call, gpu), operator(result.case.op).measures
+def _test_code(result: Result, call: Call, gpu: bool) -> _TestCode:
+    """Return the test that shows a result's leading check.
+
+    A check's name enters the source only once it has matched one of the operator's own.
+    """
+    called, measures = _calling_lines(result.case, call, gpu), operator(result.case.op).measures
     checks = [check for check in result.checks if check.name != "refuses_nan"]
     if not checks or result.verdict not in ("wrong", "pass"):
-        return _Test(called)
-    first = leading(checks)
+        return _TestCode(called)
+    first = leading_check(checks)
     if first.name in measures and not first.form:
-        return _measured(first, measures[first.name], called)
-    own = [c for c in checks if c.name in call.results or re.fullmatch(r"output_\d+", c.name, re.ASCII)]
-    if first not in own:
+        return _test_by_measure(first, measures[first.name], called)
+    of_outputs = [
+        check
+        for check in checks
+        if check.name in call.results or re.fullmatch(r"output_\d+", check.name, re.ASCII)
+    ]
+    if first not in of_outputs:
         raise LabError(f"the finding names a check that this {result.case.op} case does not have")
-    return _formed(first, call) if first.form else _compared(first, own, call)
+    return _test_of_form(first, call) if first.form else _test_against_float64(first, of_outputs, call)
 
 
 def _shareable(text: str) -> str:
     """Return the source of a path or a variable's value, without its user's name. `~` is their home again."""
     hidden = Redactor()(text)
-    return (
-        f"os.path.expanduser({literal(hidden)})"
-        if hidden.startswith("~") and hidden != text
-        else literal(hidden)
-    )
+    if hidden.startswith("~") and hidden != text:
+        return f"os.path.expanduser({literal(hidden)})"
+    return literal(hidden)
 
 
 def _shareable_place(path: str) -> str:
@@ -218,7 +232,8 @@ def saved_places(path: str, only_beside: bool = False) -> str:
     return f"[{', '.join((beside, *others))}]"
 
 
-def _loading(path: str) -> list[str]:
+def _loading_lines(path: str) -> list[str]:
+    """Return the lines that load saved tensors, and exit with 2 if they cannot."""
     return [
         f"places = {saved_places(path)}",
         "try:",
@@ -229,20 +244,21 @@ def _loading(path: str) -> list[str]:
     ]
 
 
-def _set_up(call: Call, gpu: bool) -> list[str]:
-    return [
-        *map(lines.assignment, lines.settings(call, gpu)),
-        *(_loading(call.saved) if call.saved else []),
-        *lines.inputs(call),
-    ]
+def _set_up_lines(call: Call, gpu: bool) -> list[str]:
+    """Return the lines that apply the call's settings of torch and build its inputs."""
+    text = list(map(lines.assignment, lines.settings(call, gpu)))
+    if call.saved:
+        text += _loading_lines(call.saved)
+    return [*text, *lines.inputs(call)]
 
 
-def _earlier(number: int, call: Call, gpu: bool) -> list[str]:
-    """It leaves torch's settings as it found them, as a case in a worker does."""
-    body, settings = (
-        [*_set_up(call, gpu), *lines.statements(call, lines.tested(call))],
-        lines.settings(call, gpu),
-    )
+def _earlier_case_lines(number: int, call: Call, gpu: bool) -> list[str]:
+    """Return the lines that run a case which the fault needs first.
+
+    They leave torch's settings as they found them, as a case in a worker does.
+    """
+    body = [*_set_up_lines(call, gpu), *lines.statements(call, lines.tested(call))]
+    settings = lines.settings(call, gpu)
     if settings:
         undo = [lines.assignment(setting, f"before[{at}]") for at, setting in enumerate(settings)]
         reads = ", ".join(setting.read for setting in settings)
@@ -259,7 +275,8 @@ def _earlier(number: int, call: Call, gpu: bool) -> list[str]:
     ]
 
 
-def _repeated(test: _Test, result: Result, call: Call, times: int) -> list[str]:
+def _repeated_lines(test: _TestCode, result: Result, call: Call, times: int) -> list[str]:
+    """Return the test in a loop of `times` turns. Each turn restores the tensors that the call writes to."""
     if times == 1:
         return test.body
     checked = {check.name for check in result.checks}
@@ -272,7 +289,7 @@ def _repeated(test: _Test, result: Result, call: Call, times: int) -> list[str]:
 
 
 def _variables(case: Case, machine: Machine) -> Env:
-    """The case's own, and the inherited ones that matter and would mean the same on another machine."""
+    """Return the case's variables, and the inherited ones that matter and would mean the same elsewhere."""
     inherited = {
         name: value
         for name, value in machine.env.items()
@@ -283,69 +300,83 @@ def _variables(case: Case, machine: Machine) -> Env:
     return {**inherited, **case.env}
 
 
-def _opening(machine: Machine, result: Result, body: str) -> list[str]:
-    """Up to the import of torch, and the choice of the device."""
-    gpu, text = machine.kind != "cpu", [assignments(_variables(result.case, machine), _shareable).rstrip()]
-    if result.verdict == "crash":
-        died = "status not in (0, 2)" if gpu or "SystemExit(2)" in body else "status"
-        text += [
-            'if "--child" not in sys.argv:  # a process cannot report its own crash',
-            '    status = subprocess.call([sys.executable, "-X", "faulthandler", __file__, "--child"])',
-            f'    sys.exit(f"{DIED} {{status}}" if {died} else status)',
-        ]
-    code = "\n".join((*text, body))
-    imports = [f"import {name}" for name in _MODULES if re.search(rf"(?<![\w.'\"/\\]){name}\.[A-Za-z]", code)]
-    needs_gpu = [
-        "if not torch.cuda.is_available():",
-        '    print("This script needs a GPU.")',
-        "    raise SystemExit(2)",
-    ]
+def _crash_catching_lines(gpu: bool, body: str) -> list[str]:
+    """Return the lines with which a script runs itself as a child, so that a crash exits with 1."""
+    died = "status not in (0, 2)" if gpu or "SystemExit(2)" in body else "status"
     return [
+        'if "--child" not in sys.argv:  # a process cannot report its own crash',
+        '    status = subprocess.call([sys.executable, "-X", "faulthandler", __file__, "--child"])',
+        f'    sys.exit(f"{DIED} {{status}}" if {died} else status)',
+    ]
+
+
+def _opening_lines(machine: Machine, result: Result, body: str) -> list[str]:
+    """Return the lines before `body`: the title, the imports, the variables and the choice of the device."""
+    gpu = machine.kind != "cpu"
+    before_torch = [assignments(_variables(result.case, machine), _shareable).rstrip()]
+    if result.verdict == "crash":
+        before_torch += _crash_catching_lines(gpu, body)
+    code = "\n".join((*before_torch, body))
+    imports = [f"import {name}" for name in _MODULES if re.search(rf"(?<![\w.'\"/\\]){name}\.[A-Za-z]", code)]
+    text = [
         f"# {result.case.label(('op', 'shape', 'dtype', 'layout', 'mode'))} {_TITLES[result.verdict]}.",
         "# Exits with status 1 while the fault is there, and 0 once it is gone.",
-        *([*imports, "", *text, ""] if imports else []),
-        "import torch",
-        "",
-        *(needs_gpu if gpu else []),
-        f"device = {literal(machine.device)}",
-        f"torch.set_num_threads({max(1, min(MOST_THREADS, int(result.threads or machine.threads)))})",
     ]
+    if imports:
+        text += [*imports, "", *before_torch, ""]
+    text += ["import torch", ""]
+    if gpu:
+        text += [
+            "if not torch.cuda.is_available():",
+            '    print("This script needs a GPU.")',
+            "    raise SystemExit(2)",
+        ]
+    threads = max(1, min(MOST_THREADS, int(result.threads or machine.threads)))
+    return [*text, f"device = {literal(machine.device)}", f"torch.set_num_threads({threads})"]
 
 
-def call_of(case: Case) -> Call:
+def _with_alarm(called: list[str], call: Call, limit: float) -> list[str]:
+    """Return the lines `called`, inside an alarm that shows where they hang after `limit` seconds."""
+    text = []
+    if call.leaves:
+        text.append(
+            "torch.ones(1, requires_grad=True).backward(torch.ones(1))  # the first one imports modules"
+        )
+    alarm = f"faulthandler.dump_traceback_later({min(limit, LONGEST_S):g}, exit=True)  # shows where it hangs"
+    return [*text, alarm, *called, "faulthandler.cancel_dump_traceback_later()"]
+
+
+def scriptable_call(case: Case) -> Call:
+    """Return the call that a case's script makes. Raise LabError for an operator that has no script."""
     op = operator(case.op)
     if not op.listed:
         raise LabError(f"there is no script for {case.op}; run its case as one of the operator that it tests")
     return op.call_of(case)
 
 
-def source(machine: Machine, result: Result, *, limit: float = TIMEOUT_S, repeats: int = 1) -> str:
-    """`result`'s cases must have been validated. `limit` is how long a hang is waited for."""
-    gpu, call, earlier = machine.kind != "cpu", call_of(result.case), [*map(call_of, result.depends_on)]
-    test = _test(result, call, gpu)
-    called = _repeated(test, result, call, result.case.get("calls", 1) * repeats)
+def script_source(machine: Machine, result: Result, *, limit: float = TIMEOUT_S, repeats: int = 1) -> str:
+    """Return the text of a script that exits with 1 while `result`'s fault is there.
+
+    `result`'s cases must have been validated. `limit` is how long a hang is waited for.
+    """
+    gpu, call = machine.kind != "cpu", scriptable_call(result.case)
+    earlier_calls = [scriptable_call(case) for case in result.depends_on]
+    test = _test_code(result, call, gpu)
+    called = _repeated_lines(test, result, call, result.case.get("calls", 1) * repeats)
     if result.verdict == "timeout":
-        warm = "torch.ones(1, requires_grad=True).backward(torch.ones(1))  # the first one imports modules"
-        alarm = (
-            f"faulthandler.dump_traceback_later({min(limit, LONGEST_S):g}, exit=True)  # shows where it hangs"
-        )
-        called = [
-            *([warm] if call.leaves else []),
-            alarm,
-            *called,
-            "faulthandler.cancel_dump_traceback_later()",
-        ]
-    readers = [saved.reader(one.saved) for one in (*earlier, call) if one.saved]
-    helpers = printed(*readers, *(helper for one in (*earlier, call) for helper in one.helpers))
+        called = _with_alarm(called, call, limit)
+    all_calls = (*earlier_calls, call)
+    readers = [saved.reader(made.saved) for made in all_calls if made.saved]
+    helpers = printed(*readers, *(helper for made in all_calls for helper in made.helpers))
     judge = [block for block in printed(*test.functions) if block not in helpers]
-    parts = [
-        *(f"\n{block}\n" for block in helpers),
-        *(line for at, one in enumerate(earlier, 1) for line in _earlier(at, one, gpu)),
-        *_set_up(call, gpu),
-        *(f"\n{block}\n" for block in judge),
-        *test.before,
-        *called,
-        'print("OK with torch", torch.__version__)',
-    ]
+    parts = [f"\n{block}\n" for block in helpers]
+    for number, earlier in enumerate(earlier_calls, 1):
+        parts += _earlier_case_lines(number, earlier, gpu)
+    parts += _set_up_lines(call, gpu)
+    parts += [f"\n{block}\n" for block in judge]
+    parts += [*test.before, *called, 'print("OK with torch", torch.__version__)']
     body = "\n".join(parts)
-    return re.sub(r"\n{3,}", "\n\n", "\n".join((*_opening(machine, result, body), body))) + "\n"
+    return re.sub(r"\n{3,}", "\n\n", "\n".join((*_opening_lines(machine, result, body), body))) + "\n"
+
+
+source = script_source  # FORWARD

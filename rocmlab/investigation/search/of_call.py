@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -12,16 +12,22 @@ from itertools import islice
 
 from rocmlab.engine.activity import doing
 from rocmlab.engine.plan import vary
-from rocmlab.engine.pool import TIMEOUT_S, Options, Pool
+from rocmlab.engine.pool import CaseOptions, Pool
+from rocmlab.engine.search_runner import Experiment, Purpose
 from rocmlab.engine.stop import Stop, Stopped
 from rocmlab.investigation import override
 from rocmlab.investigation.analysis.noise import THREADED_RATIO, Timing, best_case_us, compare_timing
 from rocmlab.investigation.program.change import Change
-from rocmlab.investigation.repro.repeating import Repeater
-from rocmlab.investigation.repro.reproduce import FEW_RUNS, MOST_REPEATS, attempt, same_failure, time_limit
-from rocmlab.investigation.search.call_candidates import candidates, caution, read_at_import, setting
+from rocmlab.investigation.repro.reproduce import runner_for, same_failure, time_limit
+from rocmlab.investigation.search.call_candidates import (
+    candidates,
+    caution,
+    is_read_at_import,
+    variables_remedy,
+)
 from rocmlab.investigation.search.result import SearchResult, Workaround
 from rocmlab.knowledge.variables import needs_fresh_interpreter
+from rocmlab.model.defaults import TIMEOUT_S
 from rocmlab.model.machine import Machine
 from rocmlab.model.record import RunRecord
 from rocmlab.model.result import Result
@@ -31,290 +37,276 @@ from rocmlab.ops.core.remedies import Remedy
 BUSY = "Other programs were using the CPU, so the times are rough, and each ratio is of the best calls."
 MOST_OTHERS = 6  # further findings of the run that each workaround is tried on
 SPEED_TRIES = 3  # timings of a change that looks faster, before the noise is blamed
-GONE_MISS = 0.001  # the accepted chance that an intermittent failure is taken to have gone by itself
-FEW_CANDIDATES = 3  # hardly any case has fewer, so without fork their workers are started ahead
-STARTS = 1 + FEW_CANDIDATES
 VOID = "it passed, but afterwards so did the unchanged call"
 BEFORE_IMPORT = "# Put this BEFORE `import torch`: it has no effect afterwards.\n"
-
-
-def _timing(before: Result | None, after: Result, machine: Machine) -> Timing | None:
-    """Of whole calls: a workaround's own launches are part of its cost, so kernel time alone will not do."""
-    timing = compare_timing(before, after, machine.kind != "cpu") if before else None
-    if timing and timing.basis == "kernel time" and before and before.latency and after.latency:
-        return Timing(before.latency.median_us, after.latency.median_us, "latency", "same")
-    return timing
-
-
-class _Intermittent(Exception):
-    """A failure that one process showed every time is missing in another."""
-
-
-class _Searcher:
-    """Each change gets a fresh worker, which without fork also times it and tries it on the other findings.
-
-    What a library has read or chosen on its first call outlasts a change, so no other change follows there.
-    """
-
-    def __init__(self, repeater: Repeater, result: Result, options: Options, one_by_one: bool) -> None:
-        self.repeater, self.machine, self.result, self.options = repeater, repeater.machine, result, options
-        self.one_by_one = one_by_one
-        self.confirmed = 0  # how many of the workarounds the failure has been seen to outlast
-        self.assumed = False  # the failure counts as steady on the word of one process
-        self.ahead = STARTS  # how many fresh workers the rest of the search takes
-        self.case = result.case
-        self.found = SearchResult(self.machine, result.case, result.verdict == "pass", result)
-
-    def note(self, text: str) -> None:
-        self.found = replace(self.found, notes=(*self.found.notes, text))
-
-    def run(
-        self, timing: bool, candidate: Remedy | None = None, early: bool = False, used: bool = False
-    ) -> Result:
-        return self.run_as(self.result, timing, candidate, early, used)
-
-    def timed(self, candidate: Remedy | None = None, early: bool = False) -> Result:
-        """Of a call that has been judged already. Without fork, in the same worker."""
-        if self.machine.kind != "cpu" and self.machine.profiles:
-            self.repeater.expect(self.ahead)  # the profiler takes one more
-        return self.run(True, candidate, early, self.repeater.reusing)
-
-    def run_as(
-        self,
-        result: Result,
-        timing: bool,
-        candidate: Remedy | None,
-        early: bool,
-        used: bool,
-        undo: bool = False,
-    ) -> Result:
-        case = result.case
-        if candidate:
-            env = {**case.env, **candidate.env} if early else None
-            case = vary(case, env, **dict.fromkeys(candidate.without))
-        # The many calls of a timing must not be mistaken for the hang.
-        limit = self.options.timeout if timing else time_limit(result, self.options.timeout)
-        prelude = candidate.snippet if candidate else ""
-        options = Options(timing, limit, prelude, stop=self.options.stop, undo=undo)
-        ran = attempt(self.repeater.pool, self.machine, case, options, result.depends_on, used)
-        complaint = operator(case.op).complaint
-        if ran.verdict == "pass" and complaint and (said := re.search(f".*(?:{complaint}).*", ran.log)):
-            return replace(ran, verdict="error", message=f"it passed only by luck: {said[0].strip()}")
-        return ran
-
-    def confirm(self) -> Result:
-        if self.result.verdict == "pass":
-            baseline = self.run(timing=True)
-            self.found = replace(self.found, baseline=baseline, for_speed=baseline.verdict == "pass")
-            if baseline.verdict != "pass":
-                self.note(f"The case passed in the run, and here it does not: {baseline.message}")
-            return baseline
-        baseline, rate = self.repeater.sample(
-            lambda used: self.run(False, used=used), lambda one: one.verdict != "pass", later=FEW_CANDIDATES
-        )
-        self.found, self.assumed = replace(self.found, baseline=baseline, rate=rate), self.repeater.reusing
-        if rate.intermittent:
-            self.note(f"It failed in {rate}, so each change had to pass {rate.repeats} times in a row.")
-        if rate.failures and not same_failure(self.result, baseline, self.machine):
-            self.note(f"It fails differently here than in the run: {baseline.message}")
-        if baseline.verdict == "wrong":
-            timed = self.timed()
-            baseline = replace(baseline, latency=timed.latency, kernels=timed.kernels, details=timed.details)
-            self.found = replace(self.found, baseline=baseline)
-        return baseline
-
-    def trial(self, candidate: Remedy, early: bool = False) -> Workaround:
-        if early:
-            change = f"{candidate.change} before torch is imported"
-            candidate = replace(candidate, change=change, snippet=BEFORE_IMPORT + candidate.snippet)
-        # Untimed first: timing a change that fails would only prolong the search.
-        for left in range(self.found.rate.repeats if self.found.rate else 1, 0, -1):
-            self.repeater.expect(self.ahead + left - 1)
-            result = self.run(False, candidate, early)
-            if result.verdict != "pass":
-                break
-        else:
-            result = self.timed(candidate, early)
-        timing = _timing(self.found.baseline, result, self.machine)
-        if timing and timing.basis == "best call" and BUSY not in self.found.notes:
-            self.note(BUSY)
-        cost = timing.ratio if timing else None
-        applied = replace(Change.of_remedy(candidate), cost=cost)
-        return Workaround(candidate.change, candidate.snippet, result, cost, early, applied=applied)
-
-    def is_faster(self, tried: Workaround, candidate: Remedy) -> bool:
-        """Twice, the second time against a new baseline, so that a passing load cannot crown a change."""
-        baseline, result, wins = self.found.baseline, tried.result, 0
-        for _ in range(SPEED_TRIES + 1):
-            timing = _timing(baseline, result, self.machine)
-            if timing is None or timing.ratio >= 1 or result.verdict != "pass":
-                return False
-            wins += timing.change == "faster"
-            if wins == 2 or (timing.change == "same" and timing.ratio > 1 / THREADED_RATIO):
-                break
-            baseline = self.timed()
-            if timing.change != "faster":
-                result = min(result, self.timed(candidate, tried.before_import), key=best_case_us)
-        return wins == 2
-
-    def mends(self, other: Result, candidate: Remedy, early: bool) -> bool:
-        def mended(after: Result) -> bool:
-            return after.verdict == "pass" or (other.is_serious and after.is_finding and not after.is_serious)
-
-        return mended(self.repeater.as_expected(partial(self.run_as, other, False, candidate, early), mended))
-
-    def returns(self, candidate: Remedy) -> bool:
-        """Whether the failure is back once the change is undone, in the process in which that passed."""
-        again = self.run_as(self.result, False, candidate, early=False, used=True, undo=True)
-        return same_failure(self.found.baseline or self.result, again, self.machine)
-
-    def still_fails(self) -> bool:
-        """Trials also fill the caches of compiled kernels, after which any change would seem to work."""
-        found, rate = self.found, self.found.rate
-        if not found.reproduced or len(found.workarounds) <= self.confirmed:
-            return True
-        runs = rate.runs_to_show(GONE_MISS) if rate and rate.intermittent else FEW_RUNS
-        failures = []
-        with doing("Checking that it still fails without a change"):
-            for left in range(min(runs, 2 * MOST_REPEATS), 0, -1):
-                self.repeater.expect(left if self.assumed else 1)
-                failures.append(self.run(not rate).verdict != "pass")
-                if any(failures) and not self.assumed:
-                    break
-        if self.assumed and any(failures) and not all(failures):
-            raise _Intermittent
-        self.assumed = False
-        if any(failures):
-            self.confirmed = len(found.workarounds)
-            return True
-        void = (
-            replace(one, result=Result(one.result.case, "unsupported", message=VOID, unjudged="method"))
-            for one in found.workarounds
-        )
-        self.found = replace(found, workarounds=(), failed=(*found.failed, *void), faded=True)
-        return False
-
-    def consider(self, candidate: Remedy, early: bool = False) -> Iterator[Workaround]:
-        """Try one change, and yield it if it works."""
-        if warning := caution(candidate.snippet, self.machine):
-            print(warning, file=sys.stderr, flush=True)
-            self.note(warning)
-        early = early or read_at_import(candidate.env)
-        tried = self.trial(candidate, early)
-        if tried.verdict != "pass" and not early and any(map(needs_fresh_interpreter, candidate.env)):
-            tried = self.trial(candidate, early=True)  # this build may read it during the import
-        if tried.verdict != "pass" or (self.found.for_speed and not self.is_faster(tried, candidate)):
-            self.found = replace(self.found, failed=(*self.found.failed, tried))
-            return
-        left = (one.case for one in self.found.others if not self.mends(one, candidate, tried.before_import))
-        ranked = sorted((*self.found.workarounds, replace(tried, leaves=tuple(left))), key=self.rank)
-        self.found = replace(self.found, workarounds=tuple(ranked))
-        in_turn = self.assumed and self.confirmed == len(ranked) - 1
-        if in_turn and not tried.before_import and self.returns(candidate):
-            self.confirmed += 1
-        for name in candidate.without:
-            advice = f"Stop preferring {self.case[name]} too: the changes were tried without that."
-            if advice not in self.found.notes:
-                self.note(advice)
-        if not self.one_by_one or self.still_fails():
-            yield tried
-
-    def rank(self, workaround: Workaround) -> tuple[float, bool]:
-        first = (workaround.cost or 0) if self.found.for_speed else len(workaround.leaves)
-        return first, workaround.before_import
-
-    def fails(self, other: Result) -> bool:
-        run = partial(self.run_as, other, False, None, False)
-        return self.repeater.as_expected(run, lambda result: result.is_finding).is_finding
-
-    def confirm_others(self, others: Sequence[Result]) -> None:
-        safe = [one for one in others if not override.dangerous(one.case.env, self.machine)]
-        if left_out := len(others) - len(safe[:MOST_OTHERS]):
-            self.note(
-                f"The changes were not tried on {left_out:,} more finding(s) of {self.case.op} in the run."
-            )
-        failing = (one for one in safe[:MOST_OTHERS] if self.fails(one))
-        self.found = replace(self.found, others=tuple(failing))
-
-    def search(self, others: Sequence[Result]) -> Iterator[Workaround]:
-        env = self.case.env
-        if names := override.dangerous(env, self.machine):
-            self.note(f"The failure was not run again: {override.refusal(env, self.machine)}.")
-            self.repeater.env, self.ahead = {**env, **dict.fromkeys(names)}, 1
-            yield from self.consider(setting(dict.fromkeys(names)), early=True)
-            return
-        with doing("Running it without a change"):
-            baseline = self.confirm()
-            if not self.found.reproduced and not self.found.for_speed:
-                return
-            self.confirm_others(others)
-        found = [
-            one for failure in (baseline, *self.found.others) for one in candidates(failure, self.machine)
-        ]
-        unique = {candidate.change: candidate for candidate in reversed(found)}
-        ordered = (unique[change] for change in dict.fromkeys(candidate.change for candidate in found))
-        queue = sorted(ordered, key=lambda candidate: candidate.last_resort)
-        for done, candidate in enumerate(queue):
-            due = (one for one in queue[done:] if one.last_resort == candidate.last_resort)
-            last = self.found.reproduced and not self.assumed  # for `still_fails`
-            self.ahead = last + sum(not read_at_import(one.env) for one in due)
-            solved = any(not (one.before_import or one.leaves) for one in self.found.workarounds)
-            solved = solved and not self.one_by_one  # the caller has the last word
-            if self.found.faded or (candidate.last_resort and (solved or self.found.for_speed)):
-                continue
-            with doing("Trying a workaround", candidate.change, done, len(unique)):
-                works = list(self.consider(candidate))
-            yield from works
-        self.still_fails()
-
-
-def akin(run: RunRecord, result: Result) -> list[Result]:
-    """The run's other findings that one snippet could mend too. Minor ones do not rank a serious one's."""
-    if not result.is_finding:
-        return []
-
-    def kind(one: Result) -> tuple[object, ...]:
-        return one.case.op, one.case.get("function"), one.case.env, one.machine
-
-    others = (one for one in run.findings if one.case != result.case and kind(one) == kind(result))
-    return [one for one in others if one.is_serious or not result.is_serious]
+STARTS = 4  # TEMPORARY: call engine.search_runner.start_workers_early with Purpose.WORKAROUND
 
 
 class CallSearch:
-    """Confirm a call's failure here, then judge and time each candidate's snippet in a fresh worker.
+    """A search that confirms a call's failure here, and then judges and times each candidate's snippet.
 
-    For a result that passed, look for the fastest setting that is still correct. A change that also mends the
-    `others`, which are validated findings of the same operator, leads. None counts unless the unchanged call
-    still fails afterwards. `found` has what is known so far.
+    For a result that passed, it looks for the fastest setting that is still correct. A change that also mends
+    the `others`, which are validated findings of the same operator, leads. None counts unless the unchanged
+    call still fails afterwards. `found` has what is known so far.
+
+    A change is tried `early` if its variables are set before torch is imported.
     """
 
     def __init__(
-        self, pool: Pool, machine: Machine, result: Result, options: Options, others: Sequence[Result] = ()
+        self,
+        pool: Pool,
+        machine: Machine,
+        result: Result,
+        options: CaseOptions,
+        others: Sequence[Result] = (),
     ) -> None:
-        self._repeater, self._result = Repeater(pool, machine, result), result
-        self._options, self._others = options, others
-        self._searcher = _Searcher(self._repeater, result, options, False)
-
-    @property
-    def found(self) -> SearchResult:
-        return self._searcher.found
+        self._machine, self._result, self._options, self._others = machine, result, options, others
+        self._runner = runner_for(pool, machine, result, Purpose.WORKAROUND)
+        self.found = self._nothing_found = SearchResult(
+            machine, result.case, result.verdict == "pass", result
+        )
 
     def workarounds(self, one_by_one: bool = True) -> Generator[Workaround]:
         """Yield each change that works.
 
-        `one_by_one`, each is confirmed at once, and the caller may stop there.
+        With `one_by_one`, each is confirmed before it is yielded, and the caller may stop there.
         """
-        with self._repeater:
-            while True:
-                self._searcher = _Searcher(self._repeater, self._result, self._options, one_by_one)
-                try:
-                    yield from self._searcher.search(self._others)
-                    return
-                except _Intermittent:
-                    self._repeater.reusing = False
+        return self._runner.conduct_lazily(lambda: self._search(one_by_one))
+
+    def _search(self, one_by_one: bool) -> Iterator[Workaround]:
+        self.found = self._nothing_found
+        if names := override.dangerous(self._result.case.env, self._machine):
+            yield from self._try_without_override(names)
+            return
+        with doing("Running it without a change"):
+            baseline = self._run_unchanged()
+            if not self.found.reproduced and not self.found.for_speed:
+                return
+            self._confirm_others()
+        queue = _in_order_of_trial([baseline, *self.found.others], self._machine)
+        for done, candidate in enumerate(queue):
+            if self.found.faded or (candidate.last_resort and not self._needs_last_resort(one_by_one)):
+                continue
+            self._runner.foresee(_count_pasted_alike(queue[done:]))
+            with doing("Trying a workaround", candidate.change, done, len(queue)):
+                workaround = self._consider(candidate)
+                if workaround and one_by_one and not self._still_fails():
+                    workaround = None
+            if workaround:
+                yield workaround
+        self._still_fails()
+
+    def _try_without_override(self, names: Iterable[str]) -> Iterator[Workaround]:
+        """Try only to unset the variables `names`, with which the case could hang the machine."""
+        env, unset = self._result.case.env, dict.fromkeys(names)
+        self._note(f"The failure was not run again: {override.refusal(env, self._machine)}.")
+        self._runner.foresee(1, {**env, **unset})
+        if workaround := self._consider(variables_remedy(unset), early=True):
+            yield workaround
+
+    def _run_unchanged(self) -> Result:
+        """Run the case without a change, keep that as the baseline, and return it."""
+        if self._result.verdict == "pass":
+            baseline = self._runner.run(self._experiment(timed=True))
+            self.found = replace(self.found, baseline=baseline, for_speed=baseline.verdict == "pass")
+            if baseline.verdict != "pass":
+                self._note(f"The case passed in the run, and here it does not: {baseline.message}")
+            return baseline
+        baseline, rate = self._runner.confirm(self._experiment(), lambda result: result.verdict != "pass")
+        self.found = replace(self.found, baseline=baseline, rate=rate)
+        if rate.intermittent:
+            self._note(f"It failed in {rate}, so each change had to pass {rate.repeats} times in a row.")
+        if rate.failures and not same_failure(self._result, baseline, self._machine):
+            self._note(f"It fails differently here than in the run: {baseline.message}")
+        if baseline.verdict == "wrong":
+            timed = self._time()
+            baseline = replace(baseline, latency=timed.latency, kernels=timed.kernels, details=timed.details)
+            self.found = replace(self.found, baseline=baseline)
+        return baseline
+
+    def _confirm_others(self) -> None:
+        """Keep the first few of the run's other findings, if they are safe to run and fail here too."""
+        safe = [other for other in self._others if not override.dangerous(other.case.env, self._machine)]
+        chosen, op = safe[:MOST_OTHERS], self._result.case.op
+        if left_out := len(self._others) - len(chosen):
+            self._note(f"The changes were not tried on {left_out:,} more finding(s) of {op} in the run.")
+        self.found = replace(self.found, others=tuple(filter(self._fails_here, chosen)))
+
+    def _fails_here(self, other: Result) -> bool:
+        return self._runner.holds(self._experiment(of=other), lambda result: result.is_finding)
+
+    def _needs_last_resort(self, one_by_one: bool) -> bool:
+        """Return whether the most invasive changes are still worth trying."""
+        if self.found.for_speed:
+            return False
+        if one_by_one:
+            return True  # the caller would have stopped if it were content
+        return all(workaround.before_import or workaround.leaves for workaround in self.found.workarounds)
+
+    def _consider(self, candidate: Remedy, early: bool = False) -> Workaround | None:
+        """Try one change, and file it in `found`. Return it if it works."""
+        if warning := caution(candidate.snippet, self._machine):
+            print(warning, file=sys.stderr, flush=True)
+            self._note(warning)
+        early = early or is_read_at_import(candidate.env)
+        tried = self._try(candidate, early)
+        if tried.verdict != "pass" and not early and any(map(needs_fresh_interpreter, candidate.env)):
+            early = True  # this build may read the variable during the import
+            tried = self._try(candidate, early)
+        if tried.verdict != "pass" or (self.found.for_speed and not self._is_faster(tried, candidate)):
+            self.found = replace(self.found, failed=(*self.found.failed, tried))
+            return None
+        leaves = tuple(other.case for other in self.found.others if not self._mends(candidate, early, other))
+        ranked = sorted((*self.found.workarounds, replace(tried, leaves=leaves)), key=self._rank)
+        self.found = replace(self.found, workarounds=tuple(ranked))
+        self._runner.note_success(self._experiment(candidate), can_undo=not early)
+        for name in candidate.without:
+            self._note_once(
+                f"Stop preferring {self._result.case[name]} too: the changes were tried without that."
+            )
+        return tried
+
+    def _try(self, candidate: Remedy, early: bool) -> Workaround:
+        """Judge the case with a change, time it if it passes, and return how that went."""
+        if early:
+            change = f"{candidate.change} before torch is imported"
+            candidate = replace(candidate, change=change, snippet=BEFORE_IMPORT + candidate.snippet)
+        # Untimed first: timing a change that fails would only prolong the search.
+        result = self._runner.run(self._experiment(candidate, early))
+        if result.verdict == "pass":
+            result = self._time(candidate, early)
+        timing = _compare_whole_calls(self.found.baseline, result, self._machine)
+        if timing and timing.basis == "best call":
+            self._note_once(BUSY)
+        cost = timing.ratio if timing else None
+        applied = replace(Change.of_remedy(candidate), cost=cost)
+        return Workaround(candidate.change, candidate.snippet, result, cost, early, applied=applied)
+
+    def _is_faster(self, tried: Workaround, candidate: Remedy) -> bool:
+        """Return whether a change is faster twice.
+
+        The second time is against a new baseline, so that a passing load cannot crown a change.
+        """
+        baseline, result, wins = self.found.baseline, tried.result, 0
+        for _ in range(SPEED_TRIES + 1):
+            timing = _compare_whole_calls(baseline, result, self._machine)
+            if timing is None or timing.ratio >= 1 or result.verdict != "pass":
+                return False
+            if timing.change == "faster":
+                wins += 1
+            if wins == 2 or (timing.change == "same" and timing.ratio > 1 / THREADED_RATIO):
+                break
+            baseline = self._time()
+            if timing.change != "faster":
+                result = min(result, self._time(candidate, tried.before_import), key=best_case_us)
+        return wins == 2
+
+    def _mends(self, candidate: Remedy, early: bool, other: Result) -> bool:
+        """Return whether a change mends another finding too. Making a serious one minor counts."""
+
+        def is_mended(result: Result) -> bool:
+            return result.verdict == "pass" or (other.is_serious and result.is_minor)
+
+        return self._runner.holds(self._experiment(candidate, early, of=other), is_mended)
+
+    def _still_fails(self) -> bool:
+        """Return whether the unchanged call still fails. If it does not, withdraw every workaround."""
+        found = self.found
+        # A case that had passed in the run has no rate, and failed here while it was timed.
+        if not found.reproduced or self._runner.still_fails(self._experiment(timed=not found.rate)):
+            return True
+        withdrawn = (
+            replace(tried, result=Result(tried.result.case, "unsupported", message=VOID, unjudged="method"))
+            for tried in found.workarounds
+        )
+        self.found = replace(found, workarounds=(), failed=(*found.failed, *withdrawn), faded=True)
+        return False
+
+    def _rank(self, workaround: Workaround) -> tuple[float, bool]:
+        """Return a sort key: the fastest first, or the one that leaves the fewest findings."""
+        if self.found.for_speed:
+            return workaround.cost or 0, workaround.before_import
+        return len(workaround.leaves), workaround.before_import
+
+    def _time(self, candidate: Remedy | None = None, early: bool = False) -> Result:
+        return self._runner.time(self._experiment(candidate, early, timed=True))
+
+    def _experiment(
+        self,
+        candidate: Remedy | None = None,
+        early: bool = False,
+        *,
+        timed: bool = False,
+        of: Result | None = None,
+    ) -> Experiment:
+        """Return the search's own case, or that `of` another finding, with a change or without."""
+        result = of or self._result
+        case, prelude = result.case, ""
+        if candidate:
+            env = {**case.env, **candidate.env} if early else None
+            case, prelude = vary(case, env, **dict.fromkeys(candidate.without)), candidate.snippet
+        # The many calls of a timing must not be mistaken for the hang.
+        limit = self._options.timeout if timed else time_limit(result, self._options.timeout)
+        options = CaseOptions(timed, limit, prelude, stop=self._options.stop)
+        return Experiment(case, options, result.depends_on, amend=partial(_refuse_lucky_pass, case.op))
+
+    def _note(self, text: str) -> None:
+        self.found = replace(self.found, notes=(*self.found.notes, text))
+
+    def _note_once(self, text: str) -> None:
+        if text not in self.found.notes:
+            self._note(text)
 
 
-def search(
+def _refuse_lucky_pass(op: str, result: Result) -> Result:
+    """Return a pass as an error if the library complained of the call in its log."""
+    complaint = operator(op).complaint
+    if result.verdict == "pass" and complaint and (line := re.search(f".*(?:{complaint}).*", result.log)):
+        return replace(result, verdict="error", message=f"it passed only by luck: {line[0].strip()}")
+    return result
+
+
+def _compare_whole_calls(before: Result | None, after: Result, machine: Machine) -> Timing | None:
+    """Compare two timings. A workaround's own launches are part of its cost, so kernel time will not do."""
+    if before is None:
+        return None
+    timing = compare_timing(before, after, machine.kind != "cpu")
+    if timing and timing.basis == "kernel time" and before.latency and after.latency:
+        return Timing(before.latency.median_us, after.latency.median_us, "latency", "same")
+    return timing
+
+
+def _in_order_of_trial(failures: Sequence[Result], machine: Machine) -> list[Remedy]:
+    """Return each candidate of any of the `failures` once, with the last resorts at the end."""
+    by_words: dict[str, Remedy] = {}
+    for failure in failures:
+        for candidate in candidates(failure, machine):
+            by_words.setdefault(candidate.change, candidate)
+    return sorted(by_words.values(), key=lambda candidate: candidate.last_resort)
+
+
+def _count_pasted_alike(queue: Sequence[Remedy]) -> int:
+    """Return how many changes of the first one's rank are pasted after the import of torch."""
+    alike = [candidate for candidate in queue if candidate.last_resort == queue[0].last_resort]
+    return len([candidate for candidate in alike if not is_read_at_import(candidate.env)])
+
+
+def related_findings(run: RunRecord, result: Result) -> list[Result]:
+    """Return the run's other findings that one snippet could mend too.
+
+    Minor ones are left out for a serious finding, so that they do not rank its workarounds.
+    """
+    if not result.is_finding:
+        return []
+
+    def kind(finding: Result) -> tuple[object, ...]:
+        return finding.case.op, finding.case.get("function"), finding.case.env, finding.machine
+
+    others = (other for other in run.findings if other.case != result.case and kind(other) == kind(result))
+    return [other for other in others if other.is_serious or not result.is_serious]
+
+
+def search_call(
     pool: Pool,
     machine: Machine,
     result: Result,
@@ -328,10 +320,14 @@ def search(
 
     A stop returns what has been found.
     """
-    searching = CallSearch(pool, machine, result, Options(timeout=timeout, stop=stop or Stop()), others)
+    call_search = CallSearch(pool, machine, result, CaseOptions(timeout=timeout, stop=stop or Stop()), others)
     try:
-        with closing(searching.workarounds(one_by_one=first_only)) as workarounds:
+        with closing(call_search.workarounds(one_by_one=first_only)) as workarounds:
             list(islice(workarounds, 1 if first_only else None))
     except Stopped:
-        return replace(searching.found, stopped=True)
-    return searching.found
+        return replace(call_search.found, stopped=True)
+    return call_search.found
+
+
+akin = related_findings  # FORWARD
+search = search_call  # FORWARD
