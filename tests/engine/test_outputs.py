@@ -144,7 +144,9 @@ def test_an_output_is_refused_before_the_script_runs(function, unwritable, tmp_p
 
 
 def test_an_issue_is_refused_before_anything_is_run_again(unwritable, monkeypatch):
-    monkeypatch.setattr("rocmlab.api.issue.issue_markdown", lambda *args, **options: pytest.fail("it ran"))
+    monkeypatch.setattr(
+        "rocmlab.share.issue_of_run.issue_markdown", lambda *args, **options: pytest.fail("it ran")
+    )
     with pytest.raises(LabError, match="cannot write"):
         rocmlab.report(run_of("serious"), unwritable / "issue.md")
 

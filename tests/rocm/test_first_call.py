@@ -1,7 +1,9 @@
 """MIOpen's search in a first call: how long it may take, and who sees what it stores."""
 
 import json
+import sys
 import textwrap
+import time
 from pathlib import Path
 
 import pytest
@@ -165,8 +167,12 @@ json.dumps = lambda *args, **kwargs: dumps(*args, **kwargs).replace('"device": "
 def test_a_scripts_first_call_gets_the_longer_limit(plant, tmp_path, monkeypatch, watch, last, message):
     monkeypatch.chdir(tmp_path)
     clock = Clock(tmp_path, 5)
-    for module in ("program.supervision", "watching.journals", "capture.journal"):
-        monkeypatch.setattr(f"rocmlab.investigation.{module}.time", clock)
+    for name, module in list(sys.modules.items()):
+        times_calls = name.startswith("rocmlab.investigation.recording.") or name.endswith(
+            ".program.supervision"
+        )
+        if times_calls and getattr(module, "time", None) is time:
+            monkeypatch.setattr(module, "time", clock)
     plant(AS_ON_ROCM)
     (tmp_path / "train.py").write_text(textwrap.dedent(SCRIPT).replace("CALLS", json.dumps([(6, 500), last])))
     ending = run_once("train.py", watch).end
