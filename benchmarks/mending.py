@@ -26,7 +26,7 @@ if __name__ == "__main__":
         start = time.perf_counter()
         done = subprocess.run([sys.executable, "-m", "rocmlab", *words], env=env, stdout=subprocess.PIPE)
         ours = time.perf_counter() - start
-    told = json.loads(done.stdout)
-    print(*told["answer"], sep="\n")
-    assert (told["culprit"]["op"], told["workaround"]["proven"]) == ("attention", True)
+    answer = json.loads(done.stdout)
+    print(*answer["answer"], sep="\n")
+    assert (answer["culprit"]["op"], answer["workaround"]["proven"]) == ("attention", True)
     report("From the command to its last file, against one plain run", ours, plain)

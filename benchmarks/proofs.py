@@ -19,7 +19,7 @@ if __name__ == "__main__":
     for name, machine in (("CPU", Machine()), ("Radeon", RADEON)):
         for rate in (1, 1 / 3):
             found, runs = zip(*(search(seed, machine, rate, "vendor=off") for seed in range(SEARCHES)))
-            wrong = sum(one not in ([], [{"vendor=off"}]) for one in found)
+            wrong = sum(cures not in ([], [{"vendor=off"}]) for cures in found)
             false = sum(bool(search(seed, machine, rate, "nothing")[0]) for seed in range(SEARCHES))
             print(
                 f"{name}, failing {rate:.0%} of the time: a median of {statistics.median(runs):g} runs, "

@@ -8,6 +8,8 @@ from rocmlab.engine.child import Child, echo_to
 from rocmlab.engine.stop import Stop, Stopped
 from tests.waiting import until
 
+pytestmark = pytest.mark.quick
+
 FAMILY = """
 import os, pathlib, subprocess, sys, time
 child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"], start_new_session=True)

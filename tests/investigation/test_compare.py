@@ -44,6 +44,7 @@ def seeded(seed, verdict="pass", **fields):
     return Result(Case(CASE.op, {**CASE.axes, "seed": seed}), verdict, **fields)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("before", "after", "change"),
     [
@@ -65,6 +66,7 @@ def test_verdicts(before, after, change):
     assert rocmlab.compare(*runs).view().finding == (change == "broken")
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("on", "fast", "slow"),
     [
@@ -83,6 +85,7 @@ def test_a_real_slowdown_is_flagged(on, fast, slow):
     assert changes(run(slow, on=on), run(fast, on=on)) == ["faster"]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("on", "fast", "slow"),
     [
@@ -180,7 +183,7 @@ def test_refusals(arguments, options, message):
 
 
 def test_a_run_against_a_python(pool, monkeypatch):
-    monkeypatch.setattr("rocmlab.api.compare.Pool", lambda python: nullcontext(pool))
+    monkeypatch.setattr("rocmlab.investigation.comparing.Pool", lambda python: nullcontext(pool))
     old = run(Result(make_case("eig", {}), "error"))
     assert list(rocmlab.compare(old, python=sys.executable, timing=False).frame.change) == ["fixed"]
 

@@ -7,6 +7,8 @@ from rocmlab.model.record import RunRecord
 from rocmlab.model.result import Check, Result
 from tests.impacts import KNOWN, any_call, result, run_of
 
+pytestmark = pytest.mark.quick
+
 CASES = expand(
     "batchnorm",
     {

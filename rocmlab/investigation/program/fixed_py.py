@@ -157,6 +157,7 @@ class LauncherFile:
     source: str
     lines: Mapping[str, str]  # that start it, by `bat` and `sh`
     about: Sequence[str]
+    is_example: bool = False  # its program comes with rocmlab
 
 
 def require_place(path: str | os.PathLike[str], script: str, overwrite: bool) -> Path:
@@ -195,11 +196,12 @@ def write(
 ) -> LauncherFile:
     """Write a launcher. For a notebook's cell, or with no `program`, it takes any program."""
     place = require_place(path, program.path if program else "", overwrite)
+    is_example = bool(program and program.is_example)
     program = program.under(python) if program and not program.cell else None
     text = launcher_text(place, change, about, program)
     outputs.replace(place, text)
     lines = shell_lines(change, python, str(place), "" if program else "PROGRAM.py")
-    return LauncherFile(place, text, lines, tuple(about))
+    return LauncherFile(place, text, lines, tuple(about), is_example)
 
 
 command = start_command  # FORWARD

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-from contextlib import contextmanager
-from collections.abc import Iterator
-from rocmlab.model.errors import LabError
 import os
 import stat
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,6 +18,7 @@ from rocmlab.engine.process import START_S
 from rocmlab.engine.stop import Stop, Stopped
 from rocmlab.engine.user_files import RunFiles, UserFiles
 from rocmlab.investigation.program.program import Program
+from rocmlab.model.errors import LabError
 from rocmlab.model.words import ALWAYS, NO, last_line, listed, option, relative_if_inside
 
 Ask = Callable[[str, Stop], str]  # returns YES, ALWAYS or NO
@@ -182,9 +180,7 @@ class Session(AbstractContextManager["Session"]):
         self.strays.update(dict.fromkeys(run.strays))
         if run.strays:
             strays = _listed_files(run.strays, folder)
-            notes.append(
-                f"A writer that rocmlab cannot see made {strays}, which was left in place."
-            )
+            notes.append(f"A writer that rocmlab cannot see made {strays}, which was left in place.")
         if run.dropped:
             notes.append(f"There was no room to keep the run's own {_listed_files(run.dropped, folder)}.")
         if lost := {path: why for path, why in run.unrestored.items() if path not in self.strays}:

@@ -1,10 +1,35 @@
 import os
 import subprocess
+from contextlib import nullcontext
 
 import pytest
 
 import rocmlab
+from rocmlab.investigation.investigate import state, steps
+from rocmlab.investigation.search import of_program, trials
 from tests import target
+
+
+@pytest.fixture
+def with_evidence():
+    """Lets an investigation shrink its call, and write and run the script for the maintainers."""
+
+
+@pytest.fixture(autouse=True)
+def _evidence_only_if_asked(request, monkeypatch):
+    """That last step takes as long as all the others, and changes neither the culprit nor the fix."""
+    if "with_evidence" not in request.fixturenames and not target.IS_DEVICE_RUN:
+        monkeypatch.setattr(steps, "add_evidence_for_maintainers", lambda investigator, answer: answer)
+
+
+@pytest.fixture
+def short_proof(monkeypatch):
+    """Makes a proof by statistics take two runs of each kind, for a fault that shows every time.
+
+    The statistics themselves are tested in program/test_search.py, and at full length in test_journeys.py.
+    """
+    monkeypatch.setattr(trials, "LUCK", 0.5)
+    monkeypatch.setattr(of_program, "FAILURES", 1)
 
 
 @pytest.fixture
@@ -13,6 +38,14 @@ def investigate(pool, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     # On a GPU, rocmlab has to see for itself where the program ran.
     usual = {"out": "out", "shrink_seconds": 1, "device": None if target.ON_GPU else "cpu"}
+    new_pool, python_path = state.Pool, os.environ.get("PYTHONPATH")
+
+    def pool_for(python):
+        """The session's workers save an import of torch, but they would lack a planted fault."""
+        is_alike = python == pool.python and os.environ.get("PYTHONPATH") == python_path
+        return nullcontext(pool) if is_alike and not target.IS_DEVICE_RUN else new_pool(python)
+
+    monkeypatch.setattr(state, "Pool", pool_for)
 
     def run(source, script="train.py", **options):
         (tmp_path / "train.py").write_text(target.placed(source).lstrip("\n"), encoding="utf-8")

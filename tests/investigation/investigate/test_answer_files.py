@@ -23,6 +23,7 @@ def write(folder, contents, finished=True):
     return {path.relative_to(folder).as_posix(): path.read_text() for path in files}
 
 
+@pytest.mark.quick
 def test_the_users_own_files_stay_and_ours_get_a_number(tmp_path):
     for name in NAMES[:2]:
         (tmp_path / name).write_text("mine")
@@ -31,12 +32,14 @@ def test_the_users_own_files_stay_and_ours_get_a_number(tmp_path):
     assert write(tmp_path, {"report.html": "two"}) == {**mine, "report.html": "two"}
 
 
+@pytest.mark.quick
 def test_a_file_of_ours_that_the_user_has_edited_is_theirs(tmp_path):
     write(tmp_path, {"fixed.py": "one"})
     (tmp_path / "fixed.py").write_text("one, and my line")
     assert write(tmp_path, {"report.html": "two"}) == {"fixed.py": "one, and my line", "report.html": "two"}
 
 
+@pytest.mark.quick
 def test_only_a_finished_answer_replaces_one(tmp_path):
     proven = write(tmp_path, {"fixed.py": "proven", "report.html": "one"})
     assert write(tmp_path, {"report.html": "cut"}, False) == {**proven, "unfinished/report.html": "cut"}
@@ -59,10 +62,10 @@ def test_an_earlier_releases_answer_is_replaced_as_far_as_its_page_lists_it(tmp_
 
 def test_a_program_may_write_the_names_of_an_answer_into_its_folder(investigate, tmp_path):
     source = """
-        import os, torch
+        import os
         os.makedirs("out", exist_ok=True)
         for name in ("report.html", "tensors.safetensors"):
-            open(f"out/{name}", "w").write(str(torch.ones(1).exp()))
+            open(f"out/{name}", "w").write("mine")
     """
     found = investigate(source)
     assert sorted(path.name for path in (found.files["last-run"] / "out").iterdir()) == [
@@ -86,7 +89,7 @@ def test_a_report_replaces_only_a_report(tmp_path):
 PRIVATE = ("tok-93kfj2", "hunter2x", "a portrait of my neighbour", "patients-2026", "env-77ab31", "qzvikram")
 
 
-def test_nothing_private_is_shared(investigate, plant, monkeypatch, tmp_path):
+def test_nothing_private_is_shared(investigate, short_proof, with_evidence, plant, monkeypatch, tmp_path):
     monkeypatch.setenv("LOGNAME", "qzvikram")
     assert getpass.getuser() == "qzvikram"
     plant(around_kernel("gelu.default", "os.abort()", "bool((x == 4242).any())"))
@@ -109,21 +112,19 @@ torch.nn.functional.gelu(torch.tensor([4242.0, 1.0]))"""
     assert [word for word in (*PRIVATE[:2], PRIVATE[4]) if word in kept] == []
 
 
-def test_a_script_finds_its_tensors_beside_itself(investigate, plant, tmp_path):
-    plant(around_kernel("gelu.default", "y.mul_(2)", "bool((x == 4242).any())"))
-    investigate("import torch\ntorch.nn.functional.gelu(torch.tensor([4242.0, 1.0]))")
-    (tmp_path / "out").rename(tmp_path / "downloads")
-    ran = subprocess.run([sys.executable, "downloads/repro.py"], capture_output=True, text=True)
-    assert ran.returncode == 1 and "WRONG" in ran.stdout + ran.stderr, ran
-
-
 @pytest.mark.skipif(sys.platform == "win32", reason="it needs a POSIX shell")
-def test_the_printed_command_runs_as_it_is(investigate, plant, tmp_path, monkeypatch):
+def test_the_printed_command_runs_as_it_is_and_a_moved_script_finds_its_tensors(
+    investigate, with_evidence, plant, tmp_path, monkeypatch
+):
     monkeypatch.setenv("PATH", os.defpath)  # the Python under test is not on it
-    plant(around_kernel("gelu.default", "y.mul_(2)"))
+    plant(around_kernel("gelu.default", "y.mul_(2)", "bool((x == 4242).any())"))  # only the real input fails
     (folder := tmp_path / "R&D a(1) $out's").mkdir()
-    source = "import sys, torch\nprint(sys.argv[1], torch.nn.functional.gelu(torch.tensor(9.0)).item())"
-    (folder / "train.py").write_text(source)
+    source = "import sys, torch\ny = torch.nn.functional.gelu(torch.tensor([4242.0, 1.0]))\n"
+    (folder / "train.py").write_text(source + "print(sys.argv[1], y[0].item())")
     found = investigate("", folder / "train.py", cwd=folder, out=folder / "out", args=["a $b"])
     line = found.to_dict()["answer"][3].partition("`")[2].partition("`")[0]
-    assert subprocess.check_output(line, shell=True, cwd=Path.home(), text=True) == "a $b 9.0\n"
+    assert subprocess.check_output(line, shell=True, cwd=Path.home(), text=True) == "a $b 4242.0\n"
+
+    (folder / "out").rename(tmp_path / "downloads")
+    ran = subprocess.run([sys.executable, "downloads/repro.py"], capture_output=True, text=True)
+    assert ran.returncode == 1 and "WRONG" in ran.stdout + ran.stderr, ran

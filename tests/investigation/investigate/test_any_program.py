@@ -110,9 +110,10 @@ def cut_short(lab, how):
         if how == "Ctrl-C twice":
             time.sleep(0.2)
             lab.send_signal(signal.SIGINT)
-    for member in family if how == "reset" else ():
-        with suppress(psutil.NoSuchProcess):
-            member.kill()
+    if how == "reset":
+        for member in family:
+            with suppress(psutil.NoSuchProcess):
+                member.kill()
     return [member.pid for member in family]
 
 
@@ -121,14 +122,17 @@ def investigate(draw, project):
     steps = project / CACHE / "steps"
     command = [sys.executable, "-m", "rocmlab", "investigate", "train.py", "--json", "--out", "../answer"]
     command += ["--shrink-seconds", "0.1", "--search-seconds", "5"]
-    command += ["--calls", str(draw.after_steps)] if draw.cut == "calls" else []
+    if draw.cut == "calls":
+        command += ["--calls", str(draw.after_steps)]
     with (project.parent / "printed").open("w+") as printed:
         lab = subprocess.Popen(
             command,
             cwd=project,
             stdin=subprocess.PIPE,
             stdout=printed,
-            preexec_fn=lambda: [signal.signal(one, signal.SIG_DFL) for one in (signal.SIGINT, signal.SIGHUP)],
+            preexec_fn=lambda: [
+                signal.signal(number, signal.SIG_DFL) for number in (signal.SIGINT, signal.SIGHUP)
+            ],
         )
         with lab:
             lab.stdin.write(b"\n" * STEPS)
@@ -160,9 +164,19 @@ def works_from_a_clean_start(script, project):
     return ran.returncode == 0 and RIGHT in ran.stdout
 
 
+USUAL_SEEDS = (0, 9, 13, 18, 21, 26, 30)
+
+
 def seeds():
-    first, last = map(int, os.environ.get("ROCMLAB_TEST_SEEDS", "0-11").split("-"))
+    if not (asked := os.environ.get("ROCMLAB_TEST_SEEDS")):
+        return USUAL_SEEDS
+    first, last = map(int, asked.split("-"))
     return range(first, last + 1)
+
+
+def test_the_usual_seeds_draw_every_cut_fault_ending_and_way_to_resume():
+    for field, kinds in (("cut", CUTS), ("fault", FAULTS), ("ending", ENDINGS), ("resumes", RESUMES)):
+        assert {getattr(Draw.of(seed), field) for seed in USUAL_SEEDS} == set(kinds)
 
 
 @pytest.mark.timeout(600)
@@ -175,19 +189,21 @@ def test_no_file_is_lost_no_proof_is_false_and_no_failure_is_healthy(seed, tmp_p
     (project / "train.py").write_text(draw.source, encoding="utf-8")
     before = snapshot(project.parent)
 
-    told = investigate(draw, project)
-    print(told and (told["outcome"], told["workaround"] and told["workaround"]["proven"]))
+    answer = investigate(draw, project)
+    print(answer and (answer["outcome"], answer["workaround"] and answer["workaround"]["proven"]))
     if draw.cut == "reset":
         cli("switches")  # any command finishes what the last one left
     assert snapshot(project.parent, without=("answer", "printed")) == before
 
     fails = draw.fault != "none" or draw.ending == "exits badly"
-    if told:
-        assert not fails or (told["outcome"] != "healthy" and told["state"] != "pass")
-        assert fails or told["state"] != "serious"
+    if answer:
+        assert not fails or (answer["outcome"] != "healthy" and answer["state"] != "pass")
+        assert fails or answer["state"] != "serious"
     fixed = Path(project.parent, "answer", "fixed.py")
     proven = fixed.exists() and "This is not proven" not in fixed.read_text()
-    assert not told or proven == bool(told["workaround"] and told["workaround"]["proven"])
+    assert not answer or proven == bool(answer["workaround"] and answer["workaround"]["proven"])
     assert not proven or works_from_a_clean_start(fixed, project)
     if draw.cut == "nothing" and draw.ending != "exits badly" and "first run" not in draw.fault:
-        assert proven if fails else told["outcome"] == "healthy"  # the promises are not kept by doing nothing
+        assert (
+            proven if fails else answer["outcome"] == "healthy"
+        )  # the promises are not kept by doing nothing

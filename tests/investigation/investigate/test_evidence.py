@@ -8,6 +8,7 @@ import pytest
 
 import rocmlab
 from rocmlab.investigation.investigate import runs
+from rocmlab.investigation.recording import run_end
 from rocmlab.lab.investigation_form import investigation_form
 from tests.ops.planting import around_kernel
 from tests.programs import COUNT, runs_made
@@ -24,7 +25,7 @@ def test_an_error_that_the_program_swallows_is_its_failure(investigate, plant):
     plant(around_kernel("gelu.default", "raise RuntimeError('HIP error: invalid argument')"))
     found = investigate(f"import torch\ntry:\n    {GELU}\nexcept RuntimeError:\n    pass")
     assert (found.outcome, found.culprit.op, found.workaround.proven) == ("kernel", "aten.gelu.default", True)
-    assert "caught that, and went on" in five_lines(found)
+    assert found.end.cause == run_end.CAUGHT and "went on" in five_lines(found)
 
 
 def test_a_child_that_dies_in_a_kernel_is_its_failure(investigate, plant):
@@ -46,13 +47,13 @@ def test_a_call_that_hangs_at_stop_is_named(tmp_path, monkeypatch, plant):
     plant(around_kernel("gelu.default", "import time; time.sleep(600)"))
     monkeypatch.chdir(tmp_path)
     (tmp_path / "train.py").write_text(f"import torch\n{GELU}")
-    seen, follow = [], runs._Until.__call__
+    seen, follow = [], runs._RunMonitor.__call__
 
-    def noting(until, run):
+    def noting(monitor, run):
         seen.append(run.stuck_call_seconds())
-        return follow(until, run)
+        return follow(monitor, run)
 
-    monkeypatch.setattr(runs._Until, "__call__", noting)
+    monkeypatch.setattr(runs._RunMonitor, "__call__", noting)
     form = investigation_form("train.py", out="out", device="cpu")
     form.start()
     until(lambda: any(seen), 200)
@@ -83,13 +84,13 @@ UNSEEN = {
 def test_work_that_went_unseen_is_never_healthy(investigate, work):
     source, named = UNSEEN[work]
     found = investigate(f"import torch\ntorch.ones(2).exp()\n{source}")
-    told = found.to_dict()
-    assert (told["outcome"], told["state"], rocmlab.load("out/run.jsonl").state) == (
+    answer = found.to_dict()
+    assert (answer["outcome"], answer["state"], rocmlab.load("out/run.jsonl").state) == (
         "unknown",
         "incomplete",
         "incomplete",
     )
-    assert named in " ".join(told["unseen"]) and named in told["answer"][0]
+    assert named in " ".join(answer["unseen"]) and named in answer["answer"][0]
     for held in (found, found.run):
         with pytest.raises(rocmlab.LabError, match="incomplete"):
             rocmlab.gate(held, fail=True)
@@ -103,7 +104,7 @@ def test_a_child_with_an_environment_of_its_own_is_watched(investigate):
 def test_sampling_is_said_and_is_no_gap(investigate):
     found = investigate("import torch\nfor _ in range(37):\n    torch.nn.functional.silu(torch.ones(8))")
     assert (found.outcome, found.state) == ("healthy", "pass")
-    assert "sampled" in five_lines(found) and "of all 74 calls" in five_lines(found)
+    assert found.coverage["calls"] == 74 and "sampled" in five_lines(found)
 
 
 def test_a_check_that_never_ran_is_incomplete(cli, tmp_path):
@@ -113,15 +114,15 @@ def test_a_check_that_never_ran_is_incomplete(cli, tmp_path):
 
 
 def test_a_program_without_its_arguments_gets_its_usage_at_once(investigate):
-    source = f"{COUNT}import argparse, torch\np = argparse.ArgumentParser()\n"
+    source = f"{COUNT}import argparse\np = argparse.ArgumentParser()\n"
     source += "p.add_argument('data')\np.parse_args()"
     found = investigate(source)
     assert (found.outcome, runs_made(), "issue.md" in found.files) == ("script", 1, False)
-    assert "usage: train.py [-h] data" in repr(found)
+    assert found.end.cause == run_end.USAGE and "usage: train.py [-h] data" in repr(found)
 
 
 def test_a_program_that_asks_is_said_to_lack_a_keyboard(cli, tmp_path):
-    (tmp_path / "asks.py").write_text("import torch\ninput('Prompt: ')")
+    (tmp_path / "asks.py").write_text("input('Prompt: ')")
     said = cli("investigate", "asks.py", stdin=subprocess.DEVNULL).stdout
     assert "had no keyboard" in said and "Mend the program" not in said
 
@@ -145,9 +146,7 @@ def test_a_bad_index_is_the_programs_though_the_kernel_aborts(investigate, plant
 
 def test_a_childs_gpu_fault_is_not_its_launchers_exception(investigate):
     child = "import os; os.write(2, b'Memory access fault by GPU node-1 on address 0x7f.\\\\n'); os.abort()"
-    found = investigate(
-        f'import subprocess, sys, torch\nsubprocess.check_call([sys.executable, "-c", "{child}"])'
-    )
+    found = investigate(f'import subprocess, sys\nsubprocess.check_call([sys.executable, "-c", "{child}"])')
     assert found.outcome != "script" and "CalledProcessError" not in five_lines(found)
     assert "GPU" in found.to_dict()["answer"][2] and "issue.md" not in found.files
 
@@ -173,7 +172,7 @@ def test_a_process_that_was_ended_in_a_call_hangs_in_nothing(investigate, plant)
         worker.start()
         torch.inside.wait()
         worker.terminate()
-        for _ in range(50):
+        for _ in range(15):
             torch.ones(2).exp(), time.sleep(0.1)
     """
     found = investigate(source, timeout=30)
@@ -187,7 +186,7 @@ def test_a_process_group_is_no_server(investigate):
         torch.ones(2).exp()
         time.sleep(600)
     """
-    found = investigate(source, timeout=4, search_seconds=1)
+    found = investigate(source, timeout=2, search_seconds=1)
     assert found.end.failure == "timeout"
 
 
@@ -203,7 +202,8 @@ DEAD_NAN = """
 
 def test_a_nan_that_reaches_no_result_is_no_fault_and_hides_none(investigate, python):
     found = investigate(DEAD_NAN.replace("SCALE", "1"))
-    assert found.outcome == "healthy" and "not seen to reach a result" in repr(found)
+    assert found.outcome == "healthy" and [call.site.line for call in found.harmless] == ["train.py:3"]
+    assert "not seen to reach" in repr(found)
     found = investigate(DEAD_NAN.replace("SCALE", "400"), overwrite=True)
     assert (found.outcome, found.workaround.proven) == ("overflow", True)
     assert float(python("out/fixed.py")) == pytest.approx(1, abs=0.01)
@@ -248,7 +248,7 @@ def test_watching_leaves_autograds_own_error_in_place(investigate):
         torch.optim.Adam(model.parameters(), foreach=True).step()
         y.backward()
     """)
-    assert found.outcome == "script" and "modified by an inplace operation" in five_lines(found)
+    assert found.outcome == "script" and "modified by an inplace operation" in found.end.exception
 
 
 def test_an_old_thread_pool_is_watched(watched):
@@ -259,15 +259,15 @@ def test_an_old_thread_pool_is_watched(watched):
 
 
 def test_a_crash_names_a_script_with_an_accent(investigate, tmp_path):
-    (tmp_path / "entraîné.py").write_text("import os, torch\nos.abort()")
+    (tmp_path / "entraîné.py").write_text("import os\nos.abort()")
     found = investigate("", "entraîné.py", search_seconds=1)
     assert found.to_dict()["answer"][1].startswith("entraîné.py:2")
 
 
 def test_a_first_call_that_builds_its_kernels_does_not_hang(investigate, plant, tmp_path):
     (compiler := tmp_path / "hipcc").symlink_to(shutil.which("sleep"))
-    plant(around_kernel("gelu.default", f"os.system('{compiler} 12')", "calls[0] == 1"))
-    assert investigate(f"import torch\n{GELU}", timeout=8).outcome == "healthy"
+    plant(around_kernel("gelu.default", f"os.system('{compiler} 7')", "calls[0] == 1"))
+    assert investigate(f"import torch\n{GELU}", timeout=4).outcome == "healthy"
 
 
 def test_a_full_temporary_folder_is_named_and_the_program_goes_on(investigate):

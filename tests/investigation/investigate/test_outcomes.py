@@ -7,6 +7,8 @@ import sys
 import pytest
 
 import rocmlab
+from rocmlab.investigation.investigate.answer import CUT_GAP
+from rocmlab.model.state import NOTHING_CHECKED
 from tests.ops.planting import around_kernel
 
 OVERFLOWS = """
@@ -24,6 +26,7 @@ OVERFLOWS = """
 """
 
 
+@pytest.mark.quick
 @pytest.mark.on_device
 def test_a_float16_overflow_is_mended_by_a_wider_layer(investigate, python):
     found = investigate(OVERFLOWS)
@@ -79,22 +82,17 @@ def test_a_sound_program_is_healthy_and_one_without_calls_is_not(investigate):
     assert (found.outcome, found.culprit, found.coverage["unjudged"]) == ("healthy", None, 0)
     assert {*found.files} == {"run.jsonl", "report.html"}
     nothing = investigate("print(1)", overwrite=True)
-    assert nothing.outcome == "unknown" and "Nothing could be checked" in repr(nothing)
+    assert (nothing.outcome, nothing.gaps) == ("unknown", (NOTHING_CHECKED,))
     assert "rl-good" not in nothing.view().parts[0]
 
 
 def test_a_known_fault_of_the_installation(investigate):
-    found = investigate(
-        """
-        import torch
-        raise RuntimeError("HIP error: no kernel image is available for execution on the device")
-    """,
-        search_seconds=1,
-    )
+    source = "raise RuntimeError('HIP error: no kernel image is available for execution on the device')"
+    found = investigate(source, search_seconds=1)
     assert found.outcome == "setup" and found.diagnosis.findings
 
 
-def test_what_no_call_explains_goes_to_the_search_over_switches(investigate, python):
+def test_what_no_call_explains_goes_to_the_search_over_switches(investigate, short_proof, python):
     found = investigate("""
         import os, torch
         torch.ones(4).exp()
@@ -102,17 +100,15 @@ def test_what_no_call_explains_goes_to_the_search_over_switches(investigate, pyt
             os.abort()
     """)
     assert (found.outcome, found.culprit, found.workaround.proven) == ("unknown", None, True)
-    assert "Ruled out: wrong numbers in 2 distinct calls" in repr(found)
+    assert found.seen.judged == 2 and "Ruled out" in repr(found)
     python("out/fixed.py")
 
 
-@pytest.mark.parametrize(
-    ("line", "said"), [("raise KeyError", "by chance"), ("torch.empty(1 << 50)", "takes a little memory")]
-)
-def test_a_failure_that_only_the_watching_causes_is_not_laid_on_the_program(investigate, line, said):
+@pytest.mark.parametrize(("line", "took_memory"), [("raise KeyError", False), ("torch.empty(1 << 50)", True)])
+def test_a_failure_that_only_the_watching_causes_is_not_laid_on_the_program(investigate, line, took_memory):
     found = investigate(f"import torch\nif torch._C._len_torch_dispatch_stack():\n    {line}")
     assert (found.outcome, found.culprit, found.to_dict()["faults"]) == ("unknown", None, [])
-    assert "passed by itself" in repr(found) and said in repr(found)
+    assert (found.fails_only, found.watching_took_memory) == ("watched", took_memory)
 
 
 def test_a_crash_while_an_input_is_read_is_laid_on_the_call(investigate):
@@ -127,7 +123,7 @@ def test_a_crash_while_an_input_is_read_is_laid_on_the_call(investigate):
         "crash",
         "train.py:3",
     )
-    assert "run again with nothing judged" in repr(found)
+    assert found.reran_without_judging
 
 
 def test_slow_tells_first_calls_from_later_ones(investigate, plant):
@@ -137,7 +133,7 @@ def test_slow_tells_first_calls_from_later_ones(investigate, plant):
     found = investigate(source, slow=True, search_seconds=1)
     top = found.seen.times[0]
     assert (found.outcome, found.culprit.op, top.shapes, top.calls) == ("slow", "aten.gelu.default", 3, 9)
-    assert top.first_s >= 3 and "first call of each of 3 shapes" in repr(found)
+    assert top.first_s >= 3 and "3 shapes" in repr(found)
 
 
 COMPILED = """
@@ -149,17 +145,17 @@ COMPILED = """
 """
 
 
-def test_compiled_code_is_said_to_be_so_and_tried_without(investigate, python):
+def test_compiled_code_is_said_to_be_so_and_tried_without(investigate, short_proof, python):
     found = investigate(COMPILED)
     assert (found.outcome, found.culprit.op) == ("kernel", "torch.compile")
-    assert found.workaround.proven and "Not seen: code that torch.compile compiled" in repr(found)
+    assert found.workaround.proven and found.seen.unseen["compiled"] in repr(found)
     python("out/fixed.py")
 
 
 def test_an_old_torch_says_that_compiled_code_ran_eagerly(investigate, torch23):
     source = "import torch\nprint(torch.compile(lambda x: x.sin() + 1, backend='eager')(torch.ones(3)))"
     found = investigate(source, python=torch23)
-    assert found.state == "incomplete" and "ran uncompiled" in repr(found)
+    assert found.state == "incomplete" and "eager" in found.seen.unseen
 
 
 ENDLESS = """
@@ -181,7 +177,7 @@ def test_a_program_that_is_cut_short_is_not_green(investigate, how):
         found = investigate(ENDLESS, **({"calls": 50} if how == "calls" else {"args": [os.getpid()]}))
     finally:
         signal.signal(signal.SIGINT, before)
-    assert found.outcome == "unknown" and "done later was not checked" in repr(found)
+    assert (found.outcome, found.gaps[0]) == ("unknown", CUT_GAP) and "not checked" in repr(found)
     assert "rl-good" not in found.view().parts[0] and found.run.ending is None
     assert rocmlab.load("out/run.jsonl").state == "incomplete"
     assert how != "calls" or found.coverage["calls"] == 50

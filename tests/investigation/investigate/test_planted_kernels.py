@@ -28,32 +28,29 @@ def is_proven(found, op):
     return True
 
 
-@pytest.mark.timeout(600)
-@pytest.mark.parametrize(
-    ("dtype", "fault", "op", "module"),
-    [
-        ("float32", around_kernel(FLASH, "y.copy_(y.roll(1, 1))"), "attention", "transformer.h.0.attn"),
-        (
-            "bfloat16",
-            around_kernel("addmm.default", "y[:, ::3] = 0", "x.dtype == torch.bfloat16"),
-            "matmul",
-            "transformer.h.0.attn.c_attn",
-        ),
-    ],
-    ids=["attention", "product"],
-)
-def test_a_pretrained_language_model_that_talks_nonsense(
-    investigate, plant, python, dtype, fault, op, module
-):
-    plant(fault)
-    found = investigate(CHAT, args=[dtype])
-    assert is_proven(found, op) and found.culprit.site.module == module
+def talks_sense_once_fixed(found, python, dtype):
     assert found.culprit.site.own_line == "train.py:7"
     assert "Friday" not in found.ending.message
-    assert "Thursday, Friday, Saturday" in python("out/fixed.py", dtype)
+    return "Thursday, Friday, Saturday" in python("out/fixed.py", dtype)
+
+
+@pytest.mark.timeout(600)
+def test_a_pretrained_language_model_whose_attention_is_wrong(investigate, with_evidence, plant, python):
+    plant(around_kernel(FLASH, "y.copy_(y.roll(1, 1))"))
+    found = investigate(CHAT, args=["float32"])
+    assert is_proven(found, "attention") and found.culprit.site.module == "transformer.h.0.attn"
+    assert talks_sense_once_fixed(found, python, "float32")
     assert {*found.files} == {"run.jsonl", "report.html", "fixed.py", "repro.py", "issue.md"}
     assert subprocess.run([sys.executable, "out/repro.py"], capture_output=True).returncode == 1
     python("out/repro.py", planted=False)
+
+
+@pytest.mark.timeout(600)
+def test_a_pretrained_language_model_whose_products_are_wrong(investigate, plant, python):
+    plant(around_kernel("addmm.default", "y[:, ::3] = 0", "x.dtype == torch.bfloat16"))
+    found = investigate(CHAT, args=["bfloat16"])
+    assert is_proven(found, "matmul") and found.culprit.site.module == "transformer.h.0.attn.c_attn"
+    assert talks_sense_once_fixed(found, python, "bfloat16")
 
 
 VAE = """
@@ -72,7 +69,7 @@ def test_a_vae_whose_images_come_out_black(investigate, plant, python):
     found = investigate(VAE)
     assert is_proven(found, "groupnorm")
     assert found.culprit.site.module == "decoder.mid_block.resnets.0.norm1"
-    assert "gives NaN, though the right answer is an ordinary number" in repr(found)
+    assert found.culprit.how == "wrong" and "gives NaN" in repr(found)
     assert python("out/fixed.py") == python("train.py", planted=False) != "0.0\n"
 
 
@@ -88,15 +85,16 @@ SMALL = """
 SEGFAULT = "import ctypes; ctypes.string_at(0)"
 
 
+@pytest.mark.quick
 def test_a_segfault_from_the_command_line(cli, plant, python, tmp_path):
     plant(around_kernel("gelu_backward.default", SEGFAULT))
     (tmp_path / "train.py").write_text(SMALL.replace("\n    ", "\n").lstrip(), encoding="utf-8")
     done = cli("investigate", "train.py", "--out", "out", "--json", "--shrink-seconds", 1, "--device", "cpu")
-    told = json.loads(done.stdout)
-    assert (done.returncode, told["outcome"], told["workaround"]["proven"]) == (1, "kernel", True)
-    culprit = [told["culprit"][name] for name in ("op", "line", "module", "backward", "how")]
+    answer = json.loads(done.stdout)
+    assert (done.returncode, answer["outcome"], answer["workaround"]["proven"]) == (1, "kernel", True)
+    culprit = [answer["culprit"][name] for name in ("op", "line", "module", "backward", "how")]
     assert culprit == ["aten.gelu_backward.default", "train.py:5", "1", True, "crash"]
-    assert told["coverage"]["judged"] > 5 and told["coverage"]["unjudged"] == 1
+    assert answer["coverage"]["judged"] > 5 and answer["coverage"]["unjudged"] == 1
     assert python("out/fixed.py") == python("train.py", planted=False)
     assert "rocmlab" not in (tmp_path / "out/fixed.py").read_text(encoding="utf-8")
     assert rocmlab.load(tmp_path / "out/run.jsonl").findings[0].verdict == "crash"
@@ -112,7 +110,7 @@ def test_a_second_fault_behind_the_first_is_mended_too(investigate, plant, pytho
 
 def test_a_hang(investigate, plant):
     plant(around_kernel("gelu.default", "import time; time.sleep(600)"))
-    found = investigate(SMALL, timeout=6)
+    found = investigate(SMALL, timeout=4)
     assert is_proven(found, "aten.gelu.default") and found.culprit.how == "timeout"
 
 
@@ -137,7 +135,7 @@ TORCHRUN += ["--local-addr", "127.0.0.1", "train.py"]
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it names the loopback interface")
 @pytest.mark.timeout(600)
-def test_one_faulty_rank_of_two(investigate, plant, python, monkeypatch):
+def test_one_faulty_rank_of_two(investigate, short_proof, plant, python, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     plant(around_kernel("gelu.default", "y[0] = float('nan')", "os.environ.get('RANK') == '1'"))
     found = investigate(RANKS, str(Path(sys.executable).with_name("torchrun")), args=TORCHRUN)

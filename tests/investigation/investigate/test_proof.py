@@ -5,6 +5,7 @@ import textwrap
 
 import pytest
 
+from rocmlab.investigation.search import proof
 from rocmlab.lab.investigation_form import investigation_form
 from tests.ops.planting import around_kernel
 from tests.programs import COUNT, runs_made, snapshot
@@ -39,18 +40,19 @@ def test_a_run_that_skips_the_faulty_call_tests_nothing(investigate, plant):
     source = f"{COUNT}import torch\nx = torch.randn(8).exp()\nif n == 1:\n    torch.nn.functional.gelu(x)"
     found = investigate(source, search_seconds=1)
     assert (found.outcome, found.workaround, found.fault.failed) == ("kernel", None, ())
-    assert "Not tested" in repr(found) and "in vain" not in repr(found)
+    assert found.fault.untested and "Not tested" in repr(found) and "in vain" not in repr(found)
 
 
-def test_a_lucky_run_proves_nothing(investigate, plant):
+def test_a_lucky_run_proves_nothing(investigate, plant, monkeypatch):
     """The first run is the only bad one, and no change has anything to do with that."""
     plant(around_kernel("gelu.default", "y.mul_(2)", "getattr(torch, 'unlucky', False)"))
     source = f"{COUNT}import torch\ntorch.unlucky = n == 1\ntorch.nn.functional.gelu(torch.randn(8))"
-    with pytest.MonkeyPatch.context() as patched:
-        patched.setattr("rocmlab.investigation.search.proof.QUIET_AGAIN_RUNS", 2)
-        found = investigate(source, search_seconds=1)
+    # Four passes of the unchanged program are then enough to give up waiting for its failure.
+    monkeypatch.setattr(proof, "QUIET_AGAIN_RUNS", 2)
+    monkeypatch.setattr(proof, "LUCK", 1)
+    found = investigate(source, search_seconds=1)
     assert (found.outcome, found.workaround) == ("kernel", None)
-    assert "the unchanged program has stopped failing" in repr(found)
+    assert found.fault.faded and "stopped failing" in repr(found)
 
 
 def test_a_run_that_is_cut_gives_a_lead_and_no_proof(investigate, plant):
@@ -58,7 +60,8 @@ def test_a_run_that_is_cut_gives_a_lead_and_no_proof(investigate, plant):
     source = "import torch\nwhile True:\n    torch.nn.functional.gelu(torch.randn(8))"
     found = investigate(source, calls=20, check="exit 0")
     assert not found.workaround.proven and "your check was not run" in found.workaround.evidence
-    assert "Not proven, but try this" in repr(found)
+    assert (found.fault.proof.holds, found.fault.proof.finished) == (True, False)
+    assert "Not proven" in repr(found)
     assert "This is not proven." in found.files["fixed.py"].read_text()
     assert "This is not proven." in found.files["issue.md"].read_text(encoding="utf-8")
 
@@ -67,12 +70,14 @@ def test_a_change_that_mends_one_fault_of_two_is_written(investigate, plant):
     plant(WRONG_GELU)
     found = investigate("import torch\nprint(torch.nn.functional.gelu(torch.randn(8)))\n{}['key']")
     assert "fixed.py" in found.files and not found.workaround.proven
-    assert "It mends one fault, but with it train.py raised KeyError" in found.workaround.evidence
+    (fault,) = found.faults
+    assert fault.proof.holds and fault.after.end.exception.startswith("KeyError")
+    assert "KeyError" in found.workaround.evidence
 
 
 def test_stop_in_the_search_over_switches_offers_nothing(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    source = f"{COUNT}import sys, time, torch\ntorch.ones(2).exp()\ntime.sleep(600 * (n > 2))\nsys.exit(2)"
+    source = f"{COUNT}import sys, time\ntime.sleep(600 * (n > 2))\nsys.exit(2)"
     (tmp_path / "train.py").write_text(source)
     form = investigation_form("train.py", out="out", device="cpu")
     form.start()

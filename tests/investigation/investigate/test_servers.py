@@ -76,8 +76,8 @@ def user(tmp_path, monkeypatch):
         return started[-1]
 
     yield start
-    for one in started:
-        until(lambda one=one: one.stops() or not one.form.running)
+    for person in started:
+        until(lambda person=person: person.stops() or not person.form.running)
 
 
 TWO_OVERFLOWS = """
@@ -132,7 +132,7 @@ def test_without_the_request_a_change_is_not_tested(user, plant):
     person.stops()
     found = person.answer()
     assert (found.outcome, found.workaround, found.fault.failed) == ("kernel", None, ())
-    assert "Not tested" in repr(found)
+    assert found.fault.untested
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,5 @@
 """A real `transformers` Trainer, which resumes from its checkpoints and deletes the older ones."""
 
-import shutil
-
 import pytest
 
 from tests.ops.planting import around_kernel
@@ -26,6 +24,17 @@ trainer = Trainer(model, settings, train_dataset=data)
 trainer.train(resume_from_checkpoint=get_last_checkpoint(folder))
 trainer.save_model()
 """
+# One Python makes both the first checkpoints and the healthy end, since importing transformers takes seconds.
+PREPARE = """
+import runpy, shutil, sys
+def train(*arguments):
+    sys.argv[1:] = arguments
+    runpy.run_path("train.py")
+train("model", "4")
+for copy in ("healthy", "faulty"):
+    shutil.copytree("model", copy)
+train("healthy", "8")
+"""
 LARGEST_DIFFERENCE = """
 import sys
 from safetensors.torch import load_file
@@ -39,9 +48,7 @@ print(*(max((healthy[name] - other[name]).abs().max().item() for name in healthy
 @pytest.mark.timeout(900)
 def test_it_gets_a_proven_fix_and_keeps_its_checkpoints(investigate, plant, python, tmp_path):
     (tmp_path / "train.py").write_text(TRAIN, encoding="utf-8")
-    python("train.py", "model", "4")
-    for copy in ("healthy", "faulty"):
-        shutil.copytree(tmp_path / "model", tmp_path / copy)
+    python("-c", PREPARE)
     before = snapshot(tmp_path / "model")
     assert {"checkpoint-2", "checkpoint-4"} <= before.keys()
 
@@ -52,7 +59,6 @@ def test_it_gets_a_proven_fix_and_keeps_its_checkpoints(investigate, plant, pyth
     assert snapshot(tmp_path / "model") == before
     assert (found.files["last-run"] / "model/checkpoint-8/model.safetensors").exists()
 
-    python("train.py", "healthy", "8", planted=False)
     python("train.py", "faulty", "8")
     python("out/fixed.py", "model", "8")
     assert sorted(path.name for path in (tmp_path / "model").glob("checkpoint-*")) == [

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from rocmlab.engine.pool import Options
+from rocmlab.investigation.program import supervision
 from rocmlab.investigation.program.builds import PythonBuild
 from rocmlab.investigation.program.cases import expand
 from rocmlab.investigation.program.program import program_of
@@ -27,8 +28,14 @@ def write(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def no_grace(monkeypatch):
+    """Stops a program soon after it has printed its failure pattern."""
+    monkeypatch.setattr(supervision, "GRACE_S", 0.2)
+
+
+@pytest.fixture
 def runner_of(pool, write):
-    """Of a script with this text. Describing the build anew for each would cost an import of torch."""
+    """Makes the runner of a script. Describing the build anew for each would cost an import of torch."""
     build = PythonBuild(sys.executable, pool.machines("cpu")[0])
     with ExitStack() as sessions:
 

@@ -9,6 +9,7 @@ def toggles(text, notebook=None, **asked):
     return {axis.name: axis.default for axis in NotebookCell(text, notebook or {}, asked).axes}
 
 
+@pytest.mark.quick
 def test_the_names_that_get_toggles():
     text = "def f(x):\n    return x.to(device, dtype, memory_format=layout) * n * len(big) * unknown"
     notebook = {"n": 3, "big": object(), "x": 1, "len": 2}
@@ -18,6 +19,7 @@ def test_the_names_that_get_toggles():
     assert toggles("n = 2", n="4,8") == {"n": "4"}
 
 
+@pytest.mark.quick
 def test_a_toggle_replaces_the_first_value_and_defines_the_rest_after_the_cells_own_variables():
     text = "import os\nos.environ['A'] = '\u00e9'; n = (1 +\n  1)  # two\n"
     text += "x = F.relu(torch.ones(n, dtype=dtype))\nn = 5"

@@ -44,6 +44,7 @@ def test_each_habit_is_undone(habit, project, write):
     assert snapshot(project.parent) != before
 
 
+@pytest.mark.quick
 def test_all_of_them_in_one_run_that_crashes(project, write):
     script = write(IMPORTS + "\n".join(2 * [*HABITS.values()]) + "\nos.abort()")
     before = snapshot(project.parent)
@@ -187,6 +188,7 @@ def kill_with_all_that_it_started(process):
     assert survivors(member.pid for member in family) == []
 
 
+@pytest.mark.quick
 def test_the_files_come_back_by_themselves_when_rocmlab_is_killed(lab, project, tmp_path):
     process, before = lab
     family = [member.pid for member in process.children(recursive=True)]

@@ -76,6 +76,6 @@ def test_no_switch_is_tried_for_it_and_its_own_folder_mends_it(script, runner_of
 
 def test_an_investigation_says_what_to_set(script, write):
     write("import sys\nsys.exit('data/x.pt does not exist')", script)
-    found = rocmlab.investigate(script).to_dict()
-    assert found["outcome"] == "script"
-    assert found["answer"][3].startswith(f"It ran in the folder {Path.cwd()}, but data/x.pt lies beside")
+    found = rocmlab.investigate(script)
+    assert found.outcome == "script" and "data/x.pt lies beside" in found.missing
+    assert found.to_dict()["answer"][3].startswith(found.missing)

@@ -14,18 +14,16 @@ import pytest
 import rocmlab
 from tests.programs import COUNT, runs_made
 
-# It runs a hundred times, so it spends no time on collecting garbage.
-START = "import gc; gc.disable()\nimport os, sys, torch\n"
-START += "y = torch.nn.Conv2d(3, 4, 3)(torch.ones(2, 3, 8, 8))\n"
-END = "print('trained', sys.argv[1:])\ngc.freeze()\n"
-FAULTS = {
-    "the vendor library": ("torch.backends.mkldnn.enabled", {"vendor": "off"}),
-    "two together": (
-        "torch.backends.mkldnn.enabled or torch.backends.cuda.flash_sdp_enabled()",
-        {"attention": "math", "vendor": "off"},
-    ),
-    "1 time in 3": ("torch.backends.mkldnn.enabled and n % 3 == 0", {"vendor": "off"}),
-}
+# It runs a dozen times, so it spends no time on collecting garbage.
+CRASHES_IN_THE_VENDORS_LIBRARY = """
+    import gc; gc.disable()
+    import os, sys, torch
+    y = torch.nn.Conv2d(3, 4, 3)(torch.ones(2, 3, 8, 8))
+    if torch.backends.mkldnn.enabled:
+        os.abort()
+    print("trained", sys.argv[1:])
+    gc.freeze()
+"""
 
 
 @pytest.fixture
@@ -44,23 +42,21 @@ def environment(tmp_path):
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("fault", FAULTS)
-def test_the_smallest_set_mends_it_and_its_launcher_needs_no_rocmlab(fault, cli, write, environment):
-    condition, needed = FAULTS[fault]
-    write(f"{COUNT}{START}if {condition}: os.abort()\n{END}", "train.py")
+def test_the_smallest_set_mends_it_and_its_launcher_needs_no_rocmlab(cli, write, environment):
+    """Larger sets, and failures that come and go, are in test_search.py, where a run costs nothing."""
+    write(CRASHES_IN_THE_VENDORS_LIBRARY, "train.py")
     options = ["--launcher", "fixed.py", "--json", "--out", "trials.jsonl", "--seconds", "850"]
     ran = cli("workaround", "train.py", *options, "--", "--steps", "3")
     assert ran.returncode == 1, ran.stderr
     (best,) = json.loads(ran.stdout)["workarounds"]
-    assert (best["switches"], best["env"]) == (needed, {})
+    assert (best["switches"], best["env"]) == ({"vendor": "off"}, {})
     assert ran.stderr.count("several times") == 1
     assert ran.stderr.splitlines()[-1].endswith("Running it as it is again")
     assert rocmlab.load("trials.jsonl").results[0].verdict == "crash"
 
     python = environment("bare")
     assert subprocess.run([python, "-c", "import rocmlab"], capture_output=True).returncode
-    for _ in range(3 if "n %" in condition else 1):
-        assert subprocess.check_output([python, "fixed.py", "a b"], text=True) == "trained ['a b']\n"
+    assert subprocess.check_output([python, "fixed.py", "a b"], text=True) == "trained ['a b']\n"
 
 
 def test_a_sweep_writes_the_documented_file_resumes_and_is_reported(cli, write, tmp_path):
@@ -84,8 +80,8 @@ def test_a_sweep_writes_the_documented_file_resumes_and_is_reported(cli, write, 
     assert "2 of 2 failed" in ran.stdout
     assert "it fails when compile is default and A is 0" in ran.stdout
     header, *lines = Path("r.jsonl").read_text().splitlines(keepends=True)
-    told = {"op": "script", "script": "train.py", "args": "--x 1", "repeat": 2}
-    assert json.loads(lines[1])["case"] == {**told, "env": {"A": "0"}, "switches": {"compile": "off"}}
+    axes = {"op": "script", "script": "train.py", "args": "--x 1", "repeat": 2}
+    assert json.loads(lines[1])["case"] == {**axes, "env": {"A": "0"}, "switches": {"compile": "off"}}
     assert [json.loads(line)["verdict"] for line in lines] == ["crash", "pass", "pass", "pass"]
 
     Path("r.jsonl").write_text(header + "".join(lines[:3]))

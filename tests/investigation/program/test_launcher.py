@@ -41,6 +41,7 @@ def fixed(script=None, change=MARK, **more):
     return launcher.write("fixed.py", change, ["Why."], sys.executable, program, overwrite=True)
 
 
+@pytest.mark.quick
 def test_it_takes_only_the_arguments_that_it_is_given(write):
     file = fixed(write(SHOW + "assert 'GOES' not in os.environ"), args=["--epochs", "1"])
     assert run("fixed.py", "x y") == [[1, "a b", ["x y"]]]
@@ -99,6 +100,7 @@ FAMILY = """
 """
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("flags", [[], ["-I"]], ids=["plain", "embedded"])
 def test_every_child_is_mended_once_and_nothing_is_left_behind(write, monkeypatch, flags):
     fixed(write(FAMILY))

@@ -55,6 +55,7 @@ def answer(found):
 CURES = ["vendor=off", "attention=math", "blas=hipblaslt", "sdma=off", "MIOPEN_DEBUG_CONV_WINOGRAD=0"]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("needed", [set(c) for n in (1, 2, 3) for c in itertools.combinations(CURES, n)])
 def test_it_finds_exactly_what_is_needed_and_ends_on_the_baseline(needed):
     program = StandIn(lambda chosen: not needed <= chosen)
@@ -131,10 +132,11 @@ def test_luck_seldom_proves_anything():
     seeds = range(300)
     assert sum(bool(searched(seed, "nothing")) for seed in seeds) <= LUCK * len(seeds)
     found = [searched(seed, "vendor=off") for seed in seeds]
-    assert sum(one not in ([], [{"vendor=off"}]) for one in found) <= LUCK * len(seeds)
+    assert sum(cures not in ([], [{"vendor=off"}]) for cures in found) <= LUCK * len(seeds)
     assert found.count([]) <= 0.03 * len(seeds)  # it passed 12 times in a row by luck, or seemed to fade
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("failures", [1, 4, 6])
 def test_a_failure_that_fades_by_itself_proves_nothing(failures):
     runs = itertools.count()
@@ -149,6 +151,7 @@ def test_nothing_to_mend_and_nothing_that_mends():
     assert mending.headline(StandIn(lambda chosen: True).search()).startswith("No switch mends train.py")
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("runs", range(1, 16))
 def test_a_stop_at_any_point_offers_nothing_as_proven(runs):
     def fails(chosen):
@@ -184,6 +187,7 @@ def slow(chosen):
     return seconds - 12 * wrong, f"step 1 loss {'nan' if wrong else 0.5}, took {seconds}.0 s"
 
 
+@pytest.mark.quick
 def test_the_fastest_setting_is_the_fastest_that_stays_right():
     found = StandIn(slow).search(speed_up)
     assert (answer(found), found.workarounds[0].cost) == ([{"find_mode=fast", "blas=hipblaslt"}], 0.4)
@@ -216,6 +220,7 @@ def test_a_slow_program_that_fails_is_mended_instead():
     assert answer(StandIn(lambda chosen: "vendor=off" not in chosen).search(speed_up)) == [{"vendor=off"}]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("before", "after", "same"),
     [

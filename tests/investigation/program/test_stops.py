@@ -15,6 +15,7 @@ from rocmlab.investigation.program.cases import expand
 from rocmlab.investigation.program.program import Program
 from rocmlab.investigation.program.session import Halted, Session
 from rocmlab.investigation.program.supervision import Limits
+from rocmlab.investigation.recording.run_end import CAUGHT, CHILD, USAGE
 from rocmlab.model.words import YES
 from tests.cli.terminal import ROCMLAB, Terminal
 from tests.programs import CACHE, COUNT, run_once, runs_made
@@ -24,7 +25,7 @@ from tests.waiting import until
 READY = "print('ready'); time.sleep(600)"
 
 
-def test_a_stop_is_an_interrupt_first_so_that_it_can_save(runner_of):
+def test_a_stop_is_an_interrupt_first_so_that_it_can_save(runner_of, no_grace):
     source = f"""
         import time
         try:
@@ -39,7 +40,7 @@ def test_a_stop_is_an_interrupt_first_so_that_it_can_save(runner_of):
     assert (result.verdict, result.log) == ("wrong", "")
 
 
-def test_one_that_ignores_the_interrupt_is_killed(write, monkeypatch):
+def test_one_that_ignores_the_interrupt_is_killed(write, no_grace, monkeypatch):
     monkeypatch.setattr("rocmlab.investigation.program.run.INTERRUPT_S", 0.5)
     source = (
         f"import os, signal, time; signal.signal(signal.SIGINT, signal.SIG_IGN); print(os.getpid()); {READY}"
@@ -53,9 +54,10 @@ def leaves_behind(code):
     return f"import subprocess, sys; subprocess.Popen([sys.executable, '-c', {code!r}])"
 
 
-def test_a_process_that_it_leaves_is_waited_for_or_said_to_be_ended(trial):
+def test_a_process_that_it_leaves_is_waited_for_or_said_to_be_ended(trial, monkeypatch):
     copier = "import time; time.sleep(1); open('uploaded', 'w')"
     assert trial(leaves_behind(copier), check="test -e uploaded").verdict == "pass"
+    monkeypatch.setattr("rocmlab.investigation.program.supervision.HELPERS_S", 0.5)
     (note,) = trial(leaves_behind("import time; time.sleep(600)")).notes
     assert "left 1 process(es) running" in note
 
@@ -112,6 +114,7 @@ def test_a_gpu_that_is_gone_ends_the_work_whatever_the_user_said():
     assert stop.requested
 
 
+@pytest.mark.quick
 def test_a_process_that_survives_its_kill_ends_the_work():
     with Session(Program("train.py"), yes=True, ask=lambda *question: YES) as runs:
         runs.add_survivors([os.getpid()])
@@ -132,36 +135,40 @@ def test_the_supervisor_reports_a_process_that_it_cannot_kill(tmp_path):
     assert subprocess.run([sys.executable, "-c", source]).returncode == 0
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
-    ("source", "failure", "said"),
+    ("source", "failure", "cause", "exception"),
     [
         (
             "import argparse; p = argparse.ArgumentParser(); p.add_argument('data'); p.parse_args()",
             "error",
-            "needs other arguments",
+            USAGE,
+            "",
         ),
         (
             "import traceback\ntry: 1 / 0\nexcept Exception: traceback.print_exc()",
             "error",
-            "went on after an error: ZeroDivisionError",
+            CAUGHT,
+            "ZeroDivisionError",
         ),
-        (leaves_behind("import os; os.abort()") + ".wait()", "crash", "lost a process"),
-        (leaves_behind("import time; time.sleep(600)") + ".kill()", "", "ran to its end"),
-        (leaves_behind("raise SystemExit(1)") + ".wait()", "", "ran to its end"),
+        (leaves_behind("import os; os.abort()") + ".wait()", "crash", CHILD, ""),
+        (leaves_behind("import time; time.sleep(600)") + ".kill()", "", "", ""),
+        (leaves_behind("raise SystemExit(1)") + ".wait()", "", "", ""),
         (
             "import subprocess, sys; subprocess.run([sys.executable, '-c', '{}[1]'], check=True)",
             "error",
-            "raised KeyError",
+            "",
+            "KeyError",
         ),
     ],
     ids=["usage", "caught", "dead child", "a child that it killed", "a child's status", "launcher"],
 )
-def test_what_counts_as_a_failure(write, source, failure, said):
+def test_what_counts_as_a_failure(write, source, failure, cause, exception):
     end = run_once(write(source)).end
-    assert end.failure == failure and said in end.message, end
+    assert (end.failure, end.cause, end.exception.partition(":")[0]) == (failure, cause, exception), end
 
 
 def test_a_check_that_did_not_run_is_no_pass(write):
     script = write(f"import os, time; os.makedirs({CACHE!r}); time.sleep(600)")
     end = run_once(script, limits=Limits(seconds=0.5), check="true").end
-    assert (end.failure, end.finished) == ("", False) and "the check was not run" in end.unchecked
+    assert (end.failure, end.finished, end.checks) == ("", False, ()) and end.unchecked

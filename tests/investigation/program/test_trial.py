@@ -11,6 +11,7 @@ from rocmlab.model.result import Result
 from tests.programs import COUNT
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("source", "verdict", "status", "says"),
     [
@@ -73,7 +74,7 @@ def test_a_hang_says_where_and_leaves_no_process(trial):
         def stuck(): time.sleep(600)
         stuck()
     """
-    result = trial(source, timeout=5)
+    result = trial(source, timeout=3)
     assert (result.verdict, result.details["status"]) == ("timeout", None)
     assert "in stuck" in result.log
     assert (result.log.count("hread"), "sitecustomize" in result.log) == (1, False)
@@ -89,7 +90,7 @@ def test_a_hang_says_where_and_leaves_no_process(trial):
         "import time; print('Loss: NaN'); time.sleep(600)",
     ],
 )
-def test_a_line_that_matches_the_pattern_is_a_failure(trial, source):
+def test_a_line_that_matches_the_pattern_is_a_failure(trial, no_grace, source):
     result = trial(source, fail_pattern="loss.*nan")
     assert (result.verdict, result.is_serious, result.message) == ("wrong", True, "it printed 'Loss: NaN'")
 
@@ -99,6 +100,7 @@ def test_the_pattern_does_not_span_lines(trial):
     assert (result.verdict, result.checks[0].passed) == ("pass", True)
 
 
+@pytest.mark.quick
 def test_a_check_runs_afterwards_in_the_working_folder(trial, write):
     write("import sys; sys.exit(open('image').read() == 'black' and 'all black' or 0)", "check.py")
     source = "import sys; open('image', 'w').write(sys.argv[1])"
