@@ -1,5 +1,6 @@
-"""From a real lab to a page that is opened offline."""
+"""What a notebook keeps of a real lab, and its way to a page that is opened offline."""
 
+import json
 import sys
 import venv
 
@@ -9,12 +10,22 @@ import pytest
 from rocmlab.engine.interpreter import find_python
 from rocmlab.lab.workspace import remember_python
 from rocmlab.model.resources import DATA
-from tests.browser.driving import lab, open_notebook, open_offline, write_notebook
+from tests.browser.driving import (
+    command,
+    lab,
+    open_notebook,
+    open_offline,
+    replace_cells,
+    run_all,
+    run_cells,
+    save,
+    switch_notebook,
+)
 
 LOG = (DATA / "examples" / "unsupported-gpu.log").read_text(encoding="utf-8")
 PRIVATE_LOG = LOG.replace("HIP error", r"C:\Users\jbloggs\ComfyUI\main.py: HIP error")
 SOURCE = 'print("<b>&amp; é $x$")\n\n\tend\n'
-KEPT = """
+SAVED_COPY = """
 from rocmlab.lab.widgets.output import LiveOutput
 output = LiveOutput(placeholder="No form.")
 output.display()
@@ -26,6 +37,15 @@ for step in range(30):
     print(f"\\r{step + 1:3}%|#| step", end="", file=sys.stderr, flush=True)
     print("loss", step, flush=True)
 """
+WAITS = "import pathlib, time\nwhile not pathlib.Path('go').exists():\n    time.sleep(0.02)\n"
+IN_A_THREAD = """
+from concurrent.futures import ThreadPoolExecutor
+from rocmlab.engine.activity import is_shown
+from rocmlab.views.progress import working
+
+with ThreadPoolExecutor() as threads:
+    print("drawn:", threads.submit(working("Behind a widget")(is_shown)).result())
+"""
 
 
 @pytest.fixture(scope="module")
@@ -34,25 +54,17 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def address(folder):
-    with lab(folder) as started:
-        yield started
-
-
-def opened(browser, address, name):
-    """In a workspace of its own, where no earlier test's tab comes back."""
-    return open_notebook(browser, address, f"/lab/workspaces/{name}/tree/{name}.ipynb", height=3000)
-
-
-def run_all(page):
-    page.evaluate("window.jupyterapp.commands.execute('notebook:run-all-cells').then(() => 0)")
+def page(browser, folder):
+    with lab(folder) as address:
+        yield (opened := open_notebook(browser, address, "/lab/tree/diagnose.ipynb", height=3000))
+        opened.close()
 
 
 def export(page, entry, path, confirm=False):
-    """Through the File menu. JupyterLab downloads it in a window of its own."""
+    """Export through the File menu, and return the file's name. It may come in a window of its own."""
     downloads = []
-    page.context.on("page", lambda window: window.on("download", lambda one: downloads.append(one)))
-    page.on("download", lambda one: downloads.append(one))
+    page.context.on("page", lambda window: window.on("download", lambda file: downloads.append(file)))
+    page.on("download", lambda file: downloads.append(file))
     page.get_by_role("menuitem", name="File", exact=True).click()
     page.get_by_text("Save and Export Notebook As").click()
     page.locator("#jp-mainmenu-file-notebookexport").get_by_text(entry, exact=True).click()
@@ -76,15 +88,13 @@ def downloaded(page, box):
     return event.value.suggested_filename, event.value.path().read_text(encoding="utf-8")
 
 
-def test_a_pasted_log_leads_the_export_without_its_user(browser, address, folder, cli, tmp_path):
-    page = opened(browser, address, "diagnose")
+def test_a_pasted_log_leads_the_export_without_its_user(browser, page, folder, cli, tmp_path):
     run_all(page)
     page.get_by_label("Log", exact=True).fill(PRIVATE_LOG)
     page.locator(".rl-kept", has_text="jbloggs").wait_for(state="attached")
     headline = page.locator(".rl-live .rl-banner strong").first.inner_text()
     assert export(page, "Rocmlab_page", tmp_path / "menu.html") == "diagnose.html"
     export(page, "HTML", tmp_path / "plain.html", confirm=True)
-    page.close()
     ran = cli("report", folder / "rocmlab-notebooks" / "diagnose.ipynb", "--out", "command.html")
     assert (ran.returncode, ran.stdout.splitlines()[0]) == (1, f"finding: {headline}")
 
@@ -99,12 +109,10 @@ def test_a_pasted_log_leads_the_export_without_its_user(browser, address, folder
             assert (shown.locator("#findings a").first.inner_text(), trouble) == (headline, [])
 
 
-def test_copy_and_download_in_the_lab_and_in_its_export(browser, address, folder, tmp_path):
+def test_copy_and_download_in_the_lab_and_in_its_export(browser, page, tmp_path):
     view = f"from rocmlab.views.view import View, code\nView('A file', (code({SOURCE!r}, 'repro.py'),))"
     advice = "import rocmlab\nrocmlab.diagnose(example='batchnorm')"
-    write_notebook(folder, "copying", BARS, view, advice, KEPT)
-    page = opened(browser, address, "copying")
-    run_all(page)
+    run_cells(page, BARS, view, advice, SAVED_COPY)
     export(page, "Rocmlab_page", tmp_path / "page.html")
     offline, trouble = open_offline(browser, tmp_path / "page.html")
     for where in (page, offline):
@@ -113,7 +121,6 @@ def test_copy_and_download_in_the_lab_and_in_its_export(browser, address, folder
         assert copied(where, file) == SOURCE
         assert copied(where, fix) == fix.locator("pre").text_content() != ""
         assert downloaded(where, file) == ("repro.py", SOURCE)
-    page.close()
     offline.locator(".rl-kept .point").first.wait_for()
     assert offline.locator("#findings a").first.inner_text() == "Kept"
     lines = offline.locator("details.rl-printed:not([open]) pre").text_content().splitlines()
@@ -121,13 +128,11 @@ def test_copy_and_download_in_the_lab_and_in_its_export(browser, address, folder
     assert (len(lines), trouble) == (31, [])
 
 
-def test_a_choice_of_python_holds_in_a_notebook_that_is_open(browser, address, folder, tmp_path):
+def test_a_choice_of_python_holds_in_a_notebook_that_is_open(page, folder, tmp_path):
     venv.create(tmp_path / "other", symlinks=sys.platform != "win32")
     other = find_python(tmp_path / "other")
     asking = "from rocmlab.engine.interpreter import find_python\nprint(find_python(None))"
-    write_notebook(folder, "asking", asking)
-    page = opened(browser, address, "asking")
-    run_all(page)
+    run_cells(page, asking)
     page.get_by_text(sys.executable).wait_for()
     remember_python(folder / "rocmlab-notebooks", other)
     try:
@@ -135,7 +140,24 @@ def test_a_choice_of_python_holds_in_a_notebook_that_is_open(browser, address, f
         page.get_by_text(other).wait_for()
     finally:
         remember_python(folder / "rocmlab-notebooks", sys.executable)
-        page.close()
+
+
+def test_progress_shows_in_a_cell_and_is_not_in_the_saved_notebook(page, folder):
+    notebooks = folder / "rocmlab-notebooks"
+    (notebooks / "waits.py").write_text(WAITS)
+    replace_cells(page, "import rocmlab\nprint(rocmlab.run('waits.py', timing=False).state)", IN_A_THREAD)
+    command(page, "notebook:run-all-cells")
+    page.locator(".jp-Cell").first.locator(".rl-progress", has_text="0 of 1 case done").wait_for()
+    (notebooks / "go").touch()
+    page.locator(".jp-OutputArea", has_text="drawn: False").wait_for()
+    assert page.locator(".rl-progress").count() == 0
+
+    save(page)
+    outputs = json.loads((notebooks / "diagnose.ipynb").read_bytes())["cells"][0]["outputs"]
+    assert [output["data"] for output in outputs if "data" in output] == [{}]
+    switch_notebook(page, "diagnose")
+    page.locator(".jp-OutputArea", has_text="drawn: False").wait_for()
+    assert " ".join(page.locator(".jp-OutputArea").all_inner_texts()).split() == ["pass", "drawn:", "False"]
 
 
 def test_a_strangers_notebook_does_nothing(browser, cli, tmp_path):

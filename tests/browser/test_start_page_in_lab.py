@@ -2,7 +2,6 @@
 
 import sys
 import venv
-from pathlib import Path
 
 import nbformat
 import pytest
@@ -10,7 +9,17 @@ from playwright.sync_api import expect
 
 from rocmlab.engine import remembered
 from rocmlab.engine.interpreter import find_python
-from tests.browser.driving import command, lab, open_notebook, open_offline, save, write_notebook
+from tests.browser.driving import (
+    lab,
+    open_notebook,
+    open_offline,
+    run_all,
+    run_cells,
+    save,
+    set_height,
+    switch_notebook,
+    write_notebook,
+)
 from tests.pythons import CUDA, comfyui_portable, waiting
 from tests.waiting import survivors, until
 
@@ -35,55 +44,49 @@ def home(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def address(home):
-    with lab(home, HOME=str(home), USERPROFILE=str(home)) as served:
-        yield served
+def page(browser, home):
+    """A page on start_here, which is what the lab opens by itself."""
+    with lab(home, HOME=str(home), USERPROFILE=str(home)) as address:
+        yield (opened := open_notebook(browser, address, height=720))
+        opened.close()
 
 
-@pytest.fixture
-def run_all(browser, address):
-    """Opens a notebook in a workspace of its own, and runs it."""
-    pages = []
-
-    def opened(path, height=3000):
-        workspace = f"/lab/workspaces/{Path(path).stem}/"
-        pages.append(page := open_notebook(browser, address, path.replace("/lab/", workspace), height))
-        command(page, "notebook:run-all-cells")
-        return page
-
-    yield opened
-    for page in pages:
-        page.close()
-
-
-def kept(page, home, name):
-    """The headlines that the notebook's file holds."""
+def saved_headlines(page, home):
+    """Save the open notebook, and return the headlines that its file holds of the widgets."""
     save(page)
-    cells = nbformat.read(home / "rocmlab-notebooks" / f"{name}.ipynb", 4).cells
-    outputs = (output for cell in cells for output in cell.get("outputs", ()))
-    return [one["headline"] for out in outputs for one in out.metadata.get("rocmlab", {}).get("kept", ())]
+    name = page.evaluate("window.jupyterapp.shell.currentWidget.context.path")
+    cells = nbformat.read(home / "rocmlab-notebooks" / name, 4).cells
+    marks = [
+        output.get("metadata", {}).get("rocmlab", {}) for cell in cells for output in cell.get("outputs", ())
+    ]
+    return [summary["headline"] for mark in marks for summary in mark.get("kept", ())]
+
+
+def pid_in(path):
+    """Wait until a program has written its pid to `path`, and return it."""
+    return int(until(lambda: path.exists() and path.read_text()))
 
 
 def gets_the_browsers_menu(page, field):
+    page.wait_for_function("!!window.rocmlabMenu")  # its script may load after that of the field
     page.evaluate("window.addEventListener('contextmenu', (event) => (window.menu = event), true)")
     field.click(button="right")
     return page.evaluate("!window.menu.defaultPrevented") and not page.locator(".lm-Menu").count()
 
 
-def test_each_task_leads_to_the_next_and_its_answer_is_saved(run_all, browser, home):
-    page = run_all("/lab/tree/start_here.ipynb", height=720)
-    door, task = page.locator(".rl-start-page"), page.locator(".rl-task:visible")
-    door.get_by_role("tab", name="Explain this error").wait_for()
-    expect(door.get_by_role("tab", name="Explain this error")).to_be_in_viewport()
+def test_each_task_leads_to_the_next_and_its_answer_is_saved(page, browser, home):
+    run_all(page)
+    start_page, task = page.locator(".rl-start-page"), page.locator(".rl-task:visible")
+    expect(start_page.get_by_role("tab", name="Explain this error")).to_be_in_viewport()
 
-    door.get_by_role("tab", name="Explain this error").click()
+    start_page.get_by_role("tab", name="Explain this error").click()
     task.get_by_label("Log", exact=True).fill(LOG)
     task.locator('.rl-banner:has-text("C++ standard headers")').wait_for()
-    door.locator(".rl-next").get_by_role("button", name="Check my GPU").click()
+    start_page.locator(".rl-next").get_by_role("button", name="Check my GPU").click()
     task.locator(".rl-checks").first.wait_for()
     assert ("No GPU was checked" in task.inner_text()) == ("operators on cpu" in task.inner_text())
 
-    door.get_by_role("tab", name="Investigate my program").click()
+    start_page.get_by_role("tab", name="Investigate my program").click()
     task.get_by_label("Script").fill(f'"{home / "my project/my train.py"}"')
     assert gets_the_browsers_menu(page, task.get_by_label("Script"))
     task.get_by_role("button", name="Investigate").click()
@@ -91,15 +94,15 @@ def test_each_task_leads_to_the_next_and_its_answer_is_saved(run_all, browser, h
     assert f"in the layer {MARKUP} (Linear)" in task.locator(".rl-answer").inner_text()
     page.wait_for_function("document.querySelectorAll('.rl-start-page .gtitle').length == 3")
     assert MARKUP in task.locator(".annotation-text").first.text_content()
-    assert door.locator("img").count() == 0
-    assert task.get_by_role("button", name="Share").is_visible()
+    assert start_page.locator("img").count() == 0
+    expect(task.get_by_role("button", name="Share")).to_be_visible()
 
     written = home / "rocmlab-notebooks/my_train-investigation"
     task.locator('summary:has-text("fixed.py")').click()
     with page.expect_download() as download:
         task.get_by_role("link", name="Download fixed.py").click()
     assert download.value.path().read_bytes() == (written / "fixed.py").read_bytes()
-    investigation, _, diagnosis = kept(page, home, "start_here")
+    investigation, _, diagnosis = saved_headlines(page, home)
     assert "overflows" in investigation and "C++ standard headers" in diagnosis
 
     report, trouble = open_offline(browser, written / "report.html")
@@ -108,7 +111,7 @@ def test_each_task_leads_to_the_next_and_its_answer_is_saved(run_all, browser, h
     assert (report.locator("img").count(), trouble) == (0, [])
 
 
-def test_a_python_is_found_or_typed_and_holds_for_the_other_notebooks(run_all, home, request):
+def test_a_python_is_found_or_typed_and_holds_for_the_other_notebooks(page, home, request):
     notebooks = home / "rocmlab-notebooks"
     request.addfinalizer(lambda: remembered.write(notebooks, sys.executable))
     comfyui = comfyui_portable(home / "Desktop/ComfyUI_portable")
@@ -116,11 +119,12 @@ def test_a_python_is_found_or_typed_and_holds_for_the_other_notebooks(run_all, h
     (torch := next((home / "my app").rglob("site-packages")) / "torch").mkdir()
     (torch / "version.py").write_text(CUDA)
     (torch / "__init__.py").write_text(waiting(home / "importing"))
-    page = run_all(write_notebook(home, "choice", "import rocmlab\nrocmlab.start()"))
-    found = page.get_by_role("radio", name="ComfyUI torch 2.9.1 ROCm 7.2")
-    found.click()
+    set_height(page, 3000)
+    run_cells(page, "import rocmlab\nrocmlab.start()")
+    listed = page.get_by_role("radio", name="ComfyUI torch 2.9.1 ROCm 7.2")
+    listed.click()
     page.get_by_text("Remembered").wait_for()
-    assert found.is_checked() and remembered.read(notebooks).python == comfyui
+    assert listed.is_checked() and remembered.read(notebooks).python == comfyui
     page.get_by_role("tab", name="Investigate my program").click()
     expect(page.get_by_label("Script")).to_have_value(str(home / "Desktop/ComfyUI_portable/ComfyUI/main.py"))
 
@@ -128,19 +132,22 @@ def test_a_python_is_found_or_typed_and_holds_for_the_other_notebooks(run_all, h
     page.keyboard.press("Enter")
     page.get_by_role("radio", name="torch 2.4.1 CUDA 12.4", checked=True).wait_for()
     page.get_by_role("tab", name="Check my GPU").click()
-    until((home / "importing").exists)
+    pid = pid_in(home / "importing")
     page.get_by_role("button", name="Stop").click()
-    assert survivors([int((home / "importing").read_text())]) == []
+    assert survivors([pid]) == []
     asks = "from rocmlab.engine.pool import Pool\nprint(Pool().python)"
-    other = run_all(write_notebook(home, "other", asks))
-    assert other.locator(".jp-OutputArea-output pre").inner_text().strip() == find_python(home / "my app")
+    write_notebook(home, "other", asks)
+    switch_notebook(page, "other")
+    run_all(page)
+    expect(page.locator(".jp-OutputArea-output pre")).to_have_text(find_python(home / "my app"))
 
 
-def test_elsewhere_the_folder_is_named_and_a_new_run_ends_the_old_one(run_all, home):
+def test_elsewhere_the_folder_is_named_and_a_new_run_ends_the_old_one(page, home):
     (home / "my project/reads.py").write_text("open('data/x.txt')")
     (home / "my project/waits.py").write_text(waiting("pid"))
     cells = ("import rocmlab\nrocmlab.investigation_form(device='cpu')", "rocmlab.diagnose()")
-    page = run_all(write_notebook(home, "alone", *cells))
+    set_height(page, 3000)
+    run_cells(page, *cells)
     form, box = page.locator(".rl-task").first, page.locator(".rl-task").nth(1)
 
     assert gets_the_browsers_menu(page, box.get_by_label("Log", exact=True))
@@ -151,13 +158,12 @@ def test_elsewhere_the_folder_is_named_and_a_new_run_ends_the_old_one(run_all, h
         form.get_by_role("button", name="Investigate").click()
         form.locator(f'.rl-banner:has-text("{shown}")').wait_for()
     assert f"It ran in the folder {home / 'rocmlab-notebooks'}" in form.inner_text()
-    investigation, diagnosis = kept(page, home, "alone")
+    investigation, diagnosis = saved_headlines(page, home)
     assert "FileNotFoundError" in investigation and "C++ standard headers" in diagnosis
 
     form.get_by_label("Script").fill("waits.py")
     form.get_by_label("Run in").fill(str(home / "my project"))
     form.get_by_role("button", name="Investigate").click()
-    until((home / "my project/pid").exists)
-    pid = int((home / "my project/pid").read_text())  # now: the run's files go when it ends
-    command(page, "notebook:run-all-cells")
+    pid = pid_in(home / "my project/pid")
+    run_all(page)
     assert survivors([pid]) == []
