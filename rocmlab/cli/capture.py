@@ -8,9 +8,10 @@ import typer
 from rocmlab.cli import completing, options
 from rocmlab.cli.printing import leave, say
 from rocmlab.cli.ranking import print_ranking
-from rocmlab.investigation.recording.captured_operators import watched
 from rocmlab.model.errors import LabError
 from rocmlab.model.record import calls_among
+from rocmlab.ops import operators
+from rocmlab.ops.core.spec import ranked_titles
 
 
 def capture(
@@ -49,6 +50,7 @@ def capture(
     cwd: options.Cwd = None,
     yes: options.Yes = False,
 ) -> None:
+    """Make a capture, print its ranking, and exit with its status."""
     from rocmlab.api.capture import capture
 
     args = list(words or ())
@@ -77,5 +79,7 @@ def capture(
 
 
 def register(app: typer.Typer) -> None:
-    summary = f"Run a script unmodified, then check and time each distinct {watched('and')} call."
+    """Add the command to the application."""
+    titles = ranked_titles(operators().values(), "and")
+    summary = f"Run a script unmodified, then check and time each distinct {titles} call."
     app.command(help=summary)(capture)

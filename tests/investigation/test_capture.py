@@ -9,15 +9,14 @@ import psutil
 import pytest
 
 import rocmlab
-from rocmlab.api.capture import capture_in
 from rocmlab.engine.pool import Options, Pool
 from rocmlab.engine.saving import Output
 from rocmlab.investigation.program.program import Program
 from rocmlab.investigation.program.run import Watch
-from rocmlab.investigation.program.session import Session
 from rocmlab.investigation.program.supervision import Limits
 from rocmlab.model.resources import DATA
 from rocmlab.ops.saved.plain import read_safetensors
+from tests.capturing import captured
 from tests.ops.planting import around_kernel
 from tests.programs import CACHE
 from tests.target import device, machine_of, placed
@@ -70,12 +69,14 @@ def capture(pool, tmp_path, monkeypatch):
 
     def run(source, *, pool=pool, timeout=120, out=None, args=(), calls=None, seconds=None, tensors=""):
         (tmp_path / "my script.py").write_text(placed(source), encoding="utf-8")
-        limits, watch = (
-            Limits(call_seconds=timeout, calls=calls, seconds=seconds),
-            Watch(False, named=True, tensors=tensors),
+        return captured(
+            pool,
+            Program("my script.py", args=args),
+            Options(False, timeout),
+            output=Output(out),
+            limits=Limits(call_seconds=timeout, calls=calls, seconds=seconds),
+            watch=Watch(capture="default", tensors=tensors),
         )
-        with Session(Program("my script.py", args=args), yes=True) as session:
-            return capture_in(pool, session, Options(False, timeout), None, Output(out), limits, watch)
 
     return run
 

@@ -6,12 +6,11 @@ from dataclasses import replace
 import pytest
 
 import rocmlab
-from rocmlab.api.capture import capture_in
 from rocmlab.engine.pool import Options
 from rocmlab.engine.saving import Output
 from rocmlab.investigation.program.program import Program
-from rocmlab.investigation.program.session import Session
 from rocmlab.views.ranking import where_time_goes
+from tests.capturing import captured
 from tests.faults import NATIVE_HANG, wrap
 from tests.ops.planting import around_kernel
 from tests.programs import CACHE
@@ -28,8 +27,7 @@ def capture(pool, tmp_path, monkeypatch):
 
     def run(source):
         (tmp_path / "train.py").write_text("import torch\n" + textwrap.dedent(source), encoding="utf-8")
-        with Session(Program("train.py")) as session:
-            live = capture_in(pool, session, Options(), "cpu", Output("run.jsonl"))
+        live = captured(pool, Program("train.py"), Options(), device="cpu", output=Output("run.jsonl"))
         assert rocmlab.load("run.jsonl").view().headline == live.view().headline
         return live
 
@@ -37,12 +35,9 @@ def capture(pool, tmp_path, monkeypatch):
 
 
 def test_a_model_without_any_case_is_incomplete_and_names_what_it_called(capture):
-    run = capture("torch.nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0)(torch.randn(4, 2, 8))")
-    said = run.view().headline
-    assert (run.state, run.standing.exit_status()) == ("incomplete", 2)
-    assert (
-        said.startswith("Nothing was checked") and "matmul" in said and "attention" in said and NEXT in said
-    )
+    run = capture("torch.nn.LayerNorm(8)(torch.randn(4, 2, 8)).softmax(-1)")
+    assert (run.state, run.standing.exit_status(), run.results) == ("incomplete", 2, ())
+    assert "layernorm" in run.left_out and "softmax" in run.left_out and NEXT in run.left_out
 
 
 def test_cases_that_pass_beside_other_operators_are_no_pass(capture):

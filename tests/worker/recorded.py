@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from rocmlab.worker.recorder.start import recording
-from rocmlab.worker.recorder.watcher import Orders
+from rocmlab.worker.recorder.watcher import RecorderOptions
 
 _MAKERS = ("arange", "empty", "eye", "full", "ones", "rand", "randint", "randn", "tensor", "zeros")
 
@@ -45,6 +45,6 @@ def run(folder, device, before, work, after, fault, constants):
         if fault:
             exec(fault, {"torch": torch})
             undo.callback(torch.libraries.pop()._destroy)
-        with recording(Orders(folder)):
+        with recording(RecorderOptions(folder)):
             exec(compile(work, "work.py", "exec"), names)
         exec(compile(after, "after.py", "exec"), names)

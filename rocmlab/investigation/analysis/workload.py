@@ -18,7 +18,9 @@ from rocmlab.model.result import Result
 
 
 @dataclass(frozen=True)
-class Item:
+class WorkloadItem:
+    """One case of a workload, and what the workload knows of it."""
+
     case: Case
     count: int
     details: Mapping[str, Any] = field(default_factory=dict)
@@ -27,40 +29,43 @@ class Item:
     result: Result | None = None  # if it has been judged already, in the workload itself
 
     def counted(self, result: Result) -> Result:
+        """Return the case's result with its count and the rest of that knowledge added."""
         result = replace(result, details={**result.details, "count": self.count, **self.details})
         return self.amend(result) if self.amend else result
 
 
 def total_us(result: Result) -> float | None:
-    """The time of all the calls that a result stands for."""
-    return calls(result) * result.latency.median_us if result.latency else None
+    """Return the time of all the calls that a result stands for, if it was timed."""
+    return call_count(result) * result.latency.median_us if result.latency else None
 
 
 def spent_s(result: Result) -> tuple[float, float]:
-    """The seconds that a script spent in those calls: in the first, and in the later ones."""
+    """Return the seconds that a script spent in a result's calls: in the first, and in the later ones."""
     first, later = (result.details.get(name) for name in ("first_s", "later_s"))
     if isinstance(first, (int, float)) and isinstance(later, (int, float)) and 0 <= first + later < 1e9:
         return first, later
     return 0.0, 0.0
 
 
-def calls(result: Result) -> int:
+def call_count(result: Result) -> int:
+    """Return how many calls a result stands for."""
     count = result.details.get("count")
     return count if isinstance(count, int) and 0 <= count < 2**63 else 1  # a run file may hold anything
 
 
 def ranked(results: Sequence[Result]) -> list[Result]:
-    """Longest total time first; those without a time follow, most often called first."""
-    return sorted(results, key=lambda result: (-(total_us(result) or 0), -calls(result)))
+    """Sort results by total time, the longest first. Those without one follow, by their calls."""
+    return sorted(results, key=lambda result: (-(total_us(result) or 0), -call_count(result)))
 
 
-def _told(machine: Machine, result: Result) -> Runner:
+def _runner_of_known_result(machine: Machine, result: Result) -> Runner:
+    """Return a runner that runs nothing, and gives this result."""
     return Runner(machine, lambda case, options: replace(result, machine=machine.name))
 
 
 def run_workload(
     pool: Pool,
-    items: Sequence[Item],
+    items: Sequence[WorkloadItem],
     options: Options,
     *,
     device: str | None = None,
@@ -69,21 +74,20 @@ def run_workload(
     ending: Result | None = None,
     left_out: str = "",
 ) -> RunRecord:
-    """Each case is tied to one device, not split among GPUs: times are ranked against each other.
+    """Check and time the items, and return their run.
 
+    Each case is tied to one device, and not split among GPUs, since the times are ranked against each other.
     `ending` is that of the script that made the calls. A failure becomes the last result.
     """
-    visible = [pool.machines(device or item.device, item.case.env) for item in items] or [
-        pool.machines(device)
-    ]
-    machines = [of_one_model(some)[0] for some in visible]
-    jobs = [
-        Job(item.case, _told(on, item.result) if item.result else local_runner(pool, on), item.counted)
-        for item, on in zip(items, machines)
-    ]
+    visible = [pool.machines(device or item.device, item.case.env) for item in items]
+    visible = visible or [pool.machines(device)]
+    machines, jobs = [of_one_model(devices)[0] for devices in visible], []
+    for item, machine in zip(items, machines):
+        runner = _runner_of_known_result(machine, item.result) if item.result else local_runner(pool, machine)
+        jobs.append(Job(item.case, runner, item.counted))
     distinct = {
-        on.name: local_runner(pool, on, notes_on(of_one_model(some), some))
-        for on, some in zip(machines, visible)
+        machine.name: local_runner(pool, machine, notes_on(of_one_model(devices), devices))
+        for machine, devices in zip(machines, visible)
     }
     runners = sorted(distinct.values(), key=lambda runner: runner.machine.kind == "cpu")
     if not parse_device(device):
@@ -92,7 +96,11 @@ def run_workload(
     if ending:
         ended = replace(ending, machine=runners[0].machine.name)
         if ended.is_finding:
-            jobs.append(Job(ended.case, _told(runners[0].machine, ended)))
+            jobs.append(Job(ended.case, _runner_of_known_result(runners[0].machine, ended)))
         else:
             passed = ended
     return sweep(jobs, runners, options, output, notes=notes, ending=passed, left_out=left_out)
+
+
+Item = WorkloadItem  # FORWARD
+calls = call_count  # FORWARD

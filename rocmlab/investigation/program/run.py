@@ -14,29 +14,30 @@ from typing import Any
 
 from rocmlab.diagnosis.facts import Facts
 from rocmlab.diagnosis.matching import diagnose_text
-from rocmlab.engine.child import Care, Child, Listener
+from rocmlab.engine.child import Child, Listener, UserProgramOptions
 from rocmlab.engine.databases import private_databases
 from rocmlab.engine.exits import how_it_ended
 from rocmlab.engine.stop import Stop
 from rocmlab.engine.user_files import RunFiles
-from rocmlab.investigation.program import ending, printed
 from rocmlab.investigation.program import fixed_py as launcher
+from rocmlab.investigation.program import printed
 from rocmlab.investigation.program.change import Change
-from rocmlab.investigation.program.ending import RunEnd, classify
+from rocmlab.investigation.program.ending import classify
 from rocmlab.investigation.program.program import Program
 from rocmlab.investigation.program.reports import Reports
 from rocmlab.investigation.program.session import FILES, GPU, Session
 from rocmlab.investigation.program.supervision import Limits, Supervision
-from rocmlab.investigation.recording.call_summary import Seen, seen_in
+from rocmlab.investigation.recording.call_summary import CallSummary, summarize_calls
 from rocmlab.investigation.recording.culprits import Culprit, culprits
 from rocmlab.investigation.recording.journals import Journals
+from rocmlab.investigation.recording.run_end import CHECK, RunEnd
 from rocmlab.knowledge.variables import variables
 from rocmlab.model.errors import LabError
 from rocmlab.model.result import Check
 from rocmlab.model.words import last_line
 from rocmlab.worker import launch
 from rocmlab.worker.recorder import journal as j
-from rocmlab.worker.recorder.watcher import WAITED, Orders
+from rocmlab.worker.recorder.watcher import WAITED, RecorderOptions
 
 INTERRUPT_S = 10.0  # between a program's interrupt and its kill, for it to save its work
 _NOT_FOUND = (126, 127, 9009)  # what shells exit with
@@ -46,12 +47,19 @@ _NOT_FOUND = (126, 127, 9009)  # what shells exit with
 class Watch:
     """What the recorder does in a run."""
 
-    every_call: bool = True  # else only a call that makes NaN is judged
-    named: bool = False  # it also records capture's cases
+    capture: str = ""  # the `ops` of a capture, default or all; empty in any other run
     tensors: str = ""  # the folder to save real inputs in
     waits: bool = False  # for the GPU, after every call
     judges: bool = True
     until: Callable[[Supervision], str] | None = None  # a text from it ends the run, and says why
+    every_call: bool = (
+        True  # TEMPORARY: write Watch(capture="default") for Watch(every_call=False, named=True)
+    )
+    named: bool = False  # TEMPORARY: likewise
+
+    def __post_init__(self) -> None:  # TEMPORARY: likewise
+        if self.named:
+            object.__setattr__(self, "capture", "default")
 
 
 @dataclass(frozen=True)
@@ -75,16 +83,19 @@ class ProgramRun:
     notes: tuple[str, ...] = ()
 
     @cached_property
-    def seen(self) -> Seen:
-        return seen_in(self.journals, self.unwatched, self.left_running)
+    def seen(self) -> CallSummary:
+        """What its journals add up to."""
+        return summarize_calls(self.journals, self.unwatched, self.left_running)
 
     @cached_property
     def culprits(self) -> list[Culprit]:
+        """The calls that could explain its failure, the likeliest first."""
         # With no result to reach, a NaN counts wherever it is.
         return culprits(self.journals, self.end, bool(self.end.stdout.strip() or self.files.written))
 
     @property
     def failed(self) -> bool:
+        """Whether it ended badly, or has a culprit."""
         return bool(self.end.failure or self.culprits)
 
     @property
@@ -99,6 +110,7 @@ class ProgramRun:
 
 
 def _environment(program: Program, change: Change, databases: Path) -> dict[str, str | None]:
+    """Return the variables to set for a run. None unsets one."""
     env: dict[str, str | None] = {"PYTHONUNBUFFERED": "1", "PYTHONDONTWRITEBYTECODE": "1"}
     if "matplotlib_inline" in os.environ.get("MPLBACKEND", ""):  # a notebook's, which needs a notebook
         env["MPLBACKEND"] = "Agg"
@@ -108,15 +120,16 @@ def _environment(program: Program, change: Change, databases: Path) -> dict[str,
     return {**env, **chosen, **private_databases(chosen, databases, program.folder)}
 
 
-def _recorder_orders(watch: Watch, limits: Limits, env: dict[str, str | None], scratch: Path) -> Orders:
-    reads = {name: str(variable.read) for name, variable in variables().items() if watch.named}
-    return Orders(
+def _recorder_options(
+    watch: Watch, limits: Limits, env: dict[str, str | None], scratch: Path
+) -> RecorderOptions:
+    listed = variables() if watch.capture else {}
+    return RecorderOptions(
         str(scratch / "journals"),
         interrupt=str(scratch / "interrupt"),
-        every_call=watch.every_call,
-        named=watch.named,
-        variables=reads,
-        inherited={name: env.get(name, os.environ.get(name)) for name in reads},
+        capture=watch.capture,
+        variables={name: str(variable.read) for name, variable in listed.items()},
+        inherited={name: env.get(name, os.environ.get(name)) for name in listed},
         calls=limits.calls,
         tensors=watch.tensors,
         waits=watch.waits,
@@ -125,7 +138,12 @@ def _recorder_orders(watch: Watch, limits: Limits, env: dict[str, str | None], s
 
 
 def _command(
-    program: Program, change: Change, limits: Limits, orders: Orders | None, session: Session, scratch: Path
+    program: Program,
+    change: Change,
+    limits: Limits,
+    recorder: RecorderOptions | None,
+    session: Session,
+    scratch: Path,
 ) -> list[str]:
     """Write the run's launcher into `scratch`, and return what starts it."""
     words = program.words()
@@ -138,10 +156,10 @@ def _command(
         "deadline": time.time() + limits.run_seconds if limits.run_seconds < 1e6 else None,
         "guard": {
             **session.files.guard_settings(session.protects),
-            "tensors": orders.tensors if orders else "",
+            "tensors": recorder.tensors if recorder else "",
         },
         "package": str(Path(launch.__file__).parents[1]),
-        "recorder": orders and asdict(orders),
+        "recorder": recorder and asdict(recorder),
     }
     for folder in ("reports", "journals", "site"):
         (scratch / folder).mkdir()
@@ -150,10 +168,10 @@ def _command(
     return [program.python, "-u", "-B", str(file), *program.args]
 
 
-def _checked(end: RunEnd, program: Program, limit: float, session: Session, stop: Stop) -> RunEnd:
-    """Run the check command, without the change, which could bend its judgement.
+def _run_check(end: RunEnd, program: Program, limit: float, session: Session, stop: Stop) -> RunEnd:
+    """Run the user's check command, and return the ending with its verdict.
 
-    Its `python` is the program's.
+    It runs without the change, which could bend its judgement. Its `python` is the program's.
     """
     if end.failure:
         return end
@@ -161,18 +179,20 @@ def _checked(end: RunEnd, program: Program, limit: float, session: Session, stop
         return replace(end, unchecked="the check was not run, since the program did not reach its end")
     path = os.pathsep.join((str(Path(program.python).parent), os.environ.get("PATH", "")))
     env = {"PATH": path, "PYTHONDONTWRITEBYTECODE": "1"}
-    with Child(program.check, env=env, cwd=program.folder, care=Care(session.files.heartbeat)) as child:
+    with Child(
+        program.check, env=env, cwd=program.folder, care=UserProgramOptions(session.files.heartbeat)
+    ) as child:
         child.wait(limit, stop)
-    said = last_line(child.output)
+    last_words = last_line(child.output)
     if child.status in _NOT_FOUND or "is not recognized as an internal" in child.output:
-        raise LabError(f"the check cannot be run: {said}")
+        raise LabError(f"the check cannot be run: {last_words}")
     if child.status is None:
         return replace(end, unchecked=f"the check timed out after {limit:g} s")
-    end = replace(end, checks=(*end.checks, Check("check", child.status == 0, note=said)))
+    end = replace(end, checks=(*end.checks, Check("check", child.status == 0, note=last_words)))
     if child.status == 0:
         return end
-    reason = f"the check {how_it_ended(child.status)}" + (said and f": {said}")
-    return end.failed("wrong", f"ran, and {reason}", reason, ending.CHECK)
+    reason = f"the check {how_it_ended(child.status)}" + (last_words and f": {last_words}")
+    return end.failed("wrong", f"ran, and {reason}", reason, CHECK)
 
 
 def _gpu_risk(end: RunEnd, child: Child, session: Session) -> str:
@@ -181,10 +201,17 @@ def _gpu_risk(end: RunEnd, child: Child, session: Session) -> str:
     if end.failure and end.log and (symptom := diagnose_text(end.log, Facts()).symptom) and symptom.warning:
         return f"{symptom.title} while {name} ran. {symptom.warning}"
     in_a_gpu_call = any(busy.on_gpu for busy in end.in_flight[:1])
-    deaf = child.ignored_interrupt and session.has_gpu and not end.in_flight
-    if end.failure == "timeout" and not end.in_search and (in_a_gpu_call or deaf):
+    ignored_interrupt = child.ignored_interrupt and session.has_gpu and not end.in_flight
+    if end.failure == "timeout" and not end.in_search and (in_a_gpu_call or ignored_interrupt):
         return f"{name} hung on the GPU. Running it again may freeze the machine, so save your work first."
     return ""
+
+
+def _ran_ahead(watch: Watch | None, journals: Journals) -> bool:
+    """Return whether a watched program has gone on without waiting for its GPU after each call."""
+    if not watch or watch.waits or not journals.used_gpu:
+        return False
+    return any(process.header[j.CALLS] > WAITED for process in journals)
 
 
 def _without_secrets(end: RunEnd, program: Program) -> RunEnd:
@@ -199,6 +226,8 @@ def _without_secrets(end: RunEnd, program: Program) -> RunEnd:
 
 
 def _tee(first: Listener, second: Listener) -> Listener:
+    """Return a listener that passes its data on to both of these."""
+
     def tell(data: bytes) -> None:
         first(data)
         second(data)
@@ -217,24 +246,25 @@ def _run_once(
     scratch: Path,
     databases: Path,
 ) -> ProgramRun:
+    """Start the program, follow it to its end, check it, and put the user's files back."""
     env = _environment(program, change, databases)
-    orders = _recorder_orders(watch, limits, env, scratch) if watch else None
-    command = _command(program, change, limits, orders, session, scratch)
+    recorder = _recorder_options(watch, limits, env, scratch) if watch else None
+    command = _command(program, change, limits, recorder, session, scratch)
     journals, reports = Journals(scratch / "journals", watched=bool(watch)), Reports(scratch / "reports")
     until = watch.until if watch else None
-    following = Supervision(limits, journals, reports, scratch / "waiting", program.fail_pattern, until)
-    listeners = [*map(_tee, following.streams, shown)] or following.streams
+    supervision = Supervision(limits, journals, reports, scratch / "waiting", program.fail_pattern, until)
+    listeners = [*map(_tee, supervision.streams, shown)] if shown else supervision.streams
     # A captured script writes to the terminal itself, so that its colours and bars work.
-    direct = bool(watch and watch.named and shown) and sys.stdout.isatty()
-    care = Care(session.files.heartbeat, session.input_tape, scratch / "interrupt", INTERRUPT_S)
+    direct = bool(watch and watch.capture and shown) and sys.stdout.isatty()
+    care = UserProgramOptions(session.files.heartbeat, session.input_tape, scratch / "interrupt", INTERRUPT_S)
     session.rewind_input()
     with session.files.protected(stop) as (before, files):
         child = Child(command, env=env, cwd=program.folder, listeners=listeners, direct=direct, care=care)
         try:
             with child:
-                if halt := following.wait(child, stop, hidden=not shown, insists=session.protects):
+                if halt := supervision.wait(child, stop, hidden=not shown, insists=session.protects):
                     child.ignore_further_output()
-                    for stream in following.streams:
+                    for stream in supervision.streams:
                         stream.closed = True
         finally:
             session.add_survivors(child.survivors)
@@ -244,12 +274,12 @@ def _run_once(
         if not halt:
             reports.read()
             journals.read()
-        end = classify(following, child, halt, printed.cleaned(child.output, scratch))
+        end = classify(supervision, child, halt, printed.without_own_frames(child.output, scratch))
         if program.fail_pattern:
-            note = "".join(following.matches[:1]) or f"no line matches {program.fail_pattern}"
-            end = replace(end, checks=(Check("output", not following.matches, note=note),))
+            note = "".join(supervision.matches[:1]) or f"no line matches {program.fail_pattern}"
+            end = replace(end, checks=(Check("output", not supervision.matches, note=note),))
         if program.check:
-            end = _checked(end, program, limits.check_seconds, session, stop)
+            end = _run_check(end, program, limits.check_seconds, session, stop)
         session.hide_input()
         session.has_gpu |= journals.used_gpu or bool(reports["gpu"])
         run = ProgramRun(
@@ -261,12 +291,10 @@ def _run_once(
             files,
             round(child.seconds, 3),
             child.peak_bytes,
-            following.serves,
-            following.calls_before_serving,
-            ran_ahead=bool(watch and not watch.waits)
-            and journals.used_gpu
-            and any(process.header[j.CALLS] > WAITED for process in journals),
-            unwatched=tuple(following.unwatched.values()),
+            supervision.serves,
+            supervision.calls_before_serving,
+            ran_ahead=_ran_ahead(watch, journals),
+            unwatched=tuple(supervision.unwatched.values()),
             left_running=child.left_running,
             gpu_risk=_gpu_risk(end, child, session),
         )

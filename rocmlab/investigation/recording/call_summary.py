@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from rocmlab.investigation.recording.journals import Event, Journals, Process, is_foreign
+from rocmlab.investigation.recording.journals import Event, Journals, ProcessJournal, is_foreign
 from rocmlab.knowledge.faults import known_fault
 from rocmlab.model.case import Case
 from rocmlab.model.codec import decode_result
@@ -45,7 +45,7 @@ GPU_WORK = ("triton", "extension", "custom", "compiled", "graph")  # it can faul
 
 
 def op_of(call: Event) -> str:
-    """A named operator, or else the ATen name."""
+    """Return a distinct call's named operator, or else its ATen name."""
     return str(call["function"] if call["case"]["op"] == "aten" else call["case"]["op"])
 
 
@@ -55,7 +55,7 @@ def _badness(result: Result) -> tuple[bool, ...]:
 
 
 @dataclass(frozen=True)
-class Time:
+class OperatorTime:
     """Seconds in one operator. The first call of each shape is apart: that is when a library searches."""
 
     op: str
@@ -67,11 +67,12 @@ class Time:
 
     @property
     def total_s(self) -> float:
+        """The seconds in all of its calls."""
         return self.first_s + self.later_s
 
 
 @dataclass(frozen=True)
-class Layer:
+class LayerSummary:
     """The calls of one module, or of one line outside any."""
 
     name: str
@@ -83,13 +84,16 @@ class Layer:
 
 
 def layer_name(site: Site) -> str:
+    """Return what to call a site's layer: its module's path, its class, or its line."""
     return site.module or site.kind or site.line
 
 
 @dataclass(frozen=True)
-class Seen:
+class CallSummary:
+    """What the journals of one run add up to."""
+
     results: tuple[Result, ...]  # one for each distinct call
-    layers: tuple[Layer, ...]
+    layers: tuple[LayerSummary, ...]
     calls: int
     processes: int
     notes: tuple[str, ...]
@@ -97,28 +101,31 @@ class Seen:
 
     @property
     def unseen_kernels(self) -> list[str]:
+        """The descriptions of the unseen work that can fault on a GPU."""
         return [text for kind, text in self.unseen.items() if kind in GPU_WORK]
 
     @property
     def operators(self) -> list[str]:
+        """The operators that were called."""
         return sorted({result.case.op for result in self.results})
 
     @property
     def judged(self) -> int:
+        """The number of distinct calls that were judged."""
         return sum(not result.is_unjudged for result in self.results)
 
     @property
     def reasons(self) -> dict[str, Counter[str]]:
         """Why calls were not judged, the commonest first, with their operators."""
-        found: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        reasons: defaultdict[str, Counter[str]] = defaultdict(Counter)
         for result in self.results:
             if result.is_unjudged:
-                found[result.message][result.details["op"]] += 1
-        return dict(sorted(found.items(), key=lambda item: -item[1].total()))
+                reasons[result.message][result.details["op"]] += 1
+        return dict(sorted(reasons.items(), key=lambda item: -item[1].total()))
 
     @property
     def coverage(self) -> dict[str, Any]:
-        """Of the distinct calls."""
+        """How many of the distinct calls were judged, and why the others were not."""
         floating = [result for result in self.results if result.details["floating"]]
         return {
             "judged": self.judged,
@@ -135,43 +142,65 @@ class Seen:
         }
 
     @property
-    def times(self) -> list[Time]:
-        """The longest first."""
+    def times(self) -> list[OperatorTime]:
+        """The time in each operator, the longest first."""
         by_op: defaultdict[str, list[Any]] = defaultdict(list)
         for result in self.results:
             by_op[result.details["op"]].append(result.details)
-        sums = {
-            op: [sum(one[n] for one in calls) for n in ("first_s", "later_s", "count", "untimed")]
-            for op, calls in by_op.items()
-        }
-        times = (
-            Time(op, first, later, len(by_op[op]), count, bool(untimed))
-            for op, (first, later, count, untimed) in sums.items()
-        )
-        return sorted(times, key=lambda one: -one.total_s)
+        times = []
+        for op, calls in by_op.items():
+            first_s, later_s, count, untimed = (
+                sum(details[name] for details in calls) for name in ("first_s", "later_s", "count", "untimed")
+            )
+            times.append(OperatorTime(op, first_s, later_s, len(calls), count, bool(untimed)))
+        return sorted(times, key=lambda time: -time.total_s)
 
     @property
     def devices(self) -> list[str]:
-        """A GPU first."""
+        """The devices that calls ran on, a GPU first."""
         return sorted({result.machine for result in self.results}, key=lambda name: (name == "cpu", name))
 
 
-def result_of(process: Process, call: int, verdict: Event | None) -> Result:
-    """`verdict` is an event with a result. Without one the call has none."""
-    told, step = process.calls[call], (verdict or process.calls[call])["at"]
-    case = Case.from_json((verdict or {}).get("cases", [told["case"]])[0])
-    unknown = Result(case, "unsupported", message=NEVER_RETURNED, unjudged="method")
-    result = decode_result(verdict["result"]) if verdict else unknown
+def result_of(process: ProcessJournal, number: int, verdict: Event | None) -> Result:
+    """Return a distinct call's result, from the event with its verdict. Without one it is not judged."""
+    call = process.calls[number]
+    event = verdict or call
+    case, step = Case.from_json(event.get("cases", [call["case"]])[0]), event["at"]
+    if verdict:
+        result = decode_result(verdict["result"])
+    else:
+        result = Result(case, "unsupported", message=NEVER_RETURNED, unjudged="method")
     site = process.site(step)
-    where = {"line": site.line, "module": site.module, "backward": process.steps[step]["backward"]}
-    more = {"op": op_of(told), "function": told["function"], "floating": told["floating"]}
-    details = {**result.details, **where, **more, "whole": (verdict or {}).get("whole", True), "live": True}
-    result = replace(result, case=case, machine=told["device"], details=details)
+    details = {
+        **result.details,
+        "line": site.line,
+        "module": site.module,
+        "backward": process.steps[step]["backward"],
+        "op": op_of(call),
+        "function": call["function"],
+        "floating": call["floating"],
+        "whole": event.get("whole", True),
+        "live": True,
+    }
+    result = replace(result, case=case, machine=call["device"], details=details)
     # A journal does not describe its machine, but only AMD's kernels get a cause.
     return replace(result, known=known_fault(result, Machine(kind="rocm"))) if cause_of(result) else result
 
 
+def _with_figures(result: Result, sums: Counter[str]) -> Result:
+    """Return a distinct call's result with its counts and times, which are summed over its processes."""
+    figures = dict(sums)
+    firsts = figures.pop("firsts")
+    first_s, repeats = figures["first_s"] / firsts, figures["count"] - firsts
+    result = replace(result, details={**result.details, **figures})
+    if not first_s:
+        return result
+    each_s = figures["later_s"] / repeats if repeats > 0 and figures["later_s"] else first_s
+    return replace(result, first_us=round(first_s * 1e6, 1), latency=Latency(round(each_s * 1e6, 1)))
+
+
 def _results(journals: Journals) -> list[Result]:
+    """Return the worst result that each distinct call got in any process."""
     worst: dict[str, Result] = {}
     sums: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for process in journals:
@@ -180,46 +209,33 @@ def _results(journals: Journals) -> list[Result]:
         for number, call in process.calls.items():
             result = result_of(process, number, verdicts.get(number))
             worst[call["name"]] = max(worst.get(call["name"], result), result, key=_badness)
-            count, first, timed, seconds = (process.of_call(number, field) for field in range(j.ONE_CALL))
-            later = seconds * max(0, count - 1) / timed if timed else 0.0
-            figures: Any = {"count": int(count), "first_s": first, "later_s": later, "judged": judged[number]}
-            sums[call["name"]].update(figures, firsts=1, untimed=int(max(0, count - 1 - timed)))
-    results = []
-    for name, result in worst.items():
-        total = dict(sums[name])
-        firsts = total.pop("firsts")
-        first, repeats = total["first_s"] / firsts, total["count"] - firsts
-        each = total["later_s"] / repeats if repeats > 0 and total["later_s"] else first
-        timing = (
-            {"first_us": round(first * 1e6, 1), "latency": Latency(round(each * 1e6, 1))} if first else {}
-        )
-        results.append(replace(result, details={**result.details, **total}, **timing))  # type: ignore[arg-type]
-    return results
+            count, first_s, later_s, untimed = process.call_figures(number)
+            figures: Any = {"count": count, "first_s": first_s, "later_s": later_s, "judged": judged[number]}
+            sums[call["name"]].update(figures, firsts=1, untimed=untimed)
+    return [_with_figures(result, sums[name]) for name, result in worst.items()]
 
 
-def _layers(journals: Journals) -> list[Layer]:
-    """In the order of their first calls, the forward pass first."""
-    layers: dict[tuple[str, bool], Layer] = {}
+def _layers(journals: Journals) -> list[LayerSummary]:
+    """Return the layers in the order of their first calls, the forward pass first."""
+    layers: dict[tuple[str, bool], LayerSummary] = {}
     order = ("", "pass", "minor", "wrong")
     for process in journals:
         keys = {n: (layer_name(process.site(n)), step["backward"]) for n, step in process.steps.items()}
         for number, key in keys.items():
-            layer = layers.get(key, Layer(*key, None, None, "", ""))
+            layer = layers.get(key, LayerSummary(*key, None, None, "", ""))
             layers[key] = replace(layer, peak=max(layer.peak or 0, process.of_step(number, j.PEAK)) or None)
         for event in process.events["judged"]:
-            layer, shown = layers[keys[event["at"]]], event["judged"]
-            if shown in order and (order.index(shown), event["ratio"] or 0) > (
-                order.index(layer.shown),
-                layer.ratio or 0,
-            ):
+            key, shown = keys[event["at"]], event["judged"]
+            worst_so_far = order.index(layers[key].shown), layers[key].ratio or 0
+            if shown in order and (order.index(shown), event["ratio"] or 0) > worst_so_far:
                 op = op_of(process.calls[event["of"]])
-                layers[keys[event["at"]]] = replace(layer, ratio=event["ratio"], shown=shown, op=op)
-    return sorted(
-        (layer for layer in layers.values() if layer.peak or layer.shown), key=lambda one: one.backward
-    )
+                layers[key] = replace(layers[key], ratio=event["ratio"], shown=shown, op=op)
+    measured = (layer for layer in layers.values() if layer.peak or layer.shown)
+    return sorted(measured, key=lambda layer: layer.backward)
 
 
 def _unseen(journals: Journals, children: Sequence[str], left_running: int) -> dict[str, str]:
+    """Return a description of each kind of work that ran and could not be watched."""
     names: defaultdict[str, list[str]] = defaultdict(list)
     for _, event in journals.events("noticed"):
         names[event["noticed"]].append(event["name"])
@@ -233,14 +249,14 @@ def _unseen(journals: Journals, children: Sequence[str], left_running: int) -> d
     if journals.lost:
         names["lost"].append(tempfile.gettempdir())
 
-    def few(given: list[str]) -> str:
-        distinct = list(dict.fromkeys(given))
+    def first_few(all_names: list[str]) -> str:
+        distinct = list(dict.fromkeys(all_names))
         return ", ".join(distinct[:MOST_NAMES]) + (", ..." if distinct[MOST_NAMES:] else "")
 
-    return {kind: text.format(few(names[kind])) for kind, text in UNSEEN.items() if kind in names}
+    return {kind: text.format(first_few(names[kind])) for kind, text in UNSEEN.items() if kind in names}
 
 
-def seen_in(journals: Journals, children: Sequence[str] = (), left_running: int = 0) -> Seen:
+def summarize_calls(journals: Journals, children: Sequence[str] = (), left_running: int = 0) -> CallSummary:
     """Sum up a run's journals.
 
     `children` ran without a recorder, and `left_running` processes were cut short.
@@ -251,7 +267,7 @@ def seen_in(journals: Journals, children: Sequence[str] = (), left_running: int 
             f"It has more than {j.MOST_CALLS:,} distinct calls. {unlisted:,} calls beyond those were "
             "taken for repeats of their operator."
         )
-    return Seen(
+    return CallSummary(
         tuple(_results(journals)),
         tuple(_layers(journals)),
         journals.calls,
@@ -259,3 +275,9 @@ def seen_in(journals: Journals, children: Sequence[str] = (), left_running: int 
         tuple(notes),
         _unseen(journals, children, left_running),
     )
+
+
+Layer = LayerSummary  # FORWARD
+Seen = CallSummary  # FORWARD
+Time = OperatorTime  # FORWARD
+seen_in = summarize_calls  # FORWARD

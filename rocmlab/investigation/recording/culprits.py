@@ -7,10 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from rocmlab.investigation.program.ending import CAUGHT, CHECK, PATTERN, RunEnd
-from rocmlab.investigation.program.supervision import HANG
 from rocmlab.investigation.recording.call_summary import op_of, result_of
-from rocmlab.investigation.recording.journals import Busy, Event, Journals, Process, is_foreign
+from rocmlab.investigation.recording.journals import BusyThread, Event, Journals, ProcessJournal, is_foreign
+from rocmlab.investigation.recording.run_end import CAUGHT, CHECK, HANG, PATTERN, RunEnd
 from rocmlab.model.case import Case
 from rocmlab.model.result import Result
 from rocmlab.model.site import Site
@@ -25,12 +24,12 @@ _OUTCOMES = {
     "slow": "slow",
 }
 _DEVICE_ASSERTION = re.compile(r"HSA_STATUS_ERROR_EXCEPTION|[Dd]evice-side assert(ion .* failed| triggered)")
-_TOLD = ("wrong", "crash", "timeout", "error", "misuse", "memory")  # by their result
+_WITH_MESSAGE = ("wrong", "crash", "timeout", "error", "misuse", "memory")  # their result has one
 
 
 @dataclass(frozen=True)
 class Growth:
-    """Of a NaN or an infinity. Each size is a largest magnitude."""
+    """How the values grew before a NaN or an infinity. Each size is a largest magnitude."""
 
     nan: bool = False
     dtype: str = ""
@@ -43,6 +42,8 @@ class Growth:
 
 @dataclass(frozen=True)
 class Culprit:
+    """A recorded call that explains a failure."""
+
     how: str  # a key of _OUTCOMES
     op: str  # a named operator, or an ATen name
     function: str = ""  # the ATen name
@@ -62,6 +63,7 @@ class Culprit:
 
     @property
     def outcome(self) -> str:
+        """The outcome of an investigation that ends at this culprit."""
         return _OUTCOMES[self.how]
 
     @property
@@ -71,23 +73,23 @@ class Culprit:
 
     @property
     def device(self) -> str:
+        """Where the call ran, if that is known."""
         return self.result.machine if self.result else ""
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the culprit as the answer's JSON has it."""
         site, result = self.site, self.result
         return {
-            **{"op": self.op, "function": self.function, "how": self.how},
-            **{
-                "line": site.line,
-                "own_line": site.own_line,
-                "module": site.module,
-                "backward": self.backward,
-            },
-            **{
-                "rank": int(self.rank) if self.rank.isdigit() else None,
-                "device": self.device,
-                "call": self.repeat,
-            },
+            "op": self.op,
+            "function": self.function,
+            "how": self.how,
+            "line": site.line,
+            "own_line": site.own_line,
+            "module": site.module,
+            "backward": self.backward,
+            "rank": int(self.rank) if self.rank.isdigit() else None,
+            "device": self.device,
+            "call": self.repeat,
             "owner": self.owner or "torch",
             "message": self.message,
             "case": result.case.to_json() if result else None,
@@ -95,32 +97,38 @@ class Culprit:
         }
 
 
-def culprit_at(how: str, process: Process, event: Event, **changes: Any) -> Culprit:
-    """`changes` are to its result."""
+def _owner(step: Event) -> str:
+    """Return whose code a step runs, or nothing for PyTorch's own."""
+    if "outside" in step:
+        return str(step["outside"])
+    return str(step["function"].partition(".")[0]) if is_foreign(step["function"]) else ""
+
+
+def culprit_at(how: str, process: ProcessJournal, event: Event, **changes: Any) -> Culprit:
+    """Return the call that an event is about as a culprit. `changes` are made to its result."""
     step, call = process.steps[event["at"]], process.calls.get(event["of"])
     where = (step["function"], process.site(event["at"]), step["backward"], process.rank)
-    found = Culprit(
+    culprit = Culprit(
         how,
         op_of(call) if call else step["function"],
         *where,
         event["repeat"],
         event["pass"],
         time=event["time"],
-        owner=step.get("outside")
-        or (step["function"].partition(".")[0] if is_foreign(step["function"]) else ""),
+        owner=_owner(step),
     )
     if not call:  # a view, or no ATen call
-        return replace(found, message=changes.get("message", ""))
+        return replace(culprit, message=changes.get("message", ""))
     result = result_of(process, event["of"], event if "result" in event else None)
     if changes:
         details = {**result.details, **changes.pop("details", {})}
         result = replace(result, unjudged="", details=details, **changes)
     cases = tuple(dict.fromkeys(map(Case.from_json, event.get("cases", [call["case"]]))))
     return replace(
-        found,
+        culprit,
         result=result,
         cases=cases,
-        message=result.message if how in _TOLD else "",
+        message=result.message if how in _WITH_MESSAGE else "",
         data=event.get("data", ""),
     )
 
@@ -137,7 +145,7 @@ def _growth(event: Event) -> Growth:
     )
 
 
-def _died_in(busy: Busy, end: RunEnd) -> Culprit:
+def _died_in(busy: BusyThread, end: RunEnd) -> Culprit:
     """Return the call that was in flight at a crash or a hang."""
     process, is_call = busy.process, busy.doing != j.OUTSIDE
     event: Event = {
@@ -150,15 +158,15 @@ def _died_in(busy: Busy, end: RunEnd) -> Culprit:
     how, message = "memory" if end.status == -9 else end.failure, f"the program {end.message}"
     if busy.doing == j.INVALID:
         how = "misuse"
-        message = [one["invalid"] for one in process.events["invalid"] if one["of"] == busy.call][-1]
-    found = culprit_at(
+        message = {event["of"]: event["invalid"] for event in process.events["invalid"]}[busy.call]
+    culprit = culprit_at(
         how, process, event, verdict=end.failure, message=message, log=end.log, details=end.details
     )
     if end.failure == "timeout":
         certain = end.stopped_by == HANG and not busy.is_collective
     else:  # a GPU's runtime aborts from a thread of its own, and does so for a failed check of the input too
         certain = (end.in_own_thread or busy.on_gpu) and not _DEVICE_ASSERTION.search(end.log)
-    return replace(found, certain=certain or how not in ("crash", "timeout"))
+    return replace(culprit, certain=certain or how not in ("crash", "timeout"))
 
 
 def in_flight(journals: Journals, end: RunEnd) -> Iterator[Culprit]:
@@ -173,36 +181,43 @@ def in_flight(journals: Journals, end: RunEnd) -> Iterator[Culprit]:
             yield culprit_at("misuse", process, event, verdict="error", message=event["invalid"], log=end.log)
             return
     raised = journals.events("raised")
-    own = [pair for pair in raised if pair[1]["raised"] == end.exception]
-    # A launcher or a server wraps the exception in another, or only prints it.
-    shown = [pair for pair in raised if pair[1]["raised"].split(": ", 1)[-1] in end.log]
-    for process, event in (own or (shown if end.cause == CAUGHT else shown[::-1]))[:1]:
-        # A GPU's error stays, and every later call raises it again.
-        process, event = next(pair for pair in raised if pair[1]["raised"] == event["raised"])
-        if how := {"script": "misuse", "kernel": "error", "memory": "memory"}.get(event["blame"]):
-            yield culprit_at(how, process, event, verdict="error", message=event["raised"], log=end.log)
+    matching = [pair for pair in raised if pair[1]["raised"] == end.exception]
+    if not matching:  # a launcher or a server wraps the exception in another, or only prints it
+        matching = [pair for pair in raised if pair[1]["raised"].split(": ", 1)[-1] in end.log]
+        if end.cause != CAUGHT:
+            matching.reverse()
+    if not matching:
+        return
+    # A GPU's error stays, and every later call raises it again.
+    process, event = next(pair for pair in raised if pair[1]["raised"] == matching[0][1]["raised"])
+    if how := {"script": "misuse", "kernel": "error", "memory": "memory"}.get(event["blame"]):
+        yield culprit_at(how, process, event, verdict="error", message=event["raised"], log=end.log)
 
 
-def _is_at_large(process: Process, event: Event, cut: bool, scaled: bool) -> bool:
+def _is_unabsorbed(process: ProcessJournal, event: Event, cut: bool, has_scaler: bool) -> bool:
     backward = process.steps[event["at"]]["backward"]
     if event["origin"] == "unseen":
-        return not (backward and scaled)
+        return not (backward and has_scaler)
     # One may only have been on its way to the operator that takes it in.
-    passing = cut and (event["negative"] or (backward and scaled))
-    return process.of_step(event["at"], j.AT_LARGE) > passing
+    may_be_passing = cut and (event["negative"] or (backward and has_scaler))
+    return process.of_step(event["at"], j.UNABSORBED) > (1 if may_be_passing else 0)
 
 
-def at_large(journals: Journals, cut: bool) -> list[tuple[Process, Event]]:
-    """Return the NaNs and infinities that no operator has taken in as meant, the earliest first."""
-    scaled = "scaler" in journals.noticed
-    return [pair for pair in journals.events("origin") if _is_at_large(*pair, cut, scaled)]
+def unabsorbed_origins(journals: Journals, cut: bool) -> list[tuple[ProcessJournal, Event]]:
+    """Return the NaNs and infinities that no operator has taken in as meant, the earliest first.
+
+    `cut` says that the program was stopped before its end.
+    """
+    has_scaler = "scaler" in journals.noticed
+    return [pair for pair in journals.events("origin") if _is_unabsorbed(*pair, cut, has_scaler)]
 
 
-def reached_a_result(process: Process, event: Event) -> bool:
+def reached_a_result(process: ProcessJournal, event: Event) -> bool:
+    """Return whether an origin's NaN or infinity has reached a result, or may have done so unseen."""
     return event["origin"] == "unseen" or bool(process.of_step(event["at"], j.REACHED))
 
 
-def origin_of(process: Process, event: Event) -> Culprit:
+def origin_of(process: ProcessJournal, event: Event) -> Culprit:
     """Return the call at which a NaN or an infinity began."""
     how = event["origin"]
     if event.get("in_optimizer") and event["dtype"] == "float16" and how == "mathematics":
@@ -210,34 +225,57 @@ def origin_of(process: Process, event: Event) -> Culprit:
     return replace(culprit_at(how, process, event), growth=_growth(event))
 
 
+def _counted_origin(
+    origins: list[tuple[ProcessJournal, Event]], end: RunEnd, has_results: bool, has_wrong_call: bool
+) -> Culprit | None:
+    """Return the earliest of these origins that matters, one that was given from outside last."""
+    counted = [pair for pair in origins if reached_a_result(*pair)]
+    # If the user's own test has failed, a NaN may have taken a way that was not followed.
+    is_unexplained = end.cause in (PATTERN, CHECK) and not has_wrong_call
+    if not counted and (is_unexplained or (end.status == 0 and not has_results)):
+        counted = origins
+    if not counted:
+        return None
+    return origin_of(*min(counted, key=lambda pair: pair[1]["origin"] == "given"))
+
+
+def _order(culprit: Culprit) -> tuple[bool, bool, bool, float]:
+    """Return the key that sorts the culprits with wrong values, the likeliest first.
+
+    A healthy library has errors with a known cause, whatever else goes wrong. A given NaN may be another
+    rank's. And a kernel that makes NaN explains more than one that is merely off.
+    """
+    made_nan = culprit.how == "wrong" and culprit.growth
+    return bool(culprit.cause), culprit.how == "given", not made_nan, culprit.time
+
+
 def culprits(journals: Journals, end: RunEnd, has_results: bool = False) -> list[Culprit]:
     """Rank the calls that could explain a failure, the likeliest first. A minor finding is never one.
 
     If the program `has_results`, such as output or files, a NaN that reached none of them is no fault.
     """
-    origins = at_large(journals, end.status is None)
-    made = {(process, e["at"]): _growth(e) for process, e in origins if e["origin"] == "wrong"}
-    values = [
-        replace(culprit_at("wrong", process, event), growth=made.get((process, event["at"])))
+    origins = unabsorbed_origins(journals, cut=end.status is None)
+    growths = {
+        (process, event["at"]): _growth(event) for process, event in origins if event["origin"] == "wrong"
+    }
+    with_wrong_values = [
+        replace(culprit_at("wrong", process, event), growth=growths.get((process, event["at"])))
         for process, event in journals.events("judged")
         if event["judged"] == "wrong" and "result" in event
     ]
-    others = [pair for pair in origins if pair[1]["origin"] != "wrong"]
-    reached = [pair for pair in others if reached_a_result(*pair)]
-    # If the user's own test has failed, a NaN may have taken a way that was not followed.
-    unexplained = end.cause in (PATTERN, CHECK) and not values
-    counted = reached or (others if unexplained or (end.status == 0 and not has_results) else [])
-    # A kernel that makes NaN explains more than one that is merely off. A given NaN may be another rank's.
-    counted = sorted(counted, key=lambda pair: pair[1]["origin"] == "given")
-    values += [origin_of(*pair) for pair in counted[:1]]
-    values.sort(key=lambda one: (one.how == "given", not (one.how == "wrong" and one.growth), one.time))
-    values.sort(key=lambda one: bool(one.cause))  # a healthy library has those, whatever else goes wrong
-    flying = list(in_flight(journals, end))
+    of_right_kernels = [pair for pair in origins if pair[1]["origin"] != "wrong"]
+    if origin := _counted_origin(of_right_kernels, end, has_results, bool(with_wrong_values)):
+        with_wrong_values.append(origin)
+    with_wrong_values.sort(key=_order)
+    failed = list(in_flight(journals, end))
     # An operator that refuses a NaN, as a sampler does, only shows the earlier fault.
-    refused = (
-        flying
-        and flying[0].how == "misuse"
-        and any(one.growth for one in values)
-        and re.search(r"nan|inf|assert|prob|between 0", flying[0].message + end.log[-4000:], re.IGNORECASE)
+    has_refused_nan = (
+        failed
+        and failed[0].how == "misuse"
+        and any(culprit.growth for culprit in with_wrong_values)
+        and re.search(r"nan|inf|assert|prob|between 0", failed[0].message + end.log[-4000:], re.IGNORECASE)
     )
-    return [*values, *flying] if refused else [*flying, *values]
+    return [*with_wrong_values, *failed] if has_refused_nan else [*failed, *with_wrong_values]
+
+
+at_large = unabsorbed_origins  # FORWARD

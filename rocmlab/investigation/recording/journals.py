@@ -1,4 +1,7 @@
-"""Reading what each process's recorder writes, as it is written."""
+"""Reading what each process's recorder writes, as it is written.
+
+`worker/recorder/journal.py` describes the two files, and lists the events.
+"""
 
 from __future__ import annotations
 
@@ -10,57 +13,69 @@ from collections.abc import Hashable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import psutil
 
 from rocmlab.engine.log import whole_lines_from
 from rocmlab.engine.supervisor import is_alive
-from rocmlab.investigation.recording.capture_journal import Journal
+from rocmlab.investigation.recording.capture_journal import NoCases
 from rocmlab.model.site import Site
 from rocmlab.worker.miopen_search import may_search
 from rocmlab.worker.recorder import journal as j
 
 Event = dict[str, Any]
-_KINDS = ("call", "step", "judged", "origin", "raised", "invalid", "noticed", "enough", "process")
+_WORTH_REPORTING = ("origin", "raised", "invalid", "noticed", "enough", "ranked")  # kinds of events
 _CASTS = ("aten._to_copy", "aten.copy_", "aten.clone")  # a change adds and removes these
 
 
 @dataclass(frozen=True)
-class Busy:
-    """A thread inside the recorder."""
+class BusyThread:
+    """A thread that is inside the recorder, with the call that it is at."""
 
-    process: Process
+    process: ProcessJournal
     call: int
     step: int
-    doing: int
+    doing: int  # one of the journal's constants, such as CALLING
     thread: int
     since: float  # by `time.monotonic`
 
     @property
     def function(self) -> str:
+        """The name of the function that it calls."""
         return str(self.process.steps.get(self.step, {}).get("function", ""))
 
     @property
     def is_collective(self) -> bool:
+        """Whether its call needs the other ranks."""
         return "c10d" in self.function
 
     @property
     def on_gpu(self) -> bool:
+        """Whether its call runs on a GPU. Work outside ATen is taken to, if the process has used one."""
         if self.doing == j.OUTSIDE:
             return self.process.used_gpu
         return str(self.process.calls.get(self.call, {}).get("device")).startswith("cuda")
 
 
 @dataclass(frozen=True)
-class Wait:
-    """A call that has not returned."""
+class UnfinishedCall:
+    """A call that has not returned, with what may excuse a long wait for it."""
 
     since: float  # by `time.monotonic`
     searches: bool  # it is the first of its shape, and MIOpen may be timing its kernels for that
     first: bool = False  # of its shape, so a library may be building its kernel
     foreign: bool = False  # it is no operator of PyTorch's
     invalid: bool = False  # its input is one that the kernel refuses
+
+
+class CallFigures(NamedTuple):
+    """How often a distinct call was made, and the seconds in its first run and in all later ones."""
+
+    made: int
+    first_s: float
+    later_s: float  # worked out from those that were timed
+    untimed: int  # later ones that were not
 
 
 def _reaches_miopen(name: str, device: str, axes: Mapping[str, Any]) -> bool:
@@ -72,110 +87,129 @@ def is_foreign(function: str) -> bool:
     return not function.startswith("aten.") and "c10d" not in function
 
 
-def _numbers(file: BinaryIO, start: int, count: int) -> array[float]:
+def _read_numbers(file: BinaryIO, start: int, count: int) -> array[float]:
     numbers = array("d", bytes(8 * count))
     file.seek(8 * start)
     file.readinto(memoryview(numbers))  # type: ignore[attr-defined]
     return numbers
 
 
-class Process:
+class ProcessJournal:
     """One process's journal. Only the numbers that it has used are held."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._offset = path, 0
         self.pid = int(path.stem.partition("-")[2])
-        self.events: defaultdict[str, list[Event]] = defaultdict(list)
         self.calls: dict[int, Event] = {}
         self.steps: dict[int, Event] = {}
-        self.cases = Journal()  # capture's
+        # In a capture, for each case: how many of its calls each line has made.
+        self.case_lines: defaultdict[int, dict[str, int]] = defaultdict(dict)
+        self.events: defaultdict[str, list[Event]] = defaultdict(list)  # all the others, by their kind
         self.header = array("d", bytes(8 * j.THREADS))
-        self._of_calls = self._of_steps = array("d")
-        self._busy: dict[tuple[float, ...], Busy] = {}
+        self._call_numbers = self._step_numbers = array("d")
+        self._busy: dict[tuple[float, ...], BusyThread] = {}
         self.ended = False
         self.stands_for = 1  # processes, if others that did the same have been added to it
 
     @property
     def rank(self) -> str:
+        """Its rank in a distributed program, or nothing."""
         return str(next((event["rank"] for event in self.events["process"]), ""))
 
     @property
     def used_gpu(self) -> bool:
+        """Whether it has made a call on a GPU."""
         return any(call["device"].startswith("cuda") for call in self.calls.values())
 
     def site(self, step: int) -> Site:
+        """Return where in the program a step is."""
         *texts, layers = self.steps[step]["site"]
         return Site(*texts, tuple(layers))  # type: ignore[call-arg]
 
     def of_call(self, call: int, field: int) -> float:
-        return self._of_calls[j.ONE_CALL * call + field]
+        """Return one of a distinct call's numbers, such as its COUNT."""
+        return self._call_numbers[j.ONE_CALL * call + field]
 
     def of_step(self, step: int, field: int) -> float:
-        return self._of_steps[j.ONE_STEP * step + field]
+        """Return one of a step's numbers, such as its PEAK."""
+        return self._step_numbers[j.ONE_STEP * step + field]
+
+    def call_figures(self, call: int) -> CallFigures:
+        """Return a distinct call's count and times."""
+        count, first_s, timed, timed_s = (self.of_call(call, field) for field in range(j.ONE_CALL))
+        later_s = timed_s * max(0, count - 1) / timed if timed else 0.0
+        return CallFigures(int(count), first_s, later_s, int(max(0, count - 1 - timed)))
+
+    def _has_begun(self, busy: BusyThread) -> bool:
+        """Return False for a call that the events do not name yet, unless its inputs are being read."""
+        if busy.doing == j.JUDGING:
+            return True
+        return busy.step in self.steps and (busy.doing == j.OUTSIDE or busy.call in self.calls)
 
     @property
-    def busy(self) -> list[Busy]:
-        """A call that the events do not name yet has not begun, though its inputs may be being read."""
-        return [
-            one
-            for one in self._busy.values()
-            if one.doing == j.JUDGING
-            or (one.step in self.steps and (one.doing == j.OUTSIDE or one.call in self.calls))
-        ]
+    def busy(self) -> list[BusyThread]:
+        """Its threads that are inside the recorder."""
+        return [busy for busy in self._busy.values() if self._has_begun(busy)]
 
     @property
-    def waits(self) -> Iterator[Wait]:
-        searches = any(event["searches"] for event in self.events["process"])
-        for call in self.cases.open_calls.values():
-            entry = call.entry if searches and call.is_first else None
-            yield Wait(
-                call.began, bool(entry and _reaches_miopen(entry.op, entry.device, entry.axes)), call.is_first
-            )
+    def waits(self) -> Iterator[UnfinishedCall]:
+        """The calls of those threads."""
+        can_search = any(event["searches"] for event in self.events["process"])
         for busy in self.busy:
             if busy.doing == j.OUTSIDE:
-                yield Wait(busy.since, False, self.of_step(busy.step, j.COUNT) == 1, foreign=True)
+                yield UnfinishedCall(busy.since, False, self.of_step(busy.step, j.COUNT) == 1, foreign=True)
             elif busy.doing == j.CALLING:
-                told, first = self.calls[busy.call], self.of_call(busy.call, j.COUNT) == 1
-                searching = (
-                    first and searches and _reaches_miopen(told["function"], told["device"], told["case"])
+                call, is_first = self.calls[busy.call], self.of_call(busy.call, j.COUNT) == 1
+                searches = (
+                    is_first
+                    and can_search
+                    and _reaches_miopen(call["function"], call["device"], call["case"])
                 )
-                yield Wait(busy.since, searching, first, is_foreign(told["function"]))
+                yield UnfinishedCall(busy.since, searches, is_first, is_foreign(call["function"]))
             else:
-                yield Wait(busy.since, False, invalid=busy.doing == j.INVALID)
+                yield UnfinishedCall(busy.since, False, invalid=busy.doing == j.INVALID)
 
     def _read_events(self) -> bool:
         lines = whole_lines_from(self._path, self._offset)
         for line in lines:
             self._offset += len(line)
             event = json.loads(line)
-            if kind := next((kind for kind in _KINDS if kind in event), ""):
-                numbered = {"call": self.calls, "step": self.steps}.get(kind)
-                self.events[kind].append(event) if numbered is None else numbered.update({event[kind]: event})
+            kind = next(iter(event))
+            if kind == "call":
+                self.calls[event[kind]] = event
+            elif kind == "step":
+                self.steps[event[kind]] = event
+            elif kind == "called":
+                self.case_lines[event[kind]][event["line"]] = event["count"]
             else:
-                self.cases.apply(event)
+                self.events[kind].append(event)
         return bool(lines)
 
+    def _busy_thread(self, slot: tuple[float, ...]) -> BusyThread:
+        call, step, doing, thread = (int(slot[field]) for field in (j.CALL, j.STEP, j.DOING, j.IDENT))
+        return BusyThread(self, call, step, doing, thread, time.monotonic())
+
     def read(self) -> bool:
-        """Take in what is new, and say whether there was any."""
-        before = self.header[j.CALLS]
+        """Take in what is new, and return whether there was any."""
+        calls_before = self.header[j.CALLS]
         with self._path.with_suffix(".numbers").open("rb") as file:
-            front = _numbers(file, 0, j.DISTINCT)
-            news = self._read_events()
-            self._of_calls = _numbers(file, j.DISTINCT, j.ONE_CALL * (max(self.calls, default=0) + 1))
-            self._of_steps = _numbers(file, j.STEPS, j.ONE_STEP * (max(self.steps, default=0) + 1))
+            front = _read_numbers(file, 0, j.DISTINCT)
+            has_news = self._read_events()
+            self._call_numbers = _read_numbers(
+                file, j.DISTINCT, j.ONE_CALL * (max(self.calls, default=0) + 1)
+            )
+            self._step_numbers = _read_numbers(file, j.STEPS, j.ONE_STEP * (max(self.steps, default=0) + 1))
         self.header = front[: j.THREADS]
         slots = (tuple(front[at : at + j.THREAD]) for at in range(j.THREADS, j.DISTINCT, j.THREAD))
         self._busy = {
-            slot: self._busy.get(slot)
-            or Busy(
-                self, *(int(slot[field]) for field in (j.CALL, j.STEP, j.DOING, j.IDENT)), time.monotonic()
-            )  # type: ignore[call-arg]
+            slot: self._busy.get(slot) or self._busy_thread(slot)  # one that has not moved keeps its time
             for slot in slots
             if slot[j.DOING] != j.IDLE and not self.header[j.LOST]
         }
-        return news or before != self.header[j.CALLS]
+        return has_news or calls_before != self.header[j.CALLS]
 
     def is_running(self) -> bool:
+        """Return whether its process is still alive."""
         with suppress(psutil.Error):
             return is_alive(psutil.Process(self.pid))
         return False
@@ -190,35 +224,35 @@ class Process:
     @property
     def likeness(self) -> Hashable:
         """A key that processes share if they made the same calls. None for one with anything to report."""
-        eventful = any(self.events[kind] for kind in ("origin", "raised", "invalid", "noticed", "enough"))
-        unsound = any(event["judged"] not in ("pass", "not judged") for event in self.events["judged"])
-        if eventful or unsound or self.busy or self.cases.entries or self.header[j.LOST]:
+        is_eventful = any(self.events[kind] for kind in _WORTH_REPORTING)
+        has_finding = any(event["judged"] not in ("pass", "not judged") for event in self.events["judged"])
+        if is_eventful or has_finding or self.busy or self.header[j.LOST]:
             return None
         return json.dumps([self.rank, [call["name"] for call in self.calls.values()], self.steps])
 
-    def add(self, other: Process) -> None:
+    def add(self, other: ProcessJournal) -> None:
         """Count the calls of a process with the same likeness as this one's."""
         self.stands_for += 1
         self.header[j.CALLS] += other.header[j.CALLS]
-        for at in range(j.COUNT, len(self._of_calls), j.ONE_CALL):
-            self._of_calls[at] += other._of_calls[at]
+        for at in range(j.COUNT, len(self._call_numbers), j.ONE_CALL):
+            self._call_numbers[at] += other._call_numbers[at]
 
 
 class Journals:
-    """Of one run. The processes are in the order of their first calls."""
+    """The journals of one run's processes, in the order of their first calls."""
 
     def __init__(self, folder: Path, watched: bool = True) -> None:
         self.folder, self.watched = folder, watched
-        self._known: dict[Path, Process] = {}
-        self._running: dict[Path, Process] = {}
-        self._ended: dict[Hashable, Process] = {}  # by likeness
+        self._known: dict[Path, ProcessJournal] = {}
+        self._running: dict[Path, ProcessJournal] = {}
+        self._ended: dict[Hashable, ProcessJournal] = {}  # by likeness
         self._no_room = False
 
-    def __iter__(self) -> Iterator[Process]:
+    def __iter__(self) -> Iterator[ProcessJournal]:
         return iter(self._known.values())
 
     def read(self, retire: bool = False) -> bool:
-        """Take in what is new, and say whether there was any.
+        """Take in what is new, and return whether there was any.
 
         With `retire`, a process that has ended is read no more. A data loader starts thousands.
         """
@@ -227,16 +261,17 @@ class Journals:
         self._no_room = (self.folder / j.NO_ROOM).exists()
         for path in sorted(self.folder.glob("*.events")):
             if path not in self._known:
-                self._known[path] = self._running[path] = Process(path)
-        news = False
+                self._known[path] = self._running[path] = ProcessJournal(path)
+        has_news = False
         for path, process in list(self._running.items()):
             ended = retire and not process.is_running()
-            news |= process.read()
+            has_news |= process.read()
             if ended:
                 self._retire(path, process)
-        return news
+        return has_news
 
-    def _retire(self, path: Path, process: Process) -> None:
+    def _retire(self, path: Path, process: ProcessJournal) -> None:
+        """Stop reading an ended process, and fold it into an earlier one that did just the same."""
         process.retire()
         del self._running[path]
         likeness = None if path.exists() else process.likeness
@@ -244,9 +279,10 @@ class Journals:
             twin.add(process)
             del self._known[path]
 
-    def events(self, kind: str) -> list[tuple[Process, Event]]:
-        found = [(process, event) for process in self for event in process.events[kind]]
-        return sorted(found, key=lambda pair: pair[1].get("time", 0))
+    def events(self, kind: str) -> list[tuple[ProcessJournal, Event]]:
+        """Return every process's events of one kind, the earliest first."""
+        pairs = [(process, event) for process in self for event in process.events[kind]]
+        return sorted(pairs, key=lambda pair: pair[1].get("time", 0))
 
     def first_kernel_error(self) -> str:
         """Return the first exception that a kernel raised on valid input, or nothing."""
@@ -254,6 +290,7 @@ class Journals:
 
     @property
     def calls(self) -> int:
+        """The number of calls in all processes."""
         return int(sum(process.header[j.CALLS] for process in self))
 
     @property
@@ -263,49 +300,49 @@ class Journals:
 
     @property
     def used_gpu(self) -> bool:
+        """Whether any process has made a call on a GPU."""
         return any(process.used_gpu for process in self)
 
     @property
     def noticed(self) -> set[str]:
+        """The kinds of things that were noticed about the program as a whole."""
         return {event["noticed"] for _, event in self.events("noticed")}
 
     @property
-    def cases(self) -> Journal:
-        return next((process.cases for process in self if process.cases.entries), Journal())
+    def cases(self) -> NoCases:  # TEMPORARY: ending.py needs only `busy`
+        return NoCases()
 
     @property
-    def busy(self) -> list[Busy]:
+    def busy(self) -> list[BusyThread]:
         """The calls in flight, the likeliest cause of a crash or a hang first.
 
         That is the oldest. But a rank that waits for the others is not at fault, nor an extension for a call
         in it.
         """
-        found = [one for process in self for one in process.busy]
-        return sorted(found, key=lambda one: (one.is_collective, one.doing == j.OUTSIDE, one.since))
+        threads = [busy for process in self for busy in process.busy]
+        return sorted(threads, key=lambda busy: (busy.is_collective, busy.doing == j.OUTSIDE, busy.since))
 
     @property
-    def live_calls(self) -> list[Busy]:
+    def live_calls(self) -> list[BusyThread]:
         """The calls in flight in the processes that still run, since only those can hang."""
         return [busy for busy in self.busy if not busy.process.ended]
 
     @property
-    def waits(self) -> list[Wait]:
+    def waits(self) -> list[UnfinishedCall]:
+        """The unfinished calls of the processes that are still read."""
         return [wait for process in self._running.values() for wait in process.waits]
 
-    def _steps_at(self, process: Process, site: Site, backward: bool) -> Iterator[int]:
+    def _steps_at(self, process: ProcessJournal, site: Site, backward: bool) -> Iterator[int]:
         for number, step in process.steps.items():
             if (step["backward"], step["site"][0], step["site"][2]) == (backward, site.line, site.module):
                 yield number
 
     def passes(self, site: Site, backward: bool) -> int:
         """Return how often every process that has been at this site has been there."""
-        counts = (
-            max(
-                (process.of_step(step, j.COUNT) for step in self._steps_at(process, site, backward)),
-                default=0,
-            )
-            for process in self
-        )
+        counts = []
+        for process in self:
+            steps = self._steps_at(process, site, backward)
+            counts.append(max((process.of_step(step, j.COUNT) for step in steps), default=0))
         return int(min(filter(None, counts), default=0))
 
     def peak(self, site: Site, backward: bool) -> float:
@@ -317,7 +354,7 @@ class Journals:
         )
         return max(peaks, default=0.0)
 
-    def _computing_steps(self) -> list[tuple[Process, int]]:
+    def _computing_steps(self) -> list[tuple[ProcessJournal, int]]:
         steps = ((process, number, step) for process in self for number, step in process.steps.items())
         return [
             (process, number) for process, number, step in steps if not step["function"].startswith(_CASTS)
@@ -335,3 +372,6 @@ class Journals:
             if self.passes(*place) >= other.passes(*place) > 0:
                 return True
         return self.work >= other.work
+
+
+Busy = BusyThread  # FORWARD

@@ -14,7 +14,7 @@ from rocmlab.model.case import Case, show
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Check, Result
-from rocmlab.ops.batchnorm import dispatch, driver, formula, live, watch
+from rocmlab.ops.batchnorm import dispatch, driver, formula, real_calls
 from rocmlab.ops.core import causes, norms, remedies, tensors
 from rocmlab.ops.core.budget import narrow, sum_error
 from rocmlab.ops.core.lazy import torch
@@ -247,8 +247,7 @@ OPERATORS = (
             CHANNELS_LAST_OR_FLAT,
         ),
         wording={"momentum": ""},
-        watches=watch.WATCHES,
-        reads=live.READS,
+        reads=real_calls.READS,
         logs=driver.LOGS,
         dispatch=dispatch.DISPATCH,
     ),

@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rocmlab.model.case import Case, show
 from rocmlab.model.errors import LabError
 
 Sizes = tuple[int, ...]
+
+
+def shortest_form(sizes: Sequence[int]) -> Sizes:
+    """Return the sizes as an axis holds them: only the first, if all are the same."""
+    return tuple(sizes[:1] if len(set(sizes)) == 1 else sizes)
 
 
 def _each(case: Case, name: str) -> Sizes:

@@ -13,7 +13,7 @@ from rocmlab.model.call import ITEM_BYTES, Call, Code, Setting, Values
 from rocmlab.model.case import Case
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Result
-from rocmlab.ops.conv import dispatch, driver, live, watch
+from rocmlab.ops.conv import dispatch, driver, real_calls
 from rocmlab.ops.conv.geometry import Geometry
 from rocmlab.ops.conv.judge import judge
 from rocmlab.ops.core import remedies, tensors
@@ -83,7 +83,7 @@ def call(case: Case) -> Call:
 def backend(trial: Trial, x: torch.Tensor, weight: torch.Tensor, bias: Any = None, **rest: Any) -> None:
     g = Geometry.of(trial.case)
     shape: Any = (g.stride, g.padding, g.dilation, g.transposed, g.output_padding, g.groups)
-    trial.backend, trial.details["path"] = live.chosen(x, weight, bias, *shape)
+    trial.backend, trial.details["path"] = real_calls.chosen_backend(x, weight, bias, *shape)
 
 
 def _bytes(case: Case) -> int:
@@ -170,8 +170,7 @@ OPERATORS = (
         suspects=(mixed_layouts("grad_layout", "weight_layout"),),
         backend_axes=("tf32",),
         wording={"out_channels": "to {}", "kernel": "kernel={}", "bias": ""},
-        watches=watch.WATCHES,
-        reads=live.READS,
+        reads=real_calls.READS,
         logs=driver.LOGS,
         dispatch=dispatch.DISPATCH,
     ),

@@ -14,16 +14,16 @@ from rocmlab.model.case import Case
 from rocmlab.model.errors import unknown
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Check, Kernel, Result
+from rocmlab.model.words import join_words
 from rocmlab.ops.core import spread
 from rocmlab.ops.core.dispatch import Dispatch
 from rocmlab.ops.core.lazy import torch
-from rocmlab.ops.core.live import Reader
 from rocmlab.ops.core.logs import Logs
+from rocmlab.ops.core.real_calls import RankedReader, Reader
 from rocmlab.ops.core.remedies import Remedy, usual_remedies
 from rocmlab.ops.core.smaller import Smaller
 from rocmlab.ops.core.suspects import Suspect
 from rocmlab.ops.core.trial import Tensors, Trial
-from rocmlab.ops.core.watch import Watches
 
 COMMON_AXES = (
     whole("seed", "Seed of the inputs.", 0, least=0),
@@ -49,12 +49,15 @@ class Smoke(NamedTuple):
 
 
 def in_three_dtypes(id: str, title: str, **axes: Any) -> tuple[Smoke, ...]:
+    """Return a check of the doctor in float32, and the same in float16 and in bfloat16."""
     narrow = (Smoke(f"{id}-{d}", f"{title}, {d}", {**axes, "dtype": d}) for d in ("float16", "bfloat16"))
     return (Smoke(id, title, axes), *narrow)
 
 
 @dataclass(frozen=True)
 class Operator:
+    """All that rocmlab knows of one operator: its axes, its call, and how to judge, shrink and mend that."""
+
     name: str
     title: str
     axes: tuple[Axis, ...]
@@ -88,35 +91,47 @@ class Operator:
     backend_axes: Sequence[str] = ()  # those that ask for other kernels; a run says if one changed nothing
     # How a ranking words an axis, with {} for the value. An empty text leaves the axis out.
     wording: Mapping[str, str] = field(default_factory=dict)
-    watches: Watches | None = None  # capture records the operators that have these
-    # By ATen operator: how a program's real call is read, so that this operator's judge takes it.
+    # By ATen operator: how a program's real call becomes a case, for this operator's judge and for capture.
+    # A name stands for the overloads `default` and `out`; another is written as `name.overload`.
     reads: Mapping[str, Reader] = field(default_factory=dict)
     logs: Logs | None = None  # for replay, and for a case's commands
     dispatch: Dispatch | None = None  # for the rules of data/dispatch.toml
 
     def axis(self, name: str) -> Axis:
+        """Return the axis of this name, or raise LabError."""
         for axis in self.axes:
             if axis.name == name:
                 return axis
         raise unknown(f"{self.name} setting", name, (axis.name for axis in self.axes))
 
     def case(self, axes: Mapping[str, Any]) -> Case:
-        """With the defaults for the axes left out. None leaves one out. Nothing is validated."""
+        """Return a case with these axes, and defaults for the rest. None drops one. Nothing is checked."""
         chosen = ((axis.name, axes.get(axis.name, axis.default)) for axis in self.axes)
         return Case(self.name, {name: value for name, value in chosen if value is not None})
 
     def call_of(self, case: Case) -> Call:
-        """With the case's seed and saved tensors."""
+        """Return a case's call, with its seed and its saved tensors."""
         return replace(self.call(case), seed=case.get("seed", 0), saved=case.get("data", ""))
 
     def validate(self, case: Case) -> None:
+        """Raise LabError if the case describes no call."""
         self.call(case)
 
     def footprint(self, case: Case) -> int:
-        return self.memory(case) if self.memory else 2 * sum(t.nbytes for t in self.call(case).used.values())
+        """Return the bytes of device memory that a case needs."""
+        if self.memory:
+            return self.memory(case)
+        return 2 * sum(t.nbytes for t in self.call(case).used.values())
 
     def elements(self, case: Case) -> int:
-        """The size of a case, to tell a smaller one by."""
+        """Return the size of a case, to tell a smaller one by."""
         if case.get("shape"):
             return int(math.prod(case["shape"]))
         return max(1, sum(spec.elements for spec in self.call(case).used.values()))
+
+
+def ranked_titles(operators: Iterable[Operator], conjunction: str) -> str:
+    """Return the kinds of calls that capture ranks, as a list in words."""
+    readers = (reader for op in operators for reader in op.reads.values())
+    titles = dict.fromkeys(reader.title for reader in readers if isinstance(reader, RankedReader))
+    return join_words(titles, conjunction)

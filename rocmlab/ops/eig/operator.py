@@ -23,7 +23,7 @@ from rocmlab.ops.core.remedies import Remedy, Target
 from rocmlab.ops.core.smaller import Knob, Smaller, knobs_of, without_a_dimension
 from rocmlab.ops.core.spec import COMMON_AXES, Operator, Smoke
 from rocmlab.ops.core.trial import Tensors, Trial
-from rocmlab.ops.eig import dispatch, spectra, watch
+from rocmlab.ops.eig import dispatch, real_calls, spectra
 
 AXES = (
     sizes("shape", "Any batch sizes, then n x n.", (4, 16, 16)),
@@ -248,7 +248,7 @@ OPERATORS = tuple(
         gpu_axes=("library", "via"),
         variables=("TORCH_LINALG_PREFER_CUSOLVER",),
         backend_axes=("library",),
-        watches=watch.WATCHES,
+        reads=real_calls.readers(name),
         dispatch=dispatch.DISPATCH,
     )
     for name, title in {

@@ -1,35 +1,36 @@
-"""What the recorder learns of a call, as events for the lab."""
+"""What the recorder learns of a call, as events for the lab: its verdict, its error, the NaN that it made."""
 
 from __future__ import annotations
 
 import math
 import time
 from collections import deque
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from rocmlab.model.codec import encode
 from rocmlab.model.errors import DEVICE_ERROR, OUT_OF_MEMORY, one_line
 from rocmlab.model.result import Result
-from rocmlab.model.site import Site
 from rocmlab.ops.aten.real import blame
 from rocmlab.ops.aten.slicing import Real
-from rocmlab.ops.aten.traits import Traits, tensors_in
+from rocmlab.ops.aten.traits import tensors_in
 from rocmlab.ops.core.causes import cause_of
 from rocmlab.ops.core.lazy import torch
-from rocmlab.ops.core.live import TOO_LARGE, Named, peak
-from rocmlab.ops.core.watch import dtype_of
-from rocmlab.ops.saved.plain import SUFFIX
+from rocmlab.ops.core.real_calls import TOO_LARGE, Named, dtype_of, peak
+from rocmlab.ops.saved import plain
 from rocmlab.worker.guard import is_called_from
 from rocmlab.worker.recorder import journal as j
-from rocmlab.worker.recorder.judge_thread import Aside
-from rocmlab.worker.recorder.judging import Judged, Verdict, aims, not_judged
-from rocmlab.worker.recorder.nonfinite import Origin, Tracker, has_numbers, largest
+from rocmlab.worker.recorder.calls import DistinctCall, OperatorStep
+from rocmlab.worker.recorder.judging import Judged, Judgement, JudgeThread, not_judged, slice_choices
+from rocmlab.worker.recorder.nonfinite import NonfiniteTracker, Origin, has_numbers, largest
 
 SWALLOWED = "swallowed"
 TRAIL = 2048  # calls whose largest values are remembered
+MOST_LAYERS = 16  # of that trail, that an origin is reported with
+MOST_LATE_ORIGINS = 64  # that are reported, of those that were read after their inputs had gone
 MOST_SAVES = 4  # calls whose tensors are saved
 # A float16 backward kernel stores intermediates that may overflow before its result does, from about here.
 NEAR_LIMIT = 256.0
@@ -37,269 +38,291 @@ NEAR_LIMIT = 256.0
 UNJUDGED, PASSED, MINOR, EXPLAINED, SERIOUS = range(5)
 
 
-def _rank(result: Result) -> int:
+def _severity(result: Result) -> int:
     if result.is_serious:
         return EXPLAINED if cause_of(result) else SERIOUS
-    return MINOR if result.is_finding else PASSED if result.verdict == "pass" else UNJUDGED
+    if result.is_finding:
+        return MINOR
+    return PASSED if result.verdict == "pass" else UNJUDGED
 
 
-def _is_gpu_fault(said: str) -> bool:
+def _is_gpu_fault(message: str) -> bool:
     """Return whether an error's text is the GPU's, and no mere lack of memory."""
-    return bool(DEVICE_ERROR.search(said)) and not OUT_OF_MEMORY.search(said)
+    return bool(DEVICE_ERROR.search(message)) and not OUT_OF_MEMORY.search(message)
 
 
-@dataclass(eq=False)
-class Distinct:
-    """Calls of one operator with the same sizes, strides, dtypes and choices."""
-
-    number: int
-    name: str  # the same in every process
-    traits: Traits
-    device: torch.device
-    odd: bool  # its tensors are not plain ones
-    due: float = 1  # the next repeat to judge
-    turn: int = 0  # how often it was judged
-    worst: int = -1  # the highest rank of the verdicts told
-    error: str = ""  # the last one that was told
-    complaint: str = ""  # about its input, likewise
-
-    def __post_init__(self) -> None:
-        self.at = j.DISTINCT + j.ONE_CALL * self.number
-        self.gpu = self.device.index if self.device.type == "cuda" else None
-        self.readable = not (self.odd or self.traits.is_collective)
-
-
-@dataclass(eq=False)
-class Step:
-    """One operator at one site."""
-
-    number: int
-    site: Site
-    backward: bool
-    recent: deque[float]  # the largest values of its last outputs
-    judged: bool = False
-    error: str = ""  # of work outside ATen: the last one that was told
-    last: Any = None  # its latest distinct call
-    next: Any = None  # the step that came after it,
-    habit: float = 0  # and how often, if no other ever has
-    # By whether it is NaN: how often it gave one, and for one that it made itself, the kind of origin.
-    spoilt: dict[bool, int] = field(default_factory=dict)
-    kinds: dict[bool, str] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        self.at = j.STEPS + j.ONE_STEP * self.number
+def _is_floating(arguments: Named) -> bool:
+    """Return whether a call with these arguments takes or makes floating-point numbers."""
+    dtypes = [tensor.dtype for tensor in tensors_in(arguments.values())]
+    if arguments.get("dtype"):
+        dtypes.append(arguments["dtype"])
+    if dtypes:
+        return any(dtype.is_floating_point or dtype.is_complex for dtype in dtypes)
+    scalars = [arguments[name] for name in ("start", "end", "step", "fill_value") if name in arguments]
+    return not scalars or any(isinstance(scalar, float) for scalar in scalars)
 
 
 class Findings:
+    """Judges calls and follows their NaNs for the watcher, and reports each thing to the lab once."""
+
     def __init__(self, journal: j.Journal, tensors: str, whole_program: bool) -> None:
         self.journal, self.numbers, self.folder = journal, journal.numbers, tensors
-        self.tracker, self.aside = Tracker(journal.numbers, whole_program), Aside()
-        self.trail: deque[Step] = deque(maxlen=TRAIL)
+        self.tracker, self.judge_thread = NonfiniteTracker(journal.numbers, whole_program), JudgeThread()
+        self.trail: deque[OperatorStep] = deque(maxlen=TRAIL)
         self.sizes: deque[float] = deque(maxlen=TRAIL)  # of those steps' outputs
         self.noted: set[tuple[str, str]] = set()
         self.saved: set[tuple[str, int]] = set()
-        self.origins = 0
+        self.late_origins = 0
 
     def note(self, kind: str, name: str = "") -> None:
+        """Report something about the program as a whole, the first time that it comes up."""
         if (kind, name) not in self.noted:
             self.noted.add((kind, name))
             self.journal.write(noticed=kind, name=name)
 
-    def scaler_looked(self) -> None:
+    def note_loss_scaler(self) -> None:
+        """Record that a loss scaler has looked at the gradients, which forgives their overflows."""
         self.note("scaler")
-        self.tracker.step_skipped()
+        self.tracker.forgive_gradients()
 
-    def introduce(self, call: Distinct, step: Step, real: Real, measured: bool) -> None:
-        """Before its first run, which may be the process's last."""
+    def save_tensors(self, path: Path, tensors: Mapping[str, Any]) -> None:
+        """Write tensors to a file that stays. The guard puts back any file that another module writes."""
+        plain.write(path, tensors)
+
+    def introduce(self, call: DistinctCall, step: OperatorStep, arguments: Named, is_measured: bool) -> None:
+        """Describe a new distinct call to the lab, before its first run, which may be the process's last."""
 
         def describe() -> Any:
             with suppress(Exception):
-                return Judged(real, call.device).case(measured and call.readable).to_json()
+                judged = Judged(Real(call.traits, arguments, arguments), call.device)
+                return judged.case(is_measured and call.is_readable).to_json()
             return {"op": "aten", "function": call.traits.label}
 
-        dtypes = [t.dtype for t in tensors_in(real.before.values())]
-        scalars = [one for name, one in real.before.items() if name in ("start", "end", "step", "fill_value")]
-        counts = scalars and not any(isinstance(one, float) for one in scalars)
-        made = real.before.get("dtype") or (dtypes or [torch.int64 if counts else torch.float32])[0]
-        floating = any(dtype.is_floating_point or dtype.is_complex for dtype in (*dtypes, made))
-        told = {
-            "name": call.name,
-            "function": call.traits.label,
-            "device": str(call.device),
-            "at": step.number,
-        }
-        self.journal.write(call=call.number, case=self.aside(describe), floating=floating, **told)
-        if not call.readable:
+        self.journal.write(
+            call=call.number,
+            name=call.name,
+            function=call.traits.label,
+            device=str(call.device),
+            at=step.number,
+            case=self.judge_thread.run(describe),
+            floating=_is_floating(arguments),
+            part=call.part and [call.part.case, call.part.grad_layout],
+        )
+        if not call.is_readable:
             reason = call.traits.unjudged or "its tensors are not dense ones on the CPU or a GPU"
-            self.tell(call, step, None, Verdict(not_judged(reason)))
+            self._report_verdict(call, step, None, Judgement(not_judged(reason)))
 
-    def _now(self, call: Distinct | None, step: Step) -> dict[str, Any]:
+    def _moment(self, call: DistinctCall | None, step: OperatorStep) -> dict[str, Any]:
+        """Return the fields that say which call an event is about, and which run of it."""
         counts = {"repeat": int(self.numbers[call.at]) if call else 0, "pass": int(self.numbers[step.at])}
         return {"of": call and call.number, "at": step.number, "time": time.time(), **counts}
 
-    def raised(self, call: Distinct | None, step: Step, real: Real, error: Exception, waited: bool) -> None:
+    # Errors.
+
+    def report_error(
+        self, call: DistinctCall | None, step: OperatorStep, real: Real, error: Exception, waited: bool
+    ) -> None:
         """Report an exception and its blame: the script, the kernel, memory, or earlier GPU work."""
-        said, device = one_line(error), call.device if call else torch.device("cpu")
-        if said != (call or step).error:
-            (call or step).error = said
-            late = not waited and _is_gpu_fault(said)
-            whose = "earlier" if late else self.aside(lambda: blame(real, device, error))
-            self.journal.write(raised=said, blame=whose, **self._now(call, step))
+        message, device = one_line(error), call.device if call else torch.device("cpu")
+        if message != (call or step).error:
+            (call or step).error = message
+            is_late = not waited and _is_gpu_fault(message)
+            whose = "earlier" if is_late else self.judge_thread.run(lambda: blame(real, device, error))
+            self.journal.write(raised=message, blame=whose, **self._moment(call, step))
 
-    def raised_outside(self, step: Step, error: Exception, certain: bool) -> None:
-        """Tell of the GPU's error in a Triton kernel or an extension. Any other is a plain exception."""
-        said = one_line(error)
-        if _is_gpu_fault(said) and said != step.error:
-            step.error = said
-            self.journal.write(raised=said, blame="kernel" if certain else "earlier", **self._now(None, step))
+    def report_outside_error(self, step: OperatorStep, error: Exception, is_certain: bool) -> None:
+        """Report the GPU's error in a Triton kernel or an extension. Any other is a plain exception."""
+        message = one_line(error)
+        if _is_gpu_fault(message) and message != step.error:
+            step.error, whose = message, "kernel" if is_certain else "earlier"
+            self.journal.write(raised=message, blame=whose, **self._moment(None, step))
 
-    def invalid(self, call: Distinct, step: Step, complaint: str, refused: bool) -> None:
+    def report_invalid(self, call: DistinctCall, step: OperatorStep, complaint: str, refused: bool) -> None:
+        """Report an input that the kernel does not take, and whether the call was `refused` for that."""
         if complaint != call.complaint:
             call.complaint = complaint
-            self.journal.write(invalid=complaint, refused=refused, **self._now(call, step))
+            self.journal.write(invalid=complaint, refused=refused, **self._moment(call, step))
 
-    def look_for_swallowed(self, call: Distinct, step: Step, real: Real) -> None:
-        """Tell of a call whose output is finite, though each of its inputs counts and one held NaN."""
-        if call.worst >= SERIOUS or step.kinds.get(True) == SWALLOWED:
+    # Verdicts.
+
+    def judge(
+        self, call: DistinctCall, step: OperatorStep, real: Real | None, is_sound: bool, is_suspect: bool
+    ) -> None:
+        """Judge a finished call and report the verdict, unless more of those can tell nothing new."""
+        if not is_sound:
+            reason = call.traits.unjudged or "its input already held NaN or infinity"
+            self._report_verdict(call, step, None, Judgement(not_judged(reason)))
             return
-        inputs = (tensor for tensor in call.traits.counted(real.before) if has_numbers(tensor))
-        if any(math.isnan(peak(tensor)) for tensor in inputs):
-            step.kinds[True] = SWALLOWED
-            self._tell_origin(call, step, SWALLOWED, True, {"negative": False})
-            self.tracker.swallowed(step.at)
+        step.was_judged = True
+        if call.worst < SERIOUS and (call.worst != UNJUDGED or call.turn < 4):
+            self._report_verdict(call, step, *self._judgement(call, real, is_suspect, with_truth=False))
 
-    def _evidence(self, call: Distinct, judged: Judged, rank: int) -> dict[str, Any]:
-        """Cases like this very call, and its tensors."""
-        found: dict[str, Any] = {}
+    def _judgement(
+        self, call: DistinctCall, real: Real | None, is_suspect: bool, with_truth: bool
+    ) -> tuple[Judged | None, Judgement]:
+        if real is None:
+            return None, Judgement(not_judged(call.traits.unjudged or TOO_LARGE))
+        choices, call.turn = slice_choices(call.turn, is_suspect), call.turn + 1
+        # Only this thread knows. A checkpoint's layers, which run again inside the pass, count too.
+        in_backward = torch._C._current_graph_task_id() != -1
+
+        def work() -> tuple[Judged, Judgement]:
+            judged = Judged(real, call.device, in_backward)
+            return judged, judged.verdict(choices, with_truth)
+
+        return self.judge_thread.run(work)
+
+    def _evidence(self, call: DistinctCall, judged: Judged, severity: int) -> dict[str, Any]:
+        """Return the event's fields with cases like this very call, and a file of its tensors."""
+        fields: dict[str, Any] = {}
         with suppress(Exception):
-            found["cases"] = [judged.case().to_json(), judged.as_any_call().to_json()]
-            path = Path(self.folder, f"{call.name}-{time.time_ns()}{SUFFIX}")
-            if self.folder and len(self.saved) < MOST_SAVES and (call.traits.label, rank) not in self.saved:
-                self.saved.add((call.traits.label, rank))
+            fields["cases"] = [judged.case().to_json(), judged.as_any_call().to_json()]
+            path, kind = Path(self.folder, f"{call.name}-{time.time_ns()}{plain.SUFFIX}"), call.traits.label
+            if self.folder and len(self.saved) < MOST_SAVES and (kind, severity) not in self.saved:
+                self.saved.add((kind, severity))
                 try:
-                    found["data"] = str(path) if judged.save(path) else ""
+                    fields["data"] = str(path) if judged.save(path) else ""
                 except OSError:
                     self.note("unsaved")
-        return found
+        return fields
 
-    def tell(self, call: Distinct, step: Step, judged: Judged | None, verdict: Verdict) -> None:
-        """In full only if it is the worst so far."""
-        result = verdict.result
-        rank = _rank(result)
-        more: dict[str, Any] = {"result": encode(result), "whole": verdict.whole} if rank > call.worst else {}
-        if judged and more and result.is_serious:
-            more.update(self.aside(lambda: self._evidence(call, judged, rank)))
-        call.worst = max(call.worst, rank)
-        if rank or more:
-            self.journal.write(judged=result.shown, ratio=result.ratio, **more, **self._now(call, step))
+    def _report_verdict(
+        self, call: DistinctCall, step: OperatorStep, judged: Judged | None, judgement: Judgement
+    ) -> None:
+        """Report a verdict, with its whole result only if it is the call's worst so far."""
+        result, severity = judgement.result, _severity(judgement.result)
+        fields: dict[str, Any] = {}
+        if severity > call.worst:
+            call.worst = severity
+            fields = {"result": encode(result), "whole": judgement.whole}
+            if judged and result.is_serious:
+                fields.update(self.judge_thread.run(lambda: self._evidence(call, judged, severity)))
+        if fields or severity != UNJUDGED:
+            self.journal.write(judged=result.shown, ratio=result.ratio, **fields, **self._moment(call, step))
 
-    def _verdict(
-        self, call: Distinct, real: Real | None, suspect: bool, with_truth: bool
-    ) -> tuple[Judged | None, Verdict]:
-        if real is None:
-            return None, Verdict(not_judged(call.traits.unjudged or TOO_LARGE))
-        aimed, call.turn = aims(call.turn, suspect), call.turn + 1
-        # Only this thread knows. A checkpoint's layers, which run again inside the pass, count too.
-        backward = torch._C._current_graph_task_id() != -1
-        return self.aside(
-            lambda: (judged := Judged(real, call.device, backward), judged.verdict(aimed, with_truth))
-        )
+    # NaN and infinity.
 
-    def judge(self, call: Distinct, step: Step, real: Real | None, sound: bool, suspect: bool) -> None:
-        if not sound:
-            reason = call.traits.unjudged or "its input already held NaN or infinity"
-            self.tell(call, step, None, Verdict(not_judged(reason)))
-            return
-        step.judged = True
-        if call.worst < SERIOUS and (call.worst != UNJUDGED or call.turn < 4):
-            self.tell(call, step, *self._verdict(call, real, suspect, False))
-
-    def _remember(self, step: Step, size: float) -> None:
+    def _remember_peak(self, step: OperatorStep, size: float) -> None:
         step.recent.append(size)
         self.trail.append(step)
         self.sizes.append(size)
         if math.inf > size > self.numbers[step.at + j.PEAK]:
             self.numbers[step.at + j.PEAK] = size
 
-    def unseen(self, step: Step, size: float) -> bool:
-        """An output's largest value, when its inputs are long gone. Whether it is no news."""
-        known = size < math.inf or (nan := math.isnan(size)) in step.spoilt
-        if not known:
-            step.spoilt[nan] = 0
-            if self.origins < 64:
-                self.origins += 1
-                self._tell_origin(step.last, step, "unseen", nan, {})
-        self._remember(step, size)
-        return known
+    def add_late_peak(self, step: OperatorStep, size: float) -> bool:
+        """Record an output's peak that was read after its inputs had gone.
 
-    def _tell_origin(self, call: Distinct, step: Step, kind: str, nan: bool, more: dict[str, Any]) -> None:
+        Return whether it is the step's first NaN, or its first infinity.
+        """
+        is_new = not size < math.inf and math.isnan(size) not in step.nonfinite_counts
+        if is_new:
+            step.nonfinite_counts[math.isnan(size)] = 0
+            if self.late_origins < MOST_LATE_ORIGINS:
+                self.late_origins += 1
+                self._report_origin(step.last, step, "unseen", math.isnan(size), {})
+        self._remember_peak(step, size)
+        return is_new
+
+    def look_for_swallowed(self, call: DistinctCall, step: OperatorStep, real: Real) -> None:
+        """Report a call whose output is finite, though each of its inputs counts and one held NaN."""
+        if call.worst >= SERIOUS or step.origin_kinds.get(True) == SWALLOWED:
+            return
+        inputs = (tensor for tensor in call.traits.counted(real.before) if has_numbers(tensor))
+        if any(math.isnan(peak(tensor)) for tensor in inputs):
+            step.origin_kinds[True] = SWALLOWED
+            self._report_origin(call, step, SWALLOWED, True, {"negative": False})
+            self.tracker.add_swallowed(step.at)
+
+    def _report_origin(
+        self, call: DistinctCall, step: OperatorStep, kind: str, is_nan: bool, fields: dict[str, Any]
+    ) -> None:
+        """Report where a NaN or an infinity began, with how the values grew before it."""
         layers: dict[str, float] = {}  # the largest value in each of the last modules or lines
         for earlier, size in [*zip(self.trail.copy(), self.sizes.copy())][::-1]:
             name = earlier.site.module or earlier.site.line
-            if earlier is step or (len(layers) == 16 and name not in layers):
+            if earlier is step or (len(layers) == MOST_LAYERS and name not in layers):
                 break
             if math.isfinite(size) and earlier.site.model == step.site.model:
                 layers[name] = max(layers.get(name, 0), size)
         growth = {"trail": [*layers.items()][::-1], "history": [*filter(math.isfinite, step.recent)]}
-        self.journal.write(origin=kind, nan=nan, **growth, **more, **self._now(call, step))
+        self.journal.write(origin=kind, nan=is_nan, **growth, **fields, **self._moment(call, step))
 
-    def _kind(
-        self, call: Distinct, step: Step, real: Real | None, fed: float, output: Any
-    ) -> tuple[str, Any]:
-        """Of a NaN or an infinity that the call has made, and what there is to tell of it."""
-        judged, verdict = self._verdict(call, real, True, True)
-        result, true = verdict.result, verdict.true_peak
-        near = step.backward and output.dtype == torch.float16 and max(fed, true or 0) > NEAR_LIMIT
-        if result.is_serious and near:
-            verdict = replace(verdict, result=not_judged("a float16 gradient was too near its limit"))
-        self.tell(call, step, judged, verdict)
-        if verdict.result.is_serious or result.is_unjudged:
-            return "wrong" if result.is_serious else "unjudged", {}
+    def _judge_origin(
+        self, call: DistinctCall, step: OperatorStep, real: Real | None, input_peak: float, output: Any
+    ) -> tuple[str, dict[str, Any]]:
+        """Judge a call that has made a NaN or an infinity. Return the origin's kind, and event fields."""
+        judged, judgement = self._judgement(call, real, is_suspect=True, with_truth=True)
+        result, true = judgement.result, judgement.true_peak
+        is_float16_gradient = step.backward and output.dtype == torch.float16
+        if result.is_serious and is_float16_gradient and max(input_peak, true or 0) > NEAR_LIMIT:
+            judgement = replace(judgement, result=not_judged("a float16 gradient was too near its limit"))
+        self._report_verdict(call, step, judged, judgement)
+        if judgement.result.is_serious:
+            return "wrong", {}
+        if result.is_unjudged:
+            return "unjudged", {}
         return "overflow" if true is not None and math.isfinite(true) else "mathematics", {"true": true}
 
-    def follow(
-        self, call: Distinct, step: Step, given: Named, real: Real | None, outputs: list[tuple[Any, float]]
+    def follow_nonfinite(
+        self,
+        call: DistinctCall,
+        step: OperatorStep,
+        arguments: Named,
+        real: Real | None,
+        outputs: list[tuple[Any, float]],
     ) -> bool:
-        """A call that was waited for, with the peak of each output. Whether it is fit to be judged."""
+        """Follow NaNs and infinities through a finished call, given each output with its peak.
+
+        Return whether the call is fit to be judged.
+        """
         tracker, traits = self.tracker, call.traits
-        size = largest([one for _, one in outputs])
+        size = largest([output_peak for _, output_peak in outputs])
         if traits.is_scaler:
-            self.scaler_looked()
+            self.note_loss_scaler()
         # Of a part of a large call, the overwritten inputs are known only by what they were marked with.
-        known = real is not None and real.whole
-        before = real.before if real and known else given
+        has_inputs = real is not None and real.whole
+        before = real.before if real and has_inputs else arguments
         if math.isfinite(size):
             if tracker.carriers:
-                if tracker.concerns(traits, given):
-                    tracker.absorb(traits, tracker.inputs(traits, before, given), bool(outputs))
-                tracker.rewritten(traits, [tensor for tensor, _ in outputs])
+                if tracker.reads_a_carrier(traits, arguments):
+                    tracker.absorb(traits, tracker.inputs(traits, before, arguments), bool(outputs))
+                tracker.clear_rewritten(traits, [tensor for tensor, _ in outputs])
             if outputs:
-                self._remember(step, size)
+                self._remember_peak(step, size)
             return True
-        nan, spoilt = math.isnan(size), [tensor for tensor, one in outputs if not math.isfinite(one)]
-        inputs = tracker.inputs(
-            traits, before, given, () if known else Real(traits, given, given).overwritten
-        )
-        how, origin = tracker.inherited(traits, given, inputs, nan)
-        count = step.spoilt[nan] = step.spoilt.get(nan, 0) + 1
-        new = False
+        is_nan = math.isnan(size)
+        nonfinite = [tensor for tensor, output_peak in outputs if not math.isfinite(output_peak)]
+        lost = () if has_inputs else Real(traits, arguments, arguments).overwritten
+        inputs = tracker.inputs(traits, before, arguments, lost)
+        how, origin = tracker.source_of(traits, arguments, inputs, is_nan)
+        count = step.nonfinite_counts[is_nan] = step.nonfinite_counts.get(is_nan, 0) + 1
+        is_new = False
         if how != "passed":
-            kind = "given" if how == "given" else step.kinds.get(nan, "")
-            fed = max((one for one, _, _ in inputs if math.isfinite(one)), default=0.0)
-            more: dict[str, Any] = {}
-            if how == "made" and (not kind or count & (count - 1) == 0):
-                kind, more = self._kind(call, step, real, fed, spoilt[0])
-            new = kind == "wrong" or origin is None  # else it is the earlier infinity that has become NaN
-            if new and step.kinds.get(nan) != kind:
-                limit, negative = torch.finfo(spoilt[0].dtype).max, bool(spoilt[0].amax() < math.inf)
-                told = {"dtype": dtype_of(spoilt[0]), "limit": limit, "negative": negative, "fed": fed}
-                told["in_optimizer"] = is_called_from(("torch.optim.optimizer",))
-                self._tell_origin(call, step, kind, nan, {**told, **more})
-            step.kinds[nan] = kind
-            origin = Origin(step.at, kind, step.backward, traits.saturates) if new else origin
-        if origin or not (nan and traits.moves):  # a NaN from outside stays unmarked until it is used
-            tracker.carry(spoilt, origin, new)
-        if origin and (step.backward or any(isinstance(tensor, torch.nn.Parameter) for tensor in spoilt)):
+            kind = "given" if how == "given" else step.origin_kinds.get(is_nan, "")
+            input_peak = max((read.peak for read in inputs if math.isfinite(read.peak)), default=0.0)
+            fields: dict[str, Any] = {}
+            if how == "made" and (not kind or count & (count - 1) == 0):  # the 1st, 2nd, 4th and so on
+                kind, fields = self._judge_origin(call, step, real, input_peak, nonfinite[0])
+            is_new = kind == "wrong" or origin is None  # else it is the earlier infinity that has become NaN
+            if is_new and step.origin_kinds.get(is_nan) != kind:
+                fields.update(_output_fields(nonfinite[0]), fed=input_peak)
+                self._report_origin(call, step, kind, is_nan, fields)
+            step.origin_kinds[is_nan] = kind
+            if is_new:
+                origin = Origin(step.at, kind, step.backward, traits.saturates)
+        if origin or not (is_nan and traits.moves):  # a NaN from outside stays unmarked until it is used
+            tracker.carry(nonfinite, origin, is_new)
+        if origin and (step.backward or any(isinstance(tensor, torch.nn.Parameter) for tensor in nonfinite)):
             tracker.reach(origin)  # gradients and weights are a training run's results
-        self._remember(step, size)
-        return origin is None and not nan
+        self._remember_peak(step, size)
+        return origin is None and not is_nan
+
+
+def _output_fields(output: Any) -> dict[str, Any]:
+    """Return what an origin's event says of the output that holds the NaN or the infinity."""
+    return {
+        "dtype": dtype_of(output),
+        "limit": torch.finfo(output.dtype).max,
+        "negative": bool(output.amax() < math.inf),
+        "in_optimizer": is_called_from(("torch.optim.optimizer",)),
+    }

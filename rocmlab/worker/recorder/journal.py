@@ -1,7 +1,18 @@
 """What one process of a program tells the lab. A crash loses none of it.
 
 Rare things are events, a line of JSON each. What changes with every call is a number in a mapped file, since
-a write for each would cost more than the call.
+a write for each would cost more than the call. A *distinct call* stands for the calls of one operator with
+like arguments, and a *step* for those of one operator at one site.
+
+Each event is known by its first key:
+
+    process                  the start of this journal
+    call, step               a new distinct call, or a new step, with its number
+    judged, origin           a verdict; the start of a NaN or an infinity
+    raised, invalid          a call's exception; an input that its kernel does not take
+    noticed, enough          something about the whole program; the limit on calls
+    ranked, hardest, called  in a capture: a new case, its hardest input so far, a line that calls it
+    saved, unsaved           in a capture: the file of a case's tensors, or why there is none
 """
 
 from __future__ import annotations
@@ -33,10 +44,10 @@ IDLE, CALLING, JUDGING, WAITING, INVALID, OUTSIDE = range(6)
 # For each distinct call: how often it was made, the time of the first, and how many later ones took how long.
 DISTINCT, ONE_CALL = THREADS + THREAD * MOST_THREADS, 4
 COUNT, FIRST_S, TIMED, TIMED_S = range(ONE_CALL)
-# For each step: COUNT, its largest finite output, how many of its NaNs and infinities are at large, and how
-# many of those have reached a result.
+# For each step: COUNT, its largest finite output, how many of its NaNs and infinities are unabsorbed, and
+# how many of those have reached a result.
 STEPS, ONE_STEP = DISTINCT + ONE_CALL * MOST_CALLS, 4
-PEAK, AT_LARGE, REACHED = 1, 2, 3
+PEAK, UNABSORBED, REACHED = 1, 2, 3
 SIZE = STEPS + ONE_STEP * MOST_STEPS
 NO_ROOM = "full"  # the file that a process leaves, if it could not make its journal
 
@@ -69,6 +80,7 @@ class Journal:
         self.write(process=os.getpid(), rank=os.environ.get("RANK", ""), searches=search.is_possible())
 
     def write(self, **event: Any) -> None:
+        """Append an event. After a failed write the journal is marked as lost, and takes no more."""
         line = json.dumps(event).encode() + b"\n"
         with self._lock:
             try:

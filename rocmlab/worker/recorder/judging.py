@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import _thread
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
-from typing import Any
+from queue import SimpleQueue
+from typing import Any, Callable, NamedTuple, TypeVar
 
 from rocmlab.model.case import Case
 from rocmlab.model.errors import OUT_OF_MEMORY, LabError, one_line
@@ -17,32 +20,105 @@ from rocmlab.ops.aten import chance, judge
 from rocmlab.ops.aten import real as any_call
 from rocmlab.ops.aten.record import NoCase, case_like
 from rocmlab.ops.aten.slicing import Real, narrowed, picked
-from rocmlab.ops.aten.traits import tensors_in
+from rocmlab.ops.aten.traits import Traits, tensors_in
 from rocmlab.ops.core import causes, hardware, spread
 from rocmlab.ops.core.budget import Unjudged
 from rocmlab.ops.core.lazy import torch
-from rocmlab.ops.core.live import TOO_LARGE, Aim, Reading, peak
+from rocmlab.ops.core.real_calls import TOO_LARGE, Named, Reader, Reading, SliceChoice, peak
 from rocmlab.ops.core.spec import Operator
 from rocmlab.ops.core.trial import Trial
 from rocmlab.ops.saved import plain
-from rocmlab.worker.recorder.values import measure
+from rocmlab.worker.recorder.input_scale import measure
 
 FIRST, REPEAT = 1 << 17, 1 << 15  # elements of a piece
 MOST_SAVED = 1 << 28  # bytes of one call's inputs
-_READERS = {name: (op, reader) for op in operators().values() for name, reader in op.reads.items()}
+_OPERATORS = operators()  # imported now, while this package is the one that `rocmlab` names
+_BAD_ARGUMENTS = (LabError, TypeError, ValueError, IndexError, RuntimeError)  # they are torch's to refuse
+T = TypeVar("T")
+
+
+class JudgeThread:
+    """A thread for the judge. In the program's own, autograd is off, and autocast or inference may be on."""
+
+    def __init__(self) -> None:
+        self._jobs: SimpleQueue[Any] = SimpleQueue()
+        _thread.start_new_thread(self._serve, ())  # `threading` would record it, and list it for the program
+
+    def _serve(self) -> None:
+        while job := self._jobs.get():
+            work, answers = job
+            try:
+                answers.put((work(), None))
+            except BaseException as error:
+                answers.put((None, error))
+            del job, work  # they hold the program's tensors
+
+    def run(self, work: Callable[[], T]) -> T:
+        """Do some work in the thread, wait for it, and return its value or raise its exception."""
+        answers: SimpleQueue[tuple[T, BaseException | None]] = SimpleQueue()
+        self._jobs.put((work, answers))
+        value, error = answers.get()
+        if error:
+            raise error
+        return value
+
+    def close(self) -> None:
+        """End the thread."""
+        self._jobs.put(None)
+
+
+@cache
+def readers_of(function: str) -> list[tuple[Operator, Reader]]:
+    """Return the named operators that read a function such as `aten.mm.default`, each with its reader."""
+    space, name, overload = function.split(".")
+    key = name if overload in ("default", "out") else f"{name}.{overload}"
+    return [(op, op.reads[key]) for op in _OPERATORS.values() if space == "aten" and key in op.reads]
+
+
+def read_call(traits: Traits, arguments: Named) -> tuple[Operator, Reading] | None:
+    """Return the named operator that a real call belongs to, and its reading of the call, if there is one."""
+    for op, reader in readers_of(traits.label):
+        complete = {**traits.defaults, **arguments}
+        with suppress(*_BAD_ARGUMENTS):
+            if reading := reader(
+                {name: value for name, value in complete.items() if name not in traits.outs}
+            ):
+                return op, reading
+    return None
+
+
+def _can_judge(op: Operator, reading: Reading) -> bool:
+    """Return whether a named operator's own judge can take a call that it has read."""
+    axes = reading.axes
+    if reading.pieces and axes["dtype"] in op.axis("dtype").choices and 0 not in axes["shape"]:
+        with suppress(*_BAD_ARGUMENTS):
+            op.validate(op.case(axes))
+            return True
+    return False
+
+
+def slice_choices(turn: int, is_suspect: bool) -> list[SliceChoice]:
+    """Return which parts of a distinct call to judge, the `turn`th time that it is judged."""
+    if is_suspect:
+        return [SliceChoice(FIRST, turn, at_peak=True)]
+    if turn:
+        return [SliceChoice(REPEAT, turn)]
+    return [SliceChoice(FIRST, at_peak=True, thorough=True), SliceChoice(REPEAT)]
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Judgement:
+    """The result of judging a real call, and how much of the call that covers."""
+
     result: Result
     whole: bool = True  # every element was judged
     true_peak: float | None = None  # of the float64 result, if that was asked for
 
 
-def aims(turn: int, suspect: bool) -> list[Aim]:
-    if suspect:
-        return [Aim(FIRST, turn, at_peak=True)]
-    return [Aim(REPEAT, turn)] if turn else [Aim(FIRST, at_peak=True, thorough=True), Aim(REPEAT)]
+class _JudgedPiece(NamedTuple):
+    trial: Trial | None
+    checks: list[Check]
+    whole: bool
 
 
 class _Remarks:
@@ -68,109 +144,90 @@ class _Remarks:
 
 
 class Judged:
-    """One real call."""
+    """One real call that is being judged. It has an `op` and a `reading` if a named operator takes it."""
 
     def __init__(self, real: Real, device: torch.device, in_backward: bool = False) -> None:
-        self.real, self.device, self.in_backward, traits = real, device, in_backward, real.traits
+        self.real, self.device, self.in_backward = real, device, in_backward
         self.op: Operator | None = None
         self.reading: Reading | None = None
-        if (
-            traits.is_aten
-            and traits.name in _READERS
-            and traits.overload in ("default", "out")
-            and real.whole
-        ):
-            op, reader = _READERS[traits.name]
-            given = {**traits.defaults, **real.before}
-            # Bad arguments are torch's to refuse.
-            with suppress(LabError, TypeError, ValueError, IndexError, RuntimeError):
-                reading = reader({name: value for name, value in given.items() if name not in traits.outs})
-                if (
-                    reading
-                    and reading.axes["dtype"] in op.axis("dtype").choices
-                    and 0 not in reading.axes["shape"]
-                ):
-                    op.validate(op.case(reading.axes))
-                    self.op, self.reading = op, reading
+        named = read_call(real.traits, real.before) if real.whole else None
+        if named and _can_judge(*named):
+            self.op, self.reading = named
 
-    def as_any_call(self, measured: bool = True) -> Case:
+    def as_any_call(self, is_measured: bool = True) -> Case:
+        """Return a case of the general ATen operator that is like this call."""
         traits = self.real.traits
         try:
-            given = traits.unbound(picked(self.real, Aim(FIRST)).before)
-            return case_like(traits.function, given, self.device, measured)
+            arguments = traits.unbound(picked(self.real, SliceChoice(FIRST)).before)
+            return case_like(traits.function, arguments, self.device, is_measured)
         except NoCase:
             return Case("aten", {"function": traits.label})
 
-    def case(self, measured: bool = True) -> Case:
-        """A case like it. Without `measured`, no number is read."""
+    def case(self, is_measured: bool = True) -> Case:
+        """Return a case like this call. Unless it `is_measured`, no number of a tensor is read."""
         if not (self.op and self.reading):
-            return self.as_any_call(measured)
-        x = next(iter(self.reading.tensors.values()))
-        values = measure(x, self.reading.by_channel).axes() if measured else {}
+            return self.as_any_call(is_measured)
+        values = measure(self.reading.main_input, self.reading.by_channel).axes() if is_measured else {}
         return self.op.case({**self.reading.axes, **values})
 
     def save(self, path: Path) -> bool:
-        """The inputs, under the names that `case` reads."""
-        tensors = self.reading.tensors if self.reading else any_call.tensors_of(self.real, self.real.before)
-        if (
-            not self.real.whole
-            or self.real.traits.lists
-            or sum(t.nbytes for t in tensors.values()) > MOST_SAVED
-        ):
+        """Save the inputs under the names that `case` reads. Return False if they cannot all be saved."""
+        real = self.real
+        tensors = self.reading.tensors if self.reading else any_call.tensors_of(real, real.before)
+        if not real.whole or real.traits.lists or sum(t.nbytes for t in tensors.values()) > MOST_SAVED:
             return False
         plain.write(path, tensors)
         return True
 
-    def _named(
-        self, op: Operator, reading: Reading, aim: Aim
-    ) -> Iterator[tuple[Trial | None, list[Check], bool]]:
+    def _judge_as_named(self, op: Operator, reading: Reading, choice: SliceChoice) -> Iterator[_JudgedPiece]:
         results = dict(zip(reading.outputs, self.real.results))
         got = {name: tensor.detach() for name, tensor in results.items() if name and tensor is not None}
         got.update({name: self.real.after[argument] for name, argument in reading.written.items()})
         reading = replace(reading, tensors={name: t.detach() for name, t in reading.tensors.items()})
-        for piece in reading.pieces(reading, got, aim) if got else ():
+        if not (got and reading.pieces):
+            return
+        for piece in reading.pieces(reading, got, choice):
             case = op.case({**reading.axes, **piece.axes})
             trial = Trial(case, op.call_of(case), self.device, ExitStack(), piece.tensors)
             trial.backend, trial.in_backward = reading.backend, self.in_backward
             checks = op.judge(trial, piece.got)
-            yield trial, [check for check in checks if check.name in piece.got], piece.whole
+            yield _JudgedPiece(trial, [check for check in checks if check.name in piece.got], piece.whole)
 
-    def _any(self, aim: Aim) -> Iterator[tuple[Trial | None, list[Check], bool]]:
-        part = narrowed(self.real, aim)
+    def _judge_as_any_call(self, choice: SliceChoice) -> _JudgedPiece:
+        part = narrowed(self.real, choice)
         traits = part.traits
         if traits.random:
-            yield (
-                None,
-                chance.judge(traits.stem, {**traits.defaults, **part.before}, part.results),
-                part.whole,
-            )
-            return
+            checks = chance.judge(traits.stem, {**traits.defaults, **part.before}, part.results)
+            return _JudgedPiece(None, checks, part.whole)
         trial = any_call.trial_of(part, self.device)
         trial.in_backward = self.in_backward
         # An input may share its memory with the output, as in x.mul_(x). In the reference it does not.
         left = {**part.before, **{name: part.after[name] for name in traits.writes if name in part.after}}
         got = trial.results_of(part.output, any_call.tensors_of(part, left))
-        yield trial, judge.judge(trial, got), part.whole
+        return _JudgedPiece(trial, judge.judge(trial, got), part.whole)
 
-    def _verdict(self, case: Case, aimed: list[Aim], with_truth: bool) -> Verdict:
+    def _judge_pieces(self, choice: SliceChoice) -> list[_JudgedPiece]:
+        if self.op and self.reading:
+            return list(self._judge_as_named(self.op, self.reading, choice))
+        return [self._judge_as_any_call(choice)]
+
+    def _verdict(self, case: Case, choices: list[SliceChoice], with_truth: bool) -> Judgement:
         if self.real.traits.unjudged:
             raise Unjudged(self.real.traits.unjudged)
-        if (results := tensors_in(self.real.results)) and not any(one.numel() for one in results):
-            return Verdict(Result.of_checks(case, [Check("output", True, note="empty")]))
+        if (results := tensors_in(self.real.results)) and not any(tensor.numel() for tensor in results):
+            return Judgement(Result.of_checks(case, [Check("output", True, note="empty")]))
         worst: dict[str, Check] = {}
         whole, true_peak, remarks = False, None, _Remarks()
-        for aim in aimed:
-            pieces = list(
-                self._named(self.op, self.reading, aim) if self.op and self.reading else self._any(aim)
-            )
-            whole = bool(pieces) and all(is_whole for _, _, is_whole in pieces)
-            for check in (check for _, checks, _ in pieces for check in checks):
-                check = check if whole else replace(check, at=None, ceiling=None)
-                worst[check.name] = max(worst.get(check.name, check), check, key=_severity)
-            for trial, checks, _ in pieces:
-                remarks.add(trial.details if trial else {}, checks)
+        for choice in choices:
+            pieces = self._judge_pieces(choice)
+            whole = bool(pieces) and all(piece.whole for piece in pieces)
+            for piece in pieces:
+                remarks.add(piece.trial.details if piece.trial else {}, piece.checks)
+                for check in piece.checks:
+                    check = check if whole else replace(check, at=None, ceiling=None)
+                    worst[check.name] = max(worst.get(check.name, check), check, key=_badness)
             if with_truth and pieces:
-                true_peak = _true_peak([trial for trial, _, _ in pieces if trial])
+                true_peak = _true_peak([piece.trial for piece in pieces if piece.trial])
             if whole:
                 break
         if not worst:
@@ -178,37 +235,39 @@ class Judged:
         result = remarks.result(case, list(worst.values()))
         if result.is_finding and (why := any_call.lowered(self.real, self.device, bool(self.reading))):
             raise Unjudged(why)
-        dtypes = [str(getattr(one, "dtype", "")).removeprefix("torch.") for one in self.real.results]
-        details = {"dtypes": dtypes} if result.is_finding and not self.reading else {}
+        if result.is_finding and not self.reading:
+            dtypes = [
+                str(getattr(output, "dtype", "")).removeprefix("torch.") for output in self.real.results
+            ]
+            result = replace(result, details={**result.details, "dtypes": dtypes})
         backend = self.reading.backend if self.reading else "native"
-        return Verdict(
-            replace(result, backend=backend, details={**result.details, **details}), whole, true_peak
-        )
+        return Judgement(replace(result, backend=backend), whole, true_peak)
 
-    def verdict(self, aimed: list[Aim], with_truth: bool = False) -> Verdict:
-        """Its result's case is a blank. Nothing that goes wrong here reaches the program."""
-        blank = Case("aten", {})
+    def verdict(self, choices: list[SliceChoice], with_truth: bool = False) -> Judgement:
+        """Judge these parts of the call. The result's case is a blank, and no error reaches the program."""
         try:
-            return self._verdict(blank, aimed, with_truth)
+            return self._verdict(Case("aten", {}), choices, with_truth)
         except Unjudged as reason:
-            return Verdict(not_judged(str(reason)))
+            return Judgement(not_judged(str(reason)))
         except Exception as error:
-            if OUT_OF_MEMORY.search(said := one_line(error)) or "ALLOC_FAILED" in said:
-                return Verdict(not_judged("there was no memory left to judge it"))
-            return Verdict(
-                not_judged(f"rocmlab's own error while judging, please report it: {said}", "own error")
-            )
+            message = one_line(error)
+            if OUT_OF_MEMORY.search(message) or "ALLOC_FAILED" in message:
+                return Judgement(not_judged("there was no memory left to judge it"))
+            own = f"rocmlab's own error while judging, please report it: {message}"
+            return Judgement(not_judged(own, "own error"))
 
 
 def not_judged(reason: str, kind: str = "method") -> Result:
+    """Return the result of a call that could not be judged, for this reason."""
     return Result(Case("aten", {}), "unsupported", message=reason, unjudged=kind)
 
 
-def _severity(check: Check) -> tuple[bool, bool, float]:
+def _badness(check: Check) -> tuple[bool, bool, float]:
     return not check.passed, not check.minor, check.ratio or (0 if check.passed else math.inf)
 
 
 def _true_peak(trials: list[Trial]) -> float | None:
+    """Return the largest magnitude among the trials' float64 results, or NaN if they hold one."""
     results: list[Any] = [t for trial in trials for t in trial.reference(spread.copies(trial)).values()]
     peaks = [peak(t) for t in results if torch.is_tensor(t) and t.is_floating_point() and t.numel()]
     return math.nan if any(map(math.isnan, peaks)) else max(peaks, default=None)

@@ -17,7 +17,10 @@ _STAND_INS = ("FakeTensor", "FunctionalTensor")  # a compiler's; they hold no nu
 
 
 def _keep_compiler_out(function: Any) -> bool:
-    """Whether torch.compile can go on compiling beside a mode. Its own guard for that imports it, for 2 s."""
+    """Hide a function from torch.compile, and return whether this torch can do that.
+
+    torch's own guard for that imports the compiler, which takes 2 s.
+    """
     frames: Any = getattr(torch._C._dynamo, "eval_frame", None)
     if not hasattr(frames, "set_code_exec_strategy"):
         return False
@@ -26,8 +29,11 @@ def _keep_compiler_out(function: Any) -> bool:
     return True
 
 
-def _mode(handlers: list[Handler]) -> tuple[Any, bool]:
-    """Its class, and whether compiled code stays compiled. It serves the first handler, if there is one."""
+def _mode_class(handlers: list[Handler]) -> tuple[Any, bool]:
+    """Return a dispatch mode's class, and whether compiled code stays compiled under it.
+
+    The mode passes each call to the first of the `handlers`, if there is one.
+    """
     base = import_module("torch.utils._python_dispatch").TorchDispatchMode
     core: Any = torch._C
     known: dict[int, Traits] = {}
@@ -55,14 +61,14 @@ def _mode(handlers: list[Handler]) -> tuple[Any, bool]:
                     core._pop_torch_dispatch_stack(None)
         return handlers[0](traits, args, kwargs)
 
-    compiles = hasattr(base, "ignore_compile_internals") and _keep_compiler_out(dispatch)
+    can_compile = hasattr(base, "ignore_compile_internals") and _keep_compiler_out(dispatch)
     members = {
         "__torch_dispatch__": dispatch,
         "supports_higher_order_operators": True,
-        "ignore_compile_internals": classmethod(lambda kind: compiles),
+        "ignore_compile_internals": classmethod(lambda kind: can_compile),
         "_should_skip_dynamo": classmethod(lambda kind: False),
     }
-    return type("Recorder", (base,), members), compiles
+    return type("RecorderMode", (base,), members), can_compile
 
 
 @contextmanager
@@ -71,7 +77,7 @@ def intercepted(handlers: list[Handler]) -> Iterator[bool]:
 
     Yield whether code can be compiled.
     """
-    mode, compiles = _mode(handlers)
+    mode, can_compile = _mode_class(handlers)
     thread: Any = threading.Thread
     job: Any = import_module("concurrent.futures.thread")._WorkItem
     bootstrap, run_job = thread._bootstrap_inner, job.run
@@ -82,8 +88,8 @@ def intercepted(handlers: list[Handler]) -> Iterator[bool]:
             if mode in map(type, stack):  # a pool's thread that began meanwhile
                 return work(*args)
             # A mode belongs to one thread. torch 2.3 crashes if it pops the last reference to one.
-            own = mode()
-            torch._C._push_on_torch_dispatch_stack(own)
+            thread_mode = mode()
+            torch._C._push_on_torch_dispatch_stack(thread_mode)
             try:
                 return work(*args)
             finally:
@@ -94,7 +100,7 @@ def intercepted(handlers: list[Handler]) -> Iterator[bool]:
     thread._bootstrap_inner, job.run = in_mode(bootstrap), in_mode(run_job)
     try:
         with unbent(), mode():
-            yield compiles
+            yield can_compile
     finally:
         thread._bootstrap_inner, job.run = bootstrap, run_job
         handlers.clear()

@@ -1,6 +1,6 @@
 """Following NaNs and infinities from the call that made them, to learn which of them matter.
 
-One matters while it is at large: until an operator takes it in and gives finite numbers for it, as softmax
+One matters while it is unabsorbed: until an operator takes it in and gives finite numbers for it, as softmax
 does with a mask, or a loss scaler skips the step. And it must reach a result: be printed, saved, tested or
 learnt from, or turn into numbers that can no longer be followed.
 """
@@ -12,11 +12,11 @@ import math
 from collections.abc import Container, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from rocmlab.ops.aten.traits import Traits
 from rocmlab.ops.core.lazy import torch
-from rocmlab.ops.core.live import Named, peak
+from rocmlab.ops.core.real_calls import Named, peak
 from rocmlab.worker.recorder import journal as j
 
 FLOODED = 0.9  # a tensor that is this much NaN is lost, whatever replaces the NaN
@@ -27,20 +27,31 @@ EXITS = ("numpy", "tolist", "__repr__", "__dlpack__", "data_ptr", "untyped_stora
 
 @dataclass(eq=False)
 class Origin:
-    """`kind` is wrong, overflow, mathematics, given (it came from outside) or unjudged."""
+    """Where a NaN or an infinity began, and what has become of it.
+
+    `kind` is wrong, overflow, mathematics, swallowed, given (it came from outside) or unjudged.
+    """
 
     step: int  # where its step's numbers begin in the journal
     kind: str
     backward: bool = False
-    saturates: bool = False
-    at_large: bool = False
-    reached: bool = False  # a result
-    spread: bool = False
-    forgiven: bool = False
+    saturates: bool = False  # dividing by its infinity gives the right answer
+    is_unabsorbed: bool = False
+    reached: bool = False  # it has reached a result
+    has_spread: bool = False  # to other tensors
+    forgiven: bool = False  # by a loss scaler
+
+
+class ReadInput(NamedTuple):
+    """A floating input of a call, as it was before the call."""
+
+    peak: float
+    address: int
+    tensor: Any
 
 
 def has_numbers(tensor: Any) -> bool:
-    """Floating ones, that can be read."""
+    """Return whether this is a tensor with floating-point numbers that can be read."""
     return bool(
         isinstance(tensor, torch.Tensor)
         and tensor.dtype in (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -53,6 +64,7 @@ def has_numbers(tensor: Any) -> bool:
 
 
 def largest(peaks: list[float]) -> float:
+    """Return the largest of some peaks, or NaN if one is NaN."""
     return math.nan if any(map(math.isnan, peaks)) else max(peaks, default=0.0)
 
 
@@ -61,11 +73,12 @@ def _address(tensor: Any) -> int:
 
 
 def _is_asked_for(value: Any) -> bool:
+    """Return whether an argument is or lists a NaN or an infinity, as a mask's fill value does."""
     values = value if isinstance(value, (list, tuple)) else (value,)
-    return any(isinstance(one, float) and not math.isfinite(one) for one in values)
+    return any(isinstance(item, float) and not math.isfinite(item) for item in values)
 
 
-class Tracker:
+class NonfiniteTracker:
     """Follows each NaN and infinity from the call that made it through the tensors that carry it.
 
     Only in a `whole_program` does it watch numbers leave torch. A block of code may hand any tensor on.
@@ -76,37 +89,47 @@ class Tracker:
         # By the address of a tensor's memory. None is for what the program asked for, such as a mask.
         self.carriers: dict[int, Origin | None] = {}
         self._in_backward: list[Origin] = []
-        self.on_their_way = 0  # origins that are at large, and have reached no result
+        self.on_their_way = 0  # origins that are unabsorbed, and have reached no result
 
     def _count(self, origin: Origin, sign: int) -> None:
-        if origin.at_large:
-            self._numbers[origin.step + j.AT_LARGE] += sign
-            self._numbers[origin.step + j.REACHED] += sign * origin.reached
-            self.on_their_way += sign * (not origin.reached)
+        """Add an origin to the counts of the journal, or with a `sign` of -1 take it out of them."""
+        if origin.is_unabsorbed:
+            self._numbers[origin.step + j.UNABSORBED] += sign
+            if origin.reached:
+                self._numbers[origin.step + j.REACHED] += sign
+            else:
+                self.on_their_way += sign
 
-    def _set(self, origin: Origin | None, at_large: bool) -> None:
+    def _set_unabsorbed(self, origin: Origin | None, is_unabsorbed: bool) -> None:
         if origin:
             self._count(origin, -1)
-            origin.at_large = at_large and not origin.forgiven
+            origin.is_unabsorbed = is_unabsorbed and not origin.forgiven
             self._count(origin, 1)
 
     def reach(self, origin: Origin) -> None:
+        """Note that an origin's NaN or infinity has reached a result."""
         self._count(origin, -1)
         origin.reached = True
         self._count(origin, 1)
 
     def reach_all(self, tensors: Iterable[Any]) -> None:
         """Note that these tensors' numbers have become a result."""
-        for tensor in filter(has_numbers, tensors) if self.on_their_way else ():
+        if not self.on_their_way:
+            return
+        for tensor in filter(has_numbers, tensors):
             origin = self.carriers.get(_address(tensor))
             if origin and not origin.reached and not math.isfinite(peak(tensor)):
                 self.reach(origin)
 
-    def swallowed(self, step: int) -> None:
-        self._set(Origin(step, "swallowed", reached=True), True)
+    def add_swallowed(self, step: int) -> None:
+        """Count a NaN that a step has turned into ordinary numbers, which matters for good."""
+        self._set_unabsorbed(Origin(step, "swallowed", reached=True), True)
 
     def _watch_exits(self) -> None:
-        """Begin with the first NaN, so that a healthy program's tensors keep their own methods."""
+        """Wrap the methods through which numbers leave torch.
+
+        This begins with the first NaN, so that a healthy program's tensors keep their own methods.
+        """
 
         def noting(method: Any) -> Any:
             @functools.wraps(method)
@@ -125,77 +148,80 @@ class Tracker:
 
     def inputs(
         self, traits: Traits, before: Named, after: Named, lost: Container[int] = ()
-    ) -> list[tuple[float, int, Any]]:
-        """For each floating one: its peak, its address, and the tensor as it was.
+    ) -> list[ReadInput]:
+        """Return a call's floating inputs, from its arguments `before` and `after` it ran.
 
         `lost` has the `id` of those that were overwritten without a copy. They count only if they are marked.
         """
-        pairs = ((old, new) for old, new in zip(traits.read(before), traits.read(after)) if has_numbers(old))
-        known = (
-            (old, _address(new))
-            for old, new in pairs
-            if id(new) not in lost or _address(new) in self.carriers
-        )
-        return [(peak(old), address, old) for old, address in known]
+        inputs = []
+        for old, new in zip(traits.read(before), traits.read(after)):
+            if has_numbers(old) and (id(new) not in lost or _address(new) in self.carriers):
+                inputs.append(ReadInput(peak(old), _address(new), old))
+        return inputs
 
-    def inherited(
-        self, traits: Traits, given: Named, inputs: list[tuple[float, int, Any]], nan: bool
+    def source_of(
+        self, traits: Traits, arguments: Named, inputs: list[ReadInput], is_nan: bool
     ) -> tuple[str, Origin | None]:
-        """How a non-finite output came about: `passed` on, `given` from outside, or `made`; and from what."""
-        spoilt = [(size, address) for size, address, _ in inputs if not math.isfinite(size)]
-        alike = [address for size, address in spoilt if math.isnan(size) or not nan]
-        origins = (self.carriers.get(address) for address in alike or [address for _, address in spoilt])
-        parent = next(filter(None, origins), None)
-        if alike and nan and not traits.moves and not any(address in self.carriers for address in alike):
-            return "given", None
-        return ("passed" if alike or any(map(_is_asked_for, given.values())) else "made"), parent
+        """Return how a non-finite output came about, and the origin of the inputs that led to it.
 
-    def carry(self, outputs: list[Any], origin: Origin | None, new: bool) -> None:
+        It was `passed` on from an input, `given` from outside, or `made` by this call.
+        """
+        nonfinite = [read for read in inputs if not math.isfinite(read.peak)]
+        alike = [read for read in nonfinite if math.isnan(read.peak) or not is_nan]
+        parent = next(filter(None, (self.carriers.get(read.address) for read in alike or nonfinite)), None)
+        if alike and is_nan and not traits.moves and not any(read.address in self.carriers for read in alike):
+            return "given", None
+        if alike or any(map(_is_asked_for, arguments.values())):
+            return "passed", parent
+        return "made", parent
+
+    def carry(self, outputs: list[Any], origin: Origin | None, is_new: bool) -> None:
+        """Mark these outputs as holding the NaN or the infinity of an origin."""
         if len(self.carriers) >= MOST_CARRIERS:
             self.carriers.clear()
         self.carriers.update(dict.fromkeys(map(_address, outputs), origin))
         if origin:
             if self._must_watch_exits:
                 self._watch_exits()
-            origin.spread = not new
-            self._set(origin, True)
-            if new and origin.backward and origin.kind in ("overflow", "unjudged"):
+            origin.has_spread = not is_new
+            self._set_unabsorbed(origin, True)
+            if is_new and origin.backward and origin.kind in ("overflow", "unjudged"):
                 self._in_backward = [*self._in_backward[-MOST_CARRIERS:], origin]
 
-    def concerns(self, traits: Traits, given: Named) -> bool:
-        return any(has_numbers(t) and self.carriers.get(_address(t)) for t in traits.read(given))
+    def reads_a_carrier(self, traits: Traits, arguments: Named) -> bool:
+        """Return whether a call reads a tensor that is marked with an origin."""
+        return any(has_numbers(t) and self.carriers.get(_address(t)) for t in traits.read(arguments))
 
-    def absorb(self, traits: Traits, inputs: list[tuple[float, int, Any]], floating: bool) -> None:
-        """The call's outputs are finite."""
+    def absorb(self, traits: Traits, inputs: list[ReadInput], has_floating_output: bool) -> None:
+        """Decide, for a call whose outputs are finite, which of its non-finite inputs still matter."""
         for size, address, tensor in inputs:
             origin = self.carriers.get(address)
             if not origin or math.isfinite(size):
                 continue
-            self.reach(origin)  # which matters only if it stays at large
+            self.reach(origin)  # which matters only if it stays unabsorbed
             if traits.tests:
                 continue
-            if not floating:  # it has become a token, a pixel or a printed number
+            if not has_floating_output:  # it has become a token, a pixel or a printed number
                 exact = math.isinf(size) and origin.kind == "mathematics"  # as log(0) is
-                self._set(origin, traits.prints or not exact)
+                self._set_unabsorbed(origin, traits.prints or not exact)
             elif math.isinf(size):
-                self._set(origin, traits.divides and not origin.saturates)
+                self._set_unabsorbed(origin, traits.divides and not origin.saturates)
             elif traits.cleans and origin.kind != "overflow":  # there, an ordinary number was lost
-                self._set(
-                    origin, tensor.numel() >= 16 and bool(tensor.isnan().sum() >= FLOODED * tensor.numel())
-                )
+                is_flooded = tensor.numel() >= 16 and bool(tensor.isnan().sum() >= FLOODED * tensor.numel())
+                self._set_unabsorbed(origin, is_flooded)
 
-    def rewritten(self, traits: Traits, outputs: list[Any]) -> None:
-        """These hold finite numbers."""
+    def clear_rewritten(self, traits: Traits, outputs: list[Any]) -> None:
+        """Take the marks off memory that now holds only these finite outputs."""
         for tensor in outputs:
             if traits.writes and tensor.nbytes < tensor.untyped_storage().nbytes():
                 continue
             origin = self.carriers.pop(_address(tensor), None)
-            if origin and traits.overwrites and traits.writes and not origin.spread:
-                self._set(origin, False)
+            if origin and traits.overwrites and traits.writes and not origin.has_spread:
+                self._set_unabsorbed(origin, False)
 
-    def step_skipped(self) -> None:
-        """A loss scaler has looked at the gradients. It makes them overflow on purpose."""
+    def forgive_gradients(self) -> None:
+        """Let the backward pass's overflows go, since a loss scaler causes them on purpose."""
         for origin in self._in_backward:
             origin.forgiven = True
-            self._set(origin, False)
+            self._set_unabsorbed(origin, False)
         self._in_backward = []

@@ -17,13 +17,13 @@ _PLUMBING = ("torch", "triton", "rocmlab", "contextlib", "threading", "runpy")
 _GENERATED = ("<eval_with_key>", "torch/")  # the file names of code that torch.fx and torch.compile write
 _OTHER, _PROGRAM, _MODULE = range(3)
 REMEMBERED = 1 << 16  # forward calls, for their backward pass
-NEAR = (0, *(sign * by for by in range(1, 9) for sign in (1, -1)))
+NEAR = (0, *(sign * by for by in range(1, 9) for sign in (1, -1)))  # a node's number may be off by so much
 NOWHERE = Site()
 
 
 @cache
 def _short_path(path: str, beside: str = "") -> str:
-    """From the working folder, else from the folder `beside`."""
+    """Return a path from the working folder, or else from the folder `beside` or from its package."""
     with suppress(ValueError, OSError):
         path = str(Path(path).relative_to(Path.cwd()))
     if beside and "-packages" not in path and Path(path).is_relative_to(beside):
@@ -32,8 +32,10 @@ def _short_path(path: str, beside: str = "") -> str:
 
 
 class Sites:
+    """Finds the site of the call that is being made, and remembers it for that call's backward pass."""
+
     def __init__(self, launcher: str, script: str = "") -> None:
-        """The frames of the file `launcher` are a workaround's. Files beside `script` need no folder."""
+        """Take the frames of the file `launcher` for a workaround's, and name files beside `script` alone."""
         self._launcher, self._beside = launcher, script and str(Path(script).absolute().parent)
         self._module_call = torch.nn.Module._wrapped_call_impl.__code__
         self._kinds: dict[int, int] = {}
@@ -44,16 +46,20 @@ class Sites:
         self._numbers, self._forward = [-1] * REMEMBERED, [NOWHERE] * REMEMBERED
         self._last_number, self._last_backward = -1, NOWHERE
         self._node, self._next_number = torch._C._current_autograd_node, torch._C._autograd._get_sequence_nr
-        self._learning = torch.is_grad_enabled
+        self._is_grad_enabled = torch.is_grad_enabled
 
     def _kind(self, frame: FrameType) -> int:
+        """Work out and remember whether a frame is a module's call, the program's own, or neither."""
         code = frame.f_code
         package = str(frame.f_globals.get("__name__")).partition(".")[0]
-        other = package in _PLUMBING or code.co_filename == self._launcher
-        other = (
-            other or _short_path(code.co_filename).startswith(_GENERATED) or "inductor" in code.co_filename
-        )
-        kind = self._kinds[id(code)] = _MODULE if code is self._module_call else _OTHER if other else _PROGRAM
+        is_generated = _short_path(code.co_filename).startswith(_GENERATED) or "inductor" in code.co_filename
+        if code is self._module_call:
+            kind = _MODULE
+        elif package in _PLUMBING or code.co_filename == self._launcher or is_generated:
+            kind = _OTHER
+        else:
+            kind = _PROGRAM
+        self._kinds[id(code)] = kind
         self._codes.append(code)
         return kind
 
@@ -62,14 +68,15 @@ class Sites:
         return f"{'cell' if 'ipykernel_' in path else _short_path(path, self._beside)}:{frame.f_lineno}"
 
     def _path(self, root: Any, module: Any) -> str | None:
+        """Return a module's path below another, or None if it is not there."""
         with suppress(TypeError):  # a module that is a dataclass has no hash
             if id(module) not in self._paths.get(root, ()):
-                self._paths[root] = {id(one): name for name, one in root.named_modules()}
+                self._paths[root] = {id(child): name for name, child in root.named_modules()}
             return self._paths[root].get(id(module))
-        return next((name for name, one in root.named_modules() if one is module), None)
+        return next((name for name, child in root.named_modules() if child is module), None)
 
     def _prefix(self, model: Any, frames: list[FrameType]) -> str:
-        """Its path in a module that holds it and was not called, as in `vae.decode(x)`.
+        """Return a model's path in a module that holds it and was not called, as in `vae.decode(x)`.
 
         Reading a frame's variables keeps them alive for longer, so it is done once for each model.
         """
@@ -77,18 +84,22 @@ class Sites:
             methods = (frame for frame in frames if frame.f_code.co_varnames[:1] == ("self",))
             owners = [frame.f_locals.get("self") for frame in methods]
             owners += frames[0].f_globals.values() if frames else ()
-            modules = (one for one in owners if issubclass(type(one), torch.nn.Module))
-            self._prefixes[id(model)] = next(filter(None, (self._path(one, model) for one in modules)), "")
+            modules = (owner for owner in owners if issubclass(type(owner), torch.nn.Module))
+            self._prefixes[id(model)] = next(
+                filter(None, (self._path(owner, model) for owner in modules)), ""
+            )
             weakref.finalize(model, self._prefixes.pop, id(model), None)
         return self._prefixes[id(model)]
 
     def _describe(self) -> Site:
+        """Return the present site, from the whole stack."""
         frames: list[FrameType] = []  # the program's, from the inside out
         called, inside = [], 0
         frame: FrameType | None = sys._getframe(1)
         while frame:
             kind = self._kinds.get(id(frame.f_code))
-            kind = self._kind(frame) if kind is None else kind
+            if kind is None:
+                kind = self._kind(frame)
             if kind == _MODULE:
                 called.append(frame.f_locals["self"])
                 inside = len(frames)
@@ -96,18 +107,19 @@ class Sites:
                 frames.append(frame)
             frame = frame.f_back
         line = self._line(frames[0]) if frames else ""
-        own = next((self._line(one) for one in frames if "-packages" not in one.f_code.co_filename), "")
+        outside_packages = (frame for frame in frames if "-packages" not in frame.f_code.co_filename)
+        own_line = next(map(self._line, outside_packages), "")
         if not called:
-            return Site(line, own)
-        model = next(one for one in reversed(called) if self._path(one, called[0]) is not None)
-        layers = [path for one in called if (path := self._path(model, one)) is not None]
+            return Site(line, own_line)
+        model = next(module for module in reversed(called) if self._path(module, called[0]) is not None)
+        layers = [path for module in called if (path := self._path(model, module)) is not None]
         path = ".".join(filter(None, (self._prefix(model, frames[inside:][::-1]), layers[0])))
-        return Site(line, own, path, type(called[0]).__name__, type(model).__name__, tuple(layers))
+        return Site(line, own_line, path, type(called[0]).__name__, type(model).__name__, tuple(layers))
 
-    def here(self, own: int = 2) -> Site:
-        """Of the innermost frame of the program, in the innermost module. `own` frames are rocmlab's."""
+    def here(self, skipped: int = 2) -> Site:
+        """Return the site of the program's innermost frame and module, above `skipped` frames of rocmlab."""
         kinds, code, offset, module = self._kinds, 0, 0, None
-        frame: FrameType | None = sys._getframe(own)
+        frame: FrameType | None = sys._getframe(skipped)
         while frame and not (code and module is not None):
             kind = kinds.get(id(frame.f_code))
             if kind is None:
@@ -126,15 +138,15 @@ class Sites:
         return known[0]
 
     def remember(self, site: Site) -> None:
-        """Autograd has just numbered this forward call's node, if it has one."""
+        """Keep a forward call's site under the number that autograd has just given its node, if any."""
         if (number := self._next_number() - 1) != self._last_number:
             at = number % REMEMBERED
             self._numbers[at], self._forward[at], self._last_number = number, site, number
 
     def now(self) -> tuple[Site, bool]:
-        """And whether this is a backward pass. Its site is that of the forward call."""
+        """Return the present site, and whether this is a backward pass, whose site is its forward call's."""
         node = self._node()
-        if node is None or self._learning():
+        if node is None or self._is_grad_enabled():
             site = self.here(3)
             if node is None or site.model:  # a checkpoint runs its layers again inside the backward pass
                 self.remember(site)

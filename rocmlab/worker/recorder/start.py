@@ -10,68 +10,65 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, Callable
 
-from rocmlab.ops import operators
 from rocmlab.ops.aten.traits import Traits
 from rocmlab.worker.recorder import unseen
 from rocmlab.worker.recorder.journal import Journal
-from rocmlab.worker.recorder.mode import Handler, intercepted
-from rocmlab.worker.recorder.named import Cases
-from rocmlab.worker.recorder.named_hooks import Hooks
+from rocmlab.worker.recorder.mode import intercepted
+from rocmlab.worker.recorder.ranked_calls import CaseRecorder
+from rocmlab.worker.recorder.replaced_functions import watch_replaced_functions
 from rocmlab.worker.recorder.sites import Sites
-from rocmlab.worker.recorder.watcher import Orders, Watcher
+from rocmlab.worker.recorder.watcher import RecorderOptions, Watcher
 
-_kept = ExitStack()  # for the life of the process
+_until_exit = ExitStack()
 
 
-def _unwatched(traits: Traits, args: Any, kwargs: Any) -> Any:
+def _run_unwatched(traits: Traits, args: Any, kwargs: Any) -> Any:
     return traits.run(*args, **kwargs)
 
 
-class _Recorder:
-    """A process that never makes a call, such as torchrun's own, gets no journal."""
+class _ProcessRecorder:
+    """Gives the mode its handler. It opens the journal late, so a process that makes no call has none."""
 
-    def __init__(self, orders: Orders) -> None:
-        self.orders, self.handlers = orders, [self.first_call]
-        self.journal: Journal | None = None
+    def __init__(self, options: RecorderOptions) -> None:
+        self.options, self.handlers = options, [self.handle_first_call]
         self.watcher: Watcher | None = None
-        self.cases: Cases | None = None
+        self.cases: CaseRecorder | None = None
         self.lock = threading.Lock()
 
-    def opened(self) -> Handler:
+    def open(self) -> Watcher:
+        """Return this process's watcher, after starting it and its journal if need be."""
+        options = self.options
         with self.lock:
-            if self.journal is None:
-                script = "".join(sys.argv[:1]) if self.orders.launcher and not self.orders.named else ""
-                self.journal, self.sites = Journal(self.orders.folder), Sites(self.orders.launcher, script)
-                self.watcher = Watcher(self.orders, self.journal, self.sites)
+            if self.watcher is None:
+                script = "".join(sys.argv[:1]) if options.launcher and not options.capture else ""
+                self.watcher = Watcher(options, Journal(options.folder), Sites(options.launcher, script))
                 if self.handlers:
                     self.handlers[0] = self.watcher.handle
-        return self.watcher.handle if self.watcher else _unwatched
+            return self.watcher
 
-    def first_call(self, traits: Traits, args: Any, kwargs: Any) -> Any:
-        return self.opened()(traits, args, kwargs)
+    def handle_first_call(self, traits: Traits, args: Any, kwargs: Any) -> Any:
+        return self.open().handle(traits, args, kwargs)
 
-    def add_cases(self) -> None:
-        below = self.opened()
-        assert self.watcher
-        self.cases = Cases(self.watcher)
-        watches = {name: op.watches for name, op in operators().items() if op.watches}
-        self.handlers[0] = Hooks(self.cases, watches, below)
+    def record_cases(self) -> None:
+        """Have the calls that capture ranks tied to their cases."""
+        self.cases = CaseRecorder(self.open())
+        self.handlers[0] = self.cases.handle
+        watch_replaced_functions(self.cases)
 
     def note(self, kind: str, name: str = "") -> None:
-        self.opened()
-        if self.watcher:
-            self.watcher.findings.note(kind, name)
+        self.open().findings.note(kind, name)
 
-    def outside(self, kind: str, name: str, call: Callable[[], Any]) -> Any:
+    def run_outside(self, kind: str, name: str, work: Callable[[], Any]) -> Any:
         self.note(kind, name)
-        return self.watcher.outside(kind, name, call) if self.watcher else call()
+        return self.open().run_outside(kind, name, work)
 
-    def forked(self) -> None:
-        self.journal, self.watcher, self.lock = None, None, threading.Lock()
+    def let_go_of_journal(self) -> None:
+        """Stop writing to the journal, as a fork must. Its next call opens its own, if it needs one."""
+        self.watcher, self.lock = None, threading.Lock()
         if self.cases:
-            self.cases.close()
+            self.cases.is_open = False
         if self.handlers:
-            self.handlers[0] = self.first_call if self.orders.every_call else _unwatched
+            self.handlers[0] = _run_unwatched if self.options.is_only_for_cases else self.handle_first_call
 
     def flush(self) -> None:
         with suppress(RuntimeError):  # the GPU has failed, and the program has been told
@@ -80,11 +77,12 @@ class _Recorder:
 
 
 @contextmanager
-def recording(orders: Orders) -> Iterator[_Recorder]:
-    recorder = _Recorder(orders)
+def recording(options: RecorderOptions) -> Iterator[_ProcessRecorder]:
+    """Record the torch calls of the block, in every thread, into a journal in the options' folder."""
+    recorder = _ProcessRecorder(options)
     if sys.platform != "win32":
-        os.register_at_fork(after_in_child=recorder.forked)
-    with intercepted(recorder.handlers) as compiles, unseen.noticed(recorder, compiles):  # type: ignore[arg-type]
+        os.register_at_fork(after_in_child=recorder.let_go_of_journal)
+    with intercepted(recorder.handlers) as can_compile, unseen.noticed(recorder, can_compile):  # type: ignore[arg-type]
         try:
             for name in unseen.older_threads():
                 recorder.note(unseen.THREAD, name)
@@ -93,17 +91,18 @@ def recording(orders: Orders) -> Iterator[_Recorder]:
             recorder.handlers.clear()
             recorder.flush()
             if recorder.watcher:
-                recorder.watcher.findings.aside.close()
-            recorder.forked()  # which lets go of the journal
+                recorder.watcher.findings.judge_thread.close()
+            recorder.let_go_of_journal()
 
 
-def main(orders: dict[str, Any], first: bool) -> None:
-    """`first` is for the program's own process."""
-    if not (first or orders["every_call"]) or not os.path.isdir(orders["folder"]):  # noqa: PTH112
+def main(settings: dict[str, Any], is_first_process: bool) -> None:
+    """Record this Python until it exits. `settings` has the fields of `RecorderOptions`."""
+    options = RecorderOptions(**settings)
+    if (options.is_only_for_cases and not is_first_process) or not os.path.isdir(options.folder):  # noqa: PTH112
         return
-    recorder = _kept.enter_context(recording(Orders(**orders)))
-    if first and recorder.orders.named:
-        recorder.add_cases()
-    # The mode is left by the thread that entered it.
-    own = threading.current_thread() is threading.main_thread()
-    atexit.register(_kept.close if own else recorder.flush)
+    recorder = _until_exit.enter_context(recording(options))
+    if is_first_process and options.capture:
+        recorder.record_cases()
+    # Only the thread that entered the mode can leave it.
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    atexit.register(_until_exit.close if is_main_thread else recorder.flush)

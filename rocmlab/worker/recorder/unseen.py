@@ -33,9 +33,11 @@ _IDLE_THREADS |= {
 
 
 class UnseenWorkListener(Protocol):
+    """What hears of unseen work, and runs the part of it that can be waited for."""
+
     def note(self, kind: str, name: str = "") -> None: ...
 
-    def outside(self, kind: str, name: str, call: Callable[[], Any]) -> Any: ...
+    def run_outside(self, kind: str, name: str, work: Callable[[], Any]) -> Any: ...
 
 
 def older_threads() -> list[str]:
@@ -46,23 +48,24 @@ def older_threads() -> list[str]:
         return str(getattr(work, "__module__", "")).partition(".")[0]
 
     others = (thread for thread in threading.enumerate() if thread is not threading.current_thread())
-    own = (thread for thread in others if not isinstance(thread, threading._DummyThread))
-    return [thread.name for thread in own if package(thread) not in _IDLE_THREADS]
+    started = (thread for thread in others if not isinstance(thread, threading._DummyThread))
+    return [thread.name for thread in started if package(thread) not in _IDLE_THREADS]
 
 
 class _LibraryPatches(ExitStack):
     """Wraps the functions that start unseen work, so that `listener` hears of it. Closing it undoes that."""
 
-    def __init__(self, listener: UnseenWorkListener, compiles: bool) -> None:
+    def __init__(self, listener: UnseenWorkListener, can_compile: bool) -> None:
         super().__init__()
-        self.listener, self.compiles = listener, compiles
+        self.listener, self.can_compile = listener, can_compile
 
     def replace(self, owner: Any, name: str, new: Any) -> None:
+        """Put a wrapper in the place of a function, until this is closed."""
         old = getattr(owner, name)
         self.callback(setattr, owner, name, old)
         setattr(owner, name, functools.wraps(old)(new))
 
-    def torch(self, module: Any) -> None:
+    def patch_torch(self, module: Any) -> None:
         """Report each call of torch.compile, if this torch cannot compile while it is watched."""
         compile = module.compile
 
@@ -70,10 +73,10 @@ class _LibraryPatches(ExitStack):
             self.listener.note(UNCOMPILED)
             return compile(*args, **kwargs)
 
-        if not self.compiles:
+        if not self.can_compile:
             self.replace(module, "compile", noted)
 
-    def dynamo(self, module: Any) -> None:
+    def patch_dynamo(self, module: Any) -> None:
         """Report each graph that is compiled. Many libraries call torch.compile on code that never runs."""
         compile = module.OutputGraph.call_user_compiler
         if sys.modules["torch._dynamo.utils"].counters["stats"]["unique_graphs"]:  # from before the watching
@@ -85,22 +88,23 @@ class _LibraryPatches(ExitStack):
 
         self.replace(module.OutputGraph, "call_user_compiler", noted)
 
-    def triton(self, module: Any) -> None:
+    def patch_triton(self, module: Any) -> None:
+        """Have each launch of a Triton kernel run through the listener."""
         kind = getattr(module, "JITFunction" if module.__name__.endswith("jit") else "InterpretedFunction")
         run = kind.run
 
         def launch(kernel: Any, *args: Any, **kwargs: Any) -> Any:
             name = f"{kernel.fn.__module__}.{kernel.fn.__name__}".removeprefix("__main__.")
             call = functools.partial(run, kernel, *args, **kwargs)
-            return call() if kwargs.get("warmup") else self.listener.outside(TRITON, name, call)
+            return call() if kwargs.get("warmup") else self.listener.run_outside(TRITON, name, call)
 
         self.replace(kind, "run", launch)
 
-    def extension(self, module: Any) -> None:
+    def patch_extension(self, module: Any) -> None:
         """Wrap a compiled module's functions that take tensors, as pybind11's docstrings show them to."""
 
         def wrapped(name: str, function: Any) -> Any:
-            return lambda *args, **kwargs: self.listener.outside(
+            return lambda *args, **kwargs: self.listener.run_outside(
                 EXTENSION, name, functools.partial(function, *args, **kwargs)
             )
 
@@ -111,30 +115,33 @@ class _LibraryPatches(ExitStack):
             if "torch.Tensor" in signature or "at::Tensor" in signature:
                 self.replace(module, name, wrapped(f"{module.__name__}.{name}", function))
 
-    def extensions(self) -> None:
+    def patch_extensions(self) -> None:
+        """Wrap the compiled modules that are loaded, and those that will be."""
         load = ExtensionFileLoader.exec_module
 
         def load_and_wrap(loader: Any, module: Any) -> None:
             load(loader, module)
-            self.extension(module)
+            self.patch_extension(module)
 
         self.replace(ExtensionFileLoader, "exec_module", load_and_wrap)
         for module in list(sys.modules.values()):
             if type(module) is type(sys) and isinstance(vars(module).get("__loader__"), ExtensionFileLoader):
-                self.extension(module)
+                self.patch_extension(module)
 
 
 @contextmanager
-def noticed(listener: UnseenWorkListener, compiles: bool) -> Iterator[None]:
+def noticed(listener: UnseenWorkListener, can_compile: bool) -> Iterator[None]:
     """Tell `listener` of such work during the block.
 
-    `compiles` says whether torch.compile works meanwhile.
+    `can_compile` says whether torch.compile works meanwhile.
     """
-    with _LibraryPatches(listener, compiles) as hooks:
-        hooks.extensions()
+    with _LibraryPatches(listener, can_compile) as hooks:
+        hooks.patch_extensions()
         before = list(sys.meta_path)
-        launchers = dict.fromkeys(("triton.runtime.jit", "triton.runtime.interpreter"), hooks.triton)
-        after_import({"torch": hooks.torch, "torch._dynamo.output_graph": hooks.dynamo, **launchers})
+        launchers = dict.fromkeys(("triton.runtime.jit", "triton.runtime.interpreter"), hooks.patch_triton)
+        after_import(
+            {"torch": hooks.patch_torch, "torch._dynamo.output_graph": hooks.patch_dynamo, **launchers}
+        )
         added = [finder for finder in sys.meta_path if finder not in before]
         try:
             yield

@@ -1,4 +1,8 @@
-"""What is done with every call: it is noted as in flight, timed, searched for NaN, and at times judged."""
+"""What is done with every call: it is marked as in flight, timed, searched for NaN, and at times judged.
+
+A call takes one of two paths. On a CPU, and on a GPU at first or when a judgement is due, it is waited for.
+Otherwise it takes the fast path, on which the GPU runs ahead and the outputs are searched later.
+"""
 
 from __future__ import annotations
 
@@ -19,10 +23,11 @@ from rocmlab.ops.aten import checked_inputs
 from rocmlab.ops.aten.slicing import Real, narrowed
 from rocmlab.ops.aten.traits import Traits, tensors_in
 from rocmlab.ops.core.lazy import torch
-from rocmlab.ops.core.live import WHOLE, Named, peak
+from rocmlab.ops.core.real_calls import MOST_UNCUT, Named, peak
 from rocmlab.worker.recorder import journal as j
 from rocmlab.worker.recorder import judging, peaks
-from rocmlab.worker.recorder.findings import Distinct, Findings, Step
+from rocmlab.worker.recorder.calls import CasePart, DistinctCall, OperatorStep
+from rocmlab.worker.recorder.findings import Findings
 from rocmlab.worker.recorder.nonfinite import has_numbers, largest
 from rocmlab.worker.recorder.sites import NOWHERE, Sites
 
@@ -35,32 +40,41 @@ JUMP = 1e3  # an output that is this many times its step's largest so far is jud
 HABIT, CHECKED = 16, 31
 INTERRUPT_WAIT_S = 10.0  # that the lab may take to interrupt a program that has made enough calls
 _CPU = "cpu"
-_CHOICES = {list, int, bool}  # asking whether one is a tensor is slow
+_CHOICES = {list, int, bool}  # types of arguments that are no tensor; asking `isinstance` is slow
 
 
 @dataclass(frozen=True)
-class Orders:
+class RecorderOptions:
+    """What the lab asks of the recorder."""
+
     folder: str  # for the journal
-    launcher: str = ""
+    launcher: str = ""  # the file that started the program; empty for a block of code
     interrupt: str = ""  # a file that is made when the lab interrupts the program
-    every_call: bool = True  # else only capture's cases are counted, and only a call that makes NaN is judged
-    named: bool = False  # capture's cases, in the first process
-    variables: dict[str, str] = field(default_factory=dict)  # for those: when each one is read
+    capture: str = ""  # the `ops` of a capture, default or all; empty in any other run
+    variables: dict[str, str] = field(default_factory=dict)  # for a capture: when each one is read
     inherited: dict[str, str | None] = field(default_factory=dict)  # and its value at the start
     calls: int | None = None  # have the program stopped after this many
     tensors: str = ""  # the folder to save some in
     waits: bool = False  # for the GPU, after every call
     judges: bool = True
 
+    @property
+    def is_only_for_cases(self) -> bool:
+        """Whether this is a default capture, whose cases are judged afterwards, by themselves.
+
+        Then only a call that makes NaN is judged here, and only the first process is recorded.
+        """
+        return self.capture == "default"
+
 
 @dataclass
-class _Thread:
-    slot: int  # in the journal's numbers
-    step: Step  # its last
-    outside_slot: int = 0
+class _ThreadState:
+    slot: int  # where its numbers begin in the journal
+    step: OperatorStep  # its last
+    outer_slot: int = 0  # a second slot, for work inside which ATen calls may come
 
 
-class Outside(NamedTuple):
+class OutsideWork(NamedTuple):
     """Work that is no ATen call, in the place of an operator."""
 
     kind: str
@@ -68,24 +82,88 @@ class Outside(NamedTuple):
 
 
 class Watcher:
-    def __init__(self, orders: Orders, journal: j.Journal, sites: Sites) -> None:
-        self.orders, self.journal, self.numbers, self.sites = orders, journal, journal.numbers, sites
-        self.findings, self.peaks = Findings(journal, orders.tensors, bool(orders.launcher)), peaks.Peaks()
-        self.tracker, self.had_enough = self.findings.tracker, False
-        self.distinct: dict[Any, Distinct] = {}
-        self.steps: dict[Any, Step] = {}
-        self.threads: dict[int, _Thread] = {}
-        self.waits_until = math.inf if orders.waits else WAITED
-        self.most = (orders.every_call and orders.calls) or math.inf
+    """Makes each call of one process on the program's behalf, and writes what it sees into the journal."""
+
+    def __init__(self, options: RecorderOptions, journal: j.Journal, sites: Sites) -> None:
+        self.options, self.journal, self.numbers, self.sites = options, journal, journal.numbers, sites
+        self.findings = Findings(journal, options.tensors, whole_program=bool(options.launcher))
+        self.tracker, self.peaks = self.findings.tracker, peaks.Peaks()
+        self.distinct: dict[Any, DistinctCall] = {}  # by signature
+        self.steps: dict[Any, OperatorStep] = {}
+        self.threads: dict[int, _ThreadState] = {}
+        self.waits_until = math.inf if options.waits else WAITED  # the serial number of a call
+        self.judges_routinely = not options.is_only_for_cases
+        self.most_calls = options.calls if options.calls and self.judges_routinely else math.inf
+        self.is_at_limit = False
         self.own_s = 0.0  # spent around the calls that were waited for
-        self.start, self.spent = perf_counter(), 0.0
-        self.rested = self.affordable(1)
+        self.start, self.judging_s = perf_counter(), 0.0
+        self.may_judge_from = self.time_within_allowance(1)
         self.lock, self.slots = threading.RLock(), itertools.count()
-        self.tensor, self.strided, self.counts = torch.Tensor, torch.strided, torch.int64
-        self.capturing = getattr(torch._C, "_cuda_isCurrentStreamCapturing", bool)
+        self.tensor, self.strided, self.int64 = torch.Tensor, torch.strided, torch.int64
+        self.is_recording_graph = getattr(torch._C, "_cuda_isCurrentStreamCapturing", bool)
+
+    def handle(self, traits: Traits, args: Any, kwargs: Any, part: CasePart | None = None) -> Any:
+        """Make one call and record it, and return its output. `part` ties it to a case of a capture.
+
+        This runs for every call of the program, so the fast path calls as few methods as it can.
+        """
+        if traits.passive:
+            if not traits.leaves_no_work:
+                self.sites.now()
+            try:
+                return traits.run(*args, **kwargs)
+            except Exception as error:
+                return self.retry_or_raise(None, traits, args, kwargs, error, waited=False)
+        try:
+            key = self.signature(traits, args, kwargs)
+            call = self.distinct.get(key)
+        except (RuntimeError, TypeError):
+            call = self.distinct.get(key := (traits,))
+        if part:
+            call = self.call_in_case(key, part, traits, args, kwargs)
+        call = call or self.add_call(key, traits, args, kwargs)
+        if call is None or (call.gpu is not None and self.is_recording_graph()):
+            if call:
+                self.findings.note("graph")
+            return traits.run(*args, **kwargs)
+        numbers, thread = self.numbers, self.threads.get(get_ident()) or self.add_thread()
+        if (serial := numbers[j.CALLS] + 1) > self.most_calls:
+            self.stop_at_limit()
+            return traits.run(*args, **kwargs)
+        count, slot = numbers[call.at] + 1, thread.slot
+        is_due = count >= call.due and (count == 1 or perf_counter() > self.may_judge_from)
+        waits = is_due or call.gpu is None or serial <= self.waits_until or (part and part.waits)
+        if not waits and self.tracker.on_their_way:  # a NaN is followed until it reaches a result
+            waits = self.tracker.reads_a_carrier(traits, traits.bound(args, kwargs))
+        step = thread.step.next
+        # Reading the stack is slow. A call that is not waited for is placed by habit, most of the time.
+        if waits or thread.step.habit < HABIT or step.last is not call or not serial % CHECKED:
+            step = self.step_from_stack(traits, thread.step)
+        elif not step.backward:
+            self.sites.remember(step.site)
+        thread.step, step.last = step, call
+        numbers[j.CALLS] = numbers[slot + j.SERIAL] = serial
+        numbers[slot], numbers[slot + j.STEP], numbers[slot + j.DOING] = call.number, step.number, j.CALLING
+        numbers[call.at] = count
+        numbers[step.at] += 1
+        try:
+            if waits:
+                return self.run_and_wait(call, step, slot, is_due, args, kwargs)
+            if traits.mutates and self.peaks.held and self.may_overwrite_held_output(args):
+                self.peaks.measure()
+            try:
+                output = traits.run(*args, **kwargs)
+            except Exception as error:
+                output = self.retry_or_raise(call, traits, args, kwargs, error, waited=False)
+            self.queue_outputs(call, step, args, kwargs, output)
+            return output
+        finally:
+            numbers[slot + j.DOING] = j.IDLE
+
+    # Which call it is, and where.
 
     def signature(self, traits: Traits, args: Any, kwargs: Any) -> tuple[Any, ...]:
-        """Raises for a tensor that has no plain sizes and strides."""
+        """Return what makes a call distinct. It raises for a tensor that has no plain sizes and strides."""
         parts: list[Any] = [traits]
         pairs, tensor = zip(traits.is_data, args), self.tensor
         if kwargs:
@@ -98,202 +176,98 @@ class Watcher:
             elif not is_data:
                 parts.append(value)
             elif type(value) is list and value and isinstance(value[0], tensor):
-                some = value[:1] if traits.lists else [t for t in value if t is not None]
-                parts += [len(value), *((t.shape, t.stride(), t.dtype, t.device) for t in some)]
+                listed = value[:1] if traits.lists else [t for t in value if t is not None]
+                parts += [len(value), *((t.shape, t.stride(), t.dtype, t.device) for t in listed)]
         return tuple(parts)
 
-    def new_call(self, key: tuple[Any, ...], traits: Traits, args: Any, kwargs: Any) -> Distinct | None:
+    def add_call(
+        self, key: tuple[Any, ...], traits: Traits, args: Any, kwargs: Any, part: CasePart | None = None
+    ) -> DistinctCall | None:
+        """Number a new distinct call, and return it. None is for a call that is not to be recorded.
+
+        Once the journal is full, an earlier call of the operator stands for it.
+        """
         tensors = tensors_in([*args, *kwargs.values()])
         devices = [*(t.device for t in tensors), torch.device(kwargs.get("device") or _CPU)]
         if any(device.type == "meta" for device in devices):
             return None
-        device = next((one for one in devices if one.type != _CPU), devices[0])
+        device = next((device for device in devices if device.type != _CPU), devices[0])
         if device.type == "cuda" and device.index is None:
             device = torch.device("cuda", torch.cuda.current_device())
         with self.lock:
             if len(self.distinct) >= j.MOST_CALLS:
                 self.numbers[j.UNLISTED] += 1
-                known = (
-                    one for one in self.distinct.values() if one.traits is traits and one.device == device
-                )
-                return next(known, None)
+                alike = (call for call in self.distinct.values() if call.traits is traits and not call.part)
+                return next((call for call in alike if call.device == device), None)
             name = f"{zlib.crc32(repr((traits.label, key[1:])).encode()):08x}"
-            odd = device.type not in (_CPU, "cuda") or any(
+            is_odd = device.type not in (_CPU, "cuda") or any(
                 t.layout != self.strided or t.is_nested or t.is_quantized for t in tensors
             )
-            return self.distinct.setdefault(key, Distinct(len(self.distinct), name, traits, device, odd))
+            call = DistinctCall(len(self.distinct), name, traits, device, is_odd, part)
+            return self.distinct.setdefault((key, part.case, part.grad_layout) if part else key, call)
 
-    def new_step(self, traits: Traits | Outside, site: Site, backward: bool) -> Step:
+    def call_in_case(
+        self, key: tuple[Any, ...], part: CasePart, traits: Traits, args: Any, kwargs: Any
+    ) -> DistinctCall | None:
+        """Return the distinct call that counts this signature's calls for this part of a case."""
+        call = self.distinct.get((key, part.case, part.grad_layout))
+        if call is None and len(self.distinct) < j.MOST_CALLS:
+            return self.add_call(key, traits, args, kwargs, part)
+        return call
+
+    def add_step(self, traits: Traits | OutsideWork, site: Site, backward: bool) -> OperatorStep:
+        """Return the step of this operator at this site, after numbering it if it is new."""
         with self.lock:
             if len(self.steps) >= j.MOST_STEPS - 1024:  # the rest is for each operator's calls beyond these
                 site = NOWHERE
             key = site, traits, backward
             if key not in self.steps:
-                self.steps[key] = step = Step(
-                    min(len(self.steps), j.MOST_STEPS - 1), site, backward, deque(maxlen=24)
-                )
-                kind = {"outside": traits.kind} if isinstance(traits, Outside) else {}
-                self.journal.write(
-                    step=step.number, function=traits.label, site=site, backward=backward, **kind
-                )
+                number = min(len(self.steps), j.MOST_STEPS - 1)
+                self.steps[key] = OperatorStep(number, site, backward, deque(maxlen=24))
+                kind = {"outside": traits.kind} if isinstance(traits, OutsideWork) else {}
+                self.journal.write(step=number, function=traits.label, site=site, backward=backward, **kind)
             return self.steps[key]
 
-    def new_slot(self) -> int:
-        slot = j.THREADS + j.THREAD * (next(self.slots) % j.MOST_THREADS)
-        self.numbers[slot + j.IDENT] = get_ident()
-        return slot
-
-    def new_thread(self) -> _Thread:
-        return self.threads.setdefault(
-            get_ident(), _Thread(self.new_slot(), Step(0, NOWHERE, False, deque()))
-        )
-
-    def outside(self, kind: str, name: str, call: Callable[[], Any]) -> Any:
-        """Run a Triton kernel or an extension's function as a call in flight, and wait for it like one."""
-        numbers, thread = self.numbers, self.threads.get(get_ident()) or self.new_thread()
-        slot = thread.outside_slot = thread.outside_slot or self.new_slot()  # ATen calls may come inside it
-        step = self.new_step(Outside(kind, name), *self.sites.now())
-        numbers[j.CALLS] = numbers[slot + j.SERIAL] = serial = numbers[j.CALLS] + 1
-        numbers[step.at] += 1
-        numbers[slot + j.STEP], numbers[slot + j.DOING] = step.number, j.OUTSIDE
-        on_gpu = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
-        waits = on_gpu and serial <= self.waits_until and not self.capturing()
-        try:
-            if self.peaks.held and not self.capturing():
-                with torch._C._DisableTorchDispatch():
-                    self.peaks.measure()  # it may write anywhere
-            output = call()
-            if waits:
-                torch.cuda.current_stream().synchronize()
-            return output
-        except Exception as error:
-            self.findings.raised_outside(step, error, certain=waits or not on_gpu)
-            raise
-        finally:
-            numbers[slot + j.DOING] = j.IDLE
-
-    def enough(self) -> None:
-        """Tell the lab that the limit on calls is reached, and wait for its interrupt.
-
-        Nothing more is recorded.
-        """
-        if not self.had_enough:
-            self.had_enough, self.most = True, 0
-            self.flush()
-            self.journal.write(enough=True)
-        deadline = perf_counter() + INTERRUPT_WAIT_S
-        while not Path(self.orders.interrupt).exists() and perf_counter() < deadline:
-            sleep(0.02)
-
-    def placed(self, traits: Traits, before: Step) -> Step:
+    def step_from_stack(self, traits: Traits, before: OperatorStep) -> OperatorStep:
+        """Return the step that is being made now, and note that it has followed the step `before`."""
         site, backward = self.sites.now()
-        step = self.steps.get((site, traits, backward)) or self.new_step(traits, site, backward)
+        step = self.steps.get((site, traits, backward)) or self.add_step(traits, site, backward)
         before.habit = before.habit + 1 if before.next in (None, step) else -math.inf
         before.next = step
         return step
 
-    def wait(self, call: Distinct) -> None:
-        if call.gpu is not None:
-            torch.cuda.current_stream(call.gpu).synchronize()
-            self.flush()
+    def add_slot(self) -> int:
+        """Give this thread a place in the journal for its call in flight, and return where that begins."""
+        slot = j.THREADS + j.THREAD * (next(self.slots) % j.MOST_THREADS)
+        self.numbers[slot + j.IDENT] = get_ident()
+        return slot
 
-    def flush(self) -> None:
-        if self.peaks.owners:
-            for step, size in self.peaks.read():
-                if not self.findings.unseen(step, size):
-                    self.waits_until = max(self.waits_until, self.numbers[j.CALLS] + WAITED)
-            if self.peaks.missed:
-                self.findings.note("unread")
+    def add_thread(self) -> _ThreadState:
+        """Start to keep this thread's state, and return it."""
+        state = _ThreadState(self.add_slot(), OperatorStep(0, NOWHERE, False, deque()))
+        return self.threads.setdefault(get_ident(), state)
 
-    def affordable(self, part: float) -> float:
-        """The time from which the judging so far is within this part of its allowance."""
-        return self.start + (self.spent / part - ALLOWED_S) / SHARE
+    def this_thread(self) -> _ThreadState:
+        """Return the state of the calling thread."""
+        return self.threads.get(get_ident()) or self.add_thread()
 
-    def handle(self, traits: Traits, args: Any, kwargs: Any) -> Any:
-        if traits.passive:
-            if not traits.leaves_no_work:
-                self.sites.now()
-            try:
-                return traits.run(*args, **kwargs)
-            except Exception as error:
-                return self.again(None, traits, args, kwargs, error, waited=False)
-        try:
-            key = self.signature(traits, args, kwargs)
-            call = self.distinct.get(key)
-        except (RuntimeError, TypeError):
-            call = self.distinct.get(key := (traits,))
-        call = call or self.new_call(key, traits, args, kwargs)
-        if call is None or (call.gpu is not None and self.capturing()):
-            if call:
-                self.findings.note("graph")
-            return traits.run(*args, **kwargs)
-        numbers, thread = self.numbers, self.threads.get(get_ident()) or self.new_thread()
-        if (serial := numbers[j.CALLS] + 1) > self.most:
-            self.enough()
-            return traits.run(*args, **kwargs)
-        count, slot = numbers[call.at] + 1, thread.slot
-        due = count >= call.due and (count == 1 or perf_counter() > self.rested)
-        waits = due or call.gpu is None or serial <= self.waits_until
-        if not waits and self.tracker.on_their_way:  # a NaN is followed until it reaches a result
-            waits = self.tracker.concerns(traits, traits.bound(args, kwargs))
-        step = thread.step.next
-        # Reading the stack is slow. A call that is not waited for is placed by habit, most of the time.
-        if waits or thread.step.habit < HABIT or step.last is not call or not serial % CHECKED:
-            step = self.placed(traits, thread.step)
-        elif not step.backward:
-            self.sites.remember(step.site)
-        thread.step, step.last = step, call
-        numbers[j.CALLS] = numbers[slot + j.SERIAL] = serial
-        numbers[slot], numbers[slot + j.STEP], numbers[slot + j.DOING] = call.number, step.number, j.CALLING
-        numbers[call.at] = count
-        numbers[step.at] += 1
-        try:
-            if waits:
-                return self.closely(call, step, slot, due, args, kwargs)
-            if traits.mutates and self.peaks.held and self.may_overwrite(args):
-                self.peaks.measure()
-            try:
-                output = traits.run(*args, **kwargs)
-            except Exception as error:
-                output = self.again(call, traits, args, kwargs, error, waited=False)
-            self.later(call, step, args, kwargs, output)
-            return output
-        finally:
-            numbers[slot + j.DOING] = j.IDLE
+    # The fast path.
 
-    def may_overwrite(self, args: Any) -> bool:
-        """Not so a counter's step, which every batch norm takes."""
-        return not (
-            len(args) == 2 and type(args[1]) is int and getattr(args[0], "dtype", None) is self.counts
-        )
+    def may_overwrite_held_output(self, args: Any) -> bool:
+        """Return False for an int64 counter plus an int, which every batch norm makes, and else True."""
+        return not (len(args) == 2 and type(args[1]) is int and getattr(args[0], "dtype", None) is self.int64)
 
-    def again(
-        self, call: Distinct | None, traits: Traits, args: Any, kwargs: Any, error: Exception, waited: bool
-    ) -> Any:
-        """Report an exception and raise it, or repeat a call whose memory rocmlab may have held."""
-        try:
-            if not isinstance(error, torch.cuda.OutOfMemoryError) or (traits.mutates and not traits.passive):
-                raise error
-            self.peaks.measure()
-            # The judge's thread has a workspace of its own, which may pin a large block. A graph needs its.
-            if ("graph", "") not in self.findings.noted:
-                getattr(torch._C, "_cuda_clearCublasWorkspaces", bool)()
-            return traits.run(*args, **kwargs)
-        except Exception as last:
-            self.raised(call, traits, args, kwargs, last, waited)
-            raise
-        finally:
-            del error  # its traceback holds this frame, and so the tensors
-
-    def later(self, call: Distinct, step: Step, args: Any, kwargs: Any, output: Any) -> None:
-        """The GPU is not waited for."""
+    def queue_outputs(
+        self, call: DistinctCall, step: OperatorStep, args: Any, kwargs: Any, output: Any
+    ) -> None:
+        """Have a call's outputs searched for NaN later, without waiting for the GPU now."""
         traits, pending = call.traits, self.peaks
         if traits.is_scaler:
-            self.findings.scaler_looked()
-        if call.readable:
+            self.findings.note_loss_scaler()
+        if call.is_readable:
             if type(output) is self.tensor:
                 pending.add(step, (output,))
-            elif traits.has_statistics:  # whatever spoils those spoils the output
+            elif traits.has_statistics:  # a NaN in those is in the output too
                 pending.add(step, output[:1])
             elif traits.mask_at:
                 pending.add(step, itertools.compress(output, args[traits.mask_at]))
@@ -304,90 +278,218 @@ class Watcher:
         if len(pending.owners) >= peaks.MOST or (traits.reads_back and not getattr(output, "is_cuda", False)):
             self.flush()
 
-    def raised(
-        self, call: Distinct | None, traits: Traits, args: Any, kwargs: Any, error: Exception, waited: bool
+    def flush(self) -> None:
+        """Read the peaks of the queued outputs. After a new NaN, wait for the GPU again for a while."""
+        if self.peaks.owners:
+            for step, size in self.peaks.read():
+                if self.findings.add_late_peak(step, size):
+                    self.waits_until = max(self.waits_until, self.numbers[j.CALLS] + WAITED)
+            if self.peaks.missed:
+                self.findings.note("unread")
+
+    # The path on which a call is waited for.
+
+    def wait_for_gpu(self, gpu: int | None) -> None:
+        """Wait until the GPU of this number, if there is one, has done what it was given."""
+        if gpu is not None:
+            torch.cuda.current_stream(gpu).synchronize()
+            self.flush()
+
+    def time_within_allowance(self, part: float) -> float:
+        """Return the time from which the judging so far is within this part of its allowance."""
+        return self.start + (self.judging_s / part - ALLOWED_S) / SHARE
+
+    def check_input(self, call: DistinctCall, step: OperatorStep, arguments: Named) -> int:
+        """Return what the thread is about to do: CALLING, or INVALID.
+
+        A GPU is spared a call that could hang it.
+        """
+        if not (complaint := checked_inputs.complaint(call.traits.stem, arguments)):
+            return j.CALLING
+        self.tracker.reach_all(call.traits.read(arguments))
+        self.findings.report_invalid(call, step, complaint, refused=call.gpu is not None)
+        if call.gpu is not None:
+            raise IndexError(f"{call.traits.name}: {complaint}")
+        return j.INVALID
+
+    def with_inputs_copied(self, real: Real, turn: int) -> Real | None:
+        """Return the call with copies of what it will overwrite: all of that, or the part that is judged.
+
+        Return None if even that part is too large, or there is no memory for it.
+        """
+        with suppress(RuntimeError):
+            if sum(t.numel() for t in real.overwritten.values()) > MOST_UNCUT:
+                real = narrowed(real, judging.slice_choices(turn, is_suspect=False)[-1])
+            if sum(t.numel() for t in real.overwritten.values()) <= MOST_UNCUT:
+                return real.kept()
+        return None
+
+    def run_and_wait(
+        self, call: DistinctCall, step: OperatorStep, slot: int, is_due: bool, args: Any, kwargs: Any
+    ) -> Any:
+        """Make a call and wait for it, so that its inputs are still there when its output is known."""
+        traits, numbers, count = call.traits, self.numbers, self.numbers[call.at]
+        entered, arguments = perf_counter(), traits.bound(args, kwargs)
+        real: Real | None = Real(traits, arguments, arguments)
+        try:
+            if call.gpu is not None:  # so that an earlier kernel's fault is not laid on this call
+                numbers[slot + j.DOING] = j.WAITING
+                self.wait_for_gpu(call.gpu)
+            numbers[slot + j.DOING] = j.JUDGING
+            if count == 1:
+                self.findings.introduce(call, step, arguments, self.options.judges and self.judges_routinely)
+            if traits.writes and call.is_readable:
+                real = self.with_inputs_copied(Real(traits, arguments, arguments), call.turn)
+        except Exception as error:
+            self.report_error(None, traits, args, kwargs, error, waited=False)
+            raise
+        is_checked = traits.stem in checked_inputs.CHECKED and not call.is_odd
+        numbers[slot + j.DOING] = self.check_input(call, step, arguments) if is_checked else j.CALLING
+        start = perf_counter()
+        try:
+            output = traits.run(*args, **kwargs)
+            if not traits.is_collective:
+                self.wait_for_gpu(call.gpu)
+        except Exception as error:
+            output = self.retry_or_raise(call, traits, args, kwargs, error, waited=True)
+        end, numbers[slot + j.DOING] = perf_counter(), j.JUDGING
+        self.add_time(call, count, end - start)
+        if is_due:
+            call.due = 2 * count
+        if self.options.judges and call.is_readable:
+            try:
+                self.examine(call, step, arguments, real, output, is_due, end)
+            except RuntimeError:  # no memory
+                self.findings.note("unread")
+        else:
+            self.tracker.reach_all(traits.read(arguments))  # a NaN cannot be followed further
+        self.own_s += start - entered + perf_counter() - end
+        return output
+
+    def add_time(self, call: DistinctCall, count: float, seconds: float) -> None:
+        """Record the time of a distinct call's `count`th run. The first is kept apart."""
+        if count == 1:
+            self.numbers[call.at + j.FIRST_S] += seconds
+        else:
+            self.numbers[call.at + j.TIMED_S] += seconds
+            self.numbers[call.at + j.TIMED] += 1
+
+    def examine(
+        self,
+        call: DistinctCall,
+        step: OperatorStep,
+        arguments: Named,
+        real: Real | None,
+        output: Any,
+        is_due: bool,
+        ended: float,
+    ) -> None:
+        """Search a finished call's outputs for NaN, and judge the call if its turn has come."""
+        traits, findings = call.traits, self.findings
+        outputs = [tensor for tensor in traits.results(arguments, output) if has_numbers(tensor)]
+        sizes = [peak(tensor) for tensor in outputs]
+        size, largest_before = largest(sizes), self.numbers[step.at + j.PEAK]
+        real = real and real.returning(output)
+        is_sound = findings.follow_nonfinite(call, step, arguments, real, [*zip(outputs, sizes)])
+        has_jumped = math.isfinite(size) and size > JUMP * largest_before > 0
+        if has_jumped:
+            is_owed = ended > self.may_judge_from
+        else:
+            is_owed = not step.was_judged and ended > self.time_within_allowance(0.5)
+        if self.judges_routinely and (is_due or is_owed):
+            findings.judge(call, step, real, is_sound, has_jumped)
+            if self.numbers[call.at] > 1:
+                self.judging_s += perf_counter() - ended
+            self.may_judge_from = self.time_within_allowance(1)
+        if real and outputs and math.isfinite(size) and traits.keeps_nan and (is_due or traits.solves):
+            findings.look_for_swallowed(call, step, real)
+
+    # Errors, the limit on calls, and work around or beside the ATen calls.
+
+    def retry_or_raise(
+        self,
+        call: DistinctCall | None,
+        traits: Traits,
+        args: Any,
+        kwargs: Any,
+        error: Exception,
+        waited: bool,
+    ) -> Any:
+        """Report a call's exception and raise it, or repeat a call whose memory rocmlab may have held."""
+        try:
+            if not isinstance(error, torch.cuda.OutOfMemoryError) or (traits.mutates and not traits.passive):
+                raise error
+            self.peaks.measure()
+            # The judge's thread has a workspace of its own, which may pin a large block. But the
+            # workspaces must stay once a GPU graph uses one.
+            if ("graph", "") not in self.findings.noted:
+                getattr(torch._C, "_cuda_clearCublasWorkspaces", bool)()
+            return traits.run(*args, **kwargs)
+        except Exception as last:
+            self.report_error(call, traits, args, kwargs, last, waited)
+            raise
+        finally:
+            del error  # its traceback holds this frame, and so the tensors
+
+    def report_error(
+        self,
+        call: DistinctCall | None,
+        traits: Traits,
+        args: Any,
+        kwargs: Any,
+        error: Exception,
+        waited: bool,
     ) -> None:
         """Report a call's exception.
 
         `waited` says that the GPU had finished all earlier work, so that the error is this call's.
         """
         with suppress(Exception):
-            step, given = self.new_step(traits, *self.sites.now()), traits.bound(args, kwargs)
-            self.findings.raised(call, step, Real(traits, given, given), error, waited)
+            step, arguments = self.add_step(traits, *self.sites.now()), traits.bound(args, kwargs)
+            self.findings.report_error(call, step, Real(traits, arguments, arguments), error, waited)
 
-    def check_input(self, call: Distinct, step: Step, given: Named) -> int:
-        """Return what the thread is about to do: CALLING, or INVALID.
+    def stop_at_limit(self) -> None:
+        """Tell the lab that the limit on calls is reached, and wait for its interrupt.
 
-        A GPU is spared a call that could hang it.
+        Nothing more is recorded.
         """
-        if not (complaint := checked_inputs.complaint(call.traits.stem, given)):
-            return j.CALLING
-        self.tracker.reach_all(call.traits.read(given))
-        self.findings.invalid(call, step, complaint, refused=call.gpu is not None)
-        if call.gpu is not None:
-            raise IndexError(f"{call.traits.name}: {complaint}")
-        return j.INVALID
+        if not self.is_at_limit:
+            self.is_at_limit, self.most_calls = True, 0
+            self.flush()
+            self.journal.write(enough=True)
+        deadline = perf_counter() + INTERRUPT_WAIT_S
+        while not Path(self.options.interrupt).exists() and perf_counter() < deadline:
+            sleep(0.02)
 
-    def kept(self, real: Real, turn: int) -> Real | None:
-        """With copies of what the call will overwrite: all of it, or else of the part that is judged."""
-        with suppress(RuntimeError):  # no memory
-            if sum(t.numel() for t in real.overwritten.values()) > WHOLE:
-                real = narrowed(real, judging.aims(turn, False)[-1])
-            if sum(t.numel() for t in real.overwritten.values()) <= WHOLE:
-                return real.kept()
-        return None
+    def enter_outer_slot(self, step: OperatorStep) -> int:
+        """Count work inside which ATen calls may come, and return the slot that shows it in flight."""
+        numbers, thread = self.numbers, self.this_thread()
+        slot = thread.outer_slot = thread.outer_slot or self.add_slot()
+        numbers[j.CALLS] = numbers[slot + j.SERIAL] = numbers[j.CALLS] + 1
+        numbers[step.at] += 1
+        numbers[slot + j.STEP] = step.number
+        return slot
 
-    def closely(self, call: Distinct, step: Step, slot: int, due: bool, args: Any, kwargs: Any) -> Any:
-        """Wait for the call, so that its inputs are still there when its output is known."""
-        traits, numbers, findings, count = call.traits, self.numbers, self.findings, self.numbers[call.at]
-        routine = self.orders.every_call
-        entered, given = perf_counter(), traits.bound(args, kwargs)
-        real: Real | None = Real(traits, given, given)
+    def run_outside(self, kind: str, name: str, work: Callable[[], Any]) -> Any:
+        """Run a Triton kernel or an extension's function as a call in flight, and wait for it like one."""
+        step = self.add_step(OutsideWork(kind, name), *self.sites.now())
+        numbers, slot = self.numbers, self.enter_outer_slot(step)
+        numbers[slot + j.DOING] = j.OUTSIDE
+        on_gpu = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+        waits = on_gpu and numbers[slot + j.SERIAL] <= self.waits_until and not self.is_recording_graph()
         try:
-            if call.gpu is not None:  # so that an earlier kernel's fault is not laid on this call
-                numbers[slot + j.DOING] = j.WAITING
-                self.wait(call)
-            numbers[slot + j.DOING] = j.JUDGING
-            if count == 1:
-                findings.introduce(call, step, Real(traits, given, given), self.orders.judges and routine)
-            if traits.writes and call.readable:
-                real = self.kept(Real(traits, given, given), call.turn)
-        except Exception as error:
-            self.raised(None, traits, args, kwargs, error, waited=False)
-            raise
-        checked = traits.stem in checked_inputs.CHECKED and not call.odd
-        numbers[slot + j.DOING] = self.check_input(call, step, given) if checked else j.CALLING
-        start = perf_counter()
-        try:
-            output = traits.run(*args, **kwargs)
-            if call.gpu is not None and not traits.is_collective:
-                self.wait(call)
-        except Exception as error:
-            output = self.again(call, traits, args, kwargs, error, waited=True)
-        end, numbers[slot + j.DOING] = perf_counter(), j.JUDGING
-        numbers[call.at + (j.FIRST_S if count == 1 else j.TIMED_S)] += end - start
-        numbers[call.at + j.TIMED] += count > 1
-        self.own_s += start - entered
-        if due:
-            call.due = 2 * count
-        if not self.orders.judges or not call.readable:
-            self.tracker.reach_all(traits.read(given))  # it cannot be followed further
+            if self.peaks.held and not self.is_recording_graph():
+                with torch._C._DisableTorchDispatch():
+                    self.peaks.measure()  # the work may write anywhere
+            output = work()
+            if waits:
+                torch.cuda.current_stream().synchronize()
             return output
-        try:
-            outputs = [tensor for tensor in traits.results(given, output) if has_numbers(tensor)]
-            sizes = [peak(tensor) for tensor in outputs]
-            size, before = largest(sizes), numbers[step.at + j.PEAK]
-            real = real and real.returning(output)
-            sound = findings.follow(call, step, given, real, [*zip(outputs, sizes)])
-            jumped = math.isfinite(size) and size > JUMP * before > 0
-            owed = end > self.rested if jumped else not step.judged and end > self.affordable(0.5)
-            if routine and (due or owed):
-                findings.judge(call, step, real, sound, jumped)
-                self.spent += perf_counter() - end if count > 1 else 0
-                self.rested = self.affordable(1)
-            if real and outputs and math.isfinite(size) and traits.keeps_nan and (due or traits.solves):
-                findings.look_for_swallowed(call, step, real)
-        except RuntimeError:  # no memory
-            findings.note("unread")
-        self.own_s += perf_counter() - end
-        return output
+        except Exception as error:
+            self.findings.report_outside_error(step, error, is_certain=waits or not on_gpu)
+            raise
+        finally:
+            numbers[slot + j.DOING] = j.IDLE
+
+
+Orders = RecorderOptions  # FORWARD

@@ -1,4 +1,4 @@
-"""The scale of a live input, as the axes that draw one like it."""
+"""The scale of a real input, as the axes that draw one like it."""
 
 from __future__ import annotations
 
@@ -17,8 +17,11 @@ FLOOR = 3e-3  # about the root of batch norm's usual eps, which hides any smalle
 
 
 @dataclass(frozen=True)
-class Values:
-    """`kind` is finite, huge or nan. Each is a case of its own, since one would hide another's fault."""
+class InputScale:
+    """The mean and the deviation of an input.
+
+    `kind` is finite, huge or nan. Each kind is a case of its own, since one would hide another's fault.
+    """
 
     kind: str
     mean: float = 0.0
@@ -26,21 +29,26 @@ class Values:
 
     @property
     def size(self) -> float:
+        """The magnitude of a typical value."""
         return abs(self.mean) + self.deviation
 
     @property
     def offset(self) -> float:
+        """How many deviations the mean is from zero, or 0 if that is too few to matter."""
         ratio = abs(self.mean) / (self.deviation + FLOOR)
         return ratio if ratio >= OFF_CENTRE else 0.0
 
-    def harder_than(self, other: Values) -> bool:
-        """By a clear margin, so that noise does not keep replacing the saved tensors."""
+    def is_harder_than(self, other: InputScale) -> bool:
+        """Return whether this input is further off centre, or else larger.
+
+        It must be so by a clear margin, so that noise does not keep replacing the saved tensors.
+        """
         if self.offset or other.offset:
             return self.offset > 2 * other.offset
         return self.size > 2 * other.size
 
     def axes(self) -> dict[str, Any]:
-        """Rounded, so that two captures of one script give the same cases."""
+        """Return the axes that draw such an input, rounded so that two captures give the same cases."""
         if self.kind == "nan":
             return {"values": "nan"}
         if not self.size or (not self.offset and ORDINARY[0] <= self.size <= ORDINARY[1]):
@@ -50,22 +58,25 @@ class Values:
 
 
 def _sample(x: torch.Tensor, most: int) -> torch.Tensor:
-    """Rows of about `most` elements, evenly spread; dimension 0 numbers the rows."""
+    """Return float64 rows of about `most` elements, evenly spread. Dimension 0 numbers the rows."""
     while math.prod(x.shape[1:]) > most:
         longest = max(range(1, x.dim()), key=x.size)
         x = x[(*[slice(None)] * longest, slice(None, None, 2))]
     return x.double().flatten(1)
 
 
-def measure(x: torch.Tensor, by_channel: bool) -> Values:
-    """With `by_channel`, the hardest channel speaks for all: one is enough to make a result wrong."""
+def measure(x: torch.Tensor, by_channel: bool) -> InputScale:
+    """Return the scale of a tensor's values.
+
+    With `by_channel`, the hardest channel speaks for all: one is enough to make a result wrong.
+    """
     x = x.detach()
     x = torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
     if not x.is_floating_point() or x.dim() < 2 or not x.numel():
-        return Values("finite")
+        return InputScale("finite")
     peak = float(torch.maximum(x.amax(), -x.amin()))
     if not math.isfinite(peak):
-        return Values("nan")
+        return InputScale("nan")
     rows = _sample(x.transpose(0, 1), SAMPLE) if by_channel else _sample(x[None], 8 * SAMPLE)
     unit = peak if peak > HUGE else 1.0  # float64 input can overflow its own squares
     rows = rows / unit
@@ -77,4 +88,4 @@ def measure(x: torch.Tensor, by_channel: bool) -> Values:
     if peak > HUGE:  # the sample may have missed the few huge values
         spread = max(spread, peak / REACH)
     spread = min(spread, (torch.finfo(x.dtype).max - abs(centre)) / REACH)
-    return Values("huge" if peak > HUGE else "finite", centre, spread)
+    return InputScale("huge" if peak > HUGE else "finite", centre, spread)
