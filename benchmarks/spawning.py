@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 from benchmarks.common import report
 from tests.faults import wrap
@@ -42,8 +43,14 @@ _ANSWERS = {
 }
 
 
+class Measured(NamedTuple):
+    seconds: float
+    imports: int  # of torch
+    output: str
+
+
 def rocmlab(folder, way, *words):
-    """Its seconds, its imports of torch, and what it printed."""
+    """Run a command with workers made in this `way`, fork or spawn, and return what it took."""
     (starts := folder / "starts").write_text("")
     paths = filter(None, (str(folder / "site"), os.environ.get("PYTHONPATH")))
     env = {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
@@ -53,20 +60,24 @@ def rocmlab(folder, way, *words):
     )
     took = time.perf_counter() - start
     assert done.returncode == 1, done.stdout + done.stderr
-    return took, len(starts.read_text()), done.stdout
+    return Measured(took, len(starts.read_text()), done.stdout)
 
 
 def compare(fault, device, folder):
+    """Report each command's time and imports without fork, once its answer is the same both ways."""
     counted = f"with open({str(folder / 'starts')!r}, 'a') as starts: starts.write('.')\n"
     site_with(counted + wrap("torch.batch_norm", _FAULT.format(FAULTS[fault])), folder / "site")
     rocmlab(folder, "fork", "run", *CASE, "--device", device, "--out", run := str(folder / "run.jsonl"))
-    for command, answer in _ANSWERS.items():
-        words = (command, run, *(["--json"] if command == "workaround" else []))
-        pairs = [[rocmlab(folder, way, *words) for way in ("spawn", "fork")] for _ in range(REPEATS)]
-        (told, *others) = {tuple(re.findall(answer, one[2], re.MULTILINE)) for pair in pairs for one in pair}
-        assert told and not others, (told, others)
-        ours, baseline = (statistics.median(one[0] for one in way) for way in zip(*pairs))
-        report(f"{command}, {fault}, {pairs[0][0][1]} imports of torch", ours, baseline)
+    for command, answer_pattern in _ANSWERS.items():
+        words = (command, run, "--json") if command == "workaround" else (command, run)
+        spawned, forked = [], []
+        for _ in range(REPEATS):
+            spawned.append(rocmlab(folder, "spawn", *words))
+            forked.append(rocmlab(folder, "fork", *words))
+        answers = {tuple(re.findall(answer_pattern, ran.output, re.MULTILINE)) for ran in spawned + forked}
+        assert len(answers) == 1 and all(answers), answers
+        ours, baseline = (statistics.median(ran.seconds for ran in runs) for runs in (spawned, forked))
+        report(f"{command}, {fault}, {spawned[0].imports} imports of torch", ours, baseline)
 
 
 if __name__ == "__main__":

@@ -35,7 +35,7 @@ class Kept(ExitStack):
 
 
 class DevicePool(Pool):
-    """A device run's. A fault that only replaces a function or a kernel is planted for a case, and undone."""
+    """The pool of a device run. A fault that only replaces a function or a kernel is planted, and undone."""
 
     def __init__(self, python):
         super().__init__(python)
@@ -54,7 +54,7 @@ class DevicePool(Pool):
         return replace(runner, run=run)
 
     def run_planted(self, case, machine, options, fault):
-        """None if it takes a worker of its own."""
+        """Run a case with `fault` in the kept worker. Return None if it needs a worker of its own."""
         assigns = re.search(r"^torch[\w.]+ = ", fault, re.MULTILINE)
         lasting = re.search(r"abort|sleep|environ|\btorch\.ops\.[\w.]+ = |torch\.libraries", fault)
         if lasting or (fault and not assigns) or options.timing or case.env:

@@ -60,9 +60,7 @@ def _temporary_beside(path: Path, data: bytes) -> Iterator[Path]:
 
 
 def writable_path(given: str | os.PathLike[str], overwrite: bool = True) -> Path:
-    """Return where an output goes, or raise LabError now, rather than after the work, if it cannot be
-    written.
-    """
+    """Return where an output goes. If it cannot be written, raise LabError now rather than after the work."""
     path = expand_home(given)
     with _reporting_errors(path):
         if path.is_dir():
@@ -102,10 +100,8 @@ def write_whole(given: str | os.PathLike[str], content: str | bytes) -> Path:
 
     If this fails, or the process dies, the earlier file is untouched.
     """
-    path, data = (
-        writable_path(given),
-        content.encode(errors="replace") if isinstance(content, str) else content,
-    )
+    path = writable_path(given)
+    data = content.encode(errors="replace") if isinstance(content, str) else content
     with _reporting_errors(path):
         if _is_stream(path):
             path.write_bytes(data)

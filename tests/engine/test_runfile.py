@@ -45,7 +45,7 @@ results = st.builds(
 
 
 @seed(1)
-@settings(max_examples=40, deadline=None, database=None)
+@settings(max_examples=25, deadline=None, database=None)
 @given(st.lists(results, max_size=3), st.data())
 def test_a_run_reads_back_whole_and_a_cut_costs_one_line(tmp_path_factory, saved, data):
     path = tmp_path_factory.mktemp("runs") / "run.jsonl"

@@ -58,6 +58,7 @@ def test_a_workaround_under_another_python_says_so_and_names_the_flag(tmp_path, 
     assert "pass --python /envs/broken/python" in said
 
 
+@pytest.mark.quick
 def test_a_variable_of_the_shell_that_has_changed_is_named():
     then, now = Machine(env={"MIOPEN_FIND_MODE": "2", "OMP_NUM_THREADS": "1"}), Machine()
     assert differences(then, now, {"OMP_NUM_THREADS": "1"}) == (

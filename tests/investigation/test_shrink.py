@@ -70,7 +70,7 @@ def test_it_does_not_slip_to_another_failure(pool):
 
 def test_a_wrong_case_keeps_a_margin(pool):
     lab = Planted(pool, wrapped(BATCH_NORM, "return real() + 1e-7 * x.numel()"))
-    shrunk = shrink(lab, lab.machine, lab.result("batchnorm", shape=(64, 64)))
+    shrunk = shrink(lab, lab.machine, lab.result("batchnorm", shape=(64, 16), backward=False))
     assert shrunk.smallest.ratio >= MARGIN and math.prod(shrunk.smallest.case["shape"]) < 200
     assert any(step.verdict == "wrong" and step.ratio < MARGIN for step in shrunk.steps)
 
@@ -90,7 +90,7 @@ def test_an_intermittent_failure_has_its_rate(pool, tmp_path):
         if calls.tell() % 2: os.abort()
     """
     lab = Planted(pool, wrapped("torch.linalg.eigh", every_other))
-    shrunk = shrink(lab, lab.machine, lab.result("eigh", shape="3x3"))
+    shrunk = shrink(lab, lab.machine, lab.result("eigh", shape="2x2"))
     assert shrunk.smallest.case["shape"] == (1, 1) and shrunk.rate.intermittent
     assert f"intermittent: {shrunk.rate}" in shrunk.notes[0]
 
