@@ -85,7 +85,7 @@ def _is_vacuous(result: Result) -> bool:
 
 
 def _side_at_fault(result: Result) -> str:
-    return _AT_FAULT.get(str(result.details.get("guilty")), "")
+    return _AT_FAULT.get(result.details.get("guilty", ""), "")
 
 
 def _row(result: Result, machine_kind: str) -> tuple[Inline, ...]:
@@ -105,7 +105,7 @@ def _row(result: Result, machine_kind: str) -> tuple[Inline, ...]:
         notes.append("converts layout")
     upstream = Badge("pass", "good") if passes else Badge("FAIL", "bad")
     tested_error, reference_error = (_error_cell(result, side) for side in SIDES)
-    reference_backend = str(result.details.get("reference_backend", ""))
+    reference_backend = result.details.get("reference_backend", "")
     return name, upstream, result.backend, tested_error, reference_backend, reference_error, "; ".join(notes)
 
 

@@ -12,6 +12,7 @@ from tests.target import machine_of
 
 NAMES = sorted(path.stem for path in NOTEBOOKS.glob("*.ipynb"))
 WITHOUT_PLOTS = {"cmake", "diagnose", "doctor", "start_here", "thrust"}
+UNTIMED = {"attention", "batchnorm", "matmul"}  # timing is slow, and eig's notebook shows that it is drawn
 # The default example's large tensors are taken the same way in tests/api/test_investigate.py.
 OVERFLOWS = "import torch\ntorch.nn.BatchNorm1d(2)(torch.randn(4, 2) * 1e30)\n"
 MARKS = {"investigate": [pytest.mark.torch_fault("batchnorm-variance-overflow")]}
@@ -24,12 +25,17 @@ def test_a_notebook_runs_and_its_export_draws_offline(name, cli, browser, tmp_pa
     (declared,) = (cell.source for cell in stored.cells if "parameters" in cell.metadata.get("tags", ()))
     if name == "hiprtc" and os.environ.get("ROCMLAB_TEST_HIP"):
         monkeypatch.setenv("ROCM_PATH", os.environ["ROCMLAB_TEST_HIP"])
-    quick = ["-p", "quick", "true"] if "quick =" in declared else []
-    quick += ["-p", "seconds", "5"] if "seconds =" in declared else []
+    parameters = ["-p", "fail_on_finding", "false"]
+    if "quick =" in declared:
+        parameters += ["-p", "quick", "true"]
+    if "seconds =" in declared:
+        parameters += ["-p", "seconds", "5"]
+    if name in UNTIMED:
+        parameters += ["-p", "timing", "false"]
     if name == "investigate":
         (tmp_path / "train.py").write_text(OVERFLOWS, encoding="utf-8")
-        quick += ["-p", "script", "train.py"]
-    ran = cli("notebook", name, *quick, "-p", "fail_on_finding", "false", "--html", "page.html")
+        parameters += ["-p", "script", "train.py"]
+    ran = cli("notebook", name, *parameters, "--html", "page.html")
     assert ran.returncode == 0, ran.stderr
 
     page, trouble = open_offline(browser, tmp_path / "page.html")

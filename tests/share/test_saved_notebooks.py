@@ -8,12 +8,16 @@ import venv
 
 import nbformat
 import pytest
+from nbconvert import HTMLExporter
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_output
+from traitlets.config import Config
 
 import rocmlab
+from rocmlab.api.exporter import PageExporter
 from rocmlab.engine import interpreter
 from rocmlab.lab import workspace
 from rocmlab.share.export_summary import notebook_standing
+from rocmlab.share.jupyter_export import HTML_EXPORT_SETTINGS
 from rocmlab.share.notebook_page import notebook_page
 from rocmlab.share.saved_outputs import transcript
 from rocmlab.views.view import View, code
@@ -102,6 +106,18 @@ def test_a_name_leaves_every_kind_of_output():
     saved = notebook(coloured, *(new_output("display_data", data) for data in forms), prose="## jbloggs")
     assert "jbloggs" not in notebook_page(saved, "jbloggs", True).html
     assert "jbloggs" in notebook_page(saved, "name", False).html
+
+
+@pytest.mark.quick
+def test_both_exports_of_jupyters_menu_remove_names_and_scripts():
+    hostile = new_output("display_data", {"text/html": "<p>/home/jbloggs/x</p><script>attack()</script>"})
+    saved = notebook(shown("fine"), hostile)
+    config = Config()
+    config.HTMLExporter.preprocessors = [HTML_EXPORT_SETTINGS["HTMLExporter.preprocessors"]]
+    config.HTMLExporter.filters = dict([HTML_EXPORT_SETTINGS["HTMLExporter.filters"].split("=")])
+    for exporter in (PageExporter(), HTMLExporter(config=config, sanitize_html=True)):
+        page, _ = exporter.from_notebook_node(saved)
+        assert ("fine" in page, "jbloggs" in page, "attack()" in page) == (True, False, False)
 
 
 @pytest.mark.parametrize(

@@ -13,16 +13,17 @@ from rocmlab.model.machine import Machine
 from rocmlab.model.record import RunRecord
 from rocmlab.model.result import Kernel, Latency, Result
 from rocmlab.studies.catalog import hunt_recipe, study_recipe
+from rocmlab.studies.hunt import plan as hunt_plan
 
+CPU = Machine()
 GPU = Machine("cuda:0", "cuda:0", "Stand-in GPU", "rocm", torch="2.9.1", vendor_library="MIOpen 3.5.0")
 
 
 @pytest.fixture
-def quick_run(pool):
-    """A function that runs a recipe's quick plan on the CPU, after the code `fault`."""
+def run_on_cpu(pool):
+    """A function that runs cases on the CPU, after the code `fault`."""
 
-    def run(recipe, fault="", timing=False):
-        cases = recipe.cases(pool.machines("cpu")[0], True)
+    def run(cases, fault="", timing=False):
         return sweep(cases, local_runners(pool, cases, "cpu"), Options(timing, prelude=fault))
 
     return run
@@ -45,8 +46,9 @@ def stand_in(name, **fields):
         ("conv", "Speed-up of channels_last"),
     ],
 )
-def test_a_study_shows_the_same_after_it_is_saved(quick_run, tmp_path, name, words):
-    study = rocmlab.study(name, run=quick_run(study_recipe(name), timing=True))
+def test_a_study_shows_the_same_after_it_is_saved(run_on_cpu, tmp_path, name, words):
+    cases = study_recipe(name).cases(CPU, True)
+    study = rocmlab.study(name, run=run_on_cpu(cases, timing=True))
     assert not study.findings and words in study.text
     study.save(tmp_path / "a run.jsonl")
     again = rocmlab.study(name, run=tmp_path / "a run.jsonl")
@@ -54,9 +56,11 @@ def test_a_study_shows_the_same_after_it_is_saved(quick_run, tmp_path, name, wor
     assert json.loads(json.dumps([part for part in again.view().parts if isinstance(part, dict)]))
 
 
-def test_the_reports_that_fit_run_and_the_rest_are_listed(quick_run):
+def test_the_reports_that_fit_run_and_the_rest_are_listed(run_on_cpu):
     fault = "torch.linalg.eigvals = lambda a: 1 / 0"
-    study = rocmlab.study("reported", run=quick_run(study_recipe("reported"), fault))
+    # The hunt notebook's test runs the whole plan.
+    cases = [case for case in study_recipe("reported").cases(CPU, True) if case.op in ("eigvals", "conv")]
+    study = rocmlab.study("reported", run=run_on_cpu(cases, fault))
     rows = {line.split()[0]: line for line in study.text.splitlines() if line}
     assert " error " in rows["cpu-eigvals-nonfinite-segv"]
     assert " pass " in rows["cpu-conv-c1-weight-channels-last"]
@@ -64,14 +68,14 @@ def test_the_reports_that_fit_run_and_the_rest_are_listed(quick_run):
     assert " not covered " in rows["cuda-syncbn-half-counts"]
 
 
-def test_a_hunt_finds_a_planted_fault_as_one_cause_on_each_backend(quick_run):
+def test_a_hunt_finds_a_planted_fault_as_one_cause_on_each_backend(run_on_cpu):
     fault = """
 def broken(real):
     return lambda x, *rest, **options: real(x, *rest, **options) + (x.stride(1) == 1 and x.stride(-1) > 1)
 for name in [f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)]:
     setattr(torch.nn.functional, name, broken(getattr(torch.nn.functional, name)))
 """
-    hunt = rocmlab.hunt("conv", run=quick_run(hunt_recipe("conv"), fault))
+    hunt = rocmlab.hunt("conv", run=run_on_cpu(hunt_plan("conv", CPU, True, sampled=3), fault))
     groups = by_cause(hunt)
     assert all("wrong output with channels innermost" in group.title for group in groups)
     assert len(groups) == len({result.backend for result in hunt.findings}) < len(hunt.findings) / 4
