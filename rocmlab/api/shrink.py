@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from rocmlab.api.load import load
 from rocmlab.api.results import Run
 from rocmlab.engine.saving import Output
+from rocmlab.engine.search_runner import Purpose
 from rocmlab.investigation.finding.choose import FindingRequest, open_finding
 from rocmlab.investigation.program.request import PathLike
 from rocmlab.investigation.repro import script as scripting
@@ -64,7 +65,7 @@ def shrink(
     """
     request = FindingRequest(finding, python, device, allow_env)
     with Output(out, overwrite) as output:
-        with log_ticks(), open_finding(load(run), request, starts=shrinking.STARTS) as chosen:
+        with log_ticks(), open_finding(load(run), request, purpose=Purpose.SHRINK) as chosen:
             shrunk = shrinking.shrink(
                 chosen.pool, chosen.machine, chosen.result, seconds=seconds, timeout=timeout
             )

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from rocmlab.engine import activity
 from rocmlab.engine.pool import Options
+from rocmlab.engine.search_runner import Purpose
 from rocmlab.investigation.finding.choose import FindingRequest, describe_differences, open_finding
 from rocmlab.investigation.program.builds import open_builds
 from rocmlab.investigation.program.cases import setting_of
@@ -14,7 +15,7 @@ from rocmlab.investigation.program.program import Program
 from rocmlab.investigation.program.request import PathLike, ProgramRequest, warn_of_repeated_runs
 from rocmlab.investigation.program.results import ProgramRunner
 from rocmlab.investigation.program.session import Ask, Session
-from rocmlab.investigation.search.of_call import STARTS, search
+from rocmlab.investigation.search.of_call import search
 from rocmlab.investigation.search.of_program import mend
 from rocmlab.investigation.search.result import SearchResult
 from rocmlab.investigation.search.speed import speed_up
@@ -64,7 +65,7 @@ class SwitchSearch(SearchResult):
 def search_for_call(request: WorkaroundRequest, run: RunRecord) -> SearchResult:
     """Try changes on a run's finding, and on those related to it. Without findings, look for speed."""
     choice = FindingRequest(request.finding, request.python, request.device, request.allow_env)
-    with open_finding(run, choice, or_slowest=True, starts=STARTS) as finding:
+    with open_finding(run, choice, or_slowest=True, purpose=Purpose.WORKAROUND) as finding:
         related, refusals = finding.related_findings()
         result = search(
             finding.pool, finding.machine, finding.result, others=related, timeout=request.timeout

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 from rocmlab.engine.plan import make_case
 from rocmlab.engine.pool import Pool
+from rocmlab.engine.search_runner import Purpose, start_workers_early
 from rocmlab.investigation.search.of_call import akin
 from rocmlab.knowledge.gfx_override import OVERRIDE
 from rocmlab.knowledge.variables import require_listed
@@ -56,17 +57,17 @@ class OpenFinding:
 
 @contextmanager
 def open_finding(
-    run: RunRecord, request: FindingRequest, *, or_slowest: bool = False, starts: int = 1
+    run: RunRecord, request: FindingRequest, *, or_slowest: bool = False, purpose: Purpose | None = None
 ) -> Iterator[OpenFinding]:
     """Pick a finding as `pick_finding` does, and keep workers open for it until the block ends.
 
-    The work will take at least `starts` fresh workers.
+    A search names its `purpose`, so that the workers that it will need can be started early.
     """
     picked = pick_finding(run, request.finding, or_slowest=or_slowest)
     result, related = validated(picked, request.allow_env), tuple(akin(run, picked))
     recorded = run.machine_of(result)
     with Pool(request.python) as pool:
-        machine = _most_alike_machine(pool, recorded, result.case, request.device, starts)
+        machine = _most_alike_machine(pool, recorded, result.case, request.device, purpose)
         notes = describe_differences(recorded, machine, result.case.env)
         yield OpenFinding(result, pool, machine, notes, related, request.allow_env)
 
@@ -111,7 +112,7 @@ def _validated_case(case: Case) -> Case:
 
 
 def _most_alike_machine(
-    pool: Pool, recorded: Machine, case: Case, device: str | None, starts: int
+    pool: Pool, recorded: Machine, case: Case, device: str | None, purpose: Purpose | None
 ) -> Machine:
     """Return the device here that is most like the `recorded` one."""
     # An override would hide which GPU this really is.
@@ -119,7 +120,8 @@ def _most_alike_machine(
     if not device and recorded.kind == "cpu":
         device = "cpu"
     machines = None
-    pool.expect(env, starts)
+    if purpose:
+        start_workers_early(pool, env, purpose)
     with suppress(LabError):  # the case's variables may be what breaks torch
         machines = pool.machines(device, env)
 
