@@ -6,7 +6,6 @@ import typer
 
 from rocmlab.cli import completing, options
 from rocmlab.cli.printing import leave, name_interrupted, say
-from rocmlab.model.defaults import TIMEOUT_S
 from rocmlab.ops import operators
 from rocmlab.studies.catalog import STUDIES
 
@@ -29,7 +28,7 @@ def _command(function: str, argument: Any) -> Callable[..., None]:
         resume: options.Resume = False,
         python: options.Python = None,
         device: options.Device = None,
-        timeout: options.Timeout = TIMEOUT_S,
+        timeout: options.Timeout = options.TIMEOUT_S,
         fail_on: options.FailOn = "any",
     ) -> None:
         from rocmlab.api import studies

@@ -36,6 +36,8 @@ _PageBlock = dict[str, Any]  # a cell's source or one of its outputs, as noteboo
 
 
 class NotebookPage(NamedTuple):
+    """A whole page, and the entries of the summary at its top."""
+
     html: str
     summary: list[SummaryEntry]
 

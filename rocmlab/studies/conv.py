@@ -34,6 +34,8 @@ SAMPLE_STEP = 9  # a sample is three of ResNet-50's layers, and one in 3-D
 
 
 class ConvLayer(NamedTuple):
+    """The geometry of one convolution. A kernel or stride of one number holds for every dimension."""
+
     channels: int
     space: tuple[int, ...]  # the size of the input, after its batch and channels
     out_channels: int

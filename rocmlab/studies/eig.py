@@ -74,6 +74,8 @@ def plan(machine: Machine, quick: bool) -> list[Case]:
 
 
 class CurvePoint(NamedTuple):
+    """The median time of eig on `batch` matrices of `n` by `n`."""
+
     batch: int
     n: int
     us: float

@@ -53,6 +53,7 @@ class PublicReport(files.Entry):
 
     @property
     def cases(self) -> list[Case]:
+        """The cases of all its sweeps, under its variables."""
         return [case for axes in self.sweeps for case in expand(self.op, axes, self.env)]
 
 
@@ -62,6 +63,7 @@ class _ReportsFile(files.Entry):
 
 @cache
 def public_reports() -> tuple[PublicReport, ...]:
+    """Return every report that rocmlab knows, whether it can run it or not."""
     return files.read(DATA / "studies" / "reports.toml", _ReportsFile).reports
 
 
