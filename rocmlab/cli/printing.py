@@ -21,14 +21,6 @@ def say(text: str = "", err: bool = False) -> None:
     print(printable(text), file=sys.stderr if err else sys.stdout, flush=True)
 
 
-def explain(text: str) -> None:  # TEMPORARY: print_blocks([Paragraph(text)]), of views.as_text
-    from rocmlab.views.as_text import terminal_width, wrapped
-
-    width = terminal_width() if sys.stdout.isatty() else None
-    for line in printable(text).split("\n"):
-        say("\n".join(wrapped(line.lstrip(), width, len(line) - len(line.lstrip()))))
-
-
 def name_interrupted(resumed: Path | None) -> None:
     """Print the cases that were running when a run that is being resumed had stopped."""
     from rocmlab.engine.outputs import expanded

@@ -190,7 +190,7 @@ class IssueSections:
         try:
             grid = switch_grid({name: [word] for name, word in case.switches.items()})
             switches = {name: words[0] for name, words in grid.items()}
-            return Change(env=case.env, switches=switches).snippet(self.result.details.get("held") is True)
+            return Change(env=case.env, switches=switches).snippet(bool(self.result.details.get("held")))
         except LabError:  # a run file may name any switch
             return ""
 

@@ -89,19 +89,19 @@ def print_blocks(blocks: Iterable[Block], width: int | None = None) -> None:
     from rich.text import Text
 
     console = Console()
-    for piece in _TextWriter(width, terminal_width(), ascii_only).document(blocks):
+    for piece in _TextWriter(width, _terminal_width(), ascii_only).document(blocks):
         if isinstance(piece, _Styled):
             console.print(Text(*piece), soft_wrap=True)  # a wrapped command would not paste
         elif not _print_fitted(console, piece):
             print("\n".join(_plain_rows(piece)), flush=True)
 
 
-def terminal_width() -> int:
+def _terminal_width() -> int:
     """Return the number of columns that prose may fill."""
     return max(_NARROWEST_TERMINAL, shutil.get_terminal_size().columns - 1)
 
 
-def wrapped(text: str, width: int | None, indent: int = 0) -> list[str]:
+def _wrapped(text: str, width: int | None, indent: int = 0) -> list[str]:
     """Break one line of prose between its words. A command, or an option with its value, stays whole."""
     margin = " " * indent
     if width is None:
@@ -193,7 +193,7 @@ class _TextWriter:
 
     def _prose(self, line: Inline, indent: int, style: str = "") -> list[_Piece]:
         parts = _line_text(line).splitlines()
-        return [_Styled(row, style) for part in parts for row in wrapped(part, self._width, indent)]
+        return [_Styled(row, style) for part in parts for row in _wrapped(part, self._width, indent)]
 
     def _labelled(self, label: str, item: Inline | Stack, indent: int) -> list[_Piece]:
         """Return an item whose first line starts with `label`, and whose others are indented as far."""

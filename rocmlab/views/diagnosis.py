@@ -301,7 +301,3 @@ def _links(urls: Sequence[str]) -> Inline:
             line.append(ByFormat(html=" · ", text="\n"))
         line.append(_link(url))
     return tuple(line)
-
-
-def print_diagnosis(diagnosis: Diagnosis) -> None:  # TEMPORARY: call diagnosis.document().print()
-    diagnosis_document(diagnosis).print()

@@ -53,13 +53,6 @@ class DoctorReport(Checkup, Documented):
     def __str__(self) -> str:
         return self.document().text()
 
-    @property
-    def advice_text(self) -> str:  # TEMPORARY: call report.document().print() for all of it
-        document = self.document()
-        banner, _table, *advice = document.blocks
-        assert isinstance(banner, Banner)
-        return replace(document, blocks=[replace(banner, machines=()), *advice]).text()
-
 
 def doctor_document(checkup: Checkup, searches: Mapping[str, SearchResult]) -> Document:
     """Return a checkup's report. HTML leads with the problems; text ends with them, in sight."""

@@ -42,7 +42,8 @@ def _row(result: Result) -> dict[str, Any]:
         "kernel_us": sum(kernel.total_us for kernel in result.kernels) or None,
         "machine": result.machine,
         "message": result.message,
-        "miopen_driver": "\n".join(driver_commands(case)),
+        "miopen_driver": "\n".join(driver_commands(case)),  # TEMPORARY: read `commands`
+        "commands": "\n".join(library_commands(case)),
     }
     if case.is_script:
         outcome |= {name: value for name, value in asdict(Ending.of(result)).items() if name != "digest"}
@@ -62,12 +63,11 @@ def run_frame(results: Sequence[Result]) -> pandas.DataFrame:
 
 
 def ranking_frame(results: Sequence[Result]) -> pandas.DataFrame:
-    """Return one row for each call, in order of total time, with its count and its commands."""
+    """Return one row for each call, in order of total time, with its count and its calling line."""
     results = ranked(calls_among(results))
     return run_frame(results).assign(
         count=[calls(result) for result in results],
         total_us=[total_us(result) or math.nan for result in results],
         spent_us=[1e6 * sum(spent_s(result)) or math.nan for result in results],
         line=[result.details.get("line", "") for result in results],
-        commands=["\n".join(library_commands(result.case)) for result in results],
     )

@@ -224,7 +224,7 @@ def fixed_py_header(search: SearchResult, tried: Workaround) -> list[str]:
 def fixed_py_document(file: LauncherFile) -> Document:
     """Return where a fixed.py was written, and how to start the program through it."""
     promise = ". It needs no rocmlab, and deleting it undoes the workaround."
-    headline, example = f"Wrote {file.path}{promise}", EXAMPLE in file.about
+    headline, example = f"Wrote {file.path}{promise}", file.is_example
     about = [ByFormat(html=sentence) for sentence in file.about]
     written = "Wrote ", ByFormat(html=str(file.path), text=monospace(str(file.path))), promise
     blocks: list[Block] = [Banner(written, remarks=about, example=example)]
@@ -242,10 +242,6 @@ def terminal(search: SearchResult) -> str:  # TEMPORARY: program_search_document
 
 def view(search: SearchResult) -> View:  # TEMPORARY: program_search_document(search).view()
     return program_search_document(search).view()
-
-
-def launcher_terminal(file: LauncherFile) -> str:  # TEMPORARY: fixed_py_document(file).text()
-    return fixed_py_document(file).text()
 
 
 def launcher_view(file: LauncherFile) -> View:  # TEMPORARY: fixed_py_document(file).view()

@@ -32,7 +32,6 @@ from rocmlab.views.phrases import count, duration
 from rocmlab.views.plots.run import run_plots
 from rocmlab.views.result import log_advice
 from rocmlab.views.run import MOST_TEXT_ROWS, document_around
-from rocmlab.views.view import View
 
 MOST_ROWS = 200  # and every finding; the rest are in the frame
 LONGEST_VALUE = 60
@@ -185,10 +184,6 @@ def _plots(run: RunRecord) -> list[Figure]:
     """Return the run's plots, with its cases in the order of the ranking."""
     plan = tuple(result.case for result in _in_order(run.results))
     return run_plots(run.results, replace(run, pending=(), plan=plan))
-
-
-def ranking_view(run: RunRecord) -> View:  # TEMPORARY: ranking_document(run).view()
-    return ranking_document(run).view()
 
 
 describe = describe_case  # FORWARD

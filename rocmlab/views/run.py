@@ -103,7 +103,7 @@ def machine_lines(run: RunRecord) -> list[str]:
 def is_example(run: RunRecord) -> bool:
     """Return whether a run, or the script or log that it is of, comes with rocmlab."""
     results = (*run.results, run.ending) if run.ending else run.results
-    is_shipped = any(result.case.is_script and result.details.get("example") is True for result in results)
+    is_shipped = any(result.case.is_script and result.details.get("example") for result in results)
     return is_shipped or RECORDED_NOTE in run.notes or EXAMPLE_LOG in run.notes
 
 

@@ -86,10 +86,6 @@ def _for_issue(script: Script) -> list[Block]:
     ]
 
 
-def terminal(script: Script) -> str:  # TEMPORARY: script_document(script).text()
-    return script_document(script).text()
-
-
 def view(script: Script) -> View:  # TEMPORARY: script_document(script).view()
     return script_document(script).view()
 
