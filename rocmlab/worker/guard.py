@@ -53,8 +53,7 @@ _DOWNLOADERS = (
     *("huggingface_hub.file_download", "huggingface_hub._snapshot_download", "datasets.builder"),
     *("torch.hub", "torchvision.datasets.utils", "pooch.core"),
 )
-# The modules that save tensors for the user.
-_RECORDER = ("rocmlab.worker.recorder.named", "rocmlab.worker.recorder.findings")
+_RECORDER = ("rocmlab.worker.recorder.findings",)  # the module that saves tensors for the user
 # By module: the functions that write from native code, each with the place of the path among its arguments.
 NATIVE_WRITERS = {
     "torch.serialization": {"_open_zipfile_writer": 0},

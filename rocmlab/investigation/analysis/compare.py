@@ -56,7 +56,7 @@ class Pair:
             return "broken"
         if (old.verdict, old.failed_checks) != (new.verdict, new.failed_checks):
             return "changed"
-        if old.impact == "serious" and new.is_minor:  # an older release's results have no impact
+        if old.impact == "serious" and new.is_minor:  # an empty impact means "not rated"
             return "changed"
         return "failing" if new.is_finding else "same"
 

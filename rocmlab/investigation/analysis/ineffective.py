@@ -73,10 +73,8 @@ def _results_differing_in(run: RunRecord, name: str) -> list[list[Result]]:
 
 def ineffective_switches(result: Result) -> dict[str, str]:
     """Return the switches of a program's result that changed nothing, and why."""
-    idle = result.details.get("idle")
-    if not isinstance(idle, dict):  # a run file may hold anything
-        return {}
-    return {name: str(why) for name, why in idle.items() if name in result.case.switches}
+    reasons = result.details.get("idle", {})
+    return {name: why for name, why in reasons.items() if name in result.case.switches}
 
 
 def ineffective_in_program(run: RunRecord) -> Iterator[IneffectiveSetting]:

@@ -66,20 +66,19 @@ def _bounds_of(result: Result, latency: Latency) -> _TimingBounds:
     if len(samples) > 1:
         low, _, high = statistics.quantiles(samples, method="inclusive")
     kernels = sum(kernel.total_us for kernel in result.kernels)
-    waited = result.details.get("cpu_wait_us")
+    waited = result.details.get("cpu_wait_us") or 0
     on_host = kernels < KERNEL_SHARE * median
-    busy = on_host and isinstance(waited, (int, float)) and waited > BUSY_SHARE * sum(samples) > 0
+    busy = on_host and waited > BUSY_SHARE * sum(samples) > 0
     if busy:
         high = min(samples)
         uninterrupted = sum(sample < SLICE_US for sample in samples)
-        unhindered = (sum(samples) - (waited or 0)) / len(samples)
+        unhindered = (sum(samples) - waited) / len(samples)
         low = high if uninterrupted >= FEW_SAMPLES else min(high, unhindered)
         low /= CROWDED_MANY if uninterrupted >= MANY_SAMPLES else CROWDED_FEW
     if kernels and on_host:
         launches = sum(kernel.count for kernel in result.kernels)
         low = max(kernels, low - DRIFT_US - DRIFT_PER_LAUNCH_US * launches)
-    paces = result.details.get("cpu_pace_us")
-    pace = tuple(p for p in paces if isinstance(p, (int, float)) and p > 0) if isinstance(paces, list) else ()
+    pace = tuple(result.details.get("cpu_pace_us") or ())
     threaded = (result.threads or 1) > 1
     return _TimingBounds(
         median, min(samples, default=median), low, high, kernels, on_host, busy, threaded, pace

@@ -12,7 +12,6 @@ from rocmlab.investigation.program import printed
 from rocmlab.investigation.program.reports import Reports
 from rocmlab.investigation.program.supervision import SETTLE_S, Halt, Supervision
 from rocmlab.investigation.recording import run_end
-from rocmlab.investigation.recording.capture_journal import OpenCall
 from rocmlab.investigation.recording.run_end import CAUGHT as CAUGHT  # FORWARD
 from rocmlab.investigation.recording.run_end import CHECK as CHECK  # FORWARD
 from rocmlab.investigation.recording.run_end import LAUNCHER as LAUNCHER  # FORWARD
@@ -31,13 +30,9 @@ _FROM_A_LAUNCHER = re.compile(
 _NO_KEYBOARD = "asked for input, and had no keyboard"
 
 
-def _first_open_call(supervision: Supervision) -> OpenCall | None:
-    return min(supervision.journals.cases.open_calls.values(), key=lambda call: call.began, default=None)
-
-
 def _as_hang(end: RunEnd, supervision: Supervision, message: str) -> RunEnd:
     """Return the ending as a timeout, with the calls that were still running."""
-    end = replace(end, in_flight=tuple(supervision.journals.live_calls), call=_first_open_call(supervision))
+    end = replace(end, in_flight=tuple(supervision.journals.live_calls))
     return end.failed("timeout", message)
 
 
@@ -49,13 +44,14 @@ def _with_crashed_calls(end: RunEnd, supervision: Supervision, pids: set[int]) -
     threads = printed.crashed_threads(end.log)
     calls = [busy for busy in supervision.journals.busy if busy.process.pid in pids]
     suspects = [busy for busy in calls if not threads or busy.thread in threads or busy.doing == j.JUDGING]
-    call = (
-        _first_open_call(supervision)
-        if supervision.reports.main in pids and (suspects or not calls)
-        else None
-    )
     in_own_thread = bool(suspects) and suspects[0].thread in threads
-    return replace(end, in_flight=tuple(suspects), in_own_thread=in_own_thread, call=call)
+    return replace(end, in_flight=tuple(suspects), in_own_thread=in_own_thread)
+
+
+def _as_own_crash(end: RunEnd, supervision: Supervision, how: str) -> RunEnd:
+    """Return the ending as a crash of the program's first process."""
+    end = _with_crashed_calls(end, supervision, {supervision.reports.main})
+    return end.failed("crash", how, f"the process {how}")
 
 
 def _lost_child(end: RunEnd, supervision: Supervision) -> RunEnd | None:
@@ -85,9 +81,7 @@ def _exited_badly(end: RunEnd, supervision: Supervision) -> RunEnd:
     how = "aborted" if end.status == 3 and crashed(3, end.log) else how_it_ended(end.status)
     was_in_a_call = any(busy.process.pid == supervision.reports.main for busy in supervision.journals.busy)
     if crashed(end.status, end.log):
-        return _with_crashed_calls(end, supervision, {supervision.reports.main}).failed(
-            "crash", how, f"the process {how}"
-        )
+        return _as_own_crash(end, supervision, how)
     if lost := _lost_child(end, supervision):
         return lost
     if usage := printed.usage_message(end.log, end.stdout, bool(end.exception)):
@@ -95,22 +89,14 @@ def _exited_badly(end: RunEnd, supervision: Supervision) -> RunEnd:
         return replace(end, usage=usage).failed(
             "error", f"needs other arguments: {last}", last, run_end.USAGE
         )
-    if (
-        was_in_a_call or _first_open_call(supervision)
-    ) and not end.exception:  # a library has ended the process
-        return _with_crashed_calls(end, supervision, {supervision.reports.main}).failed(
-            "crash", how, f"the process {how}"
-        )
+    if was_in_a_call and not end.exception:  # a library has ended the process
+        return _as_own_crash(end, supervision, how)
     if end.exception.startswith("EOFError: EOF when reading a line"):
         return end.failed("error", _NO_KEYBOARD, f"it {_NO_KEYBOARD}: {end.exception}", run_end.KEYBOARD)
     if _FROM_A_LAUNCHER.match(end.exception):
         if not (inner := _childs_exception(end, supervision.reports)):
             return end.failed("error", f"raised {end.exception}", end.exception, run_end.LAUNCHER)
         end = replace(end, exception=inner)
-    # The exception may have been wrapped in another, or printed by a handler that then gave up.
-    raised = supervision.journals.cases.raised
-    shown = (call for text, call in reversed(raised.items()) if text.split(": ", 1)[-1] in end.log)
-    end = replace(end, call=raised.get(end.exception) or next(shown, None))
     if end.exception:
         return end.failed("error", f"raised {end.exception}", end.exception)
     reason = f"the process {how}"

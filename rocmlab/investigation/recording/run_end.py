@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from rocmlab.investigation.recording.capture_journal import OpenCall
 from rocmlab.investigation.recording.journals import Busy
 from rocmlab.model.result import IN_SEARCH, Check
 
@@ -47,7 +46,6 @@ class RunEnd:
     usage: str = ""
     in_flight: tuple[Busy, ...] = ()  # the watched calls that crashed or hung, the likeliest first
     in_own_thread: bool = False  # the crash was in the very thread that made the first of those
-    call: OpenCall | None = None  # of capture's cases, the one in flight
     in_search: bool = False  # its timeout came during MIOpen's kernel search, so it may only be slow
     finished: bool = False  # it ran to its end, or is a server that had nothing more to do
     checks: tuple[Check, ...] = ()  # of the failure pattern and the check command

@@ -7,16 +7,16 @@ takes a few passes on trust, and spends the many that a proof needs on its final
 from __future__ import annotations
 
 import itertools
-import math
 import statistics
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 
 from rocmlab.engine.stop import Stopped
 from rocmlab.investigation.program.change import together
 from rocmlab.investigation.program.folder import missed_beside_script
 from rocmlab.investigation.program.results import merge_runs
+from rocmlab.investigation.repro.reducer import reduce_list
 from rocmlab.investigation.search.program_candidates import ProgramCandidate, compatible, program_candidates
 from rocmlab.investigation.search.proof import (
     FAILS,
@@ -44,6 +44,10 @@ ChangeSet = Sequence[ProgramCandidate]
 
 class _StoppedFailing(Exception):
     """The program no longer fails by itself."""
+
+
+class _NoTimeToReduce(Exception):
+    """The time that is left is needed for the proof."""
 
 
 def _cures(changes: ChangeSet) -> ChangeSet:
@@ -159,33 +163,35 @@ class _ProgramSearch:
             and log.seconds - log.used_s < run_seconds * (needed + self.passes_needed) < log.seconds
         )
 
-    def drops(self, changes: ChangeSet) -> Iterator[ChangeSet]:
-        """Yield the set without one part, for ever smaller parts. The likeliest and mildest go last."""
-        size = len(changes)
-        while size > 1:
-            size = math.ceil(size / 2)
-            yield from (
-                [*changes[: max(0, end - size)], *changes[end:]] for end in range(len(changes), 0, -size)
-            )
+    def adopts(self, smaller: ChangeSet) -> bool:
+        """Make a smaller set the best one if the program passes with it, and return whether it does."""
+        if not self.log.rate(together(smaller)).failures and self.needs_time_for_proof():
+            raise _NoTimeToReduce
+        if not self.passes(smaller):
+            return False
+        self.best = smaller
+        return True
 
     def reduce(self, changes: ChangeSet) -> None:
-        """Make `best` smaller for as long as the program still passes.
+        """Make `best` smaller for as long as the program still passes, and time is left for the proof.
 
-        It ends when no member can go, and no one change or, for a larger set, no likely pair does as well.
+        It ends when no member can go, and no single change or, for a larger set, no likely pair does as well.
         """
         cures = _cures(changes)
         self.is_smallest = False
-        while self.best[1:]:
-            others = [*([change] for change in cures), *(_likely_pairs(cures) if self.best[2:] else ())]
-            for smaller in (*self.drops(self.best), *others):
-                if not self.log.rate(together(smaller)).failures and self.needs_time_for_proof():
-                    return
-                if self.passes(smaller):
-                    self.best = smaller
+        with suppress(_NoTimeToReduce):
+            while len(self.best) > 1:
+                size = len(self.best)
+                # That drops the start of a list first, and the likeliest and mildest changes should go last.
+                reduce_list(self.best[::-1], lambda fewer: self.adopts(fewer[::-1]))
+                if len(self.best) < size:
+                    continue
+                others: list[ChangeSet] = [[change] for change in cures]
+                if size > 2:
+                    others += _likely_pairs(cures)
+                if not any(map(self.adopts, others)):
                     break
-            else:
-                break
-        self.is_smallest = True
+            self.is_smallest = True
 
     def search(self) -> Proof | None:
         """Find a set that passes, reduce it and prove it.

@@ -12,6 +12,7 @@ from dataclasses import replace
 from decimal import Decimal
 from pathlib import Path
 
+from rocmlab.engine.log import head_and_tail
 from rocmlab.engine.stop import Stopped
 from rocmlab.investigation.program.change import Change, together
 from rocmlab.investigation.search.of_program import ChangeSet, find_workaround
@@ -40,9 +41,9 @@ _Key = tuple[str, int]  # a line without its numbers, and how many like it came 
 
 def _parsed_lines(output: str) -> dict[_Key, tuple[str, list[str]]]:
     """Return each line of an output with its numbers, but for times, rates and sizes."""
-    head, *tail = re.split(r".*\n\[\.\.\. \d+ bytes left out \.\.\.\]\n", output, maxsplit=1)
+    head, tail = head_and_tail(output)
     lines, seen = {}, Counter[str]()
-    for line in (*head.splitlines(), *"".join(tail).splitlines()[-LAST_LINES:]):
+    for line in (*head.splitlines(), *tail.splitlines()[-LAST_LINES:]):
         rest = _MEASURED.sub("@", line)
         if form := "".join(re.sub(_NUMBER, "#", rest).split()):
             lines[form, seen[form]] = line.strip()[:200], re.findall(_NUMBER, rest)

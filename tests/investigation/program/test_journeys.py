@@ -42,7 +42,7 @@ def environment(tmp_path):
 
 
 @pytest.mark.timeout(900)
-def test_the_smallest_set_mends_it_and_its_launcher_needs_no_rocmlab(cli, write, environment):
+def test_the_smallest_set_mends_it_and_its_launcher_needs_no_rocmlab(cli, write, environment, monkeypatch):
     """Larger sets, and failures that come and go, are in test_search.py, where a run costs nothing."""
     write(CRASHES_IN_THE_VENDORS_LIBRARY, "train.py")
     options = ["--launcher", "fixed.py", "--json", "--out", "trials.jsonl", "--seconds", "850"]
@@ -55,6 +55,7 @@ def test_the_smallest_set_mends_it_and_its_launcher_needs_no_rocmlab(cli, write,
     assert rocmlab.load("trials.jsonl").results[0].verdict == "crash"
 
     python = environment("bare")
+    monkeypatch.delenv("PYTHONPATH", raising=False)  # it could lead to rocmlab
     assert subprocess.run([python, "-c", "import rocmlab"], capture_output=True).returncode
     assert subprocess.check_output([python, "fixed.py", "a b"], text=True) == "trained ['a b']\n"
 

@@ -17,7 +17,7 @@ from rocmlab.investigation.search.trials import LUCK, TrialLog
 from rocmlab.model.case import Case
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Latency, Result
-from rocmlab.views import program_search as mending
+from rocmlab.views.program_search import program_search_document, program_search_headline, why_not_offered
 
 RADEON = Machine(kind="rocm", arch="gfx1100", torch="2.9.0", hip="7.2", os="Linux 6.8", gpus=1)
 
@@ -116,8 +116,8 @@ def test_a_variable_that_the_user_set_is_suspected_and_a_second_gpu_is_tried():
 def test_a_switch_that_hides_a_race_is_a_clue_and_a_cure_beats_it():
     found = StandIn(lambda chosen: "serialize=on" not in chosen, log="Memory access fault by GPU").search()
     assert (found.workarounds, found.clues[0].label) == ((), "serialize=on")
-    assert "a clue, not a cure" in mending.terminal(found)
-    assert "rl-good" not in mending.view(found).parts[0].partition("</div>")[0]
+    assert "a clue, not a cure" in program_search_document(found).text()
+    assert "rl-good" not in program_search_document(found).view().parts[0].partition("</div>")[0]
     either = StandIn(
         lambda chosen: not chosen & {"serialize=on", "vendor=off"}, log="Memory access fault by GPU"
     )
@@ -146,9 +146,12 @@ def test_a_failure_that_fades_by_itself_proves_nothing(failures):
 
 def test_nothing_to_mend_and_nothing_that_mends():
     assert (
-        mending.headline(StandIn(lambda chosen: False).search()) == "train.py did not fail in 12 runs here."
+        program_search_headline(StandIn(lambda chosen: False).search())
+        == "train.py did not fail in 12 runs here."
     )
-    assert mending.headline(StandIn(lambda chosen: True).search()).startswith("No switch mends train.py")
+    assert program_search_headline(StandIn(lambda chosen: True).search()).startswith(
+        "No switch mends train.py"
+    )
 
 
 @pytest.mark.quick
@@ -162,7 +165,7 @@ def test_a_stop_at_any_point_offers_nothing_as_proven(runs):
     found = (program := StandIn(fails)).search()
     assert (found.stopped, found.workarounds, len(program.ran)) == (True, (), runs)
     assert all({"vendor=off", "sdma=off"} <= set(lead.label.split()) for lead in found.unproven)
-    assert mending.terminal(found) and mending.view(found).finding
+    assert program_search_document(found).text() and program_search_document(found).view().finding
 
 
 def test_the_time_allowed_is_kept_and_the_end_of_it_goes_to_the_proof(monkeypatch):
@@ -191,7 +194,7 @@ def slow(chosen):
 def test_the_fastest_setting_is_the_fastest_that_stays_right():
     found = StandIn(slow).search(speed_up)
     assert (answer(found), found.workarounds[0].cost) == ([{"find_mode=fast", "blas=hipblaslt"}], 0.4)
-    reasons = {tried.label: mending.reason(tried) for tried in found.failed}
+    reasons = {tried.label: why_not_offered(tried) for tried in found.failed}
     assert "no longer prints" in reasons["tf32=on"]
     assert "slower" in reasons["vendor=off"]
     assert not found.finding

@@ -7,7 +7,6 @@ import pytest
 
 from rocmlab import LabError
 from rocmlab.model.ending import Ending
-from rocmlab.model.result import Result
 from tests.programs import COUNT
 
 
@@ -150,10 +149,3 @@ def test_tunableop_writes_nothing_into_the_working_folder(trial):
 def test_a_notebooks_plotting_backend_is_not_passed_on(trial, monkeypatch):
     monkeypatch.setenv("MPLBACKEND", "module://matplotlib_inline.backend_inline")
     assert trial("import os; print(os.environ['MPLBACKEND'])").details["stdout"] == "Agg\n"
-
-
-@pytest.mark.parametrize("junk", ["text", [1], -1e400, 10**400, True, {}, None, -(2**70)])
-def test_details_of_a_strangers_file_are_read_safely(junk):
-    details = dict.fromkeys(("status", "seconds", "peak_bytes", "runs", "failures"), junk)
-    ending = Ending.of(Result(None, "crash", details=details))
-    assert (ending.runs, ending.failures) == (1, 1)
