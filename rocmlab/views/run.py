@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from markupsafe import Markup
 
 from rocmlab.investigation.analysis.groups import Group, by_cause
-from rocmlab.investigation.analysis.logs import diagnosis_of, symptom_of
 from rocmlab.model.record import RunRecord, is_captured
 from rocmlab.model.result import Result
 from rocmlab.model.words import command
@@ -221,6 +220,7 @@ def _figures(result: Result) -> tuple[str, str, str, str]:
 
 def _causes_in_brief(run: RunRecord) -> Iterator[Block]:
     """Yield each likely cause with its first finding, and what that finding's log shows."""
+    from rocmlab.investigation.analysis.logs import diagnosis_of, symptom_of  # it loads the known failures
     from rocmlab.views.result import source_urls
 
     groups = by_cause(run)
