@@ -236,14 +236,6 @@ def fixed_py_document(file: LauncherFile) -> Document:
     return Document(headline, [Stack(blocks)], example=example, label="launcher")
 
 
-def terminal(search: SearchResult) -> str:  # TEMPORARY: program_search_document(search).text()
-    return program_search_document(search).text()
-
-
-def view(search: SearchResult) -> View:  # TEMPORARY: program_search_document(search).view()
-    return program_search_document(search).view()
-
-
 def launcher_view(file: LauncherFile) -> View:  # TEMPORARY: fixed_py_document(file).view()
     return fixed_py_document(file).view()
 
