@@ -1,4 +1,4 @@
-"""A watched training step against the plain one, anomaly detection and `DebugMode`. Needs a GPU.
+"""A watched training step against the plain step_in_context, anomaly detection and `DebugMode`. Needs a GPU.
 
 The watcher's figure is a mean, so the repeats that it judges count.
 """
@@ -26,11 +26,11 @@ def hashing():
 
 
 def median_seconds(step, context=ExitStack):
-    def one():
+    def step_in_context():
         with context():
             step()
 
-    return statistics.median([seconds(one) for _ in range(8)][2:])
+    return statistics.median([seconds(step_in_context) for _ in range(8)][2:])
 
 
 if __name__ == "__main__":
@@ -48,8 +48,8 @@ if __name__ == "__main__":
             "DebugMode with hashes": median_seconds(step, hashing),
         }
         print(f"{name} {precision}, {seen.machine}: a plain step takes {plain * 1e3:.1f} ms")
-        for what, each in others.items():
-            print(f"  {what}: {each / plain:.2f}x")
+        for what, step_s in others.items():
+            print(f"  {what}: {step_s / plain:.2f}x")
         print(
             f"  watched, the first step: {times[0]:.1f} s; the first {warming}: {sum(times[:warming]):.1f} s"
         )

@@ -1,6 +1,6 @@
 """`rocmlab.capture`, on a pool that is warm already."""
 
-from rocmlab.api.run import Capture
+from rocmlab.api.results import Capture
 from rocmlab.investigation.capture.steps import capture_session
 from rocmlab.investigation.program.session import Session
 from rocmlab.views.capture_notes import CAPTURE_WORDING

@@ -6,6 +6,7 @@ from unittest import mock
 
 from rocmlab.api import watch
 from rocmlab.investigation.recording.journals import Journals
+from rocmlab.worker import describe
 from tests import probes, target
 from tests.reuse import Kept
 
@@ -25,7 +26,9 @@ class Watched(Kept):
             arguments = (folder, machine.device, *sources, constants or {})
             source = f"import runpy\nrunpy.run_path({_RECORDED!r})['run'](*{arguments!r})"
             self.printed = self.call("execute.paste", source=source).log
-            with mock.patch.object(watch.describe, "machines", lambda name, *_: self.pool.machines(name)):
-                found = watch._found(Journals(Path(folder)), None)
-        assert found.seen.devices[0] == machine.device, f"the program ran on {found.seen.devices}"
-        return found
+            with mock.patch.object(describe, "machines", lambda name, *_: self.pool.machines(name)):
+                investigation = watch.investigation_of_block(Journals(Path(folder)), None)
+        assert investigation.seen.devices[0] == machine.device, (
+            f"the program ran on {investigation.seen.devices}"
+        )
+        return investigation

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from rocmlab.api.questions import usual_asker
-from rocmlab.api.run import Capture
+from rocmlab.api.results import Capture
 from rocmlab.engine.pool import Options, Pool
 from rocmlab.investigation.capture.steps import CaptureRequest, capture_session, run_capture
 from rocmlab.investigation.program.request import PathLike

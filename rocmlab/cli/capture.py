@@ -6,8 +6,7 @@ from typing import Annotated, Optional
 import typer
 
 from rocmlab.cli import completing, options
-from rocmlab.cli.printing import leave, say
-from rocmlab.cli.ranking import print_ranking
+from rocmlab.cli.printing import exit_with, say
 from rocmlab.model.errors import LabError
 from rocmlab.model.record import calls_among
 from rocmlab.ops import operators
@@ -74,8 +73,8 @@ def capture(
     if run.failure == "error" and not calls_among(run.results) and not run.diagnosis:
         raise LabError(f"nothing to check: {' '.join(run.notes)}")
     say()
-    print_ranking(run)
-    leave(run.standing, fail_on)
+    run.document().print()
+    exit_with(run.standing, fail_on)
 
 
 def register(app: typer.Typer) -> None:

@@ -313,13 +313,15 @@ def test_every_layer_of_a_timm_resnet_is_found(capture, capsys):
         run = capture(HOOKED, args=[str(DATA / "examples" / "resnet18_step.py"), "--size", "64"], pool=pool)
     assert not run.failure, run.stderr
     found = {}
-    for result in run.results:
+    products = [result for result in run.results if result.case.op == "matmul"]
+    assert len(products) == 3  # the classifier, and its two gradients
+    for result in (result for result in run.results if result not in products):
         case = result.case
         more = (case["out_channels"], *case["kernel"], *case["stride"]) if case.op == "conv" else ()
         found[(case.op, *case["shape"], *more)] = result.details["count"]
     hooked = json.loads(capsys.readouterr().out.splitlines()[-1])
     assert found == {tuple(key): count for key, count in hooked}
-    assert len(run.results) == 16
+    assert len(found) == 16
     assert not run.findings
 
 

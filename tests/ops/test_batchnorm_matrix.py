@@ -1,6 +1,6 @@
 import pytest
 
-from rocmlab.api.studies import STUDIES
+import rocmlab
 from rocmlab.ops.batchnorm.matrix import TESTS
 
 TRAIN = "test_batchnorm_2D_train_{}_float32"
@@ -32,7 +32,7 @@ def test_a_healthy_cpu_passes_and_says_which_comparisons_are_vacuous(check):
     assert [result.details["vacuous"] for result in run.results] == ["vs_NCHW" not in n for n in names]
     trained = {check.name for check in run.results[0].checks}
     assert {"tested grad_weight", "reference running_var", "tested layout"} <= trained
-    assert STUDIES["matrix"].show(run).view().headline.startswith("36 of the comparisons prove nothing")
+    assert rocmlab.study("matrix", run=run).view().headline.startswith("36 of the comparisons prove nothing")
 
 
 @pytest.mark.parametrize(
@@ -56,7 +56,7 @@ def test_a_mismatch_names_the_guilty_side(check, test, fault, guilty):
     assert result.failed_checks[0] == "upstream"
     for side in "tested", "reference":
         assert (f"the {side} side" in result.message) == (guilty in (side, "both"))
-    text = STUDIES["matrix"].show(run).text
+    text = rocmlab.study("matrix", run=run).text
     assert "FAIL" in text
     assert ("both sides are wrong" if guilty == "both" else f"the {guilty} side is wrong") in text
 
@@ -64,7 +64,7 @@ def test_a_mismatch_names_the_guilty_side(check, test, fault, guilty):
 def test_a_fault_that_both_sides_share_is_found_though_upstream_passes(check):
     run = check("batchnorm_matrix", test=TRAIN.format("NHWC_vs_NCHW"), fault=FAULT.format("y + 0.01"))
     assert run.results[0].failed_checks[0] == "float64"
-    assert "it passes although a side is wrong" in STUDIES["matrix"].show(run).view().headline
+    assert "it passes although a side is wrong" in rocmlab.study("matrix", run=run).view().headline
 
 
 def test_a_tolerance_tighter_than_rounding_blames_neither_side(check):
@@ -81,4 +81,4 @@ def test_an_error_on_the_reference_side_says_so(check):
     run = check("batchnorm_matrix", test=[TRAIN.format("NCHW_vs_native")], fault=fault)
     assert run.results[0].verdict == "error"
     assert "reference side that raised" in run.results[0].notes[0]
-    assert "ZeroDivisionError" in STUDIES["matrix"].show(run).text
+    assert "ZeroDivisionError" in rocmlab.study("matrix", run=run).text

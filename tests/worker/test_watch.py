@@ -48,6 +48,7 @@ def test_a_wrong_product_is_seen_however_the_model_is_called(watched, start, con
     assert culprit.result.case["dtype"] == ("bfloat16" if context == "autocast" else "float32")
 
 
+@pytest.mark.quick
 def test_a_backward_call_has_the_place_of_its_forward_call(watched):
     work = """
         x = randn(4, 8)
@@ -126,6 +127,7 @@ def test_a_nan_of_a_right_kernel(watched, work, outcome, how, op):
     assert (seen.outcome, seen.culprit.how, seen.culprit.op) == (outcome, how, f"aten.{op}")
 
 
+@pytest.mark.quick
 def test_growth_over_steps_is_shown(watched):
     growth = watched("x = ones(4).half()\nfor _ in range(6): x = x * 10").culprit.growth
     assert (growth.history, growth.true, growth.limit) == ((10, 100, 1000, 10_000), 100_000, 65504)
@@ -152,7 +154,7 @@ def test_the_program_computes_the_same_when_watched(watched):
             warnings.simplefilter("always")
             state = work()
     """
-    after = "assert all(map(torch.equal, unwatched, state)) and not said, [str(one) for one in said]"
+    after = "assert all(map(torch.equal, unwatched, state)) and not said, [str(warning) for warning in said]"
     coverage = watched(work, before=before, after=after).coverage
     assert coverage["floating_judged"] == coverage["floating"], coverage
 

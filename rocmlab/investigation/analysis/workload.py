@@ -41,16 +41,12 @@ def total_us(result: Result) -> float | None:
 
 def spent_s(result: Result) -> tuple[float, float]:
     """Return the seconds that a script spent in a result's calls: in the first, and in the later ones."""
-    first, later = (result.details.get(name) for name in ("first_s", "later_s"))
-    if isinstance(first, (int, float)) and isinstance(later, (int, float)) and 0 <= first + later < 1e9:
-        return first, later
-    return 0.0, 0.0
+    return result.details.get("first_s", 0.0), result.details.get("later_s", 0.0)
 
 
 def call_count(result: Result) -> int:
     """Return how many calls a result stands for."""
-    count = result.details.get("count")
-    return count if isinstance(count, int) and 0 <= count < 2**63 else 1  # a run file may hold anything
+    return int(result.details.get("count", 1))
 
 
 def ranked(results: Sequence[Result]) -> list[Result]:

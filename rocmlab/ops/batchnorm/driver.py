@@ -25,6 +25,7 @@ _NO_LAYOUT = "batch norm case(s) have no layout in the log, and are taken as con
 
 
 def _meaning(flags: Flags, make_case: MakeCase) -> Meaning:
+    """Return the layer and the pass that a command's flags stand for."""
     if flags.logged and "back" not in flags.given:  # the driver's defaults would make another layer of it
         raise LabError(CUT_SHORT)
     # The 16-bit names changed meaning twice, but PyTorch sends only float32 parameters.
@@ -54,7 +55,7 @@ def _meaning(flags: Flags, make_case: MakeCase) -> Meaning:
 
 
 def _commands(case: Case) -> list[str]:
-    """With the flags in the order of MIOpen's logger."""
+    """Return a command for each pass of a case, with the flags in the order of MIOpen's logger."""
     start = miopen.command("bnorm", case["dtype"])
     if case["param_dtype"] == "same" and case["dtype"] != "float32":
         raise LabError("PyTorch sends MIOpen only float32 batch norm parameters")
@@ -66,8 +67,9 @@ def _commands(case: Case) -> list[str]:
     passes = ["--forw 2 -b 0 -r 1"]  # MIOpen has no backward pass for inference
     if case["mode"] == "train":
         passes = [f"--forw 1 -b 0{' -r 1' if case['running_stats'] else ''} -s 1"]
-        passes += ["--forw 0 -b 1 -s 1"] if case["backward"] else []
-    return [f"{start} -n {batch} -c {channels} {sizes} -m 1 {one}{layout}" for one in passes]
+        if case["backward"]:
+            passes.append("--forw 0 -b 1 -s 1")
+    return [f"{start} -n {batch} -c {channels} {sizes} -m 1 {flags}{layout}" for flags in passes]
 
 
 LOGS = Logs("a batch norm", ("MIOpen",), [miopen.program("bnorm", _FLAGS, _meaning)], _commands)

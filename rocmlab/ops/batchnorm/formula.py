@@ -20,7 +20,7 @@ THREADS = 256  # the fewest that share a large channel's sums
 
 
 def _scales(trial: Trial, got: Tensors, cut: slice, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The least and the most that the kernel's inverse deviation can have been. NaN where nothing tells."""
+    """Return the least and the most that the kernel's inverse deviation can have been, or NaN if unknown."""
     step = sum_error(0, trial.tensors["input"].dtype)
     if "output" not in got:
         saved = wide(got["invstd"][cut]) if "invstd" in got else torch.full_like(x[:, 0], torch.nan)
@@ -34,11 +34,11 @@ def _scales(trial: Trial, got: Tensors, cut: slice, x: torch.Tensor) -> tuple[to
 
 
 def as_computed(trial: Trial, got: Tensors) -> Trial:
-    """The call with an `eps` for each channel that turns its true variance into the kernel's.
+    """Return the call with an `eps` for each channel that turns its true variance into the kernel's.
 
     `doubt` is the relative error of that, and `lost` the most that the formula can lose.
     """
-    whole, eps, found = trial.given("input"), trial.call.arguments[-1], []
+    whole, eps, per_piece = trial.given("input"), trial.call.arguments[-1], []
     for cut in norms.pieces(whole.shape[1], whole.numel()):
         x = wide(whole[:, cut]).transpose(0, 1).flatten(1)
         variance, mean = torch.var_mean(x, 1, correction=0)
@@ -47,12 +47,12 @@ def as_computed(trial: Trial, got: Tensors) -> Trial:
         low, high = _scales(trial, got, cut, x)
         low, high = low.fmax(least).fmin(most), high.fmin(most).fmax(least)
         # The input's gradient has the inverse deviation cubed.
-        found.append(torch.stack((1 / (low * high) - variance, (high / low) ** 1.5 - 1, lost)))
-    more = dict(zip(("eps", "doubt", "lost"), torch.cat(found, 1)))
+        per_piece.append(torch.stack((1 / (low * high) - variance, (high / low) ** 1.5 - 1, lost)))
+    vectors = dict(zip(("eps", "doubt", "lost"), torch.cat(per_piece, 1)))
     call = replace(
         trial.call,
-        tensors={**trial.call.tensors, **dict.fromkeys(more, TensorSpec(whole.shape[1:2], "float64"))},
+        tensors={**trial.call.tensors, **dict.fromkeys(vectors, TensorSpec(whole.shape[1:2], "float64"))},
         arguments=(*trial.call.arguments[:-1], Code("eps")),
     )
     given = {name: trial.given(name) for name in trial.tensors}
-    return Trial(trial.case, call, trial.device, ExitStack(), {**given, **more})
+    return Trial(trial.case, call, trial.device, ExitStack(), {**given, **vectors})

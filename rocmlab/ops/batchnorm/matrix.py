@@ -34,7 +34,9 @@ SIDES = ("tested", "reference")
 FURTHER = 2  # of two sides that are both within rounding, one is named only if its error is this much larger
 
 
-class Test(NamedTuple):
+class UpstreamTest(NamedTuple):
+    """The settings of one of PyTorch's tests, and what it compares its result `against`."""
+
     shape: tuple[int, ...]
     training: bool
     layout: str
@@ -43,7 +45,7 @@ class Test(NamedTuple):
 
 
 TESTS = {
-    f"test_batchnorm_{rank}_{mode}_{layout}_vs_{against}_{dtype}": Test(
+    f"test_batchnorm_{rank}_{mode}_{layout}_vs_{against}_{dtype}": UpstreamTest(
         shape,
         mode == "train",
         "channels_last" if layout == "NHWC" else "contiguous",
@@ -58,7 +60,7 @@ TESTS = {
 
 @lru_cache(maxsize=1)  # fifteen tests in a row share one draw of 16 million numbers
 def _drawn(shape: tuple[int, ...], training: bool, seed: int) -> tuple[torch.Tensor, ...]:
-    """The weight, the bias, the input, and in training the upstream gradient."""
+    """Return the weight, the bias, the input, and in training the upstream gradient."""
     generator, channels = torch.Generator().manual_seed(seed), shape[1]
     data = [torch.randint(1, 10, shape, generator=generator, dtype=torch.uint8) for _ in range(1 + training)]
     if training:
@@ -66,14 +68,14 @@ def _drawn(shape: tuple[int, ...], training: bool, seed: int) -> tuple[torch.Ten
     return (torch.ones(channels), torch.zeros(channels), *data)
 
 
-def _call(test: Test, vendor: bool = True) -> Call:
+def _call(test: UpstreamTest, vendor: bool = True) -> Call:
     axes = {axis.name: axis.default for axis in batchnorm.AXES if axis.default is not None}
     axes.update(shape=test.shape, dtype=test.dtype, layout=test.layout, vendor=vendor, backward=test.training)
     return batchnorm.call(Case("batchnorm", {**axes, "mode": "train" if test.training else "eval"}))
 
 
 def _side(case: Case, call: Call, device: torch.device, cleanup: ExitStack) -> Trial:
-    """Batch norm's call, on upstream's inputs."""
+    """Return batch norm's call, prepared with upstream's inputs."""
     spec = call.tensors["input"]
     weight, bias, *data = _drawn(spec.shape, bool(call.leaves), case["seed"])
     dtype = getattr(torch, spec.dtype)
@@ -91,6 +93,7 @@ def _side(case: Case, call: Call, device: torch.device, cleanup: ExitStack) -> T
 
 
 def _judge_side(trial: Trial, got: Tensors) -> list[Check]:
+    """Judge one side of the comparison against float64."""
     if trial.call.leaves:
         return batchnorm.judge(trial, got)
     # In a fresh module all channels are alike, so the pieces can follow memory: several times faster.
@@ -107,7 +110,7 @@ def _judge_side(trial: Trial, got: Tensors) -> list[Check]:
 
 
 def _mismatch(name: str, got: torch.Tensor | None, wanted: torch.Tensor | None) -> str:
-    """How upstream's assertEqual would fail, or nothing."""
+    """Return how upstream's assertEqual would fail, or nothing."""
     if got is None or wanted is None or (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
         return f"{name} differs in shape or dtype"
     got, wanted = got.detach().to(wanted.device), wanted.detach()
@@ -120,14 +123,15 @@ def _mismatch(name: str, got: torch.Tensor | None, wanted: torch.Tensor | None) 
 
 
 def _blame(judged: list[list[Check]], names: list[str], differing: str) -> tuple[str, str]:
-    """The guilty side (tested, reference, both or neither), and that in words."""
+    """Return the guilty side (tested, reference, both or neither), and that in words."""
     failed = [next((check for check in checks if not check.passed), None) for checks in judged]
     words = [f"{name} is wrong ({check.name}: {check.note})" for name, check in zip(names, failed) if check]
     if words:
-        return "both" if all(failed) else SIDES[failed[0] is None], "; ".join(words)
+        side = SIDES[0] if failed[0] else SIDES[1]
+        return "both" if all(failed) else side, "; ".join(words)
     errors = [next((c.error or 0.0 for c in checks if c.name == differing), 0.0) for checks in judged]
-    further = errors[1] > errors[0]
-    which = f"{names[further]} is the further" if max(errors) > FURTHER * min(errors) else "about equally far"
+    further = names[1] if errors[1] > errors[0] else names[0]
+    which = f"{further} is the further" if max(errors) > FURTHER * min(errors) else "about equally far"
     return (
         "neither",
         f"both sides are within rounding of float64, {which} ({errors[0]:.2g} and {errors[1]:.2g})",
@@ -135,6 +139,7 @@ def _blame(judged: list[list[Check]], names: list[str], differing: str) -> tuple
 
 
 def judge(tested: Trial, got: Tensors) -> list[Check]:
+    """Run the reference side, compare the two as upstream does, and judge each against float64."""
     test = TESTS[tested.case["test"]]
     judged = [_judge_side(tested, got)]
     other = test._replace(layout="contiguous") if test.against == "NCHW" else test

@@ -15,6 +15,7 @@ from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Check, Result
 from rocmlab.ops.batchnorm import dispatch, driver, formula, real_calls
+from rocmlab.ops.batchnorm.real_calls import STATISTICS
 from rocmlab.ops.core import causes, norms, remedies, tensors
 from rocmlab.ops.core.budget import narrow, sum_error
 from rocmlab.ops.core.lazy import torch
@@ -45,7 +46,6 @@ AXES = (
     *COMMON_AXES,
 )
 _BACKENDS = {"CudnnBatchNorm": "cudnn", "MiopenBatchNorm": "miopen", "NativeBatchNorm": "native"}
-_STATISTICS = ("running_mean", "running_var")
 _TARGET = Target(
     "batch norm",
     ("torch.nn.functional.batch_norm",),
@@ -75,6 +75,7 @@ def batch_norm(
 
 
 def call(case: Case) -> Call:
+    """Return a case's call of `batch_norm`, with its parameters and statistics."""
     tensors.require_rank(case, 2, 5, "N x C and up to three spatial sizes")
     shape, backward, training = case["shape"], case["backward"], case["mode"] == "train"
     if training and math.prod(shape) == shape[1]:
@@ -95,18 +96,19 @@ def call(case: Case) -> Call:
         "running_var": replace(running, values=positive),
         **({"grad": tensors.gradient(case, shape)} if backward else {}),
     }
-    given = (Code(name) if specs[name].used else None for name in ("input", *_STATISTICS, "weight", "bias"))
+    given = (Code(name) if specs[name].used else None for name in ("input", *STATISTICS, "weight", "bias"))
     return Call(
         "torch.nn.functional.batch_norm",
         specs,
         (*given, training, case["momentum"], case["eps"]),
         settings=() if case["vendor"] else tensors.VENDOR_OFF,
         definition=batch_norm,
-        written=_STATISTICS if case["running_stats"] else (),
+        written=STATISTICS if case["running_stats"] else (),
     )
 
 
 def backend(trial: Trial, x: Any, mean: Any, variance: Any, weight: Any, bias: Any, *rest: Any) -> None:
+    """Record which library torch will choose for these arguments, if it can say."""
     if x.is_cuda and weight is not None:  # the vendor libraries need a weight and a bias
         select = getattr(torch._C, "_select_batch_norm_backend", None)
         statistics = (mean, variance) if mean is not None else (weight.detach(), weight.detach())
@@ -114,7 +116,7 @@ def backend(trial: Trial, x: Any, mean: Any, variance: Any, weight: Any, bias: A
 
 
 def backend_that_ran(output: torch.Tensor) -> str | None:
-    """Read from the autograd graph, which names the kernel's family."""
+    """Return the library that made an output, from the autograd graph, which names the kernel's family."""
     nodes: list[Any] = [output.grad_fn]
     for node in nodes:
         if node is not None:
@@ -126,14 +128,15 @@ def backend_that_ran(output: torch.Tensor) -> str | None:
 
 
 def _budgets(trial: Trial, piece: Tensors) -> norms.Budgets:
+    """Yield the error that each result may have, for some channels."""
     x, dtype = piece["input"], trial.tensors["input"].dtype
     training, momentum, eps = trial.call.arguments[-3:]
-    dims, each = (0, *range(2, x.dim())), (1, -1, *[1] * (x.dim() - 2))
-    vectors = {name: tensor.view(each) for name, tensor in piece.items() if tensor.dim() == 1}
+    dims, per_channel = (0, *range(2, x.dim())), (1, -1, *[1] * (x.dim() - 2))
+    vectors = {name: tensor.view(per_channel) for name, tensor in piece.items() if tensor.dim() == 1}
     # 16-bit parameters mean 16-bit statistics, which the user chose. So does having no parameter at all.
     stored = narrow(trial.tensors[next(iter(vectors), "input")].dtype)
     step = sum_error(0, dtype) + stored
-    weight = vectors.get("weight", x.new_ones(x.shape[1]).view(each))
+    weight = vectors.get("weight", x.new_ones(x.shape[1]).view(per_channel))
     if training:
         moments = norms.Moments(x, dims, vectors.get("eps", eps), dtype)
         if "eps" in vectors:  # from `formula.as_computed`
@@ -147,7 +150,7 @@ def _budgets(trial: Trial, piece: Tensors) -> norms.Budgets:
             (moments.mean, moments.mean_error),
             (moments.variance * unbiased, moments.variance_error * unbiased),
         )
-        for name, (value, error) in zip(_STATISTICS, batch):
+        for name, (value, error) in zip(STATISTICS, batch):
             if name in vectors:  # the momentum is rounded too, before it is taken from 1
                 size = (abs(1 - momentum) + momentum) * vectors[name].abs() + momentum * value.abs()
                 yield name, momentum * error + step * size, size + momentum * moments.variance.sqrt()
@@ -158,7 +161,7 @@ def _budgets(trial: Trial, piece: Tensors) -> norms.Budgets:
         normal = norms.Normalised(
             (x - mean).mul_(invstd), invstd, shift, torch.full_like(mean, step + stored), ()
         )
-        yield from ((name, 0.0, None) for name in _STATISTICS)
+        yield from ((name, 0.0, None) for name in STATISTICS)
     yield from norms.output_budget(normal, weight, vectors.get("bias", 0 * weight), step)
     if "grad" in piece:
         yield from norms.gradient_budgets(normal, weight, piece["grad"], dtype, x.numel() // x.shape[1])
@@ -170,6 +173,7 @@ def layout(input: torch.Tensor, output: torch.Tensor) -> bool:
 
 
 def layout_checks(trial: Trial, output: torch.Tensor) -> list[Check]:
+    """Return the check that the output keeps the input's layout, where torch promises that."""
     x = trial.tensors["input"]
     given, kept = tensors.layout_of(x), tensors.layout_of(output)
     trial.details["output_layout"] = kept
@@ -177,12 +181,13 @@ def layout_checks(trial: Trial, output: torch.Tensor) -> list[Check]:
     known = x.dim() > 3 and x.stride() == strides_of(x.shape, "channels_last")
     if given == "strided" or (given == "channels_last" and not known):
         return []
-    return [
-        Check("layout", False, note=f"{given} in, {kept} out") if layout(x, output) else Check("layout", True)
-    ]
+    if layout(x, output):
+        return [Check("layout", False, note=f"{given} in, {kept} out")]
+    return [Check("layout", True)]
 
 
 def _compared(trial: Trial, got: Tensors) -> list[Check]:
+    """Compare each result with float64, a few channels at a time."""
     along = {name: int(tensor.dim() > 1) for name, tensor in trial.tensors.items()}
     along.update({f"grad_{name}": dim for name, dim in along.items()}, output=1)
     results = {name: tensor for name, tensor in got.items() if name != "invstd"}
@@ -190,11 +195,12 @@ def _compared(trial: Trial, got: Tensors) -> list[Check]:
 
 
 def judge(trial: Trial, got: Tensors) -> list[Check]:
-    """A backward kernel's `got` may hold the `invstd` that it was given."""
+    """Return the checks of a call's results. A backward kernel's may hold the `invstd` that it was given."""
     checks = _compared(trial, got)
     if "output" in got:
         trial.backend = backend_that_ran(got["output"]) or trial.backend
-        checks += [] if checks[0].form else layout_checks(trial, got["output"])
+        if not checks[0].form:
+            checks += layout_checks(trial, got["output"])
     # An older torch does not say which library took a call without a backward pass.
     miopen = trial.backend == "miopen" or (not trial.backend and torch.version.hip)
     if not miopen or trial.case["mode"] != "train":
@@ -214,6 +220,7 @@ def _remedies(result: Result, call: Call, machine: Machine) -> Iterator[Remedy]:
 
 
 def channel_size(case: Case) -> int:
+    """Return the number of elements in one channel of a case's input."""
     return int(math.prod(case["shape"]) // case["shape"][1])
 
 

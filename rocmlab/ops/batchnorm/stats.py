@@ -56,6 +56,7 @@ def update_stats(input: Any, running_mean: Any, running_var: Any, momentum: floa
 
 
 def call(case: Case) -> Call:
+    """Return a case's call of `torch.batch_norm_stats`, or of its counterpart on a CPU."""
     tensors.require_rank(case, 2, 5, "N x C and up to three spatial sizes")
     return Call(
         "torch.batch_norm_stats",
@@ -69,6 +70,7 @@ def call(case: Case) -> Call:
 
 
 def backend(trial: Trial, *arguments: Any) -> None:
+    """Note that a CPU runs another function than the one that the case names."""
     if trial.device.type == "cpu":
         trial.backend = "native (update_stats)"
         trial.notes.append(
@@ -78,6 +80,7 @@ def backend(trial: Trial, *arguments: Any) -> None:
 
 
 def judge(trial: Trial, got: Tensors) -> list[Check]:
+    """Compare the mean and the inverse deviation with float64, a few channels at a time."""
     x = trial.tensors["input"]
     dtype = torch.promote_types(x.dtype, torch.float32)
     for name, tensor in got.items():

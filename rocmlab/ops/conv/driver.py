@@ -7,7 +7,7 @@ from typing import Any
 
 from rocmlab.model.case import Case
 from rocmlab.model.errors import LabError
-from rocmlab.ops.conv.geometry import Geometry, Sizes
+from rocmlab.ops.conv.geometry import Geometry, Sizes, shortest_form
 from rocmlab.ops.core import miopen
 from rocmlab.ops.core.logs import CUT_SHORT, FORWARD, Flag, Flags, Logs, MakeCase, Meaning
 
@@ -47,17 +47,23 @@ _NEEDS_NEWER = "# -M 0 (TF32) needs a newer MIOpen than ROCm 7.2's, which has no
 
 
 def _padding(flags: Flags, sizes: dict[str, tuple[int, ...]]) -> tuple[int, ...]:
+    """Return the padding that the driver uses, which its `pad_mode` may overrule."""
     flags.one_of("pad_mode", "default", "same", "valid")
     mode, dense = flags.word("pad_mode"), {1} in (set(sizes["dilation"]), set(sizes["fil"]))
     if mode == "default" or flags.word("mode") == "trans" or not dense or min(sizes["conv_stride"]) < 1:
         return sizes["pad"]
     # As the driver does it: an odd total is rounded down, not shared unequally.
-    each = zip(sizes["in"], sizes["fil"], sizes["conv_stride"])
-    return tuple(max(0, k - (size % step or step)) // 2 if mode == "same" else 0 for size, k, step in each)
+    per_dimension = zip(sizes["in"], sizes["fil"], sizes["conv_stride"])
+    return tuple(
+        max(0, k - (size % step or step)) // 2 if mode == "same" else 0 for size, k, step in per_dimension
+    )
 
 
 def _layouts(flags: Flags, geometry: Geometry) -> dict[str, str]:
-    """The logger may give either name to a tensor with one channel or one position, such as a 1x1 kernel."""
+    """Return the layout axes of a command.
+
+    The logger may give either name to a tensor with one channel or one position, such as a 1x1 kernel.
+    """
     shapes = {"in_layout": geometry.input, "fil_layout": geometry.weight, "out_layout": geometry.output}
     given = {name: miopen.read_layout(flags, name, len(geometry.kernel)) for name in shapes}
     firm = {name: given[name] for name, shape in shapes.items() if 1 not in (shape[1], math.prod(shape[2:]))}
@@ -71,6 +77,7 @@ def _layouts(flags: Flags, geometry: Geometry) -> dict[str, str]:
 
 
 def _meaning(flags: Flags, make_case: MakeCase) -> Meaning:
+    """Return the layer and the passes that a command's flags stand for."""
     if flags.logged and "forw" not in flags.given:  # the driver's defaults would make another layer of it
         raise LabError(CUT_SHORT)
     dtype = miopen.read_dtype(flags, "conv")
@@ -84,7 +91,7 @@ def _meaning(flags: Flags, make_case: MakeCase) -> Meaning:
         name: tuple(flags[f"{name}_{axis}"] for axis in "dhw"[-flags["spatial_dim"] :]) for name in names
     }
     transposed = flags.word("mode") == "trans"
-    each = {
+    per_dimension = {
         "kernel": sizes["fil"],
         "stride": sizes["conv_stride"],
         "padding": _padding(flags, sizes),
@@ -96,7 +103,7 @@ def _meaning(flags: Flags, make_case: MakeCase) -> Meaning:
         "dtype": dtype,
         "mode": "eval",
         "out_channels": flags["out_channels"],
-        **{name: values[:1] if len(set(values)) == 1 else values for name, values in each.items()},
+        **{name: shortest_form(values) for name, values in per_dimension.items()},
         "groups": flags["group_count"] or 1,
         "transposed": transposed,
         "bias": bool(flags["bias"]),
@@ -114,7 +121,7 @@ def _sizes(prefix: str, values: Sizes) -> str:
 
 
 def _commands(case: Case) -> list[str]:
-    """With the flags in the order of MIOpen's logger."""
+    """Return a command for each pass of a case, with the flags in the order of MIOpen's logger."""
     g = Geometry.of(case)
     flat = len(g.kernel) == 1  # PyTorch gives it a height of 1
 
@@ -129,8 +136,10 @@ def _commands(case: Case) -> list[str]:
         sizes("conv_stride", g.stride, 1),
         sizes("dilation", g.dilation, 1),
     ]
-    words += [sizes("trans_output_pad", g.output_padding, 0)] if any(g.output_padding) else []
-    words += ["--spatial_dim 3"] if len(g.kernel) == 3 else []
+    if any(g.output_padding):
+        words.append(sizes("trans_output_pad", g.output_padding, 0))
+    if len(g.kernel) == 3:
+        words.append("--spatial_dim 3")
     if not flat and "channels_last" in (case["layout"], case["weight_layout"]):  # PyTorch converts the other
         words += [
             f"--{name}_layout {miopen.LAYOUTS[len(g.kernel)]['channels_last']}"

@@ -17,7 +17,8 @@ def shortest_form(sizes: Sequence[int]) -> Sizes:
     return tuple(sizes[:1] if len(set(sizes)) == 1 else sizes)
 
 
-def _each(case: Case, name: str) -> Sizes:
+def _per_dimension(case: Case, name: str) -> Sizes:
+    """Return an axis's sizes, one for each spatial dimension."""
     given: Sizes = case[name]
     dimensions = len(case["shape"]) - 2
     if len(given) not in (1, dimensions):
@@ -29,6 +30,8 @@ def _each(case: Case, name: str) -> Sizes:
 
 @dataclass(frozen=True)
 class Geometry:
+    """The shapes of a convolution's tensors, and its settings."""
+
     input: Sizes
     weight: Sizes
     output: Sizes
@@ -42,11 +45,14 @@ class Geometry:
 
     @classmethod
     def of(cls, case: Case) -> Geometry:
-        """Raises LabError if no such convolution exists."""
+        """Return a case's geometry, or raise LabError if no such convolution exists."""
         batch, channels, *spatial = case["shape"]
         out, groups, transposed = case.get("out_channels", channels), case["groups"], case["transposed"]
-        each = [_each(case, name) for name in ("kernel", "stride", "padding", "dilation", "output_padding")]
-        kernel, stride, padding, dilation, extra = each
+        spatial_axes = [
+            _per_dimension(case, name)
+            for name in ("kernel", "stride", "padding", "dilation", "output_padding")
+        ]
+        kernel, stride, padding, dilation, extra = spatial_axes
         if channels % groups or out % groups:
             raise LabError(f"groups {groups} must divide the channels in ({channels}) and out ({out})")
         if any(extra) and (not transposed or any(e >= max(s, d) for e, s, d in zip(extra, stride, dilation))):
@@ -55,7 +61,7 @@ class Geometry:
             (n - 1) * s - 2 * p + d * (k - 1) + e + 1
             if transposed
             else (n + 2 * p - d * (k - 1) - 1) // s + 1
-            for n, k, s, p, d, e in zip(spatial, *each)
+            for n, k, s, p, d, e in zip(spatial, *spatial_axes)
         ]
         if min(result) < 1:
             raise LabError(

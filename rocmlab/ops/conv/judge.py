@@ -22,13 +22,13 @@ PIECE = 1 << 21  # elements of input and output judged at a time
 
 
 def _level(tensor: torch.Tensor) -> float:
-    """The root mean square of the largest channel."""
+    """Return the root mean square of the largest channel."""
     squares = tensor.nan_to_num(0, 0, 0).square_().transpose(0, 1).flatten(1)
     return float(squares.mean(1).max().sqrt())
 
 
 def _relative(trial: Trial, g: Geometry, name: str) -> float:
-    """The error allowed in one element, over the size of its partial sums."""
+    """Return the error allowed in one element, over the size of its partial sums."""
     dtype = trial.tensors["input"].dtype
     relative = sum_error(g.terms[name], dtype)
     if trial.backend != "native" and max(g.kernel) > 1 and name != "grad_bias":
@@ -44,7 +44,7 @@ def _relative(trial: Trial, g: Geometry, name: str) -> float:
 
 
 def _near(nan: torch.Tensor) -> torch.Tensor:
-    """The elements within a tile of these, in the same sample and channel."""
+    """Return a mask of the elements within a tile of these, in the same sample and channel."""
     pool = getattr(torch.nn.functional, f"max_pool{nan.dim() - 2}d")
     widths = [2 * min(TILE, size - 1) + 1 for size in nan.shape[2:]]
     near: torch.Tensor = pool(nan.float(), widths, 1, [width // 2 for width in widths]).bool()
@@ -52,7 +52,7 @@ def _near(nan: torch.Tensor) -> torch.Tensor:
 
 
 def _layout(trial: Trial, output: torch.Tensor) -> Check:
-    """Only a note: several backends return a contiguous output by design."""
+    """Note the output's layout in a check that passes: several backends make it contiguous by design."""
     given = {tensors.layout_of(trial.tensors[name]) for name in ("input", "weight")}
     trial.details["output_layout"] = kept = tensors.layout_of(output)
     if "channels_last" in given and kept == "contiguous":
@@ -61,10 +61,11 @@ def _layout(trial: Trial, output: torch.Tensor) -> Check:
 
 
 def _compared(trial: Trial, got: Tensors, split: bool = False) -> list[Check]:
+    """Compare each result with float64. `split` also allows for a weight gradient summed in bfloat16."""
     g, given = Geometry.of(trial.case), trial.tensors
     dtype = given["input"].dtype
     comparisons = {name: Comparison(name, dtype) for name in got}
-    roundings = {name: one for name in got if (one := Rounding.of(trial, g, name, split))}
+    roundings = {name: rounding for name in got if (rounding := Rounding.of(trial, g, name, split))}
     sums: dict[str, Any] = {}  # for those, of the piece at hand
 
     def compare(name: str, part: slice, true: torch.Tensor, level: float, bias: Any = 0.0) -> None:
@@ -86,7 +87,7 @@ def _compared(trial: Trial, got: Tensors, split: bool = False) -> list[Check]:
         comparison.add(seen, true + bias, budget, (part,), size, spread)
 
     def computed(name: str, a: torch.Tensor, b: torch.Tensor) -> Any:
-        """From the two factors. The second is the weight, but for its own gradient."""
+        """Return a result from its two factors. The second is the weight, except for its own gradient."""
 
         def product(a: torch.Tensor, other: torch.Tensor) -> Any:
             if name == "grad_weight":
@@ -126,6 +127,7 @@ def _compared(trial: Trial, got: Tensors, split: bool = False) -> list[Check]:
 
 
 def judge(trial: Trial, got: Tensors) -> list[Check]:
+    """Return the checks of a convolution's output and gradients."""
     if wrong := first_malformed(trial.tensors, got, Geometry.of(trial.case).output):
         return [wrong]
     checks = _compared(trial, got)

@@ -58,6 +58,7 @@ def convolution(input: Any, weight: Any, bias: Any, output_padding: Any = None, 
 
 
 def call(case: Case) -> Call:
+    """Return a case's call of one of the six convolution functions."""
     tensors.require_rank(case, 3, 5, "N x C and one to three spatial sizes")
     g, training = Geometry.of(case), case["mode"] == "train"
     layout = case["layout" if case["weight_layout"] == "same" else "weight_layout"]
@@ -81,13 +82,14 @@ def call(case: Case) -> Call:
 
 
 def backend(trial: Trial, x: torch.Tensor, weight: torch.Tensor, bias: Any = None, **rest: Any) -> None:
+    """Record which library and which path torch will choose for these arguments."""
     g = Geometry.of(trial.case)
     shape: Any = (g.stride, g.padding, g.dilation, g.transposed, g.output_padding, g.groups)
     trial.backend, trial.details["path"] = real_calls.chosen_backend(x, weight, bias, *shape)
 
 
 def _bytes(case: Case) -> int:
-    """Of the input, the weight and the output."""
+    """Return the bytes of the input, the weight and the output."""
     g = Geometry.of(case)
     return (
         tensors.main_input(case).nbytes
@@ -124,7 +126,7 @@ def _remedies(result: Result, call: Call, machine: Machine) -> Iterator[Remedy]:
 
 
 def _with_groups(case: Case, groups: int) -> Changes:
-    """Each group keeps its channels."""
+    """Return the axes for another number of groups, each of which keeps its channels."""
     out = case.get("out_channels") and case["out_channels"] // case["groups"] * groups
     return {**with_groups(case, "groups", case["groups"], groups), "out_channels": out}
 
@@ -135,7 +137,7 @@ def _knobs(case: Case) -> list[Knob]:
 
 
 def _flatter(case: Case) -> Iterator[Changes]:
-    """Without one spatial dimension of size 1."""
+    """Yield the axes without one spatial dimension of size 1, for each such dimension."""
     shape, each = case["shape"], [name for name in _PER_DIMENSION if len(case[name]) > 1]
     for at in range(len(shape) - 2):
         if shape[at + 2] == 1:

@@ -26,7 +26,10 @@ REACH = 2  # how far a Winograd tile carries an error
 
 
 def weight_roundings(arch: str, dtype: torch.dtype, batch: int, terms: float) -> float:
-    """The GEMM solver adds each sample into the gradient, and the implicit ones each part of a split sum."""
+    """Return how often a weight gradient may be rounded.
+
+    The GEMM solver adds each sample into the gradient, and the implicit ones each part of a split sum.
+    """
     split = dtype == torch.float16 and arch.startswith(SPLITTING)
     return batch + math.log2(max(1, terms)) + (min(MOST_WEIGHT_SPLITS, terms / BLOCK) if split else 0)
 
@@ -38,7 +41,7 @@ def _has_winograd(arch: str, dtype: torch.dtype, g: Geometry) -> bool:
 
 
 def _roundings(arch: str, dtype: torch.dtype, g: Geometry, name: str) -> float:
-    """Of the solver that has the most."""
+    """Return how often a result is rounded by the solver that does so most."""
     winograd: float = WINOGRAD if _has_winograd(arch, dtype, g) else 0
     if name == "grad_weight":
         return max(winograd, weight_roundings(arch, dtype, g.input[0], g.terms[name]))
@@ -47,16 +50,19 @@ def _roundings(arch: str, dtype: torch.dtype, g: Geometry, name: str) -> float:
     if winograd and half and arch.startswith("gfx11") and max(g.kernel) <= 3 and max(g.stride) == 1:
         winograd += blocks * (3 if taps == 9 else 9)  # Fury adds them in float16, enlarged as they are
     split = min(MOST_SPLITS, blocks) if half and arch.startswith(SPLITTING) else 0
-    return max(winograd, split, COLUMNS if taps > 1 and _is_backward(g, name) else 0)
+    return max(winograd, split, COLUMNS if taps > 1 and _is_backward_to_miopen(g, name) else 0)
 
 
-def _is_backward(g: Geometry, name: str) -> bool:
-    """To MIOpen, which computes a transposed convolution as the gradient of a plain one, and the reverse."""
+def _is_backward_to_miopen(g: Geometry, name: str) -> bool:
+    """Return whether MIOpen computes a result as a gradient. It swaps the two for a transposed call."""
     return name == "grad_weight" or (name == "output") == g.transposed
 
 
 def may_split_bfloat16(trial: Trial) -> bool:
-    """Composable Kernel's weight gradient does, which AMD takes for a defect. So it is not allowed for."""
+    """Return whether Composable Kernel may sum the weight gradient's parts in bfloat16.
+
+    AMD takes that for a defect, so it explains a finding, and is not allowed for.
+    """
     return (
         trial.backend == "miopen"
         and trial.tensors["input"].dtype == torch.bfloat16
@@ -66,7 +72,10 @@ def may_split_bfloat16(trial: Trial) -> bool:
 
 @dataclass(frozen=True)
 class Rounding:
-    """Of one result. These errors follow an element's own terms, which the largest channel's do not bound."""
+    """The further error that one result may have on AMD's hardware.
+
+    These errors follow an element's own terms, which the largest channel's do not bound.
+    """
 
     trial: Trial
     relative: float
@@ -75,7 +84,7 @@ class Rounding:
 
     @classmethod
     def of(cls, trial: Trial, g: Geometry, name: str, split: bool = False) -> Rounding | None:
-        """`split` adds what `may_split_bfloat16` loses."""
+        """Return a result's rounding, or None if it has none. `split` adds that of `may_split_bfloat16`."""
         dtype, miopen = trial.tensors["input"].dtype, trial.backend == "miopen"
         if name == "grad_bias" or not narrow(dtype):  # torch sums that itself
             return None
@@ -83,7 +92,7 @@ class Rounding:
         if hardware.is_mi200_float16(trial, dtype):
             in_backward = not miopen and (name != "output" or trial.in_backward)
             cut = hardware.cuts_factors(hardware.ROCBLAS, in_backward)
-            cut = cut or (miopen and hardware.cuts_factors(hardware.MIOPEN, _is_backward(g, name)))
+            cut = cut or (miopen and hardware.cuts_factors(hardware.MIOPEN, _is_backward_to_miopen(g, name)))
         roundings = _roundings(arch, dtype, g, name) if miopen else 0
         if split and name == "grad_weight":
             roundings += min(BFLOAT16_SPLITS, g.terms[name] / BLOCK)
@@ -93,13 +102,13 @@ class Rounding:
         return cls(trial, relative, miopen and _has_winograd(arch, dtype, g), cut)
 
     def sums(self, product: Callable[[Any, Any], Any], a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-        """For `error`. Those of several samples add up."""
+        """Return the sums that `error` needs. Those of several samples add up."""
         a, b = (factor.nan_to_num(0, 0, 0) for factor in (a, b))
         lost = [hardware.flushed(product, a, b)] if self.cut is False else []
         return torch.stack([product(a.square(), b.square()), *lost])
 
     def error(self, true: torch.Tensor, sums: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """The error allowed, and the size of the partial sums."""
+        """Return the error allowed, and the size of the partial sums."""
         norm = nearby = sums[0].sqrt()
         if self.tiled:
             pool = getattr(torch.nn.functional, f"max_pool{norm.dim() - 2}d")

@@ -18,6 +18,8 @@ def _cut(tensor: torch.Tensor, space: Iterable[slice]) -> torch.Tensor:
 
 
 class Taps:
+    """One weight as a matrix for each kernel position, or tap, and the convolution with it."""
+
     def __init__(self, geometry: Geometry, weight: torch.Tensor) -> None:
         self.g = g = geometry
         self.source, self.target = (
@@ -52,6 +54,7 @@ class Taps:
         return self._outside(self._interior(padded))
 
     def _canvas(self, batch: int) -> torch.Tensor:
+        """Return zeros of the padded source's size."""
         space = (size + 2 * padding for size, padding in zip(self.source, self.g.padding))
         return self.weight.new_zeros(self.g.groups, batch, *space, self.weight.shape[-1])
 
@@ -64,13 +67,16 @@ class Taps:
         return padded
 
     def _windows(self, padded: torch.Tensor) -> Iterator[torch.Tensor]:
+        """Yield, for each tap, the part of a padded tensor that it touches."""
         for tap in itertools.product(*map(range, self.g.kernel)):
             each = zip(tap, self.g.dilation, self.g.stride, self.target)
             yield _cut(padded, (slice(t * d, t * d + (n - 1) * s + 1, s) for t, d, s, n in each))
 
     def _inside(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Return a tensor as (group, batch, *space, channel)."""
         return tensor.reshape(len(tensor), self.g.groups, -1, *tensor.shape[2:]).movedim((1, 2), (0, -1))
 
     @staticmethod
     def _outside(tensor: torch.Tensor) -> torch.Tensor:
+        """Return a tensor in torch's order again."""
         return tensor.movedim((0, -1), (1, 2)).flatten(1, 2).contiguous()

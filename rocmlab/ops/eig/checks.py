@@ -32,7 +32,7 @@ _CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 
 
 def _use_scratch_cache(cleanup: ExitStack) -> None:
-    """The user's cache would be written to, and could answer in place of the compiler."""
+    """Give the compiler a cache of its own. The user's would be written to, and could answer for it."""
     scratch = tempfile.mkdtemp(prefix="rocmlab-compile-")
     cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
     for name in _CACHES:
@@ -61,6 +61,7 @@ def compiled(eig: Any, a: torch.Tensor) -> Any:
 
 
 def call(case: Case) -> Call:
+    """Return a test's call of eig, under vmap or under the compiler."""
     mapped = case["test"] == VMAP
     return Call(
         "torch.linalg.eig",
@@ -73,10 +74,12 @@ def call(case: Case) -> Call:
 
 
 def backend(trial: Trial, *arguments: Any) -> None:
+    """Record what the call runs under, and that it is not timed."""
     trial.backend, trial.timed = "vmap" if trial.case["test"] == VMAP else "inductor", False
 
 
 def _as_eager(vectors: torch.Tensor, eager: torch.Tensor) -> list[Check]:
+    """Return the checks that compiled eigenvectors have the strides and the values of eager ones."""
     note = f"{vectors.stride()} compiled, {eager.stride()} eager"
     strides = Check("strides", vectors.stride() == eager.stride(), note=note)
     try:
@@ -87,7 +90,7 @@ def _as_eager(vectors: torch.Tensor, eager: torch.Tensor) -> list[Check]:
 
 
 def judge(trial: Trial, got: Tensors) -> list[Check]:
-    """More than upstream asks: the answer must also be an eigendecomposition."""
+    """Return upstream's checks, and also check that the answer is an eigendecomposition."""
     a, kind, (values, vectors) = trial.tensors["input"], type(got["solved"]), got["solved"]
     if "eager" in got:
         checks = _as_eager(vectors, got["eager"])

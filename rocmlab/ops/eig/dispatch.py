@@ -12,6 +12,7 @@ CPU_SHORTCUT_ROWS = 2048  # where torch up to 2.9 stops solving eig on the CPU
 
 
 def _observed(result: Result, case: Case) -> dict[str, str]:
+    """Return what a result shows of the backend and the eigenvectors' layout."""
     seen = {}
     if result.verdict == "unsupported" and re.search(r"MAGMA|hipSOLVER", result.message):
         seen["backend"] = "error"

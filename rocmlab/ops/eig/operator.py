@@ -78,7 +78,7 @@ def _prefer(library: str) -> Setting:
 
 
 def _values(case: Case) -> tuple[Values, tuple[Any, ...]]:
-    """Built in double precision, then rounded once. With the functions that build them."""
+    """Return how the matrix is drawn, in double precision and rounded once, and the functions for that."""
     kind, symmetric = case["values"], case.op.endswith("h")
     coupling = (1e-6 if symmetric else 1) if kind == "defective" else 0
     step, helpers = {
@@ -101,6 +101,7 @@ def _values(case: Case) -> tuple[Values, tuple[Any, ...]]:
 
 
 def call(case: Case) -> Call:
+    """Return a case's call of its solver."""
     tensors.require_rank(case, 2, 8, "any batch sizes and then n x n")
     if case["shape"][-1] != case["shape"][-2]:
         raise LabError(f"shape {show(case['shape'])} is not square: {case.op} needs the last two sizes equal")
@@ -122,16 +123,22 @@ def _on_gpu(trial: Trial) -> bool:
 
 
 def backend(trial: Trial, *arguments: Any) -> None:
+    """Record the solver if it runs on the CPU."""
     trial.backend = "" if _on_gpu(trial) else "lapack"  # on a GPU only the kernels tell
 
 
 def _library_on_rocm(case: Case, work: str) -> str:
-    """MAGMA launches rocBLAS's kernels, or for a small matrix none. Few of its own bear its name."""
+    """Return the library that launched these kernels.
+
+    MAGMA launches rocBLAS's kernels, or for a small matrix none. Few of its own bear its name.
+    """
     release = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
     if "rocsolver" in work:
         return "hipsolver"
     if case.op.endswith("h"):
-        return "magma" if case["library"] == "magma" else "hipsolver" if work else _ON_CPU
+        if case["library"] == "magma":
+            return "magma"
+        return "hipsolver" if work else _ON_CPU
     if not work and release < (2, 10) and case["shape"][-1] <= dispatch.CPU_SHORTCUT_ROWS:
         return _ON_CPU
     # hipSOLVER's eig, which torch can use from 2.14, solves on the host. Then nothing tells the two apart.
@@ -139,6 +146,7 @@ def _library_on_rocm(case: Case, work: str) -> str:
 
 
 def recognise(trial: Trial, kernels: Sequence[Kernel]) -> None:
+    """Record the solver that ran on a GPU, from the names of its kernels."""
     if not _on_gpu(trial):
         return
     work = " ".join(kernel.name for kernel in kernels if _SOLVER_KERNEL.search(kernel.name)).lower()
@@ -153,6 +161,7 @@ def recognise(trial: Trial, kernels: Sequence[Kernel]) -> None:
 
 
 def excuse(trial: Trial, error: Exception) -> str:
+    """Return the error's text if it only says that the build lacks a library, or else nothing."""
     if not NEEDS_LIBRARY.search(str(error)):
         return ""
     if "LAPACK" not in str(error):
@@ -161,6 +170,7 @@ def excuse(trial: Trial, error: Exception) -> str:
 
 
 def judge(trial: Trial, got: Tensors) -> list[Check]:
+    """Return the checks of a decomposition, and one more if the call has overwritten its input."""
     a, symmetric = trial.given("input"), trial.case.op.endswith("h")
     values, vectors = got["eigenvalues"], got.get("eigenvectors")
     as_complex = torch.promote_types(a.dtype, torch.complex64)
@@ -191,31 +201,35 @@ def _remedies(result: Result, call: Call, machine: Machine) -> Iterator[Remedy]:
         yield Remedy(
             f"Make {name} raise a clean error on a NaN or an infinity", remedies.wrapper(target, guard)
         )
-    found = []
+    candidates = []
     titles = {"cusolver": "hipSOLVER" if machine.kind == "rocm" else "cuSOLVER", "magma": "MAGMA"}
     for library, title in titles.items():
         if on_gpu and library != case["library"] and (library != "magma" or machine.magma):
-            found.append(remedies.switched(f"Prefer {title} for {name} only", target, [_prefer(library)]))
+            candidates.append(
+                remedies.switched(f"Prefer {title} for {name} only", target, [_prefer(library)])
+            )
     if not call.tensors["input"].contiguous:
-        found.append(
+        candidates.append(
             Remedy(f"Give {name} a contiguous matrix", remedies.converted(target, layout="contiguous"))
         )
     if "vals" in name:
         full = call.function.replace("vals", "")
         snippet = remedies.wrapper(target, [f"return {full}(*args, **kwargs)[0]"])
-        found.append(Remedy(f"Take the eigenvalues from {full.removeprefix('torch.')}", snippet))
+        candidates.append(Remedy(f"Take the eigenvalues from {full.removeprefix('torch.')}", snippet))
     # What a solver does with a NaN is chance: another one, or the same in double precision, proves nothing.
     if on_gpu and case["values"] != "nan":
         snippet = remedies.converted(target, cpu=True)
-        found.append(Remedy(f"Run {name} on the CPU and copy the result back", snippet))
+        candidates.append(Remedy(f"Run {name} on the CPU and copy the result back", snippet))
     if case["dtype"] in ("float32", "complex64") and case["values"] != "nan":
-        found.append(Remedy(f"Run {name} in double precision", remedies.converted(target, dtype="float64")))
+        candidates.append(
+            Remedy(f"Run {name} in double precision", remedies.converted(target, dtype="float64"))
+        )
         if on_gpu:
             snippet = remedies.converted(target, dtype="float64", cpu=True)
-            found.append(Remedy(f"Run {name} on the CPU in double precision", snippet, last_resort=True))
+            candidates.append(Remedy(f"Run {name} on the CPU in double precision", snippet, last_resort=True))
     # A build refuses the preference for a library that it lacks, before any solver runs.
     refused = result.verdict == "unsupported" and case["library"] != "default"
-    yield from (replace(remedy, without=("library",)) if refused else remedy for remedy in found)
+    yield from (replace(remedy, without=("library",)) if refused else remedy for remedy in candidates)
 
 
 def _knobs(case: Case) -> list[Knob]:

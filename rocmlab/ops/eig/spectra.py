@@ -105,7 +105,7 @@ def _check(name: str, errors: torch.Tensor, budget: float) -> Check:
 
 
 def judge(a: torch.Tensor, values: torch.Tensor, vectors: torch.Tensor | None) -> list[Check]:
-    """None is on the order: cuSOLVER's repeated eigenvalues do not always ascend."""
+    """Return the checks of a decomposition. None is on the order: cuSOLVER's does not always ascend."""
     if not normalised(a, values)[0].isfinite().all():
         swallowed = bool(swallowed_nan(values))
         return [
