@@ -106,12 +106,23 @@ def _forced_backend(reading: Reading) -> dict[str, str]:
     return {"backend": reading.backend}
 
 
+def _with_mask_of_case(tensors: Named) -> Named:
+    """Return the tensors with one mask for each sample, as a case has. A mask for each head is left out."""
+    others = {name: tensor for name, tensor in tensors.items() if name != "mask"}
+    if "mask" not in tensors:
+        return others
+    mask = tensors["mask"].expand(*tensors["query"].shape[:3], tensors["key"].shape[2])
+    is_shared_by_heads = mask.shape[1] == 1 or mask.stride(1) == 0
+    return {**others, "mask": mask[:, :1]} if is_shared_by_heads else others
+
+
 def _reader(backend: str, ends_at_last_key: bool) -> Reader:
     return RankedReader(
         partial(_read, backend, ends_at_last_key),
         "attention",
         trained={"mode": "train"},
         chosen_axes=_forced_backend,
+        as_saved=_with_mask_of_case,
         is_frequent=True,
     )
 

@@ -116,6 +116,7 @@ class RankedReader:
     drifting: Sequence[str] = ()  # axes that may change with every call, and so make no new case
     # It returns further axes, for choices of the program that the kernel's arguments do not show.
     chosen_axes: Callable[[Reading], Mapping[str, Any]] | None = None
+    as_saved: Callable[[Named], Named] = dict  # it gives a reading's tensors the shapes that its case has
     gets_copies: bool = False  # on the way to the kernel, torch may copy its tensors into another layout
     is_frequent: bool = False  # a program makes too many of these calls to measure the input of each
     # Functions below `torch` that a start-up hook may replace, and where torch's own remains.

@@ -252,7 +252,7 @@ class CaseRecorder:
             forward = self._count(case, scale, site, in_backward)
             is_hardest = scale and (case.hardest is None or scale.is_harder_than(case.hardest))
             if is_hardest and not self.watcher.is_at_limit:
-                self._keep_as_hardest(case, known_scale, call.reading, site)
+                self._keep_as_hardest(case, known_scale, call, site)
             if repeats:
                 repeats.scale, repeats.case = known_scale, case
             if call.reader.trained:
@@ -318,14 +318,15 @@ class CaseRecorder:
         """Let a call that has raised stand for its case, whatever its input."""
         with self._lock, suppress(Exception):  # a failed GPU may no longer give the tensors back
             scale = forward.scale or measure(call.reading.main_input, call.reading.by_channel)
-            self._keep_as_hardest(forward.case, scale, call.reading, self.watcher.sites.now()[0])
+            self._keep_as_hardest(forward.case, scale, call, self.watcher.sites.now()[0])
 
-    def _keep_as_hardest(self, case: _CaseState, scale: InputScale, reading: Reading, site: Site) -> None:
+    def _keep_as_hardest(self, case: _CaseState, scale: InputScale, call: RankedCall, site: Site) -> None:
         case.hardest = scale
         figures = {} if scale.kind == "nan" else {"mean": scale.mean, "deviation": scale.deviation}
         self.watcher.journal.write(hardest=case.number, axes=scale.axes(), input=figures, line=site.line)
-        if self._options.tensors and not reading.problem:
-            self._save(case, reading.tensors)
+        if self._options.tensors and not call.reading.problem:
+            with suppress(RuntimeError):  # tensors that do not fit each other are the kernel's to refuse
+                self._save(case, call.reader.as_saved(call.reading.tensors))
 
     # Backward calls.
 
