@@ -10,7 +10,7 @@ from rocmlab.investigation.repro.shrink import MARGIN, shrink
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Result
-from rocmlab.views import shrink as views
+from rocmlab.views.shrink import shrink_document, shrink_headline
 from tests.investigation.planted import BATCH_NORM, LEAK, Planted, after_leak, wrapped
 
 
@@ -65,7 +65,7 @@ def test_it_does_not_slip_to_another_failure(pool):
     smallest, nearest = shrunk.record.results
     assert (smallest.case["shape"], smallest.case["dtype"]) == ((6, 6), "float32")
     assert nearest.verdict == "pass" and nearest.case["shape"][-1] <= 2
-    assert "4x16x16 -> 6x6" in views.terminal(shrunk) and views.view(shrunk).finding
+    assert "4x16x16 -> 6x6" in shrink_document(shrunk).text() and shrink_document(shrunk).view().finding
 
 
 def test_a_wrong_case_keeps_a_margin(pool):
@@ -80,7 +80,7 @@ def test_only_the_earlier_case_that_matters_is_kept(pool):
     shrunk = shrink(lab, lab.machine, after_leak(lab))
     (earlier,) = shrunk.smallest.depends_on
     assert earlier["transposed"] and earlier["shape"] == (1, 1, 1, 1)
-    assert shrunk.nearest.case == shrunk.smallest.case and "no earlier case" in views.terminal(shrunk)
+    assert shrunk.nearest.case == shrunk.smallest.case and "no earlier case" in shrink_document(shrunk).text()
 
 
 def test_an_intermittent_failure_has_its_rate(pool, tmp_path):
@@ -102,6 +102,6 @@ def test_without_time_or_after_a_stop_the_original_stays(pool):
     assert shrunk.smallest.case == result.case and "ran out" in shrunk.notes[0]
     stop.request()
     assert not shrink(lab, lab.machine, result, stop=stop).reproduced
-    assert "does not happen" in views.headline(shrink(pool, lab.machine, result))
+    assert "does not happen" in shrink_headline(shrink(pool, lab.machine, result))
     with pytest.raises(LabError, match="seconds must be a positive number"):
         shrink(lab, lab.machine, result, seconds=math.nan)

@@ -7,7 +7,7 @@ from rocmlab.engine.stop import Stop
 from rocmlab.investigation.search.of_call import related_findings, search_call
 from rocmlab.model.record import RunRecord
 from rocmlab.model.result import Latency, Result
-from rocmlab.views import workaround as views
+from rocmlab.views.call_search import call_search_document, call_search_headline
 from tests.investigation.planted import (
     BATCH_NORM,
     CONV,
@@ -47,7 +47,7 @@ def test_the_narrowest_change_leads(pool, vendor):
     ]
     assert all(w.verdict == "pass" and w.median_us > 0 for w in found.workarounds)
     assert {w.verdict for w in found.failed} == {"error"}
-    assert found.workarounds[0].snippet.strip() in views.terminal(found)
+    assert found.workarounds[0].snippet.strip() in call_search_document(found).text()
 
 
 def test_vendor_off_covers_a_convolutions_backward_pass_and_nothing_else(pool, vendor):
@@ -123,7 +123,7 @@ def test_luck_does_not_prove_a_workaround(pool, tmp_path):
     """
     found = searched(Planted(pool, wrapped("torch.linalg.eigh", every_other)), "eigh")
     assert found.rate.intermittent and not found.workarounds
-    assert views.headline(found).startswith("Nothing works")
+    assert call_search_headline(found).startswith("Nothing works")
 
 
 @pytest.mark.cpu_only
@@ -161,7 +161,10 @@ def test_a_failure_that_is_gone_is_said_to_be(pool):
     lab = Planted(pool)
     found = search_call(lab, lab.machine, Result(make_case("eigh", {}), "crash"))
     assert not found.workarounds and not found.failed
-    assert "does not happen on this machine" in views.headline(found) and not views.view(found).finding
+    assert (
+        "does not happen on this machine" in call_search_headline(found)
+        and not call_search_document(found).view().finding
+    )
 
 
 @pytest.mark.cpu_only
@@ -175,7 +178,7 @@ def test_a_passing_case_gets_the_fastest_setting_that_is_correct(pool):
     lab = FakeClock(pool, wrapped(CONV, "if x.dtype == torch.float64: return real() + 1"))
     found = searched(lab, "conv", shape=SMALL)
     assert [w.cost for w in found.workarounds] == [0.2, 0.4]
-    assert views.headline(found).startswith("Run conv2d on channels_last tensors: still correct")
+    assert call_search_headline(found).startswith("Run conv2d on channels_last tensors: still correct")
     assert {w.change: w.verdict for w in found.failed}["Run conv2d in float64"] == "wrong"
 
 
@@ -183,10 +186,10 @@ def test_a_passing_case_gets_the_fastest_setting_that_is_correct(pool):
 def test_a_stop_returns_what_there_is(pool):
     lab, stop = Planted(pool, wrapped(BATCH_NORM, "raise RuntimeError('<b>no</b>')")), Stop()
     result = lab.result("batchnorm", shape=SMALL)
-    assert "&lt;b&gt;no" in views.view(search_call(lab, lab.machine, result)).parts[0]
+    assert "&lt;b&gt;no" in call_search_document(search_call(lab, lab.machine, result)).view().parts[0]
     stop.request()
     found = search_call(lab, lab.machine, result, stop=stop)
-    assert found.stopped and views.headline(found).startswith("Stopped")
+    assert found.stopped and call_search_headline(found).startswith("Stopped")
 
 
 @pytest.mark.torch_fault("cpu-eigvals-nan-crash")
@@ -220,8 +223,8 @@ def test_a_change_that_mends_both_findings_leads_and_the_others_say_what_they_le
     leaves = {w.change: w.leaves for w in found.workarounds}
     assert leaves["Run batch norm on contiguous tensors"] == (second.case,)
     assert (found.workarounds[0].change, found.workarounds[0].leaves) == ("Run batch norm in float64", ())
-    assert "also mends the run's 1 other finding" in views.headline(found)
-    for shown in (views.terminal(found), views.view(found).parts[0]):
+    assert "also mends the run's 1 other finding" in call_search_headline(found)
+    for shown in (call_search_document(found).text(), call_search_document(found).view().parts[0]):
         assert "leaves 1 of the run" in shown
 
 

@@ -93,7 +93,7 @@ def test_a_library_in_a_worker_may_write_in_the_code_page(fake_torch):
 
 def recorded(tmp_path, source):
     (tmp_path / "train.py").write_text(source, encoding="utf-8")
-    return run_once(tmp_path / "train.py", Watch(every_call=False, named=True), cwd=tmp_path).end
+    return run_once(tmp_path / "train.py", Watch(capture="default"), cwd=tmp_path).end
 
 
 def test_a_program_and_its_children_may_print_what_the_code_page_lacks(tmp_path, monkeypatch):

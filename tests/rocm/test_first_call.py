@@ -18,8 +18,8 @@ from rocmlab.investigation.repro.reproduce import runner_for, time_limit
 from rocmlab.investigation.search.call_candidates import candidates
 from rocmlab.investigation.search.of_call import search_call
 from rocmlab.model.result import Result
+from rocmlab.views.call_search import call_search_headline
 from rocmlab.views.summary import LONG_SEARCH
-from rocmlab.views.workaround import headline
 from tests.faults import before_batch_norm
 from tests.investigation.planted import Planted, wrapped
 from tests.ops.planting import around_kernel
@@ -131,7 +131,7 @@ def test_no_change_is_proven_once_the_failure_has_gone_by_itself(pool, tmp_path,
     lab = Planted(pool, wrapped("torch.linalg.eigh", heals))
     found = search_call(lab, lab.machine, lab.result("eigh", shape="2x2"), first_only=first_only)
     assert (found.workarounds, found.finding) == ((), True)
-    assert headline(found).startswith("No change is proven")
+    assert found.faded and call_search_headline(found).startswith("No change is proven")
 
 
 # CALLS has the size of each call, and the seconds that it takes.
@@ -159,7 +159,7 @@ json.dumps = lambda *args, **kwargs: dumps(*args, **kwargs).replace('"device": "
 @pytest.mark.parametrize(
     ("watch", "last", "message"),
     [
-        (Watch(every_call=False, named=True), (6, 200), "hung for 120 s"),
+        (Watch(capture="default"), (6, 200), "hung for 120 s"),
         (Watch(), (7, 700), "after 600 s in a first call, during MIOpen's"),
     ],
     ids=["capture", "investigate"],
