@@ -13,23 +13,23 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from rocmlab.api.capture import capture as capture
     from rocmlab.api.compare import compare as compare
-    from rocmlab.api.dispatch import why as why
     from rocmlab.api.doctor import doctor as doctor
     from rocmlab.api.doctor import probe as probe
-    from rocmlab.api.examples import example as example
+    from rocmlab.api.example import example as example
+    from rocmlab.api.gate import gate as gate
+    from rocmlab.api.gate import parameters as parameters
     from rocmlab.api.investigate import investigate as investigate
-    from rocmlab.api.notebook import gate as gate
-    from rocmlab.api.notebook import parameters as parameters
-    from rocmlab.api.reducing import script as script
-    from rocmlab.api.reducing import shrink as shrink
+    from rocmlab.api.load import load as load
     from rocmlab.api.replay import replay as replay
-    from rocmlab.api.reports import report as report
-    from rocmlab.api.run import Run as Run
+    from rocmlab.api.report import report as report
+    from rocmlab.api.results import Run as Run
+    from rocmlab.api.run import run as run
+    from rocmlab.api.shrink import script as script
+    from rocmlab.api.shrink import shrink as shrink
     from rocmlab.api.studies import hunt as hunt
     from rocmlab.api.studies import study as study
-    from rocmlab.api.sweeps import load as load
-    from rocmlab.api.sweeps import run as run
     from rocmlab.api.watch import watch as watch
+    from rocmlab.api.why import why as why
     from rocmlab.api.workaround import workaround as workaround
     from rocmlab.lab.diagnose import diagnose as diagnose
     from rocmlab.lab.investigation_form import investigation_form as investigation_form
@@ -39,29 +39,29 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "LabError": "model.errors",
-    "Run": "api.run",
+    "Run": "api.results",
     "capture": "api.capture",
     "compare": "api.compare",
     "diagnose": "lab.diagnose",
     "doctor": "api.doctor",
-    "example": "api.examples",
+    "example": "api.example",
     "explore": "lab.panel.explore",
-    "gate": "api.notebook",
+    "gate": "api.gate",
     "hunt": "api.studies",
     "investigate": "api.investigate",
     "investigation_form": "lab.investigation_form",
-    "load": "api.sweeps",
-    "parameters": "api.notebook",
+    "load": "api.load",
+    "parameters": "api.gate",
     "probe": "api.doctor",
     "replay": "api.replay",
-    "report": "api.reports",
-    "run": "api.sweeps",
-    "script": "api.reducing",
-    "shrink": "api.reducing",
+    "report": "api.report",
+    "run": "api.run",
+    "script": "api.shrink",
+    "shrink": "api.shrink",
     "start": "lab.start_page",
     "study": "api.studies",
     "watch": "api.watch",
-    "why": "api.dispatch",
+    "why": "api.why",
     "workaround": "api.workaround",
 }
 

@@ -11,8 +11,8 @@ from rocmlab.engine.activity import in_main_thread
 from rocmlab.engine.last_line import terminal_lent
 from rocmlab.engine.stop import Stop
 from rocmlab.investigation.program.session import Ask
-from rocmlab.model.words import ALWAYS, NO, YES, in_notebook, printable
-from rocmlab.views.progress import unattended
+from rocmlab.model.words import ALWAYS, NO, YES, is_in_notebook, printable
+from rocmlab.views.progress import is_unattended
 
 _CHOICES = "[y]es, [a]lways or [N]o: "
 
@@ -51,8 +51,8 @@ def _ask_in_cell(question: str, stop: Stop) -> str:
 
 def usual_asker() -> Ask | None:
     """Return how to ask whoever has called a function or a command, or None if nobody is there."""
-    if in_notebook():
-        can_type = in_main_thread() and not unattended()
+    if is_in_notebook():
+        can_type = in_main_thread() and not is_unattended()
         return _ask_in_cell if can_type else None
     at_a_terminal = all(stream and stream.isatty() for stream in (sys.stdin, sys.stderr))
     return _ask_in_terminal if at_a_terminal else None

@@ -24,8 +24,8 @@ def lab(
     """Open JupyterLab on a copy of the notebooks. Other options, such as --port, go to JupyterLab."""
     from jupyterlab.labapp import LabApp
 
-    from rocmlab.api.exporter import PLAIN_HTML
     from rocmlab.lab.workspace import copy_notebooks, prepare_lab
+    from rocmlab.share.jupyter_export import HTML_EXPORT_SETTINGS
 
     folder = outputs.expanded(folder)
     if message := prepare_lab(folder, python):
@@ -36,7 +36,7 @@ def lab(
         "ServerApp.root_dir": folder.resolve(),
         "LabApp.default_url": "/lab/tree/start_here.ipynb",
         "ServerApp.allow_root": True,  # the usual ROCm containers have no other user
-        **PLAIN_HTML,
+        **HTML_EXPORT_SETTINGS,
     }
     arguments = [f"--{name}={value}" for name, value in settings.items()]
     LabApp.launch_instance([*arguments, *context.args])  # type: ignore[no-untyped-call]

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from rocmlab.api import diagnosis
+from rocmlab.api import diagnose as api
 from rocmlab.diagnosis.reader import Source
 from rocmlab.views.diagnosis import LogDiagnosis
 
@@ -26,9 +26,9 @@ def diagnose(
     or cmd; by default it is read from the log.
     """
     if source is not None or example:
-        return diagnosis.diagnose(source, example=example, shell=shell)
+        return api.diagnose(source, example=example, shell=shell)
 
     from rocmlab.lab.paste_box import PasteBox
 
-    diagnosis.require_known_shell(shell)
+    api.require_known_shell(shell)
     return PasteBox(shell or "")

@@ -10,15 +10,14 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from rocmlab.api.answer_files import Investigation
-from rocmlab.api.investigate import run_investigation
+from rocmlab.api.investigate import Investigation, run_investigation
 from rocmlab.engine.interpreter import unquoted
-from rocmlab.engine.outputs import expanded
+from rocmlab.engine.outputs import expand_home
 from rocmlab.engine.stop import Stop
 from rocmlab.investigation.investigate.request import FrontEnd, InvestigateRequest
 from rocmlab.lab.task_pane import TaskPane, TaskScreen
 from rocmlab.lab.widgets.parts import box, close_all
-from rocmlab.model.errors import unknown
+from rocmlab.model.errors import unknown_name
 
 _TEXT_FIELDS = {  # for each field of the request, its label and its hint
     "script": ("Script", "the full path of train.py, or a command such as torchrun"),
@@ -58,7 +57,7 @@ def _make_fields(request: InvestigateRequest, on_start_page: bool) -> dict[str, 
 
 def _in_scripts_folder(request: InvestigateRequest) -> InvestigateRequest:
     """Return the request with its script's own folder as the one to run in, unless it names another."""
-    script = expanded(request.script or "")
+    script = expand_home(request.script or "")
     if request.cwd or not script.is_file():
         return request
     return replace(request, cwd=script.absolute().parent)
@@ -133,5 +132,5 @@ def investigation_form(script: str = "", **options: Any) -> InvestigationForm:
     known = [field.name for field in fields(InvestigateRequest)]
     for name in options:
         if name not in known:
-            raise unknown("argument", name, known)
+            raise unknown_name("argument", name, known)
     return InvestigationForm(InvestigateRequest(script=script, **options))

@@ -5,10 +5,10 @@ from __future__ import annotations
 import argparse
 from typing import Any, NoReturn
 
-from rocmlab.api.programs import sweep_program
 from rocmlab.api.questions import usual_asker
-from rocmlab.api.run import Run
-from rocmlab.engine.pool import Options
+from rocmlab.api.results import Run
+from rocmlab.api.run import run_program_cases
+from rocmlab.engine.workers import CaseOptions
 from rocmlab.investigation.program.builds import open_builds
 from rocmlab.investigation.program.cases import expand
 from rocmlab.investigation.program.cell import NotebookCell
@@ -88,4 +88,4 @@ def cell_panel(line: str, text: str, namespace: dict[str, Any]) -> Panel | Run:
     cases = expand(program, request.env, request.switches, request.repeat, request.device, cell_values)
     with Session(program, request.yes, usual_asker()) as session:
         builds = open_builds(program, request.pythons)
-        return sweep_program(session, builds, cases, Options(timeout=request.timeout))
+        return run_program_cases(session, builds, cases, CaseOptions(timeout=request.timeout))

@@ -15,7 +15,7 @@ from typing import IO, Any, NamedTuple
 import traitlets
 from markupsafe import Markup
 
-from rocmlab.api.diagnosis import diagnose_named
+from rocmlab.api.diagnose import diagnose_named
 from rocmlab.diagnosis.reader import CHUNK, IN_MEMORY, MAX_BYTES, too_large
 from rocmlab.engine import activity
 from rocmlab.engine.stop import Stop

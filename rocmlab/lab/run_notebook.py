@@ -19,13 +19,13 @@ from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import DeadKernelError
 
-from rocmlab.api.notebook import FindingError, assigned_names, like
+from rocmlab.api.gate import FindingError
 from rocmlab.engine import outputs
-from rocmlab.investigation.program.folder import only_in, without_folder
-from rocmlab.model.errors import LabError, unknown
+from rocmlab.investigation.program.folder import first_only_in, without_folder
+from rocmlab.model.errors import LabError, unknown_name
+from rocmlab.model.notebook_parameters import assigned_names, parse_like
 from rocmlab.model.resources import NOTEBOOKS
-from rocmlab.share.notebook_file import read_notebook
-from rocmlab.share.notebook_page import exported
+from rocmlab.share.notebook_page import notebook_page, read_notebook
 from rocmlab.views.progress import working
 
 _nbformat: Any = nbformat
@@ -52,7 +52,7 @@ def find_notebook(name: str) -> Path:
     shipped = {path.stem: path for path in sorted(NOTEBOOKS.glob("*.ipynb"))}
     stem = name.removesuffix(".ipynb")
     if stem not in shipped:
-        raise unknown("notebook", name, shipped)
+        raise unknown_name("notebook", name, shipped)
     return shipped[stem]
 
 
@@ -79,8 +79,8 @@ def _typed_parameters(notebook: Any, parameters: Mapping[str, str]) -> dict[str,
         raise LabError("that notebook has no parameters cell")
     for name in parameters:
         if name not in defaults:
-            raise unknown("parameter", name, defaults)
-    return {name: like(defaults[name], name, value) for name, value in parameters.items()}
+            raise unknown_name("parameter", name, defaults)
+    return {name: parse_like(defaults[name], name, value) for name, value in parameters.items()}
 
 
 def _execute(notebook: Any, parameters: dict[str, Any], folder: Path, output: Path) -> _CellError | None:
@@ -114,7 +114,7 @@ def _file_beside_notebook(notebook: Path, cwd: Path, message: str) -> str:
     modules = [f"{name}.py" for name in quoted]
     words = [word.rstrip(".,:;") for word in text.split()]
     paths = [word for word in words if re.search(r"[./\\]", word)]
-    return only_in(notebook.absolute().parent, cwd, (*quoted, *modules, *paths))
+    return first_only_in(notebook.absolute().parent, cwd, (*quoted, *modules, *paths))
 
 
 def _explain(error: _CellError, notebook: Path, cwd: Path) -> str:
@@ -155,7 +155,7 @@ def run_notebook(
         error = _execute(notebook, typed, folder, output)
         if html:
             origin = f"Run on {platform.system()} {platform.machine()}, {date.today()}."
-            outputs.replace(html, exported(read_notebook(output), path.stem, redact, origin)[0])
+            outputs.replace(html, notebook_page(read_notebook(output), path.stem, redact, origin).html)
     if error is None:
         return ""
     if error.type_name == FindingError.__name__:

@@ -16,12 +16,11 @@ import ipywidgets as widgets
 import traitlets
 from markupsafe import Markup
 
-from rocmlab.api.answer_files import Investigation
 from rocmlab.api.doctor import check_installation, doctor
+from rocmlab.api.investigate import Investigation
 from rocmlab.diagnosis.result import Diagnosis
-from rocmlab.engine import remembered
-from rocmlab.engine.installations import Installation, described, installations
-from rocmlab.engine.interpreter import VARIABLE, find_python, unquoted
+from rocmlab.engine.installations import Installation, describe_installation, find_installations
+from rocmlab.engine.interpreter import PYTHON_VARIABLE, find_python, lab_folder, remember_python, unquoted
 from rocmlab.engine.pool import parse_device
 from rocmlab.engine.stop import Stop
 from rocmlab.investigation.investigate.answer import Answer
@@ -33,19 +32,18 @@ from rocmlab.lab.task_pane import TaskPane, TaskScreen
 from rocmlab.lab.widgets.output import LiveOutput
 from rocmlab.lab.widgets.parts import (
     JavaScriptWidget,
-    banner_html,
     box,
     button,
     macros,
+    notice_html,
     problem_html,
     show_if,
 )
-from rocmlab.lab.workspace import remember_python
 from rocmlab.model import defaults
 from rocmlab.model.errors import LabError
 from rocmlab.views.diagnosis import LogDiagnosis
 from rocmlab.views.doctor import DoctorReport
-from rocmlab.views.progress import unattended
+from rocmlab.views.progress import is_unattended
 from rocmlab.views.view import View
 
 TASK_LABELS = {  # each task's title, and when to choose it
@@ -68,7 +66,7 @@ class GpuReport(DoctorReport):
         has_checked_a_gpu = any(check.run and check.run[1].kind != "cpu" for check in self.checks)
         if has_checked_a_gpu or not self.healthy:
             return view
-        warning = banner_html("warn", _NO_GPU, remarks=(_WHY_NO_GPU,))
+        warning = notice_html("warn", _NO_GPU, remarks=(_WHY_NO_GPU,))
         return replace(view, parts=(warning, *view.parts), caveat=_NO_GPU)
 
 
@@ -218,7 +216,7 @@ class StartPage:
         self._lock = threading.RLock()
         self._open_task = ""
         self._answer_views: dict[str, View] = {}  # by their task, the newest first
-        labs_own = described(sys.executable, "rocmlab's own")
+        labs_own = describe_installation(sys.executable, "rocmlab's own")
         self._listed = {labs_own.python: labs_own}
         self._chosen_python = ""
         self._is_remembered = False
@@ -253,7 +251,7 @@ class StartPage:
 
     def _list_installations(self) -> None:
         """Add each Python on this machine to the list, as it is found."""
-        for installation in installations():
+        for installation in find_installations():
             with self._lock:
                 self._listed[installation.python] = installation
                 self._draw()
@@ -263,7 +261,7 @@ class StartPage:
         with self._lock:
             if python in self._listed:
                 origin = self._listed[python].origin
-            self._listed[python] = installation = described(python, origin)
+            self._listed[python] = installation = describe_installation(python, origin)
             self._chosen_python = python
         self._form.use_python(python)
         self._form.suggest_script(installation.script)
@@ -280,8 +278,8 @@ class StartPage:
             self._screen.accept_python()
             self._use_python(python, "typed")
             self._is_remembered = False
-            remember_python(remembered.lab_folder() or Path.cwd(), python)
-            os.environ.pop(VARIABLE, None)  # it would outrank the choice in this kernel
+            remember_python(lab_folder() or Path.cwd(), python)
+            os.environ.pop(PYTHON_VARIABLE, None)  # it would outrank the choice in this kernel
             self._is_remembered = True
         except LabError as error:
             self._screen.refuse_python(str(error))
@@ -339,6 +337,6 @@ def start(*, python: PathLike | None = None, device: str | None = None) -> Start
     can choose, so this checks the GPU, as `rocmlab.doctor` does.
     """
     parse_device(device)
-    if unattended():
+    if is_unattended():
         return GpuReport(**vars(doctor(python=python, device=device)))
     return StartPage(python, device)

@@ -21,7 +21,7 @@ from rocmlab.lab.widgets.board import Board
 from rocmlab.lab.widgets.output import LiveOutput
 from rocmlab.lab.widgets.parts import box, button
 from rocmlab.lab.widgets.status import StatusLine
-from rocmlab.model.errors import told
+from rocmlab.model.errors import message_for_user
 from rocmlab.views.view import Displayed, View
 
 AnswerType = TypeVar("AnswerType", bound=Displayed)
@@ -144,7 +144,7 @@ class TaskPane(Generic[AnswerType]):
             except Stopped:
                 ending = "Stopped"
             except Exception as error:  # a thread has no cell to raise into
-                problem = told(error)
+                problem = message_for_user(error)
             with self._lock:
                 if self._awaited_job is job:
                     self._end(answer, view, ending, problem)

@@ -9,7 +9,8 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from rocmlab.engine import interpreter, outputs, remembered
+from rocmlab.engine import interpreter, outputs
+from rocmlab.engine.interpreter import remember_python as remember_python  # FORWARD
 from rocmlab.model.errors import LabError
 from rocmlab.model.resources import NOTEBOOKS
 
@@ -38,14 +39,9 @@ def copy_notebooks(folder: Path) -> list[str]:
     return changed_by_user
 
 
-def remember_python(folder: Path, python: str) -> None:
-    """Have the notebooks in `folder` test `python` from now on, unless they are told otherwise."""
-    remembered.write(folder, python)
-
-
 def _is_python_named(option: str | None) -> bool:
     """Return whether the user has named a Python for this command, by its option or by the variable."""
-    return bool(option or os.environ.get(interpreter.VARIABLE))
+    return bool(option or os.environ.get(interpreter.PYTHON_VARIABLE))
 
 
 def _announce_remembered(folder: Path, python: str) -> str:
@@ -64,14 +60,14 @@ def prepare_lab(folder: Path, option: str | None) -> str:
     `option` is the value of --python. One that is named now comes first, then one that the user chose
     earlier, and then the default.
     """
-    os.environ.pop(remembered.LAB, None)  # another lab's, if this one is started in its terminal
-    earlier, is_named = remembered.read(folder), _is_python_named(option)
+    os.environ.pop(interpreter.LAB_VARIABLE, None)  # another lab's, if this one is started in its terminal
+    earlier, is_named = interpreter.read_remembered_python(folder), _is_python_named(option)
     keeps_earlier_choice = earlier is not None and earlier.chosen and not is_named
     python = sys.executable if keeps_earlier_choice else interpreter.find_python(option)
-    os.environ.pop(interpreter.VARIABLE, None)  # it would outweigh a choice made in start_here
-    os.environ[remembered.LAB] = str(folder.resolve())
+    os.environ.pop(interpreter.PYTHON_VARIABLE, None)  # it would outweigh a choice made in start_here
+    os.environ[interpreter.LAB_VARIABLE] = str(folder.resolve())
     if is_named or python != sys.executable:
-        remembered.write(folder, python, chosen=bool(option))
+        interpreter.remember_python(folder, python, chosen=bool(option))
         return f"Testing {python}; {folder} remembers it." if is_named else ""
     if not earlier:
         return ""
@@ -85,8 +81,10 @@ def prepare_run(notebook: Path, option: str | None) -> str:
     """Settle the Python that one run of `notebook` tests, and return what to say of it, if anything."""
     folder = notebook.absolute().parent
     python, message = option, ""
-    if not _is_python_named(option) and (earlier := remembered.read(folder)):
+    if not _is_python_named(option) and (earlier := interpreter.read_remembered_python(folder)):
         python = earlier.python
         message = _announce_remembered(folder, python)
-    os.environ[interpreter.VARIABLE] = interpreter.find_python(python)  # else the kernel would test its own
+    os.environ[interpreter.PYTHON_VARIABLE] = interpreter.find_python(
+        python
+    )  # else the kernel would test its own
     return message

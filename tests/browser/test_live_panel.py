@@ -281,7 +281,7 @@ def test_a_new_run_closes_the_old_panel_and_the_last_result_outlives_the_page_an
     for _ in range(2):
         run_all(page)
     expect_status(panel)
-    expect(page.locator(".jp-OutputArea-output").last).to_have_text("1")
+    assert page.locator(".jp-Cell").last.locator(".jp-OutputArea-output").inner_text().strip() == "1"
     notebook, saved_copy = page.locator(".jp-Notebook"), page.locator(".rl-kept")
     expect(saved_copy).to_be_hidden()
     save(page)

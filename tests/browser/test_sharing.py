@@ -7,8 +7,7 @@ import venv
 import nbformat
 import pytest
 
-from rocmlab.engine.interpreter import find_python
-from rocmlab.lab.workspace import remember_python
+from rocmlab.engine.interpreter import find_python, remember_python
 from rocmlab.model.resources import DATA
 from tests.browser.driving import (
     command,

@@ -7,7 +7,7 @@ import nbformat
 import pytest
 from playwright.sync_api import expect
 
-from rocmlab.engine import remembered
+from rocmlab.engine import interpreter
 from rocmlab.engine.interpreter import find_python
 from tests.browser.driving import (
     lab,
@@ -113,7 +113,7 @@ def test_each_task_leads_to_the_next_and_its_answer_is_saved(page, browser, home
 
 def test_a_python_is_found_or_typed_and_holds_for_the_other_notebooks(page, home, request):
     notebooks = home / "rocmlab-notebooks"
-    request.addfinalizer(lambda: remembered.write(notebooks, sys.executable))
+    request.addfinalizer(lambda: interpreter.remember_python(notebooks, sys.executable))
     comfyui = comfyui_portable(home / "Desktop/ComfyUI_portable")
     venv.create(home / "my app/venv", symlinks=sys.platform != "win32")
     (torch := next((home / "my app").rglob("site-packages")) / "torch").mkdir()
@@ -124,7 +124,7 @@ def test_a_python_is_found_or_typed_and_holds_for_the_other_notebooks(page, home
     listed = page.get_by_role("radio", name="ComfyUI torch 2.9.1 ROCm 7.2")
     listed.click()
     page.get_by_text("Remembered").wait_for()
-    assert listed.is_checked() and remembered.read(notebooks).python == comfyui
+    assert listed.is_checked() and interpreter.read_remembered_python(notebooks).python == comfyui
     page.get_by_role("tab", name="Investigate my program").click()
     expect(page.get_by_label("Script")).to_have_value(str(home / "Desktop/ComfyUI_portable/ComfyUI/main.py"))
 

@@ -7,7 +7,7 @@ import pytest
 
 import rocmlab
 from rocmlab.diagnosis.reader import MAX_BYTES
-from rocmlab.engine import remembered
+from rocmlab.engine import interpreter
 from rocmlab.investigation.program.program import program_of
 from rocmlab.lab.paste_box import PasteBox
 from tests.diagnosis.known_logs import KNOWN
@@ -76,9 +76,12 @@ def test_only_a_python_that_the_user_chose_is_remembered(tmp_path):
     for typed, reason in ((other, "is not a Python"), (tmp_path / "gone", "There is no Python at")):
         page._choose_python(str(typed))
         assert reason in page._screen.problem.value
-    assert remembered.read(tmp_path) is None
+    assert interpreter.read_remembered_python(tmp_path) is None
     page._choose_python(sys.executable)
-    assert remembered.read(tmp_path).python == sys.executable and not page._screen.problem.value
+    assert (
+        interpreter.read_remembered_python(tmp_path).python == sys.executable
+        and not page._screen.problem.value
+    )
 
 
 @pytest.mark.quick

@@ -16,18 +16,18 @@ from markupsafe import Markup
 
 from rocmlab.api.capture import capture_in
 from rocmlab.api.compare import compare
-from rocmlab.api.run import Run
-from rocmlab.api.sweeps import RECORDED
-from rocmlab.engine import filing
-from rocmlab.engine.pool import Options
+from rocmlab.api.load import RECORDED
+from rocmlab.api.results import Run
+from rocmlab.engine.outputs import write_under_free_name
+from rocmlab.engine.workers import CaseOptions
 from rocmlab.investigation.program.program import program_of, split_arguments
 from rocmlab.investigation.program.session import Session
 from rocmlab.investigation.repro.script import script
 from rocmlab.investigation.repro.shrink import shrink
 from rocmlab.lab.panel.selection import ShrunkCase
 from rocmlab.lab.panel.subjects import ButtonPress, OperatorSubject, ProgramSubject, Subject, require_call
-from rocmlab.views import script as script_view
-from rocmlab.views import shrink as shrink_view
+from rocmlab.views.script import script_document
+from rocmlab.views.shrink import shrink_document
 from rocmlab.views.view import View, code
 
 
@@ -60,7 +60,7 @@ class PanelButton:
 
 def _save_in_folder(name: str, text: str) -> Markup:
     """Write a file into the notebook's folder, under a name that is free, and return a line that says so."""
-    path = filing.file(name, text)
+    path = write_under_free_name(name, text)
     return Markup("<p>Saved as <code>{}</code> in the notebook's folder.</p>").format(path.name)
 
 
@@ -71,7 +71,7 @@ def _workaround(subject: Subject, press: ButtonPress) -> View:
 def _shrink(subject: OperatorSubject, press: ButtonPress) -> View | ShrunkCase:
     require_call(press.result)
     shrunk = shrink(subject.pool, press.machine, press.result, stop=press.stop)
-    view, small, large = shrink_view.view(shrunk), shrunk.smallest, press.result
+    view, small, large = shrink_document(shrunk).view(), shrunk.smallest, press.result
     if shrunk.reproduced and (small.case, small.depends_on) != (large.case, large.depends_on):
         return ShrunkCase(shrunk.record, view, subject.case_code(small.case))
     return view
@@ -80,7 +80,7 @@ def _shrink(subject: OperatorSubject, press: ButtonPress) -> View | ShrunkCase:
 def _script(subject: OperatorSubject, press: ButtonPress) -> View:
     require_call(press.result)
     written = script(subject.pool, press.machine, press.result, stop=press.stop)
-    view = script_view.view(written)
+    view = script_document(written).view()
     return replace(view, parts=(_save_in_folder("repro.py", written.source), *view.parts))
 
 
@@ -112,7 +112,7 @@ def _capture(subject: OperatorSubject, press: ButtonPress) -> OtherRun:
     path, *arguments = [press.text] if is_one_path else split_arguments(press.text)
     program = program_of(path, args=arguments, pythons=[subject.pool.python])
     with Session(program, ask=subject.ask) as session:
-        run = capture_in(subject.pool, session, Options(stop=press.stop))
+        run = capture_in(subject.pool, session, CaseOptions(stop=press.stop))
     return OtherRun(run, f"The calls of {program.name}", subject.capture_code(path, arguments))
 
 

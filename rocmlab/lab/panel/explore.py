@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rocmlab.api.run import Run
-from rocmlab.api.sweeps import is_operator
+from rocmlab.api.results import Run
 from rocmlab.engine import activity
 from rocmlab.engine.plan import expand
 from rocmlab.engine.stop import Stop
 from rocmlab.investigation.program.cases import REPEAT
 from rocmlab.investigation.program.request import PathLike, Pythons, SweepRequest, refuse_options
+from rocmlab.investigation.sweeps import is_operator
 from rocmlab.knowledge.switches import SwitchGrid, switch_grid
 from rocmlab.knowledge.variables import EnvGrid, env_grid
 from rocmlab.lab.background import Background
@@ -22,7 +22,7 @@ from rocmlab.lab.panel.selection import ShrunkCase
 from rocmlab.lab.panel.subjects import ButtonPress, OperatorSubject, ProgramSubject, Subject
 from rocmlab.model import defaults
 from rocmlab.model.result import Result
-from rocmlab.views.progress import unattended
+from rocmlab.views.progress import is_unattended
 
 _JOB_KIND = "button"
 
@@ -128,7 +128,7 @@ class Panel:
         self._sweeper = Sweeper(self._state, subject)
         self._button_runner = _ButtonRunner(self._state, subject, self._sweeper)
         self._has_started = False
-        if not unattended():  # nobody would see the sweep, and it would disturb other cells' timings
+        if not is_unattended():  # nobody would see the sweep, and it would disturb other cells' timings
             self._start()
 
     def _start(self) -> None:

@@ -10,10 +10,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from rocmlab.engine import activity
-from rocmlab.engine.pool import Options
 from rocmlab.engine.runners import Runner
 from rocmlab.engine.stop import Stop
-from rocmlab.engine.sweep import Job, now, sweep
+from rocmlab.engine.sweep import SweepJob, sweep, timestamp
+from rocmlab.engine.workers import CaseOptions
 from rocmlab.lab.panel.screen import PanelState, checked_count, run_guarded
 from rocmlab.lab.panel.subjects import Subject
 from rocmlab.lab.panel.toggles import ToggleValues
@@ -53,12 +53,12 @@ class LiveSweep:
     def _key(self, case: Case, machine_name: str = "") -> tuple[Case, str]:
         return _without_defaults(case), machine_name if self._on_every_runner else ""
 
-    def _jobs(self, cases: Sequence[Case], runners: Sequence[Runner]) -> list[Job]:
+    def _jobs(self, cases: Sequence[Case], runners: Sequence[Runner]) -> list[SweepJob]:
         if self._on_every_runner and runners:
-            return [Job(case, runner) for case in cases for runner in runners]
-        return [Job(case) for case in cases]
+            return [SweepJob(case, runner) for case in cases for runner in runners]
+        return [SweepJob(case) for case in cases]
 
-    def _result_of(self, job: Job) -> Result | None:
+    def _result_of(self, job: SweepJob) -> Result | None:
         return self._results.get(self._key(job.case, job.runner.machine.name if job.runner else ""))
 
     def record(self, cases: Sequence[Case], runners: Sequence[Runner]) -> RunRecord:
@@ -72,23 +72,21 @@ class LiveSweep:
         return RunRecord(
             tuple(runner.machine for runner in runners),
             tuple(results),
-            now(),
+            timestamp(),
             tuple(dict.fromkeys(note for runner in runners for note in runner.notes)),
             missing=len(pending),
             pending=tuple(pending),
             plan=tuple(cases),
         )
 
-    def check(
-        self, cases: Sequence[Case], runners: Sequence[Runner], stop: Stop, *_: object
-    ) -> None:  # TEMPORARY: pass no callback
+    def check(self, cases: Sequence[Case], runners: Sequence[Runner], stop: Stop) -> None:
         """Get a verdict for each case that has none. Verdicts come first: they are what a toggle asks for."""
 
         def store(result: Result) -> None:
             self._results[self._key(result.case, result.machine)] = result
 
         unchecked = [job for job in self._jobs(cases, runners) if not self._result_of(job)]
-        sweep(unchecked, runners, Options(timing=False, stop=stop), on_result=store)
+        sweep(unchecked, runners, CaseOptions(timing=False, stop=stop), on_result=store)
 
     def time(self, cases: Sequence[Case], runners: Sequence[Runner], stop: Stop) -> None:
         """Add timings to the checked calls that have none. A program was timed as it was checked."""
@@ -103,7 +101,7 @@ class LiveSweep:
 
         results = self.record(cases, runners).results
         untimed = [result.case for result in results if result.first_us and result.case not in self._timed]
-        sweep(untimed, runners, Options(timing=True, stop=stop), on_result=store)
+        sweep(untimed, runners, CaseOptions(timing=True, stop=stop), on_result=store)
 
 
 @dataclass(eq=False)

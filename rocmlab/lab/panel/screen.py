@@ -19,15 +19,15 @@ from rocmlab.lab.panel.selection import Selection
 from rocmlab.lab.panel.toggles import ToggleOffer, Toggles
 from rocmlab.lab.widgets.board import Board, Canvas, save_button, share_button
 from rocmlab.lab.widgets.output import LiveOutput
-from rocmlab.lab.widgets.parts import banner_html, box, button, set_class, show_if
+from rocmlab.lab.widgets.parts import box, button, notice_html, set_class, show_if
 from rocmlab.lab.widgets.status import StatusLine
-from rocmlab.model.errors import told
+from rocmlab.model.errors import message_for_user
 from rocmlab.model.record import RunRecord, tally
 from rocmlab.model.result import Result
 from rocmlab.views.grid import run_grid
 from rocmlab.views.plots.run import run_plots
 from rocmlab.views.result import result_html
-from rocmlab.views.run import banner, machine_lines, run_view
+from rocmlab.views.run import banner_html, machine_lines, run_document
 from rocmlab.views.view import Part, code
 
 
@@ -56,7 +56,7 @@ def _running_banner(run: RunRecord) -> Markup:
     if run.results:
         headline += f": {tally(run.results)}"
     tone = "bad" if run.serious else "plain"
-    return banner_html(tone, f"{headline}.", machines=machine_lines(run))
+    return notice_html(tone, f"{headline}.", machines=machine_lines(run))
 
 
 class SelectedCaseScreen:
@@ -150,7 +150,7 @@ class PanelScreen:
         self.toggles = Toggles(offer, axes, env, actions.follow_toggles)
         self._file_buttons = (
             save_button("run.jsonl", "Save run", lambda: self.selection.run),
-            share_button(lambda: run_view(self.selection.run)),
+            share_button(lambda: run_document(self.selection.run).view()),
         )
         self._run_again = button(
             "Run again", actions.run_again, "Forget these results, and run every case anew."
@@ -198,7 +198,7 @@ class PanelScreen:
         """Show a run's banner, grid and plots, and its selected case."""
         selection = self.selection
         selection.drew(run)
-        top = _running_banner(run) if running and run.missing else banner(run)
+        top = _running_banner(run) if running and run.missing else banner_html(run)
         with self._canvas.hold_sync():
             parts: list[Part] = [top + run_grid(run, selection.index), *run_plots(run.results, run)]
             self._canvas.draw(parts, selection.drawing)
@@ -218,7 +218,7 @@ class PanelScreen:
         """Put the run, and the output that is shown, into the copy that is saved with the notebook."""
         views = []
         if self.selection.run.machines:
-            views.append(run_view(self.selection.run))
+            views.append(run_document(self.selection.run).view())
         if output := self.selection.output:
             views.append(output)
         self.output.save_copy(*views)
@@ -243,6 +243,6 @@ def run_guarded(work: Callable[[], None], status: StatusLine, stop: Stop) -> str
     except Stopped:
         pass
     except Exception as error:
-        status.show_problem(told(error))
+        status.show_problem(message_for_user(error))
         return "failed"
     return "cancelled" if stop.requested else "done"

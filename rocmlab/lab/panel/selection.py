@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import OrderedDict
 from dataclasses import dataclass
 
-from rocmlab.model.case import Case, phrase
-from rocmlab.model.record import RunRecord, settings, unlike, varying
+from rocmlab.model.case import Case, format_setting
+from rocmlab.model.record import RunRecord, are_different_calls, settings, varying_settings
 from rocmlab.model.result import Result
 from rocmlab.views.view import View
 
@@ -106,10 +106,14 @@ class Selection:
         if not result:
             return ""
         label = result.case.label()
-        if self.selected_shrunk or unlike(self.run.results):
+        if self.selected_shrunk or are_different_calls(self.run.results):
             return label
         values = settings(result)
-        phrases = [phrase(name, values[name]) for name in varying(self.run.results) if name in values]
+        phrases = [
+            format_setting(name, values[name])
+            for name in varying_settings(self.run.results)
+            if name in values
+        ]
         missing = [words for words in phrases if f" {words} " not in f" {label} "]
         return " ".join([label, *missing])
 

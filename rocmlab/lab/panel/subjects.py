@@ -13,18 +13,17 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from rocmlab.api.compare import under_each
-from rocmlab.api.issue import issue_for, issue_of
-from rocmlab.api.mending import Mended, search_switches
-from rocmlab.api.programs import sweep_program
-from rocmlab.api.run import Run
-from rocmlab.api.workaround import Workarounds
+from rocmlab.api.results import Run
+from rocmlab.api.run import run_program_cases
+from rocmlab.api.workaround import ProgramWorkarounds, Workarounds, search_program
 from rocmlab.engine import plan
 from rocmlab.engine.interpreter import find_python
-from rocmlab.engine.pool import Options, Pool
+from rocmlab.engine.pool import Pool
 from rocmlab.engine.runners import Runner, local_runners
 from rocmlab.engine.stop import Stop
-from rocmlab.investigation.evidence import Evidence
+from rocmlab.engine.workers import CaseOptions
+from rocmlab.investigation.comparing import sweep_under_each
+from rocmlab.investigation.finding.evidence import Evidence
 from rocmlab.investigation.program import cases as program_cases
 from rocmlab.investigation.program import fixed_py
 from rocmlab.investigation.program.builds import PythonBuild, open_builds
@@ -33,7 +32,7 @@ from rocmlab.investigation.program.program import Program
 from rocmlab.investigation.program.request import SEVERAL_TIMES, PathLike, SweepRequest
 from rocmlab.investigation.program.results import ProgramRunner
 from rocmlab.investigation.program.session import Ask, Session, halt_as_error
-from rocmlab.investigation.search.of_call import akin, search
+from rocmlab.investigation.search.of_call import related_findings, search_call
 from rocmlab.knowledge.switches import inapplicable, parse_value, switches
 from rocmlab.knowledge.variables import ignored
 from rocmlab.lab.panel.toggles import Grid, ToggleOffer, ToggleValues
@@ -46,9 +45,10 @@ from rocmlab.model.machine import Machine
 from rocmlab.model.record import RunRecord, calls_among
 from rocmlab.model.result import Result
 from rocmlab.ops import operator, operators
+from rocmlab.share.issue_of_run import issue_for, issue_of
 from rocmlab.views.case_command import chosen_axes, python_call
-from rocmlab.views.program_search import launcher_view
-from rocmlab.views.summary import count
+from rocmlab.views.phrases import count
+from rocmlab.views.program_search import fixed_py_document
 from rocmlab.views.view import View
 
 _CODE_WIDTH = 100  # characters of Python on one line
@@ -175,8 +175,8 @@ class OperatorSubject(Subject):
 
     def search_workarounds(self, press: ButtonPress) -> View:
         require_call(press.result)
-        others = akin(press.run, press.result)
-        searched = search(self.pool, press.machine, press.result, others=others, stop=press.stop)
+        others = related_findings(press.run, press.result)
+        searched = search_call(self.pool, press.machine, press.result, others=others, stop=press.stop)
         workarounds = Workarounds(**vars(searched), _python=self.pool.python)
         self._searches[press.result.case] = workarounds
         return workarounds.view()
@@ -192,7 +192,7 @@ class OperatorSubject(Subject):
 
     def run_under(self, python: str, press: ButtonPress) -> RunRecord:
         cases = [result.case for result in calls_among(press.run.results)]
-        (run,) = under_each(cases, [python], press.machine.device, Options(stop=press.stop))
+        (run,) = sweep_under_each(cases, [python], press.machine.device, CaseOptions(stop=press.stop))
         return run
 
     def close(self) -> None:
@@ -252,13 +252,13 @@ class ProgramSubject(Subject):
     def __init__(self, request: SweepRequest) -> None:
         self._program = request.program()
         self._session = Session(self._program, request.yes, lambda question, stop: self.ask(question, stop))
-        self._timeout = Options(timeout=request.timeout).timeout
+        self._timeout = CaseOptions(timeout=request.timeout).timeout
         self._pythons, self._device = request.pythons, request.device
         for python in self._pythons:
             find_python(python)  # a wrong one is refused here, in the cell
         self.offer = _program_offer(self._program)
         self._builds: list[PythonBuild] = []
-        self._searches: dict[Case, Mended] = {}
+        self._searches: dict[Case, ProgramWorkarounds] = {}
 
     def cases(self, axes: Grid, env: Grid) -> list[Case]:
         cell_values, switch_values, repeat = _split_axes(axes)
@@ -291,7 +291,7 @@ class ProgramSubject(Subject):
             self._builds = open_builds(self._program, self._pythons, stop)
         yield [Runner(build.machine, partial(self._run_case, build)) for build in self._builds]
 
-    def _run_case(self, build: PythonBuild, case: Case, options: Options) -> Result:
+    def _run_case(self, build: PythonBuild, case: Case, options: CaseOptions) -> Result:
         """Run a case once, for both its verdict and its time. Its notes say what became of the files."""
         runner = ProgramRunner(self._session, build)
         with halt_as_error():
@@ -304,8 +304,8 @@ class ProgramSubject(Subject):
     def search_workarounds(self, press: ButtonPress) -> View:
         case, is_for_speed = press.result.case, press.result.verdict == "pass"
         runner = ProgramRunner(self._session, self._build_of(press.machine))
-        options = Options(timeout=self._timeout, stop=press.stop)
-        self._searches[case] = search_switches(
+        options = CaseOptions(timeout=self._timeout, stop=press.stop)
+        self._searches[case] = search_program(
             runner, program_cases.once(case), is_for_speed, options, defaults.WORKAROUND_S
         )
         return self._searches[case].view()
@@ -319,7 +319,7 @@ class ProgramSubject(Subject):
         if not has_workaround and result.verdict == "pass" and change.snippet():
             about = [f"It passed {count(Ending.of(result).runs, 'run')} as {result.case.label()}."]
             python = self._build_of(press.machine).python
-            return launcher_view(fixed_py.write(path, change, about, python, self._program))
+            return fixed_py_document(fixed_py.write(path, change, about, python, self._program)).view()
         if searched is None:
             raise LabError(_NO_SEARCH_YET)
         return searched.launcher(path).view()
@@ -330,7 +330,9 @@ class ProgramSubject(Subject):
     def run_under(self, python: str, press: ButtonPress) -> RunRecord:
         builds = open_builds(self._program, [python], press.stop)
         cases = list(dict.fromkeys(result.case for result in press.run.results))
-        return sweep_program(self._session, builds, cases, Options(timeout=self._timeout, stop=press.stop))
+        return run_program_cases(
+            self._session, builds, cases, CaseOptions(timeout=self._timeout, stop=press.stop)
+        )
 
     def close(self) -> None:
         self._session.close()

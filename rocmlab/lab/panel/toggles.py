@@ -15,7 +15,7 @@ from markupsafe import Markup
 from rocmlab.knowledge.variables import EnvGrid, env_grid, ignored, lookup, variables
 from rocmlab.lab.widgets.parts import box, button, close_all, problem_html
 from rocmlab.model.axes import Axis
-from rocmlab.model.case import show
+from rocmlab.model.case import format_value
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
 
@@ -75,7 +75,7 @@ class ChipRow(ToggleRow):
     ) -> None:
         self._on_change = on_change
         self.chips = {
-            value: widgets.ToggleButton(value in chosen, description=show(value), tooltip=about)
+            value: widgets.ToggleButton(value in chosen, description=format_value(value), tooltip=about)
             for value in dict.fromkeys((*choices, *chosen))
         }
         for chip in self.chips.values():
@@ -99,7 +99,7 @@ class TextRow(ToggleRow):
 
     def __init__(self, axis: Axis, chosen: Sequence[Any], on_change: Callable[[], None]) -> None:
         self._axis = axis
-        words = [repr(value) if isinstance(value, float) else show(value) for value in chosen]
+        words = [repr(value) if isinstance(value, float) else format_value(value) for value in chosen]
         text = f"{axis.separator} ".join(words)
         self.field = widgets.Text(text, placeholder="default", tooltip=axis.help, continuous_update=False)
         self.field.observe(lambda change: on_change(), "value")

@@ -9,7 +9,8 @@ from typing import Any
 import ipywidgets as widgets
 import traitlets
 
-from rocmlab.engine import filing
+from rocmlab.engine.outputs import write_under_free_name
+from rocmlab.engine.saving import save_under_free_name
 from rocmlab.lab.widgets.parts import JavaScriptWidget, show_if
 from rocmlab.model.errors import LabError
 from rocmlab.model.record import RunRecord
@@ -81,7 +82,7 @@ def share_button(current_view: Callable[[], View]) -> FileButton:
     def write() -> Path:
         from rocmlab.views.page import view_page
 
-        return filing.file("report.html", view_page(current_view(), "Report", redact=True))
+        return write_under_free_name("report.html", view_page(current_view(), "Report", redact=True))
 
     about = "Write this result as one page that works offline. Nothing is uploaded."
     return FileButton("Share", about, write, "Names, home folders and tokens are removed.")
@@ -90,7 +91,7 @@ def share_button(current_view: Callable[[], View]) -> FileButton:
 def save_button(file_name: str, name: str, current_run: Callable[[], RunRecord]) -> FileButton:
     """Return a button that writes a run file."""
     about = "Write a run file, for rocmlab.load, compare and report."
-    return FileButton(name, about, lambda: filing.file_run(file_name, current_run()))
+    return FileButton(name, about, lambda: save_under_free_name(file_name, current_run()))
 
 
 class Board(widgets.Box):  # type: ignore[misc]

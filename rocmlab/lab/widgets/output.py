@@ -21,7 +21,7 @@ from rocmlab.lab.widgets.board import share_button
 from rocmlab.lab.widgets.parts import JavaScriptWidget, box, close_all, lab_style, macros
 from rocmlab.views.kernel import current_kernel
 from rocmlab.views.page import plot_html
-from rocmlab.views.progress import unattended
+from rocmlab.views.progress import is_unattended
 from rocmlab.views.view import WIDGET, View, boxed, style
 
 _SAVED_COPY = Path(__file__).with_name("saved_copy.html.j2")
@@ -56,7 +56,7 @@ def _display_widget(widget: Any) -> None:
 
 def offer_to_share(view: View) -> None:
     """Display a Share button for a view, if somebody is at this notebook."""
-    if current_kernel() and not unattended():
+    if current_kernel() and not is_unattended():
         holder = box(widgets.HTML(lab_style()), share_button(lambda: view), kind="holder")
         _close_with_this_cell(lambda: close_all(holder))
         _display_widget(holder)
@@ -88,7 +88,7 @@ class LiveOutput:
 
     def display(self) -> None:
         """Display the widgets, unless they are closed or nobody is there, and then their saved copy."""
-        if self.widget.comm and not unattended():
+        if self.widget.comm and not is_unattended():
             _display_widget(self.widget)
         self._is_displayed = True
         self._publish_copy(update=False)

@@ -59,7 +59,7 @@ def close_all(widget: Any) -> None:
     widget.close()
 
 
-def banner_html(
+def notice_html(
     tone: str, headline: str, remarks: Sequence[str] = (), machines: Sequence[str] = ()
 ) -> Markup:
     """Return a banner, as at the top of a result."""
@@ -68,7 +68,7 @@ def banner_html(
 
 def problem_html(reason: str) -> str:
     """Return a warning banner, or with no reason nothing."""
-    return banner_html("warn", reason) if reason else ""
+    return notice_html("warn", reason) if reason else ""
 
 
 @cache
