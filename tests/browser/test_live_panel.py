@@ -1,6 +1,7 @@
 """The panel in JupyterLab. Here batch norm refuses a small channels_last input, and float64 can be held."""
 
 import json
+import os
 
 import nbformat
 import pytest
@@ -46,7 +47,9 @@ def folder(tmp_path_factory):
 def page(browser, folder):
     planted = site_with(before_batch_norm(FAULT.format(hold=str(folder / "hold"))), folder / "planted")
     path = write_notebook(folder, "panel", "")
-    with lab(folder, PYTHONPATH=str(planted)) as address:
+    # An inherited PYTHONPATH stays, since it may be what chooses the rocmlab under test.
+    python_path = os.pathsep.join(filter(None, [str(planted), os.environ.get("PYTHONPATH")]))
+    with lab(folder, PYTHONPATH=python_path) as address:
         yield (opened := open_notebook(browser, address, path))
         opened.close()
 

@@ -91,7 +91,7 @@ def test_a_pasted_log_leads_the_export_without_its_user(browser, page, folder, c
     run_all(page)
     page.get_by_label("Log", exact=True).fill(PRIVATE_LOG)
     page.locator(".rl-kept", has_text="jbloggs").wait_for(state="attached")
-    headline = page.locator(".rl-live .rl-banner strong").first.inner_text()
+    headline = page.locator(".rl-live .rl-banner strong").first.inner_text().removeprefix("✗ ")
     assert export(page, "Rocmlab_page", tmp_path / "menu.html") == "diagnose.html"
     export(page, "HTML", tmp_path / "plain.html", confirm=True)
     ran = cli("report", folder / "rocmlab-notebooks" / "diagnose.ipynb", "--out", "command.html")

@@ -14,18 +14,19 @@ from typing import Any
 
 from markupsafe import Markup
 
-from rocmlab.api.capture import capture_in
 from rocmlab.api.compare import compare
 from rocmlab.api.load import RECORDED
-from rocmlab.api.results import Run
+from rocmlab.api.results import Capture, Run
 from rocmlab.engine.outputs import write_under_free_name
 from rocmlab.engine.workers import CaseOptions
+from rocmlab.investigation.capture.steps import capture_session
 from rocmlab.investigation.program.program import program_of, split_arguments
 from rocmlab.investigation.program.session import Session
 from rocmlab.investigation.repro.script import script
 from rocmlab.investigation.repro.shrink import shrink
 from rocmlab.lab.panel.selection import ShrunkCase
 from rocmlab.lab.panel.subjects import ButtonPress, OperatorSubject, ProgramSubject, Subject, require_call
+from rocmlab.views.capture_notes import CAPTURE_WORDING
 from rocmlab.views.script import script_document
 from rocmlab.views.shrink import shrink_document
 from rocmlab.views.view import View, code
@@ -112,7 +113,8 @@ def _capture(subject: OperatorSubject, press: ButtonPress) -> OtherRun:
     path, *arguments = [press.text] if is_one_path else split_arguments(press.text)
     program = program_of(path, args=arguments, pythons=[subject.pool.python])
     with Session(program, ask=subject.ask) as session:
-        run = capture_in(subject.pool, session, CaseOptions(stop=press.stop))
+        captured = capture_session(subject.pool, session, CaseOptions(stop=press.stop), CAPTURE_WORDING)
+    run = Capture(**vars(captured))
     return OtherRun(run, f"The calls of {program.name}", subject.capture_code(path, arguments))
 
 
