@@ -12,7 +12,6 @@ from rocmlab.api.results import Run
 from rocmlab.engine.interpreter import find_python
 from rocmlab.engine.plan import expand
 from rocmlab.engine.pool import Options
-from rocmlab.engine.pool import Pool as Pool  # TEMPORARY: patch rocmlab.investigation.comparing.Pool
 from rocmlab.investigation.comparing import (
     differences_from_first,
     name_runs,

@@ -33,8 +33,7 @@ def test_a_replay_is_ranked_and_its_counts_survive_in_the_run_file(cli, tmp_path
     run = rocmlab.load(tmp_path / "run.jsonl")
     top = run.frame.iloc[0]
     assert (top["count"], top["total_us"]) == (500, 500 * top["median_us"])
-    assert top["miopen_driver"].count("MIOpenDriver conv -n 4") == 3
-    assert top["commands"] == top["miopen_driver"]
+    assert top["commands"].count("MIOpenDriver conv -n 4") == 3
     page = "".join(part for part in run.view().parts if isinstance(part, str))
     assert "Ranked by total time" in page
     assert "<b>bold" not in page
