@@ -33,6 +33,7 @@ FAULTS = {
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 @pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.quick
 def test_a_planted_fault_is_wrong(check, name, dtype):
     body, expected = FAULTS[name]
     (result,) = check(

@@ -24,6 +24,7 @@ def planted(body):
 
 
 @pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.quick
 def test_a_planted_fault_is_wrong(check, name):
     assert name in check("conv", fault=planted(FAULTS[name])).results[0].failed_checks
 

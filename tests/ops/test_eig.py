@@ -17,6 +17,7 @@ def verdicts(check, op, body, **axes):
 
 
 @pytest.mark.parametrize("op", OPS)
+@pytest.mark.quick
 def test_healthy_solvers_pass_on_hard_matrices(check, op):
     dtypes = "float32,float64,complex64,complex128"
     run = check(op, shape=["1x1", "5x2x2", "2x12x12", "40x40"], dtype=dtypes, values=HARD, seed=range(2))

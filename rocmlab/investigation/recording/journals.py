@@ -19,7 +19,6 @@ import psutil
 
 from rocmlab.engine.log import whole_lines_from
 from rocmlab.engine.supervisor import is_alive
-from rocmlab.investigation.recording.capture_journal import NoCases
 from rocmlab.model.site import Site
 from rocmlab.worker.miopen_search import may_search
 from rocmlab.worker.recorder import journal as j
@@ -307,10 +306,6 @@ class Journals:
     def noticed(self) -> set[str]:
         """The kinds of things that were noticed about the program as a whole."""
         return {event["noticed"] for _, event in self.events("noticed")}
-
-    @property
-    def cases(self) -> NoCases:  # TEMPORARY: ending.py needs only `busy`
-        return NoCases()
 
     @property
     def busy(self) -> list[BusyThread]:

@@ -14,7 +14,7 @@ from rocmlab.model.case import Case, show
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Check, Result
-from rocmlab.ops.batchnorm import dispatch, driver, formula, real_calls
+from rocmlab.ops.batchnorm import formula, libraries, real_calls
 from rocmlab.ops.batchnorm.real_calls import STATISTICS
 from rocmlab.ops.core import causes, norms, remedies, tensors
 from rocmlab.ops.core.budget import narrow, sum_error
@@ -255,7 +255,7 @@ OPERATORS = (
         ),
         wording={"momentum": ""},
         reads=real_calls.READS,
-        logs=driver.LOGS,
-        dispatch=dispatch.DISPATCH,
+        logs=libraries.LOGS,
+        dispatch=libraries.DISPATCH,
     ),
 )

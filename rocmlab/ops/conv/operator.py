@@ -13,7 +13,7 @@ from rocmlab.model.call import ITEM_BYTES, Call, Code, Setting, Values
 from rocmlab.model.case import Case
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Result
-from rocmlab.ops.conv import dispatch, driver, real_calls
+from rocmlab.ops.conv import libraries, real_calls
 from rocmlab.ops.conv.geometry import Geometry
 from rocmlab.ops.conv.judge import judge
 from rocmlab.ops.core import remedies, tensors
@@ -173,7 +173,7 @@ OPERATORS = (
         backend_axes=("tf32",),
         wording={"out_channels": "to {}", "kernel": "kernel={}", "bias": ""},
         reads=real_calls.READS,
-        logs=driver.LOGS,
-        dispatch=dispatch.DISPATCH,
+        logs=libraries.LOGS,
+        dispatch=libraries.DISPATCH,
     ),
 )

@@ -17,13 +17,14 @@ from rocmlab.model.machine import Machine
 from rocmlab.model.result import Check, Kernel, Result
 from rocmlab.ops.core import remedies, tensors
 from rocmlab.ops.core.budget import first_true, malformed
+from rocmlab.ops.core.dispatch import EITHER, FLOATS, Dispatch
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.lines import scaled
 from rocmlab.ops.core.remedies import Remedy, Target
 from rocmlab.ops.core.smaller import Knob, Smaller, knobs_of, without_a_dimension
 from rocmlab.ops.core.spec import COMMON_AXES, Operator, Smoke
 from rocmlab.ops.core.trial import Tensors, Trial
-from rocmlab.ops.eig import dispatch, real_calls, spectra
+from rocmlab.ops.eig import real_calls, spectra
 
 AXES = (
     sizes("shape", "Any batch sizes, then n x n.", (4, 16, 16)),
@@ -47,6 +48,7 @@ NEEDS_LIBRARY = re.compile(
 )
 _SOLVER_KERNEL = re.compile(r"^(?!.*(at::native|Memcpy|Memset|rocclr))")  # not torch's own, and no copy
 _REFUSES_NAN = r"(?i)\bNaNs?\b|non-finite|failed to converge"
+CPU_SHORTCUT_ROWS = 2048  # where torch up to 2.9 stops solving eig on the CPU
 _ON_CPU = "lapack (on the CPU)"
 _PREFER = "torch.backends.cuda.preferred_linalg_library"
 
@@ -139,7 +141,7 @@ def _library_on_rocm(case: Case, work: str) -> str:
         if case["library"] == "magma":
             return "magma"
         return "hipsolver" if work else _ON_CPU
-    if not work and release < (2, 10) and case["shape"][-1] <= dispatch.CPU_SHORTCUT_ROWS:
+    if not work and release < (2, 10) and case["shape"][-1] <= CPU_SHORTCUT_ROWS:
         return _ON_CPU
     # hipSOLVER's eig, which torch can use from 2.14, solves on the host. Then nothing tells the two apart.
     return "magma" if work or release < (2, 14) else ""
@@ -237,6 +239,29 @@ def _knobs(case: Case) -> list[Knob]:
     return [*knobs_of(case, "shape")[:-2], Knob(n, 1, lambda size: {"shape": (*batch, size, size)}, True)]
 
 
+def _observed(result: Result, case: Case) -> dict[str, str]:
+    """Return what a result shows of the backend and the eigenvectors' layout."""
+    seen = {}
+    if result.verdict == "unsupported" and re.search(r"MAGMA|hipSOLVER", result.message):
+        seen["backend"] = "error"
+    strides = result.details.get("eigenvector_strides")
+    if isinstance(strides, list) and strides and case["shape"][-1] > 1:
+        seen["layout"] = "contiguous" if strides[-1] == 1 else "column_major"
+    return seen
+
+
+# What torch looks at to choose a solver.
+DISPATCH = Dispatch(
+    {
+        "dtype": FLOATS,
+        "via": ("device", "cpu"),
+        "library": ("default", "cusolver", "magma"),
+        "small": EITHER,  # the matrix has at most CPU_SHORTCUT_ROWS rows
+    },
+    lambda case: {"small": case["shape"][-1] <= CPU_SHORTCUT_ROWS},
+    observed=_observed,
+)
+
 OPERATORS = tuple(
     Operator(
         name,
@@ -263,7 +288,7 @@ OPERATORS = tuple(
         variables=("TORCH_LINALG_PREFER_CUSOLVER",),
         backend_axes=("library",),
         reads=real_calls.readers(name),
-        dispatch=dispatch.DISPATCH,
+        dispatch=DISPATCH,
     )
     for name, title in {
         "eig": "Eigenvalues and eigenvectors",
