@@ -14,7 +14,6 @@ from rocmlab.investigation.recording.journals import Journals
 from rocmlab.investigation.watch import answer_for_block
 from rocmlab.model.errors import LabError
 from rocmlab.views.document import Document, Documented
-from rocmlab.worker import describe as describe  # TEMPORARY: import it from rocmlab.worker
 from rocmlab.worker.recorder.start import recording
 from rocmlab.worker.recorder.watcher import Orders
 
