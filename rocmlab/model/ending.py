@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass, fields
 
-from rocmlab.model.details import checked_details
 from rocmlab.model.result import Result
 
 
@@ -27,8 +26,6 @@ class Ending:
     @classmethod
     def of(cls, result: Result) -> Ending:
         """Return the ending that a result's details hold."""
-        details = checked_details(
-            result.details
-        )  # TEMPORARY: test_trial.py should leave junk to test_runfile.py
+        details = result.details
         stated = {field.name: details[field.name] for field in fields(cls) if field.name in details}
         return cls(**{"failures": int(result.is_finding), **stated})

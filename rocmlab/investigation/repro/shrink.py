@@ -28,7 +28,6 @@ MARGIN = 2.0
 REDUCING_SHARE = 0.85  # of the time; the rest goes to finding a passing neighbour
 HANG_PROBES = 12  # each probe of a hang lasts its whole limit, so the limit is cut to let this many fit
 MOST_EARLIER = 3  # earlier cases are shrunk too when no more than this many are needed
-STARTS = 3  # TEMPORARY: call engine.search_runner.start_workers_early with Purpose.SHRINK
 
 History = tuple[Case, ...]  # the cases that a worker runs before the one that matters
 

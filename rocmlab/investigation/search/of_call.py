@@ -39,7 +39,6 @@ MOST_OTHERS = 6  # further findings of the run that each workaround is tried on
 SPEED_TRIES = 3  # timings of a change that looks faster, before the noise is blamed
 VOID = "it passed, but afterwards so did the unchanged call"
 BEFORE_IMPORT = "# Put this BEFORE `import torch`: it has no effect afterwards.\n"
-STARTS = 4  # TEMPORARY: call engine.search_runner.start_workers_early with Purpose.WORKAROUND
 
 
 class CallSearch:
