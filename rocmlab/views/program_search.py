@@ -37,7 +37,6 @@ from rocmlab.views.labels import verdict_badge
 from rocmlab.views.phrases import as_sentence, count
 from rocmlab.views.program_figures import failure_rate, wall_time
 from rocmlab.views.redaction import command_lines
-from rocmlab.views.view import View
 
 CLUE = "This is a clue, not a cure: it hides a race or a stray memory access, and the fault is still there."
 EXAMPLE = "This script is an example that comes with rocmlab."
@@ -234,10 +233,6 @@ def fixed_py_document(file: LauncherFile) -> Document:
     name = file.path.name
     blocks.append(Folded(f"Read, copy or download {name}", [CodeBox(file.source, file_name=name)]))
     return Document(headline, [Stack(blocks)], example=example, label="launcher")
-
-
-def launcher_view(file: LauncherFile) -> View:  # TEMPORARY: fixed_py_document(file).view()
-    return fixed_py_document(file).view()
 
 
 headline = program_search_headline  # FORWARD

@@ -41,7 +41,6 @@ from rocmlab.views.program_figures import failure_rate, peak_memory, wall_time
 from rocmlab.views.redaction import command_lines_of
 from rocmlab.views.remarks import EXAMPLE_LOG, remarks_on
 from rocmlab.views.remarks import RECORDED_NOTE as RECORDED_NOTE  # FORWARD
-from rocmlab.views.view import View
 
 # HTML shows this much in full, whatever the size of the run.
 MOST_GROUPS, MOST_IN_GROUP, MOST_OTHERS = 20, 4, 24
@@ -242,10 +241,6 @@ def _causes_in_brief(run: RunRecord) -> Iterator[Block]:
     if len(groups) > MOST_TEXT_ROWS:
         more = count(len(groups) - MOST_TEXT_ROWS, "more likely cause")
         yield Paragraph(f"{more}; {command('report')} lists them.")
-
-
-def run_view(run: RunRecord) -> View:  # TEMPORARY: run_document(run).view()
-    return run_document(run).view()
 
 
 banner = banner_html  # FORWARD

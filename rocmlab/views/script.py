@@ -23,7 +23,6 @@ from rocmlab.views.blocks import (
 )
 from rocmlab.views.document import Document
 from rocmlab.views.phrases import count
-from rocmlab.views.view import View
 
 _LONGEST_IN_ISSUE = 16_000  # bytes; a script is whole or absent, since a cut one does not run
 _OUTPUT_IN_ISSUE = 3_000  # characters
@@ -84,10 +83,6 @@ def _for_issue(script: Script) -> list[Block]:
         Log(script.output, most_characters=_OUTPUT_IN_ISSUE),
         Bullets(notes),
     ]
-
-
-def view(script: Script) -> View:  # TEMPORARY: script_document(script).view()
-    return script_document(script).view()
 
 
 headline = script_headline  # FORWARD

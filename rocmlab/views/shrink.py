@@ -22,7 +22,6 @@ from rocmlab.views.document import Document
 from rocmlab.views.labels import MARKS
 from rocmlab.views.phrases import count
 from rocmlab.views.plots.common import axis, figure, text
-from rocmlab.views.view import View
 
 FEWEST_STEPS = 5  # fewer make no path to plot
 MOST_EARLIER_CASES = 5
@@ -126,14 +125,6 @@ def _path_plot(shrunk: Shrunk) -> Figure:
             )
     sizes = axis("input elements", type="log", minorloglabels="complete")
     return figure("Every case tried", traces, 280, xaxis=axis("step"), yaxis=sizes)
-
-
-def terminal(shrunk: Shrunk) -> str:  # TEMPORARY: shrink_document(shrunk).text()
-    return shrink_document(shrunk).text()
-
-
-def view(shrunk: Shrunk) -> View:  # TEMPORARY: shrink_document(shrunk).view()
-    return shrink_document(shrunk).view()
 
 
 headline = shrink_headline  # FORWARD
