@@ -54,6 +54,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def page(browser, folder):
+    """A page on the shipped diagnose notebook. The first test runs it; the others replace its cells."""
     with lab(folder) as address:
         yield (opened := open_notebook(browser, address, "/lab/tree/diagnose.ipynb", height=3000))
         opened.close()

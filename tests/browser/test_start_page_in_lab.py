@@ -45,7 +45,7 @@ def home(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def page(browser, home):
-    """A page on start_here, which is what the lab opens by itself."""
+    """A page on start_here, which the lab opens by itself. The first test runs it; others replace it."""
     with lab(home, HOME=str(home), USERPROFILE=str(home)) as address:
         yield (opened := open_notebook(browser, address, height=720))
         opened.close()
