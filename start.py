@@ -1,5 +1,6 @@
 """Set rocmlab up in .venv and open the lab: `python start.py`. Or run the tests: `python start.py test`.
 
+`python start.py test --quick` runs a part of them that touches every folder, in under three minutes.
 `python start.py test --device cuda [--python PATH]` runs them on a GPU, and leaves one file to send.
 
 Nothing is installed into the Python that runs this script. If it has torch, that torch is what the lab
@@ -210,7 +211,10 @@ def main(arguments: "list[str]") -> None:
         parser = argparse.ArgumentParser("start.py test", add_help=False, allow_abbrev=False)
         parser.add_argument("--device")
         parser.add_argument("--python")
+        parser.add_argument("--quick", action="store_true")
         asked, rest = parser.parse_known_args(arguments[1:])
+        if asked.quick:
+            rest = ["-m", "quick", *rest]
         if asked.device is not None:
             test_on(asked.device, asked.python, rest)
         if asked.python is not None:
@@ -224,7 +228,7 @@ def main(arguments: "list[str]") -> None:
         run(PYTHON, "-m", "pip", "install", "--quiet", TORCH)
     if testing:
         os.chdir(ROOT)
-        run(PYTHON, "-m", "pytest", "--numprocesses=2", "--dist=worksteal", *arguments[1:])
+        run(PYTHON, "-m", "pytest", "--numprocesses=2", "--dist=worksteal", *rest)
     else:
         leave_ctrl_c_to_children()
         run(PYTHON, "-m", "rocmlab", "lab", *arguments)

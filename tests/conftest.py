@@ -57,7 +57,7 @@ def pytest_collection_modifyitems(items):
 def _probed(request):
     """Before a test's other fixtures, so that no probe sees a planted fault."""
     for mark, require in (("needs", probes.require), ("torch_fault", probes.require_fault)):
-        for name in (name for one in request.node.iter_markers(mark) for name in one.args):
+        for name in (name for marker in request.node.iter_markers(mark) for name in marker.args):
             require(request.getfixturevalue("pool"), name)
 
 

@@ -32,7 +32,7 @@ class Selection:
             files = collection_path.rglob("test_*.py")
         else:
             files = [collection_path] if collection_path.match("test_*.py") else []
-        return not any(b"mark.on_device" in one.read_bytes() for one in files) or None
+        return not any(b"mark.on_device" in file.read_bytes() for file in files) or None
 
     def pytest_collection_modifyitems(self, config, items):
         config.hook.pytest_deselected(items=[item for item in items if not _is_taken(item)])

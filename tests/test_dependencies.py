@@ -16,7 +16,7 @@ else:
 
 ROOT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-NEEDED = {canonicalize_name(one.name): one for one in map(Requirement, PROJECT["dependencies"])}
+NEEDED = {canonicalize_name(needed.name): needed for needed in map(Requirement, PROJECT["dependencies"])}
 NOT_NEEDED = {"rocmlab", "tomllib", "torch", "ray", *sys.stdlib_module_names}  # torch and ray are extras
 
 
@@ -44,7 +44,7 @@ def test_every_imported_package_is_declared():
 
 
 def test_every_dependency_has_a_minimum():
-    assert [name for name, one in NEEDED.items() if all(s.operator != ">=" for s in one.specifier)] == []
+    assert [name for name, need in NEEDED.items() if all(s.operator != ">=" for s in need.specifier)] == []
 
 
 def test_no_pandas_that_was_built_before_numpy_2_is_allowed():

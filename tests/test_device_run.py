@@ -15,7 +15,11 @@ from tests.waiting import until
 
 ROOT = Path(__file__).parents[1]
 # The tests' own environment stands in for .venv.
-START = "import start, sys; start.install, start.PYTHON = print, sys.executable; start.main(sys.argv[1:])"
+START = """
+import start, sys
+start.install, start.PYTHON = print, start.Path(sys.executable)
+start.main(sys.argv[1:])
+"""
 HEAD = "import pathlib, pytest, time\npytestmark = pytest.mark.on_device\n"
 PASSES = "def test_passes(check): assert check('matmul', shape='2x2x2').state == 'pass'\n"
 
@@ -71,14 +75,20 @@ def test_a_run_in_which_every_test_skips_is_no_pass(start, report):
     assert status == 2 and report().startswith("INCOMPLETE") and "(no such kernel)" in report()
 
 
+def test_the_quick_tier_takes_only_the_marked_tests(start):
+    source = "@pytest.mark.quick\ndef test_marked(): pass\ndef test_slow(): assert False"
+    status, printed = ended(start(source, "--quick", "--numprocesses=0"))
+    assert status == 0 and "1 passed, 1 deselected" in printed, printed
+
+
 def test_a_machine_that_hangs_leaves_the_name_of_the_test(start, report):
     process = start("def test_hangs(pool): time.sleep(600)")
     try:
         until(lambda: "test_hangs\n\n== The run" in report())
     finally:
-        for one in (psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)):
+        for member in (psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)):
             with suppress(psutil.NoSuchProcess):
-                one.kill()
+                member.kill()
         ended(process)
     assert report().startswith("INCOMPLETE: of 1 tests") and "did not reach its end" in report()
 

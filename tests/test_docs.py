@@ -102,6 +102,7 @@ def links(page):
     return [((page.parent / name).resolve() if name else page, anchor) for name, anchor in found]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     assert [target for target, _ in links(page) if not target.exists()] == []

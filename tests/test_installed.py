@@ -8,8 +8,6 @@ import urllib.request
 import venv
 from pathlib import Path
 
-import pytest
-
 from tests.browser.driving import lab
 from tests.probes import has_fault
 
@@ -20,12 +18,10 @@ def output(*command, cwd):
     return subprocess.run(command, cwd=cwd, check=True, stdout=subprocess.PIPE, text=True).stdout.strip()
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_lab_opens_and_a_notebook_runs(source, pool, tmp_path, monkeypatch):
-    if source == "git" and not (ROOT / ".git").exists():
-        pytest.skip("not a git checkout")
+def test_the_lab_opens_and_a_notebook_runs(pool, tmp_path, monkeypatch):
+    """In a clone, the wheel is built from what is committed, so a file that was never added is missed."""
     pip = [sys.executable, "-m", "pip", "--quiet"]
-    origin = ROOT if source == "wheel" else f"git+{ROOT.as_uri()}"
+    origin = f"git+{ROOT.as_uri()}" if (ROOT / ".git").exists() else ROOT
     output(*pip, "wheel", "--no-deps", "--no-build-isolation", origin, cwd=tmp_path)
     venv.create(tmp_path / "an env")
     scripts = tmp_path / "an env" / ("Scripts" if os.name == "nt" else "bin")

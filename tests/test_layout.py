@@ -1,7 +1,10 @@
-"""ops/ holds all that is known of an operator, so no other code names one. Comments and docstrings may."""
+"""The rules that keep the package easy to find one's way in. pyproject.toml has the order of its rooms."""
 
 import ast
 import re
+from collections import defaultdict
+from functools import cache
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -9,6 +12,7 @@ import pytest
 import rocmlab
 from rocmlab.ops import operators
 
+pytestmark = pytest.mark.quick
 PACKAGE = Path(rocmlab.__file__).parent
 EXEMPT = ("ops/", "studies/", "api/studies.py", "cli/studies.py")
 EXEMPT += ("doctor/toolchain/hiprtc",)  # that probe is a study too, of one of MIOpen's kernels
@@ -34,7 +38,7 @@ def words(text):
 def texts(node):
     """A node's own identifiers or string."""
     for _, value in ast.iter_fields(node):
-        yield from (one for one in (value if isinstance(value, list) else [value]) if isinstance(one, str))
+        yield from (item for item in (value if isinstance(value, list) else [value]) if isinstance(item, str))
 
 
 def named(source):
@@ -64,9 +68,72 @@ def test_prose_and_other_words_are_not_names():
 
 
 def test_no_operator_is_named_outside_ops_and_the_studies():
+    """ops/ holds all that is known of an operator. Comments and docstrings may name one."""
     files = {path.relative_to(PACKAGE).as_posix(): path for path in sorted(PACKAGE.rglob("*.py"))}
     outside = {name: path for name, path in files.items() if not name.startswith(EXEMPT)}
     found = [
         f"{name}:{line}: {word}" for name, path in outside.items() for line, word in named(path.read_bytes())
     ]
     assert not found, "\n".join(found)
+
+
+@cache
+def modules():
+    """Return every node of each module's source, by the module's dotted name."""
+    nodes = {}
+    for path in sorted(PACKAGE.rglob("*.py")):
+        name = ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__")
+        nodes[name] = list(ast.walk(ast.parse(path.read_bytes())))
+    return nodes
+
+
+def imports_of(module):
+    """Yield the package's modules that this one imports, also in a function or only for its types."""
+    for node in modules()[module]:
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names if alias.name in modules())
+        elif isinstance(node, ast.ImportFrom) and node.module in modules():
+            for alias in node.names:
+                submodule = f"{node.module}.{alias.name}"
+                yield submodule if submodule in modules() else node.module
+
+
+def test_no_files_import_each_other_in_a_circle():
+    TopologicalSorter({module: set(imports_of(module)) for module in modules()}).prepare()
+
+
+def test_no_folders_import_each_other_in_a_circle():
+    """Seen from a folder, each of its subfolders is one thing."""
+    needs = defaultdict(set)
+    for module in modules():
+        for imported in imports_of(module):
+            ours, theirs = module.split("."), imported.split(".")
+            fork = next((n for n, pair in enumerate(zip(ours, theirs), 1) if pair[0] != pair[1]), None)
+            if fork:
+                needs[".".join(ours[:fork])].add(".".join(theirs[:fork]))
+    TopologicalSorter(needs).prepare()
+
+
+def test_no_class_name_is_used_twice():
+    homes = defaultdict(list)
+    for module, nodes in modules().items():
+        for node in nodes:
+            if isinstance(node, ast.ClassDef):
+                homes[node.name.lstrip("_")].append(module)
+    assert {name: places for name, places in homes.items() if len(places) > 1} == {}
+
+
+def test_every_module_and_every_public_class_says_what_it_is():
+    undocumented = [
+        f"{module} {getattr(node, 'name', '')}"
+        for module, nodes in modules().items()
+        for node in nodes
+        if isinstance(node, ast.Module) or (isinstance(node, ast.ClassDef) and not node.name.startswith("_"))
+        if not ast.get_docstring(node)
+    ]
+    assert undocumented == []
+
+
+def test_no_room_has_the_name_of_a_public_function():
+    """Importing the room would replace the function."""
+    assert {path.stem for path in PACKAGE.iterdir()} & set(rocmlab.__all__) == set()

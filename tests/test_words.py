@@ -15,6 +15,7 @@ from rocmlab.cli.main import build
 from rocmlab.model.resources import DATA, NOTEBOOKS
 from rocmlab.model.words import command, option
 
+pytestmark = pytest.mark.quick
 PACKAGE = Path(rocmlab.__file__).parent
 # In a sentence: the same words may name an argument, a key or a CSS class.
 JARGON = re.compile(
@@ -32,18 +33,18 @@ def messages(source):
     return [node.value for node in strings if isinstance(node.value, str) and " " in node.value]
 
 
-def helps(one):
-    yield one.help or ""
-    for parameter in one.params:
+def helps(cli_command):
+    yield cli_command.help or ""
+    for parameter in cli_command.params:
         yield f"{getattr(parameter, 'help', '')} {parameter.metavar}"
-    for below in getattr(one, "commands", {}).values():
+    for below in getattr(cli_command, "commands", {}).values():
         yield from helps(below)
 
 
 def texts():
     for path in PACKAGE.rglob("*.py"):
         yield from ((path.name, text) for text in messages(path.read_bytes()))
-    for path in (PACKAGE / "views" / "templates").glob("*.html*"):
+    for path in PACKAGE.rglob("*.html*"):
         yield path.name, re.sub(r"(?s)\{[{%#].*?[}%#]\}|<.*?>", " ", path.read_text(encoding="utf-8"))
     for path in DATA.rglob("*.toml"):
         yield path.name, re.sub(r"(?m)^\s*(#.*|\[.*\]$|[\w.]+ =)", "", path.read_text(encoding="utf-8"))

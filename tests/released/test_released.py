@@ -1,4 +1,7 @@
-"""Whatever worked with a release works now. Never regenerate a file of `frozen/`; a new release adds one."""
+"""A program that follows a release's user docs works now, and a stored case gets the inputs that it had.
+
+Never regenerate `inputs.json` or a file of `frozen/`; a new release adds one.
+"""
 
 import json
 from pathlib import Path
@@ -9,10 +12,10 @@ from tests.released import inputs, surface
 
 FROZEN = Path(__file__).with_name("frozen")
 RELEASES = {path.stem: json.loads(path.read_bytes()) for path in sorted(FROZEN.glob("*.json"))}
-# Its frozen digests of these hold one processor's LAPACK rounding. Its code gives these with an exact basis.
-RELEASES["110996a"]["inputs"].update(eig="d1789569c916061c", eigvalsh="b371d7b371131fea")
+INPUT_DIGESTS = json.loads(Path(__file__).with_name("inputs.json").read_bytes())
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("release", RELEASES)
 @pytest.mark.parametrize("part", ["functions", "attributes", "flags", "notebooks"])
 def test_no_released_name_is_gone(release, part):
@@ -26,6 +29,7 @@ def test_no_released_name_is_gone(release, part):
     assert {owner: names for owner, names in gone.items() if names or owner not in now} == {}
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("release", RELEASES)
 def test_released_calls_still_bind(release):
     for name, now in surface.functions().items():
@@ -36,7 +40,6 @@ def test_released_calls_still_bind(release):
         assert all("=" in word or "*" in word for word in now if word not in then)
 
 
-@pytest.mark.parametrize("release", RELEASES)
 @pytest.mark.parametrize("name", inputs.SWEEPS)
-def test_a_seed_draws_the_released_inputs(pool, release, name):
-    assert inputs.digest(pool, name) == RELEASES[release]["inputs"][name]
+def test_a_seed_draws_the_released_inputs(pool, name):
+    assert inputs.digest(pool, name) == INPUT_DIGESTS[name]

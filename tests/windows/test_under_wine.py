@@ -76,7 +76,9 @@ def test_a_crash_and_a_hang_are_results(windows):
     windows.run(*run, "--shape=3x4x4x4,2x4x4x4", "--timeout=600", "--out=crash.jsonl", status=1)
     windows.run(*run, "--shape=5x4x4x4", "--timeout=10", "--out=hang.jsonl", status=1)
     crash, healthy, hang = (
-        one for name in ("crash", "hang") for one in rocmlab.load(windows.home / f"{name}.jsonl").results
+        result
+        for name in ("crash", "hang")
+        for result in rocmlab.load(windows.home / f"{name}.jsonl").results
     )
     assert (crash.verdict, healthy.verdict, hang.verdict) == ("crash", "pass", "timeout")
     assert "access violation" in crash.message and "José\nMichał\n" in crash.log
