@@ -134,11 +134,11 @@ def venv_has_torch() -> bool:
 
 def lab_remembers(arguments: "list[str]") -> bool:
     """Whether the user has chosen a Python in the lab before, and it is still there."""
-    from rocmlab.engine import remembered
+    from rocmlab.engine.interpreter import read_remembered_python
 
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--dir", default="rocmlab-notebooks")
-    found = remembered.read(Path(parser.parse_known_args(arguments)[0].dir).expanduser())
+    found = read_remembered_python(Path(parser.parse_known_args(arguments)[0].dir).expanduser())
     return bool(found and found.chosen and Path(found.python).exists())
 
 

@@ -7,16 +7,17 @@ import random
 import sys
 
 from rocmlab.engine.plan import make_case, vary
-from rocmlab.engine.pool import Options, Pool
+from rocmlab.engine.pool import Pool
 from rocmlab.engine.runners import local_runners
 from rocmlab.engine.saving import Output
 from rocmlab.engine.sweep import sweep
+from rocmlab.engine.workers import CaseOptions
 from rocmlab.investigation.analysis.groups import by_cause
 from rocmlab.model.errors import LabError
 from rocmlab.model.record import tally
 from rocmlab.ops import operators
 from rocmlab.studies import hunt_all
-from rocmlab.views.case_command import command
+from rocmlab.views.case_command import command_for
 
 # Not input that overflows or holds a NaN, and not a library that a build may lack.
 LEFT_OUT = ("huge", "nan", "ck", "magma", "loop")
@@ -92,7 +93,7 @@ def random_cases(count, seed, samples):
 
 def main(count=10_000, seed=0, path=None):
     with Pool() as pool:
-        options = Options(timing=False)
+        options = CaseOptions(timing=False)
         samples = hunt_all.collect(pool, pool.machines()[0], {}, False, options).cases
         drawn = [case for case in samples if "uniform=" in case["arguments"]]
         chosen = random_cases(int(count), int(seed), drawn)
@@ -100,7 +101,7 @@ def main(count=10_000, seed=0, path=None):
     print(f"{run.machine}: {tally(run.results)}")
     for group in by_cause(run):
         if group.is_serious:
-            print(f"{group.title}: {group.results[0].message}\n  {command(group.results[0].case)[:400]}")
+            print(f"{group.title}: {group.results[0].message}\n  {command_for(group.results[0].case)[:400]}")
 
 
 if __name__ == "__main__":

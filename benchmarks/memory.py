@@ -7,7 +7,8 @@ import psutil
 
 from benchmarks.common import report
 from rocmlab.engine.plan import make_case, vary
-from rocmlab.engine.pool import Options, Pool
+from rocmlab.engine.pool import Pool
+from rocmlab.engine.workers import CaseOptions
 from rocmlab.ops import operator
 
 
@@ -18,7 +19,7 @@ def _largest_worker():
 def growth(case):
     """How much the worker grows beyond what it held after a tiny case."""
     with Pool() as pool:
-        machine, untimed = pool.machines("cpu")[0], Options(timing=False)
+        machine, untimed = pool.machines("cpu")[0], CaseOptions(timing=False)
         pool.run(vary(case, shape=(2, 2, 2, 2)), machine, untimed)
         before = peak = _largest_worker()
         checking = threading.Thread(target=pool.run, args=(case, machine, untimed))

@@ -9,11 +9,12 @@ import textwrap
 
 import pytest
 
-from rocmlab.api.run import Run
+from rocmlab.api.results import Run
 from rocmlab.engine.plan import expand
-from rocmlab.engine.pool import Options, Pool
+from rocmlab.engine.pool import Pool
 from rocmlab.engine.runners import local_runners
 from rocmlab.engine.sweep import sweep
+from rocmlab.engine.workers import CaseOptions
 from tests import device_run, probes, target
 from tests.ops.planting import site_with
 from tests.reuse import DevicePool
@@ -74,7 +75,7 @@ def check(pool):
 
     def run(op, *, fault="", env=None, timing=False, timeout=120, **axes):
         cases = expand(op, axes, env)
-        options = Options(timing, timeout, prelude=textwrap.dedent(fault))
+        options = CaseOptions(timing, timeout, prelude=textwrap.dedent(fault))
         runners = local_runners(pool, cases, target.device())
         if fault and target.IS_DEVICE_RUN:
             runners = [pool.reusing(runner) for runner in runners]

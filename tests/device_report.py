@@ -159,6 +159,6 @@ class Report:
         """It is synced: a hung machine is switched off, and loses what is only in memory."""
         for _ in range(RETRIES):
             with suppress(LabError):  # Windows refuses while a virus scanner reads it
-                return outputs.replace(self.path, self.text())
+                return outputs.write_whole(self.path, self.text())
             time.sleep(0.1)
-        return outputs.replace(self.path, self.text())
+        return outputs.write_whole(self.path, self.text())

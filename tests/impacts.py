@@ -1,6 +1,6 @@
 """Hand-made results of every impact."""
 
-from rocmlab.api.run import Run
+from rocmlab.api.results import Run
 from rocmlab.engine.plan import make_case
 from rocmlab.model.case import Case
 from rocmlab.model.machine import Machine

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from rocmlab.api.run import Run
+from rocmlab.api.results import Run
 from rocmlab.engine.plan import expand
 from rocmlab.model.case import Case
 from rocmlab.model.machine import Machine

@@ -14,8 +14,8 @@ from rocmlab.ops import operators
 
 pytestmark = pytest.mark.quick
 PACKAGE = Path(rocmlab.__file__).parent
-EXEMPT = ("ops/", "studies/", "api/studies.py", "cli/studies.py")
-EXEMPT += ("doctor/toolchain/hiprtc",)  # that probe is a study too, of one of MIOpen's kernels
+EXEMPT = ("ops/", "studies/")
+EXEMPT += ("checkup/toolchain/hiprtc",)  # that probe is a study too, of one of MIOpen's kernels
 # These stand for any call and any program, and are ordinary words too.
 GENERIC = {"aten", "script"}
 SPELLINGS = (

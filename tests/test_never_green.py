@@ -19,11 +19,11 @@ from rocmlab.api.gate import FindingError
 from rocmlab.api.results import Ranking, Run
 from rocmlab.cli.main import build
 from rocmlab.engine.plan import expand
-from rocmlab.engine.pool import Options
 from rocmlab.engine.runners import Runner, RunnerLost
 from rocmlab.engine.saving import Output
 from rocmlab.engine.stop import Stopped
 from rocmlab.engine.sweep import sweep
+from rocmlab.engine.workers import CaseOptions
 from rocmlab.lab.panel.live_sweep import LiveSweep
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import NOT_RUN
@@ -106,7 +106,7 @@ def damage(path, how, at, size):
 def test_only_a_whole_run_of_passes_reads_as_a_pass(
     tmp_path_factory, kinds, event, when, how, at, size, marker_lost
 ):
-    folder, options, when = tmp_path_factory.mktemp("run"), Options(), when % len(kinds)
+    folder, options, when = tmp_path_factory.mktemp("run"), CaseOptions(), when % len(kinds)
     cases, path = expand("batchnorm", {"seed": range(len(kinds))}), folder / "live" / "run"
 
     def before(case):
@@ -215,7 +215,7 @@ def test_a_comparison_with_an_incomplete_run_is_incomplete(short, tmp_path):
 
 
 def test_the_panels_run_is_incomplete_until_its_last_case():
-    cases, options, live = expand("batchnorm", {"seed": range(3)}), Options(), LiveSweep()
+    cases, options, live = expand("batchnorm", {"seed": range(3)}), CaseOptions(), LiveSweep()
     runners = [runner(["pass"] * 3, lambda case: options.stop.request())]
     live.check(cases, runners, options.stop)
     assert Run.of(live.record(cases, runners)).view().headline.startswith("Incomplete: 1 of 3 cases checked")

@@ -13,7 +13,7 @@ import typer
 import rocmlab
 from rocmlab.cli.main import build
 from rocmlab.model.resources import DATA, NOTEBOOKS
-from rocmlab.model.words import command, option
+from rocmlab.model.words import spell_command, spell_option
 
 pytestmark = pytest.mark.quick
 PACKAGE = Path(rocmlab.__file__).parent
@@ -74,9 +74,9 @@ def test_jargon_is_told_from_a_name():
     ],
 )
 def test_an_option_is_named_as_its_user_gives_it(monkeypatch, given, in_terminal, in_notebook):
-    assert (option(*given), command("doctor")) == (in_terminal, "`rocmlab doctor`")
+    assert (spell_option(*given), spell_command("doctor")) == (in_terminal, "`rocmlab doctor`")
     monkeypatch.setitem(sys.modules, "ipykernel.kernelapp", sys)
-    assert (option(*given), command("doctor")) == (in_notebook, "`rocmlab.doctor()`")
+    assert (spell_option(*given), spell_command("doctor")) == (in_notebook, "`rocmlab.doctor()`")
 
 
 def test_a_refusal_in_a_notebook_names_parameters(monkeypatch, tmp_path):

@@ -6,11 +6,8 @@ from collections.abc import Sequence
 
 from rocmlab.api.questions import usual_asker
 from rocmlab.api.results import Capture
-from rocmlab.engine.pool import Options, Pool
-from rocmlab.investigation.capture.steps import CaptureRequest, capture_session, run_capture
+from rocmlab.investigation.capture.steps import CaptureRequest, run_capture
 from rocmlab.investigation.program.request import PathLike
-from rocmlab.investigation.program.run import Watch
-from rocmlab.investigation.program.session import Session
 from rocmlab.model.defaults import TIMEOUT_S
 from rocmlab.views.capture_notes import CAPTURE_WORDING
 from rocmlab.views.progress import working
@@ -62,8 +59,3 @@ def capture(
         yes=yes,
     )
     return Capture(**vars(run_capture(request, usual_asker(), CAPTURE_WORDING)))
-
-
-# TEMPORARY: write Capture(**vars(capture_session(pool, session, options, CAPTURE_WORDING, watch=...)))
-def capture_in(pool: Pool, session: Session, options: Options, watch: Watch | None = None) -> Capture:
-    return Capture(**vars(capture_session(pool, session, options, CAPTURE_WORDING, watch=watch)))

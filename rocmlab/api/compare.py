@@ -11,7 +11,7 @@ from rocmlab.api.questions import usual_asker
 from rocmlab.api.results import Run
 from rocmlab.engine.interpreter import find_python
 from rocmlab.engine.plan import expand
-from rocmlab.engine.pool import Options
+from rocmlab.engine.workers import CaseOptions
 from rocmlab.investigation.comparing import (
     differences_from_first,
     name_runs,
@@ -72,7 +72,7 @@ def compare(
         switches=switches,
         repeat=repeat,
     )
-    options, pythons = Options(timing, timeout), request.pythons
+    options, pythons = CaseOptions(timing, timeout), request.pythons
     if len(runs) == 1 and isinstance(runs[0], str) and runs[0] in operators() and not module:
         if len(pythons) < 2:
             raise _nothing_to_compare()
@@ -119,6 +119,3 @@ def _comparison(
     names = name_runs(runs, sources, pythons)
     displayed = tuple(run if isinstance(run, Run) else Run.of(run) for run in runs)
     return RunComparison(displayed, names, differences_from_first(runs, names))
-
-
-under_each = sweep_under_each  # FORWARD

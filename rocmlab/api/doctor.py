@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from rocmlab.doctor.examine import examine
-from rocmlab.doctor.probes import run_probe
-from rocmlab.doctor.searches import search_failed_checks
-from rocmlab.engine.pool import Options, Pool
+from rocmlab.checkup.examine import examine
+from rocmlab.checkup.probes import run_probe
+from rocmlab.checkup.searches import search_failed_checks
+from rocmlab.engine.pool import Pool
 from rocmlab.engine.stop import Stop
+from rocmlab.engine.workers import CaseOptions
 from rocmlab.investigation.program.request import PathLike
 from rocmlab.model import defaults
 from rocmlab.views.doctor import DoctorReport
@@ -30,7 +31,7 @@ def check_installation(
     python: PathLike | None, device: str | None, timeout: float, stop: Stop
 ) -> DoctorReport:
     """Do what `doctor` does, for a caller that may stop it. A stop raises Stopped."""
-    timeout = Options(timeout=timeout).timeout
+    timeout = CaseOptions(timeout=timeout).timeout
     with Pool(python) as pool:
         checks = examine(pool, device, timeout, stop)
         return DoctorReport(**vars(checks), searches=search_failed_checks(pool, checks, timeout, stop))

@@ -7,8 +7,6 @@ from typing import Any
 from nbconvert.exporters.exporter import Exporter
 from traitlets import Bool, default
 
-from rocmlab.share.jupyter_export import HTML_EXPORT_SETTINGS
-
 
 class PageExporter(Exporter):
     """The page that `rocmlab report NOTEBOOK.ipynb` writes."""
@@ -30,6 +28,3 @@ class PageExporter(Exporter):
 
         resources = self._init_resources(resources)  # type: ignore[no-untyped-call]
         return notebook_page(nb, resources["metadata"]["name"], self.redact).html, resources
-
-
-PLAIN_HTML = HTML_EXPORT_SETTINGS  # FORWARD

@@ -26,7 +26,7 @@ def load(run: RunRecord | PathLike) -> Run:
         raise LabError(f"expected a run or the path of a run file, not {type(run).__name__}")
     name = os.fspath(run)
     if not name.startswith(RECORDED):
-        return as_run(runfile.read(outputs.expanded(name)))
+        return as_run(runfile.read(outputs.expand_home(name)))
     shipped = {RECORDED + path.name.split(".")[0]: path for path in sorted((DATA / "runs").glob("*.jsonl*"))}
     if name not in shipped:
         raise unknown_name("run", name, shipped)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from rocmlab.api.results import Replay
 from rocmlab.diagnosis.reader import Source
 from rocmlab.diagnosis.sources import as_log_source
-from rocmlab.engine.pool import Options
 from rocmlab.engine.saving import Output
+from rocmlab.engine.workers import CaseOptions
 from rocmlab.investigation.program.request import PathLike
 from rocmlab.investigation.replay import read_workload, replay_workload
 from rocmlab.model import defaults
@@ -45,7 +45,7 @@ def replay(
     if list_only and out:
         list_option = spell_option("list_only", True)
         raise LabError(f"{list_option} runs nothing, so there is no run for {spell_option('out')} to save")
-    options, output = Options(timing, timeout), Output(out, overwrite, resumable=False)
+    options, output = CaseOptions(timing, timeout), Output(out, overwrite, resumable=False)
     with working("Reading the log"):
         workload = read_workload(EXAMPLE, [EXAMPLE_LOG]) if example else read_workload(as_log_source(source))
     if list_only:

@@ -36,12 +36,12 @@ def report(
     suffix = report_format(path)
     if issue and suffix != ".md":
         raise LabError(f"{', '.join(issue)} applies only to a .md report")
-    outputs.checked_report(path, overwrite)
+    outputs.writable_report_path(path, overwrite)
     if is_notebook(outcome):
         from rocmlab.share.notebook_page import export_saved
 
-        export_saved(outputs.expanded(outcome), path, redact)
-        return outputs.expanded(path)
+        export_saved(outputs.expand_home(outcome), path, redact)
+        return outputs.expand_home(path)
     if not hasattr(outcome, "view"):
         outcome = load(outcome)
-    return outputs.replace(path, report_text(outcome, suffix, redact, fail_on, issue))
+    return outputs.write_whole(path, report_text(outcome, suffix, redact, fail_on, issue))

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rocmlab.engine.saving import Output
-from rocmlab.investigation.analysis.workload import calls, ranked
+from rocmlab.investigation.analysis.workload import call_count, ranked
 from rocmlab.model.codec import encode
 from rocmlab.model.record import RunRecord, is_captured
 from rocmlab.views.as_markdown import fenced
@@ -88,7 +88,7 @@ class Replay(Ranking):
         from rocmlab.views.replay import Listing
 
         results = ranked(self.results)
-        cases, counts = tuple(result.case for result in results), tuple(map(calls, results))
+        cases, counts = tuple(result.case for result in results), tuple(map(call_count, results))
         listing = Listing(cases, counts, self.skipped, self.notes)
         return {**listing.to_dict(), "results": encode(results), "state": self.state}
 

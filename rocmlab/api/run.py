@@ -6,14 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from rocmlab.api.questions import usual_asker
-from rocmlab.api.results import Capture as Capture  # FORWARD
-from rocmlab.api.results import ProgramSweep
-from rocmlab.api.results import Ranking as Ranking  # FORWARD
-from rocmlab.api.results import Run as Run  # FORWARD
-from rocmlab.api.results import Study as Study  # FORWARD
+from rocmlab.api.results import ProgramSweep, Run
 from rocmlab.engine.plan import expand
-from rocmlab.engine.pool import Options
 from rocmlab.engine.saving import Output
+from rocmlab.engine.workers import CaseOptions
 from rocmlab.investigation.program.builds import PythonBuild, open_builds
 from rocmlab.investigation.program.request import PathLike, Pythons, SweepRequest, refuse_options
 from rocmlab.investigation.program.session import Session
@@ -83,7 +79,7 @@ def run(
         refuse_options("a script", ray=ray, each_kind=each_kind, **dict.fromkeys(axes, True))
         program = request.program()
         cases = request.cases(program)
-        options, output = Options(timing, timeout), Output(out, overwrite, resume)
+        options, output = CaseOptions(timing, timeout), Output(out, overwrite, resume)
         with Session(program, yes, usual_asker()) as session:
             return run_program_cases(session, open_builds(program, request.pythons), cases, options, output)
 
@@ -91,7 +87,7 @@ def run(
     if len(request.pythons) > 1:
         raise LabError(f"an operator runs under one Python; {spell_command('compare')} takes several")
     only_python, cases = next(iter(request.pythons), None), expand(str(op), axes, env)
-    options, output = Options(timing, timeout), Output(out, overwrite, resume)
+    options, output = CaseOptions(timing, timeout), Output(out, overwrite, resume)
     return Run.of(sweep_operator(cases, only_python, device, options, output, ray=ray, each_kind=each_kind))
 
 
@@ -99,7 +95,7 @@ def run_program_cases(
     session: Session,
     builds: Sequence[PythonBuild],
     cases: Sequence[Case],
-    options: Options,
+    options: CaseOptions,
     output: Output | None = None,
 ) -> ProgramSweep:
     """Do what `run` does for a program, for a caller that has made the cases itself."""

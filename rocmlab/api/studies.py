@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from types import SimpleNamespace
-
+from rocmlab.api.load import load
 from rocmlab.api.results import Run, Study
-from rocmlab.api.sweeps import PathLike, load
 from rocmlab.engine.saving import Output
+from rocmlab.investigation.program.request import PathLike
 from rocmlab.knowledge.variables import EnvGrid
 from rocmlab.model.defaults import TIMEOUT_S
 from rocmlab.model.record import RunRecord
@@ -59,7 +58,3 @@ def hunt(
 
 def _as_study(recipe: Recipe, request: StudyRequest) -> Study:
     return Study(**vars(Run.of(run_study(recipe, request, load))), _read=recipe.document)
-
-
-# TEMPORARY: tests/ops/test_batchnorm_matrix.py should call rocmlab.study("matrix", run=run).
-STUDIES = {"matrix": SimpleNamespace(show=lambda run: study("matrix", run=run))}

@@ -15,7 +15,7 @@ from rocmlab.investigation.watch import answer_for_block
 from rocmlab.model.errors import LabError
 from rocmlab.views.document import Document, Documented
 from rocmlab.worker.recorder.start import recording
-from rocmlab.worker.recorder.watcher import Orders
+from rocmlab.worker.recorder.watcher import RecorderOptions
 
 
 class Watching(Documented):
@@ -55,7 +55,7 @@ def watch(*, wait: bool = False) -> Iterator[Watching]:
     watching, error = Watching(), None
     with tempfile.TemporaryDirectory(prefix="rocmlab-", ignore_cleanup_errors=True) as folder:
         try:
-            with recording(Orders(folder, waits=wait)):
+            with recording(RecorderOptions(folder, waits=wait)):
                 yield watching
         except BaseException as raised:
             error = raised
@@ -67,6 +67,3 @@ def watch(*, wait: bool = False) -> Iterator[Watching]:
 def investigation_of_block(journals: Journals, error: BaseException | None) -> Investigation:
     """Return what a block's journals show, in the form that `investigate` returns."""
     return Investigation(**vars(answer_for_block(journals, error)))
-
-
-_found = investigation_of_block  # FORWARD

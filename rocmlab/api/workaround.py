@@ -10,8 +10,8 @@ from rocmlab.api.load import load
 from rocmlab.api.questions import usual_asker
 from rocmlab.api.results import ProgramSweep, Run
 from rocmlab.engine.interpreter import find_python
-from rocmlab.engine.pool import Options
-from rocmlab.engine.sweep import now
+from rocmlab.engine.sweep import timestamp
+from rocmlab.engine.workers import CaseOptions
 from rocmlab.investigation.finding.choose import pick_finding
 from rocmlab.investigation.program import fixed_py
 from rocmlab.investigation.program.program import Program, is_program
@@ -99,7 +99,7 @@ class ProgramWorkarounds(SwitchSearch, Documented):
     @property
     def run(self) -> Run:
         """Every trial, as a run."""
-        return Run((self.machine,), self.results, now(), (program_search_headline(self),))
+        return Run((self.machine,), self.results, timestamp(), (program_search_headline(self),))
 
     def launcher(
         self, path: PathLike = "fixed.py", *, number: int = 1, overwrite: bool = False
@@ -185,7 +185,7 @@ def workaround(
 
 
 def search_program(
-    runner: ProgramRunner, case: Case, slow: bool, options: Options, seconds: float
+    runner: ProgramRunner, case: Case, slow: bool, options: CaseOptions, seconds: float
 ) -> ProgramWorkarounds:
     """Do what `workaround` does for a program, for a caller that has its session open."""
     return ProgramWorkarounds(**vars(search_switches(runner, case, slow, options, seconds)))

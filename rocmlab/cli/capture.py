@@ -5,7 +5,8 @@ from typing import Annotated, Optional
 
 import typer
 
-from rocmlab.cli import completing, options
+from rocmlab.cli import options
+from rocmlab.cli.options import complete_device, complete_from
 from rocmlab.cli.printing import exit_with, say
 from rocmlab.model.errors import LabError
 from rocmlab.model.record import calls_among
@@ -32,7 +33,7 @@ def capture(
         Optional[str],
         typer.Option(
             help="cpu, cuda or cuda:N. Default: where the script made each call.",
-            autocompletion=completing.devices,
+            autocompletion=complete_device,
         ),
     ] = None,
     timeout: options.CallTimeout = 120,
@@ -43,7 +44,7 @@ def capture(
         typer.Option(
             metavar="default|all",
             help="all: also judge every other operator, in the script.",
-            autocompletion=completing.among("default", "all"),
+            autocompletion=complete_from("default", "all"),
         ),
     ] = "default",
     cwd: options.Cwd = None,

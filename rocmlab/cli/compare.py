@@ -8,8 +8,9 @@ from typing import Annotated, Any, Optional
 import typer
 
 from rocmlab.cli import options
+from rocmlab.cli.parsing import ProgramCommand, script_arguments
 from rocmlab.cli.printing import exit_with
-from rocmlab.model.errors import LabError, unknown
+from rocmlab.model.errors import LabError, unknown_name
 from rocmlab.ops import operators
 
 
@@ -26,7 +27,7 @@ def _runs_and_axes(words: list[str]) -> tuple[list[str], dict[str, Any]]:
         if not legal:
             raise LabError(f"no such option: {flag}")
         if name not in legal:
-            raise unknown(f"{words[0]} setting", name, legal)
+            raise unknown_name(f"{words[0]} setting", name, legal)
         value = value or next(remaining, "")
         if not value:
             raise LabError(f"{flag} needs a value")
@@ -67,7 +68,7 @@ def compare(
 ) -> None:
     """Show what was fixed, broke, got faster or slower. Exits 1 on a regression."""
     from rocmlab.api import compare as api
-    from rocmlab.api.reports import report
+    from rocmlab.api.report import report
     from rocmlab.engine import outputs
     from rocmlab.investigation.analysis.compare import standing_between
     from rocmlab.investigation.program.program import is_program
@@ -75,9 +76,9 @@ def compare(
     if out and out.suffix.lower() not in (".html", ".htm"):
         raise LabError(f"a comparison is written as a page; end {out.name} with .html, or use --json")
     if out:
-        outputs.checked_report(out, overwrite)
+        outputs.writable_report_path(out, overwrite)
     words = list(words or ())
-    args = options.arguments(context, words)
+    args = script_arguments(context, words)
     if words and not module and (words[0] in operators() or not is_program(words[0], python or ())):
         words, args = [*words, *args], []  # only a program has arguments of its own
     runs, axes = _runs_and_axes(words) if words else ([], {})
@@ -109,4 +110,4 @@ def compare(
 
 
 def register(app: typer.Typer) -> None:
-    app.command(cls=options.WithArguments, context_settings={"ignore_unknown_options": True})(compare)
+    app.command(cls=ProgramCommand, context_settings={"ignore_unknown_options": True})(compare)

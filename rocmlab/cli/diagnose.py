@@ -36,11 +36,11 @@ def diagnose(
     ] = None,
 ) -> None:
     """Name the cause of a failure from its log, with the fixes."""
-    from rocmlab.api import diagnosis as api
+    from rocmlab.api import diagnose
 
     if file is None and not example:
         raise LabError("name a log file, or - to read standard input")
-    diagnosis = api.diagnose(log_source(context, file), example=example, shell=shell)
+    diagnosis = diagnose.diagnose(log_source(context, file), example=example, shell=shell)
     if as_json:
         print(json.dumps(diagnosis.to_dict(), indent=2))
     else:

@@ -5,7 +5,8 @@ from typing import Annotated, Optional
 
 import typer
 
-from rocmlab.cli import completing, options
+from rocmlab.cli import options
+from rocmlab.cli.options import complete_notebook
 from rocmlab.cli.printing import say
 from rocmlab.engine import outputs
 from rocmlab.model.errors import LabError
@@ -27,7 +28,7 @@ def lab(
     from rocmlab.lab.workspace import copy_notebooks, prepare_lab
     from rocmlab.share.jupyter_export import HTML_EXPORT_SETTINGS
 
-    folder = outputs.expanded(folder)
+    folder = outputs.expand_home(folder)
     if message := prepare_lab(folder, python):
         say(message)
     if changed := copy_notebooks(folder):
@@ -64,7 +65,7 @@ def notebook(
         list[str],
         typer.Argument(
             metavar="NAME [-p KEY VALUE]...",
-            autocompletion=completing.notebooks,
+            autocompletion=complete_notebook,
             help=f"A path, or one of: {', '.join(sorted(path.stem for path in NOTEBOOKS.glob('*.ipynb')))}.",
         ),
     ],

@@ -7,8 +7,6 @@ from typing import Annotated, Any, Optional
 
 import typer
 
-from rocmlab.cli.parsing import LogCommand, ProgramCommand, script_arguments
-from rocmlab.cli.parsing import log_source as log_source  # FORWARD
 from rocmlab.model import defaults
 from rocmlab.model.axes import Axis
 from rocmlab.model.case import format_value
@@ -196,8 +194,3 @@ def _axis_option(axis: Axis) -> Parameter:
     )
     annotation = Annotated[Optional[list[str]], option]
     return Parameter(axis.name, Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
-
-
-WithLog = LogCommand  # FORWARD
-WithArguments = ProgramCommand  # FORWARD
-arguments = script_arguments  # FORWARD

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NoReturn
 import typer
 
 from rocmlab.model.errors import LabError
-from rocmlab.model.state import Standing
+from rocmlab.model.status import Status
 from rocmlab.model.words import printable
 
 if TYPE_CHECKING:
@@ -23,15 +23,15 @@ def say(text: str = "", err: bool = False) -> None:
 
 def name_interrupted(resumed: Path | None) -> None:
     """Print the cases that were running when a run that is being resumed had stopped."""
-    from rocmlab.engine.outputs import expanded
+    from rocmlab.engine.outputs import expand_home
     from rocmlab.engine.runfile import in_flight
 
     if resumed:
-        for case in in_flight(expanded(resumed)):
+        for case in in_flight(expand_home(resumed)):
             say(f"This case was running when the run stopped, so it goes last: {case.label()}")
 
 
-def exit_with(standing: Standing, fail_on: str) -> NoReturn:
+def exit_with(standing: Status, fail_on: str) -> NoReturn:
     """End the command with the status of its outcome. An incomplete one ends as an error that says why."""
     status = standing.exit_status(fail_on)
     if status == 2:
@@ -44,7 +44,3 @@ def print_run_and_exit(run: RunRecord, fail_on: str) -> NoReturn:
 
     run_document(run).print()
     exit_with(run.standing, fail_on)
-
-
-leave = exit_with  # FORWARD
-finish = print_run_and_exit  # FORWARD

@@ -11,13 +11,13 @@ from rocmlab.cli.printing import exit_with, say
 
 def _export_notebook(path: Path, out: Path, redact: bool, fail_on: str) -> NoReturn:
     """Write a saved notebook as a page, and exit with the status of what it holds."""
-    from rocmlab.engine.outputs import expanded
-    from rocmlab.model.state import parse_fail_on
+    from rocmlab.engine.outputs import expand_home
+    from rocmlab.model.status import parse_fail_on
     from rocmlab.share.export_summary import notebook_standing, summary_lines
     from rocmlab.share.notebook_page import export_saved
 
     fail_on = parse_fail_on(fail_on)
-    entries = export_saved(expanded(path), out, redact)
+    entries = export_saved(expand_home(path), out, redact)
     wrote = f"Wrote {out}, from the notebook as it was saved; nothing was run."
     say("\n".join((*summary_lines(entries), wrote)))
     exit_with(notebook_standing(entries), fail_on)
@@ -50,7 +50,7 @@ def report(
     from rocmlab.views.headlines import run_headline
     from rocmlab.views.run import machine_lines
 
-    outputs.checked_report(out, overwrite)
+    outputs.writable_report_path(out, overwrite)
     if is_notebook(run):
         _export_notebook(run, out, redact, fail_on)
     loaded = load(run)

@@ -4,8 +4,9 @@ from typing import Annotated, Any, Callable, Optional
 
 import typer
 
-from rocmlab.cli import completing, options
-from rocmlab.cli.printing import leave, name_interrupted, say
+from rocmlab.cli import options
+from rocmlab.cli.options import complete_from
+from rocmlab.cli.printing import exit_with, name_interrupted, say
 from rocmlab.ops import operators
 from rocmlab.studies.catalog import STUDIES
 
@@ -47,7 +48,7 @@ def _command(function: str, argument: Any) -> Callable[..., None]:
             resume=resume,
         )
         say(study.text)
-        leave(study.standing, fail_on)
+        exit_with(study.standing, fail_on)
 
     return command
 
@@ -57,7 +58,7 @@ def register(app: typer.Typer) -> None:
     study_name = typer.Argument(
         metavar="NAME",
         help=" ".join(f"{name}: {about}." for name, about in STUDIES.items()),
-        autocompletion=completing.among(*STUDIES),
+        autocompletion=complete_from(*STUDIES),
     )
     study_help = "Run a ready-made investigation, and print it as text to paste."
     app.command("study", help=study_help)(_command("study", study_name))
@@ -66,7 +67,7 @@ def register(app: typer.Typer) -> None:
     op_name = typer.Argument(
         metavar="OP",
         help=f"One of {', '.join(ops)}; or all, to ask whether this build is sound.",
-        autocompletion=completing.among(*ops, "all"),
+        autocompletion=complete_from(*ops, "all"),
     )
     hunt_help = "Check an operator where reported bugs hid, and group the findings by cause."
     app.command("hunt", help=hunt_help)(_command("hunt", op_name))

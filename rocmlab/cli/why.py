@@ -6,7 +6,7 @@ from typing import Annotated, Any, Optional
 import typer
 
 from rocmlab.cli import options
-from rocmlab.cli.axes import add_for_each
+from rocmlab.cli.options import add_operator_commands
 from rocmlab.diagnosis.dispatch_facts import OPS
 from rocmlab.ops import operator
 
@@ -24,9 +24,9 @@ def why(
     as_json: options.Json = False,
 ) -> None:
     """Predict the backend that a ROCm build chooses, and say why. Needs no GPU."""
-    from rocmlab.api import dispatch
+    from rocmlab.api import why
 
-    answer = dispatch.why(op, torch=torch, rocm=rocm, fork=fork, env=env, **axes)
+    answer = why.why(op, torch=torch, rocm=rocm, fork=fork, env=env, **axes)
     if as_json:
         print(json.dumps(answer.to_dict(), indent=2))
     else:
@@ -34,4 +34,4 @@ def why(
 
 
 def register(app: typer.Typer) -> None:
-    add_for_each(app, why, map(operator, OPS))
+    add_operator_commands(app, why, map(operator, OPS))

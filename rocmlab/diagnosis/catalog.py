@@ -14,7 +14,7 @@ from rocmlab.diagnosis.memory import Shortage
 from rocmlab.diagnosis.phrases import phrase
 from rocmlab.diagnosis.shared import completed, expanded
 from rocmlab.knowledge.files import Entry, read_folder
-from rocmlab.model.errors import unknown
+from rocmlab.model.errors import unknown_name
 from rocmlab.model.resources import DATA
 
 
@@ -126,5 +126,5 @@ def catalog(folder: Path = DATA / "failures") -> dict[str, Failure]:
 
 def failure(name: str) -> Failure:
     if name not in catalog():
-        raise unknown("failure", name, catalog())
+        raise unknown_name("failure", name, catalog())
     return catalog()[name]

@@ -15,7 +15,7 @@ from rocmlab.diagnosis.dispatch_facts import DISPATCH, OPS, facts_of, legal_fact
 from rocmlab.engine.plan import make_case
 from rocmlab.knowledge import files
 from rocmlab.model.case import Case
-from rocmlab.model.errors import LabError, unknown
+from rocmlab.model.errors import LabError, unknown_name
 from rocmlab.model.machine import Machine
 from rocmlab.model.resources import DATA
 from rocmlab.model.result import Result
@@ -43,14 +43,14 @@ class Rule(files.Entry):
     def _can_fit(self) -> Rule:
         for op in self.ops:
             if op not in OPS:
-                raise unknown("ops", op, OPS)
+                raise unknown_name("ops", op, OPS)
             legal = legal_facts(op)
             for name, values in self.when.items():
                 if name not in legal:
-                    raise unknown("fact", name, legal)
+                    raise unknown_name("fact", name, legal)
                 for value in values:
                     if value not in legal[name]:
-                        raise unknown(name, value, map(str, legal[name]))
+                        raise unknown_name(name, value, map(str, legal[name]))
         return self
 
     def fits(self, facts: Mapping[str, Value | None]) -> bool:
@@ -79,7 +79,7 @@ class Rules(files.Entry):
     def _is_sourced(self) -> Rules:
         for rule in (*self.backend, *self.layout, *self.notes):
             if rule.source not in self.sources:
-                raise unknown("source", rule.source, self.sources)
+                raise unknown_name("source", rule.source, self.sources)
         return self
 
 

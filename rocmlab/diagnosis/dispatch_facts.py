@@ -6,7 +6,7 @@ from rocmlab.model.case import UNSET, Case
 from rocmlab.ops import operators
 from rocmlab.ops.core.dispatch import EITHER, Legal, Value
 
-DISPATCH = {name: op.dispatch for name, op in operators().items() if op.dispatch}
+DISPATCH = {name: op.backends.dispatch for name, op in operators().items() if op.backends.dispatch}
 OPS = tuple(DISPATCH)
 SWITCHES = {name: dispatch.switch for name, dispatch in DISPATCH.items() if dispatch.switch}
 _COMMON: Legal = {

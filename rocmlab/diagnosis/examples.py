@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from rocmlab.model.errors import unknown
+from rocmlab.model.errors import unknown_name
 from rocmlab.model.resources import DATA
 
 
@@ -14,5 +14,5 @@ def examples() -> dict[str, Path]:
 
 def example(name: str) -> Path:
     if name not in examples():
-        raise unknown("example", name, examples())
+        raise unknown_name("example", name, examples())
     return examples()[name]

@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any
 
 from rocmlab.knowledge.files import Entry, read
-from rocmlab.model.errors import unknown
+from rocmlab.model.errors import unknown_name
 from rocmlab.model.resources import DATA
 
 _NAME = re.compile(r"@([a-z][a-z0-9-]*)")
@@ -35,7 +35,7 @@ def _steps() -> dict[str, dict[str, Any]]:
 
 def _members(name: str, within: tuple[str, ...]) -> Iterator[str]:
     if name not in _lists():
-        raise ValueError(str(unknown("list", name, _lists())))
+        raise ValueError(str(unknown_name("list", name, _lists())))
     if name in within:
         raise ValueError(f"the list {name} contains itself")
     return _expand(_lists()[name], (*within, name))
@@ -63,5 +63,5 @@ def completed(step: Any) -> Any:
     own = dict(step)
     name = str(own.pop("use"))
     if name not in _steps():
-        raise ValueError(str(unknown("step", name, _steps())))
+        raise ValueError(str(unknown_name("step", name, _steps())))
     return {**_steps()[name], **own}

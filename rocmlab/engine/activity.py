@@ -135,7 +135,3 @@ def listening(show: Callable[[Activity], None], delay: float = DELAY_S) -> Itera
     """
     with on_each_step(show), on_each_tick(lambda activity, seconds: show(activity), delay):
         yield
-
-
-Task = Activity  # FORWARD
-shown = on_each_tick  # FORWARD

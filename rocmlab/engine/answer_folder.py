@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from rocmlab.engine import outputs, undo
-from rocmlab.engine.filing import free_name
+from rocmlab.engine.outputs import free_name
 from rocmlab.engine.user_files import named_lock
 from rocmlab.model.errors import LabError
 
@@ -98,7 +98,7 @@ class AnswerFolder:
                     undo.remove(path)
                     shutil.move(content, path)
                 else:
-                    outputs.replace(path, content)
+                    outputs.write_whole(path, content)
                 self._digests[self._manifest_name(path)] = _digest(path)
             for path in stale:
                 undo.remove(path)
@@ -107,14 +107,14 @@ class AnswerFolder:
                 (self.path / UNFINISHED).rmdir()
         finally:
             manifest = {"files": self._digests, "finished": finished or keeps_earlier_answer}
-            outputs.replace(self.path / MANIFEST, json.dumps(manifest, indent=1))
+            outputs.write_whole(self.path / MANIFEST, json.dumps(manifest, indent=1))
 
 
 def _require_writable(folder: Path) -> None:
     """Raise LabError unless files can be written into `folder`. Leave no new folder behind."""
     new_folders = [path for path in (folder, *folder.parents) if not path.exists()]
     try:
-        outputs.checked(folder / MANIFEST)
+        outputs.writable_path(folder / MANIFEST)
     finally:
         with suppress(OSError):
             for path in new_folders:
@@ -131,14 +131,14 @@ def answer_folder(
     """
     with ExitStack() as stack:
         if out:
-            folder = outputs.expanded(out).absolute()
+            folder = outputs.expand_home(out).absolute()
             if folder.is_file():
                 raise LabError(f"{folder} is a file; name a folder for the answer")
             if not stack.enter_context(named_lock("answer", folder)):
                 raise LabError(f"another rocmlab is writing {folder}; wait for it, or choose another name")
             for name in names:
                 if (folder / name).is_file():
-                    outputs.checked(folder / name, overwrite)
+                    outputs.writable_path(folder / name, overwrite)
         else:
             for number in itertools.count(1):
                 folder = Path(stem if number == 1 else f"{stem}-{number}").absolute()

@@ -201,6 +201,3 @@ class Child:
         with suppress(psutil.Error):
             return psutil.Process(self._supervisor.pid).children(recursive=True)
         return []
-
-
-Care = UserProgramOptions  # FORWARD

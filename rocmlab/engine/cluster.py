@@ -27,7 +27,7 @@ from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
 from rocmlab.model.resources import DATA
 from rocmlab.model.result import Result
-from rocmlab.model.words import option
+from rocmlab.model.words import spell_option
 
 POLL_S = 0.2
 CONNECT_S = 10.0
@@ -182,7 +182,7 @@ def choose_machines(machines: Sequence[Machine], each_kind: bool) -> tuple[list[
     advice = "An integrated GPU beside a card takes no cases."
     if not each_kind and used[0].kind != "cpu" and of_one_model(used) != used:
         used = of_one_model(used)
-        advice = f"Cases are split among GPUs of one model; {option('each_kind', True)} tests each."
+        advice = f"Cases are split among GPUs of one model; {spell_option('each_kind', True)} tests each."
     return used, notes_on_devices(used, machines, advice)
 
 
@@ -230,7 +230,7 @@ def cluster_runners(
         gpus = [0 if device == "cpu" else int(node["Resources"].get("GPU", 0)) for node in alive]
         unlisted = [] if device == "cpu" else _unlisted_gpus(ray, nodes, python)
         if unlisted and not any(gpus):
-            raise LabError(f"{unlisted[0]}, or pass {option('device', 'cpu')}")
+            raise LabError(f"{unlisted[0]}, or pass {spell_option('device', 'cpu')}")
         actors = _start_actors(ray, nodes, gpus, stack)
         if not actors:
             raise LabError(f"the Ray cluster at {address} has no node with a CPU or a GPU")

@@ -68,6 +68,3 @@ def has_crashed(status: int | None, stderr: str) -> bool:
     """Return whether Python died, rather than exited. On Windows an abort exits with a plain 3."""
     aborted = status == 3 and "Fatal Python error: Aborted" in stderr
     return aborted or status is None or died_of(status) is not None
-
-
-crashed = has_crashed  # FORWARD

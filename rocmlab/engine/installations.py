@@ -186,7 +186,3 @@ def find_installations() -> Iterator[Installation]:
     for python in filter(None, map(shutil.which, ("python", "python3"))):
         if "WindowsApps" not in python:  # Windows' stand-in, which opens its store
             yield from unless_seen(python, "on the PATH")
-
-
-described = describe_installation  # FORWARD
-installations = find_installations  # FORWARD

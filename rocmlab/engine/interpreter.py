@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from rocmlab.engine.outputs import expand_home, write_whole
 from rocmlab.model.errors import LabError
-from rocmlab.model.words import in_notebook, option
+from rocmlab.model.words import is_in_notebook, spell_option
 
 PYTHON_VARIABLE = "ROCMLAB_PYTHON"  # the default for --python; `rocmlab notebook` passes it to its kernel
 LAB_VARIABLE = "ROCMLAB_LAB"  # the folder that `rocmlab lab` serves, for its kernels and terminals
@@ -53,7 +53,7 @@ def lab_folder() -> Path | None:
     """Return the folder of this process's notebooks. A command in an ordinary terminal has none."""
     if served := os.environ.get(LAB_VARIABLE):
         return Path(served)
-    return Path.cwd() if in_notebook() else None
+    return Path.cwd() if is_in_notebook() else None
 
 
 def _python_of_this_lab() -> str | None:
@@ -125,7 +125,7 @@ def _python_of_active(folder: str) -> str:
     """
     python = _python_at(folder)
     if python and _has_torch(python):
-        message = f"Testing {python}, of the active environment; {option('python')} chooses another."
+        message = f"Testing {python}, of the active environment; {spell_option('python')} chooses another."
     else:
         lacks, python = "torch" if python else "Python", sys.executable
         message = f"The active environment, {folder}, has no {lacks}, so this tests rocmlab's own {python}."
@@ -139,7 +139,7 @@ def _default_python() -> str:
     A notebook's kernel was chosen by the user, and inherits the server's environment only by accident.
     """
     folder = os.environ.get("VIRTUAL_ENV") or os.environ.get("CONDA_PREFIX")
-    if not folder or in_notebook() or Path(folder).resolve() == Path(sys.prefix).resolve():
+    if not folder or is_in_notebook() or Path(folder).resolve() == Path(sys.prefix).resolve():
         return sys.executable
     return _python_of_active(folder)
 
@@ -155,8 +155,6 @@ def find_python(given: str | os.PathLike[str] | None) -> str:
     if not given and name == _python_of_this_lab():
         raise LabError(f"the Python that this lab remembers, {name}, is gone; choose another in start_here")
     raise LabError(
-        f"there is no Python at {name}; give {option('python')} an executable or an environment's folder"
+        f"there is no Python at {name}; "
+        f"give {spell_option('python')} an executable or an environment's folder"
     )
-
-
-VARIABLE = PYTHON_VARIABLE  # FORWARD

@@ -204,6 +204,3 @@ class WorkerLauncher:
             self._standby.popitem()[1].close()
         while self._spares:
             self._spares.pop().close()
-
-
-Launcher = WorkerLauncher  # FORWARD

@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from rocmlab.model.errors import LabError
-from rocmlab.model.words import option
+from rocmlab.model.words import spell_option
 
 LEAST_FREE = 1 << 20  # bytes; a disk with less is as good as full
 _REPORT_BYTES = 1 << 17  # an issue has half as many
@@ -66,7 +66,7 @@ def writable_path(given: str | os.PathLike[str], overwrite: bool = True) -> Path
         if path.is_dir():
             raise LabError(f"{given} is a folder; name a file")
         if path.is_file() and not overwrite:
-            raise LabError(f"{given} exists; choose another name, or pass {option('overwrite', True)}")
+            raise LabError(f"{given} exists; choose another name, or pass {spell_option('overwrite', True)}")
         if path.exists() and not os.access(path, os.W_OK):
             raise OSError(errno.EACCES, "it is read-only")
         if _is_stream(path):
@@ -154,9 +154,3 @@ def free_name(first: Path, reusable: Callable[[Path], bool] = lambda path: False
 def write_under_free_name(name: str, text: str) -> Path:
     """Write a file whose name nobody chose, such as a button's, and return its path. It replaces nothing."""
     return write_whole(free_name(Path(name)), text)
-
-
-checked = writable_path  # FORWARD
-checked_report = writable_report_path  # FORWARD
-expanded = expand_home  # FORWARD
-replace = write_whole  # FORWARD

@@ -92,7 +92,7 @@ def why_too_big(case: Case, machine: Machine) -> str:
 def _memory_needs(case: Case, machine: Machine) -> Iterator[tuple[int, int, str]]:
     """Yield for each memory the bytes that a case needs, the bytes that there are, and whose they are."""
     spec, host = operator(case.op), psutil.virtual_memory().available
-    tensors, judge = spec.footprint(case), (spec.judged_at_once or spec.elements)(case) * JUDGE_BYTES
+    tensors, judge = spec.footprint(case), (spec.costs.judged_at_once or spec.elements)(case) * JUDGE_BYTES
     if machine.kind == "cpu":
         yield tensors + judge, host, "this machine has free"
         return
@@ -107,6 +107,3 @@ def _memory_needs(case: Case, machine: Machine) -> Iterator[tuple[int, int, str]
         )
     else:
         yield drawn + judge, host, "the CPU has free"
-
-
-too_big = why_too_big  # FORWARD

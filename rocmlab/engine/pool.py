@@ -24,11 +24,10 @@ from rocmlab.knowledge.gpus import is_integrated
 from rocmlab.knowledge.variables import variables
 from rocmlab.model.case import Case, Env
 from rocmlab.model.codec import decode_machine
-from rocmlab.model.defaults import TIMEOUT_S as TIMEOUT_S  # FORWARD
 from rocmlab.model.errors import OUT_OF_MEMORY, LabError, UnusableTorch
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import IN_SEARCH, NOT_RUN, Result
-from rocmlab.model.words import command, option
+from rocmlab.model.words import spell_command, spell_option
 from rocmlab.worker.miopen_search import FAST, FIND_MODE
 
 __all__ = ["CaseOptions", "Pool", "device_turn", "parse_device"]
@@ -157,13 +156,13 @@ class Pool:
     def _why_unusable(self, reply: Reply, imported: bool) -> UnusableTorch:
         """Return the error for a torch that could not be imported, or could not describe its devices."""
         if "No module named 'torch'" in reply.message:
-            advice = f"pass {option('python')} with a Python that has it"
+            advice = f"pass {spell_option('python')} with a Python that has it"
             return UnusableTorch(f"{self.python} has no torch", advice, missing=True)
         printed, hung = reply.log.strip().splitlines(), reply.failure == "timeout"
         reason = f"import torch hangs: {reply.message}" if hung and not imported else reply.message
         if printed and (hung or reply.exited):
             reason += f": {printed[-1][:200]}"
-        advice = f"{command('doctor')} looks for the cause" if printed or hung else ""
+        advice = f"{spell_command('doctor')} looks for the cause" if printed or hung else ""
         return UnusableTorch(f"cannot use {self.python}: {reason}", advice)
 
     def run(self, case: Case, machine: Machine, options: CaseOptions) -> Result:
@@ -250,7 +249,3 @@ class Pool:
             return _with_note(result, f"The profiler listed no kernels. {trace.message}".strip())
         notes = tuple(dict.fromkeys((*result.notes, *trace.notes)))
         return replace(result, kernels=trace.kernels, backend=result.backend or trace.backend, notes=notes)
-
-
-Options = CaseOptions  # FORWARD
-turn = device_turn  # FORWARD

@@ -18,7 +18,7 @@ from rocmlab.model.case import Case, Env
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Result
-from rocmlab.model.words import listed, option
+from rocmlab.model.words import join_words, spell_option
 
 
 class RunnerLost(Exception):
@@ -95,7 +95,7 @@ def notes_on_devices(
     """Return notes on what a run on the `used` machines does not show."""
     notes = []
     if untested := [machine for machine in visible if machine not in used]:
-        advice = advice or f"To test it, pass {option('device', untested[0].device)}."
+        advice = advice or f"To test it, pass {spell_option('device', untested[0].device)}."
         notes.append(f"Not tested: {', '.join(map(_description, untested))}. {advice}")
     if any(machine.kind != "cpu" and not machine.profiles for machine in used):
         notes.append("This torch has no GPU profiler, so no kernels or layout conversions are listed.")
@@ -122,8 +122,8 @@ def why_no_gpu(machine: Machine) -> tuple[str, ...]:
     if not hiding:
         return ()
     clauses = (f"{name} is {value if value.strip() else 'set and empty'}" for name, value in hiding.items())
-    state = listed(clauses, "and")
+    state = join_words(clauses, "and")
     if machine.hip or machine.cuda:
-        advice = f"Unset {listed(hiding, 'and')} to let it see every GPU."
+        advice = f"Unset {join_words(hiding, 'and')} to let it see every GPU."
         return (f"No GPU was tested: torch sees none, and {state}. {advice}",)
     return (f"No GPU was tested: {state}, which hides every GPU, and this torch is built for the CPU alone.",)

@@ -10,12 +10,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from rocmlab.engine import outputs, runfile
-from rocmlab.model.case import Case, show
+from rocmlab.model.case import Case, format_value
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
 from rocmlab.model.record import RunRecord
 from rocmlab.model.result import Result
-from rocmlab.model.words import option
+from rocmlab.model.words import spell_option
 
 # What a verdict depends on, as a reader names it. Not the system's release, which a reboot can change.
 _BUILD = {
@@ -44,9 +44,9 @@ class Output:
     ) -> None:
         """Check the path. `resumable` says whether the command has --resume."""
         if resume and not path:
-            raise LabError(f"{option('resume')} needs {option('out')}, the run file to continue")
+            raise LabError(f"{spell_option('resume')} needs {spell_option('out')}, the run file to continue")
         if resume and overwrite:
-            raise LabError(f"pass either {option('resume')} or {option('overwrite')}, not both")
+            raise LabError(f"pass either {spell_option('resume')} or {spell_option('overwrite')}, not both")
         self.path = Path(path) if path else None
         self._replaces, self._resume, self._resumable = overwrite or resume, resume, resumable
         self._held: list[ExitStack] = []
@@ -66,7 +66,7 @@ class Output:
     @property
     def advice(self) -> str:
         """What to add to an error that cuts the run short."""
-        more = f", and {option('resume')} continues from them" if self._resumable else ""
+        more = f", and {spell_option('resume')} continues from them" if self._resumable else ""
         return f"; {self.path} keeps the finished results{more}" if self.path else ""
 
     def earlier(self) -> runfile.StoredRun | None:
@@ -99,7 +99,8 @@ def _build_changes(old: Machine, new: Machine) -> Iterator[str]:
             yield f"{name} was {then or 'unknown'}, and is now {now or 'unknown'}"
     for name in sorted(old.env.keys() | new.env.keys()):
         if old.env.get(name) != new.env.get(name):
-            yield f"{name} was {show(old.env.get(name))}, and is now {show(new.env.get(name))}"
+            before, now = format_value(old.env.get(name)), format_value(new.env.get(name))
+            yield f"{name} was {before}, and is now {now}"
 
 
 def require_same_run(old: runfile.StoredRun, machines: Sequence[Machine], cases: Sequence[Case]) -> None:
@@ -112,7 +113,7 @@ def require_same_run(old: runfile.StoredRun, machines: Sequence[Machine], cases:
         if machine.name not in known:
             raise LabError(f"{refusal}: it was run on {old.run.machine}, and this is {machine}")
         if changes := list(_build_changes(known[machine.name], machine)):
-            advice = f"Restore that, or choose another {option('out')}"
+            advice = f"Restore that, or choose another {spell_option('out')}"
             raise LabError(f"{refusal}: {'; '.join(changes)}. {advice}")
     begun = (*(result.case for result in old.run.results), *runfile.in_flight(old.path))
     if others := sorted({case.op for case in begun} - {case.op for case in cases}):

@@ -175,8 +175,3 @@ class _SweepThreads:
             except BaseException:
                 self.options.stop.request()
                 raise
-
-
-Job = SweepJob  # FORWARD
-in_threads = run_in_threads  # FORWARD
-now = timestamp  # FORWARD

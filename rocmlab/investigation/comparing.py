@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from rocmlab.engine.pool import Options, Pool
+from rocmlab.engine.pool import Pool
 from rocmlab.engine.runners import local_runners
 from rocmlab.engine.sweep import sweep
+from rocmlab.engine.workers import CaseOptions
 from rocmlab.investigation.analysis.compare import Difference, Rerun, difference, retimed
 from rocmlab.investigation.finding.choose import validated
-from rocmlab.investigation.program.builds import PythonBuild, labels, open_builds
+from rocmlab.investigation.program.builds import PythonBuild, build_labels, open_builds
 from rocmlab.investigation.program.request import PathLike, SweepRequest, warn_of_repeated_runs
 from rocmlab.investigation.program.results import ProgramRunner
 from rocmlab.investigation.program.session import Ask, Halted, Session
@@ -29,7 +30,7 @@ def spell_two_pythons() -> str:
 
 
 def sweep_under_each(
-    cases: Sequence[Case], pythons: Sequence[PathLike], device: str | None, options: Options
+    cases: Sequence[Case], pythons: Sequence[PathLike], device: str | None, options: CaseOptions
 ) -> list[RunRecord]:
     """Return a run of an operator's cases under each Python. Times that differ are measured again."""
     with ExitStack() as stack:
@@ -41,7 +42,7 @@ def sweep_under_each(
 
 
 def repeat_under_each(
-    run: RunRecord, pythons: Sequence[PathLike], device: str | None, options: Options, allow_env: bool
+    run: RunRecord, pythons: Sequence[PathLike], device: str | None, options: CaseOptions, allow_env: bool
 ) -> list[RunRecord]:
     """Return a run of the calls of `run`, which may be a stranger's, under each Python."""
     if not pythons:
@@ -57,7 +58,7 @@ def repeat_under_each(
 
 
 def sweep_program_under_each(
-    request: SweepRequest, options: Options, ask: Ask | None
+    request: SweepRequest, options: CaseOptions, ask: Ask | None
 ) -> tuple[list[RunRecord], list[str]]:
     """Return a run of the program under each Python, and the paths of those Pythons."""
     program = request.program()
@@ -90,7 +91,7 @@ def name_runs(
         Path(source).name if isinstance(source, (str, os.PathLike)) else version
         for source, version in zip(sources, by_version)
     ]
-    by_origin += labels(pythons, [run.machine for run in runs[len(sources) :]])
+    by_origin += build_labels(pythons, [run.machine for run in runs[len(sources) :]])
     by_device = [run.machine.device_name for run in runs]
     for names in (by_origin, by_version, by_device):
         if len(set(names)) == len(runs):

@@ -11,9 +11,10 @@ from rocmlab.diagnosis.dispatch_facts import SWITCHES
 from rocmlab.diagnosis.driver.layers import Layer, Skipped, read_layers
 from rocmlab.diagnosis.driver.log_commands import READERS
 from rocmlab.diagnosis.reader import Source
-from rocmlab.engine.pool import Options, Pool
+from rocmlab.engine.pool import Pool
 from rocmlab.engine.saving import Output
-from rocmlab.investigation.analysis.workload import Item, run_workload
+from rocmlab.engine.workers import CaseOptions
+from rocmlab.investigation.analysis.workload import WorkloadItem, run_workload
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
 from rocmlab.model.record import RunRecord
@@ -28,7 +29,7 @@ MOST_NOTES = 10  # skipped commands that a run file names
 class LoggedWorkload:
     """The distinct calls of a log, and its commands that cannot be replayed."""
 
-    items: tuple[Item, ...]
+    items: tuple[WorkloadItem, ...]
     skipped: tuple[Skipped, ...]
     notes: tuple[str, ...]
 
@@ -51,7 +52,7 @@ def _no_commands() -> str:
 def read_workload(source: Source, notes: Sequence[str] = ()) -> LoggedWorkload:
     """Read a log's library calls. These `notes` come before the workload's own."""
     layers, skipped = read_layers(source)
-    items = tuple(Item(layer.case, layer.calls, {"passes": dict(layer.passes)}) for layer in layers)
+    items = tuple(WorkloadItem(layer.case, layer.calls, {"passes": dict(layer.passes)}) for layer in layers)
     return LoggedWorkload(items, tuple(skipped), (*notes, *_caveats(layers)))
 
 
@@ -69,7 +70,7 @@ def replay_workload(
     workload: LoggedWorkload,
     python: str | os.PathLike[str] | None,
     device: str | None,
-    options: Options,
+    options: CaseOptions,
     output: Output,
 ) -> RunRecord:
     """Check and time each of a log's distinct calls. A log that has none is refused."""
@@ -91,7 +92,7 @@ def replay_workload(
         return run_workload(pool, items, options, device=device, notes=notes, output=output)
 
 
-def _machine_caveats(items: Sequence[Item], machine: Machine) -> list[str]:
+def _machine_caveats(items: Sequence[WorkloadItem], machine: Machine) -> list[str]:
     """Return a note if this machine will not send the calls to the library as the log shows them."""
     if machine.kind != "rocm":
         logs_of_each = (operator(item.case.op).logs for item in items)

@@ -9,12 +9,12 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from rocmlab.engine.devices import why_no_gpu
-from rocmlab.engine.plan import too_big
-from rocmlab.engine.pool import Options, Pool
-from rocmlab.engine.runners import local_runners
+from rocmlab.engine.plan import why_too_big
+from rocmlab.engine.pool import Pool
+from rocmlab.engine.runners import local_runners, why_no_gpu
 from rocmlab.engine.saving import Output
-from rocmlab.engine.sweep import Job, sweep
+from rocmlab.engine.sweep import SweepJob, sweep
+from rocmlab.engine.workers import CaseOptions
 from rocmlab.investigation.program.builds import PythonBuild
 from rocmlab.investigation.program.program import Program, is_command
 from rocmlab.investigation.program.request import PathLike, Pythons, each_python, warn_of_repeated_runs
@@ -44,7 +44,7 @@ def sweep_operator(
     cases: Sequence[Case],
     python: PathLike | None,
     device: str | None,
-    options: Options,
+    options: CaseOptions,
     output: Output,
     *,
     ray: str | None,
@@ -59,7 +59,7 @@ def sweep_operator(
         else:
             runners = local_runners(stack.enter_context(Pool(python)), cases, device)
         for case in cases:
-            reasons = [too_big(case, runner.machine) for runner in runners]
+            reasons = [why_too_big(case, runner.machine) for runner in runners]
             if all(reasons):
                 raise LabError(reasons[0])
         return sweep(cases, runners, options, output, each_kind)
@@ -69,14 +69,14 @@ def sweep_program(
     session: Session,
     builds: Sequence[PythonBuild],
     cases: Sequence[Case],
-    options: Options,
+    options: CaseOptions,
     output: Output | None = None,
 ) -> RunRecord:
     """Run the session's program in every case under every build, one run at a time."""
     if output:
         _require_same_program(output, session.program, cases[0])
     runners = [ProgramRunner(session, build).runner for build in builds]
-    jobs = [Job(case, runner) for case in cases for runner in runners]
+    jobs = [SweepJob(case, runner) for case in cases for runner in runners]
     if len(jobs) > 1 or cases[0].get("repeat"):
         warn_of_repeated_runs(session.program)
     notes = [build.problem for build in builds if build.problem]

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from rocmlab.engine.sweep import now
+from rocmlab.engine.sweep import timestamp
 from rocmlab.investigation.investigate import blame
 from rocmlab.investigation.investigate.answer import CUT_GAP, Answer, gaps_of, outcome_with_gaps
-from rocmlab.investigation.recording.call_summary import seen_in
+from rocmlab.investigation.recording.call_summary import summarize_calls
 from rocmlab.investigation.recording.culprits import culprits
 from rocmlab.investigation.recording.journals import Journals
 from rocmlab.investigation.recording.run_end import CAUGHT, RunEnd
@@ -21,7 +21,7 @@ def answer_for_block(journals: Journals, error: BaseException | None) -> Answer:
     journals.read()
     raised = one_line(error) if isinstance(error, Exception) else ""
     end = _end_of_block(journals, raised, was_interrupted=error is not None and not raised)
-    seen, culprit = seen_in(journals), next(iter(culprits(journals, end)), None)
+    seen, culprit = summarize_calls(journals), next(iter(culprits(journals, end)), None)
     gaps = gaps_of(seen, CUT_GAP if end.status is None else "")
     notes = list(seen.notes)
     if culprit:
@@ -41,7 +41,7 @@ def answer_for_block(journals: Journals, error: BaseException | None) -> Answer:
         machines=tuple(describe.machines(device, list(variables()))[0] for device in devices),
         culprit=culprit,
         notes=tuple(notes),
-        created=now(),
+        created=timestamp(),
         end=end,
         gaps=gaps,
     )

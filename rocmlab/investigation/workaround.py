@@ -6,8 +6,8 @@ import shlex
 from dataclasses import dataclass, field, replace
 
 from rocmlab.engine import activity
-from rocmlab.engine.pool import Options
 from rocmlab.engine.search_runner import Purpose
+from rocmlab.engine.workers import CaseOptions
 from rocmlab.investigation.finding.choose import FindingRequest, describe_differences, open_finding
 from rocmlab.investigation.program.builds import open_builds
 from rocmlab.investigation.program.cases import setting_of
@@ -15,8 +15,8 @@ from rocmlab.investigation.program.program import Program
 from rocmlab.investigation.program.request import PathLike, ProgramRequest, warn_of_repeated_runs
 from rocmlab.investigation.program.results import ProgramRunner
 from rocmlab.investigation.program.session import Ask, Session
-from rocmlab.investigation.search.of_call import search
-from rocmlab.investigation.search.of_program import mend
+from rocmlab.investigation.search.of_call import search_call
+from rocmlab.investigation.search.of_program import find_workaround
 from rocmlab.investigation.search.result import SearchResult
 from rocmlab.investigation.search.speed import speed_up
 from rocmlab.investigation.search.trials import PlainTrials, TrialLog
@@ -67,7 +67,7 @@ def search_for_call(request: WorkaroundRequest, run: RunRecord) -> SearchResult:
     choice = FindingRequest(request.finding, request.python, request.device, request.allow_env)
     with open_finding(run, choice, or_slowest=True, purpose=Purpose.WORKAROUND) as finding:
         related, refusals = finding.related_findings()
-        result = search(
+        result = search_call(
             finding.pool, finding.machine, finding.result, others=related, timeout=request.timeout
         )
     return replace(result, notes=(*finding.notes, *refusals, *result.notes))
@@ -132,7 +132,7 @@ def _options_not_taken(recorded: Case, case: Case) -> list[str]:
 def _open_and_search(
     request: WorkaroundRequest, program: Program, case: Case, ask: Ask | None
 ) -> SwitchSearch:
-    options = Options(timeout=request.timeout)
+    options = CaseOptions(timeout=request.timeout)
     (build,) = open_builds(program, [request.python])
     warn_of_repeated_runs(program)
     with Session(program, request.yes, ask) as session:
@@ -141,14 +141,14 @@ def _open_and_search(
 
 @activity.doing("Starting the search")
 def search_switches(
-    runner: ProgramRunner, case: Case, slow: bool, options: Options, seconds: float
+    runner: ProgramRunner, case: Case, slow: bool, options: CaseOptions, seconds: float
 ) -> SwitchSearch:
     """Search for the switches that make a program pass, or with `slow` for those that speed it up."""
     build, session = runner.build, runner.session
     if refusal := override_refusal(case.env, build.machine):
         raise LabError(refusal)
     log = TrialLog(PlainTrials(runner, case, options.timeout), options.stop, seconds=seconds)
-    result = speed_up(log) if slow else mend(log)
+    result = speed_up(log) if slow else find_workaround(log)
     notes = (*result.notes, *session.notes)
     if build.problem:
         notes = (build.problem, *notes)

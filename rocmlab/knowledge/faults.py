@@ -12,12 +12,12 @@ from pydantic import Field, model_validator
 
 from rocmlab.knowledge import files
 from rocmlab.model.case import UNSET, Case
-from rocmlab.model.errors import unknown
+from rocmlab.model.errors import unknown_name
 from rocmlab.model.machine import Machine
 from rocmlab.model.resources import DATA
 from rocmlab.model.result import Known, Result
 from rocmlab.ops import operator
-from rocmlab.ops.core import causes
+from rocmlab.ops.core.hardware import CAUSE_NOTES, cause_of
 
 # A pattern for the whole of each axis's value, as a flag takes it. One that a case lacks is `unset`.
 Axes = dict[str, re.Pattern[str]]
@@ -50,9 +50,9 @@ class Match(files.Entry):
         legal = dict.fromkeys(axis.name for op in self.ops for axis in operator(op).axes)
         for name in (name for axes in (self.axes, *self.one_of) for name in axes):
             if name not in legal:
-                raise unknown("setting", name, legal)
-        if self.cause and self.cause not in causes.NOTES:
-            raise unknown("cause", self.cause, causes.NOTES)
+                raise unknown_name("setting", name, legal)
+        if self.cause and self.cause not in CAUSE_NOTES:
+            raise unknown_name("cause", self.cause, CAUSE_NOTES)
         SpecifierSet(self.torch)
         return self
 
@@ -72,7 +72,7 @@ class Match(files.Entry):
             and (not self.one_of or any(_has(case, axes) for axes in self.one_of))
             and (not self.backends or result.backend in self.backends)
             and self.impact in (None, result.impact)
-            and self.cause in ("", causes.cause_of(result))
+            and self.cause in ("", cause_of(result))
             and (self.message is None or self.message.search(result.message) is not None)
             and (not self.least_elements or operator(case.op).elements(case) >= self.least_elements)
             and self._is_for(machine)

@@ -12,8 +12,8 @@ from pydantic import Field
 from rocmlab.knowledge import files
 from rocmlab.knowledge.variables import Kind, only_on, pairs
 from rocmlab.model.axes import parse_switch
-from rocmlab.model.case import DEFAULT, show
-from rocmlab.model.errors import LabError, unknown
+from rocmlab.model.case import DEFAULT, format_value
+from rocmlab.model.errors import LabError, unknown_name
 from rocmlab.model.machine import Machine
 from rocmlab.model.resources import DATA
 
@@ -78,16 +78,16 @@ def thrown(chosen: Mapping[str, str]) -> dict[str, Value]:
 
 def parse_value(name: str, given: object) -> str:
     values = switches()[name].values
-    word = DEFAULT if given is None else show(given).strip().lower()
+    word = DEFAULT if given is None else format_value(given).strip().lower()
     if word == DEFAULT or word in values or (NUMBER in values and re.fullmatch(r"[0-9]{1,3}", word)):
         return word
     if word in ("0", "1", "true", "false", "yes", "no", "on", "off"):
-        word = show(parse_switch(name, word))
+        word = format_value(parse_switch(name, word))
         if word in values:
             return word
         if values.keys() == {"on"} or values.keys() == {"off"}:
             return DEFAULT  # the other side of a switch that goes only one way
-    raise unknown(f"value of the switch {name}:", given, (DEFAULT, *values))
+    raise unknown_name(f"value of the switch {name}:", given, (DEFAULT, *values))
 
 
 def switch_grid(given: SwitchGrid) -> dict[str, list[str]]:
@@ -95,7 +95,7 @@ def switch_grid(given: SwitchGrid) -> dict[str, list[str]]:
     grid: dict[str, list[str]] = {}
     for name, values in pairs(given, "switch"):
         if name not in switches():
-            raise unknown("switch", name, sorted(switches()))
+            raise unknown_name("switch", name, sorted(switches()))
         if isinstance(values, str):
             values = values.split(",")
         words = [parse_value(name, v) for v in (values if isinstance(values, Iterable) else [values])]

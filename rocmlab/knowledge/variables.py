@@ -14,7 +14,7 @@ from rocmlab.model.case import SCRIPT, UNSET
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
 from rocmlab.model.resources import DATA
-from rocmlab.model.words import option
+from rocmlab.model.words import spell_option
 
 EnvGrid = Union[Mapping[str, Any], Iterable[str], str, None]
 Kind = Literal["rocm", "cuda", "cpu"]
@@ -152,5 +152,5 @@ def require_listed(names: Iterable[str], allowed: bool) -> None:
     if unsafe and not allowed:
         raise LabError(
             f"the run sets {', '.join(unsafe)}, which rocmlab does not list or which names a path; "
-            f"if you trust the file, pass {option('allow_env', True)}"
+            f"if you trust the file, pass {spell_option('allow_env', True)}"
         )

@@ -20,7 +20,7 @@ from rocmlab.knowledge.variables import pairs
 from rocmlab.lab.panel.explore import Panel, program_panel
 from rocmlab.model import defaults
 from rocmlab.model.errors import LabError
-from rocmlab.views.progress import unattended
+from rocmlab.views.progress import is_unattended
 
 
 class _MagicLineParser(argparse.ArgumentParser):
@@ -82,7 +82,7 @@ def cell_panel(line: str, text: str, namespace: dict[str, Any]) -> Panel | Run:
     Under papermill nobody could use a panel, so this returns the run that the panel would start with.
     """
     request, cell_values = _read_cell(line, text, namespace)
-    if not unattended():
+    if not is_unattended():
         return program_panel(request, cell_values)
     program = request.program()
     cases = expand(program, request.env, request.switches, request.repeat, request.device, cell_values)

@@ -47,7 +47,7 @@ class _CellError(NamedTuple):
 
 def find_notebook(name: str) -> Path:
     """Return the file of that name, or else the shipped notebook."""
-    if (path := outputs.expanded(name)).is_file():
+    if (path := outputs.expand_home(name)).is_file():
         return path
     shipped = {path.stem: path for path in sorted(NOTEBOOKS.glob("*.ipynb"))}
     stem = name.removesuffix(".ipynb")
@@ -142,20 +142,20 @@ def run_notebook(
 
     Any other error in it raises LabError. The page `html` is written in every case.
     """
-    notebook, folder = read_notebook(path), outputs.expanded(cwd or ".").absolute()
+    notebook, folder = read_notebook(path), outputs.expand_home(cwd or ".").absolute()
     if not folder.is_dir():
         raise LabError(f"--cwd needs a folder, and {cwd} is none")
     typed = _typed_parameters(notebook, parameters)
     if html:
         if html.suffix.lower() not in (".html", ".htm"):
             raise LabError(f"--html needs a name that ends with .html, not {html.name}")
-        outputs.checked_report(html, overwrite)
+        outputs.writable_report_path(html, overwrite)
     with working(f"Running {path.name}"), tempfile.TemporaryDirectory() as scratch:
         output = Path(scratch, "out.ipynb")
         error = _execute(notebook, typed, folder, output)
         if html:
             origin = f"Run on {platform.system()} {platform.machine()}, {date.today()}."
-            outputs.replace(html, notebook_page(read_notebook(output), path.stem, redact, origin).html)
+            outputs.write_whole(html, notebook_page(read_notebook(output), path.stem, redact, origin).html)
     if error is None:
         return ""
     if error.type_name == FindingError.__name__:

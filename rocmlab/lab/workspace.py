@@ -10,7 +10,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from rocmlab.engine import interpreter, outputs
-from rocmlab.engine.interpreter import remember_python as remember_python  # FORWARD
 from rocmlab.model.errors import LabError
 from rocmlab.model.resources import NOTEBOOKS
 
@@ -33,9 +32,9 @@ def copy_notebooks(folder: Path) -> list[str]:
         if target.exists() and _digest(target) not in (digests.get(source.name), _digest(source)):
             changed_by_user.append(source.name)
         else:
-            outputs.replace(target, source.read_bytes())
+            outputs.write_whole(target, source.read_bytes())
             digests[source.name] = _digest(source)
-    outputs.replace(folder / _DIGESTS, json.dumps(digests, indent=1))
+    outputs.write_whole(folder / _DIGESTS, json.dumps(digests, indent=1))
     return changed_by_user
 
 

@@ -74,6 +74,10 @@ class Axis:
     advanced: bool = False  # the panel keeps it folded away
     separator: str = ","  # stands between several values in one text
     holds_paths: bool = False  # a value is a path, so it may have the separator in it
+    gpu_only: bool = False  # it makes no difference on a CPU
+    selects_kernels: bool = False  # it asks for other kernels, so a run says if it changed nothing
+    # How a ranking words it, with {} for the value. An empty text leaves it out, and None is the usual way.
+    ranking_words: str | None = None
 
     def values(self, given: Any) -> list[Any]:
         """Read one value, a list of them, or a comma list, and return each distinct value once."""
@@ -179,7 +183,3 @@ def sizes(
 def file_path(name: str, help: str) -> Axis:
     """Return an axis that takes the path of a file."""
     return Axis(name, help, None, _expand_home, advanced=True, holds_paths=True)
-
-
-real = real_number  # FORWARD
-whole = whole_number  # FORWARD

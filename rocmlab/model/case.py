@@ -117,7 +117,3 @@ def format_setting(name: str, value: str) -> str:
     if name == "arguments":
         return f"({value})"
     return value if name in _MAIN_AXES else f"{name}={value}"
-
-
-phrase = format_setting  # FORWARD
-show = format_value  # FORWARD

@@ -56,7 +56,3 @@ def unknown_name(what: str, given: object, legal: Iterable[str]) -> LabError:
     near = get_close_matches(str(given), names, n=1)
     hint = f" (did you mean {near[0]}?)" if near else ""
     return LabError(f"unknown {what} {given!r}{hint}; choose from {', '.join(names)}")
-
-
-told = message_for_user  # FORWARD
-unknown = unknown_name  # FORWARD

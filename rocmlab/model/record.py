@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from rocmlab.model.case import SCRIPT, Case
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import SHOWN, Result
-from rocmlab.model.state import Standing, standing_of
+from rocmlab.model.status import Status, status_of
 
 
 @dataclass(frozen=True, repr=False)
@@ -43,8 +43,8 @@ class RunRecord:
         return tuple(result for result in self.results if result.is_serious)
 
     @property
-    def standing(self) -> Standing:
-        whole = standing_of(self.results, self.missing, bool(self.left_out))
+    def standing(self) -> Status:
+        whole = status_of(self.results, self.missing, bool(self.left_out))
         return replace(whole, gaps=tuple(dict.fromkeys((*self.gaps, *whole.gaps))))
 
     @property
@@ -110,7 +110,3 @@ def varying_settings(results: Sequence[Result]) -> dict[str, list[str]]:
     names = dict.fromkeys(name for row in rows for name in row)
     values = {name: list(dict.fromkeys(row.get(name, "-") for row in rows)) for name in names}
     return {name: distinct for name, distinct in values.items() if len(distinct) > 1}
-
-
-unlike = are_different_calls  # FORWARD
-varying = varying_settings  # FORWARD

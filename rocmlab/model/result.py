@@ -165,6 +165,3 @@ class Result:
     def ratio(self) -> float | None:
         """The largest error over budget among the numeric checks."""
         return max((check.ratio for check in self.checks if check.ratio is not None), default=None)
-
-
-leading = leading_check  # FORWARD

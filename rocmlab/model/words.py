@@ -89,10 +89,3 @@ def printable(text: str, ascii_only: bool = False) -> str:
 def relative_if_inside(path: Path, folder: Path) -> Path:
     """Return a path from `folder` if it lies in that folder, and else as it is."""
     return path.relative_to(folder) if path.is_relative_to(folder) else path
-
-
-command = spell_command  # FORWARD
-in_notebook = is_in_notebook  # FORWARD
-listed = join_words  # FORWARD
-option = spell_option  # FORWARD
-plain_signs = ascii_signs  # FORWARD

@@ -17,8 +17,19 @@ from rocmlab.ops import layernorm
 from rocmlab.ops.core import norms, remedies, tensors
 from rocmlab.ops.core.budget import narrow_eps, sum_error
 from rocmlab.ops.core.lazy import torch
-from rocmlab.ops.core.live import Aim, Named, Piece, Reading, present, shrunk, spaced, wanted
 from rocmlab.ops.core.prepared_call import PreparedCall, Tensors
+from rocmlab.ops.core.real_calls import (
+    Named,
+    Piece,
+    Reading,
+    SliceChoice,
+    fits_within,
+    input_axes,
+    layout_name,
+    present,
+    spaced_slices,
+    wanted_outputs,
+)
 from rocmlab.ops.core.simplify import (
     ShrinkableNumber,
     ShrinkRules,
@@ -26,8 +37,7 @@ from rocmlab.ops.core.simplify import (
     with_groups,
     without_a_dimension,
 )
-from rocmlab.ops.core.spec import COMMON_AXES, Operator, in_three_dtypes
-from rocmlab.ops.core.watch import input_axes, layout
+from rocmlab.ops.core.spec import COMMON_AXES, Costs, Operator, in_three_dtypes
 
 AXES = (
     sizes("shape", "N x C, then up to three spatial sizes.", (2, 64, 32, 32)),
@@ -106,7 +116,7 @@ def judge(prepared: PreparedCall, got: Tensors) -> list[Check]:
     )
 
 
-def _pieces(invstd: Any, reading: Reading, got: Named, aim: Aim) -> Iterator[Piece]:
+def _pieces(invstd: Any, reading: Reading, got: Named, aim: SliceChoice) -> Iterator[Piece]:
     """Yield the slice of a program's call that is judged: some groups of some samples.
 
     The parameters' gradients need the whole batch.
@@ -115,8 +125,8 @@ def _pieces(invstd: Any, reading: Reading, got: Named, aim: Aim) -> Iterator[Pie
     first: Any = got.get("output", got.get("grad_input", x))
     element = aim.through(first)
     sizes = (1 if got.keys() & {"grad_weight", "grad_bias"} else len(x), groups)
-    fits = shrunk(x.numel(), sizes, norms.LIVE_PIECE_FACTOR * aim.most)
-    batch, kept_groups = spaced(sizes, (element[0], element[1] * groups // x.shape[1]), fits)
+    fits = fits_within(x.numel(), sizes, norms.LIVE_PIECE_FACTOR * aim.most)
+    batch, kept_groups = spaced_slices(sizes, (element[0], element[1] * groups // x.shape[1]), fits)
 
     def cut(tensor: Any) -> Any:
         if tensor.dim() == 1:
@@ -138,13 +148,15 @@ def _read_real_call(arguments: Named) -> Reading | None:
         return None
     parameters = layernorm.parameters_of(arguments, x.shape[1:2], ("weight", "bias"))
     axes = {
-        **input_axes(x, layout(x)),
+        **input_axes(x, layout_name(x)),
         "mode": "eval" if grad is None else "train",
         "groups": arguments["group"],
         "affine": bool(parameters),
         "eps": arguments.get("eps", 1e-5) or 1e-30,
     }
-    gradients = wanted([f"grad_{name}" for name in ("input", *parameters)], arguments.get("output_mask"))
+    gradients = wanted_outputs(
+        [f"grad_{name}" for name in ("input", *parameters)], arguments.get("output_mask")
+    )
     inputs, pieces = present(input=x, **parameters, grad=grad), partial(_pieces, arguments.get("rstd"))
     return Reading(axes, inputs, ["output"] if grad is None else gradients, pieces)
 
@@ -164,16 +176,18 @@ OPERATORS = (
         AXES,
         call,
         judge=judge,
-        bytes_moved=norms.bytes_moved,
+        costs=Costs(
+            bytes_moved=norms.bytes_moved,
+            judged_at_once=lambda case: math.prod(case["shape"]) // _group_count(case),
+        ),
         remedies=partial(remedies.usual_remedies, target=_TARGET),
-        smaller=ShrinkRules(
+        shrink_rules=ShrinkRules(
             _shrinkable_numbers,
             partial(without_a_dimension, first=2),
             {"mode": "eval", "affine": False},
             last=("affine",),
         ),
         smoke=in_three_dtypes("groupnorm", "Group norm", shape=(2, 64, 16, 16)),
-        judged_at_once=lambda case: math.prod(case["shape"]) // _group_count(case),
         reads=dict.fromkeys(("native_group_norm", "native_group_norm_backward"), _read_real_call),
         panel={"layout": ["contiguous", "channels_last"], "dtype": ["float32", "float16", "bfloat16"]},
     ),

@@ -16,11 +16,21 @@ from rocmlab.model.result import Check
 from rocmlab.ops.core import norms, remedies, tensors
 from rocmlab.ops.core.budget import narrow_eps, sum_error
 from rocmlab.ops.core.lazy import torch
-from rocmlab.ops.core.live import WHOLE, Aim, Named, Piece, Reading, present, shrunk, spaced, wanted
 from rocmlab.ops.core.prepared_call import PreparedCall, Tensors
+from rocmlab.ops.core.real_calls import (
+    MOST_UNCUT,
+    Named,
+    Piece,
+    Reading,
+    SliceChoice,
+    dtype_of,
+    fits_within,
+    present,
+    spaced_slices,
+    wanted_outputs,
+)
 from rocmlab.ops.core.simplify import ShrinkRules, without_a_dimension
-from rocmlab.ops.core.spec import COMMON_AXES, Operator, Smoke, in_three_dtypes
-from rocmlab.ops.core.watch import dtype_of
+from rocmlab.ops.core.spec import COMMON_AXES, Costs, Operator, Smoke, in_three_dtypes
 
 AXES = (
     sizes("shape", "Any batch sizes, then the sizes to normalise over.", (8, 128, 768)),
@@ -120,14 +130,18 @@ def judge(prepared: PreparedCall, got: Tensors, centred: bool = True) -> list[Ch
     return norms.judge_in_pieces(prepared, got, along, partial(_budgets, prepared, centred))
 
 
-def _pieces(invstd: Any, centred: bool, reading: Reading, got: Named, aim: Aim) -> Iterator[Piece]:
+def _pieces(invstd: Any, centred: bool, reading: Reading, got: Named, aim: SliceChoice) -> Iterator[Piece]:
     """Yield the slice of a program's call that is judged: evenly spaced rows."""
     x = reading.tensors["input"]
     batch = x.shape[: -reading.axes["dims"]]
     summed = got.keys() & {"grad_weight", "grad_bias"}  # these are sums, which need every row
-    most = WHOLE if summed and aim.thorough and x.numel() <= WHOLE else norms.LIVE_PIECE_FACTOR * aim.most
+    most = (
+        MOST_UNCUT
+        if summed and aim.thorough and x.numel() <= MOST_UNCUT
+        else norms.LIVE_PIECE_FACTOR * aim.most
+    )
     first: Any = got.get("output", got.get("grad_input", x))
-    rows = tuple(spaced(batch, aim.through(first), shrunk(x.numel(), batch, most)))
+    rows = tuple(spaced_slices(batch, aim.through(first), fits_within(x.numel(), batch, most)))
     whole = all(cut.step == 1 for cut in rows)
     inputs = {name: t[rows] if t.shape == x.shape else t for name, t in reading.tensors.items()}
     axes: dict[str, Any] = {"shape": tuple(inputs["input"].shape)}
@@ -167,7 +181,9 @@ def read_real_call(centred: bool, arguments: Named) -> Reading | None:
         "dims": len(shape),
         "eps": max(eps, 1e-30),
     }
-    gradients = wanted([f"grad_{name}" for name in ("input", *parameters)], arguments.get("output_mask"))
+    gradients = wanted_outputs(
+        [f"grad_{name}" for name in ("input", *parameters)], arguments.get("output_mask")
+    )
     inputs, pieces = (
         present(input=x, **parameters, grad=grad),
         partial(_pieces, arguments.get("rstd"), centred),
@@ -181,9 +197,12 @@ OPERATOR = Operator(
     AXES,
     call,
     judge=judge,
-    bytes_moved=norms.bytes_moved,
+    costs=Costs(
+        bytes_moved=norms.bytes_moved,
+        judged_at_once=lambda case: math.prod(case["shape"]) // max(case["shape"][: -case["dims"]]),
+    ),
     remedies=partial(remedies.usual_remedies, target=TARGET),
-    smaller=ShrinkRules(
+    shrink_rules=ShrinkRules(
         simpler=partial(without_a_dimension, last=1),
         plainest={"mode": "eval", "affine": False},
         last=("affine",),
@@ -193,7 +212,6 @@ OPERATOR = Operator(
         Smoke("layernorm", "Layer norm", {"shape": (4, 160, 96)}),
         *in_three_dtypes("layernorm", "Layer norm", shape=(2, 1536))[1:],
     ),
-    judged_at_once=lambda case: math.prod(case["shape"]) // max(case["shape"][: -case["dims"]]),
     panel={"dtype": ["float32", "float16", "bfloat16"], "values": ["normal", "uniform"]},
     reads=dict.fromkeys(("native_layer_norm", "native_layer_norm_backward"), partial(read_real_call, True)),
 )

@@ -81,11 +81,11 @@ def write_answer(
     attachments = Attachments(texts)
     if fix := answer.workaround:
         launcher = files["fixed.py"]
-        texts["fixed.py"] = fixed_py.text_for(launcher, fix.applied, _about(fix), program)
+        texts["fixed.py"] = fixed_py.launcher_text(launcher, fix.applied, _about(fix), program)
         attachments = replace(
             attachments,
-            command=fixed_py.command(program, launcher, None),
-            command_here=fixed_py.command(program, launcher, Path.cwd()),
+            command=fixed_py.start_command(program, launcher, None),
+            command_here=fixed_py.start_command(program, launcher, Path.cwd()),
         )
     if session and LAST_RUN in files:
         attachments = replace(attachments, written=session.kept_names)

@@ -8,7 +8,7 @@ from typing import Any
 from markupsafe import Markup
 from pydantic import BaseModel
 
-from rocmlab.model.state import Standing
+from rocmlab.model.status import Status
 from rocmlab.views.view import render
 
 STOPPED = "! stopped"
@@ -30,8 +30,8 @@ class SummaryEntry(BaseModel):
     anchor: str = ""  # the id of its output on the page
 
     @property
-    def standing(self) -> Standing:
-        return Standing(self.finding, self.minor, self.gaps)
+    def standing(self) -> Status:
+        return Status(self.finding, self.minor, self.gaps)
 
     @property
     def word(self) -> str:
@@ -84,13 +84,13 @@ def _rank(entry: SummaryEntry) -> tuple[bool, int, bool]:
     return entry.example, severity, not entry.label
 
 
-def notebook_standing(entries: Iterable[SummaryEntry]) -> Standing:
+def notebook_standing(entries: Iterable[SummaryEntry]) -> Status:
     """Return what the entries add up to. The finding of an example does not count."""
     own = [entry for entry in entries if not entry.example]
     findings = [entry for entry in own if entry.finding]
     only_minor = bool(findings) and all(entry.minor for entry in findings)
     gaps = tuple(dict.fromkeys(gap for entry in own for gap in entry.gaps))
-    return Standing(bool(findings), only_minor, gaps)
+    return Status(bool(findings), only_minor, gaps)
 
 
 def summary_lines(entries: Sequence[SummaryEntry]) -> list[str]:
@@ -128,7 +128,3 @@ def _distinct_machines(entries: Sequence[SummaryEntry]) -> list[str]:
     """Return the entries' machines, without any description that is only a part of another."""
     names = {entry.machine for entry in entries if entry.machine}
     return [name for name in names if not any(name in other for other in names - {name})]
-
-
-lines = summary_lines  # FORWARD
-standing = notebook_standing  # FORWARD

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 
 from rocmlab.diagnosis.facts import Facts
-from rocmlab.investigation.evidence import Evidence
+from rocmlab.investigation.finding.evidence import Evidence
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
 from rocmlab.model.record import RunRecord, name_of

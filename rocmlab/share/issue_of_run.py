@@ -10,7 +10,7 @@ from rocmlab.engine.pool import Pool
 from rocmlab.engine.stop import Stop
 from rocmlab.investigation.finding.choose import FindingRequest, pick_finding
 from rocmlab.investigation.finding.evidence import Evidence, evidence_for, gather_evidence
-from rocmlab.investigation.search.of_call import akin
+from rocmlab.investigation.search.of_call import related_findings
 from rocmlab.model.errors import unknown_name
 from rocmlab.model.machine import Machine
 from rocmlab.model.record import RunRecord
@@ -46,7 +46,9 @@ def issue_markdown(
 
 def issue_for(pool: Pool, machine: Machine, run: RunRecord, result: Result, stop: Stop) -> str:
     """Gather the evidence in open workers, and return the issue. The result must be trusted already."""
-    evidence = gather_evidence(pool, machine, run.machine_of(result), result, stop, akin(run, result))
+    evidence = gather_evidence(
+        pool, machine, run.machine_of(result), result, stop, related_findings(run, result)
+    )
     return issue_of(run, result, evidence)
 
 

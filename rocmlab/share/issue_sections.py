@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 from rocmlab.diagnosis.dispatch import surprise
 from rocmlab.investigation.analysis.logs import diagnosis_of
-from rocmlab.investigation.evidence import Evidence
+from rocmlab.investigation.finding.evidence import Evidence
 from rocmlab.investigation.program.change import Change
 from rocmlab.knowledge.switches import switch_grid
-from rocmlab.model.case import phrase
+from rocmlab.model.case import format_setting
 from rocmlab.model.ending import Ending
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
@@ -206,7 +206,7 @@ class IssueSections:
             differing = [name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name)]
             if len(differing) != 1:
                 continue
-            setting = phrase(differing[0], theirs.get(differing[0], "default"))
+            setting = format_setting(differing[0], theirs.get(differing[0], "default"))
             if other.case.is_script:
                 yield setting, str(Ending.of(other).runs), wall_time(other)
             else:

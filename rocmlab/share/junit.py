@@ -8,16 +8,16 @@ from collections.abc import Callable, Sequence
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
-from rocmlab.model.case import phrase, show
+from rocmlab.model.case import format_setting, format_value
 from rocmlab.model.codec import encode
 from rocmlab.model.ending import Ending
 from rocmlab.model.machine import Machine
 from rocmlab.model.record import RunRecord
 from rocmlab.model.result import Result
-from rocmlab.model.state import standing_of
+from rocmlab.model.status import status_of
 from rocmlab.ops import operators
-from rocmlab.views import program
-from rocmlab.views.sharing import plain, redactor_for
+from rocmlab.views.program_figures import program_facts, wall_seconds
+from rocmlab.views.redaction import redactor_for, without_control_codes
 
 _TAGS = {  # the element that a test gets for each verdict; a pass gets none
     "wrong": "failure",
@@ -36,7 +36,7 @@ def junit_xml(run: RunRecord, *, redact: bool = True, fail_on: str = "any") -> s
     redactor = redactor_for(run) if redact else None
 
     def clean(text: str) -> str:
-        return plain(text) if redactor is None else redactor(plain(text))
+        return without_control_codes(text) if redactor is None else redactor(without_control_codes(text))
 
     by_machine = defaultdict(list)
     for result in run.results:
@@ -106,19 +106,19 @@ def _test_name(result: Result) -> str:
     """
     case = result.case
     op = operators().get(case.op)
-    defaults = {axis.name: show(axis.default) for axis in op.axes} if op else {}
+    defaults = {axis.name: format_value(axis.default) for axis in op.axes} if op else {}
     words = []
     for name, value in case.settings.items():
         if name == "op" and case.is_script:
             continue
         if name in _MAIN_AXES or defaults.get(name) != value:
-            words.append(phrase(name, value))
+            words.append(format_setting(name, value))
     return " ".join(words)
 
 
 def _tag_of(result: Result, fail_on: str) -> str | None:
     """Return the element that marks a result's test, or None if it passes. A finding may be let pass."""
-    if result.is_finding and not standing_of([result]).exit_status(fail_on):
+    if result.is_finding and not status_of([result]).exit_status(fail_on):
         return None
     return _TAGS.get(result.verdict)
 
@@ -144,7 +144,7 @@ def _call_us(result: Result) -> float:
     """Return the median time, or else that of the first call, or else that of the program."""
     if result.latency:
         return result.latency.median_us
-    return result.first_us or 1e6 * (program.seconds(result) or 0)
+    return result.first_us or 1e6 * (wall_seconds(result) or 0)
 
 
 def _message(result: Result) -> str:
@@ -163,7 +163,7 @@ def _explanation(result: Result) -> str:
             )
             lines.append(f"{check.name}: {size}")
     if result.case.is_script:
-        lines += program.facts(result)
+        lines += program_facts(result)
     elif result.backend:
         lines.append(f"backend: {result.backend}")
     lines += result.notes

@@ -25,8 +25,8 @@ from rocmlab.model.shell import rocmlab_command
 from rocmlab.share.export_summary import SummaryEntry, entries_of, stopped_entry, summary_html, worst_first
 from rocmlab.share.saved_outputs import PICTURES, SVG, outputs_of, own_metadata, prose_html, shareable_copy
 from rocmlab.views.page import page
+from rocmlab.views.phrases import count
 from rocmlab.views.progress import working
-from rocmlab.views.summary import count
 from rocmlab.views.view import WIDGET, render
 
 AS_SAVED = "This is the notebook as it was saved. Nothing was run again."
@@ -73,9 +73,9 @@ def export_saved(path: Path, out: Path, redact: bool) -> list[SummaryEntry]:
             f"{path} has no outputs: run it in JupyterLab and save it, "
             f"or run it with `{rocmlab_command('notebook')}`"
         )
-    outputs.checked(out)
+    outputs.writable_path(out)
     html, summary = notebook_page(notebook, path.stem, redact)
-    outputs.replace(out, html)
+    outputs.write_whole(out, html)
     return summary
 
 
@@ -195,6 +195,3 @@ def _privacy_remark(body: str, redact: bool) -> str:
     if "<img" in body:
         return "Names, home folders and secrets were removed, but not from pictures."
     return "Names, home folders and secrets were removed."
-
-
-exported = notebook_page  # FORWARD

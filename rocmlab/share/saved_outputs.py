@@ -19,7 +19,7 @@ from rocmlab.privacy.redact import Redactor
 from rocmlab.share.export_summary import view_summaries
 from rocmlab.share.safe_html import safe_html
 from rocmlab.views.page import plot_html
-from rocmlab.views.sharing import plain
+from rocmlab.views.redaction import without_control_codes
 from rocmlab.views.view import PLOTLY_MIME, WIDGET
 
 SVG = "image/svg+xml"
@@ -76,9 +76,9 @@ def _harmless_outputs(outputs: list[Any]) -> Iterator[dict[str, Any]]:
         elif output.output_type == "error":  # colour codes would split a name that is to be removed
             yield {
                 **output,
-                "ename": plain(output.ename),
-                "evalue": plain(output.evalue),
-                "traceback": [plain("\n".join(output.traceback))],
+                "ename": without_control_codes(output.ename),
+                "evalue": without_control_codes(output.evalue),
+                "traceback": [without_control_codes("\n".join(output.traceback))],
             }
         else:
             metadata = own_metadata(output)
@@ -112,7 +112,7 @@ def _richest_form(data: Any, metadata: Any) -> dict[str, str]:
         return {"text/plain": json.dumps(data["application/json"], indent=1, ensure_ascii=False)}
     if "text/html" in data:  # it shows nothing, and its text only stands in for it
         return {}
-    text = plain(data.get("text/latex") or data.get("text/plain", ""))
+    text = without_control_codes(data.get("text/latex") or data.get("text/plain", ""))
     return {"text/plain": text} if text.strip() else {}
 
 
@@ -155,7 +155,7 @@ def transcript(chunks: Iterable[tuple[str, str]]) -> str:
         for piece in filter(None, _CURSOR_MOVES.split(text)):
             stream.write(piece, next(clock))
     lines = sorted((when, line) for stream in streams.values() for when, line in stream.lines if when)
-    return "\n".join(plain(line).rstrip() for _, line in lines).strip("\n")
+    return "\n".join(without_control_codes(line).rstrip() for _, line in lines).strip("\n")
 
 
 @dataclass

@@ -5,7 +5,7 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from rocmlab.model.errors import unknown
+from rocmlab.model.errors import unknown_name
 
 if TYPE_CHECKING:
     from rocmlab.studies.recipe import Recipe
@@ -23,7 +23,7 @@ STUDIES = {
 def study_recipe(name: str) -> Recipe:
     """Return the recipe of a study. Raise LabError if there is none of that name."""
     if name not in STUDIES:
-        raise unknown("study", name, STUDIES)
+        raise unknown_name("study", name, STUDIES)
     recipe: Recipe = import_module(f"rocmlab.studies.{name}").RECIPE
     return recipe
 

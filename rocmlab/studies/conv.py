@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from rocmlab.engine.plan import expand
-from rocmlab.model.case import Case, show
+from rocmlab.model.case import Case, format_value
 from rocmlab.model.machine import Machine
 from rocmlab.model.record import RunRecord
 from rocmlab.model.result import Result
@@ -20,10 +20,11 @@ from rocmlab.studies.document_parts import (
     variables_of,
 )
 from rocmlab.studies.recipe import Recipe
-from rocmlab.views import summary
 from rocmlab.views.blocks import Block, Figure, Inline, Table, titled
 from rocmlab.views.document import Document
+from rocmlab.views.headlines import headline
 from rocmlab.views.labels import verdict_badge
+from rocmlab.views.phrases import count, duration
 from rocmlab.views.plots import plotly_json, scales
 from rocmlab.views.plots.plotly_json import INK, Trace, escape
 from rocmlab.views.remarks import remarks_on
@@ -130,13 +131,14 @@ def document(run: RunRecord) -> Document:
         remarks.append("Kernel names and hidden layout conversions are traced only on a GPU.")
     remarks += remarks_on(run)
     blocks += [titled("Layers, forward and backward", Table(_COLUMNS, rows)), kernel_table(run.results)]
-    return study_document(run, summary.headline(run.results), remarks, blocks)
+    return study_document(run, headline(run.results), remarks, blocks)
 
 
 def _layer_name(result: Result) -> str:
     case = result.case
     out = case.get("out_channels", case["shape"][1])
-    return f"{show(case['shape'])} to {out}, kernel {show(case['kernel'])}, stride {show(case['stride'])}"
+    shape, kernel, stride = (format_value(case[name]) for name in ("shape", "kernel", "stride"))
+    return f"{shape} to {out}, kernel {kernel}, stride {stride}"
 
 
 def _speed_up(pair: _ByLayout) -> float | None:
@@ -151,7 +153,7 @@ def _mean_speed_ups(speed_ups: _SpeedUps) -> str:
     means = []
     for series, by_layer in speed_ups.items():
         mean = statistics.geometric_mean(by_layer.values())
-        means.append(f"{mean:.2f}x in {series} ({summary.count(len(by_layer), 'layer')})")
+        means.append(f"{mean:.2f}x in {series} ({count(len(by_layer), 'layer')})")
     return f"Speed-up of channels_last, as a geometric mean: {', '.join(means)}."
 
 
@@ -161,7 +163,7 @@ def _cells(result: Result | None) -> tuple[Inline, Inline]:
         return "-", ""
     about = f"{result.backend} {time_of(result)}"
     if in_kernels := kernel_us(result):
-        about += f" (kernels {summary.micros(in_kernels)})"
+        about += f" (kernels {duration(in_kernels)})"
     return verdict_badge(result), about
 
 
@@ -170,7 +172,7 @@ def _evidence(pair: _ByLayout) -> str:
     signs = []
     for layout, result in pair.items():
         if converting := sum(kernel.total_us for kernel in result.kernels if kernel.converts):
-            signs.append(f"{layout} spends {summary.micros(converting)} converting layouts")
+            signs.append(f"{layout} spends {duration(converting)} converting layouts")
         if layout == "channels_last" and result.details.get("output_layout") == "contiguous":
             signs.append("channels_last comes out contiguous")
     return "; ".join(signs)

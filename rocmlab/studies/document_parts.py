@@ -10,8 +10,8 @@ from rocmlab.model.record import RunRecord
 from rocmlab.model.result import Result
 from rocmlab.views.blocks import Badge, Block, Inline, Only, Paragraph, Stack, Table, titled
 from rocmlab.views.document import Document
+from rocmlab.views.phrases import duration
 from rocmlab.views.run import run_document_of
-from rocmlab.views.summary import micros
 
 MOST_KERNELS = 25
 LONGEST_KERNEL_NAME = 90  # what follows is template arguments
@@ -40,7 +40,7 @@ def _one_line(text: str) -> str:
 
 def time_of(result: Result | None) -> str:
     """Return a result's median time for a table, or a dash if there is none."""
-    return micros(result.latency.median_us) if result and result.latency else "-"
+    return duration(result.latency.median_us) if result and result.latency else "-"
 
 
 def kernel_us(result: Result) -> float:
@@ -70,7 +70,7 @@ def kernel_table(results: Sequence[Result]) -> Block:
     rows: list[list[Inline]] = []
     for (name, backend, converts), durations in longest:
         warning = Badge("layout conversion", "warn") if converts else ""
-        rows.append([backend, str(len(durations)), micros(sum(durations)), name, warning])
+        rows.append([backend, str(len(durations)), duration(sum(durations)), name, warning])
     caption = ""
     if len(rows) < len(times):
         caption = f"The {len(rows)} longest of {len(times)}; each result has its own."

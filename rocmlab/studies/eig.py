@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from rocmlab.engine.plan import expand
-from rocmlab.model.case import Case, show
+from rocmlab.model.case import Case, format_value
 from rocmlab.model.machine import Machine
 from rocmlab.model.record import RunRecord
 from rocmlab.model.result import Result
@@ -24,10 +24,11 @@ from rocmlab.studies.document_parts import (
     variables_of,
 )
 from rocmlab.studies.recipe import Recipe
-from rocmlab.views import summary
+from rocmlab.views import headlines
 from rocmlab.views.blocks import Badge, Block, CodeBox, Figure, Inline, Table, titled
 from rocmlab.views.document import Document
 from rocmlab.views.labels import verdict_badge
+from rocmlab.views.phrases import duration
 from rocmlab.views.plots import plotly_json, scales
 from rocmlab.views.plots.plotly_json import SERIES, Trace, escape
 from rocmlab.views.remarks import remarks_on
@@ -82,7 +83,7 @@ class CurvePoint(NamedTuple):
 
     @property
     def shape_text(self) -> str:
-        return show((self.batch, self.n, self.n))
+        return format_value((self.batch, self.n, self.n))
 
 
 class Curve(NamedTuple):
@@ -132,7 +133,7 @@ def document(run: RunRecord) -> Document:
     pairs: _Pairs = {}
     for result in run.results:
         if result.case.op == "eig":
-            name = f"{show(result.case['shape'])} {variables_of(result)}".strip()
+            name = f"{format_value(result.case['shape'])} {variables_of(result)}".strip()
             pairs.setdefault(name, {})[result.case["via"]] = result
     slowdowns = _slowdowns(pairs)
 
@@ -147,7 +148,7 @@ def document(run: RunRecord) -> Document:
     blocks.append(titled("A skip condition for test authors", CodeBox(SKIP_CONDITION), caption=why))
 
     on_device = [pair["device"] for pair in pairs.values() if "device" in pair]
-    headline = f"{summary.headline(run.results)} {_library_sentence(on_device)}"
+    headline = f"{headlines.headline(run.results)} {_library_sentence(on_device)}"
     return study_document(run, headline, list(_remarks(run, curves, slowdowns)), blocks)
 
 
@@ -181,7 +182,7 @@ def _remarks(run: RunRecord, curves: Sequence[Curve], slowdowns: dict[str, float
         )
     for curve in curves:
         for cliff in curve.cliffs:
-            before, after = (f"{point.shape_text} takes {summary.micros(point.us)}" for point in cliff)
+            before, after = (f"{point.shape_text} takes {duration(point.us)}" for point in cliff)
             yield f"Cliff, {_VIA_WORDS[curve.via]}: {before}, and {after}."
     yield from notes_of(run)
     yield from remarks_on(run)
@@ -232,7 +233,7 @@ def _latency_plot(curves: Sequence[Curve], along: str) -> Figure:
             {"name": "cliff", **_coordinates(after_cliffs, along), "mode": "markers", "marker": marker}
         )
     times = [us for trace in traces for us in trace["y"] if scales.is_drawable(us)]
-    scale = scales.amount_scale(times or [1], summary.micros)
+    scale = scales.amount_scale(times or [1], duration)
     top = 40 + 22 * math.ceil(len(traces) / 2)  # the legend may wrap
     return plotly_json.figure(
         "Time by size" if along == "n" else "Time by batch",

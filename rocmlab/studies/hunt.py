@@ -11,19 +11,20 @@ from rocmlab.engine.plan import expand
 from rocmlab.investigation.analysis.groups import Group, by_cause
 from rocmlab.knowledge import files
 from rocmlab.model.case import Case
-from rocmlab.model.errors import unknown
+from rocmlab.model.errors import unknown_name
 from rocmlab.model.machine import Machine
 from rocmlab.model.record import RunRecord, tally
 from rocmlab.model.resources import DATA
 from rocmlab.model.result import Result
 from rocmlab.ops import operator, operators
 from rocmlab.studies.recipe import Recipe
-from rocmlab.views import summary
 from rocmlab.views.blocks import Badge, Block, CodeBox, Inline, Table, titled
-from rocmlab.views.case_command import command, commented
+from rocmlab.views.case_command import command_for, commented_commands
 from rocmlab.views.document import Document
 from rocmlab.views.grid_layout import GridLayout
+from rocmlab.views.headlines import headline_parts, known_among
 from rocmlab.views.labels import tone_of
+from rocmlab.views.phrases import count
 from rocmlab.views.plots.case_plot import CasePlot
 from rocmlab.views.plots.run import error_plot
 from rocmlab.views.remarks import remarks_on
@@ -62,7 +63,7 @@ def probes(op: str) -> tuple[HuntProbe, ...]:
     """Return an operator's probes. One that has none yet gets the sweep that its panel starts with."""
     listed = [spec.name for spec in operators().values() if spec.listed]
     if op not in listed:
-        raise unknown("operator", op, [*listed, "all"])
+        raise unknown_name("operator", op, [*listed, "all"])
     hunts = files.read(DATA / "studies" / "hunts.toml", _HuntsFile)
     written = tuple(probe for probe in hunts.probes if op in probe.ops)
     return written or (HuntProbe(ops=(op,), about="the main settings", axes=dict(operator(op).panel)),)
@@ -119,11 +120,11 @@ def causes_document(
     groups = by_cause(run)
     serious = [group for group in groups if group.is_serious]
     minor = [group for group in groups if not group.is_serious]
-    headline, rest_of_headline = summary.headline_parts(run.results)
+    headline, rest_of_headline = headline_parts(run.results)
     if serious:
-        causes = summary.count(len(serious), "likely cause")
-        headline = f"{len(run.serious):,} of {summary.count(len(run.results), 'case')} fail, from {causes}."
-        headline += summary.known_among(run.serious)
+        causes = count(len(serious), "likely cause")
+        headline = f"{len(run.serious):,} of {count(len(run.results), 'case')} fail, from {causes}."
+        headline += known_among(run.serious)
     blocks = list(before)
     for kind, of_kind in (("cause", serious), ("minor cause", minor)):
         if of_kind:
@@ -145,9 +146,9 @@ def _smallest_case(group: Group) -> str:
     if result.verdict == "wrong":
         title += f": {result.message}"
     if _has_long_command(result):
-        return commented(f"{title}. The case is in the run file: {result.case.label()}", [])
-    return commented(title, [result.case])
+        return commented_commands(f"{title}. The case is in the run file: {result.case.label()}", [])
+    return commented_commands(title, [result.case])
 
 
 def _has_long_command(result: Result) -> bool:
-    return len(command(result.case)) > LONGEST_COMMAND
+    return len(command_for(result.case)) > LONGEST_COMMAND

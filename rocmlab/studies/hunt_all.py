@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 
 from rocmlab.engine import activity
 from rocmlab.engine.plan import make_case
-from rocmlab.engine.pool import Options, Pool
+from rocmlab.engine.pool import Pool
 from rocmlab.engine.process import START_S
-from rocmlab.engine.sweep import in_threads
+from rocmlab.engine.sweep import run_in_threads
+from rocmlab.engine.workers import CaseOptions
 from rocmlab.model.case import Case, Env
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
@@ -51,7 +52,7 @@ def plan(machine: Machine, quick: bool) -> list[Case]:
 # Cases from torch's test database
 
 
-def collect(pool: Pool, machine: Machine, env: Env, quick: bool, options: Options) -> CollectedCases:
+def collect(pool: Pool, machine: Machine, env: Env, quick: bool, options: CaseOptions) -> CollectedCases:
     """Run the samples of torch's own test database, and return each call that they make as a case.
 
     A call is written down before it runs, so one that crashes or hangs still becomes a case. Each dtype has a
@@ -69,7 +70,7 @@ def collect(pool: Pool, machine: Machine, env: Env, quick: bool, options: Option
             total = max(collector.entry_count for collector in collectors) * len(collectors)
             task.count(done, total, "operator")
 
-        in_threads([partial(collector.run, report_progress) for collector in collectors], options.stop)
+        run_in_threads([partial(collector.run, report_progress) for collector in collectors], options.stop)
 
     cases = [case for collector in collectors for case in collector.cases]
     notes = dict.fromkeys(note for collector in collectors for note in collector.notes)
@@ -92,7 +93,7 @@ class _CaseCollector:
 
     pool: Pool
     env: Env
-    options: Options
+    options: CaseOptions
     dtypes: Sequence[str]  # the entries take these by turns
     arguments: dict[str, Any]  # for the worker, the same for every entry
     todo: deque[_DatabaseEntry] = field(default_factory=deque)

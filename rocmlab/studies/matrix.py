@@ -14,7 +14,7 @@ from rocmlab.model.case import Case
 from rocmlab.model.machine import Machine
 from rocmlab.model.record import RunRecord, tally
 from rocmlab.model.result import Result
-from rocmlab.model.state import standing_of
+from rocmlab.model.status import status_of
 from rocmlab.ops.batchnorm.matrix import SIDES, TESTS
 from rocmlab.studies.document_parts import (
     kernel_table,
@@ -23,10 +23,10 @@ from rocmlab.studies.document_parts import (
 )
 from rocmlab.studies.recipe import Recipe
 from rocmlab.studies.reported_figures import reported_figures
-from rocmlab.views import summary
 from rocmlab.views.blocks import Badge, Block, Inline, Table, titled
 from rocmlab.views.document import Document
 from rocmlab.views.labels import verdict_badge
+from rocmlab.views.phrases import count
 from rocmlab.views.remarks import remarks_on
 
 OP = "batchnorm_matrix"
@@ -119,7 +119,7 @@ def _error_cell(result: Result, side: str) -> Inline:
 
 
 def _headline(results: Sequence[Result], setting_count: int) -> str:
-    tests = summary.count(len(results), "test")
+    tests = count(len(results), "test")
     if setting_count > 1:
         tests += f" ({setting_count} settings of the variables)"
     caveat = ""
@@ -129,7 +129,7 @@ def _headline(results: Sequence[Result], setting_count: int) -> str:
         return f"{caveat} All {tests} pass, with both sides within rounding of float64.".strip()
 
     sentences = []
-    if standing_of(results).minor:
+    if status_of(results).minor:
         sentences.append("Nothing serious was found.")
     sentences.append(f"{tests}: {tally(results)}.")
     if faults := Counter(_side_at_fault(result) for result in results if _upstream_verdict(result) is False):

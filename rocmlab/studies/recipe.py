@@ -8,10 +8,11 @@ from os import PathLike
 from typing import NamedTuple
 
 from rocmlab.engine.plan import common_env, expand, make_case
-from rocmlab.engine.pool import Options, Pool
+from rocmlab.engine.pool import Pool
 from rocmlab.engine.runners import local_runners
 from rocmlab.engine.saving import Output
 from rocmlab.engine.sweep import sweep
+from rocmlab.engine.workers import CaseOptions
 from rocmlab.knowledge.variables import EnvGrid, env_grid
 from rocmlab.model.axes import parse_switch
 from rocmlab.model.case import Case, Env
@@ -19,7 +20,7 @@ from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
 from rocmlab.model.record import RunRecord
 from rocmlab.model.result import Result
-from rocmlab.model.words import listed, option
+from rocmlab.model.words import join_words, spell_option
 from rocmlab.views.document import Document
 from rocmlab.views.progress import working
 
@@ -41,7 +42,9 @@ class Recipe:
     document: Callable[[RunRecord], Document]
     timed_on: Sequence[str] = ("cpu", "cuda", "rocm")  # on a GPU, timing also lists the kernels
     variables: Sequence[str] = ()  # each is tried as 0 and 1 on ROCm, unless the caller gives others
-    collect: Callable[[Pool, Machine, Env, bool, Options], CollectedCases] | None = None  # these run first
+    collect: Callable[[Pool, Machine, Env, bool, CaseOptions], CollectedCases] | None = (
+        None  # these run first
+    )
 
     def cases(
         self, machine: Machine, quick: bool, env: EnvGrid = None, first: Sequence[Case] = ()
@@ -92,8 +95,8 @@ def run_study(
     if not request.saved_run:
         run = _run_cases(recipe, request)
     elif request.quick or request.env or request.python or request.device or request.output.path:
-        others = listed(map(option, ("quick", "env", "python", "device", "out")), "and")
-        raise LabError(f"{option('run')} shows a saved run, so {others} do not apply")
+        others = join_words(map(spell_option, ("quick", "env", "python", "device", "out")), "and")
+        raise LabError(f"{spell_option('run')} shows a saved run, so {others} do not apply")
     else:
         run = load(request.saved_run)
     return replace(run, results=recipe.checked_results(run))
@@ -101,7 +104,7 @@ def run_study(
 
 def _run_cases(recipe: Recipe, request: StudyRequest) -> RunRecord:
     """Plan the study for the machine that the request names, and run it."""
-    options = Options(timeout=request.timeout)
+    options = CaseOptions(timeout=request.timeout)
     with request.output, Pool(request.python) as pool:
         # The variables may be what makes the GPU work, so they are set when asking what the machine is.
         sample = expand(recipe.ops[0], {}, request.env)

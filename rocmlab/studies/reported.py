@@ -22,7 +22,7 @@ from rocmlab.studies.document_parts import (
 )
 from rocmlab.studies.recipe import Recipe
 from rocmlab.views.blocks import Badge, CodeBox, Inline, Link, Table, titled
-from rocmlab.views.case_command import commented
+from rocmlab.views.case_command import commented_commands
 from rocmlab.views.document import Document
 from rocmlab.views.labels import short_labels, verdict_badge
 
@@ -81,7 +81,7 @@ def plan(machine: Machine, quick: bool) -> list[Case]:
 def _is_affordable(case: Case, budget: str) -> bool:
     op = operator(case.op)
     elements = max((spec.elements for spec in op.call(case).used.values()), default=0)
-    return elements <= MOST_ELEMENTS[budget] and op.work(case) <= MOST_PRODUCTS[budget]
+    return elements <= MOST_ELEMENTS[budget] and op.costs.multiplications(case) <= MOST_PRODUCTS[budget]
 
 
 # The document
@@ -101,7 +101,7 @@ def document(run: RunRecord) -> Document:
         if results:
             reports_run += 1
         if not_run:
-            commands.append(commented(report.id, not_run))
+            commands.append(commented_commands(report.id, not_run))
         badge, seen = _verdict_and_evidence(report, results, on_cpu=run.machine.kind == "cpu")
         share = f"{len(by_case) - len(not_run)} of {len(by_case)}"
         about = f"{report.title} ({report.where}). {report.note}"

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from rocmlab.engine.plan import expand
 from rocmlab.model.call import ITEM_BYTES
-from rocmlab.model.case import Case, show
+from rocmlab.model.case import Case, format_value
 from rocmlab.model.machine import Machine
 from rocmlab.model.record import RunRecord
 from rocmlab.model.result import Result
@@ -24,10 +24,11 @@ from rocmlab.studies.document_parts import (
 )
 from rocmlab.studies.recipe import Recipe
 from rocmlab.studies.reported_figures import reported_figures
-from rocmlab.views import summary
+from rocmlab.views import headlines
 from rocmlab.views.blocks import Block, Figure, Inline, Link, Table, titled
 from rocmlab.views.document import Document
 from rocmlab.views.labels import verdict_badge
+from rocmlab.views.phrases import duration
 from rocmlab.views.plots import plotly_json
 from rocmlab.views.plots.plotly_json import INK, SERIES, Trace, escape
 from rocmlab.views.remarks import remarks_on
@@ -77,8 +78,8 @@ def document(run: RunRecord) -> Document:
 
     remarks = [*notes_of(run), *remarks_on(run)]
     if largest_shape != reported.shape:
-        remarks.append(f"The reported shape, {show(reported.shape)}, is not in this run.")
-    headline = summary.headline(run.results)
+        remarks.append(f"The reported shape, {format_value(reported.shape)}, is not in this run.")
+    headline = headlines.headline(run.results)
     if comparison := _layouts_compared(largest, copy_gbps):
         headline += f" {comparison}"
     return study_document(run, headline, remarks, blocks)
@@ -119,7 +120,7 @@ def _layouts_compared(largest: Sequence[Result], copy_gbps: float) -> str:
         return ""
     channels_last, contiguous = timed["channels_last"], timed["contiguous"]
     return (
-        f"At {show(channels_last.case['shape'])}, "
+        f"At {format_value(channels_last.case['shape'])}, "
         f"channels_last takes {time_of(channels_last)} and contiguous {time_of(contiguous)}: "
         f"{_gbps(channels_last) / copy_gbps:.0%} and {_gbps(contiguous) / copy_gbps:.0%} "
         f"of a copy's {copy_gbps:,.0f} GB/s."
@@ -130,13 +131,13 @@ def _row(result: Result, copy_gbps: float) -> list[Inline]:
     gbps, in_kernels = _gbps(result), kernel_us(result)
     has_bandwidth = bool(gbps and copy_gbps)
     return [
-        show(result.case["shape"]),
+        format_value(result.case["shape"]),
         _series_name(result),
         _METHODS[result.case.get("timer", "median")],
         time_of(result),
         f"{gbps:,.1f}" if has_bandwidth else "-",
         f"{gbps / copy_gbps:.0%}" if has_bandwidth else "-",
-        summary.micros(in_kernels) if in_kernels else "-",
+        duration(in_kernels) if in_kernels else "-",
         verdict_badge(result),
     ]
 
@@ -145,9 +146,9 @@ def _methods_table(largest: Sequence[Result], copy_gbps: float) -> Block:
     """Return the largest size by both methods of timing, and below it what was reported."""
     reported = reported_figures().stats
     rows: list[list[Inline]] = [["measured", *_row(result, copy_gbps)] for result in largest]
-    source, shape = Link("reported", reported.source), show(reported.shape)
+    source, shape = Link("reported", reported.source), format_value(reported.shape)
     for name, us, gbps in _reported_times():
-        rows.append([source, shape, reported.layout, name, summary.micros(us), f"{gbps:,.1f}", "-", "-", ""])
+        rows.append([source, shape, reported.layout, name, duration(us), f"{gbps:,.1f}", "-", "-", ""])
     caption = (
         f"The report's method is {reported.method}. "
         "That lets launches overlap and a small input stay in the cache; "

@@ -13,7 +13,7 @@ import textwrap
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Union
 
-from rocmlab.model.words import plain_signs, printable
+from rocmlab.model.words import ascii_signs, printable
 from rocmlab.views.blocks import (
     Atom,
     Badge,
@@ -120,7 +120,7 @@ def _words(atom: Atom) -> str:
     if isinstance(atom, Span) and atom.style == "code":
         return atom.text
     pieces = _COMMAND_OR_PATH.split(atom if isinstance(atom, str) else atom.text)
-    return "".join(piece if index % 2 else plain_signs(piece) for index, piece in enumerate(pieces))
+    return "".join(piece if index % 2 else ascii_signs(piece) for index, piece in enumerate(pieces))
 
 
 def _line_text(line: Inline) -> str:
@@ -225,7 +225,7 @@ class _TextWriter:
         for atom in atoms_of(line, "text"):
             if not isinstance(atom, ShareBar):
                 words.append(atom if isinstance(atom, str) else atom.text)
-        text = " ".join(plain_signs("".join(words).replace(" · ", " ")).split())
+        text = " ".join(ascii_signs("".join(words).replace(" · ", " ")).split())
         return _Styled(printable(text, self._ascii_cells), _colour(line))
 
     def _table(self, table: Table, indent: int) -> list[_Piece]:

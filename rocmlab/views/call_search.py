@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from rocmlab.investigation.search.result import SearchResult, Workaround
-from rocmlab.model.state import Standing
+from rocmlab.model.status import Status
 from rocmlab.views.blocks import (
     Badge,
     Banner,
@@ -38,7 +38,7 @@ def call_search_document(search: SearchResult) -> Document:
     return Document(
         call_search_headline(search),
         call_search_blocks(search),
-        Standing(search.finding, _is_minor(search)),
+        Status(search.finding, _is_minor(search)),
         machine=str(search.machine),
         label="workaround" if search.workarounds else "",
     )

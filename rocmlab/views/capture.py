@@ -5,16 +5,15 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from rocmlab.investigation.program.program import Program
-from rocmlab.investigation.recording.call_summary import Seen
+from rocmlab.investigation.recording.call_summary import CallSummary
 from rocmlab.model.shell import rocmlab_command
-from rocmlab.model.words import in_notebook, listed, option
-from rocmlab.views.culprit import culprit_sentence
+from rocmlab.model.words import is_in_notebook, join_words, spell_option
 from rocmlab.views.phrases import count
 
 MOST_OPS = 5
 
 
-def other_operators(calls: Seen, checked: Collection[str]) -> str:
+def other_operators(calls: CallSummary, checked: Collection[str]) -> str:
     """Return a note on the floating-point operators that were not `checked`, or nothing if there are none.
 
     The named operators come first, and then the others by the time that each took.
@@ -27,7 +26,7 @@ def other_operators(calls: Seen, checked: Collection[str]) -> str:
     names = list(dict.fromkeys(time.op.split(".")[1] if "." in time.op else time.op for time in others))
     if len(names) > MOST_OPS:
         names[MOST_OPS:] = [f"{len(names) - MOST_OPS:,} more"]
-    return f"Not checked: {count(sum(time.calls for time in others), 'call')} of {listed(names, 'and')}."
+    return f"Not checked: {count(sum(time.calls for time in others), 'call')} of {join_words(names, 'and')}."
 
 
 def next_step(program: Program) -> str:
@@ -38,15 +37,12 @@ def next_step(program: Program) -> str:
 def _investigate_command(program: Program) -> str:
     """Return the call or the command that investigates a program, as this user would give it."""
     script = program.path or program.command
-    if in_notebook():
-        arguments = [option("module", program.module) if program.module else repr(script)]
+    if is_in_notebook():
+        arguments = [spell_option("module", program.module) if program.module else repr(script)]
         if program.cwd:
-            arguments.append(option("cwd", program.cwd))
+            arguments.append(spell_option("cwd", program.cwd))
         return f"rocmlab.investigate({', '.join(arguments)})"
     words = ["-m", program.module] if program.module else [script]
     if program.cwd:
         words += ["--cwd", program.cwd]
     return rocmlab_command("investigate", *words)
-
-
-spoilt = culprit_sentence  # FORWARD

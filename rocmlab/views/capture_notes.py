@@ -6,8 +6,8 @@ from rocmlab.investigation.capture.steps import CapturedScript, CaptureWording
 from rocmlab.ops import operators
 from rocmlab.ops.core.spec import ranked_titles
 from rocmlab.views import capture
-from rocmlab.views.answer.words import CUT
-from rocmlab.views.summary import script_ending
+from rocmlab.views.culprit import LATER_WORK_UNCHECKED, culprit_sentence
+from rocmlab.views.headlines import script_ending
 
 
 def _notes(script: CapturedScript) -> list[str]:
@@ -23,16 +23,16 @@ def _left_out(script: CapturedScript) -> str:
     """Return why the capture is no full check of the script, or nothing if it is one."""
     run, summary, gaps = script.run, script.run.seen, []
     if script.nonfinite:
-        gaps.append(capture.spoilt(script.nonfinite, summary))
+        gaps.append(culprit_sentence(script.nonfinite, summary))
     if not script.all_ops:
         gaps.append(capture.other_operators(summary, script.ranked_ops))
     if any(gaps) or not script.items or script.result.is_finding:
         gaps.append(capture.next_step(run.program))
     if run.end.status is None and not run.end.failure:
-        gaps.append(CUT)
+        gaps.append(LATER_WORK_UNCHECKED)
     if summary.unseen:
         gaps.append(f"Not seen: {'; '.join(summary.unseen.values())}.")
     return " ".join(filter(None, gaps))
 
 
-CAPTURE_WORDING = CaptureWording(capture.spoilt, _notes, _left_out)
+CAPTURE_WORDING = CaptureWording(culprit_sentence, _notes, _left_out)

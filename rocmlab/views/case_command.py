@@ -6,9 +6,9 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from rocmlab.model.case import Case, show
+from rocmlab.model.case import Case, format_value
 from rocmlab.model.shell import rocmlab_command
-from rocmlab.model.words import in_notebook
+from rocmlab.model.words import is_in_notebook
 from rocmlab.ops import operator
 
 
@@ -33,9 +33,9 @@ def chosen_axes(case: Case) -> dict[str, Any]:
 
 def command_for(case: Case) -> str:
     """Return the command that runs a case alone, or in a notebook the call."""
-    axes = {name: show(value) for name, value in chosen_axes(case).items()}
-    env = [f"{name}=" + show(value).replace(",", r"\,") for name, value in case.env.items()]
-    if in_notebook():
+    axes = {name: format_value(value) for name, value in chosen_axes(case).items()}
+    env = [f"{name}=" + format_value(value).replace(",", r"\,") for name, value in case.env.items()]
+    if is_in_notebook():
         return python_call("run", repr(case.op), {**axes, "env": env} if env else axes)
     words = ["run", case.op]
     for name, value in axes.items():
@@ -48,7 +48,3 @@ def command_for(case: Case) -> str:
 def commented_commands(comment: str, cases: list[Case]) -> str:
     """Return the commands of some cases, below a comment of one line."""
     return "\n".join((f"# {' '.join(comment.split())}", *map(command_for, cases)))
-
-
-command = command_for  # FORWARD
-commented = commented_commands  # FORWARD

@@ -368,6 +368,3 @@ def _pair_as_json(pair: Pair) -> dict[str, Any]:
         "same_device": pair.same_device,
         "timing": {**asdict(pair.timing), "ratio": pair.timing.ratio} if pair.timing else None,
     }
-
-
-Comparison = RunComparison  # FORWARD

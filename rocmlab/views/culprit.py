@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 
-from rocmlab.investigation.recording.call_summary import Seen, Time
+from rocmlab.investigation.recording.call_summary import CallSummary, OperatorTime
 from rocmlab.investigation.recording.culprits import Culprit, Growth
-from rocmlab.model.result import IN_SEARCH, leading
+from rocmlab.model.result import IN_SEARCH, leading_check
 from rocmlab.views.headlines import LONG_SEARCH
 from rocmlab.views.phrases import as_sentence, count, duration_of_seconds, magnitude, op_name
 
@@ -15,7 +15,7 @@ _OWNERS = {"triton": "the Triton kernel", "extension": "the extension's function
 _MOST_ON_THE_WAY, _MOST_OWN_OUTPUTS = 6, 8
 
 
-def what_happened(culprit: Culprit, calls: Seen) -> str:
+def what_happened(culprit: Culprit, calls: CallSummary) -> str:
     """Return what a culprit did, as a sentence without its full stop."""
     if culprit.how == "compile":
         return "It fails when torch.compile compiles it, and works when it does not"
@@ -41,7 +41,7 @@ def call_site(culprit: Culprit) -> str:
     return ", ".join(filter(None, parts))
 
 
-def culprit_sentence(culprit: Culprit, calls: Seen) -> str:
+def culprit_sentence(culprit: Culprit, calls: CallSummary) -> str:
     """Return what a culprit did and where, as one sentence."""
     return as_sentence(", at ".join(filter(None, (what_happened(culprit, calls), call_site(culprit)))))
 
@@ -106,7 +106,7 @@ def _failure(culprit: Culprit) -> str:
 def _gives_wrong_numbers(culprit: Culprit) -> str:
     if culprit.growth:
         return f"gives {nonfinite_name(culprit.growth)}, though the right answer is an ordinary number"
-    check = leading(culprit.result.checks) if culprit.result and culprit.result.checks else None
+    check = leading_check(culprit.result.checks) if culprit.result and culprit.result.checks else None
     if check and " where " in check.note:
         return f"gives wrong numbers, such as {_rounded(check.note)}"
     return "gives wrong numbers"
@@ -118,7 +118,7 @@ def _rounded(note: str) -> str:
     return short if len(set(short.split()[:3:2])) == 2 else note
 
 
-def _takes_long(times: list[Time]) -> str:
+def _takes_long(times: list[OperatorTime]) -> str:
     """Return how long the slowest operator takes, which is the first of `times`."""
     slowest = times[0]
     share = slowest.total_s / (sum(time.total_s for time in times) or 1)

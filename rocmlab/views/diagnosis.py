@@ -13,8 +13,8 @@ from rocmlab.diagnosis.scan import is_quoted
 from rocmlab.diagnosis.symptoms.next_command import BLANK
 from rocmlab.diagnosis.symptoms.symptom import Symptom
 from rocmlab.model.shell import rocmlab_command
-from rocmlab.model.state import Standing
-from rocmlab.model.words import command, in_notebook, option
+from rocmlab.model.status import Status
+from rocmlab.model.words import is_in_notebook, spell_command, spell_option
 from rocmlab.views.blocks import (
     Badge,
     Banner,
@@ -81,7 +81,7 @@ def diagnosis_document(diagnosis: Diagnosis, example: bool = False) -> Document:
     return Document(
         diagnosis.headline,
         [_banner(diagnosis, example, symptom_leads), _first_error(diagnosis), *blocks],
-        Standing(finding=bool(diagnosis.findings)),
+        Status(finding=bool(diagnosis.findings)),
         example=example,
         label="symptom" if diagnosis.symptom and not diagnosis.findings else "",
         text_width=READABLE_WIDTH,
@@ -167,7 +167,7 @@ def _first_error(diagnosis: Diagnosis) -> Section:
         error = ""
     blocks: list[Block] = [Log(error, is_evidence=True)]
     if error and not diagnosis.open_symptom:
-        doctor = command("doctor").strip("`")
+        doctor = spell_command("doctor").strip("`")
         advice = (
             "Nothing is guessed. If the fault is ROCm's, its cause may be on standard error, which a notebook"
             " does not show: run the program from a terminal with 2>&1, or check the installation with"
@@ -248,7 +248,7 @@ def _commands(action: Action) -> list[Block]:
         blocks.append(Paragraph((strong("Careful:"), f" {action.warning}"), warning=True))
     shell = _SHELL_NAMES.get(action.shell, action.shell)
     in_shell = CodeBox("\n".join(action.commands), paste_into=shell)
-    if in_notebook() and action.commands == (rocmlab_command("doctor", shell=action.shell),):
+    if is_in_notebook() and action.commands == (rocmlab_command("doctor", shell=action.shell),):
         blocks += [
             in_html(CodeBox("import rocmlab\n\nrocmlab.doctor()", paste_into=_NEW_CELL)),
             in_text(in_shell),
@@ -269,8 +269,8 @@ def _next_step(symptom: Symptom) -> Action:
         text = "Run the program under watch, to find the guilty call and try workarounds."
     if BLANK in symptom.next:
         text += " Fill in its file's name."
-    text += f" If the program has a Python of its own, name it with {option('python', 'PATH')}."
-    return Action(text, (symptom.next,), _NEW_CELL if in_notebook() else "", warning=symptom.warning)
+    text += f" If the program has a Python of its own, name it with {spell_option('python', 'PATH')}."
+    return Action(text, (symptom.next,), _NEW_CELL if is_in_notebook() else "", warning=symptom.warning)
 
 
 def _card_title(title: str, identifier: str, badge: Badge) -> Inline:

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
 from rocmlab.diagnosis.dispatch import UNKNOWN, Prediction
-from rocmlab.model.case import phrase
+from rocmlab.model.case import format_setting
 from rocmlab.views.blocks import (
     Badge,
     Banner,
@@ -72,7 +72,7 @@ class Why(Documented):
         rows = []
         for prediction in self.predictions[:MOST_ROWS]:
             settings = _settings(prediction)
-            label = " · ".join(phrase(name, settings[name]) for name in varied)
+            label = " · ".join(format_setting(name, settings[name]) for name in varied)
             rows.append((label or prediction.case.label(), prediction))
         return rows
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from rocmlab.checkup.report import Check, Checkup
 from rocmlab.diagnosis.facts import Facts
 from rocmlab.diagnosis.findings import Action
-from rocmlab.doctor.report import Check, Checkup
 from rocmlab.investigation.search.result import SearchResult
 from rocmlab.views.blocks import (
     Banner,

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 
-from rocmlab.model.state import Standing
+from rocmlab.model.status import Status
 from rocmlab.views.as_html import to_parts
 from rocmlab.views.as_text import print_blocks, to_text
 from rocmlab.views.blocks import Block
@@ -23,7 +23,7 @@ class Document:
 
     headline: str
     blocks: Sequence[Block]
-    standing: Standing = field(default_factory=Standing)
+    standing: Status = field(default_factory=Status)
     _: KW_ONLY
     machine: str = ""
     caveat: str = ""

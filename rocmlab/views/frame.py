@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from rocmlab.diagnosis.driver.commands import driver_commands, library_commands
-from rocmlab.investigation.analysis.workload import calls, ranked, spent_s, total_us
-from rocmlab.model.case import show
+from rocmlab.diagnosis.driver.commands import library_commands
+from rocmlab.investigation.analysis.workload import call_count, ranked, spent_s, total_us
+from rocmlab.model.case import format_value
 from rocmlab.model.ending import Ending
 from rocmlab.model.record import calls_among
 from rocmlab.model.result import Result
@@ -42,7 +42,6 @@ def _row(result: Result) -> dict[str, Any]:
         "kernel_us": sum(kernel.total_us for kernel in result.kernels) or None,
         "machine": result.machine,
         "message": result.message,
-        "miopen_driver": "\n".join(driver_commands(case)),  # TEMPORARY: read `commands`
         "commands": "\n".join(library_commands(case)),
     }
     if case.is_script:
@@ -51,8 +50,13 @@ def _row(result: Result) -> dict[str, Any]:
     axes = {}
     for name, value in {**case.axes, **case.switches}.items():
         column = f"case_{name}" if name in outcome else name
-        axes[column] = show(value) if isinstance(value, tuple) else value
-    return {"op": case.op, **axes, **{name: show(value) for name, value in case.env.items()}, **outcome}
+        axes[column] = format_value(value) if isinstance(value, tuple) else value
+    return {
+        "op": case.op,
+        **axes,
+        **{name: format_value(value) for name, value in case.env.items()},
+        **outcome,
+    }
 
 
 def run_frame(results: Sequence[Result]) -> pandas.DataFrame:
@@ -66,7 +70,7 @@ def ranking_frame(results: Sequence[Result]) -> pandas.DataFrame:
     """Return one row for each call, in order of total time, with its count and its calling line."""
     results = ranked(calls_among(results))
     return run_frame(results).assign(
-        count=[calls(result) for result in results],
+        count=[call_count(result) for result in results],
         total_us=[total_us(result) or math.nan for result in results],
         spent_us=[1e6 * sum(spent_s(result)) or math.nan for result in results],
         line=[result.details.get("line", "") for result in results],

@@ -17,10 +17,10 @@ from markupsafe import Markup
 
 from rocmlab.model.record import RunRecord, name_of, tally
 from rocmlab.model.result import Result
-from rocmlab.views import program
 from rocmlab.views.grid_layout import LONGEST_VALUE, NOT_RUN, Combination, GridLayout, GridPlace
 from rocmlab.views.labels import MARKS, urgency
-from rocmlab.views.summary import micros
+from rocmlab.views.phrases import duration
+from rocmlab.views.program_figures import failure_rate, wall_time
 from rocmlab.views.view import render
 
 MOST_COLUMNS, MOST_SIDES = 6, 6
@@ -104,8 +104,8 @@ def _grid_of(layout: GridLayout) -> _VerdictGrid:
 def _cell_of(place: GridPlace) -> _GridCell:
     result = place.result
     if result.case.is_script:
-        return _GridCell(place.number, result, program.rate(result), program.wall(result))
-    time = micros(result.latency.median_us) if result.latency else ""
+        return _GridCell(place.number, result, failure_rate(result), wall_time(result))
+    time = duration(result.latency.median_us) if result.latency else ""
     return _GridCell(place.number, result, result.backend, time)
 
 

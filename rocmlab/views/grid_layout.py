@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from rocmlab.model.case import Case, phrase
+from rocmlab.model.case import Case, format_setting
 from rocmlab.model.machine import Machine
-from rocmlab.model.record import RunRecord, settings, unlike, varying
+from rocmlab.model.record import RunRecord, are_different_calls, settings, varying_settings
 from rocmlab.model.result import Result
 from rocmlab.views.labels import library_of, short_labels
 from rocmlab.views.shorten import abridged, short_variables
@@ -53,8 +53,8 @@ class GridLayout:
         if plan:
             self._sort_places(plan, machine_names)
         placed = [place.result for place in self.places]
-        self.has_unlike_calls = unlike(placed)  # of different functions, which share no settings
-        self.varying = varying(placed)  # each setting that differs, with its values
+        self.has_unlike_calls = are_different_calls(placed)  # of different functions, which share no settings
+        self.varying = varying_settings(placed)  # each setting that differs, with its values
         if len({result.case for result in placed}) == len(placed):  # which GPU took a case is chance
             self.varying.pop("machine", None)
         if self.is_crossed:
@@ -121,7 +121,9 @@ class GridLayout:
         short_values = self.short_values(setting, limit)
         if setting == "python":
             return short_values
-        return {value: phrase(self.short_name(setting), short) for value, short in short_values.items()}
+        return {
+            value: format_setting(self.short_name(setting), short) for value, short in short_values.items()
+        }
 
     def labels(self) -> list[str]:
         """Return a label for each place, which tells it from the others."""
@@ -142,6 +144,3 @@ def _pending_places(
         stand_in = Result(case, NOT_RUN, machine=machine)
         places.append(GridPlace(None, stand_in, settings(stand_in)))
     return places
-
-
-Lineup = GridLayout  # FORWARD

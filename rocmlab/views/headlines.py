@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
-from rocmlab.investigation.analysis.separation import separation
-from rocmlab.model.record import RunRecord, calls_among, is_captured, name_of, tally, unlike
+from rocmlab.investigation.analysis.separation import what_decides
+from rocmlab.model.record import RunRecord, are_different_calls, calls_among, is_captured, name_of, tally
 from rocmlab.model.result import Result
 from rocmlab.views.phrases import as_sentence, count
 
@@ -122,13 +122,15 @@ def _only_minor_findings(minor: Sequence[Result], total: int) -> str:
 def _where_they_are(serious: Sequence[Result], results: Sequence[Result]) -> str:
     """Return what tells the serious findings from the other results."""
     first = serious[0]
-    if unlike(results) and len(serious) > 1:
+    if are_different_calls(results) and len(serious) > 1:
         names = [name for name, _ in Counter(name_of(result.case) for result in serious).most_common()]
         more = f" and {len(names) - MOST_NAMES:,} more" if len(names) > MOST_NAMES else ""
         return f"They are in {', '.join(names[:MOST_NAMES])}{more}."
-    if unlike(results) or "count" in first.details:  # a workload's cases also differ in everything
+    if (
+        are_different_calls(results) or "count" in first.details
+    ):  # a workload's cases also differ in everything
         return as_sentence(f"{'' if len(serious) == 1 else 'First: '}{first.case.label()}: {first.message}")
-    return separation(results)
+    return what_decides(results)
 
 
 def _how_they_fail(serious: Sequence[Result], beside_minor: bool) -> str:

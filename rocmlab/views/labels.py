@@ -6,11 +6,11 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from rocmlab.model.case import phrase
+from rocmlab.model.case import format_setting
 from rocmlab.model.machine import Machine
-from rocmlab.model.record import settings, unlike, varying
+from rocmlab.model.record import are_different_calls, settings, varying_settings
 from rocmlab.model.result import Result
-from rocmlab.model.state import standing_of
+from rocmlab.model.status import status_of
 from rocmlab.ops.core.remedies import vendor_library
 from rocmlab.views.blocks import Badge
 
@@ -59,7 +59,7 @@ def tone_of(results: Sequence[Result]) -> str:
     """Return the tone of some results together. It is good only if every one passed."""
     if all(result.is_unjudged and not result.is_own_error for result in results):
         return "plain"
-    return standing_of(results).tone
+    return status_of(results).tone
 
 
 def urgency(result: Result) -> tuple[bool, ...]:
@@ -70,7 +70,7 @@ def urgency(result: Result) -> tuple[bool, ...]:
 def short_labels(results: Sequence[Result], short: Mapping[str, str] | None = None) -> list[str]:
     """Name each result by what tells it from the others. `short` has other names for settings."""
     labels = [result.case.label() for result in results]
-    if not unlike(results):
+    if not are_different_calls(results):
         return [
             differences or label for differences, label in zip(_differences(results, short or {}), labels)
         ]
@@ -91,11 +91,12 @@ def _differences(results: Sequence[Result], short: Mapping[str, str]) -> list[st
     rows = [settings(result) for result in results]
     names: list[str] = []
     distinct = 1
-    for candidate in varying(results):
+    for candidate in varying_settings(results):
         distinct_with_it = len({tuple(row.get(name) for name in (*names, candidate)) for row in rows})
         if distinct_with_it > distinct:  # a setting that only follows the earlier ones adds nothing
             names.append(candidate)
             distinct = distinct_with_it
     return [
-        " · ".join(phrase(short.get(name, name), row[name]) for name in names if name in row) for row in rows
+        " · ".join(format_setting(short.get(name, name), row[name]) for name in names if name in row)
+        for row in rows
     ]

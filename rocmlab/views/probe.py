@@ -5,8 +5,8 @@ from __future__ import annotations
 import textwrap
 from dataclasses import dataclass
 
+from rocmlab.checkup.toolchain.probe import Probe, Step
 from rocmlab.diagnosis.facts import Facts
-from rocmlab.doctor.toolchain.probe import Probe, Step
 from rocmlab.views.blocks import (
     Badge,
     Banner,

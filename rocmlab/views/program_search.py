@@ -10,8 +10,8 @@ from rocmlab.investigation.search.result import SearchResult, Workaround
 from rocmlab.model.ending import Ending
 from rocmlab.model.record import name_of
 from rocmlab.model.result import BAD_START, Result
-from rocmlab.model.state import Standing
-from rocmlab.model.words import command, in_notebook, option
+from rocmlab.model.status import Status
+from rocmlab.model.words import is_in_notebook, spell_command, spell_option
 from rocmlab.views.blocks import (
     Banner,
     Block,
@@ -63,7 +63,7 @@ def program_search_document(search: SearchResult) -> Document:
     return Document(
         headline,
         blocks,
-        Standing(search.finding),
+        Status(search.finding),
         machine=machine,
         example=example,
         label="workaround" if search.workarounds else "",
@@ -138,12 +138,12 @@ def _remarks(search: SearchResult) -> Iterator[str]:
         yield f"Not tested, since {why}: {', '.join(tried.label for tried in search.untested)}."
     started_well = baseline and not baseline.details.get(BAD_START)
     if search.reproduced and started_well and not (search.offered or search.faded or search.stopped):
-        commands = f"{command('capture')} and {command('doctor')}"
+        commands = f"{spell_command('capture')} and {spell_command('doctor')}"
         yield f"The fault may be the program's own. {commands} look further."
     if search.faded:
         yield "A cache or a file that an early run left may have mended it, or the failure is too rare."
     if search.stopped:
-        yield f"The search was stopped, or its time ran out; {option('seconds')} allows more."
+        yield f"The search was stopped, or its time ran out; {spell_option('seconds')} allows more."
     if search.clues:
         yield CLUE
     yield from search.notes
@@ -160,8 +160,8 @@ def _as_it_is(search: SearchResult, baseline: Result) -> Iterator[str]:
         yield from baseline.notes
     elif not search.for_speed and not search.stopped:
         advice = (
-            f"If it is wrong, say how with {option('fail_pattern')} or {option('check')}."
-            f" If it is slow, pass {option('slow', True)}."
+            f"If it is wrong, say how with {spell_option('fail_pattern')} or {spell_option('check')}."
+            f" If it is slow, pass {spell_option('slow', True)}."
         )
         if search.machine.kind == "rocm":
             advice += (
@@ -181,7 +181,7 @@ def _offer(tried: Workaround) -> list[Block]:
         where = (
             "Paste at the top of the script" if tried.before_import else "Paste right after `import torch`"
         )
-        launcher = '.launcher("fixed.py")' if in_notebook() else "--launcher fixed.py"
+        launcher = '.launcher("fixed.py")' if is_in_notebook() else "--launcher fixed.py"
         instead = f". Or leave the script as it is, and have a launcher written with `{launcher}`."
         blocks.append(Paragraph((prose(where), ByFormat(html=prose(instead), text=":")), dim=True))
         blocks.append(CodeBox(tried.snippet, language="python"))
@@ -233,8 +233,3 @@ def fixed_py_document(file: LauncherFile) -> Document:
     name = file.path.name
     blocks.append(Folded(f"Read, copy or download {name}", [CodeBox(file.source, file_name=name)]))
     return Document(headline, [Stack(blocks)], example=example, label="launcher")
-
-
-headline = program_search_headline  # FORWARD
-reason = why_not_offered  # FORWARD
-about = fixed_py_header  # FORWARD

@@ -152,6 +152,3 @@ def log_ticks() -> AbstractContextManager[None]:
         last = text
 
     return activity.on_each_tick(log) if _is_log() else nullcontext()
-
-
-unattended = is_unattended  # FORWARD

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from rocmlab.investigation.analysis.workload import calls, ranked, spent_s, total_us
-from rocmlab.model.case import Case, phrase
+from rocmlab.investigation.analysis.workload import call_count, ranked, spent_s, total_us
+from rocmlab.model.case import Case, format_setting
 from rocmlab.model.record import RunRecord, calls_among, is_captured, name_of
 from rocmlab.model.result import Result
 from rocmlab.ops import operators
@@ -60,8 +60,9 @@ def ranking_blocks(results: Sequence[Result]) -> list[Block]:
 def describe_case(case: Case) -> str:
     """Return a case's name, its main axes, and the others where they are not at their default."""
     operator = operators().get(case.op)  # a run file may name any operator
-    defaults = {axis.name: axis.default for axis in operator.axes} if operator else {}
-    wording = operator.wording if operator else {}
+    axes = operator.axes if operator else ()
+    defaults = {axis.name: axis.default for axis in axes}
+    wording = {axis.name: axis.ranking_words for axis in axes if axis.ranking_words is not None}
     settings = case.settings
     others = [
         name
@@ -74,7 +75,11 @@ def describe_case(case: Case) -> str:
         name_of(case),
         settings.get("shape", ""),
         *(form.format(settings[name]) for name, form in wording.items() if name in settings),
-        *(phrase(name, settings[name]) for name in (*_MAIN_AXES, *others, *case.env) if name in settings),
+        *(
+            format_setting(name, settings[name])
+            for name in (*_MAIN_AXES, *others, *case.env)
+            if name in settings
+        ),
     )
     return " ".join(filter(None, words))
 
@@ -86,7 +91,7 @@ def shown_results(results: Sequence[Result], most: int = MOST_ROWS) -> list[Resu
 
 def where_time_goes(results: Sequence[Result]) -> str:
     """Return how many calls there were, how long they took, and which case took most of that."""
-    made = f"{count(sum(map(calls, results)), 'call')} in {count(len(results), 'distinct case')}"
+    made = f"{count(sum(map(call_count, results)), 'call')} in {count(len(results), 'distinct case')}"
     top, warm_us = ranked(results)[0], _total_us(results)
     top_share = ""
     if warm_us and len(results) > 1:
@@ -135,7 +140,7 @@ def _html_ranking(results: Sequence[Result]) -> list[Block]:
     rows: list[Sequence[Inline]] = []
     for result in shown:
         case = describe_case(result.case), aside(_calling_line(result), tooltip="Where it is called")
-        row: list[Inline] = [verdict_badge(result), case, result.backend, f"{calls(result):,}"]
+        row: list[Inline] = [verdict_badge(result), case, result.backend, f"{call_count(result):,}"]
         if longest_us:
             total = total_us(result)
             row += _times(result)
@@ -165,7 +170,7 @@ def _text_ranking(results: Sequence[Result]) -> list[Block]:
         total, line = total_us(result), _calling_line(result)
         share = f"{total / all_us:.0%}" if total else ""
         case = describe_case(result.case) + (f" ({line})" if line else "")
-        rows.append((verdict_badge(result), total_time, share, f"{calls(result):,}", single_time, case))
+        rows.append((verdict_badge(result), total_time, share, f"{call_count(result):,}", single_time, case))
     table: list[Block] = [Table(columns, rows, plain_titles="unruled")]
     if hidden := len(results) - len(shown):
         table.append(Paragraph(f"and {hidden:,} more, none with a finding"))
@@ -184,6 +189,3 @@ def _plots(run: RunRecord) -> list[Figure]:
     """Return the run's plots, with its cases in the order of the ranking."""
     plan = tuple(result.case for result in _in_order(run.results))
     return run_plots(run.results, replace(run, pending=(), plan=plan))
-
-
-describe = describe_case  # FORWARD

@@ -7,13 +7,19 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from rocmlab.diagnosis.dispatch import surprise
-from rocmlab.investigation.analysis.idle import Idle, fallback, idle_in, idle_in_program, idle_switches
+from rocmlab.investigation.analysis.ineffective import (
+    IneffectiveSetting,
+    ineffective_in_program,
+    ineffective_in_sweep,
+    ineffective_switches,
+    native_fallback,
+)
 from rocmlab.investigation.program.builds import first_to_break
-from rocmlab.model.case import phrase
+from rocmlab.model.case import format_setting
 from rocmlab.model.ending import Ending
-from rocmlab.model.record import RunRecord, calls_among, is_captured, only_scripts, unlike
+from rocmlab.model.record import RunRecord, are_different_calls, calls_among, is_captured, only_scripts
 from rocmlab.model.result import Result
-from rocmlab.model.words import option
+from rocmlab.model.words import spell_option
 from rocmlab.views.headlines import script_ending
 from rocmlab.views.labels import library_of
 from rocmlab.views.phrases import as_sentence, count
@@ -40,17 +46,20 @@ def remarks_on(run: RunRecord) -> list[str]:
 def idle_switch_notes(result: Result) -> list[str]:
     """Return a sentence for each switch that changed nothing in a program's run."""
     switches = result.case.switches
-    return [f"{name}={switches[name]} changed nothing: {why}." for name, why in idle_in(result).items()]
+    return [
+        f"{name}={switches[name]} changed nothing: {why}."
+        for name, why in ineffective_switches(result).items()
+    ]
 
 
 def _remarks_on_programs(run: RunRecord) -> Iterator[str]:
-    yield from (_idle_remark(run, idle) for idle in idle_in_program(run))
+    yield from (_idle_remark(run, idle) for idle in ineffective_in_program(run))
     if flaky := list(filter(_fails_only_sometimes, run.results)):
         which = f"{count(len(flaky), 'setting')} failed" if len(flaky) > 1 else "It fails"
         example = f"{failure_rate(flaky[0])} with {flaky[0].case.label()}"
         yield f"{which} only sometimes: {example}. A few passes prove little."
     if any(result.verdict == "pass" and not result.checks for result in run.results):
-        judges = f"{option('fail_pattern')} and {option('check')} judge its results too"
+        judges = f"{spell_option('fail_pattern')} and {spell_option('check')} judge its results too"
         yield f"A pass means only that it exited with status 0. {judges}."
 
 
@@ -64,9 +73,9 @@ def _remarks_on_calls(run: RunRecord) -> Iterator[str]:
         yield from _not_judged(run)
     if dependent := [result for result in run.results if result.depends_on]:
         yield f"{count(len(dependent), 'finding')} appeared only after earlier cases had run."
-    if len({result.case.op for result in run.results}) > 1 and unlike(run.results):
+    if len({result.case.op for result in run.results}) > 1 and are_different_calls(run.results):
         return  # a sample of everything has too few neighbours to say more
-    yield from (_idle_remark(run, idle) for idle in idle_switches(run))
+    yield from (_idle_remark(run, idle) for idle in ineffective_in_sweep(run))
     yield from _silent_fallback(run)
     yield from _surprises(run)
     if converting := [result for result in run.results if any(kernel.converts for kernel in result.kernels)]:
@@ -84,7 +93,7 @@ def _not_judged(run: RunRecord) -> Iterator[str]:
         yield f"{rest:,} more not judged, for other reasons."
 
 
-def _idle_remark(run: RunRecord, idle: Idle) -> str:
+def _idle_remark(run: RunRecord, idle: IneffectiveSetting) -> str:
     if idle.unmoved:
         return f"{idle.name} changed nothing: {idle.unmoved}."
     if idle.ignored:
@@ -96,9 +105,9 @@ def _idle_remark(run: RunRecord, idle: Idle) -> str:
 
 
 def _silent_fallback(run: RunRecord) -> Iterator[str]:
-    if native := fallback(run):
+    if native := native_fallback(run):
         library = library_of(run.machine_of(native.results[0]))
-        shared = ", ".join(phrase(name, value) for name, value in native.shared.items())
+        shared = ", ".join(format_setting(name, value) for name, value in native.shared.items())
         which = f" (all {shared})" if shared else ""
         cases = count(len(native.results), "case")
         yield f"{cases} silently ran on torch's native kernels with {library} on{which}."

@@ -9,7 +9,7 @@ from markupsafe import Markup
 from rocmlab.investigation.analysis.groups import Group, by_cause
 from rocmlab.model.record import RunRecord, is_captured
 from rocmlab.model.result import Result
-from rocmlab.model.words import command
+from rocmlab.model.words import spell_command
 from rocmlab.views.as_html import to_html
 from rocmlab.views.blocks import (
     Banner,
@@ -32,15 +32,14 @@ from rocmlab.views.blocks import (
 )
 from rocmlab.views.document import Document
 from rocmlab.views.grid import run_grid
-from rocmlab.views.grid_layout import Lineup
+from rocmlab.views.grid_layout import GridLayout
 from rocmlab.views.headlines import headline_parts, run_headline, script_ending, with_gaps
 from rocmlab.views.labels import short_labels, urgency, verdict_badge
 from rocmlab.views.phrases import count, duration
 from rocmlab.views.plots.run import run_plots
 from rocmlab.views.program_figures import failure_rate, peak_memory, wall_time
 from rocmlab.views.redaction import command_lines_of
-from rocmlab.views.remarks import EXAMPLE_LOG, remarks_on
-from rocmlab.views.remarks import RECORDED_NOTE as RECORDED_NOTE  # FORWARD
+from rocmlab.views.remarks import EXAMPLE_LOG, RECORDED_NOTE, remarks_on
 
 # HTML shows this much in full, whatever the size of the run.
 MOST_GROUPS, MOST_IN_GROUP, MOST_OTHERS = 20, 4, 24
@@ -179,7 +178,7 @@ def _more_causes(groups: Sequence[Group]) -> Folded:
 def _not_run(run: RunRecord) -> Folded:
     pending = []
     if run.pending:
-        places = Lineup.of(run).places
+        places = GridLayout.of(run).places
         labels = short_labels([place.result for place in places])
         pending = [label for label, place in zip(labels, places) if place.number is None]
     shown = pending[:MOST_TITLES]
@@ -240,7 +239,4 @@ def _causes_in_brief(run: RunRecord) -> Iterator[Block]:
             yield Section(script_ending(first), [*map(Paragraph, lines)])
     if len(groups) > MOST_TEXT_ROWS:
         more = count(len(groups) - MOST_TEXT_ROWS, "more likely cause")
-        yield Paragraph(f"{more}; {command('report')} lists them.")
-
-
-banner = banner_html  # FORWARD
+        yield Paragraph(f"{more}; {spell_command('report')} lists them.")

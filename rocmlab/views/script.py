@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from rocmlab.engine.exits import describe_exit
 from rocmlab.investigation.repro.script import Script
-from rocmlab.model.state import Standing
+from rocmlab.model.status import Status
 from rocmlab.model.words import last_line
 from rocmlab.views.blocks import (
     Banner,
@@ -42,9 +42,7 @@ def script_document(script: Script) -> Document:
         ),
         in_markdown(*_for_issue(script)),
     ]
-    return Document(
-        headline, blocks, Standing(bool(script.status), is_minor), machine=machine, label="script"
-    )
+    return Document(headline, blocks, Status(bool(script.status), is_minor), machine=machine, label="script")
 
 
 def script_headline(script: Script) -> str:
@@ -83,6 +81,3 @@ def _for_issue(script: Script) -> list[Block]:
         Log(script.output, most_characters=_OUTPUT_IN_ISSUE),
         Bullets(notes),
     ]
-
-
-headline = script_headline  # FORWARD

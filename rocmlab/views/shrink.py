@@ -5,7 +5,7 @@ from __future__ import annotations
 from rocmlab.investigation.repro.reducer import differences, elements
 from rocmlab.investigation.repro.shrink import Shrunk
 from rocmlab.model.result import Result
-from rocmlab.model.state import Standing
+from rocmlab.model.status import Status
 from rocmlab.views.blocks import (
     Badge,
     Banner,
@@ -21,7 +21,7 @@ from rocmlab.views.blocks import (
 from rocmlab.views.document import Document
 from rocmlab.views.labels import MARKS
 from rocmlab.views.phrases import count
-from rocmlab.views.plots.common import axis, figure, text
+from rocmlab.views.plots.plotly_json import axis, escape, figure
 
 FEWEST_STEPS = 5  # fewer make no path to plot
 MOST_EARLIER_CASES = 5
@@ -30,7 +30,7 @@ MOST_EARLIER_CASES = 5
 def shrink_document(shrunk: Shrunk) -> Document:
     """Return the smallest case that fails, what was simplified, and the cases nearby that pass."""
     headline, machine = shrink_headline(shrunk), str(shrunk.machine)
-    standing = Standing(shrunk.reproduced, shrunk.reproduced and shrunk.smallest.is_minor)
+    standing = Status(shrunk.reproduced, shrunk.reproduced and shrunk.smallest.is_minor)
     tone = standing.tone if shrunk.reproduced else "plain"
     simplified = _simplified_settings(shrunk)
     passing = [_difference_from_smallest(shrunk, result) for result in shrunk.passing]
@@ -117,7 +117,9 @@ def _path_plot(shrunk: Shrunk) -> Figure:
             trace = {
                 "x": list(steps),
                 "y": [elements(result.case) for result in results],
-                "hovertext": [f"{text(result.case.label())}<br>{text(result.message)}" for result in results],
+                "hovertext": [
+                    f"{escape(result.case.label())}<br>{escape(result.message)}" for result in results
+                ],
                 "marker": {"color": mark.colour, "symbol": mark.marker, "size": 9},
             }
             traces.append(
@@ -125,6 +127,3 @@ def _path_plot(shrunk: Shrunk) -> Figure:
             )
     sizes = axis("input elements", type="log", minorloglabels="complete")
     return figure("Every case tried", traces, 280, xaxis=axis("step"), yaxis=sizes)
-
-
-headline = shrink_headline  # FORWARD

@@ -11,8 +11,8 @@ from typing import Any, Union
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
-from rocmlab.model.state import Standing
-from rocmlab.views.blocks import Figure as Figure  # FORWARD
+from rocmlab.model.status import Status
+from rocmlab.views.blocks import Figure
 from rocmlab.views.hooks import before_display
 
 TEMPLATES = Path(__file__).with_name("templates")
@@ -73,8 +73,8 @@ class View:
     command_lines: tuple[tuple[str, ...], ...] = ()  # of its programs, whose values a shared page hides
 
     @property
-    def standing(self) -> Standing:
-        return Standing(self.finding, self.minor, self.gaps)
+    def standing(self) -> Status:
+        return Status(self.finding, self.minor, self.gaps)
 
     @property
     def summary(self) -> dict[str, Any]:

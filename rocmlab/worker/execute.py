@@ -17,7 +17,7 @@ from rocmlab.model.result import NOT_RUN, Check, Latency, Result
 from rocmlab.ops import operator
 from rocmlab.ops.core.budget import Unjudged
 from rocmlab.ops.core.lazy import torch
-from rocmlab.ops.core.trial import CallFailed, Tensors, Trial
+from rocmlab.ops.core.prepared_call import CallFailed, PreparedCall, Tensors
 from rocmlab.worker import miopen_search, timing
 from rocmlab.worker.describe import gpu_count
 
@@ -62,7 +62,7 @@ def _own_work(doing: str) -> Iterator[None]:
 
 
 @contextmanager
-def prepared(case: Case, device: str) -> Iterator[Trial]:
+def prepared(case: Case, device: str) -> Iterator[PreparedCall]:
     """Give a `with` block the trial of a case: its inputs on `device`, with its settings in force."""
     where = torch.device(device)
     with _own_work("loading the operator"):
@@ -73,11 +73,11 @@ def prepared(case: Case, device: str) -> Iterator[Trial]:
                 raise _NoDevice(f"with these variables torch has no device {device}")
             torch.cuda.set_device(where.index or 0)
         with _own_work("building the inputs"):
-            trial = op.trial(case, op.call_of(case), where, cleanup)
+            trial = op.prepare(case, op.call_of(case), where, cleanup)
         yield trial
 
 
-def _spying_on_backend(trial: Trial, note_backend: Any) -> AbstractContextManager[Any]:
+def _spying_on_backend(trial: PreparedCall, note_backend: Any) -> AbstractContextManager[Any]:
     """Return a mode that shows `note_backend` the arguments which reach torch's own function.
 
     A pasted workaround picks its own tensors and switches, and so the backend, which sets the budget.
@@ -93,15 +93,15 @@ def _spying_on_backend(trial: Trial, note_backend: Any) -> AbstractContextManage
     return BackendSpy()
 
 
-def first_call(trial: Trial) -> tuple[Tensors, float]:
+def first_call(trial: PreparedCall) -> tuple[Tensors, float]:
     """Make a trial's first call. Return its outputs, and the microseconds that it took."""
     op, watching = operator(trial.case.op), nullcontext()
     trial.reset()
-    if op.backend and op.is_builtin and not isbuiltin(trial.function):
-        watching = _spying_on_backend(trial, op.backend)  # type: ignore[assignment]
-    elif op.backend:
+    if op.backends.from_arguments and op.backends.is_builtin and not isbuiltin(trial.function):
+        watching = _spying_on_backend(trial, op.backends.from_arguments)  # type: ignore[assignment]
+    elif op.backends.from_arguments:
         args, kwargs = trial.arguments()
-        op.backend(trial, *args, **kwargs)
+        op.backends.from_arguments(trial, *args, **kwargs)
     timing.synchronize(trial.device)
     start = time.perf_counter()
     with miopen_search.announcing(trial.case.get("function", op.name), trial.device):
@@ -111,9 +111,9 @@ def first_call(trial: Trial) -> tuple[Tensors, float]:
     return results, round((time.perf_counter() - start) * 1e6, 1)
 
 
-def _latency(trial: Trial) -> Latency | None:
+def _latency(trial: PreparedCall) -> Latency | None:
     """Time a trial, or return None if there is no memory for that. The verdict does not depend on it."""
-    bytes_moved, loop = operator(trial.case.op).bytes_moved, trial.case.get("timer") == "loop"
+    bytes_moved, loop = operator(trial.case.op).costs.bytes_moved, trial.case.get("timer") == "loop"
     try:
         with timing.recording_load(trial.details):
             return timing.measure(trial.run, trial.device, bytes_moved(trial) if bytes_moved else None, loop)
@@ -124,7 +124,7 @@ def _latency(trial: Trial) -> Latency | None:
     return None
 
 
-def _judge_and_time(trial: Trial, timed: bool) -> Result:
+def _judge_and_time(trial: PreparedCall, timed: bool) -> Result:
     """Make the case's calls until one is wrong, and return the result."""
     case, op = trial.case, operator(trial.case.op)
     results, first_us = first_call(trial)
@@ -144,13 +144,13 @@ def _judge_and_time(trial: Trial, timed: bool) -> Result:
     return replace(Result.of_checks(case, checks), latency=latency, first_us=first_us)
 
 
-def _refuses_nan(trial: Trial, error: Exception) -> bool:
+def _refuses_nan(trial: PreparedCall, error: Exception) -> bool:
     """Return whether an exception is the operator's right refusal of an input that is not finite."""
-    pattern = operator(trial.case.op).refusal
+    pattern = operator(trial.case.op).errors.nan_refusal
     return bool(pattern and re.search(pattern, str(error))) and not trial.given("input").isfinite().all()
 
 
-def _result_of_error(case: Case, trial: Trial | None, error: Exception) -> Result:
+def _result_of_error(case: Case, trial: PreparedCall | None, error: Exception) -> Result:
     """Return the result that an exception amounts to. Only one that is torch's fault is an `error`."""
     error = error.args[0] if isinstance(error, CallFailed) else error
     message = one_line(error)
@@ -166,7 +166,7 @@ def _result_of_error(case: Case, trial: Trial | None, error: Exception) -> Resul
     if not isinstance(error, _OwnError):
         if _NO_KERNEL.search(message):
             return Result(case, "unsupported", message=message)
-        if trial and (excuse := operator(case.op).excuse(trial, error)):
+        if trial and (excuse := operator(case.op).errors.unsupported_reason(trial, error)):
             return Result(case, "unsupported", message=excuse)
         if trial and _refuses_nan(trial, error):
             return Result(case, "pass", checks=(Check("refuses_nan", True, note=message),))

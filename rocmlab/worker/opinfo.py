@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from rocmlab.model.errors import LabError
-from rocmlab.ops.aten.record import NoCase, case_of
+from rocmlab.ops.aten.to_case import NoCase, exact_case
 from rocmlab.ops.core.lazy import torch
 from rocmlab.worker.timing import synchronize
 
@@ -90,7 +90,7 @@ def _sample_recorder(name: str, dtype: str, device: torch.device, most: float, j
             if is_wanted(str(func), args, kwargs or {}):
                 recorded[str(func)] += 1
                 try:
-                    case = case_of(
+                    case = exact_case(
                         func,
                         args,
                         kwargs or {},

@@ -190,6 +190,3 @@ def recording_load(details: dict[str, Any]) -> Iterator[None]:
     details["cpu_pace_us"] = [pace, _pace_us()]
     if after := _waited_ns():
         details["cpu_wait_us"] = sum(ns - before.get(thread, 0) for thread, ns in after.items()) // 1000
-
-
-summarise = median_and_spread  # FORWARD

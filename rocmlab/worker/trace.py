@@ -65,7 +65,7 @@ def run(case: Mapping[str, Any], device: str) -> Result:
             times[event.name].append(event.time_range.elapsed_us())
         if not times:
             _require_events(trial.device)
-        converts = op.bytes_moved is not None  # a solver's copies are part of its algorithm
+        converts = op.costs.bytes_moved is not None  # a solver's copies are part of its algorithm
         kernels = tuple(
             Kernel(
                 name[:NAME_LIMIT],
@@ -75,6 +75,6 @@ def run(case: Mapping[str, Any], device: str) -> Result:
             )
             for name, durations in times.items()
         )
-        if kernels and op.recognise:
-            op.recognise(trial, kernels)
+        if kernels and op.backends.from_kernels:
+            op.backends.from_kernels(trial, kernels)
     return Result(trial.case, "pass", trial.backend, notes=tuple(trial.notes), kernels=kernels)

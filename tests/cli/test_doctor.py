@@ -7,10 +7,10 @@ import pytest
 import typer
 
 import rocmlab
+from rocmlab.checkup.examine import examine
+from rocmlab.checkup.report import Answer, Check
 from rocmlab.cli import doctor as commands
 from rocmlab.diagnosis.facts import Facts
-from rocmlab.doctor.examine import examine
-from rocmlab.doctor.report import Answer, Check
 from rocmlab.ops import operators
 from rocmlab.views.doctor import DoctorReport
 from tests.investigation.planted import BATCH_NORM, Planted, wrapped

@@ -8,7 +8,7 @@ from rocmlab.engine.plan import make_case, vary
 from rocmlab.knowledge.faults import Match, known_fault
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Check, Result
-from rocmlab.views.summary import headline
+from rocmlab.views.headlines import headline
 from tests.probes import real
 
 RADEON = Machine(kind="rocm", torch="2.9.1+rocm7.2")

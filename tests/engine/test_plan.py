@@ -4,7 +4,7 @@ from rocmlab import LabError
 from rocmlab.engine.plan import expand, make_case
 from rocmlab.knowledge.variables import env_grid, ignored, require_listed, variables
 from rocmlab.model.machine import Machine
-from rocmlab.views.case_command import command
+from rocmlab.views.case_command import command_for
 
 pytestmark = pytest.mark.quick
 
@@ -96,4 +96,4 @@ def test_close_numbers_keep_apart_in_labels_and_commands():
     shifts = [250.0001, 250.0002, 1e7 + 1, 1e7 + 2]
     cases = expand("batchnorm", {"shift": shifts}, None)
     assert len({case.label() for case in cases}) == len(shifts)
-    assert [float(command(case).partition("--shift ")[2].split()[0]) for case in cases] == shifts
+    assert [float(command_for(case).partition("--shift ")[2].split()[0]) for case in cases] == shifts

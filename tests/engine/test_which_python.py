@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import pytest
 
-from rocmlab.api.subject import differences
 from rocmlab.engine.interpreter import find_python
+from rocmlab.investigation.finding.choose import describe_differences
 from rocmlab.model.machine import Machine
 from tests.impacts import run_of
 
@@ -61,7 +61,7 @@ def test_a_workaround_under_another_python_says_so_and_names_the_flag(tmp_path, 
 @pytest.mark.quick
 def test_a_variable_of_the_shell_that_has_changed_is_named():
     then, now = Machine(env={"MIOPEN_FIND_MODE": "2", "OMP_NUM_THREADS": "1"}), Machine()
-    assert differences(then, now, {"OMP_NUM_THREADS": "1"}) == (
+    assert describe_differences(then, now, {"OMP_NUM_THREADS": "1"}) == (
         "MIOPEN_FIND_MODE was 2 in the run's environment, and is unset here.",
     )
-    assert differences(then, then, {}) == ()
+    assert describe_differences(then, then, {}) == ()

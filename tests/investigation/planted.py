@@ -4,7 +4,7 @@ import textwrap
 from dataclasses import replace
 
 from rocmlab.engine.plan import make_case
-from rocmlab.engine.pool import Options
+from rocmlab.engine.workers import CaseOptions
 from tests.target import IS_DEVICE_RUN, machine_of, placed
 
 
@@ -25,7 +25,7 @@ class Planted:
         return self.pool.call(function, prelude=self.fault + prelude, **arguments)
 
     def result(self, op, env=None, timeout=60, **axes):
-        case, options = make_case(op, axes, env), Options(False, timeout, fresh=True)
+        case, options = make_case(op, axes, env), CaseOptions(False, timeout, fresh=True)
         reused = IS_DEVICE_RUN and self.pool.run_planted(case, self.machine, options, self.source)
         return reused or self.run(case, self.machine, options)
 
@@ -77,6 +77,6 @@ def after_leak(lab):
     earlier = [make_case("eigh", {"shape": (n, n)}) for n in (2, 3, 4, 5)]
     earlier.insert(2, make_case("conv", {"shape": shape, "transposed": True, "vendor": False}))
     for index, case in enumerate([*earlier, make_case("batchnorm", {"shape": shape})]):
-        result = lab.run(case, lab.machine, Options(False, fresh=index == 0))
+        result = lab.run(case, lab.machine, CaseOptions(False, fresh=index == 0))
     assert result.depends_on == tuple(earlier)
     return result

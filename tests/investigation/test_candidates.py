@@ -6,8 +6,8 @@ import pytest
 
 from rocmlab.engine.plan import make_case
 from rocmlab.engine.pool import CaseOptions
-from rocmlab.investigation.override import dangerous
 from rocmlab.investigation.search.call_candidates import candidates
+from rocmlab.knowledge.gfx_override import dangerous_overrides
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Result
 from tests.investigation.planted import Planted
@@ -137,7 +137,7 @@ def test_only_variables_that_the_build_reads_are_toggled():
     ],
 )
 def test_an_override_must_stay_in_its_generation(machine, value, refused):
-    assert bool(dangerous({"HSA_OVERRIDE_GFX_VERSION": value}, machine)) == refused
+    assert bool(dangerous_overrides({"HSA_OVERRIDE_GFX_VERSION": value}, machine)) == refused
 
 
 def test_a_suggested_override_of_another_generation_is_left_out():

@@ -9,13 +9,14 @@ import psutil
 import pytest
 
 import rocmlab
-from rocmlab.engine.pool import Options, Pool
+from rocmlab.engine.pool import Pool
 from rocmlab.engine.saving import Output
+from rocmlab.engine.workers import CaseOptions
 from rocmlab.investigation.program.program import Program
 from rocmlab.investigation.program.run import Watch
 from rocmlab.investigation.program.supervision import Limits
 from rocmlab.model.resources import DATA
-from rocmlab.ops.saved.plain import read_safetensors
+from rocmlab.ops.core.tensor_files import read_safetensors
 from tests.capturing import captured
 from tests.ops.planting import around_kernel
 from tests.programs import CACHE
@@ -72,7 +73,7 @@ def capture(pool, tmp_path, monkeypatch):
         return captured(
             pool,
             Program("my script.py", args=args),
-            Options(False, timeout),
+            CaseOptions(False, timeout),
             output=Output(out),
             limits=Limits(call_seconds=timeout, calls=calls, seconds=seconds),
             watch=Watch(capture="default", tensors=tensors),

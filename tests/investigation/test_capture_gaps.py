@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 
 import rocmlab
-from rocmlab.engine.pool import Options
 from rocmlab.engine.saving import Output
+from rocmlab.engine.workers import CaseOptions
 from rocmlab.investigation.program.program import Program
 from rocmlab.views.ranking import where_time_goes
 from tests.capturing import captured
@@ -27,7 +27,7 @@ def capture(pool, tmp_path, monkeypatch):
 
     def run(source):
         (tmp_path / "train.py").write_text("import torch\n" + textwrap.dedent(source), encoding="utf-8")
-        live = captured(pool, Program("train.py"), Options(), device="cpu", output=Output("run.jsonl"))
+        live = captured(pool, Program("train.py"), CaseOptions(), device="cpu", output=Output("run.jsonl"))
         assert rocmlab.load("run.jsonl").view().headline == live.view().headline
         return live
 

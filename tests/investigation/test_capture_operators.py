@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from rocmlab.engine.pool import Options
+from rocmlab.engine.workers import CaseOptions
 from rocmlab.investigation.program.program import Program
 from rocmlab.investigation.program.run import Watch
 from rocmlab.investigation.program.supervision import Limits
@@ -24,7 +24,7 @@ def capture(pool, tmp_path, monkeypatch):
     def run(source, calls=None, tensors=""):
         (tmp_path / "train.py").write_text(placed(IMPORTS + textwrap.dedent(source)), encoding="utf-8")
         watch, limits = Watch(capture="default", tensors=tensors), Limits(call_seconds=120, calls=calls)
-        run = captured(pool, Program("train.py"), Options(False), watch=watch, limits=limits)
+        run = captured(pool, Program("train.py"), CaseOptions(False), watch=watch, limits=limits)
         assert not run.failure, run.stderr
         assert {result.verdict for result in run.results} == {"pass"}
         return run

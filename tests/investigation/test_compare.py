@@ -7,13 +7,13 @@ import pytest
 
 import rocmlab
 from rocmlab.engine.plan import make_case
-from rocmlab.engine.pool import Options
+from rocmlab.engine.workers import CaseOptions
 from rocmlab.investigation.analysis.compare import difference, retimed
 from rocmlab.model.case import Case
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Check, Kernel, Latency, Result
-from rocmlab.worker.timing import summarise
+from rocmlab.worker.timing import median_and_spread
 
 CPU = Machine(device_name="A CPU", torch="2.9.1")
 GPU = Machine("cuda:0", "cuda:0", "A GPU", "rocm", torch="2.9.1")
@@ -26,7 +26,7 @@ def timed(samples, *, waited=None, pace=100, kernels=None, case=CASE):
     return Result(
         case,
         "pass",
-        latency=Latency(*summarise(samples), tuple(samples)),
+        latency=Latency(*median_and_spread(samples), tuple(samples)),
         kernels=(Kernel("k", 4, kernels),) if kernels else (),
         details={} if waited is None else {"cpu_wait_us": waited, "cpu_pace_us": [pace, pace]},
     )
@@ -162,7 +162,7 @@ def test_a_passing_load_is_timed_away():
         def run(self, case, machine, options):
             return timed(100)
 
-    runs = retimed([run(timed(100)), run(timed(900))], [Calm().run, Calm().run], Options())
+    runs = retimed([run(timed(100)), run(timed(900))], [Calm().run, Calm().run], CaseOptions())
     assert difference(*runs).pairs[0].change == "same"
 
 

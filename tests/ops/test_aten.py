@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rocmlab.engine.plan import make_case
-from rocmlab.investigation.repro.script_text import WRONG, source
+from rocmlab.investigation.repro.script_text import WRONG, script_source
 from rocmlab.investigation.repro.shrink import shrink
 from rocmlab.investigation.search.call_candidates import candidates
-from rocmlab.investigation.search.of_call import search
+from rocmlab.investigation.search.of_call import search_call
 from rocmlab.model.errors import LabError
 from rocmlab.ops.aten.arguments import Arguments, TensorArgument, parse
 from tests.faults import wrap
@@ -80,7 +80,7 @@ def test_text_stays_text_in_a_script(pool):
     lab, text = Planted(pool), "'); raise SystemExit('ran')  # {}\n"
     result = lab.result("aten", function="gelu", arguments=f"x, approximate={text!r}".replace(";", r"\x3b"))
     assert result.verdict == "unsupported"
-    assert "approximate argument must be" in lab.complaint(source(lab.machine, result))
+    assert "approximate argument must be" in lab.complaint(script_source(lab.machine, result))
 
 
 @pytest.mark.parametrize(
@@ -156,7 +156,7 @@ def test_any_form_of_call_passes_and_so_does_its_script(pool, function, argument
     shape = (12, 12) if "x" in arguments.split(", ") else None
     result = lab.result("aten", function=function, arguments=arguments, shape=shape)
     assert result.verdict == "pass", result.message
-    assert not lab.complaint(source(lab.machine, result))
+    assert not lab.complaint(script_source(lab.machine, result))
 
 
 @pytest.mark.parametrize(
@@ -177,7 +177,7 @@ def test_a_kernel_that_writes_its_input_is_wrong(pool):
     lab = Planted(pool, in_kernel("gelu", "x.data[3, 4] = 9"))
     result = lab.result("aten")
     assert result.failed_checks == ("x",)
-    assert WRONG in lab.complaint(source(lab.machine, result))
+    assert WRONG in lab.complaint(script_source(lab.machine, result))
 
 
 def test_a_wrong_index_shows_in_the_script(pool):
@@ -185,14 +185,14 @@ def test_a_wrong_index_shows_in_the_script(pool):
         pool, in_kernel("argmin", "y[2] += 1").replace("x.new_empty(0)", "x.new_empty(0, dtype=int)")
     )
     result = lab.result("aten", function="argmin", arguments="x, 1")
-    assert result.is_serious and WRONG in lab.complaint(source(lab.machine, result))
-    assert not Planted(pool).complaint(source(lab.machine, result))
+    assert result.is_serious and WRONG in lab.complaint(script_source(lab.machine, result))
+    assert not Planted(pool).complaint(script_source(lab.machine, result))
 
 
 def test_contiguous_copies_mend_a_program_in_every_thread_and_in_the_backward_pass(pool):
     lab = Planted(pool, in_kernel("gelu_backward", "y *= 2", when="not args[1].is_contiguous()"))
     found = lab.result("aten", function="gelu_backward", arguments="tensor(64, 64), x", layout="column_major")
-    best = search(lab, lab.machine, found, first_only=True).workarounds[0]
+    best = search_call(lab, lab.machine, found, first_only=True).workarounds[0]
     assert best.change == "Run aten.gelu_backward.default on contiguous tensors"
     program = (
         "from concurrent.futures import ThreadPoolExecutor\n"
@@ -207,7 +207,7 @@ def test_contiguous_copies_mend_a_program_in_every_thread_and_in_the_backward_pa
 def test_a_wider_dtype_mends_a_real_fault_and_keeps_the_outputs_dtype(pool):
     lab = Planted(pool)
     found = lab.result("aten", function="linalg_matrix_exp", shape=(5, 5), dtype="bfloat16")
-    best = search(lab, lab.machine, found, first_only=True).workarounds[0]
+    best = search_call(lab, lab.machine, found, first_only=True).workarounds[0]
     assert best.change.endswith("in float32")
     program = "y = torch.linalg.matrix_exp(torch.randn(5, 5, device=DEVICE).bfloat16())\n"
     assert not lab.complaint(

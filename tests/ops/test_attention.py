@@ -1,7 +1,7 @@
 import pytest
 
 from rocmlab.engine.plan import make_case
-from rocmlab.investigation.search.of_call import search
+from rocmlab.investigation.search.of_call import search_call
 from rocmlab.model.errors import LabError
 from tests.investigation.planted import Planted
 from tests.ops.planting import in_call
@@ -42,7 +42,7 @@ def test_a_fused_kernel_of_the_gpu_passes_and_another_backend_mends_a_fault_in_i
     assert (healthy.verdict, healthy.backend) == ("pass", backend), healthy.message
     fused = "torch.backends.cuda.{}_sdp_enabled()".format("flash" if backend == "flash" else "mem_efficient")
     lab = Planted(pool, in_call("attention", axes, "y *= 1.05", when=fused))
-    best = search(lab, lab.machine, lab.result("attention", **axes), first_only=True).workarounds[0]
+    best = search_call(lab, lab.machine, lab.result("attention", **axes), first_only=True).workarounds[0]
     assert best.result.backend != backend and "backend" in best.change
 
 
@@ -95,7 +95,7 @@ def test_a_key_that_wins_by_rounding_is_no_fault(check):
 def test_the_math_backend_mends_the_swallowed_nan_even_where_flash_is_forced(pool):
     lab = Planted(pool)
     found = lab.result("attention", shape=(1, 2, 4, 8), values="nan", backend="flash", mode="eval")
-    best = search(lab, lab.machine, found, first_only=True).workarounds[0]
+    best = search_call(lab, lab.machine, found, first_only=True).workarounds[0]
     assert (best.change, best.result.backend) == ("Use the math attention backend", "math")
 
 

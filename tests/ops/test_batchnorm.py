@@ -1,6 +1,6 @@
 import pytest
 
-from rocmlab.views.summary import headline
+from rocmlab.views.headlines import headline
 from tests.faults import in_batch_norm
 from tests.target import ON_GPU, unsound
 

@@ -11,14 +11,14 @@ from pathlib import Path
 import pytest
 
 import rocmlab
-from rocmlab.api.run import Run
-from rocmlab.engine.pool import Options
+from rocmlab.api.results import Run
 from rocmlab.engine.runners import local_runners
 from rocmlab.engine.sweep import sweep
+from rocmlab.engine.workers import CaseOptions
 from rocmlab.investigation.repro.reducer import elements
-from rocmlab.investigation.repro.script_text import WRONG, source
+from rocmlab.investigation.repro.script_text import WRONG, script_source
 from rocmlab.investigation.repro.shrink import shrink
-from rocmlab.investigation.search.of_call import search
+from rocmlab.investigation.search.of_call import search_call
 from rocmlab.ops import operators
 from rocmlab.studies import hunt
 from tests.investigation.planted import Planted
@@ -81,7 +81,7 @@ def test_its_script_exits_1_exactly_when_the_judge_says_wrong(pool, op, fault):
     right, wrong = healthy.result(op, **SMALL[op]), broken.result(op, **SMALL[op])
     assert (right.verdict, wrong.verdict, wrong.impact) == ("pass", "wrong", "serious")
     for result in (wrong,) if ON_GPU else (right, wrong):
-        text = source(healthy.machine, result)
+        text = script_source(healthy.machine, result)
         assert "rocmlab" not in text
         assert not healthy.complaint(text)
         assert WRONG in broken.complaint(text)
@@ -109,8 +109,8 @@ def test_it_shrinks(pool, op):
 def test_a_workaround_mends_its_script(pool, op):
     broken = faulty(pool, op)
     found = broken.result(op, **SMALL[op])
-    best = search(broken, broken.machine, found, first_only=True).workarounds[0]
-    assert not broken.complaint(best.snippet + source(broken.machine, found))
+    best = search_call(broken, broken.machine, found, first_only=True).workarounds[0]
+    assert not broken.complaint(best.snippet + script_source(broken.machine, found))
 
 
 @pytest.mark.parametrize("op", EACH)
@@ -118,7 +118,7 @@ def test_its_hunt_finds_only_known_faults(pool, op):
     machine = machine_of(pool)
     cases = hunt.plan(op, machine, True, 1)
     runners = local_runners(pool, cases, machine.device)
-    study = rocmlab.hunt(op, run=Run.of(sweep(cases, runners, Options(timing=False))))
+    study = rocmlab.hunt(op, run=Run.of(sweep(cases, runners, CaseOptions(timing=False))))
     assert "Where it looked" in study.text
     assert not [
         (r.case.label(), r.message) for r in study.results if r.is_own_error or (r.is_serious and not r.known)

@@ -1,7 +1,7 @@
 import pytest
 
 from rocmlab.engine.plan import make_case
-from rocmlab.investigation.search.of_call import search
+from rocmlab.investigation.search.of_call import search_call
 from rocmlab.model.errors import LabError
 from rocmlab.ops import operator
 from tests.investigation.planted import Planted
@@ -42,7 +42,7 @@ def test_a_fault_of_very_tall_products_is_mended_by_slices_however_they_are_call
     lab = Planted(pool, in_kernel("mm", "y[100_000:] = 0"))
     found = lab.result("matmul", shape=(150_000, 4, 4))
     assert found.checks[0].at[0] >= 100_000
-    best = search(lab, lab.machine, found, first_only=True).workarounds[0]
+    best = search_call(lab, lab.machine, found, first_only=True).workarounds[0]
     assert best.change.startswith("Multiply at most 65,536 rows")
     program = "torch.set_default_device(DEVICE)\nassert (torch.ones(3, 50_000, 4) @ torch.eye(4)).all()\n"
     program += (

@@ -14,19 +14,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rocmlab
-from rocmlab.api.capture import capture_in
 from rocmlab.engine.plan import expand, make_case
-from rocmlab.engine.pool import Options
+from rocmlab.engine.workers import CaseOptions
 from rocmlab.investigation.program.program import Program
 from rocmlab.investigation.program.run import Watch
-from rocmlab.investigation.program.session import Session
-from rocmlab.investigation.repro.script_text import source
+from rocmlab.investigation.repro.script_text import script_source
 from rocmlab.model.call import ITEM_BYTES
 from rocmlab.model.errors import LabError
 from rocmlab.ops import operator
 from rocmlab.ops.core import tensor_files
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.tensor_files import write_safetensors
+from tests import capturing
 from tests.investigation.planted import CONV, Planted, wrapped
 
 pytestmark = pytest.mark.filterwarnings("ignore:ComplexHalf")
@@ -151,7 +150,7 @@ TRUSTING = "load = torch.load\ntorch.load = lambda path, **_: load(path, weights
 def test_neither_a_worker_nor_a_script_runs_a_files_code(pool, tmp_path):
     lab, path = Planted(pool, TRUSTING), tmp_path / "x.pt"
     torch.save({"input": torch.eye(3)}, path)
-    text = source(lab.machine, lab.result("eigh", shape="3x3", data=str(path)))
+    text = script_source(lab.machine, lab.result("eigh", shape="3x3", data=str(path)))
     assert lab.complaint(text) == ""
     torch.save({"input": torch.eye(3), "more": Touches(tmp_path / "ran")}, path)
     result, complaint = lab.result("eigh", shape="3x3", data=str(path)), lab.complaint(text)
@@ -233,7 +232,7 @@ def test_a_script_reads_safetensors_with_torch_alone(pool, tmp_path):
     path = tmp_path / "x.safetensors"
     write_safetensors(path, {"input": torch.full((2, 3, 7, 7), 7.0)})
     lab = Planted(pool, wrapped(CONV, "if x.dtype == torch.float32 and x.eq(7).all(): return real() + 1"))
-    text = source(lab.machine, lab.result("conv", shape="2x3x7x7", data=str(path)))
+    text = script_source(lab.machine, lab.result("conv", shape="2x3x7x7", data=str(path)))
     assert "pickle" not in text and "rocmlab" not in text
     assert "WRONG: output" in lab.complaint(text) and Planted(pool).complaint(text) == ""
 
@@ -267,8 +266,8 @@ def captured(pool, folder, between=""):
     folder.mkdir(parents=True)
     script = folder.parent / "train.py"
     script.write_text(STEPS.format(between=between), encoding="utf-8")
-    with Session(Program(str(script))) as session:
-        return capture_in(pool, session, Options(False), watch=Watch(False, named=True, tensors=str(folder)))
+    watch = Watch(capture="default", tensors=str(folder))
+    return capturing.captured(pool, Program(str(script)), CaseOptions(False), watch=watch)
 
 
 def test_tensors_in_a_folder_with_a_comma_are_checked(pool, tmp_path):

@@ -3,7 +3,7 @@
 import hashlib
 
 from rocmlab.engine.plan import expand
-from rocmlab.engine.pool import Options
+from rocmlab.engine.workers import CaseOptions
 
 WATCH = """
 import hashlib
@@ -78,7 +78,7 @@ PLAIN = {"ATEN_CPU_CAPABILITY": "default"}
 
 
 def digest(pool, name):
-    machine, options = pool.machines("cpu")[0], Options(False, prelude=WATCH)
+    machine, options = pool.machines("cpu")[0], CaseOptions(False, prelude=WATCH)
     seen = []
     for case in expand(*SWEEPS[name], PLAIN):
         lines = [

@@ -7,11 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from rocmlab.engine.launcher import Launcher
+from rocmlab.engine.launcher import WorkerLauncher
 from rocmlab.engine.plan import expand
-from rocmlab.engine.pool import Options, Pool
+from rocmlab.engine.pool import Pool
 from rocmlab.engine.runners import local_runners
 from rocmlab.engine.sweep import sweep
+from rocmlab.engine.workers import CaseOptions
 from tests.ops.planting import site_with
 
 CARD = {"name": "Radeon RX 7900 XTX", "gcnArchName": "gfx1100", "total_memory": 24 << 30, "is_integrated": 0}
@@ -59,7 +60,7 @@ class Rocm:
 
     def run(self, op, *, env=None, device=None, timing=False, timeout=120, **axes):
         cases = expand(op, {"shape": SHAPE, **axes}, env)
-        return sweep(cases, local_runners(self.pool, cases, device), Options(timing, timeout))
+        return sweep(cases, local_runners(self.pool, cases, device), CaseOptions(timing, timeout))
 
 
 _imported = []  # for the whole session: each test's workers are forks of one import
@@ -68,7 +69,7 @@ _imported = []  # for the whole session: each test's workers are forks of one im
 @pytest.fixture(name="rocm")
 def rocm_fixture(request, tmp_path_factory, monkeypatch):
     if not _imported:
-        _imported.extend((tmp_path_factory.mktemp("rocm"), Launcher(Pool().python)))
+        _imported.extend((tmp_path_factory.mktemp("rocm"), WorkerLauncher(Pool().python)))
         request.config.add_cleanup(_imported[1].close)
     folder, launcher = _imported
     monkeypatch.setenv("PYTHONPATH", site_with(source(folder), folder / "site"), prepend=os.pathsep)
@@ -77,5 +78,5 @@ def rocm_fixture(request, tmp_path_factory, monkeypatch):
     monkeypatch.setenv("ROCPROFILER_REGISTER_LIBRARY", "librocprofiler-sdk.so")  # as a parent passes it on
     monkeypatch.setattr("rocmlab.engine.process.time", Clock(folder, 10))
     yield machine
-    machine.pool._workers.launcher = Launcher(launcher.python)
+    machine.pool._workers.launcher = WorkerLauncher(launcher.python)
     machine.pool.close()

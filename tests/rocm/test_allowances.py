@@ -11,11 +11,11 @@ from torch.utils.checkpoint import checkpoint
 
 import rocmlab
 from rocmlab.engine.plan import make_case
-from rocmlab.engine.pool import Options
-from rocmlab.investigation.investigate.alone import alone
+from rocmlab.engine.workers import CaseOptions
+from rocmlab.investigation.investigate.fixing import reproduce_alone
 from rocmlab.investigation.recording.culprits import Culprit
 from rocmlab.investigation.repro.reproduce import same_failure
-from rocmlab.investigation.repro.script_text import source
+from rocmlab.investigation.repro.script_text import script_source
 from rocmlab.investigation.repro.shrink import shrink
 from rocmlab.knowledge.faults import known_fault
 from rocmlab.model.machine import Machine
@@ -308,7 +308,7 @@ def test_a_script_agrees_with_the_judge_about_an_allowance(pool):
     )
     healthy, faulty = (in_workers(pool, kernels.format(by)) for by in (1, 1.08))
     for lab in (healthy, faulty):
-        text = source(lab.machine, lab.result("conv", shape="4x16x16x16", dtype="float16"))
+        text = script_source(lab.machine, lab.result("conv", shape="4x16x16x16", dtype="float16"))
         assert "WRONG: grad_input" in faulty.complaint(text) and healthy.complaint(text) == ""
 
 
@@ -377,8 +377,8 @@ def test_shrinking_a_fault_does_not_drift_into_the_formula(pool):
     assert smallest.case["shape"][0] == 6 and not cause_of(smallest)
     # Nor does the search for a case like a program's call.
     like = Culprit("wrong", "batchnorm", result=fault, cases=(formula.case,))
-    assert alone(lab, lab.machine, like, {}, Options(False)) is None
-    assert cause_of(alone(lab, lab.machine, replace(like, result=formula), {}, Options(False)))
+    assert reproduce_alone(lab, lab.machine, like, {}, CaseOptions(False)) is None
+    assert cause_of(reproduce_alone(lab, lab.machine, replace(like, result=formula), {}, CaseOptions(False)))
 
 
 def test_in_a_program_the_formula_is_named_and_gives_way_to_a_fault():
@@ -422,7 +422,9 @@ def test_magmas_eig_is_not_taken_for_hipsolvers(monkeypatch, op, axes, release, 
     monkeypatch.setattr(torch.version, "hip", "7.2")
     monkeypatch.setattr(torch, "__version__", release)
     trial = SimpleNamespace(case=make_case(op, axes), device=torch.device("cuda"), notes=[], backend="")
-    operator(op).recognise(trial, [Kernel(name, 1, 1.0) for name in ("__amd_rocclr_copyBuffer", *kernels)])
+    operator(op).backends.from_kernels(
+        trial, [Kernel(name, 1, 1.0) for name in ("__amd_rocclr_copyBuffer", *kernels)]
+    )
     assert trial.backend == backend
 
 

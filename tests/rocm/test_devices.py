@@ -13,7 +13,7 @@ from rocmlab.engine.child import Child
 from rocmlab.engine.plan import make_case, why_too_big
 from rocmlab.engine.pool import CaseOptions
 from rocmlab.engine.runners import why_no_gpu
-from rocmlab.investigation.analysis.workload import Item, run_workload
+from rocmlab.investigation.analysis.workload import WorkloadItem, run_workload
 from rocmlab.model.codec import decode_machine
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Result
@@ -67,7 +67,7 @@ def test_an_integrated_gpu_is_tested_when_it_is_alone_or_asked_for(rocm, gpus, d
 @pytest.mark.parametrize(("called_on", "ran_on", "notes"), [(None, "cuda:1", 1), ("cuda:0", "cuda:0", 0)])
 def test_a_workload_takes_the_card_unless_its_script_chose(rocm, called_on, ran_on, notes):
     rocm.behave([IGPU, CARD])
-    item = Item(make_case("batchnorm", {"shape": SHAPE}), 1, device=called_on)
+    item = WorkloadItem(make_case("batchnorm", {"shape": SHAPE}), 1, device=called_on)
     run = run_workload(rocm.pool, [item], CaseOptions(False))
     assert (run.results[0].machine, len(run.notes)) == (ran_on, notes)
 

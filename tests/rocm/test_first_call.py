@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 
-from rocmlab.api.issue import issue_markdown
 from rocmlab.engine.databases import private_databases
 from rocmlab.engine.plan import make_case
 from rocmlab.engine.pool import CaseOptions
@@ -18,8 +17,9 @@ from rocmlab.investigation.repro.reproduce import runner_for, time_limit
 from rocmlab.investigation.search.call_candidates import candidates
 from rocmlab.investigation.search.of_call import search_call
 from rocmlab.model.result import Result
+from rocmlab.share.issue_of_run import issue_markdown
 from rocmlab.views.call_search import call_search_headline
-from rocmlab.views.summary import LONG_SEARCH
+from rocmlab.views.headlines import LONG_SEARCH
 from tests.faults import before_batch_norm
 from tests.investigation.planted import Planted, wrapped
 from tests.ops.planting import around_kernel

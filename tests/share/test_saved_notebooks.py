@@ -15,6 +15,7 @@ from traitlets.config import Config
 import rocmlab
 from rocmlab.api.exporter import PageExporter
 from rocmlab.engine import interpreter
+from rocmlab.engine.interpreter import remember_python
 from rocmlab.lab import workspace
 from rocmlab.share.export_summary import notebook_standing
 from rocmlab.share.jupyter_export import HTML_EXPORT_SETTINGS
@@ -168,11 +169,11 @@ def test_a_lab_remembers_its_python_until_told_otherwise(other, tmp_path):
 
 
 def test_a_remembered_python_that_is_gone_is_named(other, tmp_path):
-    workspace.remember_python(tmp_path, f"{other}-gone")
+    remember_python(tmp_path, f"{other}-gone")
     with pytest.raises(rocmlab.LabError, match="-gone, is gone"):
         workspace.prepare_run(tmp_path / "doctor.ipynb", None)
     assert workspace.prepare_run(tmp_path / "doctor.ipynb", other) == ""
-    del os.environ[interpreter.VARIABLE]
+    del os.environ[interpreter.PYTHON_VARIABLE]
     assert "-gone, is gone" in workspace.prepare_lab(tmp_path, None)
 
 
@@ -182,7 +183,7 @@ def test_a_notebook_tests_its_folders_python_and_can_run_there(other, cli, tmp_p
     source = "from rocmlab.engine.interpreter import find_python\n"
     source += "assert open('expected.txt').read() == find_python(None)"
     nbformat.write(notebook(source=source), folder / "n.ipynb")
-    workspace.remember_python(folder, other)
+    remember_python(folder, other)
     ran = cli("notebook", "my lab/n.ipynb")
     assert (
         ran.returncode == 2 and f'expected.txt lies beside the notebook: add --cwd "{folder}"' in ran.stderr

@@ -1,9 +1,10 @@
 import pytest
 
 import rocmlab
-from rocmlab.engine.pool import Options, Pool
+from rocmlab.engine.pool import Pool
 from rocmlab.engine.runners import local_runners
 from rocmlab.engine.sweep import sweep
+from rocmlab.engine.workers import CaseOptions
 from rocmlab.model.errors import LabError
 from rocmlab.studies import hunt_all
 from tests.ops.planting import in_kernel
@@ -55,8 +56,8 @@ def test_a_crash_costs_one_case(plant, monkeypatch):
     monkeypatch.setattr(hunt_all, "DTYPES", ("float32",))
     plant(FEW_ENTRIES + in_kernel("tanh", "__import__('os').abort()"))
     with Pool() as pool:
-        collected = hunt_all.collect(pool, pool.machines("cpu")[0], {}, False, Options())
-        run = sweep(collected.cases, local_runners(pool, collected.cases, "cpu"), Options(timing=False))
+        collected = hunt_all.collect(pool, pool.machines("cpu")[0], {}, False, CaseOptions())
+        run = sweep(collected.cases, local_runners(pool, collected.cases, "cpu"), CaseOptions(timing=False))
     verdicts = {(result.case["function"], result.verdict) for result in run.results}
     assert {name for name, verdict in verdicts if verdict == "crash"} == {"aten.tanh.default"}
     assert {("aten.sinh.default", "pass"), ("aten.gelu_backward.default", "pass")} <= verdicts

@@ -12,7 +12,7 @@ from rocmlab.ops.batchnorm.matrix import TESTS
 from rocmlab.studies import conv, eig, hunt, reported
 from rocmlab.studies.catalog import STUDIES, hunt_recipe, study_recipe
 from rocmlab.studies.reported_figures import reported_figures
-from rocmlab.views.case_command import command
+from rocmlab.views.case_command import command_for
 
 LISTED = [op.name for op in operators().values() if op.listed]
 CPU, ROCM = Machine(), Machine(kind="rocm")
@@ -67,7 +67,7 @@ def test_every_report_on_an_operator_of_ours_is_a_case_whose_command_gives_it_ba
         "cuda-syncbn-half-counts"
     ]
     for case in (case for report in reported.public_reports() for case in report.cases):
-        _, _, op, *words = shlex.split(command(case))
+        _, _, op, *words = shlex.split(command_for(case))
         pairs = [(flag[2:].replace("-", "_"), value) for flag, value in zip(words[::2], words[1::2])]
         env = [value for name, value in pairs if name == "env"]
         assert expand(op, {name: value for name, value in pairs if name != "env"}, env) == [case]
@@ -84,8 +84,8 @@ def test_a_cliff_is_a_step_that_the_work_does_not_explain():
 
 
 def test_a_command_is_quoted_for_windows_too_unless_a_shell_would_expand_it():
-    assert command(make_case("aten", {"arguments": "x, [2, 2]"})).endswith('--arguments "x, [2,2]"')
-    assert '"$(' not in command(make_case("aten", {}, {"A": "$(ls)"})).replace("A=", "")
+    assert command_for(make_case("aten", {"arguments": "x, [2, 2]"})).endswith('--arguments "x, [2,2]"')
+    assert '"$(' not in command_for(make_case("aten", {}, {"A": "$(ls)"})).replace("A=", "")
 
 
 def test_even_a_quick_hunt_has_the_case_whose_weight_gradient_is_garbage_with_avx512():

@@ -4,10 +4,10 @@ from dataclasses import replace
 import pytest
 
 import rocmlab
-from rocmlab.api.run import Run
-from rocmlab.engine.pool import Options
+from rocmlab.api.results import Run
 from rocmlab.engine.runners import local_runners
 from rocmlab.engine.sweep import sweep
+from rocmlab.engine.workers import CaseOptions
 from rocmlab.investigation.analysis.groups import by_cause
 from rocmlab.model.machine import Machine
 from rocmlab.model.record import RunRecord
@@ -24,7 +24,7 @@ def run_on_cpu(pool):
     """A function that runs cases on the CPU, after the code `fault`."""
 
     def run(cases, fault="", timing=False):
-        return sweep(cases, local_runners(pool, cases, "cpu"), Options(timing, prelude=fault))
+        return sweep(cases, local_runners(pool, cases, "cpu"), CaseOptions(timing, prelude=fault))
 
     return run
 

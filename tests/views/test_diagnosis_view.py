@@ -6,8 +6,8 @@ from markupsafe import escape
 import rocmlab
 from rocmlab.diagnosis.matching import diagnose_text
 from rocmlab.investigation.investigate.answer import Answer
-from rocmlab.investigation.recording.call_summary import Seen
-from rocmlab.lab.start_page_screen import lead_after
+from rocmlab.investigation.recording.call_summary import CallSummary
+from rocmlab.lab.start_page import advice_after
 from rocmlab.model.case import Case
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Result
@@ -69,7 +69,7 @@ def test_a_warning_comes_before_the_command_that_it_is_about():
     ("log", "first"), [(FAULT, "investigate"), ("ImportError: DLL load failed", "check")]
 )
 def test_the_start_page_leads_where_the_symptom_does(log, first):
-    assert lead_after(diagnose_text(log)).tasks[0] == first
+    assert advice_after(diagnose_text(log)).tasks[0] == first
 
 
 def crashed(op):
@@ -85,7 +85,7 @@ def test_a_result_shows_its_symptom_only_on_rocm():
 
 @pytest.mark.quick
 def test_an_unknown_answer_names_the_symptom_and_does_not_ask_for_itself():
-    answer = Answer("train.py", "unknown", Seen((), (), 0, 1, ()), (ROCM,), crashed("script"))
+    answer = Answer("train.py", "unknown", CallSummary((), (), 0, 1, ()), (ROCM,), crashed("script"))
     document = answer_document(answer, {}, Attachments())
     for shown in (document.text(), document.view().parts[0]):
         assert "The GPU faulted on a memory access: train.py died" in shown

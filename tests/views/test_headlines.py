@@ -2,13 +2,13 @@ from dataclasses import replace
 
 import pytest
 
-from rocmlab.api.run import Run
+from rocmlab.api.results import Run
 from rocmlab.engine.plan import expand
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Kernel, Result
 from rocmlab.views.grid import MOST_CELLS, run_grid
 from rocmlab.views.headlines import headline
-from rocmlab.views.plots.common import MOST_POINTS
+from rocmlab.views.plots.plotly_json import MOST_POINTS
 from rocmlab.views.plots.run import run_plots
 from rocmlab.views.remarks import remarks_on
 

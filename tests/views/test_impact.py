@@ -6,17 +6,17 @@ import nbformat
 import pytest
 
 import rocmlab
-from rocmlab.api.issue import issue_markdown
-from rocmlab.api.run import Ranking
-from rocmlab.investigation.repro.reproduce import Rate
+from rocmlab.api.results import Ranking
+from rocmlab.engine.search_runner import Rate
 from rocmlab.investigation.repro.script import Script
 from rocmlab.investigation.repro.shrink import Shrunk
 from rocmlab.investigation.search.result import SearchResult
 from rocmlab.lab.panel.selection import Selection
 from rocmlab.model.case import Case
 from rocmlab.model.machine import Machine
+from rocmlab.share.issue_of_run import issue_markdown
 from rocmlab.share.junit import junit_xml
-from rocmlab.share.notebook_page import exported
+from rocmlab.share.notebook_page import notebook_page
 from rocmlab.views.call_search import call_search_document
 from rocmlab.views.grid import MOST_CELLS, run_grid
 from rocmlab.views.headlines import headline
@@ -141,7 +141,7 @@ def test_junit(fail_on, minor, failures):
 def test_an_export_leads_with_the_serious_findings():
     outputs = [next(run_of(kind).view().outputs()) for kind in ("pass", "minor", "own", "serious")]
     cell = nbformat.v4.new_code_cell(outputs=[nbformat.v4.new_output("display_data", **o) for o in outputs])
-    page, _ = exported(nbformat.v4.new_notebook(cells=[cell]), "n", redact=False)
+    page, _ = notebook_page(nbformat.v4.new_notebook(cells=[cell]), "n", redact=False)
     lead = page.partition('id="findings"')[2].partition("</section>")[0]
     assert re.findall(r"rl-badge[^>]*>([^<]*)", lead) == ["✗ finding", "? incomplete", "≈ minor", "note"]
 

@@ -13,7 +13,7 @@ from rocmlab.model.result import Latency, Result
 from rocmlab.views.grid import run_grid
 from rocmlab.views.labels import short_labels
 from rocmlab.views.plots.run import run_plots
-from rocmlab.views.run import banner
+from rocmlab.views.run import banner_html
 from rocmlab.views.shorten import abridged, short_variables, two_lines
 from tests.sweeps import BATCHNORM, NHWC, RUNS, SIX, calls, only, program, run_of, swept
 
@@ -139,4 +139,4 @@ def test_what_comes_with_rocmlab_is_labelled_an_example():
 
 def test_a_failed_script_s_advice_shows_without_a_click():
     failed = Result(Case("script", {"script": "a.py"}), "error", notes=("Set `cwd` to <its> folder.",))
-    assert "Set <code>cwd</code> to &lt;its&gt; folder." in banner(rocmlab.Run((Machine(),), (failed,)))
+    assert "Set <code>cwd</code> to &lt;its&gt; folder." in banner_html(rocmlab.Run((Machine(),), (failed,)))

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from rocmlab.model.case import Case
 from rocmlab.model.errors import LabError
-from rocmlab.model.words import listed
+from rocmlab.model.words import join_words
 from rocmlab.ops import operators
-from rocmlab.ops.core.logs import Program
-from rocmlab.ops.core.miopen import DRIVER
+from rocmlab.ops.core.logs import MIOPEN_DRIVER, CommandFormat
 from rocmlab.ops.core.spec import Operator
 
 
 def _programs(op: str) -> list[str]:
     spec = operators().get(op)  # a run file may name any
-    return [one.name for one in spec.logs.reads if isinstance(one, Program)] if spec and spec.logs else []
+    return (
+        [one.name for one in spec.logs.reads if isinstance(one, CommandFormat)] if spec and spec.logs else []
+    )
 
 
 def _read_again(spec: Operator, case: Case) -> Case:
@@ -35,9 +36,9 @@ def library_commands(case: Case) -> list[str]:
     try:
         return spec.logs.commands(_read_again(spec, case))
     except LabError as reason:
-        return [f"# No {listed(_programs(case.op), 'or')} command: {reason}."]
+        return [f"# No {join_words(_programs(case.op), 'or')} command: {reason}."]
 
 
 def driver_commands(case: Case) -> list[str]:
     """Only MIOpenDriver's."""
-    return library_commands(case) if DRIVER in _programs(case.op) else []
+    return library_commands(case) if MIOPEN_DRIVER in _programs(case.op) else []

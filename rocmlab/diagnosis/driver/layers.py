@@ -12,7 +12,7 @@ from rocmlab.diagnosis.reader import Source, read_log
 from rocmlab.engine.plan import MOST_CASES, make_case, vary
 from rocmlab.model.case import Case
 from rocmlab.model.errors import LabError
-from rocmlab.ops.core.logs import Flags, Meaning, Program, Rows
+from rocmlab.ops.core.logs import CommandFormat, Flags, LoggedCall, RowFormat
 
 
 @dataclass
@@ -23,7 +23,7 @@ class Layer:
     axes: dict[str, Any] = field(default_factory=dict)  # what single passes told
     caveats: set[str] = field(default_factory=set)
 
-    def add(self, meant: Meaning, calls: int) -> None:
+    def add(self, meant: LoggedCall, calls: int) -> None:
         self.passes.update(dict.fromkeys(meant.passes, calls))
         self.axes.update({name: max(value, self.axes.get(name, value)) for name, value in meant.axes.items()})
         self.caveats.update(meant.caveats)
@@ -45,18 +45,20 @@ class Skipped:
     count: int
 
 
-def _meaning(sighting: Sighting) -> Meaning:
+def _meaning(sighting: Sighting) -> LoggedCall:
     """Raises LabError with the reason, if no case can stand for the command."""
     command, reader = sighting.command, sighting.command.reader
     if reader is None:
         known = (
-            op.logs.title for one, op in READERS.items() if op.logs and isinstance(one, Program) and one.base
+            op.logs.title
+            for one, op in READERS.items()
+            if op.logs and isinstance(one, CommandFormat) and one.base
         )
         raise LabError(f"{command.base} is neither {' nor '.join(known)}")
     if command.problem:
         raise LabError(command.problem)
     make = partial(make_case, READERS[reader].name)
-    if isinstance(reader, Rows):
+    if isinstance(reader, RowFormat):
         return reader.meaning(command.text, make)
     return reader.meaning(Flags(command.base, dict(command.flags), reader.flags, sighting.logged), make)
 
@@ -64,7 +66,7 @@ def _meaning(sighting: Sighting) -> Meaning:
 def read_layers(source: Source) -> tuple[list[Layer], list[Skipped]]:
     """Both in the order of their first command."""
     # By the command's text, since its flags would take ten times the memory.
-    meanings: dict[tuple[str, bool], Meaning | str] = {}  # or why there is none
+    meanings: dict[tuple[str, bool], LoggedCall | str] = {}  # or why there is none
     calls: Counter[tuple[str, bool]] = Counter()
     for sighting in sightings(read_log(source)):
         key = sighting.command.text, sighting.logged
@@ -76,7 +78,7 @@ def read_layers(source: Source) -> tuple[list[Layer], list[Skipped]]:
             except LabError as reason:
                 meanings[key] = str(reason)
         if not sighting.search:
-            calls[key] = 1 if isinstance(sighting.command.reader, Rows) else calls[key] + 1
+            calls[key] = 1 if isinstance(sighting.command.reader, RowFormat) else calls[key] + 1
     layers: dict[Case, Layer] = {}
     skipped: Counter[tuple[str, str]] = Counter()
     for key, meant in meanings.items():

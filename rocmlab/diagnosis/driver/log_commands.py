@@ -13,8 +13,7 @@ from functools import cache, lru_cache
 from typing import NamedTuple
 
 from rocmlab.ops import operators
-from rocmlab.ops.core.logs import Program, Rows
-from rocmlab.ops.core.miopen import DRIVER
+from rocmlab.ops.core.logs import MIOPEN_DRIVER, CommandFormat, RowFormat
 
 LONGEST = 2000  # characters of one command; with every long flag it has about 900
 _TAG_REACH = 120  # characters from the logger's tag to the program's name
@@ -35,13 +34,13 @@ def _bare(spelling: str) -> str:
 
 
 READERS = {reader: op for op in operators().values() if op.logs for reader in op.logs.reads}
-_BASES = [reader for reader in READERS if isinstance(reader, Program) and reader.base]
+_BASES = [reader for reader in READERS if isinstance(reader, CommandFormat) and reader.base]
 _LIBRARY = "MIOpen"  # it starts the logger's tag too, which keeps times and process ids out of a command
-_MARKS: Mapping[str, Program | Rows] = {
+_MARKS: Mapping[str, CommandFormat | RowFormat] = {
     mark: reader
     for reader in READERS
     if reader not in _BASES
-    for mark in (reader.starts if isinstance(reader, Rows) else (reader.name,))
+    for mark in (reader.starts if isinstance(reader, RowFormat) else (reader.name,))
 }
 _CONTINUED = re.compile(r" [\\^`]\n")  # by bash, cmd or PowerShell
 _THEN_FLAG = r"(?=\s+-\n*[-A-Za-z!@$#^%_&])"
@@ -67,7 +66,7 @@ _OTHER_FLAGS = re.compile(r"(?:\s+-\n?(?:-[\w\n]+|\S)\s+-?[\w.,]+(?:\n[\w.,]+(?=
 
 @dataclass(frozen=True)
 class Command:
-    reader: Program | Rows | None  # None for a base of MIOpenDriver that no operator has
+    reader: CommandFormat | RowFormat | None  # None for a base of MIOpenDriver that no operator has
     base: str
     flags: tuple[tuple[str, str], ...]  # under their long names
     text: str
@@ -89,7 +88,7 @@ class _Grammar(NamedTuple):
 
 
 @cache
-def _grammar(program: Program) -> _Grammar:
+def _grammar(program: CommandFormat) -> _Grammar:
     spellings = {f"--{long}": long for long in program.flags}
     spellings.update({f"-{letter}": long for long, flag in program.flags.items() for letter in flag.letters})
     return _Grammar(
@@ -108,7 +107,7 @@ class _Read(NamedTuple):
 
 
 @lru_cache(_REMEMBERED)
-def _read(program: Program, text: str) -> _Read:
+def _read(program: CommandFormat, text: str) -> _Read:
     grammar, at = _grammar(program), 0
     flags: dict[str, str] = {}
     words: list[str] = []
@@ -140,7 +139,7 @@ def _read(program: Program, text: str) -> _Read:
     return _Read(tuple(flags.items()), tuple(words), problem, not (problem or text[at:].strip()))
 
 
-def _flags(program: Program, base: str, text: str) -> Command | None:
+def _flags(program: CommandFormat, base: str, text: str) -> Command | None:
     # What follows a command may be new every time, but it can change only the reading of the last flag.
     last = max(0, text.partition("\n")[0].rfind(" --"))
     head = _read(program, text[:last])
@@ -159,7 +158,7 @@ def _driver_command(text: str) -> Command | None:
     if program := next((one for one in _BASES if base.startswith(one.base)), None):
         return _flags(program, base, text[start.end() :])
     rest = _OTHER_FLAGS.match(text, start.end())
-    return Command(None, base, (), " ".join((DRIVER, base, *rest[0].split()))) if rest else None
+    return Command(None, base, (), " ".join((MIOPEN_DRIVER, base, *rest[0].split()))) if rest else None
 
 
 @lru_cache(_REMEMBERED)
@@ -168,10 +167,10 @@ def _command(mark: str, text: str) -> Command | None:
     if mark == _LIBRARY:
         return _driver_command(text)
     reader = _MARKS[mark]
-    found = (reader.rest if isinstance(reader, Rows) else _NAME_END).match(text)
+    found = (reader.rest if isinstance(reader, RowFormat) else _NAME_END).match(text)
     if not found:
         return None
-    if isinstance(reader, Rows):
+    if isinstance(reader, RowFormat):
         return Command(reader, "", (), mark + re.sub(r"[\n\\]", "", ",".join(filter(None, found.groups()))))
     return _flags(reader, "", text[found.end() :])
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from rocmlab.diagnosis.symptoms.catalog import Command
 from rocmlab.model.shell import quote, rocmlab_command
-from rocmlab.model.words import in_notebook
+from rocmlab.model.words import is_in_notebook
 
 BLANK = "<your script>"
 _FRAME = re.compile(r'File "([^"\n]{1,300})", line \d+,? in (\S+)')
@@ -40,7 +40,7 @@ def next_command(command: Command, script: str = "", shell: str = "") -> str:
 
     `script_in` allows only names that cmd's quotes make safe in PowerShell.
     """
-    if in_notebook():
+    if is_in_notebook():
         given = json.dumps(script or BLANK, ensure_ascii=False) if command == "investigate" else ""
         return f"rocmlab.{command}({given})"
     start = rocmlab_command(command, shell=shell)

@@ -6,13 +6,13 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 
-from rocmlab.engine.pool import Options
+from rocmlab.engine.workers import CaseOptions
 from rocmlab.investigation.analysis.noise import Timing, best_case_us, compare_timing
-from rocmlab.model.case import Case, show
+from rocmlab.model.case import Case, format_value
 from rocmlab.model.machine import Machine
 from rocmlab.model.record import RunRecord, is_captured
 from rocmlab.model.result import Result
-from rocmlab.model.state import OWN_ERROR, Standing
+from rocmlab.model.status import OWN_ERROR, Status
 from rocmlab.ops import operators
 
 # In the order in which a reader needs them.
@@ -77,7 +77,7 @@ def regressions(differences: Sequence[Difference]) -> tuple[Pair, ...]:
     return tuple(sorted(pairs, key=lambda pair: pair.after.is_minor))
 
 
-def standing_between(differences: Sequence[Difference]) -> Standing:
+def standing_between(differences: Sequence[Difference]) -> Status:
     """Return the status of a comparison, in which only a regression is a finding."""
     pairs = regressions(differences)
     later = (
@@ -92,7 +92,7 @@ def standing_between(differences: Sequence[Difference]) -> Standing:
         ),
         OWN_ERROR: any(result.is_own_error for result in later),
     }
-    return Standing(bool(pairs), minor, tuple(filter(gaps.get, gaps)))
+    return Status(bool(pairs), minor, tuple(filter(gaps.get, gaps)))
 
 
 def _device_of(machine: Machine) -> Hashable:
@@ -105,7 +105,7 @@ def _run_wide_variables(runs: Sequence[RunRecord]) -> set[str]:
     return {
         name
         for name in names
-        if all(len({show(result.case.env.get(name)) for result in run.results}) <= 1 for run in runs)
+        if all(len({format_value(result.case.env.get(name)) for result in run.results}) <= 1 for run in runs)
     }
 
 
@@ -177,20 +177,20 @@ def machine_differences(runs: Sequence[RunRecord]) -> dict[str, list[str]]:
     def values(run: RunRecord, name: str) -> str:
         if name in _TRAITS:
             traits = [getattr(machine, name) for machine in run.machines]
-            shown = {"none" if trait in (None, "") else show(trait) for trait in traits}
+            shown = {"none" if trait in (None, "") else format_value(trait) for trait in traits}
         else:
             case_env = run.results[0].case.env if run.results and name in run_wide else {}
-            shown = {show(case_env.get(name, machine.env.get(name))) for machine in run.machines}
+            shown = {format_value(case_env.get(name, machine.env.get(name))) for machine in run.machines}
         return ", ".join(sorted(shown))
 
     rows = {name: [values(run, name) for run in runs] for name in (*_TRAITS, *sorted(inherited | run_wide))}
     return {name: row for name, row in rows.items() if len(set(row)) > 1}
 
 
-Rerun = Callable[[Case, Machine, Options], Result]
+Rerun = Callable[[Case, Machine, CaseOptions], Result]
 
 
-def retimed(runs: Sequence[RunRecord], runners: Sequence[Rerun], options: Options) -> list[RunRecord]:
+def retimed(runs: Sequence[RunRecord], runners: Sequence[Rerun], options: CaseOptions) -> list[RunRecord]:
     """Time each case whose speed seems to differ again, by turns, and keep each side's best timing."""
     runs = list(runs)
     for _ in range(RETIMINGS):

@@ -12,32 +12,32 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from rocmlab.model.case import Case, phrase
-from rocmlab.model.record import RunRecord, name_of, settings, unlike
+from rocmlab.model.case import Case, format_setting
+from rocmlab.model.record import RunRecord, are_different_calls, name_of, settings
 from rocmlab.model.result import Known, Result
 from rocmlab.ops import operators
-from rocmlab.ops.core.suspects import CHANNELS_LAST, Suspect, mixed_layouts, on_axis
+from rocmlab.ops.core.simplify import CHANNELS_LAST, UnusualFeature, axis_feature, mixed_layouts
 
 MOST_TRAITS, LONGEST_TRAIT = 4, 60
 USUAL = 0.6  # a setting that this share of the other cases has too says nothing about a group
 RISK = 2  # where no case differs only in the suspect, it must make the symptom this many times as frequent
 _GRADIENTS, _FORWARD = "wrong gradients", "wrong values"
 
-_ANY = Suspect("", lambda case: True, {})
-_HALF = on_axis("16-bit data", "dtype", ("float16", "bfloat16"), "float32")
+_ANY = UnusualFeature("", lambda case: True, {})
+_HALF = axis_feature("16-bit data", "dtype", ("float16", "bfloat16"), "float32")
 # The rarer a thing is in real models, the earlier it stands. An operator's own go between these two lists.
 _RAREST = (
-    on_axis("NaN input", "values", ("nan",), "normal"),
-    on_axis("huge values", "values", ("huge",), "normal"),
+    axis_feature("NaN input", "values", ("nan",), "normal"),
+    axis_feature("huge values", "values", ("huge",), "normal"),
 )
 _RARE = (
-    Suspect("unusual strides", lambda case: bool(case.get("strides")), {"strides": None}),
+    UnusualFeature("unusual strides", lambda case: bool(case.get("strides")), {"strides": None}),
     _HALF._replace(gradients_only=True),
     mixed_layouts("grad_layout"),
-    on_axis("strided input", "layout", ("strided",), "contiguous"),
+    axis_feature("strided input", "layout", ("strided",), "contiguous"),
     CHANNELS_LAST,
     _HALF,
-    on_axis("inputs that barely vary around their mean", "values", ("offset", "constant"), "normal"),
+    axis_feature("inputs that barely vary around their mean", "values", ("offset", "constant"), "normal"),
 )
 
 
@@ -66,10 +66,10 @@ class _FailureKind(NamedTuple):
     minor: bool = False
 
 
-def _suspects(op: str) -> list[Suspect]:
+def _suspects(op: str) -> list[UnusualFeature]:
     """Return the suspects for an operator's findings, the rarest in real models first."""
     spec = operators().get(op)  # a run file may name any
-    operators_own = {suspect.words: suspect for suspect in spec.suspects} if spec else {}
+    operators_own = {suspect.words: suspect for suspect in spec.unusual_features} if spec else {}
     generic = {suspect.words for suspect in (*_RAREST, *_RARE)}
     added = [suspect for words, suspect in operators_own.items() if words not in generic]
     return [operators_own.get(suspect.words, suspect) for suspect in (*_RAREST, *added, *_RARE)]
@@ -106,7 +106,7 @@ class _SuspectFinder:
         """Return the share of these cases that fail in this way."""
         return sum(self.kinds[case] == kind for case in cases) / max(1, len(cases))
 
-    def _raises_risk(self, suspect: Suspect, among: Suspect, kind: _FailureKind) -> bool:
+    def _raises_risk(self, suspect: UnusualFeature, among: UnusualFeature, kind: _FailureKind) -> bool:
         """Return whether `suspect` makes this failure more frequent in the cases that have `among`."""
         key = suspect.words, among.words, kind
         if key not in self._risky:
@@ -149,7 +149,7 @@ def _shared_settings(results: Sequence[Result], peers: Sequence[Result]) -> list
     inside, rows = set(map(id, results)), [settings(result) for result in results]
     others = [settings(result) for result in peers if id(result) not in inside]
     return [
-        f"values={value}" if name == "values" else phrase(name, value)  # "all normal" would reassure
+        f"values={value}" if name == "values" else format_setting(name, value)  # "all normal" would reassure
         for name, value in rows[0].items()
         if len(value) <= LONGEST_TRAIT
         and all(row.get(name) == value for row in rows)
@@ -187,7 +187,9 @@ def by_cause(run: RunRecord) -> list[Group]:
         peers[name_of(result.case)].append(result)
         if result.verdict != "unsupported":
             judged[name_of(result.case), result.backend].append(result)
-    finders = {path: _SuspectFinder(results) for path, results in judged.items() if not unlike(results)}
+    finders = {
+        path: _SuspectFinder(results) for path, results in judged.items() if not are_different_calls(results)
+    }
     grouped: defaultdict[tuple[Hashable, str], list[Result]] = defaultdict(list)
     for result in run.findings:
         path, suspect = (name_of(result.case), result.backend), ""

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from rocmlab.investigation.analysis.noise import HOST_RATIO
 from rocmlab.knowledge.variables import ignored
 from rocmlab.model.case import DEFAULT, SCRIPT
-from rocmlab.model.record import RunRecord, settings, varying
+from rocmlab.model.record import RunRecord, settings, varying_settings
 from rocmlab.model.result import Result
 from rocmlab.ops import operators
 
@@ -40,10 +40,10 @@ def native_fallback(run: RunRecord) -> Fallback | None:
     ]
     if not fell_back:
         return None
-    varies_among_them, first = varying(fell_back), settings(fell_back[0])
+    varies_among_them, first = varying_settings(fell_back), settings(fell_back[0])
     others = [settings(result) for result in asked if result.backend != "native"]
     shared = {}
-    for name in varying(run.results):
+    for name in varying_settings(run.results):
         if name in first and name not in varies_among_them:
             others_with_it = sum(other.get(name) == first[name] for other in others)
             if 2 * others_with_it < len(others):
@@ -111,8 +111,9 @@ def ineffective_in_program(run: RunRecord) -> Iterator[IneffectiveSetting]:
 def ineffective_in_sweep(run: RunRecord) -> Iterator[IneffectiveSetting]:
     """Yield the variables and backend axes of an operator's sweep that never changed what ran."""
     variables = {name for result in run.results for name in result.case.env}
-    axes, ops = varying(run.results), sorted({result.case.op for result in run.results})
-    backend_axes = (name for op in ops if op in operators() for name in operators()[op].backend_axes)
+    axes, ops = varying_settings(run.results), sorted({result.case.op for result in run.results})
+    operator_axes = (axis for op in ops if op in operators() for axis in operators()[op].axes)
+    backend_axes = (axis.name for axis in operator_axes if axis.selects_kernels)
     for name in dict.fromkeys((*sorted(variables), "vendor", *backend_axes)):
         reasons = [ignored(name, machine, op) for machine in run.machines for op in ops]
         if name in variables and all(reasons):

@@ -7,9 +7,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence, Sized
 
 from rocmlab.model.case import DEFAULT
-from rocmlab.model.record import settings, varying
+from rocmlab.model.record import settings, varying_settings
 from rocmlab.model.result import FILES_DIFFER, Result
-from rocmlab.model.words import listed
+from rocmlab.model.words import join_words
 
 MOST_AXES = 3  # in one explanation; more is a list of cases, not a cause
 MOST_RULES = 3
@@ -34,7 +34,7 @@ def _join(words: Sequence[str], last: str) -> str:
     """Return the first few words as a list in a sentence, with `last` before the final one."""
     if len(words) > 5:
         words = [*words[:4], f"{len(words) - 4} more"]
-    return listed(words, last)
+    return join_words(words, last)
 
 
 def _library(results: Sequence[Result]) -> str:
@@ -115,7 +115,7 @@ def what_decides(results: Sequence[Result]) -> str:
     if any(result.details.get(FILES_DIFFER) for result in results):
         return "The runs did not all start from the same files, so no setting can be blamed."
     judged = [result for result in results if result.verdict != "unsupported"]
-    axes, library = varying(judged), _library(judged)
+    axes, library = varying_settings(judged), _library(judged)
     any_serious = any(result.is_serious for result in judged)
     failing: list[_Settings] = []
     passing: list[_Settings] = []
@@ -137,6 +137,3 @@ def what_decides(results: Sequence[Result]) -> str:
         if {case.get(name) for case in failing} == {failing[0].get(name, "")}
     ]
     return f"In all of them, {_join(shared, 'and')}." if shared else "No simple rule tells which fail."
-
-
-separation = what_decides  # FORWARD

@@ -6,11 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from rocmlab.engine.devices import notes_on, of_one_model, why_no_gpu
-from rocmlab.engine.pool import Options, Pool, parse_device
-from rocmlab.engine.runners import Runner, local_runner
+from rocmlab.engine.pool import Pool, parse_device
+from rocmlab.engine.runners import Runner, local_runner, notes_on_devices, of_one_model, why_no_gpu
 from rocmlab.engine.saving import Output
-from rocmlab.engine.sweep import Job, sweep
+from rocmlab.engine.sweep import SweepJob, sweep
+from rocmlab.engine.workers import CaseOptions
 from rocmlab.model.case import Case
 from rocmlab.model.machine import Machine
 from rocmlab.model.record import RunRecord
@@ -62,7 +62,7 @@ def _runner_of_known_result(machine: Machine, result: Result) -> Runner:
 def run_workload(
     pool: Pool,
     items: Sequence[WorkloadItem],
-    options: Options,
+    options: CaseOptions,
     *,
     device: str | None = None,
     notes: Sequence[str] = (),
@@ -80,9 +80,9 @@ def run_workload(
     machines, jobs = [of_one_model(devices)[0] for devices in visible], []
     for item, machine in zip(items, machines):
         runner = _runner_of_known_result(machine, item.result) if item.result else local_runner(pool, machine)
-        jobs.append(Job(item.case, runner, item.counted))
+        jobs.append(SweepJob(item.case, runner, item.counted))
     distinct = {
-        machine.name: local_runner(pool, machine, notes_on(of_one_model(devices), devices))
+        machine.name: local_runner(pool, machine, notes_on_devices(of_one_model(devices), devices))
         for machine, devices in zip(machines, visible)
     }
     runners = sorted(distinct.values(), key=lambda runner: runner.machine.kind == "cpu")
@@ -92,11 +92,7 @@ def run_workload(
     if ending:
         ended = replace(ending, machine=runners[0].machine.name)
         if ended.is_finding:
-            jobs.append(Job(ended.case, _runner_of_known_result(runners[0].machine, ended)))
+            jobs.append(SweepJob(ended.case, _runner_of_known_result(runners[0].machine, ended)))
         else:
             passed = ended
     return sweep(jobs, runners, options, output, notes=notes, ending=passed, left_out=left_out)
-
-
-Item = WorkloadItem  # FORWARD
-calls = call_count  # FORWARD

@@ -11,9 +11,10 @@ from typing import NamedTuple
 from rocmlab.diagnosis.result import Diagnosis
 from rocmlab.engine.activity import doing
 from rocmlab.engine.child import echo_to
-from rocmlab.engine.pool import Options, Pool
+from rocmlab.engine.pool import Pool
 from rocmlab.engine.saving import Output
 from rocmlab.engine.stop import Stop
+from rocmlab.engine.workers import CaseOptions
 from rocmlab.investigation.analysis.logs import diagnosis_of
 from rocmlab.investigation.analysis.workload import WorkloadItem, run_workload
 from rocmlab.investigation.capture.cases import RecordedCases, other_calls, script_result, workload
@@ -132,7 +133,7 @@ def _permitted_items(script: CapturedScript, session: Session, python: str) -> l
 def capture_session(
     pool: Pool,
     session: Session,
-    options: Options,
+    options: CaseOptions,
     wording: CaptureWording,
     device: str | None = None,
     output: Output | None = None,
@@ -169,7 +170,7 @@ def capture_session(
 
 def run_capture(request: CaptureRequest, ask: Ask | None, wording: CaptureWording) -> CaptureRecord:
     """Check a request, and make its capture. `ask` asks the user before a risky run."""
-    options = Options(request.timing, request.timeout)
+    options = CaseOptions(request.timing, request.timeout)
     output = Output(request.out, request.overwrite, resumable=False)
     program = request.program()
     if request.ops not in OPS:

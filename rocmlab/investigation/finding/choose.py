@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from rocmlab.engine.plan import make_case
 from rocmlab.engine.pool import Pool
 from rocmlab.engine.search_runner import Purpose, start_workers_early
-from rocmlab.investigation.search.of_call import akin
+from rocmlab.investigation.search.of_call import related_findings
 from rocmlab.knowledge.gfx_override import OVERRIDE
 from rocmlab.knowledge.variables import require_listed
 from rocmlab.model.case import Case, Env, format_value
@@ -64,7 +64,7 @@ def open_finding(
     A search names its `purpose`, so that the workers that it will need can be started early.
     """
     picked = pick_finding(run, request.finding, or_slowest=or_slowest)
-    result, related = validated(picked, request.allow_env), tuple(akin(run, picked))
+    result, related = validated(picked, request.allow_env), tuple(related_findings(run, picked))
     recorded = run.machine_of(result)
     with Pool(request.python) as pool:
         machine = _most_alike_machine(pool, recorded, result.case, request.device, purpose)

@@ -6,14 +6,15 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from rocmlab.engine.pool import TIMEOUT_S, Pool
+from rocmlab.engine.pool import Pool
 from rocmlab.engine.process import START_S
 from rocmlab.engine.stop import Stop, Stopped
 from rocmlab.investigation.finding.choose import FindingRequest, open_finding, pick_finding, validated
-from rocmlab.investigation.repro.script import Script, script, trial
-from rocmlab.investigation.repro.script_text import source
-from rocmlab.investigation.search.of_call import search
+from rocmlab.investigation.repro.script import Script, run_script, script
+from rocmlab.investigation.repro.script_text import script_source
+from rocmlab.investigation.search.of_call import search_call
 from rocmlab.investigation.search.result import SearchResult
+from rocmlab.model.defaults import TIMEOUT_S
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
 from rocmlab.model.record import RunRecord
@@ -79,7 +80,7 @@ def _evidence_from_rerun(run: RunRecord, request: FindingRequest, recorded: Mach
 def _evidence_without_running(machine: Machine, result: Result, reason: str) -> Evidence:
     """Return only the untried script of a validated result."""
     try:
-        return Evidence(Script(machine, result, source(machine, result)), not_run=reason)
+        return Evidence(Script(machine, result, script_source(machine, result)), not_run=reason)
     except LabError as error:
         return Evidence(no_script=str(error), not_run=reason)
 
@@ -113,10 +114,10 @@ def gather_evidence(
         evidence = replace(evidence, no_script=str(error))
     if result.verdict != "pass":
         evidence = replace(
-            evidence, search=searched or search(pool, machine, result, others=others, stop=stop)
+            evidence, search=searched or search_call(pool, machine, result, others=others, stop=stop)
         )
     if is_same and not stop.requested:  # another machine's versions would mislead
-        status, printed = trial(pool.python, _COLLECT_ENV, START_S, stop)
+        status, printed = run_script(pool.python, _COLLECT_ENV, START_S, stop)
         evidence = replace(evidence, collect_env=printed if status == 0 else "")
         with suppress(LabError, Stopped):
             evidence = replace(evidence, processor=pool.machines("cpu", stop=stop)[0].device_name)

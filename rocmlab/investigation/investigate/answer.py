@@ -7,28 +7,27 @@ from typing import Any
 
 from rocmlab.diagnosis.result import Diagnosis
 from rocmlab.diagnosis.symptoms.symptom import Symptom
-from rocmlab.engine.sweep import now
+from rocmlab.engine.sweep import timestamp
 from rocmlab.investigation.analysis.logs import diagnosis_of, symptom_of
 from rocmlab.investigation.finding.evidence import Evidence
 from rocmlab.investigation.investigate import blame
 from rocmlab.investigation.investigate.fixing import COMPILATION_OFF, ProgramFault
 from rocmlab.investigation.investigate.state import InvestigationState, Investigator
 from rocmlab.investigation.program.change import Change, together
-from rocmlab.investigation.program.ending import RunEnd
-from rocmlab.investigation.program.folder import missing_file
+from rocmlab.investigation.program.folder import missing_file_notes
 from rocmlab.investigation.program.results import result_with_faults
 from rocmlab.investigation.program.run import ProgramRun
-from rocmlab.investigation.program.supervision import USER
-from rocmlab.investigation.recording.call_summary import Seen
-from rocmlab.investigation.recording.culprits import Culprit, at_large, origin_of, reached_a_result
+from rocmlab.investigation.recording.call_summary import CallSummary
+from rocmlab.investigation.recording.culprits import Culprit, origin_of, reached_a_result, unabsorbed_origins
+from rocmlab.investigation.recording.run_end import USER, RunEnd
 from rocmlab.investigation.search.proof import Proof
 from rocmlab.investigation.search.result import SearchResult
 from rocmlab.model.case import SCRIPT, Case
 from rocmlab.model.machine import Machine
 from rocmlab.model.record import RunRecord
 from rocmlab.model.result import Result
-from rocmlab.model.state import NOTHING_CHECKED, OWN_ERROR, Standing
-from rocmlab.model.words import option
+from rocmlab.model.status import NOTHING_CHECKED, OWN_ERROR, Status
+from rocmlab.model.words import spell_option
 
 STOPPED_GAP = "the investigation was stopped before its end"
 CUT_GAP = "the program was stopped before its end"
@@ -55,7 +54,7 @@ class Answer:
 
     name: str  # of the program
     outcome: str  # healthy, kernel, overflow, script, setup, slow or unknown
-    seen: Seen
+    seen: CallSummary
     machines: tuple[Machine, ...]
     ending: Result | None = None  # of the program as it is
     culprit: Culprit | None = None
@@ -130,7 +129,7 @@ class Answer:
         return not interrupted or self.workaround is not None
 
     @property
-    def standing(self) -> Standing:
+    def standing(self) -> Status:
         """The status of its run, which every exit status and gate reads."""
         return self.record.standing
 
@@ -197,8 +196,8 @@ def conclude(investigator: Investigator, state: InvestigationState, is_final: bo
         switches=state.switch_search,
         notes=tuple(dict.fromkeys(notes)),
         stopped=stopped,
-        created=now(),
-        missing="" if culprit else "".join(missing_file(program, ending.log)),
+        created=timestamp(),
+        missing="" if culprit else "".join(missing_file_notes(program, ending.log)),
         example=program.is_example,
         end=run.end,
         gaps=gaps,
@@ -211,7 +210,7 @@ def conclude(investigator: Investigator, state: InvestigationState, is_final: bo
     )
 
 
-def gaps_of(seen: Seen, *other_gaps: str) -> tuple[str, ...]:
+def gaps_of(seen: CallSummary, *other_gaps: str) -> tuple[str, ...]:
     """Return why a program in which nothing was found cannot be called healthy. `other_gaps` come first."""
     gaps = [gap for gap in other_gaps if gap]
     if seen.unseen:
@@ -278,7 +277,7 @@ def _how_far_it_came(run: ProgramRun) -> str:
         unchecked = ", and your check was not run" if end.unchecked else ""
         return (
             f"With it {name} got past the failure, but was stopped before its end{unchecked}. "
-            f"A larger {option('seconds')} lets it finish."
+            f"A larger {spell_option('seconds')} lets it finish."
         )
     if end.unchecked or run.left_running:
         return f"With it {name} ended well, but {end.unchecked or 'processes that it left were cut short'}."
@@ -288,7 +287,7 @@ def _how_far_it_came(run: ProgramRun) -> str:
 
 def _first_harmless_nan(run: ProgramRun) -> tuple[Culprit, ...]:
     """Return the first call, if there is one, that made a NaN which reached no result and is no culprit."""
-    for process, event in at_large(run.journals, run.was_cut):
+    for process, event in unabsorbed_origins(run.journals, run.was_cut):
         if reached_a_result(process, event) or event["origin"] == "wrong":
             continue
         call = origin_of(process, event)

@@ -8,15 +8,15 @@ from rocmlab.investigation.analysis.logs import diagnosis_of
 from rocmlab.investigation.investigate.fixing import ProgramFault
 from rocmlab.investigation.investigate.state import InvestigationState
 from rocmlab.investigation.investigate.watched_trials import visible_failure
-from rocmlab.investigation.program.ending import LAUNCHER, RunEnd
-from rocmlab.investigation.program.folder import beside_script
+from rocmlab.investigation.program.folder import missed_beside_script
 from rocmlab.investigation.program.printed import gpu_fault_in
 from rocmlab.investigation.program.results import watched_result
 from rocmlab.investigation.program.run import ProgramRun
-from rocmlab.investigation.recording.call_summary import Seen
+from rocmlab.investigation.recording.call_summary import CallSummary
 from rocmlab.investigation.recording.culprits import Culprit
+from rocmlab.investigation.recording.run_end import LAUNCHER, RunEnd
 from rocmlab.model.errors import DEVICE_ERROR, OUT_OF_MEMORY
-from rocmlab.ops.aten.judge import LIBRARY
+from rocmlab.ops.aten.judge import LIBRARY_FAILURE
 
 # No wrong number leads to these errors.
 _OWN_ERROR = re.compile(
@@ -84,12 +84,12 @@ def outcome_of(state: InvestigationState, culprit: Culprit | None, run: ProgramR
         return "setup"
     if culprit:
         return outcome_with_culprit(culprit, run.seen, _has_evidence(state, culprit, run))
-    if run.end.failure and beside_script(run.program, run.end.log):
+    if run.end.failure and missed_beside_script(run.program, run.end.log):
         return "script"
     return outcome_without_culprit(run.end, torch_works=not state.build.problem)
 
 
-def outcome_with_culprit(culprit: Culprit, seen: Seen, has_evidence: bool) -> str:
+def outcome_with_culprit(culprit: Culprit, seen: CallSummary, has_evidence: bool) -> str:
     """Return the outcome that a culprit stands for, or `unknown` if it may be innocent.
 
     `has_evidence` says that a call that crashed, hung or raised was not merely running at that time.
@@ -107,7 +107,9 @@ def outcome_without_culprit(end: RunEnd, torch_works: bool = True) -> str:
         return "healthy"
     if end.failure != "error" or not end.exception or not torch_works:
         return "unknown"
-    on_the_gpu = gpu_fault_in(end.log) or DEVICE_ERROR.search(end.exception) or LIBRARY.search(end.exception)
+    on_the_gpu = (
+        gpu_fault_in(end.log) or DEVICE_ERROR.search(end.exception) or LIBRARY_FAILURE.search(end.exception)
+    )
     if on_the_gpu or end.cause == LAUNCHER or _UNEXPLAINED_ERROR.match(end.exception):
         return "unknown"
     return "script"

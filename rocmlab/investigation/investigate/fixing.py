@@ -10,18 +10,19 @@ from typing import NamedTuple
 
 from rocmlab.engine import activity
 from rocmlab.engine.plan import make_case
-from rocmlab.engine.pool import Options, Pool
+from rocmlab.engine.pool import Pool
+from rocmlab.engine.search_runner import run_alone
 from rocmlab.engine.stop import Stopped
+from rocmlab.engine.workers import CaseOptions
 from rocmlab.investigation.investigate.runs import WatchedRuns
 from rocmlab.investigation.investigate.watched_trials import WatchedTrials
 from rocmlab.investigation.program.change import Change
 from rocmlab.investigation.program.run import ProgramRun
 from rocmlab.investigation.recording.culprits import Culprit
 from rocmlab.investigation.repro import reducer
-from rocmlab.investigation.repro.reproduce import attempt
 from rocmlab.investigation.search.call_candidates import candidates
 from rocmlab.investigation.search.of_call import CallSearch
-from rocmlab.investigation.search.proof import FADED, FAILS, Proof, prove, so_far
+from rocmlab.investigation.search.proof import FAILS, STOPPED_FAILING, Proof, proof_so_far, prove
 from rocmlab.investigation.search.result import SearchResult
 from rocmlab.knowledge.faults import known_fault
 from rocmlab.model.case import Case, Env
@@ -29,9 +30,9 @@ from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Result
 from rocmlab.ops import operator
-from rocmlab.ops.core.causes import cause_of
+from rocmlab.ops.core.hardware import cause_of
 from rocmlab.ops.core.remedies import Remedy
-from rocmlab.ops.core.widening import wider, wider_optimizer
+from rocmlab.ops.core.widening import wider_layer_remedies, wider_optimizer_remedies
 from rocmlab.privacy.arguments import without_stand_ins
 
 MOST_TRIES = 8  # changes that the program is run with, for one fault
@@ -78,7 +79,7 @@ def _valid_cases(culprit: Culprit, env: Env) -> list[Case]:
 
 def _is_quick(case: Case) -> bool:
     op = operator(case.op)
-    return op.work(case) <= QUICK_WORK and op.footprint(case) <= 8 * QUICK_ELEMENTS
+    return op.costs.multiplications(case) <= QUICK_WORK and op.footprint(case) <= 8 * QUICK_ELEMENTS
 
 
 def _cases_like(culprit: Culprit, env: Env) -> Iterator[Case]:
@@ -90,15 +91,15 @@ def _cases_like(culprit: Culprit, env: Env) -> Iterator[Case]:
         if not _is_quick(case) and (small := next(filter(_is_quick, reducer.halves(case)), None)):
             yield small
         yield case
-        if case.op != "aten" and (uniform := reducer.changed(case, values="uniform")):
+        if case.op != "aten" and (uniform := reducer.varied(case, values="uniform")):
             yield uniform
         has_real_numbers = culprit.data and case.op == culprit.cases[0].op
-        if has_real_numbers and (real := reducer.changed(case, data=culprit.data)):
+        if has_real_numbers and (real := reducer.varied(case, data=culprit.data)):
             yield real
 
 
 def reproduce_alone(
-    pool: Pool, machine: Machine, culprit: Culprit, env: Env, options: Options
+    pool: Pool, machine: Machine, culprit: Culprit, env: Env, options: CaseOptions
 ) -> Result | None:
     """Make the culprit's call fail in the same way in a worker. Return that result, if it does."""
     assert culprit.result
@@ -110,7 +111,7 @@ def reproduce_alone(
     for case in _cases_like(culprit, env):
         if with_other_fault and case.op not in with_other_fault:
             break  # this operator would show that fault too, and cannot tell it apart
-        result = attempt(pool, machine, case, options)
+        result = run_alone(pool, machine, case, options)
         if result.verdict == "wrong" and cause_of(result) != culprit.cause:
             if cause_of(result):
                 with_other_fault.add(case.op)
@@ -153,7 +154,7 @@ class FaultFixer:
         self.log = self.trials.new_log()
         self._fault = ProgramFault(culprit, run)
         self._call_search: CallSearch | None = None
-        self._options = Options(False, runs.limits.call_seconds, stop=runs.stop)
+        self._options = CaseOptions(False, runs.limits.call_seconds, stop=runs.stop)
 
     def fix(self) -> ProgramFault:
         """Try the changes in turn, and return the fault with what became of them, also after a stop."""
@@ -182,7 +183,9 @@ class FaultFixer:
         for change in tried:
             if log.runs(change) and not log.rate(change).failures:
                 after = self.trials.last_run[change.key]
-                return replace(fault, change=change, proof=fault.proof or so_far(log, change), after=after)
+                return replace(
+                    fault, change=change, proof=fault.proof or proof_so_far(log, change), after=after
+                )
         return fault
 
     def _is_settled_by(self, change: Change, why_no_luck: str) -> bool:
@@ -197,7 +200,7 @@ class FaultFixer:
         )
         if proof.verdict == FAILS:
             return False
-        self._fault = replace(self._fault, proof=proof, faded=proof.verdict == FADED)
+        self._fault = replace(self._fault, proof=proof, faded=proof.verdict == STOPPED_FAILING)
         return True
 
     def _why_wider_dtype_held(self, after: ProgramRun) -> str:
@@ -216,9 +219,9 @@ class FaultFixer:
         """Yield the changes that suit this kind of fault, the best first."""
         culprit, growth = self.culprit, self.culprit.growth
         if culprit.how == "overflow" and growth:
-            yield from _untested(wider(culprit.site.model, culprit.site.layers, growth.dtype))
+            yield from _untested(wider_layer_remedies(culprit.site.model, culprit.site.layers, growth.dtype))
         elif culprit.how == "underflow":
-            yield from _untested(wider_optimizer())
+            yield from _untested(wider_optimizer_remedies())
         elif culprit.how == "compile":
             yield _ChangeToTry(COMPILATION_OFF)
         elif culprit.outcome == "kernel" and culprit.result and not culprit.owner:

@@ -15,10 +15,11 @@ from rocmlab.investigation.program.change import Change
 from rocmlab.investigation.program.program import Program
 from rocmlab.investigation.program.run import ProgramRun, Watch, run_program
 from rocmlab.investigation.program.session import Session
-from rocmlab.investigation.program.supervision import SETTLE_S, USER, Limits, Supervision
-from rocmlab.investigation.recording.culprits import Culprit, at_large, reached_a_result
+from rocmlab.investigation.program.supervision import SETTLE_S, Limits, Supervision
+from rocmlab.investigation.recording.culprits import Culprit, reached_a_result, unabsorbed_origins
 from rocmlab.investigation.recording.journals import Journals
-from rocmlab.ops.aten.judge import LIBRARY
+from rocmlab.investigation.recording.run_end import USER
+from rocmlab.ops.aten.judge import LIBRARY_FAILURE
 from rocmlab.worker.miopen_search import PATIENCE
 from rocmlab.worker.recorder.journal import JUDGING
 
@@ -60,7 +61,7 @@ class WorkToRepeat:
 def _faulty_functions(journals: Journals) -> set[str]:
     """Return the operators that have been wrong, or have made a NaN that has reached a result."""
     wrong = [(process, event) for process, event in journals.events("judged") if event["judged"] == "wrong"]
-    nonfinite = [origin for origin in at_large(journals, cut=True) if reached_a_result(*origin)]
+    nonfinite = [origin for origin in unabsorbed_origins(journals, cut=True) if reached_a_result(*origin)]
     return {process.steps[event["at"]]["function"] for process, event in (*wrong, *nonfinite)}
 
 
@@ -228,7 +229,7 @@ class WatchedRuns:
         culprit = run.culprits[0] if run.culprits else None
         place_in_doubt = (
             run.end.failure in ("crash", "timeout")
-            or LIBRARY.search(run.end.exception)
+            or LIBRARY_FAILURE.search(run.end.exception)
             or (culprit and culprit.how in ("unseen", "error", "misuse"))
         )
         if not (run.ran_ahead and place_in_doubt):
@@ -242,6 +243,3 @@ class WatchedRuns:
             return run
         note = "It passes when each kernel is waited for: suspect a race. The call named may be innocent."
         return replace(run, notes=(*run.notes, note))
-
-
-_Until = _RunMonitor  # FORWARD

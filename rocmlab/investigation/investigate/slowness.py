@@ -12,7 +12,7 @@ from rocmlab.investigation.program.run import ProgramRun
 from rocmlab.investigation.recording.culprits import Culprit
 from rocmlab.investigation.search.proof import STOPPED, Proof, prove_faster
 from rocmlab.investigation.search.speed import seconds_of, speed_up
-from rocmlab.model.site import Site
+from rocmlab.model.call import Site
 
 PROMISING = 0.7  # a change is raced if it brings the time in all operators down to this share
 

@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
-from rocmlab.engine.pool import Options, Pool
+from rocmlab.engine.pool import Pool
 from rocmlab.engine.stop import Stop
+from rocmlab.engine.workers import CaseOptions
 from rocmlab.investigation.investigate.fixing import ProgramFault
 from rocmlab.investigation.investigate.request import FrontEnd, InvestigateRequest
 from rocmlab.investigation.investigate.runs import WatchedRuns
-from rocmlab.investigation.program.builds import PythonBuild, pythons_for, version_of
+from rocmlab.investigation.program.builds import PythonBuild, checked_python_version, pythons_for
 from rocmlab.investigation.program.change import Change
 from rocmlab.investigation.program.program import Program
 from rocmlab.investigation.program.request import warn_of_repeated_runs
@@ -82,7 +83,7 @@ class InvestigationPlan:
         program = request.program()
         case = request.only_case(program, "an investigation")
         request = request.validated()
-        limits = asked_limits(Options(timeout=request.timeout).timeout, request.calls, request.seconds)
+        limits = asked_limits(CaseOptions(timeout=request.timeout).timeout, request.calls, request.seconds)
         (python,) = pythons_for(program, [request.python])
         return cls(request, program.under(python), Change.of_case(case), limits)
 
@@ -120,7 +121,7 @@ def open_investigator(plan: InvestigationPlan, front_end: FrontEnd) -> Iterator[
     """Open the session that protects the user's files, and the workers, for the length of the block."""
     request, program = plan.request, plan.program
     with Session(program, request.yes, front_end.ask) as session, Pool(program.python) as pool:
-        python_version = version_of(program.python, program, front_end.stop)
+        python_version = checked_python_version(program.python, program, front_end.stop)
         warn_of_repeated_runs(program)
         pool.warm([{}])
         recorder = Watch(tensors=str(session.files.temporary), waits=request.slow)

@@ -26,18 +26,18 @@ from rocmlab.investigation.investigate.state import (
     OneSidedFailure,
 )
 from rocmlab.investigation.investigate.watched_trials import WatchedTrials
-from rocmlab.investigation.program.builds import build_of
+from rocmlab.investigation.program.builds import describe_build
 from rocmlab.investigation.program.results import result_with_faults
 from rocmlab.investigation.program.run import ProgramRun
 from rocmlab.investigation.program.session import GPU
-from rocmlab.investigation.program.supervision import USER
 from rocmlab.investigation.recording.culprits import Culprit
+from rocmlab.investigation.recording.run_end import USER
 from rocmlab.investigation.repro.shrink import shrink
-from rocmlab.investigation.search.of_program import mend
+from rocmlab.investigation.search.of_program import find_workaround
 from rocmlab.investigation.search.trials import UNCHANGED
 from rocmlab.model.errors import LabError
 from rocmlab.model.result import Result
-from rocmlab.model.words import option
+from rocmlab.model.words import spell_option
 
 MOST_FAULTS = 4
 UNWATCHED_RUN_S = (
@@ -95,9 +95,9 @@ def _first_state(investigator: Investigator, run: ProgramRun) -> InvestigationSt
     Describing those starts a worker, which must not hold the GPU during that run.
     """
     pool, never_stops = investigator.runs.pool, Stop()  # an answer names its machine, also after a stop
-    build = build_of(pool, investigator.python_version, never_stops)
+    build = describe_build(pool, investigator.python_version, never_stops)
     if build.lacks_torch:
-        raise LabError(f"{pool.python} has no torch; give {option('python')} a Python that has it")
+        raise LabError(f"{pool.python} has no torch; give {spell_option('python')} a Python that has it")
     machines = {}
     for device in run.seen.devices:
         with suppress(LabError):
@@ -240,7 +240,9 @@ def search_switches(investigator: Investigator, state: InvestigationState) -> In
     if state.one_sided:
         if state.one_sided.when == WATCHED:  # the user's own runs pass
             return state
-        return replace(state, switch_search=mend(investigator.unwatched_log(state), timed_proof=False))
+        return replace(
+            state, switch_search=find_workaround(investigator.unwatched_log(state), timed_proof=False)
+        )
 
     run, culprit = state.last_run, blame.leading_culprit(state.last_run)
     if not _can_switches_help(state, culprit):
@@ -251,7 +253,7 @@ def search_switches(investigator: Investigator, state: InvestigationState) -> In
         )
 
     trials = WatchedTrials(investigator.runs, state.machine_of(culprit), run, culprit, allows_others=False)
-    search = mend(trials.new_log(investigator.request.search_seconds), timed_proof=False)
+    search = find_workaround(trials.new_log(investigator.request.search_seconds), timed_proof=False)
     last_run = trials.run_with(search.offered[0].applied) if search.offered else run
     return replace(state, switch_search=search, searched_run=run, last_run=last_run)
 

@@ -15,9 +15,9 @@ from rocmlab.investigation.program.change import Change
 from rocmlab.investigation.program.program import Program
 from rocmlab.investigation.program.results import plain_verdict, result_with_faults
 from rocmlab.investigation.program.run import ProgramRun
-from rocmlab.investigation.program.supervision import USER
 from rocmlab.investigation.recording.culprits import Culprit
-from rocmlab.investigation.repro.reproduce import wording
+from rocmlab.investigation.recording.run_end import USER
+from rocmlab.investigation.repro.reproduce import without_figures
 from rocmlab.investigation.search.trials import UNCHANGED, TrialLog
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import UNFINISHED, UNTESTED, Result
@@ -31,7 +31,7 @@ class VisibleFailure(NamedTuple):
 
 
 def visible_failure(run: ProgramRun) -> VisibleFailure:
-    ending = wording(run.end.exception or run.end.message) if run.end.failure else ""
+    ending = without_figures(run.end.exception or run.end.message) if run.end.failure else ""
     return VisibleFailure(ending, any(culprit.growth for culprit in run.culprits))
 
 

@@ -16,7 +16,7 @@ from rocmlab.engine.interpreter import chosen_python, find_python
 from rocmlab.engine.pool import Pool
 from rocmlab.engine.process import START_S
 from rocmlab.engine.stop import Stop
-from rocmlab.engine.sweep import in_threads
+from rocmlab.engine.sweep import run_in_threads
 from rocmlab.investigation.program.program import Program, python_of
 from rocmlab.model.errors import LabError, UnusableTorch
 from rocmlab.model.machine import Machine
@@ -114,7 +114,7 @@ def open_builds(
         with Pool(python) as pool:  # closed at once: the program may need all of the GPU's memory
             described[python] = describe_build(pool, version, stop)
 
-    in_threads([partial(describe, python) for python in dict.fromkeys(paths)], stop)
+    run_in_threads([partial(describe, python) for python in dict.fromkeys(paths)], stop)
     builds = [described[python] for python in paths]
     if len(builds) == 1:
         return builds
@@ -133,8 +133,3 @@ def first_to_break(run: RunRecord) -> tuple[str, str] | None:
             if name == after.name and result.is_finding and old and old.verdict == "pass":
                 return after.name, before.name
     return None
-
-
-labels = build_labels  # FORWARD
-version_of = checked_python_version  # FORWARD
-build_of = describe_build  # FORWARD

@@ -9,15 +9,16 @@ from typing import Any
 
 from rocmlab.engine.plan import MOST_CASES, combinations
 from rocmlab.engine.pool import parse_device
-from rocmlab.investigation.analysis.compare import without_repeats
 from rocmlab.investigation.program.program import Program
 from rocmlab.knowledge.switches import SwitchGrid, switch_grid, thrown
 from rocmlab.knowledge.variables import EnvGrid, env_grid
-from rocmlab.model.axes import whole
+from rocmlab.model.axes import whole_number
 from rocmlab.model.case import PROGRAM_AXES, SCRIPT, Case
-from rocmlab.model.errors import LabError, unknown
+from rocmlab.model.errors import LabError, unknown_name
 
-REPEAT = whole("repeat", "Run each setting this many times, to show how often it fails.", 1, advanced=False)
+REPEAT = whole_number(
+    "repeat", "Run each setting this many times, to show how often it fails.", 1, advanced=False
+)
 MOST_REPEATS = 10_000
 
 
@@ -36,7 +37,7 @@ def _cell_grid(program: Program, names: Mapping[str, Any]) -> dict[str, Any]:
     axes = {axis.name: axis for axis in program.cell.axes} if program.cell else {}
     for name in names:
         if name not in axes:
-            raise unknown("name of the cell", name, axes)
+            raise unknown_name("name of the cell", name, axes)
     return {name: axis.values(names.get(name, [axis.default])) for name, axis in axes.items()}
 
 
@@ -96,6 +97,3 @@ def setting_of(recorded: Case, program: Program, device: str | None = None) -> C
     if program.cell:
         names = {name: [value] for name, value in recorded.axes.items() if name not in PROGRAM_AXES}
     return expand(program, env, switches, device=None if "gpu" in switches else device, names=names)[0]
-
-
-once = without_repeats  # FORWARD

@@ -14,7 +14,7 @@ from typing import Any
 
 from rocmlab.knowledge.switches import switches
 from rocmlab.model.axes import Axis, choice
-from rocmlab.model.case import PROGRAM_AXES, show
+from rocmlab.model.case import PROGRAM_AXES, format_value
 from rocmlab.model.errors import LabError
 
 _FORMATS = {"contiguous": "torch.contiguous_format", "channels_last": "torch.channels_last"}
@@ -63,7 +63,7 @@ def _as_typed(value: object) -> str:
     is_shape = isinstance(value, tuple) and len(value) > 1 and all(type(n) is int and n >= 0 for n in value)
     if type(value) is float:
         return repr(value).replace("inf", "1e999")
-    return show(value) if is_shape else repr(value)
+    return format_value(value) if is_shape else repr(value)
 
 
 def _as_literal(word: str) -> str:
@@ -183,6 +183,3 @@ class NotebookCell:
         for top, definitions in reversed(self._definitions(values)):
             lines[top - 1 : top - 1] = [line.encode() for line in definitions]
         return b"\n".join(lines).decode()
-
-
-Cell = NotebookCell  # FORWARD

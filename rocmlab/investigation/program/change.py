@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from functools import cached_property, reduce
 
 from rocmlab.knowledge.switches import Value, switches, thrown
-from rocmlab.model.case import DEFAULT, Case, Env, show
+from rocmlab.model.case import DEFAULT, Case, Env, format_value
 from rocmlab.ops.core.remedies import Remedy
-from rocmlab.ops.core.source import assignments, printed
+from rocmlab.ops.core.source import env_assignments, printed
 from rocmlab.privacy.arguments import without_stand_ins
 from rocmlab.worker import launch
 
@@ -62,7 +62,9 @@ class Change:
     @property
     def label(self) -> str:
         """The change as the NAME=VALUE words that the command line takes, such as `vendor=off`."""
-        return " ".join(f"{name}={show(value)}" for name, value in {**self.switches, **self.env}.items())
+        return " ".join(
+            f"{name}={format_value(value)}" for name, value in {**self.switches, **self.env}.items()
+        )
 
     def plus(self, other: Change) -> Change:
         """Return both changes at once. Where they set the same thing, `other` wins."""
@@ -95,7 +97,7 @@ class Change:
             lines = "\n".join((*printed(launch.hold), "", *blocks, self.code)).strip() + "\n"
         if not variables:
             return lines
-        before_torch = f"import os\n{assignments(variables)}"
+        before_torch = f"import os\n{env_assignments(variables)}"
         return f"{before_torch}import torch\n{lines}" if lines else before_torch
 
 

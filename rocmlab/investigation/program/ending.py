@@ -7,17 +7,12 @@ import re
 from dataclasses import replace
 
 from rocmlab.engine.child import Child
-from rocmlab.engine.exits import crashed, how_it_ended
+from rocmlab.engine.exits import has_crashed, how_it_ended
 from rocmlab.investigation.program import printed
 from rocmlab.investigation.program.reports import Reports
 from rocmlab.investigation.program.supervision import SETTLE_S, Halt, Supervision
 from rocmlab.investigation.recording import run_end
-from rocmlab.investigation.recording.run_end import CAUGHT as CAUGHT  # FORWARD
-from rocmlab.investigation.recording.run_end import CHECK as CHECK  # FORWARD
-from rocmlab.investigation.recording.run_end import LAUNCHER as LAUNCHER  # FORWARD
-from rocmlab.investigation.recording.run_end import PATTERN as PATTERN  # FORWARD
-from rocmlab.investigation.recording.run_end import USAGE as USAGE  # FORWARD
-from rocmlab.investigation.recording.run_end import RunEnd as RunEnd  # FORWARD
+from rocmlab.investigation.recording.run_end import RunEnd
 from rocmlab.model.errors import exception_line
 from rocmlab.model.words import last_line
 from rocmlab.worker.recorder import journal as j
@@ -78,9 +73,9 @@ def _childs_exception(end: RunEnd, reports: Reports) -> str:
 def _exited_badly(end: RunEnd, supervision: Supervision) -> RunEnd:
     """Return the failure of a program that ended by itself with a status other than 0."""
     assert end.status is not None
-    how = "aborted" if end.status == 3 and crashed(3, end.log) else how_it_ended(end.status)
+    how = "aborted" if end.status == 3 and has_crashed(3, end.log) else how_it_ended(end.status)
     was_in_a_call = any(busy.process.pid == supervision.reports.main for busy in supervision.journals.busy)
-    if crashed(end.status, end.log):
+    if has_crashed(end.status, end.log):
         return _as_own_crash(end, supervision, how)
     if lost := _lost_child(end, supervision):
         return lost

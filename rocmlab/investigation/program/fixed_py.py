@@ -162,12 +162,12 @@ class LauncherFile:
 
 def require_place(path: str | os.PathLike[str], script: str, overwrite: bool) -> Path:
     """Return the absolute path for a launcher of `script`. Raise LabError if it may not be written there."""
-    place = outputs.expanded(path).absolute()
+    place = outputs.expand_home(path).absolute()
     if place.suffix.lower() != ".py" or place.name == "sitecustomize.py":
         raise LabError(f"a launcher needs a name like fixed.py, not {place.name}")
     if place.exists() and Path(script).is_file() and place.samefile(script):
         raise LabError(f"{path} is the program itself; give the launcher another name")
-    return outputs.checked(place, overwrite)
+    return outputs.writable_path(place, overwrite)
 
 
 def launcher_text(place: Path, change: Change, about: Sequence[str], program: Program | None) -> str:
@@ -199,10 +199,6 @@ def write(
     is_example = bool(program and program.is_example)
     program = program.under(python) if program and not program.cell else None
     text = launcher_text(place, change, about, program)
-    outputs.replace(place, text)
+    outputs.write_whole(place, text)
     lines = shell_lines(change, python, str(place), "" if program else "PROGRAM.py")
     return LauncherFile(place, text, lines, tuple(about), is_example)
-
-
-command = start_command  # FORWARD
-text_for = launcher_text  # FORWARD

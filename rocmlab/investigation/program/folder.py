@@ -73,8 +73,3 @@ def missing_file_notes(program: Program, log: str) -> tuple[str, ...]:
                 f"It ran in the folder {folder}. If the file is in another, set {program.option('cwd')}.",
             )
     return ()
-
-
-only_in = first_only_in  # FORWARD
-beside_script = missed_beside_script  # FORWARD
-missing_file = missing_file_notes  # FORWARD

@@ -159,6 +159,3 @@ def without_own_frames(log: str, scratch: Path) -> str:
         return _ESCAPE.sub(lambda code: chr(int(code[code.lastindex or 0], 16)), frame[0])
 
     return _OWN_FRAMES.sub("", _CRASH_FRAME.sub(unescaped, log).replace(f"{scratch}{os.sep}", ""))
-
-
-cleaned = without_own_frames  # FORWARD

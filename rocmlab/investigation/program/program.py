@@ -21,7 +21,7 @@ from rocmlab.investigation.program.cell import NotebookCell
 from rocmlab.model.case import PROGRAM_AXES, SCRIPT
 from rocmlab.model.errors import LabError
 from rocmlab.model.resources import DATA
-from rocmlab.model.words import option
+from rocmlab.model.words import spell_option
 from rocmlab.privacy.arguments import Secrets
 
 SUFFIXES = (".py", ".pyw")
@@ -103,7 +103,7 @@ class Program:
 
         A cell's magic takes flags, though it is in a notebook.
         """
-        return f"--{name}" if self.cell else option(name, value)
+        return f"--{name}" if self.cell else spell_option(name, value)
 
     def words(self) -> list[str]:
         """Return what follows `python` on a command line, up to the arguments. For a cell that is nothing."""

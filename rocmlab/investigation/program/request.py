@@ -10,7 +10,7 @@ from pathlib import Path
 
 from rocmlab.engine.activity import in_main_thread
 from rocmlab.investigation.program.cases import expand
-from rocmlab.investigation.program.cell import Cell
+from rocmlab.investigation.program.cell import NotebookCell
 from rocmlab.investigation.program.program import Program, program_of
 from rocmlab.knowledge.switches import SwitchGrid
 from rocmlab.knowledge.variables import EnvGrid
@@ -18,7 +18,7 @@ from rocmlab.model import defaults
 from rocmlab.model.axes import real_number
 from rocmlab.model.case import Case
 from rocmlab.model.errors import LabError
-from rocmlab.model.words import in_notebook
+from rocmlab.model.words import is_in_notebook
 
 PathLike = str | os.PathLike[str]
 Pythons = PathLike | Sequence[PathLike] | None
@@ -52,7 +52,7 @@ class ProgramRequest:
     Each field is the public functions' argument of that name.
     """
 
-    script: PathLike | Cell | None = None
+    script: PathLike | NotebookCell | None = None
     module: str | None = None
     args: Sequence[object] | str = ()
     cwd: PathLike | None = None
@@ -117,5 +117,5 @@ def warn_of_repeated_runs(program: Program) -> None:
     if key in _warned_of or not in_main_thread():
         return
     _warned_of.add(key)
-    stream = sys.stdout if in_notebook() else sys.stderr  # a notebook would show standard error in red
+    stream = sys.stdout if is_in_notebook() else sys.stderr  # a notebook would show standard error in red
     print(SEVERAL_TIMES.format(program.name), file=stream, flush=True)

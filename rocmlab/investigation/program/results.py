@@ -9,9 +9,10 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from rocmlab.engine.pool import Options, turn
+from rocmlab.engine.pool import device_turn
 from rocmlab.engine.runners import Runner
 from rocmlab.engine.stop import Stop, Stopped
+from rocmlab.engine.workers import CaseOptions
 from rocmlab.investigation.analysis.ineffective import ALREADY
 from rocmlab.investigation.analysis.logs import diagnosis_of
 from rocmlab.investigation.program.builds import PythonBuild
@@ -215,10 +216,10 @@ class ProgramRunner:
         """Run the program once with a change. Of `case`, only the values of a cell's names count."""
         program = self.session.program.under(self.build.python).with_cell_values(case.axes)
         self.session.has_gpu |= self.build.machine.kind != "cpu"
-        with turn(self.build.machine.device, stop):
+        with device_turn(self.build.machine.device, stop):
             return run_program(program, change, limits, watch, self.session, stop, databases=tuned)
 
-    def once(self, case: Case, options: Options, code: str = "", tuned: Path | None = None) -> Result:
+    def once(self, case: Case, options: CaseOptions, code: str = "", tuned: Path | None = None) -> Result:
         """Run a case once, with `code` after torch's import, and return its result.
 
         Runs share what they tune only through the folder `tuned`.
@@ -229,7 +230,7 @@ class ProgramRunner:
         result = plain_result(run, self.build, case, options.timing)
         return result if started_alike else replace(result, details={**result.details, FILES_DIFFER: True})
 
-    def run(self, case: Case, options: Options) -> Result:
+    def run(self, case: Case, options: CaseOptions) -> Result:
         """Run a case as often as it says. A failure is kept, even if the later runs are stopped."""
         results: list[Result] = []
         try:
@@ -240,7 +241,7 @@ class ProgramRunner:
                 raise
         return merge_runs(results)
 
-    def operators_used(self, case: Case, options: Options) -> list[str]:
+    def operators_used(self, case: Case, options: CaseOptions) -> list[str]:
         """Watch one run, and return the operators that it calls."""
         limits = Limits(call_seconds=options.timeout, check_seconds=options.timeout, seconds=options.timeout)
         run = self.start(case, Change.of_case(case), limits, options.stop, Watch(judges=False))

@@ -52,14 +52,6 @@ class Watch:
     waits: bool = False  # for the GPU, after every call
     judges: bool = True
     until: Callable[[Supervision], str] | None = None  # a text from it ends the run, and says why
-    every_call: bool = (
-        True  # TEMPORARY: write Watch(capture="default") for Watch(every_call=False, named=True)
-    )
-    named: bool = False  # TEMPORARY: likewise
-
-    def __post_init__(self) -> None:  # TEMPORARY: likewise
-        if self.named:
-            object.__setattr__(self, "capture", "default")
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from rocmlab.engine.stop import Stop, Stopped
 from rocmlab.engine.user_files import RunFiles, UserFiles
 from rocmlab.investigation.program.program import Program
 from rocmlab.model.errors import LabError
-from rocmlab.model.words import ALWAYS, NO, last_line, listed, option, relative_if_inside
+from rocmlab.model.words import ALWAYS, NO, join_words, last_line, relative_if_inside, spell_option
 
 Ask = Callable[[str, Stop], str]  # returns YES, ALWAYS or NO
 GPU, FILES = "gpu", "files"
@@ -62,7 +62,7 @@ def _listed_files(paths: Iterable[Path], folder: Path) -> str:
     texts = [str(relative_if_inside(path, folder)) for path in paths]
     if len(texts) > MOST_LISTED_FILES:
         texts[MOST_LISTED_FILES:] = [f"{len(texts) - MOST_LISTED_FILES:,} more"]
-    return listed(texts, "and")
+    return join_words(texts, "and")
 
 
 class Session(AbstractContextManager["Session"]):
@@ -196,7 +196,7 @@ class Session(AbstractContextManager["Session"]):
         if not (alive := [str(pid) for pid in self._survivors if psutil.pid_exists(pid)]):
             return ""
         return (
-            f"Process {listed(alive, 'and')} of {self.program.name} survived its kill, so it is probably "
+            f"Process {join_words(alive, 'and')} of {self.program.name} survived its kill, so it is probably "
             "stuck in the GPU's driver. Nothing more is run. Restart the machine."
         )
 
@@ -215,7 +215,7 @@ class Session(AbstractContextManager["Session"]):
         if risk.kind in self._allowed:
             return ""
         if not self.ask:
-            goes_on = f"{option('yes', True)} goes on."
+            goes_on = f"{spell_option('yes', True)} goes on."
             return f"{risk.text} Nothing more was run, since there was nobody to ask. {goes_on}"
         answer = self.ask(f"{risk.text} Run it again?", stop)
         if answer == ALWAYS:

@@ -20,10 +20,17 @@ from rocmlab.engine.stop import Stop, Stopped
 from rocmlab.investigation.program.printed import OutputScanner
 from rocmlab.investigation.program.reports import Reports
 from rocmlab.investigation.recording.journals import Journals
-from rocmlab.investigation.recording.run_end import CALLER, FILES, HELPERS, KEYBOARD, LIMIT, PATTERN
-from rocmlab.investigation.recording.run_end import HANG as HANG  # FORWARD
-from rocmlab.investigation.recording.run_end import USER as USER  # FORWARD
-from rocmlab.model.axes import real, whole
+from rocmlab.investigation.recording.run_end import (
+    CALLER,
+    FILES,
+    HANG,
+    HELPERS,
+    KEYBOARD,
+    LIMIT,
+    PATTERN,
+    USER,
+)
+from rocmlab.model.axes import real_number, whole_number
 from rocmlab.model.words import last_line
 from rocmlab.worker.miopen_search import FAST, FIND_MODE, PATIENCE
 from rocmlab.worker.recorder import journal as j
@@ -59,8 +66,8 @@ def asked_limits(timeout: float, calls: object, seconds: object) -> Limits:
     return Limits(
         call_seconds=timeout,
         check_seconds=timeout,
-        calls=None if calls is None else whole("calls", "", None).parse(calls),
-        seconds=None if seconds is None else real("seconds", "", None, least=0.001).parse(seconds),
+        calls=None if calls is None else whole_number("calls", "", None).parse(calls),
+        seconds=None if seconds is None else real_number("seconds", "", None, least=0.001).parse(seconds),
     )
 
 

@@ -11,12 +11,12 @@ from typing import Any
 
 from rocmlab.investigation.recording.journals import Event, Journals, ProcessJournal, is_foreign
 from rocmlab.knowledge.faults import known_fault
+from rocmlab.model.call import Site
 from rocmlab.model.case import Case
 from rocmlab.model.codec import decode_result
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Latency, Result
-from rocmlab.model.site import Site
-from rocmlab.ops.core.causes import cause_of
+from rocmlab.ops.core.hardware import cause_of
 from rocmlab.worker.recorder import journal as j
 
 NEVER_RETURNED = "it raised, or the program ended inside it"
@@ -275,9 +275,3 @@ def summarize_calls(journals: Journals, children: Sequence[str] = (), left_runni
         tuple(notes),
         _unseen(journals, children, left_running),
     )
-
-
-Layer = LayerSummary  # FORWARD
-Seen = CallSummary  # FORWARD
-Time = OperatorTime  # FORWARD
-seen_in = summarize_calls  # FORWARD

@@ -10,10 +10,10 @@ from typing import Any
 from rocmlab.investigation.recording.call_summary import op_of, result_of
 from rocmlab.investigation.recording.journals import BusyThread, Event, Journals, ProcessJournal, is_foreign
 from rocmlab.investigation.recording.run_end import CAUGHT, CHECK, HANG, PATTERN, RunEnd
+from rocmlab.model.call import Site
 from rocmlab.model.case import Case
 from rocmlab.model.result import Result
-from rocmlab.model.site import Site
-from rocmlab.ops.core.causes import cause_of
+from rocmlab.ops.core.hardware import cause_of
 from rocmlab.worker.recorder import journal as j
 
 _OUTCOMES = {
@@ -276,6 +276,3 @@ def culprits(journals: Journals, end: RunEnd, has_results: bool = False) -> list
         and re.search(r"nan|inf|assert|prob|between 0", failed[0].message + end.log[-4000:], re.IGNORECASE)
     )
     return [*with_wrong_values, *failed] if has_refused_nan else [*failed, *with_wrong_values]
-
-
-at_large = unabsorbed_origins  # FORWARD

@@ -19,7 +19,7 @@ import psutil
 
 from rocmlab.engine.log import whole_lines_from
 from rocmlab.engine.supervisor import is_alive
-from rocmlab.model.site import Site
+from rocmlab.model.call import Site
 from rocmlab.worker.miopen_search import may_search
 from rocmlab.worker.recorder import journal as j
 
@@ -367,6 +367,3 @@ class Journals:
             if self.passes(*place) >= other.passes(*place) > 0:
                 return True
         return self.work >= other.work
-
-
-Busy = BusyThread  # FORWARD

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from rocmlab.investigation.recording.journals import Busy
+from rocmlab.investigation.recording.journals import BusyThread
 from rocmlab.model.result import IN_SEARCH, Check
 
 # The values of `RunEnd.cause`: what a failure was, where its verdict does not say it all.
@@ -44,7 +44,7 @@ class RunEnd:
     stdout: str = ""
     exception: str = ""  # the one that ended it or a child, or that it caught
     usage: str = ""
-    in_flight: tuple[Busy, ...] = ()  # the watched calls that crashed or hung, the likeliest first
+    in_flight: tuple[BusyThread, ...] = ()  # the watched calls that crashed or hung, the likeliest first
     in_own_thread: bool = False  # the crash was in the very thread that made the first of those
     in_search: bool = False  # its timeout came during MIOpen's kernel search, so it may only be slow
     finished: bool = False  # it ran to its end, or is a server that had nothing more to do

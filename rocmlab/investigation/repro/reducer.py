@@ -12,7 +12,7 @@ from rocmlab.engine.plan import vary
 from rocmlab.model.case import Case
 from rocmlab.model.errors import LabError
 from rocmlab.ops import operator
-from rocmlab.ops.core.smaller import Knob, knobs_of
+from rocmlab.ops.core.simplify import ShrinkableNumber, shrinkable_numbers
 
 T = TypeVar("T")
 Holds = Callable[[Case], bool]
@@ -31,17 +31,17 @@ def _with_plainest(case: Case, name: str) -> Case | None:
     """Return `case` without the variable `name`, or with the plainest value of the axis `name`."""
     if name in case.env:
         return varied(case, env={other: value for other, value in case.env.items() if other != name})
-    return varied(case, **{name: operator(case.op).smaller.plainest.get(name)})
+    return varied(case, **{name: operator(case.op).shrink_rules.plainest.get(name)})
 
 
-def _knobs(case: Case) -> list[Knob]:
+def _knobs(case: Case) -> list[ShrinkableNumber]:
     """Return the numbers of a case that can be lowered."""
     if case.get("data"):  # saved tensors have one shape
-        return list(knobs_of(case, "calls"))
-    return [*operator(case.op).smaller.knobs(case), *knobs_of(case, "calls")]
+        return list(shrinkable_numbers(case, "calls"))
+    return [*operator(case.op).shrink_rules.knobs(case), *shrinkable_numbers(case, "calls")]
 
 
-def _lower(case: Case, knob: Knob, holds: Holds) -> Case:
+def _lower(case: Case, knob: ShrinkableNumber, holds: Holds) -> Case:
     """Return the case with the least value of one knob for which `holds` is true.
 
     It tries the least value first, then halves, which keep any alignment, and then bisects what is left.
@@ -70,7 +70,7 @@ def _first_simpler(case: Case, holds: Holds) -> Case:
     """Return the first of the operator's own simplifications for which `holds` is true, or else `case`."""
     if case.get("data"):  # saved tensors have one shape
         return case
-    for changes in operator(case.op).smaller.simpler(case):
+    for changes in operator(case.op).shrink_rules.simpler(case):
         if (simpler := varied(case, **changes)) and holds(simpler):
             return simpler
     return case
@@ -82,7 +82,7 @@ def reduce(case: Case, holds: Holds) -> Case:
     Each case for which it answers true is adopted.
     """
     op = operator(case.op)
-    early = [axis.name for axis in op.axes if axis.name not in (*op.smaller.kept, *op.smaller.last)]
+    early = [axis.name for axis in op.axes if axis.name not in (*op.shrink_rules.kept, *op.shrink_rules.last)]
     while True:
         before = case
         case = _simplify(case, (*case.env, *early), holds)
@@ -91,7 +91,7 @@ def reduce(case: Case, holds: Holds) -> Case:
             if index < len(knobs):
                 case = _lower(case, knobs[index], holds)
         case = _first_simpler(case, holds)
-        case = _simplify(case, op.smaller.last, holds)
+        case = _simplify(case, op.shrink_rules.last, holds)
         if case == before:
             return case
 
@@ -181,6 +181,3 @@ def distance(first: Case, second: Case) -> float:
     """
     doublings = abs(math.log2(elements(first) / elements(second)))
     return len(differences(first, second)) + doublings
-
-
-changed = varied  # FORWARD

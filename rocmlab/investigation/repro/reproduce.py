@@ -8,13 +8,12 @@ from functools import partial
 
 from rocmlab.diagnosis.findings import Finding
 from rocmlab.engine.pool import CaseOptions, Pool
-from rocmlab.engine.search_runner import Experiment, Purpose, SearchRunner, run_alone
-from rocmlab.engine.search_runner import Rate as Rate  # FORWARD
+from rocmlab.engine.search_runner import Experiment, Purpose, Rate, SearchRunner
 from rocmlab.engine.stop import Stop
 from rocmlab.investigation.analysis.logs import diagnosis_of
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Result, leading_check
-from rocmlab.ops.core.causes import by_check, cause_of
+from rocmlab.ops.core.hardware import cause_of, causes_by_check
 
 
 def known_causes(result: Result, machine: Machine) -> tuple[Finding, ...]:
@@ -46,7 +45,9 @@ def _fails_same_check(first: Result, second: Result) -> bool:
         return False
     if first.case == second.case and "explained" not in first.details:
         return True  # the first names no cause that the second could contradict
-    return by_check(first).get(name) == by_check(second).get(name) and cause_of(first) == cause_of(second)
+    return causes_by_check(first).get(name) == causes_by_check(second).get(name) and cause_of(
+        first
+    ) == cause_of(second)
 
 
 def same_failure(first: Result, second: Result, machine: Machine) -> bool:
@@ -91,8 +92,3 @@ def confirm_failure(runner: SearchRunner, failure: Result, options: CaseOptions)
     """Run a finding again. Return its result here, and how often it fails in the same way."""
     experiment = Experiment(failure.case, options, failure.depends_on)
     return runner.confirm(experiment, lambda result: same_failure(failure, result, runner.machine))
-
-
-attempt = run_alone  # FORWARD
-diagnoses = known_causes  # FORWARD
-wording = without_figures  # FORWARD

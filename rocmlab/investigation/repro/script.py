@@ -15,7 +15,6 @@ from rocmlab.engine.pool import CaseOptions, Pool, device_turn
 from rocmlab.engine.process import START_S
 from rocmlab.engine.search_runner import Purpose, SearchRunner
 from rocmlab.engine.stop import Stop, Stopped
-from rocmlab.investigation import override
 from rocmlab.investigation.repro.reproduce import (
     confirm_failure,
     runner_for,
@@ -24,6 +23,7 @@ from rocmlab.investigation.repro.reproduce import (
 )
 from rocmlab.investigation.repro.script_text import DIED, WRONG, script_source, scriptable_call
 from rocmlab.investigation.repro.shrink import with_fewest_earlier_cases
+from rocmlab.knowledge.gfx_override import override_refusal
 from rocmlab.model.defaults import TIMEOUT_S
 from rocmlab.model.errors import LabError, exception_line
 from rocmlab.model.machine import Machine
@@ -98,7 +98,7 @@ def script(
     After a stop it is returned untried.
     """
     options = untimed_options(result, timeout, stop)
-    if refusal := override.refusal(result.case.env, machine):
+    if refusal := override_refusal(result.case.env, machine):
         raise LabError(refusal)
     scriptable_call(result.case)  # refuses an operator without a script before anything runs
     shown, repeats, notes = result, 1, list[str]()
@@ -110,6 +110,3 @@ def script(
     with suppress(Stopped), doing("Trying the script"), device_turn(machine.device, options.stop):
         status, output = run_script(pool.python, text, START_S + options.timeout, options.stop)
     return Script(machine, shown, text, status, output, tuple(notes))
-
-
-trial = run_script  # FORWARD

@@ -17,9 +17,10 @@ from rocmlab.model.defaults import TIMEOUT_S
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Check, Result, leading_check
-from rocmlab.ops import operator, saved
+from rocmlab.ops import operator
 from rocmlab.ops.core import lines
-from rocmlab.ops.core.source import assignments, indented, literal, printed, wrapped
+from rocmlab.ops.core.source import env_assignments, indented, literal, printed, wrap_line
+from rocmlab.ops.core.tensor_files import reader_for
 from rocmlab.privacy.patterns import SECRET
 from rocmlab.privacy.redact import STAND_INS, Redactor
 
@@ -68,10 +69,10 @@ def _calling_lines(case: Case, call: Call, gpu: bool) -> list[str]:
 
     An operator's right refusal of a NaN ends the script with 0.
     """
-    called = list(lines.statements(call, lines.tested(call)))
+    called = list(lines.statements(call, lines.tested_function(call)))
     if gpu:
         called.append("torch.cuda.synchronize(device)")
-    refusal = operator(case.op).refusal
+    refusal = operator(case.op).errors.nan_refusal
     if not (refusal and (case.get("values") == "nan" or call.saved)):
         return called
     return [
@@ -100,7 +101,7 @@ def _test_by_measure(check: Check, measure: Callable[..., Any], called: list[str
 
 def _run_line(call: Call) -> str:
     """Return the line that runs the call, and keeps its outputs as `got`."""
-    return wrapped(f"got = run({', '.join((lines.tested(call), *call.used))})")
+    return wrap_line(f"got = run({', '.join((lines.tested_function(call), *call.used))})")
 
 
 def _test_of_form(check: Check, call: Call) -> _TestCode:
@@ -116,7 +117,7 @@ def _test_of_form(check: Check, call: Call) -> _TestCode:
         f"seen = got.get({check.name!r})",
         *_require(right, f"{check.name} has the wrong shape or dtype"),
     ]
-    return _TestCode(body, ["", *lines.run(call), ""])
+    return _TestCode(body, ["", *lines.run_definition(call), ""])
 
 
 def _every_element_lines(worst: Check, ceilings: dict[str, float | None]) -> list[str]:
@@ -138,7 +139,7 @@ def _every_element_lines(worst: Check, ceilings: dict[str, float | None]) -> lis
         "over = (error / allowed).where(seen.isfinite() | (true.abs() + allowed <= limits.max), 0)",
         *_require("over.max() <= 1", "{name} is off by {error.flatten()[over.argmax()]:.2g}"),
     ]
-    return [wrapped(f"for name, rounding in dict({table}).items():"), *indented(loop)]
+    return [wrap_line(f"for name, rounding in dict({table}).items():"), *indented(loop)]
 
 
 def _one_element_lines(check: Check) -> list[str]:
@@ -171,16 +172,16 @@ def _test_against_float64(first: Check, checks: Sequence[Check], call: Call) -> 
     copy = f't.detach().to("cpu", {wide}, copy=True).contiguous()'
     if call.leaves:
         copy += ".requires_grad_(t.requires_grad)"
-    names, (truth, functions) = ", ".join(call.used), lines.truth(call)
+    names, (truth, functions) = ", ".join(call.used), lines.truth_function(call)
     before = [
         "",
-        *lines.run(call),
+        *lines.run_definition(call),
         "",
         f"tensors = [{names}]",
         f"copies = [{copy} for t in tensors]",
         f"truth = run({truth}, *copies)  # in float64, on the CPU",
     ]
-    return _TestCode([f"got = run({lines.tested(call)}, *tensors)", *test], before, functions)
+    return _TestCode([f"got = run({lines.tested_function(call)}, *tensors)", *test], before, functions)
 
 
 def _test_code(result: Result, call: Call, gpu: bool) -> _TestCode:
@@ -237,7 +238,7 @@ def _loading_lines(path: str) -> list[str]:
     return [
         f"places = {saved_places(path)}",
         "try:",
-        f"    saved = {saved.reader(path).__name__}(str(next(filter(os.path.exists, places), places[0])))",
+        f"    saved = {reader_for(path).__name__}(str(next(filter(os.path.exists, places), places[0])))",
         "except Exception as error:",
         '    print("This script cannot load its saved tensors:", error)',
         "    raise SystemExit(2) from None",
@@ -246,7 +247,7 @@ def _loading_lines(path: str) -> list[str]:
 
 def _set_up_lines(call: Call, gpu: bool) -> list[str]:
     """Return the lines that apply the call's settings of torch and build its inputs."""
-    text = list(map(lines.assignment, lines.settings(call, gpu)))
+    text = list(map(lines.assignment, lines.settings_for(call, gpu)))
     if call.saved:
         text += _loading_lines(call.saved)
     return [*text, *lines.inputs(call)]
@@ -257,8 +258,8 @@ def _earlier_case_lines(number: int, call: Call, gpu: bool) -> list[str]:
 
     They leave torch's settings as they found them, as a case in a worker does.
     """
-    body = [*_set_up_lines(call, gpu), *lines.statements(call, lines.tested(call))]
-    settings = lines.settings(call, gpu)
+    body = [*_set_up_lines(call, gpu), *lines.statements(call, lines.tested_function(call))]
+    settings = lines.settings_for(call, gpu)
     if settings:
         undo = [lines.assignment(setting, f"before[{at}]") for at, setting in enumerate(settings)]
         reads = ", ".join(setting.read for setting in settings)
@@ -313,7 +314,7 @@ def _crash_catching_lines(gpu: bool, body: str) -> list[str]:
 def _opening_lines(machine: Machine, result: Result, body: str) -> list[str]:
     """Return the lines before `body`: the title, the imports, the variables and the choice of the device."""
     gpu = machine.kind != "cpu"
-    before_torch = [assignments(_variables(result.case, machine), _shareable).rstrip()]
+    before_torch = [env_assignments(_variables(result.case, machine), _shareable).rstrip()]
     if result.verdict == "crash":
         before_torch += _crash_catching_lines(gpu, body)
     code = "\n".join((*before_torch, body))
@@ -366,7 +367,7 @@ def script_source(machine: Machine, result: Result, *, limit: float = TIMEOUT_S,
     if result.verdict == "timeout":
         called = _with_alarm(called, call, limit)
     all_calls = (*earlier_calls, call)
-    readers = [saved.reader(made.saved) for made in all_calls if made.saved]
+    readers = [reader_for(made.saved) for made in all_calls if made.saved]
     helpers = printed(*readers, *(helper for made in all_calls for helper in made.helpers))
     judge = [block for block in printed(*test.functions) if block not in helpers]
     parts = [f"\n{block}\n" for block in helpers]
@@ -377,6 +378,3 @@ def script_source(machine: Machine, result: Result, *, limit: float = TIMEOUT_S,
     parts += [*test.before, *called, 'print("OK with torch", torch.__version__)']
     body = "\n".join(parts)
     return re.sub(r"\n{3,}", "\n\n", "\n".join((*_opening_lines(machine, result, body), body))) + "\n"
-
-
-source = script_source  # FORWARD

@@ -13,9 +13,9 @@ from rocmlab.engine.pool import CaseOptions, Pool
 from rocmlab.engine.search_runner import Experiment, Purpose, Rate, SearchRunner, is_fatal
 from rocmlab.engine.stop import Deadline, Stop, Stopped
 from rocmlab.engine.sweep import timestamp
-from rocmlab.investigation import override
 from rocmlab.investigation.repro import reducer
 from rocmlab.investigation.repro.reproduce import confirm_failure, runner_for, same_failure, untimed_options
+from rocmlab.knowledge.gfx_override import override_refusal
 from rocmlab.model.case import Case
 from rocmlab.model.defaults import SHRINK_S, TIMEOUT_S
 from rocmlab.model.errors import LabError
@@ -226,7 +226,7 @@ def shrink(
         raise LabError(f"seconds must be a positive number, not {seconds!r}")
     if not result.is_finding:
         raise LabError(f"only a finding can be shrunk, and this case's verdict is {result.verdict}")
-    if refusal := override.refusal(result.case.env, machine):
+    if refusal := override_refusal(result.case.env, machine):
         raise LabError(refusal)
     options = untimed_options(result, timeout, stop)
     runner = runner_for(pool, machine, result, Purpose.SHRINK)
@@ -239,6 +239,3 @@ def with_fewest_earlier_cases(runner: SearchRunner, failure: Result, options: Ca
     with suppress(Stopped):
         shrinker.drop_earlier_cases()
     return shrinker.best
-
-
-SECONDS = SHRINK_S  # FORWARD

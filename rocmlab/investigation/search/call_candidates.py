@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from rocmlab.investigation.override import dangerous
 from rocmlab.investigation.repro.reproduce import known_causes
+from rocmlab.knowledge.gfx_override import dangerous_overrides
 from rocmlab.knowledge.switches import value_of
 from rocmlab.knowledge.variables import ignored, lookup, variables
 from rocmlab.model.case import Case, Env
@@ -13,7 +13,7 @@ from rocmlab.model.machine import Machine
 from rocmlab.model.result import IN_SEARCH, Result
 from rocmlab.ops import operator
 from rocmlab.ops.core.remedies import Remedy
-from rocmlab.ops.core.source import assignments
+from rocmlab.ops.core.source import env_assignments
 from rocmlab.worker.miopen_search import FAST, FIND_MODE
 
 
@@ -22,7 +22,7 @@ def variables_remedy(env: Env) -> Remedy:
     words = " and ".join(
         f"unset {name}" if value is None else f"set {name}={value}" for name, value in env.items()
     )
-    return Remedy(words[0].upper() + words[1:], "import os\n" + assignments(env), env)
+    return Remedy(words[0].upper() + words[1:], "import os\n" + env_assignments(env), env)
 
 
 def _steering_variables(case: Case, machine: Machine) -> Iterator[Env]:
@@ -47,7 +47,7 @@ def _variable_remedies(result: Result, machine: Machine) -> Iterator[Remedy]:
         # Without its choice of GPU the user's program would run on another one, which proves nothing.
         changes_gpu = env in unsettings and any(name.endswith("VISIBLE_DEVICES") for name in env)
         is_new = any(in_force.get(name) != value for name, value in env.items())
-        if is_new and not changes_gpu and not dangerous(env, machine):
+        if is_new and not changes_gpu and not dangerous_overrides(env, machine):
             yield variables_remedy(env)
 
 
@@ -84,6 +84,3 @@ def candidates(result: Result, machine: Machine) -> list[Remedy]:
     return sorted(
         unique.values(), key=lambda remedy: (remedy.last_resort, bool(caution(remedy.snippet, machine)))
     )
-
-
-setting = variables_remedy  # FORWARD

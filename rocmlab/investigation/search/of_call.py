@@ -15,7 +15,6 @@ from rocmlab.engine.plan import vary
 from rocmlab.engine.pool import CaseOptions, Pool
 from rocmlab.engine.search_runner import Experiment, Purpose
 from rocmlab.engine.stop import Stop, Stopped
-from rocmlab.investigation import override
 from rocmlab.investigation.analysis.noise import THREADED_RATIO, Timing, best_case_us, compare_timing
 from rocmlab.investigation.program.change import Change
 from rocmlab.investigation.repro.reproduce import runner_for, same_failure, time_limit
@@ -26,6 +25,7 @@ from rocmlab.investigation.search.call_candidates import (
     variables_remedy,
 )
 from rocmlab.investigation.search.result import SearchResult, Workaround
+from rocmlab.knowledge.gfx_override import dangerous_overrides, override_refusal
 from rocmlab.knowledge.variables import needs_fresh_interpreter
 from rocmlab.model.defaults import TIMEOUT_S
 from rocmlab.model.machine import Machine
@@ -74,7 +74,7 @@ class CallSearch:
 
     def _search(self, one_by_one: bool) -> Iterator[Workaround]:
         self.found = self._nothing_found
-        if names := override.dangerous(self._result.case.env, self._machine):
+        if names := dangerous_overrides(self._result.case.env, self._machine):
             yield from self._try_without_override(names)
             return
         with doing("Running it without a change"):
@@ -98,7 +98,7 @@ class CallSearch:
     def _try_without_override(self, names: Iterable[str]) -> Iterator[Workaround]:
         """Try only to unset the variables `names`, with which the case could hang the machine."""
         env, unset = self._result.case.env, dict.fromkeys(names)
-        self._note(f"The failure was not run again: {override.refusal(env, self._machine)}.")
+        self._note(f"The failure was not run again: {override_refusal(env, self._machine)}.")
         self._runner.foresee(1, {**env, **unset})
         if workaround := self._consider(variables_remedy(unset), early=True):
             yield workaround
@@ -125,7 +125,7 @@ class CallSearch:
 
     def _confirm_others(self) -> None:
         """Keep the first few of the run's other findings, if they are safe to run and fail here too."""
-        safe = [other for other in self._others if not override.dangerous(other.case.env, self._machine)]
+        safe = [other for other in self._others if not dangerous_overrides(other.case.env, self._machine)]
         chosen, op = safe[:MOST_OTHERS], self._result.case.op
         if left_out := len(self._others) - len(chosen):
             self._note(f"The changes were not tried on {left_out:,} more finding(s) of {op} in the run.")
@@ -259,7 +259,7 @@ class CallSearch:
 
 def _refuse_lucky_pass(op: str, result: Result) -> Result:
     """Return a pass as an error if the library complained of the call in its log."""
-    complaint = operator(op).complaint
+    complaint = operator(op).errors.lucky_pass
     if result.verdict == "pass" and complaint and (line := re.search(f".*(?:{complaint}).*", result.log)):
         return replace(result, verdict="error", message=f"it passed only by luck: {line[0].strip()}")
     return result
@@ -326,7 +326,3 @@ def search_call(
     except Stopped:
         return replace(call_search.found, stopped=True)
     return call_search.found
-
-
-akin = related_findings  # FORWARD
-search = search_call  # FORWARD

@@ -250,6 +250,3 @@ def find_workaround(log: TrialLog, timed_proof: bool = True) -> SearchResult:
     else:
         result = replace(result, workarounds=offered)
     return completed_result(log, result)
-
-
-mend = find_workaround  # FORWARD

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 from rocmlab.diagnosis.findings import Finding
 from rocmlab.investigation.analysis.ineffective import ineffective_switches
-from rocmlab.investigation.override import dangerous
 from rocmlab.investigation.program.change import Change
-from rocmlab.investigation.repro.reproduce import diagnoses
-from rocmlab.investigation.search.call_candidates import setting
+from rocmlab.investigation.repro.reproduce import known_causes
+from rocmlab.investigation.search.call_candidates import variables_remedy
+from rocmlab.knowledge.gfx_override import dangerous_overrides
 from rocmlab.knowledge.switches import Purpose, inapplicable, switches, value_of
 from rocmlab.knowledge.variables import ignored, lookup, variables
 from rocmlab.model.case import DEFAULT, SCRIPT, Env
@@ -112,8 +112,10 @@ def _variable_candidates(
         if steers and not ignored(name, machine, SCRIPT):
             wanted += [({name: value}, 0) for value in known.worth_trying]
     for env, score in wanted:
-        if any(now.get(name) != value for name, value in env.items()) and not dangerous(env, machine):
-            yield ProgramCandidate(setting(env).change, env=env, score=score)
+        if any(now.get(name) != value for name, value in env.items()) and not dangerous_overrides(
+            env, machine
+        ):
+            yield ProgramCandidate(variables_remedy(env).change, env=env, score=score)
 
 
 def program_candidates(
@@ -123,7 +125,7 @@ def program_candidates(
 
     `used` has its operators, if they are known.
     """
-    causes = diagnoses(result, machine) if purpose == "failure" else ()
+    causes = known_causes(result, machine) if purpose == "failure" else ()
     changes = [
         *_switch_candidates(result, machine, used, purpose, causes),
         *_variable_candidates(result, machine, used, causes),

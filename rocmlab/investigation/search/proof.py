@@ -11,8 +11,8 @@ import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from rocmlab.engine.search_runner import Rate
 from rocmlab.investigation.program.change import Change
-from rocmlab.investigation.repro.reproduce import Rate
 from rocmlab.investigation.search.trials import AS_IT_IS, LUCK, UNCHANGED, TrialLog
 from rocmlab.model.result import UNFINISHED, UNTESTED
 
@@ -140,7 +140,3 @@ def prove_faster(time: Callable[[str, Change], float], change: Change) -> Proof:
             return Proof(FAILS)
     medians = statistics.median(new), statistics.median(old)
     return Proof(HOLDS, ROUNDS, seconds=medians) if medians[0] <= GAIN * medians[1] else Proof(FAILS)
-
-
-so_far = proof_so_far  # FORWARD
-FADED = STOPPED_FAILING  # FORWARD

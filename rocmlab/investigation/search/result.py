@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from rocmlab.engine.search_runner import Rate
 from rocmlab.investigation.program.change import Change
 from rocmlab.investigation.program.fixed_py import shell_lines
 from rocmlab.investigation.program.results import merge_runs
-from rocmlab.investigation.repro.reproduce import Rate
 from rocmlab.investigation.search.proof import Proof
 from rocmlab.investigation.search.trials import UNCHANGED, TrialLog
 from rocmlab.model.case import DEFAULT, SCRIPT, Case

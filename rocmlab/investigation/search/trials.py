@@ -11,14 +11,13 @@ from pathlib import Path
 from typing import Protocol
 
 from rocmlab.engine import activity
-from rocmlab.engine.pool import Options
+from rocmlab.engine.search_runner import Rate
 from rocmlab.engine.stop import Deadline, Stop
+from rocmlab.engine.workers import CaseOptions
 from rocmlab.investigation.program.change import Change
 from rocmlab.investigation.program.program import Program
 from rocmlab.investigation.program.results import ProgramRunner
-from rocmlab.investigation.repro.reproduce import Rate
 from rocmlab.model.case import Case
-from rocmlab.model.defaults import WORKAROUND_S
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import UNTESTED, Result
 
@@ -72,14 +71,16 @@ class PlainTrials:
     def run(self, change: Change, stop: Stop, limit: float = math.inf, tuned: Path | None = None) -> Result:
         whole = self.start.plus(change)
         case = replace(self.case, env=whole.env, switches=whole.switches)
-        result = self.runner.once(case, Options(True, min(limit, self.timeout), stop=stop), whole.code, tuned)
+        result = self.runner.once(
+            case, CaseOptions(True, min(limit, self.timeout), stop=stop), whole.code, tuned
+        )
         if result.is_unjudged:
             return replace(result, details={**result.details, UNTESTED: True})
         return result
 
     def operators(self, stop: Stop) -> Sequence[str]:
         if self.used is None:
-            return self.runner.operators_used(self.case, Options(False, self.timeout, stop=stop))
+            return self.runner.operators_used(self.case, CaseOptions(False, self.timeout, stop=stop))
         return self.used
 
 
@@ -157,6 +158,3 @@ class TrialLog:
         """Return the named operators that the program uses, or None if unknown. It may take a run."""
         self._announce("Noting which operators it uses")
         return self.trials.operators(self.stop) or None
-
-
-SECONDS = WORKAROUND_S  # FORWARD

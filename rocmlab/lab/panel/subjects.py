@@ -22,6 +22,7 @@ from rocmlab.engine.pool import Pool
 from rocmlab.engine.runners import Runner, local_runners
 from rocmlab.engine.stop import Stop
 from rocmlab.engine.workers import CaseOptions
+from rocmlab.investigation.analysis.compare import without_repeats
 from rocmlab.investigation.comparing import sweep_under_each
 from rocmlab.investigation.finding.evidence import Evidence
 from rocmlab.investigation.program import cases as program_cases
@@ -140,7 +141,8 @@ class OperatorSubject(Subject):
         self._searches: dict[Case, Workarounds] = {}
 
     def _why_ignored(self, axis: str, machine: Machine) -> str:
-        return "matters only on a GPU" if machine.kind == "cpu" and axis in self.op.gpu_axes else ""
+        gpu_only = [candidate.name for candidate in self.op.axes if candidate.gpu_only]
+        return "matters only on a GPU" if machine.kind == "cpu" and axis in gpu_only else ""
 
     def cases(self, axes: Grid, env: Grid) -> list[Case]:
         return plan.expand(self.op.name, axes, env)
@@ -306,7 +308,7 @@ class ProgramSubject(Subject):
         runner = ProgramRunner(self._session, self._build_of(press.machine))
         options = CaseOptions(timeout=self._timeout, stop=press.stop)
         self._searches[case] = search_program(
-            runner, program_cases.once(case), is_for_speed, options, defaults.WORKAROUND_S
+            runner, without_repeats(case), is_for_speed, options, defaults.WORKAROUND_S
         )
         return self._searches[case].view()
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, Callable
 
 from rocmlab.ops.core.lazy import torch
-from rocmlab.ops.core.live import Named
+from rocmlab.ops.core.real_calls import Named
 
 # A lookup is a tensor of indices, how many places they choose from, and whether they may count from the end.
 Lookup = tuple[Any, int, bool]
@@ -81,7 +81,3 @@ def input_problem(name: str, arguments: Named) -> str:
     except (AttributeError, IndexError, KeyError, TypeError, RuntimeError):
         pass  # the call is malformed, and torch itself will refuse it
     return ""
-
-
-CHECKED = CHECKED_OPERATORS  # FORWARD
-complaint = input_problem  # FORWARD

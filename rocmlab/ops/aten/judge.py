@@ -20,8 +20,8 @@ from rocmlab.ops.conv.rounding import weight_roundings
 from rocmlab.ops.core import general_judge, hardware
 from rocmlab.ops.core.budget import Comparison, Unjudged, narrow_eps, wide
 from rocmlab.ops.core.lazy import torch
-from rocmlab.ops.core.live import Named
 from rocmlab.ops.core.prepared_call import PreparedCall, Tensors
+from rocmlab.ops.core.real_calls import Named
 
 # The operators that a library of products serves.
 PRODUCT_NAME = re.compile(
@@ -250,6 +250,3 @@ def judge_random(stem: str, arguments: Named, results: list[Any]) -> list[Check]
     if kind in ("normal", "randn"):
         return _check_sample(drawn, arguments.get("mean", 0.0), arguments.get("std", 1.0), 3.0, DEVIATIONS)
     raise Unjudged("it draws random numbers")
-
-
-LIBRARY = LIBRARY_FAILURE  # FORWARD

@@ -30,7 +30,7 @@ from rocmlab.ops.core.simplify import (
     shrinkable_numbers,
     without_a_dimension,
 )
-from rocmlab.ops.core.spec import COMMON_AXES, Operator
+from rocmlab.ops.core.spec import COMMON_AXES, Costs, ExpectedErrors, Operator
 
 USUAL_SHAPE = (64, 64)
 _FUNCTION = re.compile(
@@ -305,11 +305,13 @@ OPERATORS = (
         AXES,
         call,
         judge=judge.judge,
-        excuse=judge.unsupported_reason,
-        trial=judge.prepare,
+        errors=ExpectedErrors(unsupported_reason=judge.unsupported_reason),
+        prepare=judge.prepare,
         remedies=_remedies,
-        smaller=ShrinkRules(_shrinkable_numbers, _simpler_cases, kept=("function", "arguments", "shape")),
-        judged_at_once=lambda case: 2 * _elements(case),
+        shrink_rules=ShrinkRules(
+            _shrinkable_numbers, _simpler_cases, kept=("function", "arguments", "shape")
+        ),
+        costs=Costs(judged_at_once=lambda case: 2 * _elements(case)),
         panel={"dtype": ["float32", "float16", "bfloat16"]},
     ),
 )

@@ -14,8 +14,8 @@ from rocmlab.ops.aten.traits import Traits, tensors_in
 from rocmlab.ops.core import general_judge, hardware
 from rocmlab.ops.core.budget import Unjudged
 from rocmlab.ops.core.lazy import torch
-from rocmlab.ops.core.live import TOO_LARGE, WHOLE, Named, allows_tf32
 from rocmlab.ops.core.prepared_call import PreparedCall
+from rocmlab.ops.core.real_calls import MOST_UNCUT, TOO_LARGE, Named, allows_tf32
 
 _MISUSE = re.compile(
     r"device-side assert|out of (bounds|range)|same device|same dtype|should be the same|LinAlgError"
@@ -85,7 +85,7 @@ def named_tensors(real: RealCall, arguments: Named) -> Named:
 
 def prepare_real_call(real: RealCall, device: torch.device) -> PreparedCall:
     """Return the call as one of the operator `aten`, with its real inputs, or raise Unjudged."""
-    if real.elements > WHOLE:
+    if real.elements > MOST_UNCUT:
         raise Unjudged(TOO_LARGE)
     try:
         case = similar_case(real.traits.function, real.traits.unbound(real.before), device, measured=False)
@@ -133,7 +133,7 @@ def blame_exception(real: RealCall, device: torch.device, error: Exception) -> s
     if judge.NO_SUCH_KERNEL.search(message) or not real.traits.is_aten or real.traits.passive:
         return "script"
     try:
-        if real.elements > WHOLE or real.traits.random:  # then only the shapes are checked
+        if real.elements > MOST_UNCUT or real.traits.random:  # then only the shapes are checked
             on_meta = real.traits.unbound(real.before).map(
                 lambda t: t.to("meta") if torch.is_tensor(t) else t
             )

@@ -14,7 +14,7 @@ from typing import Any, Callable
 from rocmlab.ops.aten.real_call import RealCall, map_tensors
 from rocmlab.ops.aten.traits import tensors_in
 from rocmlab.ops.core.lazy import torch
-from rocmlab.ops.core.live import Aim, Named, peak, shrunk, spaced
+from rocmlab.ops.core.real_calls import Named, SliceChoice, fits_within, peak, spaced_slices
 
 # Each of these operators works along its `dim`, and treats the other dimensions alike.
 _ALONG_DIM = (
@@ -31,7 +31,7 @@ Places = Callable[[str, Any], Sequence["int | None"]]
 FreeAxes = tuple[Sequence[int], Places]  # their sizes, and their places
 
 
-def pick_from_lists(real: RealCall, aim: Aim) -> RealCall:
+def pick_from_lists(real: RealCall, aim: SliceChoice) -> RealCall:
     """Cut an optimizer's call on lists of tensors down to one place in the lists. Others stay whole."""
     count = len(next(iter(real.after.values()))) if real.traits.lists else 1
     if count < 2:
@@ -120,7 +120,7 @@ def _free_axes(real: RealCall, result: Any) -> FreeAxes | None:
     return result.shape[: rank - trailing], lambda name, t: range(rank - trailing)
 
 
-def slice_call(real: RealCall, aim: Aim) -> RealCall:
+def slice_call(real: RealCall, aim: SliceChoice) -> RealCall:
     """Cut a large call down to evenly spaced places along its free axes. One that has none stays whole."""
     real = pick_from_lists(real, aim)
     result = next(filter(torch.is_tensor, real.results), None)
@@ -129,7 +129,7 @@ def slice_call(real: RealCall, aim: Aim) -> RealCall:
     sizes, places = free
     element = aim.through(result)
     through = [0 if dim is None else element[dim] for dim in places("", result)]
-    cuts = spaced(sizes, through, shrunk(real.elements, sizes, aim.most))
+    cuts = spaced_slices(sizes, through, fits_within(real.elements, sizes, aim.most))
 
     def cut_tensor(name: str, tensor: Any) -> Any:
         index = [slice(None)] * tensor.dim()
@@ -148,8 +148,3 @@ def slice_call(real: RealCall, aim: Aim) -> RealCall:
     output = map_tensors(real.output, partial(cut_tensor, ""))
     whole = real.whole and all(part.step == 1 for part in cuts)
     return RealCall(real.traits, cut_arguments(real.before), cut_arguments(real.after), output, whole)
-
-
-Real = RealCall  # FORWARD
-narrowed = slice_call  # FORWARD
-picked = pick_from_lists  # FORWARD

@@ -10,9 +10,8 @@ from rocmlab.model.call import ITEM_BYTES, strides_of
 from rocmlab.model.case import Case
 from rocmlab.ops.aten.arguments import FORMATS, Arguments, Symbol, TensorArgument
 from rocmlab.ops.core.lazy import torch
-from rocmlab.ops.core.live import shrunk, spaced
+from rocmlab.ops.core.real_calls import dtype_of, fits_within, spaced_slices
 from rocmlab.ops.core.tensors import DTYPE
-from rocmlab.ops.core.watch import dtype_of
 
 MOST_NUMBERS = 2500  # the most that an exact case spells out
 MOST_SPELT = 16  # a similar case spells out a tensor of whole numbers that has no more elements than this
@@ -100,8 +99,8 @@ def _similar_numbers(tensor: Any) -> dict[str, Any]:
     """
     if tensor.numel() <= (1 if tensor.is_floating_point() else MOST_SPELT):
         return {"values": _exact_numbers(tensor)}
-    fits = shrunk(tensor.numel(), tensor.shape, SAMPLE)
-    sample = tensor.detach()[tuple(spaced(tensor.shape, [0] * tensor.dim(), fits))].cpu()
+    fits = fits_within(tensor.numel(), tensor.shape, SAMPLE)
+    sample = tensor.detach()[tuple(spaced_slices(tensor.shape, [0] * tensor.dim(), fits))].cpu()
     sample = (sample.real if sample.is_complex() else sample).double().flatten()
     sample = sample[sample.abs() < 1e30]
     if not len(sample):

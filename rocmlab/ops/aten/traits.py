@@ -12,7 +12,7 @@ from rocmlab.ops.aten.arguments import Arguments
 from rocmlab.ops.aten.judge import why_unjudged
 from rocmlab.ops.aten.judged_forms import MEANINGFUL_OUTPUTS
 from rocmlab.ops.core.lazy import torch
-from rocmlab.ops.core.live import Named
+from rocmlab.ops.core.real_calls import Named
 
 # Each pattern matches whole stems: names without `_foreach_`, and without an in-place form's underscore.
 # These compute nothing.

@@ -17,7 +17,8 @@ from rocmlab.model.case import Case
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Result
-from rocmlab.ops.attention import judge, live
+from rocmlab.ops.attention import judge
+from rocmlab.ops.attention.real_calls import READS
 from rocmlab.ops.core import remedies, tensors
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.prepared_call import PreparedCall
@@ -30,7 +31,7 @@ from rocmlab.ops.core.simplify import (
     shrinkable_numbers,
     with_groups,
 )
-from rocmlab.ops.core.spec import COMMON_AXES, Operator, in_three_dtypes
+from rocmlab.ops.core.spec import COMMON_AXES, Backends, Costs, ExpectedErrors, Operator, in_three_dtypes
 
 
 def attention(
@@ -265,24 +266,25 @@ OPERATORS = (
         AXES,
         call,
         judge=judge.judge,
-        backend=_find_backend,
-        is_builtin=True,
-        excuse=_unsupported_reason,
+        backends=Backends(from_arguments=_find_backend, is_builtin=True),
+        errors=ExpectedErrors(unsupported_reason=_unsupported_reason),
         remedies=_remedies,
-        smaller=ShrinkRules(_shrinkable_numbers, lambda case: (), {"mode": "eval"}),
+        shrink_rules=ShrinkRules(_shrinkable_numbers, lambda case: (), {"mode": "eval"}),
         smoke=in_three_dtypes("attention", "Attention", shape=(2, 4, 80, 64), causal=True),
-        memory=_memory,
-        judged_at_once=lambda case: 3 * max(judge.PIECE, _key_count(case) * case["shape"][3]),
-        work=lambda case: (
-            _score_count(case) * (case["shape"][3] + 64) * (12 if case["mode"] == "train" else 4)
+        costs=Costs(
+            memory=_memory,
+            judged_at_once=lambda case: 3 * max(judge.PIECE, _key_count(case) * case["shape"][3]),
+            multiplications=lambda case: (
+                _score_count(case) * (case["shape"][3] + 64) * (12 if case["mode"] == "train" else 4)
+            ),
         ),
         panel={
             "backend": ["default", "flash", "efficient", "math"],
             "dtype": ["float32", "float16", "bfloat16"],
         },
-        reads=live.READS,
+        reads=READS,
         variables=("TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL", "TORCH_ROCM_FA_PREFER_CK"),
-        suspects=(
+        unusual_features=(
             axis_feature("a mask", "mask", MASKS, "none"),
             UnusualFeature("grouped queries", lambda case: "kv_heads" in case.axes, {"kv_heads": None}),
             UnusualFeature("unequal lengths", lambda case: "kv_length" in case.axes, {"kv_length": None}),

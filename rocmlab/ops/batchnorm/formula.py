@@ -14,12 +14,14 @@ from rocmlab.model.call import Code, TensorSpec
 from rocmlab.ops.core import norms
 from rocmlab.ops.core.budget import sum_error, wide
 from rocmlab.ops.core.lazy import torch
-from rocmlab.ops.core.trial import Tensors, Trial
+from rocmlab.ops.core.prepared_call import PreparedCall, Tensors
 
 THREADS = 256  # the fewest that share a large channel's sums
 
 
-def _scales(trial: Trial, got: Tensors, cut: slice, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def _scales(
+    trial: PreparedCall, got: Tensors, cut: slice, x: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
     """Return the least and the most that the kernel's inverse deviation can have been, or NaN if unknown."""
     step = sum_error(0, trial.tensors["input"].dtype)
     if "output" not in got:
@@ -33,13 +35,13 @@ def _scales(trial: Trial, got: Tensors, cut: slice, x: torch.Tensor) -> tuple[to
     return slope - doubt, slope + doubt
 
 
-def as_computed(trial: Trial, got: Tensors) -> Trial:
+def as_computed(trial: PreparedCall, got: Tensors) -> PreparedCall:
     """Return the call with an `eps` for each channel that turns its true variance into the kernel's.
 
     `doubt` is the relative error of that, and `lost` the most that the formula can lose.
     """
     whole, eps, per_piece = trial.given("input"), trial.call.arguments[-1], []
-    for cut in norms.pieces(whole.shape[1], whole.numel()):
+    for cut in norms.piece_slices(whole.shape[1], whole.numel()):
         x = wide(whole[:, cut]).transpose(0, 1).flatten(1)
         variance, mean = torch.var_mean(x, 1, correction=0)
         lost = 2 * sum_error(x.shape[1] / THREADS, whole.dtype) * mean.square()
@@ -55,4 +57,4 @@ def as_computed(trial: Trial, got: Tensors) -> Trial:
         arguments=(*trial.call.arguments[:-1], Code("eps")),
     )
     given = {name: trial.given(name) for name in trial.tensors}
-    return Trial(trial.case, call, trial.device, ExitStack(), {**given, **vectors})
+    return PreparedCall(trial.case, call, trial.device, ExitStack(), {**given, **vectors})

@@ -8,7 +8,6 @@ from rocmlab.model.call import strides_of
 from rocmlab.model.case import Case
 from rocmlab.model.errors import LabError
 from rocmlab.ops.conv import libraries as conv
-from rocmlab.ops.core import miopen
 from rocmlab.ops.core.dispatch import (
     EITHER,
     FLOATS,
@@ -18,7 +17,22 @@ from rocmlab.ops.core.dispatch import (
     input_strides,
     suggests_channels_last,
 )
-from rocmlab.ops.core.logs import CUT_SHORT, FORWARD, Flag, Flags, Logs, MakeCase, Meaning
+from rocmlab.ops.core.logs import (
+    CUT_SHORT,
+    FORWARD,
+    MIOPEN_LAYOUTS,
+    Flag,
+    Flags,
+    LibraryLogs,
+    LoggedCall,
+    MakeCase,
+    code_flags,
+    miopen_command_start,
+    miopen_format,
+    read_miopen_dtype,
+    read_miopen_layout,
+    size_flags,
+)
 
 
 def _dispatch_facts(case: Case) -> Facts:
@@ -51,31 +65,31 @@ DISPATCH = Dispatch(
 _FLAGS = {
     "batchsize": Flag("n", "32"),
     "in_channels": Flag("c", "3"),
-    **miopen.sizes("in", "DHW", "32"),
+    **size_flags("in", "DHW", "32"),
     "in_d": Flag("D"),
     "layout": Flag("L", "", "word"),
     "alpha": Flag("A", "1"),
     "beta": Flag("B"),
-    **miopen.codes(mode="mM", back="b", save="s", run="r"),  # ROCm 6.0 to 6.2 log the mode as -M
-    **miopen.codes(activ_mode="f", activ_alpha="x", activ_beta="y", activ_gamma="z"),
-    **miopen.codes(inverse_variance="I", ping_pong_buffers="Q"),
+    **code_flags(mode="mM", back="b", save="s", run="r"),  # ROCm 6.0 to 6.2 log the mode as -M
+    **code_flags(activ_mode="f", activ_alpha="x", activ_beta="y", activ_gamma="z"),
+    **code_flags(inverse_variance="I", ping_pong_buffers="Q"),
 }
 _NO_LAYOUT = "batch norm case(s) have no layout in the log, and are taken as contiguous"
 
 
-def _meaning(flags: Flags, make_case: MakeCase) -> Meaning:
+def _meaning(flags: Flags, make_case: MakeCase) -> LoggedCall:
     """Return the layer and the pass that a command's flags stand for."""
     if flags.logged and "back" not in flags.given:  # the driver's defaults would make another layer of it
         raise LabError(CUT_SHORT)
     # The 16-bit names changed meaning twice, but PyTorch sends only float32 parameters.
-    dtype = miopen.read_dtype(flags, "bnorm", ignored="fp32")
+    dtype = read_miopen_dtype(flags, "bnorm", ignored="fp32")
     flags.refuse("batch norm with a fused activation", "activ_mode")
     flags.refuse("batch norm that blends with its old output", "alpha", "beta")
     flags.refuse("batch norm from an inverse variance", "inverse_variance")
     for name, legal in (("mode", (0, 1)), ("forw", (0, 1, 2)), ("back", (0, 1))):
         flags.one_of(name, *legal)
     spatial = tuple(flags[f"in_{axis}"] for axis in ("dhw" if flags["in_d"] else "hw"))
-    layout = miopen.read_layout(flags, "layout", len(spatial))
+    layout = read_miopen_layout(flags, "layout", len(spatial))
     if flags["mode"] == 0:
         if math.prod(spatial) != 1:
             raise LabError(
@@ -87,20 +101,20 @@ def _meaning(flags: Flags, make_case: MakeCase) -> Meaning:
     axes = {"shape": shape, "dtype": dtype, "layout": layout, "mode": mode, "backward": False}
     layer, guesses = make_case(axes), () if "layout" in flags.given else (_NO_LAYOUT,)
     if flags["back"] and not flags["forw"]:
-        return Meaning(layer, ("backward",), {"backward": True}, guesses=guesses)
+        return LoggedCall(layer, ("backward",), {"backward": True}, guesses=guesses)
     # Older loggers swap -s and -r. PyTorch always saves, so one of the two alone means no running statistics.
     running = mode == "eval" or bool(flags["save"] and flags["run"])
-    return Meaning(layer, (FORWARD,), {"running_stats": running}, guesses=guesses)
+    return LoggedCall(layer, (FORWARD,), {"running_stats": running}, guesses=guesses)
 
 
 def _commands(case: Case) -> list[str]:
     """Return a command for each pass of a case, with the flags in the order of MIOpen's logger."""
-    start = miopen.command("bnorm", case["dtype"])
+    start = miopen_command_start("bnorm", case["dtype"])
     if case["param_dtype"] == "same" and case["dtype"] != "float32":
         raise LabError("PyTorch sends MIOpen only float32 batch norm parameters")
     batch, channels, *spatial = case["shape"]
     last = case["layout"] == "channels_last" and len(spatial) > 1
-    layout = f" --layout {miopen.LAYOUTS[len(spatial)]['channels_last']}" if last else ""
+    layout = f" --layout {MIOPEN_LAYOUTS[len(spatial)]['channels_last']}" if last else ""
     spatial += [1] * (2 - len(spatial))
     sizes = " ".join(f"-{letter} {size}" for letter, size in zip("DHW"[-len(spatial) :], spatial))
     passes = ["--forw 2 -b 0 -r 1"]  # MIOpen has no backward pass for inference
@@ -111,4 +125,4 @@ def _commands(case: Case) -> list[str]:
     return [f"{start} -n {batch} -c {channels} {sizes} -m 1 {flags}{layout}" for flags in passes]
 
 
-LOGS = Logs("a batch norm", ("MIOpen",), [miopen.program("bnorm", _FLAGS, _meaning)], _commands)
+LOGS = LibraryLogs("a batch norm", ("MIOpen",), [miopen_format("bnorm", _FLAGS, _meaning)], _commands)

@@ -9,16 +9,16 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
-from rocmlab.model.axes import choice, whole
+from rocmlab.model.axes import choice, whole_number
 from rocmlab.model.call import Call
 from rocmlab.model.case import Case
 from rocmlab.model.result import Check
 from rocmlab.ops.batchnorm import operator as batchnorm
 from rocmlab.ops.core import norms
-from rocmlab.ops.core.budget import Comparison, malformed, sum_error, wide
+from rocmlab.ops.core.budget import Comparison, malformed_check, sum_error, wide
 from rocmlab.ops.core.lazy import torch
-from rocmlab.ops.core.spec import Operator
-from rocmlab.ops.core.trial import CallFailed, Tensors, Trial
+from rocmlab.ops.core.prepared_call import CallFailed, PreparedCall, Tensors
+from rocmlab.ops.core.spec import Costs, Operator
 
 SHAPES = {
     ("2D", "train"): (4, 8, 2, 2),
@@ -74,7 +74,7 @@ def _call(test: UpstreamTest, vendor: bool = True) -> Call:
     return batchnorm.call(Case("batchnorm", {**axes, "mode": "train" if test.training else "eval"}))
 
 
-def _side(case: Case, call: Call, device: torch.device, cleanup: ExitStack) -> Trial:
+def _side(case: Case, call: Call, device: torch.device, cleanup: ExitStack) -> PreparedCall:
     """Return batch norm's call, prepared with upstream's inputs."""
     spec = call.tensors["input"]
     weight, bias, *data = _drawn(spec.shape, bool(call.leaves), case["seed"])
@@ -89,17 +89,17 @@ def _side(case: Case, call: Call, device: torch.device, cleanup: ExitStack) -> T
     )
     given["running_mean"] = torch.zeros_like(weight, device=device)
     given["running_var"] = torch.ones_like(weight, device=device)
-    return Trial(case, call, device, cleanup, given)
+    return PreparedCall(case, call, device, cleanup, given)
 
 
-def _judge_side(trial: Trial, got: Tensors) -> list[Check]:
+def _judge_side(trial: PreparedCall, got: Tensors) -> list[Check]:
     """Judge one side of the comparison against float64."""
     if trial.call.leaves:
         return batchnorm.judge(trial, got)
     # In a fresh module all channels are alike, so the pieces can follow memory: several times faster.
     x, y = trial.tensors["input"], got["output"]
     trial.backend = batchnorm.backend_that_ran(y) or trial.backend
-    if wrong := malformed("output", y, x.shape, x.dtype):
+    if wrong := malformed_check("output", y, x.shape, x.dtype):
         return [wrong]
     comparison, inner = Comparison("output", x.dtype), 1 if x.is_contiguous() else -1
     flat = (tensor.detach().movedim(1, inner).flatten().cpu() for tensor in (x, y))
@@ -138,7 +138,7 @@ def _blame(judged: list[list[Check]], names: list[str], differing: str) -> tuple
     )
 
 
-def judge(tested: Trial, got: Tensors) -> list[Check]:
+def judge(tested: PreparedCall, got: Tensors) -> list[Check]:
     """Run the reference side, compare the two as upstream does, and judge each against float64."""
     test = TESTS[tested.case["test"]]
     judged = [_judge_side(tested, got)]
@@ -184,12 +184,12 @@ OPERATORS = (
         "PyTorch's own batch norm tests",
         (
             choice("test", "The name of the test in PyTorch.", *TESTS),
-            whole("seed", "Seed of the inputs.", 1234, least=0),
+            whole_number("seed", "Seed of the inputs.", 1234, least=0),
         ),
         lambda case: _call(TESTS[case["test"]]),
         judge=judge,
-        trial=_side,
-        bytes_moved=norms.bytes_moved,
+        prepare=_side,
+        costs=Costs(bytes_moved=norms.bytes_moved),
         remedies=lambda result, call, machine: (),
         listed=False,
     ),

@@ -8,22 +8,22 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from rocmlab.model.axes import choice, real, sizes, switch
+from rocmlab.model.axes import choice, real_number, sizes, switch
 from rocmlab.model.call import Call, Code, TensorSpec, Values, strides_of
-from rocmlab.model.case import Case, show
+from rocmlab.model.case import Case, format_value
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Check, Result
 from rocmlab.ops.batchnorm import formula, libraries, real_calls
 from rocmlab.ops.batchnorm.real_calls import STATISTICS
-from rocmlab.ops.core import causes, norms, remedies, tensors
-from rocmlab.ops.core.budget import narrow, sum_error
+from rocmlab.ops.core import norms, remedies, tensors
+from rocmlab.ops.core.budget import narrow_eps, sum_error
+from rocmlab.ops.core.hardware import ONE_PASS_VARIANCE, explain_failures
 from rocmlab.ops.core.lazy import torch
-from rocmlab.ops.core.remedies import Remedy, Target
-from rocmlab.ops.core.smaller import Smaller, without_a_dimension
-from rocmlab.ops.core.spec import COMMON_AXES, Operator, Smoke
-from rocmlab.ops.core.suspects import CHANNELS_LAST_OR_FLAT, on_axis
-from rocmlab.ops.core.trial import Tensors, Trial
+from rocmlab.ops.core.prepared_call import PreparedCall, Tensors
+from rocmlab.ops.core.remedies import Remedy, RemedyTarget
+from rocmlab.ops.core.simplify import CHANNELS_LAST_OR_FLAT, ShrinkRules, axis_feature, without_a_dimension
+from rocmlab.ops.core.spec import COMMON_AXES, Backends, Costs, Operator, Smoke
 
 AXES = (
     sizes("shape", "N x C, then up to three spatial sizes.", (20, 100, 35, 45)),
@@ -31,7 +31,7 @@ AXES = (
     tensors.LAYOUT,
     tensors.MODE,
     tensors.VALUES,
-    tensors.VENDOR,
+    replace(tensors.VENDOR, gpu_only=True),  # on a CPU, oneDNN takes only its own tensors here
     choice(
         "param_dtype", "mixed: float32 parameters beside 16-bit input, as under autocast.", "mixed", "same"
     ),
@@ -41,12 +41,15 @@ AXES = (
     switch("running_stats", "Keep a running mean and variance.", True, advanced=True),
     choice("buffers", "Layout of the parameters and statistics.", "contiguous", "strided", advanced=True),
     tensors.EPS,
-    real("momentum", "Weight of this batch in the running statistics.", 0.1, least=0),
+    replace(
+        real_number("momentum", "Weight of this batch in the running statistics.", 0.1, least=0),
+        ranking_words="",
+    ),
     *tensors.INPUT_DETAILS,
     *COMMON_AXES,
 )
 _BACKENDS = {"CudnnBatchNorm": "cudnn", "MiopenBatchNorm": "miopen", "NativeBatchNorm": "native"}
-_TARGET = Target(
+_TARGET = RemedyTarget(
     "batch norm",
     ("torch.nn.functional.batch_norm",),
     written="t.dim() == 1 and not t.requires_grad",
@@ -79,7 +82,9 @@ def call(case: Case) -> Call:
     tensors.require_rank(case, 2, 5, "N x C and up to three spatial sizes")
     shape, backward, training = case["shape"], case["backward"], case["mode"] == "train"
     if training and math.prod(shape) == shape[1]:
-        raise LabError(f"shape {show(shape)} has one value per channel, and training needs at least two")
+        raise LabError(
+            f"shape {format_value(shape)} has one value per channel, and training needs at least two"
+        )
     if not training and not case["running_stats"]:
         raise LabError("mode eval needs running_stats on; a layer without them always runs as in train")
     mixed = case["param_dtype"] == "mixed" and case["dtype"] != "float64"
@@ -107,7 +112,9 @@ def call(case: Case) -> Call:
     )
 
 
-def backend(trial: Trial, x: Any, mean: Any, variance: Any, weight: Any, bias: Any, *rest: Any) -> None:
+def backend(
+    trial: PreparedCall, x: Any, mean: Any, variance: Any, weight: Any, bias: Any, *rest: Any
+) -> None:
     """Record which library torch will choose for these arguments, if it can say."""
     if x.is_cuda and weight is not None:  # the vendor libraries need a weight and a bias
         select = getattr(torch._C, "_select_batch_norm_backend", None)
@@ -127,14 +134,14 @@ def backend_that_ran(output: torch.Tensor) -> str | None:
     return "tensor operations" if output.grad_fn else None
 
 
-def _budgets(trial: Trial, piece: Tensors) -> norms.Budgets:
+def _budgets(trial: PreparedCall, piece: Tensors) -> norms.Budgets:
     """Yield the error that each result may have, for some channels."""
     x, dtype = piece["input"], trial.tensors["input"].dtype
     training, momentum, eps = trial.call.arguments[-3:]
     dims, per_channel = (0, *range(2, x.dim())), (1, -1, *[1] * (x.dim() - 2))
     vectors = {name: tensor.view(per_channel) for name, tensor in piece.items() if tensor.dim() == 1}
     # 16-bit parameters mean 16-bit statistics, which the user chose. So does having no parameter at all.
-    stored = narrow(trial.tensors[next(iter(vectors), "input")].dtype)
+    stored = narrow_eps(trial.tensors[next(iter(vectors), "input")].dtype)
     step = sum_error(0, dtype) + stored
     weight = vectors.get("weight", x.new_ones(x.shape[1]).view(per_channel))
     if training:
@@ -172,7 +179,7 @@ def layout(input: torch.Tensor, output: torch.Tensor) -> bool:
     return not (output if input.is_contiguous() else output.movedim(1, -1)).is_contiguous()
 
 
-def layout_checks(trial: Trial, output: torch.Tensor) -> list[Check]:
+def layout_checks(trial: PreparedCall, output: torch.Tensor) -> list[Check]:
     """Return the check that the output keeps the input's layout, where torch promises that."""
     x = trial.tensors["input"]
     given, kept = tensors.layout_of(x), tensors.layout_of(output)
@@ -186,7 +193,7 @@ def layout_checks(trial: Trial, output: torch.Tensor) -> list[Check]:
     return [Check("layout", True)]
 
 
-def _compared(trial: Trial, got: Tensors) -> list[Check]:
+def _compared(trial: PreparedCall, got: Tensors) -> list[Check]:
     """Compare each result with float64, a few channels at a time."""
     along = {name: int(tensor.dim() > 1) for name, tensor in trial.tensors.items()}
     along.update({f"grad_{name}": dim for name, dim in along.items()}, output=1)
@@ -194,7 +201,7 @@ def _compared(trial: Trial, got: Tensors) -> list[Check]:
     return norms.judge_in_pieces(trial, results, along, partial(_budgets, trial))
 
 
-def judge(trial: Trial, got: Tensors) -> list[Check]:
+def judge(trial: PreparedCall, got: Tensors) -> list[Check]:
     """Return the checks of a call's results. A backward kernel's may hold the `invstd` that it was given."""
     checks = _compared(trial, got)
     if "output" in got:
@@ -205,18 +212,18 @@ def judge(trial: Trial, got: Tensors) -> list[Check]:
     miopen = trial.backend == "miopen" or (not trial.backend and torch.version.hip)
     if not miopen or trial.case["mode"] != "train":
         return checks
-    return causes.explain(
-        trial, checks, causes.ONE_PASS_VARIANCE, lambda: _compared(formula.as_computed(trial, got), got)
+    return explain_failures(
+        trial, checks, ONE_PASS_VARIANCE, lambda: _compared(formula.as_computed(trial, got), got)
     )
 
 
 def _remedies(result: Result, call: Call, machine: Machine) -> Iterator[Remedy]:
     library, off = remedies.vendor_library(machine), remedies.vendor_off(machine)
     if result.case["vendor"]:
-        yield remedies.switched(f"Turn {library} off for batch norm only", _TARGET, off)
-    yield from remedies.all_for(_TARGET, call, machine)
+        yield remedies.scoped_remedy(f"Turn {library} off for batch norm only", _TARGET, off)
+    yield from remedies.general_remedies(_TARGET, call, machine)
     if result.case["vendor"]:
-        yield remedies.everywhere(f"Turn {library} off for every operator", off)
+        yield remedies.global_remedy(f"Turn {library} off for every operator", off)
 
 
 def channel_size(case: Case) -> int:
@@ -232,10 +239,10 @@ OPERATORS = (
         call,
         judge=judge,
         measures={"layout": layout},
-        backend=backend,
-        bytes_moved=norms.bytes_moved,
+        backends=Backends(from_arguments=backend, dispatch=libraries.DISPATCH),
+        costs=Costs(bytes_moved=norms.bytes_moved, judged_at_once=channel_size),
         remedies=_remedies,
-        smaller=Smaller(
+        shrink_rules=ShrinkRules(
             simpler=partial(without_a_dimension, first=2),
             plainest=dict.fromkeys(("backward", "affine", "running_stats"), False),
             last=("affine", "running_stats"),
@@ -245,17 +252,13 @@ OPERATORS = (
             Smoke("batchnorm", "Batch norm, training", {"shape": (20, 100, 35, 45)}),
             Smoke("batchnorm-eval", "Batch norm, inference", {"shape": (4, 16, 16, 16), "mode": "eval"}),
         ),
-        judged_at_once=channel_size,
         panel={"layout": ["contiguous", "channels_last"], "dtype": ["float32", "float16", "bfloat16"]},
-        gpu_axes=("vendor",),  # oneDNN takes only its own tensors here
         variables=("PYTORCH_MIOPEN_SUGGEST_NHWC_BATCHNORM", "PYTORCH_MIOPEN_SUGGEST_NHWC"),
-        suspects=(
-            on_axis("strided parameters", "buffers", ("strided",), "contiguous"),
+        unusual_features=(
+            axis_feature("strided parameters", "buffers", ("strided",), "contiguous"),
             CHANNELS_LAST_OR_FLAT,
         ),
-        wording={"momentum": ""},
         reads=real_calls.READS,
         logs=libraries.LOGS,
-        dispatch=libraries.DISPATCH,
     ),
 )

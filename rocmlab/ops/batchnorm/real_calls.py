@@ -32,7 +32,7 @@ def _pieces(reading: Reading, got: Named, choice: SliceChoice) -> Iterator[Piece
     x, first = reading.tensors["input"], next(iter(got.values()))
     place = choice.through(first)
     channel = place[1] if first.dim() > 1 else place[0]
-    fits = fits_within(x.numel(), x.shape[1:2], norms.LIVE * choice.most)
+    fits = fits_within(x.numel(), x.shape[1:2], norms.LIVE_PIECE_FACTOR * choice.most)
     (channels,) = spaced_slices(x.shape[1:2], [channel], fits)
 
     def cut(tensors: Named) -> Named:

@@ -14,13 +14,12 @@ from rocmlab.model.machine import Machine
 from rocmlab.model.result import Check, Result
 from rocmlab.ops.batchnorm.operator import channel_size
 from rocmlab.ops.core import norms, remedies, tensors
-from rocmlab.ops.core.budget import Comparison, malformed, wide
+from rocmlab.ops.core.budget import Comparison, malformed_check, wide
 from rocmlab.ops.core.lazy import torch
-from rocmlab.ops.core.remedies import Remedy, Target
-from rocmlab.ops.core.smaller import Smaller, without_a_dimension
-from rocmlab.ops.core.spec import COMMON_AXES, Operator
-from rocmlab.ops.core.suspects import CHANNELS_LAST_OR_FLAT
-from rocmlab.ops.core.trial import Tensors, Trial
+from rocmlab.ops.core.prepared_call import PreparedCall, Tensors
+from rocmlab.ops.core.remedies import Remedy, RemedyTarget
+from rocmlab.ops.core.simplify import CHANNELS_LAST_OR_FLAT, ShrinkRules, without_a_dimension
+from rocmlab.ops.core.spec import COMMON_AXES, Backends, Costs, Operator
 
 AXES = (
     sizes("shape", "N x C, then up to three spatial sizes.", (20, 100, 35, 45)),
@@ -69,7 +68,7 @@ def call(case: Case) -> Call:
     )
 
 
-def backend(trial: Trial, *arguments: Any) -> None:
+def backend(trial: PreparedCall, *arguments: Any) -> None:
     """Note that a CPU runs another function than the one that the case names."""
     if trial.device.type == "cpu":
         trial.backend = "native (update_stats)"
@@ -79,15 +78,15 @@ def backend(trial: Trial, *arguments: Any) -> None:
         )
 
 
-def judge(trial: Trial, got: Tensors) -> list[Check]:
+def judge(trial: PreparedCall, got: Tensors) -> list[Check]:
     """Compare the mean and the inverse deviation with float64, a few channels at a time."""
     x = trial.tensors["input"]
     dtype = torch.promote_types(x.dtype, torch.float32)
     for name, tensor in got.items():
-        if wrong := malformed(name, tensor, x.shape[1:2], dtype):
+        if wrong := malformed_check(name, tensor, x.shape[1:2], dtype):
             return [wrong]
     mean, invstd = (Comparison(name, dtype, trial.eps) for name in got)
-    for cut in norms.pieces(x.shape[1], x.numel()):
+    for cut in norms.piece_slices(x.shape[1], x.numel()):
         piece = wide(x[:, cut])
         true, eps = trial.reference({"input": piece}), trial.case["eps"]
         moments = norms.Moments(piece, (0, *range(2, x.dim())), eps, x.dtype)
@@ -101,13 +100,13 @@ def judge(trial: Trial, got: Tensors) -> list[Check]:
 
 def _remedies(result: Result, call: Call, machine: Machine) -> Iterator[Remedy]:
     at_least_float32 = "torch.promote_types(x.dtype, torch.float32)"
-    target = Target("the statistics", ("torch.batch_norm_stats",), dtype=at_least_float32, images=True)
+    target = RemedyTarget("the statistics", ("torch.batch_norm_stats",), dtype=at_least_float32, images=True)
     definition: Any = batch_norm_stats
     if machine.kind == "cpu":
         names, definition = ("torch.batch_norm_update_stats",), update_stats
         target = replace(target, functions=names, dtype="tensors[-1].dtype", written="t.dim() == 1")
-    yield from remedies.conversions(target, call)
-    yield from remedies.plain(target, definition)
+    yield from remedies.conversion_remedies(target, call)
+    yield from remedies.definition_remedies(target, definition)
 
 
 OPERATORS = (
@@ -117,13 +116,15 @@ OPERATORS = (
         AXES,
         call,
         judge=judge,
-        backend=backend,
-        bytes_moved=lambda trial: trial.tensors["input"].nbytes,
+        backends=Backends(from_arguments=backend),
+        costs=Costs(
+            bytes_moved=lambda trial: trial.tensors["input"].nbytes,
+            memory=lambda case: tensors.main_input(case).nbytes,
+            judged_at_once=channel_size,
+        ),
         remedies=_remedies,
-        smaller=Smaller(simpler=partial(without_a_dimension, first=2)),
-        memory=lambda case: tensors.main_input(case).nbytes,
-        judged_at_once=channel_size,
+        shrink_rules=ShrinkRules(simpler=partial(without_a_dimension, first=2)),
         panel={"layout": ["contiguous", "channels_last"], "dtype": ["float32", "bfloat16"]},
-        suspects=(CHANNELS_LAST_OR_FLAT,),
+        unusual_features=(CHANNELS_LAST_OR_FLAT,),
     ),
 )

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rocmlab.model.case import Case, show
+from rocmlab.model.case import Case, format_value
 from rocmlab.model.errors import LabError
 
 Sizes = tuple[int, ...]
@@ -23,7 +23,8 @@ def _per_dimension(case: Case, name: str) -> Sizes:
     dimensions = len(case["shape"]) - 2
     if len(given) not in (1, dimensions):
         raise LabError(
-            f"{name} {show(given)} does not fit shape {show(case['shape'])}: give 1 or {dimensions} sizes"
+            f"{name} {format_value(given)} does not fit shape {format_value(case['shape'])}: "
+            f"give 1 or {dimensions} sizes"
         )
     return given * (dimensions // len(given))
 
@@ -65,8 +66,8 @@ class Geometry:
         ]
         if min(result) < 1:
             raise LabError(
-                f"kernel {show(kernel)} with padding {show(padding)} "
-                f"leaves no output for shape {show(case['shape'])}"
+                f"kernel {format_value(kernel)} with padding {format_value(padding)} "
+                f"leaves no output for shape {format_value(case['shape'])}"
             )
         weight = (channels, out // groups) if transposed else (out, channels // groups)
         shapes = (case["shape"], (*weight, *kernel), (batch, out, *result))

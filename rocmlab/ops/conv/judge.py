@@ -9,10 +9,19 @@ from rocmlab.model.result import Check
 from rocmlab.ops.conv.geometry import Geometry
 from rocmlab.ops.conv.rounding import Rounding, may_split_bfloat16
 from rocmlab.ops.conv.taps import Taps
-from rocmlab.ops.core import causes, hardware, tensors
-from rocmlab.ops.core.budget import TF32_ERROR, Comparison, cuts, first_malformed, narrow, sum_error, wide
+from rocmlab.ops.core import hardware, tensors
+from rocmlab.ops.core.budget import (
+    TF32_ERROR,
+    Comparison,
+    first_malformed_check,
+    narrow_eps,
+    slices_of,
+    sum_error,
+    wide,
+)
+from rocmlab.ops.core.hardware import SPLIT_SUMS, explain_failures
 from rocmlab.ops.core.lazy import torch
-from rocmlab.ops.core.trial import Tensors, Trial
+from rocmlab.ops.core.prepared_call import PreparedCall, Tensors
 
 # Vendor libraries use Winograd's algorithm and the FFT. Their transforms round a few hundred times, and
 # for 4x4 tiles they multiply by coefficients of up to 8, which enlarges the partial sums as much.
@@ -27,7 +36,7 @@ def _level(tensor: torch.Tensor) -> float:
     return float(squares.mean(1).max().sqrt())
 
 
-def _relative(trial: Trial, g: Geometry, name: str) -> float:
+def _relative(trial: PreparedCall, g: Geometry, name: str) -> float:
     """Return the error allowed in one element, over the size of its partial sums."""
     dtype = trial.tensors["input"].dtype
     relative = sum_error(g.terms[name], dtype)
@@ -38,7 +47,7 @@ def _relative(trial: Trial, g: Geometry, name: str) -> float:
     parts: float = math.prod(g.kernel)
     if name in ("grad_weight", "grad_bias"):
         parts = g.input[0] + math.log2(g.terms[name])
-    relative += narrow(dtype) * math.sqrt(parts if trial.backend == "native" else 1)
+    relative += narrow_eps(dtype) * math.sqrt(parts if trial.backend == "native" else 1)
     tf32 = dtype == torch.float32 and trial.case["tf32"] and hardware.has_tf32(trial.device)
     return relative + TF32_ERROR if tf32 else relative
 
@@ -51,7 +60,7 @@ def _near(nan: torch.Tensor) -> torch.Tensor:
     return near
 
 
-def _layout(trial: Trial, output: torch.Tensor) -> Check:
+def _layout(trial: PreparedCall, output: torch.Tensor) -> Check:
     """Note the output's layout in a check that passes: several backends make it contiguous by design."""
     given = {tensors.layout_of(trial.tensors[name]) for name in ("input", "weight")}
     trial.details["output_layout"] = kept = tensors.layout_of(output)
@@ -60,7 +69,7 @@ def _layout(trial: Trial, output: torch.Tensor) -> Check:
     return Check("layout", True, note=f"{kept} out")
 
 
-def _compared(trial: Trial, got: Tensors, split: bool = False) -> list[Check]:
+def _compared(trial: PreparedCall, got: Tensors, split: bool = False) -> list[Check]:
     """Compare each result with float64. `split` also allows for a weight gradient summed in bfloat16."""
     g, given = Geometry.of(trial.case), trial.tensors
     dtype = given["input"].dtype
@@ -104,7 +113,7 @@ def _compared(trial: Trial, got: Tensors, split: bool = False) -> list[Check]:
     grad_weight, grad_bias = torch.zeros_like(weight), weight.new_zeros(g.output[1])
     product_level = grad_level = 0.0
     step = max(1, PIECE * g.input[0] // (math.prod(g.input) + math.prod(g.output)))
-    for part in cuts(g.input[0], step):
+    for part in slices_of(g.input[0], step):
         x = wide(given["input"][part])
         if "output" in got:
             compare("output", part, computed("output", x, weight), _level(x) * weight_level, bias)
@@ -126,12 +135,12 @@ def _compared(trial: Trial, got: Tensors, split: bool = False) -> list[Check]:
     return [comparison.check for comparison in comparisons.values()]
 
 
-def judge(trial: Trial, got: Tensors) -> list[Check]:
+def judge(trial: PreparedCall, got: Tensors) -> list[Check]:
     """Return the checks of a convolution's output and gradients."""
-    if wrong := first_malformed(trial.tensors, got, Geometry.of(trial.case).output):
+    if wrong := first_malformed_check(trial.tensors, got, Geometry.of(trial.case).output):
         return [wrong]
     checks = _compared(trial, got)
     if "grad_weight" in got and may_split_bfloat16(trial):
         gradient = {"grad_weight": got["grad_weight"]}
-        checks = causes.explain(trial, checks, causes.SPLIT_SUMS, lambda: _compared(trial, gradient, True))
+        checks = explain_failures(trial, checks, SPLIT_SUMS, lambda: _compared(trial, gradient, True))
     return [*checks, _layout(trial, got["output"])] if "output" in got else checks

@@ -9,7 +9,6 @@ from rocmlab.model.call import strides_of
 from rocmlab.model.case import Case
 from rocmlab.model.errors import LabError
 from rocmlab.ops.conv.geometry import Geometry, Sizes, shortest_form
-from rocmlab.ops.core import miopen
 from rocmlab.ops.core.dispatch import (
     EITHER,
     MIOPEN_FACTS,
@@ -18,7 +17,22 @@ from rocmlab.ops.core.dispatch import (
     input_strides,
     suggests_channels_last,
 )
-from rocmlab.ops.core.logs import CUT_SHORT, FORWARD, Flag, Flags, Logs, MakeCase, Meaning
+from rocmlab.ops.core.logs import (
+    CUT_SHORT,
+    FORWARD,
+    MIOPEN_LAYOUTS,
+    Flag,
+    Flags,
+    LibraryLogs,
+    LoggedCall,
+    MakeCase,
+    code_flags,
+    miopen_command_start,
+    miopen_format,
+    read_miopen_dtype,
+    read_miopen_layout,
+    size_flags,
+)
 
 INT32_MAX = 2**31 - 1
 
@@ -55,12 +69,12 @@ _FLAGS = {
     "in_channels": Flag("c", "3"),
     "out_channels": Flag("k", "32"),
     "group_count": Flag("g", "1"),
-    **miopen.sizes("in", "!HW", "32"),
-    **miopen.sizes("fil", "@yx", "3"),
-    **miopen.sizes("pad", "$pq", "0"),
-    **miopen.sizes("conv_stride", "#uv", "1"),
-    **miopen.sizes("dilation", "^lj", "1"),
-    **miopen.sizes("trans_output_pad", "%YX", "0"),
+    **size_flags("in", "!HW", "32"),
+    **size_flags("fil", "@yx", "3"),
+    **size_flags("pad", "$pq", "0"),
+    **size_flags("conv_stride", "#uv", "1"),
+    **size_flags("dilation", "^lj", "1"),
+    **size_flags("trans_output_pad", "%YX", "0"),
     "spatial_dim": Flag("_", "2", "code"),
     "mode": Flag("m", "conv", "word"),
     "pad_mode": Flag("z", "default", "word"),
@@ -71,8 +85,8 @@ _FLAGS = {
     "wei_cast_type": Flag("R", "-1", "text"),
     "out_cast_type": Flag("T", "-1", "text"),
     "math_type": Flag("M", "-1", "code"),
-    **miopen.codes(pad_val="r", bias="b", search="s", tensor_vect="Z", vector_length="L"),
-    **miopen.codes(dump_output="o", gpualloc="G", init_output_nan="N"),
+    **code_flags(pad_val="r", bias="b", search="s", tensor_vect="Z", vector_length="L"),
+    **code_flags(dump_output="o", gpualloc="G", init_output_nan="N"),
     "solution": Flag("S", "", "text"),
     "in_data": Flag("d", "", "text"),
     "weights": Flag("e", "", "text"),
@@ -104,7 +118,7 @@ def _layouts(flags: Flags, geometry: Geometry) -> dict[str, str]:
     The logger may give either name to a tensor with one channel or one position, such as a 1x1 kernel.
     """
     shapes = {"in_layout": geometry.input, "fil_layout": geometry.weight, "out_layout": geometry.output}
-    given = {name: miopen.read_layout(flags, name, len(geometry.kernel)) for name in shapes}
+    given = {name: read_miopen_layout(flags, name, len(geometry.kernel)) for name in shapes}
     firm = {name: given[name] for name, shape in shapes.items() if 1 not in (shape[1], math.prod(shape[2:]))}
     usual = "channels_last" if "channels_last" in (firm or given).values() else "contiguous"
     x, weight, output = (firm.get(name, usual) for name in shapes)
@@ -115,11 +129,11 @@ def _layouts(flags: Flags, geometry: Geometry) -> dict[str, str]:
     return {"layout": x, "weight_layout": "same" if weight == x else weight}
 
 
-def _meaning(flags: Flags, make_case: MakeCase) -> Meaning:
+def _meaning(flags: Flags, make_case: MakeCase) -> LoggedCall:
     """Return the layer and the passes that a command's flags stand for."""
     if flags.logged and "forw" not in flags.given:  # the driver's defaults would make another layer of it
         raise LabError(CUT_SHORT)
-    dtype = miopen.read_dtype(flags, "conv")
+    dtype = read_miopen_dtype(flags, "conv")
     flags.refuse("vectorised layouts", "tensor_vect")
     flags.refuse("convolution that casts its operands", "in_cast_type", "wei_cast_type", "out_cast_type")
     flags.refuse("convolution that pads with anything but zero", "pad_val")
@@ -150,7 +164,7 @@ def _meaning(flags: Flags, make_case: MakeCase) -> Meaning:
     }
     layer = make_case({**axes, **_layouts(flags, Geometry.of(make_case(axes)))})
     passes = tuple(name for bit, name in _PASSES.items() if (flags["forw"] or 7) & bit)
-    return Meaning(layer, passes, {} if passes == (FORWARD,) else {"mode": "train"})
+    return LoggedCall(layer, passes, {} if passes == (FORWARD,) else {"mode": "train"})
 
 
 def _sizes(prefix: str, values: Sizes) -> str:
@@ -168,7 +182,7 @@ def _commands(case: Case) -> list[str]:
         return _sizes(prefix, (height, *values) if flat else values)
 
     words = [
-        miopen.command("conv", case["dtype"]),
+        miopen_command_start("conv", case["dtype"]),
         f"-n {g.input[0]} -c {g.input[1]} {sizes('in', g.input[2:], 1)} -k {g.output[1]}",
         sizes("fil", g.kernel, 1),
         sizes("pad", g.padding, 0),
@@ -181,7 +195,7 @@ def _commands(case: Case) -> list[str]:
         words.append("--spatial_dim 3")
     if not flat and "channels_last" in (case["layout"], case["weight_layout"]):  # PyTorch converts the other
         words += [
-            f"--{name}_layout {miopen.LAYOUTS[len(g.kernel)]['channels_last']}"
+            f"--{name}_layout {MIOPEN_LAYOUTS[len(g.kernel)]['channels_last']}"
             for name in ("in", "fil", "out")
         ]
     words.append(f"-m {'trans' if g.transposed else 'conv'} -g {g.groups}")
@@ -193,4 +207,6 @@ def _commands(case: Case) -> list[str]:
     return commands
 
 
-LOGS = Logs("a convolution", ("MIOpen",), [miopen.program("conv", _FLAGS, _meaning, *_WORDS)], _commands)
+LOGS = LibraryLogs(
+    "a convolution", ("MIOpen",), [miopen_format("conv", _FLAGS, _meaning, *_WORDS)], _commands
+)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from rocmlab.model.axes import choice, sizes, switch, whole
+from rocmlab.model.axes import choice, sizes, switch, whole_number
 from rocmlab.model.call import ITEM_BYTES, Call, Code, Setting, Values
 from rocmlab.model.case import Case
 from rocmlab.model.machine import Machine
@@ -18,11 +18,17 @@ from rocmlab.ops.conv.geometry import Geometry
 from rocmlab.ops.conv.judge import judge
 from rocmlab.ops.core import remedies, tensors
 from rocmlab.ops.core.lazy import torch
-from rocmlab.ops.core.remedies import Remedy, Target
-from rocmlab.ops.core.smaller import Changes, Knob, Smaller, knobs_of, with_groups
-from rocmlab.ops.core.spec import COMMON_AXES, Operator, Smoke
-from rocmlab.ops.core.suspects import mixed_layouts
-from rocmlab.ops.core.trial import Trial
+from rocmlab.ops.core.prepared_call import PreparedCall
+from rocmlab.ops.core.remedies import Remedy, RemedyTarget
+from rocmlab.ops.core.simplify import (
+    AxisChanges,
+    ShrinkableNumber,
+    ShrinkRules,
+    mixed_layouts,
+    shrinkable_numbers,
+    with_groups,
+)
+from rocmlab.ops.core.spec import COMMON_AXES, Backends, Costs, Operator, Smoke
 
 AXES = (
     sizes("shape", "N x C, then one to three spatial sizes.", (8, 32, 28, 28)),
@@ -32,16 +38,26 @@ AXES = (
     tensors.MODE,
     tensors.VALUES,
     tensors.VENDOR,
-    whole("out_channels", "Channels out. Default: as many as in.", None, advanced=False),
-    sizes("kernel", "Kernel size: 3, or one for each dimension, as in 1x3x3.", (3,)),
+    replace(
+        whole_number("out_channels", "Channels out. Default: as many as in.", None, advanced=False),
+        ranking_words="to {}",
+    ),
+    replace(
+        sizes("kernel", "Kernel size: 3, or one for each dimension, as in 1x3x3.", (3,)),
+        ranking_words="kernel={}",
+    ),
     sizes("stride", "Stride.", (1,)),
     sizes("padding", "Zeros added on each side.", (0,), least=0),
     sizes("dilation", "Dilation.", (1,), advanced=True),
-    whole("groups", "Groups of channels.", 1),
+    whole_number("groups", "Groups of channels.", 1),
     switch("transposed", "A transposed convolution.", False),
     sizes("output_padding", "Added to a transposed convolution's output size.", (0,), least=0, advanced=True),
-    switch("bias", "Add a bias.", True, advanced=True),
-    switch("tf32", "Allow TF32 arithmetic, as torch does by default on GPUs that have it.", False),
+    replace(switch("bias", "Add a bias.", True, advanced=True), ranking_words=""),
+    replace(
+        switch("tf32", "Allow TF32 arithmetic, as torch does by default on GPUs that have it.", False),
+        gpu_only=True,
+        selects_kernels=True,
+    ),
     tensors.GRAD_LAYOUT,
     *tensors.INPUT_DETAILS,
     *COMMON_AXES,
@@ -81,7 +97,9 @@ def call(case: Case) -> Call:
     )
 
 
-def backend(trial: Trial, x: torch.Tensor, weight: torch.Tensor, bias: Any = None, **rest: Any) -> None:
+def backend(
+    trial: PreparedCall, x: torch.Tensor, weight: torch.Tensor, bias: Any = None, **rest: Any
+) -> None:
     """Record which library and which path torch will choose for these arguments."""
     g = Geometry.of(trial.case)
     shape: Any = (g.stride, g.padding, g.dilation, g.transposed, g.output_padding, g.groups)
@@ -108,35 +126,41 @@ def _work(case: Case) -> float:
 
 def _remedies(result: Result, call: Call, machine: Machine) -> Iterator[Remedy]:
     name, vendor = call.function.rpartition(".")[2], result.case["vendor"]
-    target = Target(name, (call.function, f"torch.{name}"), dtype=remedies.AS_UNDER_AUTOCAST, images=True)
+    target = RemedyTarget(
+        name, (call.function, f"torch.{name}"), dtype=remedies.AS_UNDER_AUTOCAST, images=True
+    )
     library, off = remedies.vendor_library(machine), remedies.vendor_off(machine)
     if vendor and machine.kind != "cpu":
         for flag, change in (
             ("benchmark", "time its kernels and pick one"),
             ("deterministic", "be deterministic"),
         ):
-            yield remedies.everywhere(
+            yield remedies.global_remedy(
                 f"Make {library} {change}", [Setting(f"torch.backends.cudnn.{flag}", True)]
             )
-    yield from remedies.conversions(target, call)
+    yield from remedies.conversion_remedies(target, call)
     if vendor:
-        yield remedies.switched(f"Turn {library} off for {name} only", target, off, backward=True)
-        yield remedies.everywhere(f"Turn {library} off for every operator", off)
-    yield from remedies.on_the_cpu(target, machine)
+        yield remedies.scoped_remedy(f"Turn {library} off for {name} only", target, off, backward=True)
+        yield remedies.global_remedy(f"Turn {library} off for every operator", off)
+    yield from remedies.cpu_remedies(target, machine)
 
 
-def _with_groups(case: Case, groups: int) -> Changes:
+def _with_groups(case: Case, groups: int) -> AxisChanges:
     """Return the axes for another number of groups, each of which keeps its channels."""
     out = case.get("out_channels") and case["out_channels"] // case["groups"] * groups
     return {**with_groups(case, "groups", case["groups"], groups), "out_channels": out}
 
 
-def _knobs(case: Case) -> list[Knob]:
-    own = (knob for name, least in _LEAST.items() for knob in knobs_of(case, name, least))
-    return [*knobs_of(case, "shape"), Knob(case["groups"], 1, partial(_with_groups, case)), *own]
+def _knobs(case: Case) -> list[ShrinkableNumber]:
+    own = (knob for name, least in _LEAST.items() for knob in shrinkable_numbers(case, name, least))
+    return [
+        *shrinkable_numbers(case, "shape"),
+        ShrinkableNumber(case["groups"], 1, partial(_with_groups, case)),
+        *own,
+    ]
 
 
-def _flatter(case: Case) -> Iterator[Changes]:
+def _flatter(case: Case) -> Iterator[AxisChanges]:
     """Yield the axes without one spatial dimension of size 1, for each such dimension."""
     shape, each = case["shape"], [name for name in _PER_DIMENSION if len(case[name]) > 1]
     for at in range(len(shape) - 2):
@@ -152,28 +176,27 @@ OPERATORS = (
         AXES,
         call,
         judge=judge,
-        backend=backend,
-        is_builtin=True,
-        bytes_moved=lambda trial: _bytes(trial.case) * _passes(trial.case),
+        backends=Backends(from_arguments=backend, is_builtin=True, dispatch=libraries.DISPATCH),
+        costs=Costs(
+            bytes_moved=lambda trial: _bytes(trial.case) * _passes(trial.case),
+            memory=lambda case: _bytes(case) * (2 if case["mode"] == "train" else 1),
+            judged_at_once=lambda case: max(
+                math.prod(s[1:]) for s in (case["shape"], Geometry.of(case).output)
+            ),
+            multiplications=_work,
+        ),
         remedies=_remedies,
-        smaller=Smaller(_knobs, _flatter, {"mode": "eval", "bias": False}, last=("bias",)),
+        shrink_rules=ShrinkRules(_knobs, _flatter, {"mode": "eval", "bias": False}, last=("bias",)),
         smoke=(
             Smoke("conv", "Convolution", {"shape": (4, 16, 16, 16)}),
             Smoke(
                 "conv-float16", "Convolution, float16", {"shape": (4, 16, 16, 16), "dtype": "float16"}, True
             ),
         ),
-        memory=lambda case: _bytes(case) * (2 if case["mode"] == "train" else 1),
-        judged_at_once=lambda case: max(math.prod(s[1:]) for s in (case["shape"], Geometry.of(case).output)),
-        work=_work,
         panel={"layout": ["contiguous", "channels_last"], "dtype": ["float32", "bfloat16"]},
-        gpu_axes=("tf32",),
         variables=("PYTORCH_MIOPEN_SUGGEST_NHWC", "MIOPEN_FIND_MODE"),
-        suspects=(mixed_layouts("grad_layout", "weight_layout"),),
-        backend_axes=("tf32",),
-        wording={"out_channels": "to {}", "kernel": "kernel={}", "bias": ""},
+        unusual_features=(mixed_layouts("grad_layout", "weight_layout"),),
         reads=real_calls.READS,
         logs=libraries.LOGS,
-        dispatch=libraries.DISPATCH,
     ),
 )

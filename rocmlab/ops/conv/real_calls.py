@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from rocmlab.model.case import Case, show
+from rocmlab.model.case import Case, format_value
 from rocmlab.model.errors import one_line
 from rocmlab.ops.conv.geometry import Geometry, shortest_form
 from rocmlab.ops.core.lazy import torch
@@ -134,7 +134,7 @@ def _problem(arguments: Named, bias: Any) -> str:
     """Return why no case has this weight and bias, or nothing."""
     x, weight, (channels, out) = arguments["input"], arguments["weight"], _channels(arguments)
     if x.dim() != weight.dim() or x.shape[1] != channels or (bias is not None and bias.shape != (out,)):
-        return f"its {show(tuple(weight.shape))} weight or its bias does not fit the input"
+        return f"its {format_value(tuple(weight.shape))} weight or its bias does not fit the input"
     for parameter in (weight, bias):
         if parameter is not None and parameter.dtype != x.dtype:
             return f"it has a {parameter.dtype} parameter beside {x.dtype} input"

@@ -11,9 +11,9 @@ from typing import Any, Callable
 
 from rocmlab.ops.conv.geometry import Geometry
 from rocmlab.ops.core import hardware
-from rocmlab.ops.core.budget import narrow
+from rocmlab.ops.core.budget import narrow_eps
 from rocmlab.ops.core.lazy import torch
-from rocmlab.ops.core.trial import Trial
+from rocmlab.ops.core.prepared_call import PreparedCall
 
 # Errors are counted in roundings of the partial sums. n of them walk to within sqrt(n) last places.
 COLUMNS = 2  # the GEMM solver stores each kernel position's product before it adds them
@@ -58,7 +58,7 @@ def _is_backward_to_miopen(g: Geometry, name: str) -> bool:
     return name == "grad_weight" or (name == "output") == g.transposed
 
 
-def may_split_bfloat16(trial: Trial) -> bool:
+def may_split_bfloat16(trial: PreparedCall) -> bool:
     """Return whether Composable Kernel may sum the weight gradient's parts in bfloat16.
 
     AMD takes that for a defect, so it explains a finding, and is not allowed for.
@@ -77,34 +77,37 @@ class Rounding:
     These errors follow an element's own terms, which the largest channel's do not bound.
     """
 
-    trial: Trial
+    trial: PreparedCall
     relative: float
     tiled: bool
     cut: bool | None  # whether an MI200 cuts the factors; None on other hardware
 
     @classmethod
-    def of(cls, trial: Trial, g: Geometry, name: str, split: bool = False) -> Rounding | None:
+    def of(cls, trial: PreparedCall, g: Geometry, name: str, split: bool = False) -> Rounding | None:
         """Return a result's rounding, or None if it has none. `split` adds that of `may_split_bfloat16`."""
         dtype, miopen = trial.tensors["input"].dtype, trial.backend == "miopen"
-        if name == "grad_bias" or not narrow(dtype):  # torch sums that itself
+        if name == "grad_bias" or not narrow_eps(dtype):  # torch sums that itself
             return None
         arch, cut = hardware.arch(trial.device), None
         if hardware.is_mi200_float16(trial, dtype):
             in_backward = not miopen and (name != "output" or trial.in_backward)
-            cut = hardware.cuts_factors(hardware.ROCBLAS, in_backward)
-            cut = cut or (miopen and hardware.cuts_factors(hardware.MIOPEN, _is_backward_to_miopen(g, name)))
+            cut = hardware.cuts_factors(hardware.ROCBLAS_ALT_VARIABLE, in_backward)
+            cut = cut or (
+                miopen
+                and hardware.cuts_factors(hardware.MIOPEN_ALT_VARIABLE, _is_backward_to_miopen(g, name))
+            )
         roundings = _roundings(arch, dtype, g, name) if miopen else 0
         if split and name == "grad_weight":
             roundings += min(BFLOAT16_SPLITS, g.terms[name] / BLOCK)
         if not roundings and cut is None:
             return None
-        relative = narrow(dtype) * math.sqrt(roundings)
+        relative = narrow_eps(dtype) * math.sqrt(roundings)
         return cls(trial, relative, miopen and _has_winograd(arch, dtype, g), cut)
 
     def sums(self, product: Callable[[Any, Any], Any], a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         """Return the sums that `error` needs. Those of several samples add up."""
         a, b = (factor.nan_to_num(0, 0, 0) for factor in (a, b))
-        lost = [hardware.flushed(product, a, b)] if self.cut is False else []
+        lost = [hardware.flush_loss(product, a, b)] if self.cut is False else []
         return torch.stack([product(a.square(), b.square()), *lost])
 
     def error(self, true: torch.Tensor, sums: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -116,7 +119,7 @@ class Rounding:
         size = true.abs() + nearby
         error = self.relative * size
         if self.relative:
-            hardware.allow(self.trial, "16-bit sums")
+            hardware.note_allowance(self.trial, "16-bit sums")
         if self.cut is not None:
             error += hardware.mi200_error(self.trial, self.cut, true.abs() + norm, sums[-1])
         return error, size

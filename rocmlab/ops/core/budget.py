@@ -202,11 +202,3 @@ def first_true_index(mask: torch.Tensor) -> tuple[int, ...]:
 def slices_of(length: int, step: int) -> list[slice]:
     """Return the slices that cover a length in pieces of `step`."""
     return [slice(start, start + step) for start in range(0, length, step)]
-
-
-cuts = slices_of  # FORWARD
-first_malformed = first_malformed_check  # FORWARD
-first_true = first_true_index  # FORWARD
-malformed = malformed_check  # FORWARD
-measured = scalar_check  # FORWARD
-narrow = narrow_eps  # FORWARD

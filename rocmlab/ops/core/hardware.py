@@ -141,10 +141,3 @@ def cause_of(result: Result | None) -> str:
         return ""
     causes = {str(causes_by_check(result).get(name, "")) for name in result.failed_checks}
     return causes.pop() if len(causes) == 1 else ""
-
-
-MIOPEN = MIOPEN_ALT_VARIABLE  # FORWARD
-NOTES = ALLOWANCE_NOTES  # FORWARD
-ROCBLAS = ROCBLAS_ALT_VARIABLE  # FORWARD
-allow = note_allowance  # FORWARD
-flushed = flush_loss  # FORWARD

@@ -179,10 +179,3 @@ def truth_function(call: Call) -> tuple[str, tuple[Callable[..., Any], ...]]:
     if any(name.startswith("torch.") and (is_floating(name) or "device" in name) for name in names):
         return f"in_float64({call.function})", (in_float64,)
     return call.function, ()
-
-
-run = run_definition  # FORWARD
-scaled = scaled_expression  # FORWARD
-settings = settings_for  # FORWARD
-tested = tested_function  # FORWARD
-truth = truth_function  # FORWARD

@@ -175,9 +175,3 @@ def miopen_command_start(base: str, dtype: str) -> str:
         if known == dtype:
             return f"{MIOPEN_DRIVER} {base}{ending}"
     raise LabError(f"MIOpen has no {dtype}")
-
-
-Logs = LibraryLogs  # FORWARD
-Meaning = LoggedCall  # FORWARD
-Program = CommandFormat  # FORWARD
-Rows = RowFormat  # FORWARD

@@ -203,7 +203,3 @@ def infer_eps(x: torch.Tensor, invstd: torch.Tensor, centred: bool) -> float:
 def bytes_moved(prepared: PreparedCall) -> int:
     """Return the least that a call reads and writes: the input's size twice, and in training five times."""
     return int(prepared.tensors["input"].nbytes * (5 if "grad" in prepared.tensors else 2))
-
-
-LIVE = LIVE_PIECE_FACTOR  # FORWARD
-pieces = piece_slices  # FORWARD

@@ -304,14 +304,3 @@ def usual_remedies(
     return general_remedies(
         target or RemedyTarget(call.function.rpartition(".")[2], (call.function,)), call, machine
     )
-
-
-Target = RemedyTarget  # FORWARD
-all_for = general_remedies  # FORWARD
-conversions = conversion_remedies  # FORWARD
-converted = conversion_snippet  # FORWARD
-everywhere = global_remedy  # FORWARD
-on_the_cpu = cpu_remedies  # FORWARD
-plain = definition_remedies  # FORWARD
-switched = scoped_remedy  # FORWARD
-wrapper = wrapper_snippet  # FORWARD

@@ -123,7 +123,3 @@ def printed(*functions: Callable[..., Any]) -> list[str]:
     for function in functions:
         add(function)
     return list(blocks.values())
-
-
-assignments = env_assignments  # FORWARD
-wrapped = wrap_line  # FORWARD

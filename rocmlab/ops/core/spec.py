@@ -8,26 +8,25 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any, Callable, NamedTuple
 
-from rocmlab.model.axes import Axis, choice, whole
+from rocmlab.model.axes import Axis, choice, whole_number
 from rocmlab.model.call import Call
 from rocmlab.model.case import Case
-from rocmlab.model.errors import unknown
+from rocmlab.model.errors import unknown_name
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Check, Kernel, Result
 from rocmlab.model.words import join_words
-from rocmlab.ops.core import spread
+from rocmlab.ops.core import general_judge
 from rocmlab.ops.core.dispatch import Dispatch
 from rocmlab.ops.core.lazy import torch
-from rocmlab.ops.core.logs import Logs
+from rocmlab.ops.core.logs import LibraryLogs
+from rocmlab.ops.core.prepared_call import PreparedCall, Tensors
 from rocmlab.ops.core.real_calls import RankedReader, Reader
 from rocmlab.ops.core.remedies import Remedy, usual_remedies
-from rocmlab.ops.core.smaller import Smaller
-from rocmlab.ops.core.suspects import Suspect
-from rocmlab.ops.core.trial import Tensors, Trial
+from rocmlab.ops.core.simplify import ShrinkRules, UnusualFeature
 
 COMMON_AXES = (
-    whole("seed", "Seed of the inputs.", 0, least=0),
-    whole("calls", "Call and judge this many times, for faults that need a history.", None),
+    whole_number("seed", "Seed of the inputs.", 0, least=0),
+    whole_number("calls", "Call and judge this many times, for faults that need a history.", None),
     choice(
         "timer",
         "median: single calls, each from a cold GPU cache. loop: the mean of 100 calls in a row.",
@@ -55,6 +54,39 @@ def in_three_dtypes(id: str, title: str, **axes: Any) -> tuple[Smoke, ...]:
 
 
 @dataclass(frozen=True)
+class Backends:
+    """How to tell which library serves a call: in a worker, and beforehand from torch's rules."""
+
+    # Called with the prepared call and its arguments, before the call. It sets the prepared call's backend.
+    from_arguments: Callable[..., None] | None = None
+    # torch's function is native, so `from_arguments` can be shown what a pasted workaround passes on to it.
+    is_builtin: bool = False
+    # Called after the call. It sets the backend from the GPU kernels that ran.
+    from_kernels: Callable[[PreparedCall, Sequence[Kernel]], None] | None = None
+    dispatch: Dispatch | None = None  # the facts that the rules of data/dispatch.toml test
+
+
+@dataclass(frozen=True)
+class Costs:
+    """What a case takes to run and to judge."""
+
+    bytes_moved: Callable[[PreparedCall], int] | None = None  # the least that a call must read and write
+    memory: Callable[[Case], int] | None = None  # bytes that the operator needs; by default twice its inputs
+    judged_at_once: Callable[[Case], int] | None = None  # elements of the judge's largest piece
+    multiplications: Callable[[Case], float] = lambda case: 0  # the judge's, if they outnumber the elements
+
+
+@dataclass(frozen=True)
+class ExpectedErrors:
+    """The errors and messages of an operator that mean something other than they seem to."""
+
+    # Returns why an exception only means that this build does not support the call, or an empty text.
+    unsupported_reason: Callable[[PreparedCall, Exception], str] = lambda prepared, error: ""
+    nan_refusal: str = ""  # a pattern in the exception with which a call may rightly refuse a NaN
+    lucky_pass: str = ""  # a pattern in the log that shows that a call passed only by luck
+
+
+@dataclass(frozen=True)
 class Operator:
     """All that rocmlab knows of one operator: its axes, its call, and how to judge, shrink and mend that."""
 
@@ -63,46 +95,36 @@ class Operator:
     axes: tuple[Axis, ...]
     call: Callable[[Case], Call]  # pure, and without torch; raises LabError if there is no such call
 
-    # In a worker.
-    judge: Callable[[Trial, Tensors], list[Check]] = spread.judge
+    # Running and judging a case.
+    prepare: Callable[[Case, Call, torch.device, ExitStack], PreparedCall] = PreparedCall
+    judge: Callable[[PreparedCall, Tensors], list[Check]] = general_judge.judge
     # The checks that are no comparison of elements: each gives an error from tensors and results by name.
     measures: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
-    backend: Callable[..., None] | None = None  # sets the trial's, from the arguments, before the call
-    is_builtin: bool = False  # so `backend` can be shown the arguments that a pasted workaround passes on
-    recognise: Callable[[Trial, Sequence[Kernel]], None] | None = None  # the backend, from GPU kernels
-    excuse: Callable[[Trial, Exception], str] = lambda trial, error: ""  # why it means only `unsupported`
-    trial: Callable[[Case, Call, torch.device, ExitStack], Trial] = Trial
-    bytes_moved: Callable[[Trial], int] | None = None  # the least that a call must read and write
+    backends: Backends = field(default_factory=Backends)
+    costs: Costs = field(default_factory=Costs)
+    errors: ExpectedErrors = field(default_factory=ExpectedErrors)
 
-    # In the lab.
+    # Going on from a finding.
     remedies: Callable[[Result, Call, Machine], Iterable[Remedy]] = usual_remedies
-    complaint: str = ""  # a pattern in a log that shows that a call passed only by luck
-    refusal: str = ""  # a pattern in the exception with which a call may refuse a NaN
-    smaller: Smaller = field(default_factory=Smaller)
-    smoke: Sequence[Smoke] = ()
-    memory: Callable[[Case], int] | None = None  # bytes that the operator needs; by default twice its inputs
-    judged_at_once: Callable[[Case], int] | None = None  # elements of the judge's largest piece
-    work: Callable[[Case], float] = lambda case: 0  # the judge's multiplications, where they outnumber these
+    shrink_rules: ShrinkRules = field(default_factory=ShrinkRules)
+    unusual_features: Sequence[UnusualFeature] = ()  # its findings are grouped by these and the common ones
+
+    # Where its cases come from.
     panel: Mapping[str, Any] = field(default_factory=dict)  # what the panel starts with
     variables: Sequence[str] = ()  # the ones that the panel offers first
-    gpu_axes: Sequence[str] = ()  # those that make no difference on a CPU
+    smoke: Sequence[Smoke] = ()  # the doctor's checks
     listed: bool = True  # False for one that only a study uses
-    suspects: Sequence[Suspect] = ()  # its own, besides those that findings of any operator are grouped by
-    backend_axes: Sequence[str] = ()  # those that ask for other kernels; a run says if one changed nothing
-    # How a ranking words an axis, with {} for the value. An empty text leaves the axis out.
-    wording: Mapping[str, str] = field(default_factory=dict)
     # By ATen operator: how a program's real call becomes a case, for this operator's judge and for capture.
     # A name stands for the overloads `default` and `out`; another is written as `name.overload`.
     reads: Mapping[str, Reader] = field(default_factory=dict)
-    logs: Logs | None = None  # for replay, and for a case's commands
-    dispatch: Dispatch | None = None  # for the rules of data/dispatch.toml
+    logs: LibraryLogs | None = None  # for replay, and for a case's commands
 
     def axis(self, name: str) -> Axis:
         """Return the axis of this name, or raise LabError."""
         for axis in self.axes:
             if axis.name == name:
                 return axis
-        raise unknown(f"{self.name} setting", name, (axis.name for axis in self.axes))
+        raise unknown_name(f"{self.name} setting", name, (axis.name for axis in self.axes))
 
     def case(self, axes: Mapping[str, Any]) -> Case:
         """Return a case with these axes, and defaults for the rest. None drops one. Nothing is checked."""
@@ -119,8 +141,8 @@ class Operator:
 
     def footprint(self, case: Case) -> int:
         """Return the bytes of device memory that a case needs."""
-        if self.memory:
-            return self.memory(case)
+        if self.costs.memory:
+            return self.costs.memory(case)
         return 2 * sum(t.nbytes for t in self.call(case).used.values())
 
     def elements(self, case: Case) -> int:

@@ -171,7 +171,3 @@ def wider_layer_remedies(model: str, layers: tuple[str, ...], dtype: str) -> lis
     if dtype == "float16":
         remedies.append(_never_float16_remedy())
     return remedies
-
-
-wider = wider_layer_remedies  # FORWARD
-wider_optimizer = wider_optimizer_remedies  # FORWARD

@@ -10,15 +10,15 @@ from contextlib import ExitStack
 from importlib import import_module
 from typing import Any
 
-from rocmlab.model.axes import choice, whole
+from rocmlab.model.axes import choice, whole_number
 from rocmlab.model.call import Call, Code, TensorSpec
 from rocmlab.model.case import Case
 from rocmlab.model.errors import LabError, one_line
 from rocmlab.model.result import Check
-from rocmlab.ops.core.budget import malformed
+from rocmlab.ops.core.budget import malformed_check
 from rocmlab.ops.core.lazy import torch
-from rocmlab.ops.core.spec import Operator
-from rocmlab.ops.core.trial import Tensors, Trial
+from rocmlab.ops.core.prepared_call import PreparedCall, Tensors
+from rocmlab.ops.core.spec import Backends, ExpectedErrors, Operator
 from rocmlab.ops.eig import spectra
 from rocmlab.ops.eig.operator import NEEDS_LIBRARY
 
@@ -73,7 +73,7 @@ def call(case: Case) -> Call:
     )
 
 
-def backend(trial: Trial, *arguments: Any) -> None:
+def backend(trial: PreparedCall, *arguments: Any) -> None:
     """Record what the call runs under, and that it is not timed."""
     trial.backend, trial.timed = "vmap" if trial.case["test"] == VMAP else "inductor", False
 
@@ -89,7 +89,7 @@ def _as_eager(vectors: torch.Tensor, eager: torch.Tensor) -> list[Check]:
     return [strides, Check("same_as_eager", True)]
 
 
-def judge(trial: Trial, got: Tensors) -> list[Check]:
+def judge(trial: PreparedCall, got: Tensors) -> list[Check]:
     """Return upstream's checks, and also check that the answer is an eigendecomposition."""
     a, kind, (values, vectors) = trial.tensors["input"], type(got["solved"]), got["solved"]
     if "eager" in got:
@@ -97,8 +97,8 @@ def judge(trial: Trial, got: Tensors) -> list[Check]:
     else:
         right = isinstance(got["solved"], torch.return_types.linalg_eig)  # type: ignore[attr-defined]
         checks = [Check("return_type", right, note=f"returns {kind.__module__}.{kind.__name__}")]
-    wrong = malformed("eigenvalues", values, a.shape[:-1], torch.complex64)
-    wrong = wrong or malformed("eigenvectors", vectors, a.shape, torch.complex64)
+    wrong = malformed_check("eigenvalues", values, a.shape[:-1], torch.complex64)
+    wrong = wrong or malformed_check("eigenvectors", vectors, a.shape, torch.complex64)
     return [*checks, *([wrong] if wrong else spectra.judge(a, values, vectors))]
 
 
@@ -108,12 +108,16 @@ OPERATORS = (
         "PyTorch's own tests of eig under vmap and torch.compile",
         (
             choice("test", "The name of the test in PyTorch.", VMAP, COMPILE),
-            whole("seed", "Seed of the input.", 0, 0),
+            whole_number("seed", "Seed of the input.", 0, 0),
         ),
         call,
         judge=judge,
-        backend=backend,
-        excuse=lambda trial, error: one_line(error) if NEEDS_LIBRARY.search(str(error)) else "",
+        backends=Backends(from_arguments=backend),
+        errors=ExpectedErrors(
+            unsupported_reason=lambda trial, error: (
+                one_line(error) if NEEDS_LIBRARY.search(str(error)) else ""
+            )
+        ),
         remedies=lambda result, call, machine: (),
         listed=False,
     ),

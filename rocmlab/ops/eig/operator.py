@@ -11,19 +11,19 @@ from typing import Any
 
 from rocmlab.model.axes import choice, sizes
 from rocmlab.model.call import Call, Code, Setting, Values
-from rocmlab.model.case import Case, show
+from rocmlab.model.case import Case, format_value
 from rocmlab.model.errors import LabError, one_line
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Check, Kernel, Result
 from rocmlab.ops.core import remedies, tensors
-from rocmlab.ops.core.budget import first_true, malformed
+from rocmlab.ops.core.budget import first_true_index, malformed_check
 from rocmlab.ops.core.dispatch import EITHER, FLOATS, Dispatch
 from rocmlab.ops.core.lazy import torch
-from rocmlab.ops.core.lines import scaled
-from rocmlab.ops.core.remedies import Remedy, Target
-from rocmlab.ops.core.smaller import Knob, Smaller, knobs_of, without_a_dimension
-from rocmlab.ops.core.spec import COMMON_AXES, Operator, Smoke
-from rocmlab.ops.core.trial import Tensors, Trial
+from rocmlab.ops.core.lines import scaled_expression
+from rocmlab.ops.core.prepared_call import PreparedCall, Tensors
+from rocmlab.ops.core.remedies import Remedy, RemedyTarget
+from rocmlab.ops.core.simplify import ShrinkableNumber, ShrinkRules, shrinkable_numbers, without_a_dimension
+from rocmlab.ops.core.spec import COMMON_AXES, Backends, Costs, ExpectedErrors, Operator, Smoke
 from rocmlab.ops.eig import real_calls, spectra
 
 AXES = (
@@ -36,10 +36,21 @@ AXES = (
         "scaled: rows over 12 orders of magnitude. singular: half the rank. nan: all NaN.",
         *("normal", "repeated", "defective", "scaled", "singular", "nan", "offset", "constant", "huge"),
     ),
-    choice(
-        "library", "The preferred GPU library; cusolver is hipSOLVER on ROCm.", "default", "cusolver", "magma"
+    replace(
+        choice(
+            "library",
+            "The preferred GPU library; cusolver is hipSOLVER on ROCm.",
+            "default",
+            "cusolver",
+            "magma",
+        ),
+        gpu_only=True,
+        selects_kernels=True,
     ),
-    choice("via", "cpu: copy to the CPU, solve there and copy back.", "device", "cpu", advanced=True),
+    replace(
+        choice("via", "cpu: copy to the CPU, solve there and copy back.", "device", "cpu", advanced=True),
+        gpu_only=True,
+    ),
     *tensors.INPUT_DETAILS,
     *COMMON_AXES,
 )
@@ -95,7 +106,7 @@ def _values(case: Case) -> tuple[Values, tuple[Any, ...]]:
     }.get(kind, ("{}", ()))
     steps = (
         step,
-        scaled("{}", case.get("scale", 1), case.get("shift", 0)),
+        scaled_expression("{}", case.get("scale", 1), case.get("shift", 0)),
         "hermitian({})" if symmetric else "{}",
     )
     wide = "complex128" if "complex" in case["dtype"] else "float64"
@@ -106,7 +117,9 @@ def call(case: Case) -> Call:
     """Return a case's call of its solver."""
     tensors.require_rank(case, 2, 8, "any batch sizes and then n x n")
     if case["shape"][-1] != case["shape"][-2]:
-        raise LabError(f"shape {show(case['shape'])} is not square: {case.op} needs the last two sizes equal")
+        raise LabError(
+            f"shape {format_value(case['shape'])} is not square: {case.op} needs the last two sizes equal"
+        )
     (values, helpers), direct = _values(case), case["via"] == "device"
     return Call(
         f"torch.linalg.{case.op}",
@@ -120,11 +133,11 @@ def call(case: Case) -> Call:
     )
 
 
-def _on_gpu(trial: Trial) -> bool:
+def _on_gpu(trial: PreparedCall) -> bool:
     return trial.device.type == "cuda" and trial.case["via"] == "device"
 
 
-def backend(trial: Trial, *arguments: Any) -> None:
+def backend(trial: PreparedCall, *arguments: Any) -> None:
     """Record the solver if it runs on the CPU."""
     trial.backend = "" if _on_gpu(trial) else "lapack"  # on a GPU only the kernels tell
 
@@ -147,7 +160,7 @@ def _library_on_rocm(case: Case, work: str) -> str:
     return "magma" if work or release < (2, 14) else ""
 
 
-def recognise(trial: Trial, kernels: Sequence[Kernel]) -> None:
+def recognise(trial: PreparedCall, kernels: Sequence[Kernel]) -> None:
     """Record the solver that ran on a GPU, from the names of its kernels."""
     if not _on_gpu(trial):
         return
@@ -162,7 +175,7 @@ def recognise(trial: Trial, kernels: Sequence[Kernel]) -> None:
         trial.backend = "cusolver" if work else _ON_CPU
 
 
-def excuse(trial: Trial, error: Exception) -> str:
+def excuse(trial: PreparedCall, error: Exception) -> str:
     """Return the error's text if it only says that the build lacks a library, or else nothing."""
     if not NEEDS_LIBRARY.search(str(error)):
         return ""
@@ -171,19 +184,21 @@ def excuse(trial: Trial, error: Exception) -> str:
     return one_line(error)
 
 
-def judge(trial: Trial, got: Tensors) -> list[Check]:
+def judge(trial: PreparedCall, got: Tensors) -> list[Check]:
     """Return the checks of a decomposition, and one more if the call has overwritten its input."""
     a, symmetric = trial.given("input"), trial.case.op.endswith("h")
     values, vectors = got["eigenvalues"], got.get("eigenvectors")
     as_complex = torch.promote_types(a.dtype, torch.complex64)
-    wrong = malformed("eigenvalues", values, a.shape[:-1], a.real.dtype if symmetric else as_complex)
+    wrong = malformed_check("eigenvalues", values, a.shape[:-1], a.real.dtype if symmetric else as_complex)
     if vectors is not None:
-        wrong = wrong or malformed("eigenvectors", vectors, a.shape, a.dtype if symmetric else as_complex)
+        wrong = wrong or malformed_check(
+            "eigenvectors", vectors, a.shape, a.dtype if symmetric else as_complex
+        )
         trial.details["eigenvector_strides"] = list(vectors.stride())
     checks = [wrong] if wrong else spectra.judge(a, values, vectors)
     changed = ~torch.isclose(got["input"].cpu(), a, 0, 0, equal_nan=True) & a.isfinite()
     if changed.any():
-        checks.insert(0, Check("input", False, note="the call overwrote it", at=first_true(changed)))
+        checks.insert(0, Check("input", False, note="the call overwrote it", at=first_true_index(changed)))
     return checks
 
 
@@ -191,7 +206,7 @@ def _remedies(result: Result, call: Call, machine: Machine) -> Iterator[Remedy]:
     case, name = result.case, call.function.removeprefix("torch.")
     dtype = "torch.promote_types(x.dtype, torch.complex64) if y.is_complex() else x.real.dtype"
     target, on_gpu = (
-        Target(name, (call.function,), dtype=dtype),
+        RemedyTarget(name, (call.function,), dtype=dtype),
         machine.kind != "cpu" and case["via"] == "device",
     )
     if case["values"] == "nan" or case.get("data"):
@@ -201,42 +216,48 @@ def _remedies(result: Result, call: Call, machine: Machine) -> Iterator[Remedy]:
             "return original(*args, **kwargs)",
         ]
         yield Remedy(
-            f"Make {name} raise a clean error on a NaN or an infinity", remedies.wrapper(target, guard)
+            f"Make {name} raise a clean error on a NaN or an infinity",
+            remedies.wrapper_snippet(target, guard),
         )
     candidates = []
     titles = {"cusolver": "hipSOLVER" if machine.kind == "rocm" else "cuSOLVER", "magma": "MAGMA"}
     for library, title in titles.items():
         if on_gpu and library != case["library"] and (library != "magma" or machine.magma):
             candidates.append(
-                remedies.switched(f"Prefer {title} for {name} only", target, [_prefer(library)])
+                remedies.scoped_remedy(f"Prefer {title} for {name} only", target, [_prefer(library)])
             )
     if not call.tensors["input"].contiguous:
         candidates.append(
-            Remedy(f"Give {name} a contiguous matrix", remedies.converted(target, layout="contiguous"))
+            Remedy(
+                f"Give {name} a contiguous matrix", remedies.conversion_snippet(target, layout="contiguous")
+            )
         )
     if "vals" in name:
         full = call.function.replace("vals", "")
-        snippet = remedies.wrapper(target, [f"return {full}(*args, **kwargs)[0]"])
+        snippet = remedies.wrapper_snippet(target, [f"return {full}(*args, **kwargs)[0]"])
         candidates.append(Remedy(f"Take the eigenvalues from {full.removeprefix('torch.')}", snippet))
     # What a solver does with a NaN is chance: another one, or the same in double precision, proves nothing.
     if on_gpu and case["values"] != "nan":
-        snippet = remedies.converted(target, cpu=True)
+        snippet = remedies.conversion_snippet(target, cpu=True)
         candidates.append(Remedy(f"Run {name} on the CPU and copy the result back", snippet))
     if case["dtype"] in ("float32", "complex64") and case["values"] != "nan":
         candidates.append(
-            Remedy(f"Run {name} in double precision", remedies.converted(target, dtype="float64"))
+            Remedy(f"Run {name} in double precision", remedies.conversion_snippet(target, dtype="float64"))
         )
         if on_gpu:
-            snippet = remedies.converted(target, dtype="float64", cpu=True)
+            snippet = remedies.conversion_snippet(target, dtype="float64", cpu=True)
             candidates.append(Remedy(f"Run {name} on the CPU in double precision", snippet, last_resort=True))
     # A build refuses the preference for a library that it lacks, before any solver runs.
     refused = result.verdict == "unsupported" and case["library"] != "default"
     yield from (replace(remedy, without=("library",)) if refused else remedy for remedy in candidates)
 
 
-def _knobs(case: Case) -> list[Knob]:
+def _knobs(case: Case) -> list[ShrinkableNumber]:
     *batch, _, n = case["shape"]
-    return [*knobs_of(case, "shape")[:-2], Knob(n, 1, lambda size: {"shape": (*batch, size, size)}, True)]
+    return [
+        *shrinkable_numbers(case, "shape")[:-2],
+        ShrinkableNumber(n, 1, lambda size: {"shape": (*batch, size, size)}, True),
+    ]
 
 
 def _observed(result: Result, case: Case) -> dict[str, str]:
@@ -270,25 +291,27 @@ OPERATORS = tuple(
         call,
         judge=judge,
         measures=spectra.MEASURES,
-        backend=backend,
-        recognise=recognise,
-        excuse=excuse,
+        backends=Backends(from_arguments=backend, from_kernels=recognise, dispatch=DISPATCH),
+        errors=ExpectedErrors(
+            unsupported_reason=excuse,
+            lucky_pass=r"Parameter +\d+ was incorrect|had an illegal value",
+            nan_refusal=_REFUSES_NAN,
+        ),
         remedies=_remedies,
         # LAPACK's words, before it goes astray.
-        complaint=r"Parameter +\d+ was incorrect|had an illegal value",
-        refusal=_REFUSES_NAN,
-        smaller=Smaller(_knobs, partial(without_a_dimension, last=2)),
+        shrink_rules=ShrinkRules(_knobs, partial(without_a_dimension, last=2)),
         smoke=(Smoke("eig", "linalg.eig", {"shape": (8, 8)}),) if name == "eig" else (),
         # Complex vectors, and the solver's workspace.
-        memory=lambda case: 8 * tensors.main_input(case).nbytes,
-        judged_at_once=lambda case: 2 * math.prod(case["shape"]),  # complex
-        work=lambda case: 10 * math.prod(case["shape"]) * case["shape"][-1] * case.get("calls", 1),
+        costs=Costs(
+            memory=lambda case: 8 * tensors.main_input(case).nbytes,
+            judged_at_once=lambda case: 2 * math.prod(case["shape"]),  # complex
+            multiplications=lambda case: (
+                10 * math.prod(case["shape"]) * case["shape"][-1] * case.get("calls", 1)
+            ),
+        ),
         panel={"dtype": ["float32", "complex64"], "values": ["normal", "defective", "scaled", "nan"]},
-        gpu_axes=("library", "via"),
         variables=("TORCH_LINALG_PREFER_CUSOLVER",),
-        backend_axes=("library",),
         reads=real_calls.readers(name),
-        dispatch=DISPATCH,
     )
     for name, title in {
         "eig": "Eigenvalues and eigenvectors",

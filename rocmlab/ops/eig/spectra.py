@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from rocmlab.model.result import Check
-from rocmlab.ops.core.budget import measured
+from rocmlab.ops.core.budget import scalar_check
 from rocmlab.ops.core.lazy import torch
 
 # The limits of LAPACK's own tests, in units of the dtype's eps.
@@ -101,7 +101,7 @@ MEASURES: dict[str, Any] = {
 
 def _check(name: str, errors: torch.Tensor, budget: float) -> Check:
     note = f"worst in matrix {int(errors.argmax())}" if len(errors) > 1 else ""
-    return measured(name, errors.max().item(), budget, note)
+    return scalar_check(name, errors.max().item(), budget, note)
 
 
 def judge(a: torch.Tensor, values: torch.Tensor, vectors: torch.Tensor | None) -> list[Check]:

@@ -193,6 +193,3 @@ def judge(prepared: PreparedCall, got: Tensors) -> list[Check]:
     if "grad_bias" in got:
         checks.append(_check_bias_gradient(got["grad_bias"], grad, x.dtype))
     return checks
-
-
-SUSPECTS = WORST_ROWS  # FORWARD

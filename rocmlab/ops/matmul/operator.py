@@ -24,8 +24,9 @@ from rocmlab.ops.core.simplify import (
     axis_feature,
     shrinkable_numbers,
 )
-from rocmlab.ops.core.spec import COMMON_AXES, Operator, in_three_dtypes
-from rocmlab.ops.matmul import judge, live, logs
+from rocmlab.ops.core.spec import COMMON_AXES, Backends, Costs, ExpectedErrors, Operator, in_three_dtypes
+from rocmlab.ops.matmul import judge, logs
+from rocmlab.ops.matmul.real_calls import READS
 
 AXES = (
     sizes("shape", "M x K x N: the input is M x K, and the other matrix K x N.", (256, 512, 384)),
@@ -41,12 +42,16 @@ AXES = (
     tensors.MODE,
     tensors.VALUES,
     switch("bias", "Add a bias, as Linear does.", False),
-    choice(
-        "library",
-        "The GPU's BLAS library. On ROCm, cublas is rocBLAS and cublaslt is hipBLASLt.",
-        *("default", "cublas", "cublaslt", "ck"),
+    replace(
+        choice(
+            "library",
+            "The GPU's BLAS library. On ROCm, cublas is rocBLAS and cublaslt is hipBLASLt.",
+            *("default", "cublas", "cublaslt", "ck"),
+        ),
+        gpu_only=True,
+        selects_kernels=True,
     ),
-    switch("tf32", "Allow TF32 arithmetic in float32.", False),
+    replace(switch("tf32", "Allow TF32 arithmetic in float32.", False), gpu_only=True, selects_kernels=True),
     whole_number("batch", "This many products in one call.", None, advanced=False),
     whole_number("lead", "Leading dimension of the input, which is then a slice of a wider matrix.", None),
     whole_number("other_lead", "Leading dimension of the other matrix.", None),
@@ -201,25 +206,27 @@ OPERATORS = (
         AXES,
         call,
         judge=judge.judge,
-        backend=_find_backend,
-        excuse=_unsupported_reason,
-        bytes_moved=lambda prepared: _forward_bytes(prepared.case) * _product_count(prepared.case),
+        backends=Backends(from_arguments=_find_backend),
+        errors=ExpectedErrors(unsupported_reason=_unsupported_reason),
+        costs=Costs(
+            bytes_moved=lambda prepared: _forward_bytes(prepared.case) * _product_count(prepared.case),
+            memory=lambda case: _forward_bytes(case) * (2 if case["mode"] == "train" else 1),
+            judged_at_once=lambda case: judge.PIECE + _forward_bytes(case) // 32,  # and a copy of each tensor
+            multiplications=lambda case: (
+                math.prod(case["shape"]) * case.get("batch", 1) * _product_count(case)
+            ),
+        ),
         remedies=_remedies,
-        smaller=ShrinkRules(_shrinkable_numbers, lambda case: (), {"mode": "eval"}),
+        shrink_rules=ShrinkRules(_shrinkable_numbers, lambda case: (), {"mode": "eval"}),
         smoke=(_FLOAT32._replace(first=True), *_NARROW),
-        memory=lambda case: _forward_bytes(case) * (2 if case["mode"] == "train" else 1),
-        judged_at_once=lambda case: judge.PIECE + _forward_bytes(case) // 32,  # and a copy of each tensor
-        work=lambda case: math.prod(case["shape"]) * case.get("batch", 1) * _product_count(case),
         panel={"dtype": ["float32", "float16", "bfloat16"], "other_layout": ["contiguous", "column_major"]},
-        gpu_axes=("library", "tf32"),
         variables=("TORCH_BLAS_PREFER_HIPBLASLT", "ROCBLAS_USE_HIPBLASLT", "PYTORCH_TUNABLEOP_ENABLED"),
-        suspects=(
+        unusual_features=(
             UnusualFeature("very tall input", lambda case: case.get("shape", (0,))[0] > MOST_ROWS, {}),
             axis_feature("TF32", "tf32", (True,), False),
             axis_feature("a bias", "bias", (True,), False),
         ),
-        backend_axes=("library", "tf32"),
-        reads=live.READS,
+        reads=READS,
         logs=logs.LOGS,
     ),
 )

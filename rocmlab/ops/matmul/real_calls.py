@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from rocmlab.ops.core.budget import cuts
+from rocmlab.ops.core.budget import slices_of
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.real_calls import (
     Named,
@@ -31,14 +31,14 @@ def _in_float32(tensor: torch.Tensor) -> torch.Tensor:
 
 def _worst(scores: torch.Tensor) -> Any:
     """Return the places of the largest scores. A NaN counts as the largest."""
-    return scores.cpu().topk(min(len(scores), judge.SUSPECTS)).indices.to(scores.device)
+    return scores.cpu().topk(min(len(scores), judge.WORST_ROWS)).indices.to(scores.device)
 
 
 def _suspects(a: Any, b: Any, got: Any, bias: Any) -> tuple[Any, Any]:
     """Return the worst rows, by random projections that read every element, and their worst columns."""
     rows = _worst(judge.projected_errors(a, b, got, bias, 0, _in_float32))
     left, scores = _in_float32(a[rows]), []
-    for cut in cuts(b.shape[1], max(1, judge.PIECE // len(b))):
+    for cut in slices_of(b.shape[1], max(1, judge.PIECE // len(b))):
         right = _in_float32(b[:, cut])
         true = left @ right + (0 if bias is None else bias[cut])
         size = left.square() @ right.square_() + true.square() + torch.finfo(torch.float32).tiny

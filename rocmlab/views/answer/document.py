@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from rocmlab.investigation.investigate.answer import CUT_GAP, Answer
-from rocmlab.investigation.recording.call_summary import Seen
-from rocmlab.model.words import listed, relative_if_inside
+from rocmlab.investigation.recording.call_summary import CallSummary
+from rocmlab.model.words import join_words, relative_if_inside
 from rocmlab.views.answer.five_lines import WHAT_TO_DO, five_lines
 from rocmlab.views.blocks import (
     Badge,
@@ -44,7 +44,7 @@ from rocmlab.views.culprit import (
 from rocmlab.views.diagnosis import cause_blocks, symptom_card
 from rocmlab.views.document import Document
 from rocmlab.views.phrases import count, duration_of_seconds, op_name, two_digits
-from rocmlab.views.plots.layers import answer_plots
+from rocmlab.views.plots.answer import answer_plots
 from rocmlab.views.program_search import program_search_headline
 from rocmlab.views.ranking import ranking_blocks
 from rocmlab.views.redaction import command_lines
@@ -127,7 +127,7 @@ def answer_remarks(answer: Answer) -> list[str]:
         value = capitalised(nonfinite_name(call.growth))
         remarks.append(f"{value} arose at {call_site(call)}, but was not seen to reach a result.")
     if others := _other_wrong_operators(answer):
-        remarks.append(f"Also wrong in that run: {listed(map(op_name, others), 'and')}.")
+        remarks.append(f"Also wrong in that run: {join_words(map(op_name, others), 'and')}.")
     if answer.missing and answer.outcome != "script":
         remarks.append(answer.missing)
     if answer.halted and answer.workaround:
@@ -208,7 +208,7 @@ def _evidence(answer: Answer) -> Iterator[Block]:
         yield in_text(_time_table(answer.seen))  # HTML has a plot of it
 
 
-def _time_table(calls: Seen) -> Table:
+def _time_table(calls: CallSummary) -> Table:
     figures = (Column(title, figures=True) for title in ("first calls", "shapes", "later calls", "calls"))
     rows = []
     for time in calls.times[:MOST_TIMES]:
@@ -231,7 +231,7 @@ def _lines_to_paste(answer: Answer) -> Block:
     return Folded(f"The {'workaround' if fix.proven else 'unproven change'} as lines to paste", blocks)
 
 
-def _coverage(calls: Seen) -> Stack:
+def _coverage(calls: CallSummary) -> Stack:
     """Return how much was judged, and for each reason what was not."""
     coverage = calls.coverage
     processes = f" in {calls.processes} processes" if calls.processes > 1 else ""

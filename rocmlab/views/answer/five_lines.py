@@ -9,7 +9,7 @@ from rocmlab.investigation.program.printed import gpu_fault_in
 from rocmlab.investigation.program.results import PIPE_ANSWERS
 from rocmlab.investigation.recording.run_end import CAUGHT, USAGE
 from rocmlab.model.errors import DEVICE_ERROR
-from rocmlab.model.words import command, in_notebook, listed, option
+from rocmlab.model.words import is_in_notebook, join_words, spell_command, spell_option
 from rocmlab.views.culprit import call_site, what_happened
 from rocmlab.views.phrases import as_sentence, count
 
@@ -185,7 +185,7 @@ def _ruled_out(answer: Answer) -> str:
         causes.append("the known faults of installations")
     if answer.switches and answer.switches.failed:
         causes.append(f"{count(len(answer.switches.failed), 'setting')} of the switches")
-    return listed(causes, "and") if causes else "nothing"
+    return join_words(causes, "and") if causes else "nothing"
 
 
 # What to do
@@ -215,7 +215,7 @@ def _advice_without_fix(answer: Answer) -> str:
     if answer.end and answer.end.is_bad_start:
         if _cause_of_end(answer) != USAGE:
             return PIPE_ANSWERS
-        where = f"with {option('args')}" if in_notebook() else "after --"
+        where = f"with {spell_option('args')}" if is_in_notebook() else "after --"
         return f"Give it its arguments {where}. Its usage message is below"
     if answer.stopped:
         return "It was stopped before a workaround was proven"
@@ -224,7 +224,7 @@ def _advice_without_fix(answer: Answer) -> str:
     if answer.outcome != "unknown" and _how(answer) in _ADVICE_BY_FAILURE:
         return _ADVICE_BY_FAILURE[_how(answer)]
     return _ADVICE_BY_OUTCOME.get(
-        answer.outcome, f"Run {command('doctor')}, and read the program's own output"
+        answer.outcome, f"Run {spell_command('doctor')}, and read the program's own output"
     )
 
 

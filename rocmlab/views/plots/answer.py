@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from rocmlab.investigation.investigate.answer import Answer
-from rocmlab.investigation.recording.call_summary import Layer, Time, layer_name
+from rocmlab.investigation.recording.call_summary import LayerSummary, OperatorTime, layer_name
 from rocmlab.investigation.recording.culprits import Culprit
-from rocmlab.views.answer.words import number, op_name
+from rocmlab.views.blocks import Figure
 from rocmlab.views.labels import MARKS
+from rocmlab.views.phrases import magnitude, op_name
 from rocmlab.views.plots.plotly_json import INK, MOST_POINTS, SERIES, Shape, Trace, axis, escape, figure
 from rocmlab.views.plots.scales import clip_error
-from rocmlab.views.view import Figure
 
 MOST_TICKS, LONGEST_TICK, MOST_BARS = 12, 26, 12
 FLOAT16_MAX = 65504
@@ -39,12 +39,12 @@ def answer_plots(answer: Answer) -> list[Figure]:
 class _LayerPlots:
     """Plots that have the layers along their width, with the backward pass shaded and the culprit marked."""
 
-    def __init__(self, layers: Sequence[Layer], culprit: Culprit | None) -> None:
+    def __init__(self, layers: Sequence[LayerSummary], culprit: Culprit | None) -> None:
         culprit_layer = (layer_name(culprit.site), culprit.backward) if culprit else None
         step = math.ceil(len(layers) / MOST_POINTS) or 1
         self.culprit = culprit
         self.culprit_at: int | None = None  # the index of its layer
-        self.layers: list[Layer] = []  # of too many, only some are drawn
+        self.layers: list[LayerSummary] = []  # of too many, only some are drawn
         for index, layer in enumerate(layers):
             has_culprit = (layer.name, layer.backward) == culprit_layer
             if has_culprit and self.culprit_at is None:
@@ -69,7 +69,7 @@ class _LayerPlots:
     def size_plot(self, uses_float16: bool) -> Figure | None:
         """Return the plot of each layer's largest value, or None if none is known."""
         points = [
-            (x, layer.peak, f"{_title_of(layer)}: {number(layer.peak)}")
+            (x, layer.peak, f"{_title_of(layer)}: {magnitude(layer.peak)}")
             for x, layer in enumerate(self.layers)
             if layer.peak and layer.peak < MASK_SIZE
         ]
@@ -156,7 +156,7 @@ def _history_plot(culprit: Culprit | None) -> Figure | None:
     sizes = [size for size in growth.history if size]
     if len(sizes) < 3:
         return None
-    points = [(x, size, number(size)) for x, size in enumerate(sizes, -len(sizes))]
+    points = [(x, size, magnitude(size)) for x, size in enumerate(sizes, -len(sizes))]
     traces = [_trace("largest value", points, "lines+markers", color=SERIES[0])]
     shapes = []
     if growth.true:
@@ -168,7 +168,7 @@ def _history_plot(culprit: Culprit | None) -> Figure | None:
     return figure("The culprit's last outputs", traces, 260, xaxis=xaxis, yaxis=yaxis, shapes=shapes)
 
 
-def _time_plot(times: Sequence[Time]) -> Figure | None:
+def _time_plot(times: Sequence[OperatorTime]) -> Figure | None:
     """Return bars for the operators that took longest, or None if none was timed."""
     bars = [time for time in times[:MOST_BARS] if time.total_s]
     if not bars:
@@ -193,7 +193,7 @@ def _time_plot(times: Sequence[Time]) -> Figure | None:
     )
 
 
-def _title_of(layer: Layer) -> str:
+def _title_of(layer: LayerSummary) -> str:
     return f"{layer.name} (backward)" if layer.backward else layer.name
 
 
@@ -202,7 +202,7 @@ def _tick_text(name: str) -> str:
     return escape(name if len(name) <= LONGEST_TICK else f"…{name[1 - LONGEST_TICK :]}")
 
 
-def _error_point(x: int, layer: Layer) -> _TipPoint:
+def _error_point(x: int, layer: LayerSummary) -> _TipPoint:
     ratio = layer.ratio or 0
     if layer.shown != "pass" and not ratio > 1:  # the failure has no size, as a NaN has none
         ratio = math.inf
@@ -227,7 +227,7 @@ def _trace(name: str, points: Sequence[_TipPoint], mode: str = "markers", **mark
 
 def _true_value_trace(x: int, value: float) -> Trace:
     """Return a red cross for what the culprit gives in float64."""
-    return _trace("true value", [(x, value, number(value))], color=_RED, symbol="x", size=10)
+    return _trace("true value", [(x, value, magnitude(value))], color=_RED, symbol="x", size=10)
 
 
 def _level_line(y: float, text: str) -> Shape:

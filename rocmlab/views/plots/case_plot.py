@@ -8,12 +8,12 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from rocmlab.views.blocks import Figure
 from rocmlab.views.grid_layout import GridLayout
 from rocmlab.views.labels import MARKS, Mark, short_labels
 from rocmlab.views.plots.case_layout import MOST_ROWS, RowLabel, arrange
 from rocmlab.views.plots.plotly_json import GRID, INK, MOST_POINTS, Shape, Trace, axis, escape, figure
 from rocmlab.views.plots.scales import Scale
-from rocmlab.views.view import Figure
 
 CasePoint = tuple[int, float]  # the index of a result, and its measure
 

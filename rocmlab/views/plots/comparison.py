@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from rocmlab.investigation.analysis.compare import Pair
+from rocmlab.views.blocks import Figure
 from rocmlab.views.grid_layout import GridLayout
 from rocmlab.views.labels import MARKS, Mark
+from rocmlab.views.phrases import duration
 from rocmlab.views.plots import scales
 from rocmlab.views.plots.case_plot import COLOURS, CasePlot
 from rocmlab.views.plots.plotly_json import INK, Trace, escape
 from rocmlab.views.plots.run import ERROR_ABOUT, errors_of
 from rocmlab.views.shorten import abridged
-from rocmlab.views.summary import micros
-from rocmlab.views.view import Figure
 
 LONGEST_NAME = 44
 _GOOD, _BAD, _ODD = (MARKS[verdict].colour for verdict in ("pass", "wrong", "error"))
@@ -59,7 +59,7 @@ def speed_plot(pairs: Sequence[Pair], names: Sequence[str]) -> Figure | None:
         is_about_speed = pair.change in ("slower", "faster", "same")
         ratios[index] = timing.ratio
         words[index] = pair.change if is_reliable and is_about_speed else "not judged"
-        tips[index] = f"{timing.basis} {micros(timing.before_us)} → {micros(timing.after_us)}"
+        tips[index] = f"{timing.basis} {duration(timing.before_us)} → {duration(timing.after_us)}"
     cases = CasePlot(GridLayout([pair.before for pair, _ in timed]), coloured=False)
     about = "in {1}, as a multiple of that in {0}".format(*_short_names(names))
     traces = cases.marked_traces(ratios, tips, words, CHANGE_MARKS)

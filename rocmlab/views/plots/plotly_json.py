@@ -5,7 +5,7 @@ from __future__ import annotations
 import html
 from typing import Any
 
-from rocmlab.views.view import Figure
+from rocmlab.views.blocks import Figure
 
 Trace = dict[str, Any]  # one series of a figure
 Shape = dict[str, Any]  # a line or an area that is drawn behind the series

@@ -10,14 +10,14 @@ from dataclasses import replace
 from rocmlab.model.ending import Ending
 from rocmlab.model.record import RunRecord, is_captured, only_scripts
 from rocmlab.model.result import Latency, Result
-from rocmlab.model.state import standing_of
-from rocmlab.views import program
+from rocmlab.model.status import status_of
+from rocmlab.views.blocks import Figure
 from rocmlab.views.grid_layout import GridLayout
+from rocmlab.views.phrases import byte_size, duration
 from rocmlab.views.plots import scales
 from rocmlab.views.plots.case_plot import CasePlot, CasePoint
 from rocmlab.views.plots.plotly_json import INK, Trace
-from rocmlab.views.summary import micros
-from rocmlab.views.view import Figure
+from rocmlab.views.program_figures import failure_rate, wall_seconds, wall_time
 
 ERROR_ABOUT = "as a multiple of what rounding explains; over 1× is wrong"
 
@@ -63,7 +63,7 @@ def error_plot(cases: CasePlot) -> Figure | None:
         return None
     scale = scales.error_scale(ratios.values())
     positions = {index: scales.error_position(ratio, scale) for index, ratio in ratios.items()}
-    shade = "rgba(74,144,217,.09)" if standing_of(cases.results).minor else "rgba(229,72,77,.09)"
+    shade = "rgba(74,144,217,.09)" if status_of(cases.results).minor else "rgba(229,72,77,.09)"
     traces = cases.marked_traces(positions, tips)
     return cases.figure("Error", ERROR_ABOUT, traces, scale, line_at=1, shade_beyond=shade)
 
@@ -93,18 +93,18 @@ def _latency_plot(cases: CasePlot) -> Figure | None:
         extras = (("first call", "diamond-open", first_calls), ("kernels only", "line-ns-open", in_kernels))
         for name, symbol, times in extras:
             points = [(index, us) for index, us in times.items() if scales.is_drawable(us)]
-            tips = {index: f"{name}: {micros(us)}" for index, us in points}
+            tips = {index: f"{name}: {duration(us)}" for index, us in points}
             traces = cases.traces(name, points, tips, color=INK, symbol=symbol, size=8) + traces
             drawn += [us for _, us in points]
-    return cases.figure("Time", about, traces, scales.amount_scale(drawn, micros))
+    return cases.figure("Time", about, traces, scales.amount_scale(drawn, duration))
 
 
 def _latency_tip(result: Result, latency: Latency) -> str:
-    tip = f"{micros(latency.median_us)}, spread {micros(latency.spread_us)}"
+    tip = f"{duration(latency.median_us)}, spread {duration(latency.spread_us)}"
     if result.backend:
         tip += f", on {result.backend}"
     if result.first_us:
-        tip += f"; first call {micros(result.first_us)}"
+        tip += f"; first call {duration(result.first_us)}"
     if latency.bandwidth_gbps and latency.copy_gbps:
         tip += f"; {latency.bandwidth_gbps:,.1f} GB/s, and a copy {latency.copy_gbps:,.0f}"
     return tip
@@ -139,18 +139,18 @@ def _failure_plot(cases: CasePlot, endings: Sequence[Ending]) -> Figure | None:
     if all(ending.runs == 1 for ending in endings):
         return None
     percentages = {index: 100 * ending.failures / ending.runs for index, ending in enumerate(endings)}
-    tips = {index: program.rate(result) or result.shown for index, result in enumerate(cases.results)}
+    tips = {index: failure_rate(result) or result.shown for index, result in enumerate(cases.results)}
     scale = scales.linear_scale(100, "{:g}%".format)
     return cases.figure("Failure rate", "of its runs", cases.marked_traces(percentages, tips), scale)
 
 
 def _wall_time_plot(cases: CasePlot) -> Figure | None:
     """Return the plot of how long each case took, and where there is room, each of its program runs."""
-    measured = {index: program.seconds(result) or 0 for index, result in enumerate(cases.results)}
+    measured = {index: wall_seconds(result) or 0 for index, result in enumerate(cases.results)}
     times = {index: seconds for index, seconds in measured.items() if scales.is_drawable(seconds)}
     if not times:
         return None
-    tips = {index: program.wall(cases.results[index]) for index in times}
+    tips = {index: wall_time(cases.results[index]) for index in times}
     single_runs: list[CasePoint] = []
     if cases.has_room_for_extra_points:
         for index in times:
@@ -160,7 +160,7 @@ def _wall_time_plot(cases: CasePlot) -> Figure | None:
     traces = cases.traces("each run", single_runs, tips, color=INK, symbol="line-ns-open", size=8)
     traces += cases.marked_traces(times, tips)
     longest = max([*times.values(), *(seconds for _, seconds in single_runs)])
-    scale = scales.linear_scale(longest, lambda seconds: micros(seconds * 1e6))
+    scale = scales.linear_scale(longest, lambda seconds: duration(seconds * 1e6))
     return cases.figure("Wall time", "from the start of Python", traces, scale)
 
 
@@ -173,5 +173,5 @@ def _memory_plot(cases: CasePlot, endings: Sequence[Ending]) -> Figure | None:
     peaks = {index: peak for index, peak in enumerate(measured) if peak}
     if not peaks:
         return None
-    traces = cases.marked_traces(peaks, {index: program.size(peak) for index, peak in peaks.items()})
-    return cases.figure("Peak memory", about, traces, scales.linear_scale(max(peaks.values()), program.size))
+    traces = cases.marked_traces(peaks, {index: byte_size(peak) for index, peak in peaks.items()})
+    return cases.figure("Peak memory", about, traces, scales.linear_scale(max(peaks.values()), byte_size))

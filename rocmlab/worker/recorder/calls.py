@@ -6,7 +6,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from rocmlab.model.site import Site
+from rocmlab.model.call import Site
 from rocmlab.ops.aten.traits import Traits
 from rocmlab.ops.core.lazy import torch
 from rocmlab.worker.recorder import journal as j

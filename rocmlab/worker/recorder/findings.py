@@ -14,13 +14,12 @@ from typing import Any
 from rocmlab.model.codec import encode
 from rocmlab.model.errors import DEVICE_ERROR, OUT_OF_MEMORY, one_line
 from rocmlab.model.result import Result
-from rocmlab.ops.aten.real import blame
-from rocmlab.ops.aten.slicing import Real
+from rocmlab.ops.aten.real_call import RealCall, blame_exception
 from rocmlab.ops.aten.traits import tensors_in
-from rocmlab.ops.core.causes import cause_of
+from rocmlab.ops.core.hardware import cause_of
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.real_calls import TOO_LARGE, Named, dtype_of, peak
-from rocmlab.ops.saved import plain
+from rocmlab.ops.core.tensor_files import SUFFIX, write_safetensors
 from rocmlab.worker.guard import is_called_from
 from rocmlab.worker.recorder import journal as j
 from rocmlab.worker.recorder.calls import DistinctCall, OperatorStep
@@ -87,14 +86,14 @@ class Findings:
 
     def save_tensors(self, path: Path, tensors: Mapping[str, Any]) -> None:
         """Write tensors to a file that stays. The guard puts back any file that another module writes."""
-        plain.write(path, tensors)
+        write_safetensors(path, tensors)
 
     def introduce(self, call: DistinctCall, step: OperatorStep, arguments: Named, is_measured: bool) -> None:
         """Describe a new distinct call to the lab, before its first run, which may be the process's last."""
 
         def describe() -> Any:
             with suppress(Exception):
-                judged = Judged(Real(call.traits, arguments, arguments), call.device)
+                judged = Judged(RealCall(call.traits, arguments, arguments), call.device)
                 return judged.case(is_measured and call.is_readable).to_json()
             return {"op": "aten", "function": call.traits.label}
 
@@ -120,14 +119,16 @@ class Findings:
     # Errors.
 
     def report_error(
-        self, call: DistinctCall | None, step: OperatorStep, real: Real, error: Exception, waited: bool
+        self, call: DistinctCall | None, step: OperatorStep, real: RealCall, error: Exception, waited: bool
     ) -> None:
         """Report an exception and its blame: the script, the kernel, memory, or earlier GPU work."""
         message, device = one_line(error), call.device if call else torch.device("cpu")
         if message != (call or step).error:
             (call or step).error = message
             is_late = not waited and _is_gpu_fault(message)
-            whose = "earlier" if is_late else self.judge_thread.run(lambda: blame(real, device, error))
+            whose = (
+                "earlier" if is_late else self.judge_thread.run(lambda: blame_exception(real, device, error))
+            )
             self.journal.write(raised=message, blame=whose, **self._moment(call, step))
 
     def report_outside_error(self, step: OperatorStep, error: Exception, is_certain: bool) -> None:
@@ -146,7 +147,7 @@ class Findings:
     # Verdicts.
 
     def judge(
-        self, call: DistinctCall, step: OperatorStep, real: Real | None, is_sound: bool, is_suspect: bool
+        self, call: DistinctCall, step: OperatorStep, real: RealCall | None, is_sound: bool, is_suspect: bool
     ) -> None:
         """Judge a finished call and report the verdict, unless more of those can tell nothing new."""
         if not is_sound:
@@ -158,7 +159,7 @@ class Findings:
             self._report_verdict(call, step, *self._judgement(call, real, is_suspect, with_truth=False))
 
     def _judgement(
-        self, call: DistinctCall, real: Real | None, is_suspect: bool, with_truth: bool
+        self, call: DistinctCall, real: RealCall | None, is_suspect: bool, with_truth: bool
     ) -> tuple[Judged | None, Judgement]:
         if real is None:
             return None, Judgement(not_judged(call.traits.unjudged or TOO_LARGE))
@@ -177,7 +178,7 @@ class Findings:
         fields: dict[str, Any] = {}
         with suppress(Exception):
             fields["cases"] = [judged.case().to_json(), judged.as_any_call().to_json()]
-            path, kind = Path(self.folder, f"{call.name}-{time.time_ns()}{plain.SUFFIX}"), call.traits.label
+            path, kind = Path(self.folder, f"{call.name}-{time.time_ns()}{SUFFIX}"), call.traits.label
             if self.folder and len(self.saved) < MOST_SAVES and (kind, severity) not in self.saved:
                 self.saved.add((kind, severity))
                 try:
@@ -223,7 +224,7 @@ class Findings:
         self._remember_peak(step, size)
         return is_new
 
-    def look_for_swallowed(self, call: DistinctCall, step: OperatorStep, real: Real) -> None:
+    def look_for_swallowed(self, call: DistinctCall, step: OperatorStep, real: RealCall) -> None:
         """Report a call whose output is finite, though each of its inputs counts and one held NaN."""
         if call.worst >= SERIOUS or step.origin_kinds.get(True) == SWALLOWED:
             return
@@ -248,7 +249,7 @@ class Findings:
         self.journal.write(origin=kind, nan=is_nan, **growth, **fields, **self._moment(call, step))
 
     def _judge_origin(
-        self, call: DistinctCall, step: OperatorStep, real: Real | None, input_peak: float, output: Any
+        self, call: DistinctCall, step: OperatorStep, real: RealCall | None, input_peak: float, output: Any
     ) -> tuple[str, dict[str, Any]]:
         """Judge a call that has made a NaN or an infinity. Return the origin's kind, and event fields."""
         judged, judgement = self._judgement(call, real, is_suspect=True, with_truth=True)
@@ -268,7 +269,7 @@ class Findings:
         call: DistinctCall,
         step: OperatorStep,
         arguments: Named,
-        real: Real | None,
+        real: RealCall | None,
         outputs: list[tuple[Any, float]],
     ) -> bool:
         """Follow NaNs and infinities through a finished call, given each output with its peak.
@@ -292,7 +293,7 @@ class Findings:
             return True
         is_nan = math.isnan(size)
         nonfinite = [tensor for tensor, output_peak in outputs if not math.isfinite(output_peak)]
-        lost = () if has_inputs else Real(traits, arguments, arguments).overwritten
+        lost = () if has_inputs else RealCall(traits, arguments, arguments).overwritten
         inputs = tracker.inputs(traits, before, arguments, lost)
         how, origin = tracker.source_of(traits, arguments, inputs, is_nan)
         count = step.nonfinite_counts[is_nan] = step.nonfinite_counts.get(is_nan, 0) + 1

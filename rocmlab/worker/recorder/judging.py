@@ -16,18 +16,21 @@ from rocmlab.model.case import Case
 from rocmlab.model.errors import OUT_OF_MEMORY, LabError, one_line
 from rocmlab.model.result import Check, Result
 from rocmlab.ops import operators
-from rocmlab.ops.aten import chance, judge
-from rocmlab.ops.aten import real as any_call
-from rocmlab.ops.aten.record import NoCase, case_like
-from rocmlab.ops.aten.slicing import Real, narrowed, picked
+from rocmlab.ops.aten import judge
+from rocmlab.ops.aten.judge import judge_random
+from rocmlab.ops.aten.real_call import RealCall, lowered_precision_reason, named_tensors, prepare_real_call
+from rocmlab.ops.aten.slicing import pick_from_lists, slice_call
+from rocmlab.ops.aten.to_case import NoCase, similar_case
 from rocmlab.ops.aten.traits import Traits, tensors_in
-from rocmlab.ops.core import causes, hardware, spread
+from rocmlab.ops.core import hardware
 from rocmlab.ops.core.budget import Unjudged
+from rocmlab.ops.core.general_judge import reference_inputs
+from rocmlab.ops.core.hardware import CAUSE_NOTES, cause_of
 from rocmlab.ops.core.lazy import torch
+from rocmlab.ops.core.prepared_call import PreparedCall
 from rocmlab.ops.core.real_calls import TOO_LARGE, Named, Reader, Reading, SliceChoice, peak
 from rocmlab.ops.core.spec import Operator
-from rocmlab.ops.core.trial import Trial
-from rocmlab.ops.saved import plain
+from rocmlab.ops.core.tensor_files import write_safetensors
 from rocmlab.worker.recorder.input_scale import measure
 
 FIRST, REPEAT = 1 << 17, 1 << 15  # elements of a piece
@@ -116,7 +119,7 @@ class Judgement:
 
 
 class _JudgedPiece(NamedTuple):
-    trial: Trial | None
+    trial: PreparedCall | None
     checks: list[Check]
     whole: bool
 
@@ -139,14 +142,14 @@ class _Remarks:
         details = {"allowances": list(self.allowances), "explained": explained}
         result = Result.of_checks(case, sorted(checks, key=lambda check: check.name in explained))
         result = replace(result, details={name: value for name, value in details.items() if value})
-        notes = [*map(hardware.NOTES.get, self.allowances), causes.NOTES.get(causes.cause_of(result))]
+        notes = [*map(hardware.ALLOWANCE_NOTES.get, self.allowances), CAUSE_NOTES.get(cause_of(result))]
         return replace(result, notes=tuple(filter(None, notes)))
 
 
 class Judged:
     """One real call that is being judged. It has an `op` and a `reading` if a named operator takes it."""
 
-    def __init__(self, real: Real, device: torch.device, in_backward: bool = False) -> None:
+    def __init__(self, real: RealCall, device: torch.device, in_backward: bool = False) -> None:
         self.real, self.device, self.in_backward = real, device, in_backward
         self.op: Operator | None = None
         self.reading: Reading | None = None
@@ -158,8 +161,8 @@ class Judged:
         """Return a case of the general ATen operator that is like this call."""
         traits = self.real.traits
         try:
-            arguments = traits.unbound(picked(self.real, SliceChoice(FIRST)).before)
-            return case_like(traits.function, arguments, self.device, is_measured)
+            arguments = traits.unbound(pick_from_lists(self.real, SliceChoice(FIRST)).before)
+            return similar_case(traits.function, arguments, self.device, is_measured)
         except NoCase:
             return Case("aten", {"function": traits.label})
 
@@ -173,10 +176,10 @@ class Judged:
     def save(self, path: Path) -> bool:
         """Save the inputs under the names that `case` reads. Return False if they cannot all be saved."""
         real = self.real
-        tensors = self.reading.tensors if self.reading else any_call.tensors_of(real, real.before)
+        tensors = self.reading.tensors if self.reading else named_tensors(real, real.before)
         if not real.whole or real.traits.lists or sum(t.nbytes for t in tensors.values()) > MOST_SAVED:
             return False
-        plain.write(path, tensors)
+        write_safetensors(path, tensors)
         return True
 
     def _judge_as_named(self, op: Operator, reading: Reading, choice: SliceChoice) -> Iterator[_JudgedPiece]:
@@ -188,22 +191,22 @@ class Judged:
             return
         for piece in reading.pieces(reading, got, choice):
             case = op.case({**reading.axes, **piece.axes})
-            trial = Trial(case, op.call_of(case), self.device, ExitStack(), piece.tensors)
+            trial = PreparedCall(case, op.call_of(case), self.device, ExitStack(), piece.tensors)
             trial.backend, trial.in_backward = reading.backend, self.in_backward
             checks = op.judge(trial, piece.got)
             yield _JudgedPiece(trial, [check for check in checks if check.name in piece.got], piece.whole)
 
     def _judge_as_any_call(self, choice: SliceChoice) -> _JudgedPiece:
-        part = narrowed(self.real, choice)
+        part = slice_call(self.real, choice)
         traits = part.traits
         if traits.random:
-            checks = chance.judge(traits.stem, {**traits.defaults, **part.before}, part.results)
+            checks = judge_random(traits.stem, {**traits.defaults, **part.before}, part.results)
             return _JudgedPiece(None, checks, part.whole)
-        trial = any_call.trial_of(part, self.device)
+        trial = prepare_real_call(part, self.device)
         trial.in_backward = self.in_backward
         # An input may share its memory with the output, as in x.mul_(x). In the reference it does not.
         left = {**part.before, **{name: part.after[name] for name in traits.writes if name in part.after}}
-        got = trial.results_of(part.output, any_call.tensors_of(part, left))
+        got = trial.results_of(part.output, named_tensors(part, left))
         return _JudgedPiece(trial, judge.judge(trial, got), part.whole)
 
     def _judge_pieces(self, choice: SliceChoice) -> list[_JudgedPiece]:
@@ -233,7 +236,9 @@ class Judged:
         if not worst:
             raise Unjudged(TOO_LARGE)
         result = remarks.result(case, list(worst.values()))
-        if result.is_finding and (why := any_call.lowered(self.real, self.device, bool(self.reading))):
+        if result.is_finding and (
+            why := lowered_precision_reason(self.real, self.device, bool(self.reading))
+        ):
             raise Unjudged(why)
         if result.is_finding and not self.reading:
             dtypes = [
@@ -266,8 +271,8 @@ def _badness(check: Check) -> tuple[bool, bool, float]:
     return not check.passed, not check.minor, check.ratio or (0 if check.passed else math.inf)
 
 
-def _true_peak(trials: list[Trial]) -> float | None:
+def _true_peak(trials: list[PreparedCall]) -> float | None:
     """Return the largest magnitude among the trials' float64 results, or NaN if they hold one."""
-    results: list[Any] = [t for trial in trials for t in trial.reference(spread.copies(trial)).values()]
+    results: list[Any] = [t for trial in trials for t in trial.reference(reference_inputs(trial)).values()]
     peaks = [peak(t) for t in results if torch.is_tensor(t) and t.is_floating_point() and t.numel()]
     return math.nan if any(map(math.isnan, peaks)) else max(peaks, default=None)

@@ -8,8 +8,7 @@ from contextlib import contextmanager
 from importlib import import_module
 from typing import Any, Callable
 
-from rocmlab.ops.aten.keep_decomposition import in_parts, unbent
-from rocmlab.ops.aten.traits import Traits, tensors_in
+from rocmlab.ops.aten.traits import Traits, call_decomposed, tensors_in, usual_decomposition
 from rocmlab.ops.core.lazy import torch
 
 Handler = Callable[[Traits, Any, Any], Any]  # makes the call, from its arguments and keywords
@@ -56,7 +55,7 @@ def _mode_class(handlers: list[Handler]) -> tuple[Any, bool]:
             if not any(t.device.type in traits.own_kernels or t.is_nested or t.is_mkldnn for t in tensors):
                 core._push_on_torch_dispatch_stack(self)
                 try:
-                    return in_parts(function, *args, **kwargs)
+                    return call_decomposed(function, *args, **kwargs)
                 finally:
                     core._pop_torch_dispatch_stack(None)
         return handlers[0](traits, args, kwargs)
@@ -99,7 +98,7 @@ def intercepted(handlers: list[Handler]) -> Iterator[bool]:
 
     thread._bootstrap_inner, job.run = in_mode(bootstrap), in_mode(run_job)
     try:
-        with unbent(), mode():
+        with usual_decomposition(), mode():
             yield can_compile
     finally:
         thread._bootstrap_inner, job.run = bootstrap, run_job

@@ -19,13 +19,13 @@ from time import perf_counter
 from types import FrameType
 from typing import Any, NamedTuple
 
+from rocmlab.model.call import Site
 from rocmlab.model.errors import one_line
-from rocmlab.model.site import Site
 from rocmlab.ops.aten.traits import Traits
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.real_calls import Named, RankedReader, Reading, gradient_layout
 from rocmlab.ops.core.spec import Operator
-from rocmlab.ops.saved import plain
+from rocmlab.ops.core.tensor_files import SUFFIX, read_safetensors
 from rocmlab.worker.recorder import journal as j
 from rocmlab.worker.recorder.calls import CasePart
 from rocmlab.worker.recorder.input_scale import InputScale, measure
@@ -355,9 +355,9 @@ class CaseRecorder:
 
     def _save(self, case: _CaseState, tensors: Mapping[str, Any], add: bool = False) -> None:
         """Write a case's tensors to its file, or `add` them to that."""
-        journal, path = self.watcher.journal, Path(self._options.tensors, f"call-{case.number}{plain.SUFFIX}")
+        journal, path = self.watcher.journal, Path(self._options.tensors, f"call-{case.number}{SUFFIX}")
         try:
-            earlier: Named = plain.read_safetensors(str(path)) if add else {}
+            earlier: Named = read_safetensors(str(path)) if add else {}
             self.watcher.findings.save_tensors(path, {**earlier, **tensors})
         except Exception as error:  # a full disk must not look like the script's failure
             journal.write(unsaved=getattr(error, "strerror", None) or one_line(error))

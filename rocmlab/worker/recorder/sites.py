@@ -10,7 +10,7 @@ from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
 
-from rocmlab.model.site import Site
+from rocmlab.model.call import Site
 from rocmlab.ops.core.lazy import torch
 
 _PLUMBING = ("torch", "triton", "rocmlab", "contextlib", "threading", "runpy")

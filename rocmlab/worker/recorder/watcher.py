@@ -18,9 +18,10 @@ from threading import get_ident
 from time import perf_counter, sleep
 from typing import Any, Callable, NamedTuple
 
-from rocmlab.model.site import Site
+from rocmlab.model.call import Site
 from rocmlab.ops.aten import checked_inputs
-from rocmlab.ops.aten.slicing import Real, narrowed
+from rocmlab.ops.aten.real_call import RealCall
+from rocmlab.ops.aten.slicing import slice_call
 from rocmlab.ops.aten.traits import Traits, tensors_in
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.real_calls import MOST_UNCUT, Named, peak
@@ -304,7 +305,7 @@ class Watcher:
 
         A GPU is spared a call that could hang it.
         """
-        if not (complaint := checked_inputs.complaint(call.traits.stem, arguments)):
+        if not (complaint := checked_inputs.input_problem(call.traits.stem, arguments)):
             return j.CALLING
         self.tracker.reach_all(call.traits.read(arguments))
         self.findings.report_invalid(call, step, complaint, refused=call.gpu is not None)
@@ -312,14 +313,14 @@ class Watcher:
             raise IndexError(f"{call.traits.name}: {complaint}")
         return j.INVALID
 
-    def with_inputs_copied(self, real: Real, turn: int) -> Real | None:
+    def with_inputs_copied(self, real: RealCall, turn: int) -> RealCall | None:
         """Return the call with copies of what it will overwrite: all of that, or the part that is judged.
 
         Return None if even that part is too large, or there is no memory for it.
         """
         with suppress(RuntimeError):
             if sum(t.numel() for t in real.overwritten.values()) > MOST_UNCUT:
-                real = narrowed(real, judging.slice_choices(turn, is_suspect=False)[-1])
+                real = slice_call(real, judging.slice_choices(turn, is_suspect=False)[-1])
             if sum(t.numel() for t in real.overwritten.values()) <= MOST_UNCUT:
                 return real.kept()
         return None
@@ -330,7 +331,7 @@ class Watcher:
         """Make a call and wait for it, so that its inputs are still there when its output is known."""
         traits, numbers, count = call.traits, self.numbers, self.numbers[call.at]
         entered, arguments = perf_counter(), traits.bound(args, kwargs)
-        real: Real | None = Real(traits, arguments, arguments)
+        real: RealCall | None = RealCall(traits, arguments, arguments)
         try:
             if call.gpu is not None:  # so that an earlier kernel's fault is not laid on this call
                 numbers[slot + j.DOING] = j.WAITING
@@ -339,11 +340,11 @@ class Watcher:
             if count == 1:
                 self.findings.introduce(call, step, arguments, self.options.judges and self.judges_routinely)
             if traits.writes and call.is_readable:
-                real = self.with_inputs_copied(Real(traits, arguments, arguments), call.turn)
+                real = self.with_inputs_copied(RealCall(traits, arguments, arguments), call.turn)
         except Exception as error:
             self.report_error(None, traits, args, kwargs, error, waited=False)
             raise
-        is_checked = traits.stem in checked_inputs.CHECKED and not call.is_odd
+        is_checked = traits.stem in checked_inputs.CHECKED_OPERATORS and not call.is_odd
         numbers[slot + j.DOING] = self.check_input(call, step, arguments) if is_checked else j.CALLING
         start = perf_counter()
         try:
@@ -379,7 +380,7 @@ class Watcher:
         call: DistinctCall,
         step: OperatorStep,
         arguments: Named,
-        real: Real | None,
+        real: RealCall | None,
         output: Any,
         is_due: bool,
         ended: float,
@@ -446,7 +447,7 @@ class Watcher:
         """
         with suppress(Exception):
             step, arguments = self.add_step(traits, *self.sites.now()), traits.bound(args, kwargs)
-            self.findings.report_error(call, step, Real(traits, arguments, arguments), error, waited)
+            self.findings.report_error(call, step, RealCall(traits, arguments, arguments), error, waited)
 
     def stop_at_limit(self) -> None:
         """Tell the lab that the limit on calls is reached, and wait for its interrupt.
@@ -490,6 +491,3 @@ class Watcher:
             raise
         finally:
             numbers[slot + j.DOING] = j.IDLE
-
-
-Orders = RecorderOptions  # FORWARD

@@ -8,7 +8,7 @@ import pytest
 
 import rocmlab
 from rocmlab.investigation.investigate.answer import CUT_GAP
-from rocmlab.model.state import NOTHING_CHECKED
+from rocmlab.model.status import NOTHING_CHECKED
 from tests.ops.planting import around_kernel
 
 OVERFLOWS = """

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from rocmlab.engine.pool import Options
+from rocmlab.engine.workers import CaseOptions
 from rocmlab.investigation.program import supervision
 from rocmlab.investigation.program.builds import PythonBuild
 from rocmlab.investigation.program.cases import expand
@@ -51,6 +51,6 @@ def trial(runner_of):
     def run(source, *, env=None, switches=None, repeat=1, timeout=120, **more):
         runner = runner_of(source, **more)
         (case,) = expand(runner.session.program, env, switches, repeat)
-        return runner.run(case, Options(timeout=timeout))
+        return runner.run(case, CaseOptions(timeout=timeout))
 
     return run

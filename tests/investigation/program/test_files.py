@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from rocmlab.engine import undo
-from rocmlab.engine.pool import Options
+from rocmlab.engine.workers import CaseOptions
 from rocmlab.investigation.program.cases import expand
 from rocmlab.investigation.program.session import Halted
 from rocmlab.model.words import ALWAYS, NO, YES
@@ -29,7 +29,7 @@ def project(write, tmp_path, monkeypatch):
 
 def run_times(runner, times=1):
     (case,) = expand(runner.session.program)
-    return [runner.once(case, Options()) for _ in range(times)]
+    return [runner.once(case, CaseOptions()) for _ in range(times)]
 
 
 @pytest.mark.parametrize("habit", HABITS)

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 import rocmlab
-from rocmlab.engine.pool import Options
 from rocmlab.engine.stop import Stop
+from rocmlab.engine.workers import CaseOptions
 from rocmlab.investigation.program.cases import expand
 from rocmlab.investigation.program.cell import NotebookCell
 from rocmlab.investigation.program.folder import missing_file_notes
@@ -71,7 +71,7 @@ def test_no_switch_is_tried_for_it_and_its_own_folder_mends_it(script, runner_of
     found = find_workaround(log)
     assert (log.rate().runs, found.failed) == (1, ())
     assert "data/x.pt lies beside train.py" in found.baseline.notes[0]
-    assert right.once(case, Options()).verdict == "pass"
+    assert right.once(case, CaseOptions()).verdict == "pass"
 
 
 def test_an_investigation_says_what_to_set(script, write):

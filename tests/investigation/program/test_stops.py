@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 import rocmlab
-from rocmlab.engine.pool import Options
 from rocmlab.engine.stop import Stop
+from rocmlab.engine.workers import CaseOptions
 from rocmlab.investigation.program import session
 from rocmlab.investigation.program.cases import expand
 from rocmlab.investigation.program.program import Program
@@ -35,7 +35,7 @@ def test_a_stop_is_an_interrupt_first_so_that_it_can_save(runner_of, no_grace):
             open("last.pt", "w").write("whole")
     """
     runner = runner_of(source, fail_pattern="ready")
-    result = runner.once(*expand(runner.session.program), Options())
+    result = runner.once(*expand(runner.session.program), CaseOptions())
     assert (runner.session.files.kept / "last.pt").read_text() == "whole"
     assert (result.verdict, result.log) == ("wrong", "")
 

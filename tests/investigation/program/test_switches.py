@@ -5,8 +5,8 @@ import pytest
 
 import rocmlab
 from rocmlab.diagnosis.catalog import failure
-from rocmlab.engine.pool import Options
 from rocmlab.engine.stop import Stop
+from rocmlab.engine.workers import CaseOptions
 from rocmlab.investigation.program.cases import expand
 from rocmlab.investigation.program.change import Change
 from rocmlab.investigation.search.result import workaround_from
@@ -97,7 +97,7 @@ def test_a_script_cannot_undo_a_switch_and_its_own_variables_still_work(runner_o
     if python != "own":
         made = replace(made, build=replace(made.build, python=request.getfixturevalue(python)))
     thrown = "vendor=off tf32=off attention=math attention_dtype=float32 compile=off"
-    result = made.run(expand(made.session.program, {"OMP_NUM_THREADS": 3}, thrown)[0], Options())
+    result = made.run(expand(made.session.program, {"OMP_NUM_THREADS": 3}, thrown)[0], CaseOptions())
     assert result.verdict == "pass", result.log
     expected = [1, False, False, False, False, True, "math", "torch.bfloat16", False]
     assert json.loads(result.details["stdout"]) == expected
@@ -115,7 +115,7 @@ def test_lines_to_paste_hold_a_switch_only_where_the_script_undoes_it(runner_of)
 
     assert "hold" not in snippet("import torch")
     pasted = runner_of(source.replace("import torch\n", "import torch\n" + snippet(source)))
-    assert pasted.run(expand(pasted.session.program)[0], Options()).verdict == "pass"
+    assert pasted.run(expand(pasted.session.program)[0], CaseOptions()).verdict == "pass"
 
 
 def test_attention_in_float32_rounds_only_once(check):
@@ -146,7 +146,7 @@ def test_a_switch_that_this_build_refuses_is_no_finding(trial, plant):
 def remarks(runner_of, source, machine=None, **toggles):
     made = runner_of(source)
     made = replace(made, build=replace(made.build, machine=replace(made.build.machine, **machine or {})))
-    results = tuple(made.run(case, Options()) for case in expand(made.session.program, **toggles))
+    results = tuple(made.run(case, CaseOptions()) for case in expand(made.session.program, **toggles))
     return [line for line in remarks_on(RunRecord((made.build.machine,), results)) if "A pass" not in line]
 
 
@@ -181,5 +181,5 @@ def test_the_operators_that_it_uses_are_seen_in_any_thread_and_mode(runner_of):
         torch.nn.Linear(2, 2)(torch.ones(3, 2)).sum().backward()
     """
     made = runner_of(source)
-    used = made.operators_used(expand(made.session.program)[0], Options())
+    used = made.operators_used(expand(made.session.program)[0], CaseOptions())
     assert used == ["aten", "attention", "conv", "matmul"]

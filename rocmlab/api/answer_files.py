@@ -1,1 +1,0 @@
-from rocmlab.api.investigate import Investigation as Investigation  # FORWARD

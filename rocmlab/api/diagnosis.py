@@ -1,1 +1,0 @@
-from rocmlab.api.diagnose import diagnose as diagnose  # FORWARD

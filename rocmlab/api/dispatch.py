@@ -1,1 +1,0 @@
-from rocmlab.api.why import why as why  # FORWARD

@@ -1,1 +1,0 @@
-from rocmlab.api.example import example as example  # FORWARD

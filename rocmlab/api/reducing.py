@@ -1,2 +1,0 @@
-from rocmlab.api.shrink import script as script  # FORWARD
-from rocmlab.api.shrink import shrink as shrink  # FORWARD

@@ -1,1 +1,0 @@
-from rocmlab.api.report import report as report  # FORWARD

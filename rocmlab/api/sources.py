@@ -1,3 +1,0 @@
-from rocmlab.diagnosis.sources import as_log_source
-
-readable = as_log_source  # FORWARD

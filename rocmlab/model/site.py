@@ -1,1 +1,0 @@
-from rocmlab.model.call import Site as Site  # FORWARD

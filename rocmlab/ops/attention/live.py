@@ -1,1 +1,0 @@
-from rocmlab.ops.attention.real_calls import READS as READS  # FORWARD

@@ -1,1 +1,0 @@
-from rocmlab.views.plots.answer import answer_plots as answer_plots  # FORWARD

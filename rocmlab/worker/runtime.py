@@ -1,1 +1,0 @@
-from rocmlab.worker.describe import build as build  # TEMPORARY: call "describe.build"
