@@ -54,5 +54,5 @@ if __name__ == "__main__":
             f"  watched, the first step: {times[0]:.1f} s; the first {warming}: {sum(times[:warming]):.1f} s"
         )
         print(
-            f"  {seen.outcome}: {seen.coverage['judged']} of {len(seen.seen.results)} distinct calls judged"
+            f"  {seen.outcome}: {seen.coverage['judged']} of {len(seen.call_summary.results)} distinct calls judged"
         )

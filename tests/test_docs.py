@@ -57,7 +57,7 @@ def expected(page, words, folder, printed):
         return int("\nFAIL: " in printed)
     if words[0] == "hunt":  # whatever this torch's own faults are, in a run that is whole
         run = rocmlab.load(folder / words[words.index("--out") + 1])
-        assert not run.standing.gaps
+        assert not run.overall_status.gaps
         return int(bool(run.findings))
     return int(" ".join(words).startswith(FINDINGS.get(page.name, ())))
 

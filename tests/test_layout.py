@@ -16,6 +16,7 @@ pytestmark = pytest.mark.quick
 PACKAGE = Path(rocmlab.__file__).parent
 EXEMPT = ("ops/", "studies/")
 EXEMPT += ("checkup/toolchain/hiprtc",)  # that probe is a study too, of one of MIOpen's kernels
+EXEMPT += ("model/details.py",)  # it lists the keys of a stored format
 # These stand for any call and any program, and are ordinary words too.
 GENERIC = {"aten", "script"}
 SPELLINGS = (

@@ -163,7 +163,10 @@ def test_an_incomplete_run_says_how_far_it_got_in_every_output(tmp_path):
 )
 def test_a_finding_in_an_incomplete_run_is_told_with_the_gap(kind, state, statuses):
     run = replace(run_of("pass", kind), missing=4)
-    assert (run.state, run.standing.exit_status(), run.standing.exit_status("serious")) == (state, *statuses)
+    assert (run.state, run.overall_status.exit_status(), run.overall_status.exit_status("serious")) == (
+        state,
+        *statuses,
+    )
     assert "2 of 6 cases checked" in run.view().headline
     assert "2 of 6 cases checked" in issue_markdown(run, rerun=False)
 

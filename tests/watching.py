@@ -28,7 +28,7 @@ class Watched(Kept):
             self.printed = self.call("execute.paste", source=source).log
             with mock.patch.object(describe, "machines", lambda name, *_: self.pool.machines(name)):
                 investigation = watch.investigation_of_block(Journals(Path(folder)), None)
-        assert investigation.seen.devices[0] == machine.device, (
-            f"the program ran on {investigation.seen.devices}"
+        assert investigation.call_summary.devices[0] == machine.device, (
+            f"the program ran on {investigation.call_summary.devices}"
         )
         return investigation

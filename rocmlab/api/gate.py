@@ -21,12 +21,12 @@ def gate(*outcomes: Any, fail: bool | str) -> None:
     if not fails:
         return
     fail_on = "any" if fails is True else fails
-    with_findings = [view for view in views if view.standing.exit_status(fail_on) == 1]
+    with_findings = [view for view in views if view.overall_status.exit_status(fail_on) == 1]
     if with_findings:
         raise FindingError(" ".join(view.headline for view in with_findings))
     for view in views:
-        if view.standing.exit_status(fail_on) == 2:
-            raise LabError(view.standing.complaint)
+        if view.overall_status.exit_status(fail_on) == 2:
+            raise LabError(view.overall_status.complaint)
 
 
 def parameters(namespace: dict[str, Any]) -> None:

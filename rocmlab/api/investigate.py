@@ -48,7 +48,7 @@ class Investigation(WrittenAnswer):
             ],
             "diagnosis": [finding.id for finding in self.diagnosis.findings] if self.diagnosis else [],
             "symptom": self.symptom.id if self.symptom else None,
-            "times": [vars(times) for times in self.seen.times],
+            "times": [vars(times) for times in self.call_summary.times],
             "notes": answer_remarks(self),
             "stopped": self.stopped,
             "files": {name: str(path) for name, path in self.files.items()},

@@ -74,7 +74,7 @@ class Checkup:
         return [check for check in self.checks if check.run and check.run[0].is_unjudged]
 
     @property
-    def standing(self) -> Standing:
+    def overall_status(self) -> Standing:
         """An operator's run counts as it does in a sweep. Any other check that did not run is a gap."""
         results = [check.run[0] for check in self.checks if check.run]
         runs = status_of(results) if results else Standing()
@@ -99,7 +99,7 @@ class Checkup:
             "A warning": self.having("warn"),
         }
         named = [f"{what}: {_titles(checks)}." for what, checks in kinds.items() if checks]
-        if self.standing.gaps:
+        if self.overall_status.gaps:
             return " ".join(("Incomplete: not every check ran.", *named))
         return " ".join(("Nothing serious was found.", *named)) if named else "No problem found."
 
@@ -129,7 +129,7 @@ class Checkup:
         findings = (f for check in self.having("fail") for f in check.answer.findings)
         return {
             "healthy": self.healthy,
-            "state": self.standing.state,
+            "state": self.overall_status.state,
             "headline": self.headline,
             "python": self.python,
             "machine": self.machine,

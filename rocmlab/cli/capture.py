@@ -75,7 +75,7 @@ def capture(
         raise LabError(f"nothing to check: {' '.join(run.notes)}")
     say()
     run.document().print()
-    exit_with(run.standing, fail_on)
+    exit_with(run.overall_status, fail_on)
 
 
 def register(app: typer.Typer) -> None:

@@ -70,7 +70,7 @@ def compare(
     from rocmlab.api import compare as api
     from rocmlab.api.report import report
     from rocmlab.engine import outputs
-    from rocmlab.investigation.analysis.compare import standing_between
+    from rocmlab.investigation.analysis.compare import status_between
     from rocmlab.investigation.program.program import is_program
 
     if out and out.suffix.lower() not in (".html", ".htm"):
@@ -106,7 +106,7 @@ def compare(
         comparison.document().print()
     if out:
         report(comparison, out, redact=redact, overwrite=overwrite)
-    exit_with(standing_between(comparison.differences), fail_on)
+    exit_with(status_between(comparison.differences), fail_on)
 
 
 def register(app: typer.Typer) -> None:

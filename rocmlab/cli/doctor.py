@@ -25,7 +25,7 @@ def doctor(
         say(json.dumps(report.to_dict(), indent=2))
     else:
         report.document().print()
-    exit_with(report.standing, "serious")
+    exit_with(report.overall_status, "serious")
 
 
 def probe(
@@ -59,7 +59,7 @@ def probe(
         say(json.dumps(report.to_dict(), indent=2))
     else:
         report.document().print()
-    exit_with(report.standing, "serious")
+    exit_with(report.overall_status, "serious")
 
 
 def register(app: typer.Typer) -> None:

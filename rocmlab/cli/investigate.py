@@ -85,7 +85,7 @@ def investigate(
     say(json.dumps(investigation.to_dict(), indent=2) if as_json else repr(investigation))
     if investigation.outcome == "slow":
         raise typer.Exit(1)
-    exit_with(investigation.standing, "serious")
+    exit_with(investigation.overall_status, "serious")
 
 
 def register(app: typer.Typer) -> None:

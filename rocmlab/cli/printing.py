@@ -31,11 +31,11 @@ def name_interrupted(resumed: Path | None) -> None:
             say(f"This case was running when the run stopped, so it goes last: {case.label()}")
 
 
-def exit_with(standing: Status, fail_on: str) -> NoReturn:
+def exit_with(overall_status: Status, fail_on: str) -> NoReturn:
     """End the command with the status of its outcome. An incomplete one ends as an error that says why."""
-    status = standing.exit_status(fail_on)
+    status = overall_status.exit_status(fail_on)
     if status == 2:
-        raise LabError(standing.complaint)
+        raise LabError(overall_status.complaint)
     raise typer.Exit(status)
 
 
@@ -43,4 +43,4 @@ def print_run_and_exit(run: RunRecord, fail_on: str) -> NoReturn:
     from rocmlab.views.run import run_document
 
     run_document(run).print()
-    exit_with(run.standing, fail_on)
+    exit_with(run.overall_status, fail_on)

@@ -56,7 +56,7 @@ def replay(
     else:
         outcome.document().print()
     if not isinstance(outcome, Listing):
-        exit_with(outcome.standing, fail_on)
+        exit_with(outcome.overall_status, fail_on)
 
 
 def register(app: typer.Typer) -> None:

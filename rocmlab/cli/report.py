@@ -13,14 +13,14 @@ def _export_notebook(path: Path, out: Path, redact: bool, fail_on: str) -> NoRet
     """Write a saved notebook as a page, and exit with the status of what it holds."""
     from rocmlab.engine.outputs import expand_home
     from rocmlab.model.status import parse_fail_on
-    from rocmlab.share.export_summary import notebook_standing, summary_lines
+    from rocmlab.share.export_summary import notebook_status, summary_lines
     from rocmlab.share.notebook_page import export_saved
 
     fail_on = parse_fail_on(fail_on)
     entries = export_saved(expand_home(path), out, redact)
     wrote = f"Wrote {out}, from the notebook as it was saved; nothing was run."
     say("\n".join((*summary_lines(entries), wrote)))
-    exit_with(notebook_standing(entries), fail_on)
+    exit_with(notebook_status(entries), fail_on)
 
 
 def report(
@@ -68,7 +68,7 @@ def report(
     headline = run_headline(loaded)
     notes = (note for note in loaded.notes if not headline.startswith(note))
     say("\n".join((headline, *notes, *machine_lines(loaded), f"Wrote {out}")))
-    exit_with(loaded.standing, fail_on)
+    exit_with(loaded.overall_status, fail_on)
 
 
 def register(app: typer.Typer) -> None:

@@ -48,7 +48,7 @@ def _command(function: str, argument: Any) -> Callable[..., None]:
             resume=resume,
         )
         say(study.text)
-        exit_with(study.standing, fail_on)
+        exit_with(study.overall_status, fail_on)
 
     return command
 

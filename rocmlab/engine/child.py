@@ -189,7 +189,7 @@ class Child:
         return True
 
     @property
-    def heard(self) -> float:
+    def last_output_time(self) -> float:
         """When the program last printed something, by `time.monotonic`. It is 0 without listeners."""
         return max((pipe.last_output_time for pipe in self._listened_pipes), default=0.0)
 

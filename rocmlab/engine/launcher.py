@@ -156,7 +156,7 @@ class WorkerLauncher:
             for key in list(dict.fromkeys(map(self._key, envs)))[: _room_for_imports()]:
                 self._standby_for(key)
 
-    def expect(self, env: Env, count: int) -> None:
+    def start_ahead(self, env: Env, count: int) -> None:
         """Without fork, begin the imports for the next of `count` launches, and end those beyond them.
 
         They start together, one for each core. A timing waits for every import, so one that began at each

@@ -87,7 +87,7 @@ class Pool:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def rest(self) -> None:
+    def close_idle_workers(self) -> None:
         """End the idle workers, which hold GPU memory. New ones start quickly."""
         self._workers.close_idle()
 
@@ -104,12 +104,12 @@ class Pool:
         """Whether fresh workers are forks. If not, each costs an import of torch."""
         return self._workers.launcher.forks
 
-    def expect(self, env: Env, count: int) -> None:
+    def start_ahead(self, env: Env, count: int) -> None:
         """Without fork, begin to start the next of `count` fresh workers.
 
         It replaces the last such call. Searches leave this to their `SearchRunner`.
         """
-        self._workers.expect(env, count)
+        self._workers.start_ahead(env, count)
 
     def call(
         self, function: str, *, env: Env | None = None, options: CaseOptions | None = None, **arguments: Any

@@ -69,7 +69,7 @@ class Output:
         more = f", and {spell_option('resume')} continues from them" if self._resumable else ""
         return f"; {self.path} keeps the finished results{more}" if self.path else ""
 
-    def earlier(self) -> runfile.StoredRun | None:
+    def run_to_continue(self) -> runfile.StoredRun | None:
         """Return the stored run, if this output resumes one."""
         if self._resume and self.path and self.path.is_file() and self.path.stat().st_size:
             return runfile.read_stored(self.path, to_continue=True)

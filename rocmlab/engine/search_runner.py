@@ -97,7 +97,7 @@ def is_fatal(result: Result) -> bool:
 
 def start_workers_early(pool: Pool, env: Env, purpose: Purpose) -> None:
     """Begin the imports of torch that a search will need, so that they overlap with the pool's first one."""
-    pool.expect(env, 1 + purpose.value)
+    pool.start_ahead(env, 1 + purpose.value)
 
 
 def run_alone(pool: Pool, machine: Machine, case: Case, options: CaseOptions) -> Result:
@@ -353,7 +353,7 @@ class SearchRunner:
         return _run(self._pool, self.machine, experiment, shared)
 
     def _start_ahead(self, workers: int) -> None:
-        self._pool.expect(self._env, workers)
+        self._pool.start_ahead(self._env, workers)
 
     def _sample(
         self, experiment: Experiment, fails: Callable[[Result], bool], workers_after: int

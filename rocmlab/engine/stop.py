@@ -28,7 +28,7 @@ class Stop:
         self._deadline = min(self._deadline, time.monotonic() + grace)
         self._final = self._final or final
 
-    def carry_on(self) -> bool:
+    def clear_soft_request(self) -> bool:
         """Clear a request that was only to end one stage of the work, and return whether there was one."""
         if self.requested and not self._final:
             self._deadline = math.inf
@@ -55,8 +55,8 @@ class Deadline(Stop):
     def request(self, grace: float = 0.0, final: bool = True) -> None:
         self.outer.request(grace, final)
 
-    def carry_on(self) -> bool:
-        return self.outer.carry_on()
+    def clear_soft_request(self) -> bool:
+        return self.outer.clear_soft_request()
 
     @contextmanager
     def paused(self) -> Iterator[None]:

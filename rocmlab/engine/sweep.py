@@ -69,7 +69,7 @@ def sweep(
 
     with output or Output() as output, ExitStack() as stack:
         was_running: list[Case] = []
-        if old := output.earlier():
+        if old := output.run_to_continue():
             require_same_run(old, run.machines, [job.case for job in jobs])
             run, was_running = replace(old.run, notes=run.notes), runfile.in_flight(old.path)
         done = {(result.case, kind(run.machine_of(result))) for result in run.results}

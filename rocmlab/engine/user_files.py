@@ -187,7 +187,7 @@ class UserFiles:
                     shutil.copyfile(path, self._backup_path(path))
                     self._backups[path] = state
 
-    def note_unseen(self, before: FolderScan, files: RunFiles) -> None:
+    def note_unlogged_changes(self, before: FolderScan, files: RunFiles) -> None:
         """Note in `files` what has changed since `before` without an entry in the undo log.
 
         The user may be the writer, so nothing is put back. An original that has a backup is kept for them.
@@ -244,8 +244,8 @@ class UserFiles:
     def protected(self, stop: Stop) -> Iterator[tuple[FolderScan, RunFiles]]:
         """Guard one run: put the files back after the block, however it ends.
 
-        It yields the scan from before the run, and the run's record. Call `note_unseen` with both once the
-        program has ended.
+        It yields the scan from before the run, and the run's record. Call `note_unlogged_changes`
+        with both once the program has ended.
         """
         with self._exclusive_use(stop):
             before = scan(self._roots, self.cwd, self._own_folders)

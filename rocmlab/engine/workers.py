@@ -131,14 +131,14 @@ class Workers:
         while len(idle) > MOST_IDLE:
             idle.pop(next(iter(idle))).close()
 
-    def expect(self, env: Env, count: int) -> None:
+    def start_ahead(self, env: Env, count: int) -> None:
         """Start as many of `count` fresh workers ahead as are not waiting here already."""
         setting = _setting_key(env, "")
         for idle in list(self._idle.values()):
             for (_, its_setting), worker in list(idle.items()):
                 if its_setting == setting and not worker.history:
                     count -= 1
-        self.launcher.expect(env, count)
+        self.launcher.start_ahead(env, count)
 
     def forget(self, case: Case, machine: Machine, options: CaseOptions) -> None:
         """Drop what MIOpen has learnt with this setting, and the workers that know it."""

@@ -87,7 +87,7 @@ def sweep_program(
 
 def _require_same_program(output: Output, program: Program, case: Case) -> None:
     """Refuse to resume a run of another command, or of a script that has been edited since."""
-    earlier = output.earlier()
+    earlier = output.run_to_continue()
     if not earlier:
         return
     digest = program.digest

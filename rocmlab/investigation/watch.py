@@ -37,7 +37,7 @@ def answer_for_block(journals: Journals, error: BaseException | None) -> Answer:
     return Answer(
         name="The block",
         outcome=outcome_with_gaps(outcome, gaps),
-        seen=seen,
+        call_summary=seen,
         machines=tuple(describe.machines(device, list(variables()))[0] for device in devices),
         culprit=culprit,
         notes=tuple(notes),

@@ -60,7 +60,7 @@ class Values:
     scale: float = 1
     shift: float = 0
     numbers: tuple[Any, ...] = ()  # flat; only for the kind `given`
-    wide: str = ""  # the dtype to draw in, if not float32
+    draw_dtype: str = ""  # the dtype to draw in, if not float32
     # Expressions that are applied in order, before the rounding to the dtype. {} is the tensor so far.
     steps: tuple[str, ...] = ()
     nan: bool = False  # the first element is NaN
@@ -79,14 +79,14 @@ class TensorSpec:
     on_cpu: bool = False  # it stays on the CPU, whatever the call's device
 
     @property
-    def steps(self) -> tuple[int, ...]:
+    def full_strides(self) -> tuple[int, ...]:
         """The strides, spelt out for a contiguous tensor too."""
         return strides_of(self.shape, "contiguous") if self.strides is None else self.strides
 
     @property
     def contiguous(self) -> bool:
         """Whether its strides are exactly those of row order, in dimensions of size 1 too."""
-        return self.steps == strides_of(self.shape, "contiguous")
+        return self.full_strides == strides_of(self.shape, "contiguous")
 
     @property
     def elements(self) -> int:
@@ -97,7 +97,7 @@ class TensorSpec:
         """The number of elements in the buffer that holds it, gaps included."""
         if not self.elements:
             return 0
-        return 1 + sum((size - 1) * step for size, step in zip(self.shape, self.steps))
+        return 1 + sum((size - 1) * step for size, step in zip(self.shape, self.full_strides))
 
     @property
     def nbytes(self) -> int:
@@ -130,8 +130,8 @@ class Call:
     definition: Callable[..., Any] | None = None
     outputs: tuple[str, ...] = ("output",)  # empty for any number of them, as output_0 and so on
     written: tuple[str, ...] = ()  # the tensors that it may change
-    through: str = ""  # an expression that is called in place of the function; {} is that function
-    then: str = ""  # an expression of `output` that is judged in its place, where that is not unique
+    called_through: str = ""  # an expression that is called in place of the function; {} is that function
+    judged_form: str = ""  # an expression of `output` that is judged in its place, where that is not unique
     upstream: str = "grad"  # an expression for the upstream gradient; {} is the output
     helpers: tuple[Callable[..., Any], ...] = ()  # the functions that these expressions and the steps use
     seed: int = 0

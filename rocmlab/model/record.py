@@ -43,14 +43,14 @@ class RunRecord:
         return tuple(result for result in self.results if result.is_serious)
 
     @property
-    def standing(self) -> Status:
+    def overall_status(self) -> Status:
         whole = status_of(self.results, self.missing, bool(self.left_out))
         return replace(whole, gaps=tuple(dict.fromkeys((*self.gaps, *whole.gaps))))
 
     @property
     def state(self) -> str:
         """One of pass, minor, serious and incomplete. It is pass only if every planned case passed."""
-        return self.standing.state
+        return self.overall_status.state
 
     def machine_of(self, result: Result) -> Machine:
         return next((m for m in self.machines if m.name == result.machine), self.machine)

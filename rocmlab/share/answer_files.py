@@ -39,7 +39,7 @@ class WrittenAnswer(Answer, Documented):
         """The answer as a run. A NaN that is no kernel's fault has no result, so the run tells of it."""
         culprit, left_out = self.culprit, ""
         if culprit and culprit.growth and self.outcome != "kernel":
-            left_out = culprit_sentence(culprit, self.seen)
+            left_out = culprit_sentence(culprit, self.call_summary)
         return replace(super().record, left_out=left_out)
 
     def document(self) -> Document:

@@ -30,7 +30,7 @@ class SummaryEntry(BaseModel):
     anchor: str = ""  # the id of its output on the page
 
     @property
-    def standing(self) -> Status:
+    def overall_status(self) -> Status:
         return Status(self.finding, self.minor, self.gaps)
 
     @property
@@ -38,16 +38,16 @@ class SummaryEntry(BaseModel):
         """What its badge says."""
         if self.example:
             return "example"
-        return self.label or _STATE_WORDS.get(self.standing.state, "note")
+        return self.label or _STATE_WORDS.get(self.overall_status.state, "note")
 
     @property
     def tone(self) -> str:
         """The colour of its badge, as a class of base.css."""
         if self.word == STOPPED:
             return "warn"
-        if self.example or self.label or self.standing.state not in _STATE_WORDS:
+        if self.example or self.label or self.overall_status.state not in _STATE_WORDS:
             return "plain"
-        return self.standing.tone
+        return self.overall_status.tone
 
 
 def view_summaries(metadata: Any) -> Any:
@@ -84,7 +84,7 @@ def _rank(entry: SummaryEntry) -> tuple[bool, int, bool]:
     return entry.example, severity, not entry.label
 
 
-def notebook_standing(entries: Iterable[SummaryEntry]) -> Status:
+def notebook_status(entries: Iterable[SummaryEntry]) -> Status:
     """Return what the entries add up to. The finding of an example does not count."""
     own = [entry for entry in entries if not entry.example]
     findings = [entry for entry in own if entry.finding]

@@ -78,7 +78,7 @@ def _fits(text: str) -> bool:
 
 def _title(run: RunRecord, result: Result | None) -> str:
     if result is None:
-        return "Incomplete run" if run.standing.gaps else "No finding"
+        return "Incomplete run" if run.overall_status.gaps else "No finding"
     machine = run.machine_of(result)
     label = f"{name_of(result.case)} {result.case.label(('test', 'dtype', 'layout', 'mode'))}".strip()
     symptom = LONG_SEARCH if result.details.get(IN_SEARCH) else _SYMPTOMS[result.shown]

@@ -50,8 +50,8 @@ def junit_xml(run: RunRecord, *, redact: bool = True, fail_on: str = "any") -> s
             suite.set("timestamp", stamp[0])  # the schema has no time zone
         _add_properties(suite, machine, clean)
         _add_tests(suite, results, clean, fail_on)
-        if run.standing.gaps and index == 0:
-            _add_incompleteness(root, suite, run.standing.complaint)
+        if run.overall_status.gaps and index == 0:
+            _add_incompleteness(root, suite, run.overall_status.complaint)
         if run.notes:
             SubElement(suite, "system-out").text = clean("\n".join(run.notes))
     ElementTree.indent(root)

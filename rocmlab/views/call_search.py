@@ -71,7 +71,7 @@ def call_search_headline(search: SearchResult) -> str:
         works = f"{len(search.workarounds)} of {count(tried, 'change')} {verb}."
         which = f"Least invasive{' that mends the most' if search.others else ''}: {best.change}."
         return f"{works} {which} {_reach(search, best)}".strip()
-    if search.faded:
+    if search.stopped_failing:
         return (
             f"No change is proven: {label} stopped failing by itself during the search. "
             "The trials may have filled a cache of compiled kernels."

@@ -11,7 +11,7 @@ from rocmlab.views.headlines import script_ending
 
 
 def _notes(script: CapturedScript) -> list[str]:
-    notes = [script_ending(script.result), *script.result.notes, *script.notes, *script.run.seen.notes]
+    notes = [script_ending(script.result), *script.result.notes, *script.notes, *script.run.summary.notes]
     if script.items:
         return notes
     if script.all_ops:
@@ -21,7 +21,7 @@ def _notes(script: CapturedScript) -> list[str]:
 
 def _left_out(script: CapturedScript) -> str:
     """Return why the capture is no full check of the script, or nothing if it is one."""
-    run, summary, gaps = script.run, script.run.seen, []
+    run, summary, gaps = script.run, script.run.summary, []
     if script.nonfinite:
         gaps.append(culprit_sentence(script.nonfinite, summary))
     if not script.all_ops:

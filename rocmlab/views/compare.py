@@ -14,7 +14,7 @@ from rocmlab.investigation.analysis.compare import (
     Pair,
     machine_differences,
     regressions,
-    standing_between,
+    status_between,
 )
 from rocmlab.model.codec import encode
 from rocmlab.model.record import RunRecord, only_scripts
@@ -96,7 +96,7 @@ class RunComparison(Documented):
         sentences = []
         if self.first_broken and (len(self.runs) > 2 or only_scripts(self.runs[0].results)):
             sentences.append(f"The first that breaks is {self.first_broken}.")
-        elif standing_between(self.differences).minor:
+        elif status_between(self.differences).minor:
             sentences.append("No serious regression.")
         for name, run in zip(self.names, self.runs):
             if run.missing:
@@ -165,7 +165,7 @@ class RunComparison(Documented):
             "regressions": len(self.regressions),
             "runs": self.names,
             "first_broken": self.first_broken,
-            "incomplete": standing_between(self.differences).gaps,
+            "incomplete": status_between(self.differences).gaps,
             "remarks": self.remarks,
             "machines": self.machine_differences,
             "cases": cases,
@@ -201,9 +201,13 @@ class RunComparison(Documented):
 def comparison_document(comparison: RunComparison) -> Document:
     """Return what changed in each run after the baseline, and what differs between their machines."""
     headline, machines = comparison.headline, comparison.machines
-    standing, example = standing_between(comparison.differences), all(map(is_example, comparison.runs))
+    overall_status, example = status_between(comparison.differences), all(map(is_example, comparison.runs))
     changes = {pair.change for difference in comparison.differences for pair in difference.pairs}
-    tone = "plain" if standing.state == "pass" and not changes & {"fixed", "faster"} else standing.tone
+    tone = (
+        "plain"
+        if overall_status.state == "pass" and not changes & {"fixed", "faster"}
+        else overall_status.tone
+    )
     traits = [f"{trait}: {' -> '.join(values)}" for trait, values in comparison.machine_differences.items()]
     blocks: list[Block] = [
         Banner(headline, tone, comparison.remarks, machines, example=example, text_layout="last"),
@@ -218,7 +222,7 @@ def comparison_document(comparison: RunComparison) -> Document:
     return Document(
         headline,
         blocks,
-        standing,
+        overall_status,
         machine="; ".join(machines),
         example=example,
         command_lines=command_lines_of(*comparison.runs),

@@ -58,7 +58,7 @@ def doctor_document(checkup: Checkup, searches: Mapping[str, SearchResult]) -> D
     """Return a checkup's report. HTML leads with the problems; text ends with them, in sight."""
     banner = Banner(
         checkup.headline,
-        checkup.standing.tone,
+        checkup.overall_status.tone,
         remarks=[f"{checkup.tally}.", ByFormat(text=checkup.tested)],
         machines=[checkup.machine, ByFormat(html=checkup.tested, text=checkup.python)],
         text_layout="last",
@@ -76,7 +76,7 @@ def doctor_document(checkup: Checkup, searches: Mapping[str, SearchResult]) -> D
         )
     )
     return Document(
-        checkup.headline, blocks, checkup.standing, machine=checkup.machine, text_width=READABLE_WIDTH
+        checkup.headline, blocks, checkup.overall_status, machine=checkup.machine, text_width=READABLE_WIDTH
     )
 
 

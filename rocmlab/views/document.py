@@ -23,7 +23,7 @@ class Document:
 
     headline: str
     blocks: Sequence[Block]
-    standing: Status = field(default_factory=Status)
+    overall_status: Status = field(default_factory=Status)
     _: KW_ONLY
     machine: str = ""
     caveat: str = ""
@@ -37,10 +37,10 @@ class Document:
         return View(
             self.headline,
             to_parts(self.blocks),
-            finding=self.standing.finding,
+            finding=self.overall_status.finding,
             machine=self.machine,
-            minor=self.standing.minor,
-            gaps=self.standing.gaps,
+            minor=self.overall_status.minor,
+            gaps=self.overall_status.gaps,
             caveat=self.caveat,
             example=self.example,
             label=self.label,

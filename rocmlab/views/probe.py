@@ -57,7 +57,7 @@ class ProbeReport(Probe, Documented):
 
 def probe_document(probe: Probe) -> Document:
     """Return a probe's report. HTML leads with what to do; text ends with it, where it stays in sight."""
-    tone = "warn" if probe.status == "warn" else probe.standing.tone
+    tone = "warn" if probe.status == "warn" else probe.overall_status.tone
     remarks, machines = [_STATUS_REMARKS.get(probe.status, "")], [probe.machine, probe.python]
     advice = [
         *cause_blocks(probe.findings, Facts(), folded=bool(probe.actions)),
@@ -80,7 +80,9 @@ def probe_document(probe: Probe) -> Document:
             *advice,
         ),
     ]
-    return Document(probe.summary, blocks, probe.standing, machine=probe.machine, text_width=READABLE_WIDTH)
+    return Document(
+        probe.summary, blocks, probe.overall_status, machine=probe.machine, text_width=READABLE_WIDTH
+    )
 
 
 def _installation(probe: Probe) -> list[Block]:

@@ -86,7 +86,7 @@ def program_search_headline(search: SearchResult) -> str:
     if search.stopped or not search.baseline:
         return f"The search ended after {settings}, with nothing found yet."
     ending = Ending.of(search.baseline)
-    if search.faded:
+    if search.stopped_failing:
         return (
             f"Nothing can be proven: {name} failed in {ending.failures} of {ending.runs} runs, then no more."
         )
@@ -124,7 +124,7 @@ def _price(tried: Workaround) -> str:
 def _tone(search: SearchResult) -> str:
     if search.workarounds:
         return "good"
-    if search.clues or search.unproven or search.faded or search.stopped:
+    if search.clues or search.unproven or search.stopped_failing or search.stopped:
         return "warn"
     return "bad" if search.reproduced else "plain"
 
@@ -137,10 +137,14 @@ def _remarks(search: SearchResult) -> Iterator[str]:
         why = search.untested[0].result.message
         yield f"Not tested, since {why}: {', '.join(tried.label for tried in search.untested)}."
     started_well = baseline and not baseline.details.get(BAD_START)
-    if search.reproduced and started_well and not (search.offered or search.faded or search.stopped):
+    if (
+        search.reproduced
+        and started_well
+        and not (search.offered or search.stopped_failing or search.stopped)
+    ):
         commands = f"{spell_command('capture')} and {spell_command('doctor')}"
         yield f"The fault may be the program's own. {commands} look further."
-    if search.faded:
+    if search.stopped_failing:
         yield "A cache or a file that an early run left may have mended it, or the failure is too rare."
     if search.stopped:
         yield f"The search was stopped, or its time ran out; {spell_option('seconds')} allows more."

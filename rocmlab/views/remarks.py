@@ -94,8 +94,8 @@ def _not_judged(run: RunRecord) -> Iterator[str]:
 
 
 def _idle_remark(run: RunRecord, idle: IneffectiveSetting) -> str:
-    if idle.unmoved:
-        return f"{idle.name} changed nothing: {idle.unmoved}."
+    if idle.why_no_effect:
+        return f"{idle.name} changed nothing: {idle.why_no_effect}."
     if idle.ignored:
         return f"{idle.name} is ignored by this build: {idle.ignored}."
     changed = "at most the timing" if idle.times_differ else "nothing"

@@ -108,7 +108,7 @@ def _with_findings(run: RunRecord, headline: str, blocks: Sequence[Block], liste
     return Document(
         headline,
         [*blocks, NewOutput(), Only(("html",), lambda: _results_in_full(listed))],
-        run.standing,
+        run.overall_status,
         machine="; ".join(machine_lines(run)),
         caveat=_caveat(run),
         example=is_example(run),
@@ -129,7 +129,7 @@ def _banner(run: RunRecord, about_results: str, remarks: Sequence[str]) -> Banne
     advice = [note for note in dict.fromkeys(notes) if note not in remarks][:MOST_ADVICE]
     headline = with_gaps(run, about_results)
     return Banner(
-        headline, run.standing.tone, [*advice, *remarks], machine_lines(run), example=is_example(run)
+        headline, run.overall_status.tone, [*advice, *remarks], machine_lines(run), example=is_example(run)
     )
 
 

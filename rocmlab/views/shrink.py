@@ -30,8 +30,8 @@ MOST_EARLIER_CASES = 5
 def shrink_document(shrunk: Shrunk) -> Document:
     """Return the smallest case that fails, what was simplified, and the cases nearby that pass."""
     headline, machine = shrink_headline(shrunk), str(shrunk.machine)
-    standing = Status(shrunk.reproduced, shrunk.reproduced and shrunk.smallest.is_minor)
-    tone = standing.tone if shrunk.reproduced else "plain"
+    overall_status = Status(shrunk.reproduced, shrunk.reproduced and shrunk.smallest.is_minor)
+    tone = overall_status.tone if shrunk.reproduced else "plain"
     simplified = _simplified_settings(shrunk)
     passing = [_difference_from_smallest(shrunk, result) for result in shrunk.passing]
     changes = Table(("setting", Column("was", css="rl-dim"), "now"), simplified, css="", scrolls=False)
@@ -53,7 +53,7 @@ def shrink_document(shrunk: Shrunk) -> Document:
     if len(shrunk.steps) >= FEWEST_STEPS:
         blocks.append(_path_plot(shrunk))
     label = "smallest case" if shrunk.reproduced else ""
-    return Document(headline, blocks, standing, machine=machine, label=label)
+    return Document(headline, blocks, overall_status, machine=machine, label=label)
 
 
 def shrink_headline(shrunk: Shrunk) -> str:

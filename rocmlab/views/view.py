@@ -66,14 +66,14 @@ class View:
     finding: bool = False
     machine: str = ""
     minor: bool = False  # every finding is minor
-    gaps: tuple[str, ...] = ()  # as in Standing
+    gaps: tuple[str, ...] = ()  # as in Status
     caveat: str = ""  # what the outcome cannot show, whatever its verdict
     example: bool = False  # it is of something that comes with rocmlab, not of the user's
     label: str = ""  # its word in an export's lead, where it is a step after a finding: workaround, script
     command_lines: tuple[tuple[str, ...], ...] = ()  # of its programs, whose values a shared page hides
 
     @property
-    def standing(self) -> Status:
+    def overall_status(self) -> Status:
         return Status(self.finding, self.minor, self.gaps)
 
     @property

@@ -147,7 +147,9 @@ def _judge_and_time(trial: PreparedCall, timed: bool) -> Result:
 def _refuses_nan(trial: PreparedCall, error: Exception) -> bool:
     """Return whether an exception is the operator's right refusal of an input that is not finite."""
     pattern = operator(trial.case.op).errors.nan_refusal
-    return bool(pattern and re.search(pattern, str(error))) and not trial.given("input").isfinite().all()
+    return (
+        bool(pattern and re.search(pattern, str(error))) and not trial.input_before("input").isfinite().all()
+    )
 
 
 def _result_of_error(case: Case, trial: PreparedCall | None, error: Exception) -> Result:

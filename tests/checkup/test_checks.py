@@ -341,7 +341,7 @@ def test_a_gpu_query_that_fails_on_windows_is_not_run(survey, monkeypatch, query
     report = report_of(replace(asked, hardware=hardware.read_hardware(asked.site)))
     assert [check.id for check in report.having("blocked")] == ["build"]
     assert report.headline == "Incomplete: not every check ran. Not run: Build suits the GPU."
-    assert (report.to_dict()["state"], report.standing.exit_status()) == ("incomplete", 2)
+    assert (report.to_dict()["state"], report.overall_status.exit_status()) == ("incomplete", 2)
     assert query.output in str(report) and "reports no" not in str(report)
     assert report.view().gaps and "rl-banner rl-warn" in report.view().parts[0]
 
@@ -349,8 +349,8 @@ def test_a_gpu_query_that_fails_on_windows_is_not_run(survey, monkeypatch, query
 def test_each_system_that_hides_its_gpus_leaves_a_gap(survey, tmp_path):
     bare = survey(**CUDA, real=(), nodes=())
     for hidden in Hardware(wsl=True), read_linux(tmp_path / "no sysfs"):
-        assert report_of(replace(bare, hardware=hidden)).standing.state == "incomplete"
-        assert report_of(replace(bare, hardware=hidden, cpu_only=True)).standing.state == "pass"
+        assert report_of(replace(bare, hardware=hidden)).overall_status.state == "incomplete"
+        assert report_of(replace(bare, hardware=hidden, cpu_only=True)).overall_status.state == "pass"
     integrated = replace(survey(real=("gfx1036",), os="windows"), hardware=Hardware(unread="denied"))
     assert answers(integrated)["order"].status == "blocked"
 
@@ -361,13 +361,13 @@ def test_no_check_that_did_not_run_leaves_the_report_green(survey, check):
     checks[check] = replace(checks[check], answer=Answer("blocked", "Something was in the way."))
     report = replace(report_of(survey()), checks=tuple(checks))
     assert checks[check].title in report.headline and "No problem" not in str(report)
-    assert report.standing.exit_status() == 2 and "rl-banner rl-good" not in report.view().parts[0]
+    assert report.overall_status.exit_status() == 2 and "rl-banner rl-good" not in report.view().parts[0]
 
 
 def test_a_check_that_does_not_apply_is_no_gap(survey):
     for machine in survey(), replace(survey(seen=()), cpu_only=True), survey(**CPU, real=(), nodes=()):
         report = report_of(machine)
-        assert (report.headline, report.standing.state) == ("No problem found.", "pass")
+        assert (report.headline, report.overall_status.state) == ("No problem found.", "pass")
 
 
 def test_a_warning_is_named_in_the_verdict(survey):
@@ -378,7 +378,7 @@ def test_a_warning_is_named_in_the_verdict(survey):
 def test_an_operator_that_the_build_lacks_is_no_pass_and_fails_no_job(survey):
     lacking = replace(ran("eig", "unsupported")[0], answer=Answer("blocked", "It needs MAGMA."))
     report = report_of(survey(), *ran("conv", "pass"), lacking)
-    assert (report.standing.state, report.standing.exit_status()) == ("incomplete", 0)
+    assert (report.overall_status.state, report.overall_status.exit_status()) == ("incomplete", 0)
     assert report.headline.endswith("Not run: eig.")
 
 

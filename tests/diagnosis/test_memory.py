@@ -68,7 +68,7 @@ def test_the_numbers_decide_whether_the_card_is_full(asked, free, used, idle, sh
     message = out_of_memory(asked, "16.00 GiB", free, used, idle)
     request = read_allocation(message)
     assert request.shortage == shortage
-    assert said in request.meaning
+    assert said in request.read_call
     assert [finding.confidence for finding in diagnose_text(message).findings] == confidence
 
 

@@ -16,7 +16,7 @@ class Planted:
         # In a namespace of its own, as a fault inside torch would be.
         self.fault = f"exec({self.source!r}, {{'torch': torch}})\n"
         self.fault += "torch.set_num_threads(1)\n"  # on a busy machine, threads spend their time waiting
-        self.machine, self.forks, self.expect = machine_of(pool), pool.forks, pool.expect
+        self.machine, self.forks, self.start_ahead = machine_of(pool), pool.forks, pool.start_ahead
 
     def run(self, case, machine, options):
         return self.pool.run(case, machine, replace(options, prelude=self.fault + options.prelude))

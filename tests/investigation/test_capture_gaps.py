@@ -36,13 +36,17 @@ def capture(pool, tmp_path, monkeypatch):
 
 def test_a_model_without_any_case_is_incomplete_and_names_what_it_called(capture):
     run = capture("torch.nn.LayerNorm(8)(torch.randn(4, 2, 8)).softmax(-1)")
-    assert (run.state, run.standing.exit_status(), run.results) == ("incomplete", 2, ())
+    assert (run.state, run.overall_status.exit_status(), run.results) == ("incomplete", 2, ())
     assert "layernorm" in run.left_out and "softmax" in run.left_out and NEXT in run.left_out
 
 
 def test_cases_that_pass_beside_other_operators_are_no_pass(capture):
     run = capture("torch.nn.GroupNorm(1, 2)(torch.nn.Conv2d(2, 2, 1)(torch.randn(1, 2, 4, 4)))")
-    assert (run.state, run.standing.exit_status(), run.standing.tone) == ("incomplete", 0, "plain")
+    assert (run.state, run.overall_status.exit_status(), run.overall_status.tone) == (
+        "incomplete",
+        0,
+        "plain",
+    )
     assert run.view().headline.startswith("Nothing was found in 1 case (1 pass). Not checked: ")
     assert "calls of groupnorm" in run.left_out and NEXT in run.left_out
 
@@ -114,7 +118,7 @@ time.sleep(600)
     panel = rocmlab.explore("batchnorm", shape="2x3x4", device="cpu")
     try:
         panel.wait()
-        steps = panel._screen.steps
+        steps = panel._screen.selected_case
         steps.fields["Capture"].value = str(script)
         steps.buttons["Capture"].click()
         for marker in (started, hung):

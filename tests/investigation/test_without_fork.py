@@ -159,7 +159,7 @@ def test_a_failure_that_has_gone_by_itself_proves_no_change(ask, tmp_path):
     warm = f"{str(tmp_path / 'warm')!r}"
     heals = f"if x.dtype == torch.float64: open({warm}, 'w').close()\nif not os.path.exists({warm}): {RAISE}"
     found, _ = ask(lambda lab, result: search_call(lab, lab.machine, result), heals)
-    assert found.faded and not found.workarounds
+    assert found.stopped_failing and not found.workarounds
 
 
 @pytest.mark.quick
@@ -214,10 +214,10 @@ def spawning(monkeypatch, tmp_path):
 @pytest.mark.quick
 def test_workers_start_ahead_a_core_each_and_no_more_than_are_needed(spawning):
     made, started = spawning
-    made.expect({}, 6)
+    made.start_ahead({}, 6)
     assert len(started) == 4
     for left in range(6, 0, -1):
-        made.expect({}, left)
+        made.start_ahead({}, left)
         waiting = [worker for worker in started if worker.alive]
         with closing(made.launch({}, Stop())) as worker:
             assert worker in waiting
@@ -226,17 +226,17 @@ def test_workers_start_ahead_a_core_each_and_no_more_than_are_needed(spawning):
 
 def test_a_worker_started_ahead_has_the_variables_of_its_case_and_ends_when_it_is_not_needed(spawning):
     made, started = spawning
-    made.expect({"OMP_NUM_THREADS": "7"}, 1)
+    made.start_ahead({"OMP_NUM_THREADS": "7"}, 1)
     with closing(made.launch({}, Stop())) as worker:
         assert worker is started[1]
-    made.expect({}, 2)
+    made.start_ahead({}, 2)
     assert [worker.alive for worker in started] == [False, False, True, True]
-    made.expect({}, 0)
+    made.start_ahead({}, 0)
     assert not any(worker.alive for worker in started)
 
 
 def test_none_starts_ahead_without_the_memory_for_it(spawning, monkeypatch):
     made, started = spawning
     monkeypatch.setattr(launcher, "STANDBY_ROOM", 1 << 60)
-    made.expect({}, 4)
+    made.start_ahead({}, 4)
     assert not started

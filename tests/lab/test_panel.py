@@ -38,7 +38,7 @@ def explore(tmp_path, monkeypatch):
 
 def press(panel, name, text=""):
     """Press a button, wait for its work, and return the HTML that it shows."""
-    steps = panel._screen.steps
+    steps = panel._screen.selected_case
     if text:
         steps.fields[name].value = str(text)
     steps.buttons[name].click()
@@ -97,13 +97,13 @@ def test_every_button_takes_a_finding_further(explore, plant, tmp_path):
     plant(before_batch_norm("if not x.is_contiguous(): raise RuntimeError('<b>no NHWC</b>')"))
     panel = explore(layout="contiguous,channels_last,strided")
     panel.wait().save(tmp_path / "before.jsonl")
-    assert "&lt;b&gt;no NHWC" in panel._screen.steps.detail.content["parts"][0]
+    assert "&lt;b&gt;no NHWC" in panel._screen.selected_case.detail.content["parts"][0]
     offered = press(panel, "Workaround")
     assert "contiguous" in offered and "also mends" in offered
     assert "PROGRAM.py" in press(panel, "Launcher", tmp_path / "fixed.py")
     assert "contiguous" in (tmp_path / "fixed.py").read_text(encoding="utf-8")
     assert "no NHWC" in press(panel, "Shrink")
-    assert "layout='channels_last'" in html.unescape(panel._screen.steps._shrunk_code.value)
+    assert "layout='channels_last'" in html.unescape(panel._screen.selected_case._shrunk_code.value)
     (tmp_path / "repro.py").write_text("mine")
     assert "repro-2.py" in press(panel, "Script")
     assert (tmp_path / "repro.py").read_text() == "mine"
@@ -164,7 +164,7 @@ def test_a_script_runs_once_for_each_setting_and_its_buttons_mend_it(tmp_path, m
         assert "Wrote" in press(panel, "Launcher")
         assert subprocess.run([sys.executable, "fixed.py"]).returncode == 0
 
-        assert list(panel._screen.steps.buttons) == ["Workaround", "Report", "Launcher", "Compare"]
+        assert list(panel._screen.selected_case.buttons) == ["Workaround", "Report", "Launcher", "Compare"]
         before = runs_made()
         assert press(panel, "Compare", sys.executable)
         assert runs_made() == before + 2
@@ -201,9 +201,9 @@ def test_spaces_after_commas_and_a_capital_x_mean_the_same_everywhere():
 @pytest.mark.quick
 def test_a_click_selects_the_case_of_the_drawing_that_was_clicked():
     whole, selection = run_of("pass", "pass", "serious"), Selection()
-    selection.drew(replace(whole, results=whole.results[1:2]))
+    selection.set_drawn_run(replace(whole, results=whole.results[1:2]))
     earlier = selection.drawing
-    selection.drew(whole)
+    selection.set_drawn_run(whole)
     assert selection.result == whole.results[2]
     selection.pick(0, earlier)
     assert selection.result == whole.results[1]

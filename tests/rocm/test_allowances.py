@@ -48,12 +48,12 @@ def watched(work):
     torch.manual_seed(0)
     with rocmlab.watch() as seen:
         work()
-    assert not any(result.is_own_error for result in seen.seen.results)
+    assert not any(result.is_own_error for result in seen.call_summary.results)
     return seen
 
 
 def findings(work):
-    return [result for result in watched(work).seen.results if result.is_finding]
+    return [result for result in watched(work).call_summary.results if result.is_finding]
 
 
 def in_workers(pool, arguments):
@@ -108,7 +108,7 @@ def test_a_setting_that_the_gpu_ignores_hides_no_fault_in_a_program(monkeypatch)
             seen = watched(
                 lambda: torch.addbmm(torch.randn(9, 9), torch.randn(2, 9, 9), torch.randn(2, 9, 9))
             )
-        assert [r.shown for r in seen.seen.results if "addbmm" in r.details["op"]] == [shown]
+        assert [r.shown for r in seen.call_summary.results if "addbmm" in r.details["op"]] == [shown]
 
 
 MI200 = products(), convolutions(amd.alternate, [torch.float16])
@@ -221,7 +221,7 @@ def training_step():
 
 def test_a_programs_backward_pass_on_an_mi200_is_healthy():
     with gpu("gfx90a", *MI200):
-        results = watched(training_step).seen.results
+        results = watched(training_step).call_summary.results
     assert [result.message for result in results if result.is_finding] == []
     allowed = {
         r.details["function"] for r in results if hardware.ALLOWANCE_NOTES["bfloat16 factors"] in r.notes
@@ -395,7 +395,7 @@ def test_in_a_program_the_formula_is_named_and_gives_way_to_a_fault():
 
     with gpu("gfx1201", batch_norms()):
         seen = watched(lambda: steps(2))
-        assert [r.known and r.known.id for r in seen.seen.results if r.is_finding] == [FORMULA] * 2
+        assert [r.known and r.known.id for r in seen.call_summary.results if r.is_finding] == [FORMULA] * 2
         assert "E[x^2] - mean^2" in repr(seen)
     with gpu("gfx1201", batch_norms(late)):
         culprit = watched(lambda: steps(4)).culprit

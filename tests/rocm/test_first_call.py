@@ -131,7 +131,7 @@ def test_no_change_is_proven_once_the_failure_has_gone_by_itself(pool, tmp_path,
     lab = Planted(pool, wrapped("torch.linalg.eigh", heals))
     found = search_call(lab, lab.machine, lab.result("eigh", shape="2x2"), first_only=first_only)
     assert (found.workarounds, found.finding) == ((), True)
-    assert found.faded and call_search_headline(found).startswith("No change is proven")
+    assert found.stopped_failing and call_search_headline(found).startswith("No change is proven")
 
 
 # CALLS has the size of each call, and the seconds that it takes.

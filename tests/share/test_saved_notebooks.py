@@ -17,7 +17,7 @@ from rocmlab.api.exporter import PageExporter
 from rocmlab.engine import interpreter
 from rocmlab.engine.interpreter import remember_python
 from rocmlab.lab import workspace
-from rocmlab.share.export_summary import notebook_standing
+from rocmlab.share.export_summary import notebook_status
 from rocmlab.share.jupyter_export import HTML_EXPORT_SETTINGS
 from rocmlab.share.notebook_page import notebook_page
 from rocmlab.share.saved_outputs import transcript
@@ -57,7 +57,7 @@ STOP = new_output("error", ename="KeyboardInterrupt", evalue="", traceback=[])
 def test_the_summary_and_the_exit_status(outputs, words, status):
     page, entries = notebook_page(notebook(*outputs), "name", True)
     assert re.findall(r"rl-badge rl-[^>]*>([^<]*)", page) == words
-    assert notebook_standing(entries).exit_status() == status
+    assert notebook_status(entries).exit_status() == status
 
 
 @pytest.mark.quick
@@ -66,7 +66,7 @@ def test_a_notebook_of_the_first_release_exports_whole():
     data = {"text/html": "<style>.old {}</style><div>What it found</div>"}
     old = notebook(new_output("display_data", data, metadata={"rocmlab": summary}))
     page, (entry,) = notebook_page(old, "n", True)
-    assert (entry.headline, entry.standing.state) == ("No headers.", "serious")
+    assert (entry.headline, entry.overall_status.state) == ("No headers.", "serious")
     assert "<div>What it found</div>" in page and ".old" not in page
 
 

@@ -86,7 +86,7 @@ def test_serious_findings_come_first():
     assert [shown.case["seed"] for shown in shown_results(run.results)] == [1, 4, 0, 2, 3]
     assert where_time_goes(run.results).endswith(f"44% of it in {describe_case(run.results[0].case)}.")
     selection = Selection()
-    selection.drew(run)
+    selection.set_drawn_run(run)
     assert selection.result.verdict == "crash"
 
 

@@ -23,4 +23,4 @@ def test_it_is_named_as_ours_and_is_neither_a_finding_nor_a_pass(check, module, 
     (result,) = run.results
     assert result.is_own_error and not run.findings
     assert f"rocmlab's own error while {doing}" in result.message and "a slip" in result.log
-    assert run.standing.exit_status() == 2
+    assert run.overall_status.exit_status() == 2

@@ -170,7 +170,7 @@ def test_solvers_compute_no_vectors_that_they_would_not_unwatched(watched, conte
         unwatched = work()
     """
     seen = watched("got = work()", before=before, after="assert all(map(torch.equal, unwatched, got))")
-    assert "aten._linalg_eigvals.default" in [time.op for time in seen.seen.times]
+    assert "aten._linalg_eigvals.default" in [time.op for time in seen.call_summary.times]
     before, after = "leaf = eye(3, requires_grad=True)", "assert leaf.grad.equal(eye(3)), leaf.grad"
     watched("torch.linalg.svdvals(leaf).sum().backward()", before=before, after=after)
 

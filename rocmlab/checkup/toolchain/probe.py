@@ -64,7 +64,7 @@ class Probe:
         return self.status in ("pass", "warn") and not (self.findings or self.actions)
 
     @property
-    def standing(self) -> Standing:
+    def overall_status(self) -> Standing:
         gaps = (
             (f"the {self.name} probe could not check this installation",) if self.status == "blocked" else ()
         )
@@ -72,7 +72,7 @@ class Probe:
         return Standing(finding=self.status == "fail", gaps=gaps, skipped=skipped)
 
     def to_dict(self) -> dict[str, Any]:
-        return {**asdict(self), "state": self.standing.state}
+        return {**asdict(self), "state": self.overall_status.state}
 
     def __repr__(self) -> str:
         return f"<Probe {self.name}: {self.summary}>"

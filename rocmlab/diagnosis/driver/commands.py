@@ -13,7 +13,9 @@ from rocmlab.ops.core.spec import Operator
 def _programs(op: str) -> list[str]:
     spec = operators().get(op)  # a run file may name any
     return (
-        [one.name for one in spec.logs.reads if isinstance(one, CommandFormat)] if spec and spec.logs else []
+        [one.name for one in spec.logs.formats if isinstance(one, CommandFormat)]
+        if spec and spec.logs
+        else []
     )
 
 

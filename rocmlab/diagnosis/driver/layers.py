@@ -59,8 +59,8 @@ def _meaning(sighting: Sighting) -> LoggedCall:
         raise LabError(command.problem)
     make = partial(make_case, READERS[reader].name)
     if isinstance(reader, RowFormat):
-        return reader.meaning(command.text, make)
-    return reader.meaning(Flags(command.base, dict(command.flags), reader.flags, sighting.logged), make)
+        return reader.read_call(command.text, make)
+    return reader.read_call(Flags(command.base, dict(command.flags), reader.flags, sighting.logged), make)
 
 
 def read_layers(source: Source) -> tuple[list[Layer], list[Skipped]]:

@@ -33,7 +33,7 @@ def _bare(spelling: str) -> str:
     return re.sub(r"[\n\\_]", "", spelling)
 
 
-READERS = {reader: op for op in operators().values() if op.logs for reader in op.logs.reads}
+READERS = {reader: op for op in operators().values() if op.logs for reader in op.logs.formats}
 _BASES = [reader for reader in READERS if isinstance(reader, CommandFormat) and reader.base]
 _LIBRARY = "MIOpen"  # it starts the logger's tag too, which keeps times and process ids out of a command
 _MARKS: Mapping[str, CommandFormat | RowFormat] = {

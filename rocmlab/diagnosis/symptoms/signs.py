@@ -147,10 +147,10 @@ class SignReader:
             return []
         self._read_ending()
         other_error = any(is_exception(error) and not is_quoted(error, self._quoted) for error in errors)
-        standing = (
+        overall_status = (
             seen
             for seen in self._seen.values()
             if (platform or kinds()[seen.kind].any_gpu or not _NVIDIA.search(seen.lines))
             and not self._is_outlived(seen, other_error)
         )
-        return sorted(standing, key=lambda seen: (-seen.score, seen.position))
+        return sorted(overall_status, key=lambda seen: (-seen.score, seen.position))

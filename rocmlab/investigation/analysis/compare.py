@@ -77,7 +77,7 @@ def regressions(differences: Sequence[Difference]) -> tuple[Pair, ...]:
     return tuple(sorted(pairs, key=lambda pair: pair.after.is_minor))
 
 
-def standing_between(differences: Sequence[Difference]) -> Status:
+def status_between(differences: Sequence[Difference]) -> Status:
     """Return the status of a comparison, in which only a regression is a finding."""
     pairs = regressions(differences)
     later = (

@@ -110,9 +110,9 @@ class _SuspectFinder:
         """Return whether `suspect` makes this failure more frequent in the cases that have `among`."""
         key = suspect.words, among.words, kind
         if key not in self._risky:
-            cases = list(filter(among.present, self.kinds))
-            with_it = [case for case in cases if suspect.present(case)]
-            without = [case for case in cases if not suspect.present(case)]
+            cases = list(filter(among.is_present, self.kinds))
+            with_it = [case for case in cases if suspect.is_present(case)]
+            without = [case for case in cases if not suspect.is_present(case)]
             if without:
                 self._risky[key] = self._share_with(kind, with_it) >= RISK * self._share_with(kind, without)
             else:  # another suspect then clears nobody, and a trait of every case is no suspect
@@ -123,14 +123,14 @@ class _SuspectFinder:
         """Return the words of the first suspect in a failing case that the other results do not clear."""
         kind = self.kinds[case]
         for suspect in self._suspects:
-            if (suspect.gradients_only and kind.words != _GRADIENTS) or not suspect.present(case):
+            if (suspect.gradients_only and kind.words != _GRADIENTS) or not suspect.is_present(case):
                 continue
             axes = {name: suspect.without.get(name, value) for name, value in case.axes.items()}
             cleared = Case(
                 case.op, {name: value for name, value in axes.items() if value is not None}, case.env
             )
-            if suspect.present(cleared) or cleared not in self.kinds:
-                others = (other for other in (_ANY, *self._suspects) if other.present(case))
+            if suspect.is_present(cleared) or cleared not in self.kinds:
+                others = (other for other in (_ANY, *self._suspects) if other.is_present(case))
                 if all(self._raises_risk(suspect, other, kind) for other in others):
                     return suspect.words
             elif self.kinds[cleared] == kind:

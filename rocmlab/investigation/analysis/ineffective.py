@@ -22,7 +22,7 @@ class IneffectiveSetting(NamedTuple):
     name: str
     ignored: str = ""  # why this build does not read it, if that is known
     times_differ: bool = False
-    unmoved: str = ""  # why a switch of a program changed nothing
+    why_no_effect: str = ""  # why a switch of a program changed nothing
 
 
 class Fallback(NamedTuple):
@@ -104,7 +104,8 @@ def ineffective_in_program(run: RunRecord) -> Iterator[IneffectiveSetting]:
             continue
         for why in dict.fromkeys(why_by_word.values()):
             yield IneffectiveSetting(
-                f"{name}={','.join(word for word in why_by_word if why_by_word[word] == why)}", unmoved=why
+                f"{name}={','.join(word for word in why_by_word if why_by_word[word] == why)}",
+                why_no_effect=why,
             )
 
 

@@ -112,10 +112,10 @@ def _read_script(
     result = script_result(run, cases)
     items, notes = workload(cases, run.end, watch.tensors)
     ranked_ops = {item.case.op for item in items}
-    items += other_calls(run.seen, items, all_ops, run_again, timing)
+    items += other_calls(run.summary, items, all_ops, run_again, timing)
     nonfinite = next((culprit for culprit in run.culprits if culprit.growth), None)
     if nonfinite and nonfinite.how == "overflow" and not run.end.failure:
-        message = f"{result.message} {wording.nonfinite(nonfinite, run.seen)}"
+        message = f"{result.message} {wording.nonfinite(nonfinite, run.summary)}"
         result, nonfinite = replace(result, verdict="wrong", impact="serious", message=message), None
     return CapturedScript(run, all_ops, result, items, ranked_ops, notes, nonfinite)
 

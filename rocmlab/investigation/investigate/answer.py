@@ -54,7 +54,7 @@ class Answer:
 
     name: str  # of the program
     outcome: str  # healthy, kernel, overflow, script, setup, slow or unknown
-    seen: CallSummary
+    call_summary: CallSummary
     machines: tuple[Machine, ...]
     ending: Result | None = None  # of the program as it is
     culprit: Culprit | None = None
@@ -67,8 +67,8 @@ class Answer:
     notes: tuple[str, ...] = ()
     stopped: bool = False
     created: str = ""
-    missing: str = ""  # if it failed for a file that it could not find: where it looked
-    example: bool = False  # the program comes with rocmlab
+    missing_file_hint: str = ""  # if it failed for a file that it could not find: where it looked
+    is_example: bool = False  # the program comes with rocmlab
     end: RunEnd | None = None  # of the run that showed the failure
     gaps: tuple[str, ...] = ()  # what was not checked, each as a clause
     halted: str = ""  # why it was not safe to run the program again
@@ -94,12 +94,12 @@ class Answer:
     @property
     def coverage(self) -> dict[str, Any]:
         """The counts of the calls that were seen and judged."""
-        return self.seen.coverage
+        return self.call_summary.coverage
 
     @property
     def unseen(self) -> list[str]:
         """The work that ran, and could not be watched."""
-        return list(self.seen.unseen.values())
+        return list(self.call_summary.unseen.values())
 
     @property
     def fault(self) -> ProgramFault | None:
@@ -118,7 +118,7 @@ class Answer:
         if self.outcome == "kernel":
             return not (self.culprit and self.culprit.owner)
         a_switch_helped = self.switches and (self.switches.workarounds or self.switches.clues)
-        return self.outcome == "unknown" and bool(a_switch_helped) and not self.seen.unseen_kernels
+        return self.outcome == "unknown" and bool(a_switch_helped) and not self.call_summary.unseen_kernels
 
     @property
     def is_finished(self) -> bool:
@@ -129,14 +129,14 @@ class Answer:
         return not interrupted or self.workaround is not None
 
     @property
-    def standing(self) -> Status:
+    def overall_status(self) -> Status:
         """The status of its run, which every exit status and gate reads."""
-        return self.record.standing
+        return self.record.overall_status
 
     @property
     def state(self) -> str:
         """The answer in one word: pass, minor, serious or incomplete. Its run has the same."""
-        return self.standing.state
+        return self.overall_status.state
 
     @property
     def record(self) -> RunRecord:
@@ -158,7 +158,7 @@ class Answer:
 
     def _call_results(self) -> list[Result]:
         """Return the calls' results. A faulty kernel's leads, if possible as a case that fails alone."""
-        results, faulty = list(self.seen.results), self.culprit.result if self.culprit else None
+        results, faulty = list(self.call_summary.results), self.culprit.result if self.culprit else None
         if not faulty or self.outcome != "kernel":
             return results
         same_calls = (call for call in results if call.case == faulty.case and call.machine == faulty.machine)
@@ -179,14 +179,14 @@ def conclude(investigator: Investigator, state: InvestigationState, is_final: bo
     machine, program = state.machine_of(culprit), first.program
     ending = one_sided.result if one_sided else result_with_faults(first if first.failed else run)
     # A call that only shows without compilation is among the calls of that run.
-    seen = run.seen if culprit and not first.culprits else first.seen
-    seen = replace(seen, unseen={**first.seen.unseen, **seen.unseen})
+    seen = run.summary if culprit and not first.culprits else first.summary
+    seen = replace(seen, unseen={**first.summary.unseen, **seen.unseen})
     gaps = gaps_of(seen, _gap_of_cut_run(first), first.end.unchecked, STOPPED_GAP if stopped else "")
-    notes = (*first.seen.notes, *first.notes, *run.notes, *state.notes, *session.file_notes)
+    notes = (*first.summary.notes, *first.notes, *run.notes, *state.notes, *session.file_notes)
     return Answer(
         name=program.name,
         outcome=outcome_with_gaps(blame.outcome_of(state, culprit, run), gaps),
-        seen=seen,
+        call_summary=seen,
         machines=tuple(state.machines.values()),
         ending=replace(ending, machine=machine.name),
         culprit=culprit,
@@ -197,8 +197,8 @@ def conclude(investigator: Investigator, state: InvestigationState, is_final: bo
         notes=tuple(dict.fromkeys(notes)),
         stopped=stopped,
         created=timestamp(),
-        missing="" if culprit else "".join(missing_file_notes(program, ending.log)),
-        example=program.is_example,
+        missing_file_hint="" if culprit else "".join(missing_file_notes(program, ending.log)),
+        is_example=program.is_example,
         end=run.end,
         gaps=gaps,
         halted=session.halted if is_final else "",

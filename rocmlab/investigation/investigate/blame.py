@@ -68,10 +68,10 @@ def _explains_what_user_saw(fault: ProgramFault, first_run: ProgramRun) -> bool:
     """Return whether a fault is the one to name. It is not, if fixing it left the failure just as it was."""
     if fault.culprit.how not in ("slow", "compile") and not leading_culprit(fault.run):
         return False
-    if not fault.after or not fault.after.failed:
+    if not fault.run_after or not fault.run_after.failed:
         return True
     failed_silently = not any(visible_failure(first_run))
-    return failed_silently or visible_failure(fault.after) != visible_failure(fault.run)
+    return failed_silently or visible_failure(fault.run_after) != visible_failure(fault.run)
 
 
 def outcome_of(state: InvestigationState, culprit: Culprit | None, run: ProgramRun) -> str:
@@ -83,7 +83,7 @@ def outcome_of(state: InvestigationState, culprit: Culprit | None, run: ProgramR
     if _is_installations_fault(state, culprit, run):
         return "setup"
     if culprit:
-        return outcome_with_culprit(culprit, run.seen, _has_evidence(state, culprit, run))
+        return outcome_with_culprit(culprit, run.summary, _has_evidence(state, culprit, run))
     if run.end.failure and missed_beside_script(run.program, run.end.log):
         return "script"
     return outcome_without_culprit(run.end, torch_works=not state.build.problem)
@@ -129,11 +129,11 @@ def _is_installations_fault(state: InvestigationState, culprit: Culprit | None, 
 
 def _has_evidence(state: InvestigationState, culprit: Culprit, run: ProgramRun) -> bool:
     """Return whether a call that crashed, hung or raised is at fault, and was not merely running then."""
-    if any(fault.culprit is culprit and (fault.alone or fault.is_mended) for fault in state.faults):
+    if any(fault.culprit is culprit and (fault.alone or fault.is_fixed) for fault in state.faults):
         return True
     offered = state.switch_search.offered if state.switch_search else ()
     if any(workaround.proof and workaround.proof.holds for workaround in offered):
         return True
     # A kernel that is not seen may have written anywhere.
-    others_may_have = run.seen.unseen_kernels and not culprit.owner
+    others_may_have = run.summary.unseen_kernels and not culprit.owner
     return culprit.certain and not run.ran_ahead and not others_may_have

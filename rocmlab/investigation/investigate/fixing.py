@@ -52,20 +52,20 @@ class ProgramFault:
     search: SearchResult | None = None  # for a workaround to that failure
     change: Change | None = None  # the program has passed with it
     proof: Proof | None = None  # of that change
-    after: ProgramRun | None = None  # the run with that change, which no longer has this fault
+    run_after: ProgramRun | None = None  # the run with that change, which no longer has this fault
     failed: tuple[str, ...] = ()  # the changes that the program was run with in vain
     untested: tuple[str, ...] = ()  # those with which no run came far enough to tell
-    faded: bool = False  # the unchanged program stopped failing
+    stopped_failing: bool = False  # the unchanged program stopped failing
 
     @property
-    def is_mended(self) -> bool:
+    def is_fixed(self) -> bool:
         """True if a change is proven to get past it."""
         return self.proof is not None and self.proof.holds
 
     @property
     def lacks_proof(self) -> bool:
         """True if the program has passed with a change, but luck has not been ruled out."""
-        return self.change is not None and not self.is_mended
+        return self.change is not None and not self.is_fixed
 
 
 def _valid_cases(culprit: Culprit, env: Env) -> list[Case]:
@@ -178,13 +178,13 @@ class FaultFixer:
             failed=tuple(change.words for change in tried if log.rate(change).failures),
             untested=tuple(change.words for change in tried if not log.runs(change)),
         )
-        if fault.faded:
+        if fault.stopped_failing:
             return fault
         for change in tried:
             if log.runs(change) and not log.rate(change).failures:
                 after = self.trials.last_run[change.key]
                 return replace(
-                    fault, change=change, proof=fault.proof or proof_so_far(log, change), after=after
+                    fault, change=change, proof=fault.proof or proof_so_far(log, change), run_after=after
                 )
         return fault
 
@@ -200,7 +200,7 @@ class FaultFixer:
         )
         if proof.verdict == FAILS:
             return False
-        self._fault = replace(self._fault, proof=proof, faded=proof.verdict == STOPPED_FAILING)
+        self._fault = replace(self._fault, proof=proof, stopped_failing=proof.verdict == STOPPED_FAILING)
         return True
 
     def _why_wider_dtype_held(self, after: ProgramRun) -> str:
@@ -210,7 +210,7 @@ class FaultFixer:
             if after.journals.peak(culprit.site, culprit.backward) > growth.limit:
                 return f"That line again gave values beyond {growth.dtype}, and they were kept."
         elif culprit.how == "underflow":
-            steps = [call for call in after.seen.results if call.details["function"] == culprit.function]
+            steps = [call for call in after.summary.results if call.details["function"] == culprit.function]
             if steps and not any("float16" in str(step.case.axes) for step in steps):
                 return "The optimizer then made that step in float32, which holds its eps."
         return ""

@@ -180,7 +180,7 @@ class WatchedRuns:
         stop: Stop,
         brief: bool = False,
     ) -> ProgramRun:
-        self.pool.rest()  # the program may need all of the GPU's memory
+        self.pool.close_idle_workers()  # the program may need all of the GPU's memory
         self.session.require_permission(self.program.python, stop)
         limits, enough_s = self._limits_for(to_repeat)
         recorder = replace(recorder, until=_RunMonitor(doing, to_repeat, 0 if brief else enough_s))

@@ -20,11 +20,11 @@ PROMISING = 0.7  # a change is raced if it brings the time in all operators down
 def speed_up_program(investigator: Investigator, state: InvestigationState) -> InvestigationState:
     """Try changes to the slowest call, and then the switches."""
     run = state.last_run
-    if not run.seen.times:
+    if not run.summary.times:
         return state
     fault = ProgramFault(_slowest_call(run), run)
     investigator.state_now = lambda: replace(state, faults=(fault,))
-    times = run.seen.times[0]
+    times = run.summary.times[0]
     first_calls_dominate = times.first_s > times.later_s and times.calls > times.shapes
     if not first_calls_dominate:  # else no change to the call helps
         fault = _speed_up_call(investigator, state, fault)
@@ -36,8 +36,8 @@ def speed_up_program(investigator: Investigator, state: InvestigationState) -> I
 
 def _slowest_call(run: ProgramRun) -> Culprit:
     """Return the costliest call of the operator that took the longest in all."""
-    op = run.seen.times[0].op
-    calls = (result for result in run.seen.results if result.details["op"] == op)
+    op = run.summary.times[0].op
+    calls = (result for result in run.summary.results if result.details["op"] == op)
     result = max(calls, key=lambda call: call.details["first_s"] + call.details["later_s"])
     details = result.details
     site = Site(details["line"], module=details["module"])
@@ -47,7 +47,7 @@ def _slowest_call(run: ProgramRun) -> Culprit:
 
 
 def _operator_seconds(run: ProgramRun) -> float:
-    return sum(times.total_s for times in run.seen.times)
+    return sum(times.total_s for times in run.summary.times)
 
 
 def _speed_up_call(
@@ -66,7 +66,7 @@ def _speed_up_call(
             continue
         is_promising = not after.failed and _operator_seconds(after) <= PROMISING * _operator_seconds(run)
         if is_promising and (proof := _race(investigator, state, change)):
-            return replace(fault, change=change, proof=proof, after=after)
+            return replace(fault, change=change, proof=proof, run_after=after)
         fault = replace(fault, failed=(*fault.failed, change.words))
     return fault
 

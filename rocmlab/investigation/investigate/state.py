@@ -65,7 +65,7 @@ class InvestigationState:
 
     def with_fault(self, fault: ProgramFault) -> InvestigationState:
         """Add a fault. If a change got past it, the run with that change becomes the last run."""
-        return replace(self, faults=(*self.faults, fault), last_run=fault.after or self.last_run)
+        return replace(self, faults=(*self.faults, fault), last_run=fault.run_after or self.last_run)
 
 
 @dataclass(frozen=True)
@@ -106,8 +106,8 @@ class Investigator:
     def unwatched_trials(self, state: InvestigationState, timeout: float) -> PlainTrials:
         """Return the means to run the program unwatched, with the changes so far."""
         run, runner = state.last_run, ProgramRunner(self.runs.session, state.build)
-        self.runs.pool.rest()  # the program may need all of the GPU's memory
-        return PlainTrials(runner, case_of(run), timeout, run.change.code, run.seen.operators)
+        self.runs.pool.close_idle_workers()  # the program may need all of the GPU's memory
+        return PlainTrials(runner, case_of(run), timeout, run.change.code, run.summary.operators)
 
     def unwatched_log(self, state: InvestigationState, timed: bool = True) -> TrialLog:
         """Return a new log for unwatched runs. If `timed`, it ends after the request's `search_seconds`."""

@@ -99,7 +99,7 @@ def _first_state(investigator: Investigator, run: ProgramRun) -> InvestigationSt
     if build.lacks_torch:
         raise LabError(f"{pool.python} has no torch; give {spell_option('python')} a Python that has it")
     machines = {}
-    for device in run.seen.devices:
+    for device in run.summary.devices:
         with suppress(LabError):
             machines[device] = pool.machines(device, stop=never_stops)[0]
     investigator.runs.session.has_gpu |= build.machine.kind != "cpu"
@@ -112,7 +112,7 @@ def look_inside_compiled_code(investigator: Investigator, state: InvestigationSt
     """Watch a compiled program with compilation off too, since only eager code shows every call."""
     run, culprit = state.first_run, blame.leading_culprit(state.first_run)
     explained = run.end.is_bad_start or (culprit and culprit.outcome in ("kernel", "overflow"))
-    if "compiled" not in run.seen.unseen or explained:
+    if "compiled" not in run.summary.unseen or explained:
         return state
 
     uncompiled = run.change.plus(COMPILATION_OFF)
@@ -122,7 +122,7 @@ def look_inside_compiled_code(investigator: Investigator, state: InvestigationSt
         return state.with_note("The call was found with torch.compile off.")
     if run.end.failure and not eager.failed:
         return _fix_fault(investigator, state, Culprit("compile", "torch.compile"))
-    judged = f"{eager.seen.judged:,} of {len(eager.seen.results):,} distinct calls were judged"
+    judged = f"{eager.summary.judged:,} of {len(eager.summary.results):,} distinct calls were judged"
     return state.with_note(f"It was also watched with torch.compile off: {judged}, with no serious fault.")
 
 
@@ -161,7 +161,7 @@ def _fix_fault(investigator: Investigator, state: InvestigationState, culprit: C
 def turn_compilation_back_on(investigator: Investigator, state: InvestigationState) -> InvestigationState:
     """Keep torch.compile, if each fixed call is then seen to run rightly inside the compiled code."""
     eager = state.last_run
-    if not (state.needs_compilation_off and state.faults and state.faults[-1].is_mended) or eager.failed:
+    if not (state.needs_compilation_off and state.faults and state.faults[-1].is_fixed) or eager.failed:
         return state
 
     compiled = replace(eager.change, switches=state.first_run.change.switches)
@@ -183,7 +183,7 @@ def check_that_watching_hid_nothing(
     Watching slows a GPU down, which can hide a race. Under an old torch it also stops compilation.
     """
     run = state.last_run
-    may_differ = run.journals.used_gpu or "eager" in run.seen.unseen
+    may_differ = run.journals.used_gpu or "eager" in run.summary.unseen
     if run.failed or state.faults or investigator.request.slow or not may_differ:
         return state
 
@@ -260,7 +260,7 @@ def search_switches(investigator: Investigator, state: InvestigationState) -> In
 
 def _can_switches_help(state: InvestigationState, culprit: Culprit | None) -> bool:
     """Return whether the program still fails for certain, and in a way that torch's settings could change."""
-    if not state.last_run.failed or any(fault.faded or fault.lacks_proof for fault in state.faults):
+    if not state.last_run.failed or any(fault.stopped_failing or fault.lacks_proof for fault in state.faults):
         return False
     if culprit and culprit.owner:  # another library's operator
         return False

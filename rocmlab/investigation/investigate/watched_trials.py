@@ -70,7 +70,7 @@ class WatchedTrials:
         return replace(self.failing_run.change, words="", price="")
 
     def operators(self, stop: Stop) -> Sequence[str]:
-        return self.failing_run.seen.operators
+        return self.failing_run.summary.operators
 
     def new_log(self, search_seconds: float = math.inf) -> TrialLog:
         """Return a log of these trials, which begins with the failing run. A switch search is timed."""

@@ -37,7 +37,7 @@ def _with_crashed_calls(end: RunEnd, supervision: Supervision, pids: set[int]) -
     Where the log names the thread that crashed, the calls of the other threads are left out.
     """
     threads = printed.crashed_threads(end.log)
-    calls = [busy for busy in supervision.journals.busy if busy.process.pid in pids]
+    calls = [busy for busy in supervision.journals.busy_threads if busy.process.pid in pids]
     suspects = [busy for busy in calls if not threads or busy.thread in threads or busy.doing == j.JUDGING]
     in_own_thread = bool(suspects) and suspects[0].thread in threads
     return replace(end, in_flight=tuple(suspects), in_own_thread=in_own_thread)
@@ -74,7 +74,9 @@ def _exited_badly(end: RunEnd, supervision: Supervision) -> RunEnd:
     """Return the failure of a program that ended by itself with a status other than 0."""
     assert end.status is not None
     how = "aborted" if end.status == 3 and has_crashed(3, end.log) else how_it_ended(end.status)
-    was_in_a_call = any(busy.process.pid == supervision.reports.main for busy in supervision.journals.busy)
+    was_in_a_call = any(
+        busy.process.pid == supervision.reports.main for busy in supervision.journals.busy_threads
+    )
     if has_crashed(end.status, end.log):
         return _as_own_crash(end, supervision, how)
     if lost := _lost_child(end, supervision):

@@ -219,7 +219,7 @@ class ProgramRunner:
         with device_turn(self.build.machine.device, stop):
             return run_program(program, change, limits, watch, self.session, stop, databases=tuned)
 
-    def once(self, case: Case, options: CaseOptions, code: str = "", tuned: Path | None = None) -> Result:
+    def run_once(self, case: Case, options: CaseOptions, code: str = "", tuned: Path | None = None) -> Result:
         """Run a case once, with `code` after torch's import, and return its result.
 
         Runs share what they tune only through the folder `tuned`.
@@ -235,7 +235,7 @@ class ProgramRunner:
         results: list[Result] = []
         try:
             for _ in range(case.get("repeat", 1)):
-                results.append(self.once(case, options))
+                results.append(self.run_once(case, options))
         except Stopped:
             if not any(result.is_finding for result in results):
                 raise
@@ -247,4 +247,4 @@ class ProgramRunner:
         run = self.start(case, Change.of_case(case), limits, options.stop, Watch(judges=False))
         if run.end.stopped_by == USER:
             raise KeyboardInterrupt
-        return run.seen.operators
+        return run.summary.operators

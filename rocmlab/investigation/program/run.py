@@ -75,7 +75,7 @@ class ProgramRun:
     notes: tuple[str, ...] = ()
 
     @cached_property
-    def seen(self) -> CallSummary:
+    def summary(self) -> CallSummary:
         """What its journals add up to."""
         return summarize_calls(self.journals, self.unwatched, self.left_running)
 
@@ -260,7 +260,7 @@ def _run_once(
                         stream.closed = True
         finally:
             session.add_survivors(child.survivors)
-            session.files.note_unseen(before, files)
+            session.files.note_unlogged_changes(before, files)
         if not child.seconds:
             raise LabError(last_line(child.output) or f"{program.python} cannot be started")
         if not halt:

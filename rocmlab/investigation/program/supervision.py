@@ -125,7 +125,11 @@ class Supervision:
     @property
     def idle_seconds(self) -> float:
         """The seconds since the program last made a torch call or kept a processor busy."""
-        return 0.0 if self.journals.waits else max(0.0, self._census_time - max(self.called, self.worked))
+        return (
+            0.0
+            if self.journals.unfinished_calls
+            else max(0.0, self._census_time - max(self.called, self.worked))
+        )
 
     def _is_server(self, family: list[psutil.Process]) -> bool:
         """Return whether one of these processes waits for clients on a TCP port.
@@ -187,7 +191,7 @@ class Supervision:
         self.reports.read()
         if self.journals.read(retire=True):
             self.called = self.now
-        self.active = max(self.active, self.called, child.heard)
+        self.active = max(self.active, self.called, child.last_output_time)
         if not (self.serves or listened):
             self.calls_before_serving = self.journals.calls
         if census and self.now > self._census_time + _CENSUS_S:
@@ -198,7 +202,7 @@ class Supervision:
 
         While one call searches or builds its kernels, other threads and ranks may be waiting for it.
         """
-        waits, limit, now = self.journals.waits, self.limits.call_seconds, self.now
+        waits, limit, now = self.journals.unfinished_calls, self.limits.call_seconds, self.now
         if searches := [wait.since for wait in waits if wait.searches]:
             self._last_preparation_time = now
             if now > min(searches) + PATIENCE * limit:
@@ -209,7 +213,7 @@ class Supervision:
         for wait in waits:
             lasted, recently = now - wait.since, max(wait.since, now - limit)
             compiles = self._last_compiler_time > recently
-            prints = wait.first and child.heard > recently
+            prints = wait.first and child.last_output_time > recently
             if compiles or (prints and wait.foreign):
                 self._last_preparation_time = now
                 if lasted > max(LONGEST_BUILD_S, limit):
@@ -249,7 +253,7 @@ class Supervision:
         idle = self._census_time > max(self.active, self._exit_time) + HELPERS_S
         limit = min(self.limits.call_seconds, self.limits.run_seconds)
         late = self.now > max(self.called, self._exit_time) + limit
-        return Halt(HELPERS) if (idle and not self.journals.waits) or late else None
+        return Halt(HELPERS) if (idle and not self.journals.unfinished_calls) or late else None
 
     def _reason_to_stop(self, child: Child, hidden: bool, insists: bool) -> Halt | None:
         """Return why the program has to be stopped now, or None."""
@@ -264,7 +268,7 @@ class Supervision:
             return Halt(LIMIT, f"was stopped after {limits.seconds:g} s, as asked")
         if self.now > self._match_time + GRACE_S:  # a training run would go on for hours with its NaN
             return Halt(PATTERN)
-        if child.only_helpers_left and not self.journals.waits:
+        if child.only_helpers_left and not self.journals.unfinished_calls:
             return self._helpers_halt()
         if self._input_marker.exists():
             self._question_time = min(self._question_time, self.now)
@@ -301,7 +305,9 @@ class Supervision:
                 if halt := self._reason_to_stop(child, hidden, insists):
                     return halt
         except (KeyboardInterrupt, Stopped) as interruption:
-            if not self.journals.watched or (isinstance(interruption, Stopped) and not stop.carry_on()):
+            if not self.journals.watched or (
+                isinstance(interruption, Stopped) and not stop.clear_soft_request()
+            ):
                 raise
             self._update(child, census=True)
             if self.serves:

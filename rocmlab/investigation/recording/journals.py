@@ -308,7 +308,7 @@ class Journals:
         return {event["noticed"] for _, event in self.events("noticed")}
 
     @property
-    def busy(self) -> list[BusyThread]:
+    def busy_threads(self) -> list[BusyThread]:
         """The calls in flight, the likeliest cause of a crash or a hang first.
 
         That is the oldest. But a rank that waits for the others is not at fault, nor an extension for a call
@@ -320,10 +320,10 @@ class Journals:
     @property
     def live_calls(self) -> list[BusyThread]:
         """The calls in flight in the processes that still run, since only those can hang."""
-        return [busy for busy in self.busy if not busy.process.ended]
+        return [busy for busy in self.busy_threads if not busy.process.ended]
 
     @property
-    def waits(self) -> list[UnfinishedCall]:
+    def unfinished_calls(self) -> list[UnfinishedCall]:
         """The unfinished calls of the processes that are still read."""
         return [wait for process in self._running.values() for wait in process.waits]
 

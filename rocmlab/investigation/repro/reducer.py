@@ -38,7 +38,7 @@ def _knobs(case: Case) -> list[ShrinkableNumber]:
     """Return the numbers of a case that can be lowered."""
     if case.get("data"):  # saved tensors have one shape
         return list(shrinkable_numbers(case, "calls"))
-    return [*operator(case.op).shrink_rules.knobs(case), *shrinkable_numbers(case, "calls")]
+    return [*operator(case.op).shrink_rules.numbers(case), *shrinkable_numbers(case, "calls")]
 
 
 def _lower(case: Case, knob: ShrinkableNumber, holds: Holds) -> Case:

@@ -84,7 +84,9 @@ class CallSearch:
             self._confirm_others()
         queue = _in_order_of_trial([baseline, *self.found.others], self._machine)
         for done, candidate in enumerate(queue):
-            if self.found.faded or (candidate.last_resort and not self._needs_last_resort(one_by_one)):
+            if self.found.stopped_failing or (
+                candidate.last_resort and not self._needs_last_resort(one_by_one)
+            ):
                 continue
             self._runner.foresee(_count_pasted_alike(queue[done:]))
             with doing("Trying a workaround", candidate.change, done, len(queue)):
@@ -218,7 +220,7 @@ class CallSearch:
             replace(tried, result=Result(tried.result.case, "unsupported", message=VOID, unjudged="method"))
             for tried in found.workarounds
         )
-        self.found = replace(found, workarounds=(), failed=(*found.failed, *withdrawn), faded=True)
+        self.found = replace(found, workarounds=(), failed=(*found.failed, *withdrawn), stopped_failing=True)
         return False
 
     def _rank(self, workaround: Workaround) -> tuple[float, bool]:

@@ -235,7 +235,7 @@ def find_workaround(log: TrialLog, timed_proof: bool = True) -> SearchResult:
         proof = proof_so_far(log, best) if search.best and not log.rate(best).failures else None
         result = replace(result, stopped=True)
     if not proof or proof.verdict == STOPPED_FAILING:
-        return completed_result(log, replace(result, faded=bool(proof)))
+        return completed_result(log, replace(result, stopped_failing=bool(proof)))
     if len(search.best) > 1:
         if search.is_smallest:
             log.notes.append("Without any one of these changes it failed.")

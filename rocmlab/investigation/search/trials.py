@@ -71,7 +71,7 @@ class PlainTrials:
     def run(self, change: Change, stop: Stop, limit: float = math.inf, tuned: Path | None = None) -> Result:
         whole = self.start.plus(change)
         case = replace(self.case, env=whole.env, switches=whole.switches)
-        result = self.runner.once(
+        result = self.runner.run_once(
             case, CaseOptions(True, min(limit, self.timeout), stop=stop), whole.code, tuned
         )
         if result.is_unjudged:

@@ -33,7 +33,7 @@ class _ButtonRunner:
     def __init__(self, state: PanelState, subject: Subject, sweeper: Sweeper) -> None:
         self._state, self._subject, self._sweeper = state, subject, sweeper
         self._selection = state.screen.selection
-        self._case_screen = state.screen.steps
+        self._case_screen = state.screen.selected_case
         self._status = self._case_screen.status
 
     def press(self, button: PanelButton, text: str) -> None:

@@ -157,9 +157,9 @@ class PanelScreen:
         )
         self._back = button("Back to the toggles", actions.follow_toggles)
         self.status = StatusLine(actions.cancel_sweep, self._run_again, self._back, *self._file_buttons)
-        self.steps = SelectedCaseScreen(self.selection, buttons, actions)
+        self.selected_case = SelectedCaseScreen(self.selection, buttons, actions)
         self._canvas = Canvas(actions.pick)
-        self._results = box(self._canvas, self.steps.widget, kind="stack")
+        self._results = box(self._canvas, self.selected_case.widget, kind="stack")
         self._title, self.code = widgets.HTML(), widgets.HTML()
         self.output = LiveOutput(
             self._title,
@@ -197,7 +197,7 @@ class PanelScreen:
     def draw(self, run: RunRecord, running: bool = False) -> None:
         """Show a run's banner, grid and plots, and its selected case."""
         selection = self.selection
-        selection.drew(run)
+        selection.set_drawn_run(run)
         top = _running_banner(run) if running and run.missing else banner_html(run)
         with self._canvas.hold_sync():
             parts: list[Part] = [top + run_grid(run, selection.index), *run_plots(run.results, run)]
@@ -206,12 +206,12 @@ class PanelScreen:
         self._results.remove_class("rl-stale")
         for file_button in self._file_buttons:
             file_button.reset(visible=bool(run.results))
-        self.steps.refresh()
+        self.selected_case.refresh()
 
     def show_selection(self) -> None:
         """Show a new selection, or a button's new output, without drawing the run again."""
         self._canvas.selected = self.selection.index
-        self.steps.refresh()
+        self.selected_case.refresh()
         self.save_copy()
 
     def save_copy(self) -> None:

@@ -46,7 +46,7 @@ class Selection:
         self._case_outputs: dict[ResultKey, View] = {}
         self._run_output: View | None = None  # while there is one, it is shown for every case
 
-    def drew(self, run: RunRecord) -> None:
+    def set_drawn_run(self, run: RunRecord) -> None:
         """Take `run` as the one that is now drawn, and find the selected case in it."""
         self.run = run
         self.drawing += 1

@@ -149,7 +149,7 @@ def judge(prepared: PreparedCall, got: Tensors) -> list[Check]:
         t.layout != torch.strided or t.is_nested or t.is_quantized for t in filter(torch.is_tensor, outputs)
     ):
         raise Unjudged("its output is not a dense tensor")
-    if not prepared.call.then:  # a workaround in a wider dtype converts the outputs back to these
+    if not prepared.call.judged_form:  # a workaround in a wider dtype converts the outputs back to these
         prepared.details["dtypes"] = [str(getattr(t, "dtype", "")).removeprefix("torch.") for t in outputs]
     pointwise = torch.Tag.pointwise in prepared.function.tags
     return general_judge.judge(prepared, got, pointwise and not prepared.call.leaves, _extra_error)

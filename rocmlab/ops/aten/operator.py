@@ -119,9 +119,9 @@ def _values_of(tensor: TensorArgument, dtype: str) -> Values:
         return Values("whole", high - low, low)
     wide = "complex64" if "complex" in dtype else ""
     if tensor.uniform:
-        return Values("uniform", tensor.uniform[1] - tensor.uniform[0], tensor.uniform[0], wide=wide)
+        return Values("uniform", tensor.uniform[1] - tensor.uniform[0], tensor.uniform[0], draw_dtype=wide)
     mean, deviation = tensor.normal or (0, 1)
-    return Values("normal", deviation, mean, wide=wide)
+    return Values("normal", deviation, mean, draw_dtype=wide)
 
 
 def _tensor_spec(tensor: TensorArgument, case: Case) -> TensorSpec:
@@ -151,7 +151,7 @@ def _name_tensors(case: Case) -> tuple[Arguments, dict[str, TensorSpec]]:
         if leaf == "x":
             x = tensors.main_input(case, _shape_of_x(case))
             wide = "complex64" if "complex" in x.dtype and not x.values.steps else ""
-            specs["x"] = replace(x, values=replace(x.values, wide=wide))
+            specs["x"] = replace(x, values=replace(x.values, draw_dtype=wide))
             return Code("x")
         return Code(symbols.get(leaf, f"torch.{leaf}"))
 
@@ -183,7 +183,7 @@ def call(case: Case) -> Call:
         definition=CPU_REFERENCES.get(name),
         outputs=(),
         written=written,
-        then=then,
+        judged_form=then,
         upstream="tiled(grad, {})",
         helpers=helpers,
     )

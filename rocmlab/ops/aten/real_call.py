@@ -55,10 +55,10 @@ class RealCall:
         """The inputs that lie in the memory that the call writes, by `id`."""
         written = tensors_in([self.after.get(name) for name in self.traits.writes])
         storages = {tensor.untyped_storage().data_ptr() for tensor in written}
-        lost = self.traits.read(self.after)
+        lost = self.traits.tensors_read(self.after)
         return {id(t): t for t in lost if t.untyped_storage().data_ptr() in storages}
 
-    def returning(self, output: Any) -> RealCall:
+    def with_output(self, output: Any) -> RealCall:
         """Return this call with its output.
 
         A slice that was cut before the call has its results in its own arguments, which the call wrote.
@@ -67,7 +67,7 @@ class RealCall:
             return replace(self, output=output)
         return replace(self, output=None if output is None else self.after[self.traits.writes[0]])
 
-    def kept(self) -> RealCall:
+    def with_saved_inputs(self) -> RealCall:
         """Return this call with copies of the inputs that it will overwrite.
 
         Use it before the operator runs.
@@ -79,7 +79,7 @@ class RealCall:
 
 def named_tensors(real: RealCall, arguments: Named) -> Named:
     """Return the tensors among `arguments`, by the names that the call's case gives them."""
-    leaves = (leaf for leaf in real.traits.unbound(arguments).leaves() if torch.is_tensor(leaf))
+    leaves = (leaf for leaf in real.traits.as_arguments(arguments).leaves() if torch.is_tensor(leaf))
     return {f"t{number}": tensor.detach() for number, tensor in enumerate(leaves)}
 
 
@@ -88,7 +88,9 @@ def prepare_real_call(real: RealCall, device: torch.device) -> PreparedCall:
     if real.elements > MOST_UNCUT:
         raise Unjudged(TOO_LARGE)
     try:
-        case = similar_case(real.traits.function, real.traits.unbound(real.before), device, measured=False)
+        case = similar_case(
+            real.traits.function, real.traits.as_arguments(real.before), device, measured=False
+        )
         return PreparedCall(case, operator.call(case), device, ExitStack(), named_tensors(real, real.before))
     except (NoCase, LabError) as reason:
         raise Unjudged(str(reason)) from None
@@ -134,7 +136,7 @@ def blame_exception(real: RealCall, device: torch.device, error: Exception) -> s
         return "script"
     try:
         if real.elements > MOST_UNCUT or real.traits.random:  # then only the shapes are checked
-            on_meta = real.traits.unbound(real.before).map(
+            on_meta = real.traits.as_arguments(real.before).map(
                 lambda t: t.to("meta") if torch.is_tensor(t) else t
             )
             real.traits.function(*on_meta.positional, **on_meta.keywords)

@@ -153,7 +153,9 @@ class Traits:
         self.solves = named(_SOLVES)
         self.keeps_nan = self.solves or (named(_KEEPS_NAN) and not self.lists)
         self.is_scaler = self.stem == _SCALER
-        self.prints = self.stem == "_local_scalar_dense"  # it gives the program a Python number
+        self.returns_python_number = (
+            self.stem == "_local_scalar_dense"
+        )  # it gives the program a Python number
         self.reads_back = named("_local_scalar_dense|_to_copy|copy")  # it may copy numbers to the CPU
         if not self.is_aten:
             self.unjudged = "it is not an ATen operator"
@@ -162,11 +164,11 @@ class Traits:
         else:
             self.unjudged = why_unjudged(self.label)
 
-    def bound(self, args: Any, kwargs: Any) -> Named:
+    def by_name(self, args: Any, kwargs: Any) -> Named:
         """Return a call's arguments by name, without the defaults."""
         return {**dict(zip(self.names, args)), **kwargs}
 
-    def unbound(self, arguments: Named) -> Arguments:
+    def as_arguments(self, arguments: Named) -> Arguments:
         """Split arguments by name into the positional ones and the keywords again."""
         positional = tuple(value for name, value in arguments.items() if name not in self.keywords)
         return Arguments(
@@ -187,19 +189,19 @@ class Traits:
         nested = any(isinstance(item, list) for item in output)
         return tensors_in(output) if nested else list(output[: self.meaningful])
 
-    def read(self, arguments: Named) -> list[Any]:
+    def tensors_read(self, arguments: Named) -> list[Any]:
         """Return the tensors whose numbers a call uses."""
         if self.shape_only:
             return []
         unread = ("self", *self.outs) if self.overwrites and self.writes else self.outs
         return tensors_in([value for name, value in arguments.items() if name not in unread])
 
-    def counted(self, arguments: Named) -> list[Any]:
+    def numbers_used(self, arguments: Named) -> list[Any]:
         """Return the numbers that a call's result depends on.
 
         They are those of `read`, but a solver for symmetric matrices uses only one triangle.
         """
-        tensors, choices = self.read(arguments), {**self.defaults, **arguments}
+        tensors, choices = self.tensors_read(arguments), {**self.defaults, **arguments}
         if self.solves and ("UPLO" in choices or "upper" in choices):
             upper = choices.get("upper") or str(choices.get("UPLO")).upper() == "U"
             return [tensors[0].triu() if upper else tensors[0].tril()]

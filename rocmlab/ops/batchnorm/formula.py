@@ -28,7 +28,7 @@ def _scales(
         saved = wide(got["invstd"][cut]) if "invstd" in got else torch.full_like(x[:, 0], torch.nan)
         return saved * (1 - step), saved * (1 + step)
     y, centred = wide(got["output"][:, cut]).transpose(0, 1).flatten(1), x - x.mean(1, keepdim=True)
-    weight = wide(trial.given("weight")[cut]) if "weight" in trial.tensors else 1.0
+    weight = wide(trial.input_before("weight")[cut]) if "weight" in trial.tensors else 1.0
     limits, whole = torch.finfo(got["output"].dtype), centred.square().sum(1) * weight
     noise = (y.abs() + limits.tiny) * limits.eps + step * y.abs().amax(1, keepdim=True)
     slope, doubt = (centred * y).sum(1) / whole, (centred.abs() * noise).sum(1) / whole.abs()
@@ -40,7 +40,7 @@ def as_computed(trial: PreparedCall, got: Tensors) -> PreparedCall:
 
     `doubt` is the relative error of that, and `lost` the most that the formula can lose.
     """
-    whole, eps, per_piece = trial.given("input"), trial.call.arguments[-1], []
+    whole, eps, per_piece = trial.input_before("input"), trial.call.arguments[-1], []
     for cut in norms.piece_slices(whole.shape[1], whole.numel()):
         x = wide(whole[:, cut]).transpose(0, 1).flatten(1)
         variance, mean = torch.var_mean(x, 1, correction=0)
@@ -56,5 +56,5 @@ def as_computed(trial: PreparedCall, got: Tensors) -> PreparedCall:
         tensors={**trial.call.tensors, **dict.fromkeys(vectors, TensorSpec(whole.shape[1:2], "float64"))},
         arguments=(*trial.call.arguments[:-1], Code("eps")),
     )
-    given = {name: trial.given(name) for name in trial.tensors}
+    given = {name: trial.input_before(name) for name in trial.tensors}
     return PreparedCall(trial.case, call, trial.device, ExitStack(), {**given, **vectors})

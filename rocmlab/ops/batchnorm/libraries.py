@@ -87,7 +87,7 @@ def _meaning(flags: Flags, make_case: MakeCase) -> LoggedCall:
     flags.refuse("batch norm that blends with its old output", "alpha", "beta")
     flags.refuse("batch norm from an inverse variance", "inverse_variance")
     for name, legal in (("mode", (0, 1)), ("forw", (0, 1, 2)), ("back", (0, 1))):
-        flags.one_of(name, *legal)
+        flags.require_one_of(name, *legal)
     spatial = tuple(flags[f"in_{axis}"] for axis in ("dhw" if flags["in_d"] else "hw"))
     layout = read_miopen_layout(flags, "layout", len(spatial))
     if flags["mode"] == 0:

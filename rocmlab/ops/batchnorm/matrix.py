@@ -80,7 +80,9 @@ def _side(case: Case, call: Call, device: torch.device, cleanup: ExitStack) -> P
     weight, bias, *data = _drawn(spec.shape, bool(call.leaves), case["seed"])
     dtype = getattr(torch, spec.dtype)
     given = {
-        name: torch.empty_strided(spec.shape, spec.steps, dtype=dtype, device=device).copy_(drawn.to(device))
+        name: torch.empty_strided(spec.shape, spec.full_strides, dtype=dtype, device=device).copy_(
+            drawn.to(device)
+        )
         for name, drawn in zip(("input", "grad"), data)
     }
     given["input"].requires_grad_(bool(call.leaves))

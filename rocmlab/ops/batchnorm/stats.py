@@ -63,7 +63,7 @@ def call(case: Case) -> Call:
         (Code("input"), case["eps"]),
         definition=batch_norm_stats,
         outputs=("mean", "invstd"),
-        through="on_any_device",
+        called_through="on_any_device",
         helpers=(on_any_device,),
     )
 

@@ -101,7 +101,7 @@ _NEEDS_NEWER = "# -M 0 (TF32) needs a newer MIOpen than ROCm 7.2's, which has no
 
 def _padding(flags: Flags, sizes: dict[str, tuple[int, ...]]) -> tuple[int, ...]:
     """Return the padding that the driver uses, which its `pad_mode` may overrule."""
-    flags.one_of("pad_mode", "default", "same", "valid")
+    flags.require_one_of("pad_mode", "default", "same", "valid")
     mode, dense = flags.word("pad_mode"), {1} in (set(sizes["dilation"]), set(sizes["fil"]))
     if mode == "default" or flags.word("mode") == "trans" or not dense or min(sizes["conv_stride"]) < 1:
         return sizes["pad"]
@@ -138,7 +138,7 @@ def _meaning(flags: Flags, make_case: MakeCase) -> LoggedCall:
     flags.refuse("convolution that casts its operands", "in_cast_type", "wei_cast_type", "out_cast_type")
     flags.refuse("convolution that pads with anything but zero", "pad_val")
     for name, legal in (("mode", ("conv", "trans")), ("spatial_dim", (2, 3)), ("forw", range(8))):
-        flags.one_of(name, *legal)
+        flags.require_one_of(name, *legal)
     names = ("in", "fil", "pad", "conv_stride", "dilation", "trans_output_pad")
     sizes = {
         name: tuple(flags[f"{name}_{axis}"] for axis in "dhw"[-flags["spatial_dim"] :]) for name in names

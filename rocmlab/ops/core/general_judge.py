@@ -60,7 +60,7 @@ def reference_inputs(prepared: PreparedCall) -> Tensors:
     """Return copies of the inputs: contiguous, on the CPU, and where they are floating, in float64."""
     copies = {}
     for name in prepared.tensors:
-        tensor = prepared.given(name)
+        tensor = prepared.input_before(name)
         if _is_floating(tensor):
             copies[name] = wide(tensor)
         else:

@@ -40,7 +40,7 @@ def _draw_expression(values: Values, shape: Sequence[object], dtype: str) -> str
         text = f"{levels}.view(-1{', 1' * (len(shape) - 2)}).expand({sizes}).contiguous()"
     else:
         draw = {"normal": "randn", "uniform": "rand"}[values.kind]
-        wide = f", dtype=torch.{values.wide}" if values.wide else ""
+        wide = f", dtype=torch.{values.draw_dtype}" if values.draw_dtype else ""
         text = scaled_expression(f"torch.{draw}({sizes}{wide})", values.scale, values.shift)
     for step in values.steps:
         text = step.replace("{}", text)
@@ -49,7 +49,7 @@ def _draw_expression(values: Values, shape: Sequence[object], dtype: str) -> str
 
 def _is_dense(spec: TensorSpec) -> bool:
     """Return whether the elements fill their buffer in some order, without gaps or overlaps."""
-    ordered = sorted((step, size) for step, size in zip(spec.steps, spec.shape) if size > 1)
+    ordered = sorted((step, size) for step, size in zip(spec.full_strides, spec.shape) if size > 1)
     return all(step == math.prod(size for _, size in ordered[:at]) for at, (step, _) in enumerate(ordered))
 
 
@@ -58,7 +58,7 @@ def _placement_lines(name: str, text: str, spec: TensorSpec) -> Iterator[str]:
 
     It is laid out on the CPU, so that the device under test has only to receive it.
     """
-    shape, steps, dtype = spec.shape, spec.steps, f"torch.{spec.dtype}"
+    shape, steps, dtype = spec.shape, spec.full_strides, f"torch.{spec.dtype}"
     device = "'cpu'" if spec.on_cpu else "device"
     end = ".requires_grad_()" if spec.requires_grad else ""
     if spec.contiguous or not spec.elements:
@@ -85,7 +85,11 @@ def _tensor_lines(name: str, spec: TensorSpec, saved: bool) -> Iterator[str]:
     if not spec.used:
         yield f"{text}  # not used, but the later tensors are drawn after it"
         return
-    if spec.elements > LARGE and values.kind in ("normal", "uniform") and not (values.steps or values.wide):
+    if (
+        spec.elements > LARGE
+        and values.kind in ("normal", "uniform")
+        and not (values.steps or values.draw_dtype)
+    ):
         yield f"{name} = torch.empty({literals(spec.shape)}, dtype=torch.{spec.dtype})"
         yield f"for piece in {name}.view(-1).tensor_split([*range({PIECE}, {spec.elements - 16}, {PIECE})]):"
         yield f"    piece.copy_({_draw_expression(values, [Code('len(piece)')], spec.dtype)})"
@@ -144,7 +148,7 @@ def run_definition(call: Call) -> list[str]:
     end = ["return locals()"]
     if not call.outputs:
         end = [
-            f"leaves = torch.utils._pytree.tree_leaves({call.then or 'output'})",
+            f"leaves = torch.utils._pytree.tree_leaves({call.judged_form or 'output'})",
             "leaves = [torch.tensor(t) if isinstance(t, (int, float, complex)) else t for t in leaves]",
             'return {**locals(), **{f"output_{at}": leaf for at, leaf in enumerate(leaves)}}',
         ]
@@ -154,7 +158,7 @@ def run_definition(call: Call) -> list[str]:
 
 def tested_function(call: Call) -> str:
     """Return the expression for the function under test."""
-    return call.through.replace("{}", call.function) if call.through else call.function
+    return call.called_through.replace("{}", call.function) if call.called_through else call.function
 
 
 def in_float64(function: Callable[..., Any]) -> Callable[..., Any]:

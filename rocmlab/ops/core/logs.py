@@ -50,7 +50,7 @@ class Flags:
         except ValueError:
             raise LabError(f"--{name} must be a whole number, not {self.word(name):.40}") from None
 
-    def one_of(self, name: str, *legal: object) -> None:
+    def require_one_of(self, name: str, *legal: object) -> None:
         """Raise LabError unless a flag has one of these values."""
         if self.word(name) not in map(str, legal):
             raise LabError(
@@ -83,14 +83,14 @@ class LoggedCall:
 class CommandFormat:
     """The format of a log's lines that are commands of one program.
 
-    `meaning` reads a line. It raises LabError with the reason, if no case can stand for that line.
+    `read_call` reads a line. It raises LabError with the reason, if no case can stand for that line.
     """
 
     name: str
     variable: str  # the setting that makes a library log them
     flags: Mapping[str, Flag]
     words: Sequence[str]
-    meaning: Callable[[Flags, MakeCase], LoggedCall]
+    read_call: Callable[[Flags, MakeCase], LoggedCall]
     base: str = ""  # how the first argument of MIOpenDriver starts; other programs may have unknown flags
 
 
@@ -101,7 +101,7 @@ class RowFormat:
     name: str
     starts: Sequence[str]
     rest: re.Pattern[str]  # its groups, joined by commas, are the row; a line break may fall anywhere
-    meaning: Callable[[str, MakeCase], LoggedCall]
+    read_call: Callable[[str, MakeCase], LoggedCall]
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,7 @@ class LibraryLogs:
 
     title: str  # as a sentence names one call
     libraries: tuple[str, ...]
-    reads: Sequence[CommandFormat | RowFormat]
+    formats: Sequence[CommandFormat | RowFormat]
     commands: Callable[[Case], list[str]]  # one for each pass; raises LabError with why there are none
 
 

@@ -166,13 +166,13 @@ def judge_in_pieces(
     comparisons = {name: Comparison(name, tensor.dtype, prepared.eps) for name, tensor in got.items()}
     # For a result that is summed over the pieces: its true value, its squared budget and its squared size.
     sums: dict[str, list[Any]] = {name: [0, 0, 0] for name in got if name not in along}
-    x = prepared.given("input")
+    x = prepared.input_before("input")
 
     def part(name: str, cut: slice) -> Index:
         return (*[slice(None)] * along[name], cut) if name in along else ()
 
     for cut in piece_slices(x.shape[along["input"]], x.numel(), together):
-        copies = {name: wide(prepared.given(name)[part(name, cut)]) for name in prepared.tensors}
+        copies = {name: wide(prepared.input_before(name)[part(name, cut)]) for name in prepared.tensors}
         truth = prepared.reference(copies, truth_of_piece)
         for name, budget, size in budgets(copies):
             if name not in got:

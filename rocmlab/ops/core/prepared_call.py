@@ -89,7 +89,7 @@ class PreparedCall:
             self.cleanup.callback(exec, write, {**self._names, "value": before})
             exec(write, {**self._names, "value": setting.value})
 
-    def given(self, name: str) -> torch.Tensor:
+    def input_before(self, name: str) -> torch.Tensor:
         """Return an input as it was before the call."""
         tensor: torch.Tensor = (self._before if name in self._before else self.tensors)[name]
         return tensor.detach()

@@ -254,7 +254,7 @@ def _wider_dtypes(call: Call) -> list[str]:
 
 
 def _could_be_channels_last(spec: TensorSpec) -> bool:
-    return len(spec.shape) > 3 and spec.steps != strides_of(spec.shape, "channels_last")
+    return len(spec.shape) > 3 and spec.full_strides != strides_of(spec.shape, "channels_last")
 
 
 def conversion_remedies(target: RemedyTarget, call: Call) -> Iterator[Remedy]:

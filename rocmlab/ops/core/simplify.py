@@ -62,7 +62,7 @@ def without_a_dimension(case: Case, first: int = 0, last: int = 0) -> Iterator[A
 class ShrinkRules:
     """How an operator's case may be made smaller or plainer."""
 
-    knobs: Callable[[Case], list[ShrinkableNumber]] = lambda case: shrinkable_numbers(case, "shape")
+    numbers: Callable[[Case], list[ShrinkableNumber]] = lambda case: shrinkable_numbers(case, "shape")
     simpler: Callable[[Case], Iterable[AxisChanges]] = without_a_dimension
     plainest: Mapping[str, Any] = field(default_factory=dict)  # values that are less work than the default
     # These axes are simplified last. Without them a fault can be so faint that only a large input shows it.
@@ -77,7 +77,7 @@ class UnusualFeature(NamedTuple):
     """
 
     words: str
-    present: Callable[[Case], bool]
+    is_present: Callable[[Case], bool]
     without: Mapping[str, Any]  # the axes that remove it; None drops one
     gradients_only: bool = False  # it can explain only wrong gradients
 
@@ -102,5 +102,5 @@ def mixed_layouts(*names: str) -> UnusualFeature:
 CHANNELS_LAST = axis_feature("channels innermost", "layout", ("channels_last",), "contiguous")
 # For an operator that works channel by channel: N x C input is channels_last, whatever its layout is called.
 CHANNELS_LAST_OR_FLAT = CHANNELS_LAST._replace(
-    present=lambda case: CHANNELS_LAST.present(case) or len(case.get("shape", ())) == 2
+    is_present=lambda case: CHANNELS_LAST.is_present(case) or len(case.get("shape", ())) == 2
 )

@@ -68,7 +68,7 @@ def call(case: Case) -> Call:
         {"input": TensorSpec((3, 2, 2) if mapped else (5, 5), "float32")},
         (Code("input"),),
         outputs=("solved",) if mapped else ("eager", "solved"),
-        through="torch.vmap({})" if mapped else "(lambda a: compiled({}, a))",
+        called_through="torch.vmap({})" if mapped else "(lambda a: compiled({}, a))",
         helpers=(compiled,),
     )
 

@@ -110,7 +110,7 @@ def _values(case: Case) -> tuple[Values, tuple[Any, ...]]:
         "hermitian({})" if symmetric else "{}",
     )
     wide = "complex128" if "complex" in case["dtype"] else "float64"
-    return Values(wide=wide, steps=steps), (*helpers, hermitian) if symmetric else helpers
+    return Values(draw_dtype=wide, steps=steps), (*helpers, hermitian) if symmetric else helpers
 
 
 def call(case: Case) -> Call:
@@ -128,7 +128,7 @@ def call(case: Case) -> Call:
         settings=(_prefer(case["library"]),) if direct and case["library"] != "default" else (),
         outputs=("eigenvalues",) if "vals" in case.op else ("eigenvalues", "eigenvectors"),
         written=("input",),  # it must not be, but solvers work in place
-        through="" if direct else "(lambda a: round_trip({}, a))",
+        called_through="" if direct else "(lambda a: round_trip({}, a))",
         helpers=helpers if direct else (*helpers, round_trip),
     )
 
@@ -186,7 +186,7 @@ def excuse(trial: PreparedCall, error: Exception) -> str:
 
 def judge(trial: PreparedCall, got: Tensors) -> list[Check]:
     """Return the checks of a decomposition, and one more if the call has overwritten its input."""
-    a, symmetric = trial.given("input"), trial.case.op.endswith("h")
+    a, symmetric = trial.input_before("input"), trial.case.op.endswith("h")
     values, vectors = got["eigenvalues"], got.get("eigenvectors")
     as_complex = torch.promote_types(a.dtype, torch.complex64)
     wrong = malformed_check("eigenvalues", values, a.shape[:-1], a.real.dtype if symmetric else as_complex)

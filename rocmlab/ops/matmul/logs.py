@@ -226,7 +226,7 @@ def _read_product(flags: Flags, transpose: str, batched: bool, bias: bool) -> tu
     if missing := [f"-{letter}" for letter in "mnk" if f"size{letter}" not in flags.given]:
         raise LabError(f"{CUT_SHORT}, or does not give {missing[0]}")
     for operand in "AB":
-        flags.one_of(transpose + operand, *"NTCntc")
+        flags.require_one_of(transpose + operand, *"NTCntc")
     _read_factor(flags, "alpha", 1)
     added = bool(_read_factor(flags, "beta", 0) if bias else _read_factor(flags, "beta", 0, 1))
     sizes = flags["sizem"], flags["sizen"], flags["sizek"]

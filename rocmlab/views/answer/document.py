@@ -77,7 +77,7 @@ def answer_document(answer: Answer, files: Mapping[str, Path], attachments: Atta
     """Return an answer with its `files`, which are given by their names in FILES."""
     lines = lines_for_terminal(answer, attachments)
     example_note = f"{answer.name} comes with rocmlab. This answer is not about your program."
-    origin = [str(answer.machine), f"Example: {example_note}" if answer.example else ""]
+    origin = [str(answer.machine), f"Example: {example_note}" if answer.is_example else ""]
     remarks = [Paragraph(remark, dim=True) for remark in answer_remarks(answer)]
     blocks: list[Block] = [
         in_html(_banner(answer, attachments, example_note)),
@@ -88,23 +88,23 @@ def answer_document(answer: Answer, files: Mapping[str, Path], attachments: Atta
         Only(("html",), lambda: answer_plots(answer)),
         NewOutput(),
         in_html(Heading("What was judged")),
-        _coverage(answer.seen),
+        _coverage(answer.call_summary),
         in_html(
-            Folded("The distinct calls", ranking_blocks(answer.seen.results)),
+            Folded("The distinct calls", ranking_blocks(answer.call_summary.results)),
             Folded("The program's standard error", [Log(answer.ending.log if answer.ending else "")]),
         ),
         Only(("text",), lambda: [_file_list(files, attachments)]),
     ]
-    standing = answer.standing
+    overall_status = answer.overall_status
     if answer.outcome == "slow":
-        standing = replace(standing, finding=True, minor=False)
+        overall_status = replace(overall_status, finding=True, minor=False)
     _, what = lines[0]
     return Document(
         what,
         blocks,
-        standing,
+        overall_status,
         machine=str(answer.machine),
-        example=answer.example,
+        example=answer.is_example,
         command_lines=(*answer.arguments, *command_lines([answer.ending.case] if answer.ending else [])),
     )
 
@@ -128,8 +128,8 @@ def answer_remarks(answer: Answer) -> list[str]:
         remarks.append(f"{value} arose at {call_site(call)}, but was not seen to reach a result.")
     if others := _other_wrong_operators(answer):
         remarks.append(f"Also wrong in that run: {join_words(map(op_name, others), 'and')}.")
-    if answer.missing and answer.outcome != "script":
-        remarks.append(answer.missing)
+    if answer.missing_file_hint and answer.outcome != "script":
+        remarks.append(answer.missing_file_hint)
     if answer.halted and answer.workaround:
         remarks.append(answer.halted)
     if CUT_GAP in answer.gaps:
@@ -145,8 +145,8 @@ def answer_remarks(answer: Answer) -> list[str]:
 def _fault_remarks(answer: Answer) -> Iterator[str]:
     for fault in answer.faults:
         if fault.culprit is not answer.culprit:
-            happened = what_happened(fault.culprit, fault.run.seen)
-            mended = f" Mended: {fault.change.words}." if fault.change and fault.is_mended else ""
+            happened = what_happened(fault.culprit, fault.run.summary)
+            mended = f" Mended: {fault.change.words}." if fault.change and fault.is_fixed else ""
             yield f"Another fault, at {call_site(fault.culprit)}. {happened}.{mended}"
         if fault.change and fault.change.cost:
             times = two_digits(fault.change.cost)
@@ -156,7 +156,7 @@ def _fault_remarks(answer: Answer) -> Iterator[str]:
             yield f"The program was also run, in vain, with: {'; '.join(fault.failed)}."
         if fault.untested:
             yield f"Not tested, since no run with it came as far as the fault: {'; '.join(fault.untested)}."
-        if fault.faded:
+        if fault.stopped_failing:
             yield "Nothing can be proven: the unchanged program has stopped failing."
 
 
@@ -165,7 +165,7 @@ def _other_wrong_operators(answer: Answer) -> list[str]:
     named = {fault.culprit.op for fault in answer.faults}
     if answer.culprit:
         named.add(answer.culprit.op)
-    wrong = (result.details["op"] for result in answer.seen.results if result.is_serious)
+    wrong = (result.details["op"] for result in answer.call_summary.results if result.is_serious)
     return [op for op in wrong if op not in named]
 
 
@@ -175,7 +175,7 @@ def _tone(answer: Answer) -> str:
         return "warn"
     if answer.outcome != "healthy":
         return "bad"
-    return "minor" if answer.standing.minor else "good"
+    return "minor" if answer.overall_status.minor else "good"
 
 
 def _banner(answer: Answer, attachments: Attachments, example_note: str) -> Banner:
@@ -188,7 +188,7 @@ def _banner(answer: Answer, attachments: Attachments, example_note: str) -> Bann
         what,
         tone,
         machines=[(Badge(answer.outcome, tone, ""), f" {answer.machine}")],
-        example=answer.example,
+        example=answer.is_example,
         example_note=example_note,
         details=[Definitions(list(facts.items()))],
         css="rl-answer",
@@ -205,7 +205,7 @@ def _evidence(answer: Answer) -> Iterator[Block]:
     if answer.symptom:
         yield symptom_card(answer.symptom, is_open=True)
     if answer.outcome == "slow":
-        yield in_text(_time_table(answer.seen))  # HTML has a plot of it
+        yield in_text(_time_table(answer.call_summary))  # HTML has a plot of it
 
 
 def _time_table(calls: CallSummary) -> Table:

@@ -80,7 +80,7 @@ def _what(answer: Answer) -> str:
     if answer.outcome == "setup" and answer.diagnosis:
         return answer.diagnosis.headline
     if answer.culprit:
-        happened = what_happened(answer.culprit, answer.seen)
+        happened = what_happened(answer.culprit, answer.call_summary)
         if _cause_of_end(answer) == CAUGHT and answer.culprit.how in _RAISES:
             return f"{happened}. {answer.name} caught that, and went on"
         return happened
@@ -93,14 +93,16 @@ def _what(answer: Answer) -> str:
 
 
 def _nothing_found(answer: Answer) -> str:
-    if not (answer.seen.judged or answer.unseen):
-        return "Nothing could be checked" + ("" if answer.seen.calls else ": no torch operator was called")
+    if not (answer.call_summary.judged or answer.unseen):
+        return "Nothing could be checked" + (
+            "" if answer.call_summary.calls else ": no torch operator was called"
+        )
     if answer.gaps:
         return f"The check is incomplete: {'; '.join(answer.gaps)}. Nothing serious was found in the rest"
     text = "Nothing serious was found"
     if answer.ending:
         text += f". {answer.name} {answer.ending.message.rstrip('.')}"
-    if minor := sum(result.is_minor for result in answer.seen.results):
+    if minor := sum(result.is_minor for result in answer.call_summary.results):
         text += f"; {count(minor, 'distinct call')} had minor rounding errors"
     return text
 
@@ -140,7 +142,7 @@ def _whose_fault(answer: Answer) -> str:
     if answer.outcome == "unknown":
         return _why_nobody_is_blamed(answer)
     if answer.outcome == "slow":
-        slowest = answer.seen.times[0]
+        slowest = answer.call_summary.times[0]
         if slowest.first_s > slowest.later_s and answer.machine.kind != "cpu":
             return "The GPU's libraries load, compile or search kernels for each new shape"
         return "Nobody's, unless a change makes it faster: its results are not in doubt"
@@ -163,7 +165,7 @@ def _kernels_owner(answer: Answer) -> str:
 
 
 def _why_nobody_is_blamed(answer: Answer) -> str:
-    ending, unseen_kernels = answer.ending, answer.seen.unseen_kernels
+    ending, unseen_kernels = answer.ending, answer.call_summary.unseen_kernels
     if not answer.failed:
         return "Not known, since not everything was checked"
     if unseen_kernels:
@@ -177,7 +179,7 @@ def _why_nobody_is_blamed(answer: Answer) -> str:
 
 def _ruled_out(answer: Answer) -> str:
     causes = []
-    if judged := answer.seen.judged:
+    if judged := answer.call_summary.judged:
         causes.append(f"wrong numbers in {count(judged, 'distinct call')}")
         if not answer.culprit:
             causes.append("NaN")
@@ -210,8 +212,8 @@ def _advice_without_fix(answer: Answer) -> str:
         return _how_to_close_gaps(answer)
     if answer.ending is None:
         return "Put the code in a script, and `rocmlab.investigate` looks for a workaround and proves it"
-    if answer.missing and answer.outcome == "script":
-        return answer.missing
+    if answer.missing_file_hint and answer.outcome == "script":
+        return answer.missing_file_hint
     if answer.end and answer.end.is_bad_start:
         if _cause_of_end(answer) != USAGE:
             return PIPE_ANSWERS
@@ -243,7 +245,7 @@ def _how_to_close_gaps(answer: Answer) -> str:
 
 
 def _checked(answer: Answer) -> str:
-    calls, coverage = answer.seen, answer.coverage
+    calls, coverage = answer.call_summary, answer.coverage
     sentences = []
     if fix := answer.workaround:
         sentences.append(f"The fix is proven. {fix.evidence}" if fix.proven else fix.evidence)

@@ -26,7 +26,7 @@ _TipPoint = tuple[int, float, str]  # x, y, and what the pointer shows there
 
 def answer_plots(answer: Answer) -> list[Figure]:
     """Return the plots that have something to show, with that of the time first if the program is slow."""
-    calls = answer.seen
+    calls = answer.call_summary
     is_slow = answer.outcome == "slow"
     layers = _LayerPlots(calls.layers, None if is_slow else answer.culprit)
     uses_float16 = any(result.case.get("dtype") == "float16" for result in calls.results)

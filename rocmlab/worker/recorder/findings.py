@@ -228,7 +228,7 @@ class Findings:
         """Report a call whose output is finite, though each of its inputs counts and one held NaN."""
         if call.worst >= SERIOUS or step.origin_kinds.get(True) == SWALLOWED:
             return
-        inputs = (tensor for tensor in call.traits.counted(real.before) if has_numbers(tensor))
+        inputs = (tensor for tensor in call.traits.numbers_used(real.before) if has_numbers(tensor))
         if any(math.isnan(peak(tensor)) for tensor in inputs):
             step.origin_kinds[True] = SWALLOWED
             self._report_origin(call, step, SWALLOWED, True, {"negative": False})

@@ -161,7 +161,7 @@ class Judged:
         """Return a case of the general ATen operator that is like this call."""
         traits = self.real.traits
         try:
-            arguments = traits.unbound(pick_from_lists(self.real, SliceChoice(FIRST)).before)
+            arguments = traits.as_arguments(pick_from_lists(self.real, SliceChoice(FIRST)).before)
             return similar_case(traits.function, arguments, self.device, is_measured)
         except NoCase:
             return Case("aten", {"function": traits.label})

@@ -154,7 +154,7 @@ class NonfiniteTracker:
         `lost` has the `id` of those that were overwritten without a copy. They count only if they are marked.
         """
         inputs = []
-        for old, new in zip(traits.read(before), traits.read(after)):
+        for old, new in zip(traits.tensors_read(before), traits.tensors_read(after)):
             if has_numbers(old) and (id(new) not in lost or _address(new) in self.carriers):
                 inputs.append(ReadInput(peak(old), _address(new), old))
         return inputs
@@ -190,7 +190,7 @@ class NonfiniteTracker:
 
     def reads_a_carrier(self, traits: Traits, arguments: Named) -> bool:
         """Return whether a call reads a tensor that is marked with an origin."""
-        return any(has_numbers(t) and self.carriers.get(_address(t)) for t in traits.read(arguments))
+        return any(has_numbers(t) and self.carriers.get(_address(t)) for t in traits.tensors_read(arguments))
 
     def absorb(self, traits: Traits, inputs: list[ReadInput], has_floating_output: bool) -> None:
         """Decide, for a call whose outputs are finite, which of its non-finite inputs still matter."""
@@ -203,7 +203,7 @@ class NonfiniteTracker:
                 continue
             if not has_floating_output:  # it has become a token, a pixel or a printed number
                 exact = math.isinf(size) and origin.kind == "mathematics"  # as log(0) is
-                self._set_unabsorbed(origin, traits.prints or not exact)
+                self._set_unabsorbed(origin, traits.returns_python_number or not exact)
             elif math.isinf(size):
                 self._set_unabsorbed(origin, traits.divides and not origin.saturates)
             elif traits.cleans and origin.kind != "overflow":  # there, an ordinary number was lost

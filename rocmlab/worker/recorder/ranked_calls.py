@@ -198,7 +198,7 @@ class CaseRecorder:
 
         Where torch has just made `copies` for a vendor's kernel, their sources are read in their place.
         """
-        arguments, reader = traits.bound(args, kwargs), _ranked_reader(traits.label)
+        arguments, reader = traits.by_name(args, kwargs), _ranked_reader(traits.label)
         if reader is None or not args or not _holds_numbers(args[0]):
             return None
         if copies and self.thread.copier == _caller():

@@ -59,7 +59,7 @@ def _run_as_call(
     slot = watcher.enter_outer_slot(step)
     count = numbers[call.at] = numbers[call.at] + 1
     if count == 1:
-        watcher.findings.introduce(call, step, traits.bound(args, kwargs), is_measured=False)
+        watcher.findings.introduce(call, step, traits.by_name(args, kwargs), is_measured=False)
     numbers[slot + j.CALL], numbers[slot + j.DOING] = call.number, j.CALLING
     cases.thread.stand_in = watcher.handle  # the calls that it makes are part of it, and no cases themselves
     start = perf_counter() - watcher.own_s

@@ -135,7 +135,7 @@ class Watcher:
         is_due = count >= call.due and (count == 1 or perf_counter() > self.may_judge_from)
         waits = is_due or call.gpu is None or serial <= self.waits_until or (part and part.waits)
         if not waits and self.tracker.on_their_way:  # a NaN is followed until it reaches a result
-            waits = self.tracker.reads_a_carrier(traits, traits.bound(args, kwargs))
+            waits = self.tracker.reads_a_carrier(traits, traits.by_name(args, kwargs))
         step = thread.step.next
         # Reading the stack is slow. A call that is not waited for is placed by habit, most of the time.
         if waits or thread.step.habit < HABIT or step.last is not call or not serial % CHECKED:
@@ -275,7 +275,7 @@ class Watcher:
             elif traits.lists and traits.mutates and not traits.outs:
                 pending.add_list(step, args[0])
             else:
-                pending.add(step, traits.results(traits.bound(args, kwargs), output))
+                pending.add(step, traits.results(traits.by_name(args, kwargs), output))
         if len(pending.owners) >= peaks.MOST or (traits.reads_back and not getattr(output, "is_cuda", False)):
             self.flush()
 
@@ -307,7 +307,7 @@ class Watcher:
         """
         if not (complaint := checked_inputs.input_problem(call.traits.stem, arguments)):
             return j.CALLING
-        self.tracker.reach_all(call.traits.read(arguments))
+        self.tracker.reach_all(call.traits.tensors_read(arguments))
         self.findings.report_invalid(call, step, complaint, refused=call.gpu is not None)
         if call.gpu is not None:
             raise IndexError(f"{call.traits.name}: {complaint}")
@@ -322,7 +322,7 @@ class Watcher:
             if sum(t.numel() for t in real.overwritten.values()) > MOST_UNCUT:
                 real = slice_call(real, judging.slice_choices(turn, is_suspect=False)[-1])
             if sum(t.numel() for t in real.overwritten.values()) <= MOST_UNCUT:
-                return real.kept()
+                return real.with_saved_inputs()
         return None
 
     def run_and_wait(
@@ -330,7 +330,7 @@ class Watcher:
     ) -> Any:
         """Make a call and wait for it, so that its inputs are still there when its output is known."""
         traits, numbers, count = call.traits, self.numbers, self.numbers[call.at]
-        entered, arguments = perf_counter(), traits.bound(args, kwargs)
+        entered, arguments = perf_counter(), traits.by_name(args, kwargs)
         real: RealCall | None = RealCall(traits, arguments, arguments)
         try:
             if call.gpu is not None:  # so that an earlier kernel's fault is not laid on this call
@@ -363,7 +363,7 @@ class Watcher:
             except RuntimeError:  # no memory
                 self.findings.note("unread")
         else:
-            self.tracker.reach_all(traits.read(arguments))  # a NaN cannot be followed further
+            self.tracker.reach_all(traits.tensors_read(arguments))  # a NaN cannot be followed further
         self.own_s += start - entered + perf_counter() - end
         return output
 
@@ -390,7 +390,7 @@ class Watcher:
         outputs = [tensor for tensor in traits.results(arguments, output) if has_numbers(tensor)]
         sizes = [peak(tensor) for tensor in outputs]
         size, largest_before = largest(sizes), self.numbers[step.at + j.PEAK]
-        real = real and real.returning(output)
+        real = real and real.with_output(output)
         is_sound = findings.follow_nonfinite(call, step, arguments, real, [*zip(outputs, sizes)])
         has_jumped = math.isfinite(size) and size > JUMP * largest_before > 0
         if has_jumped:
@@ -446,7 +446,7 @@ class Watcher:
         `waited` says that the GPU had finished all earlier work, so that the error is this call's.
         """
         with suppress(Exception):
-            step, arguments = self.add_step(traits, *self.sites.now()), traits.bound(args, kwargs)
+            step, arguments = self.add_step(traits, *self.sites.now()), traits.by_name(args, kwargs)
             self.findings.report_error(call, step, RealCall(traits, arguments, arguments), error, waited)
 
     def stop_at_limit(self) -> None:

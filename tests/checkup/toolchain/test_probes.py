@@ -191,7 +191,7 @@ def test_a_missing_tool_is_a_gap_where_the_question_applies(tmp_path):
     bare = Site(str(tmp_path / "python"))
     for found in hiprtc.probe(replace(bare, hip="7.2")), cmake.probe(bare, "hip"):
         view = ProbeReport(**vars(found)).view()
-        assert (found.status, view.standing.exit_status()) == ("blocked", 2)
+        assert (found.status, view.overall_status.exit_status()) == ("blocked", 2)
         assert "rl-banner rl-warn" in view.parts[0]
 
 

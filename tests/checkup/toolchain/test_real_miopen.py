@@ -50,7 +50,7 @@ def causes(log):
 
 def test_the_reporters_failure_and_its_look_alike_are_reproduced_in_the_real_kernel(installed):
     found = hiprtc.probe(installed())
-    assert (found.status, found.weaker, found.standing.state) == ("pass", "", "pass")
+    assert (found.status, found.weaker, found.overall_status.state) == ("pass", "", "pass")
     assert story(found.staged) == [MISSING, True, ASM, True, True]
     assert all("MIOpenBatchNormFwdTrainSpatialHIP.cpp" in s.command for s in (found.steps[-1], *found.staged))
     assert (
@@ -120,7 +120,11 @@ def test_without_the_real_kernel_the_check_is_weaker_and_neither_passes_nor_fail
         miopen, reason = write(tmp_path / "libMIOpen.so", "cut short"), "could not be loaded"
     found = hiprtc.probe(installed(miopen), stage=False)
     view = ProbeReport(**vars(found)).view()
-    assert (found.status, found.standing.state, found.standing.exit_status()) == ("warn", "incomplete", 0)
+    assert (found.status, found.overall_status.state, found.overall_status.exit_status()) == (
+        "warn",
+        "incomplete",
+        0,
+    )
     assert "weaker" in found.summary and reason in found.summary
     assert "rl-banner rl-warn" in view.parts[0]
 

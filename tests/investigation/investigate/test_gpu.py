@@ -153,7 +153,9 @@ def test_slow_shows_the_search_for_each_new_shape(investigate):
             conv(torch.ones(8, 64, size, size, device=DEVICE))
     """
     found = investigate(source, slow=True, search_seconds=1)
-    assert (found.outcome, found.culprit.op, found.seen.times[0].shapes) == ("slow", "conv", 32), found
+    assert (found.outcome, found.culprit.op, found.call_summary.times[0].shapes) == ("slow", "conv", 32), (
+        found
+    )
 
 
 @pytest.mark.needs("own memory")

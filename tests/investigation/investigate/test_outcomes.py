@@ -100,7 +100,7 @@ def test_what_no_call_explains_goes_to_the_search_over_switches(investigate, sho
             os.abort()
     """)
     assert (found.outcome, found.culprit, found.workaround.proven) == ("unknown", None, True)
-    assert found.seen.judged == 2 and "Ruled out" in repr(found)
+    assert found.call_summary.judged == 2 and "Ruled out" in repr(found)
     python("out/fixed.py")
 
 
@@ -131,7 +131,7 @@ def test_slow_tells_first_calls_from_later_ones(investigate, plant):
     plant(around_kernel("gelu.default", "import time; time.sleep(1)", first))
     source = "import torch\nfor n in 3 * [1, 2, 3]:\n    torch.nn.functional.gelu(torch.ones(n)).exp()"
     found = investigate(source, slow=True, search_seconds=1)
-    top = found.seen.times[0]
+    top = found.call_summary.times[0]
     assert (found.outcome, found.culprit.op, top.shapes, top.calls) == ("slow", "aten.gelu.default", 3, 9)
     assert top.first_s >= 3 and "3 shapes" in repr(found)
 
@@ -148,14 +148,14 @@ COMPILED = """
 def test_compiled_code_is_said_to_be_so_and_tried_without(investigate, short_proof, python):
     found = investigate(COMPILED)
     assert (found.outcome, found.culprit.op) == ("kernel", "torch.compile")
-    assert found.workaround.proven and found.seen.unseen["compiled"] in repr(found)
+    assert found.workaround.proven and found.call_summary.unseen["compiled"] in repr(found)
     python("out/fixed.py")
 
 
 def test_an_old_torch_says_that_compiled_code_ran_eagerly(investigate, torch23):
     source = "import torch\nprint(torch.compile(lambda x: x.sin() + 1, backend='eager')(torch.ones(3)))"
     found = investigate(source, python=torch23)
-    assert found.state == "incomplete" and "eager" in found.seen.unseen
+    assert found.state == "incomplete" and "eager" in found.call_summary.unseen
 
 
 ENDLESS = """

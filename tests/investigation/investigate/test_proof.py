@@ -52,7 +52,7 @@ def test_a_lucky_run_proves_nothing(investigate, plant, monkeypatch):
     monkeypatch.setattr(proof, "LUCK", 1)
     found = investigate(source, search_seconds=1)
     assert (found.outcome, found.workaround) == ("kernel", None)
-    assert found.fault.faded and "stopped failing" in repr(found)
+    assert found.fault.stopped_failing and "stopped failing" in repr(found)
 
 
 def test_a_run_that_is_cut_gives_a_lead_and_no_proof(investigate, plant):
@@ -71,7 +71,7 @@ def test_a_change_that_mends_one_fault_of_two_is_written(investigate, plant):
     found = investigate("import torch\nprint(torch.nn.functional.gelu(torch.randn(8)))\n{}['key']")
     assert "fixed.py" in found.files and not found.workaround.proven
     (fault,) = found.faults
-    assert fault.proof.holds and fault.after.end.exception.startswith("KeyError")
+    assert fault.proof.holds and fault.run_after.end.exception.startswith("KeyError")
     assert "KeyError" in found.workaround.evidence
 
 

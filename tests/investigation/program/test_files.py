@@ -29,7 +29,7 @@ def project(write, tmp_path, monkeypatch):
 
 def run_times(runner, times=1):
     (case,) = expand(runner.session.program)
-    return [runner.once(case, CaseOptions()) for _ in range(times)]
+    return [runner.run_once(case, CaseOptions()) for _ in range(times)]
 
 
 @pytest.mark.parametrize("habit", HABITS)

@@ -71,11 +71,11 @@ def test_no_switch_is_tried_for_it_and_its_own_folder_mends_it(script, runner_of
     found = find_workaround(log)
     assert (log.rate().runs, found.failed) == (1, ())
     assert "data/x.pt lies beside train.py" in found.baseline.notes[0]
-    assert right.once(case, CaseOptions()).verdict == "pass"
+    assert right.run_once(case, CaseOptions()).verdict == "pass"
 
 
 def test_an_investigation_says_what_to_set(script, write):
     write("import sys\nsys.exit('data/x.pt does not exist')", script)
     found = rocmlab.investigate(script)
-    assert found.outcome == "script" and "data/x.pt lies beside" in found.missing
-    assert found.to_dict()["answer"][3].startswith(found.missing)
+    assert found.outcome == "script" and "data/x.pt lies beside" in found.missing_file_hint
+    assert found.to_dict()["answer"][3].startswith(found.missing_file_hint)

@@ -141,7 +141,7 @@ def test_luck_seldom_proves_anything():
 def test_a_failure_that_fades_by_itself_proves_nothing(failures):
     runs = itertools.count()
     found = StandIn(lambda chosen: next(runs) < failures).search()
-    assert (found.workarounds, found.unproven, found.faded, found.finding) == ((), (), True, True)
+    assert (found.workarounds, found.unproven, found.stopped_failing, found.finding) == ((), (), True, True)
 
 
 def test_nothing_to_mend_and_nothing_that_mends():

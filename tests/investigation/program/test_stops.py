@@ -35,7 +35,7 @@ def test_a_stop_is_an_interrupt_first_so_that_it_can_save(runner_of, no_grace):
             open("last.pt", "w").write("whole")
     """
     runner = runner_of(source, fail_pattern="ready")
-    result = runner.once(*expand(runner.session.program), CaseOptions())
+    result = runner.run_once(*expand(runner.session.program), CaseOptions())
     assert (runner.session.files.kept / "last.pt").read_text() == "whole"
     assert (result.verdict, result.log) == ("wrong", "")
 
