@@ -4,7 +4,7 @@ import torch
 from triton.testing import do_bench
 
 import rocmlab
-from rocmlab.worker.execute import prepared
+from rocmlab.worker.execute import prepare_case
 
 AXES = {
     "shape": ["96x64x56x56", "24x256x56x56", "48x512x28x28", "192x512x14x14", "4x32x32x64x64"],
@@ -16,7 +16,7 @@ if __name__ == "__main__":
     run, repeat = (rocmlab.run("batchnorm", device="cuda:0", **AXES) for _ in range(2))
     ratios = []
     for result in run.results:
-        with prepared(result.case, "cuda:0") as trial, torch.autograd.set_multithreading_enabled(False):
+        with prepare_case(result.case, "cuda:0") as trial, torch.autograd.set_multithreading_enabled(False):
             trial.reset()
             theirs = do_bench(trial.run, return_mode="median") * 1e3
         ratios.append(result.latency.median_us / theirs)

@@ -1,4 +1,4 @@
-"""A watched training step against the plain step_in_context, anomaly detection and `DebugMode`. Needs a GPU.
+"""A watched training step against the plain step, anomaly detection and `DebugMode`. Needs a GPU.
 
 The watcher's figure is a mean, so the repeats that it judges count.
 """
@@ -53,6 +53,4 @@ if __name__ == "__main__":
         print(
             f"  watched, the first step: {times[0]:.1f} s; the first {warming}: {sum(times[:warming]):.1f} s"
         )
-        print(
-            f"  {seen.outcome}: {seen.coverage['judged']} of {len(seen.call_summary.results)} distinct calls judged"
-        )
+        print(f"  {seen.outcome}: {seen.coverage['judged']} of {len(seen.run.results)} distinct calls judged")

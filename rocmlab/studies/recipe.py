@@ -42,9 +42,8 @@ class Recipe:
     document: Callable[[RunRecord], Document]
     timed_on: Sequence[str] = ("cpu", "cuda", "rocm")  # on a GPU, timing also lists the kernels
     variables: Sequence[str] = ()  # each is tried as 0 and 1 on ROCm, unless the caller gives others
-    collect: Callable[[Pool, Machine, Env, bool, CaseOptions], CollectedCases] | None = (
-        None  # these run first
-    )
+    # These run first.
+    collect: Callable[[Pool, Machine, Env, bool, CaseOptions], CollectedCases] | None = None
 
     def cases(
         self, machine: Machine, quick: bool, env: EnvGrid = None, first: Sequence[Case] = ()

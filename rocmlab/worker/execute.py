@@ -62,8 +62,8 @@ def _own_work(doing: str) -> Iterator[None]:
 
 
 @contextmanager
-def prepared(case: Case, device: str) -> Iterator[PreparedCall]:
-    """Give a `with` block the trial of a case: its inputs on `device`, with its settings in force."""
+def prepare_case(case: Case, device: str) -> Iterator[PreparedCall]:
+    """Give a `with` block a case's prepared call: its inputs on `device`, with its settings in force."""
     where = torch.device(device)
     with _own_work("loading the operator"):
         op = operator(case.op)
@@ -73,86 +73,89 @@ def prepared(case: Case, device: str) -> Iterator[PreparedCall]:
                 raise _NoDevice(f"with these variables torch has no device {device}")
             torch.cuda.set_device(where.index or 0)
         with _own_work("building the inputs"):
-            trial = op.prepare(case, op.call_of(case), where, cleanup)
-        yield trial
+            prepared = op.prepare(case, op.call_of(case), where, cleanup)
+        yield prepared
 
 
-def _spying_on_backend(trial: PreparedCall, note_backend: Any) -> AbstractContextManager[Any]:
+def _spying_on_backend(prepared: PreparedCall, note_backend: Any) -> AbstractContextManager[Any]:
     """Return a mode that shows `note_backend` the arguments which reach torch's own function.
 
     A pasted workaround picks its own tensors and switches, and so the backend, which sets the budget.
     """
-    name, trial.backend = trial.call.function.rpartition(".")[2], "tensor operations"
+    name, prepared.backend = prepared.call.function.rpartition(".")[2], "tensor operations"
 
     class BackendSpy(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             if getattr(func, "__name__", "") == name:
-                note_backend(trial, *args, **(kwargs or {}))
+                note_backend(prepared, *args, **(kwargs or {}))
             return func(*args, **(kwargs or {}))
 
     return BackendSpy()
 
 
-def first_call(trial: PreparedCall) -> tuple[Tensors, float]:
-    """Make a trial's first call. Return its outputs, and the microseconds that it took."""
-    op, watching = operator(trial.case.op), nullcontext()
-    trial.reset()
-    if op.backends.from_arguments and op.backends.is_builtin and not isbuiltin(trial.function):
-        watching = _spying_on_backend(trial, op.backends.from_arguments)  # type: ignore[assignment]
+def first_call(prepared: PreparedCall) -> tuple[Tensors, float]:
+    """Make the call for the first time. Return its outputs, and the microseconds that it took."""
+    op, watching = operator(prepared.case.op), nullcontext()
+    prepared.reset()
+    if op.backends.from_arguments and op.backends.is_builtin and not isbuiltin(prepared.function):
+        watching = _spying_on_backend(prepared, op.backends.from_arguments)  # type: ignore[assignment]
     elif op.backends.from_arguments:
-        args, kwargs = trial.arguments()
-        op.backends.from_arguments(trial, *args, **kwargs)
-    timing.synchronize(trial.device)
+        args, kwargs = prepared.arguments()
+        op.backends.from_arguments(prepared, *args, **kwargs)
+    timing.synchronize(prepared.device)
     start = time.perf_counter()
-    with miopen_search.announcing(trial.case.get("function", op.name), trial.device):
+    with miopen_search.announcing(prepared.case.get("function", op.name), prepared.device):
         with watching:
-            results = trial.run()
-        timing.synchronize(trial.device)
+            results = prepared.run()
+        timing.synchronize(prepared.device)
     return results, round((time.perf_counter() - start) * 1e6, 1)
 
 
-def _latency(trial: PreparedCall) -> Latency | None:
-    """Time a trial, or return None if there is no memory for that. The verdict does not depend on it."""
-    bytes_moved, loop = operator(trial.case.op).costs.bytes_moved, trial.case.get("timer") == "loop"
+def _latency(prepared: PreparedCall) -> Latency | None:
+    """Time a call, or return None if there is no memory for that. The verdict does not depend on it."""
+    bytes_moved, loop = operator(prepared.case.op).costs.bytes_moved, prepared.case.get("timer") == "loop"
     try:
-        with timing.recording_load(trial.details):
-            return timing.measure(trial.run, trial.device, bytes_moved(trial) if bytes_moved else None, loop)
+        with timing.recording_load(prepared.details):
+            return timing.measure(
+                prepared.run, prepared.device, bytes_moved(prepared) if bytes_moved else None, loop
+            )
     except (RuntimeError, MemoryError) as error:
         if not OUT_OF_MEMORY.search(one_line(error)):
             raise
-    trial.notes.append("It was judged, but there was not enough free memory to time it.")
+    prepared.notes.append("It was judged, but there was not enough free memory to time it.")
     return None
 
 
-def _judge_and_time(trial: PreparedCall, timed: bool) -> Result:
+def _judge_and_time(prepared: PreparedCall, timed: bool) -> Result:
     """Make the case's calls until one is wrong, and return the result."""
-    case, op = trial.case, operator(trial.case.op)
-    results, first_us = first_call(trial)
+    case, op = prepared.case, operator(prepared.case.op)
+    results, first_us = first_call(prepared)
     for call in range(case.get("calls", 1)):
         if call:
-            trial.reset()
-            results = trial.run()
-            timing.synchronize(trial.device)
+            prepared.reset()
+            results = prepared.run()
+            timing.synchronize(prepared.device)
         with _own_work("judging"):
-            checks = tuple(op.judge(trial, results))
+            checks = tuple(op.judge(prepared, results))
         results = {}
         if not all(check.passed for check in checks):
             if call:
-                trial.notes.append(f"The first {call} call(s) were right; call {call + 1} was not.")
+                prepared.notes.append(f"The first {call} call(s) were right; call {call + 1} was not.")
             break
-    latency = _latency(trial) if timed and trial.timed else None
+    latency = _latency(prepared) if timed and prepared.timed else None
     return replace(Result.of_checks(case, checks), latency=latency, first_us=first_us)
 
 
-def _refuses_nan(trial: PreparedCall, error: Exception) -> bool:
+def _refuses_nan(prepared: PreparedCall, error: Exception) -> bool:
     """Return whether an exception is the operator's right refusal of an input that is not finite."""
-    pattern = operator(trial.case.op).errors.nan_refusal
+    pattern = operator(prepared.case.op).errors.nan_refusal
     return (
-        bool(pattern and re.search(pattern, str(error))) and not trial.input_before("input").isfinite().all()
+        bool(pattern and re.search(pattern, str(error)))
+        and not prepared.input_before("input").isfinite().all()
     )
 
 
-def _result_of_error(case: Case, trial: PreparedCall | None, error: Exception) -> Result:
+def _result_of_error(case: Case, prepared: PreparedCall | None, error: Exception) -> Result:
     """Return the result that an exception amounts to. Only one that is torch's fault is an `error`."""
     error = error.args[0] if isinstance(error, CallFailed) else error
     message = one_line(error)
@@ -168,9 +171,9 @@ def _result_of_error(case: Case, trial: PreparedCall | None, error: Exception) -
     if not isinstance(error, _OwnError):
         if _NO_KERNEL.search(message):
             return Result(case, "unsupported", message=message)
-        if trial and (excuse := operator(case.op).errors.unsupported_reason(trial, error)):
+        if prepared and (excuse := operator(case.op).errors.unsupported_reason(prepared, error)):
             return Result(case, "unsupported", message=excuse)
-        if trial and _refuses_nan(trial, error):
+        if prepared and _refuses_nan(prepared, error):
             return Result(case, "pass", checks=(Check("refuses_nan", True, note=message),))
     traceback.print_exception(type(error), error, error.__traceback__)
     if isinstance(error, _OwnError):
@@ -180,21 +183,21 @@ def _result_of_error(case: Case, trial: PreparedCall | None, error: Exception) -
 
 def run(case: Mapping[str, Any], device: str, timed: bool) -> Result:
     """Run a case that came as JSON, and return its result. No exception of the call's escapes."""
-    parsed, trial = Case.from_json(case), None
+    parsed, prepared = Case.from_json(case), None
     try:
-        with prepared(parsed, device) as trial:
-            result = _judge_and_time(trial, timed)
+        with prepare_case(parsed, device) as prepared:
+            result = _judge_and_time(prepared, timed)
     except Exception as error:
-        result = _result_of_error(parsed, trial, error)
+        result = _result_of_error(parsed, prepared, error)
     result = replace(result, threads=torch.get_num_threads())
-    if trial:
-        details = {**result.details, **trial.details}
-        if trial.device.type == "cuda" and result.verdict != "error":
-            details["gpu"] = torch.cuda.get_device_name(trial.device)
+    if prepared:
+        details = {**result.details, **prepared.details}
+        if prepared.device.type == "cuda" and result.verdict != "error":
+            details["gpu"] = torch.cuda.get_device_name(prepared.device)
         result = replace(
-            result, backend=trial.backend, notes=tuple(dict.fromkeys(trial.notes)), details=details
+            result, backend=prepared.backend, notes=tuple(dict.fromkeys(prepared.notes)), details=details
         )
-        del trial
+        del prepared
     if "gpu" in result.details:
         _release_cached_memory()
     return result

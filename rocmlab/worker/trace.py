@@ -13,7 +13,7 @@ from rocmlab.model.errors import LabError
 from rocmlab.model.result import Kernel, Result
 from rocmlab.ops import operator
 from rocmlab.ops.core.lazy import torch
-from rocmlab.worker.execute import first_call, prepared
+from rocmlab.worker.execute import first_call, prepare_case
 from rocmlab.worker.timing import synchronize
 
 CALLS = 3
@@ -50,21 +50,21 @@ def _require_events(device: torch.device) -> None:
 
 def run(case: Mapping[str, Any], device: str) -> Result:
     """Profile a case, and return a result that holds only the kernels, and what they tell of the backend."""
-    with prepared(Case.from_json(case), device) as trial, warnings.catch_warnings():
+    with prepare_case(Case.from_json(case), device) as prepared, warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        op = operator(trial.case.op)
-        first_call(trial)
+        op = operator(prepared.case.op)
+        first_call(prepared)
         with torch.profiler.profile() as profile:
             for _ in range(CALLS):
-                trial.run()
-            synchronize(trial.device)
+                prepared.run()
+            synchronize(prepared.device)
         times = defaultdict(list)
         events = profile.events() or ()
         copying = _copying_kernels(events)
         for event in filter(_is_on_gpu, events):
             times[event.name].append(event.time_range.elapsed_us())
         if not times:
-            _require_events(trial.device)
+            _require_events(prepared.device)
         converts = op.costs.bytes_moved is not None  # a solver's copies are part of its algorithm
         kernels = tuple(
             Kernel(
@@ -76,5 +76,5 @@ def run(case: Mapping[str, Any], device: str) -> Result:
             for name, durations in times.items()
         )
         if kernels and op.backends.from_kernels:
-            op.backends.from_kernels(trial, kernels)
-    return Result(trial.case, "pass", trial.backend, notes=tuple(trial.notes), kernels=kernels)
+            op.backends.from_kernels(prepared, kernels)
+    return Result(prepared.case, "pass", prepared.backend, notes=tuple(prepared.notes), kernels=kernels)

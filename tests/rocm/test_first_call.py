@@ -178,4 +178,4 @@ def test_a_scripts_first_call_gets_the_longer_limit(plant, tmp_path, monkeypatch
     ending = run_once("train.py", watch).end
     assert (ending.stdout, ending.failure) == ("done\n", "timeout"), ending
     assert message in ending.message
-    assert ending.in_search == ("MIOpen" in message)
+    assert ending.in_search == (ending.limit_s is not None) == ("MIOpen" in message)

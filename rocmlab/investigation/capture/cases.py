@@ -171,6 +171,7 @@ def _with_scripts_failure(end: RunEnd, result: Result) -> Result:
         verdict=end.failure,
         message=f"the script {end.message}",
         log=end.log,
+        limit_s=end.limit_s,
         details={**result.details, "only_in_script": True, **end.details},
         notes=(*result.notes, f"It failed in the script, and passes by itself{advice}."),
     )

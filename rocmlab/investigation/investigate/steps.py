@@ -40,9 +40,8 @@ from rocmlab.model.result import Result
 from rocmlab.model.words import spell_option
 
 MOST_FAULTS = 4
-UNWATCHED_RUN_S = (
-    120.0  # a program that is no longer than this is also run unwatched, where that could differ
-)
+# A program that is no longer than this is also run unwatched, where that could differ.
+UNWATCHED_RUN_S = 120.0
 
 InvestigationStep = Callable[[Investigator, InvestigationState], InvestigationState]
 

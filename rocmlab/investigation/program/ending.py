@@ -143,6 +143,7 @@ def classify(supervision: Supervision, child: Child, halt: Halt | None, log: str
         stdout=child.stdout,
         exception=exception_line(*exceptions[0]) if status and exceptions else "",
         in_search=bool(halt and halt.in_search),
+        limit_s=halt.limit_s if halt else None,
         finished=status == 0 or (idle_server and stopped_by in (run_end.USER, run_end.CALLER)),
     )
     if supervision.matches and not status:

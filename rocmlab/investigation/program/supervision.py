@@ -78,6 +78,7 @@ class Halt:
     by: str
     message: str = ""
     in_search: bool = False  # a hang came during MIOpen's kernel search, so it may only be slow
+    limit_s: float | None = None  # the time that this search was allowed
 
 
 class Supervision:
@@ -209,7 +210,9 @@ class Supervision:
                 late = (
                     f"was stopped after {PATIENCE * limit:g} s in a first call, during MIOpen's kernel search"
                 )
-                return Halt(HANG, f"{late} ({FIND_MODE}={FAST} skips it)", in_search=True)
+                return Halt(
+                    HANG, f"{late} ({FIND_MODE}={FAST} skips it)", in_search=True, limit_s=PATIENCE * limit
+                )
         for wait in waits:
             lasted, recently = now - wait.since, max(wait.since, now - limit)
             compiles = self._last_compiler_time > recently

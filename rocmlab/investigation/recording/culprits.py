@@ -160,7 +160,14 @@ def _died_in(busy: BusyThread, end: RunEnd) -> Culprit:
         how = "misuse"
         message = {event["of"]: event["invalid"] for event in process.events["invalid"]}[busy.call]
     culprit = culprit_at(
-        how, process, event, verdict=end.failure, message=message, log=end.log, details=end.details
+        how,
+        process,
+        event,
+        verdict=end.failure,
+        message=message,
+        log=end.log,
+        details=end.details,
+        limit_s=end.limit_s,
     )
     if end.failure == "timeout":
         certain = end.stopped_by == HANG and not busy.is_collective

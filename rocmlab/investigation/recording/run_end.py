@@ -47,6 +47,7 @@ class RunEnd:
     in_flight: tuple[BusyThread, ...] = ()  # the watched calls that crashed or hung, the likeliest first
     in_own_thread: bool = False  # the crash was in the very thread that made the first of those
     in_search: bool = False  # its timeout came during MIOpen's kernel search, so it may only be slow
+    limit_s: float | None = None  # the time that this search was allowed
     finished: bool = False  # it ran to its end, or is a server that had nothing more to do
     checks: tuple[Check, ...] = ()  # of the failure pattern and the check command
     unchecked: str = ""  # why the check command gave no verdict

@@ -76,9 +76,8 @@ class SearchResult:
     untested: tuple[Workaround, ...] = ()  # no run with these came far enough to tell
     notes: tuple[str, ...] = ()
     stopped: bool = False
-    stopped_failing: bool = (
-        False  # the failure stopped by itself during the search, so that no change is proven
-    )
+    # The failure stopped by itself during the search, so that no change is proven.
+    stopped_failing: bool = False
     others: tuple[Result, ...] = ()  # of a call: the run's other findings of this operator that fail here too
     results: tuple[Result, ...] = ()  # of a program: one for each setting
 

@@ -38,9 +38,8 @@ _FUNCTION = re.compile(
     re.ASCII,
 )
 _TOUCHES_FILES = re.compile(r"\w*file\w*|save|load|_?print")
-UPSTREAM_NUMBERS = (
-    4099  # numbers in the upstream gradient; a prime, so that they fall differently in each row
-)
+# Numbers in the upstream gradient; a prime, so that they fall differently in each row.
+UPSTREAM_NUMBERS = 4099
 # Convolutions and RNNs are judged as a program that asks for exact float32 would run them.
 _NO_TF32 = Setting("torch.backends.cudnn.allow_tf32", False, only_on="gpu")
 

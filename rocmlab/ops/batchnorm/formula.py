@@ -20,41 +20,41 @@ THREADS = 256  # the fewest that share a large channel's sums
 
 
 def _scales(
-    trial: PreparedCall, got: Tensors, cut: slice, x: torch.Tensor
+    prepared: PreparedCall, got: Tensors, cut: slice, x: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Return the least and the most that the kernel's inverse deviation can have been, or NaN if unknown."""
-    step = sum_error(0, trial.tensors["input"].dtype)
+    step = sum_error(0, prepared.tensors["input"].dtype)
     if "output" not in got:
         saved = wide(got["invstd"][cut]) if "invstd" in got else torch.full_like(x[:, 0], torch.nan)
         return saved * (1 - step), saved * (1 + step)
     y, centred = wide(got["output"][:, cut]).transpose(0, 1).flatten(1), x - x.mean(1, keepdim=True)
-    weight = wide(trial.input_before("weight")[cut]) if "weight" in trial.tensors else 1.0
+    weight = wide(prepared.input_before("weight")[cut]) if "weight" in prepared.tensors else 1.0
     limits, whole = torch.finfo(got["output"].dtype), centred.square().sum(1) * weight
     noise = (y.abs() + limits.tiny) * limits.eps + step * y.abs().amax(1, keepdim=True)
     slope, doubt = (centred * y).sum(1) / whole, (centred.abs() * noise).sum(1) / whole.abs()
     return slope - doubt, slope + doubt
 
 
-def as_computed(trial: PreparedCall, got: Tensors) -> PreparedCall:
+def as_computed(prepared: PreparedCall, got: Tensors) -> PreparedCall:
     """Return the call with an `eps` for each channel that turns its true variance into the kernel's.
 
     `doubt` is the relative error of that, and `lost` the most that the formula can lose.
     """
-    whole, eps, per_piece = trial.input_before("input"), trial.call.arguments[-1], []
+    whole, eps, per_piece = prepared.input_before("input"), prepared.call.arguments[-1], []
     for cut in norms.piece_slices(whole.shape[1], whole.numel()):
         x = wide(whole[:, cut]).transpose(0, 1).flatten(1)
         variance, mean = torch.var_mean(x, 1, correction=0)
         lost = 2 * sum_error(x.shape[1] / THREADS, whole.dtype) * mean.square()
         least, most = (variance + lost + eps).rsqrt(), ((variance - lost).clamp(min=0) + eps).rsqrt()
-        low, high = _scales(trial, got, cut, x)
+        low, high = _scales(prepared, got, cut, x)
         low, high = low.fmax(least).fmin(most), high.fmin(most).fmax(least)
         # The input's gradient has the inverse deviation cubed.
         per_piece.append(torch.stack((1 / (low * high) - variance, (high / low) ** 1.5 - 1, lost)))
     vectors = dict(zip(("eps", "doubt", "lost"), torch.cat(per_piece, 1)))
     call = replace(
-        trial.call,
-        tensors={**trial.call.tensors, **dict.fromkeys(vectors, TensorSpec(whole.shape[1:2], "float64"))},
-        arguments=(*trial.call.arguments[:-1], Code("eps")),
+        prepared.call,
+        tensors={**prepared.call.tensors, **dict.fromkeys(vectors, TensorSpec(whole.shape[1:2], "float64"))},
+        arguments=(*prepared.call.arguments[:-1], Code("eps")),
     )
-    given = {name: trial.input_before(name) for name in trial.tensors}
-    return PreparedCall(trial.case, call, trial.device, ExitStack(), {**given, **vectors})
+    given = {name: prepared.input_before(name) for name in prepared.tensors}
+    return PreparedCall(prepared.case, call, prepared.device, ExitStack(), {**given, **vectors})

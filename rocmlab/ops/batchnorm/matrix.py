@@ -94,13 +94,13 @@ def _side(case: Case, call: Call, device: torch.device, cleanup: ExitStack) -> P
     return PreparedCall(case, call, device, cleanup, given)
 
 
-def _judge_side(trial: PreparedCall, got: Tensors) -> list[Check]:
+def _judge_side(prepared: PreparedCall, got: Tensors) -> list[Check]:
     """Judge one side of the comparison against float64."""
-    if trial.call.leaves:
-        return batchnorm.judge(trial, got)
+    if prepared.call.leaves:
+        return batchnorm.judge(prepared, got)
     # In a fresh module all channels are alike, so the pieces can follow memory: several times faster.
-    x, y = trial.tensors["input"], got["output"]
-    trial.backend = batchnorm.backend_that_ran(y) or trial.backend
+    x, y = prepared.tensors["input"], got["output"]
+    prepared.backend = batchnorm.backend_that_ran(y) or prepared.backend
     if wrong := malformed_check("output", y, x.shape, x.dtype):
         return [wrong]
     comparison, inner = Comparison("output", x.dtype), 1 if x.is_contiguous() else -1
@@ -108,7 +108,7 @@ def _judge_side(trial: PreparedCall, got: Tensors) -> list[Check]:
     for given, seen in zip(*(torch.split(tensor, norms.PIECE) for tensor in flat)):
         true = wide(given).div_(math.sqrt(1 + EPS))
         comparison.add(wide(seen), true, true * sum_error(0, x.dtype))
-    return [comparison.check, *batchnorm.layout_checks(trial, y)]
+    return [comparison.check, *batchnorm.layout_checks(prepared, y)]
 
 
 def _mismatch(name: str, got: torch.Tensor | None, wanted: torch.Tensor | None) -> str:

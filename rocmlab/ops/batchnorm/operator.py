@@ -113,13 +113,15 @@ def call(case: Case) -> Call:
 
 
 def backend(
-    trial: PreparedCall, x: Any, mean: Any, variance: Any, weight: Any, bias: Any, *rest: Any
+    prepared: PreparedCall, x: Any, mean: Any, variance: Any, weight: Any, bias: Any, *rest: Any
 ) -> None:
     """Record which library torch will choose for these arguments, if it can say."""
     if x.is_cuda and weight is not None:  # the vendor libraries need a weight and a bias
         select = getattr(torch._C, "_select_batch_norm_backend", None)
         statistics = (mean, variance) if mean is not None else (weight.detach(), weight.detach())
-        trial.backend = select(x, weight, bias, *statistics, rest[0], rest[2]).name.lower() if select else ""
+        prepared.backend = (
+            select(x, weight, bias, *statistics, rest[0], rest[2]).name.lower() if select else ""
+        )
 
 
 def backend_that_ran(output: torch.Tensor) -> str | None:
@@ -134,14 +136,14 @@ def backend_that_ran(output: torch.Tensor) -> str | None:
     return "tensor operations" if output.grad_fn else None
 
 
-def _budgets(trial: PreparedCall, piece: Tensors) -> norms.Budgets:
+def _budgets(prepared: PreparedCall, piece: Tensors) -> norms.Budgets:
     """Yield the error that each result may have, for some channels."""
-    x, dtype = piece["input"], trial.tensors["input"].dtype
-    training, momentum, eps = trial.call.arguments[-3:]
+    x, dtype = piece["input"], prepared.tensors["input"].dtype
+    training, momentum, eps = prepared.call.arguments[-3:]
     dims, per_channel = (0, *range(2, x.dim())), (1, -1, *[1] * (x.dim() - 2))
     vectors = {name: tensor.view(per_channel) for name, tensor in piece.items() if tensor.dim() == 1}
     # 16-bit parameters mean 16-bit statistics, which the user chose. So does having no parameter at all.
-    stored = narrow_eps(trial.tensors[next(iter(vectors), "input")].dtype)
+    stored = narrow_eps(prepared.tensors[next(iter(vectors), "input")].dtype)
     step = sum_error(0, dtype) + stored
     weight = vectors.get("weight", x.new_ones(x.shape[1]).view(per_channel))
     if training:
@@ -179,11 +181,11 @@ def layout(input: torch.Tensor, output: torch.Tensor) -> bool:
     return not (output if input.is_contiguous() else output.movedim(1, -1)).is_contiguous()
 
 
-def layout_checks(trial: PreparedCall, output: torch.Tensor) -> list[Check]:
+def layout_checks(prepared: PreparedCall, output: torch.Tensor) -> list[Check]:
     """Return the check that the output keeps the input's layout, where torch promises that."""
-    x = trial.tensors["input"]
+    x = prepared.tensors["input"]
     given, kept = tensors.layout_of(x), tensors.layout_of(output)
-    trial.details["output_layout"] = kept
+    prepared.details["output_layout"] = kept
     # torch has a channels_last format only in 4-D and 5-D, and knows it by the exact strides.
     known = x.dim() > 3 and x.stride() == strides_of(x.shape, "channels_last")
     if given == "strided" or (given == "channels_last" and not known):
@@ -193,27 +195,27 @@ def layout_checks(trial: PreparedCall, output: torch.Tensor) -> list[Check]:
     return [Check("layout", True)]
 
 
-def _compared(trial: PreparedCall, got: Tensors) -> list[Check]:
+def _compared(prepared: PreparedCall, got: Tensors) -> list[Check]:
     """Compare each result with float64, a few channels at a time."""
-    along = {name: int(tensor.dim() > 1) for name, tensor in trial.tensors.items()}
+    along = {name: int(tensor.dim() > 1) for name, tensor in prepared.tensors.items()}
     along.update({f"grad_{name}": dim for name, dim in along.items()}, output=1)
     results = {name: tensor for name, tensor in got.items() if name != "invstd"}
-    return norms.judge_in_pieces(trial, results, along, partial(_budgets, trial))
+    return norms.judge_in_pieces(prepared, results, along, partial(_budgets, prepared))
 
 
-def judge(trial: PreparedCall, got: Tensors) -> list[Check]:
+def judge(prepared: PreparedCall, got: Tensors) -> list[Check]:
     """Return the checks of a call's results. A backward kernel's may hold the `invstd` that it was given."""
-    checks = _compared(trial, got)
+    checks = _compared(prepared, got)
     if "output" in got:
-        trial.backend = backend_that_ran(got["output"]) or trial.backend
+        prepared.backend = backend_that_ran(got["output"]) or prepared.backend
         if not checks[0].form:
-            checks += layout_checks(trial, got["output"])
+            checks += layout_checks(prepared, got["output"])
     # An older torch does not say which library took a call without a backward pass.
-    miopen = trial.backend == "miopen" or (not trial.backend and torch.version.hip)
-    if not miopen or trial.case["mode"] != "train":
+    miopen = prepared.backend == "miopen" or (not prepared.backend and torch.version.hip)
+    if not miopen or prepared.case["mode"] != "train":
         return checks
     return explain_failures(
-        trial, checks, ONE_PASS_VARIANCE, lambda: _compared(formula.as_computed(trial, got), got)
+        prepared, checks, ONE_PASS_VARIANCE, lambda: _compared(formula.as_computed(prepared, got), got)
     )
 
 

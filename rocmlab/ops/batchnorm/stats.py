@@ -68,27 +68,27 @@ def call(case: Case) -> Call:
     )
 
 
-def backend(trial: PreparedCall, *arguments: Any) -> None:
+def backend(prepared: PreparedCall, *arguments: Any) -> None:
     """Note that a CPU runs another function than the one that the case names."""
-    if trial.device.type == "cpu":
-        trial.backend = "native (update_stats)"
-        trial.notes.append(
+    if prepared.device.type == "cpu":
+        prepared.backend = "native (update_stats)"
+        prepared.notes.append(
             "torch.batch_norm_stats has only a GPU kernel, so this is its CPU counterpart, "
             "torch.batch_norm_update_stats."
         )
 
 
-def judge(trial: PreparedCall, got: Tensors) -> list[Check]:
+def judge(prepared: PreparedCall, got: Tensors) -> list[Check]:
     """Compare the mean and the inverse deviation with float64, a few channels at a time."""
-    x = trial.tensors["input"]
+    x = prepared.tensors["input"]
     dtype = torch.promote_types(x.dtype, torch.float32)
     for name, tensor in got.items():
         if wrong := malformed_check(name, tensor, x.shape[1:2], dtype):
             return [wrong]
-    mean, invstd = (Comparison(name, dtype, trial.eps) for name in got)
+    mean, invstd = (Comparison(name, dtype, prepared.eps) for name in got)
     for cut in norms.piece_slices(x.shape[1], x.numel()):
         piece = wide(x[:, cut])
-        true, eps = trial.reference({"input": piece}), trial.case["eps"]
+        true, eps = prepared.reference({"input": piece}), prepared.case["eps"]
         moments = norms.Moments(piece, (0, *range(2, x.dim())), eps, x.dtype)
         deviation = moments.variance.sqrt().flatten()
         mean.add(wide(got["mean"][cut]), true["mean"], moments.mean_error.flatten(), (cut,), deviation)
@@ -118,7 +118,7 @@ OPERATORS = (
         judge=judge,
         backends=Backends(from_arguments=backend),
         costs=Costs(
-            bytes_moved=lambda trial: trial.tensors["input"].nbytes,
+            bytes_moved=lambda prepared: prepared.tensors["input"].nbytes,
             memory=lambda case: tensors.main_input(case).nbytes,
             judged_at_once=channel_size,
         ),

@@ -36,19 +36,19 @@ def _level(tensor: torch.Tensor) -> float:
     return float(squares.mean(1).max().sqrt())
 
 
-def _relative(trial: PreparedCall, g: Geometry, name: str) -> float:
+def _relative(prepared: PreparedCall, g: Geometry, name: str) -> float:
     """Return the error allowed in one element, over the size of its partial sums."""
-    dtype = trial.tensors["input"].dtype
+    dtype = prepared.tensors["input"].dtype
     relative = sum_error(g.terms[name], dtype)
-    if trial.backend != "native" and max(g.kernel) > 1 and name != "grad_bias":
+    if prepared.backend != "native" and max(g.kernel) > 1 and name != "grad_bias":
         relative = TRANSFORM_GAIN * relative + sum_error(0, dtype, TRANSFORM_STEPS)
     # A sum may pass through a 16-bit output's dtype once. torch's own kernels keep it there by design,
     # adding one kernel position at a time, or for the parameters one sample or one level of a tree.
     parts: float = math.prod(g.kernel)
     if name in ("grad_weight", "grad_bias"):
         parts = g.input[0] + math.log2(g.terms[name])
-    relative += narrow_eps(dtype) * math.sqrt(parts if trial.backend == "native" else 1)
-    tf32 = dtype == torch.float32 and trial.case["tf32"] and hardware.has_tf32(trial.device)
+    relative += narrow_eps(dtype) * math.sqrt(parts if prepared.backend == "native" else 1)
+    tf32 = dtype == torch.float32 and prepared.case["tf32"] and hardware.has_tf32(prepared.device)
     return relative + TF32_ERROR if tf32 else relative
 
 
@@ -60,27 +60,27 @@ def _near(nan: torch.Tensor) -> torch.Tensor:
     return near
 
 
-def _layout(trial: PreparedCall, output: torch.Tensor) -> Check:
+def _layout(prepared: PreparedCall, output: torch.Tensor) -> Check:
     """Note the output's layout in a check that passes: several backends make it contiguous by design."""
-    given = {tensors.layout_of(trial.tensors[name]) for name in ("input", "weight")}
-    trial.details["output_layout"] = kept = tensors.layout_of(output)
+    given = {tensors.layout_of(prepared.tensors[name]) for name in ("input", "weight")}
+    prepared.details["output_layout"] = kept = tensors.layout_of(output)
     if "channels_last" in given and kept == "contiguous":
-        trial.notes.append("channels_last went in and the output is contiguous.")
+        prepared.notes.append("channels_last went in and the output is contiguous.")
     return Check("layout", True, note=f"{kept} out")
 
 
-def _compared(trial: PreparedCall, got: Tensors, split: bool = False) -> list[Check]:
+def _compared(prepared: PreparedCall, got: Tensors, split: bool = False) -> list[Check]:
     """Compare each result with float64. `split` also allows for a weight gradient summed in bfloat16."""
-    g, given = Geometry.of(trial.case), trial.tensors
+    g, given = Geometry.of(prepared.case), prepared.tensors
     dtype = given["input"].dtype
     comparisons = {name: Comparison(name, dtype) for name in got}
-    roundings = {name: rounding for name in got if (rounding := Rounding.of(trial, g, name, split))}
+    roundings = {name: rounding for name in got if (rounding := Rounding.of(prepared, g, name, split))}
     sums: dict[str, Any] = {}  # for those, of the piece at hand
 
     def compare(name: str, part: slice, true: torch.Tensor, level: float, bias: Any = 0.0) -> None:
         seen, comparison = wide(got[name][part]), comparisons[name]
         size = true.abs() + level * math.sqrt(g.terms[name])
-        budget = size * _relative(trial, g, name) + torch.finfo(dtype).eps * abs(bias)
+        budget = size * _relative(prepared, g, name) + torch.finfo(dtype).eps * abs(bias)
         if name in roundings:
             error, own = roundings[name].error(true, sums.pop(name))
             budget, size = budget + error, size.maximum(own)
@@ -90,7 +90,7 @@ def _compared(trial: PreparedCall, got: Tensors, split: bool = False) -> list[Ch
                 # A NaN times the padding's zero is a product that a kernel may skip.
                 seen[nan], comparison.ceiling = math.nan, None
             if (
-                trial.backend != "native" and true.dim() > 2
+                prepared.backend != "native" and true.dim() > 2
             ):  # a stray NaN is wrong, but it only adds to others
                 spread = _near(nan) & seen.isnan()
         comparison.add(seen, true + bias, budget, (part,), size, spread)
@@ -135,12 +135,12 @@ def _compared(trial: PreparedCall, got: Tensors, split: bool = False) -> list[Ch
     return [comparison.check for comparison in comparisons.values()]
 
 
-def judge(trial: PreparedCall, got: Tensors) -> list[Check]:
+def judge(prepared: PreparedCall, got: Tensors) -> list[Check]:
     """Return the checks of a convolution's output and gradients."""
-    if wrong := first_malformed_check(trial.tensors, got, Geometry.of(trial.case).output):
+    if wrong := first_malformed_check(prepared.tensors, got, Geometry.of(prepared.case).output):
         return [wrong]
-    checks = _compared(trial, got)
-    if "grad_weight" in got and may_split_bfloat16(trial):
+    checks = _compared(prepared, got)
+    if "grad_weight" in got and may_split_bfloat16(prepared):
         gradient = {"grad_weight": got["grad_weight"]}
-        checks = explain_failures(trial, checks, SPLIT_SUMS, lambda: _compared(trial, gradient, True))
-    return [*checks, _layout(trial, got["output"])] if "output" in got else checks
+        checks = explain_failures(prepared, checks, SPLIT_SUMS, lambda: _compared(prepared, gradient, True))
+    return [*checks, _layout(prepared, got["output"])] if "output" in got else checks

@@ -98,12 +98,12 @@ def call(case: Case) -> Call:
 
 
 def backend(
-    trial: PreparedCall, x: torch.Tensor, weight: torch.Tensor, bias: Any = None, **rest: Any
+    prepared: PreparedCall, x: torch.Tensor, weight: torch.Tensor, bias: Any = None, **rest: Any
 ) -> None:
     """Record which library and which path torch will choose for these arguments."""
-    g = Geometry.of(trial.case)
+    g = Geometry.of(prepared.case)
     shape: Any = (g.stride, g.padding, g.dilation, g.transposed, g.output_padding, g.groups)
-    trial.backend, trial.details["path"] = real_calls.chosen_backend(x, weight, bias, *shape)
+    prepared.backend, prepared.details["path"] = real_calls.chosen_backend(x, weight, bias, *shape)
 
 
 def _bytes(case: Case) -> int:
@@ -178,7 +178,7 @@ OPERATORS = (
         judge=judge,
         backends=Backends(from_arguments=backend, is_builtin=True, dispatch=libraries.DISPATCH),
         costs=Costs(
-            bytes_moved=lambda trial: _bytes(trial.case) * _passes(trial.case),
+            bytes_moved=lambda prepared: _bytes(prepared.case) * _passes(prepared.case),
             memory=lambda case: _bytes(case) * (2 if case["mode"] == "train" else 1),
             judged_at_once=lambda case: max(
                 math.prod(s[1:]) for s in (case["shape"], Geometry.of(case).output)

@@ -58,15 +58,15 @@ def _is_backward_to_miopen(g: Geometry, name: str) -> bool:
     return name == "grad_weight" or (name == "output") == g.transposed
 
 
-def may_split_bfloat16(trial: PreparedCall) -> bool:
+def may_split_bfloat16(prepared: PreparedCall) -> bool:
     """Return whether Composable Kernel may sum the weight gradient's parts in bfloat16.
 
     AMD takes that for a defect, so it explains a finding, and is not allowed for.
     """
     return (
-        trial.backend == "miopen"
-        and trial.tensors["input"].dtype == torch.bfloat16
-        and hardware.arch(trial.device).startswith(("gfx94", "gfx95"))
+        prepared.backend == "miopen"
+        and prepared.tensors["input"].dtype == torch.bfloat16
+        and hardware.arch(prepared.device).startswith(("gfx94", "gfx95"))
     )
 
 
@@ -77,20 +77,20 @@ class Rounding:
     These errors follow an element's own terms, which the largest channel's do not bound.
     """
 
-    trial: PreparedCall
+    prepared: PreparedCall
     relative: float
     tiled: bool
     cut: bool | None  # whether an MI200 cuts the factors; None on other hardware
 
     @classmethod
-    def of(cls, trial: PreparedCall, g: Geometry, name: str, split: bool = False) -> Rounding | None:
+    def of(cls, prepared: PreparedCall, g: Geometry, name: str, split: bool = False) -> Rounding | None:
         """Return a result's rounding, or None if it has none. `split` adds that of `may_split_bfloat16`."""
-        dtype, miopen = trial.tensors["input"].dtype, trial.backend == "miopen"
+        dtype, miopen = prepared.tensors["input"].dtype, prepared.backend == "miopen"
         if name == "grad_bias" or not narrow_eps(dtype):  # torch sums that itself
             return None
-        arch, cut = hardware.arch(trial.device), None
-        if hardware.is_mi200_float16(trial, dtype):
-            in_backward = not miopen and (name != "output" or trial.in_backward)
+        arch, cut = hardware.arch(prepared.device), None
+        if hardware.is_mi200_float16(prepared, dtype):
+            in_backward = not miopen and (name != "output" or prepared.in_backward)
             cut = hardware.cuts_factors(hardware.ROCBLAS_ALT_VARIABLE, in_backward)
             cut = cut or (
                 miopen
@@ -102,7 +102,7 @@ class Rounding:
         if not roundings and cut is None:
             return None
         relative = narrow_eps(dtype) * math.sqrt(roundings)
-        return cls(trial, relative, miopen and _has_winograd(arch, dtype, g), cut)
+        return cls(prepared, relative, miopen and _has_winograd(arch, dtype, g), cut)
 
     def sums(self, product: Callable[[Any, Any], Any], a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         """Return the sums that `error` needs. Those of several samples add up."""
@@ -119,7 +119,7 @@ class Rounding:
         size = true.abs() + nearby
         error = self.relative * size
         if self.relative:
-            hardware.note_allowance(self.trial, "16-bit sums")
+            hardware.note_allowance(self.prepared, "16-bit sums")
         if self.cut is not None:
-            error += hardware.mi200_error(self.trial, self.cut, true.abs() + norm, sums[-1])
+            error += hardware.mi200_error(self.prepared, self.cut, true.abs() + norm, sums[-1])
         return error, size

@@ -73,9 +73,9 @@ def call(case: Case) -> Call:
     )
 
 
-def backend(trial: PreparedCall, *arguments: Any) -> None:
+def backend(prepared: PreparedCall, *arguments: Any) -> None:
     """Record what the call runs under, and that it is not timed."""
-    trial.backend, trial.timed = "vmap" if trial.case["test"] == VMAP else "inductor", False
+    prepared.backend, prepared.timed = "vmap" if prepared.case["test"] == VMAP else "inductor", False
 
 
 def _as_eager(vectors: torch.Tensor, eager: torch.Tensor) -> list[Check]:
@@ -89,9 +89,9 @@ def _as_eager(vectors: torch.Tensor, eager: torch.Tensor) -> list[Check]:
     return [strides, Check("same_as_eager", True)]
 
 
-def judge(trial: PreparedCall, got: Tensors) -> list[Check]:
+def judge(prepared: PreparedCall, got: Tensors) -> list[Check]:
     """Return upstream's checks, and also check that the answer is an eigendecomposition."""
-    a, kind, (values, vectors) = trial.tensors["input"], type(got["solved"]), got["solved"]
+    a, kind, (values, vectors) = prepared.tensors["input"], type(got["solved"]), got["solved"]
     if "eager" in got:
         checks = _as_eager(vectors, got["eager"])
     else:
@@ -114,7 +114,7 @@ OPERATORS = (
         judge=judge,
         backends=Backends(from_arguments=backend),
         errors=ExpectedErrors(
-            unsupported_reason=lambda trial, error: (
+            unsupported_reason=lambda prepared, error: (
                 one_line(error) if NEEDS_LIBRARY.search(str(error)) else ""
             )
         ),

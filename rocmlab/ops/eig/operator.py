@@ -133,13 +133,13 @@ def call(case: Case) -> Call:
     )
 
 
-def _on_gpu(trial: PreparedCall) -> bool:
-    return trial.device.type == "cuda" and trial.case["via"] == "device"
+def _on_gpu(prepared: PreparedCall) -> bool:
+    return prepared.device.type == "cuda" and prepared.case["via"] == "device"
 
 
-def backend(trial: PreparedCall, *arguments: Any) -> None:
+def backend(prepared: PreparedCall, *arguments: Any) -> None:
     """Record the solver if it runs on the CPU."""
-    trial.backend = "" if _on_gpu(trial) else "lapack"  # on a GPU only the kernels tell
+    prepared.backend = "" if _on_gpu(prepared) else "lapack"  # on a GPU only the kernels tell
 
 
 def _library_on_rocm(case: Case, work: str) -> str:
@@ -160,33 +160,35 @@ def _library_on_rocm(case: Case, work: str) -> str:
     return "magma" if work or release < (2, 14) else ""
 
 
-def recognise(trial: PreparedCall, kernels: Sequence[Kernel]) -> None:
+def recognise(prepared: PreparedCall, kernels: Sequence[Kernel]) -> None:
     """Record the solver that ran on a GPU, from the names of its kernels."""
-    if not _on_gpu(trial):
+    if not _on_gpu(prepared):
         return
     work = " ".join(kernel.name for kernel in kernels if _SOLVER_KERNEL.search(kernel.name)).lower()
     if not work:
-        trial.notes.append("No solver kernel ran on the GPU: the matrix was solved on the CPU.")
+        prepared.notes.append("No solver kernel ran on the GPU: the matrix was solved on the CPU.")
     if "magma" in work:
-        trial.backend = "magma"
+        prepared.backend = "magma"
     elif torch.version.hip:
-        trial.backend = _library_on_rocm(trial.case, work)
+        prepared.backend = _library_on_rocm(prepared.case, work)
     else:
-        trial.backend = "cusolver" if work else _ON_CPU
+        prepared.backend = "cusolver" if work else _ON_CPU
 
 
-def excuse(trial: PreparedCall, error: Exception) -> str:
+def excuse(prepared: PreparedCall, error: Exception) -> str:
     """Return the error's text if it only says that the build lacks a library, or else nothing."""
     if not NEEDS_LIBRARY.search(str(error)):
         return ""
     if "LAPACK" not in str(error):
-        trial.notes.append(f"The CPU can do it: torch.linalg.{trial.case.op}(A.cpu()), or via=cpu here.")
+        prepared.notes.append(
+            f"The CPU can do it: torch.linalg.{prepared.case.op}(A.cpu()), or via=cpu here."
+        )
     return one_line(error)
 
 
-def judge(trial: PreparedCall, got: Tensors) -> list[Check]:
+def judge(prepared: PreparedCall, got: Tensors) -> list[Check]:
     """Return the checks of a decomposition, and one more if the call has overwritten its input."""
-    a, symmetric = trial.input_before("input"), trial.case.op.endswith("h")
+    a, symmetric = prepared.input_before("input"), prepared.case.op.endswith("h")
     values, vectors = got["eigenvalues"], got.get("eigenvectors")
     as_complex = torch.promote_types(a.dtype, torch.complex64)
     wrong = malformed_check("eigenvalues", values, a.shape[:-1], a.real.dtype if symmetric else as_complex)
@@ -194,7 +196,7 @@ def judge(trial: PreparedCall, got: Tensors) -> list[Check]:
         wrong = wrong or malformed_check(
             "eigenvectors", vectors, a.shape, a.dtype if symmetric else as_complex
         )
-        trial.details["eigenvector_strides"] = list(vectors.stride())
+        prepared.details["eigenvector_strides"] = list(vectors.stride())
     checks = [wrong] if wrong else spectra.judge(a, values, vectors)
     changed = ~torch.isclose(got["input"].cpu(), a, 0, 0, equal_nan=True) & a.isfinite()
     if changed.any():

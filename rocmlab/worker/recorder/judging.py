@@ -119,7 +119,7 @@ class Judgement:
 
 
 class _JudgedPiece(NamedTuple):
-    trial: PreparedCall | None
+    prepared: PreparedCall | None
     checks: list[Check]
     whole: bool
 
@@ -191,10 +191,10 @@ class Judged:
             return
         for piece in reading.pieces(reading, got, choice):
             case = op.case({**reading.axes, **piece.axes})
-            trial = PreparedCall(case, op.call_of(case), self.device, ExitStack(), piece.tensors)
-            trial.backend, trial.in_backward = reading.backend, self.in_backward
-            checks = op.judge(trial, piece.got)
-            yield _JudgedPiece(trial, [check for check in checks if check.name in piece.got], piece.whole)
+            prepared = PreparedCall(case, op.call_of(case), self.device, ExitStack(), piece.tensors)
+            prepared.backend, prepared.in_backward = reading.backend, self.in_backward
+            checks = op.judge(prepared, piece.got)
+            yield _JudgedPiece(prepared, [check for check in checks if check.name in piece.got], piece.whole)
 
     def _judge_as_any_call(self, choice: SliceChoice) -> _JudgedPiece:
         part = slice_call(self.real, choice)
@@ -202,12 +202,12 @@ class Judged:
         if traits.random:
             checks = judge_random(traits.stem, {**traits.defaults, **part.before}, part.results)
             return _JudgedPiece(None, checks, part.whole)
-        trial = prepare_real_call(part, self.device)
-        trial.in_backward = self.in_backward
+        prepared = prepare_real_call(part, self.device)
+        prepared.in_backward = self.in_backward
         # An input may share its memory with the output, as in x.mul_(x). In the reference it does not.
         left = {**part.before, **{name: part.after[name] for name in traits.writes if name in part.after}}
-        got = trial.results_of(part.output, named_tensors(part, left))
-        return _JudgedPiece(trial, judge.judge(trial, got), part.whole)
+        got = prepared.results_of(part.output, named_tensors(part, left))
+        return _JudgedPiece(prepared, judge.judge(prepared, got), part.whole)
 
     def _judge_pieces(self, choice: SliceChoice) -> list[_JudgedPiece]:
         if self.op and self.reading:
@@ -225,12 +225,12 @@ class Judged:
             pieces = self._judge_pieces(choice)
             whole = bool(pieces) and all(piece.whole for piece in pieces)
             for piece in pieces:
-                remarks.add(piece.trial.details if piece.trial else {}, piece.checks)
+                remarks.add(piece.prepared.details if piece.prepared else {}, piece.checks)
                 for check in piece.checks:
                     check = check if whole else replace(check, at=None, ceiling=None)
                     worst[check.name] = max(worst.get(check.name, check), check, key=_badness)
             if with_truth and pieces:
-                true_peak = _true_peak([piece.trial for piece in pieces if piece.trial])
+                true_peak = _true_peak([piece.prepared for piece in pieces if piece.prepared])
             if whole:
                 break
         if not worst:
@@ -273,6 +273,8 @@ def _badness(check: Check) -> tuple[bool, bool, float]:
 
 def _true_peak(trials: list[PreparedCall]) -> float | None:
     """Return the largest magnitude among the trials' float64 results, or NaN if they hold one."""
-    results: list[Any] = [t for trial in trials for t in trial.reference(reference_inputs(trial)).values()]
+    results: list[Any] = [
+        t for prepared in trials for t in prepared.reference(reference_inputs(prepared)).values()
+    ]
     peaks = [peak(t) for t in results if torch.is_tensor(t) and t.is_floating_point() and t.numel()]
     return math.nan if any(map(math.isnan, peaks)) else max(peaks, default=None)
