@@ -108,6 +108,7 @@ def _reader(backend: str, training: bool = True) -> Reader:
         trained={"backward": True},
         drifting=("momentum",),  # with momentum=None a layer passes 1/n on its nth call
         gets_copies=True,  # the vendor libraries get every tensor in one dense layout
+        builtins={"batch_norm": "_C._VariableFunctions.batch_norm"},
     )
 
 

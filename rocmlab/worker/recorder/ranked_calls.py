@@ -88,7 +88,8 @@ class _Repeats:
 class _PerThread(threading.local):
     copies: tuple[tuple[Any, Any], ...] = ()  # the last calls, if they were clones: each copy and its source
     copier: Hashable = None  # the `_caller` that made those
-    stand_in: Any = None  # a handler for this thread's ranked calls, while a replaced function runs
+    # While a replaced function runs, this takes the thread's ranked calls, each with its `copies`.
+    stand_in: Any = None
 
 
 @cache
@@ -163,7 +164,7 @@ class CaseRecorder:
         if reader is None or watcher.is_at_limit:
             return watcher.handle(traits, args, kwargs)
         if thread.stand_in:
-            return thread.stand_in(traits, args, kwargs)
+            return thread.stand_in(traits, args, kwargs, copies)
         site, in_backward = watcher.sites.now()
         repeats = self._repeats_of(traits, args, kwargs, site) if reader.is_frequent else None
         if repeats and repeats.case and not repeats.is_sampled and not reader.trained:

@@ -25,8 +25,10 @@ class _ReachedKernel(Exception):
     """Carries a call's traits, arguments and keywords out of the dispatcher, in place of running it."""
 
 
-def _stop_at_kernel(traits: Traits, args: Any, kwargs: Any) -> Any:
-    raise _ReachedKernel(traits, args, kwargs)
+def _stop_at_kernel(traits: Traits, args: Any, kwargs: Any, copies: Any) -> Any:
+    """End the trial run at this call, with the program's own tensors in place of torch's copies of them."""
+    sources = {id(copy): source for copy, source in copies}
+    raise _ReachedKernel(traits, tuple(sources.get(id(value), value) for value in args), kwargs)
 
 
 def _kernel_call(cases: CaseRecorder, builtin: Callable[[], Any]) -> tuple[Any, ...] | None:
@@ -61,7 +63,8 @@ def _run_as_call(
     if count == 1:
         watcher.findings.introduce(call, step, traits.by_name(args, kwargs), is_measured=False)
     numbers[slot + j.CALL], numbers[slot + j.DOING] = call.number, j.CALLING
-    cases.thread.stand_in = watcher.handle  # the calls that it makes are part of it, and no cases themselves
+    # The calls that it makes are part of it, and no cases themselves.
+    cases.thread.stand_in = lambda traits, args, kwargs, copies: watcher.handle(traits, args, kwargs)
     start = perf_counter() - watcher.own_s
     try:
         output = replacement()
