@@ -116,3 +116,14 @@ def test_the_readme_lists_every_page():
 def test_the_manual_lists_every_switch():
     manual = (ROOT / "docs" / "reference" / "programs.md").read_text(encoding="utf-8")
     assert [name for name in switches() if f"`{name}`" not in manual] == []
+
+
+@pytest.mark.quick
+def test_the_code_map_names_every_room_and_only_files_that_exist():
+    code_map, package = (ROOT / "docs" / "code-map.md").read_text(encoding="utf-8"), ROOT / "rocmlab"
+    paths = re.findall(r"`(\w+/[\w/-]+\.\w+)`", code_map)
+    assert (
+        paths and [path for path in paths if not ((package / path).exists() or (ROOT / path).exists())] == []
+    )
+    rooms = [path.parent.name for path in package.glob("*/__init__.py")]
+    assert [room for room in rooms if f"| `{room}` |" not in code_map] == []
