@@ -18,9 +18,9 @@ from pathlib import Path
 
 import psutil
 
-from rocmlab.diagnosis.catalog import catalog
+from rocmlab.diagnosis.known_failures import known_failures
 from rocmlab.diagnosis.phrases import spellings, split_phrase
-from rocmlab.diagnosis.symptoms.catalog import kinds
+from rocmlab.diagnosis.symptoms.catalog import symptom_kinds
 
 REPEATS = 5
 MAX_RATIO = 20
@@ -67,8 +67,8 @@ def write_log(path: Path, size: int, stamped: bool) -> None:
 
 def key_strings() -> list[str]:
     """Each spelling of the longest fixed part of every phrase that shows a cause or a symptom."""
-    rules = (rule for failure in catalog().values() for rule in failure.rules)
-    signs = (sign for kind in kinds().values() for sign in kind.signs)
+    rules = (rule for failure in known_failures().values() for rule in failure.rules)
+    signs = (sign for kind in symptom_kinds().values() for sign in kind.signs)
     phrases = (text for entry in (*rules, *signs) for text in entry.any)
     parts = (max(split_phrase(text)[::2], key=len) for text in phrases)
     return sorted({spelling.strip() for part in parts for spelling in spellings(part)})

@@ -3,56 +3,114 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from rocmlab.diagnosis import memory
-from rocmlab.diagnosis.catalog import Failure, Rule, catalog
+from rocmlab.diagnosis.advice import MatchedFailure, is_for_build, matched_failure
 from rocmlab.diagnosis.facts import Facts
-from rocmlab.diagnosis.findings import Finding, finding_for, fits
-from rocmlab.diagnosis.scan import Hit
+from rocmlab.diagnosis.known_failures import FailureRule, KnownFailure, known_failures
+from rocmlab.diagnosis.out_of_memory import OUT_OF_MEMORY_PHRASES, shortage_in
+from rocmlab.diagnosis.scan import PhraseHit
 from rocmlab.knowledge.gpus import is_integrated
 
-HIGH = 80  # from this score, the text names the cause
-MEDIUM = 50  # from this one, it is the usual cause of that text; below, one of several
+_HIGH_SCORE = 80  # from this score, the text names the cause
+_MEDIUM_SCORE = 50  # from this one, it is the usual cause of that text; below, one of several
 _MAX_EVIDENCE = 5  # quotations; more only repeat the point
 _COMPILER_WARNING = re.compile(r"\d: warning: ")  # beside the point, though it may name the error's file
 
 
 @dataclass(frozen=True)
-class _Candidate:
-    name: str
+class _HeldRule:
+    """A rule that holds for the log, with the hits that satisfy it."""
+
     score: int
     severity: str
-    position: int
+    hits: list[PhraseHit]  # the first shows the failure itself
+
+    @property
+    def rank(self) -> tuple[bool, int]:
+        """The key that sorts errors before warnings, and then the highest score first."""
+        return self.severity == "warning", -self.score
+
+
+@dataclass(frozen=True)
+class _PossibleCause:
+    """A known failure of which at least one rule holds."""
+
+    failure_id: str
+    best_rule: _HeldRule
     evidence: tuple[str, ...]
 
 
-def _on_this_machine(rule: Rule, facts: Facts) -> bool:
-    systems = {facts.os or "unknown", "wsl" if facts.wsl else ""}
-    return (
-        (not rule.os or not systems.isdisjoint(rule.os))
-        and fits(rule, facts)
-        and (not rule.platform or (facts.platform or "unknown") in rule.platform)
-        and (not rule.mixed_gpus or len(set(map(is_integrated, facts.gpus))) == 2)
+def phrases_of_causes() -> list[str]:
+    """Return every phrase that a log must be scanned for before `match_causes`."""
+    rules = (rule for failure in known_failures().values() for rule in failure.rules)
+    return [*OUT_OF_MEMORY_PHRASES, *(phrase for rule in rules for phrase in rule.phrases)]
+
+
+def match_causes(hits: Mapping[str, PhraseHit], facts: Facts) -> tuple[MatchedFailure, ...]:
+    """Return the known failures that these hits point to on this machine, the likeliest first."""
+    causes = []
+    for failure_id, failure in known_failures().items():
+        if rules := _held_rules(failure, hits, facts):
+            evidence = _evidence([hit for rule in rules for hit in rule.hits])
+            causes.append(_PossibleCause(failure_id, rules[0], evidence))
+    likely = [cause for cause in causes if cause.best_rule.score >= _MEDIUM_SCORE]
+    if any(cause.best_rule.severity == "error" for cause in likely):
+        causes = likely  # an error with a known cause needs no guesses
+    causes.sort(key=lambda cause: (cause.best_rule.rank, cause.best_rule.hits[0].position))
+    return tuple(
+        matched_failure(
+            cause.failure_id,
+            facts,
+            evidence=cause.evidence,
+            confidence=_confidence(cause.best_rule.score),
+            severity=cause.best_rule.severity,
+        )
+        for cause in causes
     )
 
 
-def _proof(rule: Rule, hits: dict[str, Hit], facts: Facts) -> list[Hit]:
-    """What satisfies the rule; nothing if it does not hold."""
-    groups = [[hits[text] for text in group if text in hits] for group in (rule.any, *rule.also)]
-    if not all(groups) or any(text in hits for text in rule.unless) or not _on_this_machine(rule, facts):
-        return []
-    if rule.nearby and not any(re.search(rule.nearby, hit.context.replace("\n", "")) for hit in groups[0]):
-        return []
-    if rule.memory and memory.shortage_in(hits) not in rule.memory:
-        return []
-    return [*groups[0], *(group[0] for group in groups[1:])]
+def _held_rules(failure: KnownFailure, hits: Mapping[str, PhraseHit], facts: Facts) -> list[_HeldRule]:
+    """Return those of a failure's rules that hold, the strongest first."""
+    held = []
+    for rule in failure.rules:
+        if satisfying := _satisfying_hits(rule, hits, facts):
+            held.append(_HeldRule(rule.score, rule.severity or failure.severity, satisfying))
+    return sorted(held, key=lambda rule: rule.rank)
 
 
-def _evidence(proof: list[Hit]) -> tuple[str, ...]:
-    """The line that shows the failure, and then the others in the log's order."""
-    quoted = proof[:1]
-    for hit in proof[1:]:
+def _satisfying_hits(rule: FailureRule, hits: Mapping[str, PhraseHit], facts: Facts) -> list[PhraseHit]:
+    """Return the hits of the rule's `any`, and one for each group of its `also`; none if it does not hold."""
+    groups = [[hits[phrase] for phrase in group if phrase in hits] for group in (rule.any, *rule.also)]
+    if not all(groups) or any(phrase in hits for phrase in rule.unless) or not _is_for_machine(rule, facts):
+        return []
+    main_hits, *other_groups = groups
+    if rule.nearby and not any(re.search(rule.nearby, hit.context.replace("\n", "")) for hit in main_hits):
+        return []
+    if rule.memory and shortage_in(hits) not in rule.memory:
+        return []
+    return [*main_hits, *(group[0] for group in other_groups)]
+
+
+def _is_for_machine(rule: FailureRule, facts: Facts) -> bool:
+    """Return whether the machine meets the rule's conditions. WSL counts both as itself and as its system."""
+    systems = {facts.os or "unknown"}
+    if facts.wsl:
+        systems.add("wsl")
+    has_mixed_gpus = {is_integrated(target) for target in facts.gpus} == {True, False}
+    return (
+        (not rule.os or not systems.isdisjoint(rule.os))
+        and is_for_build(rule, facts)
+        and (not rule.platform or (facts.platform or "unknown") in rule.platform)
+        and (not rule.mixed_gpus or has_mixed_gpus)
+    )
+
+
+def _evidence(hits: list[PhraseHit]) -> tuple[str, ...]:
+    """Return the lines to quote: the one that shows the failure, and then the others in the log's order."""
+    quoted = hits[:1]
+    for hit in hits[1:]:
         repeats = any(hit.lines in other.lines or abs(hit.position - other.position) < 2 for other in quoted)
         if not repeats and not _COMPILER_WARNING.search(hit.lines):
             quoted.append(hit)
@@ -60,34 +118,7 @@ def _evidence(proof: list[Hit]) -> tuple[str, ...]:
     return tuple(hit.lines for hit in (quoted[0], *others))
 
 
-def _candidate(name: str, failure: Failure, hits: dict[str, Hit], facts: Facts) -> _Candidate | None:
-    held = [(rule, proof) for rule in failure.rules if (proof := _proof(rule, hits, facts))]
-    if not held:
-        return None
-    held.sort(key=lambda pair: ((pair[0].severity or failure.severity) == "warning", -pair[0].score))
-    best, proof = held[0]
-    evidence = _evidence([hit for _, hits_of_rule in held for hit in hits_of_rule])
-    return _Candidate(name, best.score, best.severity or failure.severity, proof[0].position, evidence)
-
-
-def _ranked(hits: dict[str, Hit], facts: Facts) -> list[_Candidate]:
-    found = [c for name, failure in catalog().items() if (c := _candidate(name, failure, hits, facts))]
-    if any(c.score >= MEDIUM and c.severity == "error" for c in found):
-        found = [c for c in found if c.score >= MEDIUM]  # a symptom with a known cause needs no guesses
-    return sorted(found, key=lambda c: (c.severity == "warning", -c.score, c.position))
-
-
 def _confidence(score: int) -> str:
-    return "high" if score >= HIGH else "medium" if score >= MEDIUM else "low"
-
-
-def phrases() -> list[str]:
-    rules = (rule for failure in catalog().values() for rule in failure.rules)
-    return [*memory.PHRASES, *(text for rule in rules for text in rule.phrases)]
-
-
-def causes(hits: dict[str, Hit], facts: Facts) -> tuple[Finding, ...]:
-    return tuple(
-        finding_for(c.name, facts, evidence=c.evidence, confidence=_confidence(c.score), severity=c.severity)
-        for c in _ranked(hits, facts)
-    )
+    if score >= _HIGH_SCORE:
+        return "high"
+    return "medium" if score >= _MEDIUM_SCORE else "low"

@@ -1,18 +1,6 @@
-"""Example logs, written for this project in the wording of the real tools."""
+"""Forwards."""
 
-from __future__ import annotations
+from rocmlab.diagnosis.sources import example_log, example_logs
 
-from pathlib import Path
-
-from rocmlab.model.errors import unknown_name
-from rocmlab.model.resources import DATA
-
-
-def examples() -> dict[str, Path]:
-    return {path.stem: path for path in sorted((DATA / "examples").glob("*.log"))}
-
-
-def example(name: str) -> Path:
-    if name not in examples():
-        raise unknown_name("example", name, examples())
-    return examples()[name]
+example = example_log  # FORWARD
+examples = example_logs  # FORWARD

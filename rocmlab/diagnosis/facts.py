@@ -6,13 +6,17 @@ import re
 from dataclasses import dataclass, fields, replace
 from functools import cache
 
-from rocmlab.diagnosis.phrases import VALUES, Pattern, Squashed, find
+from rocmlab.diagnosis.phrases import DROPPED_FROM_VALUES, AnchoredPattern, SquashedText, find_patterns
 from rocmlab.knowledge.gpus import GFX, gfx_in, gpu, is_integrated, product_names
 from rocmlab.model.machine import Machine
+
+_SYSTEM_BY_WORD = {"linux": "linux", "windows": "windows", "macos": "macos", "darwin": "macos"}
 
 
 @dataclass(frozen=True)
 class Facts:
+    """What is known of the machine that wrote a log. A fact that is not known is None, or empty."""
+
     gfx: str | None = None
     os: str | None = None  # linux, windows or macos
     torch: str | None = None
@@ -26,56 +30,72 @@ class Facts:
 
     @classmethod
     def from_machine(cls, machine: Machine) -> Facts:
-        """Facts of a run. One that did not use ROCm gets no findings."""
-        rocm, system = machine.kind == "rocm", machine.os.lower()
-        names = {"linux": "linux", "windows": "windows", "macos": "macos", "darwin": "macos"}
-        said = read_facts(f"torch=={machine.torch} hip version: {machine.rocm or machine.hip}")
-        return cls(
-            gfx=machine.arch.partition(":")[0] or None if rocm else None,
-            os=next((name for word, name in names.items() if word in system), None),
+        """Return the facts of a run's machine. Without ROCm, they let no known failure match."""
+        os_name = machine.os.lower()
+        facts = cls(
+            os=next((system for word, system in _SYSTEM_BY_WORD.items() if word in os_name), None),
             torch=machine.torch or None,
-            rocm=said.rocm if rocm else None,
-            wsl="wsl" in system,
-            platform="amd" if rocm else "other-gpu",
+            wsl="wsl" in os_name,
+            platform="other-gpu",
             python=machine.executable or None,
         )
+        if machine.kind != "rocm":
+            return facts
+        versions = read_facts(f"torch=={machine.torch} hip version: {machine.rocm or machine.hip}")
+        return replace(facts, gfx=machine.arch.partition(":")[0] or None, rocm=versions.rocm, platform="amd")
 
     def over(self, other: Facts) -> Facts:
-        """These facts, with the gaps filled from `other`."""
-        return replace(other, **{f.name: value for f in fields(self) if (value := getattr(self, f.name))})
+        """Return these facts, with the gaps filled from `other`."""
+        known = {field.name: value for field in fields(self) if (value := getattr(self, field.name))}
+        return replace(other, **known)
 
     def __str__(self) -> str:
-        system = "WSL" if self.wsl else {"macos": "macOS"}.get(self.os or "", (self.os or "").title())
-        parts = (self.gfx, system, self.torch and f"torch {self.torch}", self.rocm and f"ROCm {self.rocm}")
-        return ", ".join(part for part in parts if part)
+        parts = []
+        if self.gfx:
+            parts.append(self.gfx)
+        if self.wsl:
+            parts.append("WSL")
+        elif self.os:
+            parts.append("macOS" if self.os == "macos" else self.os.title())
+        if self.torch:
+            parts.append(f"torch {self.torch}")
+        if self.rocm:
+            parts.append(f"ROCm {self.rocm}")
+        return ", ".join(parts)
 
 
 # These run on text without spaces, so each grammar has to know by itself where its value ends.
-_ROCM = r"(?:[3-6]\.\d|7\.(?:1\d|\d)|1\d\.\d)(?:\.\d(?!\d{4}))?(?:a20\d{6}|rc(?:20\d{6}|\d))?"
-_LOCAL = (
-    rf"rocmsdk\d{{8}}|rocm{_ROCM}(?:\.lw|\.dev\d|\.git[0-9a-f]{{7,8}}|\.[0-9a-f]{{40}})*|cu\d{{3}}|cpu|xpu"
+_ROCM_VERSION = r"(?:[3-6]\.\d|7\.(?:1\d|\d)|1\d\.\d)(?:\.\d(?!\d{4}))?(?:a20\d{6}|rc(?:20\d{6}|\d))?"
+_LOCAL_VERSION = (
+    r"rocmsdk\d{8}"
+    rf"|rocm{_ROCM_VERSION}(?:\.lw|\.dev\d|\.git[0-9a-f]{{7,8}}|\.[0-9a-f]{{40}})*"
+    r"|cu\d{3}|cpu|xpu"
 )
-_TORCH = rf"[12]\.\d{{1,2}}\.\d(?:a0)?(?:\.dev\d{{8}})?(?:\+(?:{_LOCAL}|git[0-9a-f]{{7}}))?"
-_ONE = rf"({GFX})(?![,;]?gfx|--offload)"  # not the head of a list
+_TORCH_VERSION = rf"[12]\.\d{{1,2}}\.\d(?:a0)?(?:\.dev\d{{8}})?(?:\+(?:{_LOCAL_VERSION}|git[0-9a-f]{{7}}))?"
+_SINGLE_TARGET = rf"({GFX})(?![,;]?gfx|--offload)"  # not the head of a list
 _DISTROS = "linux|ubuntu|debian|fedora|archlinux|nixos|centos|rhel|redhat|rocky|opensuse|manjaro|cachyos|pop"
-_FIELD = "os:|operatingsystem|operatingsystem:|platform:|system:|osname=|os:name=|os:posix"
-_NVIDIA = "geforce|nvidiartx|teslat4|teslav100|teslap100|nvidiaa10|nvidiah100|nvidiah200|nvidial4|quadrortx"
+_OS_LABELS = "os:|operatingsystem|operatingsystem:|platform:|system:|osname=|os:name=|os:posix"
+_NVIDIA_PRODUCTS = (
+    "geforce|nvidiartx|teslat4|teslav100|teslap100|nvidiaa10|nvidiah100|nvidiah200|nvidial4|quadrortx"
+)
 
 
-def _after(leads: str, value: str = "") -> Pattern:
-    """One of the `leads`, which are plain text between bars, and then the regex `value`."""
+def _after(leads: str, value: str = "") -> AnchoredPattern:
+    """Return a cue: one of the `leads`, which are plain text between bars, and then the regex `value`."""
     anchors = tuple(lead.encode() for lead in leads.split("|"))
     escaped = leads.translate({ord(mark): f"\\{mark}" for mark in "\\.+()[]"})
-    return Pattern((anchors,), f"(?:{escaped}){value}".encode() if value else None)
+    return AnchoredPattern((anchors,), f"(?:{escaped}){value}".encode() if value else None)
 
 
-def _around(anchors: str, regex: str) -> Pattern:
-    return Pattern((tuple(anchors.encode().split(b"|")),), regex.encode())
+def _around(anchors: str, regex: str) -> AnchoredPattern:
+    """Return a cue: `regex`, tried around each of the `anchors`, which are plain text between bars."""
+    return AnchoredPattern((tuple(anchors.encode().split(b"|")),), regex.encode())
 
 
-# For each fact, where it may be stated, the most trustworthy first.
-_CUES: dict[str, tuple[Pattern, ...]] = {
-    "used": (  # the GPU that was working
+# For each topic, the cues that may state it, the most trustworthy first. A cue's first group is its value.
+# `FactReader.facts` weighs the topics against each other.
+_CUES: dict[str, tuple[AnchoredPattern, ...]] = {
+    "gfx in use": (  # the GPU that was working
         _after("forgpuarch:|amdarch:|gcnarchname=|gcnarchname:", f"({GFX})"),
         _around("-[notfound]", rf"({GFX})[a-z:+-]{{0,20}}-\[notfound\]"),
         _after("rocblaslterror:cannotread|rocblaslterror:couldnotload", f".{{0,250}}?lazy({GFX})"),
@@ -85,56 +105,58 @@ _CUES: dict[str, tuple[Pattern, ...]] = {
         ),
         _around("comgr-", rf"comgr-.{{0,600}}?whencompilingfor({GFX})"),
     ),
-    "listed": (  # rocminfo, collect_env and llama.cpp
+    "gfx listed": (  # rocminfo, collect_env and llama.cpp
         _around("name:gfx", f"name:({GFX})"),
         _around("(gfx", rf"(?:radeon|instinct|configuration:)[a-z0-9()/-]{{0,40}}?\(({GFX})"),
         _around("(0x", rf",({GFX})[a-z:+-]{{0,20}}\(0x"),
     ),
-    "beside": (_after("integrated|igpu", rf"(?:gpu|graphics|is|[:(=]){{0,3}}({GFX})"),),
-    "built": (  # a build's target is usually the builder's GPU
-        _after("pytorchrocmarch=|gpuarchs=|gputargets=|gpuarchsof[|[device-|torch-device-", _ONE),
+    "gfx integrated": (_after("integrated|igpu", rf"(?:gpu|graphics|is|[:(=]){{0,3}}({GFX})"),),
+    "gfx built for": (  # a build's target is usually the builder's GPU
+        _after("pytorchrocmarch=|gpuarchs=|gputargets=|gpuarchsof[|[device-|torch-device-", _SINGLE_TARGET),
         _after("whencompilingfor", f"({GFX})"),
     ),
-    "named": (_around("gfx", rf"(?<!lazy)(?<!library)({GFX})(?!metadata|\.dat|\.co|\.hsaco|\.kpack|\.tn)"),),
+    "gfx mentioned": (
+        _around("gfx", rf"(?<!lazy)(?<!library)({GFX})(?!metadata|\.dat|\.co|\.hsaco|\.kpack|\.tn)"),
+    ),
     "override": (_after("hsaoverridegfxversion", r"[=:,\]]{0,2}\d"),),
     "torch": (
-        _after("pytorchversion:|torchversion:|torch.version=|torch.version:", f"({_TORCH})"),
-        _after("(youhave", rf"({_TORCH})\)python"),
+        _after("pytorchversion:|torchversion:|torch.version=|torch.version:", f"({_TORCH_VERSION})"),
+        _after("(youhave", rf"({_TORCH_VERSION})\)python"),
         _around(
             "torch1.|torch2.|torch-1.|torch-2.|torch:1.|torch:2.|torch==|torchversion",
-            rf"(?<!builtfor:py)(?<![a-z]-)(?<!for-py)torch(?:==|[-:]|version)?({_TORCH})",
+            rf"(?<!builtfor:py)(?<![a-z]-)(?<!for-py)torch(?:==|[-:]|version)?({_TORCH_VERSION})",
         ),
     ),
     "rocm": (
-        _around("+rocm", rf"\+rocm({_ROCM})"),
-        _after("rocmversion|rocm==|rocm-sdk-core==", rf":?(?:rocm)?v?({_ROCM})"),
-        _after("/opt/rocm-|\\rocm\\|rocm:", f"({_ROCM})"),
+        _around("+rocm", rf"\+rocm({_ROCM_VERSION})"),
+        _after("rocmversion|rocm==|rocm-sdk-core==", rf":?(?:rocm)?v?({_ROCM_VERSION})"),
+        _after("/opt/rocm-|\\rocm\\|rocm:", f"({_ROCM_VERSION})"),
         _after("rocmversion:(", r"(\d{1,2},\d{1,2})\)"),
-        _after("rocmusedtobuildpytorch:|hipruntimeversion:|hipversion:", f"({_ROCM})"),
+        _after("rocmusedtobuildpytorch:|hipruntimeversion:|hipversion:", f"({_ROCM_VERSION})"),
     ),
-    "system": (_after(_FIELD, f"(?:microsoft)?(windows|win32|win1[01]|macos|darwin|wsl|{_DISTROS})"),),
-    "windows": (
+    "os stated": (_after(_OS_LABELS, f"(?:microsoft)?(windows|win32|win1[01]|macos|darwin|wsl|{_DISTROS})"),),
+    "windows path": (
         # Not the \n of a message that was printed with its escapes.
         _around(":\\", r"[a-z]:\\{1,2}(?!n|r\\|x1b|u00|t(?!emp|herock))[a-z0-9.()~-]{1,40}[\\>]"),
         _around(":/users/|:c:/|:d:/", "[c-h]:/users/[^/]{1,30}/appdata|:[cd]:/"),
         _around(".dll", r"\.dll(?!type)"),
         _after("\\site-packages|-winamd64.whl|\\appdata\\|[winerror|.hip.obj|miopendriver.exe|python.exe"),
     ),
-    "macos": (_after("/opt/homebrew/|.dylib|/library/frameworks/|macosx1"),),
-    "linux": (
+    "macos path": (_after("/opt/homebrew/|.dylib|/library/frameworks/|macosx1"),),
+    "linux path": (
         _after(
             "/home/|/usr/|/opt/|/tmp/|/dev/kfd|/var/lib/|/lib/python|/lib64/|.so:|.so.|coredumped|.sh:line"
             "|linuxx8664|]amdgpu|amdgpu0000:|kfdkfd:|/root/|rockmodule"
         ),
     ),
-    "mentioned": (_around("windows1|ubuntu2", r"(windows(?=1[01])|ubuntu(?=2\d\.))"),),
-    "linux-word": (_after("ubuntu|fedora|archlinux|nobara|cachyos|manjaro|opensuse|linuxmint"),),
+    "os release": (_around("windows1|ubuntu2", r"(windows(?=1[01])|ubuntu(?=2\d\.))"),),
+    "linux word": (_after("ubuntu|fedora|archlinux|nobara|cachyos|manjaro|opensuse|linuxmint"),),
     "wsl": (
         _after(
             "wslenvironmentdetected|microsoft-standard|/usr/lib/wsl|/dev/dxg|wsl2|/mnt/c/|os:wsl|onwsl|inwsl"
         ),
     ),
-    "wsl-host": (_after("windows10|windows11", r"(?:pro|home)?[+(/,-]?(?:with|via)?(wsl)"),),
+    "wsl host": (_after("windows10|windows11", r"(?:pro|home)?[+(/,-]?(?:with|via)?(wsl)"),),
     "powershell": (
         _around(":\\", r"ps[a-z]:\\[^>]{0,150}>"),
         _after("fullyqualifiederrorid|env:hip|env:hsa"),
@@ -152,17 +174,17 @@ _CUES: dict[str, tuple[Pattern, ...]] = {
     ),
     "other-gpu": (
         _after(
-            f"{_NVIDIA}|cudacapabilitysm|driveronyoursystemistooold|intel(r)arc|applem1|applem2|applem3|device:mps"
+            f"{_NVIDIA_PRODUCTS}|cudacapabilitysm|driveronyoursystemistooold|intel(r)arc|applem1|applem2|applem3|device:mps"
         ),
         _after("rtx|gtx", "[1-5]0[5-9]0"),
         _after("nvidiadriverversion:|nvidia-smi", r"\d{3}\."),
         _around("intelextensionforpytorch", "(?<!install)intelextensionforpytorch"),  # not advice to get it
         _around("+xpu", r"\d\+xpu"),
     ),
-    "other-tool": (  # NVIDIA's compilers, which a confused program also runs for a Radeon
+    "nvidia tool": (  # NVIDIA's compilers, which a confused program also runs for a Radeon
         _after("compilingforsm|-gencode|backends/nvidia/driver|nvrm:xid|ptxasfatal|ptxaserror|llvm.nvvm."),
     ),
-    "hinted": (  # AMD, unless another GPU is named
+    "amd hint": (  # AMD, unless another GPU is named
         _around("radeon", r"(?<!with)(?<!w/)radeon"),  # not a CPU's "with Radeon Graphics"
         _after("strixhalo|strix-halo|amdinstinct"),
         _after("rocm", r"[-:=v]{0,2}[3-7]\.\d"),
@@ -177,110 +199,150 @@ _CUES: dict[str, tuple[Pattern, ...]] = {
 # Sought in the text as it is. Only its capital tells a Mac's home from a cluster's /users, a home that
 # IPython or redaction has shortened keeps only its slash, and a short word needs its spaces. Each begins
 # with plain text, which is what makes the search fast.
-_UNSQUASHED = {
-    "windows-word alone": re.compile(r"Windows(?<!\wWindows)\b"),
-    "linux-word alone": re.compile(r"Linux(?<!\wLinux)\b"),
-    "spoken amd": re.compile(r"AMD(?<![\w,] AMD)(?<!\wAMD)(?=,|\s*$)|AMD (?:GPU|RX|card|graphics|APU)", re.M),
-    "spoken rocm": re.compile(
-        r"ROC[mM](?<!\wROC.)(?<!\bor ROC.)(?<!/ROC.)\b(?!/|: Disabled| Version *: Could)"
+_UNSQUASHED_CUES = {
+    "windows word": (re.compile(r"Windows(?<!\wWindows)\b"),),
+    "linux word": (re.compile(r"Linux(?<!\wLinux)\b"),),
+    "amd word": (
+        re.compile(r"AMD(?<![\w,] AMD)(?<!\wAMD)(?=,|\s*$)|AMD (?:GPU|RX|card|graphics|APU)", re.M),
+        re.compile(r"ROC[mM](?<!\wROC.)(?<!\bor ROC.)(?<!/ROC.)\b(?!/|: Disabled| Version *: Could)"),
     ),
-    "macos home": re.compile(r'"/Users/'),
-    "windows home": re.compile(r"~(?<![~^\w]~)\\{1,2}(?!n|r\\|x1b|u00)[\w.-]{2}"),
-    "tilde home": re.compile(r"~(?<![~^\w]~)/[\w.]"),
+    "macos path": (re.compile(r'"/Users/'),),
+    "windows path": (re.compile(r"~(?<![~^\w]~)\\{1,2}(?!n|r\\|x1b|u00)[\w.-]{2}"),),
+    "tilde path": (re.compile(r"~(?<![~^\w]~)/[\w.]"),),
 }
-_SEVERAL = ("listed", "named", "product")  # facts with more than one value
-_PER_CHUNK = 16  # matches of one cue to look at: an eight-GPU node and its CPUs
-_NAME_ROOM = 40  # characters around a product's name that show whether it is a whole word
+_WITH_SEVERAL_VALUES = ("gfx listed", "gfx mentioned", "product")
+_MATCHES_PER_CHUNK = 16  # of one cue: an eight-GPU node and its CPUs
+_NAME_MARGIN = 40  # characters around a product's name that show whether it is a whole word
+
+_CueKey = tuple[str, int]  # a topic, and the cue's rank among that topic's
 
 
 @cache
-def _patterns() -> dict[str, Pattern]:
-    cues = {f"{fact} {rank}": cue for fact, cues in _CUES.items() for rank, cue in enumerate(cues)}
+def _all_cues() -> dict[_CueKey, AnchoredPattern]:
+    """Return the cues of `_CUES`, and one for the names of AMD's products."""
+    cues = {(topic, rank): cue for topic, ranked in _CUES.items() for rank, cue in enumerate(ranked)}
     names = [*product_names(), *(name.replace("radeon", "(tm)") for name in product_names())]
-    return {**cues, "product 0": Pattern((tuple(dict.fromkeys(name.encode() for name in names)),))}
+    cues["product", 0] = AnchoredPattern((tuple(dict.fromkeys(name.encode() for name in names)),))
+    return cues
 
 
 class FactReader:
-    """Takes a log chunk by chunk."""
+    """Collects cues from a log, chunk by chunk, and then tells the facts that they add up to."""
 
     def __init__(self) -> None:
-        self._wanted = dict(_patterns())
-        self._seen: dict[str, dict[str, None]] = {}
+        self._wanted = dict(_all_cues())
+        self._values_by_cue: dict[_CueKey, dict[str, None]] = {}  # each an ordered set
+        self._unsquashed_topics: set[str] = set()
 
     def feed(self, text: str) -> None:
-        squashed = Squashed(text, VALUES)
-        for match in find(self._wanted, squashed.data, most=_PER_CHUNK):
+        """Take the next piece of the log. A cue that has told all that it can is no longer sought."""
+        squashed = SquashedText(text, DROPPED_FROM_VALUES)
+        for match in find_patterns(self._wanted, squashed.data, most=_MATCHES_PER_CHUNK):
+            topic, _ = match.key
             values = [match.value]
-            if match.key == "product 0":
+            if topic == "product":
                 at = squashed.origin(match.start)
-                values = gfx_in(text[max(0, at - _NAME_ROOM) : at + 2 * _NAME_ROOM])
-            elif match.key == "named 0" and gpu(match.value) is None:  # such as a kernel's gfx11_1024
+                values = gfx_in(text[max(0, at - _NAME_MARGIN) : at + 2 * _NAME_MARGIN])
+            elif topic == "gfx mentioned" and gpu(match.value) is None:  # such as a kernel's gfx11_1024
                 continue
-            self._seen.setdefault(match.key, {}).update(dict.fromkeys(values))
-            if not match.key.startswith(_SEVERAL):
+            self._values_by_cue.setdefault(match.key, {}).update(dict.fromkeys(values))
+            if topic not in _WITH_SEVERAL_VALUES:
                 self._wanted.pop(match.key, None)
-        sought = (key for key in _UNSQUASHED if key not in self._seen)
-        self._seen.update({key: {"": None} for key in sought if _UNSQUASHED[key].search(text)})
-        if len(self._all("named")) > 1:
-            self._wanted.pop("named 0", None)
-
-    def _all(self, fact: str) -> list[str]:
-        keys = sorted(key for key in self._seen if key.split()[0] == fact)
-        return list(dict.fromkeys(value for key in keys for value in self._seen[key]))
-
-    def _first(self, fact: str) -> str | None:
-        return next(iter(self._all(fact)), None)
-
-    def _os(self) -> str | None:
-        if self._all("wsl") and self._all("linux"):  # a WSL user's form may say Windows; the paths do not
-            return "linux"
-        if self._all("wsl-host") and not self._all("windows"):
-            return "linux"
-        by_paths = (system for system in ("windows", "macos", "linux") if self._all(system))
-        word = self._first("system") or next(by_paths, None) or self._first("mentioned")
-        if word is None:
-            said = [system for system in ("windows", "linux") if self._all(f"{system}-word")]
-            return "linux" if self._all("tilde") else said[0] if len(said) == 1 else None
-        return "windows" if word.startswith("win") else "macos" if word in ("macos", "darwin") else "linux"
-
-    def _platform(self, system: str | None) -> str | None:
-        if self._all("amd") or self._all("used") or self._all("listed"):
-            return "amd"
-        card = not all(map(is_integrated, self._all("product")))
-        if self._all("other-gpu") or system == "macos" or (self._all("other-tool") and not card):
-            return "other-gpu"
-        if self._all("hinted") or self._all("product") or self._all("named"):
-            return "amd"
-        if self._all("other-build"):
-            return "other-build"
-        return "amd" if self._all("spoken") else None
+        for topic, cues in _UNSQUASHED_CUES.items():
+            if topic not in self._unsquashed_topics and any(cue.search(text) for cue in cues):
+                self._unsquashed_topics.add(topic)
+        if len(self._values("gfx mentioned")) > 1:  # a mention counts only if it is of the only target
+            self._wanted.pop(("gfx mentioned", 0), None)
 
     def facts(self) -> Facts:
-        system = self._os()
+        """Return the facts of all that was fed so far."""
+        system = self._system()
         platform = self._platform(system)
-        # The CPU's name gives away its integrated GPU, but the card is what its owner means to use.
-        listed, products = (sorted(self._all(fact), key=is_integrated) for fact in ("listed", "product"))
-        named = self._all("named")
-        # Under an override the runtime reports the pretended target; only the product's name is true.
-        real = products if self._all("override") else []
-        targets = [*real, *self._all("used"), *listed, *products, *self._all("built")]
-        targets += named if len(named) == 1 else []
-        amd = platform == "amd"
+        gfx, gpus = self._targets() if platform == "amd" else (None, ())
+        rocm = self._best_value("rocm")
         return Facts(
-            gfx=targets[0] if targets and amd else None,
+            gfx=gfx,
             os=system,
-            torch=self._first("torch"),
-            rocm=(self._first("rocm") or "").replace(",", ".") or None,
-            wsl=bool(self._all("wsl") or self._all("wsl-host")) and system != "windows",
-            shell=next((s for s in ("powershell", "cmd") if self._all(s) and system == "windows"), None),
-            gpus=tuple(dict.fromkeys([*self._all("used"), *listed, *products, *self._all("beside")]))
-            if amd
-            else (),
+            torch=self._best_value("torch"),
+            rocm=rocm.replace(",", ".") if rocm else None,
+            wsl=self._has("wsl", "wsl host") and system != "windows",
+            shell=self._first_topic("powershell", "cmd") if system == "windows" else None,
+            gpus=gpus,
             platform=platform,
         )
 
+    def _values(self, topic: str) -> list[str]:
+        """Return the distinct values that the log gave for a topic, the most trustworthy first."""
+        keys = sorted(key for key in self._values_by_cue if key[0] == topic)
+        return list(dict.fromkeys(value for key in keys for value in self._values_by_cue[key]))
+
+    def _best_value(self, topic: str) -> str | None:
+        return next(iter(self._values(topic)), None)
+
+    def _has(self, *topics: str) -> bool:
+        """Return whether the log holds a cue of any of these topics."""
+        return any(topic in self._unsquashed_topics or self._values(topic) for topic in topics)
+
+    def _first_topic(self, *topics: str) -> str | None:
+        return next(filter(self._has, topics), None)
+
+    def _system(self) -> str | None:
+        """Return the operating system: as the log states it, else by its paths, else by a passing word."""
+        if self._has("wsl") and self._has("linux path"):  # a WSL user's form may say Windows; paths do not
+            return "linux"
+        if self._has("wsl host") and not self._has("windows path"):
+            return "linux"
+        if stated := self._best_value("os stated"):
+            return _system_named(stated)
+        for system in ("windows", "macos", "linux"):
+            if self._has(f"{system} path"):
+                return system
+        if release := self._best_value("os release"):
+            return _system_named(release)
+        if self._has("tilde path"):
+            return "linux"
+        mentioned = [system for system in ("windows", "linux") if self._has(f"{system} word")]
+        return mentioned[0] if len(mentioned) == 1 else None
+
+    def _platform(self, system: str | None) -> str | None:
+        """Return whose GPU the log is about, as `Facts.platform` names it, from the strongest cue."""
+        if self._has("amd", "gfx in use", "gfx listed"):
+            return "amd"
+        has_amd_card = not all(map(is_integrated, self._values("product")))
+        if self._has("other-gpu") or system == "macos" or (self._has("nvidia tool") and not has_amd_card):
+            return "other-gpu"
+        if self._has("amd hint", "product", "gfx mentioned"):
+            return "amd"
+        if self._has("other-build"):
+            return "other-build"
+        return "amd" if self._has("amd word") else None
+
+    def _targets(self) -> tuple[str | None, tuple[str, ...]]:
+        """Return the target of the GPU that the log is about, and those of all the machine's GPUs."""
+        # The CPU's name gives away its integrated GPU, but the card is what its owner means to use.
+        listed = sorted(self._values("gfx listed"), key=is_integrated)
+        products = sorted(self._values("product"), key=is_integrated)
+        present = [*self._values("gfx in use"), *listed, *products]
+        likeliest = [*present, *self._values("gfx built for")]
+        if self._has("override"):
+            # Under an override the runtime reports the pretended target; only the product's name is true.
+            likeliest = [*products, *likeliest]
+        mentioned = self._values("gfx mentioned")
+        if len(mentioned) == 1:
+            likeliest += mentioned
+        all_targets = tuple(dict.fromkeys([*present, *self._values("gfx integrated")]))
+        return next(iter(likeliest), None), all_targets
+
+
+def _system_named(word: str) -> str:
+    """Return the system that a word such as win32, darwin or ubuntu names."""
+    if word.startswith("win"):
+        return "windows"
+    return _SYSTEM_BY_WORD.get(word, "linux")
+
 
 def read_facts(text: str) -> Facts:
+    """Return the facts that a short, clean text states."""
     reader = FactReader()
     reader.feed(text)
     return reader.facts()

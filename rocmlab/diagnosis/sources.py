@@ -1,4 +1,4 @@
-"""What `diagnose` and `replay` take as a log, and whether a string is its text or its file's name."""
+"""What `diagnose` and `replay` take as a log: its text, its file, or the name of a shipped example."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rocmlab.model.errors import LabError
+from rocmlab.model.errors import LabError, unknown_name
+from rocmlab.model.resources import DATA
 
 if TYPE_CHECKING:
     from rocmlab.diagnosis.reader import Source
@@ -58,6 +59,7 @@ def named_file(text: str) -> Path | None:
 
 
 def _looks_like_a_path(text: str) -> bool:
+    """Return whether a text that names no file is more like a file's name than like a message."""
     if _NOT_IN_A_PATH.search(text) or _COMMAND.search(text):
         return False
     *folders, name = re.split(r"[/\\]", text)
@@ -69,3 +71,16 @@ def _looks_like_a_path(text: str) -> bool:
     if has_root:
         return not _PROSE.search(name)
     return bool(folders and _EXTENSION.search(name) and not _PROSE.search(text))
+
+
+def example_logs() -> dict[str, Path]:
+    """Return the shipped logs by name. They were written for this project, in the real tools' wording."""
+    return {path.stem: path for path in sorted((DATA / "examples").glob("*.log"))}
+
+
+def example_log(name: str) -> Path:
+    """Return the shipped log of this name, or raise LabError with the nearest name."""
+    logs = example_logs()
+    if name not in logs:
+        raise unknown_name("example", name, logs)
+    return logs[name]

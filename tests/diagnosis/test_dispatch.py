@@ -6,8 +6,8 @@ import sys
 import pytest
 
 import rocmlab
-from rocmlab.diagnosis.dispatch import Build, Rules, predict, surprise
-from rocmlab.diagnosis.dispatch_facts import OPS, SWITCHES
+from rocmlab.diagnosis.dispatch_facts import LAYOUT_VARIABLES, PREDICTED_OPS
+from rocmlab.diagnosis.prediction import DispatchRules, TorchBuild, difference_from_prediction, predict
 from rocmlab.engine.plan import make_case
 from rocmlab.knowledge import files
 from rocmlab.model.case import Case
@@ -20,7 +20,7 @@ from rocmlab.ops.core.tensors import strides_of
 from rocmlab.views.remarks import remarks_on
 from rocmlab.views.result import result_html
 
-BN, CONV = SWITCHES["batchnorm"], SWITCHES["conv"]
+BN, CONV = LAYOUT_VARIABLES["batchnorm"], LAYOUT_VARIABLES["conv"]
 LAST = {"layout": "channels_last"}
 LAST_3D = {**LAST, "shape": "2x8x4x4x4"}
 OLD, NEW = "2.5.1,2.6.0,2.7.1", "2.9.1,2.10.0,2.11,2.12,2.13,2.14.1,main"
@@ -141,7 +141,7 @@ def test_some_rule_always_decides():
         "batchnorm": {"layout": "contiguous,channels_last,strided", "env": f"{BN}=0,1,unset"},
         "conv": {"layout": "contiguous,channels_last,strided", "env": f"{CONV}=0,1,unset"},
     }
-    for op, fork in itertools.product(OPS, (False, True)):
+    for op, fork in itertools.product(PREDICTED_OPS, (False, True)):
         grid = grids.get(op, {"library": "default,magma"})
         found = rocmlab.why(op, torch=ALL, rocm="6.2,6.5,7.14", fork=fork, **grid).predictions
         assert all(one.backend.source and one.layout.source for one in found)
@@ -168,7 +168,7 @@ def test_the_suggested_layout_is_torchs():
 def test_notes():
     assert "backward pass is native" in rocmlab.why("batchnorm", mode="eval").predictions[0].notes[0]
     case = Case("batchnorm", make_case("batchnorm", LAST).axes, {BN: "false"})
-    prediction = predict(case, Build.of("2.9.1", "7.0"))
+    prediction = predict(case, TorchBuild.of("2.9.1", "7.0"))
     assert prediction.backend.value == "miopen"
     assert "treats it as unset" in prediction.notes[0]
 
@@ -199,7 +199,7 @@ def test_a_mistake_in_the_rules_is_refused(tmp_path, old, new, message):
     path = tmp_path / "dispatch.toml"
     path.write_text((DATA / path.name).read_text(encoding="utf-8").replace(old, new), encoding="utf-8")
     with pytest.raises(LabError, match=message):
-        files.read(path, Rules)
+        files.read(path, DispatchRules)
 
 
 def rocm(torch="2.9.1+rocm7.2.1", **fields):
@@ -211,19 +211,19 @@ def test_a_difference_from_the_prediction_is_shown():
     said = "Observed backend native, but predicted miopen"
     assert any(said in remark for remark in remarks_on(rocmlab.Run((rocm(),), (result,))))
     assert said in result_html(result, rocm())
-    assert not surprise(result, rocm(env={BN: "0"}))
-    assert not surprise(result, Machine(kind="cuda", torch="2.9.1"))
-    assert not surprise(Result(Case("batchnorm", {"shape": "?"}), "pass", "native"), rocm())
+    assert not difference_from_prediction(result, rocm(env={BN: "0"}))
+    assert not difference_from_prediction(result, Machine(kind="cuda", torch="2.9.1"))
+    assert not difference_from_prediction(Result(Case("batchnorm", {"shape": "?"}), "pass", "native"), rocm())
 
 
 def test_other_differences():
     fork = Result(make_case("batchnorm", LAST), "pass", "miopen")
-    assert "fork do predict it" in surprise(fork, rocm("2.7.1"))
+    assert "fork do predict it" in difference_from_prediction(fork, rocm("2.7.1"))
     conv = Result(make_case("conv", LAST), "pass", "miopen", details={"output_layout": "contiguous"})
-    assert "layout contiguous, but predicted channels_last" in surprise(conv, rocm())
+    assert "layout contiguous, but predicted channels_last" in difference_from_prediction(conv, rocm())
     refused = Result(make_case("eig", {}), "unsupported", message="requires compiling PyTorch with MAGMA")
-    assert not surprise(refused, rocm("2.11.0"))
-    assert "Observed backend error" in surprise(refused, rocm("2.9.1"))
+    assert not difference_from_prediction(refused, rocm("2.11.0"))
+    assert "Observed backend error" in difference_from_prediction(refused, rocm("2.9.1"))
 
 
 def test_view_and_command(cli):

@@ -3,8 +3,8 @@ import random
 import pytest
 
 from rocmlab.diagnosis import reader
-from rocmlab.diagnosis.driver.commands import driver_commands
-from rocmlab.diagnosis.driver.layers import read_layers
+from rocmlab.diagnosis.library_commands.layers import read_layers
+from rocmlab.diagnosis.library_commands.writing import library_commands
 from rocmlab.engine.plan import make_case
 from rocmlab.model.case import Case
 from rocmlab.model.errors import LabError
@@ -178,21 +178,21 @@ def test_round_trip(loggable):
             case = drawn_case(rng, loggable)
         except LabError:
             continue
-        commands = driver_commands(case)
+        commands = library_commands(case)
         back = only("\n".join(commands))
-        assert driver_commands(back) == commands
+        assert library_commands(back) == commands
         assert back == case or not loggable
         done += 1
 
 
 def test_a_case_without_a_command_says_why():
-    assert driver_commands(make_case("conv", {"dtype": "float64"})) == [
+    assert library_commands(make_case("conv", {"dtype": "float64"})) == [
         "# No MIOpenDriver command: MIOpen has no float64."
     ]
-    assert "float32" in driver_commands(make_case("batchnorm", {"dtype": "fp16", "param_dtype": "same"}))[0]
-    assert driver_commands(make_case("eig", {})) == []
+    assert "float32" in library_commands(make_case("batchnorm", {"dtype": "fp16", "param_dtype": "same"}))[0]
+    assert library_commands(make_case("eig", {})) == []
 
 
 def test_text_in_a_run_file_never_reaches_a_command():
     case = Case("conv", {**make_case("conv", {}).axes, "groups": "1; echo hello"})
-    assert driver_commands(case) == ["# No MIOpenDriver command: the case is not valid."]
+    assert library_commands(case) == ["# No MIOpenDriver command: the case is not valid."]

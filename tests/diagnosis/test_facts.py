@@ -1,7 +1,7 @@
 import pytest
 
+from rocmlab.diagnosis.diagnose import diagnose_log
 from rocmlab.diagnosis.facts import Facts
-from rocmlab.diagnosis.matching import diagnose_text
 from rocmlab.knowledge.gpus import generation, gfx_of, is_integrated
 from rocmlab.model.machine import Machine
 from tests.diagnosis.log_forms import TEXT_FORMS
@@ -21,7 +21,7 @@ FORM = "### Operating System\n\nWindows 11\n\n### GPU\n\nRX 9060XT 16GB\n\n### R
 
 
 def facts(text):
-    found = diagnose_text(text).facts
+    found = diagnose_log(text).facts
     return found.gfx, found.os, found.torch, found.rocm
 
 
@@ -76,7 +76,7 @@ def test_only_the_users_gpu_counts(text, gfx):
     ],
 )
 def test_system_and_shell(text, system, shell):
-    found = diagnose_text(text).facts
+    found = diagnose_log(text).facts
     assert (found.os, found.shell) == (system, shell)
 
 
@@ -117,7 +117,7 @@ def test_products(product, gfx):
     ],
 )
 def test_whose_gpu_it_is(text, platform):
-    assert diagnose_text(text).facts.platform == platform
+    assert diagnose_log(text).facts.platform == platform
 
 
 def test_kinds_of_gpu():
@@ -131,4 +131,4 @@ def test_facts_of_a_run():
 
 
 def test_wsl_is_known_without_its_version():
-    assert diagnose_text("OS: Windows 11 + WSL").facts.wsl
+    assert diagnose_log("OS: Windows 11 + WSL").facts.wsl

@@ -4,9 +4,9 @@ import subprocess
 
 import pytest
 
-from rocmlab.diagnosis.catalog import catalog
+from rocmlab.diagnosis.advice import matched_failure
 from rocmlab.diagnosis.facts import Facts
-from rocmlab.diagnosis.findings import finding_for
+from rocmlab.diagnosis.known_failures import known_failures
 from rocmlab.model.errors import LabError
 from rocmlab.model.resources import DATA
 
@@ -23,7 +23,7 @@ OVERRIDE = "HSA_OVERRIDE_GFX_VERSION"
 )
 def test_commands_are_in_the_users_shell(facts, setting, unsetting):
     sets, unsets = (
-        finding_for(id, facts).fixes[0] for id in ("miopen-workspace-warning", "gfx-override-mismatch")
+        matched_failure(id, facts).fixes[0] for id in ("miopen-workspace-warning", "gfx-override-mismatch")
     )
     assert (sets.commands, sets.env) == ((setting,), {"MIOPEN_FIND_MODE": "FAST"})
     assert (unsets.commands, unsets.env) == ((unsetting,), {OVERRIDE: None})
@@ -41,16 +41,16 @@ def test_commands_are_in_the_users_shell(facts, setting, unsetting):
     ],
 )
 def test_an_override_never_crosses_generations(gfx, system, values):
-    fixes = finding_for("gfx-not-in-wheel", Facts(gfx, system)).fixes
+    fixes = matched_failure("gfx-not-in-wheel", Facts(gfx, system)).fixes
     assert [fix.env[OVERRIDE] for fix in fixes if OVERRIDE in fix.env] == values
 
 
 @pytest.mark.parametrize("gfx", ["gfx1031", "gfx1103", "gfx1151", None])
 def test_every_advice_to_set_an_override_warns_of_a_hang(gfx):
-    fixes = [fix for name in catalog() for fix in finding_for(name, Facts(gfx, "linux")).fixes]
+    fixes = [fix for name in known_failures() for fix in matched_failure(name, Facts(gfx, "linux")).fixes]
     setting = [fix for fix in fixes if f"{OVERRIDE}=" in "".join(fix.commands)]
     assert setting and all("hang the whole machine" in fix.warning for fix in setting)
-    assert not finding_for("gfx-override-mismatch").fixes[0].warning  # it unsets the variable
+    assert not matched_failure("gfx-override-mismatch").fixes[0].warning  # it unsets the variable
 
 
 @pytest.mark.parametrize(
@@ -58,16 +58,20 @@ def test_every_advice_to_set_an_override_warns_of_a_hang(gfx):
     [("7.1.1", False), ("7.2.0", True), ("7.10.0a20251112", False), ("7.13", True), (None, None)],
 )
 def test_the_version_is_judged(rocm, has_fix):
-    assert finding_for("cwsr-gpu-hang", Facts(rocm=rocm)).has_fix is has_fix
+    assert matched_failure("cwsr-gpu-hang", Facts(rocm=rocm)).has_fix is has_fix
 
 
 def test_every_candidate_says_what_would_settle_it():
-    assert [n for n, f in catalog().items() if min(r.score for r in f.rules) < 50 and not f.settle] == []
+    assert [
+        n for n, f in known_failures().items() if min(r.score for r in f.rules) < 50 and not f.settle
+    ] == []
 
 
 @pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
 def test_every_bash_command_parses():
-    findings = [finding_for(name, Facts("gfx1031", "linux"), confidence="low") for name in catalog()]
+    findings = [
+        matched_failure(name, Facts("gfx1031", "linux"), confidence="low") for name in known_failures()
+    ]
     actions = [action for f in findings for action in (*f.fixes, f.verify, f.settle) if action]
     script = "\n".join(command for action in actions for command in action.commands)
     script = re.sub(r"<[a-z][a-z -]*>", "blank", script)
@@ -76,7 +80,7 @@ def test_every_bash_command_parses():
 
 def test_an_unknown_id_is_named():
     with pytest.raises(LabError, match="did you mean kfd-access"):
-        finding_for("kfd-acess")
+        matched_failure("kfd-acess")
 
 
 @pytest.mark.parametrize(
@@ -95,4 +99,4 @@ def test_a_bad_file_is_refused_by_name(old, new, reason, tmp_path):
     text = (DATA / "failures" / "amdsmi-not-defined.toml").read_text(encoding="utf-8")
     (tmp_path / "new.toml").write_text(text.replace(old, new), encoding="utf-8")
     with pytest.raises(LabError, match=f"new.toml: .*{reason}"):
-        catalog(tmp_path)
+        known_failures(tmp_path)

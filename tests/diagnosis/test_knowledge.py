@@ -5,10 +5,10 @@ import subprocess
 
 import pytest
 
-from rocmlab.diagnosis.catalog import catalog
+from rocmlab.diagnosis.advice import matched_failure
+from rocmlab.diagnosis.diagnose import diagnose_log
 from rocmlab.diagnosis.facts import Facts
-from rocmlab.diagnosis.findings import finding_for
-from rocmlab.diagnosis.matching import diagnose_text
+from rocmlab.diagnosis.known_failures import known_failures
 from rocmlab.knowledge.gpus import _table, can_pose
 from rocmlab.knowledge.variables import env_grid, ignored, lookup
 from rocmlab.model.machine import Machine
@@ -19,7 +19,7 @@ REFUSED = "RuntimeError: CUDA error: HIPBLAS_STATUS_NOT_SUPPORTED when calling `
 
 
 def found(log, **facts):
-    return [(f.id, f.severity, f.confidence) for f in diagnose_text(log, Facts(**facts)).findings]
+    return [(f.id, f.severity, f.confidence) for f in diagnose_log(log, Facts(**facts)).findings]
 
 
 @pytest.mark.parametrize(
@@ -45,7 +45,7 @@ def test_wsls_fix_never_loses_the_wheels_runtime(tmp_path, installed):
     if installed:
         (system / "libhsa-runtime64.so.1.14.0").write_text("the system's")
         (system / "libhsa-runtime64.so.1").symlink_to("libhsa-runtime64.so.1.14.0")
-    commands = "\n".join(finding_for("wsl-hsa-runtime", Facts(os="linux", rocm="6.4")).fixes[0].commands)
+    commands = "\n".join(matched_failure("wsl-hsa-runtime", Facts(os="linux", rocm="6.4")).fixes[0].commands)
     script = f"python() {{ echo Location: $PWD; }}\n{commands.replace('/opt/rocm', str(system.parent))}"
     subprocess.run(["bash", "-c", script], cwd=tmp_path, capture_output=True)
     assert (wheel / "libhsa-runtime64.so").read_text() == ("the system's" if installed else "the wheel's")
@@ -63,16 +63,16 @@ def test_a_product_that_torch_retries_is_a_warning_and_blames_no_gpu(caller):
 
 @pytest.mark.parametrize("name", ["miopen-workspace-warning", "miopen-slow-search"])
 def test_slow_miopen_gets_its_usual_remedies(name):
-    fixes = finding_for(name).fixes
+    fixes = matched_failure(name).fixes
     assert any(fix.env == {"MIOPEN_FIND_MODE": "FAST"} for fix in fixes)
     code = {fix.python for fix in fixes}
     assert {"torch.backends.cudnn.enabled = False", "torch.backends.cudnn.benchmark = False"} <= code
 
 
-@pytest.mark.parametrize("name", [name for name in catalog() if name.startswith("hipblaslt")])
+@pytest.mark.parametrize("name", [name for name in known_failures() if name.startswith("hipblaslt")])
 @pytest.mark.parametrize(("torch", "read"), [("2.6.0", True), ("2.7.0+rocm6.3", False), ("2.12.0a0", True)])
 def test_a_variable_is_no_fix_for_a_torch_that_ignores_its_value(name, torch, read):
-    fixes = finding_for(name, Facts(os="linux", torch=torch)).fixes
+    fixes = matched_failure(name, Facts(os="linux", torch=torch)).fixes
     assert any(PREFER in fix.env for fix in fixes) == read
     assert any("preferred_blas_library" in fix.python for fix in fixes)
 
@@ -82,7 +82,7 @@ def test_a_variable_is_no_fix_for_a_torch_that_ignores_its_value(name, torch, re
     [("7.2.1", False), ("7.14.0a20260601", False), ("7.14.0a20260701", True), ("7.14.0", True)],
 )
 def test_newer_windows_wheels_have_torch_distributed(rocm, has_fix):
-    assert finding_for("windows-no-torch-distributed", Facts(rocm=rocm)).has_fix is has_fix
+    assert matched_failure("windows-no-torch-distributed", Facts(rocm=rocm)).has_fix is has_fix
 
 
 def test_the_last_line_of_an_import_that_hangs_is_known():
@@ -138,7 +138,10 @@ def test_every_suggested_override_is_safe():
 def test_no_advice_counts_gpus_before_the_runtime_has_started():
     """Until then torch takes amdsmi's count, which may be 0."""
     steps = (
-        step for known in catalog().values() for step in (*known.fixes, known.verify, known.settle) if step
+        step
+        for known in known_failures().values()
+        for step in (*known.fixes, known.verify, known.settle)
+        if step
     )
     loops = [line for step in steps for line in step.commands if "range(torch.cuda.device_count())" in line]
     assert loops and all("torch.cuda.init();" in line for line in loops)

@@ -1,9 +1,9 @@
 import pytest
 
 from rocmlab.diagnosis import reader
-from rocmlab.diagnosis.catalog import catalog
+from rocmlab.diagnosis.diagnose import diagnose_log
 from rocmlab.diagnosis.facts import Facts
-from rocmlab.diagnosis.matching import diagnose_log, diagnose_text
+from rocmlab.diagnosis.known_failures import known_failures
 from rocmlab.model.machine import Machine
 from tests.diagnosis.known_logs import BATCH_NORM, KNOWN, MIOPEN, NOT_ROCM, UNKNOWN, UNPROVEN, WORDINGS, cmake
 from tests.diagnosis.log_forms import BYTE_FORMS, PREFIXES, TEXT_FORMS
@@ -20,16 +20,16 @@ COMBINED = [
 
 
 def ids(text, known=None):
-    return [finding.id for finding in diagnose_text(text, known).findings]
+    return [finding.id for finding in diagnose_log(text, known).findings]
 
 
 def test_every_failure_has_a_log():
-    assert set(KNOWN) == set(catalog())
+    assert set(KNOWN) == set(known_failures())
 
 
 @pytest.mark.parametrize("name", KNOWN)
 def test_the_cause_comes_first_with_lines_from_the_log(name):
-    best = diagnose_text(KNOWN[name]).findings[0]
+    best = diagnose_log(KNOWN[name]).findings[0]
     assert (best.id, best.confidence != "low") == (name, True)
     assert best.evidence and all(lines in KNOWN[name] for lines in best.evidence)
     assert best.fixes
@@ -53,7 +53,7 @@ def test_no_cause_is_offered_that_the_log_does_not_support(name):
 
 @pytest.mark.parametrize(("card", "confidence"), [("RX 6600", "high"), ("RX 9070", "medium"), ("", "medium")])
 def test_a_missing_kernel_is_certain_only_on_a_card_that_builds_leave_out(card, confidence):
-    (finding,) = diagnose_text(f"{card}\n{KNOWN['gfx-not-in-wheel']}").findings
+    (finding,) = diagnose_log(f"{card}\n{KNOWN['gfx-not-in-wheel']}").findings
     assert finding.confidence == confidence
 
 
@@ -71,7 +71,7 @@ def test_a_mangled_log_gives_the_same_cause(forms):
 @pytest.mark.parametrize("form", BYTE_FORMS)
 def test_an_encoding_changes_nothing(form):
     text = "OS: Microsoft Windows 11 专业版\r\n" + KNOWN["miopen-missing-std-headers-windows"]
-    assert diagnose_log(BYTE_FORMS[form](text)) == diagnose_text(text)
+    assert diagnose_log(BYTE_FORMS[form](text)) == diagnose_log(text)
 
 
 def test_a_cause_outranks_warnings_and_drops_guesses():
@@ -80,7 +80,7 @@ def test_a_cause_outranks_warnings_and_drops_guesses():
 
 
 def test_a_warning_does_not_explain_another_error():
-    diagnosis = diagnose_text(KNOWN["miopen-tn-model-noise"] + "\n" + NOT_ROCM["shapes"])
+    diagnosis = diagnose_log(KNOWN["miopen-tn-model-noise"] + "\n" + NOT_ROCM["shapes"])
     assert [finding.severity for finding in diagnosis.findings] == ["warning"]
     assert diagnosis.first_error.startswith("RuntimeError: mat1")
     assert diagnosis.headline.startswith("No known ROCm failure explains")
@@ -88,11 +88,11 @@ def test_a_warning_does_not_explain_another_error():
 
 def test_an_optional_package_is_a_warning():
     log = f"{cmake('hipsparselt', 'Warning')}\n{KNOWN['hipify-not-run']}"
-    assert [finding.severity for finding in diagnose_text(log).findings] == ["error", "warning"]
+    assert [finding.severity for finding in diagnose_log(log).findings] == ["error", "warning"]
 
 
 def test_batch_norms_traceback_gives_its_causes_the_doctor_and_a_way_back_to_work():
-    diagnosis = diagnose_text(BATCH_NORM + UNKNOWN, Facts("gfx1200", "windows", rocm="7.2.1"))
+    diagnosis = diagnose_log(BATCH_NORM + UNKNOWN, Facts("gfx1200", "windows", rocm="7.2.1"))
     assert [finding.id for finding in diagnosis.candidates] == [
         "miopen-missing-std-headers-windows",
         "miopen-batchnorm-inline-asm",
@@ -119,7 +119,7 @@ def test_a_bare_status_has_only_the_candidates_of_its_layer(frame, first):
 def test_the_error_is_cited_before_anything_else_and_a_compilers_warning_not_at_all():
     noise = f"{MIOPEN}/tmp/comgr-1/a.hpp:3:9: warning: this attribute is a C++23 extension\n"
     error = "/tmp/comgr-1/b.hpp:9:10: fatal error: 'type_traits' file not found"
-    evidence = diagnose_text(f"HIPRTC_ERROR_COMPILATION (6)\n{noise}{error}{UNKNOWN}").findings[0].evidence
+    evidence = diagnose_log(f"HIPRTC_ERROR_COMPILATION (6)\n{noise}{error}{UNKNOWN}").findings[0].evidence
     assert evidence[0] == error
     assert "C++23" not in "".join(evidence)
 
@@ -138,7 +138,7 @@ def test_the_error_is_cited_before_anything_else_and_a_compilers_warning_not_at_
     ],
 )
 def test_the_first_real_error_is_shown(log, first):
-    assert diagnose_text(log).first_error == first
+    assert diagnose_log(log).first_error == first
 
 
 @pytest.mark.parametrize(("kind", "found"), [("rocm", ["linalg-needs-magma"]), ("cuda", []), ("cpu", [])])
@@ -152,6 +152,6 @@ def test_a_cause_is_found_across_any_chunk_boundary(filler, monkeypatch):
     monkeypatch.setattr(reader, "CHUNK", 1000)
     for before in range(2940, 3001, 6):
         log = (filler * before)[:before] + "\n"[: len(filler) - 1] + KNOWN["gfx-not-in-wheel"] + filler * 3000
-        (finding,) = diagnose_text(log).findings
+        (finding,) = diagnose_log(log).findings
         assert finding.id == "gfx-not-in-wheel"
         assert len(finding.evidence[0]) < 500

@@ -14,8 +14,8 @@ from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
 from rocmlab.diagnosis import reader
-from rocmlab.diagnosis.matching import diagnose_log
-from rocmlab.diagnosis.phrases import Squashed
+from rocmlab.diagnosis.diagnose import diagnose_log
+from rocmlab.diagnosis.phrases import SquashedText
 from rocmlab.diagnosis.reader import MAX_BYTES, read_log
 from rocmlab.model.errors import LabError
 from tests.diagnosis.log_forms import BYTE_FORMS, PREFIXES, SHARED_PREFIXES, TEXT_FORMS, notebook
@@ -73,7 +73,7 @@ def test_any_bytes_are_read_or_refused(start, rest):
 @SEEDED
 @given(st.text(max_size=40), st.integers(1, 40))
 def test_a_squashed_character_leads_back_to_itself(piece, copies):
-    squashed = Squashed(piece * copies)
+    squashed = SquashedText(piece * copies)
     for offset in range(0, len(squashed.data), 7):
         assert squashed.text[squashed.origin(offset)].lower() == chr(squashed.data[offset])
 

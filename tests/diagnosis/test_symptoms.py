@@ -5,9 +5,9 @@ import sys
 import pytest
 
 from rocmlab.diagnosis import reader
+from rocmlab.diagnosis.diagnose import diagnose_log
 from rocmlab.diagnosis.facts import Facts
-from rocmlab.diagnosis.matching import diagnose_text
-from rocmlab.diagnosis.symptoms.catalog import kinds
+from rocmlab.diagnosis.symptoms.catalog import symptom_kinds
 from rocmlab.model.errors import LabError
 from rocmlab.model.resources import DATA
 from tests.diagnosis.known_logs import KNOWN
@@ -16,7 +16,7 @@ from tests.diagnosis.symptom_logs import AMD, FAULT, MESSAGES, NODE, NONE, SEVER
 
 
 def symptom(log, **known):
-    return diagnose_text(log, Facts(**known)).symptom
+    return diagnose_log(log, Facts(**known)).symptom
 
 
 def kind(log, **known):
@@ -24,7 +24,7 @@ def kind(log, **known):
 
 
 def test_every_kind_has_messages():
-    assert set(MESSAGES) == set(kinds())
+    assert set(MESSAGES) == set(symptom_kinds())
 
 
 @pytest.mark.parametrize("name", MESSAGES)
@@ -70,22 +70,22 @@ def test_a_hint_of_amd_lets_a_message_about_cuda_count(hint):
 
 
 def test_a_symptom_is_no_finding_and_names_the_headline():
-    diagnosis = diagnose_text(AMD + FAULT)
+    diagnosis = diagnose_log(AMD + FAULT)
     assert diagnosis.findings == ()
     assert diagnosis.headline.startswith("The GPU faulted on a memory access.")
     told = json.loads(json.dumps(diagnosis.to_dict()))["symptom"]
     assert (told["id"], told["next"]) == ("gpu-memory-fault", "rocmlab investigate <your script>")
-    assert diagnose_text(SHAPES).to_dict()["symptom"] is None
+    assert diagnose_log(SHAPES).to_dict()["symptom"] is None
 
 
 def test_a_certain_cause_keeps_its_symptom_out_of_sight():
-    diagnosis = diagnose_text(KNOWN["miopen-batchnorm-inline-asm"])
+    diagnosis = diagnose_log(KNOWN["miopen-batchnorm-inline-asm"])
     assert (diagnosis.symptom.id, diagnosis.open_symptom) == ("library-status", None)
 
 
 def test_a_known_warning_is_no_symptom_and_hides_none():
     assert symptom(KNOWN["miopen-tn-model-noise"]) is None
-    diagnosis = diagnose_text(f"{KNOWN['miopen-tn-model-noise']}\nSegmentation fault")
+    diagnosis = diagnose_log(f"{KNOWN['miopen-tn-model-noise']}\nSegmentation fault")
     assert diagnosis.headline.startswith("The process crashed")
 
 
@@ -103,11 +103,11 @@ def test_a_known_warning_is_no_symptom_and_hides_none():
     ],
 )
 def test_the_first_error_is_the_one_that_matters(log, first):
-    assert first in diagnose_text(log).first_error
+    assert first in diagnose_log(log).first_error
 
 
 def test_a_boot_message_is_no_error():
-    assert diagnose_text(NONE["a boot"]).first_error is None
+    assert diagnose_log(NONE["a boot"]).first_error is None
 
 
 @pytest.mark.parametrize(
@@ -204,4 +204,4 @@ def test_a_faulty_file_is_named(tmp_path, change, reason):
     text = (DATA / "symptoms" / "silent-exit.toml").read_text(encoding="utf-8")
     (tmp_path / "mine.toml").write_text(re.sub(*change, text), encoding="utf-8")
     with pytest.raises(LabError, match=f"mine.toml: signs.*{reason}"):
-        kinds(tmp_path)
+        symptom_kinds(tmp_path)

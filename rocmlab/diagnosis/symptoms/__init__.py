@@ -1,1 +1,1 @@
-"""A level below causes: what kind of failure a log shows, and what to run next."""
+"""What kind of failure a log shows, even where its cause is not known, and what to run next."""

@@ -1,4 +1,7 @@
-"""The kinds of failure: one file each in `data/symptoms/`, named after its id."""
+"""The kinds of failure, and their schema: one file each in `data/symptoms/`, named after its id.
+
+The fields of these classes are the keys of those files.
+"""
 
 from __future__ import annotations
 
@@ -9,34 +12,35 @@ from typing import Literal
 
 from pydantic import Field, model_validator
 
-from rocmlab.diagnosis.catalog import Phrases, Systems, Targets, Url
-from rocmlab.diagnosis.memory import Shortage
+from rocmlab.diagnosis.known_failures import Phrases, Systems, Targets, Url
+from rocmlab.diagnosis.out_of_memory import Shortage
 from rocmlab.knowledge.files import Entry, read_folder
 from rocmlab.model.resources import DATA
 
 # The highest score in a log wins, and among equals the first. From each of these scores up, a sign:
-ORIGIN = 75  # is where the failure began, whatever errors came before it
-FATAL = 65  # counts even if the program went on
-PLAIN = 50  # counts unless the program went on to work. Below, it is a hint: any other error outweighs it
+ORIGIN_SCORE = 75  # is where the failure began, whatever errors came before it
+FATAL_SCORE = 65  # counts even if the program went on
+PLAIN_SCORE = 50  # counts unless the program went on to work.
+# Below that, a sign is only a hint: any other error outweighs it.
 
-Command = Literal["doctor", "investigate"]
-Voice = Literal["warning", "plain", "error"]
+NextCommand = Literal["doctor", "investigate"]
+Voice = Literal["warning", "plain", "error"]  # how a line says a thing, the mildest first
 
 
 class Sign(Entry):
-    """A family of messages."""
+    """A family of messages that show a kind of failure."""
 
     score: int = Field(ge=1, le=100)
     any: Phrases = ()
     line: re.Pattern[str] | None = None  # what the line of such a phrase must hold too
     ending: re.Pattern[str] | None = None  # in the log's last pages: for what is too short, or not ASCII
-    traceback: re.Pattern[str] | None = None  # in the last frame of one, up to the end of its exception
+    traceback: re.Pattern[str] | None = None  # in a traceback's last frame, up to the end of its exception
     raised: tuple[re.Pattern[str], ...] = ()  # all in one exception's line: for wordings that no list has
-    voice: Voice = "plain"  # one step milder, it counts only as the log's last words; two, not at all
+    voice: Voice = "plain"  # said one step milder, it counts only at the log's end; two, not at all
     lasting: bool = False  # a hint that holds though the program goes on
-    usually: str = ""
+    usually: str = ""  # a note that goes before the kind's own
     alone: bool = False  # the kind's other notes do not apply
-    next: Command | None = None
+    next: NextCommand | None = None
 
     @model_validator(mode="after")
     def _matches_something(self) -> Sign:
@@ -45,8 +49,8 @@ class Sign(Entry):
         return self
 
 
-class Note(Entry):
-    """What it usually turns out to be. An empty condition always holds."""
+class SymptomNote(Entry):
+    """What a kind of failure usually turns out to be, on some machines. An empty condition always holds."""
 
     text: str
     when: Phrases = ()  # one of these is in the log
@@ -54,20 +58,23 @@ class Note(Entry):
     os: Systems = ()
     integrated: bool | None = None
     memory: tuple[Shortage, ...] = ()
-    next: Command | None = None
+    next: NextCommand | None = None
 
 
-class Kind(Entry):
+class SymptomKind(Entry):
+    """A kind of failure: the signs that show it, what it means, and what to run next."""
+
     title: str
     meaning: str
-    next: Command  # unless the sign or a note says otherwise
+    next: NextCommand  # unless the sign or a note says otherwise
     warning: str = ""  # how running the program again can harm the machine
     any_gpu: bool = False  # it holds of a message about CUDA too, where the log names no GPU
     sources: tuple[Url, ...] = Field(min_length=1)
     signs: tuple[Sign, ...] = Field(min_length=1)
-    usually: tuple[Note, ...] = Field(min_length=1)
+    usually: tuple[SymptomNote, ...] = Field(min_length=1)
 
 
 @cache
-def kinds(folder: Path = DATA / "symptoms") -> dict[str, Kind]:
-    return read_folder(folder, Kind)
+def symptom_kinds(folder: Path = DATA / "symptoms") -> dict[str, SymptomKind]:
+    """Return every kind of failure, by its id."""
+    return read_folder(folder, SymptomKind)
