@@ -31,7 +31,7 @@ WORDS = ("Reduce", "Sort", "Conv", "Norm", "Index", "Copy", "Binary", "Unary", "
 
 
 def build_lines(stamped: bool) -> Iterator[str]:
-    """What a verbose ninja build of HIP sources prints: progress, commands and warnings."""
+    """Yield what a verbose ninja build of HIP sources prints: progress, commands and warnings."""
     rng = random.Random(0)
     for step in range(sys.maxsize):
         name = f"aten/src/ATen/native/hip/{''.join(rng.sample(WORDS, 2))}Kernel{rng.randrange(99)}.hip"
@@ -56,7 +56,7 @@ def build_lines(stamped: bool) -> Iterator[str]:
 
 
 def write_log(path: Path, size: int, stamped: bool) -> None:
-    """The cause comes last, so that neither program can stop early."""
+    """Write a build log of about `size` bytes. The cause comes last, so neither program can stop early."""
     with path.open("w", encoding="utf-8") as log:
         for lines in build_lines(stamped):
             size -= log.write(lines)
@@ -66,7 +66,7 @@ def write_log(path: Path, size: int, stamped: bool) -> None:
 
 
 def key_strings() -> list[str]:
-    """Each spelling of the longest fixed part of every phrase that shows a cause or a symptom."""
+    """Return each spelling of the longest fixed part of every phrase that shows a cause or a symptom."""
     rules = (rule for failure in known_failures().values() for rule in failure.rules)
     signs = (sign for kind in symptom_kinds().values() for sign in kind.signs)
     phrases = (text for entry in (*rules, *signs) for text in entry.any)
@@ -74,8 +74,11 @@ def key_strings() -> list[str]:
     return sorted({spelling.strip() for part in parts for spelling in spellings(part)})
 
 
-def timed(command: list[str], output: Path) -> tuple[float, float]:
-    """Seconds, and peak megabytes. The output goes to a file: for /dev/null grep stops at a match."""
+def measure(command: list[str], output: Path) -> tuple[float, float]:
+    """Run a command, and return its seconds and its peak megabytes.
+
+    The output goes to a file, since grep stops at the first match if it writes to /dev/null.
+    """
     peak = 0
     with output.open("wb") as out:
         start = time.perf_counter()
@@ -89,9 +92,10 @@ def timed(command: list[str], output: Path) -> tuple[float, float]:
 
 
 def main() -> int:
+    """Print both timings, and return 1 if rocmlab is too slow or takes too much memory."""
     megabytes = int(sys.argv[1]) if sys.argv[1:] else 100
     grep = shutil.which("grep") or sys.exit("this benchmark needs grep")
-    met = True
+    within_limits = True
     with tempfile.TemporaryDirectory() as folder:
         log, keys, output = (Path(folder, name) for name in ("build.log", "keys.txt", "output"))
         keys.write_text("\n".join(key_strings()) + "\n", encoding="utf-8")
@@ -99,17 +103,19 @@ def main() -> int:
             write_log(log, megabytes * 10**6, stamped)
             baseline, ours = [], []
             for _ in range(REPEATS):
-                baseline.append(timed([grep, "-F", "-f", str(keys), str(log)], output)[0])
-                ours.append(timed([sys.executable, "-m", "rocmlab", "diagnose", str(log), "--json"], output))
+                baseline.append(measure([grep, "-F", "-f", str(keys), str(log)], output)[0])
+                ours.append(
+                    measure([sys.executable, "-m", "rocmlab", "diagnose", str(log), "--json"], output)
+                )
             assert json.loads(output.read_bytes())["findings"][0]["id"] == EXPECTED
             base, seconds = statistics.median(baseline), statistics.median(s for s, _ in ours)
             peak = max(peak for _, peak in ours)
-            met &= seconds / base <= MAX_RATIO and peak < MAX_MEGABYTES
+            within_limits &= seconds / base <= MAX_RATIO and peak < MAX_MEGABYTES
             print(
                 f"{megabytes} MB, {'a timestamp on each line' if stamped else 'plain'}: grep -F {base:.2f} s,"
                 f" rocmlab {seconds:.2f} s, {seconds / base:.1f}x; peak {peak:.0f} MB"
             )
-    return 0 if met else 1
+    return 0 if within_limits else 1
 
 
 if __name__ == "__main__":

@@ -130,7 +130,7 @@ class FailureRule(Entry):
     @property
     def phrases(self) -> tuple[str, ...]:
         """Every phrase that the log must be searched for to decide this rule."""
-        return (*self.any, *(text for group in self.also for text in group), *self.unless)
+        return (*self.any, *(phrase for group in self.also for phrase in group), *self.unless)
 
 
 class AdviceStep(Entry):

@@ -6,6 +6,7 @@ from rocmlab.knowledge.gpus import generation, gfx_of, is_integrated
 from rocmlab.model.machine import Machine
 from tests.diagnosis.log_forms import TEXT_FORMS
 
+pytestmark = pytest.mark.quick
 COLLECT_ENV = """PyTorch version: 2.5.1+rocm6.2
 ROCM used to build PyTorch: 6.2.41133-dd7f95766
 OS: Ubuntu 22.04.5 LTS (x86_64)

@@ -18,8 +18,9 @@ PREFER = "TORCH_BLAS_PREFER_HIPBLASLT"
 REFUSED = "RuntimeError: CUDA error: HIPBLAS_STATUS_NOT_SUPPORTED when calling `hipblasLtMatmul(handle)`"
 
 
-def found(log, **facts):
-    return [(f.id, f.severity, f.confidence) for f in diagnose_log(log, Facts(**facts)).findings]
+def matches_in(log, **facts):
+    matches = diagnose_log(log, Facts(**facts)).findings
+    return [(match.id, match.severity, match.confidence) for match in matches]
 
 
 @pytest.mark.parametrize(
@@ -32,7 +33,7 @@ def found(log, **facts):
     ],
 )
 def test_wsls_cause_depends_on_the_release(rocm, causes):
-    assert found(NO_GPU, os="linux", wsl=True, rocm=rocm) == causes
+    assert matches_in(NO_GPU, os="linux", wsl=True, rocm=rocm) == causes
 
 
 @pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
@@ -56,9 +57,9 @@ def test_wsls_fix_never_loses_the_wheels_runtime(tmp_path, installed):
 def test_a_product_that_torch_retries_is_a_warning_and_blames_no_gpu(caller):
     log = KNOWN["hipblaslt-fallback"].replace("bgemm_internal_cublaslt", caller)
     warning = ("hipblaslt-fallback", "warning", "high")
-    assert found(log, gfx="gfx1201") == [warning]
+    assert matches_in(log, gfx="gfx1201") == [warning]
     unsupported = ("hipblaslt-unsupported-arch", "error", "medium")
-    assert found(f"{log}\n{REFUSED}", gfx="gfx1030") == [unsupported, warning]
+    assert matches_in(f"{log}\n{REFUSED}", gfx="gfx1030") == [unsupported, warning]
 
 
 @pytest.mark.parametrize("name", ["miopen-workspace-warning", "miopen-slow-search"])
@@ -86,11 +87,11 @@ def test_newer_windows_wheels_have_torch_distributed(rocm, has_fix):
 
 
 def test_the_last_line_of_an_import_that_hangs_is_known():
-    assert found(NO_KFD) == [("rocshmem-import-hang", "error", "medium")]
-    assert found(NO_KFD, torch="2.12.1+rocm7.2") == []
-    assert "rocshmem-import-hang" not in [cause for cause, _, _ in found(f"{NO_KFD}\n{NO_GPU}")]
+    assert matches_in(NO_KFD) == [("rocshmem-import-hang", "error", "medium")]
+    assert matches_in(NO_KFD, torch="2.12.1+rocm7.2") == []
+    assert "rocshmem-import-hang" not in [cause for cause, _, _ in matches_in(f"{NO_KFD}\n{NO_GPU}")]
     noise = "E-001h rocSHMEM Could not open libnuma. Returning\nepoch 1"
-    assert found(noise) == [("rocshmem-import-hang", "warning", "high")]
+    assert matches_in(noise) == [("rocshmem-import-hang", "warning", "high")]
 
 
 @pytest.mark.parametrize("setting", ["AMD_LOG_LEVEL=7", "MIOPEN_LOG_LEVEL=9"])
@@ -99,10 +100,10 @@ def test_a_log_level_has_no_upper_limit(setting):
 
 
 def test_the_hipsolver_alias_is_read_from_torch_2_7():
-    def on(torch):
+    def is_ignored_by(torch):
         return ignored("TORCH_LINALG_PREFER_HIPSOLVER", Machine(kind="rocm", torch=torch), "eig")
 
-    assert on("2.6.0") and not on("2.7.0") and not on("2.13.0+rocm7.2")
+    assert is_ignored_by("2.6.0") and not is_ignored_by("2.7.0") and not is_ignored_by("2.13.0+rocm7.2")
 
 
 @pytest.mark.parametrize(

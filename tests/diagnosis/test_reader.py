@@ -36,6 +36,7 @@ def read(source, **options):
 
 
 @pytest.mark.parametrize("form", [*PREFIXES, *SHARED_PREFIXES, "crlf", "coloured", "notebook-stream"])
+@pytest.mark.quick
 def test_flags_and_order_survive(form):
     assert read(TEXT_FORMS[form](COMMANDS)).rstrip("\n") == COMMANDS.rstrip("\n")
 
@@ -79,6 +80,7 @@ def test_a_squashed_character_leads_back_to_itself(piece, copies):
 
 
 @pytest.mark.parametrize("compress", [bz2.compress, lzma.compress, lambda b: gzip.compress(gzip.compress(b))])
+@pytest.mark.quick
 def test_other_compression(compress, tmp_path):
     path = tmp_path / "a log"
     path.write_bytes(compress(COMMANDS.encode()))
@@ -123,6 +125,7 @@ AS_JSON = {
 
 
 @pytest.mark.parametrize("form", AS_JSON)
+@pytest.mark.quick
 def test_a_log_inside_json_is_unescaped(form):
     assert TRACE in read(AS_JSON[form](TRACE).encode())
 
@@ -156,6 +159,7 @@ def test_a_notebook_gives_outputs_only_even_when_cut():
         ('"metadata": {},', '"metadata": {"loss": NaN}]],'),
     ],
 )
+@pytest.mark.quick
 def test_a_damaged_notebook_keeps_its_outputs_without_its_code(old, new):
     text = notebook("one\ntwo\nthree\n", "stream")
     assert old in text
@@ -180,6 +184,7 @@ def test_a_saved_widget_is_not_an_output():
     ],
     ids=["random", "zeros", "sparse", "image", "zip", "cut"],
 )
+@pytest.mark.quick
 def test_what_is_not_a_log_is_refused(data, reason):
     with pytest.raises(LabError, match=reason):
         read(data)

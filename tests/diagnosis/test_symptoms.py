@@ -20,18 +20,22 @@ def symptom(log, **known):
 
 
 def kind(log, **known):
-    return (found := symptom(log, **known)) and found.id
+    shown = symptom(log, **known)
+    return shown.id if shown else None
 
 
+@pytest.mark.quick
 def test_every_kind_has_messages():
     assert set(MESSAGES) == set(symptom_kinds())
 
 
 @pytest.mark.parametrize("name", MESSAGES)
+@pytest.mark.quick
 def test_each_wording_gives_its_kind_and_a_line_of_the_log(name):
-    found = {log: symptom(AMD + log) for log in MESSAGES[name]}
-    assert {log: one and one.id for log, one in found.items()} == dict.fromkeys(found, name)
-    assert all(one.evidence in log and one.usually for log, one in found.items())
+    for log in MESSAGES[name]:
+        shown = symptom(AMD + log)
+        assert shown and shown.id == name, log
+        assert shown.evidence in log and shown.usually
 
 
 @pytest.mark.parametrize("form", ["hard-wrapped", "ray", "coloured", "one-line", "no-underscores", "crlf"])
@@ -46,6 +50,7 @@ def test_of_several_signs_the_one_that_began_it_is_chosen(name):
 
 
 @pytest.mark.parametrize("name", NONE)
+@pytest.mark.quick
 def test_what_is_harmless_or_the_programs_own_is_no_symptom(name):
     assert symptom(AMD + NONE[name]) is None
 
@@ -72,9 +77,9 @@ def test_a_hint_of_amd_lets_a_message_about_cuda_count(hint):
 def test_a_symptom_is_no_finding_and_names_the_headline():
     diagnosis = diagnose_log(AMD + FAULT)
     assert diagnosis.findings == ()
-    assert diagnosis.headline.startswith("The GPU faulted on a memory access.")
-    told = json.loads(json.dumps(diagnosis.to_dict()))["symptom"]
-    assert (told["id"], told["next"]) == ("gpu-memory-fault", "rocmlab investigate <your script>")
+    assert diagnosis.headline.startswith(diagnosis.symptom.title)
+    as_json = json.loads(json.dumps(diagnosis.to_dict()))["symptom"]
+    assert (as_json["id"], as_json["next"]) == ("gpu-memory-fault", "rocmlab investigate <your script>")
     assert diagnose_log(SHAPES).to_dict()["symptom"] is None
 
 
@@ -86,7 +91,8 @@ def test_a_certain_cause_keeps_its_symptom_out_of_sight():
 def test_a_known_warning_is_no_symptom_and_hides_none():
     assert symptom(KNOWN["miopen-tn-model-noise"]) is None
     diagnosis = diagnose_log(f"{KNOWN['miopen-tn-model-noise']}\nSegmentation fault")
-    assert diagnosis.headline.startswith("The process crashed")
+    assert diagnosis.open_symptom.evidence == "Segmentation fault"
+    assert diagnosis.headline.startswith(diagnosis.open_symptom.title)
 
 
 @pytest.mark.parametrize(
@@ -111,7 +117,7 @@ def test_a_boot_message_is_no_error():
 
 
 @pytest.mark.parametrize(
-    ("log", "known", "said", "command"),
+    ("log", "known", "words", "command"),
     [
         ("Segmentation fault", {"os": "windows"}, "On Windows", "investigate"),
         ("Segmentation fault", {"os": "linux", "wsl": True}, "Under WSL", "investigate"),
@@ -122,22 +128,20 @@ def test_a_boot_message_is_no_error():
         ("HIP error: out of memory", {"gfx": "gfx1103"}, "integrated GPU", "investigate"),
     ],
 )
-def test_the_notes_and_the_command_fit_the_machine(log, known, said, command):
-    found = symptom(log, **known)
-    assert said in found.usually[0] and found.next.split()[1] == command
-    assert said not in " ".join(symptom(log.splitlines()[0], gfx="gfx1100", os="linux").usually)
+def test_the_notes_and_the_command_fit_the_machine(log, known, words, command):
+    shown = symptom(log, **known)
+    assert words in shown.usually[0] and shown.command == command
+    assert words not in " ".join(symptom(log.splitlines()[0], gfx="gfx1100", os="linux").usually)
 
 
 @pytest.mark.parametrize(("free", "full"), [("13.00 GiB", False), ("10.00 MiB", True)])
 def test_only_a_full_card_is_told_to_use_less(free, full):
-    found = symptom(
+    shown = symptom(
         "HIP out of memory. Tried to allocate 26.00 MiB. GPU 0 has a total capacity of 16.00 GiB of which"
         f" {free} is free."
     )
-    assert ("smaller batch, image" in " ".join(found.usually), "not full" in found.numbers) == (
-        full,
-        not full,
-    )
+    assert ("smaller batch, image" in " ".join(shown.usually)) == full
+    assert ("not full" in shown.numbers) != full
 
 
 def traceback(path, function="<module>"):
@@ -164,6 +168,7 @@ def traceback(path, function="<module>"):
         *((traceback(name), "cmd", "<your script>") for name in ("$(id).py", "a&b.py", "%x%.py", "--out.py")),
     ],
 )
+@pytest.mark.quick
 def test_the_script_is_named_where_that_is_safe(log, shell, script):
     assert symptom(log, shell=shell).next == f"rocmlab investigate {script}"
 

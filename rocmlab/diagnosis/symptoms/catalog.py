@@ -20,7 +20,7 @@ from rocmlab.model.resources import DATA
 # The highest score in a log wins, and among equals the first. From each of these scores up, a sign:
 ORIGIN_SCORE = 75  # is where the failure began, whatever errors came before it
 FATAL_SCORE = 65  # counts even if the program went on
-PLAIN_SCORE = 50  # counts unless the program went on to work.
+PLAIN_SCORE = 50  # counts unless the program went on to work
 # Below that, a sign is only a hint: any other error outweighs it.
 
 NextCommand = Literal["doctor", "investigate"]

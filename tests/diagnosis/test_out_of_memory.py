@@ -5,6 +5,7 @@ from rocmlab.diagnosis.out_of_memory import FailedAllocation, read_allocation
 from tests.diagnosis.known_logs import out_of_memory
 from tests.diagnosis.log_forms import TEXT_FORMS
 
+pytestmark = pytest.mark.quick
 MIB, GIB = 2**20, 2**30
 START = "HIP out of memory. Tried to allocate "
 
@@ -53,7 +54,7 @@ def test_every_wording_is_read(message, expected, form):
 
 
 @pytest.mark.parametrize(
-    ("asked", "free", "used", "idle", "shortage", "said", "confidence"),
+    ("asked", "free", "used", "idle", "shortage", "words", "confidence"),
     [
         ("1.00 GiB", "0.20 GiB", "15.00 GiB", "0.10 GiB", "full", "204.8 MiB of 16 GiB free", ["high"]),
         ("90.00 MiB", "0.50 GiB", "14.00 GiB", "0.10 GiB", "full", "512 MiB of 16 GiB free", ["high"]),
@@ -64,11 +65,11 @@ def test_every_wording_is_read(message, expected, form):
         ("26.00 MiB", "13.00 GiB", "2.00 GiB", "0 bytes", "spare", "not full", []),
     ],
 )
-def test_the_numbers_decide_whether_the_card_is_full(asked, free, used, idle, shortage, said, confidence):
+def test_the_numbers_decide_whether_the_card_is_full(asked, free, used, idle, shortage, words, confidence):
     message = out_of_memory(asked, "16.00 GiB", free, used, idle)
-    request = read_allocation(message)
-    assert request.shortage == shortage
-    assert said in request.meaning
+    allocation = read_allocation(message)
+    assert allocation.shortage == shortage
+    assert words in allocation.meaning
     assert [finding.confidence for finding in diagnose_log(message).findings] == confidence
 
 

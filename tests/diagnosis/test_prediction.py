@@ -28,9 +28,9 @@ ALL = f"{OLD},2.8.0,{NEW}"
 ON_CPU = "lapack (on the CPU)"
 
 
-def answers(field, op, torch, rocm, **options):
-    found = rocmlab.why(op, torch=torch, rocm=rocm, **options).predictions
-    return {getattr(prediction, field).value for prediction in found}
+def predicted(field, op, torch, rocm, **options):
+    predictions = rocmlab.why(op, torch=torch, rocm=rocm, **options).predictions
+    return {getattr(prediction, field).value for prediction in predictions}
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,7 @@ def answers(field, op, torch, rocm, **options):
     ],
 )
 def test_batchnorm_backend(torch, rocm, options, backend):
-    assert answers("backend", "batchnorm", torch, rocm, **options) == {backend}
+    assert predicted("backend", "batchnorm", torch, rocm, **options) == {backend}
 
 
 @pytest.mark.parametrize(
@@ -86,8 +86,9 @@ def test_batchnorm_backend(torch, rocm, options, backend):
         (ALL, {"shape": "100x32x900x900"}, "miopen"),  # the batch can be split
     ],
 )
+@pytest.mark.quick
 def test_conv_backend(torch, options, backend):
-    assert answers("backend", "conv", torch, "7.0", **options) == {backend}
+    assert predicted("backend", "conv", torch, "7.0", **options) == {backend}
 
 
 @pytest.mark.parametrize(
@@ -107,7 +108,7 @@ def test_conv_backend(torch, options, backend):
     ],
 )
 def test_conv_layout(torch, rocm, options, layout):
-    assert answers("layout", "conv", torch, rocm, **options) == {layout}
+    assert predicted("layout", "conv", torch, rocm, **options) == {layout}
 
 
 @pytest.mark.parametrize(
@@ -128,11 +129,11 @@ def test_conv_layout(torch, rocm, options, layout):
 )
 def test_eig_backend(ops, torch, rocm, options, backend):
     for op in ops.split():
-        assert answers("backend", op, torch, rocm, **options) == {backend}
+        assert predicted("backend", op, torch, rocm, **options) == {backend}
 
 
 def test_eigenvectors_are_row_major_and_eighs_are_not_verified():
-    layouts = {op: answers("layout", op, ALL, "7.14") for op in ("eig", "eigh", "eigvals")}
+    layouts = {op: predicted("layout", op, ALL, "7.14") for op in ("eig", "eigh", "eigvals")}
     assert layouts == {"eig": {"contiguous"}, "eigh": {"unknown"}, "eigvals": {"none"}}
 
 
@@ -143,8 +144,8 @@ def test_some_rule_always_decides():
     }
     for op, fork in itertools.product(PREDICTED_OPS, (False, True)):
         grid = grids.get(op, {"library": "default,magma"})
-        found = rocmlab.why(op, torch=ALL, rocm="6.2,6.5,7.14", fork=fork, **grid).predictions
-        assert all(one.backend.source and one.layout.source for one in found)
+        predictions = rocmlab.why(op, torch=ALL, rocm="6.2,6.5,7.14", fork=fork, **grid).predictions
+        assert all(prediction.backend.source and prediction.layout.source for prediction in predictions)
 
 
 def test_the_suggested_layout_is_torchs():
@@ -159,10 +160,12 @@ def test_the_suggested_layout_is_torchs():
         " for t in json.load(sys.stdin)])"
     )
     tensors = [tensor for tensor in tensors if tensor[0][1] > 1]
-    seen = subprocess.run(
+    torchs_answer = subprocess.run(
         [sys.executable, "-c", source], input=json.dumps(tensors).encode(), capture_output=True
     )
-    assert seen.stdout.decode().strip() == str([suggests_channels_last(*tensor) for tensor in tensors])
+    assert torchs_answer.stdout.decode().strip() == str(
+        [suggests_channels_last(*tensor) for tensor in tensors]
+    )
 
 
 def test_notes():
@@ -174,7 +177,7 @@ def test_notes():
 
 
 def test_rocm_is_read_from_the_torch_version():
-    assert answers("backend", "batchnorm", "2.9.1+rocm6.4", None, **LAST) == {"native"}
+    assert predicted("backend", "batchnorm", "2.9.1+rocm6.4", None, **LAST) == {"native"}
 
 
 @pytest.mark.parametrize(
@@ -206,16 +209,18 @@ def rocm(torch="2.9.1+rocm7.2.1", **fields):
     return Machine(name="cuda:0", kind="rocm", torch=torch, hip="7.2.53211", **fields)
 
 
+@pytest.mark.quick
 def test_a_difference_from_the_prediction_is_shown():
     result = Result(make_case("batchnorm", LAST), "pass", "native")
-    said = "Observed backend native, but predicted miopen"
-    assert any(said in remark for remark in remarks_on(rocmlab.Run((rocm(),), (result,))))
-    assert said in result_html(result, rocm())
+    message = "Observed backend native, but predicted miopen"
+    assert any(message in remark for remark in remarks_on(rocmlab.Run((rocm(),), (result,))))
+    assert message in result_html(result, rocm())
     assert not difference_from_prediction(result, rocm(env={BN: "0"}))
     assert not difference_from_prediction(result, Machine(kind="cuda", torch="2.9.1"))
     assert not difference_from_prediction(Result(Case("batchnorm", {"shape": "?"}), "pass", "native"), rocm())
 
 
+@pytest.mark.quick
 def test_other_differences():
     fork = Result(make_case("batchnorm", LAST), "pass", "miopen")
     assert "fork do predict it" in difference_from_prediction(fork, rocm("2.7.1"))

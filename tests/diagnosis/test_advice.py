@@ -10,6 +10,7 @@ from rocmlab.diagnosis.known_failures import known_failures
 from rocmlab.model.errors import LabError
 from rocmlab.model.resources import DATA
 
+pytestmark = pytest.mark.quick
 OVERRIDE = "HSA_OVERRIDE_GFX_VERSION"
 
 
@@ -62,17 +63,16 @@ def test_the_version_is_judged(rocm, has_fix):
 
 
 def test_every_candidate_says_what_would_settle_it():
-    assert [
-        n for n, f in known_failures().items() if min(r.score for r in f.rules) < 50 and not f.settle
-    ] == []
+    for name, failure in known_failures().items():
+        assert failure.settle or all(rule.score >= 50 for rule in failure.rules), name
 
 
 @pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
 def test_every_bash_command_parses():
-    findings = [
+    matches = [
         matched_failure(name, Facts("gfx1031", "linux"), confidence="low") for name in known_failures()
     ]
-    actions = [action for f in findings for action in (*f.fixes, f.verify, f.settle) if action]
+    actions = [action for match in matches for action in (*match.fixes, match.verify, match.settle) if action]
     script = "\n".join(command for action in actions for command in action.commands)
     script = re.sub(r"<[a-z][a-z -]*>", "blank", script)
     subprocess.run(["bash", "-n"], input=script.encode(), check=True)

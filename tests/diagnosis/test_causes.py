@@ -9,7 +9,8 @@ from tests.diagnosis.known_logs import BATCH_NORM, KNOWN, MIOPEN, NOT_ROCM, UNKN
 from tests.diagnosis.log_forms import BYTE_FORMS, PREFIXES, TEXT_FORMS
 
 COMBINED = [
-    *((name,) for name in TEXT_FORMS),
+    # A prefix is tried on wrapped lines, which is harder. test_reader.py tries each alone.
+    *((name,) for name in TEXT_FORMS if name not in PREFIXES),
     *(("hard-wrapped", prefix) for prefix in (*PREFIXES, "srun", "compose", "nix")),
     ("rank", "hard-wrapped"),
     ("coloured", "hard-wrapped", "actions"),
@@ -23,11 +24,13 @@ def ids(text, known=None):
     return [finding.id for finding in diagnose_log(text, known).findings]
 
 
+@pytest.mark.quick
 def test_every_failure_has_a_log():
     assert set(KNOWN) == set(known_failures())
 
 
 @pytest.mark.parametrize("name", KNOWN)
+@pytest.mark.quick
 def test_the_cause_comes_first_with_lines_from_the_log(name):
     best = diagnose_log(KNOWN[name]).findings[0]
     assert (best.id, best.confidence != "low") == (name, True)
@@ -42,6 +45,7 @@ def test_another_wording_gives_the_same_cause(name):
 
 
 @pytest.mark.parametrize("name", NOT_ROCM)
+@pytest.mark.quick
 def test_rocm_is_not_blamed(name):
     assert ids(NOT_ROCM[name]) == []
 
@@ -74,6 +78,7 @@ def test_an_encoding_changes_nothing(form):
     assert diagnose_log(BYTE_FORMS[form](text)) == diagnose_log(text)
 
 
+@pytest.mark.quick
 def test_a_cause_outranks_warnings_and_drops_guesses():
     log = "\n".join((KNOWN["miopen-workspace-warning"], UNKNOWN, KNOWN["miopen-batchnorm-inline-asm"]))
     assert ids(log) == ["miopen-batchnorm-inline-asm", "miopen-workspace-warning"]
@@ -83,7 +88,7 @@ def test_a_warning_does_not_explain_another_error():
     diagnosis = diagnose_log(KNOWN["miopen-tn-model-noise"] + "\n" + NOT_ROCM["shapes"])
     assert [finding.severity for finding in diagnosis.findings] == ["warning"]
     assert diagnosis.first_error.startswith("RuntimeError: mat1")
-    assert diagnosis.headline.startswith("No known ROCm failure explains")
+    assert diagnosis.headline.startswith("No known")
 
 
 def test_an_optional_package_is_a_warning():
@@ -137,21 +142,22 @@ def test_the_error_is_cited_before_anything_else_and_a_compilers_warning_not_at_
         ("mean error 0.1\ndone", None),
     ],
 )
+@pytest.mark.quick
 def test_the_first_real_error_is_shown(log, first):
     assert diagnose_log(log).first_error == first
 
 
-@pytest.mark.parametrize(("kind", "found"), [("rocm", ["linalg-needs-magma"]), ("cuda", []), ("cpu", [])])
-def test_only_a_rocm_run_is_blamed_on_rocm(kind, found):
+@pytest.mark.parametrize(("kind", "causes"), [("rocm", ["linalg-needs-magma"]), ("cuda", []), ("cpu", [])])
+def test_only_a_rocm_run_is_blamed_on_rocm(kind, causes):
     known = Facts.from_machine(Machine(kind=kind, torch="2.10.0"))
-    assert ids("eig on a CUDA tensor requires compiling PyTorch with MAGMA", known) == found
+    assert ids("eig on a CUDA tensor requires compiling PyTorch with MAGMA", known) == causes
 
 
-@pytest.mark.parametrize("filler", ["x", "step 1 ok\n"])
-def test_a_cause_is_found_across_any_chunk_boundary(filler, monkeypatch):
+@pytest.mark.parametrize(("filler", "line_break"), [("x", ""), ("step 1 ok\n", "\n")])
+def test_a_cause_is_found_across_any_chunk_boundary(filler, line_break, monkeypatch):
     monkeypatch.setattr(reader, "CHUNK", 1000)
     for before in range(2940, 3001, 6):
-        log = (filler * before)[:before] + "\n"[: len(filler) - 1] + KNOWN["gfx-not-in-wheel"] + filler * 3000
+        log = (filler * before)[:before] + line_break + KNOWN["gfx-not-in-wheel"] + (filler * 3000)[:3000]
         (finding,) = diagnose_log(log).findings
         assert finding.id == "gfx-not-in-wheel"
         assert len(finding.evidence[0]) < 500

@@ -10,6 +10,7 @@ from rocmlab.model.case import Case
 from rocmlab.model.errors import LabError
 from tests.diagnosis.log_forms import BYTE_FORMS, TEXT_FORMS, hard_wrapped
 
+ALL_FORMS = {**TEXT_FORMS, **BYTE_FORMS}
 CONV = "conv -n 2 -c 4 -H 9 -W 10 -k 6 -y 3 -x 3 -p 1 -q 1 -u 1 -v 1 -l 1 -j 1 -m conv -g 1"
 BNORM = "-n 2 -c 4 -H 5 -W 6"
 LOG = f"""\
@@ -29,15 +30,17 @@ MIOpen(OpenCL): Command [LogCmdConvolution] ./bin/MIOpenDriver {CONV} -F 4 -t 1
 
 def summary(log):
     layers, skipped = read_layers(log)
-    return [(layer.case, dict(layer.passes)) for layer in layers], [(s.reason, s.count) for s in skipped]
+    reasons = [(command.reason, command.count) for command in skipped]
+    return [(layer.case, dict(layer.passes)) for layer in layers], reasons
 
 
-def only(log):
+def only_case(log):
     (layer,), skipped = read_layers(log)
     assert not skipped
     return layer.case
 
 
+@pytest.mark.quick
 def test_the_lines_of_one_layer_make_one_case_and_searches_are_not_counted():
     (conv, norm, transposed), (pool,) = read_layers(LOG)
     shape = {"shape": (2, 4, 9, 10), "out_channels": 6, "padding": 1, "bias": False}
@@ -50,9 +53,10 @@ def test_the_lines_of_one_layer_make_one_case_and_searches_are_not_counted():
     assert pool.command == "MIOpenDriver pool -n 2 -c 4 -H 8 -W 8 -m max"
 
 
-@pytest.mark.parametrize("form", {**TEXT_FORMS, **BYTE_FORMS}.items(), ids=lambda form: form[0])
+@pytest.mark.parametrize("form", ALL_FORMS)
+@pytest.mark.quick
 def test_every_log_form_gives_the_same_layers(form):
-    assert summary(form[1](LOG)) == summary(LOG)
+    assert summary(ALL_FORMS[form](LOG)) == summary(LOG)
 
 
 @pytest.mark.parametrize("trim", [False, True])
@@ -91,7 +95,7 @@ def test_a_command_may_straddle_chunks(form, monkeypatch):
     ],
 )
 def test_dialects(command, axes):
-    case = only(f"MIOpenDriver {command}")
+    case = only_case(f"MIOpenDriver {command}")
     assert {name: case[name] for name in axes} == axes
 
 
@@ -136,7 +140,7 @@ def test_a_layer_that_was_only_searched_for_is_kept():
 
 
 def drawn_case(rng, loggable):
-    """With `loggable`, only what a command can say."""
+    """Return a random case; with `loggable`, only what a command can say."""
     dimensions = rng.randint(2 if loggable else 1, 3)
 
     def sizes(least, most):
@@ -149,10 +153,13 @@ def drawn_case(rng, loggable):
         groups * rng.randint(least, 9),
         *rng.choices(range(least, 40), k=dimensions),
     )
+    layouts = ["contiguous", "channels_last"]
+    if not loggable:
+        layouts.append("strided")
     axes = {
         "shape": shape,
         "dtype": rng.choice(["float32", "float16", "bfloat16"]),
-        "layout": rng.choice(["contiguous", "channels_last", *([] if loggable else ["strided"])]),
+        "layout": rng.choice(layouts),
         "mode": rng.choice(["train", "eval"]),
     }
     if rng.random() < 0.4:
@@ -172,19 +179,20 @@ def drawn_case(rng, loggable):
 
 @pytest.mark.parametrize("loggable", [True, False])
 def test_round_trip(loggable):
-    rng, done = random.Random(4), 0
-    while done < 500:
+    rng, checked = random.Random(4), 0
+    while checked < 500:
         try:
             case = drawn_case(rng, loggable)
         except LabError:
             continue
         commands = library_commands(case)
-        back = only("\n".join(commands))
-        assert library_commands(back) == commands
-        assert back == case or not loggable
-        done += 1
+        read_back = only_case("\n".join(commands))
+        assert library_commands(read_back) == commands
+        assert read_back == case or not loggable
+        checked += 1
 
 
+@pytest.mark.quick
 def test_a_case_without_a_command_says_why():
     assert library_commands(make_case("conv", {"dtype": "float64"})) == [
         "# No MIOpenDriver command: MIOpen has no float64."
@@ -193,6 +201,7 @@ def test_a_case_without_a_command_says_why():
     assert library_commands(make_case("eig", {})) == []
 
 
+@pytest.mark.quick
 def test_text_in_a_run_file_never_reaches_a_command():
     case = Case("conv", {**make_case("conv", {}).axes, "groups": "1; echo hello"})
     assert library_commands(case) == ["# No MIOpenDriver command: the case is not valid."]
