@@ -157,7 +157,7 @@ def _code_lines(code: CodeBox, indent: int) -> list[_Piece]:
 
 
 def _stands_apart(block: Block) -> bool:
-    """Whether a blank line comes before this block even in a stack."""
+    """Return whether a blank line comes before this block even in a stack."""
     if isinstance(block, CodeBox):
         return block.language == "python" and block.paste_into is None
     return isinstance(block, (Section, Folded))

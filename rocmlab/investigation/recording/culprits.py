@@ -35,7 +35,7 @@ class Growth:
     dtype: str = ""
     limit: float | None = None  # of that dtype
     true: float | None = None  # the call's result in float64
-    fed: float | None = None  # its finite inputs
+    fed: float | None = None  # the largest of its finite inputs
     trail: tuple[tuple[str, float], ...] = ()  # the layers before it
     history: tuple[float, ...] = ()  # its own last outputs
 

@@ -177,7 +177,7 @@ def _budgets(prepared: PreparedCall, piece: Tensors) -> norms.Budgets:
 
 
 def layout(input: torch.Tensor, output: torch.Tensor) -> bool:
-    """Whether it was lost."""
+    """Return whether the output has lost the input's layout."""
     return not (output if input.is_contiguous() else output.movedim(1, -1)).is_contiguous()
 
 

@@ -44,7 +44,7 @@ def _use_scratch_cache(cleanup: ExitStack) -> None:
 
 
 def compiled(eig: Any, a: torch.Tensor) -> Any:
-    """The eigenvectors in eager mode, and then what the compiled function returns."""
+    """Return the eigenvectors in eager mode, and then what the compiled function returns."""
     eager = eig(a)[1]  # first, so that a missing library is not blamed on the compiler
     with ExitStack() as cleanup:
         _use_scratch_cache(cleanup)

@@ -65,7 +65,7 @@ _PREFER = "torch.backends.cuda.preferred_linalg_library"
 
 
 def similar(a: Any, kind: str, coupling: float) -> Any:
-    """A matrix with a chosen spectrum, in the basis that `a` gives."""
+    """Return a matrix with a chosen spectrum, in the basis that `a` gives."""
     index = torch.arange(a.shape[-1], dtype=torch.float64)
     core = torch.diag(index.ge(len(index) // 2) * (1 + index) if kind == "singular" else 1 + index // 4)
     core += torch.diag((index[1:] % 4 != 0).double(), 1) * coupling

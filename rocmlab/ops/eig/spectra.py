@@ -25,7 +25,7 @@ def batch(t: Any, dims: int = 2) -> Any:
 
 
 def normalised(input: Any, eigenvalues: Any) -> Any:
-    """The matrices and their eigenvalues over the Frobenius norm, in double precision on the CPU."""
+    """Return the matrices and their eigenvalues over the Frobenius norm, in double precision on the CPU."""
     a = batch(input)
     if not eigenvalues.is_complex():  # a Hermitian solver reads only the lower triangle
         a = a.tril(-1) + a.tril(-1).mH + a.diagonal(0, 1, 2).real.diag_embed()
@@ -59,7 +59,7 @@ def unit_vectors(eigenvectors: Any) -> Any:
 
 
 def _distance_to_singular(a: Any, values: Any) -> Any:
-    """The smallest change to `a` that makes each of `values` an exact eigenvalue."""
+    """Return the smallest change to `a` that makes each of `values` an exact eigenvalue."""
     return torch.linalg.svdvals(a[:, None] - values[..., None, None] * torch.eye(a.shape[-1]))[..., -1]
 
 
