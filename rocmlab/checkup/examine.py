@@ -1,116 +1,91 @@
-"""The doctor: every check, in the order in which one problem causes the next."""
+"""The doctor's work: run every check, and then search for workarounds for the operators that failed."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
-from pathlib import Path
 
-from rocmlab.checkup import build, devices, settings
-from rocmlab.checkup.hardware import compile_target, read_hardware
-from rocmlab.checkup.operators import magma, run_operators
-from rocmlab.checkup.report import Answer, Check, Checkup
+from rocmlab.checkup import device_checks, environment_checks, torch_checks
+from rocmlab.checkup.operator_checks import check_magma, check_operators, operators_not_run
+from rocmlab.checkup.report import Checkup, Conclusion, DoctorCheck
 from rocmlab.checkup.survey import Survey, take_survey
-from rocmlab.checkup.toolchain import cmake, hiprtc, thrust
-from rocmlab.checkup.toolchain.probe import Probe
-from rocmlab.checkup.toolchain.site import Site
+from rocmlab.checkup.toolchain import hiprtc
+from rocmlab.checkup.toolchain_checks import check_build_tools, check_hiprtc
 from rocmlab.engine.activity import doing
 from rocmlab.engine.pool import Pool
-from rocmlab.engine.stop import Stop
+from rocmlab.engine.stop import Deadline, Stop
 from rocmlab.engine.workers import CaseOptions
-from rocmlab.model.words import spell_option
-from rocmlab.ops import operators
+from rocmlab.investigation.search.of_call import search_call
+from rocmlab.investigation.search.result import SearchResult
 
-_CHECKS = (
-    ("torch", "torch imports", build.torch_imports),
-    ("build", "Build suits the GPU", build.suits_hardware),
-    ("variables", "Variables", settings.environment),
-    ("permissions", "Device permissions", devices.permissions),
-    ("override", "gfx override", devices.override),
-    ("gpu", "torch sees the GPU", devices.visible),
-    ("order", "Card before iGPU", devices.order),
-    ("architecture", "Kernels for the GPU", devices.architectures),
-    ("companions", "Companion packages", build.companions),
-    ("cuda-packages", "CUDA packages", build.cuda_leftovers),
-    ("caches", "MIOpen's caches", settings.caches),
+_TIMEOUTS_PER_SEARCH = 3  # a search ends after this many time limits: each change that hangs uses one up
+# Each check's id, title and function, in the order in which one problem causes the next.
+_SURVEY_CHECKS = (
+    ("torch", "torch imports", torch_checks.check_import),
+    ("build", "Build suits the GPU", torch_checks.check_build_suits_hardware),
+    ("variables", "Variables", environment_checks.check_variables),
+    ("permissions", "Device permissions", device_checks.check_permissions),
+    ("override", "gfx override", device_checks.check_override),
+    ("gpu", "torch sees the GPU", device_checks.check_gpu_is_visible),
+    ("order", "Card before iGPU", device_checks.check_card_comes_first),
+    ("architecture", "Kernels for the GPU", device_checks.check_architectures),
+    ("companions", "Companion packages", torch_checks.check_companions),
+    ("cuda-packages", "CUDA packages", torch_checks.check_cuda_leftovers),
+    ("caches", "MIOpen's caches", environment_checks.check_miopen_folders),
 )
 
 
-def judge(survey: Survey) -> list[Check]:
-    """The checks that need nothing more than the survey."""
-    return [Check(name, title, check(survey)) for name, title, check in _CHECKS]
-
-
-def _answer(probe: Probe, excuse: str = "") -> Answer:
-    """With an `excuse`, a failure is only a warning."""
-    if probe.status in ("pass", "skip"):
-        return Answer(probe.status, probe.summary)
-    log = "\n".join(step.output for step in probe.steps if not step.passed)
-    answer = Answer(probe.status, probe.summary, probe.findings, probe.actions, log)
-    excused = excuse and probe.status == "fail"
-    return replace(answer, status="warn", summary=f"{probe.summary} {excuse}") if excused else answer
-
-
-def hiprtc_here(site: Site, folder: Path | None = None) -> Probe:
-    """The probe for this machine's GPU. A pass for another target says nothing of one that is not known."""
-    hardware = read_hardware(site)
-    target = compile_target(site, hardware)
-    found = hiprtc.probe(site, target, folder=folder)
-    unknown = not target and (hardware.unread or hardware.amd or (hardware.wsl and site.hip))
-    if unknown and found.is_unfaulted:
-        summary = (
-            f"This machine's GPU could not be identified; name it with {spell_option('gfx')}. {found.summary}"
-        )
-        return replace(found, status="blocked", summary=summary)
-    return found
-
-
-def hiprtc_check(site: Site, probe: Probe, runs: Sequence[Check]) -> Check:
-    compiling = {op.backends.dispatch.compiles for op in operators().values() if op.backends.dispatch}
-    backends = {c.run[0].backend for c in runs if c.run and c.id.partition("@")[0] in compiling}
-    excuse = "" if site.hip else "This torch does not use it."
-    if backends == {"miopen"} and all(check.answer.status != "fail" for check in runs):
-        excuse = "MIOpen's kernels work all the same."
-    if excuse and probe.weaker and probe.is_unfaulted:
-        # No pass, but no warning either, or every sound installation on Windows would get one.
-        return Check("hiprtc", "hipRTC", Answer("skip", f"{probe.summary} {excuse}"))
-    return Check("hiprtc", "hipRTC", _answer(probe, excuse))
-
-
-def build_checks(site: Site) -> list[Check]:
-    titles = {"thrust": "Thrust", "cmake-hip": "CMake finds hip", "cmake-migraphx": "CMake finds migraphx"}
-    if not site.has_sdk:
-        absent = Answer("skip", "Only for building, and no HIP compiler or headers are installed.")
-        return [Check(name, title, absent) for name, title in titles.items()]
-    probes = [
-        thrust.probe(site, stage=False),
-        *(cmake.probe(site, p, stage=False) for p in ("hip", "migraphx")),
-    ]
-    answers = [_answer(probe, "It matters only if you build from source.") for probe in probes]
-    if not site.which("cmake"):
-        answers[1:] = [Answer("skip", "Only for building with CMake, which is not installed.")] * 2
-    elif probes[-1].status == "fail" and not probes[-1].actions:
-        answers[-1] = Answer("skip", "MIGraphX is not installed; only torch_migraphx and the like need it.")
-    return [Check(name, title, answer) for (name, title), answer in zip(titles.items(), answers)]
-
-
 def examine(pool: Pool, device: str | None, timeout: float, stop: Stop | None = None) -> Checkup:
+    """Run every check on the pool's Python. The build tools are probed while the operators run."""
     options = CaseOptions(timing=False, timeout=timeout, stop=stop or Stop())
     survey = take_survey(pool, device, timeout, options.stop)
-    site, checks = survey.site, judge(survey)
+    installation, checks = survey.installation, check_survey(survey)
     with doing("Checking the build tools"), ThreadPoolExecutor() as threads:
-        compiled = threads.submit(hiprtc.probe, site, survey.gfx, stage=False)
-        builds = threads.submit(build_checks, site)
-        if survey.gpus and devices.override(survey).status == "fail":
-            runs = [Check("operators", "Operators", Answer("blocked", "That override can hang the machine."))]
+        hiprtc_probe = threads.submit(hiprtc.probe, installation, survey.gfx, stage=False)
+        build_tool_checks = threads.submit(check_build_tools, installation)
+        if survey.gpus and device_checks.check_override(survey).status == "fail":
+            operator_checks = operators_not_run(Conclusion("blocked", "That override can hang the machine."))
         else:
-            runs = run_operators(pool, survey, options)
+            operator_checks = check_operators(pool, survey, options)
         checks += [
-            Check("magma", "MAGMA", magma(survey, runs)),
-            *runs,
-            hiprtc_check(site, compiled.result(), runs),
-            *builds.result(),
+            DoctorCheck("magma", "MAGMA", check_magma(survey, operator_checks)),
+            *operator_checks,
+            DoctorCheck(
+                "hiprtc", "hipRTC", check_hiprtc(installation, hiprtc_probe.result(), operator_checks)
+            ),
+            *build_tool_checks.result(),
         ]
-    machine = str(survey.chosen[0] if survey.chosen else site)
-    return Checkup(site.python, machine, survey.facts(), tuple(checks))
+    machine = survey.machines_to_test[0] if survey.machines_to_test else installation
+    return Checkup(installation.python, str(machine), survey.facts(), tuple(checks))
+
+
+def check_survey(survey: Survey) -> list[DoctorCheck]:
+    """Return the checks that need nothing more than the survey."""
+    return [DoctorCheck(check_id, title, check(survey)) for check_id, title, check in _SURVEY_CHECKS]
+
+
+def search_failed_checks(pool: Pool, checkup: Checkup, timeout: float, stop: Stop) -> dict[str, SearchResult]:
+    """Make one search for each operator that fails on a device, and return them by the check's id.
+
+    If a device's basic check cannot run at all, its other checks only repeat that, and get no search.
+    """
+    searches: dict[str, SearchResult] = {}
+    dead_devices = set()
+    for check in checkup.having("fail"):
+        if not check.run:
+            continue
+        result, machine = check.run
+        if machine.device in dead_devices:
+            continue
+        if check.is_basic and result.verdict != "wrong":
+            dead_devices.add(machine.device)
+            if result.verdict == "timeout":
+                continue
+        if any(
+            search.case.op == result.case.op and search.machine == machine for search in searches.values()
+        ):
+            continue
+        deadline = Deadline(stop, _TIMEOUTS_PER_SEARCH * timeout)
+        with doing("Looking for a workaround", check.title):
+            searches[check.id] = search_call(pool, machine, result, timeout=timeout, stop=deadline)
+        stop.check()
+    return searches

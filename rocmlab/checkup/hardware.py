@@ -8,16 +8,19 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from rocmlab.checkup.toolchain.site import Site
-from rocmlab.checkup.toolchain.tools import scratch_folder
-from rocmlab.knowledge.gpus import gfx_name, gfx_of, is_integrated
+from rocmlab.checkup.toolchain.installation import TorchInstallation
+from rocmlab.checkup.toolchain.scratch import scratch_folder
+from rocmlab.knowledge.gpus import GFX_OVERRIDE, gfx_name, gfx_of, is_integrated
 
-_VENDORS = {"0x1002": "AMD", "0x10de": "NVIDIA"}
-_GPU_CLASSES = ("0x03", "0x12")  # display controllers, and accelerators such as the MI300
+KFD = "/dev/kfd"  # the device file of AMD's compute driver
+_PCI_VENDORS = {"0x1002": "AMD", "0x10de": "NVIDIA"}
+_PCI_GPU_CLASSES = ("0x03", "0x12")  # display controllers, and accelerators such as the MI300
 
 
 @dataclass(frozen=True)
 class Adapter:
+    """One GPU, as the operating system lists it."""
+
     vendor: str  # AMD or NVIDIA
     name: str = ""
     gfx: str | None = None  # the real target: HSA_OVERRIDE_GFX_VERSION does not change it
@@ -28,67 +31,110 @@ class Adapter:
 
 
 @dataclass(frozen=True)
-class Node:
-    """A device file through which ROCm reaches the GPU."""
+class DeviceFile:
+    """A file under /dev through which ROCm reaches the GPU."""
 
     path: str
-    usable: bool
-    group: str = ""
+    can_open: bool
+    group: str = ""  # that owns it
 
 
 @dataclass(frozen=True)
 class Hardware:
+    """The machine's AMD and NVIDIA GPUs, and on Linux the device files that lead to them."""
+
     adapters: tuple[Adapter, ...] = ()
-    nodes: tuple[Node, ...] = ()
-    wsl: bool = False
-    unread: str = ""  # why the system could not be asked, so that no adapters does not mean no GPU
+    device_files: tuple[DeviceFile, ...] = ()
+    is_wsl: bool = False
+    read_error: str = ""  # why the system could not be asked; no adapters then does not mean no GPU
 
     @property
-    def amd(self) -> tuple[Adapter, ...]:
+    def amd_adapters(self) -> tuple[Adapter, ...]:
+        """The AMD GPUs, in the driver's order."""
         return tuple(adapter for adapter in self.adapters if adapter.vendor == "AMD")
 
     @property
+    def has_nvidia(self) -> bool:
+        """Whether the system lists an NVIDIA GPU."""
+        return any(adapter.vendor == "NVIDIA" for adapter in self.adapters)
+
+    @property
     def targets(self) -> list[str]:
-        """Cards before integrated GPUs."""
-        return sorted(dict.fromkeys(a.gfx for a in self.amd if a.gfx), key=is_integrated)
+        """The distinct real targets of the AMD GPUs, those of cards before those of integrated GPUs."""
+        targets = dict.fromkeys(adapter.gfx for adapter in self.amd_adapters if adapter.gfx)
+        return sorted(targets, key=is_integrated)
+
+    def device_file(self, path: str) -> DeviceFile | None:
+        """Return the device file at `path`, if it exists."""
+        return next((file for file in self.device_files if file.path == path), None)
 
 
-def _text(path: Path) -> str:
+def read_hardware(installation: TorchInstallation) -> Hardware:
+    """Ask the operating system for its GPUs."""
+    if installation.os == "linux":
+        return read_linux()
+    if installation.os == "windows":
+        return _read_windows(installation)
+    return Hardware()
+
+
+def read_linux(root: Path = Path("/")) -> Hardware:
+    """Read the GPUs and their device files from /sys and /dev under `root`."""
+    of_driver, on_bus = _adapters_of_amd_driver(root), _adapters_on_pci_bus(root)
+    if of_driver:  # it lists the same AMD GPUs as the bus, and knows their targets
+        on_bus = [adapter for adapter in on_bus if adapter.vendor != "AMD"]
+    paths = (*root.glob("dev/kfd"), *sorted(root.glob("dev/dri/renderD*")), *root.glob("dev/dxg"))
+    is_readable = bool(of_driver) or (root / "sys/bus").is_dir()
+    return Hardware(
+        adapters=(*of_driver, *on_bus),
+        device_files=tuple(_read_device_file(root, path) for path in paths),
+        is_wsl="microsoft" in _text_or_empty(root / "proc/sys/kernel/osrelease").lower(),
+        read_error="" if is_readable else "/sys/bus cannot be read",
+    )
+
+
+def _text_or_empty(path: Path) -> str:
     with suppress(OSError):  # a container may not read the properties of a GPU that it was not given
         return path.read_text(encoding="utf-8", errors="replace").strip()
     return ""
 
 
-def _node(root: Path, path: Path) -> Node:
-    group = ""
-    with suppress(KeyError, OSError, NotImplementedError):  # in a container the group may have no name
-        group = str(path.stat().st_gid)
-        group = path.group()
-    return Node(f"/{path.relative_to(root).as_posix()}", os.access(path, os.R_OK | os.W_OK), group)
-
-
-def read_linux(root: Path = Path("/")) -> Hardware:
-    known = []
-    for path in sorted(root.glob("sys/class/kfd/kfd/topology/nodes/*"), key=lambda p: p.name.zfill(9)):
-        number = re.search(r"^gfx_target_version (\d+)", _text(path / "properties"), re.MULTILINE)
-        if number and (version := int(number[1])):  # 0 is a CPU
-            known.append(Adapter("AMD", gfx=gfx_name(version // 10_000, version // 100 % 100, version % 100)))
-    devices = sorted(root.glob("sys/bus/pci/devices/*"))
-    vendors = (_text(d / "vendor") for d in devices if _text(d / "class").startswith(_GPU_CLASSES))
-    listed = [Adapter(_VENDORS[vendor]) for vendor in vendors if vendor in _VENDORS]
-    files = (*root.glob("dev/kfd"), *sorted(root.glob("dev/dri/renderD*")), *root.glob("dev/dxg"))
-    return Hardware(
-        (*known, *(adapter for adapter in listed if adapter.vendor != "AMD" or not known)),
-        tuple(_node(root, path) for path in files),
-        "microsoft" in _text(root / "proc/sys/kernel/osrelease").lower(),
-        "" if known or (root / "sys/bus").is_dir() else "/sys/bus cannot be read",
-    )
-
-
-def read_windows(names: str) -> Hardware:
-    """From the names of the video controllers, one on each line."""
+def _adapters_of_amd_driver(root: Path) -> list[Adapter]:
     adapters = []
-    for name in map(str.strip, names.splitlines()):
+    for node in sorted(root.glob("sys/class/kfd/kfd/topology/nodes/*"), key=lambda path: path.name.zfill(9)):
+        match = re.search(r"^gfx_target_version (\d+)", _text_or_empty(node / "properties"), re.MULTILINE)
+        if match and (version := int(match[1])):  # 0 is a CPU
+            gfx = gfx_name(version // 10_000, version // 100 % 100, version % 100)
+            adapters.append(Adapter("AMD", gfx=gfx))
+    return adapters
+
+
+def _adapters_on_pci_bus(root: Path) -> list[Adapter]:
+    adapters = []
+    for device in sorted(root.glob("sys/bus/pci/devices/*")):
+        is_gpu = _text_or_empty(device / "class").startswith(_PCI_GPU_CLASSES)
+        if is_gpu and (vendor := _PCI_VENDORS.get(_text_or_empty(device / "vendor"))):
+            adapters.append(Adapter(vendor))
+    return adapters
+
+
+def _read_device_file(root: Path, path: Path) -> DeviceFile:
+    group = ""
+    with suppress(KeyError, OSError, NotImplementedError):
+        group = str(path.stat().st_gid)  # the number stays if the group has no name, as in a container
+        group = path.group()
+    return DeviceFile(f"/{path.relative_to(root).as_posix()}", os.access(path, os.R_OK | os.W_OK), group)
+
+
+def _read_windows(installation: TorchInstallation) -> Hardware:
+    powershell = installation.which("powershell", "pwsh") or "powershell"
+    query = "(Get-CimInstance Win32_VideoController -ErrorAction Stop).Name"
+    with scratch_folder() as scratch:
+        run = scratch.run([powershell, "-NoProfile", "-Command", query])
+    if not run.passed or not run.output:  # even a machine without a GPU has a basic display adapter
+        return Hardware(read_error=run.output or "PowerShell listed no video controller")
+    adapters = []
+    for name in map(str.strip, run.output.splitlines()):
         if re.search(r"\b(AMD|Radeon)\b", name):
             adapters.append(Adapter("AMD", name, gfx_of(name)))
         elif "NVIDIA" in name:
@@ -96,23 +142,16 @@ def read_windows(names: str) -> Hardware:
     return Hardware(tuple(adapters))
 
 
-def read_hardware(site: Site) -> Hardware:
-    if site.os != "windows":
-        return read_linux() if site.os == "linux" else Hardware()
-    query = "(Get-CimInstance Win32_VideoController -ErrorAction Stop).Name"
-    with scratch_folder() as scratch:
-        ran = scratch.run([site.which("powershell", "pwsh") or "powershell", "-NoProfile", "-Command", query])
-    if ran.passed and ran.output:  # even a machine without a GPU has a basic display adapter
-        return read_windows(ran.output)
-    return Hardware(unread=ran.output or "PowerShell listed no video controller")
+def posed_target(installation: TorchInstallation) -> str | None:
+    """Return the target that HSA_OVERRIDE_GFX_VERSION makes each GPU pose as, if it has any effect."""
+    version = re.fullmatch(r"(\d+)\.(\d+)\.(\d+)", installation.environ.get(GFX_OVERRIDE, ""))
+    if not version or installation.os != "linux":
+        return None
+    return gfx_name(*map(int, version.groups()))
 
 
-def overridden(site: Site) -> str | None:
-    """The target that HSA_OVERRIDE_GFX_VERSION names."""
-    parts = re.fullmatch(r"(\d+)\.(\d+)\.(\d+)", site.environ.get("HSA_OVERRIDE_GFX_VERSION", ""))
-    return gfx_name(*map(int, parts.groups())) if parts and site.os == "linux" else None
-
-
-def compile_target(site: Site, hardware: Hardware) -> str | None:
-    """What MIOpen would compile for on this machine."""
-    return (overridden(site) or hardware.targets[0]) if hardware.targets else None
+def compile_target(installation: TorchInstallation, hardware: Hardware) -> str | None:
+    """Return the target that MIOpen would compile for on this machine, if it has a known AMD GPU."""
+    if not hardware.targets:
+        return None
+    return posed_target(installation) or hardware.targets[0]

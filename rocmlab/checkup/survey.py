@@ -7,12 +7,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rocmlab.checkup.hardware import Hardware, compile_target, read_hardware
-from rocmlab.checkup.toolchain.site import Site, best_of, survey_site
+from rocmlab.checkup.toolchain.installation import TorchInstallation, read_installation
+from rocmlab.checkup.toolchain.probe import main_causes
 from rocmlab.diagnosis.facts import Facts
 from rocmlab.diagnosis.findings import Finding, finding_for
 from rocmlab.diagnosis.matching import diagnose_text
 from rocmlab.engine.activity import doing
-from rocmlab.engine.pool import Pool
+from rocmlab.engine.pool import Pool, parse_device
 from rocmlab.engine.process import Reply
 from rocmlab.engine.stop import Deadline, Stop, Stopped
 from rocmlab.engine.workers import CaseOptions
@@ -24,43 +25,92 @@ from rocmlab.model.machine import Machine
 
 @dataclass(frozen=True)
 class Survey:
-    site: Site
+    """What the installation's files, the operating system and torch itself say of this machine.
+
+    It is filled in as far as torch gets: the later fields keep their defaults if an earlier step fails.
+    """
+
+    installation: TorchInstallation
     hardware: Hardware = field(default_factory=Hardware)
-    imported: Reply = field(default_factory=Reply)  # how `import torch` went
-    started: Reply = field(default_factory=Reply)  # and how listing the GPUs did
-    targets: Sequence[str] = ()  # that torch was built for
-    magma: bool = False
+    import_reply: Reply = field(default_factory=Reply)  # how `import torch` went
+    devices_reply: Reply = field(default_factory=Reply)  # how listing the GPUs went
+    built_targets: Sequence[str] = ()  # the architectures that torch has kernels for
+    has_magma: bool = False
     gpus: tuple[Machine, ...] = ()  # as torch sees them, in its order
-    chosen: tuple[Machine, ...] = ()  # where operators run
+    machines_to_test: tuple[Machine, ...] = ()  # where operators run
     cpu_only: bool = False  # the user asked for the CPU, so the GPU runtime was not started
 
     @property
-    def usable(self) -> bool:
-        return bool(self.site.torch_folder) and not self.imported.failure
+    def can_import_torch(self) -> bool:
+        """Whether there is a torch, and its import succeeded."""
+        return bool(self.installation.torch_folder) and not self.import_reply.failure
 
     @property
     def amd_gpus(self) -> tuple[Machine, ...]:
+        """The AMD GPUs that torch sees, in its order."""
         return tuple(gpu for gpu in self.gpus if gpu.kind == "rocm")
 
     @property
     def gfx(self) -> str | None:
-        used = (machine.arch for machine in self.chosen if machine.kind == "rocm")
-        return min(used, key=is_integrated, default=None) or compile_target(self.site, self.hardware)
+        """The target of the AMD GPU that matters: a tested one, a card if possible, or else the system's."""
+        tested = [machine.arch for machine in self.machines_to_test if machine.kind == "rocm"]
+        return min(tested, key=is_integrated, default=None) or compile_target(
+            self.installation, self.hardware
+        )
 
     def facts(self, gfx: str | None = None) -> Facts:
-        return replace(self.site.facts(gfx or self.gfx), wsl=self.hardware.wsl)
+        """Return what a diagnosis needs to know of this machine, for `gfx` or else for its own GPU."""
+        return replace(self.installation.facts(gfx or self.gfx), wsl=self.hardware.is_wsl)
 
-    def known(self, name: str, gfx: str | None = None, confidence: str = "high") -> tuple[Finding]:
-        return (finding_for(name, self.facts(gfx), confidence=confidence),)
+    def known_cause(
+        self, failure_id: str, gfx: str | None = None, confidence: str = "high"
+    ) -> tuple[Finding]:
+        """Return the failure from data/failures, fitted to this machine, as a check's only finding."""
+        return (finding_for(failure_id, self.facts(gfx), confidence=confidence),)
 
-    def explain(self, log: str, gfx: str | None = None) -> tuple[Finding, ...]:
-        """The causes in a log. Beside another build of torch, ROCm is blamed only if the log names it."""
+    def causes_in(self, log: str, gfx: str | None = None) -> tuple[Finding, ...]:
+        """Return the causes that a log shows.
+
+        Beside another build of torch, ROCm is blamed only if the log names it.
+        """
         diagnosis = diagnose_text(log, self.facts(gfx))
-        return best_of(diagnosis.findings) if diagnosis.facts.platform == "amd" else ()
+        if diagnosis.facts.platform != "amd":
+            return ()
+        return main_causes(diagnosis.findings)
 
 
-def ask(pool: Pool, function: str, timeout: float, stop: Stop, **arguments: Any) -> Reply:
-    """`Pool.call`, with the import of torch inside the time limit."""
+def take_survey(pool: Pool, device: str | None, timeout: float, stop: Stop | None = None) -> Survey:
+    """Read the installation and the hardware, import torch, and list its devices, as far as each works."""
+    stop = stop or Stop()
+    pool.warm([{}])
+    installation = read_installation(pool.python)
+    cpu_only = str(device).strip().lower() == "cpu"
+    survey = Survey(installation, read_hardware(installation), cpu_only=cpu_only)
+    if not installation.torch_folder:
+        return survey
+
+    import_reply = _ask_worker(pool, "describe.build", timeout, stop)
+    survey = replace(survey, import_reply=import_reply)
+    if import_reply.failure:
+        return survey
+    build = import_reply.value
+    survey = replace(survey, built_targets=build["targets"], has_magma=build["magma"])
+
+    devices_reply = _ask_worker(
+        pool, "describe.machines", timeout, stop, device="cpu" if cpu_only else "", variables=[]
+    )
+    survey = replace(survey, devices_reply=devices_reply)
+    if devices_reply.failure:
+        return survey
+    machines: Sequence[Machine] = [decode_machine(data) for data in devices_reply.value]
+    survey = replace(survey, gpus=tuple(machine for machine in machines if machine.kind != "cpu"))
+    if device:
+        machines = _requested_machines(pool, survey, device, stop)
+    return replace(survey, machines_to_test=one_of_each_kind(machines))
+
+
+def _ask_worker(pool: Pool, function: str, timeout: float, stop: Stop, **arguments: Any) -> Reply:
+    """Call a worker's function as `Pool.call` does, but with the import of torch inside the time limit."""
     try:
         with doing("Starting torch"):
             options = CaseOptions(timeout=timeout, stop=Deadline(stop, timeout))
@@ -70,34 +120,28 @@ def ask(pool: Pool, function: str, timeout: float, stop: Stop, **arguments: Any)
         return Reply(failure="timeout", message=f"no answer after {timeout:g} s")
 
 
-def _representatives(machines: Sequence[Machine]) -> tuple[Machine, ...]:
-    """The first GPU of each kind. An integrated one behind a card is never used unless it is asked for."""
-    firsts = {m.arch: m for m in reversed(machines) if m is machines[0] or not is_integrated(m.arch)}
-    return tuple(machine for machine in machines if machine in firsts.values())
+def _requested_machines(pool: Pool, survey: Survey, device: str, stop: Stop) -> Sequence[Machine]:
+    """Return the machines that the user's `device` selects, or none if an AMD GPU is out of torch's sight.
 
-
-def take_survey(pool: Pool, device: str | None, timeout: float, stop: Stop | None = None) -> Survey:
-    stop = stop or Stop()
-    pool.warm([{}])
-    site = survey_site(pool.python)
-    survey = Survey(site, read_hardware(site), cpu_only=str(device).strip().lower() == "cpu")
-    if not site.torch_folder:
-        return survey
-    survey = replace(survey, imported=ask(pool, "describe.build", timeout, stop))
-    if not survey.usable:
-        return survey
-    started = ask(pool, "describe.machines", timeout, stop, device="cpu" * survey.cpu_only, variables=[])
-    survey = replace(survey, started=started, **survey.imported.value)
-    if started.failure:
-        return survey
-    machines = [decode_machine(data) for data in started.value]
-    survey = replace(survey, gpus=tuple(machine for machine in machines if machine.kind != "cpu"))
+    The checks can say why that one is missing. Any other missing device is the user's slip, and raises.
+    """
+    parse_device(device)  # a misspelt name raises on every machine
     try:
-        return replace(
-            survey, chosen=_representatives(pool.machines(device, stop=stop) if device else machines)
-        )
-    except LabError as error:
-        # The checks can say why an AMD GPU is missing. Any other missing device is a slip of the user's.
-        if survey.gpus or not (site.hip or survey.hardware.amd) or "unknown device" in str(error):
-            raise
-        return survey
+        return pool.machines(device, stop=stop)
+    except LabError:
+        expects_amd_gpu = survey.installation.hip or survey.hardware.amd_adapters
+        if expects_amd_gpu and not survey.gpus:
+            return ()
+        raise
+
+
+def one_of_each_kind(machines: Sequence[Machine]) -> tuple[Machine, ...]:
+    """Return the first device of each architecture.
+
+    An integrated GPU counts only if it comes first, since otherwise torch never uses it unless asked to.
+    """
+    first_by_arch: dict[str, Machine] = {}
+    for index, machine in enumerate(machines):
+        if index == 0 or not is_integrated(machine.arch):
+            first_by_arch.setdefault(machine.arch, machine)
+    return tuple(first_by_arch.values())

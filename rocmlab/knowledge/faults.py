@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping
 from functools import cache
 from typing import Literal
 
@@ -19,23 +19,24 @@ from rocmlab.model.result import Known, Result
 from rocmlab.ops import operator
 from rocmlab.ops.core.hardware import CAUSE_NOTES, cause_of
 
-# A pattern for the whole of each axis's value, as a flag takes it. One that a case lacks is `unset`.
-Axes = dict[str, re.Pattern[str]]
+# By each axis's name, a pattern for the whole of its value as a flag takes it. A case that lacks the axis
+# has the value `unset`.
+AxisPatterns = dict[str, re.Pattern[str]]
 
 
-def _has(case: Case, axes: Axes) -> bool:
+def _has_values(case: Case, axes: AxisPatterns) -> bool:
     return all(pattern.fullmatch(case.settings.get(name, UNSET)) for name, pattern in axes.items())
 
 
-class Match(files.Entry):
+class FaultSignature(files.DataEntry):
     """One way in which a fault shows. Every field that is given must hold."""
 
     ops: list[str] = Field(min_length=1)
     kinds: list[Literal["cpu", "cuda", "rocm"]] = Field(min_length=1)
     verdict: Literal["wrong", "error", "crash", "timeout"] = "wrong"
     checks: list[str] = Field(default_factory=list)  # those that may fail; no other does
-    axes: Axes = Field(default_factory=dict)
-    one_of: list[Axes] = Field(default_factory=list)  # alternatives for further axes
+    axes: AxisPatterns = Field(default_factory=dict)
+    one_of: list[AxisPatterns] = Field(default_factory=list)  # alternatives for further axes
     backends: list[str] = Field(default_factory=list)
     impact: Literal["serious", "minor"] | None = None
     cause: str = ""  # the judge has found that this method accounts for every failed check
@@ -44,60 +45,81 @@ class Match(files.Entry):
     torch: str = ""  # a range of releases
 
     @model_validator(mode="after")
-    def _is_narrow(self) -> Match:
-        if not (self.checks if self.verdict == "wrong" else self.message):
+    def _validate(self) -> FaultSignature:
+        """Refuse a signature that would fit any failure of its operators, or that has a misspelt name."""
+        narrowing_field = self.checks if self.verdict == "wrong" else self.message
+        if not narrowing_field:
             raise ValueError("a wrong result needs `checks`, and any other verdict a `message`")
-        legal = dict.fromkeys(axis.name for op in self.ops for axis in operator(op).axes)
-        for name in (name for axes in (self.axes, *self.one_of) for name in axes):
-            if name not in legal:
-                raise unknown_name("setting", name, legal)
+        legal_axes = dict.fromkeys(axis.name for op in self.ops for axis in operator(op).axes)
+        for axes in (self.axes, *self.one_of):
+            for name in axes:
+                if name not in legal_axes:
+                    raise unknown_name("setting", name, legal_axes)
         if self.cause and self.cause not in CAUSE_NOTES:
             raise unknown_name("cause", self.cause, CAUSE_NOTES)
-        SpecifierSet(self.torch)
+        SpecifierSet(self.torch)  # it raises for a malformed range
         return self
 
-    def _is_for(self, machine: Machine) -> bool:
-        release = re.match(r"\d+(\.\d+)+", machine.torch)
-        return machine.kind in self.kinds and (
-            not self.torch or (release is not None and release[0] in SpecifierSet(self.torch))
-        )
-
     def fits(self, result: Result, machine: Machine) -> bool:
-        case = result.case
+        """Return whether a result on this machine is the fault showing in this way."""
+        return self._fits_case(result.case) and self._fits_failure(result) and self._fits_machine(machine)
+
+    def _fits_case(self, case: Case) -> bool:
+        if case.op not in self.ops or not _has_values(case, self.axes):
+            return False
+        return not self.one_of or any(_has_values(case, axes) for axes in self.one_of)
+
+    def _fits_failure(self, result: Result) -> bool:
+        if result.verdict != self.verdict or not set(result.failed_checks) <= set(self.checks):
+            return False
+        if self.backends and result.backend not in self.backends:
+            return False
+        if self.impact and result.impact != self.impact:
+            return False
+        if self.cause and cause_of(result) != self.cause:
+            return False
+        if self.message and not self.message.search(result.message):
+            return False
         return (
-            case.op in self.ops
-            and result.verdict == self.verdict
-            and set(result.failed_checks) <= set(self.checks)
-            and _has(case, self.axes)
-            and (not self.one_of or any(_has(case, axes) for axes in self.one_of))
-            and (not self.backends or result.backend in self.backends)
-            and self.impact in (None, result.impact)
-            and self.cause in ("", cause_of(result))
-            and (self.message is None or self.message.search(result.message) is not None)
-            and (not self.least_elements or operator(case.op).elements(case) >= self.least_elements)
-            and self._is_for(machine)
+            not self.least_elements or operator(result.case.op).elements(result.case) >= self.least_elements
         )
 
+    def _fits_machine(self, machine: Machine) -> bool:
+        if machine.kind not in self.kinds:
+            return False
+        if not self.torch:
+            return True
+        release = re.match(r"\d+(\.\d+)+", machine.torch)
+        return release is not None and release[0] in SpecifierSet(self.torch)
 
-class Fault(files.Entry):
+
+class OperatorFault(files.DataEntry):
+    """A fault that torch or a library is known to have, and the ways in which it shows."""
+
     title: str
     scope: str
     sources: tuple[str, ...] = ()
-    matches: list[Match] = Field(min_length=1)
+    matches: list[FaultSignature] = Field(min_length=1)
 
 
-class _File(files.Entry):
-    faults: dict[str, Fault]
+class _FaultsFile(files.DataEntry):
+    faults: dict[str, OperatorFault]
 
 
 @cache
-def faults() -> Sequence[tuple[Known, list[Match]]]:
-    listed = files.read(DATA / "faults.toml", _File).faults
-    return [(Known(name, one.title, one.scope, one.sources), one.matches) for name, one in listed.items()]
+def operator_faults() -> Mapping[str, OperatorFault]:
+    """Return every known fault by its id, in the order of the file."""
+    return files.read(DATA / "faults.toml", _FaultsFile).faults
 
 
 def known_fault(result: Result, machine: Machine) -> Known | None:
-    """The first that fits. A failure that needs earlier cases is another fault than any that is listed."""
+    """Return the first known fault that a failed result fits, if any.
+
+    A failure that needs earlier cases is another fault than any that is listed.
+    """
     if not result.is_finding or result.depends_on:
         return None
-    return next((known for known, matches in faults() if any(m.fits(result, machine) for m in matches)), None)
+    for fault_id, fault in operator_faults().items():
+        if any(signature.fits(result, machine) for signature in fault.matches):
+            return Known(fault_id, fault.title, fault.scope, fault.sources)
+    return None

@@ -16,28 +16,33 @@ else:
     import tomli as tomllib
 
 
-class Entry(BaseModel):
-    """Base of every record in `data/`: frozen, and a misspelt key is an error."""
+class DataEntry(BaseModel):
+    """The base of every record in `data/`. Its fields are the file's keys, and a misspelt key is an error."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
 
-E = TypeVar("E", bound=Entry)
+EntryType = TypeVar("EntryType", bound=DataEntry)
 
 
-def read(path: Path, schema: type[E]) -> E:
+def read(path: Path, schema: type[EntryType]) -> EntryType:
+    """Read a TOML file as one record of `schema`. Raise LabError, naming the first bad key, if it is not."""
     try:
         return schema.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
     except tomllib.TOMLDecodeError as error:
         raise LabError(f"{path.name} is not valid TOML: {error}") from None
     except ValidationError as error:
-        first = error.errors()[0]
-        raise LabError(f"{path.name}: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+        first_error = error.errors()[0]
+        key = ".".join(map(str, first_error["loc"]))
+        raise LabError(f"{path.name}: {key}: {first_error['msg']}") from None
 
 
-def read_folder(folder: Path, schema: type[E]) -> dict[str, E]:
-    """One entry for each file, under the file's name."""
+def read_folder(folder: Path, schema: type[EntryType]) -> dict[str, EntryType]:
+    """Read each TOML file of a folder as one record, and return them by the file's stem."""
     entries = {path.stem: read(path, schema) for path in sorted(folder.glob("*.toml"))}
     if not entries:
         raise LabError(f"no known {folder.name} in {folder}; reinstall rocmlab")
     return entries
+
+
+Entry = DataEntry  # FORWARD

@@ -18,18 +18,26 @@ from urllib.parse import quote, unquote
 
 from markupsafe import Markup, escape
 
-from rocmlab.privacy.arguments import SHORTEST, private_values, with_values_hidden
-from rocmlab.privacy.patterns import HOMES, IDENTITIES, NOBODY, SECRET, SECRETS, SOFTWARE, is_ordinary
+from rocmlab.privacy.arguments import SHORTEST_ARGUMENT, private_values, with_values_hidden
+from rocmlab.privacy.patterns import (
+    ANONYMOUS_NAME,
+    HOME_PATTERNS,
+    IDENTITY_PATTERNS,
+    SECRET,
+    SECRET_PATTERNS,
+    SOFTWARE_NAMES,
+    is_ordinary,
+)
 
 # Plain words, not <user>: they stay harmless in a script, a shell, HTML and Markdown.
 HOME = "~"
 STAND_INS = {"user": "USER", "folder": "USER", "host": "HOST"}
-SHORTEST_SECRET = 8  # a shorter value, sought everywhere, would be found in ordinary text
-LONGEST_KNOWN = 256
+_SHORTEST_SECRET = 8  # a shorter value, sought everywhere, would be found in ordinary text
+_LONGEST_NAME = 256
 
-_PIECE = re.compile(r"[^\W_]+")
+_WORD = re.compile(r"[^\W_]+")
 # The tail of an escape, a colour code or a URL's slash, which runs into the word after it.
-_GLUED = re.compile(r"(?<=\\)[nt]|(?<=[\[;])\d{1,3}m|(?<=%)(?:2F|5C)")
+_GLUED_PREFIX = re.compile(r"(?<=\\)[nt]|(?<=[\[;])\d{1,3}m|(?<=%)(?:2F|5C)")
 _MARKUP = re.compile(
     r"(?P<code><(?P<element>style|script)\b.*?(?:</(?P=element)\s*>|\Z))"
     r"|(?P<tag></?[A-Za-z](?:[^<>\"']|\"[^\"]*(?:\"|\Z)|'[^']*(?:'|\Z))*>?)|[^<]+",
@@ -37,30 +45,44 @@ _MARKUP = re.compile(
 )
 _ATTRIBUTE = re.compile(r"""(?<![\w:-])([\w:-]+)(\s*=\s*)(?:"([^"]*)"|'([^']*)'|([^\s"'>]+))""")
 # Attributes, and keys of a plot, whose values are keywords or encoded bytes.
-_STRUCTURE = frozenset(
+_STRUCTURAL_KEYS = frozenset(
     "class style role onclick type mode symbol color family dash bdata dtype".split()  # noqa: SIM905
 )
 
 
-def _group(match: re.Match[str], replacements: Mapping[str, str]) -> str:
-    """The match, with some of its named groups replaced."""
-    text, at = "", match.start()
+def _with_groups_replaced(match: re.Match[str], replacements: Mapping[str, str]) -> str:
+    """Return the text of a match, with some of its named groups replaced."""
+    text, position = "", match.start()
     for name in sorted(replacements, key=match.start):
-        text += match.string[at : match.start(name)] + replacements[name]
-        at = match.end(name)
-    return text + match.string[at : match.end()]
+        text += match.string[position : match.start(name)] + replacements[name]
+        position = match.end(name)
+    return text + match.string[position : match.end()]
 
 
-def _named(match: re.Match[str]) -> dict[str, str]:
-    found = {kind: name for kind, name in match.groupdict().items() if not NOBODY.fullmatch(name)}
-    return {kind: name for kind, name in found.items() if kind != "folder" or not is_ordinary(name)}
+def _identities_in(match: re.Match[str]) -> dict[str, str]:
+    """Return the names that a match of IDENTITY_PATTERNS gives away, by their kind: user, folder or host."""
+    identities = {}
+    for kind, name in match.groupdict().items():
+        is_ordinary_folder = kind == "folder" and is_ordinary(name)
+        if not ANONYMOUS_NAME.fullmatch(name) and not is_ordinary_folder:
+            identities[kind] = name
+    return identities
+
+
+def _hide_secret(match: re.Match[str]) -> str:
+    return _with_groups_replaced(match, {"secret": SECRET})
+
+
+def _hide_identities(match: re.Match[str]) -> str:
+    return _with_groups_replaced(match, {kind: STAND_INS[kind] for kind in _identities_in(match)})
 
 
 def _spellings(name: str) -> set[str]:
-    """A name as it is, and as a repr, JSON or a URL writes it. It may be given in any of these."""
+    """Return a name as it is, and as a repr, JSON or a URL writes it. It may be given in any of these."""
     plain = unquote(re.sub(r"\\+", r"\\", name))
     with suppress(UnicodeError):
-        plain = plain.encode("ascii").decode("unicode_escape") if "\\" in plain else plain
+        if "\\" in plain:
+            plain = plain.encode("ascii").decode("unicode_escape")
         plain = plain.encode("latin-1").decode()  # if the escapes were of UTF-8's bytes
     data = plain.encode(errors="replace")
     escaped = (ascii(plain)[1:-1], json.dumps(plain)[1:-1], repr(data)[2:-1])
@@ -68,6 +90,7 @@ def _spellings(name: str) -> set[str]:
 
 
 def _through_entities(change: Callable[[str], str], markup: str) -> str:
+    """Apply `change` to the text that some HTML stands for. Unchanged text keeps its own entities."""
     plain = html.unescape(markup)
     changed = change(plain)
     return markup if changed == plain else str(escape(changed))
@@ -84,23 +107,35 @@ def _argument_patterns(command_lines: Iterable[Sequence[str]]) -> list[tuple[re.
         private = private_values(words)
         values.update(private)
         lines[shlex.join(words)] = shlex.join(with_values_hidden(words, private))
-    patterns = [(re.escape(line), hidden) for line, hidden in lines.items() if line != hidden and " " in line]
-    for value in sorted(values, key=len, reverse=True):
-        forms = {
-            *_spellings(value),
-            repr(value)[1:-1],
-            " ".join(value.split()),
-            shlex.quote(value).strip("'"),
-        }
-        forms |= {value.replace('"', '""'), value.replace("'", "''")}  # as Windows' shells quote it
-        either = "|".join(map(re.escape, sorted(filter(None, forms), key=len, reverse=True)))
-        # A short value or a plain word is also ordinary text, so it is hidden only where a value stands.
-        is_plain = len(value) < SHORTEST or (
-            value.isalpha() and value.islower() and len(value) < SHORTEST_SECRET
-        )
-        before = r"""(?:(?<=['"=])|(?<=: )|(?<=\.py ))""" if is_plain else r"(?<![^\W_])"
-        patterns.append((rf"{before}(?:{either})(?![^\W_])", SECRET))
-    return [(re.compile(pattern), replacement) for pattern, replacement in patterns]
+    patterns = []
+    for line, hidden_line in lines.items():
+        if line != hidden_line and " " in line:
+            patterns.append((re.compile(re.escape(line)), hidden_line))
+    patterns += [(_value_pattern(value), SECRET) for value in sorted(values, key=len, reverse=True)]
+    return patterns
+
+
+def _value_pattern(value: str) -> re.Pattern[str]:
+    """Return what finds a private argument, however Python or a shell has quoted it."""
+    forms = {*_spellings(value), repr(value)[1:-1], " ".join(value.split()), shlex.quote(value).strip("'")}
+    forms |= {value.replace('"', '""'), value.replace("'", "''")}  # as Windows' shells quote it
+    any_form = "|".join(map(re.escape, sorted(filter(None, forms), key=len, reverse=True)))
+    is_plain_word = value.isalpha() and value.islower() and len(value) < _SHORTEST_SECRET
+    if is_plain_word or len(value) < SHORTEST_ARGUMENT:
+        # Such a value is also ordinary text, so it is hidden only where a value stands.
+        before = r"""(?:(?<=['"=])|(?<=: )|(?<=\.py ))"""
+    else:
+        before = r"(?<![^\W_])"
+    return re.compile(rf"{before}(?:{any_form})(?![^\W_])")
+
+
+def _software_named_in(texts: Iterable[str]) -> set[str]:
+    """Return the packages that the texts name, in lower case and without their versions."""
+    packages: set[str] = set()
+    for text in texts:
+        for groups in SOFTWARE_NAMES.findall(text):
+            packages.update(word.partition("=")[0] for word in " ".join(groups).lower().split())
+    return packages
 
 
 class Redactor:
@@ -112,35 +147,43 @@ class Redactor:
 
     def __init__(self, *texts: str, command_lines: Iterable[Sequence[str]] = ()) -> None:
         self._arguments = _argument_patterns(command_lines)
-        self._known: dict[str, str] = {}
-        # Looked up by first word: one pattern of all names would slow down with each host of a cluster.
+        self._known: dict[str, str] = {}  # the stand-in for each name that was learnt, in lower case
+        # The lengths of those names, by their first word. One pattern of all the names would slow down
+        # with each host of a cluster.
         self._lengths: defaultdict[str, set[int]] = defaultdict(set)
         self._home: re.Pattern[str] | None = None
         samples = [html.unescape(text) if isinstance(text, Markup) else text for text in texts]
-        named = (" ".join(found) for text in samples for found in SOFTWARE.findall(text))
-        self._software = {word.partition("=")[0] for words in named for word in words.lower().split()}
+        self._software = _software_named_in(samples)
         self._learn_this_machine()
         for text in samples:
             self._learn_from(text)
 
     def _learn(self, name: str, stand_in: str) -> None:
+        """Have `name` replaced wherever it stands, unless it is an ordinary word."""
         name = name.strip("._-\\%").lower()
-        first = _PIECE.match(name)
-        if first and len(name) <= LONGEST_KNOWN and not is_ordinary(name) and not NOBODY.fullmatch(name):
+        first_word = _WORD.match(name)
+        if (
+            first_word
+            and len(name) <= _LONGEST_NAME
+            and not is_ordinary(name)
+            and not ANONYMOUS_NAME.fullmatch(name)
+        ):
             self._known.setdefault(name, stand_in)
-            self._lengths[first[0]].add(len(name))
+            self._lengths[first_word[0]].add(len(name))
 
     def _learn_name(self, kind: str, name: str) -> None:
-        forms: Iterable[str] = ()  # a folder is too weak a sign to seek its name elsewhere
+        """Learn each form of a host's or a user's name. A folder is too weak a sign to seek it elsewhere."""
         if kind == "host":
-            hosts = re.sub(r"[^,]*\[.*?\][^,]*", "", name).split(",")  # a range is no name
-            forms = (form for host in hosts for form in (host, host.partition(".")[0]))
-            forms = (form for form in forms if form.lower() not in self._software)
+            for host in re.sub(r"[^,]*\[.*?\][^,]*", "", name).split(","):  # a range of nodes is no name
+                for form in (host, host.partition(".")[0]):
+                    if form.lower() not in self._software:
+                        self._learn(form, STAND_INS[kind])
         elif kind == "user":
-            spelt = _spellings(name.partition("@")[0])
-            forms = (*spelt, *(word for form in spelt if form.istitle() for word in form.split()))
-        for form in forms:
-            self._learn(form, STAND_INS[kind])
+            for form in _spellings(name.partition("@")[0]):
+                self._learn(form, STAND_INS[kind])
+                if form.istitle():  # a first name or a surname may also stand alone
+                    for word in form.split():
+                        self._learn(word, STAND_INS[kind])
 
     def _learn_this_machine(self) -> None:
         with suppress(OSError, KeyError, ImportError):  # a container's user may have no name
@@ -158,49 +201,56 @@ class Redactor:
                 )
 
     def _learn_from(self, text: str) -> None:
-        for pattern in HOMES:
+        """Learn the users, hosts and secrets that a sample gives away by where they stand."""
+        for pattern in HOME_PATTERNS:
             for name in {match["name"] for match in pattern.finditer(text)}:
                 self._learn_name("user", name)
-        for pattern in IDENTITIES:
-            for kind, name in {item for match in pattern.finditer(text) for item in _named(match).items()}:
+        for pattern in IDENTITY_PATTERNS:
+            identities = {pair for match in pattern.finditer(text) for pair in _identities_in(match).items()}
+            for kind, name in identities:
                 self._learn_name(kind, name)
         # Highlighted code puts a secret and the name that gives it away in different elements.
-        for pattern in SECRETS:
+        for pattern in SECRET_PATTERNS:
             for secret in {match["secret"] for match in pattern.finditer(text)}:
-                if len(secret) >= SHORTEST_SECRET and re.search(r"\d", secret):
+                if len(secret) >= _SHORTEST_SECRET and re.search(r"\d", secret):
                     self._learn(secret, SECRET)
 
-    def _without_known(self, text: str) -> str:
-        kept, at = [], 0
-        for piece in _PIECE.finditer(text):
-            start = piece.start()
-            if piece[0].lower() not in self._lengths and (glued := _GLUED.match(text, start)):
-                start = glued.end()
-            if start < at or (lengths := self._lengths.get(text[start : piece.end()].lower())) is None:
+    def _hide_known_names(self, text: str) -> str:
+        """Return the text with a stand-in for each learnt name that begins and ends with a word."""
+        parts, position = [], 0
+        for word in _WORD.finditer(text):
+            start = word.start()
+            if word[0].lower() not in self._lengths and (prefix := _GLUED_PREFIX.match(text, start)):
+                start = prefix.end()
+            lengths = self._lengths.get(text[start : word.end()].lower())
+            if lengths is None or start < position:
                 continue
-            for end in sorted((start + length for length in lengths), reverse=True):
-                stand_in, after = self._known.get(text[start:end].lower()), text[end : end + 1]
-                is_method = after == "(" and text[start - 1 : start] == "."
-                if stand_in and not after.isalnum() and not is_method:
-                    kept += [text[at:start], stand_in]
-                    at = end
+            for length in sorted(lengths, reverse=True):
+                end = start + length
+                stand_in, next_character = self._known.get(text[start:end].lower()), text[end : end + 1]
+                is_method = next_character == "(" and text[start - 1 : start] == "."
+                if stand_in and not next_character.isalnum() and not is_method:
+                    parts += [text[position:start], stand_in]
+                    position = end
                     break
-        return "".join((*kept, text[at:]))
+        return "".join((*parts, text[position:]))
 
     def __call__(self, text: str) -> str:
+        """Return plain text without its private arguments, secrets, home folders and names."""
         text = str(text)
         for pattern, replacement in self._arguments:
             text = pattern.sub(replacement.replace("\\", "\\\\"), text)
-        for pattern in SECRETS:
-            text = pattern.sub(lambda match: _group(match, {"secret": SECRET}), text)
-        for pattern in (*HOMES[:1], *filter(None, [self._home]), *HOMES[1:]):
+        for pattern in SECRET_PATTERNS:
+            text = pattern.sub(_hide_secret, text)
+        windows_homes, *other_homes = HOME_PATTERNS
+        for pattern in filter(None, (windows_homes, self._home, *other_homes)):
             text = pattern.sub(HOME, text)
-        for pattern in IDENTITIES:
-            text = pattern.sub(lambda m: _group(m, {kind: STAND_INS[kind] for kind in _named(m)}), text)
-        return self._without_known(text)
+        for pattern in IDENTITY_PATTERNS:
+            text = pattern.sub(_hide_identities, text)
+        return self._hide_known_names(text)
 
-    def _figure(self, text: str) -> str:
-        """As plain text, a plot's JSON could lose a quote, or bytes that happen to spell a name."""
+    def _redact_figure(self, text: str) -> str:
+        """Redact a plot's JSON as data. As text it could lose a quote, or bytes that spell a name."""
         try:
             return json.dumps(self.data(json.loads(text)))
         except ValueError:
@@ -208,36 +258,40 @@ class Redactor:
 
     def html(self, markup: str) -> Markup:
         """Redact a fragment's text and attribute values. Style sheets and scripts are left as they are."""
-        seen: dict[str, str] = {}  # a page repeats its tags and labels thousands of times
+        redacted: dict[str, str] = {}  # a page repeats its tags and labels thousands of times
 
-        def attribute(match: re.Match[str]) -> str:
-            value = match[3] or match[4] or match[5] or ""
-            if match[1].lower() in _STRUCTURE or value.startswith("data:"):
-                return match[0]
-            changed = _through_entities(self._figure if match[1] == "data-figure" else self, value)
-            return match[0] if changed == value else f'{match[1]}{match[2]}"{changed}"'
+        def redact_part(match: re.Match[str]) -> str:
+            part = match[0]
+            if match["code"] or part.isspace():
+                return part
+            if part not in redacted:
+                if match["tag"]:
+                    redacted[part] = _ATTRIBUTE.sub(self._redact_attribute, part)
+                else:
+                    redacted[part] = _through_entities(self, part)
+            return redacted[part]
 
-        def part(match: re.Match[str]) -> str:
-            found = match[0]
-            if match["code"] or found.isspace():
-                return found
-            if found not in seen:
-                seen[found] = (
-                    _ATTRIBUTE.sub(attribute, found) if match["tag"] else _through_entities(self, found)
-                )
-            return seen[found]
+        return Markup(_MARKUP.sub(redact_part, str(markup)))
 
-        return Markup(_MARKUP.sub(part, str(markup)))
+    def _redact_attribute(self, match: re.Match[str]) -> str:
+        name, equals = match[1], match[2]
+        value = match[3] or match[4] or match[5] or ""  # in double quotes, in single ones, or bare
+        if name.lower() in _STRUCTURAL_KEYS or value.startswith("data:"):
+            return match[0]
+        changed = _through_entities(self._redact_figure if name == "data-figure" else self, value)
+        return match[0] if changed == value else f'{name}{equals}"{changed}"'
 
     def data(self, value: Any) -> Any:
-        """A copy of a JSON value, such as a plot, with its strings redacted."""
+        """Return a copy of a JSON value, such as a plot, with its strings redacted."""
         if isinstance(value, str):
             return self(value)
-        if isinstance(value, Mapping):
-            return {
-                key if str(key).isidentifier() else self.data(key): (
-                    item if key in _STRUCTURE and isinstance(item, str) else self.data(item)
-                )
-                for key, item in value.items()
-            }
-        return [self.data(item) for item in value] if isinstance(value, (list, tuple)) else value
+        if isinstance(value, (list, tuple)):
+            return [self.data(item) for item in value]
+        if not isinstance(value, Mapping):
+            return value
+        copy = {}
+        for key, item in value.items():
+            new_key = key if str(key).isidentifier() else self.data(key)  # an identifier is a field's name
+            is_structure = key in _STRUCTURAL_KEYS and isinstance(item, str)
+            copy[new_key] = item if is_structure else self.data(item)
+        return copy

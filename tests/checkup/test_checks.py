@@ -5,21 +5,23 @@ from pathlib import Path
 
 import pytest
 
-from rocmlab.checkup import hardware, operators, settings
-from rocmlab.checkup.examine import hiprtc_check, judge
-from rocmlab.checkup.hardware import Adapter, Hardware, Node, read_linux, read_windows
-from rocmlab.checkup.report import Answer, Check, Checkup
-from rocmlab.checkup.survey import Survey, _representatives
+from rocmlab.checkup import environment_checks, hardware, operator_checks
+from rocmlab.checkup.examine import check_survey
+from rocmlab.checkup.hardware import Adapter, DeviceFile, Hardware, read_linux
+from rocmlab.checkup.report import Checkup, Conclusion, DoctorCheck, OperatorRun
+from rocmlab.checkup.survey import Survey, one_of_each_kind
+from rocmlab.checkup.toolchain.installation import TorchInstallation
 from rocmlab.checkup.toolchain.probe import Probe
-from rocmlab.checkup.toolchain.site import Site
-from rocmlab.checkup.toolchain.tools import Ran, Scratch
+from rocmlab.checkup.toolchain.scratch import Scratch, ToolRun
+from rocmlab.checkup.toolchain_checks import check_hiprtc
 from rocmlab.engine.plan import make_case
 from rocmlab.engine.process import Reply
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Result
 from rocmlab.views.doctor import DoctorReport
 
-OPEN = (Node("/dev/kfd", True, "render"), Node("/dev/dri/renderD128", True, "render"))
+pytestmark = pytest.mark.quick
+OPEN = (DeviceFile("/dev/kfd", True, "render"), DeviceFile("/dev/dri/renderD128", True, "render"))
 CUDA = {"hip": "", "cuda": "12.8", "torch": "2.9.1+cu128"}
 CPU = {"hip": "", "torch": "2.9.1+cpu"}
 
@@ -34,7 +36,7 @@ def gpus(*archs):
 
 @pytest.fixture
 def survey(tmp_path):
-    """A healthy RX 7900 XTX on Linux, unless told otherwise."""
+    """A healthy RX 7900 XTX on Linux, unless outline otherwise."""
 
     def make(real=("gfx1100",), seen=None, env=(), nodes=OPEN, targets=("gfx1030", "gfx1100"), **site):
         site = {
@@ -47,18 +49,18 @@ def survey(tmp_path):
         adapters = tuple(Adapter("NVIDIA") if a.startswith("sm") else Adapter("AMD", gfx=a) for a in real)
         listed = gpus(*(real if seen is None else seen))
         return Survey(
-            Site("/env/python", environ=environ, **site),
+            TorchInstallation("/env/python", environ=environ, **site),
             Hardware(adapters, nodes),
-            targets=targets,
+            built_targets=targets,
             gpus=listed,
-            chosen=_representatives(listed),
+            machines_to_test=one_of_each_kind(listed),
         )
 
     return make
 
 
 def answers(survey):
-    return {check.id: check.answer for check in judge(survey)}
+    return {check.id: check.answer for check in check_survey(survey)}
 
 
 def problems(survey):
@@ -172,9 +174,9 @@ def test_each_fault_is_found_and_no_other(survey, facts, expected):
 
 
 def test_the_checks_for_amd_do_not_count_as_passed_on_nvidia(survey):
-    found = answers(survey(**CUDA, real=("sm_90",), targets=["sm_90"], nodes=()))
-    assert {found[name].status for name in ("permissions", "order", "cuda-packages", "caches")} == {"skip"}
-    assert found["architecture"].status == found["gpu"].status == "pass"
+    result = answers(survey(**CUDA, real=("sm_90",), targets=["sm_90"], nodes=()))
+    assert {result[name].status for name in ("permissions", "order", "cuda-packages", "caches")} == {"skip"}
+    assert result["architecture"].status == result["gpu"].status == "pass"
 
 
 @pytest.mark.parametrize(
@@ -193,16 +195,18 @@ def test_the_card_is_chosen_by_its_real_index(survey, facts, commands):
 
 
 def test_the_group_to_join_is_the_one_that_owns_the_device(survey):
-    found = answers(survey(nodes=(Node("/dev/kfd", False, "video"), OPEN[1]), seen=()))["permissions"]
-    assert found.summary == "/dev/kfd cannot be opened."
-    assert found.actions[0].commands == ("sudo usermod -aG video me",)
+    result = answers(survey(nodes=(DeviceFile("/dev/kfd", False, "video"), OPEN[1]), seen=()))["permissions"]
+    assert result.summary == "/dev/kfd cannot be opened."
+    assert result.actions[0].commands == ("sudo usermod -aG video me",)
 
 
 def test_wsl_has_its_own_device_and_its_own_cause(survey):
-    wsl = replace(survey(seen=()), hardware=Hardware(nodes=(Node("/dev/dxg", True),), wsl=True))
+    wsl = replace(
+        survey(seen=()), hardware=Hardware(device_files=(DeviceFile("/dev/dxg", True),), is_wsl=True)
+    )
     assert problems(wsl) == {"gpu": ("fail", "wsl-hsa-runtime")}
-    assert problems(replace(wsl, hardware=Hardware(wsl=True)))["permissions"] == ("fail",)
-    newer = replace(wsl, site=replace(wsl.site, torch="2.11.0+rocm7.13.0"))
+    assert problems(replace(wsl, hardware=Hardware(is_wsl=True)))["permissions"] == ("fail",)
+    newer = replace(wsl, installation=replace(wsl.installation, torch="2.11.0+rocm7.13.0"))
     assert problems(newer) == {"gpu": ("fail", "wsl-dxg-library")}
 
 
@@ -210,7 +214,7 @@ def test_wsl_has_its_own_device_and_its_own_cause(survey):
 def test_an_import_that_rocshmem_can_stop_is_named(survey, tmp_path, failure, confidence):
     def causes(**facts):
         stopped = survey(seen=(), torch_folder=str(tmp_path), **facts)
-        answer = answers(replace(stopped, imported=Reply(failure=failure, message="no answer")))["torch"]
+        answer = answers(replace(stopped, import_reply=Reply(failure=failure, message="no answer")))["torch"]
         return [(finding.id, finding.confidence) for finding in answer.findings]
 
     assert causes(torch="2.13.0+rocm7.2", nodes=()) == [("rocshmem-import-hang", confidence)]
@@ -224,25 +228,25 @@ def test_an_import_that_rocshmem_can_stop_is_named(survey, tmp_path, failure, co
 def test_the_files_are_still_checked_when_the_import_fails(survey):
     log = "ImportError: libamdhip64.so.6: cannot open shared object file: No such file or directory"
     broken = survey(seen=(), targets=(), packages={"nvidia-cudnn-cu12": "9"})
-    broken = replace(broken, imported=Reply(None, log, "error", log))
+    broken = replace(broken, import_reply=Reply(None, log, "error", log))
     assert problems(broken) == {"torch": ("fail", "rocm-shared-library-missing"), "cuda-packages": ("warn",)}
     assert answers(broken)["gpu"].status == "blocked"
 
 
 def test_a_crash_of_the_gpu_runtime_beside_an_igpu_suspects_it(survey):
     crashed = replace(
-        survey(real=("gfx1036", "gfx1100"), seen=()), started=Reply(None, "", "crash", "it died")
+        survey(real=("gfx1036", "gfx1100"), seen=()), devices_reply=Reply(None, "", "crash", "it died")
     )
     assert problems(crashed) == {"gpu": ("fail", "igpu-selected")}
 
 
 def test_rocm_is_not_blamed_for_a_failure_on_nvidia(survey):
-    assert survey(**CUDA).explain("RuntimeError: CUDA error: invalid device function") == ()
+    assert survey(**CUDA).causes_in("RuntimeError: CUDA error: invalid device function") == ()
 
 
 @pytest.mark.parametrize(("system", "folder"), [("linux", ".config"), ("windows", ".miopen")])
 def test_a_cache_is_judged_without_writing_to_it(survey, tmp_path, system, folder):
-    assert settings.caches(survey(os=system)).status == "pass"
+    assert environment_checks.check_miopen_folders(survey(os=system)).status == "pass"
     assert not list(tmp_path.iterdir())
     (tmp_path / folder).write_text("a file where the folder belongs")
     assert problems(survey(os=system)) == {"caches": ("fail", "miopen-db-unwritable")}
@@ -250,51 +254,57 @@ def test_a_cache_is_judged_without_writing_to_it(survey, tmp_path, system, folde
 
 def test_a_locked_database_and_a_shared_file_system(survey, tmp_path, monkeypatch):
     moved = survey(env={"MIOPEN_USER_DB_PATH": str(tmp_path)})
-    monkeypatch.setattr(settings, "_file_system", lambda folder: "nfs4")
-    assert settings.caches(moved).status == "warn"
+    monkeypatch.setattr(environment_checks, "_file_system", lambda folder: "nfs4")
+    assert environment_checks.check_miopen_folders(moved).status == "warn"
     (tmp_path / "gfx1100.udb").touch()
     monkeypatch.setattr("os.access", lambda path, mode: Path(path).suffix != ".udb")  # root may write all
-    assert "gfx1100.udb is not writable" in settings.caches(moved).summary
+    assert "gfx1100.udb is not writable" in environment_checks.check_miopen_folders(moved).summary
 
 
 @pytest.mark.parametrize(("kind", "moved"), [("nfs4", True), ("lustre", True), ("gpfs", False)])
 def test_miopen_leaves_a_home_that_it_knows_to_be_shared(survey, tmp_path, monkeypatch, kind, moved):
     local = tmp_path / "local"
     (local / "someone else's").mkdir(parents=True)
-    monkeypatch.setattr(settings, "_file_system", lambda folder: "ext4" if folder == local else kind)
+    monkeypatch.setattr(
+        environment_checks, "_file_system", lambda folder: "ext4" if folder == local else kind
+    )
     monkeypatch.setattr("os.access", lambda path, mode: Path(path).name != "someone else's")
-    answer = settings.caches(survey(env={"TMPDIR": str(local)}))
+    answer = environment_checks.check_miopen_folders(survey(env={"TMPDIR": str(local)}))
     assert (answer.status, str(local) in answer.summary) == ("pass" if moved else "warn", moved)
 
 
 def ran(op, verdict, backend=""):
-    answer = Answer("fail" if verdict == "error" else "pass", "")
-    return [Check(op, op, answer, (Result(make_case(op, {}), verdict, backend), gpus("gfx1100")[0]))]
+    answer = Conclusion("fail" if verdict == "error" else "pass", "")
+    return [
+        DoctorCheck(
+            op, op, answer, OperatorRun(Result(make_case(op, {}), verdict, backend), gpus("gfx1100")[0])
+        )
+    ]
 
 
 def test_magma_is_judged_by_what_eig_did(survey):
-    assert operators.magma(replace(survey(), magma=True), []).status == "pass"
-    assert "eig works" in operators.magma(survey(), ran("eig", "pass")).summary
-    lacking = operators.magma(survey(), ran("eig", "unsupported"))
+    assert operator_checks.check_magma(replace(survey(), has_magma=True), []).status == "pass"
+    assert "eig works" in operator_checks.check_magma(survey(), ran("eig", "pass")).summary
+    lacking = operator_checks.check_magma(survey(), ran("eig", "unsupported"))
     assert (lacking.status, lacking.findings[0].id) == ("warn", "linalg-needs-magma")
     assert "eig fails" in lacking.summary
 
 
 def test_missing_headers_are_a_warning_where_miopen_does_without_them(survey):
-    probe, site = Probe("hiprtc", "fail", "No headers."), survey().site
-    assert hiprtc_check(site, probe, ran("batchnorm", "error")).answer.status == "fail"
-    assert hiprtc_check(site, probe, ran("batchnorm", "pass", "miopen")).answer.status == "warn"
-    assert hiprtc_check(survey(**CPU).site, probe, []).answer.status == "warn"
+    probe, site = Probe("hiprtc", "fail", "No headers."), survey().installation
+    assert check_hiprtc(site, probe, ran("batchnorm", "error")).status == "fail"
+    assert check_hiprtc(site, probe, ran("batchnorm", "pass", "miopen")).status == "warn"
+    assert check_hiprtc(survey(**CPU).installation, probe, []).status == "warn"
 
 
 def test_a_weaker_check_of_hiprtc_never_passes_and_warns_only_if_miopen_is_unproven(survey):
-    probe, site = Probe("hiprtc", "warn", "It is weaker.", weaker="no export"), survey().site
-    assert hiprtc_check(site, probe, []).answer.status == "warn"
-    assert hiprtc_check(site, probe, ran("batchnorm", "pass", "miopen")).answer.status == "skip"
+    probe, site = Probe("hiprtc", "warn", "It is weaker.", weaker="no export"), survey().installation
+    assert check_hiprtc(site, probe, []).status == "warn"
+    assert check_hiprtc(site, probe, ran("batchnorm", "pass", "miopen")).status == "skip"
 
 
 def test_operators_run_on_one_gpu_of_each_kind():
-    chosen = _representatives(gpus("gfx942", "gfx942", "gfx1036", "gfx90a"))
+    chosen = one_of_each_kind(gpus("gfx942", "gfx942", "gfx1036", "gfx90a"))
     assert [machine.device for machine in chosen] == ["cuda:0", "cuda:3"]
 
 
@@ -312,33 +322,32 @@ def test_linux_is_read_from_sysfs(tmp_path):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    found = read_linux(tmp_path)
-    assert [(a.vendor, a.gfx) for a in found.adapters] == [
+    result = read_linux(tmp_path)
+    assert [(a.vendor, a.gfx) for a in result.adapters] == [
         ("AMD", "gfx90c"),
         ("AMD", "gfx1200"),
         ("NVIDIA", None),
     ]
-    assert found.targets == ["gfx1200", "gfx90c"]
-    assert [(node.path, node.usable) for node in found.nodes] == [("/dev/kfd", True)]
+    assert result.targets == ["gfx1200", "gfx90c"]
+    assert [(node.path, node.can_open) for node in result.device_files] == [("/dev/kfd", True)]
 
 
 def test_windows_is_read_from_the_names_of_its_controllers(monkeypatch):
     names = "AMD Radeon(TM) Graphics\r\nAMD Radeon RX 9060 XT\r\nMicrosoft Basic Display Adapter\r\n"
-    monkeypatch.setattr(Scratch, "run", lambda self, command: Ran(True, names))
-    found = hardware.read_hardware(Site("python.exe", os="windows"))
-    assert found == read_windows(names)
-    assert (len(found.amd), found.targets) == (2, ["gfx1200"])
+    monkeypatch.setattr(Scratch, "run", lambda self, command: ToolRun(True, names))
+    result = hardware.read_hardware(TorchInstallation("python.exe", os="windows"))
+    assert (len(result.amd_adapters), result.targets) == (2, ["gfx1200"])
 
 
 def report_of(survey, *more):
-    return DoctorReport(**vars(Checkup("/env/python", "", survey.facts(), (*judge(survey), *more))))
+    return DoctorReport(**vars(Checkup("/env/python", "", survey.facts(), (*check_survey(survey), *more))))
 
 
-@pytest.mark.parametrize("query", [Ran(False, "Get-CimInstance : Access denied"), Ran(True, "")])
+@pytest.mark.parametrize("query", [ToolRun(False, "Get-CimInstance : Access denied"), ToolRun(True, "")])
 def test_a_gpu_query_that_fails_on_windows_is_not_run(survey, monkeypatch, query):
     monkeypatch.setattr(Scratch, "run", lambda self, command: query)
     asked = survey(**CPU, os="windows", real=(), nodes=())
-    report = report_of(replace(asked, hardware=hardware.read_hardware(asked.site)))
+    report = report_of(replace(asked, hardware=hardware.read_hardware(asked.installation)))
     assert [check.id for check in report.having("blocked")] == ["build"]
     assert report.headline == "Incomplete: not every check ran. Not run: Build suits the GPU."
     assert (report.to_dict()["state"], report.overall_status.exit_status()) == ("incomplete", 2)
@@ -348,17 +357,17 @@ def test_a_gpu_query_that_fails_on_windows_is_not_run(survey, monkeypatch, query
 
 def test_each_system_that_hides_its_gpus_leaves_a_gap(survey, tmp_path):
     bare = survey(**CUDA, real=(), nodes=())
-    for hidden in Hardware(wsl=True), read_linux(tmp_path / "no sysfs"):
+    for hidden in Hardware(is_wsl=True), read_linux(tmp_path / "no sysfs"):
         assert report_of(replace(bare, hardware=hidden)).overall_status.state == "incomplete"
         assert report_of(replace(bare, hardware=hidden, cpu_only=True)).overall_status.state == "pass"
-    integrated = replace(survey(real=("gfx1036",), os="windows"), hardware=Hardware(unread="denied"))
+    integrated = replace(survey(real=("gfx1036",), os="windows"), hardware=Hardware(read_error="denied"))
     assert answers(integrated)["order"].status == "blocked"
 
 
 @pytest.mark.parametrize("check", range(11))
 def test_no_check_that_did_not_run_leaves_the_report_green(survey, check):
-    checks = judge(survey())
-    checks[check] = replace(checks[check], answer=Answer("blocked", "Something was in the way."))
+    checks = check_survey(survey())
+    checks[check] = replace(checks[check], answer=Conclusion("blocked", "Something was in the way."))
     report = replace(report_of(survey()), checks=tuple(checks))
     assert checks[check].title in report.headline and "No problem" not in str(report)
     assert report.overall_status.exit_status() == 2 and "rl-banner rl-good" not in report.view().parts[0]
@@ -376,7 +385,7 @@ def test_a_warning_is_named_in_the_verdict(survey):
 
 
 def test_an_operator_that_the_build_lacks_is_no_pass_and_fails_no_job(survey):
-    lacking = replace(ran("eig", "unsupported")[0], answer=Answer("blocked", "It needs MAGMA."))
+    lacking = replace(ran("eig", "unsupported")[0], answer=Conclusion("blocked", "It needs MAGMA."))
     report = report_of(survey(), *ran("conv", "pass"), lacking)
     assert (report.overall_status.state, report.overall_status.exit_status()) == ("incomplete", 0)
     assert report.headline.endswith("Not run: eig.")
@@ -384,19 +393,19 @@ def test_an_operator_that_the_build_lacks_is_no_pass_and_fails_no_job(survey):
 
 def test_the_verdict_names_the_python_and_the_devices(survey):
     report = report_of(survey(), *ran("conv", "pass"), *ran("eig", "pass"))
-    said = "Tested /env/python, with operators on cuda:0 (GPU 0)."
-    assert str(report).endswith(said) and said in report.view().parts[0].partition("<table")[0]
+    output = "Tested /env/python, with operators on cuda:0 (GPU 0)."
+    assert str(report).endswith(output) and output in report.view().parts[0].partition("<table")[0]
     assert str(report_of(survey())).endswith("Tested /env/python. No operator was run.")
 
 
 def test_a_command_for_powershell_survives_spaces():
-    site = Site(r"C:\Bob's AI\python.exe", os="windows")
+    site = TorchInstallation(r"C:\Bob's AI\python.exe", os="windows")
     assert site.action("", [site.python, "-m", "pip"]).commands == (r"& 'C:\Bob''s AI\python.exe' -m pip",)
 
 
 def test_the_report_keeps_users_text_as_text_and_explains_a_cause_once(survey):
     faulty = survey(real=("gfx1200",), env={"MIOPEN_FIND_MODE": "<script>[red]"})
-    checks = judge(faulty)
+    checks = check_survey(faulty)
     report = DoctorReport(**vars(Checkup("python", "", faulty.facts(), (*checks, *checks))))
     view = report.view()
     assert view.finding

@@ -4,9 +4,9 @@ import sys
 
 import pytest
 
-from rocmlab.checkup import devices
+from rocmlab.checkup import device_checks
 from rocmlab.checkup.survey import take_survey
-from rocmlab.checkup.toolchain.site import survey_site
+from rocmlab.checkup.toolchain.installation import read_installation
 from rocmlab.diagnosis.facts import Facts
 from rocmlab.model.machine import Machine
 from tests.rocm.pretend import rocm_fixture  # noqa: F401
@@ -16,8 +16,8 @@ from tests.rocm.pretend import rocm_fixture  # noqa: F401
 def test_the_doctor_finds_the_gpu_whatever_amdsmi_counts(rocm, amdsmi):
     rocm.behave(amdsmi=amdsmi)
     survey = take_survey(rocm.pool, None, 120)
-    assert [machine.arch for machine in survey.chosen] == ["gfx1100"]
-    assert devices.visible(survey).status == "pass"
+    assert [machine.arch for machine in survey.machines_to_test] == ["gfx1100"]
+    assert device_checks.check_gpu_is_visible(survey).status == "pass"
 
 
 def test_rocms_version_is_not_taken_from_hips(tmp_path, monkeypatch):
@@ -25,7 +25,7 @@ def test_rocms_version_is_not_taken_from_hips(tmp_path, monkeypatch):
     (tmp_path / "torch/__init__.py").touch()
     (tmp_path / "torch/version.py").write_text("__version__ = '2.13.0a0'\nhip = '7.2.1'\nrocm = '7.13.0'\n")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    assert survey_site(sys.executable).facts().rocm == "7.13.0"
+    assert read_installation(sys.executable).facts().rocm == "7.13.0"
     assert (
         Facts.from_machine(Machine(kind="rocm", torch="2.13.0a0", hip="7.2.1", rocm="7.13.0")).rocm
         == "7.13.0"

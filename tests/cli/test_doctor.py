@@ -8,7 +8,7 @@ import typer
 
 import rocmlab
 from rocmlab.checkup.examine import examine
-from rocmlab.checkup.report import Answer, Check
+from rocmlab.checkup.report import Conclusion, DoctorCheck
 from rocmlab.cli import doctor as commands
 from rocmlab.diagnosis.facts import Facts
 from rocmlab.ops import operators
@@ -50,13 +50,19 @@ def statuses(report):
     return {check["id"]: check["status"] for check in report["checks"]}
 
 
+@pytest.mark.quick
 def test_a_healthy_machine_passes_what_applies_to_it(pool):
     checkup = examine(pool, "cpu", 120)
-    found = statuses(checkup.to_dict())
+    result = statuses(checkup.to_dict())
     assert checkup.healthy
-    assert {found[name] for name in ("torch", "matmul", "batchnorm", "conv", "eig")} == {"pass"}
-    assert found["gpu"] == "skip"
-    assert checkup.tally.startswith(f"{list(found.values()).count('pass')} passed")
+    assert {result[name] for name in ("torch", "matmul", "batchnorm", "conv", "eig")} == {"pass"}
+    assert result["gpu"] == "skip"
+    assert checkup.tally.startswith(f"{list(result.values()).count('pass')} passed")
+
+    smokes = [smoke for op in operators().values() for smoke in op.smoke if not smoke.gpu_only]
+    ran = [check for check in checkup.checks if check.run]
+    assert sorted(check.id for check in ran) == sorted(smoke.id for smoke in smokes)
+    assert [check.is_basic for check in ran] == sorted((smoke.first for smoke in smokes), reverse=True)
 
 
 def test_a_device_that_does_not_exist_is_refused(pool):
@@ -103,9 +109,9 @@ def test_a_crash_on_import_is_reported_and_nothing_is_written(bare):
     (packages / "half_removed-1.dist-info").mkdir()
     before = sorted(folder.rglob("*"))
     report = rocmlab.doctor(python=folder)
-    found = statuses(report.to_dict())
+    result = statuses(report.to_dict())
     assert report.headline.startswith("import torch crashes: the process died of SIGSEGV")
-    assert (found["companions"], found["operators"]) == ("fail", "blocked")
+    assert (result["companions"], result["operators"]) == ("fail", "blocked")
     assert report.facts.rocm == "7.2.1"
     assert sorted(folder.rglob("*")) == before
 
@@ -141,13 +147,6 @@ def checked_with(pool, fault):
     return DoctorReport(**vars(examine(Faulty(pool, fault), "cpu", 120)))
 
 
-def test_every_operators_checks_run_and_the_first_ones_lead(pool):
-    smokes = [smoke for op in operators().values() for smoke in op.smoke if not smoke.gpu_only]
-    ran = [check for check in examine(pool, "cpu", 120).checks if check.run]
-    assert sorted(check.id for check in ran) == sorted(smoke.id for smoke in smokes)
-    assert [check.first for check in ran] == sorted((smoke.first for smoke in smokes), reverse=True)
-
-
 def test_a_minor_error_looks_minor_and_fails_nothing(pool):
     report = checked_with(pool, wrapped(BATCH_NORM, "if not args[4]: return real() * (1 + 1.2e-6)"))
     assert report.healthy and statuses(report.to_dict())["batchnorm-eval"] == "minor"
@@ -171,7 +170,9 @@ def test_a_broken_bfloat16_product_fails(pool):
 
 @pytest.mark.parametrize(("status", "code"), [("minor", 0), ("warn", 0), ("fail", 1), ("blocked", 2)])
 def test_the_exit_status_follows_the_state(monkeypatch, status, code):
-    report = DoctorReport("python", "", Facts(), (Check("a", "A check", Answer(status, "So it went.")),))
+    report = DoctorReport(
+        "python", "", Facts(), (DoctorCheck("a", "A check", Conclusion(status, "So it went.")),)
+    )
     monkeypatch.setattr("rocmlab.api.doctor.doctor", lambda **_: report)
     with pytest.raises((typer.Exit, rocmlab.LabError)) as ended:
         commands.doctor()

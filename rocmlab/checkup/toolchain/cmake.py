@@ -1,29 +1,35 @@
-"""Can CMake find a package, and where did it look?"""
+"""The CMake probe: can CMake find a package, and where did it look?"""
 
 from __future__ import annotations
 
-import os
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
-from rocmlab.checkup.toolchain import devel
-from rocmlab.checkup.toolchain.probe import Place, Probe, Step, amd_facts, with_recording
-from rocmlab.checkup.toolchain.site import SYSTEM_ROCM, Site
-from rocmlab.checkup.toolchain.tools import Scratch, scratch_folder
+from rocmlab.checkup.toolchain.installation import SYSTEM_ROCM, TorchInstallation
+from rocmlab.checkup.toolchain.probe import (
+    Probe,
+    ProbeStep,
+    SearchedFolder,
+    amd_facts,
+    blocked_by_packed_devel,
+    with_recording,
+)
+from rocmlab.checkup.toolchain.scratch import SCRATCH_IN_OUTPUT, Scratch, scratch_folder
 from rocmlab.model import shell
 from rocmlab.model.errors import LabError
 
-REPORTED = "migraphx"
-_PROJECT = (
-    "cmake_minimum_required(VERSION 3.17)\nproject(probe {language})\nfind_package({package} REQUIRED)\n"
-)
-_WATCHED = """set(CMAKE_FIND_DEBUG_MODE ON)
+DEFAULT_PACKAGE = "migraphx"  # the one that was reported missing, and whose failure is staged
+_PREFIX_PATH = "CMAKE_PREFIX_PATH"
+_PROJECT_HEAD = "cmake_minimum_required(VERSION 3.17)\nproject(probe {language})\n"
+_FIND = "find_package({package} REQUIRED)\n"
+# The report shows the plain line. CMake is given this in its place, so that it lists where it looks.
+_FIND_AND_LOG = """set(CMAKE_FIND_DEBUG_MODE ON)
 {find}
 message(STATUS "Found at: ${{{package}_CONFIG}}")
 """
-_DEBUG = re.compile(r"^CMake Debug Log .*\n(?:(?:[ \t].*|Call Stack.*)?\n)*", re.MULTILINE)
-_CHATTER = re.compile(
+_DEBUG_LOG = re.compile(r"^CMake Debug Log .*\n(?:(?:[ \t].*|Call Stack.*)?\n)*", re.MULTILINE)
+_PROGRESS_LINE = re.compile(
     r"^(-- (The CXX|Detecting|Check for|Build files|Generating)|See also).*\n?", re.MULTILINE
 )
 _NO_COMPILER = re.compile(r"CMAKE_CXX_COMPILER|CMAKE_MAKE_PROGRAM|compiler.*(broken|not able)", re.DOTALL)
@@ -32,142 +38,186 @@ _PLACEHOLDER = "# Stands where MIGraphX's own file would be, to show that CMake 
 
 @dataclass(frozen=True)
 class _CMake:
-    site: Site
+    """The cmake at `path`, which configures small projects in a scratch folder."""
+
+    installation: TorchInstallation
     path: str
     scratch: Scratch
 
+    def name_and_version(self) -> str:
+        version = re.search(r"version (\S+)", self.scratch.run([self.path, "--version"]).output)
+        return f"CMake {version[1]}" if version else "CMake"
+
     def configure(
         self, title: str, package: str, language: str, *flags: str, env: dict[str, str], note: str = ""
-    ) -> tuple[Step, tuple[Place, ...]]:
-        source = _PROJECT.format(language=language, package=package)
-        *head, find = source.splitlines(keepends=True)
-        self.scratch.write("CMakeLists.txt", "".join(head) + _WATCHED.format(find=find, package=package))
-        build = f"build{len(list(self.scratch.folder.glob('build*')))}"  # a used one remembers its answer
-        # Nothing is built, so any program will do for make, which may not be installed.
-        no_make = ["-G", "Unix Makefiles", f"-DCMAKE_MAKE_PROGRAM={self.path}"] * (language == "NONE")
-        ran = self.scratch.run([self.path, "-S", ".", "-B", build, *flags, *no_make], env)
-        output = _CHATTER.sub("", _DEBUG.sub("", ran.output + "\n")).strip()
-        words = [*(f"{name}={value}" for name, value in env.items()), "cmake", "-S", ".", "-B", build, *flags]
-        step = Step(title, shell.command(words), ran.passed, output, source, note)
-        return step.diagnosed(amd_facts(self.site)), _places(ran.output, package)
+    ) -> tuple[ProbeStep, tuple[SearchedFolder, ...]]:
+        """Configure a project that requires `package`. Return the step, and where CMake looked."""
+        head, find = _PROJECT_HEAD.format(language=language), _FIND.format(package=package)
+        self.scratch.write("CMakeLists.txt", head + _FIND_AND_LOG.format(find=find, package=package))
+        # Each run gets a new build folder, since a used one remembers its answer.
+        build_folder = f"build{len(list(self.scratch.folder.glob('build*')))}"
+        arguments = ["-S", ".", "-B", build_folder, *flags]
+        command = [self.path, *arguments]
+        if language == "NONE":
+            # Nothing is built, so any program will do for make, which may not be installed.
+            command += ["-G", "Unix Makefiles", f"-DCMAKE_MAKE_PROGRAM={self.path}"]
+        run = self.scratch.run(command, env)
 
-    def find(self, title: str, package: str, env: dict[str, str]) -> tuple[Step, tuple[Place, ...]]:
-        """With no language, CMake leaves out lib64 and Debian's lib/<triplet>, so that is the last resort."""
-        step, places = self.configure(title, package, "CXX", env=env)
-        if step.passed or places or not _NO_COMPILER.search(step.output):
-            return step, places
+        output = _PROGRESS_LINE.sub("", _DEBUG_LOG.sub("", run.output + "\n")).strip()
+        shown = shell.command([*(f"{name}={value}" for name, value in env.items()), "cmake", *arguments])
+        step = ProbeStep(title, shown, run.passed, output, head + find, note)
+        return step.diagnosed(amd_facts(self.installation)), _searched_folders(run.output, package)
+
+    def find(
+        self, title: str, package: str, env: dict[str, str]
+    ) -> tuple[ProbeStep, tuple[SearchedFolder, ...]]:
+        """Look for `package` as a C++ project does, or with no language if no compiler works.
+
+        With no language, CMake leaves out lib64 and Debian's lib/<triplet>, so that is the last resort.
+        """
+        step, search = self.configure(title, package, "CXX", env=env)
+        if step.passed or search or not _NO_COMPILER.search(step.output):
+            return step, search
         note = "CMake found no working C++ compiler, so folders such as lib64 were not searched."
         return self.configure(title, package, "NONE", env=env, note=note)
 
 
-def _places(output: str, package: str) -> tuple[Place, ...]:
+def _searched_folders(output: str, package: str) -> tuple[SearchedFolder, ...]:
+    """Read from CMake's debug log the folders in which it looked for the package's file, in order."""
     heading = rf"following\s+locations\s+for\s+(?:the|{re.escape(package)}'s)\s+Config\s+module:"
-    lists = re.findall(rf"{heading}\n\n((?:    .*\n)+)\s*The file was (?:found at\s+(.*))?", output)
-    names = (f"{package}config.cmake".lower(), f"{package}-config.cmake".lower())
-    for files, found in lists:
-        paths = [PurePosixPath(line.strip()) for line in files.splitlines()]
-        if paths[0].name.lower() in names:  # the others are of its dependencies
-            hit = PurePosixPath(found.strip())
-            folders = dict.fromkeys(path.parent for path in paths if not str(path).startswith("<scratch>"))
-            return tuple(Place(str(f), hit.name * (f == hit.parent), f == hit.parent) for f in folders)
+    searches = re.findall(rf"{heading}\n\n((?:    .*\n)+)\s*The file was (?:found at\s+(.*))?", output)
+    config_names = (f"{package}config.cmake".lower(), f"{package}-config.cmake".lower())
+    for listing, found_at in searches:
+        paths = [PurePosixPath(line.strip()) for line in listing.splitlines()]
+        if paths[0].name.lower() not in config_names:
+            continue  # this search is for one of the package's dependencies
+        config = PurePosixPath(found_at.strip())
+        folders = dict.fromkeys(path.parent for path in paths if not str(path).startswith(SCRATCH_IN_OUTPUT))
+        search = []
+        for folder in folders:
+            if folder == config.parent:
+                search.append(SearchedFolder(str(folder), config.name, chosen=True))
+            else:
+                search.append(SearchedFolder(str(folder)))
+        return tuple(search)
     return ()
 
 
-def _installed(site: Site, package: str) -> Path | None:
-    """A prefix that holds the package, whether or not CMake searches it."""
-    torch = [Path(site.torch_folder)] if site.torch_folder else []
-    names = (f"{package}Config.cmake", f"{package.lower()}-config.cmake")
-    for prefix in (*site.roots(), *torch):
-        if any(any(prefix.glob(f"{part}/cmake/*/{name}")) for part in ("lib*", "share") for name in names):
+def _prefix_holding(installation: TorchInstallation, package: str) -> Path | None:
+    """Return a folder of ROCm or torch that holds the package, whether or not CMake searches it."""
+    prefixes = installation.rocm_roots()
+    if installation.torch_folder:
+        prefixes.append(Path(installation.torch_folder))
+    config_names = (f"{package}Config.cmake", f"{package.lower()}-config.cmake")
+    patterns = [f"{folder}/cmake/*/{name}" for folder in ("lib*", "share") for name in config_names]
+    for prefix in prefixes:
+        if any(any(prefix.glob(pattern)) for pattern in patterns):
             return prefix
     return None
 
 
-def _examine(cmake: _CMake, package: str, tool: str) -> Probe:
-    site = cmake.site
+def _check_package(cmake: _CMake, package: str) -> Probe:
+    """Look for the package as a user's project would, and say what to do if that fails."""
+    installation, tool = cmake.installation, cmake.name_and_version()
     step, search = cmake.find(f"Find {package}", package, {})
-    where = next((f" in {place.path}" for place in search if place.chosen), "")
-    found = Probe("cmake", "pass", f"{tool} finds {package}{where}.", tool, (step,), search)
+    where = next((f" in {folder.path}" for folder in search if folder.chosen), "")
     if step.passed:
-        return found
-    found = replace(found, status="fail", findings=step.findings)
+        return Probe("cmake", "pass", f"{tool} finds {package}{where}.", tool, (step,), search)
+
+    failed = Probe("cmake", "fail", "", tool, (step,), search, step.findings)
     if where:
-        action = site.action(f"Install what the error of {package}'s own CMake file asks for.")
-        return replace(
-            found, summary=f"{tool} finds {package}{where}, but cannot load it.", actions=(action,)
-        )
+        action = installation.action(f"Install what the error of {package}'s own CMake file asks for.")
+        summary = f"{tool} finds {package}{where}, but cannot load it."
+        return replace(failed, summary=summary, actions=(action,))
     if "find_package" not in step.output:
-        summary = f"{tool} fails before it looks for {package}."
-        return replace(found, status="blocked", summary=summary)
-    prefix, variable = _installed(site, package), "CMAKE_PREFIX_PATH"
-    if prefix is None:
-        action = site.action(
-            f"Install {package}'s development package. If you have it, name the folder above its lib/cmake.",
-            env={variable: "<that prefix>"},
-        )
-        summary = f"{tool} cannot find {package}, and no ROCm folder holds it."
-        return replace(found, summary=summary, actions=() if step.findings else (action,))
-    env = {variable: os.pathsep.join(filter(None, (str(prefix), site.environ.get(variable))))}
-    again, _ = cmake.find(f"The same, with {prefix} on the search path", package, env)
-    more = "" if again.passed else " It then fails for another reason, which the second step shows."
-    usual = again.passed and prefix == SYSTEM_ROCM
-    more += " PyTorch and torch_migraphx add that folder themselves; other projects may not." * usual
+        return replace(failed, status="blocked", summary=f"{tool} fails before it looks for {package}.")
+    if prefix := _prefix_holding(installation, package):
+        return _retry_with_prefix(cmake, package, prefix, failed)
+    action = installation.action(
+        f"Install {package}'s development package. If you have it, name the folder above its lib/cmake.",
+        env={_PREFIX_PATH: "<that prefix>"},
+    )
+    summary = f"{tool} cannot find {package}, and no ROCm folder holds it."
+    return replace(failed, summary=summary, actions=() if step.findings else (action,))
+
+
+def _retry_with_prefix(cmake: _CMake, package: str, prefix: Path, failed: Probe) -> Probe:
+    """Look again with the package's prefix on the search path. Return `failed` with what that showed."""
+    env = cmake.installation.with_first_folder(_PREFIX_PATH, str(prefix))
+    retry, _ = cmake.find(f"The same, with {prefix} on the search path", package, env)
+    summary = f"{package} is installed in {prefix}, where {failed.tool} does not look."
+    status = failed.status
+    if not retry.passed:
+        summary += " It then fails for another reason, which the second step shows."
+    elif prefix == SYSTEM_ROCM:
+        summary += " PyTorch and torch_migraphx add that folder themselves; other projects may not."
+        status = "warn"
+    advice = "Name that prefix, and configure again in a fresh build folder."
     return replace(
-        found,
-        status="warn" if usual else "fail",
-        summary=f"{package} is installed in {prefix}, where {tool} does not look.{more}",
-        steps=(step, again),
-        findings=again.findings,  # the first step's advice is to install what is already there
-        actions=(site.action("Name that prefix, and configure again in a fresh build folder.", env=env),),
+        failed,
+        status=status,
+        summary=summary,
+        steps=(*failed.steps, retry),
+        findings=retry.findings,  # the first step's advice is to install what is already there
+        actions=(cmake.installation.action(advice, env=env),),
     )
 
 
-def _stage(cmake: _CMake) -> tuple[Step, ...]:
-    root = (cmake.scratch.folder / "root").as_posix()
+def _stage_failure(cmake: _CMake) -> tuple[ProbeStep, ...]:
+    """Fail to find MIGraphX in an empty ROCm folder, and then find a placeholder for it there."""
+    package, root = DEFAULT_PACKAGE, (cmake.scratch.folder / "root").as_posix()
     flags = (
         f"-DCMAKE_PREFIX_PATH={root}/opt/rocm",
         f"-DCMAKE_FIND_ROOT_PATH={root}",
         "-DCMAKE_FIND_ROOT_PATH_MODE_PACKAGE=ONLY",
     )
 
-    def step(title: str, note: str) -> Step:
-        ran, _ = cmake.configure(title, REPORTED, "NONE", *flags, env={}, note=note)
-        return replace(ran, command=ran.command.replace(root, "$PWD/root"))
+    def configure(title: str, note: str) -> ProbeStep:
+        step, _ = cmake.configure(title, package, "NONE", *flags, env={}, note=note)
+        return replace(step, command=step.command.replace(root, "$PWD/root"))
 
-    failure = step(
+    failure = configure(
         "The failure: ROCm without MIGraphX",
         "CMake sees only a scratch root. Its /opt/rocm is on the search path, as in torch_migraphx.",
     )
-    cmake.scratch.write(f"root/opt/rocm/lib/cmake/{REPORTED}/{REPORTED}-config.cmake", _PLACEHOLDER)
-    return failure, step(
+    cmake.scratch.write(f"root/opt/rocm/lib/cmake/{package}/{package}-config.cmake", _PLACEHOLDER)
+    remedy = configure(
         "The remedy: install the package's CMake file",
         "The file is an empty placeholder for MIGraphX's, so this proves the search and no more.",
     )
+    return failure, remedy
 
 
-def probe(site: Site, package: str | None = None, *, stage: bool = True) -> Probe:
-    """With no package named, MIGraphX is looked for, and its absence counts only where ROCm is used."""
+def _without_cmake(installation: TorchInstallation, package: str | None) -> Probe:
+    """Return the result where there is no cmake. That is a gap only if the user named a package."""
+    if installation.os == "windows":
+        command = ["winget", "install", "Kitware.CMake"]
+    else:
+        command = ["sudo", "apt", "install", "cmake"]
+    advice = "Install CMake 3.17 or later, from cmake.org or your package manager."
+    action = installation.action(advice, command)
+    return Probe("cmake", "blocked" if package else "skip", "There is no cmake here.", actions=(action,))
+
+
+def probe(installation: TorchInstallation, package: str | None = None, *, stage: bool = True) -> Probe:
+    """Check that CMake finds `package`, and with `stage` reproduce the known failure too.
+
+    With no package named, MIGraphX is looked for, and its absence counts only where ROCm is used.
+    """
     if package and not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.+-]{0,99}", package):
         raise LabError(
             f"{package!r} cannot be the name of a CMake package; give one, such as migraphx or hip"
         )
-    path = site.which("cmake")
+    path = installation.which("cmake")
     if not path:
-        words = (
-            ["winget", "install", "Kitware.CMake"]
-            if site.os == "windows"
-            else ["sudo", "apt", "install", "cmake"]
-        )
-        get = site.action("Install CMake 3.17 or later, from cmake.org or your package manager.", words)
-        found = Probe("cmake", "blocked" if package else "skip", "There is no cmake here.", actions=(get,))
-        return with_recording(found) if stage else found
-    if waiting := devel.blocks("cmake", site):
-        return with_recording(waiting) if stage else waiting
+        result = _without_cmake(installation, package)
+        return with_recording(result) if stage else result
+    if blocked := blocked_by_packed_devel("cmake", installation):
+        return with_recording(blocked) if stage else blocked
     with scratch_folder() as scratch:
-        cmake = _CMake(site, path, scratch)
-        version = re.search(r"version (\S+)", scratch.run([path, "--version"]).output)
-        found = _examine(cmake, package or REPORTED, f"CMake {version[1]}" if version else "CMake")
-        if found.status in ("fail", "blocked") and not (package or site.has_sdk or site.hip):
-            summary = f"Nothing here builds for ROCm. {found.summary}"
-            found = replace(found, status="skip", summary=summary, steps=(), findings=(), actions=())
-        return replace(found, staged=_stage(cmake)) if stage else found
+        cmake = _CMake(installation, path, scratch)
+        result = _check_package(cmake, package or DEFAULT_PACKAGE)
+        if result.status in ("fail", "blocked") and not (package or installation.has_sdk or installation.hip):
+            summary = f"Nothing here builds for ROCm. {result.summary}"
+            result = replace(result, status="skip", summary=summary, steps=(), findings=(), actions=())
+        return replace(result, staged=_stage_failure(cmake)) if stage else result

@@ -1,49 +1,113 @@
-"""Finding the hipRTC library that matters, and the MIOpen that goes with it."""
+"""The hipRTC library that matters: finding it and the MIOpen that goes with it, and compiling with it."""
 
 from __future__ import annotations
 
 import re
-from pathlib import Path
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path, PurePath
 
-from rocmlab.checkup.toolchain.probe import Place
-from rocmlab.checkup.toolchain.site import Site
-from rocmlab.checkup.toolchain.tools import Scratch
+from rocmlab.checkup.toolchain.hiprtc_headers import include_flag, write_headers
+from rocmlab.checkup.toolchain.hiprtc_kernels import KernelSource
+from rocmlab.checkup.toolchain.installation import TorchInstallation
+from rocmlab.checkup.toolchain.probe import ProbeStep, SearchedFolder, amd_facts
+from rocmlab.checkup.toolchain.scratch import Scratch
+from rocmlab.engine.process import BOOT
+from rocmlab.model import shell
 
-_DISTRIBUTIONS = (Path("/usr/lib/x86_64-linux-gnu"), Path("/usr/lib64"))
+_DISTRIBUTION_FOLDERS = (Path("/usr/lib/x86_64-linux-gnu"), Path("/usr/lib64"))
+_HEADERS_FOLDER = "headers"  # in the scratch folder
+
+
+@dataclass(frozen=True)
+class HiprtcCompiler:
+    """The hipRTC in the file `library`. Each compile loads it in a new process of the Python under test."""
+
+    installation: TorchInstallation
+    library: str
+    scratch: Scratch
+
+    def supply_headers(self) -> str:
+        """Write rocmlab's headers to the scratch folder, and return the flag that names them."""
+        write_headers(self.scratch.folder / _HEADERS_FOLDER)
+        return include_flag(_HEADERS_FOLDER)
+
+    def compile(
+        self,
+        title: str,
+        kernel: KernelSource,
+        gfx: str,
+        *flags: str,
+        note: str = "",
+        env: Mapping[str, str] | None = None,
+    ) -> ProbeStep:
+        """Compile a kernel for `gfx`, and return that as a diagnosed step."""
+        if kernel.source:
+            self.scratch.write(kernel.file, kernel.source)
+        options = [f"--offload-arch={gfx}", "-std=c++17", *flags, *kernel.options]
+        command = [self.installation.python, "-B", BOOT, "hiprtc", self.library, kernel.file, *options]
+        run = self.scratch.run(command, env)
+        shown = f"hiprtcCompileProgram: {shell.command([PurePath(kernel.file).name, *options])}"
+        step = ProbeStep(title, shown, run.passed, run.output, kernel.source, note)
+        return step.diagnosed(amd_facts(self.installation, gfx))
 
 
 def _library_in(name: str, *folders: Path) -> str:
-    """Not hipRTC's builtins, nor MIOpen's plug-ins."""
-    file = re.compile(rf"lib{name}(-[0-9a-f]{{8}})?\.so[-.\w]*|{name}\d*\.dll")
-    found = (path for folder in folders for path in sorted(folder.glob(f"*{name}*")))
-    return next((str(path) for path in found if file.fullmatch(path.name) and path.is_file()), "")
+    """Return the library's file in the first of the folders that has it, or an empty string.
+
+    Files whose names only begin alike, such as hipRTC's builtins and MIOpen's plug-ins, do not count.
+    """
+    file_name = re.compile(rf"lib{name}(-[0-9a-f]{{8}})?\.so[-.\w]*|{name}\d*\.dll")
+    for folder in folders:
+        for path in sorted(folder.glob(f"*{name}*")):
+            if file_name.fullmatch(path.name) and path.is_file():
+                return str(path)
+    return ""
 
 
-def _under(name: str, root: Path) -> str:
+def _library_of_rocm(name: str, root: Path) -> str:
     return _library_in(name, root / "lib", root / "lib64", root / "bin")
 
 
-def _of_torch(name: str, site: Site, scratch: Scratch) -> str:
-    """A torch that was built from source ships no ROCm: ask the loader which library it gets."""
-    ldd, folder = site.which("ldd"), Path(site.torch_folder, "lib")
-    if (shipped := _library_in(name, folder)) or not site.hip or site.sdks:
+def _library_of_torch(name: str, installation: TorchInstallation, scratch: Scratch) -> str:
+    """Return the library's file that torch ships or links, or an empty string."""
+    folder = Path(installation.torch_folder, "lib")
+    shipped = _library_in(name, folder)
+    if shipped or not installation.hip or installation.sdks:
         return shipped
-    users = [str(path) for user in ("torch_hip", "caffe2_nvrtc") for path in folder.glob(f"lib{user}.so")]
-    found = ldd and users and re.search(rf"lib{name}\.so\S* => (/.*) \(0x", scratch.run([ldd, *users]).output)
-    return found[1] if found else ""
+    # A torch that was built from source ships no ROCm, so ask the loader which library it gets.
+    ldd = installation.which("ldd")
+    linkers = [*folder.glob("libtorch_hip.so"), *folder.glob("libcaffe2_nvrtc.so")]
+    if not ldd or not linkers:
+        return ""
+    linked = re.search(rf"lib{name}\.so\S* => (/.*) \(0x", scratch.run([ldd, *map(str, linkers)]).output)
+    return linked[1] if linked else ""
 
 
-def search_order(site: Site, scratch: Scratch) -> tuple[Place, ...]:
-    """Every folder that was tried. The first that holds a library is chosen."""
-    tried = {Path(site.torch_folder, "lib"): _of_torch("hiprtc", site, scratch)} if site.torch_folder else {}
-    tried |= {root: _under("hiprtc", root) for root in site.roots()}
-    tried |= {folder: library for folder in _DISTRIBUTIONS if (library := _library_in("hiprtc", folder))}
-    first = next((folder for folder, library in tried.items() if library), None)
-    return tuple(Place(str(folder), library, folder == first) for folder, library in tried.items())
+def search_for_hiprtc(installation: TorchInstallation, scratch: Scratch) -> tuple[SearchedFolder, ...]:
+    """Look for hipRTC, and return the folders that were tried. The first that holds it is chosen."""
+    libraries: dict[Path, str] = {}
+    if installation.torch_folder:
+        libraries[Path(installation.torch_folder, "lib")] = _library_of_torch("hiprtc", installation, scratch)
+    for root in installation.rocm_roots():
+        libraries[root] = _library_of_rocm("hiprtc", root)
+    for folder in _DISTRIBUTION_FOLDERS:
+        if library := _library_in("hiprtc", folder):
+            libraries[folder] = library
+    chosen = next((folder for folder, library in libraries.items() if library), None)
+    return tuple(
+        SearchedFolder(str(folder), library, folder == chosen) for folder, library in libraries.items()
+    )
 
 
-def miopen_for(hiprtc: str, site: Site, scratch: Scratch) -> str:
-    """torch's own, else the one beside this hipRTC. Another ROCm's kernels would not fit it."""
-    own = _of_torch("MIOpen", site, scratch) if site.torch_folder else ""
-    from_pip = (_under("MIOpen", Path(sdk)) for sdk in site.sdks)
-    return own or next(filter(None, from_pip), "") or _library_in("MIOpen", Path(hiprtc).parent)
+def find_miopen(hiprtc: str, installation: TorchInstallation, scratch: Scratch) -> str:
+    """Return torch's own MIOpen, else pip's, else the one beside this hipRTC, else an empty string.
+
+    No other ROCm is searched, since its kernels would not fit this hipRTC.
+    """
+    if installation.torch_folder and (library := _library_of_torch("MIOpen", installation, scratch)):
+        return library
+    for sdk in installation.sdks:
+        if library := _library_of_rocm("MIOpen", Path(sdk)):
+            return library
+    return _library_in("MIOpen", Path(hiprtc).parent)

@@ -8,14 +8,13 @@ from pathlib import Path
 
 import pytest
 
-from rocmlab.checkup.toolchain import hiprtc_library
-from rocmlab.checkup.toolchain import site as site_module
+from rocmlab.checkup.toolchain import hiprtc_library, installation
 
 
 @pytest.fixture(autouse=True)
 def no_system_rocm(monkeypatch, tmp_path):
-    monkeypatch.setattr(site_module, "SYSTEM_ROCM", tmp_path / "opt" / "rocm")
-    monkeypatch.setattr(hiprtc_library, "_DISTRIBUTIONS", ())
+    monkeypatch.setattr(installation, "SYSTEM_ROCM", tmp_path / "opt" / "rocm")
+    monkeypatch.setattr(hiprtc_library, "_DISTRIBUTION_FOLDERS", ())
 
 
 @pytest.fixture(scope="session")

@@ -3,12 +3,14 @@
 import os
 import sys
 
+from rocmlab.checkup.toolchain.installation import TorchInstallation
 from rocmlab.checkup.toolchain.probe import with_recording
-from rocmlab.checkup.toolchain.site import Site
 
 
-def site(**env):
-    return Site(sys.executable, environ={"PATH": os.environ["PATH"], **{k: str(v) for k, v in env.items()}})
+def installation_with(**env):
+    return TorchInstallation(
+        sys.executable, environ={"PATH": os.environ["PATH"], **{k: str(v) for k, v in env.items()}}
+    )
 
 
 def write(path, text=""):
@@ -22,8 +24,12 @@ def story(steps):
 
 
 def is_as_recorded(probe):
-    def told(steps):
+    def outline(steps):
         return [(step.title, step.source, step.note, step.passed) for step in steps]
 
     stored = with_recording(probe).staged
-    return not probe.recorded and told(probe.staged) == told(stored) and story(probe.staged) == story(stored)
+    return (
+        not probe.recorded
+        and outline(probe.staged) == outline(stored)
+        and story(probe.staged) == story(stored)
+    )

@@ -28,15 +28,15 @@ CASES = [
 
 
 def logged(driver, command):
-    """The flags of MIOpen's first call, which it logs before it compiles. Else what the driver said."""
-    said = ""
+    """The flags of MIOpen's first call, which it logs before it compiles. Else what the driver output."""
+    output = ""
     with driver(command.removeprefix("MIOpenDriver "), MIOPEN_ENABLE_LOGGING_CMD="1") as running:
         for line in running.stdout:
             if "Command [LogCmd" in line:
                 running.kill()
                 return flags_of(line.partition("./bin/")[2])
-            said += line
-    return said
+            output += line
+    return output
 
 
 def flags_of(command):

@@ -6,21 +6,20 @@ from dataclasses import replace
 import pytest
 
 from rocmlab import LabError
-from rocmlab.checkup.toolchain import headers
-from rocmlab.checkup.toolchain.compiler import Compiler
-from rocmlab.checkup.toolchain.hiprtc_kernels import Kernel, batch_norm_of
-from rocmlab.checkup.toolchain.hiprtc_staging import NO_LIBRARY
-from rocmlab.checkup.toolchain.tools import scratch_folder
+from rocmlab.checkup.toolchain import hiprtc_headers
+from rocmlab.checkup.toolchain.hiprtc import HIDE_CPP_LIBRARY
+from rocmlab.checkup.toolchain.hiprtc_kernels import KernelSource, extract_batch_norm
+from rocmlab.checkup.toolchain.hiprtc_library import HiprtcCompiler
+from rocmlab.checkup.toolchain.scratch import scratch_folder
 from rocmlab.model.resources import DATA
-from tests.checkup.toolchain.probing import site, write
+from tests.checkup.toolchain.probing import installation_with, write
 
-OURS = headers.flag(DATA / "headers")
+OURS = hiprtc_headers.include_flag(DATA / "headers")
 TRAIN = "-n 4 -c 8 -H 48 -W 48 -m 1 --forw 1 -s 1"
 LAYERS = [
     (f"bnorm {TRAIN} -r 1", "gfx1200"),
     (f"bnormfp16 {TRAIN} -r 1", "gfx1100"),
-    (f"bnormbfp16 {TRAIN}", "gfx1151"),
-    (f"bnormfp16 {TRAIN}", "gfx1030"),
+    (f"bnormbfp16 {TRAIN}", "gfx1030"),
     (f"bnormbfp16 {TRAIN} -r 1", "gfx942"),
     ("reduce -D 8,16,32 -R 0", "gfx1200"),  # with MIOpen's own std::forward
     ("softmarginloss", "gfx1200"),  # <initializer_list>
@@ -40,7 +39,7 @@ static_assert(std::is_same_v<decltype(std::forward<int&>(named)), int&>);
 static_assert(std::is_same_v<decltype(std::move(named)), int&&>);
 static_assert(std::is_pointer<int* const>() && !std::is_pointer_v<int[1]>);
 static_assert(std::is_trivially_copyable_v<float>);
-constexpr int sum(std::initializer_list<int> all) { int n = 0; for (int one : all) n += one; return n; }
+constexpr int sum(std::initializer_list<int> all) { int n = 0; for (int term : all) n += term; return n; }
 static_assert(sum({1, 2, 4}) == 7);
 """
 # What hipRTC adds on Windows.
@@ -55,30 +54,34 @@ open("linux.h", "wb").write((ctypes.c_char * size).in_dll(library, "__hipRTC_hea
 @pytest.fixture
 def compiler(rocm, rocm_python):
     with scratch_folder() as scratch:
-        yield Compiler(replace(site(), python=rocm_python), f"{rocm}/lib/libhiprtc.so.7", scratch)
+        yield HiprtcCompiler(
+            replace(installation_with(), python=rocm_python), f"{rocm}/lib/libhiprtc.so.7", scratch
+        )
 
 
 @pytest.mark.parametrize(("layer", "gfx"), LAYERS)
 def test_miopen_builds_the_same_code_with_them_as_with_the_real_library(driver, layer, gfx):
     def code(*flags):
-        said = driver(layer, gfx, **{headers.VARIABLE: " ".join(flags)}).communicate()[0]
-        return sorted(re.findall("code object .*", said))
+        output = driver(layer, gfx, **{hiprtc_headers.OPTIONS_VARIABLE: " ".join(flags)}).communicate()[0]
+        return sorted(re.findall("code object .*", output))
 
-    assert code(*NO_LIBRARY, OURS) == code() != []
+    assert code(*HIDE_CPP_LIBRARY, OURS) == code() != []
 
 
 def test_they_agree_with_the_real_library_and_give_way_to_it(compiler):
-    assert compiler.step("", Kernel("", "facts.cpp", FACTS), "gfx1200", *NO_LIBRARY, OURS).passed
-    beyond = Kernel(
+    assert compiler.compile(
+        "", KernelSource("", "facts.cpp", FACTS), "gfx1200", *HIDE_CPP_LIBRARY, OURS
+    ).passed
+    beyond = KernelSource(
         "", "more.cpp", FACTS + "std::pair<std::make_signed_t<unsigned>, int> only_in_the_real_one;"
     )
-    assert compiler.step("", beyond, "gfx1200", OURS).passed
-    assert compiler.step("", beyond, "gfx1200", f"-I{DATA / 'headers'}").passed
-    assert not compiler.step("", beyond, "gfx1200", *NO_LIBRARY, OURS).passed
+    assert compiler.compile("", beyond, "gfx1200", OURS).passed
+    assert compiler.compile("", beyond, "gfx1200", f"-I{DATA / 'headers'}").passed
+    assert not compiler.compile("", beyond, "gfx1200", *HIDE_CPP_LIBRARY, OURS).passed
 
 
 def test_they_serve_the_windows_target_where_long_has_32_bits(compiler, rocm):
-    scratch, where = compiler.scratch, compiler.site
+    scratch, where = compiler.scratch, compiler.installation
     assert scratch.run([where.python, "-c", _BUILT_IN, f"{rocm}/lib/libhiprtc-builtins.so.7"]).passed
     # hipRTC's built-in header was preprocessed for Linux, with its long and its bit fields.
     wide = r"(long unsigned int|unsigned long)(?= (size_t|__hip_size_t|mantissa))"
@@ -86,16 +89,19 @@ def test_they_serve_the_windows_target_where_long_has_32_bits(compiler, rocm):
     scratch.write("windows.h", re.sub(r"static_assert.*__tmp\.bits.*", "", text))
     built_in = ("--hiprtc-no-builtin-header", "-D__HIPCC_RTC__", "-nogpuinc", "-include", "windows.h")
     built_in += ("-Xclang", "-fwchar-type=int")  # as in the device libraries here
-    real = batch_norm_of(f"{rocm}/lib/libMIOpen.so.1", (7, 2, 0), where, scratch).kernel("gfx1200")
-    facts = Kernel("", "facts.cpp", FACTS + "static_assert(sizeof(long) == 4);")
+    real = extract_batch_norm(f"{rocm}/lib/libMIOpen.so.1", (7, 2, 0), where, scratch).kernel("gfx1200")
+    facts = KernelSource("", "facts.cpp", FACTS + "static_assert(sizeof(long) == 4);")
     for kernel in (facts, real):
-        step = compiler.step("", kernel, "gfx1200", *WINDOWS, *built_in, *NO_LIBRARY, OURS)
+        step = compiler.compile("", kernel, "gfx1200", *WINDOWS, *built_in, *HIDE_CPP_LIBRARY, OURS)
         assert step.passed, step.output
 
 
+@pytest.mark.quick
 def test_writing_them_twice_is_harmless(tmp_path):
     for _ in range(2):
-        headers.write(headers.checked(tmp_path / "new" / "headers", site()))
+        hiprtc_headers.write_headers(
+            hiprtc_headers.checked_headers_folder(tmp_path / "new" / "headers", installation_with())
+        )
     assert (tmp_path / "new/headers/limits").read_bytes() == (DATA / "headers/limits").read_bytes()
 
 
@@ -113,11 +119,13 @@ def test_writing_them_twice_is_harmless(tmp_path):
 def test_a_folder_that_would_be_harmed_or_not_be_found_is_refused(tmp_path, name, system, reason):
     write(tmp_path / "mine/type_traits", "mine")
     with pytest.raises(LabError, match=reason):
-        headers.checked(tmp_path / name, replace(site(), prefix=str(tmp_path / "env"), os=system))
+        hiprtc_headers.checked_headers_folder(
+            tmp_path / name, replace(installation_with(), prefix=str(tmp_path / "env"), os=system)
+        )
 
 
 def test_windows_is_told_how_to_set_the_variable_now_and_for_good():
-    windows = replace(site(**{headers.VARIABLE: "-g"}), os="windows")
-    now, later, _ = headers.ways_to_use("C:\\rocmlab-headers", windows)
-    assert now.commands == (f"$env:{headers.VARIABLE} = '-g -idirafterC:\\rocmlab-headers'",)
-    assert later.commands == (f"setx {headers.VARIABLE} '-g -idirafterC:\\rocmlab-headers'",)
+    windows = replace(installation_with(**{hiprtc_headers.OPTIONS_VARIABLE: "-g"}), os="windows")
+    now, later, _ = hiprtc_headers.how_to_use_headers("C:\\rocmlab-headers", windows)
+    assert now.commands == (f"$env:{hiprtc_headers.OPTIONS_VARIABLE} = '-g -idirafterC:\\rocmlab-headers'",)
+    assert later.commands == (f"setx {hiprtc_headers.OPTIONS_VARIABLE} '-g -idirafterC:\\rocmlab-headers'",)

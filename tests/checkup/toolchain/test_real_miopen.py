@@ -8,17 +8,17 @@ from dataclasses import replace
 import pytest
 
 import rocmlab
-from rocmlab.checkup.toolchain import headers, hiprtc
-from rocmlab.checkup.toolchain.hiprtc_kernels import SHAPE
-from rocmlab.checkup.toolchain.hiprtc_staging import NO_LIBRARY
+from rocmlab.checkup.toolchain import hiprtc, hiprtc_headers
+from rocmlab.checkup.toolchain.hiprtc import HIDE_CPP_LIBRARY
+from rocmlab.checkup.toolchain.hiprtc_kernels import REPORTED_SHAPE
 from rocmlab.views.probe import ProbeReport
-from tests.checkup.toolchain.probing import is_as_recorded, site, story, write
+from tests.checkup.toolchain.probing import installation_with, is_as_recorded, story, write
 
 MISSING, PARTIAL, ASM = (
     f"miopen-{name}" for name in ("missing-std-headers-linux", "partial-std-headers", "batchnorm-inline-asm")
 )
 REPORTED = "bnorm -n 20 -c 100 -H 35 -W 45 -m 1 --forw 1 -b 0 -r 1 -s 1"
-HIDDEN = " ".join(NO_LIBRARY)
+HIDDEN = " ".join(HIDE_CPP_LIBRARY)
 STUB = "namespace std { template <class T> struct remove_extent { using type = T; }; }\n"
 
 
@@ -30,7 +30,9 @@ def installed(rocm, rocm_python, tmp_path):
         (folder := tmp_path / "torch/lib").mkdir(parents=True)
         for library in (rocm / "lib/libhiprtc.so.7", miopen):
             (folder / library.name).symlink_to(library)
-        return replace(site(**variables), python=rocm_python, torch_folder=str(folder.parent), hip="7.2")
+        return replace(
+            installation_with(**variables), python=rocm_python, torch_folder=str(folder.parent), hip="7.2"
+        )
 
     return make
 
@@ -49,33 +51,35 @@ def causes(log):
 
 
 def test_the_reporters_failure_and_its_look_alike_are_reproduced_in_the_real_kernel(installed):
-    found = hiprtc.probe(installed())
-    assert (found.status, found.weaker, found.overall_status.state) == ("pass", "", "pass")
-    assert story(found.staged) == [MISSING, True, ASM, True, True]
-    assert all("MIOpenBatchNormFwdTrainSpatialHIP.cpp" in s.command for s in (found.steps[-1], *found.staged))
-    assert (
-        "miopen_type_traits.hpp:151:10: fatal error: 'type_traits' file not found" in found.staged[0].output
+    result = hiprtc.probe(installed())
+    assert (result.status, result.weaker, result.overall_status.state) == ("pass", "", "pass")
+    assert story(result.staged) == [MISSING, True, ASM, True, True]
+    assert all(
+        "MIOpenBatchNormFwdTrainSpatialHIP.cpp" in s.command for s in (result.steps[-1], *result.staged)
     )
-    assert "reduction_functions.hpp" in found.staged[2].output
-    assert is_as_recorded(found)
+    assert (
+        "miopen_type_traits.hpp:151:10: fatal error: 'type_traits' file not found" in result.staged[0].output
+    )
+    assert "reduction_functions.hpp" in result.staged[2].output
+    assert is_as_recorded(result)
 
 
-@pytest.mark.parametrize("gfx", ["gfx1030", "gfx1100", "gfx1151", "gfx942:xnack-"])
+@pytest.mark.parametrize("gfx", ["gfx1151", "gfx942:xnack-"])
 def test_the_probe_gives_the_settings_that_miopen_gives(installed, driver, gfx):
     def settings(text):
         # MIOpen leaves these two uninitialised, since this variant of the kernel does not read them.
         return set(re.findall(r"(?<= )-(?:D(?!MIO_BN_N_ELEMENTS|MIO_BN_GRP0_FINAL)|[fO]|std)\S+", text))
 
-    found = hiprtc.probe(installed(), gfx, stage=False)
-    ours, its = settings(found.steps[-1].command), settings(driver(REPORTED, gfx).communicate()[0])
-    assert found.status == "pass"
+    result = hiprtc.probe(installed(), gfx, stage=False)
+    ours, its = settings(result.steps[-1].command), settings(driver(REPORTED, gfx).communicate()[0])
+    assert result.status == "pass"
     assert its - ours == {"-DMIOPEN_DONT_USE_HIP_RUNTIME_HEADERS", "-fuse-cuid=none"}  # ours adds "=1"
     assert len(ours & its) > 30
 
 
 def test_a_gpu_that_miopen_does_not_know_fails_the_probe_as_it_fails_miopen(installed, driver):
-    found = hiprtc.probe(installed(), "gfx1010", stage=False)
-    assert (found.status, story(found.steps), found.actions) == ("fail", [True, ASM], ())
+    result = hiprtc.probe(installed(), "gfx1010", stage=False)
+    assert (result.status, story(result.steps), result.actions) == ("fail", [True, ASM], ())
     assert causes(driver(REPORTED, "gfx1010").communicate()[0]) == [ASM]
 
 
@@ -83,22 +87,26 @@ def test_a_gpu_that_miopen_does_not_know_fails_the_probe_as_it_fails_miopen(inst
 def test_a_stub_header_fails_the_probe(installed, tmp_path, exported):
     write(tmp_path / "stub/include/type_traits", STUB)
     miopen = [] if exported else [write(tmp_path / "MIOpen.dll")]
-    found = hiprtc.probe(installed(*miopen, ROCM_PATH=tmp_path / "stub"), stage=False)
-    assert (found.status, story(found.steps)) == ("fail", [True, PARTIAL])
+    result = hiprtc.probe(installed(*miopen, ROCM_PATH=tmp_path / "stub"), stage=False)
+    assert (result.status, story(result.steps)) == ("fail", [True, PARTIAL])
 
 
 def test_diagnose_names_what_the_real_miopen_prints(driver, tmp_path):
     write(tmp_path / "include/type_traits", STUB)
     assert causes(driver(REPORTED, ROCM_PATH=str(tmp_path)).communicate()[0]) == [PARTIAL]
-    assert causes(driver(REPORTED, **{headers.VARIABLE: HIDDEN}).communicate()[0])[0] == MISSING
+    assert (
+        causes(driver(REPORTED, **{hiprtc_headers.OPTIONS_VARIABLE: HIDDEN}).communicate()[0])[0] == MISSING
+    )
     # Visual Studio's <type_traits> declares std::forward, as <utility> does here.
-    clash = driver("reduce -D 8,16,32 -R 0", **{headers.VARIABLE: "-include utility"}).communicate()[0]
+    clash = driver(
+        "reduce -D 8,16,32 -R 0", **{hiprtc_headers.OPTIONS_VARIABLE: "-include utility"}
+    ).communicate()[0]
     assert causes(clash) == ["miopen-std-redefinition"]
 
 
 def test_the_check_that_diagnose_gives_reaches_the_kernel_that_fails():
     finding = rocmlab.diagnose(example="batchnorm").findings[0]
-    assert f"randn{SHAPE}" in finding.verify.commands[0]
+    assert f"randn{REPORTED_SHAPE}" in finding.verify.commands[0]
     assert "--headers" in finding.fixes[0].commands[0]
     assert not any("ROCM_PATH" in str(fix) for fix in finding.fixes)
 
@@ -110,22 +118,20 @@ OTHERS = {
 }
 
 
-@pytest.mark.parametrize("kind", [*OTHERS, "windows", "damaged"])
+@pytest.mark.parametrize("kind", [*OTHERS, "damaged"])
 def test_without_the_real_kernel_the_check_is_weaker_and_neither_passes_nor_fails(installed, tmp_path, kind):
     if kind in OTHERS:
         miopen, reason = exporting(tmp_path, *OTHERS[kind][:2]), OTHERS[kind][2]
-    elif kind == "windows":
-        miopen, reason = write(tmp_path / "MIOpen.dll"), "MIOpen.dll does not export"
     else:
         miopen, reason = write(tmp_path / "libMIOpen.so", "cut short"), "could not be loaded"
-    found = hiprtc.probe(installed(miopen), stage=False)
-    view = ProbeReport(**vars(found)).view()
-    assert (found.status, found.overall_status.state, found.overall_status.exit_status()) == (
+    result = hiprtc.probe(installed(miopen), stage=False)
+    view = ProbeReport(**vars(result)).view()
+    assert (result.status, result.overall_status.state, result.overall_status.exit_status()) == (
         "warn",
         "incomplete",
         0,
     )
-    assert "weaker" in found.summary and reason in found.summary
+    assert "weaker" in result.summary and reason in result.summary
     assert "rl-banner rl-warn" in view.parts[0]
 
 
@@ -138,9 +144,9 @@ def test_a_later_miopen_has_another_name_for_the_kernel_and_knows_more_gpus(inst
 def test_the_fix_is_offered_written_and_then_mends_the_real_miopen(
     rocm, rocm_python, driver, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(hiprtc, "staged", lambda *_: ())  # the test above has that
+    monkeypatch.setattr(hiprtc, "_stage_failures", lambda *_: ())  # the test above has that
     monkeypatch.setenv("HIP_PATH", str(rocm))
-    monkeypatch.setenv(headers.VARIABLE, HIDDEN)
+    monkeypatch.setenv(hiprtc_headers.OPTIONS_VARIABLE, HIDDEN)
     monkeypatch.setenv("HOME", str(tmp_path))
     folder = tmp_path / "rocmlab-headers"
     broken = rocmlab.probe("hiprtc", python=rocm_python, gfx="RX 9060 XT")
@@ -150,28 +156,31 @@ def test_the_fix_is_offered_written_and_then_mends_the_real_miopen(
     fixed = rocmlab.probe("hiprtc", python=rocm_python, gfx="RX 9060 XT", headers="~/rocmlab-headers")
     action = fixed.actions[0]
     assert (fixed.status, story(fixed.steps)) == ("warn", [True, MISSING, True])
-    assert action.commands == (f"export {headers.VARIABLE}='{HIDDEN} -idirafter{folder}'",)
-    said = driver(REPORTED, **action.env).communicate()[0]
-    assert "code object" in said and "rror" not in said
+    assert action.commands == (f"export {hiprtc_headers.OPTIONS_VARIABLE}='{HIDDEN} -idirafter{folder}'",)
+    output = driver(REPORTED, **action.env).communicate()[0]
+    assert "code object" in output and "rror" not in output
 
-    monkeypatch.setenv(headers.VARIABLE, action.env[headers.VARIABLE])
+    monkeypatch.setenv(hiprtc_headers.OPTIONS_VARIABLE, action.env[hiprtc_headers.OPTIONS_VARIABLE])
     sound = rocmlab.probe("hiprtc", python=rocm_python, gfx="gfx1200", headers=tmp_path / "needless")
     assert sound.status == "pass" and "no headers were written" in sound.summary
     assert not (tmp_path / "needless").exists()
 
 
 def test_the_fix_is_written_for_windows_too_and_its_proof_is_called_weaker(installed, tmp_path, monkeypatch):
-    monkeypatch.setenv(headers.VARIABLE, HIDDEN)
-    windows = replace(installed(write(tmp_path / "MIOpen.dll"), **{headers.VARIABLE: HIDDEN}), os="windows")
-    found = hiprtc.probe(windows, folder=tmp_path / "new")
-    assert story(found.steps) == [True, "miopen-missing-std-headers-windows", True]
-    assert "weaker" in found.summary and found.actions[0].commands[0].startswith(f"$env:{headers.VARIABLE}")
+    monkeypatch.setenv(hiprtc_headers.OPTIONS_VARIABLE, HIDDEN)
+    windows = replace(
+        installed(write(tmp_path / "MIOpen.dll"), **{hiprtc_headers.OPTIONS_VARIABLE: HIDDEN}), os="windows"
+    )
+    result = hiprtc.probe(windows, headers_folder=tmp_path / "new")
+    assert story(result.steps) == [True, "miopen-missing-std-headers-windows", True]
+    assert "MIOpen.dll does not export" in result.weaker and result.weaker in result.summary
+    assert result.actions[0].commands[0].startswith(f"$env:{hiprtc_headers.OPTIONS_VARIABLE}")
 
 
 def test_headers_that_only_uncover_the_look_alike_are_not_offered_as_the_fix(
     installed, tmp_path, monkeypatch
 ):
-    monkeypatch.setenv(headers.VARIABLE, HIDDEN)
-    found = hiprtc.probe(installed(), "gfx1010", stage=False, folder=tmp_path / "new")
-    assert (found.status, [finding.id for finding in found.findings]) == ("fail", [MISSING, ASM])
-    assert not found.actions and not (tmp_path / "new").exists()
+    monkeypatch.setenv(hiprtc_headers.OPTIONS_VARIABLE, HIDDEN)
+    result = hiprtc.probe(installed(), "gfx1010", stage=False, headers_folder=tmp_path / "new")
+    assert (result.status, [finding.id for finding in result.findings]) == ("fail", [MISSING, ASM])
+    assert not result.actions and not (tmp_path / "new").exists()

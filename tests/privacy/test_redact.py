@@ -115,6 +115,7 @@ def clean(text):
         ("root@rig7:/home/zelda# ls", "USER@HOST:~# ls"),
     ],
 )
+@pytest.mark.quick
 def test_removes(be, text, expected):
     assert clean(text) == expected
     assert clean(expected) == expected
@@ -150,6 +151,7 @@ def test_an_ordinary_name_goes_only_where_it_is_a_name(be, name):
         "srun: error: Unable to allocate resources\nNodeList=(null)\nfailed on node creation",
     ],
 )
+@pytest.mark.quick
 def test_leaves_alone(be, text):
     assert clean(text) == text
 
@@ -218,6 +220,7 @@ def test_a_script_still_runs(be, name):
     assert subprocess.run([sys.executable, "-S", "-c", clean(source)]).returncode == 7
 
 
+@pytest.mark.quick
 def test_html_keeps_its_structure(be):
     be("span")
     log = '<b>&amp; C:\\Users\\Zelda O\'Quill\\x MY_TOKEN="a<b"'
@@ -231,6 +234,7 @@ def test_html_removes_a_secret_that_highlighting_split_from_its_name(be):
     assert "hunter2" not in redact.html("<b>password</b> = <i>&quot;hunter2hunter2</i>")
 
 
+@pytest.mark.quick
 def test_plot_data(be):
     be("scatter")
     plot = {"data": [{"type": "scatter", "x": (1, None), "hovertext": ["/home/zelda/x<br>&#36;"]}]}

@@ -5,7 +5,7 @@ from pydantic import ValidationError
 
 import rocmlab
 from rocmlab.engine.plan import make_case, vary
-from rocmlab.knowledge.faults import Match, known_fault
+from rocmlab.knowledge.faults import FaultSignature, known_fault
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Check, Result
 from rocmlab.views.headlines import headline
@@ -24,8 +24,8 @@ ROUNDED = Result(
 def test_a_known_minor_fault_is_said_to_be_so_first():
     result = replace(ROUNDED, known=known_fault(ROUNDED, RADEON))
     assert "https://github.com/pytorch/pytorch/issues/156513" in result.known.sources
-    said = headline([result, result, Result(result.case, "pass")])
-    assert said.startswith("Nothing serious was found") and "known upstream, on every GPU" in said
+    text = headline([result, result, Result(result.case, "pass")])
+    assert text.startswith("Nothing serious was found") and "known upstream, on every GPU" in text
 
 
 @pytest.mark.quick
@@ -60,21 +60,23 @@ def test_a_fault_of_one_shape_is_known_for_that_shape_alone(op, axes, failed, ot
     assert not known_fault(replace(seen, case=vary(seen.case, shape=other_shape)), Machine(kind="cuda"))
 
 
+@pytest.mark.quick
 def test_a_match_is_for_its_machines_releases_sizes_and_message():
     crash = Result(make_case("eig", {"shape": "4x4"}), "crash", message="the process died of SIGSEGV")
     fields = {"ops": ["eig"], "kinds": ["rocm"], "verdict": "crash", "message": "SIGSEGV"}
-    assert Match(**fields, torch=">=2.9,<2.10", least_elements=16).fits(crash, RADEON)
+    assert FaultSignature(**fields, torch=">=2.9,<2.10", least_elements=16).fits(crash, RADEON)
     for change in ({"kinds": ["cpu"]}, {"torch": "<2.9"}, {"least_elements": 17}, {"message": "SIGABRT"}):
-        assert not Match(**{**fields, **change}).fits(crash, RADEON)
+        assert not FaultSignature(**{**fields, **change}).fits(crash, RADEON)
 
 
 @pytest.mark.parametrize(
     "change",
     [{"checks": []}, {"verdict": "error"}, {"ops": ["cnov"]}, {"one_of": [{"dtyp": "x"}]}, {"torch": "new"}],
 )
+@pytest.mark.quick
 def test_a_match_that_is_broad_or_misspelt_is_refused(change):
     with pytest.raises(ValidationError):
-        Match(**{"ops": ["conv"], "kinds": ["cpu"], "checks": ["output"], **change})
+        FaultSignature(**{"ops": ["conv"], "kinds": ["cpu"], "checks": ["output"], **change})
 
 
 @pytest.mark.parametrize(
