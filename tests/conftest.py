@@ -10,6 +10,7 @@ import textwrap
 import pytest
 
 from rocmlab.api.results import Run
+from rocmlab.engine.interpreter import LAB_VARIABLE, PYTHON_VARIABLE
 from rocmlab.engine.plan import expand
 from rocmlab.engine.pool import Pool
 from rocmlab.engine.runners import local_runners
@@ -60,6 +61,14 @@ def _probed(request):
     for mark, require in (("needs", probes.require), ("torch_fault", probes.require_fault)):
         for name in (name for marker in request.node.iter_markers(mark) for name in marker.args):
             require(request.getfixturevalue("pool"), name)
+
+
+@pytest.fixture(autouse=True)
+def _no_chosen_python_is_left():
+    """The commands `lab` and `notebook` set these for their kernels, even in a test's own process."""
+    yield
+    for variable in (PYTHON_VARIABLE, LAB_VARIABLE):
+        os.environ.pop(variable, None)
 
 
 @pytest.fixture(scope="session")

@@ -101,6 +101,6 @@ def test_the_line_sets_names_switches_and_variables(write):
 
 
 def test_under_papermill_it_gives_the_run_of_its_first_line(monkeypatch):
-    monkeypatch.setattr("rocmlab.lab.magic.unattended", lambda: True)
+    monkeypatch.setattr("rocmlab.lab.magic.is_unattended", lambda: True)
     run = cell_panel("n=1,2 --fail-pattern 'got 2'", "print('got', n)", {})
     assert [result.verdict for result in run.results] == ["pass", "wrong"]
