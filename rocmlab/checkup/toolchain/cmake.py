@@ -172,16 +172,16 @@ def _stage_failure(cmake: _CMake) -> tuple[ProbeStep, ...]:
         "-DCMAKE_FIND_ROOT_PATH_MODE_PACKAGE=ONLY",
     )
 
-    def configure(title: str, note: str) -> ProbeStep:
+    def staged_step(title: str, note: str) -> ProbeStep:
         step, _ = cmake.configure(title, package, "NONE", *flags, env={}, note=note)
         return replace(step, command=step.command.replace(root, "$PWD/root"))
 
-    failure = configure(
+    failure = staged_step(
         "The failure: ROCm without MIGraphX",
         "CMake sees only a scratch root. Its /opt/rocm is on the search path, as in torch_migraphx.",
     )
     cmake.scratch.write(f"root/opt/rocm/lib/cmake/{package}/{package}-config.cmake", _PLACEHOLDER)
-    remedy = configure(
+    remedy = staged_step(
         "The remedy: install the package's CMake file",
         "The file is an empty placeholder for MIGraphX's, so this proves the search and no more.",
     )

@@ -185,10 +185,12 @@ class _KernelCheck:
 
     @property
     def tool(self) -> str:
+        """What a summary calls this hipRTC."""
         return f"hipRTC of HIP {self.hip_version[0]}.{self.hip_version[1]}"
 
     @property
     def needs_headers(self) -> bool:
+        """Whether the MIOpen of this HIP release includes the real C++ headers."""
         return self.hip_version[0] >= FIRST_HIP_NEEDING_HEADERS
 
     def with_batch_norm(self, batch_norm: MiopenBatchNorm) -> Probe:
