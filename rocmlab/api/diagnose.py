@@ -5,12 +5,11 @@ from __future__ import annotations
 import os
 from dataclasses import replace
 
-from rocmlab.diagnosis import examples
+from rocmlab.diagnosis.advice import SHELLS
+from rocmlab.diagnosis.diagnose import diagnose_log
 from rocmlab.diagnosis.facts import Facts
-from rocmlab.diagnosis.findings import SHELLS
-from rocmlab.diagnosis.matching import diagnose_log
 from rocmlab.diagnosis.reader import Source
-from rocmlab.diagnosis.sources import as_log_source
+from rocmlab.diagnosis.sources import as_log_source, example_log
 from rocmlab.model.errors import LabError, unknown_name
 from rocmlab.views.diagnosis import LogDiagnosis
 from rocmlab.views.progress import working
@@ -34,7 +33,7 @@ def diagnose(source: Source | None, *, example: str | None = None, shell: str | 
     if example and source is not None:
         raise LabError("give a log or an example, not both")
     if example:
-        source, name = examples.example(example), f"the written example {example!r}, not a real log"
+        source, name = example_log(example), f"the written example {example!r}, not a real log"
     elif source is None:
         raise LabError("give a log or an example")
     else:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from rocmlab.checkup.examine import examine
-from rocmlab.checkup.probes import run_probe
-from rocmlab.checkup.searches import search_failed_checks
+from rocmlab.checkup.examine import examine, search_failed_checks
+from rocmlab.checkup.toolchain_checks import run_probe
 from rocmlab.engine.pool import Pool
 from rocmlab.engine.stop import Stop
 from rocmlab.engine.workers import CaseOptions

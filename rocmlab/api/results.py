@@ -22,8 +22,8 @@ from rocmlab.views.run import run_document
 if TYPE_CHECKING:
     import pandas
 
-    from rocmlab.diagnosis.driver.layers import Skipped
-    from rocmlab.diagnosis.result import Diagnosis
+    from rocmlab.diagnosis.diagnose import Diagnosis
+    from rocmlab.diagnosis.library_commands.layers import SkippedCommand
     from rocmlab.investigation.sweeps import SweptProgram
 
 
@@ -81,7 +81,7 @@ class Capture(Ranking):
 class Replay(Ranking):
     """A run of a log's cases, and the commands that were `skipped`."""
 
-    skipped: tuple[Skipped, ...] = ()
+    skipped: tuple[SkippedCommand, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
         """Return what `rocmlab replay --json` prints: its listing in the order of time, with the results."""

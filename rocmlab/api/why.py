@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from rocmlab.diagnosis.dispatch_facts import OPS
-from rocmlab.diagnosis.prediction_grid import Versions, builds_named, predict_each
+from rocmlab.diagnosis.dispatch_facts import PREDICTED_OPS
+from rocmlab.diagnosis.prediction import Versions, builds_named, predict_each
 from rocmlab.engine.plan import expand
 from rocmlab.knowledge.variables import EnvGrid
 from rocmlab.model.errors import unknown_name
@@ -29,7 +29,7 @@ def why(
     and `rocm` take one version or a list. `rocm` defaults to the one in a version such as
     `2.9.1+rocm6.4`, or else 7.0. `fork` means AMD's fork, ROCm/pytorch.
     """
-    if op not in OPS:
-        raise unknown_name("operator with dispatch rules", op, OPS)
+    if op not in PREDICTED_OPS:
+        raise unknown_name("operator with dispatch rules", op, PREDICTED_OPS)
     builds = builds_named(torch, rocm, fork)
     return Why(predict_each(expand(op, axes, env), builds))

@@ -9,7 +9,7 @@ from rocmlab.checkup.report import CPU_WAS_ASKED_FOR, NEEDS_TORCH, Conclusion
 from rocmlab.checkup.survey import Survey
 from rocmlab.checkup.toolchain.installation import TorchInstallation
 from rocmlab.checkup.toolchain.probe import CheckStatus
-from rocmlab.diagnosis.findings import Action
+from rocmlab.diagnosis.advice import Action
 from rocmlab.knowledge.gpus import GFX_OVERRIDE, can_pose, find_gpu, generation, is_integrated
 from rocmlab.model.machine import Machine
 

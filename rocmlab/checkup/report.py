@@ -7,8 +7,8 @@ from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 from rocmlab.checkup.toolchain.probe import CheckStatus
+from rocmlab.diagnosis.advice import Action, MatchedFailure
 from rocmlab.diagnosis.facts import Facts
-from rocmlab.diagnosis.findings import Action, Finding
 from rocmlab.model.codec import encode
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Result
@@ -30,12 +30,12 @@ class Conclusion:
 
     status: CheckStatus
     summary: str
-    findings: tuple[Finding, ...] = ()
+    findings: tuple[MatchedFailure, ...] = ()
     actions: tuple[Action, ...] = ()  # fitted to this machine, so they come before a finding's fixes
     log: str = ""
 
     @property
-    def likely_causes(self) -> list[Finding]:
+    def likely_causes(self) -> list[MatchedFailure]:
         """The findings that are errors, and more than a guess."""
         return [
             finding
@@ -182,6 +182,3 @@ class Checkup:
 
     def __repr__(self) -> str:
         return f"<Checkup: {self.headline} ({self.tally})>"
-
-
-Check = DoctorCheck  # FORWARD

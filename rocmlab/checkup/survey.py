@@ -9,9 +9,9 @@ from typing import Any
 from rocmlab.checkup.hardware import Hardware, compile_target, read_hardware
 from rocmlab.checkup.toolchain.installation import TorchInstallation, read_installation
 from rocmlab.checkup.toolchain.probe import main_causes
+from rocmlab.diagnosis.advice import MatchedFailure, matched_failure
+from rocmlab.diagnosis.diagnose import diagnose_log
 from rocmlab.diagnosis.facts import Facts
-from rocmlab.diagnosis.findings import Finding, finding_for
-from rocmlab.diagnosis.matching import diagnose_text
 from rocmlab.engine.activity import doing
 from rocmlab.engine.pool import Pool, parse_device
 from rocmlab.engine.process import Reply
@@ -64,16 +64,16 @@ class Survey:
 
     def known_cause(
         self, failure_id: str, gfx: str | None = None, confidence: str = "high"
-    ) -> tuple[Finding]:
+    ) -> tuple[MatchedFailure]:
         """Return the failure from data/failures, fitted to this machine, as a check's only finding."""
-        return (finding_for(failure_id, self.facts(gfx), confidence=confidence),)
+        return (matched_failure(failure_id, self.facts(gfx), confidence=confidence),)
 
-    def causes_in(self, log: str, gfx: str | None = None) -> tuple[Finding, ...]:
+    def causes_in(self, log: str, gfx: str | None = None) -> tuple[MatchedFailure, ...]:
         """Return the causes that a log shows.
 
         Beside another build of torch, ROCm is blamed only if the log names it.
         """
-        diagnosis = diagnose_text(log, self.facts(gfx))
+        diagnosis = diagnose_log(log, self.facts(gfx))
         if diagnosis.facts.platform != "amd":
             return ()
         return main_causes(diagnosis.findings)

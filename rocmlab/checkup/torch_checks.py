@@ -15,7 +15,7 @@ from rocmlab.checkup.hardware import KFD
 from rocmlab.checkup.report import CPU_WAS_ASKED_FOR, ONLY_FOR_ROCM, Conclusion
 from rocmlab.checkup.survey import Survey
 from rocmlab.checkup.toolchain.installation import TorchInstallation
-from rocmlab.diagnosis.findings import Action, Finding
+from rocmlab.diagnosis.advice import Action, MatchedFailure
 from rocmlab.knowledge.gpus import is_integrated
 from rocmlab.model.words import spell_option
 
@@ -70,7 +70,7 @@ def _failed_import(survey: Survey) -> Conclusion:
     return replace(conclusion, actions=(action,))
 
 
-def _rocshmem_suspicion(survey: Survey) -> tuple[Finding, ...]:
+def _rocshmem_suspicion(survey: Survey) -> tuple[MatchedFailure, ...]:
     """Return rocSHMEM as the cause of a failed import, if this installation is open to its fault.
 
     It ends or hangs the import without a word, so the installation is the only evidence.
@@ -149,7 +149,7 @@ def check_companions(survey: Survey) -> Conclusion:
         f"Install the release made for torch {installation.torch}, from the index that torch came from.",
         [*pip_install, *(f"{name}==<version>" for name in mismatches), "--index-url", "<that index>"],
     )
-    findings: tuple[Finding, ...] = ()
+    findings: tuple[MatchedFailure, ...] = ()
     if installation.hip and "torchvision" in mismatches:
         findings = survey.known_cause("torchvision-mismatch")
     elif installation.hip and any(_foreign_backend(installation, name) == "CUDA" for name in mismatches):

@@ -7,7 +7,7 @@ import typer
 
 from rocmlab.cli import options
 from rocmlab.cli.options import add_operator_commands
-from rocmlab.diagnosis.dispatch_facts import OPS
+from rocmlab.diagnosis.dispatch_facts import PREDICTED_OPS
 from rocmlab.ops import operator
 
 
@@ -34,4 +34,4 @@ def why(
 
 
 def register(app: typer.Typer) -> None:
-    add_operator_commands(app, why, map(operator, OPS))
+    add_operator_commands(app, why, map(operator, PREDICTED_OPS))

@@ -22,8 +22,8 @@ from rocmlab.diagnosis.known_failures import (
     UpstreamFix,
     known_failure,
 )
-from rocmlab.knowledge.gpus import gpu
-from rocmlab.knowledge.variables import lookup
+from rocmlab.knowledge.gpus import find_gpu
+from rocmlab.knowledge.variables import find_variable
 from rocmlab.model.shell import assignment, command, local_shell, quote, rocmlab_command, shortest_name
 
 SHELLS = ("bash", "powershell", "cmd")
@@ -190,7 +190,7 @@ def _action(step: AdviceStep, facts: Facts, only_for: str | None = None) -> Acti
 
 def _warning_of(step: AdviceStep) -> str:
     """Return the step's own warning, followed by those of the variables that it sets."""
-    warnings = [step.warning, *(variable.warning for name in step.env if (variable := lookup(name)))]
+    warnings = [step.warning, *(variable.warning for name in step.env if (variable := find_variable(name)))]
     return " ".join(filter(None, warnings))
 
 
@@ -199,7 +199,7 @@ def _values_of_blanks(facts: Facts, shell: str) -> dict[str, str]:
     values = {}
     if facts.gfx:
         values["<gfx>"] = facts.gfx
-        known_gpu = gpu(facts.gfx)
+        known_gpu = find_gpu(facts.gfx)
         if known_gpu and known_gpu.override is not None:
             values["<override>"] = known_gpu.override
     if shell == "bash":

@@ -33,7 +33,3 @@ def facts_of(case: Case) -> dict[str, Value]:
         facts["switch"] = value if value in ("0", "1") else UNSET
         facts["switch_ignored"] = value not in ("0", "1", None)
     return facts
-
-
-OPS = PREDICTED_OPS  # FORWARD
-SWITCHES = LAYOUT_VARIABLES  # FORWARD

@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields, replace
 from functools import cache
 
 from rocmlab.diagnosis.phrases import DROPPED_FROM_VALUES, AnchoredPattern, SquashedText, find_patterns
-from rocmlab.knowledge.gpus import GFX, gfx_in, gpu, is_integrated, product_names
+from rocmlab.knowledge.gpus import GFX, find_gpu, gfx_in, is_integrated, product_names
 from rocmlab.model.machine import Machine
 
 _SYSTEM_BY_WORD = {"linux": "linux", "windows": "windows", "macos": "macos", "darwin": "macos"}
@@ -243,7 +243,7 @@ class FactReader:
             if topic == "product":
                 at = squashed.origin(match.start)
                 values = gfx_in(text[max(0, at - _NAME_MARGIN) : at + 2 * _NAME_MARGIN])
-            elif topic == "gfx mentioned" and gpu(match.value) is None:  # such as a kernel's gfx11_1024
+            elif topic == "gfx mentioned" and find_gpu(match.value) is None:  # such as a kernel's gfx11_1024
                 continue
             self._values_by_cue.setdefault(match.key, {}).update(dict.fromkeys(values))
             if topic not in _WITH_SEVERAL_VALUES:

@@ -17,7 +17,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from rocmlab.diagnosis.out_of_memory import Shortage
 from rocmlab.diagnosis.phrases import compile_phrase
-from rocmlab.knowledge.files import Entry, read, read_folder
+from rocmlab.knowledge.files import DataEntry, read, read_folder
 from rocmlab.model.errors import unknown_name
 from rocmlab.model.resources import DATA
 
@@ -25,11 +25,11 @@ _LIST_NAME = re.compile(r"@([a-z][a-z0-9-]*)")
 _LIST_IN_CHOICE = re.compile(rf"(?<=[{{|]){_LIST_NAME.pattern}(?=[|}}])")
 
 
-class _ListsFile(Entry):
+class _ListsFile(DataEntry):
     lists: dict[str, tuple[str, ...]]
 
 
-class _StepsFile(Entry):
+class _StepsFile(DataEntry):
     steps: dict[str, dict[str, Any]]
 
 
@@ -110,7 +110,7 @@ Variable = Annotated[str, Field(pattern=r"^[A-Z][A-Z0-9_]*$")]
 Severity = Literal["error", "warning"]
 
 
-class FailureRule(Entry):
+class FailureRule(DataEntry):
     """One way to recognise a failure. An empty condition always holds."""
 
     score: int = Field(ge=1, le=100)
@@ -133,7 +133,7 @@ class FailureRule(Entry):
         return (*self.any, *(phrase for group in self.also for phrase in group), *self.unless)
 
 
-class AdviceStep(Entry):
+class AdviceStep(DataEntry):
     """Something to do. `commands` work in every shell; a shell's keys list replaces them."""
 
     text: str
@@ -163,7 +163,7 @@ class KnownFix(AdviceStep):
     torch: Releases = ()
 
 
-class UpstreamFix(Entry):
+class UpstreamFix(DataEntry):
     """Which releases have the upstream fix. A version in neither list is not judged."""
 
     text: str
@@ -172,7 +172,7 @@ class UpstreamFix(Entry):
     lacks: tuple[VersionRange, ...] = ()
 
 
-class KnownFailure(Entry):
+class KnownFailure(DataEntry):
     """A failure with a known cause: how to recognise it in a log, and what to do about it."""
 
     title: str

@@ -31,7 +31,7 @@ DEFAULT_ROCM = "7.0"
 Versions = str | float | Iterable[str | float]
 
 
-class DispatchRule(files.Entry):
+class DispatchRule(files.DataEntry):
     """A statement about some builds and some cases, with its source. An empty condition always holds."""
 
     ops: tuple[str, ...]
@@ -81,7 +81,7 @@ class LayoutRule(DispatchRule):
     then: Literal["contiguous", "channels_last", "column_major", "none", "unknown"]
 
 
-class DispatchRules(files.Entry):
+class DispatchRules(files.DataEntry):
     """All the rules. Of `backend` and of `layout` the first that fits decides; all `notes` that fit show."""
 
     read: str  # the range of torch's releases whose source was read

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from rocmlab.engine.plan import common_env
 from rocmlab.engine.pool import CaseOptions, Pool, parse_device
 from rocmlab.engine.stop import Stop
-from rocmlab.knowledge.variables import lookup
+from rocmlab.knowledge.variables import find_variable
 from rocmlab.model.case import Case, Env
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
@@ -47,7 +47,7 @@ def local_runners(
     envs = list({tuple(env.items()): env for env in (shared, *(case.env for case in cases))}.values())
     machines = _machines_under_any(pool, envs, device, stop)
     toggled = {name for env in envs for name in env if name not in shared}
-    if any((known := lookup(name)) and known.selects_device for name in toggled):
+    if any((known := find_variable(name)) and known.selects_device for name in toggled):
         machines = machines[:1]  # the other GPUs come and go with the variable
     used = of_one_model(machines)
     notes = notes_on_devices(used, machines)
@@ -103,7 +103,7 @@ def notes_on_devices(
 
 
 def _may_hide_gpu(name: str, value: str, machine: Machine) -> bool:
-    known = lookup(name)
+    known = find_variable(name)
     if not known or not known.selects_device:
         return False
     if machine.hip:

@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rocmlab.diagnosis.dispatch_facts import SWITCHES
-from rocmlab.diagnosis.driver.layers import Layer, Skipped, read_layers
-from rocmlab.diagnosis.driver.log_commands import READERS
+from rocmlab.diagnosis.dispatch_facts import LAYOUT_VARIABLES
+from rocmlab.diagnosis.library_commands.layers import LoggedLayer, SkippedCommand, read_layers
+from rocmlab.diagnosis.library_commands.parsing import OPERATOR_BY_FORMAT
 from rocmlab.diagnosis.reader import Source
 from rocmlab.engine.pool import Pool
 from rocmlab.engine.saving import Output
@@ -30,7 +30,7 @@ class LoggedWorkload:
     """The distinct calls of a log, and its commands that cannot be replayed."""
 
     items: tuple[WorkloadItem, ...]
-    skipped: tuple[Skipped, ...]
+    skipped: tuple[SkippedCommand, ...]
     notes: tuple[str, ...]
 
     @property
@@ -43,8 +43,11 @@ class LoggedWorkload:
 
 def _no_commands() -> str:
     """Return the words after "the log has", for one without any command."""
-    kinds = (f"{form.name} {'command' if isinstance(form, CommandFormat) else 'row'}" for form in READERS)
-    variables = (form.variable for form in READERS if isinstance(form, CommandFormat))
+    kinds = (
+        f"{form.name} {'command' if isinstance(form, CommandFormat) else 'row'}"
+        for form in OPERATOR_BY_FORMAT
+    )
+    variables = (form.variable for form in OPERATOR_BY_FORMAT if isinstance(form, CommandFormat))
     advice = f"run the program with {join_words(variables, 'or')}, and keep all its output"
     return f"no {join_words(kinds, 'or')}; {advice}"
 
@@ -56,7 +59,7 @@ def read_workload(source: Source, notes: Sequence[str] = ()) -> LoggedWorkload:
     return LoggedWorkload(items, tuple(skipped), (*notes, *_caveats(layers)))
 
 
-def _caveats(layers: Sequence[Layer]) -> list[str]:
+def _caveats(layers: Sequence[LoggedLayer]) -> list[str]:
     """Return notes on where the cases say more than the log does."""
     counts = Counter(remark for layer in layers for remark in sorted((*layer.guesses, *layer.caveats)))
     never_called = "case(s) were only searched for, never called; the program may have died in the search"
@@ -99,7 +102,11 @@ def _machine_caveats(items: Sequence[WorkloadItem], machine: Machine) -> list[st
         libraries = join_words((name for logs in logs_of_each if logs for name in logs.libraries), "or")
         return [f"This machine has no {libraries}: the same layers ran through its own PyTorch backends."]
     nhwc_ops = {item.case.op for item in items if item.case.get("layout") == "channels_last"}
-    unset = [f"{name}=1" for op, name in SWITCHES.items() if op in nhwc_ops and machine.env.get(name) != "1"]
+    unset = [
+        f"{name}=1"
+        for op, name in LAYOUT_VARIABLES.items()
+        if op in nhwc_ops and machine.env.get(name) != "1"
+    ]
     if not unset:
         return []
     return [f"The log has NHWC commands; this PyTorch may need {' and '.join(unset)} to send them so."]

@@ -21,7 +21,7 @@ from rocmlab.investigation.search.result import SearchResult
 from rocmlab.investigation.search.speed import speed_up
 from rocmlab.investigation.search.trials import PlainTrials, TrialLog
 from rocmlab.investigation.sweeps import SweptProgram
-from rocmlab.knowledge.gfx_override import override_refusal
+from rocmlab.knowledge.gpus import override_refusal
 from rocmlab.knowledge.variables import require_listed
 from rocmlab.model import defaults
 from rocmlab.model.case import PROGRAM_AXES, Case

@@ -43,6 +43,3 @@ def read_folder(folder: Path, schema: type[EntryType]) -> dict[str, EntryType]:
     if not entries:
         raise LabError(f"no known {folder.name} in {folder}; reinstall rocmlab")
     return entries
-
-
-Entry = DataEntry  # FORWARD

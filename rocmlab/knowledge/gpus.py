@@ -133,7 +133,3 @@ def override_refusal(env: Env, machine: Machine) -> str:
         f"{names[0]}={env[names[0]]} is not known to suit {machine.device_name}, "
         "and such a value can hang the machine"
     )
-
-
-gpu = find_gpu  # FORWARD
-_table = gpus_by_target  # FORWARD

@@ -139,11 +139,3 @@ def why_switch_is_inapplicable(name: str, word: str, machine: Machine) -> str:
     if switch.systems and not any(system in machine.os.lower() for system in switch.systems):
         return f"it applies only on {' and '.join(switch.systems).title()}"
     return ""
-
-
-Purpose = SearchPurpose  # FORWARD
-Value = SwitchValue  # FORWARD
-value_of = switch_value  # FORWARD
-thrown = active_switches  # FORWARD
-parse_value = parse_switch_value  # FORWARD
-inapplicable = why_switch_is_inapplicable  # FORWARD

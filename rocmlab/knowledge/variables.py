@@ -201,8 +201,3 @@ def require_listed(names: Iterable[str], allowed: bool) -> None:
             f"the run sets {', '.join(unsafe)}, which rocmlab does not list or which names a path; "
             f"if you trust the file, pass {spell_option('allow_env', True)}"
         )
-
-
-lookup = find_variable  # FORWARD
-ignored = why_variable_is_ignored  # FORWARD
-pairs = split_settings  # FORWARD

@@ -16,7 +16,7 @@ from rocmlab.investigation.program.program import split_arguments
 from rocmlab.investigation.program.request import SweepRequest
 from rocmlab.investigation.program.session import Session
 from rocmlab.knowledge.switches import switches
-from rocmlab.knowledge.variables import pairs
+from rocmlab.knowledge.variables import split_settings
 from rocmlab.lab.panel.explore import Panel, program_panel
 from rocmlab.model import defaults
 from rocmlab.model.errors import LabError
@@ -48,7 +48,7 @@ def _read_cell(line: str, text: str, namespace: dict[str, Any]) -> tuple[SweepRe
     Each `NAME=A,B` on the line is a name in the cell, or else a switch, or else (in capitals) a variable.
     """
     options = _parse_line(line)
-    toggles = dict(pairs(options.toggles, "toggle"))
+    toggles = dict(split_settings(options.toggles, "toggle"))
     cell = NotebookCell(text, namespace, toggles)
     cell_values = {axis.name: toggles.pop(axis.name) for axis in cell.axes if axis.name in toggles}
     for name, values in toggles.items():

@@ -18,7 +18,7 @@ from markupsafe import Markup
 
 from rocmlab.api.doctor import check_installation, doctor
 from rocmlab.api.investigate import Investigation
-from rocmlab.diagnosis.result import Diagnosis
+from rocmlab.diagnosis.diagnose import Diagnosis
 from rocmlab.engine.installations import Installation, describe_installation, find_installations
 from rocmlab.engine.interpreter import PYTHON_VARIABLE, find_python, lab_folder, remember_python, unquoted
 from rocmlab.engine.pool import parse_device

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from rocmlab.diagnosis.dispatch import surprise
+from rocmlab.diagnosis.prediction import difference_from_prediction
 from rocmlab.investigation.analysis.logs import diagnosis_of
 from rocmlab.investigation.finding.evidence import Evidence
 from rocmlab.investigation.program.change import Change
@@ -158,7 +158,7 @@ class IssueSections:
             threads = "".join(f" {url}" for url in source_urls(known)[:MOST_NOTES])
             yield f"This fault is {known}: {as_sentence(known.title)}{threads}"
         yield from result.notes[:MOST_NOTES]
-        if unexpected := surprise(result, self.machine):
+        if unexpected := difference_from_prediction(result, self.machine):
             yield unexpected
         if result.case.is_script:
             yield f"The program: {', '.join(program_facts(result))}."

@@ -35,7 +35,7 @@ QUICK_CASES, QUICK_BYTES = 6, 20 << 20
 LONGEST_COMMAND = 600  # characters; a longer one spells out its tensors
 
 
-class HuntProbe(files.Entry):
+class HuntProbe(files.DataEntry):
     """One place to look: an entry of data/studies/hunts.toml, whose head explains the fields."""
 
     ops: tuple[str, ...]
@@ -54,7 +54,7 @@ class HuntProbe(files.Entry):
         return [case for axes in self.each for case in expand(op, shared | axes, skip_impossible=True)]
 
 
-class _HuntsFile(files.Entry):
+class _HuntsFile(files.DataEntry):
     probes: tuple[HuntProbe, ...]
 
 

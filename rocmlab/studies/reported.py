@@ -32,7 +32,7 @@ MOST_ELEMENTS = {"gpu": 150e6, "cpu": 20e6, "quick": 1e6}
 MOST_PRODUCTS = {"gpu": 40e9, "cpu": 2e9, "quick": 1e8}
 
 
-class PublicReport(files.Entry):
+class PublicReport(files.DataEntry):
     """One entry of data/studies/reports.toml."""
 
     id: str
@@ -57,7 +57,7 @@ class PublicReport(files.Entry):
         return [case for axes in self.sweeps for case in expand(self.op, axes, self.env)]
 
 
-class _ReportsFile(files.Entry):
+class _ReportsFile(files.DataEntry):
     reports: tuple[PublicReport, ...]
 
 

@@ -9,7 +9,7 @@ from rocmlab.knowledge import files
 from rocmlab.model.resources import DATA
 
 
-class ReportedStats(files.Entry):
+class ReportedStats(files.DataEntry):
     """The times that a public thread gives for batch_norm_stats, and how they were taken."""
 
     source: str
@@ -21,14 +21,14 @@ class ReportedStats(files.Entry):
     reported_us: dict[str, float]
 
 
-class UpstreamMatrix(files.Entry):
+class UpstreamMatrix(files.DataEntry):
     """Which of its batch norm tests upstream skips, and on which kinds of GPU."""
 
     source: str
     skipped: dict[str, tuple[Literal["rocm", "cuda"], ...]]
 
 
-class ReportedFigures(files.Entry):
+class ReportedFigures(files.DataEntry):
     """All of data/studies/figures.toml."""
 
     stats: ReportedStats

@@ -6,12 +6,11 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from rocmlab.diagnosis.advice import Action, MatchedFailure, SuggestedFix
+from rocmlab.diagnosis.diagnose import Diagnosis
 from rocmlab.diagnosis.facts import Facts
-from rocmlab.diagnosis.findings import Action, Finding, Fix
-from rocmlab.diagnosis.result import Diagnosis
 from rocmlab.diagnosis.scan import is_quoted
-from rocmlab.diagnosis.symptoms.next_command import BLANK
-from rocmlab.diagnosis.symptoms.symptom import Symptom
+from rocmlab.diagnosis.symptoms.symptom import SCRIPT_BLANK, Symptom
 from rocmlab.model.shell import rocmlab_command
 from rocmlab.model.status import Status
 from rocmlab.model.words import is_in_notebook, spell_command, spell_option
@@ -88,7 +87,7 @@ def diagnosis_document(diagnosis: Diagnosis, example: bool = False) -> Document:
     )
 
 
-def cause_blocks(findings: Sequence[Finding], facts: Facts, *, folded: bool = True) -> list[Block]:
+def cause_blocks(findings: Sequence[MatchedFailure], facts: Facts, *, folded: bool = True) -> list[Block]:
     """Return causes as a part of another outcome. Unless they are `folded`, HTML gives them a banner."""
     if not findings:
         return []
@@ -200,7 +199,7 @@ def _causes(diagnosis: Diagnosis, folded: bool, opens_best: bool, text_prefix: s
     return blocks
 
 
-def _cause_in_full(finding: Finding, settle: Action | None, facts: Facts) -> list[Block]:
+def _cause_in_full(finding: MatchedFailure, settle: Action | None, facts: Facts) -> list[Block]:
     blocks: list[Block] = []
     if finding.evidence:
         blocks += [in_html(Heading("Evidence")), Log("\n".join(finding.evidence), is_evidence=True)]
@@ -216,7 +215,7 @@ def _cause_in_full(finding: Finding, settle: Action | None, facts: Facts) -> lis
     return blocks
 
 
-def _cause_in_brief(finding: Finding, repeats_evidence: bool) -> list[Block]:
+def _cause_in_brief(finding: MatchedFailure, repeats_evidence: bool) -> list[Block]:
     blocks: list[Block] = []
     if finding.evidence and not repeats_evidence:
         blocks.append(Log(finding.evidence[0], is_evidence=True))
@@ -225,7 +224,7 @@ def _cause_in_brief(finding: Finding, repeats_evidence: bool) -> list[Block]:
     return [*blocks, Paragraph(finding.cause), best_fix]
 
 
-def _fix(fix: Fix, facts: Facts) -> Stack:
+def _fix(fix: SuggestedFix, facts: Facts) -> Stack:
     language = ""
     if fix.python:
         language = "; in Python"
@@ -267,7 +266,7 @@ def _next_step(symptom: Symptom) -> Action:
         text = "Check the driver, the build of torch and a few operators on this GPU."
     else:
         text = "Run the program under watch, to find the guilty call and try workarounds."
-    if BLANK in symptom.next:
+    if SCRIPT_BLANK in symptom.next:
         text += " Fill in its file's name."
     text += f" If the program has a Python of its own, name it with {spell_option('python', 'PATH')}."
     return Action(text, (symptom.next,), _NEW_CELL if is_in_notebook() else "", warning=symptom.warning)
@@ -281,7 +280,7 @@ def _card_title(title: str, identifier: str, badge: Badge) -> Inline:
     )
 
 
-def _tone(finding: Finding) -> str:
+def _tone(finding: MatchedFailure) -> str:
     if finding.severity == "warning":
         return "warn"
     return "odd" if finding.confidence == "low" else "bad"

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
-from rocmlab.diagnosis.dispatch import UNKNOWN, Prediction
+from rocmlab.diagnosis.prediction import UNKNOWN, Prediction
 from rocmlab.model.case import format_setting
 from rocmlab.views.blocks import (
     Badge,

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from rocmlab.checkup.report import Check, Checkup
+from rocmlab.checkup.report import Checkup, DoctorCheck
+from rocmlab.diagnosis.advice import Action
 from rocmlab.diagnosis.facts import Facts
-from rocmlab.diagnosis.findings import Action
 from rocmlab.investigation.search.result import SearchResult
 from rocmlab.views.blocks import (
     Banner,
@@ -80,7 +80,7 @@ def doctor_document(checkup: Checkup, searches: Mapping[str, SearchResult]) -> D
     )
 
 
-def _problems(checkup: Checkup, searches: Mapping[str, SearchResult]) -> Iterator[Check]:
+def _problems(checkup: Checkup, searches: Mapping[str, SearchResult]) -> Iterator[DoctorCheck]:
     """Yield failures, gaps and then warnings, each without the causes and advice that an earlier one gave."""
     named_causes: set[str] = set()
     advised: list[Action] = []
@@ -95,7 +95,7 @@ def _problems(checkup: Checkup, searches: Mapping[str, SearchResult]) -> Iterato
             yield replace(check, answer=replace(answer, findings=new_causes, actions=new_actions))
 
 
-def _problem_blocks(check: Check, checkup: Checkup, search: SearchResult | None) -> list[Block]:
+def _problem_blocks(check: DoctorCheck, checkup: Checkup, search: SearchResult | None) -> list[Block]:
     answer = check.answer
     blocks: list[Block] = [Heading((_status(check), ByFormat(html=" ", text=": "), check.title), major=True)]
     if answer.summary not in checkup.headline:
@@ -113,7 +113,7 @@ def _problem_blocks(check: Check, checkup: Checkup, search: SearchResult | None)
     return blocks
 
 
-def _causes(check: Check, facts: Facts) -> list[Block]:
+def _causes(check: DoctorCheck, facts: Facts) -> list[Block]:
     """Return a check's causes. Unless it failed, text gives one cause and one fix at most."""
     answer = check.answer
     if answer.status == "fail":
@@ -125,12 +125,12 @@ def _causes(check: Check, facts: Facts) -> list[Block]:
     return blocks
 
 
-def _status(check: Check) -> Inline:
+def _status(check: DoctorCheck) -> Inline:
     badge = STATUS_BADGES[check.answer.status]
     return ByFormat(html=replace(badge, text=badge.text.lower()), text=badge)
 
 
-def _check_table(checks: Sequence[Check], css: str = "") -> Table:
+def _check_table(checks: Sequence[DoctorCheck], css: str = "") -> Table:
     columns = (
         Column(ByFormat(text="status")),
         Column(ByFormat(text="check"), wraps=True, names_rows=True),

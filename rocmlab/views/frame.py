@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from rocmlab.diagnosis.driver.commands import library_commands
+from rocmlab.diagnosis.library_commands.writing import library_commands
 from rocmlab.investigation.analysis.workload import call_count, ranked, spent_s, total_us
 from rocmlab.model.case import format_value
 from rocmlab.model.ending import Ending

@@ -5,7 +5,7 @@ from __future__ import annotations
 import textwrap
 from dataclasses import dataclass
 
-from rocmlab.checkup.toolchain.probe import Probe, Step
+from rocmlab.checkup.toolchain.probe import Probe, ProbeStep
 from rocmlab.diagnosis.facts import Facts
 from rocmlab.views.blocks import (
     Badge,
@@ -122,7 +122,7 @@ def _staged_failure(probe: Probe) -> list[Block]:
     return blocks
 
 
-def _step_card(step: Step, is_open: bool, staged: bool = False, recorded: bool = False) -> Card:
+def _step_card(step: ProbeStep, is_open: bool, staged: bool = False, recorded: bool = False) -> Card:
     """Return one run of the tool. Text gives its output only if it failed."""
     badge = Badge("passes", "good")
     if not step.passed:

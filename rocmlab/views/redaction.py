@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Iterable, Sequence
 
 from rocmlab.engine.log import without_colour
-from rocmlab.knowledge.variables import lookup
+from rocmlab.knowledge.variables import find_variable
 from rocmlab.model.case import PROGRAM_AXES, Case
 from rocmlab.model.ending import Ending
 from rocmlab.model.record import RunRecord
@@ -35,7 +35,9 @@ def command_lines(cases: Iterable[Case]) -> tuple[tuple[str, ...], ...]:
     for case in cases:
         if case.is_script:
             lines += [_shell_words(str(case.get(name, ""))) for name in ("args", "check")]
-            lines += [[f"{name}={value}"] for name, value in case.env.items() if value and not lookup(name)]
+            lines += [
+                [f"{name}={value}"] for name, value in case.env.items() if value and not find_variable(name)
+            ]
     return tuple(dict.fromkeys(tuple(line) for line in lines if line))
 
 

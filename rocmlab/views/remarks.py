@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
-from rocmlab.diagnosis.dispatch import surprise
+from rocmlab.diagnosis.prediction import difference_from_prediction
 from rocmlab.investigation.analysis.ineffective import (
     IneffectiveSetting,
     ineffective_in_program,
@@ -115,7 +115,9 @@ def _silent_fallback(run: RunRecord) -> Iterator[str]:
 
 def _surprises(run: RunRecord) -> Iterator[str]:
     """Yield a remark for each way in which a run on ROCm differs from the predicted backends and layouts."""
-    differences = Counter(filter(None, (surprise(result, run.machine_of(result)) for result in run.results)))
+    differences = Counter(
+        filter(None, (difference_from_prediction(result, run.machine_of(result)) for result in run.results))
+    )
     for text, cases in differences.most_common(MOST_SURPRISES):
         yield f"{count(cases, 'case')} against the prediction. {text}"
     if len(differences) > MOST_SURPRISES:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from rocmlab.diagnosis.driver.commands import library_commands
-from rocmlab.diagnosis.driver.layers import Skipped
+from rocmlab.diagnosis.library_commands.layers import SkippedCommand
+from rocmlab.diagnosis.library_commands.writing import library_commands
 from rocmlab.model.case import Case
 from rocmlab.views.blocks import (
     Banner,
@@ -36,7 +36,7 @@ class Listing(Documented):
 
     cases: tuple[Case, ...]
     counts: tuple[int, ...]
-    skipped: tuple[Skipped, ...]
+    skipped: tuple[SkippedCommand, ...]
     notes: tuple[str, ...]
 
     @property

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 from markupsafe import Markup
 
-from rocmlab.diagnosis.dispatch import surprise
-from rocmlab.diagnosis.driver.commands import library_commands
+from rocmlab.diagnosis.library_commands.writing import library_commands
+from rocmlab.diagnosis.prediction import difference_from_prediction
 from rocmlab.investigation.analysis.logs import diagnosis_of, symptom_of
 from rocmlab.model.case import Case
 from rocmlab.model.ending import Ending
@@ -48,7 +48,7 @@ _CHECK_COLUMNS = (
 
 def result_blocks(result: Result, machine: Machine) -> list[Block]:
     """Return all that is known of a result, with what is long or rarely needed folded."""
-    facts = [*_facts(result), surprise(result, machine)]
+    facts = [*_facts(result), difference_from_prediction(result, machine)]
     earlier_cases = Log("\n".join(case.label() for case in result.depends_on))
     log_title = "Standard error" if result.case.is_script else "Log"
     stdout_matters = result.verdict == "wrong" or not result.log

@@ -3,7 +3,7 @@ import io
 import pytest
 
 import rocmlab
-from rocmlab.diagnosis.examples import examples
+from rocmlab.diagnosis.sources import example_logs
 
 pytestmark = pytest.mark.quick
 
@@ -96,7 +96,7 @@ def test_bad_arguments(arguments, reason):
 
 
 def test_the_examples_say_what_they_are():
-    diagnoses = {name: rocmlab.diagnose(example=name) for name in examples()}
+    diagnoses = {name: rocmlab.diagnose(example=name) for name in example_logs()}
     assert all("written example" in str(diagnosis) for diagnosis in diagnoses.values())
     assert diagnoses["batchnorm"].findings[0].id == "miopen-missing-std-headers-windows"
     causeless = {

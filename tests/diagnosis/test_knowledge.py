@@ -9,8 +9,8 @@ from rocmlab.diagnosis.advice import matched_failure
 from rocmlab.diagnosis.diagnose import diagnose_log
 from rocmlab.diagnosis.facts import Facts
 from rocmlab.diagnosis.known_failures import known_failures
-from rocmlab.knowledge.gpus import _table, can_pose
-from rocmlab.knowledge.variables import env_grid, ignored, lookup
+from rocmlab.knowledge.gpus import can_pose, gpus_by_target
+from rocmlab.knowledge.variables import env_grid, find_variable, why_variable_is_ignored
 from rocmlab.model.machine import Machine
 from tests.diagnosis.known_logs import KNOWN, NO_GPU, NO_KFD
 
@@ -101,7 +101,9 @@ def test_a_log_level_has_no_upper_limit(setting):
 
 def test_the_hipsolver_alias_is_read_from_torch_2_7():
     def is_ignored_by(torch):
-        return ignored("TORCH_LINALG_PREFER_HIPSOLVER", Machine(kind="rocm", torch=torch), "eig")
+        return why_variable_is_ignored(
+            "TORCH_LINALG_PREFER_HIPSOLVER", Machine(kind="rocm", torch=torch), "eig"
+        )
 
     assert is_ignored_by("2.6.0") and not is_ignored_by("2.7.0") and not is_ignored_by("2.13.0+rocm7.2")
 
@@ -110,9 +112,12 @@ def test_the_hipsolver_alias_is_read_from_torch_2_7():
     "name", ["MIOPEN_DEBUG_CONVOLUTION_ATTRIB_FP16_ALT_IMPL", "ROCBLAS_INTERNAL_FP16_ALT_IMPL"]
 )
 def test_the_mi200s_float16_switches_are_known_for_it_alone(name):
-    assert lookup(name).worth_trying == ("0", "1")
-    assert not ignored(name, Machine(kind="rocm", arch="gfx90a"), "conv")
-    assert ignored(name, Machine(kind="rocm", arch="gfx1100"), "conv") == "matters only on gfx90a"
+    assert find_variable(name).worth_trying == ("0", "1")
+    assert not why_variable_is_ignored(name, Machine(kind="rocm", arch="gfx90a"), "conv")
+    assert (
+        why_variable_is_ignored(name, Machine(kind="rocm", arch="gfx1100"), "conv")
+        == "matters only on gfx90a"
+    )
 
 
 @pytest.mark.parametrize(
@@ -133,7 +138,7 @@ def test_a_gpu_poses_only_as_one_whose_instructions_it_has(real, override, safe)
 
 
 def test_every_suggested_override_is_safe():
-    assert all(can_pose(gpu.gfx, gpu.override) for gpu in _table().values() if gpu.override)
+    assert all(can_pose(gpu.gfx, gpu.override) for gpu in gpus_by_target().values() if gpu.override)
 
 
 def test_no_advice_counts_gpus_before_the_runtime_has_started():

@@ -2,7 +2,7 @@ import pytest
 
 from rocmlab import LabError
 from rocmlab.engine.plan import expand, make_case
-from rocmlab.knowledge.variables import env_grid, ignored, require_listed, variables
+from rocmlab.knowledge.variables import env_grid, require_listed, variables, why_variable_is_ignored
 from rocmlab.model.machine import Machine
 from rocmlab.views.case_command import command_for
 
@@ -79,10 +79,10 @@ def test_every_suggested_value_is_legal():
 
 def test_ignored_variables_say_why():
     name = "PYTORCH_MIOPEN_SUGGEST_NHWC_BATCHNORM"
-    assert "ROCm" in ignored(name, Machine(kind="cuda", torch="2.11.0"), "batchnorm")
-    assert "2.8" in ignored(name, Machine(kind="rocm", torch="2.8.0+rocm6.4"), "batchnorm")
-    assert "conv" in ignored(name, Machine(kind="rocm", torch="2.10.0"), "conv")
-    assert not ignored(name, Machine(kind="rocm", torch="2.10.0a0+git"), "batchnorm")
+    assert "ROCm" in why_variable_is_ignored(name, Machine(kind="cuda", torch="2.11.0"), "batchnorm")
+    assert "2.8" in why_variable_is_ignored(name, Machine(kind="rocm", torch="2.8.0+rocm6.4"), "batchnorm")
+    assert "conv" in why_variable_is_ignored(name, Machine(kind="rocm", torch="2.10.0"), "conv")
+    assert not why_variable_is_ignored(name, Machine(kind="rocm", torch="2.10.0a0+git"), "batchnorm")
 
 
 def test_a_strangers_variables_need_a_flag():

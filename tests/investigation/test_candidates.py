@@ -7,7 +7,7 @@ import pytest
 from rocmlab.engine.plan import make_case
 from rocmlab.engine.pool import CaseOptions
 from rocmlab.investigation.search.call_candidates import candidates
-from rocmlab.knowledge.gfx_override import dangerous_overrides
+from rocmlab.knowledge.gpus import dangerous_overrides
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Result
 from tests.investigation.planted import Planted

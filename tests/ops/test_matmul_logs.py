@@ -5,7 +5,7 @@ import pytest
 
 import rocmlab
 from rocmlab.diagnosis import reader
-from rocmlab.diagnosis.driver.commands import driver_commands, library_commands
+from rocmlab.diagnosis.library_commands.writing import library_commands
 from rocmlab.engine.plan import make_case, vary
 from tests.diagnosis.log_forms import BYTE_FORMS, TEXT_FORMS, hard_wrapped
 
@@ -249,4 +249,3 @@ def test_which_program_a_case_gets():
     assert first(dtype="float64").startswith("rocblas-bench ")
     assert first(library="ck").startswith("# No rocblas-bench or hipblaslt-bench command: ")
     assert first(layout="strided") == first()
-    assert driver_commands(make_case("matmul", {})) == []

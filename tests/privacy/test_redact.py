@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from markupsafe import Markup
 
-from rocmlab.diagnosis.matching import diagnose_text
+from rocmlab.diagnosis.diagnose import diagnose_log
 from rocmlab.privacy.redact import Redactor
 from tests.diagnosis.known_logs import KNOWN
 
@@ -187,13 +187,13 @@ def test_this_machines_user_goes_in_each_spelling(be):
 def test_a_redacted_log_keeps_its_diagnosis(be, home):
     for log in KNOWN.values():
         log = f'File "{home}"\n{log}'
-        before, after = diagnose_text(log), diagnose_text(clean(log))
+        before, after = diagnose_log(log), diagnose_log(clean(log))
         assert [f.id for f in after.findings] == [f.id for f in before.findings], log
-    assert diagnose_text(clean(home)).facts == diagnose_text(home).facts
+    assert diagnose_log(clean(home)).facts == diagnose_log(home).facts
 
 
 def test_a_compilers_underline_is_no_home():
-    assert diagnose_text(r"'a.cpp:1: error\n  ^~~~\\nint x ~~/2'").facts.os is None
+    assert diagnose_log(r"'a.cpp:1: error\n  ^~~~\\nint x ~~/2'").facts.os is None
 
 
 def test_knows_this_machine_without_samples(be):

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from rocmlab.diagnosis.dispatch import surprise
+from rocmlab.diagnosis.prediction import difference_from_prediction
 from rocmlab.engine import cluster, plan
 from rocmlab.engine.child import Child
 from rocmlab.engine.plan import make_case, why_too_big
@@ -105,7 +105,7 @@ def test_rocms_version_is_not_hips(rocm):
 def test_a_prediction_is_for_rocms_version(build):
     machine = decode_machine({"kind": "rocm", "hip": "6.5.50421", **build})
     result = Result(make_case("batchnorm", {}), "pass", backend="native")
-    assert "with ROCm 7.0." in surprise(result, machine)
+    assert "with ROCm 7.0." in difference_from_prediction(result, machine)
 
 
 def test_another_miopen_is_named_in_torchs_words(rocm):

@@ -4,7 +4,7 @@ import pytest
 from markupsafe import escape
 
 import rocmlab
-from rocmlab.diagnosis.matching import diagnose_text
+from rocmlab.diagnosis.diagnose import diagnose_log
 from rocmlab.investigation.investigate.answer import Answer
 from rocmlab.investigation.recording.call_summary import CallSummary
 from rocmlab.lab.start_page import advice_after
@@ -21,7 +21,7 @@ from tests.diagnosis.symptom_logs import AMD, FAULT, MESSAGES
 
 def test_every_finding_renders_with_its_statuses_and_sources():
     for log in KNOWN.values():
-        diagnosis = LogDiagnosis.of(diagnose_text(log))
+        diagnosis = LogDiagnosis.of(diagnose_log(log))
         best = diagnosis.findings[0]
         whole, folded = diagnosis.view().parts[0], to_html(cause_blocks(diagnosis.findings, diagnosis.facts))
         for html in (whole, folded):
@@ -33,7 +33,7 @@ def test_every_finding_renders_with_its_statuses_and_sources():
 @pytest.mark.quick
 @pytest.mark.parametrize("error", ["HIP out of memory", "ValueError: no", "Segmentation fault"])
 def test_a_log_stays_text(error):
-    diagnosis = LogDiagnosis.of(diagnose_text(f"{error} <script>alert(1)</script> \x9b2J"))
+    diagnosis = LogDiagnosis.of(diagnose_log(f"{error} <script>alert(1)</script> \x9b2J"))
     (html,) = diagnosis.view().parts
     assert "&lt;script&gt;" in html and "<script>" not in html
     assert "\x9b" not in str(diagnosis)
@@ -44,7 +44,7 @@ ROCM = Machine(kind="rocm", torch="2.9.1+rocm6.4", arch="gfx1100", os="Linux")
 
 @pytest.mark.parametrize("name", MESSAGES)
 def test_a_symptom_is_shown_with_its_command_and_is_never_green(name):
-    diagnosis = LogDiagnosis.of(replace(diagnose_text(AMD + MESSAGES[name][0]), findings=()))
+    diagnosis = LogDiagnosis.of(replace(diagnose_log(AMD + MESSAGES[name][0]), findings=()))
     symptom, view = diagnosis.symptom, diagnosis.view()
     assert (view.finding, view.label) == (False, "symptom")
     assert view.headline.startswith(symptom.title) and "rl-banner rl-warn" in view.parts[0]
@@ -60,7 +60,7 @@ def test_a_symptom_follows_uncertain_causes_which_say_what_to_run():
 
 
 def test_a_warning_comes_before_the_command_that_it_is_about():
-    diagnosis = LogDiagnosis.of(diagnose_text(AMD + FAULT))
+    diagnosis = LogDiagnosis.of(diagnose_log(AMD + FAULT))
     for shown in (str(diagnosis), diagnosis.view().parts[0]):
         assert shown.index("Careful:") < shown.index("rocmlab investigate")
 
@@ -69,7 +69,7 @@ def test_a_warning_comes_before_the_command_that_it_is_about():
     ("log", "first"), [(FAULT, "investigate"), ("ImportError: DLL load failed", "check")]
 )
 def test_the_start_page_leads_where_the_symptom_does(log, first):
-    assert advice_after(diagnose_text(log)).tasks[0] == first
+    assert advice_after(diagnose_log(log)).tasks[0] == first
 
 
 def crashed(op):

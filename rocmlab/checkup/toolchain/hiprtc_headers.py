@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 from rocmlab.checkup.toolchain.installation import TorchInstallation
-from rocmlab.diagnosis.findings import Action
+from rocmlab.diagnosis.advice import Action
 from rocmlab.model.errors import LabError
 from rocmlab.model.resources import DATA
 from rocmlab.model.words import is_in_notebook

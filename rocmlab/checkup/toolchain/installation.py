@@ -11,8 +11,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from rocmlab.checkup.toolchain.scratch import scratch_folder
+from rocmlab.diagnosis.advice import Action
 from rocmlab.diagnosis.facts import Facts
-from rocmlab.diagnosis.findings import Action
 from rocmlab.engine.process import BOOT
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine

@@ -11,9 +11,9 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 from rocmlab.checkup.toolchain.installation import TorchInstallation
+from rocmlab.diagnosis.advice import Action, MatchedFailure
+from rocmlab.diagnosis.diagnose import diagnose_log
 from rocmlab.diagnosis.facts import Facts
-from rocmlab.diagnosis.findings import Action, Finding
-from rocmlab.diagnosis.matching import diagnose_text
 from rocmlab.model.resources import DATA
 from rocmlab.model.status import Status
 
@@ -32,13 +32,13 @@ class ProbeStep:
     output: str = ""
     source: str = ""  # the text of the file that the tool was given
     note: str = ""
-    findings: tuple[Finding, ...] = ()
+    findings: tuple[MatchedFailure, ...] = ()
 
     def diagnosed(self, facts: Facts) -> ProbeStep:
         """Return this step with the causes that its output shows, if it failed."""
         if self.passed:
             return self
-        return replace(self, findings=main_causes(diagnose_text(self.output, facts).findings))
+        return replace(self, findings=main_causes(diagnose_log(self.output, facts).findings))
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Probe:
     tool: str = ""  # its name and version; empty if it is missing
     steps: tuple[ProbeStep, ...] = ()
     search: tuple[SearchedFolder, ...] = ()
-    findings: tuple[Finding, ...] = ()
+    findings: tuple[MatchedFailure, ...] = ()
     actions: tuple[Action, ...] = ()  # what mends the real build, or gets the missing tool
     staged: tuple[ProbeStep, ...] = ()  # the known failure, made on purpose, and then its remedy
     recorded: str = ""  # where `staged` was recorded, if it could not run here
@@ -90,7 +90,7 @@ class Probe:
         return f"<Probe {self.name}: {self.summary}>"
 
 
-def main_causes(findings: tuple[Finding, ...]) -> tuple[Finding, ...]:
+def main_causes(findings: tuple[MatchedFailure, ...]) -> tuple[MatchedFailure, ...]:
     """Return the first finding alone if it is certain, and otherwise all of them.
 
     One short run has one cause: once that is certain, the lesser matches are its symptoms.
@@ -131,6 +131,3 @@ def blocked_by_packed_devel(
     action = installation.action("Unpack ROCm's development package, and run this again.", command)
     summary = "rocm[devel] is still packed, and starting its compiler would unpack it."
     return Probe(name, "blocked", summary, actions=(action,))
-
-
-Step = ProbeStep  # FORWARD

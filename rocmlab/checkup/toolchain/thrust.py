@@ -17,7 +17,7 @@ from rocmlab.checkup.toolchain.probe import (
     with_recording,
 )
 from rocmlab.checkup.toolchain.scratch import Scratch, ToolRun, scratch_folder
-from rocmlab.diagnosis.findings import Action, finding_for
+from rocmlab.diagnosis.advice import Action, matched_failure
 from rocmlab.model import shell
 from rocmlab.model.errors import LabError
 
@@ -144,7 +144,7 @@ def _check_search_order(compiler: _Preprocessor) -> Probe:
         return Probe("thrust", "skip", f"Nothing here builds for ROCm. {observation}.", name, search=search)
 
     step = compiler.include_thrust(_INCLUDE_TITLE, rocm_include, env={})
-    findings = step.findings or (finding_for(cause, amd_facts(installation), evidence=[observation]),)
+    findings = step.findings or (matched_failure(cause, amd_facts(installation), evidence=[observation]),)
     if not rocthrust_folder:
         summary = f"{observation}, and rocThrust is not installed."
         return Probe("thrust", "fail", summary, name, (step,), search, findings)

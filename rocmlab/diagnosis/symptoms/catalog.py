@@ -14,7 +14,7 @@ from pydantic import Field, model_validator
 
 from rocmlab.diagnosis.known_failures import Phrases, Systems, Targets, Url
 from rocmlab.diagnosis.out_of_memory import Shortage
-from rocmlab.knowledge.files import Entry, read_folder
+from rocmlab.knowledge.files import DataEntry, read_folder
 from rocmlab.model.resources import DATA
 
 # The highest score in a log wins, and among equals the first. From each of these scores up, a sign:
@@ -27,7 +27,7 @@ NextCommand = Literal["doctor", "investigate"]
 Voice = Literal["warning", "plain", "error"]  # how a line says a thing, the mildest first
 
 
-class Sign(Entry):
+class Sign(DataEntry):
     """A family of messages that show a kind of failure."""
 
     score: int = Field(ge=1, le=100)
@@ -49,7 +49,7 @@ class Sign(Entry):
         return self
 
 
-class SymptomNote(Entry):
+class SymptomNote(DataEntry):
     """What a kind of failure usually turns out to be, on some machines. An empty condition always holds."""
 
     text: str
@@ -61,7 +61,7 @@ class SymptomNote(Entry):
     next: NextCommand | None = None
 
 
-class SymptomKind(Entry):
+class SymptomKind(DataEntry):
     """A kind of failure: the signs that show it, what it means, and what to run next."""
 
     title: str

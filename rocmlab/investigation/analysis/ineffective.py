@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from rocmlab.investigation.analysis.noise import HOST_RATIO
-from rocmlab.knowledge.variables import ignored
+from rocmlab.knowledge.variables import why_variable_is_ignored
 from rocmlab.model.case import DEFAULT, SCRIPT
 from rocmlab.model.record import RunRecord, settings, varying_settings
 from rocmlab.model.result import Result
@@ -89,7 +89,9 @@ def ineffective_in_program(run: RunRecord) -> Iterator[IneffectiveSetting]:
         )
 
     for name in sorted({name for result in run.results for name in result.case.env}):
-        reasons = [machine.torch and ignored(name, machine, SCRIPT) for machine in run.machines]
+        reasons = [
+            machine.torch and why_variable_is_ignored(name, machine, SCRIPT) for machine in run.machines
+        ]
         if all(reasons) and not mattered(name):
             yield IneffectiveSetting(name, ignored=reasons[0])
     for name in dict.fromkeys(name for result in run.results for name in result.case.switches):
@@ -116,7 +118,7 @@ def ineffective_in_sweep(run: RunRecord) -> Iterator[IneffectiveSetting]:
     operator_axes = (axis for op in ops if op in operators() for axis in operators()[op].axes)
     backend_axes = (axis.name for axis in operator_axes if axis.selects_kernels)
     for name in dict.fromkeys((*sorted(variables), "vendor", *backend_axes)):
-        reasons = [ignored(name, machine, op) for machine in run.machines for op in ops]
+        reasons = [why_variable_is_ignored(name, machine, op) for machine in run.machines for op in ops]
         if name in variables and all(reasons):
             yield IneffectiveSetting(name, ignored=reasons[0])
         elif name in axes:

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from functools import lru_cache
 
+from rocmlab.diagnosis.diagnose import Diagnosis, diagnose_log
 from rocmlab.diagnosis.facts import Facts
-from rocmlab.diagnosis.matching import diagnose_text
-from rocmlab.diagnosis.result import Diagnosis
 from rocmlab.diagnosis.symptoms.symptom import Symptom
 from rocmlab.model.machine import Machine
 from rocmlab.model.record import is_captured
 from rocmlab.model.result import Result
 
-_diagnosed = lru_cache(maxsize=1)(diagnose_text)  # a view asks for both of one result
+_diagnosed = lru_cache(maxsize=1)(diagnose_log)  # a view asks for both of one result
 
 
 def _diagnose_log(result: Result, machine: Machine) -> Diagnosis | None:

@@ -17,13 +17,13 @@ from rocmlab.investigation.recording.call_summary import CallSummary
 from rocmlab.investigation.recording.culprits import in_flight
 from rocmlab.investigation.recording.journals import Event, ProcessJournal
 from rocmlab.investigation.recording.run_end import RunEnd
-from rocmlab.knowledge.variables import lookup
+from rocmlab.knowledge.variables import find_variable
 from rocmlab.model.case import Case
 from rocmlab.model.errors import LabError
 from rocmlab.model.result import Result
 from rocmlab.model.words import spell_option
 from rocmlab.ops import operator
-from rocmlab.worker.recorder import journal as j
+from rocmlab.worker.recorder import journal
 
 MOST_LINES = 8  # kept for one case
 MOST_NOTES = 10  # about calls that no case can stand for, and about exceptions that the script outlived
@@ -131,7 +131,7 @@ class RecordedCases:
         """Return the call of these cases in which the script crashed, hung or raised its last exception."""
         end = self._end
         for busy in end.in_flight:
-            if busy.doing == j.CALLING and (call := self._call(busy.process, busy.call, busy.step)):
+            if busy.doing == journal.CALLING and (call := self._call(busy.process, busy.call, busy.step)):
                 return call
         if end.failure != "error" or not end.status or end.cause:
             return None
@@ -147,7 +147,7 @@ def _what_was_running(run: ProgramRun, call: CallOfCase | None) -> str:
         return f"It was running {part}{call.case.label}" + (f", called at {call.line}." if call.line else ".")
     if culprit := next(in_flight(run.journals, run.end), None):
         return f"It was running {culprit.function}, called at {culprit.site.line}."
-    if any(busy.doing == j.WAITING for busy in run.end.in_flight):
+    if any(busy.doing == journal.WAITING for busy in run.end.in_flight):
         return "The GPU was still at work on something before the next recorded call."
     return ""
 
@@ -181,7 +181,7 @@ def _legal_variables(env: dict[str, str | None], notes: list[str]) -> dict[str, 
     """Return the script's variables without those that a case may not have, and add a note for each."""
     legal = {}
     for name, value in env.items():
-        variable = lookup(name)
+        variable = find_variable(name)
         if variable and value is not None and (refusal := variable.refusal(name, value)):
             notes.append(f"The cases run without a variable of the script: {refusal}.")
         else:

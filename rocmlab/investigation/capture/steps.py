@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from rocmlab.diagnosis.result import Diagnosis
+from rocmlab.diagnosis.diagnose import Diagnosis
 from rocmlab.engine.activity import doing
 from rocmlab.engine.child import echo_to
 from rocmlab.engine.pool import Pool

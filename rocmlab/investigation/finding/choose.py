@@ -11,7 +11,7 @@ from rocmlab.engine.plan import make_case
 from rocmlab.engine.pool import Pool
 from rocmlab.engine.search_runner import Purpose, start_workers_early
 from rocmlab.investigation.search.of_call import related_findings
-from rocmlab.knowledge.gfx_override import OVERRIDE
+from rocmlab.knowledge.gpus import GFX_OVERRIDE
 from rocmlab.knowledge.variables import require_listed
 from rocmlab.model.case import Case, Env, format_value
 from rocmlab.model.errors import LabError
@@ -116,7 +116,7 @@ def _most_alike_machine(
 ) -> Machine:
     """Return the device here that is most like the `recorded` one."""
     # An override would hide which GPU this really is.
-    env = {name: value for name, value in case.env.items() if not name.startswith(OVERRIDE)}
+    env = {name: value for name, value in case.env.items() if not name.startswith(GFX_OVERRIDE)}
     if not device and recorded.kind == "cpu":
         device = "cpu"
     machines = None

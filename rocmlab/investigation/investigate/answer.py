@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from rocmlab.diagnosis.result import Diagnosis
+from rocmlab.diagnosis.diagnose import Diagnosis
 from rocmlab.diagnosis.symptoms.symptom import Symptom
 from rocmlab.engine.sweep import timestamp
 from rocmlab.investigation.analysis.logs import diagnosis_of, symptom_of

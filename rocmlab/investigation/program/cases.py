@@ -10,7 +10,7 @@ from typing import Any
 from rocmlab.engine.plan import MOST_CASES, combinations
 from rocmlab.engine.pool import parse_device
 from rocmlab.investigation.program.program import Program
-from rocmlab.knowledge.switches import SwitchGrid, switch_grid, thrown
+from rocmlab.knowledge.switches import SwitchGrid, active_switches, switch_grid
 from rocmlab.knowledge.variables import EnvGrid, env_grid
 from rocmlab.model.axes import whole_number
 from rocmlab.model.case import PROGRAM_AXES, SCRIPT, Case
@@ -44,7 +44,7 @@ def _cell_grid(program: Program, names: Mapping[str, Any]) -> dict[str, Any]:
 def _require_no_clash(switches: Mapping[str, list[str]], variables: Collection[str]) -> None:
     """Raise LabError if a switch sets one of the variables."""
     for name, words in switches.items():
-        values = (value for word in words for value in thrown({name: word}).values())
+        values = (value for word in words for value in active_switches({name: word}).values())
         for variable in (variable for value in values for variable in value.env):
             if variable in variables:
                 raise LabError(f"the switch {name} sets {variable}; toggle the one or the other")

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
 
-from rocmlab.knowledge.switches import Value, switches, thrown
+from rocmlab.knowledge.switches import SwitchValue, active_switches, switches
 from rocmlab.model.case import DEFAULT, Case, Env, format_value
 from rocmlab.ops.core.remedies import Remedy
 from rocmlab.ops.core.source import env_assignments, printed
@@ -46,7 +46,7 @@ class Change:
     @property
     def variables(self) -> dict[str, str | None]:
         """The environment variables that the change sets, itself or through its switches. None unsets one."""
-        values = thrown(self.switches).values()
+        values = active_switches(self.switches).values()
         return {**self.env, **{name: text for value in values for name, text in value.env.items()}}
 
     @cached_property
@@ -84,7 +84,7 @@ class Change:
     @property
     def lines(self) -> str:
         """The code of the change: that of its switches, and then its own."""
-        codes = (*(value.code for value in thrown(self.switches).values()), self.code)
+        codes = (*(value.code for value in active_switches(self.switches).values()), self.code)
         return "".join(f"{code.strip()}\n" for code in codes if code)
 
     def snippet(self, held: bool = False) -> str:
@@ -92,7 +92,9 @@ class Change:
         lines, variables = self.lines, without_stand_ins(self.variables)
         if held:
             blocks = (
-                line for name, value in thrown(self.switches).items() for line in held_lines(name, value)
+                line
+                for name, value in active_switches(self.switches).items()
+                for line in held_lines(name, value)
             )
             lines = "\n".join((*printed(launch.hold), "", *blocks, self.code)).strip() + "\n"
         if not variables:
@@ -106,7 +108,7 @@ def together(changes: Iterable[Change]) -> Change:
     return reduce(Change.plus, changes, Change())
 
 
-def held_lines(name: str, value: Value) -> list[str]:
+def held_lines(name: str, value: SwitchValue) -> list[str]:
     """Return a switch's lines, and those that keep the program from undoing them."""
     lines = []
     if value.code:

@@ -15,7 +15,7 @@ from rocmlab.investigation.recording import run_end
 from rocmlab.investigation.recording.run_end import RunEnd
 from rocmlab.model.errors import exception_line
 from rocmlab.model.words import last_line
-from rocmlab.worker.recorder import journal as j
+from rocmlab.worker.recorder import journal
 
 _FROM_A_LAUNCHER = re.compile(
     r"(CalledProcessError|ChildFailedError|Process(Exited|Raised)Exception|BrokenProcessPool|EngineDeadError"
@@ -38,7 +38,9 @@ def _with_crashed_calls(end: RunEnd, supervision: Supervision, pids: set[int]) -
     """
     threads = printed.crashed_threads(end.log)
     calls = [busy for busy in supervision.journals.busy_threads if busy.process.pid in pids]
-    suspects = [busy for busy in calls if not threads or busy.thread in threads or busy.doing == j.JUDGING]
+    suspects = [
+        busy for busy in calls if not threads or busy.thread in threads or busy.doing == journal.JUDGING
+    ]
     in_own_thread = bool(suspects) and suspects[0].thread in threads
     return replace(end, in_flight=tuple(suspects), in_own_thread=in_own_thread)
 

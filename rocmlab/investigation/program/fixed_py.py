@@ -16,7 +16,7 @@ from typing import Any
 from rocmlab.engine import outputs
 from rocmlab.investigation.program.change import Change, held_lines
 from rocmlab.investigation.program.program import Program
-from rocmlab.knowledge.switches import switches, thrown
+from rocmlab.knowledge.switches import active_switches, switches
 from rocmlab.model import shell
 from rocmlab.model.errors import LabError
 from rocmlab.model.words import relative_if_inside
@@ -35,7 +35,7 @@ def _workaround_function(change: Change, observed: bool) -> str:
     lines = []
     if observed:
         lines.append("observer.report_import(VARIABLES)")
-    for name, value in thrown(change.switches).items():
+    for name, value in active_switches(change.switches).items():
         block = held_lines(name, value)
         if observed:
             in_force = f"lambda: {value.in_force}" if value.in_force else None
@@ -64,7 +64,7 @@ def _source(
 ) -> str:
     """Return a whole launcher: its `head`, the change, the functions that it needs, and its `start`."""
     functions = [launch.launch, *helpers]
-    if any(switches()[name].holds for name in thrown(change.switches)):
+    if any(switches()[name].holds for name in active_switches(change.switches)):
         functions.append(launch.hold)
     used = printed(*functions)
     return "\n\n\n".join(

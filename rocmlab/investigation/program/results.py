@@ -22,7 +22,7 @@ from rocmlab.investigation.program.run import ProgramRun, Watch, run_program
 from rocmlab.investigation.program.session import Session
 from rocmlab.investigation.program.supervision import Limits
 from rocmlab.investigation.recording.run_end import KEYBOARD, USER
-from rocmlab.knowledge.switches import inapplicable, thrown
+from rocmlab.knowledge.switches import active_switches, why_switch_is_inapplicable
 from rocmlab.model.case import SCRIPT, Case
 from rocmlab.model.ending import Ending
 from rocmlab.model.errors import exception_line
@@ -101,7 +101,7 @@ def plain_verdict(run: ProgramRun, case: Case) -> Result:
         name, *error = refusals[0]
         message = f"this build refuses {name}={case.switches[name]}: {exception_line(*error)}"
         return Result(case, "unsupported", message=message, details={"refused": name})
-    for name, value in thrown(case.switches).items():
+    for name, value in active_switches(case.switches).items():
         if end.failure == "error" and value.declines and re.search(value.declines, end.reason):
             return Result(
                 case, "unsupported", message=f"{name}={case.switches[name]} does not suit it: {end.reason}"
@@ -134,11 +134,11 @@ def _device_notes(run: ProgramRun, build: PythonBuild) -> list[str]:
 def _ineffective_switches(run: ProgramRun, build: PythonBuild) -> dict[str, str]:
     """Return the switches that changed nothing, and why."""
     ineffective, reports, chosen = {}, run.reports, run.change.switches
-    for name, value in thrown(chosen).items():
+    for name, value in active_switches(chosen).items():
         inherited = value.env and all(
             os.environ.get(variable) == text for variable, text in value.env.items()
         )
-        if not build.problem and (why := inapplicable(name, chosen[name], build.machine)):
+        if not build.problem and (why := why_switch_is_inapplicable(name, chosen[name], build.machine)):
             ineffective[name] = why
         elif not reports["imported"]:
             ineffective[name] = "the program did not get as far as importing torch"

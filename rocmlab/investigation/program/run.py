@@ -12,15 +12,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from rocmlab.diagnosis.diagnose import diagnose_log
 from rocmlab.diagnosis.facts import Facts
-from rocmlab.diagnosis.matching import diagnose_text
 from rocmlab.engine.child import Child, Listener, UserProgramOptions
 from rocmlab.engine.databases import private_databases
 from rocmlab.engine.exits import how_it_ended
 from rocmlab.engine.stop import Stop
 from rocmlab.engine.user_files import RunFiles
-from rocmlab.investigation.program import fixed_py as launcher
-from rocmlab.investigation.program import printed
+from rocmlab.investigation.program import fixed_py, printed
 from rocmlab.investigation.program.change import Change
 from rocmlab.investigation.program.ending import classify
 from rocmlab.investigation.program.program import Program
@@ -36,7 +35,7 @@ from rocmlab.model.errors import LabError
 from rocmlab.model.result import Check
 from rocmlab.model.words import last_line
 from rocmlab.worker import launch
-from rocmlab.worker.recorder import journal as j
+from rocmlab.worker.recorder import journal
 from rocmlab.worker.recorder.watcher import WAITED, RecorderOptions
 
 INTERRUPT_S = 10.0  # between a program's interrupt and its kill, for it to save its work
@@ -156,7 +155,7 @@ def _command(
     for folder in ("reports", "journals", "site"):
         (scratch / folder).mkdir()
     file = scratch / "site" / "sitecustomize.py"  # under that name it needs no temporary copy
-    file.write_text(launcher.observed_source(change, words, settings), encoding="utf-8")
+    file.write_text(fixed_py.observed_source(change, words, settings), encoding="utf-8")
     return [program.python, "-u", "-B", str(file), *program.args]
 
 
@@ -190,7 +189,7 @@ def _run_check(end: RunEnd, program: Program, limit: float, session: Session, st
 def _gpu_risk(end: RunEnd, child: Child, session: Session) -> str:
     """Return a warning if the run hung, reset or faulted the GPU."""
     name = session.program.name
-    if end.failure and end.log and (symptom := diagnose_text(end.log, Facts()).symptom) and symptom.warning:
+    if end.failure and end.log and (symptom := diagnose_log(end.log, Facts()).symptom) and symptom.warning:
         return f"{symptom.title} while {name} ran. {symptom.warning}"
     in_a_gpu_call = any(busy.on_gpu for busy in end.in_flight[:1])
     ignored_interrupt = child.ignored_interrupt and session.has_gpu and not end.in_flight
@@ -203,7 +202,7 @@ def _ran_ahead(watch: Watch | None, journals: Journals) -> bool:
     """Return whether a watched program has gone on without waiting for its GPU after each call."""
     if not watch or watch.waits or not journals.used_gpu:
         return False
-    return any(process.header[j.CALLS] > WAITED for process in journals)
+    return any(process.header[journal.CALLS] > WAITED for process in journals)
 
 
 def _without_secrets(end: RunEnd, program: Program) -> RunEnd:

@@ -33,7 +33,7 @@ from rocmlab.investigation.recording.run_end import (
 from rocmlab.model.axes import real_number, whole_number
 from rocmlab.model.words import last_line
 from rocmlab.worker.miopen_search import FAST, FIND_MODE, PATIENCE
-from rocmlab.worker.recorder import journal as j
+from rocmlab.worker.recorder import journal
 
 GRACE_S = 3.0  # for a program to end by itself once it has printed its failure
 TRACEBACK_S = 1.5  # for it to say where it hangs
@@ -138,7 +138,7 @@ class Supervision:
         The ranks of a process group and their launcher listen for each other from native code, which does not
         count.
         """
-        has_ranks = any(journal.rank for journal in self.journals)
+        has_ranks = any(process_journal.rank for process_journal in self.journals)
         groups = self.reports.senders("process_group")
         for process in family:
             with suppress(psutil.Error, OSError, RuntimeError):  # the last two if Windows gives no table
@@ -323,6 +323,6 @@ class Supervision:
         """Return how long the oldest call in flight has lasted, if that is a hang and no search or build."""
         if self._last_preparation_time > self.now - _CENSUS_S - STUCK_S:
             return 0.0
-        calls = (busy.since for busy in self.journals.live_calls if busy.doing != j.JUDGING)
+        calls = (busy.since for busy in self.journals.live_calls if busy.doing != journal.JUDGING)
         lasted = self.now - min(calls, default=self.now)
         return lasted if lasted >= STUCK_S else 0.0

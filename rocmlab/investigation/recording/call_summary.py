@@ -17,7 +17,7 @@ from rocmlab.model.codec import decode_result
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Latency, Result
 from rocmlab.ops.core.hardware import cause_of
-from rocmlab.worker.recorder import journal as j
+from rocmlab.worker.recorder import journal
 
 NEVER_RETURNED = "it raised, or the program ended inside it"
 MOST_NAMES = 4  # of one kind of unseen work
@@ -223,7 +223,9 @@ def _layers(journals: Journals) -> list[LayerSummary]:
         keys = {n: (layer_name(process.site(n)), step["backward"]) for n, step in process.steps.items()}
         for number, key in keys.items():
             layer = layers.get(key, LayerSummary(*key, None, None, "", ""))
-            layers[key] = replace(layer, peak=max(layer.peak or 0, process.of_step(number, j.PEAK)) or None)
+            layers[key] = replace(
+                layer, peak=max(layer.peak or 0, process.of_step(number, journal.PEAK)) or None
+            )
         for event in process.events["judged"]:
             key, shown = keys[event["at"]], event["judged"]
             worst_so_far = order.index(layers[key].shown), layers[key].ratio or 0
@@ -262,9 +264,9 @@ def summarize_calls(journals: Journals, children: Sequence[str] = (), left_runni
     `children` ran without a recorder, and `left_running` processes were cut short.
     """
     notes = [text for name, text in NOTICES.items() if name in journals.noticed]
-    if unlisted := int(sum(process.header[j.UNLISTED] for process in journals)):
+    if unlisted := int(sum(process.header[journal.UNLISTED] for process in journals)):
         notes.append(
-            f"It has more than {j.MOST_CALLS:,} distinct calls. {unlisted:,} calls beyond those were "
+            f"It has more than {journal.MOST_CALLS:,} distinct calls. {unlisted:,} calls beyond those were "
             "taken for repeats of their operator."
         )
     return CallSummary(

@@ -14,7 +14,7 @@ from rocmlab.model.call import Site
 from rocmlab.model.case import Case
 from rocmlab.model.result import Result
 from rocmlab.ops.core.hardware import cause_of
-from rocmlab.worker.recorder import journal as j
+from rocmlab.worker.recorder import journal
 
 _OUTCOMES = {
     **dict.fromkeys(("wrong", "crash", "timeout", "error", "compile"), "kernel"),
@@ -147,16 +147,16 @@ def _growth(event: Event) -> Growth:
 
 def _died_in(busy: BusyThread, end: RunEnd) -> Culprit:
     """Return the call that was in flight at a crash or a hang."""
-    process, is_call = busy.process, busy.doing != j.OUTSIDE
+    process, is_call = busy.process, busy.doing != journal.OUTSIDE
     event: Event = {
         "of": busy.call if is_call else None,
         "at": busy.step,
         "time": float("inf"),
-        "repeat": int(process.of_call(busy.call, j.COUNT)) if is_call else 0,
-        "pass": int(process.of_step(busy.step, j.COUNT)),
+        "repeat": int(process.of_call(busy.call, journal.COUNT)) if is_call else 0,
+        "pass": int(process.of_step(busy.step, journal.COUNT)),
     }
     how, message = "memory" if end.status == -9 else end.failure, f"the program {end.message}"
-    if busy.doing == j.INVALID:
+    if busy.doing == journal.INVALID:
         how = "misuse"
         message = {event["of"]: event["invalid"] for event in process.events["invalid"]}[busy.call]
     culprit = culprit_at(
@@ -179,7 +179,7 @@ def _died_in(busy: BusyThread, end: RunEnd) -> Culprit:
 def in_flight(journals: Journals, end: RunEnd) -> Iterator[Culprit]:
     """Yield the call that crashed, hung or raised the run's failure, if one did."""
     for busy in end.in_flight[:1]:
-        if busy.doing in (j.CALLING, j.INVALID, j.OUTSIDE):
+        if busy.doing in (journal.CALLING, journal.INVALID, journal.OUTSIDE):
             yield _died_in(busy, end)
     if end.failure != "error":
         return
@@ -207,7 +207,7 @@ def _is_unabsorbed(process: ProcessJournal, event: Event, cut: bool, has_scaler:
         return not (backward and has_scaler)
     # One may only have been on its way to the operator that takes it in.
     may_be_passing = cut and (event["negative"] or (backward and has_scaler))
-    return process.of_step(event["at"], j.UNABSORBED) > (1 if may_be_passing else 0)
+    return process.of_step(event["at"], journal.UNABSORBED) > (1 if may_be_passing else 0)
 
 
 def unabsorbed_origins(journals: Journals, cut: bool) -> list[tuple[ProcessJournal, Event]]:
@@ -221,7 +221,7 @@ def unabsorbed_origins(journals: Journals, cut: bool) -> list[tuple[ProcessJourn
 
 def reached_a_result(process: ProcessJournal, event: Event) -> bool:
     """Return whether an origin's NaN or infinity has reached a result, or may have done so unseen."""
-    return event["origin"] == "unseen" or bool(process.of_step(event["at"], j.REACHED))
+    return event["origin"] == "unseen" or bool(process.of_step(event["at"], journal.REACHED))
 
 
 def origin_of(process: ProcessJournal, event: Event) -> Culprit:

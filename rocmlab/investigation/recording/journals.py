@@ -21,7 +21,7 @@ from rocmlab.engine.log import whole_lines_from
 from rocmlab.engine.supervisor import is_alive
 from rocmlab.model.call import Site
 from rocmlab.worker.miopen_search import may_search
-from rocmlab.worker.recorder import journal as j
+from rocmlab.worker.recorder import journal
 
 Event = dict[str, Any]
 _WORTH_REPORTING = ("origin", "raised", "invalid", "noticed", "enough", "ranked")  # kinds of events
@@ -52,7 +52,7 @@ class BusyThread:
     @property
     def on_gpu(self) -> bool:
         """Whether its call runs on a GPU. Work outside ATen is taken to, if the process has used one."""
-        if self.doing == j.OUTSIDE:
+        if self.doing == journal.OUTSIDE:
             return self.process.used_gpu
         return str(self.process.calls.get(self.call, {}).get("device")).startswith("cuda")
 
@@ -104,7 +104,7 @@ class ProcessJournal:
         # In a capture, for each case: how many of its calls each line has made.
         self.case_lines: defaultdict[int, dict[str, int]] = defaultdict(dict)
         self.events: defaultdict[str, list[Event]] = defaultdict(list)  # all the others, by their kind
-        self.header = array("d", bytes(8 * j.THREADS))
+        self.header = array("d", bytes(8 * journal.THREADS))
         self._call_numbers = self._step_numbers = array("d")
         self._busy: dict[tuple[float, ...], BusyThread] = {}
         self.ended = False
@@ -127,23 +127,23 @@ class ProcessJournal:
 
     def of_call(self, call: int, field: int) -> float:
         """Return one of a distinct call's numbers, such as its COUNT."""
-        return self._call_numbers[j.ONE_CALL * call + field]
+        return self._call_numbers[journal.ONE_CALL * call + field]
 
     def of_step(self, step: int, field: int) -> float:
         """Return one of a step's numbers, such as its PEAK."""
-        return self._step_numbers[j.ONE_STEP * step + field]
+        return self._step_numbers[journal.ONE_STEP * step + field]
 
     def call_figures(self, call: int) -> CallFigures:
         """Return a distinct call's count and times."""
-        count, first_s, timed, timed_s = (self.of_call(call, field) for field in range(j.ONE_CALL))
+        count, first_s, timed, timed_s = (self.of_call(call, field) for field in range(journal.ONE_CALL))
         later_s = timed_s * max(0, count - 1) / timed if timed else 0.0
         return CallFigures(int(count), first_s, later_s, int(max(0, count - 1 - timed)))
 
     def _has_begun(self, busy: BusyThread) -> bool:
         """Return False for a call that the events do not name yet, unless its inputs are being read."""
-        if busy.doing == j.JUDGING:
+        if busy.doing == journal.JUDGING:
             return True
-        return busy.step in self.steps and (busy.doing == j.OUTSIDE or busy.call in self.calls)
+        return busy.step in self.steps and (busy.doing == journal.OUTSIDE or busy.call in self.calls)
 
     @property
     def busy(self) -> list[BusyThread]:
@@ -155,10 +155,12 @@ class ProcessJournal:
         """The calls of those threads."""
         can_search = any(event["searches"] for event in self.events["process"])
         for busy in self.busy:
-            if busy.doing == j.OUTSIDE:
-                yield UnfinishedCall(busy.since, False, self.of_step(busy.step, j.COUNT) == 1, foreign=True)
-            elif busy.doing == j.CALLING:
-                call, is_first = self.calls[busy.call], self.of_call(busy.call, j.COUNT) == 1
+            if busy.doing == journal.OUTSIDE:
+                yield UnfinishedCall(
+                    busy.since, False, self.of_step(busy.step, journal.COUNT) == 1, foreign=True
+                )
+            elif busy.doing == journal.CALLING:
+                call, is_first = self.calls[busy.call], self.of_call(busy.call, journal.COUNT) == 1
                 searches = (
                     is_first
                     and can_search
@@ -166,7 +168,7 @@ class ProcessJournal:
                 )
                 yield UnfinishedCall(busy.since, searches, is_first, is_foreign(call["function"]))
             else:
-                yield UnfinishedCall(busy.since, False, invalid=busy.doing == j.INVALID)
+                yield UnfinishedCall(busy.since, False, invalid=busy.doing == journal.INVALID)
 
     def _read_events(self) -> bool:
         lines = whole_lines_from(self._path, self._offset)
@@ -185,27 +187,34 @@ class ProcessJournal:
         return bool(lines)
 
     def _busy_thread(self, slot: tuple[float, ...]) -> BusyThread:
-        call, step, doing, thread = (int(slot[field]) for field in (j.CALL, j.STEP, j.DOING, j.IDENT))
+        call, step, doing, thread = (
+            int(slot[field]) for field in (journal.CALL, journal.STEP, journal.DOING, journal.IDENT)
+        )
         return BusyThread(self, call, step, doing, thread, time.monotonic())
 
     def read(self) -> bool:
         """Take in what is new, and return whether there was any."""
-        calls_before = self.header[j.CALLS]
+        calls_before = self.header[journal.CALLS]
         with self._path.with_suffix(".numbers").open("rb") as file:
-            front = _read_numbers(file, 0, j.DISTINCT)
+            front = _read_numbers(file, 0, journal.DISTINCT)
             has_news = self._read_events()
             self._call_numbers = _read_numbers(
-                file, j.DISTINCT, j.ONE_CALL * (max(self.calls, default=0) + 1)
+                file, journal.DISTINCT, journal.ONE_CALL * (max(self.calls, default=0) + 1)
             )
-            self._step_numbers = _read_numbers(file, j.STEPS, j.ONE_STEP * (max(self.steps, default=0) + 1))
-        self.header = front[: j.THREADS]
-        slots = (tuple(front[at : at + j.THREAD]) for at in range(j.THREADS, j.DISTINCT, j.THREAD))
+            self._step_numbers = _read_numbers(
+                file, journal.STEPS, journal.ONE_STEP * (max(self.steps, default=0) + 1)
+            )
+        self.header = front[: journal.THREADS]
+        slots = (
+            tuple(front[at : at + journal.THREAD])
+            for at in range(journal.THREADS, journal.DISTINCT, journal.THREAD)
+        )
         self._busy = {
             slot: self._busy.get(slot) or self._busy_thread(slot)  # one that has not moved keeps its time
             for slot in slots
-            if slot[j.DOING] != j.IDLE and not self.header[j.LOST]
+            if slot[journal.DOING] != journal.IDLE and not self.header[journal.LOST]
         }
-        return has_news or calls_before != self.header[j.CALLS]
+        return has_news or calls_before != self.header[journal.CALLS]
 
     def is_running(self) -> bool:
         """Return whether its process is still alive."""
@@ -225,15 +234,15 @@ class ProcessJournal:
         """A key that processes share if they made the same calls. None for one with anything to report."""
         is_eventful = any(self.events[kind] for kind in _WORTH_REPORTING)
         has_finding = any(event["judged"] not in ("pass", "not judged") for event in self.events["judged"])
-        if is_eventful or has_finding or self.busy or self.header[j.LOST]:
+        if is_eventful or has_finding or self.busy or self.header[journal.LOST]:
             return None
         return json.dumps([self.rank, [call["name"] for call in self.calls.values()], self.steps])
 
     def add(self, other: ProcessJournal) -> None:
         """Count the calls of a process with the same likeness as this one's."""
         self.stands_for += 1
-        self.header[j.CALLS] += other.header[j.CALLS]
-        for at in range(j.COUNT, len(self._call_numbers), j.ONE_CALL):
+        self.header[journal.CALLS] += other.header[journal.CALLS]
+        for at in range(journal.COUNT, len(self._call_numbers), journal.ONE_CALL):
             self._call_numbers[at] += other._call_numbers[at]
 
 
@@ -257,7 +266,7 @@ class Journals:
         """
         if not self.watched:
             return False
-        self._no_room = (self.folder / j.NO_ROOM).exists()
+        self._no_room = (self.folder / journal.NO_ROOM).exists()
         for path in sorted(self.folder.glob("*.events")):
             if path not in self._known:
                 self._known[path] = self._running[path] = ProcessJournal(path)
@@ -290,12 +299,12 @@ class Journals:
     @property
     def calls(self) -> int:
         """The number of calls in all processes."""
-        return int(sum(process.header[j.CALLS] for process in self))
+        return int(sum(process.header[journal.CALLS] for process in self))
 
     @property
     def lost(self) -> bool:
         """Whether a process found no room for its journal."""
-        return self._no_room or any(process.header[j.LOST] for process in self)
+        return self._no_room or any(process.header[journal.LOST] for process in self)
 
     @property
     def used_gpu(self) -> bool:
@@ -315,7 +324,9 @@ class Journals:
         in it.
         """
         threads = [busy for process in self for busy in process.busy]
-        return sorted(threads, key=lambda busy: (busy.is_collective, busy.doing == j.OUTSIDE, busy.since))
+        return sorted(
+            threads, key=lambda busy: (busy.is_collective, busy.doing == journal.OUTSIDE, busy.since)
+        )
 
     @property
     def live_calls(self) -> list[BusyThread]:
@@ -337,13 +348,13 @@ class Journals:
         counts = []
         for process in self:
             steps = self._steps_at(process, site, backward)
-            counts.append(max((process.of_step(step, j.COUNT) for step in steps), default=0))
+            counts.append(max((process.of_step(step, journal.COUNT) for step in steps), default=0))
         return int(min(filter(None, counts), default=0))
 
     def peak(self, site: Site, backward: bool) -> float:
         """Return the largest finite value that a call at this site has given."""
         peaks = (
-            process.of_step(step, j.PEAK)
+            process.of_step(step, journal.PEAK)
             for process in self
             for step in self._steps_at(process, site, backward)
         )
@@ -358,7 +369,7 @@ class Journals:
     @property
     def work(self) -> int:
         """The number of calls that compute something."""
-        return int(sum(process.of_step(step, j.COUNT) for process, step in self._computing_steps()))
+        return int(sum(process.of_step(step, journal.COUNT) for process, step in self._computing_steps()))
 
     def covers(self, other: Journals) -> bool:
         """Return whether this run has done another's work: as many calls, or its last place as often."""

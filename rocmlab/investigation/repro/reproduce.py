@@ -6,7 +6,7 @@ import re
 from dataclasses import replace
 from functools import partial
 
-from rocmlab.diagnosis.findings import Finding
+from rocmlab.diagnosis.advice import MatchedFailure
 from rocmlab.engine.pool import CaseOptions, Pool
 from rocmlab.engine.search_runner import Experiment, Purpose, Rate, SearchRunner
 from rocmlab.engine.stop import Stop
@@ -16,7 +16,7 @@ from rocmlab.model.result import Result, leading_check
 from rocmlab.ops.core.hardware import cause_of, causes_by_check
 
 
-def known_causes(result: Result, machine: Machine) -> tuple[Finding, ...]:
+def known_causes(result: Result, machine: Machine) -> tuple[MatchedFailure, ...]:
     """Return the catalogue's findings for a result's log and message."""
     diagnosis = diagnosis_of(result, machine)
     return diagnosis.findings if diagnosis else ()

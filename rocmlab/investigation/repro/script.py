@@ -23,7 +23,7 @@ from rocmlab.investigation.repro.reproduce import (
 )
 from rocmlab.investigation.repro.script_text import DIED, WRONG, script_source, scriptable_call
 from rocmlab.investigation.repro.shrink import with_fewest_earlier_cases
-from rocmlab.knowledge.gfx_override import override_refusal
+from rocmlab.knowledge.gpus import override_refusal
 from rocmlab.model.defaults import TIMEOUT_S
 from rocmlab.model.errors import LabError, exception_line
 from rocmlab.model.machine import Machine

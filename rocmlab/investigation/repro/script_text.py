@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Callable
 
-from rocmlab.knowledge.variables import ignored, lookup
+from rocmlab.knowledge.variables import find_variable, why_variable_is_ignored
 from rocmlab.model.call import ITEM_BYTES, Call, is_floating
 from rocmlab.model.case import Case, Env
 from rocmlab.model.defaults import TIMEOUT_S
@@ -295,8 +295,8 @@ def _variables(case: Case, machine: Machine) -> Env:
         name: value
         for name, value in machine.env.items()
         if name != "OMP_NUM_THREADS"  # the script sets the number itself
-        and (known := lookup(name))
-        and not (known.is_path or known.selects_device or ignored(name, machine, case.op))
+        and (known := find_variable(name))
+        and not (known.is_path or known.selects_device or why_variable_is_ignored(name, machine, case.op))
     }
     return {**inherited, **case.env}
 

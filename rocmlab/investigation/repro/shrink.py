@@ -15,7 +15,7 @@ from rocmlab.engine.stop import Deadline, Stop, Stopped
 from rocmlab.engine.sweep import timestamp
 from rocmlab.investigation.repro import reducer
 from rocmlab.investigation.repro.reproduce import confirm_failure, runner_for, same_failure, untimed_options
-from rocmlab.knowledge.gfx_override import override_refusal
+from rocmlab.knowledge.gpus import override_refusal
 from rocmlab.model.case import Case
 from rocmlab.model.defaults import SHRINK_S, TIMEOUT_S
 from rocmlab.model.errors import LabError

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from rocmlab.investigation.repro.reproduce import known_causes
-from rocmlab.knowledge.gfx_override import dangerous_overrides
-from rocmlab.knowledge.switches import value_of
-from rocmlab.knowledge.variables import ignored, lookup, variables
+from rocmlab.knowledge.gpus import dangerous_overrides
+from rocmlab.knowledge.switches import switch_value
+from rocmlab.knowledge.variables import find_variable, variables, why_variable_is_ignored
 from rocmlab.model.case import Case, Env
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import IN_SEARCH, Result
@@ -29,7 +29,7 @@ def _steering_variables(case: Case, machine: Machine) -> Iterator[Env]:
     """Yield each value worth trying of the listed variables that steer this operator's choice of kernel."""
     for name, known in variables().items():
         steers = name in operator(case.op).variables or (known.ops and known.kind != "text")
-        if steers and known.read != "import" and not ignored(name, machine, case.op):
+        if steers and known.read != "import" and not why_variable_is_ignored(name, machine, case.op):
             yield from ({name: value} for value in known.worth_trying)
 
 
@@ -41,7 +41,9 @@ def _variable_remedies(result: Result, machine: Machine) -> Iterator[Remedy]:
     in_force = {**machine.env, **case.env}
     fixes = [fix for finding in known_causes(result, machine) for fix in finding.fixes]
     unsettings: list[Env] = [
-        {name: None} for name in in_force if name in case.env or not ignored(name, machine, case.op)
+        {name: None}
+        for name in in_force
+        if name in case.env or not why_variable_is_ignored(name, machine, case.op)
     ]
     for env in (*(fix.env for fix in fixes), *unsettings, *_steering_variables(case, machine)):
         # Without its choice of GPU the user's program would run on another one, which proves nothing.
@@ -53,12 +55,12 @@ def _variable_remedies(result: Result, machine: Machine) -> Iterator[Remedy]:
 
 def is_read_at_import(env: Env) -> bool:
     """Return whether torch reads any of these variables while it is imported."""
-    return any((known := lookup(name)) and known.read == "import" for name in env)
+    return any((known := find_variable(name)) and known.read == "import" for name in env)
 
 
 def caution(snippet: str, machine: Machine) -> str:
     """Return what the user is told before a snippet is tried, or an empty string."""
-    tuning = value_of("benchmark", "on")
+    tuning = switch_value("benchmark", "on")
     if machine.kind == "rocm" and tuning.code in snippet:
         return f"One of the changes turns cudnn.benchmark on. {tuning.cost}"
     return ""

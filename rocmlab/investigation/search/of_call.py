@@ -25,7 +25,7 @@ from rocmlab.investigation.search.call_candidates import (
     variables_remedy,
 )
 from rocmlab.investigation.search.result import SearchResult, Workaround
-from rocmlab.knowledge.gfx_override import dangerous_overrides, override_refusal
+from rocmlab.knowledge.gpus import dangerous_overrides, override_refusal
 from rocmlab.knowledge.variables import needs_fresh_interpreter
 from rocmlab.model.defaults import TIMEOUT_S
 from rocmlab.model.machine import Machine

@@ -6,14 +6,14 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from rocmlab.diagnosis.findings import Finding
+from rocmlab.diagnosis.advice import MatchedFailure
 from rocmlab.investigation.analysis.ineffective import ineffective_switches
 from rocmlab.investigation.program.change import Change
 from rocmlab.investigation.repro.reproduce import known_causes
 from rocmlab.investigation.search.call_candidates import variables_remedy
-from rocmlab.knowledge.gfx_override import dangerous_overrides
-from rocmlab.knowledge.switches import Purpose, inapplicable, switches, value_of
-from rocmlab.knowledge.variables import ignored, lookup, variables
+from rocmlab.knowledge.gpus import dangerous_overrides
+from rocmlab.knowledge.switches import SearchPurpose, switch_value, switches, why_switch_is_inapplicable
+from rocmlab.knowledge.variables import find_variable, variables, why_variable_is_ignored
 from rocmlab.model.case import DEFAULT, SCRIPT, Env
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Result
@@ -53,8 +53,8 @@ def _switch_candidates(
     result: Result,
     machine: Machine,
     used: Collection[str] | None,
-    purpose: Purpose,
-    causes: Sequence[Finding],
+    purpose: SearchPurpose,
+    causes: Sequence[MatchedFailure],
 ) -> Iterator[ProgramCandidate]:
     """Yield each other value of each switch that serves the purpose, and the undoing of the user's own."""
     case, log = result.case, re.sub(r"Extension modules: .*", "", result.log)  # a crash lists them all
@@ -76,9 +76,9 @@ def _switch_candidates(
                 applies=applies,
             )
         for word in switch.words(machine.gpus if machine.gpus > 1 else 0):
-            value = value_of(name, word)
+            value = switch_value(name, word)
             if purpose in value.tried_for and word != now:
-                applies = not inapplicable(name, word, machine)
+                applies = not why_switch_is_inapplicable(name, word, machine)
                 yield ProgramCandidate(
                     value.change,
                     switches={name: word},
@@ -91,14 +91,14 @@ def _switch_candidates(
 
 
 def _variable_candidates(
-    result: Result, machine: Machine, used: Collection[str] | None, causes: Sequence[Finding]
+    result: Result, machine: Machine, used: Collection[str] | None, causes: Sequence[MatchedFailure]
 ) -> Iterator[ProgramCandidate]:
     """Yield the variables that a diagnosis advises, the unsetting of the user's, and others worth trying."""
     now = {**machine.env, **result.case.env}
     wanted: list[tuple[Env, int]] = [(fix.env, DIAGNOSED) for cause in causes for fix in cause.fixes]
     for name in now:
-        heeded = name in result.case.env or not ignored(name, machine, SCRIPT)
-        known = lookup(name)
+        heeded = name in result.case.env or not why_variable_is_ignored(name, machine, SCRIPT)
+        known = find_variable(name)
         is_path = known and known.is_path
         if heeded and not is_path and not name.endswith("VISIBLE_DEVICES"):
             wanted.append(({name: None}, OWN))
@@ -109,7 +109,7 @@ def _variable_candidates(
         steers = (
             known.kind != "text" and _score_for_use(known.ops, used) == USED and name not in set_by_switches
         )
-        if steers and not ignored(name, machine, SCRIPT):
+        if steers and not why_variable_is_ignored(name, machine, SCRIPT):
             wanted += [({name: value}, 0) for value in known.worth_trying]
     for env, score in wanted:
         if any(now.get(name) != value for name, value in env.items()) and not dangerous_overrides(
@@ -119,7 +119,7 @@ def _variable_candidates(
 
 
 def program_candidates(
-    result: Result, machine: Machine, used: Collection[str] | None, purpose: Purpose
+    result: Result, machine: Machine, used: Collection[str] | None, purpose: SearchPurpose
 ) -> list[ProgramCandidate]:
     """Return the changes for a program's result, the likeliest first.
 

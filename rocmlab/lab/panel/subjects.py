@@ -34,8 +34,8 @@ from rocmlab.investigation.program.request import SEVERAL_TIMES, PathLike, Sweep
 from rocmlab.investigation.program.results import ProgramRunner
 from rocmlab.investigation.program.session import Ask, Session, halt_as_error
 from rocmlab.investigation.search.of_call import related_findings, search_call
-from rocmlab.knowledge.switches import inapplicable, parse_value, switches
-from rocmlab.knowledge.variables import ignored
+from rocmlab.knowledge.switches import parse_switch_value, switches, why_switch_is_inapplicable
+from rocmlab.knowledge.variables import why_variable_is_ignored
 from rocmlab.lab.panel.toggles import Grid, ToggleOffer, ToggleValues
 from rocmlab.model import defaults
 from rocmlab.model.axes import Axis
@@ -171,7 +171,7 @@ class OperatorSubject(Subject):
         # The next toggle of a variable may need an import of its own, which can start now.
         next_envs = []
         for name, values in toggles.offered_env.items():
-            if not ignored(name, runners[0].machine, self.op.name):
+            if not why_variable_is_ignored(name, runners[0].machine, self.op.name):
                 next_envs += [{**cases[0].env, name: value} for value in values]
         self.pool.warm(next_envs)
 
@@ -205,7 +205,7 @@ def _switch_axis(name: str) -> Axis:
     switch = switches()[name]
     applies_everywhere = "cpu" in switch.used_by and switch.ops  # such a switch starts unfolded
     choices = (DEFAULT, *switch.words())
-    parse = partial(parse_value, name)
+    parse = partial(parse_switch_value, name)
     return Axis(name, switch.about, DEFAULT, parse, choices, advanced=not applies_everywhere)
 
 
@@ -222,7 +222,7 @@ def _cell_variables(program: Program) -> list[str]:
 
 
 def _why_switch_is_ignored(axis: str, machine: Machine) -> str:
-    return inapplicable(axis, DEFAULT, machine) if axis in switches() and machine.torch else ""
+    return why_switch_is_inapplicable(axis, DEFAULT, machine) if axis in switches() and machine.torch else ""
 
 
 def _program_offer(program: Program) -> ToggleOffer:

@@ -12,7 +12,7 @@ from typing import Any
 import ipywidgets as widgets
 from markupsafe import Markup
 
-from rocmlab.knowledge.variables import EnvGrid, env_grid, ignored, lookup, variables
+from rocmlab.knowledge.variables import EnvGrid, env_grid, find_variable, variables, why_variable_is_ignored
 from rocmlab.lab.widgets.parts import box, button, close_all, problem_html
 from rocmlab.model.axes import Axis
 from rocmlab.model.case import format_value
@@ -119,7 +119,7 @@ def parse_variable(text: str) -> dict[str, list[str | None]]:
     """
     assignment = re.sub(r"(?i)^(export\s+|set\s+|\$env:)", "", text.strip())
     name, equals, values = (part.strip().strip("\"'") for part in assignment.partition("="))
-    if lookup(name.upper()):
+    if find_variable(name.upper()):
         name = name.upper()
     return env_grid({name: values if equals else [os.environ.get(name)]})
 
@@ -146,7 +146,7 @@ class VariableToggles:
 
     def _set_row(self, name: str, chosen: Sequence[str | None]) -> None:
         """Add a variable's row, or replace it with one that has its old chips too."""
-        known, old_row = lookup(name), self.rows.get(name)
+        known, old_row = find_variable(name), self.rows.get(name)
         choices: list[str | None] = [None]
         if known:
             choices += known.choices
@@ -198,7 +198,7 @@ class VariableToggles:
         """Mark the variables that this build does not read, now and as more are added."""
         self._machine = machine
         for name, row in list(self.rows.items()):  # a copy, since the sweep's thread calls this
-            row.mark_ignored(ignored(name, machine, self._op) if machine.torch else "")
+            row.mark_ignored(why_variable_is_ignored(name, machine, self._op) if machine.torch else "")
 
 
 def _default_values(axis: Axis) -> list[Any]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from rocmlab.model.call import Site
 from rocmlab.ops.aten.traits import Traits
 from rocmlab.ops.core.lazy import torch
-from rocmlab.worker.recorder import journal as j
+from rocmlab.worker.recorder import journal
 
 
 class CasePart(NamedTuple):
@@ -40,7 +40,7 @@ class DistinctCall:
     complaint: str = ""  # the last one about its input that was reported
 
     def __post_init__(self) -> None:
-        self.at = j.DISTINCT + j.ONE_CALL * self.number  # where its numbers begin in the journal
+        self.at = journal.DISTINCT + journal.ONE_CALL * self.number  # where its numbers begin in the journal
         self.gpu = self.device.index if self.device.type == "cuda" else None
         self.is_readable = not (self.is_odd or self.traits.is_collective)
 
@@ -63,4 +63,4 @@ class OperatorStep:
     origin_kinds: dict[bool, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.at = j.STEPS + j.ONE_STEP * self.number  # where its numbers begin in the journal
+        self.at = journal.STEPS + journal.ONE_STEP * self.number  # where its numbers begin in the journal

@@ -21,7 +21,7 @@ from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.real_calls import TOO_LARGE, Named, dtype_of, peak
 from rocmlab.ops.core.tensor_files import SUFFIX, write_safetensors
 from rocmlab.worker.guard import is_called_from
-from rocmlab.worker.recorder import journal as j
+from rocmlab.worker.recorder import journal
 from rocmlab.worker.recorder.calls import DistinctCall, OperatorStep
 from rocmlab.worker.recorder.judging import Judged, Judgement, JudgeThread, not_judged, slice_choices
 from rocmlab.worker.recorder.nonfinite import NonfiniteTracker, Origin, has_numbers, largest
@@ -64,9 +64,9 @@ def _is_floating(arguments: Named) -> bool:
 class Findings:
     """Judges calls and follows their NaNs for the watcher, and reports each thing to the lab once."""
 
-    def __init__(self, journal: j.Journal, tensors: str, whole_program: bool) -> None:
-        self.journal, self.numbers, self.folder = journal, journal.numbers, tensors
-        self.tracker, self.judge_thread = NonfiniteTracker(journal.numbers, whole_program), JudgeThread()
+    def __init__(self, own_journal: journal.Journal, tensors: str, whole_program: bool) -> None:
+        self.journal, self.numbers, self.folder = own_journal, own_journal.numbers, tensors
+        self.tracker, self.judge_thread = NonfiniteTracker(self.numbers, whole_program), JudgeThread()
         self.trail: deque[OperatorStep] = deque(maxlen=TRAIL)
         self.sizes: deque[float] = deque(maxlen=TRAIL)  # of those steps' outputs
         self.noted: set[tuple[str, str]] = set()
@@ -207,8 +207,8 @@ class Findings:
         step.recent.append(size)
         self.trail.append(step)
         self.sizes.append(size)
-        if math.inf > size > self.numbers[step.at + j.PEAK]:
-            self.numbers[step.at + j.PEAK] = size
+        if math.inf > size > self.numbers[step.at + journal.PEAK]:
+            self.numbers[step.at + journal.PEAK] = size
 
     def add_late_peak(self, step: OperatorStep, size: float) -> bool:
         """Record an output's peak that was read after its inputs had gone.

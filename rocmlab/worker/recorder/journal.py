@@ -27,8 +27,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from rocmlab.worker import miopen_search as search
-from rocmlab.worker import wire
+from rocmlab.worker import miopen_search, wire
 
 MOST_THREADS, MOST_CALLS, MOST_STEPS = 256, 16_384, 32_768
 
@@ -77,7 +76,7 @@ class Journal:
                 name.with_suffix(".numbers").rename(Path(folder, NO_ROOM))
                 os.truncate(Path(folder, NO_ROOM), 0)
         self.numbers: Any = memoryview(memory).cast("d")
-        self.write(process=os.getpid(), rank=os.environ.get("RANK", ""), searches=search.is_possible())
+        self.write(process=os.getpid(), rank=os.environ.get("RANK", ""), searches=miopen_search.is_possible())
 
     def write(self, **event: Any) -> None:
         """Append an event. After a failed write the journal is marked as lost, and takes no more."""

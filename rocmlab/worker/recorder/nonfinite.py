@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from rocmlab.ops.aten.traits import Traits
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.real_calls import Named, peak
-from rocmlab.worker.recorder import journal as j
+from rocmlab.worker.recorder import journal
 
 FLOODED = 0.9  # a tensor that is this much NaN is lost, whatever replaces the NaN
 MOST_CARRIERS = 1 << 16
@@ -94,9 +94,9 @@ class NonfiniteTracker:
     def _count(self, origin: Origin, sign: int) -> None:
         """Add an origin to the counts of the journal, or with a `sign` of -1 take it out of them."""
         if origin.is_unabsorbed:
-            self._numbers[origin.step + j.UNABSORBED] += sign
+            self._numbers[origin.step + journal.UNABSORBED] += sign
             if origin.reached:
-                self._numbers[origin.step + j.REACHED] += sign
+                self._numbers[origin.step + journal.REACHED] += sign
             else:
                 self.on_their_way += sign
 

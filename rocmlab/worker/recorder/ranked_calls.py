@@ -26,7 +26,7 @@ from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.real_calls import Named, RankedReader, Reading, gradient_layout
 from rocmlab.ops.core.spec import Operator
 from rocmlab.ops.core.tensor_files import SUFFIX, read_safetensors
-from rocmlab.worker.recorder import journal as j
+from rocmlab.worker.recorder import journal
 from rocmlab.worker.recorder.calls import CasePart
 from rocmlab.worker.recorder.input_scale import InputScale, measure
 from rocmlab.worker.recorder.judging import read_call, readers_of
@@ -266,17 +266,17 @@ class CaseRecorder:
         x, numbers, doing = (
             reading.main_input,
             self.watcher.numbers,
-            self.watcher.this_thread().slot + j.DOING,
+            self.watcher.this_thread().slot + journal.DOING,
         )
         try:
-            numbers[doing] = j.WAITING
+            numbers[doing] = journal.WAITING
             self.watcher.wait_for_gpu(x.device.index if x.is_cuda else None)
-            numbers[doing] = j.JUDGING
+            numbers[doing] = journal.JUDGING
             return measure(x, reading.by_channel)
         except (torch.cuda.OutOfMemoryError, NotImplementedError):  # the latter is for a dtype such as float8
             return InputScale("finite")
         finally:
-            numbers[doing] = j.IDLE
+            numbers[doing] = journal.IDLE
 
     def _case_of(self, call: RankedCall, kind: str) -> _CaseState:
         """Return the case of a forward call whose input is of this kind, and report it if it is new."""
@@ -356,17 +356,17 @@ class CaseRecorder:
 
     def _save(self, case: _CaseState, tensors: Mapping[str, Any], add: bool = False) -> None:
         """Write a case's tensors to its file, or `add` them to that."""
-        journal, path = self.watcher.journal, Path(self._options.tensors, f"call-{case.number}{SUFFIX}")
+        path = Path(self._options.tensors, f"call-{case.number}{SUFFIX}")
         try:
             earlier: Named = read_safetensors(str(path)) if add else {}
             self.watcher.findings.save_tensors(path, {**earlier, **tensors})
         except Exception as error:  # a full disk must not look like the script's failure
-            journal.write(unsaved=getattr(error, "strerror", None) or one_line(error))
+            self.watcher.journal.write(unsaved=getattr(error, "strerror", None) or one_line(error))
             if not add:  # the file of an earlier call is not this one's
                 case.is_saved = False
-                journal.write(saved=case.number, path=None)
+                self.watcher.journal.write(saved=case.number, path=None)
                 with suppress(OSError):
                     path.unlink()
         else:
             case.is_saved = True
-            journal.write(saved=case.number, path=str(path))
+            self.watcher.journal.write(saved=case.number, path=str(path))

@@ -17,7 +17,7 @@ from rocmlab.ops import operators
 from rocmlab.ops.aten.traits import Traits
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.real_calls import RankedReader
-from rocmlab.worker.recorder import journal as j
+from rocmlab.worker.recorder import journal
 from rocmlab.worker.recorder.ranked_calls import CaseRecorder
 
 
@@ -62,7 +62,7 @@ def _run_as_call(
     count = numbers[call.at] = numbers[call.at] + 1
     if count == 1:
         watcher.findings.introduce(call, step, traits.by_name(args, kwargs), is_measured=False)
-    numbers[slot + j.CALL], numbers[slot + j.DOING] = call.number, j.CALLING
+    numbers[slot + journal.CALL], numbers[slot + journal.DOING] = call.number, journal.CALLING
     # The calls that it makes are part of it, and no cases themselves.
     cases.thread.stand_in = lambda traits, args, kwargs, copies: watcher.handle(traits, args, kwargs)
     start = perf_counter() - watcher.own_s
@@ -76,7 +76,7 @@ def _run_as_call(
             cases.keep_failed(ranked, forward)
         raise
     finally:
-        cases.thread.stand_in, numbers[slot + j.DOING] = None, j.IDLE
+        cases.thread.stand_in, numbers[slot + journal.DOING] = None, journal.IDLE
 
 
 def _wrap(cases: CaseRecorder, path: str, builtin: Callable[..., Any]) -> None:

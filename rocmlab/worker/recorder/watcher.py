@@ -25,8 +25,7 @@ from rocmlab.ops.aten.slicing import slice_call
 from rocmlab.ops.aten.traits import Traits, tensors_in
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.real_calls import MOST_UNCUT, Named, peak
-from rocmlab.worker.recorder import journal as j
-from rocmlab.worker.recorder import judging, peaks
+from rocmlab.worker.recorder import journal, judging, peaks
 from rocmlab.worker.recorder.calls import CasePart, DistinctCall, OperatorStep
 from rocmlab.worker.recorder.findings import Findings
 from rocmlab.worker.recorder.nonfinite import has_numbers, largest
@@ -85,9 +84,10 @@ class OutsideWork(NamedTuple):
 class Watcher:
     """Makes each call of one process on the program's behalf, and writes what it sees into the journal."""
 
-    def __init__(self, options: RecorderOptions, journal: j.Journal, sites: Sites) -> None:
-        self.options, self.journal, self.numbers, self.sites = options, journal, journal.numbers, sites
-        self.findings = Findings(journal, options.tensors, whole_program=bool(options.launcher))
+    def __init__(self, options: RecorderOptions, own_journal: journal.Journal, sites: Sites) -> None:
+        self.options, self.sites = options, sites
+        self.journal, self.numbers = own_journal, own_journal.numbers
+        self.findings = Findings(own_journal, options.tensors, whole_program=bool(options.launcher))
         self.tracker, self.peaks = self.findings.tracker, peaks.Peaks()
         self.distinct: dict[Any, DistinctCall] = {}  # by signature
         self.steps: dict[Any, OperatorStep] = {}
@@ -128,7 +128,7 @@ class Watcher:
                 self.findings.note("graph")
             return traits.run(*args, **kwargs)
         numbers, thread = self.numbers, self.threads.get(get_ident()) or self.add_thread()
-        if (serial := numbers[j.CALLS] + 1) > self.most_calls:
+        if (serial := numbers[journal.CALLS] + 1) > self.most_calls:
             self.stop_at_limit()
             return traits.run(*args, **kwargs)
         count, slot = numbers[call.at] + 1, thread.slot
@@ -143,8 +143,12 @@ class Watcher:
         elif not step.backward:
             self.sites.remember(step.site)
         thread.step, step.last = step, call
-        numbers[j.CALLS] = numbers[slot + j.SERIAL] = serial
-        numbers[slot], numbers[slot + j.STEP], numbers[slot + j.DOING] = call.number, step.number, j.CALLING
+        numbers[journal.CALLS] = numbers[slot + journal.SERIAL] = serial
+        numbers[slot], numbers[slot + journal.STEP], numbers[slot + journal.DOING] = (
+            call.number,
+            step.number,
+            journal.CALLING,
+        )
         numbers[call.at] = count
         numbers[step.at] += 1
         try:
@@ -159,7 +163,7 @@ class Watcher:
             self.queue_outputs(call, step, args, kwargs, output)
             return output
         finally:
-            numbers[slot + j.DOING] = j.IDLE
+            numbers[slot + journal.DOING] = journal.IDLE
 
     # Which call it is, and where.
 
@@ -196,8 +200,8 @@ class Watcher:
         if device.type == "cuda" and device.index is None:
             device = torch.device("cuda", torch.cuda.current_device())
         with self.lock:
-            if len(self.distinct) >= j.MOST_CALLS:
-                self.numbers[j.UNLISTED] += 1
+            if len(self.distinct) >= journal.MOST_CALLS:
+                self.numbers[journal.UNLISTED] += 1
                 alike = (call for call in self.distinct.values() if call.traits is traits and not call.part)
                 return next((call for call in alike if call.device == device), None)
             name = f"{zlib.crc32(repr((traits.label, key[1:])).encode()):08x}"
@@ -212,18 +216,20 @@ class Watcher:
     ) -> DistinctCall | None:
         """Return the distinct call that counts this signature's calls for this part of a case."""
         call = self.distinct.get((key, part.case, part.grad_layout))
-        if call is None and len(self.distinct) < j.MOST_CALLS:
+        if call is None and len(self.distinct) < journal.MOST_CALLS:
             return self.add_call(key, traits, args, kwargs, part)
         return call
 
     def add_step(self, traits: Traits | OutsideWork, site: Site, backward: bool) -> OperatorStep:
         """Return the step of this operator at this site, after numbering it if it is new."""
         with self.lock:
-            if len(self.steps) >= j.MOST_STEPS - 1024:  # the rest is for each operator's calls beyond these
+            if (
+                len(self.steps) >= journal.MOST_STEPS - 1024
+            ):  # the rest is for each operator's calls beyond these
                 site = NOWHERE
             key = site, traits, backward
             if key not in self.steps:
-                number = min(len(self.steps), j.MOST_STEPS - 1)
+                number = min(len(self.steps), journal.MOST_STEPS - 1)
                 self.steps[key] = OperatorStep(number, site, backward, deque(maxlen=24))
                 kind = {"outside": traits.kind} if isinstance(traits, OutsideWork) else {}
                 self.journal.write(step=number, function=traits.label, site=site, backward=backward, **kind)
@@ -239,8 +245,8 @@ class Watcher:
 
     def add_slot(self) -> int:
         """Give this thread a place in the journal for its call in flight, and return where that begins."""
-        slot = j.THREADS + j.THREAD * (next(self.slots) % j.MOST_THREADS)
-        self.numbers[slot + j.IDENT] = get_ident()
+        slot = journal.THREADS + journal.THREAD * (next(self.slots) % journal.MOST_THREADS)
+        self.numbers[slot + journal.IDENT] = get_ident()
         return slot
 
     def add_thread(self) -> _ThreadState:
@@ -284,7 +290,7 @@ class Watcher:
         if self.peaks.owners:
             for step, size in self.peaks.read():
                 if self.findings.add_late_peak(step, size):
-                    self.waits_until = max(self.waits_until, self.numbers[j.CALLS] + WAITED)
+                    self.waits_until = max(self.waits_until, self.numbers[journal.CALLS] + WAITED)
             if self.peaks.missed:
                 self.findings.note("unread")
 
@@ -306,12 +312,12 @@ class Watcher:
         A GPU is spared a call that could hang it.
         """
         if not (complaint := checked_inputs.input_problem(call.traits.stem, arguments)):
-            return j.CALLING
+            return journal.CALLING
         self.tracker.reach_all(call.traits.tensors_read(arguments))
         self.findings.report_invalid(call, step, complaint, refused=call.gpu is not None)
         if call.gpu is not None:
             raise IndexError(f"{call.traits.name}: {complaint}")
-        return j.INVALID
+        return journal.INVALID
 
     def with_inputs_copied(self, real: RealCall, turn: int) -> RealCall | None:
         """Return the call with copies of what it will overwrite: all of that, or the part that is judged.
@@ -334,9 +340,9 @@ class Watcher:
         real: RealCall | None = RealCall(traits, arguments, arguments)
         try:
             if call.gpu is not None:  # so that an earlier kernel's fault is not laid on this call
-                numbers[slot + j.DOING] = j.WAITING
+                numbers[slot + journal.DOING] = journal.WAITING
                 self.wait_for_gpu(call.gpu)
-            numbers[slot + j.DOING] = j.JUDGING
+            numbers[slot + journal.DOING] = journal.JUDGING
             if count == 1:
                 self.findings.introduce(call, step, arguments, self.options.judges and self.judges_routinely)
             if traits.writes and call.is_readable:
@@ -345,7 +351,9 @@ class Watcher:
             self.report_error(None, traits, args, kwargs, error, waited=False)
             raise
         is_checked = traits.stem in checked_inputs.CHECKED_OPERATORS and not call.is_odd
-        numbers[slot + j.DOING] = self.check_input(call, step, arguments) if is_checked else j.CALLING
+        numbers[slot + journal.DOING] = (
+            self.check_input(call, step, arguments) if is_checked else journal.CALLING
+        )
         start = perf_counter()
         try:
             output = traits.run(*args, **kwargs)
@@ -353,7 +361,7 @@ class Watcher:
                 self.wait_for_gpu(call.gpu)
         except Exception as error:
             output = self.retry_or_raise(call, traits, args, kwargs, error, waited=True)
-        end, numbers[slot + j.DOING] = perf_counter(), j.JUDGING
+        end, numbers[slot + journal.DOING] = perf_counter(), journal.JUDGING
         self.add_time(call, count, end - start)
         if is_due:
             call.due = 2 * count
@@ -370,10 +378,10 @@ class Watcher:
     def add_time(self, call: DistinctCall, count: float, seconds: float) -> None:
         """Record the time of a distinct call's `count`th run. The first is kept apart."""
         if count == 1:
-            self.numbers[call.at + j.FIRST_S] += seconds
+            self.numbers[call.at + journal.FIRST_S] += seconds
         else:
-            self.numbers[call.at + j.TIMED_S] += seconds
-            self.numbers[call.at + j.TIMED] += 1
+            self.numbers[call.at + journal.TIMED_S] += seconds
+            self.numbers[call.at + journal.TIMED] += 1
 
     def examine(
         self,
@@ -389,7 +397,7 @@ class Watcher:
         traits, findings = call.traits, self.findings
         outputs = [tensor for tensor in traits.results(arguments, output) if has_numbers(tensor)]
         sizes = [peak(tensor) for tensor in outputs]
-        size, largest_before = largest(sizes), self.numbers[step.at + j.PEAK]
+        size, largest_before = largest(sizes), self.numbers[step.at + journal.PEAK]
         real = real and real.with_output(output)
         is_sound = findings.follow_nonfinite(call, step, arguments, real, [*zip(outputs, sizes)])
         has_jumped = math.isfinite(size) and size > JUMP * largest_before > 0
@@ -466,18 +474,20 @@ class Watcher:
         """Count work inside which ATen calls may come, and return the slot that shows it in flight."""
         numbers, thread = self.numbers, self.this_thread()
         slot = thread.outer_slot = thread.outer_slot or self.add_slot()
-        numbers[j.CALLS] = numbers[slot + j.SERIAL] = numbers[j.CALLS] + 1
+        numbers[journal.CALLS] = numbers[slot + journal.SERIAL] = numbers[journal.CALLS] + 1
         numbers[step.at] += 1
-        numbers[slot + j.STEP] = step.number
+        numbers[slot + journal.STEP] = step.number
         return slot
 
     def run_outside(self, kind: str, name: str, work: Callable[[], Any]) -> Any:
         """Run a Triton kernel or an extension's function as a call in flight, and wait for it like one."""
         step = self.add_step(OutsideWork(kind, name), *self.sites.now())
         numbers, slot = self.numbers, self.enter_outer_slot(step)
-        numbers[slot + j.DOING] = j.OUTSIDE
+        numbers[slot + journal.DOING] = journal.OUTSIDE
         on_gpu = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
-        waits = on_gpu and numbers[slot + j.SERIAL] <= self.waits_until and not self.is_recording_graph()
+        waits = (
+            on_gpu and numbers[slot + journal.SERIAL] <= self.waits_until and not self.is_recording_graph()
+        )
         try:
             if self.peaks.held and not self.is_recording_graph():
                 with torch._C._DisableTorchDispatch():
@@ -490,4 +500,4 @@ class Watcher:
             self.findings.report_outside_error(step, error, is_certain=waits or not on_gpu)
             raise
         finally:
-            numbers[slot + j.DOING] = j.IDLE
+            numbers[slot + journal.DOING] = journal.IDLE

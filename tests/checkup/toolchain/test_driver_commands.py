@@ -2,7 +2,7 @@
 
 import pytest
 
-from rocmlab.diagnosis.driver.commands import driver_commands
+from rocmlab.diagnosis.library_commands.writing import library_commands
 from rocmlab.engine.plan import make_case
 
 LAST, TRAIN = {"layout": "channels_last"}, {"mode": "train"}
@@ -56,19 +56,19 @@ def as_logged(flags):
 
 @pytest.mark.parametrize(("op", "axes"), CASES)
 def test_miopen_gets_the_layer_that_the_command_names(driver, op, axes):
-    commands = driver_commands(make_case(op, {"mode": "eval", **axes}))
+    commands = library_commands(make_case(op, {"mode": "eval", **axes}))
     assert commands
     for command in commands:
         assert logged(driver, command) == as_logged(flags_of(command))
 
 
 def test_a_flag_that_the_driver_lacks_is_noticed(driver):
-    (command,) = driver_commands(make_case("conv", {**IMAGE, "mode": "eval"}))
+    (command,) = library_commands(make_case("conv", {**IMAGE, "mode": "eval"}))
     assert "not found" in logged(driver, f"{command} --no_such_flag 1").lower()
 
 
 def test_tf32_names_the_release_that_lacks_it(driver):
-    remark, command = driver_commands(make_case("conv", {**IMAGE, "mode": "eval", "tf32": True}))
+    remark, command = library_commands(make_case("conv", {**IMAGE, "mode": "eval", "tf32": True}))
     assert remark.startswith("# -M 0") and "ROCm 7.2" in remark
     assert "M Not Found" in logged(driver, command)
     assert logged(driver, without := command.removesuffix(" -M 0")) == flags_of(without)

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 
 from rocmlab import LabError
-from rocmlab.investigation.program import fixed_py as launcher
+from rocmlab.investigation.program import fixed_py
 from rocmlab.investigation.program.change import Change
 from rocmlab.investigation.program.fixed_py import shell_lines
 from rocmlab.investigation.program.program import program_of
@@ -38,7 +38,7 @@ def run(*words, flags=(), **options):
 
 def fixed(script=None, change=MARK, **more):
     program = program_of(script, **more) if script or more else None
-    return launcher.write("fixed.py", change, ["Why."], sys.executable, program, overwrite=True)
+    return fixed_py.write("fixed.py", change, ["Why."], sys.executable, program, overwrite=True)
 
 
 @pytest.mark.quick
@@ -57,7 +57,7 @@ def test_it_runs_in_the_folder_that_it_is_started_in(write):
 
 def test_in_a_copied_project_it_runs_the_copy(write):
     program = program_of(write("print(1)", "project/train.py"))
-    launcher.write("project/answer/fixed.py", MARK, [], sys.executable, program)
+    fixed_py.write("project/answer/fixed.py", MARK, [], sys.executable, program)
     shutil.copytree("project", "copy")
     write("print(2)", "copy/train.py")
     shutil.copy("project/answer/fixed.py", "moved.py")
@@ -130,7 +130,7 @@ def test_a_variable_that_is_read_as_python_starts_takes_effect(write):
 def test_text_stays_text(write):
     nasty = "\u00e9'\"\\\n\rimport os; os._exit(9) # %PATH% $(exit 9) {}"
     program = program_of(write(SHOW, "a'\n\u00e9 #.py"), args=[nasty])
-    file = launcher.write(
+    file = fixed_py.write(
         "fix $x.py", Change(env={"COMES": nasty}), [nasty, "coding: utf-7"], sys.executable, program
     )
     assert file.source.isascii()
@@ -166,7 +166,7 @@ def test_the_command_for_a_windows_terminal(python, typed, monkeypatch):
 def test_it_replaces_no_file_unasked_and_never_the_program(write):
     program = program_of(write("mine"))
     with pytest.raises(LabError, match="is the program itself"):
-        launcher.write(program.path, MARK, [], sys.executable, program, overwrite=True)
+        fixed_py.write(program.path, MARK, [], sys.executable, program, overwrite=True)
     with pytest.raises(LabError, match="exists"):
-        launcher.write("torch.py", MARK, [], sys.executable, program)
+        fixed_py.write("torch.py", MARK, [], sys.executable, program)
     assert Path(program.path).read_text() == "mine"

@@ -4,15 +4,15 @@ from dataclasses import replace
 import pytest
 
 import rocmlab
-from rocmlab.diagnosis.catalog import failure
+from rocmlab.diagnosis.known_failures import known_failure
 from rocmlab.engine.stop import Stop
 from rocmlab.engine.workers import CaseOptions
 from rocmlab.investigation.program.cases import expand
 from rocmlab.investigation.program.change import Change
 from rocmlab.investigation.search.result import workaround_from
 from rocmlab.investigation.search.trials import PlainTrials, TrialLog
-from rocmlab.knowledge.switches import inapplicable, switch_grid, switches, value_of
-from rocmlab.knowledge.variables import lookup
+from rocmlab.knowledge.switches import switch_grid, switch_value, switches, why_switch_is_inapplicable
+from rocmlab.knowledge.variables import find_variable
 from rocmlab.model.machine import Machine
 from rocmlab.model.record import RunRecord
 from rocmlab.ops import operators
@@ -23,16 +23,16 @@ EVERY = [(name, word) for name, switch in switches().items() for word in switch.
 
 @pytest.mark.parametrize(("name", "word"), EVERY)
 def test_the_data_names_only_what_exists(name, word):
-    switch, value = switches()[name], value_of(name, word)
+    switch, value = switches()[name], switch_value(name, word)
     assert set(switch.ops) <= operators().keys()
-    assert all(failure(id) for id in switch.failures)
+    assert all(known_failure(id) for id in switch.failures)
     assert value.env or value.code
-    assert not any(lookup(n) and lookup(n).refusal(n, text) for n, text in value.env.items())
+    assert not any(find_variable(n) and find_variable(n).refusal(n, text) for n, text in value.env.items())
 
 
 def test_the_lines_of_each_switch_leave_it_in_force(check):
     for name, word in EVERY:
-        value = value_of(name, word)
+        value = switch_value(name, word)
         if value.code and name != "blas":  # a build for the CPU has no BLAS library to choose
             holds = "".join(f"{held}\n" for held in switches()[name].holds)  # each exists
             lines = f"{value.code}\nassert {value.in_force or True}\n{holds}"
@@ -59,14 +59,14 @@ def test_values_are_read_as_people_write_them():
         "tf32": ["on", "off", "default"],
         "gpu": ["0"],
     }
-    assert value_of("gpu", "3").env["HIP_VISIBLE_DEVICES"] == "3"
+    assert switch_value("gpu", "3").env["HIP_VISIBLE_DEVICES"] == "3"
 
 
 def test_where_a_switch_applies():
     radeon = Machine(kind="rocm", os="Windows 11")
-    assert inapplicable("sdma", "off", radeon) == "it applies only on Linux"
-    assert inapplicable("sdma", "off", replace(radeon, os="Linux 6.8")) == ""
-    assert inapplicable("attention", "cudnn", radeon) == "it applies only on CUDA"
+    assert why_switch_is_inapplicable("sdma", "off", radeon) == "it applies only on Linux"
+    assert why_switch_is_inapplicable("sdma", "off", replace(radeon, os="Linux 6.8")) == ""
+    assert why_switch_is_inapplicable("attention", "cudnn", radeon) == "it applies only on CUDA"
 
 
 UNDOING = """
@@ -119,7 +119,7 @@ def test_lines_to_paste_hold_a_switch_only_where_the_script_undoes_it(runner_of)
 
 
 def test_attention_in_float32_rounds_only_once(check):
-    lines = value_of("attention_dtype", "float32").code + (
+    lines = switch_value("attention_dtype", "float32").code + (
         "q = torch.randn(1, 2, 64, 16).bfloat16()\n"
         "wide = attention(q.float(), q.float(), q.float()).bfloat16()\n"
         "assert torch.equal(torch.nn.functional.scaled_dot_product_attention(q, q, q), wide)\n"

@@ -1,1 +1,0 @@
-from rocmlab.checkup.toolchain_checks import run_probe as run_probe  # FORWARD

@@ -1,3 +1,0 @@
-"""Forwards."""
-
-from rocmlab.diagnosis.diagnose import Diagnosis as Diagnosis  # FORWARD
