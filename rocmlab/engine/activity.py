@@ -41,14 +41,14 @@ class Activity:
         return f"{self.doing}: {self.detail}" if self.detail else self.doing
 
 
-class _ThreadState(threading.local):
+class _ThreadActivities(threading.local):
     def __init__(self) -> None:
         self.activities: list[Activity] = []
         self.step_listeners: list[Callable[[Activity], None]] = []
         self.is_shown = False
 
 
-_this_thread = _ThreadState()
+_this_thread = _ThreadActivities()
 
 
 @contextmanager

@@ -135,6 +135,8 @@ class Banner:
 
 @dataclass(frozen=True)
 class Heading:
+    """The title of the blocks that follow it."""
+
     text: Inline
     _: KW_ONLY
     major: bool = False
@@ -143,6 +145,8 @@ class Heading:
 
 @dataclass(frozen=True)
 class Paragraph:
+    """A run of text, which may be dimmed or marked as a warning."""
+
     text: Inline
     _: KW_ONLY
     dim: bool = False
@@ -168,6 +172,8 @@ class Definitions:
 
 @dataclass(frozen=True)
 class Column:
+    """The title of a table's column, and how its cells are set."""
+
     title: Inline = ""
     _: KW_ONLY
     figures: bool = False  # it is set to the right

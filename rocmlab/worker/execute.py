@@ -85,6 +85,8 @@ def _spying_on_backend(prepared: PreparedCall, note_backend: Any) -> AbstractCon
     name, prepared.backend = prepared.call.function.rpartition(".")[2], "tensor operations"
 
     class BackendSpy(torch.overrides.TorchFunctionMode):
+        """Notes the backend of each call that reaches the operator's function."""
+
         def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             if getattr(func, "__name__", "") == name:
                 note_backend(prepared, *args, **(kwargs or {}))

@@ -49,6 +49,8 @@ def after_import(actions: dict[str, Callable[[Any], None]]) -> None:
     being_found = set()
 
     class ImportHook:
+        """Runs a waiting module's action as soon as that module has been imported."""
+
         def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
             if name not in waiting or name in being_found:
                 return None
@@ -173,6 +175,8 @@ def pass_to_spawned(launcher: str) -> None:
     from multiprocessing import spawn
 
     class RunsLauncherWhenUnpickled:
+        """Travels in multiprocessing's first message, and runs the launcher in the new process."""
+
         def __reduce__(self) -> Any:
             return runpy.run_path, (launcher,)
 

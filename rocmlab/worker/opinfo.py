@@ -86,6 +86,8 @@ def _sample_recorder(name: str, dtype: str, device: torch.device, most: float, j
         return is_its_own or name in guests
 
     class SampleRecorder(torch.utils._python_dispatch.TorchDispatchMode):  # type: ignore[no-untyped-call]
+        """Records each wanted ATen call that a sample makes, as a case."""
+
         def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             if is_wanted(str(func), args, kwargs or {}):
                 recorded[str(func)] += 1

@@ -81,6 +81,8 @@ def never_float16() -> None:
         return torch.float32 if value is torch.float16 else value
 
     class Wider(torch.overrides.TorchFunctionMode):
+        """Gives every call float32 in place of float16."""
+
         def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             if getattr(function, "__name__", "") not in as_it_is:
                 args, kwargs = tree.tree_map(widened, (args, kwargs))
