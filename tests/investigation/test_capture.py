@@ -20,7 +20,7 @@ from rocmlab.ops.core.tensor_files import read_safetensors
 from tests.capturing import captured
 from tests.ops.planting import around_kernel
 from tests.programs import CACHE
-from tests.target import device, machine_of, placed
+from tests.target import device, gpu_only, machine_of, placed
 from tests.waiting import until
 
 EVERY_WAY = """\
@@ -146,6 +146,20 @@ def test_under_the_oldest_python_and_torch(capture, capsys, tmp_path, torch23):
     with Pool(torch23) as old:
         run = capture(EVERY_WAY, args=["--lr", "1 2"], pool=old)
     check_every_way(run, capsys.readouterr().out, tmp_path)
+
+
+def test_a_float8_product_does_not_stop_the_script_under_the_oldest_torch(capture, torch23):
+    source = """
+        import torch
+        x = torch.ones(4, 4).to(torch.float8_e4m3fn)
+        try:
+            x @ x
+        except RuntimeError as error:
+            assert "addmm" in str(error), error  # its own refusal, and not that of a measurement
+    """
+    with Pool(torch23) as old:
+        run = capture(source, pool=old)
+    assert not run.failure, run.stderr
 
 
 def test_saved_tensors_are_the_real_ones_and_the_script_stops_after_n_calls(capture, tmp_path):
@@ -374,3 +388,38 @@ def test_all_ops_adds_the_other_calls_and_those_of_workers(cli, plant, tmp_path)
     assert [result.details["line"] for result in run.findings] == ["train.py:5"]
     with pytest.raises(rocmlab.LabError, match="choice of ops"):
         rocmlab.capture(tmp_path / "train.py", ops="some")
+
+
+def test_a_sparse_product_is_no_dense_case_and_is_listed_as_not_judged(cli, tmp_path):
+    (tmp_path / "train.py").write_text("""
+import torch
+x = torch.randn(6, 6)
+x @ x
+torch.mm(torch.randn(3, 5), torch.eye(5).to_sparse())
+""")
+    cli("capture", "train.py", "--ops", "all", "--no-timing", "--out", "run.jsonl")
+    results = rocmlab.load(tmp_path / "run.jsonl").results
+    products = [r for r in results if r.case.op == "matmul" or r.case.get("function") == "aten.mm.default"]
+    assert {(result.details["line"], result.is_unjudged) for result in products} == {
+        ("train.py:4", False),
+        ("train.py:5", True),
+    }
+
+
+@pytest.mark.on_device
+@pytest.mark.alone
+@gpu_only
+def test_a_product_is_not_blamed_for_the_fault_of_an_earlier_kernel(capture):
+    source = """
+        import torch
+        x = torch.eye(8, device=DEVICE)
+        nowhere = torch._C._construct_storage_from_data_pointer(1 << 12, x.device, 1024)
+        for step in range(12_000):  # by then the recorder no longer waits for each kernel
+            y = x.new_empty(0).set_(nowhere if step == 11_000 else x.clone().untyped_storage())
+            y.fill_(1)
+            for _ in range(1 if step < 11_000 else 200):
+                x @ x
+    """
+    run = capture(source)
+    assert run.failure
+    assert [result.verdict for result in run.results if result.case.op == "matmul"] == ["pass"]

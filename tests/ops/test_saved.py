@@ -295,6 +295,24 @@ pathlib.Path.open = to_full_disk
     assert not [*(tmp_path / "saved").iterdir()]
 
 
+def test_tensors_that_are_saved_after_a_failed_save_stay(pool, tmp_path):
+    script, folder = tmp_path / "train.py", tmp_path / "saved"
+    script.write_text("""
+import pathlib, torch
+def refuse(*args, **kwargs):
+    raise OSError(28, "No space left on device")
+opened, pathlib.Path.open = pathlib.Path.open, refuse
+torch.nn.BatchNorm1d(2)(torch.randn(4, 2))
+pathlib.Path.open = opened
+torch.nn.BatchNorm1d(2)(torch.randn(4, 2) + 500)
+""")
+    folder.mkdir()
+    watch = Watch(capture="default", tensors=str(folder))
+    (result,) = capturing.captured(pool, Program(str(script)), CaseOptions(False), watch=watch).results
+    assert result.verdict == "pass"
+    assert read(result.case["data"])["input"].min() > 400
+
+
 def test_a_script_that_ends_while_saving_leaves_the_earlier_file_and_no_part(pool, tmp_path):
     run = captured(
         pool, tmp_path / "saved", "import os, pathlib\npathlib.Path.replace = lambda *_: os._exit(0)"

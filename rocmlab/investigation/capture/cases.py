@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -80,7 +80,7 @@ class RecordedCases:
     """The cases in a capture's journal. Only the script's own process has any."""
 
     def __init__(self, run: ProgramRun) -> None:
-        self._end, self._cases = run.end, dict[int, RecordedCase]()
+        self._end, self._ran_ahead, self._cases = run.end, run.ran_ahead, dict[int, RecordedCase]()
         self._process = next((process for process in run.journals if process.events["ranked"]), None)
         if self._process:
             self._read(self._process)
@@ -115,13 +115,22 @@ class RecordedCases:
         return CallOfCase(self._cases[number], grad_layout, process.site(step).line)
 
     def exceptions(self) -> dict[str, CallOfCase]:
-        """Return the latest of these cases' calls to raise each exception, by its text."""
+        """Return the latest of these cases' calls to raise each exception, by its text.
+
+        A call that only passed on the fault of an earlier kernel on the GPU is left out.
+        """
         calls = {}
         if self._process:
             for event in self._process.events["raised"]:
-                if call := self._call(self._process, event["of"], event["at"]):
+                call = self._call(self._process, event["of"], event["at"])
+                if call and event["blame"] != "earlier":
                     calls[event["raised"]] = call
         return calls
+
+    def uncounted_calls(self) -> set[Case]:
+        """Return the distinct calls of the script's own process that count for none of these cases."""
+        calls = self._process.calls.values() if self._process else ()
+        return {Case.from_json(call["case"]) for call in calls if not call["part"]}
 
     def save_failures(self) -> list[str]:
         """Return each reason for which tensors could not be saved."""
@@ -131,7 +140,9 @@ class RecordedCases:
         """Return the call of these cases in which the script crashed, hung or raised its last exception."""
         end = self._end
         for busy in end.in_flight:
-            if busy.doing == journal.CALLING and (call := self._call(busy.process, busy.call, busy.step)):
+            call = self._call(busy.process, busy.call, busy.step) if busy.doing == journal.CALLING else None
+            # Most calls of a frequent operator start while the GPU is still at work on earlier ones.
+            if call and not (self._ran_ahead and call.case.event["frequent"]):
                 return call
         if end.failure != "error" or not end.status or end.cause:
             return None
@@ -249,15 +260,22 @@ def workload(cases: RecordedCases, end: RunEnd, folder: str) -> tuple[list[Workl
 
 
 def other_calls(
-    summary: CallSummary, cases: Sequence[WorkloadItem], all_ops: bool, run_again: bool, timing: bool
+    summary: CallSummary,
+    recorded: RecordedCases,
+    ranked_ops: Container[str],
+    all_ops: bool,
+    run_again: bool,
+    timing: bool,
 ) -> list[WorkloadItem]:
     """Return the calls that are no cases, with their verdicts from the script unless they are `run_again`.
 
     Without `all_ops`, only a call that made NaN or infinity was judged there, and only a finding is kept.
+    With it, a ranked operator's call is kept too if nothing has checked it, such as a sparse product.
     """
-    covered, items = {item.case.op for item in cases}, []
+    uncounted, items = recorded.uncounted_calls() if all_ops else set(), []
     for result in summary.results:
-        if not (result.is_finding or (all_ops and result.case.op not in covered)):
+        has_no_case = result.case.op not in ranked_ops or (result.is_unjudged and result.case in uncounted)
+        if not (result.is_finding or (all_ops and has_no_case)):
             continue
         details = {name: result.details[name] for name in ("line", "first_s", "later_s")}
         item = WorkloadItem(result.case, call_count(result), details, result.machine)

@@ -112,7 +112,7 @@ def _read_script(
     result = script_result(run, cases)
     items, notes = workload(cases, run.end, watch.tensors)
     ranked_ops = {item.case.op for item in items}
-    items += other_calls(run.summary, items, all_ops, run_again, timing)
+    items += other_calls(run.summary, cases, ranked_ops, all_ops, run_again, timing)
     nonfinite = next((culprit for culprit in run.culprits if culprit.growth), None)
     if nonfinite and nonfinite.how == "overflow" and not run.end.failure:
         message = f"{result.message} {wording.nonfinite(nonfinite, run.summary)}"

@@ -88,6 +88,11 @@ class Findings:
         """Write tensors to a file that stays. The guard puts back any file that another module writes."""
         write_safetensors(path, tensors)
 
+    def remove_tensors(self, path: Path) -> None:
+        """Remove a file of `save_tensors`, if there is one. The guard leaves it removed."""
+        with suppress(OSError):
+            path.unlink()
+
     def introduce(self, call: DistinctCall, step: OperatorStep, arguments: Named, is_measured: bool) -> None:
         """Describe a new distinct call to the lab, before its first run, which may be the process's last."""
 

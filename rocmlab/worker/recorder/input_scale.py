@@ -72,7 +72,8 @@ def measure(x: torch.Tensor, by_channel: bool) -> InputScale:
     """
     x = x.detach()
     x = torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
-    if not x.is_floating_point() or x.dim() < 2 or not x.numel():
+    is_float8 = x.element_size() == 1  # torch has no reductions for it
+    if not x.is_floating_point() or is_float8 or x.dim() < 2 or not x.numel():
         return InputScale("finite")
     peak = float(torch.maximum(x.amax(), -x.amin()))
     if not math.isfinite(peak):

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 
 from rocmlab.model.call import Site
 from rocmlab.model.errors import one_line
-from rocmlab.ops.aten.traits import Traits
+from rocmlab.ops.aten.traits import Traits, tensors_in
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.real_calls import Named, RankedReader, Reading, gradient_layout
 from rocmlab.ops.core.spec import Operator
@@ -200,7 +200,8 @@ class CaseRecorder:
         Where torch has just made `copies` for a vendor's kernel, their sources are read in their place.
         """
         arguments, reader = traits.by_name(args, kwargs), _ranked_reader(traits.label)
-        if reader is None or not args or not _holds_numbers(args[0]):
+        tensors = tensors_in(arguments.values())
+        if reader is None or not tensors or not all(map(_holds_numbers, tensors)):
             return None
         if copies and self.thread.copier == _caller():
             sources = {id(copy): source for copy, source in copies}
@@ -273,7 +274,7 @@ class CaseRecorder:
             self.watcher.wait_for_gpu(x.device.index if x.is_cuda else None)
             numbers[doing] = journal.JUDGING
             return measure(x, reading.by_channel)
-        except (torch.cuda.OutOfMemoryError, NotImplementedError):  # the latter is for a dtype such as float8
+        except torch.cuda.OutOfMemoryError:
             return InputScale("finite")
         finally:
             numbers[doing] = journal.IDLE
@@ -297,6 +298,7 @@ class CaseRecorder:
                 trained=dict(reader.trained),
                 env=env,
                 problem=reading.problem,
+                frequent=reader.is_frequent,
                 device=str(x.device),
                 autocast=_is_in_autocast(x),
             )
@@ -365,8 +367,7 @@ class CaseRecorder:
             if not add:  # the file of an earlier call is not this one's
                 case.is_saved = False
                 self.watcher.journal.write(saved=case.number, path=None)
-                with suppress(OSError):
-                    path.unlink()
+                self.watcher.findings.remove_tensors(path)
         else:
             case.is_saved = True
             self.watcher.journal.write(saved=case.number, path=str(path))
