@@ -54,5 +54,6 @@ def replay(
             tuple(item.count for item in workload.items),
         )
         return Listing(cases, counts, workload.skipped, workload.notes_for_listing)
-    run = replay_workload(workload, python, device, options, output)
+    with working("Preparing the cases"):
+        run = replay_workload(workload, python, device, options, output)
     return Replay(**vars(run), skipped=workload.skipped)

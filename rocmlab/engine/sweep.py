@@ -164,8 +164,8 @@ class _SweepThreads:
                     if self.writer:
                         self.writer.add(result)
                     self.results.append(result)
+                    self.on_result(result)  # first, so that whoever hears the count has the result
                     self.task.count(len(self.results), self.total, "case")
-                    self.on_result(result)
             except RunnerLost:
                 queue.appendleft(job)
                 self.lost.append(runner.machine.name)

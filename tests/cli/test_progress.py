@@ -58,6 +58,13 @@ def test_a_sweep_counts_its_cases_and_ends_with_its_table_alone(tmp_path):
         assert not any("case done" in line for line in terminal.lines)
 
 
+def test_a_replay_from_python_counts_its_cases(plant, tmp_path):
+    plant("import time; torch.nn.functional.conv2d = lambda *args, **kwargs: time.sleep(600)")
+    log = "MIOpenDriver conv -n 1 -c 1 -H 4 -W 4 -k 1 -y 1 -x 1 -F 1\n"
+    with Terminal(python(f"import rocmlab; rocmlab.replay({log!r}, device='cpu')"), tmp_path) as terminal:
+        terminal.shows(SPINNER + ".*0 of 1 case done")
+
+
 def test_it_gives_way_to_a_programs_output_and_keeps_its_unended_line(tmp_path):
     source = """
         from rocmlab.engine.activity import doing

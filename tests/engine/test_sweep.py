@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from rocmlab import LabError
-from rocmlab.engine import runfile
+from rocmlab.engine import activity, runfile
 from rocmlab.engine.plan import expand
 from rocmlab.engine.pool import CaseOptions
 from rocmlab.engine.runners import Runner, RunnerLost
@@ -12,6 +12,7 @@ from rocmlab.engine.saving import Output
 from rocmlab.engine.sweep import SweepJob, sweep
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Result
+from tests.waiting import until
 
 pytestmark = pytest.mark.quick
 
@@ -35,6 +36,19 @@ def test_runners_work_at_the_same_time_and_results_keep_their_order():
     run = sweep(CASES, [runner(name, before=lambda case: both.wait()) for name in "ab"], CaseOptions())
     assert [result.case for result in run.results] == CASES
     assert sorted(result.machine for result in run.results) == list("aaabbb")
+
+
+def test_a_result_is_handed_over_before_it_is_counted():
+    heard, counts = [], []
+
+    def wait_for_the_count(result):
+        ticks = len(heard)
+        until(lambda: len(heard) > ticks + 1)
+        counts.append(heard[-1])
+
+    with activity.listening(lambda current: heard.append(current.done), delay=0):
+        sweep(CASES[:2], [runner("a")], CaseOptions(), on_result=wait_for_the_count)
+    assert counts == [0, 1]
 
 
 def test_each_kind_of_device_repeats_the_sweep():
