@@ -1,4 +1,4 @@
-"""`rocmlab.report`: write a run, or any other outcome, as a file to share."""
+"""`rocmlab.report`: write a run, or any other result, as a file to share."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from rocmlab.views.progress import working
 
 @working("Writing the report")
 def report(
-    outcome: Any,
+    reported: Any,
     out: PathLike,
     *,
     redact: bool = True,
@@ -26,7 +26,7 @@ def report(
 ) -> Path:
     """Write a run, or a run file, as `.html` (one offline page), `.md` (an issue) or `.xml` (JUnit).
 
-    A diagnosis, a comparison or any other outcome can be written as `.html`, and so can a notebook's file,
+    A diagnosis, a comparison or any other result can be written as `.html`, and so can a notebook's file,
     as it was saved: nothing in it is run. Names, home paths and tokens are removed unless `redact` is false.
     For `.md`, the further options are those of `rocmlab report`.
     For `.xml`, `fail_on="serious"` makes minor findings no failures.
@@ -37,11 +37,11 @@ def report(
     if issue and suffix != ".md":
         raise LabError(f"{', '.join(issue)} applies only to a .md report")
     outputs.writable_report_path(path, overwrite)
-    if is_notebook(outcome):
+    if is_notebook(reported):
         from rocmlab.share.notebook_page import export_saved
 
-        export_saved(outputs.expand_home(outcome), path, redact)
+        export_saved(outputs.expand_home(reported), path, redact)
         return outputs.expand_home(path)
-    if not hasattr(outcome, "view"):
-        outcome = load(outcome)
-    return outputs.write_whole(path, report_text(outcome, suffix, redact, fail_on, issue))
+    if not hasattr(reported, "view"):
+        reported = load(reported)
+    return outputs.write_whole(path, report_text(reported, suffix, redact, fail_on, issue))

@@ -32,7 +32,7 @@ def name_interrupted(resumed: Path | None) -> None:
 
 
 def exit_with(overall_status: Status, fail_on: str) -> NoReturn:
-    """End the command with the status of its outcome. An incomplete one ends as an error that says why."""
+    """End the command with the status of its result. An incomplete one ends as an error that says why."""
     status = overall_status.exit_status(fail_on)
     if status == 2:
         raise LabError(overall_status.complaint)

@@ -40,7 +40,7 @@ def replay(
     from rocmlab.api import replay as api
     from rocmlab.views.replay import Listing
 
-    outcome = api.replay(
+    result = api.replay(
         log_source(context, file),
         example=example,
         list_only=list_only,
@@ -52,11 +52,11 @@ def replay(
         overwrite=overwrite,
     )
     if as_json:
-        print(json.dumps(outcome.to_dict(), indent=2))
+        print(json.dumps(result.to_dict(), indent=2))
     else:
-        outcome.document().print()
-    if not isinstance(outcome, Listing):
-        exit_with(outcome.overall_status, fail_on)
+        result.document().print()
+    if not isinstance(result, Listing):
+        exit_with(result.overall_status, fail_on)
 
 
 def register(app: typer.Typer) -> None:

@@ -1,6 +1,6 @@
 """Keeping what one trial tunes from the next trial, and from the user's own work.
 
-MIOpen stores the outcome of each kernel search, and takes a stored one whatever its variables then say. So
+MIOpen stores the result of each kernel search, and takes a stored one whatever its variables then say. So
 after one trial that avoids a crashing solver, every later trial would pass too.
 """
 

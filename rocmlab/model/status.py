@@ -1,4 +1,4 @@
-"""The overall status of a run, or of any other outcome. Every banner, report and exit code reads it here."""
+"""The overall status of a run, or of any other result. Every banner, report and exit code reads it here."""
 
 from __future__ import annotations
 

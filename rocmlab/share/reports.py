@@ -29,26 +29,26 @@ def report_format(path: Path) -> str:
 
 
 def report_text(
-    outcome: Any, suffix: str, redact: bool, fail_on: str, issue_options: Mapping[str, Any]
+    reported: Any, suffix: str, redact: bool, fail_on: str, issue_options: Mapping[str, Any]
 ) -> str:
     """Return anything that displays itself as a page, or a run as an issue or as JUnit XML."""
     if suffix == ".html":
         from rocmlab.views.page import view_page
 
-        return view_page(outcome.view(), _page_title(outcome), redact)
-    if not isinstance(outcome, RunRecord):
+        return view_page(reported.view(), _page_title(reported), redact)
+    if not isinstance(reported, RunRecord):
         raise LabError(f"only a run can be written as {suffix}; use .html")
     if suffix == ".md":
         from rocmlab.share.issue_of_run import issue_markdown
 
-        return issue_markdown(outcome, redact=redact, **issue_options)
+        return issue_markdown(reported, redact=redact, **issue_options)
     from rocmlab.share.junit import junit_xml
 
-    return junit_xml(outcome, redact=redact, fail_on=fail_on)
+    return junit_xml(reported, redact=redact, fail_on=fail_on)
 
 
-def _page_title(outcome: Any) -> str:
-    cases = (result.case for result in getattr(outcome, "results", ()))
+def _page_title(reported: Any) -> str:
+    cases = (result.case for result in getattr(reported, "results", ()))
     names = dict.fromkeys(name_of(case) if case.is_script else case.op for case in cases)
     if not names:
         return "Report"

@@ -1,1 +1,1 @@
-"""What users see: each outcome as a document of blocks, the renderers of those blocks, and plots."""
+"""What users see: each result as a document of blocks, the renderers of those blocks, and plots."""

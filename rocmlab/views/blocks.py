@@ -115,7 +115,7 @@ def atoms_of(line: Inline, target: Format) -> Iterator[Atom]:
 
 @dataclass(frozen=True)
 class Banner:
-    """An outcome in one sentence, with remarks and the machines that it is about.
+    """A result in one sentence, with remarks and the machines that it is about.
 
     `text_layout` says what text shows: the "whole" banner; only the "headline" and remarks; "nothing"; or the
     machines here and the rest "last", where a terminal that has scrolled still shows it.

@@ -1,4 +1,4 @@
-"""The outcome of a search for the workarounds of one call."""
+"""The result of a search for the workarounds of one call."""
 
 from __future__ import annotations
 

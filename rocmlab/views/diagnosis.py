@@ -88,7 +88,7 @@ def diagnosis_document(diagnosis: Diagnosis, example: bool = False) -> Document:
 
 
 def cause_blocks(findings: Sequence[MatchedFailure], facts: Facts, *, folded: bool = True) -> list[Block]:
-    """Return causes as a part of another outcome. Unless they are `folded`, HTML gives them a banner."""
+    """Return causes as a part of another result. Unless they are `folded`, HTML gives them a banner."""
     if not findings:
         return []
     diagnosis = Diagnosis(facts, tuple(findings))

@@ -1,6 +1,6 @@
-"""An outcome, written once as blocks, for a notebook, a terminal and an issue.
+"""A result, written once as blocks, for a notebook, a terminal and an issue.
 
-A new kind of outcome is one function that returns a `Document`, and a result class that is `Documented`.
+A new kind of result is one function that returns a `Document`, and a result class that is `Documented`.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ READABLE_WIDTH = 110  # columns, for a document that is mostly prose
 
 @dataclass(frozen=True)
 class Document:
-    """An outcome's blocks, and what they add up to. `View` explains the fields that it shares."""
+    """A result's blocks, and what they add up to. `View` explains the fields that it shares."""
 
     headline: str
     blocks: Sequence[Block]

@@ -27,9 +27,9 @@ def _impact(result: Result) -> str:
 
 
 def _row(result: Result) -> dict[str, Any]:
-    """Return a case's settings, and then its outcome. A setting named like an outcome gets `case_` first."""
+    """Return a case's settings, and then what was found. A setting named like one of those gets `case_`."""
     case = result.case
-    outcome = {
+    found = {
         "verdict": result.verdict,
         "impact": _impact(result),
         "known": result.known.id if result.known else "",
@@ -45,17 +45,17 @@ def _row(result: Result) -> dict[str, Any]:
         "commands": "\n".join(library_commands(case)),
     }
     if case.is_script:
-        outcome |= {name: value for name, value in asdict(Ending.of(result)).items() if name != "digest"}
-        outcome["stderr"] = result.log
+        found |= {name: value for name, value in asdict(Ending.of(result)).items() if name != "digest"}
+        found["stderr"] = result.log
     axes = {}
     for name, value in {**case.axes, **case.switches}.items():
-        column = f"case_{name}" if name in outcome else name
+        column = f"case_{name}" if name in found else name
         axes[column] = format_value(value) if isinstance(value, tuple) else value
     return {
         "op": case.op,
         **axes,
         **{name: format_value(value) for name, value in case.env.items()},
-        **outcome,
+        **found,
     }
 
 

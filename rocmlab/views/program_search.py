@@ -1,4 +1,4 @@
-"""The outcome of a search over a program's switches, and the fixed.py that applies what it found."""
+"""The result of a search over a program's switches, and the fixed.py that applies what it found."""
 
 from __future__ import annotations
 

@@ -56,7 +56,7 @@ def boxed(html: Markup) -> Markup:
 
 @dataclass(frozen=True)
 class View:
-    """An outcome as a notebook shows it: pieces of HTML and figures, and what they add up to.
+    """A result as a notebook shows it: pieces of HTML and figures, and what they add up to.
 
     An export leads with the `headline` and the `machine` of each view that it holds.
     """
@@ -67,7 +67,7 @@ class View:
     machine: str = ""
     minor: bool = False  # every finding is minor
     gaps: tuple[str, ...] = ()  # as in Status
-    caveat: str = ""  # what the outcome cannot show, whatever its verdict
+    caveat: str = ""  # what the result cannot show, whatever its verdict
     example: bool = False  # it is of something that comes with rocmlab, not of the user's
     label: str = ""  # its word in an export's lead, where it is a step after a finding: workaround, script
     command_lines: tuple[tuple[str, ...], ...] = ()  # of its programs, whose values a shared page hides
@@ -103,7 +103,7 @@ class View:
 
 
 class Displayed:
-    """An outcome that shows its `view` as a cell's last line."""
+    """A result that shows its `view` as a cell's last line."""
 
     def view(self) -> View:
         raise NotImplementedError

@@ -24,6 +24,7 @@ from rocmlab.investigation.search.proof import Proof
 from rocmlab.investigation.search.result import SearchResult
 from rocmlab.model.case import SCRIPT, Case
 from rocmlab.model.machine import Machine
+from rocmlab.model.outcome import Outcome
 from rocmlab.model.record import RunRecord
 from rocmlab.model.result import Result
 from rocmlab.model.status import NOTHING_CHECKED, OWN_ERROR, Status
@@ -53,7 +54,7 @@ class Answer:
     """What an investigation has found: whose fault it is, in which call, and what fixes it."""
 
     name: str  # of the program
-    outcome: str  # healthy, kernel, overflow, script, setup, slow or unknown
+    outcome: Outcome
     call_summary: CallSummary
     machines: tuple[Machine, ...]
     ending: Result | None = None  # of the program as it is
@@ -222,7 +223,7 @@ def gaps_of(seen: CallSummary, *other_gaps: str) -> tuple[str, ...]:
     return tuple(gaps)
 
 
-def outcome_with_gaps(outcome: str, gaps: tuple[str, ...]) -> str:
+def outcome_with_gaps(outcome: Outcome, gaps: tuple[str, ...]) -> Outcome:
     """Return the outcome, but `unknown` for `healthy` if anything went unchecked."""
     return "unknown" if outcome == "healthy" and gaps else outcome
 

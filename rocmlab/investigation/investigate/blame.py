@@ -16,6 +16,7 @@ from rocmlab.investigation.recording.call_summary import CallSummary
 from rocmlab.investigation.recording.culprits import Culprit
 from rocmlab.investigation.recording.run_end import LAUNCHER, RunEnd
 from rocmlab.model.errors import DEVICE_ERROR, OUT_OF_MEMORY
+from rocmlab.model.outcome import Outcome
 from rocmlab.ops.aten.judge import LIBRARY_FAILURE
 
 # No wrong number leads to these errors.
@@ -74,7 +75,7 @@ def _explains_what_user_saw(fault: ProgramFault, first_run: ProgramRun) -> bool:
     return failed_silently or visible_failure(fault.run_after) != visible_failure(fault.run)
 
 
-def outcome_of(state: InvestigationState, culprit: Culprit | None, run: ProgramRun) -> str:
+def outcome_of(state: InvestigationState, culprit: Culprit | None, run: ProgramRun) -> Outcome:
     """Return the outcome of a program's run. `healthy` says only that it did not fail."""
     if state.one_sided:
         return "unknown"
@@ -89,7 +90,7 @@ def outcome_of(state: InvestigationState, culprit: Culprit | None, run: ProgramR
     return outcome_without_culprit(run.end, torch_works=not state.build.problem)
 
 
-def outcome_with_culprit(culprit: Culprit, seen: CallSummary, has_evidence: bool) -> str:
+def outcome_with_culprit(culprit: Culprit, seen: CallSummary, has_evidence: bool) -> Outcome:
     """Return the outcome that a culprit stands for, or `unknown` if it may be innocent.
 
     `has_evidence` says that a call that crashed, hung or raised was not merely running at that time.
@@ -101,7 +102,7 @@ def outcome_with_culprit(culprit: Culprit, seen: CallSummary, has_evidence: bool
     return culprit.outcome
 
 
-def outcome_without_culprit(end: RunEnd, torch_works: bool = True) -> str:
+def outcome_without_culprit(end: RunEnd, torch_works: bool = True) -> Outcome:
     """Return the outcome of work that no call explains. Only a plain exception is the script's fault."""
     if not end.failure:
         return "healthy"

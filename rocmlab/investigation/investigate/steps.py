@@ -36,6 +36,7 @@ from rocmlab.investigation.repro.shrink import shrink
 from rocmlab.investigation.search.of_program import find_workaround
 from rocmlab.investigation.search.trials import UNCHANGED
 from rocmlab.model.errors import LabError
+from rocmlab.model.outcome import SWITCHES_MAY_HELP
 from rocmlab.model.result import Result
 from rocmlab.model.words import spell_option
 
@@ -265,7 +266,7 @@ def _can_switches_help(state: InvestigationState, culprit: Culprit | None) -> bo
         return False
     if culprit and culprit.how == "memory":
         return True
-    return blame.outcome_of(state, culprit, state.last_run) in ("kernel", "setup", "unknown")
+    return blame.outcome_of(state, culprit, state.last_run) in SWITCHES_MAY_HELP
 
 
 @stoppable

@@ -12,11 +12,13 @@ from rocmlab.investigation.recording.journals import BusyThread, Event, Journals
 from rocmlab.investigation.recording.run_end import CAUGHT, CHECK, HANG, PATTERN, RunEnd
 from rocmlab.model.call import Site
 from rocmlab.model.case import Case
+from rocmlab.model.outcome import Outcome
 from rocmlab.model.result import Result
 from rocmlab.ops.core.hardware import cause_of
 from rocmlab.worker.recorder import journal
 
-_OUTCOMES = {
+# By how the culprit failed. `_failure` in views/culprit.py has the words for each of these ways.
+_OUTCOMES: dict[str, Outcome] = {
     **dict.fromkeys(("wrong", "crash", "timeout", "error", "compile"), "kernel"),
     **dict.fromkeys(("overflow", "mathematics", "underflow"), "overflow"),
     **dict.fromkeys(("misuse", "memory", "given", "swallowed"), "script"),
@@ -62,7 +64,7 @@ class Culprit:
     certain: bool = True  # that the failure came from this call, and did not only happen during it
 
     @property
-    def outcome(self) -> str:
+    def outcome(self) -> Outcome:
         """The outcome of an investigation that ends at this culprit."""
         return _OUTCOMES[self.how]
 

@@ -9,6 +9,7 @@ from rocmlab.investigation.program.printed import gpu_fault_in
 from rocmlab.investigation.program.results import PIPE_ANSWERS
 from rocmlab.investigation.recording.run_end import CAUGHT, USAGE
 from rocmlab.model.errors import DEVICE_ERROR
+from rocmlab.model.outcome import Outcome
 from rocmlab.model.words import is_in_notebook, join_words, spell_command, spell_option
 from rocmlab.views.culprit import call_site, what_happened
 from rocmlab.views.phrases import as_sentence, count
@@ -28,7 +29,7 @@ _BLAME_BY_FAILURE = {
     "swallowed": "The data's or the checkpoint's. torch gave no sign of it",
     "memory": "The program needs more memory than was free",
 }
-_BLAME_BY_OUTCOME = {
+_BLAME_BY_OUTCOME: dict[Outcome, str] = {  # `_whose_fault` works out the others
     "healthy": "Nobody's",
     "script": "The program's own, not the GPU's",
     "setup": "The installation's, not your program's",
@@ -42,7 +43,7 @@ _ADVICE_BY_FAILURE = {
     "memory": "Use a smaller batch, image or model, or close what else uses the GPU",
     "slow": "No change that was tried is faster and still right. Fewer shapes mean fewer first calls",
 }
-_ADVICE_BY_OUTCOME = {
+_ADVICE_BY_OUTCOME: dict[Outcome, str] = {
     "script": "Mend the program at that line",
     "kernel": "No workaround was proven. Try another build of torch, and report the fault",
 }

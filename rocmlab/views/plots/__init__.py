@@ -1,4 +1,4 @@
 """The plots, as plotly's JSON.
 
-run.py, comparison.py and answer.py each draw one kind of outcome. The other files are what they draw with.
+run.py, comparison.py and answer.py each draw one kind of result. The other files are what they draw with.
 """
