@@ -12,12 +12,12 @@ class FindingError(LabError):
     """A notebook found something, and was asked to fail if it did."""
 
 
-def gate(*results: Any, fail: bool | str) -> None:
+def gate(*outcomes: Any, fail: bool | str) -> None:
     """With `fail`, raise if any of these runs, diagnoses or other results has a finding.
 
     `fail="serious"` lets minor findings through. Either way it raises if a result is incomplete.
     """
-    views, fails = [result.view() for result in results], parse_fail("fail", fail)
+    views, fails = [result.view() for result in outcomes], parse_fail("fail", fail)
     if not fails:
         return
     fail_on = "any" if fails is True else fails

@@ -16,7 +16,7 @@ from rocmlab.views.progress import working
 
 @working("Writing the report")
 def report(
-    reported: Any,
+    outcome: Any,
     out: PathLike,
     *,
     redact: bool = True,
@@ -37,11 +37,11 @@ def report(
     if issue and suffix != ".md":
         raise LabError(f"{', '.join(issue)} applies only to a .md report")
     outputs.writable_report_path(path, overwrite)
-    if is_notebook(reported):
+    if is_notebook(outcome):
         from rocmlab.share.notebook_page import export_saved
 
-        export_saved(outputs.expand_home(reported), path, redact)
+        export_saved(outputs.expand_home(outcome), path, redact)
         return outputs.expand_home(path)
-    if not hasattr(reported, "view"):
-        reported = load(reported)
-    return outputs.write_whole(path, report_text(reported, suffix, redact, fail_on, issue))
+    if not hasattr(outcome, "view"):
+        outcome = load(outcome)
+    return outputs.write_whole(path, report_text(outcome, suffix, redact, fail_on, issue))
