@@ -29,6 +29,8 @@ class SwitchValue(files.DataEntry):
     change: str  # in words
     cost: str
     env: dict[str, str] = Field(default_factory=dict)  # set before Python starts
+    arguments: tuple[str, ...] = ()  # added to an application's command line
+    removes: dict[str, int] = Field(default_factory=dict)  # flags taken off it, with their numbers of values
     code: str = ""  # runs right after the program's own `import torch`
     in_force: str = ""  # an expression that is true while torch heeds the value
     declines: str = ""  # a pattern in an exception which means only that the value does not suit the program

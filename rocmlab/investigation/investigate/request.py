@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from rocmlab.engine.child import Listener
@@ -31,6 +32,7 @@ class InvestigateRequest(ProgramRequest):
     shrink_seconds: float = defaults.INVESTIGATE_SHRINK_S
     builds: bool | NamedBuilds = False  # True for those that could bear on the failure
     index_url: str | None = field(default=None, repr=False)  # it may hold credentials
+    share_pictures: bool = False  # report.html may show what the program drew
 
     def validated(self) -> InvestigateRequest:
         """Return the request with the options that steer the steps parsed, or refuse one that is wrong."""
@@ -59,6 +61,8 @@ class FrontEnd:
     show_output: Listener = lambda data: None  # gets what the program prints
     ask: Ask | None = None  # asks whether a risky run may be made; None if there is nobody to ask
     stop: Stop = field(default_factory=Stop)
+    # Gets the address of a server's page while the server waits for the user's request, and then "".
+    show_address: Callable[[str], None] = lambda address: None
     program_is_running: bool = field(default=False, init=False)
 
     def press_stop(self) -> None:

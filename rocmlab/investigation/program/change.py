@@ -56,6 +56,17 @@ class Change:
         values = active_switches(self.switches).values()
         return {**self.env, **{name: text for value in values for name, text in value.env.items()}}
 
+    @property
+    def added_arguments(self) -> tuple[str, ...]:
+        """The words that the change's switches add to the program's command line."""
+        return tuple(word for value in active_switches(self.switches).values() for word in value.arguments)
+
+    @property
+    def removed_flags(self) -> dict[str, int]:
+        """The flags that are first taken off that line, each with the number of values that follow it."""
+        values = active_switches(self.switches).values()
+        return {flag: count for value in values for flag, count in value.removes.items()}
+
     @cached_property
     def touches(self) -> set[str]:
         """The names of all the variables and switches that the change sets."""

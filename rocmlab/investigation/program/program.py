@@ -43,7 +43,10 @@ class Program:
     cwd: str = ""
     fail_pattern: str = ""
     check: str = ""
+    request: str = ""  # for a server: the shell command that makes it do its work
     python: str = ""  # the one that runs it; see `under`
+    python_flags: Sequence[str] = ()  # the interpreter's own, such as -s
+    env: Mapping[str, str | None] = field(default_factory=dict)  # what its launcher script sets or unsets
     cell_values: Mapping[str, Any] = field(default_factory=dict)  # for the names of a cell
     secrets: Secrets = field(default_factory=Secrets, compare=False)
 
@@ -239,6 +242,7 @@ def program_of(
     fail_pattern: str | None = None,
     check: str | None = None,
     pythons: Sequence[str | os.PathLike[str] | None] = (),
+    request: str | None = None,
 ) -> Program:
     """Return the program that the user's options describe.
 
@@ -253,10 +257,11 @@ def program_of(
         raise LabError(f"there is no folder {cwd} to run in")
     parse_pattern(fail_pattern or "")
     words = split_arguments(args) if isinstance(args, str) else [str(word) for word in args or ()]
-    if any("\0" in text for text in (*words, check or "")):
-        raise LabError("an argument or the check holds a NUL character")
+    if any("\0" in text for text in (*words, check or "", request or "")):
+        raise LabError("an argument, the check or the request holds a NUL character")
     common: dict[str, Any] = {"cwd": folder, "fail_pattern": fail_pattern or "", "check": check or ""}
-    common["secrets"] = Secrets([*words, *(check or "").split()])
+    common["request"] = request or ""
+    common["secrets"] = Secrets([*words, *(check or "").split(), *(request or "").split()])
     if isinstance(script, NotebookCell):
         return Program(cell=script, args=words, **common)
     if not script:

@@ -58,6 +58,7 @@ class ProgramRequest:
     cwd: PathLike | None = None
     fail_pattern: str | None = None
     check: str | None = None
+    request: str | None = field(default=None, repr=False)  # it may hold a prompt or a key
     python: Pythons = None
     env: EnvGrid = None
     device: str | None = None
@@ -71,7 +72,14 @@ class ProgramRequest:
     def program(self) -> Program:
         """Return the program that is named. Whatever is wrong with it is refused, before anything runs."""
         return program_of(
-            self.script, self.module, self.args, self.cwd, self.fail_pattern, self.check, self.pythons
+            self.script,
+            self.module,
+            self.args,
+            self.cwd,
+            self.fail_pattern,
+            self.check,
+            self.pythons,
+            self.request,
         )
 
     def only_case(self, program: Program, work: str) -> Case:
@@ -104,6 +112,7 @@ class SweepRequest(ProgramRequest):
             cwd=self.cwd,
             fail_pattern=self.fail_pattern,
             check=self.check,
+            request=self.request,
             switches=self.switches,
             repeat=self.repeat != 1,
             builds=self.builds,

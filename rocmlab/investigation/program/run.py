@@ -107,7 +107,7 @@ def _environment(program: Program, change: Change, databases: Path) -> dict[str,
     if program.cell:  # it may import what lies beside the notebook
         env["PYTHONPATH"] = os.pathsep.join(filter(None, (str(program.folder), os.environ.get("PYTHONPATH"))))
     chosen = program.secrets.revealed(change.variables)
-    return {**env, **chosen, **private_databases(chosen, databases, program.folder)}
+    return {**env, **program.env, **chosen, **private_databases(chosen, databases, program.folder)}
 
 
 def _recorder_options(
@@ -155,7 +155,7 @@ def _command(
         (scratch / folder).mkdir()
     file = scratch / "site" / "sitecustomize.py"  # under that name it needs no temporary copy
     file.write_text(fixed_py.observed_source(change, words, settings), encoding="utf-8")
-    return [program.python, "-u", "-B", str(file), *program.args]
+    return [program.python, *program.python_flags, "-u", "-B", str(file), *program.args]
 
 
 def _run_check(end: RunEnd, program: Program, limit: float, session: Session, stop: Stop) -> RunEnd:
