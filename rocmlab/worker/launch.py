@@ -158,6 +158,24 @@ def run_as_main(words: list[str]) -> None:
         sys.exit(1)
 
 
+def with_flags(words: list[str], removed: dict[str, int], added: list[str]) -> list[str]:
+    """Return a command line without the `removed` flags, and with the `added` words at its end.
+
+    Each removed flag takes at most its number of values along, since a value may be optional.
+    """
+    kept, values_left = [], 0
+    for word in words:
+        flag, equals, _ = word.partition("=")
+        if flag in removed:
+            values_left = 0 if equals else removed[flag]
+        elif values_left and not word.startswith("--"):
+            values_left -= 1
+        else:
+            kept.append(word)
+            values_left = 0
+    return kept + added
+
+
 def set_variables(variables: Env) -> None:
     """Set or unset environment variables. If one is read only as a process starts, start Python again."""
     import subprocess

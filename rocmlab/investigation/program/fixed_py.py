@@ -67,7 +67,13 @@ def _source(
     `words` is the expression for the program. `observer` has the lines that make one, in an observed run.
     """
     functions, settings = [launch.launch, *helpers], [f"VARIABLES = {without_stand_ins(change.variables)!a}"]
-    arguments = f"apply_workaround, VARIABLES, {words} + sys.argv[1:]"
+    given = "sys.argv[1:]"
+    if change.removed_flags or change.added_arguments:
+        functions.append(launch.with_flags)
+        settings.append(f"REMOVED_FLAGS = {change.removed_flags!a}  # each with the number of its values")
+        settings.append(f"ADDED_ARGUMENTS = {list(change.added_arguments)!a}")
+        given = f"with_flags({given}, REMOVED_FLAGS, ADDED_ARGUMENTS)"
+    arguments = f"apply_workaround, VARIABLES, {words} + {given}"
     if change.packages:
         functions.append(launch.use_side_environment)
         settings.append(f"PACKAGES = {change.packages.settings!a}")
@@ -124,7 +130,7 @@ def _starting_lines(python: str, launcher: str, takes: str) -> dict[str, str]:
 def _variable_lines(change: Change) -> dict[str, str]:
     """Return the lines that set a change's variables, for each kind of shell file, if those are all of it."""
     variables = without_stand_ins(change.variables)
-    if change.lines or change.packages or not variables:
+    if change.lines or change.packages or change.added_arguments or change.removed_flags or not variables:
         return {}
     cmd_can_quote = not any(mark in (value or "") for value in variables.values() for mark in '"\r\n')
     shells = {"bat": "bat", "sh": "bash"} if cmd_can_quote else {"sh": "bash"}

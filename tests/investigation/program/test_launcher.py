@@ -49,6 +49,20 @@ def test_it_takes_only_the_arguments_that_it_is_given(write):
     assert "--epochs" not in file.source
 
 
+class Flags(Change):
+    """As an application's switch would make it."""
+
+    removed_flags = {"--fp16-vae": 0, "--backend": 1, "--fast": 1}  # noqa: RUF012
+    added_arguments = ("--fp32-vae", "--backend", "math")
+
+
+@pytest.mark.quick
+def test_flags_are_taken_off_and_added_once(write):
+    fixed(write(SHOW), Flags(env={"PYTHONHASHSEED": "0"}))  # for which it starts Python again
+    given = ["--fp16-vae", "a", "--backend", "flash", "b", "--backend=ck", "c", "--fast", "--port", "1"]
+    assert run("fixed.py", *given)[0][2] == ["a", "b", "c", "--port", "1", "--fp32-vae", "--backend", "math"]
+
+
 def test_it_runs_in_the_folder_that_it_is_started_in(write):
     fixed(write("import json, os; print(json.dumps(os.listdir()))"))
     write("", "elsewhere/here")
