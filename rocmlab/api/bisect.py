@@ -39,6 +39,7 @@ def bisect(
     device: str | None = None,
     fail_pattern: str | None = None,
     check: str | None = None,
+    request: str | None = None,
     timeout: float = defaults.TIMEOUT_S,
     finding: int = 0,
     allow_env: bool = False,
@@ -51,9 +52,10 @@ def bisect(
     `index_url` into side environments, after a question that `yes` answers; your Python is not changed. The
     same call resumes a bisection that was stopped. The folder `out` gets `issue.md`, `report.html` and
     `run.jsonl`. The result has `last_good` and `first_bad`, or `last_bad` and `first_good`.
+    The script may also be a .sh or .bat launcher, or a notebook, with the options of `rocmlab.run`.
     """
     run = program if isinstance(program, RunRecord) else None
-    request = BisectRequest(
+    asked = BisectRequest(
         script=None if isinstance(program, RunRecord) else program,
         package=package,
         good=good,
@@ -70,13 +72,14 @@ def bisect(
         device=device,
         fail_pattern=fail_pattern,
         check=check,
+        request=request,
         timeout=timeout,
         finding=finding,
         allow_env=allow_env,
         yes=yes,
     )
     with working("Starting"), log_steps():
-        return run_bisection(request, run, usual_asker(), Stop())
+        return run_bisection(asked, run, usual_asker(), Stop())
 
 
 @activity.doing("Starting")

@@ -49,6 +49,7 @@ def compare(
     repeat: int = 1,
     fail_pattern: str | None = None,
     check: str | None = None,
+    request: str | None = None,
     yes: bool = False,
     **axes: Any,
 ) -> RunComparison:
@@ -56,14 +57,16 @@ def compare(
 
     Give runs or run files: `compare(old, new)`. Each Python in `python` adds a run of the first run's
     cases; `allow_env` applies variables of that run's that rocmlab does not list. Or give an operator,
-    or a script, with the options of `run`: `compare(op, python=[old, new], layout="channels_last")`.
+    or a script, a .sh or .bat launcher or a notebook, with the options of `run`:
+    `compare(op, python=[old, new], layout="channels_last")`.
     """
-    request = SweepRequest(
+    asked = SweepRequest(
         module=module,
         args=args,
         cwd=cwd,
         fail_pattern=fail_pattern,
         check=check,
+        request=request,
         python=python,
         env=env,
         device=device,
@@ -72,11 +75,11 @@ def compare(
         switches=switches,
         repeat=repeat,
     )
-    options, pythons = CaseOptions(timing, timeout), request.pythons
+    options, pythons = CaseOptions(timing, timeout), asked.pythons
     if len(runs) == 1 and isinstance(runs[0], str) and runs[0] in operators() and not module:
         if len(pythons) < 2:
             raise _nothing_to_compare()
-        request.refuse_program_options("an operator")
+        asked.refuse_program_options("an operator")
         made = sweep_under_each(expand(runs[0], axes, env), pythons, device, options)
         return _comparison(made, (), [find_python(name) for name in pythons])
 
@@ -85,8 +88,8 @@ def compare(
             raise _nothing_to_compare()
         refuse_options("a script", **dict.fromkeys(axes, True))
         if runs:
-            request = replace(request, script=cast(PathLike, runs[0]))
-        made, executables = sweep_program_under_each(request, options, usual_asker())
+            asked = replace(asked, script=cast(PathLike, runs[0]))
+        made, executables = sweep_program_under_each(asked, options, usual_asker())
         return _comparison(made, (), executables)
 
     if not runs or len(runs) + len(pythons) < 2:
@@ -100,7 +103,7 @@ def compare(
     for number, run in enumerate(loaded, 1):
         if not run.results and not run.ending:
             raise LabError(f"run {number} has no results to compare")
-    request.refuse_program_options("a run")
+    asked.refuse_program_options("a run")
     made = repeat_under_each(loaded[0], pythons, device, options, allow_env)
     return _comparison([*loaded, *made], runs, [find_python(name) for name in pythons])
 

@@ -80,12 +80,14 @@ def investigate(
     python: PathLike | None = None,
     out: PathLike | None = None,
     overwrite: bool = False,
+    share_pictures: bool = False,
     slow: bool = False,
     cwd: PathLike | None = None,
     env: EnvGrid = None,
     device: str | None = None,
     fail_pattern: str | None = None,
     check: str | None = None,
+    request: str | None = None,
     calls: int | None = None,
     seconds: float | None = None,
     timeout: float = defaults.TIMEOUT_S,
@@ -102,26 +104,32 @@ def investigate(
     gets `run.jsonl` and `report.html`, and where they apply `fixed.py`, `repro.py`, `issue.md` and
     `last-run`. With `slow`, the question is where the time goes. The watching ends with the program, after
     `calls` calls or `seconds` seconds, or on Ctrl-C. `timeout` is how long one call may take. `finding`
-    follows another culprit than the likeliest.
+    follows another culprit than the likeliest. `script` may also be a .sh or .bat launcher, or a notebook.
+
+    With a server, do once what fails: your requests are recorded, and sent again to each later run. The shell
+    command `request` sends them in your place, to the address in the variable ROCMLAB_URL. `report.html`
+    shows the pictures before and after the fix only with `share_pictures`.
 
     `builds=True` also tries other builds of torch and other packages, which it downloads into side
     environments. It also takes those to try, such as `["torch==2.9.1", "without xformers"]`, from `index_url`
     or else your usual index. `yes` agrees to downloads, and goes on after a GPU hang or without the original
     of a file, without asking.
     """
-    request = InvestigateRequest(
+    asked = InvestigateRequest(
         script=script,
         module=module,
         args=args,
         python=python,
         out=out,
         overwrite=overwrite,
+        share_pictures=share_pictures,
         slow=slow,
         cwd=cwd,
         env=env,
         device=device,
         fail_pattern=fail_pattern,
         check=check,
+        request=request,
         calls=calls,
         seconds=seconds,
         timeout=timeout,
@@ -132,7 +140,7 @@ def investigate(
         index_url=index_url,
         yes=yes,
     )
-    return run_in_foreground(request)
+    return run_in_foreground(asked)
 
 
 def run_in_foreground(request: InvestigateRequest) -> Investigation:

@@ -46,6 +46,7 @@ def run(
     repeat: int = 1,
     fail_pattern: str | None = None,
     check: str | None = None,
+    request: str | None = None,
     builds: NamedBuilds = None,
     index_url: str | None = None,
     yes: bool = False,
@@ -58,20 +59,25 @@ def run(
     `resume` continues that file. `ray` is the address of a Ray cluster; `each_kind` repeats the sweep on
     each kind of GPU instead of splitting it.
 
-    In place of an operator, give a script, an installed command or a `module`. It runs with `args` in `cwd`,
-    `repeat` times for each setting of `env` and of `switches`, such as `{"vendor": ["on", "off"]}`, under
-    each of `python`. It fails if it exits with an error, prints a line that matches `fail_pattern`, or if the
-    shell command `check` fails afterwards. Your files are put back after each run. It also runs with each of
-    `builds`, such as `["torch==2.9.1", "without xformers"]`, which are downloaded from `index_url` into side
-    environments. `yes` agrees to that, and goes on after a GPU hang or without the original of a file.
+    In place of an operator, give a script, an installed command, a .sh or .bat launcher, a notebook or a
+    `module`. It runs with `args` in `cwd`, `repeat` times for each setting of `env` and of `switches`, such
+    as `{"vendor": ["on", "off"]}`, under each of `python`. It fails if it exits with an error, prints a line
+    that matches `fail_pattern`, or if the shell command `check` fails afterwards. A server gets the requests
+    that you make in its first run, or those of the shell command `request`, which finds its address in the
+    variable ROCMLAB_URL. Your files are put back after each run.
+
+    It also runs with each of `builds`, such as `["torch==2.9.1", "without xformers"]`, which are downloaded
+    from `index_url` into side environments. `yes` agrees to that, and goes on after a GPU hang or without the
+    original of a file.
     """
-    request = SweepRequest(
+    asked = SweepRequest(
         script=op,
         module=module,
         args=args,
         cwd=cwd,
         fail_pattern=fail_pattern,
         check=check,
+        request=request,
         python=python,
         env=env,
         device=device,
@@ -84,18 +90,18 @@ def run(
     )
     if not is_operator(op, python):
         refuse_options("a script", ray=ray, each_kind=each_kind, **dict.fromkeys(axes, True))
-        program = request.program()
-        cases = request.cases(program)
+        program = asked.program()
+        cases = asked.cases(program)
         options, output = CaseOptions(timing, timeout), Output(out, overwrite, resume)
         with Session(program, yes, usual_asker()) as session:
             with log_steps():  # a log is told what is downloaded
-                opened = ProgramBuilds(program, request).open_asked(session.ask)
+                opened = ProgramBuilds(program, asked).open_asked(session.ask)
             return run_program_cases(session, opened, cases, options, output)
 
-    request.refuse_program_options("an operator")
-    if len(request.pythons) > 1:
+    asked.refuse_program_options("an operator")
+    if len(asked.pythons) > 1:
         raise LabError(f"an operator runs under one Python; {spell_command('compare')} takes several")
-    only_python, cases = next(iter(request.pythons), None), expand(str(op), axes, env)
+    only_python, cases = next(iter(asked.pythons), None), expand(str(op), axes, env)
     options, output = CaseOptions(timing, timeout), Output(out, overwrite, resume)
     return Run.of(sweep_operator(cases, only_python, device, options, output, ray=ray, each_kind=each_kind))
 

@@ -132,6 +132,7 @@ def workaround(
     cwd: PathLike | None = None,
     fail_pattern: str | None = None,
     check: str | None = None,
+    request: str | None = None,
     env: EnvGrid = None,
     slow: bool = False,
     seconds: float = defaults.WORKAROUND_S,
@@ -144,16 +145,18 @@ def workaround(
     that is still correct for the slowest case. `allow_env` applies variables that rocmlab does not list.
 
     For a program it searches for `seconds` for the smallest set of switches that mends it, or with `slow`
-    for the fastest. Give the script in place of `run`, with the options of `rocmlab.run`. A run file never
-    chooses what starts, so beside one, name the `script` or `module`. `.launcher()` writes a `fixed.py`.
+    for the fastest. Give the script, .sh or .bat launcher or notebook in place of `run`, with the options of
+    `rocmlab.run`. A run file never chooses what starts, so beside one, name the `script` or `module`.
+    `.launcher()` writes a `fixed.py`.
     """
-    request = WorkaroundRequest(
+    asked = WorkaroundRequest(
         script=script,
         module=module,
         args=args,
         cwd=cwd,
         fail_pattern=fail_pattern,
         check=check,
+        request=request,
         python=python,
         env=env,
         device=device,
@@ -168,19 +171,19 @@ def workaround(
         if run and script:
             raise LabError(f"give one script, not both {run} and {script}")
         with log_steps(_SECONDS_USED):
-            switches = search_for_program(replace(request, script=run or script), usual_asker())
+            switches = search_for_program(replace(asked, script=run or script), usual_asker())
         return ProgramWorkarounds(**vars(switches))
 
-    program, loaded = request.program_beside_run(), load(run)
+    program, loaded = asked.program_beside_run(), load(run)
     result = pick_finding(loaded, finding, or_slowest=True)
     if result.case.is_script:
         swept = loaded._swept if isinstance(loaded, ProgramSweep) else None
         with log_steps(_SECONDS_USED):
-            switches = search_from_result(request, program, loaded, result, swept, usual_asker())
+            switches = search_from_result(asked, program, loaded, result, swept, usual_asker())
         return ProgramWorkarounds(**vars(switches))
 
     with log_ticks():
-        search = search_for_call(request, loaded)
+        search = search_for_call(asked, loaded)
     return Workarounds(**vars(search), _python=find_python(python), _program=program)
 
 

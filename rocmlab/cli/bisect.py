@@ -18,7 +18,7 @@ def bisect(
     context: typer.Context,
     words: Annotated[
         Optional[list[str]],
-        typer.Argument(metavar="SCRIPT [-- ARGS] | RUN", help="A script or a command, or a run file."),
+        typer.Argument(metavar="SCRIPT [-- ARGS] | RUN", help=f"{options.PROGRAM_KINDS}. Or a run file."),
     ] = None,
     package: Annotated[str, typer.Option(metavar="NAME", help="Whose versions to try.")] = "torch",
     good: Annotated[Optional[str], typer.Option(metavar="VERSION", help=_END.format("works"))] = None,
@@ -42,6 +42,7 @@ def bisect(
     cwd: options.Cwd = None,
     fail_pattern: options.FailPattern = None,
     check: options.Check = None,
+    request: options.Request = None,
     yes: options.Yes = False,
 ) -> None:
     """Find the first version of torch, or of any package, that breaks, slows or mends a script or a case."""
@@ -68,6 +69,7 @@ def bisect(
         device=device,
         fail_pattern=fail_pattern,
         check=check,
+        request=request,
         timeout=timeout,
         finding=finding,
         allow_env=allow_env,

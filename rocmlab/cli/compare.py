@@ -41,7 +41,8 @@ def compare(
         Optional[list[str]],
         typer.Argument(
             metavar="RUN RUN2... | OP [SETTINGS] | SCRIPT [-- ARGS]",
-            help="Run files, the baseline first. Or an operator or a script, as for `rocmlab run`.",
+            help="Run files, the baseline first. Or an operator, script, launcher or notebook, "
+            "as for `rocmlab run`.",
         ),
     ] = None,
     python: Annotated[
@@ -64,6 +65,7 @@ def compare(
     cwd: options.Cwd = None,
     fail_pattern: options.FailPattern = None,
     check: options.Check = None,
+    request: options.Request = None,
     yes: options.Yes = False,
 ) -> None:
     """Show what was fixed, broke, got faster or slower. Exits 1 on a regression."""
@@ -97,6 +99,7 @@ def compare(
         repeat=repeat,
         fail_pattern=fail_pattern,
         check=check,
+        request=request,
         yes=yes,
         **axes,
     )

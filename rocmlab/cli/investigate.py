@@ -17,7 +17,7 @@ def investigate(
     context: typer.Context,
     words: Annotated[
         Optional[list[str]],
-        typer.Argument(metavar="SCRIPT [-- ARGS]", help="A script or a command, and its arguments."),
+        typer.Argument(metavar="SCRIPT [-- ARGS]", help=f"{options.PROGRAM_KINDS}, and its arguments."),
     ] = None,
     python: options.Python = None,
     out: Annotated[
@@ -26,6 +26,10 @@ def investigate(
     ] = None,
     overwrite: options.Overwrite = False,
     as_json: options.Json = False,
+    share_pictures: Annotated[
+        bool,
+        typer.Option("--share-pictures", help="Let report.html show the pictures before and after the fix."),
+    ] = False,
     slow: Annotated[bool, typer.Option("--slow", help="It works: find where its time goes.")] = False,
     builds: Annotated[
         bool, typer.Option("--builds", help="Also try other builds and packages, which downloads them.")
@@ -55,6 +59,7 @@ def investigate(
     cwd: options.Cwd = None,
     fail_pattern: options.FailPattern = None,
     check: options.Check = None,
+    request: options.Request = None,
     yes: options.Yes = False,
 ) -> None:
     """From a program that fails, is wrong or is slow, to the guilty call and a proven fix. Start here."""
@@ -65,19 +70,21 @@ def investigate(
     args = script_arguments(context, words)
     if words[1:]:
         raise LabError("investigate takes one script; its arguments go after --")
-    request = InvestigateRequest(
+    asked = InvestigateRequest(
         script=words[0] if words else None,
         module=module,
         args=args,
         python=python,
         out=out,
         overwrite=overwrite,
+        share_pictures=share_pictures,
         slow=slow,
         cwd=cwd,
         env=env,
         device=device,
         fail_pattern=fail_pattern,
         check=check,
+        request=request,
         calls=calls,
         seconds=seconds,
         timeout=timeout,
@@ -88,7 +95,7 @@ def investigate(
         index_url=index_url,
         yes=yes,
     )
-    investigation = run_in_foreground(request)
+    investigation = run_in_foreground(asked)
     say(json.dumps(investigation.to_dict(), indent=2) if as_json else repr(investigation))
     if investigation.outcome == "slow":
         raise typer.Exit(1)

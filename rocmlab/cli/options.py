@@ -115,6 +115,7 @@ Redact = Annotated[bool, typer.Option(help="Remove names, home paths, serials an
 
 # The options of the user's own program.
 _PROGRAM = "For a script"
+PROGRAM_KINDS = "A script, an installed command, a .sh or .bat launcher or a notebook"
 Module = Annotated[
     Optional[str],
     typer.Option("-m", "--module", help="Run this module, as python -m does.", rich_help_panel=_PROGRAM),
@@ -162,6 +163,14 @@ Check = Annotated[
     typer.Option(
         metavar="COMMAND",
         help="It has failed if this shell command fails afterwards.",
+        rich_help_panel=_PROGRAM,
+    ),
+]
+Request = Annotated[
+    Optional[str],
+    typer.Option(
+        metavar="COMMAND",
+        help="For a server: this shell command sends its request, in your place. ROCMLAB_URL is its address.",
         rich_help_panel=_PROGRAM,
     ),
 ]

@@ -51,9 +51,7 @@ def run(
 def script(
     words: Annotated[
         Optional[list[str]],
-        typer.Argument(
-            metavar="SCRIPT [-- ARGS]", help="A script or an installed command, and its arguments."
-        ),
+        typer.Argument(metavar="SCRIPT [-- ARGS]", help=f"{options.PROGRAM_KINDS}, and its arguments."),
     ] = None,
     env: options.Env = None,
     switch: options.Switch = None,
@@ -68,6 +66,7 @@ def script(
     cwd: options.Cwd = None,
     fail_pattern: options.FailPattern = None,
     check: options.Check = None,
+    request: options.Request = None,
     yes: options.Yes = False,
     out: options.Out = None,
     overwrite: options.Overwrite = False,
@@ -97,6 +96,7 @@ def script(
         cwd=cwd,
         fail_pattern=fail_pattern,
         check=check,
+        request=request,
         python=python,
         env=env,
         device=device,

@@ -17,7 +17,10 @@ def workaround(
     context: typer.Context,
     words: Annotated[
         Optional[list[str]],
-        typer.Argument(metavar="RUN | SCRIPT [-- ARGS]", help="A run file; or a script, and its arguments."),
+        typer.Argument(
+            metavar="RUN | SCRIPT [-- ARGS]",
+            help=f"{options.PROGRAM_KINDS}, and its arguments. Or a run file.",
+        ),
     ] = None,
     finding: options.Finding = 0,
     as_json: options.Json = False,
@@ -47,6 +50,7 @@ def workaround(
     cwd: options.Cwd = None,
     fail_pattern: options.FailPattern = None,
     check: options.Check = None,
+    request: options.Request = None,
     yes: options.Yes = False,
 ) -> None:
     """Find what avoids a finding or mends a script; or, where nothing fails, what speeds it up."""
@@ -69,6 +73,7 @@ def workaround(
         cwd=cwd,
         fail_pattern=fail_pattern,
         check=check,
+        request=request,
         python=python,
         env=env,
         device=device,

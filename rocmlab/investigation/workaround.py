@@ -47,8 +47,9 @@ class WorkaroundRequest(ProgramRequest):
         program = None
         if self.script or self.module:
             program = self.program()
-        elif self.args or self.cwd or self.fail_pattern or self.check:
-            options = join_words(("arguments", *map(spell_option, ("cwd", "fail_pattern", "check"))), "and")
+        elif self.args or self.cwd or self.fail_pattern or self.check or self.request:
+            names = map(spell_option, ("cwd", "fail_pattern", "check", "request"))
+            options = join_words(("arguments", *names), "and")
             raise LabError(f"{options} need the script too: pass {spell_option('script')}")
         if self.env:
             raise LabError("env applies only to a script; a run has its own variables")

@@ -35,7 +35,7 @@ def _parse_line(line: str) -> argparse.Namespace:
     parser.add_argument("toggles", nargs="*")
     for flag in ("--env", "--switch", "--python", "--build"):
         parser.add_argument(flag, action="append", default=[])
-    for flag in ("--device", "--cwd", "--fail-pattern", "--check", "--repeat", "--index-url"):
+    for flag in ("--device", "--cwd", "--fail-pattern", "--check", "--request", "--repeat", "--index-url"):
         parser.add_argument(flag)
     parser.add_argument("--yes", action="store_true")
     parser.add_argument("--timeout", type=float, default=defaults.TIMEOUT_S)
@@ -65,6 +65,7 @@ def _read_cell(line: str, text: str, namespace: dict[str, Any]) -> tuple[SweepRe
         cwd=options.cwd,
         fail_pattern=options.fail_pattern,
         check=options.check,
+        request=options.request,
         python=options.python,
         env=options.env,
         device=options.device,

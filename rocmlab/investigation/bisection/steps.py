@@ -48,7 +48,7 @@ def open_work(
     """Lend what is to be bisected, its Python, and for a program the session that guards the user's files."""
     options = CaseOptions(True, request.timeout, stop=stop)
     if run:
-        of_programs = ("module", "args", "cwd", "fail_pattern", "check", "env")
+        of_programs = ("module", "args", "cwd", "fail_pattern", "check", "request", "env")
         refuse_options("a saved case", **{name: getattr(request, name) for name in of_programs})
         result = pick_finding(run, request.finding, or_slowest=request.slow)
         if result.case.is_script:
