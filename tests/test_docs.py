@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import rocmlab
-from rocmlab.knowledge.switches import switches
+from rocmlab.knowledge.switches import general_switches
 from tests.ops.planting import around_kernel
 
 ROOT = Path(__file__).parents[1]
@@ -115,7 +115,7 @@ def test_the_readme_lists_every_page():
 
 def test_the_manual_lists_every_switch():
     manual = (ROOT / "docs" / "reference" / "programs.md").read_text(encoding="utf-8")
-    assert [name for name in switches() if f"`{name}`" not in manual] == []
+    assert [name for name in general_switches() if f"`{name}`" not in manual] == []
 
 
 @pytest.mark.quick

@@ -1,16 +1,19 @@
-"""Switches for the user's own program: variables, and lines that run right after its `import torch`."""
+"""Switches for the user's program: variables, flags, and lines that run right after its `import torch`.
+
+An application's own switch has the application in its name, as in `comfyui.vae`.
+"""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping
 from functools import cache
-from typing import Any, Literal, Union
-
-from pydantic import Field
+from typing import Any, Union
 
 from rocmlab.knowledge import files
-from rocmlab.knowledge.variables import BuildKind, only_on, split_settings
+from rocmlab.knowledge.applications import applications
+from rocmlab.knowledge.switch_entries import ANY_NUMBER, Switch, SwitchValue
+from rocmlab.knowledge.variables import only_on, split_settings
 from rocmlab.model.axes import parse_switch
 from rocmlab.model.case import DEFAULT, format_value
 from rocmlab.model.errors import LabError, unknown_name
@@ -18,50 +21,7 @@ from rocmlab.model.machine import Machine
 from rocmlab.model.resources import DATA
 
 SwitchGrid = Union[Mapping[str, Any], Iterable[str], str, None]  # what a user may pass as `switches`
-SearchPurpose = Literal["failure", "speed"]
-_ANY_NUMBER = "N"  # the name of a value that stands for any whole number
 _TRUTH_WORDS = ("0", "1", "true", "false", "yes", "no", "on", "off")
-
-
-class SwitchValue(files.DataEntry):
-    """One position of a switch, and what it does to a program."""
-
-    change: str  # in words
-    cost: str
-    env: dict[str, str] = Field(default_factory=dict)  # set before Python starts
-    arguments: tuple[str, ...] = ()  # added to an application's command line
-    removes: dict[str, int] = Field(default_factory=dict)  # flags taken off it, with their numbers of values
-    code: str = ""  # runs right after the program's own `import torch`
-    in_force: str = ""  # an expression that is true while torch heeds the value
-    declines: str = ""  # a pattern in an exception which means only that the value does not suit the program
-    used_by: tuple[BuildKind, ...] = ()  # if fewer than the switch's
-    tried_for: tuple[SearchPurpose, ...] = ()
-    clue: bool = False  # it only hides a race or a stray access, so it is never called a cure
-    learns: bool = False  # the first run tunes kernels, so speed is judged from the second
-
-
-class Switch(files.DataEntry):
-    """One entry of `data/switches.toml`. Besides its `values` it has "default", which changes nothing."""
-
-    about: str
-    used_by: tuple[BuildKind, ...]  # the builds on which it can change anything
-    systems: tuple[Literal["linux", "windows"], ...] = ()  # none means any
-    ops: tuple[str, ...] = ()  # the operators that it bears on; none means any
-    failures: tuple[str, ...] = ()  # the known failures that it is likely to mend
-    signs: str = ""  # a pattern in a failed program's output that makes it likely
-    holds: tuple[str, ...] = ()  # setters that do nothing afterwards, so that the program cannot undo it
-    sources: tuple[str, ...] = Field(min_length=1)
-    values: dict[str, SwitchValue]
-
-    def words(self, numbers: int = 2) -> list[str]:
-        """Return the names of its values, with the first few whole `numbers` in place of N."""
-        names: list[str] = []
-        for name in self.values:
-            if name == _ANY_NUMBER:
-                names += map(str, range(numbers))
-            else:
-                names.append(name)
-        return names
 
 
 class _SwitchesFile(files.DataEntry):
@@ -69,9 +29,27 @@ class _SwitchesFile(files.DataEntry):
 
 
 @cache
-def switches() -> Mapping[str, Switch]:
-    """Return every switch by its name, the mildest first."""
+def general_switches() -> Mapping[str, Switch]:
+    """Return the switches that any program takes by their names, the mildest first."""
     return files.read(DATA / "switches.toml", _SwitchesFile).switches
+
+
+def switches_of(application: str) -> dict[str, Switch]:
+    """Return the switches of the application with this name, by their full names."""
+    own = applications()[application].switches
+    return {f"{application}.{name}": switch for name, switch in own.items()}
+
+
+@cache
+def switches() -> Mapping[str, Switch]:
+    """Return every switch by its name: those for any program, and then each application's."""
+    own = {name: switch for owner in applications() for name, switch in switches_of(owner).items()}
+    return {**general_switches(), **own}
+
+
+def owner_of(switch: str) -> str:
+    """Return the name of the application that a switch belongs to, or nothing if any program takes it."""
+    return switch.rpartition(".")[0]
 
 
 def switch_value(name: str, word: str) -> SwitchValue:
@@ -79,10 +57,10 @@ def switch_value(name: str, word: str) -> SwitchValue:
 
     `word` must come from `parse_switch_value`, and not be the default.
     """
-    values = switches()[name].values
-    if word in values:
-        return values[word]
-    template = values[_ANY_NUMBER]
+    switch = switches()[name]
+    if value := switch.values.get(word):
+        return value.model_copy(update={"removes": {**switch.replaces, **value.removes}})
+    template = switch.values[ANY_NUMBER]
     env = {variable: text.format(word) for variable, text in template.env.items()}
     return template.model_copy(update={"change": template.change.format(word), "env": env})
 
@@ -99,7 +77,7 @@ def parse_switch_value(name: str, value: object) -> str:
     word = DEFAULT if value is None else format_value(value).strip().lower()
     if word == DEFAULT or word in values:
         return word
-    if _ANY_NUMBER in values and re.fullmatch(r"[0-9]{1,3}", word):
+    if ANY_NUMBER in values and re.fullmatch(r"[0-9]{1,3}", word):
         return word
     if word in _TRUTH_WORDS:
         on_or_off = format_value(parse_switch(name, word))

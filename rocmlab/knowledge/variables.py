@@ -127,7 +127,7 @@ def split_settings(settings: EnvGrid, noun: str) -> list[tuple[str, Any]]:
     if isinstance(settings, Mapping):
         return list(settings.items())
     if isinstance(settings, str):
-        settings = re.split(r"\s+(?=\w+=)", settings.strip())
+        settings = re.split(r"\s+(?=[\w.]+=)", settings.strip())
     names_and_values = []
     for setting in settings or ():
         name, equals, values = str(setting).partition("=")

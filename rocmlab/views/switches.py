@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from rocmlab.knowledge.switches import Switch
+from rocmlab.knowledge.switch_entries import Switch
 from rocmlab.knowledge.variables import only_on
 from rocmlab.views.blocks import Column, Paragraph, Stack, Table, monospace
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from rocmlab.engine.plan import MOST_CASES, combinations
 from rocmlab.engine.pool import parse_device
+from rocmlab.investigation.program.application_switches import require_switches
 from rocmlab.investigation.program.program import Program
 from rocmlab.knowledge.switches import SwitchGrid, active_switches, switch_grid
 from rocmlab.knowledge.variables import EnvGrid, env_grid
@@ -61,6 +62,7 @@ def expand(
     """Return a case for each combination of the variables, the switches and a cell's `names`."""
     asked_variables = env_grid(env)
     switch_values = _switches_with_device(switches, device)
+    require_switches(program, switch_values)
     times = REPEAT.parse(repeat)
     if times > MOST_REPEATS:
         raise LabError(f"repeat is {times:,}, and the limit is {MOST_REPEATS:,}")

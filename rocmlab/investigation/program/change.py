@@ -7,7 +7,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
 
-from rocmlab.knowledge.switches import SwitchValue, active_switches, switches
+from rocmlab.knowledge.switch_entries import SwitchValue
+from rocmlab.knowledge.switches import active_switches, switches
 from rocmlab.model.case import DEFAULT, Case, Env, format_value
 from rocmlab.model.side_environment import SideEnvironment
 from rocmlab.ops.core.remedies import Remedy

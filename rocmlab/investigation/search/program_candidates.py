@@ -13,7 +13,8 @@ from rocmlab.investigation.program.change import Change
 from rocmlab.investigation.repro.reproduce import known_causes
 from rocmlab.investigation.search.call_candidates import variables_remedy
 from rocmlab.knowledge.gpus import dangerous_overrides
-from rocmlab.knowledge.switches import SearchPurpose, switch_value, switches, why_switch_is_inapplicable
+from rocmlab.knowledge.switch_entries import SearchPurpose
+from rocmlab.knowledge.switches import general_switches, switch_value, why_switch_is_inapplicable
 from rocmlab.knowledge.variables import find_variable, variables, why_variable_is_ignored
 from rocmlab.model.case import DEFAULT, SCRIPT, Env
 from rocmlab.model.machine import Machine
@@ -74,7 +75,7 @@ def _switch_candidates(
     case, log = result.case, re.sub(r"Extension modules: .*", "", result.log)  # a crash lists them all
     failure_text = f"{result.message}\n{log}" if purpose == "failure" else ""
     diagnosed = {cause.id for cause in causes}
-    for name, switch in switches().items():
+    for name, switch in general_switches().items():
         score = _score_for_use(switch.ops, used)
         if diagnosed & set(switch.failures):
             score += DIAGNOSED
@@ -121,7 +122,10 @@ def _variable_candidates(
         if heeded and not is_path and not name.endswith("VISIBLE_DEVICES"):
             wanted.append(({name: None}, OWN))
     set_by_switches = {
-        name for switch in switches().values() for value in switch.values.values() for name in value.env
+        name
+        for switch in general_switches().values()
+        for value in switch.values.values()
+        for name in value.env
     }
     for name, known in variables().items():
         steers = (

@@ -191,6 +191,7 @@ def explore(
     repeat: int = 1,
     fail_pattern: str | None = None,
     check: str | None = None,
+    request: str | None = None,
     timeout: float | None = None,
     builds: NamedBuilds = None,
     index_url: str | None = None,
@@ -198,13 +199,14 @@ def explore(
     **axes: Any,
 ) -> Panel:
     """Return the live panel of an operator or a script. The arguments of `run` set its first toggles."""
-    request = SweepRequest(
+    asked = SweepRequest(
         script=op,
         module=module,
         args=args,
         cwd=cwd,
         fail_pattern=fail_pattern,
         check=check,
+        request=request,
         python=python,
         env=env,
         device=device,
@@ -215,11 +217,11 @@ def explore(
         builds=builds,
         index_url=index_url,
     )
-    pythons = request.pythons
+    pythons = asked.pythons
     if not is_operator(op, pythons):
         refuse_options("a script", **dict.fromkeys(axes, True))
-        return program_panel(request, {})
-    request.refuse_program_options("an operator's panel", timeout=timeout)
+        return program_panel(asked, {})
+    asked.refuse_program_options("an operator's panel", timeout=timeout)
     refuse_options("an operator's panel", **{"a second Python": pythons[1:]})
     subject = OperatorSubject(str(op), pythons[0] if pythons else None, device)
     start = axes or subject.op.panel

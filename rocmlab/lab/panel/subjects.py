@@ -28,6 +28,7 @@ from rocmlab.investigation.finding.evidence import Evidence
 from rocmlab.investigation.other_builds.of_program import OWN_BUILD, ProgramBuilds
 from rocmlab.investigation.program import cases as program_cases
 from rocmlab.investigation.program import fixed_py
+from rocmlab.investigation.program.application_switches import offered_switches
 from rocmlab.investigation.program.builds import PythonBuild, open_builds
 from rocmlab.investigation.program.change import Change
 from rocmlab.investigation.program.permission import Ask, halt_as_error
@@ -36,7 +37,8 @@ from rocmlab.investigation.program.request import SEVERAL_TIMES, PathLike, Sweep
 from rocmlab.investigation.program.results import ProgramRunner
 from rocmlab.investigation.program.session import Session
 from rocmlab.investigation.search.of_call import related_findings, search_call
-from rocmlab.knowledge.switches import parse_switch_value, switches, why_switch_is_inapplicable
+from rocmlab.knowledge.switch_entries import Switch
+from rocmlab.knowledge.switches import owner_of, parse_switch_value, switches, why_switch_is_inapplicable
 from rocmlab.knowledge.variables import why_variable_is_ignored
 from rocmlab.lab.panel.selection import key_of
 from rocmlab.lab.panel.toggles import Grid, ToggleOffer, ToggleValues
@@ -206,12 +208,11 @@ class OperatorSubject(Subject):
         self.pool.close()
 
 
-def _switch_axis(name: str) -> Axis:
-    switch = switches()[name]
-    applies_everywhere = "cpu" in switch.used_by and switch.ops  # such a switch starts unfolded
+def _switch_axis(name: str, switch: Switch) -> Axis:
+    starts_unfolded = "cpu" in switch.used_by and (switch.ops or owner_of(name))
     choices = (DEFAULT, *switch.words())
     parse = partial(parse_switch_value, name)
-    return Axis(name, switch.about, DEFAULT, parse, choices, advanced=not applies_everywhere)
+    return Axis(name, switch.about, DEFAULT, parse, choices, advanced=not starts_unfolded)
 
 
 def _cell_variables(program: Program) -> list[str]:
@@ -243,7 +244,7 @@ def _program_offer(program: Program, builds: ProgramBuilds) -> ToggleOffer:
         axes=(
             *cell_axes,
             *([build] if has_build else []),
-            *map(_switch_axis, switches()),
+            *(_switch_axis(name, switch) for name, switch in offered_switches(program).items()),
             program_cases.REPEAT,
         ),
         variables=(*_cell_variables(program), "OMP_NUM_THREADS"),

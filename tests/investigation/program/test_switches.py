@@ -26,7 +26,7 @@ def test_the_data_names_only_what_exists(name, word):
     switch, value = switches()[name], switch_value(name, word)
     assert set(switch.ops) <= operators().keys()
     assert all(known_failure(id) for id in switch.failures)
-    assert value.env or value.code
+    assert value.env or value.code or value.arguments or value.removes
     assert not any(find_variable(n) and find_variable(n).refusal(n, text) for n, text in value.env.items())
 
 
