@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from rocmlab.api.questions import usual_asker
 from rocmlab.api.results import Replay
 from rocmlab.diagnosis.reader import Source
 from rocmlab.diagnosis.sources import as_log_source
 from rocmlab.engine.saving import Output
 from rocmlab.engine.workers import CaseOptions
+from rocmlab.investigation.program.permission import Permission
 from rocmlab.investigation.program.request import PathLike
 from rocmlab.investigation.replay import read_workload, replay_workload
 from rocmlab.model import defaults
@@ -31,12 +33,14 @@ def replay(
     timeout: float = defaults.TIMEOUT_S,
     out: PathLike | None = None,
     overwrite: bool = False,
+    yes: bool = False,
 ) -> Replay | Listing:
     """Turn the library calls in a log into distinct cases, run them and rank them.
 
     It reads MIOpenDriver, rocblas-bench and hipblaslt-bench commands, and the rows of TunableOp files.
     `source` is the log's text, its bytes, its path or an open file, in any form that `diagnose` reads.
     `example` takes the log that comes with rocmlab instead. `list_only` runs nothing, and needs no torch.
+    After a GPU hang it asks before the next case, unless `yes`.
     """
     if source is None and not example:
         raise LabError("give a log or ask for the example")
@@ -55,5 +59,6 @@ def replay(
         )
         return Listing(cases, counts, workload.skipped, workload.notes_for_listing)
     with working("Preparing the cases"):
-        run = replay_workload(workload, python, device, options, output)
+        permission = Permission("the replay", yes, usual_asker())
+        run = replay_workload(workload, python, device, options, output, permission)
     return Replay(**vars(run), skipped=workload.skipped)

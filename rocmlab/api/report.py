@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rocmlab.api.load import load
+from rocmlab.api.questions import usual_asker
 from rocmlab.engine import outputs
 from rocmlab.investigation.program.request import PathLike
 from rocmlab.model.errors import LabError
@@ -36,6 +37,8 @@ def report(
     suffix = report_format(path)
     if issue and suffix != ".md":
         raise LabError(f"{', '.join(issue)} applies only to a .md report")
+    if suffix == ".md":
+        issue["ask"] = usual_asker()
     outputs.writable_report_path(path, overwrite)
     if is_notebook(outcome):
         from rocmlab.share.notebook_page import export_saved

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from rocmlab.api.load import load
+from rocmlab.api.questions import usual_asker
 from rocmlab.api.results import Run
 from rocmlab.engine.saving import Output
 from rocmlab.engine.search_runner import Purpose
@@ -58,16 +59,18 @@ def shrink(
     allow_env: bool = False,
     out: PathLike | None = None,
     overwrite: bool = False,
+    yes: bool = False,
 ) -> ShrunkRun:
     """Search for `seconds` for the smallest case that fails as `run.findings[finding]` does.
 
-    It returns a run of that case and the nearest passing one, and saves it to `out`.
+    It returns a run of that case and the nearest passing one, and saves it to `out`. After a GPU hang it
+    asks before each further run, unless `yes`.
     """
-    request = FindingRequest(finding, python, device, allow_env)
+    request = FindingRequest(finding, python, device, allow_env, yes, usual_asker())
     with Output(out, overwrite) as output:
         with log_ticks(), open_finding(load(run), request, purpose=Purpose.SHRINK) as chosen:
             shrunk = shrinking.shrink(
-                chosen.pool, chosen.machine, chosen.result, seconds=seconds, timeout=timeout
+                chosen.pool, chosen.machine, chosen.result, seconds=seconds, timeout=timeout, stop=chosen.stop
             )
         shrunk = replace(shrunk, notes=(*chosen.notes, *shrunk.notes))
         small_run = ShrunkRun(**vars(shrunk.record), shrunk=shrunk)
@@ -84,8 +87,15 @@ def script(
     device: str | None = None,
     timeout: float = defaults.TIMEOUT_S,
     allow_env: bool = False,
+    yes: bool = False,
 ) -> ReproScript:
-    """Write and try a torch-only script of `run.findings[finding]`. It exits 1 while the fault is there."""
-    with open_finding(load(run), FindingRequest(finding, python, device, allow_env)) as chosen:
-        written = scripting.script(chosen.pool, chosen.machine, chosen.result, timeout=timeout)
+    """Write and try a torch-only script of `run.findings[finding]`. It exits 1 while the fault is there.
+
+    After a GPU hang it asks before each further run, unless `yes`.
+    """
+    request = FindingRequest(finding, python, device, allow_env, yes, usual_asker())
+    with open_finding(load(run), request) as chosen:
+        written = scripting.script(
+            chosen.pool, chosen.machine, chosen.result, timeout=timeout, stop=chosen.stop
+        )
     return ReproScript(**vars(replace(written, notes=(*chosen.notes, *written.notes))))

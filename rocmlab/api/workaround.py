@@ -143,6 +143,7 @@ def workaround(
     One that also mends the run's other findings of that operator leads; each one's `leaves` has the rest.
     For a run without findings it takes the first unsupported case, or else looks for the fastest setting
     that is still correct for the slowest case. `allow_env` applies variables that rocmlab does not list.
+    After a GPU hang it asks before each further run, unless `yes`.
 
     For a program it searches for `seconds` for the smallest set of switches that mends it, or with `slow`
     for the fastest. Give the script, .sh or .bat launcher or notebook in place of `run`, with the options of
@@ -183,7 +184,7 @@ def workaround(
         return ProgramWorkarounds(**vars(switches))
 
     with log_ticks():
-        search = search_for_call(asked, loaded)
+        search = search_for_call(asked, loaded, usual_asker())
     return Workarounds(**vars(search), _python=find_python(python), _program=program)
 
 

@@ -111,6 +111,9 @@ Builds = Annotated[
 IndexUrl = Annotated[
     Optional[str], typer.Option(metavar="URL", help="The index to download from. Default: pip's usual one.")
 ]
+YesAfterHang = Annotated[
+    bool, typer.Option("--yes", help="Do not ask before a case is run after a GPU hang.")
+]
 Redact = Annotated[bool, typer.Option(help="Remove names, home paths, serials and tokens.")]
 
 # The options of the user's own program.

@@ -35,6 +35,7 @@ def replay(
     timeout: options.Timeout = options.TIMEOUT_S,
     timing: options.Timing = True,
     fail_on: options.FailOn = "any",
+    yes: options.YesAfterHang = False,
 ) -> None:
     """Turn a log's library calls into distinct cases, run them, and rank them by total time."""
     from rocmlab.api import replay as api
@@ -50,6 +51,7 @@ def replay(
         timeout=timeout,
         out=out,
         overwrite=overwrite,
+        yes=yes,
     )
     if as_json:
         print(json.dumps(result.to_dict(), indent=2))

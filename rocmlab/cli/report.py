@@ -39,6 +39,7 @@ def report(
     python: options.Python = None,
     device: options.Device = None,
     allow_env: options.AllowEnv = False,
+    yes: options.YesAfterHang = False,
     fail_on: options.FailOn = "any",
     overwrite: options.Overwrite = False,
 ) -> None:
@@ -63,6 +64,7 @@ def report(
             "python": python,
             "device": device,
             "allow_env": allow_env,
+            "yes": yes,
         }
     api.report(loaded, out, redact=redact, fail_on=fail_on, overwrite=overwrite, **issue)
     headline = run_headline(loaded)

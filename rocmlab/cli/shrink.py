@@ -21,6 +21,7 @@ def shrink(
     device: options.Device = None,
     timeout: options.Timeout = options.TIMEOUT_S,
     allow_env: options.AllowEnv = False,
+    yes: options.YesAfterHang = False,
 ) -> None:
     """Find the smallest case that fails as a finding does, and the nearest one that passes."""
     from rocmlab.api import shrink as api
@@ -35,6 +36,7 @@ def shrink(
         allow_env=allow_env,
         out=out,
         overwrite=overwrite,
+        yes=yes,
     )
     say(f"{small.machine}\n\n{small!r}")
     raise typer.Exit(1 if small.findings else 0)
@@ -47,12 +49,13 @@ def script(
     device: options.Device = None,
     timeout: options.Timeout = options.TIMEOUT_S,
     allow_env: options.AllowEnv = False,
+    yes: options.YesAfterHang = False,
 ) -> None:
     """Print a torch-only script of a finding, which exits 1 while the fault is there."""
     from rocmlab.api import shrink as api
 
     written = api.script(
-        run, finding=finding, python=python, device=device, timeout=timeout, allow_env=allow_env
+        run, finding=finding, python=python, device=device, timeout=timeout, allow_env=allow_env, yes=yes
     )
     print(written.source, end="", flush=True)
     say(written.document().text(), err=True)

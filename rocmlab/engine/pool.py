@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import re
 import threading
@@ -14,10 +15,11 @@ from typing import Any
 import psutil
 
 from rocmlab.engine.activity import doing
+from rocmlab.engine.case_hooks import CaseHooks
 from rocmlab.engine.interpreter import find_python
 from rocmlab.engine.plan import why_too_big
 from rocmlab.engine.process import POLL_S, START_S, Reply, Worker
-from rocmlab.engine.stop import Stop
+from rocmlab.engine.stop import Stop, Stopped
 from rocmlab.engine.workers import Attempt, CaseOptions, Workers
 from rocmlab.knowledge.faults import known_fault
 from rocmlab.knowledge.gpus import is_integrated
@@ -84,6 +86,7 @@ class Pool:
         self, python: str | os.PathLike[str] | None = None, side: SideEnvironment | None = None
     ) -> None:
         self.python, self.side = find_python(python), side
+        self.hooks = CaseHooks()
         self._workers = Workers(self.python, side)
         self._machines: dict[Hashable, tuple[Machine, ...]] = {}
         self._unprofiled: set[str] = set()  # the devices on which the profiler has failed
@@ -93,6 +96,12 @@ class Pool:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def with_hooks(self, hooks: CaseHooks) -> Pool:
+        """Return a pool of the same workers, which calls `hooks` around each run of a case."""
+        pool = copy.copy(self)
+        pool.hooks = hooks
+        return pool
 
     def close_idle_workers(self) -> None:
         """End the idle workers, which hold GPU memory. New ones start quickly."""
@@ -192,8 +201,16 @@ class Pool:
             result = _with_note(result, f"With these variables it ran on {gpu}.")
         return replace(result, machine=machine.name, details=details, known=known)
 
+    def tell_hooks(self, result: Result, reply: Reply, machine: Machine) -> None:
+        """Tell the hooks of one run of a case, and of the worker's reply that gave its result."""
+        ended = replace(result, details={IN_SEARCH: True}) if reply.searching else result
+        self.hooks.after_run(ended, machine)
+
     def _run_once(self, case: Case, machine: Machine, options: CaseOptions) -> Attempt:
-        return self._workers.run_case(_RUN, case, machine, options, timed=options.timing)
+        self.hooks.before_run(options.stop)
+        attempt = self._workers.run_case(_RUN, case, machine, options, timed=options.timing)
+        self.tell_hooks(attempt.result, attempt.reply, machine)
+        return attempt
 
     def _run_despite_kill(self, case: Case, machine: Machine, options: CaseOptions) -> Attempt:
         """Run a case, and once more if it is killed.
@@ -213,10 +230,19 @@ class Pool:
     def _run_and_verify(self, case: Case, machine: Machine, options: CaseOptions) -> Result:
         """Run a case. If it fails seriously in a used worker, see whether it does so in a fresh one."""
         first = self._run_despite_kill(case, machine, options)
+        try:
+            return self._verified(first, machine, options)
+        except Stopped:
+            if not self.hooks.refusals:
+                raise
+            return _with_note(first.result, "It was not run again to confirm this.")
+
+    def _verified(self, first: Attempt, machine: Machine, options: CaseOptions) -> Result:
+        """Return the result of an attempt, after the further runs that it takes to be sure of it."""
         result, earlier = first.result, first.earlier
         doubtful = earlier and result.is_serious and not (options.reuse or first.reply.searching)
         if doubtful and not known_fault(result, machine):
-            again = self._run_despite_kill(case, machine, replace(options, fresh=True))
+            again = self._run_despite_kill(result.case, machine, replace(options, fresh=True))
             if again.result.is_finding:
                 first = again
             elif result.verdict == "timeout":

@@ -122,6 +122,7 @@ def _run_with_history(pool: Pool, machine: Machine, experiment: Experiment) -> R
     """Run the case in a worker that has run only the cases `after`."""
     case, options = experiment.case, experiment.options
     earlier = [other for other in experiment.after if not why_too_big(other, machine)]
+    pool.hooks.before_run(options.stop)
     reply = pool.call(
         "execute.run_in_order",
         env=case.env,
@@ -131,10 +132,11 @@ def _run_with_history(pool: Pool, machine: Machine, experiment: Experiment) -> R
         timed=options.timing,
         prelude=options.prelude,
     )
-    result = result_of(case, reply)
+    result = replace(result_of(case, reply), log=reply.log)
+    pool.tell_hooks(result, reply, machine)
     details = {name: value for name, value in result.details.items() if name != "gpu"}
     history = experiment.after if result.is_finding else ()
-    return replace(result, log=reply.log, machine=machine.name, depends_on=history, details=details)
+    return replace(result, machine=machine.name, depends_on=history, details=details)
 
 
 class _Misled(Exception):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rocmlab.diagnosis.dispatch_facts import LAYOUT_VARIABLES
 from rocmlab.diagnosis.library_commands.layers import LoggedLayer, SkippedCommand, read_layers
@@ -15,6 +15,8 @@ from rocmlab.engine.pool import Pool
 from rocmlab.engine.saving import Output
 from rocmlab.engine.workers import CaseOptions
 from rocmlab.investigation.analysis.workload import WorkloadItem, run_workload
+from rocmlab.investigation.program.case_permission import with_permission
+from rocmlab.investigation.program.permission import Permission
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
 from rocmlab.model.record import RunRecord
@@ -75,6 +77,7 @@ def replay_workload(
     device: str | None,
     options: CaseOptions,
     output: Output,
+    permission: Permission,
 ) -> RunRecord:
     """Check and time each of a log's distinct calls. A log that has none is refused."""
     items, skipped, list_option = workload.items, workload.skipped, spell_option("list_only", True)
@@ -92,7 +95,9 @@ def replay_workload(
         )
     with output, Pool(python) as pool:
         notes += _machine_caveats(items, pool.machines(device)[0])
-        return run_workload(pool, items, options, device=device, notes=notes, output=output)
+        pool = with_permission(pool, permission, options.stop)
+        run = run_workload(pool, items, options, device=device, notes=notes, output=output)
+    return replace(run, notes=(*run.notes, *pool.hooks.refusals))
 
 
 def _machine_caveats(items: Sequence[WorkloadItem], machine: Machine) -> list[str]:

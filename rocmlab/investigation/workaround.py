@@ -64,15 +64,22 @@ class SwitchSearch(SearchResult):
     _program: Program = field(kw_only=True)
 
 
-def search_for_call(request: WorkaroundRequest, run: RunRecord) -> SearchResult:
+def search_for_call(request: WorkaroundRequest, run: RunRecord, ask: Ask | None) -> SearchResult:
     """Try changes on a run's finding, and on those related to it. Without findings, look for speed."""
-    choice = FindingRequest(request.finding, request.python, request.device, request.allow_env)
+    choice = FindingRequest(
+        request.finding, request.python, request.device, request.allow_env, request.yes, ask
+    )
     with open_finding(run, choice, or_slowest=True, purpose=Purpose.WORKAROUND) as finding:
         related, refusals = finding.related_findings()
         result = search_call(
-            finding.pool, finding.machine, finding.result, others=related, timeout=request.timeout
+            finding.pool,
+            finding.machine,
+            finding.result,
+            others=related,
+            timeout=request.timeout,
+            stop=finding.stop,
         )
-    return replace(result, notes=(*finding.notes, *refusals, *result.notes))
+    return replace(result, notes=(*finding.notes, *refusals, *result.notes, *finding.pool.hooks.refusals))
 
 
 def search_for_program(request: WorkaroundRequest, ask: Ask | None) -> SwitchSearch:

@@ -46,7 +46,7 @@ def write_bisection(result: BisectionResult, folder: AnswerFolder) -> Bisection:
     """Write a finished bisection's files, and return it with their paths. An unfinished one has none."""
     if result.unfinished or not result.bad.result:
         return Bisection(**vars(result))
-    record, evidence = result.record, result.evidence or Evidence(no_script="it was stopped before that")
+    record, evidence = result.record, result.evidence or Evidence()
     tried = (f"{runs['version']} {runs['verdict']}" for runs in result.to_dict()["tried"])
     notes = (result.headline, f"The versions: {', '.join(tried)}.", *result.remarks)
     first_bad = replace(record, results=(result.bad.result,), notes=notes)

@@ -10,6 +10,7 @@ from rocmlab.engine.pool import Pool
 from rocmlab.engine.stop import Stop
 from rocmlab.investigation.finding.choose import FindingRequest, pick_finding
 from rocmlab.investigation.finding.evidence import Evidence, evidence_for, gather_evidence
+from rocmlab.investigation.program.permission import Ask
 from rocmlab.investigation.search.of_call import related_findings
 from rocmlab.model.errors import unknown_name
 from rocmlab.model.machine import Machine
@@ -29,18 +30,20 @@ def issue_markdown(
     allow_env: bool = False,
     rerun: bool = True,
     redact: bool = True,
+    yes: bool = False,
+    ask: Ask | None = None,
 ) -> str:
     """Return Markdown in the fields of the `pytorch` or `rocm` issue form, about one of the run's findings.
 
     With `rerun`, the script and the workarounds are run under `python`; whatever cannot be run here, the
-    issue says so.
+    issue says so. After a GPU hang, it goes on only with `yes`, or if the answer to `ask` allows it.
     """
     if form.lower() not in FORMS:
         raise unknown_name("form", form, FORMS)
     result, evidence = None, Evidence()
     if run.findings or finding:
         result = pick_finding(run, finding)
-        evidence = evidence_for(run, FindingRequest(finding, python, device, allow_env), rerun)
+        evidence = evidence_for(run, FindingRequest(finding, python, device, allow_env, yes, ask), rerun)
     return issue_text(run, result, evidence, form=form.lower(), redact=redact)
 
 

@@ -170,6 +170,7 @@ class IssueSections:
         if len(self.run.results) + self.run.missing > 1:
             yield f"In the whole sweep: {run_headline(self.run)}"
         yield from self.run.notes[:MOST_NOTES]
+        yield from self.evidence.refusals
         if self.evidence.not_run:
             yield f"Nothing was run again for this report: {self.evidence.not_run.rstrip('.')}."
         if self.evidence.ran_on:

@@ -14,6 +14,7 @@ from rocmlab.engine.side_environments import list_environments
 from rocmlab.investigation.bisection.search import VersionRuns, boundary, next_version
 from rocmlab.investigation.bisection.subjects import BisectedProgram
 from rocmlab.investigation.bisection.versions import find_version, versions_from
+from rocmlab.investigation.program.permission import Permission
 from rocmlab.model.errors import LabError
 from tests.cli.in_process import run_main
 from tests.indexes import every_byte
@@ -277,6 +278,10 @@ def test_a_saved_case_that_hangs_the_gpu_is_repeated_only_with_permission(
     found = rocmlab.bisect(run, package="lib", good="1", python=users_python.python)
     assert hangs.read_text() == "x" and found.first_bad is None
     assert "may freeze the machine" in repr(found) and "nobody to ask" in repr(found)
+
+    monkeypatch.setattr(Permission, "_gpu_problem", lambda *args: "")  # it takes an import of torch
+    resumed = rocmlab.bisect(run, package="lib", good="1", python=users_python.python)
+    assert hangs.read_text() == "x" and "nobody to ask" in repr(resumed)
 
 
 def test_the_form_asks_once_shows_the_result_and_stops(local_index, users_python):

@@ -18,6 +18,7 @@ from rocmlab.engine.side_installer import SideInstaller
 from rocmlab.investigation.bisection.progress_file import read_progress, save_progress
 from rocmlab.investigation.bisection.search import VersionRuns, boundary, next_version
 from rocmlab.investigation.bisection.subjects import BisectedWork, fails_alike
+from rocmlab.investigation.program.permission import GPU
 from rocmlab.investigation.search.of_program import QUIET_RUNS
 from rocmlab.investigation.search.proof import GAIN, ROUNDS
 from rocmlab.model.ending import Ending
@@ -76,6 +77,8 @@ class Bisector:
             self._progress.runs.setdefault(text, VersionRuns(text)) for text in map(str, versions)
         ]
         self._sides: dict[str, SideEnvironment] = {}
+        if self._progress.gpu_risk:
+            work.permission.add_risk(GPU, self._progress.gpu_risk)
 
     @property
     def is_watched(self) -> bool:
@@ -104,8 +107,12 @@ class Bisector:
                 break
             self._try(self.versions[place])
             self._remove_passed_over()
-            save_progress(self._path, self._progress)
+            self._save()
         self._path.unlink(missing_ok=True)
+
+    def _save(self) -> None:
+        self._progress.gpu_risk = self._work.permission.gpu_risk
+        save_progress(self._path, self._progress)
 
     def _refusal(self, text: str) -> LabError:
         """Return the error for a bisection that makes no sense, and which is not to be resumed."""
@@ -163,7 +170,7 @@ class Bisector:
                     f"{self._work.name} passed all {QUIET_RUNS} runs with {self._title(bad)}, "
                     f"the bad one{advice}"
                 )
-        save_progress(self._path, self._progress)
+        self._save()
 
     def _time_both_ends(self) -> None:
         """Time the ends by turns, and require that the bad one is slower than noise explains."""
@@ -184,7 +191,7 @@ class Bisector:
                     f"({min(bad.seconds):.3g} s) than with {good.version} ({min(good.seconds):.3g} s)"
                 )
             good.passes, bad.failures = ROUNDS, ROUNDS
-        save_progress(self._path, self._progress)
+        self._save()
 
     def _require_good_end(self) -> None:
         good = self.versions[0]

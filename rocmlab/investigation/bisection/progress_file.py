@@ -20,6 +20,7 @@ class BisectionProgress:
 
     runs: dict[str, VersionRuns] = field(default_factory=dict)  # by version
     watched: bool = False  # the program ends well, and only the recorder sees its fault
+    gpu_risk: str = ""  # how a run has hung or faulted the GPU, if one has
     made: list[str] = field(default_factory=list)  # the side environments that the bisection has made
 
 

@@ -22,15 +22,17 @@ from rocmlab.investigation.bisection.bisector import BisectedPackage, Bisector
 from rocmlab.investigation.bisection.progress_file import progress_path
 from rocmlab.investigation.bisection.request import BisectRequest
 from rocmlab.investigation.bisection.result import BisectionResult
+from rocmlab.investigation.bisection.search import VersionRuns
 from rocmlab.investigation.bisection.subjects import BisectedCase, BisectedProgram, BisectedWork
 from rocmlab.investigation.bisection.versions import NEWEST, find_version, versions_from
 from rocmlab.investigation.finding.choose import pick_finding, validated
-from rocmlab.investigation.finding.evidence import gather_evidence
+from rocmlab.investigation.finding.evidence import Evidence, evidence_without_running, gather_evidence
 from rocmlab.investigation.other_builds.asked import parse_index
 from rocmlab.investigation.other_builds.candidates import BuildChooser
 from rocmlab.investigation.other_builds.consent import DownloadConsent
 from rocmlab.investigation.other_builds.permanent import permanent_change
 from rocmlab.investigation.program.builds import checked_python_version, pythons_for
+from rocmlab.investigation.program.case_permission import with_permission
 from rocmlab.investigation.program.permission import Ask, Permission
 from rocmlab.investigation.program.request import refuse_options, warn_of_repeated_runs
 from rocmlab.investigation.program.session import Session
@@ -166,17 +168,28 @@ def bisect_versions(
     )
     if unfinished:
         return result
-    with suppress(Stopped, KeyboardInterrupt, LabError):  # the boundary stands without these
+    with suppress(Stopped, KeyboardInterrupt, LabError):  # the boundary stands without this
         if side := bisector.side_of(result.good):
             result = replace(result, good_side=side, permanent=permanent_change(side, chooser))
-        may_repeat = work.permission.may_hang_freely or not work.permission.has_hung
-        if not session and may_repeat and result.bad.result and result.bad.machine:
-            work.permission.require_permission(python, stop)
-            activity.step("Writing a script and an issue for the maintainers")
-            with Pool(python, bisector.side_of(result.bad)) as pool:
-                machine = result.bad.machine
-                evidence = gather_evidence(
-                    pool, machine, machine, result.bad.result, stop, timeout=request.timeout
-                )
-            result = replace(result, evidence=evidence)
-    return result
+    return replace(result, evidence=_evidence(request, work, bisector, result.bad, python, stop))
+
+
+def _evidence(
+    request: BisectRequest, work: BisectedWork, bisector: Bisector, bad: VersionRuns, python: str, stop: Stop
+) -> Evidence | None:
+    """Write a script of the case as it fails with the `bad` version, and try it if that is safe."""
+    result, machine, permission = bad.result, bad.machine, work.permission
+    if not (result and machine):
+        return None
+    if result.case.is_script:
+        return Evidence(not_run="a report never starts your program")
+    if permission.gpu_risk and not permission.may_hang_freely:
+        why = f"the case hangs or faults the GPU, and is repeated only with {spell_option('yes', True)}"
+        return evidence_without_running(machine, result, why)
+    try:
+        permission.require_permission(python, stop)
+        activity.step("Writing a script and an issue for the maintainers")
+        with with_permission(Pool(python, bisector.side_of(bad)), permission, stop) as pool:
+            return gather_evidence(pool, machine, machine, result, stop, timeout=request.timeout)
+    except (Stopped, KeyboardInterrupt, LabError) as error:
+        return evidence_without_running(machine, result, str(error) or "it was stopped before that")

@@ -12,8 +12,9 @@ from rocmlab.engine.stop import Stopped
 from rocmlab.engine.workers import CaseOptions
 from rocmlab.investigation.finding.choose import most_alike_machine
 from rocmlab.investigation.program.builds import PythonBuild, describe_build
+from rocmlab.investigation.program.case_permission import with_permission
 from rocmlab.investigation.program.change import Change
-from rocmlab.investigation.program.permission import GPU, Permission, gpu_warning
+from rocmlab.investigation.program.permission import Permission
 from rocmlab.investigation.program.results import ProgramRunner, result_with_faults
 from rocmlab.investigation.program.run import Watch
 from rocmlab.investigation.program.session import Session
@@ -130,13 +131,9 @@ class BisectedCase:
         return self.result if self.result.is_finding else None
 
     def run(self, side: SideEnvironment | None, watched: bool) -> tuple[Result, Machine]:
-        case, permission = self.result.case, self.permission
-        permission.require_permission(self.python, self.options.stop)
-        with Pool(self.python, side) as pool:  # a new interpreter each time: forks of one share its luck
+        case, stop = self.result.case, self.options.stop
+        self.permission.require_permission(self.python, stop)  # before torch is asked for its GPUs
+        # A new interpreter each time: forks of one share its luck.
+        with with_permission(Pool(self.python, side), self.permission, stop) as pool:
             machine = most_alike_machine(pool, self.recorded, case, self.device, None)
-            result = run_alone(pool, machine, case, self.options, self.result.depends_on)
-        permission.side, permission.has_gpu = side, machine.kind != "cpu"
-        hung = result.verdict == "timeout" and permission.has_gpu
-        if result.is_serious and (warning := gpu_warning(self.name, result.log, hung)):
-            permission.add_risk(GPU, warning)
-        return result, machine
+            return run_alone(pool, machine, case, self.options, self.result.depends_on), machine

@@ -10,6 +10,9 @@ from dataclasses import dataclass, replace
 from rocmlab.engine.plan import make_case
 from rocmlab.engine.pool import Pool
 from rocmlab.engine.search_runner import Purpose, start_workers_early
+from rocmlab.engine.stop import Stop
+from rocmlab.investigation.program.case_permission import with_permission
+from rocmlab.investigation.program.permission import Ask, Permission
 from rocmlab.investigation.search.of_call import related_findings
 from rocmlab.knowledge.gpus import GFX_OVERRIDE
 from rocmlab.knowledge.variables import require_listed
@@ -29,6 +32,8 @@ class FindingRequest:
     python: str | os.PathLike[str] | None = None
     device: str | None = None  # by default one of the kind that the finding was made on
     allow_env: bool = False  # apply the run's variables even if rocmlab does not list them
+    yes: bool = False  # repeat a case that has hung the GPU, without a question
+    ask: Ask | None = None  # asks that question; None if there is nobody to ask
 
 
 @dataclass(frozen=True)
@@ -36,7 +41,8 @@ class OpenFinding:
     """A finding that is safe to run, with the workers and the device to run it on."""
 
     result: Result
-    pool: Pool
+    pool: Pool  # it asks before it runs a case after a GPU hang
+    stop: Stop  # a refusal requests it
     machine: Machine
     notes: tuple[str, ...]  # how this machine differs from the run's
     _related: tuple[Result, ...]  # as the file has them
@@ -69,7 +75,9 @@ def open_finding(
     with Pool(request.python) as pool:
         machine = most_alike_machine(pool, recorded, result.case, request.device, purpose)
         notes = describe_differences(recorded, machine, result.case.env)
-        yield OpenFinding(result, pool, machine, notes, related, request.allow_env)
+        permission, stop = Permission(name_of(result.case), request.yes, request.ask), Stop()
+        pool = with_permission(pool, permission, stop)
+        yield OpenFinding(result, pool, stop, machine, notes, related, request.allow_env)
 
 
 def pick_finding(run: RunRecord, finding: int = 0, *, or_slowest: bool = False) -> Result:

@@ -40,6 +40,7 @@ class Evidence:
     no_script: str = ""  # why there is none
     search: SearchResult | None = None  # for workarounds
     not_run: str = ""  # why nothing was run for the report
+    refusals: tuple[str, ...] = ()  # why not all was
     ran_on: Machine | None = None  # set if that is not the run's own device and build
     collect_env: str = ""  # what torch.utils.collect_env prints
     processor: str = ""
@@ -56,11 +57,11 @@ def evidence_for(run: RunRecord, request: FindingRequest, rerun: bool) -> Eviden
     except LabError as error:
         return Evidence(no_script=str(error), not_run=str(error))
     if not rerun:
-        return _evidence_without_running(recorded, result, "rerunning was turned off")
+        return evidence_without_running(recorded, result, "rerunning was turned off")
     try:
         return _evidence_from_rerun(run, request, recorded)
     except LabError as error:
-        return _evidence_without_running(recorded, result, str(error))
+        return evidence_without_running(recorded, result, str(error))
 
 
 def _evidence_from_rerun(run: RunRecord, request: FindingRequest, recorded: Machine) -> Evidence:
@@ -71,13 +72,15 @@ def _evidence_from_rerun(run: RunRecord, request: FindingRequest, recorded: Mach
             )
             raise LabError(f"the case ran on {then}, and here it would run on {now}")
         related, refusals = finding.related_findings()
-        evidence = gather_evidence(finding.pool, finding.machine, recorded, finding.result, Stop(), related)
+        evidence = gather_evidence(
+            finding.pool, finding.machine, recorded, finding.result, finding.stop, related
+        )
     if not evidence.search:
         return evidence
     return replace(evidence, search=replace(evidence.search, notes=(*refusals, *evidence.search.notes)))
 
 
-def _evidence_without_running(machine: Machine, result: Result, reason: str) -> Evidence:
+def evidence_without_running(machine: Machine, result: Result, reason: str) -> Evidence:
     """Return only the untried script of a validated result."""
     try:
         return Evidence(Script(machine, result, script_source(machine, result)), not_run=reason)
@@ -122,4 +125,4 @@ def gather_evidence(
         evidence = replace(evidence, collect_env=printed if status == 0 else "")
         with suppress(LabError, Stopped):
             evidence = replace(evidence, processor=pool.machines("cpu", stop=stop)[0].device_name)
-    return evidence
+    return replace(evidence, refusals=pool.hooks.refusals)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -64,7 +64,7 @@ class Permission:
         self.has_gpu = False  # known from the build, or from a run
         self.side: SideEnvironment | None = None  # of the last run; the Python's own torch may see no GPU
         self.halted = ""  # why the last run was not made
-        self.has_hung = False  # some run has hung or faulted the GPU
+        self.gpu_risk = ""  # the last warning that a run has hung or faulted the GPU
         self._allowed = {GPU, FILES} if yes else set()
         self._risks: list[Risk] = []
         self._survivors: list[int] = []
@@ -82,7 +82,12 @@ class Permission:
     def add_risk(self, kind: str, text: str) -> None:
         """Note a reason to ask the user before the next run. `kind` is GPU or FILES."""
         self._risks.append(Risk(kind, text))
-        self.has_hung |= kind == GPU
+        if kind == GPU:
+            self.gpu_risk = text
+
+    def add_survivors(self, pids: Iterable[int]) -> None:
+        """Note processes that a kill did not end. Nothing is run while one of them exists."""
+        self._survivors += pids
 
     def _survivor_problem(self) -> str:
         if not (alive := [str(pid) for pid in self._survivors if psutil.pid_exists(pid)]):

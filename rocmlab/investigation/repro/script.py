@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import tempfile
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rocmlab.engine.activity import doing
@@ -109,5 +109,9 @@ def script(
     text = script_source(machine, shown, limit=options.timeout, repeats=repeats)
     status, output = None, ""
     with suppress(Stopped), doing("Trying the script"), device_turn(machine.device, options.stop):
+        pool.hooks.before_run(options.stop)
         status, output = run_script(pool, text, START_S + options.timeout, options.stop)
-    return Script(machine, shown, text, status, output, tuple(notes))
+    tried = Script(machine, shown, text, status, output, (*notes, *pool.hooks.refusals))
+    if tried.reproduced:
+        pool.hooks.after_run(replace(shown, log=output), machine)
+    return tried

@@ -230,7 +230,8 @@ def shrink(
         raise LabError(refusal)
     options = untimed_options(result, timeout, stop)
     runner = runner_for(pool, machine, result, Purpose.SHRINK)
-    return runner.conduct(lambda: _shrink(runner, result, options, seconds))
+    shrunk = runner.conduct(lambda: _shrink(runner, result, options, seconds))
+    return replace(shrunk, notes=(*shrunk.notes, *pool.hooks.refusals))
 
 
 def with_fewest_earlier_cases(runner: SearchRunner, failure: Result, options: CaseOptions) -> Result:
