@@ -11,6 +11,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from rocmlab.api.applications import applications as applications
     from rocmlab.api.bisect import bisect as bisect
     from rocmlab.api.builds import builds as builds
     from rocmlab.api.capture import capture as capture
@@ -44,6 +45,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "LabError": "model.errors",
     "Run": "api.results",
+    "applications": "api.applications",
     "bisect": "api.bisect",
     "bisection_form": "lab.bisection_form",
     "builds": "api.builds",
@@ -103,7 +105,7 @@ def load_ipython_extension(shell: Any) -> None:
         """Run the cell in a process of its own, under a panel of toggles.
 
         %%rocmlab [NAME=A,B ...] [--env NAME=0,1] [--switch vendor=on,off] [--python PATH] [--repeat N]
-                  [--fail-pattern REGEX] [--check COMMAND] [--timeout S] [--cwd FOLDER]
+                  [--fail-pattern REGEX] [--check COMMAND] [--request COMMAND] [--timeout S] [--cwd FOLDER]
                   [--build BUILD] [--index-url URL] [--device DEVICE] [--yes]
         """
         return import_module("rocmlab.lab.magic").cell_panel(line, cell, shell.user_ns)

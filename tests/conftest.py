@@ -118,6 +118,18 @@ def plant(request, tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def empty_home(tmp_path, monkeypatch):
+    """A home folder with nothing in it but `lab`, which is the working folder."""
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.setenv("APPDATA", str(tmp_path / "AppData"))
+    monkeypatch.setenv("LOCALAPPDATA", str(tmp_path / "AppData/Local"))
+    (tmp_path / "lab").mkdir()
+    monkeypatch.chdir(tmp_path / "lab")
+    return tmp_path
+
+
+@pytest.fixture
 def cli(tmp_path):
     """Runs the real command in an empty folder."""
 

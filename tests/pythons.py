@@ -2,6 +2,8 @@
 
 import os
 
+from rocmlab.knowledge.applications import applications
+
 ROCM = "__version__ = '2.9.1+rocm7.2.1'\ncuda: Optional[str] = None\nhip: Optional[str] = '7.2.53211'\n"
 CUDA = "__version__ = '2.4.1+cu124'\ncuda: Optional[str] = '12.4'\nhip: Optional[str] = None\n"
 _USUAL = ("Scripts/python.exe", "Lib") if os.name == "nt" else ("bin/python", "lib/python3.12")
@@ -18,9 +20,16 @@ def environment(folder, torch="", layout=_USUAL):
     return str(python)
 
 
+def application(folder, name="comfyui"):
+    """Lays out the empty files by which an application is known. Returns its folder."""
+    for file in applications()[name].folder.files:
+        (folder / file).parent.mkdir(parents=True, exist_ok=True)
+        (folder / file).touch()
+    return folder
+
+
 def comfyui_portable(folder):
-    (folder / "ComfyUI/comfy").mkdir(parents=True)
-    (folder / "ComfyUI/main.py").touch()
+    application(folder / "ComfyUI")
     return environment(folder / "python_embeded", ROCM, ("python.exe", "Lib"))
 
 

@@ -4,31 +4,37 @@ from __future__ import annotations
 
 import os
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import fields
 from typing import Any, TypeVar
 
 import ipywidgets as widgets
 
 from rocmlab.engine.interpreter import unquoted
+from rocmlab.investigation.applications import env_settings
 from rocmlab.investigation.program.request import ProgramRequest
 from rocmlab.model.errors import unknown_name
 
 RequestType = TypeVar("RequestType", bound=ProgramRequest)
 
 PROGRAM_FIELDS = {  # for each field of the request, its label and its hint
-    "script": ("Script", "the full path of train.py, or a command such as torchrun"),
+    "script": ("Script", "the full path of train.py, of a .bat or .sh file or a notebook, or a command"),
     "args": ("Arguments", "optional, as on a command line"),
     "python": ("Python", "the one that runs it; empty for the lab's"),
     "cwd": ("Run in (cwd)", "a folder; empty for this notebook's"),
     "fail_pattern": ("Fails if it prints", "optional, such as: loss nan"),
+    "env": ("Variables", "optional, such as: MIOPEN_FIND_MODE=FAST HIP_VISIBLE_DEVICES=1"),
+    "request": ("Request command", "optional: it sends a server its request in your place, to ROCMLAB_URL"),
     "out": ("Write to", "a folder for the answer's files; empty for a new one here"),
 }
 _PATH_FIELDS = ("script", "python", "cwd", "out")  # a pasted path may come in quotes
 
 
-def _as_typed(value: Any) -> str:
-    """Return an argument's value as it would be typed into its field."""
+def _as_typed(request: ProgramRequest, name: str) -> str:
+    """Return one of a request's values as it would be typed into its field."""
+    value = getattr(request, name)
+    if name == "env":
+        return " ".join(env_settings(value))
     if isinstance(value, (list, tuple)):
         return shlex.join(map(str, value))
     return os.fspath(value or "")
@@ -37,9 +43,15 @@ def _as_typed(value: Any) -> str:
 def text_fields(labels: Mapping[str, tuple[str, str]], request: ProgramRequest) -> dict[str, Any]:
     """Return a field for each label and hint, filled in from a request, by the name that it sets there."""
     return {
-        name: widgets.Text(_as_typed(getattr(request, name)), description=label, placeholder=hint)
+        name: widgets.Text(_as_typed(request, name), description=label, placeholder=hint)
         for name, (label, hint) in labels.items()
     }
+
+
+def fill_in(inputs: Mapping[str, Any], request: ProgramRequest, names: Iterable[str]) -> None:
+    """Put a request's values into the text fields with these names."""
+    for name in names:
+        inputs[name].value = _as_typed(request, name)
 
 
 def typed_values(inputs: Mapping[str, Any]) -> dict[str, Any]:

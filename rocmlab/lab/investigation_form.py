@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import ipywidgets as widgets
@@ -11,16 +12,20 @@ import ipywidgets as widgets
 from rocmlab.api.investigate import Investigation, run_investigation
 from rocmlab.engine.outputs import expand_home
 from rocmlab.engine.stop import Stop
+from rocmlab.investigation.applications import LAUNCHER_SUFFIXES, FoundApplication
 from rocmlab.investigation.investigate.request import FrontEnd, InvestigateRequest
-from rocmlab.lab.form_fields import PROGRAM_FIELDS, request_from, text_fields, typed_values
+from rocmlab.lab.form_fields import PROGRAM_FIELDS, fill_in, request_from, text_fields, typed_values
 from rocmlab.lab.task_pane import TaskPane, TaskScreen
-from rocmlab.lab.widgets.parts import box, close_all
+from rocmlab.lab.widgets.parts import box, close_all, macros
 
 _ADVICE = (
-    "Your program runs several times, and your files are put back after each run. For a server such as "
-    "ComfyUI: wait until it is up, make it do what failed, and press Stop. Each time it restarts, make it "
-    "do that again."
+    "Your program runs several times, and your files are put back after each run. With a server such as "
+    "ComfyUI, do what fails once: rocmlab notices the failure, and repeats your request by itself. Press "
+    "Stop only if nothing fails, or if the fault is one that rocmlab does not notice."
 )
+_RARE_FIELDS = ("fail_pattern", "env", "request", "out")
+_START_FIELDS = ("script", "args", "cwd", "env")  # those that say how an application starts
+_TEMPLATE = Path(__file__).with_suffix(".html.j2")
 
 
 def _make_fields(request: InvestigateRequest, on_start_page: bool) -> dict[str, Any]:
@@ -29,16 +34,24 @@ def _make_fields(request: InvestigateRequest, on_start_page: bool) -> dict[str, 
     if on_start_page:
         close_all(inputs.pop("python"))
         inputs["cwd"].placeholder = "a folder; empty for the script's own"
-    inputs["slow"] = widgets.Checkbox(bool(request.slow), description="It works, but is slow")
-    inputs["builds"] = widgets.Checkbox(
-        bool(request.builds), description="Also try other builds of torch; it asks before it downloads"
-    )
+    ticks = {
+        "slow": "It works, but is slow",
+        "builds": "Also try other builds of torch; it asks before it downloads",
+        "share_pictures": "Show my pictures, before and after the fix, on the page that I share",
+    }
+    for name, label in ticks.items():
+        inputs[name] = widgets.Checkbox(bool(getattr(request, name)), description=label)
     return inputs
 
 
-def _in_scripts_folder(request: InvestigateRequest) -> InvestigateRequest:
-    """Return the request with its script's own folder as the one to run in, unless it names another."""
+def _with_page_defaults(request: InvestigateRequest) -> InvestigateRequest:
+    """Return a request of the start page. A script runs in its own folder, unless another is named.
+
+    A launcher says itself where it runs, and with which Python.
+    """
     script = expand_home(request.script or "")
+    if script.suffix.lower() in LAUNCHER_SUFFIXES:
+        return replace(request, python=None)
     if request.cwd or not script.is_file():
         return request
     return replace(request, cwd=script.absolute().parent)
@@ -58,15 +71,21 @@ class InvestigationForm(TaskPane[Investigation]):
         self._on_start_page = on_change is not None
         self._inputs = _make_fields(request, self._on_start_page)
         self._front_end = FrontEnd()
-        self._suggested_script = ""
-        advice = widgets.HTML(f'<p class="rl-dim">{_ADVICE}</p>')
-        form = box(*self._inputs.values(), advice, kind="form")
-        super().__init__(
-            TaskScreen(
-                form, on_stop=self.stop, start=("Investigate", self.start), on_build=self.try_another_build
-            ),
-            on_change,
+        self._suggestion: FoundApplication | None = None
+        self._filled_in = self._how_it_starts()  # the last values that the user has not typed
+        usual = [field for name, field in self._inputs.items() if name not in _RARE_FIELDS]
+        rare = box(*(self._inputs[name] for name in _RARE_FIELDS), kind="form")
+        self._more = widgets.Accordion([rare], titles=["More options"])
+        self._unfold_if_used()
+        form = box(*usual, self._more, widgets.HTML(f'<p class="rl-dim">{_ADVICE}</p>'), kind="form")
+        screen = TaskScreen(
+            form, on_stop=self.stop, start=("Investigate", self.start), on_build=self.try_another_build
         )
+        super().__init__(screen, on_change)
+
+    def _unfold_if_used(self) -> None:
+        if any(self._inputs[name].value for name in _RARE_FIELDS):
+            self._more.selected_index = 0
 
     @property
     def investigation(self) -> Investigation | None:
@@ -77,11 +96,32 @@ class InvestigationForm(TaskPane[Investigation]):
         """Run the next investigation under the Python that was chosen on the start page."""
         self._request = replace(self._request, python=python)
 
-    def suggest_script(self, script: str) -> None:
-        """Put a script into the first field, unless the user has typed one there."""
-        field = self._inputs["script"]
-        if field.value in ("", self._suggested_script):
-            field.value = self._suggested_script = script
+    def _how_it_starts(self) -> list[str]:
+        return [self._inputs[name].value for name in _START_FIELDS]
+
+    def suggest(self, found: FoundApplication | None) -> None:
+        """Fill in how an application starts, or with None take that out, unless the user has typed there."""
+        if found != self._suggestion and self._how_it_starts() == self._filled_in:
+            self._fill_in(found)
+        self._suggestion = found
+
+    def _fill_in(self, found: FoundApplication | None) -> None:
+        request = InvestigateRequest()
+        if found:
+            request = replace(
+                request, script=found.program, args=found.args, cwd=found.cwd, env=found.variables
+            )
+        fill_in(self._inputs, request, _START_FIELDS)
+        self._filled_in = self._how_it_starts()
+        self._unfold_if_used()
+
+    def investigate_application(self, found: FoundApplication) -> None:
+        """Fill in how an application starts, and investigate it."""
+        self._fill_in(found)
+        self.start()
+
+    def _show_address(self, address: str) -> None:
+        self.screen.show_notice(macros(_TEMPLATE).waiting(address) if address else "")
 
     def _typed_request(self) -> InvestigateRequest:
         typed = typed_values(self._inputs)
@@ -104,13 +144,15 @@ class InvestigationForm(TaskPane[Investigation]):
         if not (request.script or request.module):
             self.clear(problem="Put the path of your script in the first field.")
             return
-        self._front_end = front_end = FrontEnd(self.screen.add_printed, self.screen.status.ask)
+        self._front_end = front_end = FrontEnd(
+            self.screen.add_printed, self.screen.status.ask, show_address=self._show_address
+        )
 
         def work(stop: Stop) -> Investigation:
             early_stop, front_end.stop = front_end.stop, stop
             early_stop.check()  # Stop may have been pressed before this thread had started
             if self._on_start_page:
-                return run_investigation(_in_scripts_folder(request), front_end)
+                return run_investigation(_with_page_defaults(request), front_end)
             return run_investigation(request, front_end)
 
         self._begin("Starting", work)

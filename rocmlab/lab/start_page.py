@@ -1,4 +1,4 @@
-"""`rocmlab.start`: the start page. The user chooses a Python and one of three tasks, which runs in place."""
+"""`rocmlab.start`: the start page. The user picks an application, or a Python and one of three tasks."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ from rocmlab.engine.installations import Installation, describe_installation, fi
 from rocmlab.engine.interpreter import PYTHON_VARIABLE, find_python, lab_folder, remember_python, unquoted
 from rocmlab.engine.pool import parse_device
 from rocmlab.engine.stop import Stop
+from rocmlab.investigation.applications import FoundApplication, find_applications
 from rocmlab.investigation.investigate.answer import Answer
 from rocmlab.investigation.investigate.request import InvestigateRequest
 from rocmlab.investigation.other_builds.consent import DownloadConsent
@@ -186,12 +187,17 @@ class _HtmlWithButtons(JavaScriptWidget):
 
 
 class _StartPageScreen:
-    """The list of Pythons, the tabs of the tasks, the open task's pane, and the advice below it."""
+    """The applications, the list of Pythons, the tabs of the tasks, the open task's pane, and the advice."""
 
     def __init__(
-        self, panes: Mapping[str, Any], on_choose: Callable[[str], None], on_open: Callable[[str], None]
+        self,
+        panes: Mapping[str, Any],
+        on_application: Callable[[str], None],
+        on_choose: Callable[[str], None],
+        on_open: Callable[[str], None],
     ) -> None:
         self._panes, self._on_choose = panes, on_choose
+        self._applications = _HtmlWithButtons(on_application)
         self._pythons = _HtmlWithButtons(on_choose)
         self._tabs = _HtmlWithButtons(on_open)
         self._advice = _HtmlWithButtons(on_open).add_class("rl-next-holder")
@@ -200,8 +206,8 @@ class _StartPageScreen:
         self.typed = widgets.Text(placeholder=hint, continuous_update=False)
         self.typed.observe(lambda change: self._choose_typed(), "value")
         other_python = box(self.typed, button("Use this", self._choose_typed), kind="other")
-        parts = (self._pythons, other_python, self.problem, self._tabs, *panes.values(), self._advice)
-        self.widget = box(*parts, kind="stack").add_class("rl-start-page")
+        choices = (self._applications, self._pythons, other_python, self.problem, self._tabs)
+        self.widget = box(*choices, *panes.values(), self._advice, kind="stack").add_class("rl-start-page")
 
     def _choose_typed(self) -> None:
         if self.typed.value.strip():
@@ -212,6 +218,12 @@ class _StartPageScreen:
 
     def refuse_python(self, reason: str) -> None:
         self.problem.value = problem_html(reason)
+
+    def draw_applications(self, found: Sequence[FoundApplication], is_busy: bool) -> None:
+        by_folder: dict[Path, list[tuple[int, FoundApplication]]] = {}
+        for number, application in enumerate(found):
+            by_folder.setdefault(application.folder, []).append((number, application))
+        self._applications.html = macros(_TEMPLATE).applications(list(by_folder.values()), is_busy)
 
     def draw_pythons(self, listed: Sequence[Installation], chosen: Installation | None, note: str) -> None:
         self._pythons.html = macros(_TEMPLATE).pythons(listed, chosen, note)
@@ -244,10 +256,11 @@ class StartPage:
         self._answer_views: dict[str, View] = {}  # by their task, the newest first
         labs_own = describe_installation(sys.executable, "rocmlab's own")
         self._listed = {labs_own.python: labs_own}
+        self._applications: list[FoundApplication] = []
         self._chosen_python = ""
         self._is_remembered = False
         panes = {name: task.screen.widget for name, task in self._tasks.items()}
-        self._screen = _StartPageScreen(panes, self._choose_python, self._open)
+        self._screen = _StartPageScreen(panes, self._investigate_application, self._choose_python, self._open)
         self._output = LiveOutput(
             self._screen.widget, placeholder="The start page appears here in JupyterLab.", on_close=self.close
         )
@@ -258,7 +271,7 @@ class StartPage:
             self._form.use_python(str(python or ""))
             self._screen.refuse_python(str(error))
         self._draw()
-        threading.Thread(target=self._list_installations, daemon=True).start()
+        threading.Thread(target=self._look_around, daemon=True).start()
 
     @property
     def checkup(self) -> DoctorReport | None:
@@ -275,8 +288,13 @@ class StartPage:
         """The answer of "Investigate my program"."""
         return self._form.answer
 
-    def _list_installations(self) -> None:
-        """Add each Python on this machine to the list, as it is found."""
+    def _look_around(self) -> None:
+        """Add each application and each Python on this machine to its list, as it is found."""
+        for application in find_applications():
+            with self._lock:
+                self._applications.append(application)
+                self._suggest_application()
+                self._draw()
         for installation in find_installations():
             with self._lock:
                 self._listed[installation.python] = installation
@@ -287,15 +305,32 @@ class StartPage:
         with self._lock:
             if python in self._listed:
                 origin = self._listed[python].origin
-            self._listed[python] = installation = describe_installation(python, origin)
+            self._listed[python] = describe_installation(python, origin)
             self._chosen_python = python
         self._form.use_python(python)
-        self._form.suggest_script(installation.script)
+        self._suggest_application()
         if python != self._check.python:  # the check's answer was about the other one
             self._check.python = python
             self._check.clear()
             if self._open_task == "check":
                 self._check.start()
+
+    def _suggest_application(self) -> None:
+        """Have the form name the application that the chosen Python belongs to."""
+        with self._lock:
+            chosen = self._chosen_python
+            own = (it for it in self._applications if it.installation and it.installation.python == chosen)
+            self._form.suggest(next(own, None))
+
+    def _investigate_application(self, number: str) -> None:
+        """Investigate the application whose button was pressed, with its own Python if it has one."""
+        if self._form.running:
+            return
+        found, self._open_task = self._applications[int(number)], "investigate"
+        if found.installation:
+            self._use_python(found.installation.python, found.title)
+            self._is_remembered = False
+        self._form.investigate_application(found)
 
     def _choose_python(self, typed: str) -> None:
         """Use the Python that the user has clicked or typed, and remember it for the folder's notebooks."""
@@ -329,6 +364,7 @@ class StartPage:
 
     def _draw(self) -> None:
         with self._lock:
+            self._screen.draw_applications(self._applications, self._form.running)
             listed, chosen = list(self._listed.values()), self._listed.get(self._chosen_python)
             self._screen.draw_pythons(listed, chosen, _note_on_choice(chosen, listed, self._is_remembered))
             running = [name for name, task in self._tasks.items() if task.running]
@@ -359,6 +395,7 @@ class StartPage:
 def start(*, python: PathLike | None = None, device: str | None = None) -> StartPage | DoctorReport:
     """Return the start page: choose a Python; then check the GPU, explain an error or investigate a program.
 
+    An application that it finds, such as ComfyUI, is investigated with one click.
     A Python that is chosen there is remembered for the other notebooks of the folder. Under papermill nobody
     can choose, so this checks the GPU, as `rocmlab.doctor` does.
     """

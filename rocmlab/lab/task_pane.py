@@ -49,7 +49,7 @@ class TaskScreen:
         if start:
             self._start_buttons.append(button(*start).add_class("rl-primary"))
         self.status = StatusLine(on_stop, cancel_label="Stop")
-        self._printed, self._board = widgets.HTML(), Board()
+        self.notice, self._printed, self._board = widgets.HTML(), widgets.HTML(), Board()
         self._tail = self._drawn_tail = b""
         about = (
             "Download another build of torch beside yours, which stays as it is. You are told the size first."
@@ -57,7 +57,8 @@ class TaskScreen:
         self.build_button = button("Try another build", on_build, about)
         show_if(False, self.build_button)
         bar = box(*self._start_buttons, self.build_button, self.status.widget, kind="go")
-        self.widget = box(*inputs, bar, self._printed, self._board, kind="stack").add_class("rl-task")
+        parts = (*inputs, bar, self.notice, self._printed, self._board)
+        self.widget = box(*parts, kind="stack").add_class("rl-task")
 
     def begin(self, text: str) -> None:
         """Show that work has started, in place of the last result."""
@@ -67,6 +68,10 @@ class TaskScreen:
         self._tail = b""
         self._draw_tail()
         self.status.begin(text)
+
+    def show_notice(self, html: str) -> None:
+        """Show what the user is to do now, until the work ends. An empty text takes it away."""
+        self.notice.value = html
 
     def add_printed(self, data: bytes) -> None:
         """Take more of the program's output. It is drawn with the next progress."""
@@ -82,6 +87,7 @@ class TaskScreen:
         if view:
             self._tail = b""
         self._draw_tail()
+        self.show_notice("")
         self._board.show(view)
         self.status.end(ending)
         self.status.show_problem(problem)

@@ -14,27 +14,18 @@ from tests.pythons import CUDA, ROCM, comfyui_portable, environment
 pytestmark = pytest.mark.quick
 
 
-@pytest.fixture
-def home(tmp_path, monkeypatch):
-    for name in ("HOME", "USERPROFILE"):
-        monkeypatch.setenv(name, str(tmp_path))
-    monkeypatch.setenv("APPDATA", str(tmp_path / "AppData"))
-    (tmp_path / "lab").mkdir()
-    monkeypatch.chdir(tmp_path / "lab")
-    return tmp_path
-
-
 def write(path, text):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(text, encoding="utf-8")
 
 
-def test_each_usual_place_is_found_once_and_labelled_from_its_files(home, monkeypatch):
+def test_each_usual_place_is_found_once_and_labelled_from_its_files(empty_home, monkeypatch):
+    home = empty_home
     expected = {
         comfyui_portable(home / "Downloads/ComfyUI_amd/ComfyUI_windows_portable"): ("ComfyUI", "ROCm 7.2"),
         environment(home / "AI/ComfyUI-Zluda/venv", CUDA): ("ComfyUI", "CUDA 12.4"),
-        environment(home / "old app/.venv", ROCM): ("ComfyUI", "ROCm 7.2"),
-        environment(home / "new app/ComfyUI/.venv", ROCM): ("ComfyUI", "ROCm 7.2"),
+        environment(home / "old app/.venv", ROCM): ("ComfyUI Desktop", "ROCm 7.2"),
+        environment(home / "new app/ComfyUI/.venv", ROCM): ("ComfyUI Desktop", "ROCm 7.2"),
         environment(home / "miniforge3/envs/sd", "__version__ = '2.9.1'\nhip = None"): ("conda sd", "CPU"),
         environment(home / "elsewhere/bare"): ("conda bare", ""),
         environment(home / "miniforge3/envs/now", CUDA): ("active environment", "CUDA 12.4"),
@@ -67,16 +58,16 @@ def test_a_torch_that_is_borrowed_from_another_folder_is_found(tmp_path):
 def test_a_comfyui_folder_stands_for_its_python(typed, tmp_path):
     python = comfyui_portable(tmp_path / "my ComfyUI")
     assert find_python(typed.format(tmp_path / "my ComfyUI")) == python
-    assert describe_installation(python, "").script == str(tmp_path / "my ComfyUI/ComfyUI/main.py")
 
 
 @pytest.mark.parametrize("typed", ["a\0b", "x" * 5000, "."])
-def test_anything_else_is_refused(typed, home):
+def test_anything_else_is_refused(typed, empty_home):
     with pytest.raises(LabError, match="there is no Python at"):
         find_python(typed)
 
 
-def test_a_remembered_python_holds_until_it_is_gone(home, monkeypatch):
+def test_a_remembered_python_holds_until_it_is_gone(empty_home, monkeypatch):
+    home = empty_home
     python = environment(home / "mine")
     remember_python(home / "lab", python)
     assert find_python(None) == sys.executable  # a terminal is not the lab

@@ -8,10 +8,14 @@ import pytest
 import rocmlab
 from rocmlab.diagnosis.reader import MAX_BYTES
 from rocmlab.engine import interpreter
+from rocmlab.engine.stop import Stopped
+from rocmlab.investigation.applications import LAUNCHER_SUFFIXES
 from rocmlab.investigation.program.program import program_of
+from rocmlab.knowledge.variables import env_grid
+from rocmlab.lab import investigation_form
 from rocmlab.lab.paste_box import PasteBox
 from tests.diagnosis.known_logs import KNOWN
-from tests.pythons import environment, waiting
+from tests.pythons import ROCM, application, comfyui_portable, environment, waiting
 from tests.waiting import survivors, until
 
 LOG = KNOWN["miopen-workspace-warning"].encode()
@@ -91,6 +95,77 @@ def test_the_form_refuses_an_unknown_argument_and_an_empty_script():
     form = rocmlab.investigation_form()
     form.start()
     assert not form.running and "first field" in form.screen.status.problem.value
+
+
+@pytest.fixture
+def requests(monkeypatch):
+    """The requests that forms have started. Each shows an address, and waits for Stop."""
+    made = []
+
+    def wait(request, front_end):
+        made.append(request)
+        front_end.show_address("http://127.0.0.1:8188")
+        until(lambda: front_end.stop.requested)
+        raise Stopped
+
+    monkeypatch.setattr(investigation_form, "run_investigation", wait)
+    return made
+
+
+def press_application(page, started_by, requests):
+    """Press the button of a way to start an application, then Stop, and return the request that it made."""
+
+    def numbers():
+        return [n for n, found in enumerate(page._applications) if found.started_by == started_by]
+
+    page._investigate_application(str(until(numbers)[0]))
+    until(lambda: 'href="http://127.0.0.1:8188"' in page._form.screen.notice.value)
+    assert " disabled" in page._screen._applications.html
+    page._form.stop()
+    until(lambda: not page._form.running and not page._form.screen.notice.value)
+    return requests.pop()
+
+
+@pytest.mark.quick
+def test_one_press_investigates_an_application_and_a_launcher_keeps_its_own_python(empty_home, requests):
+    folder = application(empty_home / "a <b>&c/ComfyUI")
+    python = environment(folder / "venv", ROCM)
+    (launcher := folder / f"mine{LAUNCHER_SUFFIXES[0]}").write_text("python main.py")
+    page = rocmlab.start()
+
+    request = press_application(page, launcher.name, requests)
+    assert (request.script, request.python, request.cwd) == (str(launcher), None, "")
+    assert "a &lt;b&gt;&amp;c" in page._screen._applications.html and not request.share_pictures
+    request = press_application(page, "main.py", requests)
+    assert (request.script, request.python, request.cwd) == (str(folder / "main.py"), python, str(folder))
+    assert interpreter.read_remembered_python(empty_home / "lab") is None
+
+
+@pytest.mark.quick
+def test_a_suggestion_never_replaces_what_the_user_has_typed(empty_home):
+    python = comfyui_portable(empty_home / "ComfyUI_portable")
+    page = rocmlab.start(python=python)
+    fields = page._form._inputs
+    until(lambda: fields["script"].value.endswith("main.py"))
+    page._choose_python(sys.executable)
+    assert fields["script"].value == fields["cwd"].value == ""
+    fields["args"].value = "--mine"
+    page._choose_python(python)
+    assert (fields["script"].value, fields["args"].value) == ("", "--mine")
+
+
+@pytest.mark.quick
+def test_the_form_passes_on_the_variables_and_the_request_that_fill_it_in(requests):
+    env = {"A": ["x,y z"], "B": [None]}
+    form = rocmlab.investigation_form("a.py", env=env, request="curl $ROCMLAB_URL", share_pictures=True)
+    form.start()
+    (request,) = until(lambda: requests)
+    form.close()
+    assert (env_grid(request.env), request.request, request.share_pictures) == (
+        env,
+        "curl $ROCMLAB_URL",
+        True,
+    )
 
 
 def test_closing_a_form_ends_its_program(tmp_path):

@@ -11,7 +11,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
-from rocmlab.engine.installations import _package_folders
+from rocmlab.engine.installations import package_folders
 from rocmlab.investigation.program.application import UsedApplication, applications_of, source_text
 from rocmlab.investigation.program.program import Program, split_arguments
 from rocmlab.knowledge.applications import CommandLine, applications
@@ -41,7 +41,7 @@ def _package_folder(program: Program, package: str) -> Path | None:
     places += [
         program.folder / entry for entry in variable_of(program, "PYTHONPATH").split(os.pathsep) if entry
     ]
-    for site in _package_folders(program.python) if program.python else ():
+    for site in package_folders(program.python) if program.python else ():
         places += [site, *_editable_projects(site, package)]
     return next((place / package for place in places if source_text(place / package / "__init__.py")), None)
 
