@@ -90,11 +90,12 @@ def _own_python(home: Path, title: str) -> Installation | None:
     return max(installations, key=lambda installation: bool(installation.torch), default=None)
 
 
-def _launchers(folder: Path, own: OwnFolder) -> list[Path]:
+def _launchers(folder: Path, own: OwnFolder, installation: Installation | None) -> list[Path]:
     """Return an application's usual launchers, and then the user's own, which name its script."""
     usual = [Path(os.path.normpath(folder / name)) for name in own.launchers]
     usual = [path for path in usual if path.suffix in LAUNCHER_SUFFIXES and path.is_file()]
-    homes = dict.fromkeys((folder, *(path.parent for path in usual)))
+    is_portable = installation and not Path(installation.python).is_relative_to(folder)
+    homes = (folder.parent, folder) if is_portable else (folder,)
     names_script = re.compile(rf"\b({'|'.join(map(re.escape, own.scripts))})\b")
     others = (path for home in homes for path in files_in(home) if path.suffix.lower() in LAUNCHER_SUFFIXES)
     return list(dict.fromkeys((*usual, *(path for path in others if names_script.search(text_of(path))))))
@@ -122,7 +123,7 @@ def _ways_to_start(folder: Path, managed: ManagedCopy | None) -> list[FoundAppli
         args, env = tuple(split_arguments(managed.arguments)), _usable_variables(managed.env)
         return [replace(plain, started_by=managed.manager, cwd=managed.cwd, args=args, env=env)]
     # A launcher goes first, since it has the user's own variables and flags.
-    launchers = _launchers(folder, own)
+    launchers = _launchers(folder, own, installation)
     return [*(FoundApplication(title, folder, path.name, path, installation) for path in launchers), plain]
 
 

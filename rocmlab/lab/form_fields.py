@@ -18,7 +18,7 @@ from rocmlab.model.errors import unknown_name
 RequestType = TypeVar("RequestType", bound=ProgramRequest)
 
 PROGRAM_FIELDS = {  # for each field of the request, its label and its hint
-    "script": ("Script", "the full path of train.py, of a .bat or .sh file or a notebook, or a command"),
+    "script": ("Script", "the path of a .py, .bat, .sh or .ipynb file, or a command"),
     "args": ("Arguments", "optional, as on a command line"),
     "python": ("Python", "the one that runs it; empty for the lab's"),
     "cwd": ("Run in (cwd)", "a folder; empty for this notebook's"),

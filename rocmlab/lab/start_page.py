@@ -148,12 +148,16 @@ def advice_after(answer: DoctorReport | Diagnosis | Answer) -> NextTaskAdvice | 
     return NextTaskAdvice(" ".join(sentences), tasks) if sentences else None
 
 
+def _has_rocm(installation: Installation | None) -> bool:
+    return bool(installation and installation.build.startswith("ROCm"))
+
+
 def _note_on_choice(chosen: Installation | None, listed: Sequence[Installation], is_remembered: bool) -> str:
     """Return the line below the list of Pythons, which may be empty."""
     notes = []
     if is_remembered:
         notes.append("Remembered: the other notebooks here test this Python too.")
-    with_rocm = [installation for installation in listed if installation.build.startswith("ROCm")]
+    with_rocm = list(filter(_has_rocm, listed))
     if chosen and chosen not in with_rocm:
         no_amd_gpu = "The chosen Python cannot use an AMD GPU. If you have one"
         if with_rocm:
@@ -223,7 +227,8 @@ class _StartPageScreen:
         by_folder: dict[Path, list[tuple[int, FoundApplication]]] = {}
         for number, application in enumerate(found):
             by_folder.setdefault(application.folder, []).append((number, application))
-        self._applications.html = macros(_TEMPLATE).applications(list(by_folder.values()), is_busy)
+        folders = sorted(by_folder.values(), key=lambda ways: not _has_rocm(ways[0][1].installation))
+        self._applications.html = macros(_TEMPLATE).applications(folders, is_busy)
 
     def draw_pythons(self, listed: Sequence[Installation], chosen: Installation | None, note: str) -> None:
         self._pythons.html = macros(_TEMPLATE).pythons(listed, chosen, note)
