@@ -51,6 +51,7 @@ class Reply:
     searching: bool = False  # the timeout came in a first call, in which MIOpen may search
     exited: bool = False  # the crash was a plain exit, and no signal or exception of the system's
     limit_s: float | None = None  # the time limit that it missed
+    survivors: tuple[int, ...] = ()  # the worker's process, if its kill after a timeout did not end it
 
 
 class _StallDetector:
@@ -203,7 +204,9 @@ class Worker:
     def _give_up(self, message: str, limit_s: float | None = None, searching: bool = False) -> Reply:
         """End a worker that has not answered, and return the timeout."""
         self.close()
-        return Reply(None, self._log.take(), "timeout", message, searching=searching, limit_s=limit_s)
+        log = self._log.take()
+        left = (self._process.pid,) if self._process and not self._ended.is_set() else ()
+        return Reply(None, log, "timeout", message, searching=searching, limit_s=limit_s, survivors=left)
 
     def _receive(self, timeout: float, stop: Stop, stall: _StallDetector | None = None) -> Reply:
         """Wait for the next reply. The time of MIOpen's kernel search has a longer limit of its own."""
