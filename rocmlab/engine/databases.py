@@ -37,21 +37,22 @@ def _copy_database(folder: Path, copy: Path) -> None:
                 shutil.copy2(file, copy)
 
 
-def private_databases(env: Env, scratch: Path, cwd: Path) -> dict[str, str]:
+def private_databases(env: Env, scratch: Path, cwd: Path, inherited: Env | None = None) -> dict[str, str]:
     """Return the variables that give a program with `env` its own copy of MIOpen's database, in `scratch`.
 
     A folder that the case names, or that cannot be written, may be the very fault, and is left in place.
+    `inherited` has the variables that count as the user's own, besides the lab's.
     """
-    changes = {}
-    inherited = None if MIOPEN_DB_VARIABLE in env else os.environ.get(MIOPEN_DB_VARIABLE)
-    users_folder = cwd / os.path.expanduser(inherited or _MIOPEN_DEFAULT)  # noqa: PTH111
+    changes, usual = {}, {**os.environ, **(inherited or {})}
+    named = None if MIOPEN_DB_VARIABLE in env else usual.get(MIOPEN_DB_VARIABLE)
+    users_folder = cwd / os.path.expanduser(named or _MIOPEN_DEFAULT)  # noqa: PTH111
     if not env.get(MIOPEN_DB_VARIABLE) and _can_write(users_folder):
         copy = scratch / "miopen"
         if not copy.exists():
             _copy_database(users_folder, copy)
         changes[MIOPEN_DB_VARIABLE] = str(copy)
     tunes = "PYTORCH_TUNABLEOP_ENABLED"
-    if env.get(tunes) == "1" and os.environ.get(tunes) != "1" and TUNABLEOP_FILE_VARIABLE not in env:
+    if env.get(tunes) == "1" and usual.get(tunes) != "1" and TUNABLEOP_FILE_VARIABLE not in env:
         changes[TUNABLEOP_FILE_VARIABLE] = str(scratch / "tunableop.csv")
     return changes
 
@@ -59,7 +60,8 @@ def private_databases(env: Env, scratch: Path, cwd: Path) -> dict[str, str]:
 class DatabaseCopies:
     """Private databases, each kept under a key until it is dropped."""
 
-    def __init__(self) -> None:
+    def __init__(self, inherited: Env | None = None) -> None:
+        self._inherited = inherited
         self._folders: dict[Hashable, tempfile.TemporaryDirectory[str]] = {}
         self._lock = threading.Lock()
 
@@ -73,7 +75,7 @@ class DatabaseCopies:
                 self._folders[key] = tempfile.TemporaryDirectory(
                     prefix="rocmlab-", ignore_cleanup_errors=True
                 )
-            return private_databases(env, Path(self._folders[key].name), Path())
+            return private_databases(env, Path(self._folders[key].name), Path(), self._inherited)
 
     def drop(self, key: Hashable) -> None:
         if folder := self._folders.pop(key, None):

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rocmlab.engine.outputs import expand_home, write_whole
+from rocmlab.model.embedded import without_user_site
 from rocmlab.model.errors import LabError
 from rocmlab.model.words import is_in_notebook, spell_option
 
@@ -111,9 +112,8 @@ def chosen_python() -> str | None:
 def _has_torch(python: str) -> bool:
     """Return whether a Python has torch, without importing it, which may be what fails."""
     with suppress(OSError, subprocess.TimeoutExpired):
-        return not subprocess.run(
-            [python, "-B", "-c", _HAS_TORCH], capture_output=True, timeout=60
-        ).returncode
+        command = without_user_site([python, "-B", "-c", _HAS_TORCH])
+        return not subprocess.run(command, capture_output=True, timeout=60).returncode
     return False
 
 

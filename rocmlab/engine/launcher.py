@@ -120,20 +120,31 @@ class WorkerLauncher:
     """The source of fresh workers for one Python.
 
     A fork takes 20 ms and an import takes seconds, but a fork only sees variables that are read late. So
-    there is one standby process for each setting of those that are read early.
+    there is one standby process for each setting of those that are read early. Every worker has the
+    `inherited` variables, as if the lab had been started with them.
     """
 
-    def __init__(self, python: str, side: SideEnvironment | None = None) -> None:
-        self.python, self.side = python, side
+    def __init__(
+        self, python: str, side: SideEnvironment | None = None, inherited: Env | None = None
+    ) -> None:
+        self.python, self.side, self.inherited = python, side, inherited or {}
         self.forks = CAN_FORK
         self._standby: dict[EnvKey, _Standby] = {}
         self._spares: list[_Standby] = []  # without fork, further ones for one key
         self._spares_key: EnvKey = ()
         self._lock = threading.RLock()
 
+    def changed(self, env: Env) -> Env:
+        """Return the variables of `env` that a worker would not have anyway."""
+        usual = {**os.environ, **self.inherited}
+        return {name: value for name, value in env.items() if usual.get(name) != value}
+
+    def _new_standby(self, key: EnvKey) -> _Standby:
+        return _Standby(self.python, self.side, {**self.inherited, **dict(key)}, self.forks)
+
     def _key(self, env: Env) -> EnvKey:
         """Return the variables of `env` that a worker must have from the start of its interpreter."""
-        changed = {name: value for name, value in env.items() if os.environ.get(name) != value}
+        changed = self.changed(env)
         if self.forks:
             changed = {name: value for name, value in changed.items() if needs_fresh_interpreter(name)}
         return tuple(sorted(changed.items()))
@@ -146,7 +157,7 @@ class WorkerLauncher:
         if standby and standby.has_died:
             standby.close()
             standby = None
-        self._standby[key] = standby = standby or _Standby(self.python, self.side, dict(key), self.forks)
+        self._standby[key] = standby = standby or self._new_standby(key)
         while len(self._standby) > MOST_STANDBY:
             self._standby.pop(next(iter(self._standby))).close()
         return standby
@@ -178,7 +189,7 @@ class WorkerLauncher:
             together = min(count if count <= cores + 1 else cores, _room_for_imports())
             if not self._spares or together == count:
                 for _ in range(together - len(self._spares)):
-                    self._spares.append(_Standby(self.python, self.side, dict(key), fork=False))
+                    self._spares.append(self._new_standby(key))
 
     def launch(self, env: Env, stop: Stop) -> Worker:
         """Return a worker that has run nothing. If torch failed to import, every call to it says so."""

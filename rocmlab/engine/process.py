@@ -20,6 +20,7 @@ from rocmlab.engine.exits import describe_exit, died_of, was_killed
 from rocmlab.engine.log import LogReader
 from rocmlab.engine.stop import Stop
 from rocmlab.model.case import Case
+from rocmlab.model.embedded import without_user_site
 from rocmlab.model.side_environment import SideEnvironment
 from rocmlab.worker import wire
 from rocmlab.worker.miopen_search import PATIENCE
@@ -120,9 +121,7 @@ class Worker:
             "-I",
             "-S",
             *boot_words("supervisor"),
-            python,
-            "-u",
-            *boot_words("serve", side),
+            *without_user_site([python, "-u", *boot_words("serve", side)]),
         ]
         supervisor = subprocess.Popen(
             command,

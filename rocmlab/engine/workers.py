@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import closing, contextmanager
@@ -61,11 +60,6 @@ def result_of(case: Case, reply: Reply) -> Result:
     return decode_result(reply.value)
 
 
-def _setting_key(env: Env, prelude: str) -> Hashable:
-    """Return what two cases must have in common to share a worker."""
-    return prelude, *sorted(item for item in env.items() if os.environ.get(item[0]) != item[1])
-
-
 def _give_databases(worker: Worker, databases: Mapping[str, str], stop: Stop) -> Reply:
     """Point a worker at its private databases.
 
@@ -109,9 +103,15 @@ def _is_worth_keeping(worker: Worker, attempt: Attempt, device: str, options: Ca
 class Workers:
     """The idle workers of one Python, by device, function and setting."""
 
-    def __init__(self, python: str, side: SideEnvironment | None = None) -> None:
-        self.launcher, self._databases = WorkerLauncher(python, side), DatabaseCopies()
+    def __init__(
+        self, python: str, side: SideEnvironment | None = None, inherited: Env | None = None
+    ) -> None:
+        self.launcher, self._databases = WorkerLauncher(python, side, inherited), DatabaseCopies(inherited)
         self._idle: defaultdict[str, dict[tuple[str, Hashable], Worker]] = defaultdict(dict)
+
+    def _setting_key(self, env: Env, prelude: str) -> Hashable:
+        """Return what two cases must have in common to share a worker."""
+        return prelude, *sorted(self.launcher.changed(env).items())
 
     def close_idle(self) -> None:
         for idle in list(self._idle.values()):
@@ -125,7 +125,7 @@ class Workers:
 
     def keep(self, worker: Worker, function: str, device: str, env: Env, prelude: str = "") -> None:
         """Keep a worker for the next such case. The longest unused makes room."""
-        idle, key = self._idle[device], (function, _setting_key(env, prelude))
+        idle, key = self._idle[device], (function, self._setting_key(env, prelude))
         if replaced := idle.pop(key, None):
             replaced.close()
         idle[key] = worker
@@ -134,7 +134,7 @@ class Workers:
 
     def start_ahead(self, env: Env, count: int) -> None:
         """Start as many of `count` fresh workers ahead as are not waiting here already."""
-        setting = _setting_key(env, "")
+        setting = self._setting_key(env, "")
         for idle in list(self._idle.values()):
             for (_, its_setting), worker in list(idle.items()):
                 if its_setting == setting and not worker.history:
@@ -143,7 +143,7 @@ class Workers:
 
     def forget(self, case: Case, machine: Machine, options: CaseOptions) -> None:
         """Drop what MIOpen has learnt with this setting, and the workers that know it."""
-        setting, idle = _setting_key(case.env, options.prelude), self._idle[machine.device]
+        setting, idle = self._setting_key(case.env, options.prelude), self._idle[machine.device]
         if (machine.device, setting) in self._databases:
             for key in [key for key in idle if key[1] == setting]:
                 idle.pop(key).close()
@@ -164,7 +164,7 @@ class Workers:
         self, function: str, case: Case, machine: Machine, options: CaseOptions, **arguments: Any
     ) -> Attempt:
         """Call the worker's `function` on a case. Each function has workers of its own."""
-        device, stop, setting = machine.device, options.stop, _setting_key(case.env, options.prelude)
+        device, stop, setting = machine.device, options.stop, self._setting_key(case.env, options.prelude)
         worker, reply = self._idle[device].pop((function, setting), None), Reply()
         if worker and not _can_serve(worker, options):
             worker.close()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
-from pathlib import PureWindowsPath
 
 from rocmlab.model.shell import command
 
@@ -77,9 +76,7 @@ class Packages:
         def pip(action: str, *words: str) -> str:
             if not has_pip:
                 return command(["uv", "pip", action, "--python", python, *words], shell)
-            # Without -s, an embedded Python would count the packages in the user's own folder as its own.
-            is_embedded = PureWindowsPath(python).parent.name.lower() in ("python_embeded", "python_embedded")
-            return command([python, *(["-s"] if is_embedded else []), "-m", "pip", action, *words], shell)
+            return command([python, "-m", "pip", action, *words], shell)
 
         lines = []
         # uv can be told to replace one package. pip's --force-reinstall would replace numpy and the rest too.

@@ -14,6 +14,8 @@ import sysconfig
 from collections.abc import Sequence
 from pathlib import Path
 
+from rocmlab.model.embedded import is_embedded, without_user_site
+
 _PLAIN_ON_WINDOWS = re.compile(r"[\w:\\/.=+~-]+")
 _SPECIAL_IN_DOUBLE_QUOTES = re.compile(r'[$`%"\u201c-\u201e]|\\$')  # to cmd or to PowerShell
 
@@ -70,7 +72,7 @@ def _can_pass_through_call(word: str) -> bool:
 
 def command(words: Sequence[str | os.PathLike[str]], shell: str = "") -> str:
     """Return the line that runs these words."""
-    texts = [os.fspath(word) for word in words]
+    texts = without_user_site([os.fspath(word) for word in words])
     line = " ".join(quote(text, shell or _shell_for(texts)) for text in texts)
     reader = shell or local_shell()
     if reader == "bash" or shell in ("cmd", "bat") or not line.startswith(('"', "'")):
@@ -101,6 +103,8 @@ def assignment(name: str, value: str | None, shell: str) -> str:
 
 def shortest_name(executable: str) -> str:
     """Return a program's bare name if the PATH leads to that very file, and else its path."""
+    if is_embedded(executable):  # only its path shows that it needs -s
+        return executable
     path = Path(executable)
     name = path.stem if path.suffix.lower() == ".exe" else path.name
     on_path = shutil.which(name)

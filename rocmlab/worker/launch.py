@@ -126,8 +126,11 @@ def python_adds_script_folder() -> bool:
     return not (sys.flags.isolated or getattr(sys.flags, "safe_path", False))
 
 
-def run_as_main(words: list[str]) -> None:
-    """Run what would follow `python` on a command line: a script, or -m and a module, and arguments."""
+def run_as_main(words: list[str], run_file: Any = None) -> None:
+    """Run what would follow `python` on a command line: a script, -m and a module or -c and code, and more.
+
+    `run_file` runs a file that is no script. It gets the path, and the names of `__main__`.
+    """
     # Not runpy.run_path: it takes __main__ away on return, while threads and exit handlers need it.
     import builtins
     import runpy
@@ -137,8 +140,13 @@ def run_as_main(words: list[str]) -> None:
     program.__dict__["__builtins__"] = builtins
     path = os.path.abspath(words[0])
     is_module = words[0] == "-m"
-    sys.argv[:] = ["-m", *words[2:]] if is_module else words
+    sys.argv[:] = [words[0], *words[2:]] if words[0] in ("-m", "-c") else words
     try:
+        if words[0] == "-c":
+            if python_adds_script_folder():
+                sys.path.insert(0, "")
+            exec(compile(words[1], "<string>", "exec", dont_inherit=True), program.__dict__)
+            return
         if path.lower().endswith(".exe"):  # pip's commands on Windows are zip files
             sys.path.insert(0, path)
             runpy._run_module_as_main("__main__", False)  # type: ignore[attr-defined]
@@ -147,6 +155,9 @@ def run_as_main(words: list[str]) -> None:
             sys.path.insert(0, os.getcwd() if is_module else os.path.dirname(os.path.realpath(path)))
         if is_module:
             runpy._run_module_as_main(words[1])  # type: ignore[attr-defined]
+            return
+        if run_file:
+            run_file(path, program.__dict__)
             return
         program.__file__, program.__loader__ = path, SourceFileLoader("__main__", path)
         with open(path, "rb") as file:
@@ -190,44 +201,94 @@ def set_variables(variables: Env) -> None:
         sys.exit(subprocess.call([sys.executable, *flags, *sys.argv]))
 
 
-def pass_to_children(launcher: str) -> None:
-    """Make every Python that this one starts load the launcher too."""
+def through_launcher(words: list[Any], launcher: str, quote: Callable[[str], str] = str) -> list[Any]:
+    """Return a command that loads the launcher first, if `words` start a Python that ignores PYTHONPATH.
+
+    Any other command is returned as it is. `quote` is applied to the words that are added.
+    """
+    # Python ignores PYTHONPATH under -E or -I, and where it is embedded, which a ._pth file shows.
+    import glob
+    import re
+
+    texts = [os.fsdecode(word).strip('"') for word in words]
+    if not texts or not re.match(r"(?i)python[\d.]*w?(\.exe)?$", os.path.basename(texts[0])):
+        return words
+    ignores = bool(glob.glob(os.path.join(glob.escape(os.path.dirname(texts[0])), "python*._pth")))
+    at = 1
+    while at < len(texts) and re.match(r"-([bBdEiIOPqsSuv]+$|[WX])", texts[at]):
+        ignores = ignores or bool(re.match(r"-[^WX]*[EI]", texts[at]))
+        at += 2 if texts[at] in ("-W", "-X") else 1
+    if not ignores or at == len(texts) or (texts[at].startswith("-") and texts[at] not in ("-m", "-c")):
+        return words
+    start = (
+        "import sys; p = sys.argv.pop(1); sys.path[:] = filter(None, sys.path); "
+        "g = dict(__name__='child', __file__=p); exec(compile(open(p, 'rb').read(), p, 'exec'), g); "
+        "g['run_as_main'](sys.argv[1:])"
+    )
+    own_flags = ["-s"] * sys.flags.no_user_site + ["-B"] * sys.flags.dont_write_bytecode
+    return [*words[:at], *own_flags, "-c", quote(start), quote(launcher), *words[at:]]
+
+
+def sitecustomize_folder(launcher: str) -> str:
+    """Return a folder that has the launcher as sitecustomize.py. A temporary one goes at Python's exit."""
     # Every Python imports a sitecustomize.py that is on its PYTHONPATH.
     folder, name = os.path.split(launcher)
-    if name != "sitecustomize.py":
-        import atexit
+    if name != "sitecustomize.py" and __name__ != "__main__":  # its parent has made one
+        folder = os.environ.get("PYTHONPATH", "").split(os.pathsep)[0]
+    elif name != "sitecustomize.py":
         import shutil
         import tempfile
 
-        folder, owner = tempfile.mkdtemp(prefix="fixed-"), os.getpid()
+        folder = tempfile.mkdtemp(prefix=f"fixed-{os.getpid()}-")
         shutil.copyfile(launcher, os.path.join(folder, "sitecustomize.py"))
 
-        @atexit.register
-        def delete_copy() -> None:
-            if os.getpid() == owner:  # and not a fork of it
-                shutil.rmtree(folder, ignore_errors=True)
+    def delete_copy() -> None:  # the process that made it keeps its id through a restart, and a fork does not
+        is_own = os.path.basename(folder).startswith(f"fixed-{os.getpid()}-")
+        if is_own and not hasattr(sitecustomize_folder, "outlives"):
+            __import__("shutil").rmtree(folder, ignore_errors=True)
 
-    def launcher_first(env: Any) -> dict[str, str]:
-        others = (
-            part for part in str(env.get("PYTHONPATH", "")).split(os.pathsep) if part not in ("", folder)
-        )
-        return {"PYTHONPATH": os.pathsep.join((folder, *others))}
+    __import__("atexit").register(delete_copy)
+    return folder
 
-    def patch_popen(subprocess: Any) -> None:  # a program may give its child a PYTHONPATH of its own
+
+def pass_to_children(launcher: str) -> None:
+    """Make every Python that this one starts, or is replaced by, load the launcher too."""
+    folder = sitecustomize_folder(launcher)
+
+    def with_launcher(env: Any) -> Any:  # a program may give its child a PYTHONPATH of its own
+        if any(isinstance(name, bytes) for name in env):
+            env = {os.fsdecode(name): os.fsdecode(value) for name, value in env.items()}
+        paths = str(env.get("PYTHONPATH", "")).split(os.pathsep)
+        others = (path for path in paths if path not in ("", folder))
+        return {**env, "PYTHONPATH": os.pathsep.join((folder, *others))}
+
+    def patch_popen(subprocess: Any) -> None:
         import functools
 
         start = subprocess.Popen.__init__
 
-        def with_launcher(self: Any, *args: Any, **kwargs: Any) -> None:
+        def start_child(self: Any, args: Any, *more: Any, **kwargs: Any) -> None:
             env = os.environ if kwargs.get("env") is None else kwargs["env"]
-            lost = not str(env.get("PYTHONPATH")).startswith(folder)
-            if lost and len(args) < 11 and b"PYTHONPATH" not in list(env):  # the eleventh is env
-                kwargs["env"] = {**env, **launcher_first(env)}
-            start(self, *args, **kwargs)
+            if not str(env.get("PYTHONPATH")).startswith(folder) and len(more) < 10:  # the tenth is env
+                kwargs["env"] = with_launcher(env)
+            if isinstance(args, (list, tuple)) and not kwargs.get("shell"):
+                if sys.argv[0] in args[1:]:  # the program starts itself anew, and may end before that begins
+                    sitecustomize_folder.outlives = True  # type: ignore[attr-defined]
+                args = through_launcher(args, launcher)  # type: ignore[arg-type]
+            start(self, args, *more, **kwargs)
 
-        subprocess.Popen.__init__ = functools.wraps(start)(with_launcher)
+        subprocess.Popen.__init__ = functools.wraps(start)(start_child)
 
-    os.environ.update(launcher_first(os.environ))
+    def restart(path: Any, words: Any, env: Any = None) -> Any:  # every os.exec function ends here
+        quote = '"{}"'.format if sys.platform == "win32" else str  # Windows only joins the words
+        if env is not None:
+            return execve(path, through_launcher(words, launcher, quote), with_launcher(env))
+        os.environ["PYTHONPATH"] = with_launcher(os.environ)["PYTHONPATH"]
+        return execv(path, through_launcher(words, launcher, quote))
+
+    execv, execve = os.execv, os.execve
+    os.execv = os.execve = restart  # type: ignore[assignment]
+    os.environ["PYTHONPATH"] = with_launcher(os.environ)["PYTHONPATH"]
     after_import({"subprocess": patch_popen})
 
 
@@ -278,6 +339,7 @@ def launch(
     variables: Env,
     words: list[str],
     use_packages: Callable[[], None] = lambda: None,
+    run_file: Any = None,
 ) -> None:
     """Arrange for `on_torch_import` to be called, and in the first process run the program `words`.
 
@@ -286,7 +348,6 @@ def launch(
     launcher = os.path.abspath(__file__)
     if __name__ == "sitecustomize":
         import_next_sitecustomize(launcher)
-        pass_to_children(launcher)
     if __name__ == "__main__" and python_adds_script_folder():
         del sys.path[0]
     if sys.flags.ignore_environment:
@@ -295,11 +356,11 @@ def launch(
         if not words:
             sys.exit("Name the program to run: a script, or -m and a module, and then its arguments.")
         set_variables(variables)
-        pass_to_children(launcher)
+    pass_to_children(launcher)
     use_packages()
     after_import({"torch": on_torch_import})
     if __name__ == "__main__":
-        run_as_main(words)
+        run_as_main(words, run_file)
 
 
 def main(*words: str) -> None:

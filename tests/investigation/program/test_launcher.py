@@ -184,3 +184,41 @@ def test_it_replaces_no_file_unasked_and_never_the_program(write):
     with pytest.raises(LabError, match="exists"):
         fixed_py.write("torch.py", MARK, [], sys.executable, program)
     assert Path(program.path).read_text() == "mine"
+
+
+RESTARTS = """
+    import json, os, subprocess, sys
+    sys.path.insert(0, ".")
+    import torch
+    print(json.dumps([torch.mended, sys.argv[1:]]), flush=True)
+    if not os.path.exists("restarted"):
+        open("restarted", "w").close()
+        again = [sys.executable, *{flags}, *sys.argv]
+        {restart}
+"""
+
+
+@pytest.mark.parametrize("flags", [["-B"], ["-B", "-X", "utf8", "-E"]], ids=["plain", "embedded"])
+@pytest.mark.parametrize(
+    "restart",
+    [
+        "os.execv(sys.executable, again)",
+        "os.execle(sys.executable, *again, {'PYTHONPATH': 'own'})",
+        "subprocess.run(again, env={b'PYTHONPATH': b'own'})",
+        "subprocess.Popen(again)",
+    ],
+)
+def test_the_fix_survives_a_restart_and_is_applied_once(write, monkeypatch, tmp_path, flags, restart):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    fixed(write(RESTARTS.format(flags=flags, restart=restart)), Flags(code=MARK.code))
+    assert run("fixed.py", "a", flags=flags) == [[1, ["a", *Flags.added_arguments]]] * 2
+    if "exec" in restart:
+        assert not list(tmp_path.glob("fixed-*"))
+
+
+def test_an_embedded_python_is_started_without_the_users_packages(write):
+    write("", "py/python312._pth")
+    for python in (r"C:\Comfy\python_embeded\python.exe", "py/python.exe"):
+        assert shell.command([python, "fixed.py"], "cmd") == f"{python} -s fixed.py"
+        assert shell.command([python, "-s", "fixed.py"], "cmd") == f"{python} -s fixed.py"
+    assert shell.command(["other/python.exe", "fixed.py"], "cmd") == "other/python.exe fixed.py"
