@@ -71,7 +71,7 @@ def _workaround(subject: Subject, press: ButtonPress) -> View:
 
 def _shrink(subject: OperatorSubject, press: ButtonPress) -> View | ShrunkCase:
     require_call(press.result)
-    shrunk = shrink(subject.pool, press.machine, press.result, stop=press.stop)
+    shrunk = shrink(subject.pool_for(press), press.machine, press.result, stop=press.stop)
     view, small, large = shrink_document(shrunk).view(), shrunk.smallest, press.result
     if shrunk.reproduced and (small.case, small.depends_on) != (large.case, large.depends_on):
         return ShrunkCase(shrunk.record, view, subject.case_code(small.case))
@@ -80,7 +80,7 @@ def _shrink(subject: OperatorSubject, press: ButtonPress) -> View | ShrunkCase:
 
 def _script(subject: OperatorSubject, press: ButtonPress) -> View:
     require_call(press.result)
-    written = script(subject.pool, press.machine, press.result, stop=press.stop)
+    written = script(subject.pool_for(press), press.machine, press.result, stop=press.stop)
     view = script_document(written).view()
     return replace(view, parts=(_save_in_folder("repro.py", written.source), *view.parts))
 

@@ -30,8 +30,9 @@ from rocmlab.investigation.program import cases as program_cases
 from rocmlab.investigation.program import fixed_py
 from rocmlab.investigation.program.application_switches import offered_switches
 from rocmlab.investigation.program.builds import PythonBuild, open_builds
+from rocmlab.investigation.program.case_permission import with_permission
 from rocmlab.investigation.program.change import Change
-from rocmlab.investigation.program.permission import Ask, halt_as_error
+from rocmlab.investigation.program.permission import Ask, Permission, halt_as_error
 from rocmlab.investigation.program.program import Program
 from rocmlab.investigation.program.request import SEVERAL_TIMES, PathLike, SweepRequest
 from rocmlab.investigation.program.results import ProgramRunner
@@ -49,7 +50,7 @@ from rocmlab.model.ending import Ending
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
 from rocmlab.model.packages import without_credentials
-from rocmlab.model.record import RunRecord, calls_among
+from rocmlab.model.record import RunRecord, calls_among, name_of
 from rocmlab.model.result import Result
 from rocmlab.ops import operator, operators
 from rocmlab.share.issue_of_run import issue_for, issue_of
@@ -182,10 +183,16 @@ class OperatorSubject(Subject):
                 next_envs += [{**cases[0].env, name: value} for value in values]
         self.pool.warm(next_envs)
 
+    def pool_for(self, press: ButtonPress) -> Pool:
+        """Return the workers for one button's work. They ask before they run a case after a GPU hang."""
+        permission = Permission(name_of(press.result.case), False, self.ask)
+        return with_permission(self.pool, permission, press.stop)
+
     def search_workarounds(self, press: ButtonPress) -> View:
         require_call(press.result)
-        others = related_findings(press.run, press.result)
-        searched = search_call(self.pool, press.machine, press.result, others=others, stop=press.stop)
+        pool, others = self.pool_for(press), related_findings(press.run, press.result)
+        searched = search_call(pool, press.machine, press.result, others=others, stop=press.stop)
+        searched = replace(searched, notes=(*searched.notes, *pool.hooks.refusals))
         workarounds = Workarounds(**vars(searched), _python=self.pool.python)
         self._searches[press.result.case] = workarounds
         return workarounds.view()
@@ -197,7 +204,7 @@ class OperatorSubject(Subject):
 
     def issue_text(self, press: ButtonPress) -> str:
         require_call(press.result)
-        return issue_for(self.pool, press.machine, press.result_run, press.result, press.stop)
+        return issue_for(self.pool_for(press), press.machine, press.result_run, press.result, press.stop)
 
     def run_under(self, python: str, press: ButtonPress) -> RunRecord:
         cases = [result.case for result in calls_among(press.run.results)]
