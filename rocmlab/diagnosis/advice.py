@@ -231,7 +231,7 @@ def _action(step: AdviceStep, facts: Facts, only_for: str | None = None) -> Acti
         warning=_warning_of(step),
         packages=install.packages,
         switches=step.switches,
-        arguments=step.arguments,
+        arguments=(*(word for value in switched for word in value.arguments), *step.arguments),
     )
 
 

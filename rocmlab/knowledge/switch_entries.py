@@ -46,11 +46,12 @@ class SwitchValue(files.DataEntry):
     declines: str = ""  # a pattern in an exception which means only that the value does not suit the program
     used_by: tuple[BuildKind, ...] = ()  # if fewer than the switch's
     tried_for: tuple[SearchPurpose, ...] = ()
+    tried_after: str = ""  # a pattern in a failed program's output for which it is tried besides
     clue: bool = False  # it only hides a race or a stray access, so it is never called a cure
     learns: bool = False  # the first run tunes kernels, so speed is judged from the second
     # Of an application's switch:
     bears_on: tuple[Bearing, ...] = ()  # the failures for which it is tried
-    unless: str = ""  # a pattern in the application's output which shows that the value would change nothing
+    unless: str = ""  # a pattern in its command line or its output which shows that the value is of no use
     except_gfx: tuple[str, ...] = ()  # the GPUs on which it changes nothing
     only_with: tuple[str, ...] = ()  # flags, of which the command line must have one
     needs: str = ""  # a pattern in the application's source; by default, each of its flags and variables
@@ -70,7 +71,7 @@ class Switch(files.DataEntry):
     ops: tuple[str, ...] = ()  # the operators that it bears on; none means any
     failures: tuple[str, ...] = ()  # the known failures that it is likely to mend
     signs: str = ""  # a pattern in a failed program's output that makes it likely
-    needs_sign: bool = False  # without a sign or advice, the search leaves it out
+    needs_ranks: bool = False  # the search tries it only for a program with several ranks
     holds: tuple[str, ...] = ()  # setters that do nothing afterwards, so that the program cannot undo it
     sources: tuple[str, ...] = Field(min_length=1)
     replaces: dict[str, int] = Field(default_factory=dict)  # the flags that each of its values removes

@@ -5,6 +5,7 @@ An application's own switch has the application in its name, as in `comfyui.vae`
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterable, Mapping
 from functools import cache
@@ -52,8 +53,25 @@ def owner_of(switch: str) -> str:
     return switch.rpartition(".")[0]
 
 
+def inherited_gpus() -> list[str] | None:
+    """Return the GPUs to which the lab's own environment keeps a program, or None if it names none.
+
+    ROCR_VISIBLE_DEVICES plays no part: it acts first, and these variables count within what it leaves.
+    """
+    listed = os.environ.get("HIP_VISIBLE_DEVICES") or os.environ.get("CUDA_VISIBLE_DEVICES")
+    return [gpu.strip() for gpu in listed.split(",")] if listed else None
+
+
+def _inherited_gpu(number: str) -> str:
+    """Return how a list of visible GPUs names the one that torch gives this number. Past its end is none."""
+    gpus = inherited_gpus()
+    if gpus is None:
+        return number
+    return gpus[int(number)] if int(number) < len(gpus) else "-1"
+
+
 def switch_value(name: str, word: str) -> SwitchValue:
-    """Return what the setting `name=word` does, with its number filled in if it has one.
+    """Return what the setting `name=word` does, with its GPU's number filled in if it has one.
 
     `word` must come from `parse_switch_value`, and not be the default.
     """
@@ -61,7 +79,7 @@ def switch_value(name: str, word: str) -> SwitchValue:
     if value := switch.values.get(word):
         return value.model_copy(update={"removes": {**switch.replaces, **value.removes}})
     template = switch.values[ANY_NUMBER]
-    env = {variable: text.format(word) for variable, text in template.env.items()}
+    env = {variable: text.format(_inherited_gpu(word)) for variable, text in template.env.items()}
     return template.model_copy(update={"change": template.change.format(word), "env": env})
 
 

@@ -181,7 +181,11 @@ def _offer(tried: Workaround) -> list[Block]:
     """Return a change with its evidence, its price, and each way to apply it."""
     name = ByFormat(html=(strong(f"{tried.change}."), " "))  # text has it just above, in the headline
     blocks: list[Block] = [Stack([Paragraph((name, tried.evidence)), Paragraph(_price(tried))])]
-    if tried.snippet:
+    change = tried.applied
+    if change.on_command_line:
+        blocks.append(Paragraph(f"On its command line, {change.on_command_line}.", dim=True))
+        blocks.append(CodeBox(" ".join(change.added_arguments), paste_into="the program's command line"))
+    if change.python_lines():
         where = (
             "Paste at the top of the script" if tried.before_import else "Paste right after `import torch`"
         )
@@ -189,7 +193,7 @@ def _offer(tried: Workaround) -> list[Block]:
         instead = f". Or leave the script as it is, and have a launcher written with `{launcher}`."
         blocks.append(Paragraph((prose(where), ByFormat(html=prose(instead), text=":")), dim=True))
         blocks.append(CodeBox(tried.snippet, language="python"))
-    else:
+    elif not change.on_command_line:
         blocks.append(in_text(Paragraph("Run it plainly.")))
     for kind, lines in shell_lines(tried.applied).items():
         blocks.append(Stack([Paragraph(f"{_SHELL_FILES[kind]}, instead:", dim=True), CodeBox(lines)]))

@@ -2,11 +2,24 @@
 
 from __future__ import annotations
 
+from rocmlab.knowledge.applications import applications
 from rocmlab.knowledge.switch_entries import Switch
+from rocmlab.knowledge.switches import general_switches, switches_of
 from rocmlab.knowledge.variables import only_on
 from rocmlab.views.blocks import Column, Paragraph, Stack, Table, monospace
 
 _KINDS_OF_DEVICE = 3  # rocm, cuda and cpu
+
+
+def switch_list() -> list[Stack]:
+    """Return the switches for any program, and then each application's after its defaults on AMD."""
+    blocks = [switch_block(name, switch) for name, switch in general_switches().items()]
+    for owner, application in applications().items():
+        if own := switches_of(owner):
+            defaults = f" On an AMD GPU: {' '.join(application.on_amd)}" if application.on_amd else ""
+            blocks.append(Stack([Paragraph(f"Only for {application.title}.{defaults}")]))
+            blocks += [switch_block(name, switch) for name, switch in own.items()]
+    return blocks
 
 
 def switch_block(name: str, switch: Switch) -> Stack:

@@ -8,6 +8,7 @@ from rocmlab.diagnosis.diagnose import diagnose_log
 from rocmlab.diagnosis.facts import Facts
 from rocmlab.diagnosis.symptoms.changes import reported_changes
 from rocmlab.investigation.search.program_candidates import program_candidates
+from rocmlab.knowledge.switches import active_switches, owner_of
 from rocmlab.knowledge.variables import find_variable
 from rocmlab.model.case import Case
 from rocmlab.model.errors import LabError
@@ -164,7 +165,9 @@ def test_changes_are_plain_data_in_json():
 
 
 def test_every_variable_of_a_change_is_listed_and_legal():
-    settings = [setting for change in reported_changes() for setting in change.env.items()]
+    named = (item for change in reported_changes() for item in active_switches(change.switches).items())
+    values = [value for name, value in named if owner_of(name)]  # their variables are also tried alone
+    settings = [setting for source in (*reported_changes(), *values) for setting in source.env.items()]
     assert settings and not any(find_variable(name).refusal(name, value) for name, value in settings)
 
 
@@ -178,7 +181,7 @@ def test_a_change_for_an_unknown_symptom_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("log", "arch", "first"),
     [
-        (WAITING, "gfx1201", "NCCL_PROTO=Simple"),
+        (WAITING, "gfx1201", "rccl_protocol=simple"),
         ("{'loss': nan, 'grad_norm': nan}", "gfx1151", "attention=math"),
         (KNOWN["aiter-lacks-shape"], "gfx950", "VLLM_ROCM_USE_AITER_MOE=0"),
         (FAULT, "gfx1201", "blas=rocblas"),

@@ -72,6 +72,12 @@ assert {VENDOR_IS_ON}
     assert Planted(pool).complaint(best.snippet + use) == ""
 
 
+def test_a_convolution_that_fails_with_the_vendors_library_off_gets_it_on(pool, vendor):
+    lab = Planted(pool, wrapped(CONV, f"if not ({VENDOR_IS_ON}): raise RuntimeError('no memory for im2col')"))
+    best = searched(lab, "conv", shape=SMALL, vendor=False).workarounds[0]
+    assert best.change == f"Turn {vendor} on for conv2d only" and best.result.backend != "native"
+
+
 def test_a_convolution_is_judged_by_the_backend_that_the_workaround_picks(pool, vendor):
     lab = Planted(pool, wrapped(CONV, f"if {VENDOR_IS_ON}: raise RuntimeError('no kernel')"))
     found = searched(lab, "conv", shape=(32, 4, 8, 8), kernel=5, padding=2, dtype="bfloat16")

@@ -14,7 +14,7 @@ from rocmlab.model.result import Result
 _diagnosed = lru_cache(maxsize=1)(diagnose_log)  # a view asks for both of one result
 
 
-def _diagnose_log(result: Result, machine: Machine) -> Diagnosis | None:
+def diagnose_result(result: Result, machine: Machine) -> Diagnosis | None:
     if result.verdict == "pass" or not result.log:
         return None
     # A captured script may have used a GPU that none of its calls got to, and a broken torch names no device.
@@ -26,11 +26,11 @@ def _diagnose_log(result: Result, machine: Machine) -> Diagnosis | None:
 
 def diagnosis_of(result: Result, machine: Machine) -> Diagnosis | None:
     """Return the diagnosis of a failed result's log, or None if that names no cause."""
-    diagnosis = _diagnose_log(result, machine)
+    diagnosis = diagnose_result(result, machine)
     return diagnosis if diagnosis and diagnosis.findings else None
 
 
 def symptom_of(result: Result, machine: Machine) -> Symptom | None:
     """Return the kind of failure that a result's log shows, or None where its cause is certain."""
-    diagnosis = _diagnose_log(result, machine)
+    diagnosis = diagnose_result(result, machine)
     return diagnosis.open_symptom if diagnosis else None

@@ -43,7 +43,7 @@ def _package_folder(program: Program, package: str) -> Path | None:
     ]
     for site in package_folders(program.python) if program.python else ():
         places += [site, *_editable_projects(site, package)]
-    return next((place / package for place in places if source_text(place / package / "__init__.py")), None)
+    return next((place / package for place in places if any(place.glob(f"{package}/__init__.py"))), None)
 
 
 def _installed_source(program: Program, used: UsedApplication) -> str:
@@ -89,9 +89,10 @@ class InstalledSettings:
         )
         return bool(self.given([flag]) or re.search(pattern, self._flag_source()))
 
-    def is_checked(self, value: SwitchValue) -> bool:
-        """Return whether the source was found in which a value's flags and variables would be declared."""
-        return bool(self._source) or (self._used.is_imported and not value.env)
+    @property
+    def is_checked(self) -> bool:
+        """Whether the source was found that declares the flags. If not, it seems to lack them all."""
+        return bool(self._source) or self._used.is_imported
 
     def lacks(self, value: SwitchValue) -> list[str]:
         """Return a value's flags and variables that the installed version does not have."""
@@ -99,7 +100,9 @@ class InstalledSettings:
             lacking = [] if re.search(value.needs, self._flag_source()) else value.flags
         else:
             lacking = [flag for flag in value.flags if not self._declares(flag)]
-        return lacking + [name for name in value.env if not re.search(rf"\b{name}\b", self._source)]
+        if self._source:  # else they are let through: a variable that is not read does no harm
+            lacking += [name for name in value.env if not re.search(rf"\b{name}\b", self._source)]
+        return lacking
 
     def has_already(self, value: SwitchValue) -> bool:
         """Return whether the program's flags and variables are as the value would make them."""
@@ -128,7 +131,7 @@ def _why_refused(program: Program, name: str, word: str) -> str:
     if word == DEFAULT:
         return ""
     settings, value = InstalledSettings(program, used), switch_value(name, word)
-    if settings.is_checked(value) and (lacking := settings.lacks(value)):
+    if settings.is_checked and (lacking := settings.lacks(value)):
         taker = program.name if used.is_imported and value.flags else f"this version of {title}"
         return f"{name}={word} needs {' and '.join(lacking)}, which {taker} does not have"
     return ""
@@ -151,7 +154,7 @@ def offered_switches(program: Program) -> dict[str, Switch]:
             values = {
                 word: value
                 for word, value in switch.values.items()
-                if not (settings.is_checked(value) and settings.lacks(value))
+                if not (settings.is_checked and settings.lacks(value))
             }
             if values:
                 offered[name] = switch.model_copy(update={"values": values})

@@ -11,7 +11,7 @@ from rocmlab.engine.plan import MOST_CASES, combinations
 from rocmlab.engine.pool import parse_device
 from rocmlab.investigation.program.application_switches import require_switches
 from rocmlab.investigation.program.program import Program
-from rocmlab.knowledge.switches import SwitchGrid, active_switches, switch_grid
+from rocmlab.knowledge.switches import SwitchGrid, active_switches, inherited_gpus, switch_grid
 from rocmlab.knowledge.variables import EnvGrid, env_grid
 from rocmlab.model.axes import whole_number
 from rocmlab.model.case import PROGRAM_AXES, SCRIPT, Case
@@ -30,6 +30,12 @@ def _switches_with_device(switches: SwitchGrid, device: str | None) -> dict[str,
         if "gpu" in grid:
             raise LabError("give either a device or the switch gpu, not both")
         grid |= switch_grid({"gpu": gpu})
+    visible = inherited_gpus()
+    for word in filter(str.isdigit, grid.get("gpu", ())):
+        if visible is not None and int(word) >= len(visible):
+            raise LabError(
+                f"there is no GPU {word}: the environment shows only {','.join(visible)}, numbered from 0"
+            )
     return grid
 
 

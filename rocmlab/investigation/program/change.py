@@ -108,8 +108,21 @@ class Change:
         codes = (*(value.code for value in active_switches(self.switches).values()), self.code)
         return "".join(f"{code.strip()}\n" for code in codes if code)
 
+    @property
+    def on_command_line(self) -> str:
+        """What the change does to a command line, in words, or nothing if it leaves that as it is."""
+        added = " ".join(self.added_arguments)
+        removed = ", ".join(flag for flag in self.removed_flags if flag not in self.added_arguments)
+        steps = (added and f"add {added}", removed and f"take off any of {removed}")
+        return ", and ".join(filter(None, steps))
+
     def snippet(self, held: bool = False) -> str:
-        """Return lines for the top of a script. `held` is for one that would set the switches back itself."""
+        """Return lines for the top of a script. No line can set a flag, so a comment names those."""
+        comment = f"# On the command line, {self.on_command_line}\n" if self.on_command_line else ""
+        return comment + self.python_lines(held)
+
+    def python_lines(self, held: bool = False) -> str:
+        """Return the variables and the code as Python. `held` is for a script that would undo a switch."""
         lines, variables = self.lines, without_stand_ins(self.variables)
         if held:
             blocks = (

@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
-from rocmlab.investigation.analysis.logs import symptom_of
+from rocmlab.investigation.analysis.logs import diagnose_result
 from rocmlab.investigation.program.application import applications_of
 from rocmlab.investigation.program.application_switches import InstalledSettings
 from rocmlab.investigation.program.change import Change
@@ -19,7 +19,7 @@ from rocmlab.model.case import SCRIPT, Case
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Result
 
-_SYMPTOM_OF = {  # by how a call or a program failed
+_SYMPTOM_OF_CALL = {  # by how it failed
     "overflow": "nan-output",
     "mathematics": "nan-output",
     "underflow": "nan-output",
@@ -30,6 +30,12 @@ _SYMPTOM_OF = {  # by how a call or a program failed
     "memory": "out-of-memory",
     "compile": "compile-failure",
 }
+_SYMPTOMS_OF_VERDICT = {  # of a program, whose error may be of any kind
+    "wrong": ("nan-output", "wrong-result"),
+    "crash": ("native-crash",),
+    "timeout": ("gpu-hang", "stalled"),
+}
+_TRACE_START = re.compile(r"Traceback \(most recent call last\)|Fatal Python error|Windows fatal exception")
 
 
 @dataclass(frozen=True)
@@ -37,7 +43,7 @@ class KnownFacts:
     """What is known of a failure. A field that is empty is not known, and rules nothing out."""
 
     symptoms: Collection[str]
-    place: str  # the faulty call's site; with no call, the failure's output
+    place: str  # the faulty call's site; with no call, the failure's message and its last traceback
     op: str = ""  # a named operator, or an ATen name, which may hold such a name
     dtype: str = ""
 
@@ -81,13 +87,14 @@ def application_settings(program: Program, machine: Machine, log: str) -> Iterat
         device = (
             replace(machine, kind="cpu") if installed.given(application.command_line.cpu_flags) else machine
         )
+        command_line = " ".join((*program.args, *installed.words_in_variable()))
         for name, switch in switches_of(used.name).items():
             for word in switch.values:
                 value = switch_value(name, word)
                 if (
                     why_switch_is_inapplicable(name, word, device)
                     or machine.arch in value.except_gfx
-                    or (value.unless and re.search(value.unless, log))
+                    or (value.unless and re.search(value.unless, f"{command_line}\n{log}"))
                     or not installed.is_worth_trying(value)
                 ):
                     continue
@@ -99,12 +106,19 @@ def application_settings(program: Program, machine: Machine, log: str) -> Iterat
                 yield ApplicationSetting(application, value, change, device.kind)
 
 
-def symptoms_of(how: str, result: Result, machine: Machine) -> set[str]:
-    """Return the symptoms of a failure: the one that its way of failing implies, and that of its log."""
-    symptoms = {_SYMPTOM_OF[how]} if how in _SYMPTOM_OF else set()
-    if how in ("error", "crash", "timeout") and (symptom := symptom_of(result, machine)):
-        symptoms.add(symptom.id)
-    return symptoms
+def _logged_symptoms(result: Result, machine: Machine) -> set[str]:
+    """Return the symptom that a failure's log shows, if it shows one."""
+    diagnosis = diagnose_result(result, machine)
+    return {diagnosis.symptom.id} if diagnosis and diagnosis.symptom else set()
+
+
+def facts_of_program(result: Result, machine: Machine) -> KnownFacts:
+    """Return what a program's failed result tells of its failure, where no call is known."""
+    symptoms = _logged_symptoms(result, machine) | set(_SYMPTOMS_OF_VERDICT.get(result.verdict, ()))
+    # The rest of a log names every part of the application, as it loads them.
+    traces = list(_TRACE_START.finditer(result.log))
+    trace = result.log[traces[-1].start() :].partition("Extension modules:")[0] if traces else ""
+    return KnownFacts(symptoms, f"{result.message}\n{trace}".replace("\\", "/"))
 
 
 def application_changes(
@@ -117,7 +131,9 @@ def application_changes(
     settings = list(application_settings(program, machine, log))
     if not settings:
         return []
-    symptoms = symptoms_of(how, Result(Case(SCRIPT, {}), "error", log=log), machine)
+    symptoms = {_SYMPTOM_OF_CALL[how]} if how in _SYMPTOM_OF_CALL else set()
+    if how in ("error", "crash", "timeout"):
+        symptoms |= _logged_symptoms(Result(Case(SCRIPT, {}), "error", log=log), machine)
     place = " ".join((site.module, site.line.replace("\\", "/"), site.kind, site.model))
     facts = KnownFacts(symptoms, place, op, dtype.removeprefix("torch."))
     bearing = [setting for setting in settings if setting.closeness(facts)]

@@ -204,7 +204,9 @@ class _ProgramSearch:
         failure = merge_runs(log.runs())
         if failure.details.get(BAD_START) or missed_beside_script(log.trials.program, failure.log):
             return None
-        changes = program_candidates(failure, log.trials.machine, log.operators(), "failure")
+        changes = program_candidates(
+            failure, log.trials.machine, log.operators(), "failure", log.trials.program
+        )
         while best := self.first_that_passes(changes):
             self.best = best
             with nullcontext() if self.timed_proof else log.stop.paused():

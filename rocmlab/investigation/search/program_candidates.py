@@ -9,23 +9,32 @@ from dataclasses import dataclass
 from rocmlab.diagnosis.advice import MatchedFailure, SuggestedFix
 from rocmlab.investigation.analysis.ineffective import ineffective_switches
 from rocmlab.investigation.analysis.logs import symptom_of
+from rocmlab.investigation.program.application import applications_of
 from rocmlab.investigation.program.change import Change
+from rocmlab.investigation.program.program import Program
 from rocmlab.investigation.repro.reproduce import known_causes
+from rocmlab.investigation.search.application_candidates import application_settings, facts_of_program
 from rocmlab.investigation.search.call_candidates import variables_remedy
 from rocmlab.knowledge.gpus import dangerous_overrides
-from rocmlab.knowledge.switch_entries import SearchPurpose
-from rocmlab.knowledge.switches import general_switches, switch_value, why_switch_is_inapplicable
+from rocmlab.knowledge.switch_entries import SearchPurpose, SwitchValue
+from rocmlab.knowledge.switches import owner_of, switch_value, switches, why_switch_is_inapplicable
 from rocmlab.knowledge.variables import find_variable, variables, why_variable_is_ignored
 from rocmlab.model.case import DEFAULT, SCRIPT, Env
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Result
 
 # What makes a change likely. The scores add up.
+STEERS_FAILED_CODE = 16  # it is the application's own setting for the code in the traceback
 DIAGNOSED = 8  # a known failure in the log names it
+MAY_BEAR = 7  # it is an application's own setting for this symptom
 REPORTED = 7  # it ended reports of the same symptom; one less for each likelier change
 SIGN = 4  # the failure's text has a sign of what it switches
 OWN = 2  # it takes back something that the user has set
 USED, UNUSED = 1, -4  # whether the program uses the operators that it steers
+_SEVERAL_RANKS = re.compile(  # in a program's command line, or in its output
+    r"\[rank[1-9]|[NR]CCL (WARN|INFO|error)|ProcessGroupNCCL|distributed_c10d|ChildFailedError|--multi.gpu"
+    r"|(nproc.per.node|nnodes|num.processes|parallel.size|\b[tpd]p(.size)?)[= ](?!1\b)\w"
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +72,45 @@ def _advised(
     return [(fix, score) for fix, score in scored if not fix.packages]
 
 
+def _score_for_advice(name: str, word: str, advised: Sequence[tuple[SuggestedFix, int]]) -> int:
+    """Return the score of the best advice that names this value of a switch."""
+    return max((points for fix, points in advised if fix.switches.get(name) == word), default=0)
+
+
+def _application_candidates(
+    program: Program,
+    result: Result,
+    machine: Machine,
+    purpose: SearchPurpose,
+    advised: Sequence[tuple[SuggestedFix, int]],
+) -> Iterator[ProgramCandidate]:
+    """Yield the settings of the program's applications that bear on its failure, or on its speed."""
+    facts = facts_of_program(result, machine) if purpose == "failure" else None
+    for setting in application_settings(program, machine, result.log):
+        change = setting.change
+        ((name, word),) = change.switches.items()
+        if facts:
+            score = (0, MAY_BEAR, STEERS_FAILED_CODE)[setting.closeness(facts)]
+            if for_advice := _score_for_advice(name, word, advised):
+                score = max(score, MAY_BEAR) + for_advice
+        else:
+            score = MAY_BEAR if purpose in setting.value.tried_for else 0
+        if score and result.case.switches.get(name) != word:
+            yield ProgramCandidate(
+                change.words, switches=change.switches, price=change.price, learns=change.learns, score=score
+            )
+
+
+def _is_ruled_out_by_launcher(program: Program, value: SwitchValue) -> bool:
+    """Return whether a program's launcher has set a value already, or hides the GPU that it chooses."""
+    listed = program.env.get("HIP_VISIBLE_DEVICES") or program.env.get("CUDA_VISIBLE_DEVICES")
+    if listed and (gpu := value.env.get("HIP_VISIBLE_DEVICES")):
+        return gpu == listed or gpu not in listed.split(",")
+    return bool(value.env) and not value.code and value.env.items() <= program.env.items()
+
+
 def _switch_candidates(
+    program: Program,
     result: Result,
     machine: Machine,
     used: Collection[str] | None,
@@ -75,7 +122,8 @@ def _switch_candidates(
     case, log = result.case, re.sub(r"Extension modules: .*", "", result.log)  # a crash lists them all
     failure_text = f"{result.message}\n{log}" if purpose == "failure" else ""
     diagnosed = {cause.id for cause in causes}
-    for name, switch in general_switches().items():
+    has_ranks = _SEVERAL_RANKS.search(f"{' '.join(program.args)}\n{failure_text}")
+    for name, switch in switches().items():
         score = _score_for_use(switch.ops, used)
         if diagnosed & set(switch.failures):
             score += DIAGNOSED
@@ -90,10 +138,14 @@ def _switch_candidates(
                 score=score + OWN if applies else score,
                 applies=applies,
             )
+        if owner_of(name):
+            continue
         for word in switch.words(machine.gpus if machine.gpus > 1 else 0):
             value = switch_value(name, word)
-            for_advice = max((points for fix, points in advised if fix.switches.get(name) == word), default=0)
-            if (for_advice or purpose in value.tried_for) and word != now:
+            for_advice = _score_for_advice(name, word, advised)
+            is_usual = purpose in value.tried_for and (has_ranks or not switch.needs_ranks)
+            is_called_for = for_advice or (value.tried_after and re.search(value.tried_after, failure_text))
+            if (is_usual or is_called_for) and word != now and not _is_ruled_out_by_launcher(program, value):
                 applies = not why_switch_is_inapplicable(name, word, machine)
                 yield ProgramCandidate(
                     value.change,
@@ -107,14 +159,20 @@ def _switch_candidates(
 
 
 def _variable_candidates(
+    program: Program,
     result: Result,
     machine: Machine,
     used: Collection[str] | None,
     advised: Sequence[tuple[SuggestedFix, int]],
 ) -> Iterator[ProgramCandidate]:
     """Yield the variables that a diagnosis advises, the unsetting of the user's, and others worth trying."""
-    now = {**machine.env, **result.case.env}
-    wanted: list[tuple[Env, int]] = [(fix.env, score) for fix, score in advised if not fix.switches]
+    by_launcher = {name: value for name, value in program.env.items() if find_variable(name)}
+    now = {**machine.env, **by_launcher, **result.case.env}
+    # An application may run behind a script that does not show it. Its variables reach it even there.
+    owners = {"", *(application.name for application in applications_of(program))}
+    wanted: list[tuple[Env, int]] = [
+        (fix.env, score) for fix, score in advised if owners.isdisjoint(map(owner_of, fix.switches))
+    ]
     for name in now:
         heeded = name in result.case.env or not why_variable_is_ignored(name, machine, SCRIPT)
         known = find_variable(name)
@@ -122,10 +180,7 @@ def _variable_candidates(
         if heeded and not is_path and not name.endswith("VISIBLE_DEVICES"):
             wanted.append(({name: None}, OWN))
     set_by_switches = {
-        name
-        for switch in general_switches().values()
-        for value in switch.values.values()
-        for name in value.env
+        name for switch in switches().values() for value in switch.values.values() for name in value.env
     }
     for name, known in variables().items():
         steers = (
@@ -141,17 +196,23 @@ def _variable_candidates(
 
 
 def program_candidates(
-    result: Result, machine: Machine, used: Collection[str] | None, purpose: SearchPurpose
+    result: Result,
+    machine: Machine,
+    used: Collection[str] | None,
+    purpose: SearchPurpose,
+    program: Program | None = None,
 ) -> list[ProgramCandidate]:
     """Return the changes for a program's result, the likeliest first.
 
     `used` has its operators, if they are known.
     """
+    program = program or Program()
     causes = known_causes(result, machine) if purpose == "failure" else ()
     advised = _advised(result, machine, causes) if purpose == "failure" else []
     changes = [
-        *_switch_candidates(result, machine, used, purpose, causes, advised),
-        *_variable_candidates(result, machine, used, advised),
+        *_application_candidates(program, result, machine, purpose, advised),
+        *_switch_candidates(program, result, machine, used, purpose, causes, advised),
+        *_variable_candidates(program, result, machine, used, advised),
     ]
     start, unique = Change.of_case(result.case), dict[str, ProgramCandidate]()
     for change in sorted(changes, key=lambda change: -change.score):

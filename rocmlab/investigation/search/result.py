@@ -51,6 +51,10 @@ class Workaround:
         if self.result.case.is_script:
             ending = Ending.of(self.result)
             data |= {"env": dict(self.applied.env), "switches": self.applied.active_switches}
+            data |= {
+                "arguments": list(self.applied.added_arguments),
+                "removes": list(self.applied.removed_flags),
+            }
             data |= {"lines": shell_lines(self.applied), "price": self.price}
             data |= {"runs": ending.runs, "failures": ending.failures, "evidence": self.evidence}
         return data

@@ -223,6 +223,10 @@ def _remedies(result: Result, call: Call, machine: Machine) -> Iterator[Remedy]:
     library, off = remedies.vendor_library(machine), remedies.vendor_off(machine)
     if result.case["vendor"]:
         yield remedies.scoped_remedy(f"Turn {library} off for batch norm only", _TARGET, off)
+    else:
+        yield remedies.scoped_remedy(
+            f"Turn {library} on for batch norm only", _TARGET, remedies.vendor_on(machine)
+        )
     yield from remedies.general_remedies(_TARGET, call, machine)
     if result.case["vendor"]:
         yield remedies.global_remedy(f"Turn {library} off for every operator", off)

@@ -138,6 +138,9 @@ def _remedies(result: Result, call: Call, machine: Machine) -> Iterator[Remedy]:
             yield remedies.global_remedy(
                 f"Make {library} {change}", [Setting(f"torch.backends.cudnn.{flag}", True)]
             )
+    if not vendor:  # for each call, since the program turns it off after any line at its top
+        on = remedies.vendor_on(machine)
+        yield remedies.scoped_remedy(f"Turn {library} on for {name} only", target, on, backward=True)
     yield from remedies.conversion_remedies(target, call)
     if vendor:
         yield remedies.scoped_remedy(f"Turn {library} off for {name} only", target, off, backward=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Callable
 
 from rocmlab.model.call import ITEM_BYTES, Call, Setting, TensorSpec, is_floating, strides_of
@@ -62,6 +62,11 @@ def vendor_library(machine: Machine) -> str:
 def vendor_off(machine: Machine) -> tuple[Setting, ...]:
     """Return the settings that turn the vendor's library off. On a GPU oneDNN's switch plays no part."""
     return VENDOR_OFF if machine.kind == "cpu" else VENDOR_OFF[:1]
+
+
+def vendor_on(machine: Machine) -> list[Setting]:
+    """Return the settings that turn the vendor's library on, for a program that has turned it off."""
+    return [replace(setting, value=True) for setting in vendor_off(machine)]
 
 
 def intercept(op: Any, mend: Any, backward: bool = False) -> None:

@@ -9,10 +9,12 @@ from rocmlab.engine.stop import Stop
 from rocmlab.engine.workers import CaseOptions
 from rocmlab.investigation.program.cases import expand
 from rocmlab.investigation.program.change import Change
+from rocmlab.investigation.program.program import Program
 from rocmlab.investigation.search.result import workaround_from
 from rocmlab.investigation.search.trials import PlainTrials, TrialLog
 from rocmlab.knowledge.switches import switch_grid, switch_value, switches, why_switch_is_inapplicable
 from rocmlab.knowledge.variables import find_variable
+from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
 from rocmlab.model.record import RunRecord
 from rocmlab.ops import operators
@@ -33,7 +35,7 @@ def test_the_data_names_only_what_exists(name, word):
 def test_the_lines_of_each_switch_leave_it_in_force(check):
     for name, word in EVERY:
         value = switch_value(name, word)
-        if value.code and name != "blas":  # a build for the CPU has no BLAS library to choose
+        if value.code and name != "blas":  # its line waits for a GPU
             holds = "".join(f"{held}\n" for held in switches()[name].holds)  # each exists
             lines = f"{value.code}\nassert {value.in_force or True}\n{holds}"
             assert check("matmul", shape="2x2x2", fault=lines).results[0].verdict == "pass", (name, word)
@@ -59,7 +61,40 @@ def test_values_are_read_as_people_write_them():
         "tf32": ["on", "off", "default"],
         "gpu": ["0"],
     }
+    assert switch_grid("vendor=on comfyui.vae=FP32,bf16")["comfyui.vae"] == ["fp32", "bf16"]
+
+
+@pytest.mark.parametrize("variable", ["HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"])
+def test_a_gpu_is_numbered_among_those_that_are_visible(monkeypatch, variable):
+    monkeypatch.delenv("HIP_VISIBLE_DEVICES", raising=False)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     assert switch_value("gpu", "3").env["HIP_VISIBLE_DEVICES"] == "3"
+    monkeypatch.setenv(variable, "2, 3")
+    assert switch_value("gpu", "1").env == {"HIP_VISIBLE_DEVICES": "3", "CUDA_VISIBLE_DEVICES": "3"}
+    assert set(switch_value("gpu", "2").env.values()) == {"-1"}
+    with pytest.raises(LabError, match="no GPU 2: the environment shows only 2,3"):
+        expand(Program("train.py"), switches="gpu=2")
+
+
+CHOOSES_BLAS = """
+    import torch
+    print(asked)
+    for queued, _ in torch.cuda._queued_calls:  # as the GPU starts
+        if queued.__name__ == "<lambda>":
+            queued()
+    print(asked)
+"""
+
+
+@pytest.mark.parametrize(("word", "later"), [("rocblas", "['Cublas']"), ("hipblaslt", "[]")])
+def test_the_blas_library_is_not_chosen_before_the_gpu_starts(runner_of, plant, word, later):
+    plant(
+        "import builtins; builtins.asked = []\n"
+        "torch._C._set_blas_preferred_backend = lambda backend: asked.append(backend.name)"
+    )
+    made = runner_of(CHOOSES_BLAS)
+    result = made.run(expand(made.session.program, switches={"blas": word})[0], CaseOptions())
+    assert result.details["stdout"].split() == ["[]", later], result.log
 
 
 def test_where_a_switch_applies():
@@ -77,6 +112,8 @@ UNDOING = """
     torch.backends.mkldnn.enabled = torch.backends.cudnn.enabled = True
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True
     torch.set_float32_matmul_precision("high")
+    torch.backends.cudnn.set_flags(True)  # as `with cudnn.flags(enabled=True)` does
+    torch.backends.mkldnn.set_flags(True)
     torch.backends.cudnn.deterministic = True
     q = torch.randn(1, 2, 8, 8, dtype=torch.bfloat16, requires_grad=True)
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION), torch.profiler.profile(record_shapes=True) as seen:
