@@ -46,6 +46,7 @@ class KnownFacts:
     place: str  # the faulty call's site; with no call, the failure's message and its last traceback
     op: str = ""  # a named operator, or an ATen name, which may hold such a name
     dtype: str = ""
+    is_guess: bool = False  # no symptom was seen, so only a setting for the code at that place is worth a run
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ class ApplicationSetting:
         fitting = [bearing for bearing in self.value.bears_on if self._fits(bearing, facts)]
         if any(bearing.inside or (bearing.ops and facts.op) for bearing in fitting):
             return 2
-        return 1 if fitting else 0
+        return 1 if fitting and not facts.is_guess else 0
 
 
 def application_settings(program: Program, machine: Machine, log: str) -> Iterator[ApplicationSetting]:
@@ -118,7 +119,8 @@ def facts_of_program(result: Result, machine: Machine) -> KnownFacts:
     # The rest of a log names every part of the application, as it loads them.
     traces = list(_TRACE_START.finditer(result.log))
     trace = result.log[traces[-1].start() :].partition("Extension modules:")[0] if traces else ""
-    return KnownFacts(symptoms, f"{result.message}\n{trace}".replace("\\", "/"))
+    place = f"{result.message}\n{trace}".replace("\\", "/")
+    return KnownFacts(symptoms or {"unsupported-operation"}, place, is_guess=not symptoms)
 
 
 def application_changes(

@@ -250,6 +250,14 @@ def test_a_traceback_narrows_them_to_its_part(comfyui):
     assert "comfyui.vae_device=cpu" in tried and "comfyui.vram=none" not in tried
 
 
+def test_an_error_of_no_known_kind_gets_only_the_settings_for_the_code_that_raised_it(comfyui):
+    tried = candidates(
+        comfyui("--use-sage-attention"), "error", raised("sageattention/core.py", "KeyError: 1")
+    )
+    assert [label for label in tried if "comfyui" in label] == tried[:2]
+    assert tried[:2] == ["comfyui.attention=quad", "comfyui.attention=pytorch"]
+
+
 def test_a_package_is_checked_in_the_python_that_runs_it(vllm, tmp_path):
     log = raised("aiter/fused_moe.py", FAULT)
     assert candidates(vllm(), "crash", log)[:2] == ["vllm.aiter_moe=off", "vllm.aiter=off"]
