@@ -114,11 +114,10 @@ def workaround(
 
 def switches() -> None:
     """List the switches that a script can be run under, with their costs and sources."""
-    from rocmlab.knowledge.switches import switches
     from rocmlab.views.as_text import print_blocks
-    from rocmlab.views.switches import switch_block
+    from rocmlab.views.switches import switch_list
 
-    print_blocks([switch_block(name, switch) for name, switch in switches().items()])
+    print_blocks(switch_list())
 
 
 def register(app: typer.Typer) -> None:

@@ -79,15 +79,19 @@ def _completed(machine: Machine, side: SideEnvironment | None) -> Machine:
 class Pool:
     """The workers of one Python, in a `side` environment or as it is.
 
-    Use it in a `with` block, or close it. Threads may share it.
+    Use it in a `with` block, or close it. Threads may share it. Its workers have the `inherited` variables,
+    such as those of a start script.
     """
 
     def __init__(
-        self, python: str | os.PathLike[str] | None = None, side: SideEnvironment | None = None
+        self,
+        python: str | os.PathLike[str] | None = None,
+        side: SideEnvironment | None = None,
+        inherited: Env | None = None,
     ) -> None:
         self.python, self.side = find_python(python), side
         self.hooks = CaseHooks()
-        self._workers = Workers(self.python, side)
+        self._workers = Workers(self.python, side, inherited)
         self._machines: dict[Hashable, tuple[Machine, ...]] = {}
         self._unprofiled: set[str] = set()  # the devices on which the profiler has failed
 
@@ -204,7 +208,7 @@ class Pool:
     def tell_hooks(self, result: Result, reply: Reply, machine: Machine) -> None:
         """Tell the hooks of one run of a case, and of the worker's reply that gave its result."""
         ended = replace(result, details={IN_SEARCH: True}) if reply.searching else result
-        self.hooks.after_run(ended, machine)
+        self.hooks.after_run(ended, machine, reply.survivors)
 
     def _run_once(self, case: Case, machine: Machine, options: CaseOptions) -> Attempt:
         self.hooks.before_run(options.stop)

@@ -1,5 +1,6 @@
 """Whatever repeats a case in a worker asks first, once a case has hung the GPU."""
 
+import os
 import sys
 from dataclasses import replace
 from types import SimpleNamespace
@@ -8,6 +9,7 @@ import pytest
 
 import rocmlab
 from rocmlab.api import shrink as api
+from rocmlab.api.results import Run
 from rocmlab.engine.launcher import WorkerLauncher
 from rocmlab.engine.plan import make_case
 from rocmlab.engine.pool import Pool
@@ -20,8 +22,10 @@ from rocmlab.investigation.bisection.search import VersionRuns
 from rocmlab.investigation.finding import evidence
 from rocmlab.investigation.program.case_permission import gpu_risk_of, with_permission
 from rocmlab.investigation.program.permission import GPU as GPU_RISK
-from rocmlab.investigation.program.permission import Permission
+from rocmlab.investigation.program.permission import Halted, Permission
 from rocmlab.investigation.repro import script
+from rocmlab.lab.panel.buttons import BUTTONS
+from rocmlab.lab.panel.subjects import ButtonPress, OperatorSubject
 from rocmlab.model.record import RunRecord
 from rocmlab.model.result import IN_SEARCH, Result
 from rocmlab.model.words import ALWAYS, NO, YES
@@ -89,6 +93,16 @@ def test_each_yes_allows_one_run(answers, runs, gpu, monkeypatch):
     assert not left and (gpu.runs == runs if runs else shrunk.smallest.case != CASE)
 
 
+@pytest.mark.parametrize("button", ["Shrink", "Script", "Workaround", "Report"])
+def test_a_button_of_the_panel_asks_too(button, gpu, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    subject, run = OperatorSubject("batchnorm", None, None), Run.of(gpu.saved())
+    subject.ask = lambda question, stop: NO
+    (action,) = (entry.action for entry in BUTTONS if entry.name == button)
+    view = action(subject, ButtonPress(run, run.results[0], run, "", Stop()))
+    assert gpu.runs == 1 and "as you chose" in " ".join(map(str, view.parts))
+
+
 @pytest.mark.parametrize("yes", [False, True])
 def test_a_bisection_tries_the_script_of_a_hang_only_if_it_may_hang_freely(yes, gpu):
     permission = Permission("it", yes, lambda question, stop: YES)
@@ -118,3 +132,11 @@ def test_a_long_search_is_told_from_a_hang_without_a_question(gpu):
     gpu.reply = replace(HANG, searching=True)
     with_permission(Pool(), Permission("it", False, None), Stop()).run(CASE, GPU, CaseOptions())
     assert gpu.runs == 2
+
+
+def test_a_worker_that_survives_its_kill_ends_the_work_whatever_the_user_said(gpu):
+    gpu.reply = replace(HANG, survivors=(os.getpid(),))
+    pool = with_permission(Pool(), Permission("it", True, None), Stop())
+    pool.run(CASE, GPU, CaseOptions())
+    with pytest.raises(Halted, match="survived its kill"):
+        pool.run(CASE, GPU, CaseOptions())

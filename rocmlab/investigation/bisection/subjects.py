@@ -90,7 +90,8 @@ class BisectedProgram:
         torchs_side = side if side and "torch" in side.versions else None
         key = torchs_side.folder if torchs_side else ""
         if key not in self._builds:
-            with Pool(self._session.program.python, torchs_side) as pool:
+            program = self._session.program
+            with Pool(program.python, torchs_side, program.env) as pool:
                 self._builds[key] = describe_build(pool, self._python_version, self._options.stop)
         build = self._builds[key]
         return replace(build, machine=replace(build.machine, side=side.title if side else ""), side=side)

@@ -14,6 +14,7 @@ from rocmlab.engine.activity import doing
 from rocmlab.engine.child import Child
 from rocmlab.engine.process import START_S, boot_words
 from rocmlab.engine.stop import Stop, Stopped
+from rocmlab.model.case import Env
 from rocmlab.model.errors import LabError
 from rocmlab.model.side_environment import SideEnvironment
 from rocmlab.model.words import ALWAYS, NO, join_words, last_line, spell_option
@@ -55,11 +56,12 @@ def gpu_warning(name: str, log: str, hung_on_gpu: bool) -> str:
 class Permission:
     """Decides whether the program or the case `name` may run again, and asks the user if that is a risk.
 
-    With `yes`, every question is answered so. With no `ask`, every question ends the work.
+    With `yes`, every question is answered so. With no `ask`, every question ends the work. `env` has the
+    program's own variables, without which torch may see no GPU.
     """
 
-    def __init__(self, name: str, yes: bool, ask: Ask | None) -> None:
-        self._name, self.ask = name, ask
+    def __init__(self, name: str, yes: bool, ask: Ask | None, env: Env | None = None) -> None:
+        self._name, self.ask, self._env = name, ask, env
         self.before_asking: Callable[[], None] = lambda: None
         self.has_gpu = False  # known from the build, or from a run
         self.side: SideEnvironment | None = None  # of the last run; the Python's own torch may see no GPU
@@ -100,7 +102,7 @@ class Permission:
     def _gpu_problem(self, python: str, stop: Stop) -> str:
         """Try a small sum on each GPU, and return what is wrong, or nothing."""
         command = [python, "-W", "ignore", *boot_words("gpu_check", self.side), str(self.has_gpu)]
-        with doing("Checking that the GPU still works"), Child(command) as child:
+        with doing("Checking that the GPU still works"), Child(command, env=self._env) as child:
             child.wait(START_S, stop)
         if child.status == 0:
             return ""
