@@ -68,3 +68,8 @@ def has_crashed(status: int | None, stderr: str) -> bool:
     """Return whether Python died, rather than exited. On Windows an abort exits with a plain 3."""
     aborted = status == 3 and "Fatal Python error: Aborted" in stderr
     return aborted or status is None or died_of(status) is not None
+
+
+def is_not_found(status: int | None, output: str) -> bool:
+    """Return whether a shell has ended so because it could not find or start the command."""
+    return status in (126, 127, 9009) or "is not recognized as an internal" in output

@@ -187,13 +187,16 @@ class UserFiles:
                     shutil.copyfile(path, self._backup_path(path))
                     self._backups[path] = state
 
+    def changed_paths(self) -> list[Path]:
+        """Return the paths that the running program has written, moved or deleted so far."""
+        return [Path(entry["path"]) for entry in undo.read_entries(self.log).values()]
+
     def note_unlogged_changes(self, before: FolderScan, files: RunFiles) -> None:
         """Note in `files` what has changed since `before` without an entry in the undo log.
 
         The user may be the writer, so nothing is put back. An original that has a backup is kept for them.
         """
-        logged = [Path(entry["path"]) for entry in undo.read_entries(self.log).values()]
-        changes = changes_since(before, self.cwd, logged)
+        changes = changes_since(before, self.cwd, self.changed_paths())
         files.strays = changes.new
         for path in changes.destroyed:
             how = "changed" if path.exists() else "deleted"

@@ -162,3 +162,4 @@ class Site(NamedTuple):
     kind: str = ""  # that module's class
     model: str = ""  # the class of the outermost module that was called
     layers: tuple[str, ...] = ()  # the paths, within that model, of the modules being called, innermost first
+    node: str = ""  # in an application such as ComfyUI, the id of the node that is running

@@ -8,7 +8,7 @@ import nh3
 from bs4 import BeautifulSoup
 from markupsafe import Markup
 
-from rocmlab.views.view import code
+from rocmlab.views.view import LAB_ONLY, code
 
 _ALLOWED_STYLES = """
     color background-color font-weight font-style font-family text-align text-decoration vertical-align
@@ -44,7 +44,7 @@ def safe_html(html: str, prose: bool = False) -> Markup:
         filter_style_properties=set(_ALLOWED_STYLES.split()),
     )
     tree = BeautifulSoup(sanitized, "html.parser")
-    for element in tree.find_all(class_=["rl-lab-only", "anchor-link"]):
+    for element in tree.find_all(class_=[LAB_ONLY, "anchor-link"]):
         element.extract()
     _renew_code_boxes(tree)
     if prose:

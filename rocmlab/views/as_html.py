@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 from collections.abc import Iterable, Iterator
 
 from markupsafe import Markup, escape
@@ -23,6 +24,7 @@ from rocmlab.views.blocks import (
     Log,
     NewOutput,
     Paragraph,
+    Pictures,
     RawHtml,
     Section,
     ShareBar,
@@ -32,7 +34,7 @@ from rocmlab.views.blocks import (
     atoms_of,
     shown_in,
 )
-from rocmlab.views.view import Part, code
+from rocmlab.views.view import LAB_ONLY, Part, code
 
 _BADGE_SYMBOLS = {"good": "✓", "bad": "✗", "warn": "!", "odd": "✸", "minor": "≈"}
 _BANNER_SYMBOLS = {"good": "✓", "bad": "✗", "minor": "≈"}
@@ -186,6 +188,16 @@ def _code(block: CodeBox) -> Markup:
     return _element("div", box, "rl-command", **{"data-shell": block.paste_into}) if block.paste_into else box
 
 
+def _pictures(block: Pictures) -> Markup:
+    figures = (
+        Markup(
+            '<figure><img src="data:image/png;base64,{0}" alt="{1}"><figcaption>{1}</figcaption></figure>'
+        ).format(base64.b64encode(png).decode(), caption)
+        for png, caption in block.captioned
+    )
+    return _unless_empty("div", _NEWLINE.join(figures), "rl-pictures", "" if block.shared else LAB_ONLY)
+
+
 def _details(title: Inline, body: Markup, is_open: bool, css: str = "") -> Markup:
     start = Markup('<details class="{}"').format(css.strip()) if css else Markup("<details")
     summary = _element("summary", _line(title))
@@ -222,6 +234,8 @@ def _block(block: Block) -> Markup:
         return _details(block.title, body, block.is_open) if body else _NOTHING
     if isinstance(block, Card):
         return _details(block.title, to_html(block.blocks), block.is_open, f"rl-card {block.css}")
+    if isinstance(block, Pictures):
+        return _pictures(block)
     if isinstance(block, RawHtml):
         return block.html
     return _NOTHING

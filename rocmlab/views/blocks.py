@@ -267,6 +267,18 @@ class Card:
 
 
 @dataclass(frozen=True)
+class Pictures:
+    """PNG pictures side by side, each above its caption. Only HTML shows them.
+
+    A page that is shared leaves them out, unless they are `shared`.
+    """
+
+    captioned: Sequence[tuple[bytes, str]]
+    _: KW_ONLY
+    shared: bool = False
+
+
+@dataclass(frozen=True)
 class RawHtml:
     """Finished HTML, such as the grid of verdicts. The other formats leave it out, as they do a figure."""
 
@@ -322,6 +334,7 @@ Block = Union[
     Folded,
     Card,
     Figure,
+    Pictures,
     RawHtml,
     NewOutput,
     Only,

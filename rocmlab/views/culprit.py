@@ -6,7 +6,9 @@ import re
 
 from rocmlab.investigation.recording.call_summary import CallSummary, OperatorTime
 from rocmlab.investigation.recording.culprits import Culprit, Growth
+from rocmlab.investigation.serving.nodes import ADD_ONS, Node
 from rocmlab.model.result import IN_SEARCH, leading_check
+from rocmlab.model.words import join_words
 from rocmlab.views.headlines import LONG_SEARCH
 from rocmlab.views.phrases import as_sentence, count, duration_of_seconds, magnitude, op_name
 
@@ -23,22 +25,37 @@ def what_happened(culprit: Culprit, calls: CallSummary) -> str:
     return capitalised(f"{_subject(culprit)} {did}")
 
 
-def call_site(culprit: Culprit) -> str:
-    """Return where a culprit is called: its line, its layer, and what else is needed to find it."""
-    site = culprit.site
+def call_site(culprit: Culprit, private: bool = False) -> str:
+    """Return where a culprit is called: its line or node, its layer, and what else is needed to find it.
+
+    With `private`, it has the node's title and model file, which the user has chosen.
+    """
+    site, node = culprit.site, culprit.node
     layer = ""
     if site.module:
         layer = f"{'layer' if site.module.isdigit() else 'the layer'} {site.module} ({site.kind})"
     elif site.kind:
         layer = f"the model {site.kind}"
-    parts = [", in ".join(filter(None, (site.line, layer)))]
-    if site.own_line not in ("", site.line):
-        parts.append(f"reached from {site.own_line}")
+    if node:
+        parts = [", in ".join(filter(None, (_node_name(node, private), layer)))]
+        if ADD_ONS in site.own_line:
+            parts.append(f"reached from {site.own_line}")
+    else:
+        parts = [", in ".join(filter(None, (site.line, layer)))]
+        if site.own_line not in ("", site.line):
+            parts.append(f"reached from {site.own_line}")
     if culprit.rank:
         parts.append(f"on rank {culprit.rank}")
     if culprit.repeat > 1:
         parts.append(f"in call {culprit.repeat:,} of this shape")
     return ", ".join(filter(None, parts))
+
+
+def _node_name(node: Node, private: bool) -> str:
+    name = f"the node {node.title if private else node.kind} (#{node.id})"
+    if private and node.model_files:
+        return f"{name}, with {join_words(node.model_files, 'and')}"
+    return name
 
 
 def culprit_sentence(culprit: Culprit, calls: CallSummary) -> str:

@@ -13,7 +13,7 @@ from markupsafe import Markup
 
 from rocmlab.privacy.redact import Redactor
 from rocmlab.views.blocks import Figure
-from rocmlab.views.view import TEMPLATES, View, code, render, style
+from rocmlab.views.view import LAB_ONLY, TEMPLATES, View, code, render, style
 
 _PLOT = Markup('<div class="rl-plot" data-figure="{}"></div>')
 
@@ -43,9 +43,20 @@ def page(title: str, body: Markup) -> str:
     )
 
 
+def _without_lab_only(part: Markup) -> Markup:
+    if LAB_ONLY not in part:
+        return part
+    from bs4 import BeautifulSoup
+
+    tree = BeautifulSoup(part, "html.parser")
+    for element in tree.find_all(class_=LAB_ONLY):
+        element.extract()
+    return Markup(tree.decode())
+
+
 def view_page(view: View, title: str, redact: bool) -> str:
     """Return a view as a page of its own."""
-    parts = list(view.parts)
+    parts = [_without_lab_only(part) if isinstance(part, Markup) else part for part in view.parts]
     if redact:
         texts = (part.unescape() for part in parts if isinstance(part, Markup))
         redactor = Redactor(*texts, command_lines=view.command_lines)

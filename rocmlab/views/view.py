@@ -18,6 +18,7 @@ from rocmlab.views.hooks import before_display
 TEMPLATES = Path(__file__).with_name("templates")
 PLOTLY_MIME = "application/vnd.plotly.v1+json"
 WIDGET = "application/vnd.jupyter.widget-view+json"
+LAB_ONLY = "rl-lab-only"  # the class of an element that no shared page has
 
 Part = Union[Markup, Figure]
 

@@ -22,7 +22,6 @@ from contextlib import suppress
 from typing import Any, Callable
 
 POLL_S = 0.1
-TCP_FAMILIES = (2, 10, 23, 30)  # the address families of IPv4, and of IPv6 on each system
 
 
 def report_crashes() -> None:
@@ -202,17 +201,16 @@ class Observer:
     def watch_spawned(self, module: Any) -> None:
         self.report_endings(module.Popen, "wait")
 
-    def watch_sockets(self, socket: Any) -> None:
-        """Report each TCP port on which Python code begins to listen."""
-        listen = socket.socket.listen
+    def keep_browser_closed(self, webbrowser: Any) -> None:
+        """Report each page that the program would open. The lab opens it once, and not for every trial."""
 
-        @functools.wraps(listen)
-        def reporting(listener: Any, *backlog: int) -> None:
-            listen(listener, *backlog)
-            if listener.family in TCP_FAMILIES:
-                self.report(listens=listener.getsockname()[1])
+        def report_page(url: str, *args: Any, **kwargs: Any) -> bool:
+            self.report(opens=str(url))
+            return True
 
-        socket.socket.listen = reporting
+        browser = webbrowser.BaseBrowser()
+        browser.open = webbrowser.open = report_page
+        webbrowser.get = lambda using=None: browser
 
     def watch_process_groups(self, module: Any) -> None:
         """Report the start of a process group, which listens for its ranks and is no server for that."""
@@ -235,6 +233,10 @@ class Observer:
         if number:
             self.report(killed=0)
 
+    def load_beside(self, name: str) -> Any:
+        """Return another file of rocmlab's `worker` folder as a module."""
+        return self.launcher["load_module"](os.path.join(self.settings["package"], "worker", name))
+
     def install_hooks(self, guard: Any) -> None:
         """Install the hooks that guard the user's files, and that see signals, servers and process groups."""
         files = guard.Guard(**self.settings["guard"], refused=lambda *why: self.report(unprotected=why))
@@ -248,7 +250,9 @@ class Observer:
 
         sys.addaudithook(hook)
         actions = dict.fromkeys(guard.NATIVE_WRITERS, files.wrap_writers)
-        actions["socket"] = self.watch_sockets
+        traffic = self.load_beside("traffic.py").TapeWriter(self.settings["traffic"], self.report)
+        actions.update(traffic.import_actions)
+        actions["webbrowser"] = self.keep_browser_closed
         actions["torch.distributed.distributed_c10d"] = self.watch_process_groups
         actions["torch.distributed.launcher.api"] = lambda torchrun: self.report(process_group=True)
         self.launcher["after_import"](actions)

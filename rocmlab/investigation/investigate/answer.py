@@ -23,6 +23,7 @@ from rocmlab.investigation.recording.culprits import Culprit, origin_of, reached
 from rocmlab.investigation.recording.run_end import USER, RunEnd
 from rocmlab.investigation.search.proof import Proof
 from rocmlab.investigation.search.result import SearchResult
+from rocmlab.investigation.serving.pictures import Picture
 from rocmlab.model.case import SCRIPT, Case
 from rocmlab.model.machine import Machine
 from rocmlab.model.outcome import Outcome
@@ -89,6 +90,9 @@ class Answer:
     arguments: tuple[tuple[str, ...], ...] = ()  # the program's real ones, which a shared page must not show
     fails_only: str = ""  # "watched" or "unwatched", if the program passes the other way
     watching_took_memory: bool = False  # it fails only when watched, and for lack of memory
+    picture_before: Picture | None = None  # the last that the program drew as it is
+    picture_after: Picture | None = None  # and with the workaround
+    shares_pictures: bool = False  # a shared page may show those
     reran_without_judging: bool = False  # the program had died while a call was being judged
 
     @property
@@ -196,6 +200,8 @@ def conclude(investigator: Investigator, state: InvestigationState, is_final: bo
     seen = replace(seen, unseen={**first.summary.unseen, **seen.unseen})
     gaps = gaps_of(seen, _gap_of_cut_run(first), first.end.unchecked, STOPPED_GAP if stopped else "")
     notes = (*first.summary.notes, *first.notes, *run.notes, *state.notes, *session.file_notes)
+    fix, nodes = _fix_of(state), [culprit.node] if culprit and culprit.node else []
+    is_changed_run = state.last_run is not first and not state.one_sided
     return Answer(
         name=program.name,
         outcome=outcome_with_gaps(blame.outcome_of(state, culprit, run), gaps),
@@ -203,7 +209,7 @@ def conclude(investigator: Investigator, state: InvestigationState, is_final: bo
         machines=tuple(state.machines.values()),
         ending=replace(ending, machine=machine.name),
         culprit=culprit,
-        workaround=_fix_of(state),
+        workaround=fix,
         faults=state.faults,
         diagnosis=diagnosis_of(ending, machine),
         switches=state.switch_search,
@@ -217,9 +223,12 @@ def conclude(investigator: Investigator, state: InvestigationState, is_final: bo
         gaps=gaps,
         halted=session.halted if is_final else "",
         harmless=_first_harmless_nan(first),
-        arguments=(tuple(program.args),),
+        arguments=(tuple(program.args), *(node.private_words for node in nodes)),
         fails_only=one_sided.when if one_sided else "",
         watching_took_memory=bool(one_sided and one_sided.lacked_memory),
+        picture_before=first.picture,
+        picture_after=state.last_run.picture if fix and is_changed_run else None,
+        shares_pictures=investigator.request.share_pictures,
         reran_without_judging=not investigator.runs.recorder.judges,
     )
 
@@ -300,7 +309,9 @@ def _how_far_it_came(run: ProgramRun) -> str:
         )
     if end.unchecked or run.left_running:
         return f"With it {name} ended well, but {end.unchecked or 'processes that it left were cut short'}."
-    ended = "finished the same work" if end.status is None else "ran to its end"
+    ended = "ran to its end"
+    if end.status is None:
+        ended = "finished the same work" if run.has_served or not run.serves else "started"
     return f"With it {name} {ended}, and no serious fault was left."
 
 

@@ -20,6 +20,7 @@ from rocmlab.investigation.program.change import Change
 from rocmlab.investigation.program.run import ProgramRun
 from rocmlab.investigation.recording.culprits import Culprit
 from rocmlab.investigation.repro import reducer
+from rocmlab.investigation.search.application_candidates import application_changes
 from rocmlab.investigation.search.call_candidates import candidates
 from rocmlab.investigation.search.of_call import CallSearch
 from rocmlab.investigation.search.proof import FAILS, STOPPED_FAILING, Proof, proof_so_far, prove
@@ -36,9 +37,11 @@ from rocmlab.ops.core.widening import wider_layer_remedies, wider_optimizer_reme
 from rocmlab.privacy.arguments import without_stand_ins
 
 MOST_TRIES = 8  # changes that the program is run with, for one fault
+MOST_SETTINGS = 3  # of those, the application's own
 QUICK_WORK, QUICK_ELEMENTS = 1 << 30, 1 << 21  # the size of a case that is judged within a second or so
 LONGEST_ATTEMPT_S = 30.0  # to make the call fail by itself
 COMPILATION_OFF = Change("Turn torch.compile off", switches={"compile": "off"})
+AVOIDED_CALL = "By itself the call fails each time, and with this the program no longer makes it."
 STEADY_CALL = "By itself the call fails each time, and passes with this."
 
 
@@ -196,8 +199,9 @@ class FaultFixer:
             return False
         if log.run("Running it with a workaround", change).verdict != "pass":
             return False
+        after = self.trials.last_run[change.key]
         proof = prove(
-            log, change, why_no_luck or self._why_wider_dtype_held(self.trials.last_run[change.key])
+            log, change, why_no_luck or self._why_wider_dtype_held(after) or self._why_call_is_gone(after)
         )
         if proof.verdict == FAILS:
             return False
@@ -216,20 +220,46 @@ class FaultFixer:
                 return "The optimizer then made that step in float32, which holds its eps."
         return ""
 
+    def _why_call_is_gone(self, after: ProgramRun) -> str:
+        """Return what shows that the program no longer makes a call that always fails. That is no luck."""
+        rate = self._call_search.found.rate if self._call_search else None
+        if not (rate and rate.failures == rate.runs and self.culprit.result):
+            return ""
+        faulty = self.culprit.result.case
+        is_made = any(
+            (call.case.op, call.case.axes) == (faulty.op, faulty.axes) for call in after.summary.results
+        )
+        return "" if is_made else AVOIDED_CALL
+
+    def _application_settings(self) -> Iterator[_ChangeToTry]:
+        """Yield the application's own settings that bear on the fault. Its user can keep one without us."""
+        culprit, run = self.culprit, self._fault.run
+        dtype = str(culprit.result.case.get("dtype") or "") if culprit.result else ""
+        dtype = culprit.growth.dtype if culprit.growth else dtype
+        changes = application_changes(
+            run.program, self.machine, culprit.how, culprit.op, culprit.site, dtype, run.end.log
+        )
+        return map(_ChangeToTry, changes[:MOST_SETTINGS])
+
     def _changes(self) -> Generator[_ChangeToTry]:
         """Yield the changes that suit this kind of fault, the best first."""
         culprit, growth = self.culprit, self.culprit.growth
+        if culprit.outcome == "kernel" and culprit.result and not culprit.owner:
+            yield from self._changes_for_kernel()
+            return
+        yield from self._application_settings()
         if culprit.how == "overflow" and growth:
             yield from _untested(wider_layer_remedies(culprit.site.model, culprit.site.layers, growth.dtype))
         elif culprit.how == "underflow":
             yield from _untested(wider_optimizer_remedies())
         elif culprit.how == "compile":
             yield _ChangeToTry(COMPILATION_OFF)
-        elif culprit.outcome == "kernel" and culprit.result and not culprit.owner:
-            yield from self._changes_for_kernel()
 
     def _changes_for_kernel(self) -> Generator[_ChangeToTry]:
-        """Yield what fixes the call by itself. If it does not fail by itself, yield all that might fix it."""
+        """Yield the application's settings, and then what fixes the call by itself.
+
+        If it does not fail by itself, yield all that might fix it.
+        """
         runs = self.runs
         runs.session.require_permission(runs.program.python, runs.stop)
         # Repeating a call takes many runs of it, and nobody is asked before each.
@@ -241,12 +271,15 @@ class FaultFixer:
                 closing(self._workarounds(search)) as usual,
                 closing(self._aten_workarounds(alone)) as direct,
             ):
-                yield from itertools.islice(usual, 1)
+                best = list(itertools.islice(usual, 1))  # that also shows whether the call always fails
+                yield from self._application_settings()
+                yield from best
                 yield from itertools.islice(direct, 1)
                 yield from itertools.chain(usual, direct)
             if search.found.reproduced:
                 return
             self._fault = replace(self._fault, alone=None)  # it failed there only once
+        yield from self._application_settings()
         yield from _untested(remedies_for(self.culprit, self.machine))
 
     def _reproduce_alone(self, culprit: Culprit) -> Result | None:

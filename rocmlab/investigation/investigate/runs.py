@@ -10,7 +10,6 @@ from rocmlab.engine.child import Listener
 from rocmlab.engine.pool import Pool
 from rocmlab.engine.stop import Stop, Stopped
 from rocmlab.investigation.investigate.request import FrontEnd
-from rocmlab.investigation.program import printed
 from rocmlab.investigation.program.change import Change
 from rocmlab.investigation.program.program import Program
 from rocmlab.investigation.program.run import ProgramRun, Watch, run_program
@@ -19,14 +18,13 @@ from rocmlab.investigation.program.supervision import SETTLE_S, Limits, Supervis
 from rocmlab.investigation.recording.culprits import Culprit, reached_a_result, unabsorbed_origins
 from rocmlab.investigation.recording.journals import Journals
 from rocmlab.investigation.recording.run_end import USER
+from rocmlab.investigation.serving.server import REST_UNKNOWN_S
 from rocmlab.ops.aten.judge import LIBRARY_FAILURE
 from rocmlab.worker.miopen_search import PATIENCE
 from rocmlab.worker.recorder.journal import JUDGING
 
 AFTER_FAULT_S = 20.0  # how long a program may go on, once a fault has shown
 TO_FINISH_S = 120.0  # how much longer than a first run that was cut short a changed program gets to finish
-# A server has finished a request once it has been idle this long: if the request's work is known, and if not.
-QUIET_S, QUIET_UNKNOWN_S = 3.0, 10.0
 LEAST_CALL_S = 10.0  # the shortest limit on a call, however soon the user has taken one for hung
 _SERIALISED = Change(switches={"serialize": "on"})
 
@@ -68,12 +66,23 @@ def _faulty_functions(journals: Journals) -> set[str]:
 class _RunMonitor:
     """Reports how far a run has come, and ends one that has nothing more to show.
 
-    A run that has done the work `to_repeat` is ended once it has lasted `enough_s`.
+    A run that has done the work `to_repeat` is ended once it has lasted `enough_s`. Before that is known, a
+    server is ended once a request has failed, or with `any_request` once it has finished one.
     """
 
-    def __init__(self, doing: str, to_repeat: WorkToRepeat | None, enough_s: float) -> None:
+    def __init__(
+        self,
+        doing: str,
+        to_repeat: WorkToRepeat | None,
+        enough_s: float,
+        any_request: bool,
+        front_end: FrontEnd,
+    ) -> None:
         self.doing, self.to_repeat, self.enough_s = doing, to_repeat, enough_s
+        self.any_request, self.front_end = any_request, front_end
         self.faulty_since = math.inf
+        self._shown_address = ""
+        self._last_look = 0.0  # the server's last activity when its result was last looked at
 
     def __call__(self, run: Supervision) -> str:
         """Report the run's progress, and return why it should end now, or nothing."""
@@ -84,11 +93,28 @@ class _RunMonitor:
         if not run.serves:
             activity.step(self.doing, detail)
             return self._why_end_script(run, faulty)
+        if not run.server.needs_person:  # it is given its requests, and ends with them
+            activity.step(self.doing, detail)
+            return ""
+        self.show_address(run.server.url)
+        activity.step(f"{self.doing}. {self._what_user_should_do(run)}", detail)
+        return self._why_end_server(run, bool(faulty))
+
+    def show_address(self, address: str) -> None:
+        """Tell the front end where the server waits for its user, or with nothing that it no longer does."""
+        if address != self._shown_address:
+            self._shown_address = address
+            self.front_end.show_address(address)
+
+    def _what_user_should_do(self, run: Supervision) -> str:
+        at = f" at {run.server.url}" if run.server.url else ""
+        if self.to_repeat and self.to_repeat.run.has_served:
+            return f"Its requests could not be recorded, so make it do the same again{at}"
         if self.to_repeat:
-            activity.step(f"{self.doing}. Make it do the same again; it ends once that is done", detail)
-            return self._why_end_server(run, self.to_repeat, bool(faulty))
-        activity.step(f"{self.doing}. Make it do what failed, then press Stop or Ctrl-C", detail)
-        return ""
+            return "It has started this time"
+        if self._last_look:
+            return "Nothing has failed so far. Make it do what failed, or else press Stop or Ctrl-C"
+        return f"Make it do {'its work' if self.any_request else 'what failed'} once{at}"
 
     def _why_end_script(self, run: Supervision, faulty_functions: set[str]) -> str:
         to_repeat = self.to_repeat
@@ -101,20 +127,34 @@ class _RunMonitor:
             return "was stopped once it had come as far as before"
         return ""
 
-    def _why_end_server(self, run: Supervision, to_repeat: WorkToRepeat, has_fault: bool) -> str:
-        if (
-            run.idle_seconds < SETTLE_S
-        ):  # a request is never cut short, so that its user sees how it turns out
+    def _why_end_server(self, run: Supervision, has_fault: bool) -> str:
+        """Return why a server that waits for a person has nothing more to show. No request is cut short."""
+        server, to_repeat = run.server, self.to_repeat
+        has_worked = run.journals.calls > run.calls_before_serving
+        # Work that no recorded request has asked for ends with a long rest.
+        is_over = server.is_done or (not server.owes_work and run.idle_seconds >= REST_UNKNOWN_S)
+        if not is_over:
             return ""
-        if to_repeat.is_done_in(run.journals):
-            if run.idle_seconds >= (QUIET_UNKNOWN_S if to_repeat.broke_off else QUIET_S):
-                return "was stopped once it had finished the same work"
-            if has_fault or any(printed.caught_error_in(stream.errors) for stream in run.streams):
-                return "was stopped once it had failed"
+        if to_repeat and to_repeat.is_done_in(run.journals):
+            return "was stopped once it had finished the same work"
+        if (has_worked or server.is_done) and server.last_activity > self._last_look:
+            self._last_look = server.last_activity
+            if has_fault or _has_failed(run):
+                return "finished its request"
+            if self.any_request and has_worked and not to_repeat:
+                return "finished its request"
         patience_s = PATIENCE * run.limits.call_seconds
-        if run.idle_seconds > patience_s:
+        if to_repeat and run.idle_seconds > patience_s:
             return f"was stopped after {patience_s:g} s without a request"
         return ""
+
+
+def _has_failed(run: Supervision) -> bool:
+    """Return whether a server has printed an error, replied with one, or drawn a black picture."""
+    if any(stream.caught_error for stream in run.streams) or run.journals.first_kernel_error():
+        return True
+    picture = run.picture()
+    return bool(run.server.workload.failed_reply() or (picture and picture.is_black))
 
 
 class WatchedRuns:
@@ -128,7 +168,9 @@ class WatchedRuns:
         limits: Limits,
         recorder: Watch,
         front_end: FrontEnd,
+        any_request: bool = False,
     ) -> None:
+        self.any_request = any_request  # a server's first run need not fail to be ended
         self.program, self.session, self.pool, self.front_end = program, session, pool, front_end
         self.limits, self.recorder = limits, recorder
         self.first_run: ProgramRun | None = None
@@ -156,6 +198,12 @@ class WatchedRuns:
     def stop(self) -> Stop:
         """The stop of the whole investigation."""
         return self.front_end.stop
+
+    @property
+    def ends_by_itself(self) -> bool:
+        """Whether later runs need nobody: the program is no server, or its requests are made for it."""
+        serves = self.first_run is not None and self.first_run.serves
+        return not serves or bool(self.program.request or self.session.recording)
 
     def watch(
         self,
@@ -202,9 +250,10 @@ class WatchedRuns:
         self.close_idle_workers()  # the program may need all of the GPU's memory
         self.session.require_permission(self.program.python, stop)
         limits, enough_s = self._limits_for(to_repeat)
-        recorder = replace(recorder, until=_RunMonitor(doing, to_repeat, 0 if brief else enough_s))
+        monitor = _RunMonitor(doing, to_repeat, 0 if brief else enough_s, self.any_request, self.front_end)
+        recorder = replace(recorder, until=monitor)
         outputs: tuple[Listener, ...] = ()
-        if self.first_run is None or self.first_run.serves:  # a server's user must see when it is up again
+        if self.first_run is None or not self.ends_by_itself:  # its user must see when it is up
             outputs = (self.front_end.show_output, self.front_end.show_output)
         self.front_end.program_is_running = True
         try:
@@ -212,6 +261,7 @@ class WatchedRuns:
             run = run_program(self.program, change, limits, recorder, self.session, stop, outputs)
         finally:
             self.front_end.program_is_running = False
+            monitor.show_address("")
         self.first_run = self.first_run or run
         if run.end.stopped_by == USER:
             self._heed_users_stop(run, to_repeat)
@@ -223,7 +273,7 @@ class WatchedRuns:
             waited = max(LEAST_CALL_S, *(run.end.time - call.since for call in run.end.in_flight))
             self.limits = replace(self.limits, call_seconds=min(self.limits.call_seconds, math.ceil(waited)))
         if to_repeat:
-            waited_for_user = run.serves and (run.failed or to_repeat.is_done_in(run.journals))
+            waited_for_user = not self.ends_by_itself and (run.failed or to_repeat.is_done_in(run.journals))
             if not waited_for_user:
                 self.stop.request()
 

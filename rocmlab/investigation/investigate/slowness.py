@@ -29,7 +29,7 @@ def speed_up_program(investigator: Investigator, state: InvestigationState) -> I
     if not first_calls_dominate:  # else no change to the call helps
         fault = _speed_up_call(investigator, state, fault)
     search = None
-    if not fault.change and run.end.status == 0:
+    if not fault.change and run.end.finished and investigator.runs.ends_by_itself:
         search = speed_up(investigator.unwatched_log(state))
     return replace(state.with_fault(fault), switch_search=search)
 
@@ -76,7 +76,7 @@ def _race(investigator: Investigator, state: InvestigationState, change: Change)
 
     Only a program that ends can be raced. For any other, the proof is an unfinished one.
     """
-    if state.last_run.end.status != 0:
+    if not (state.last_run.end.finished and investigator.runs.ends_by_itself):
         why = "It looked faster in one run, which is too few to be sure."
         return Proof(STOPPED, finished=False, explained=why)
     log = investigator.unwatched_log(state, timed=False)

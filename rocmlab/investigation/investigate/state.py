@@ -139,6 +139,6 @@ def open_investigator(plan: InvestigationPlan, front_end: FrontEnd) -> Iterator[
         warn_of_repeated_runs(program)
         pool.warm([{}])
         recorder = Watch(tensors=str(session.files.temporary), waits=request.slow)
-        runs = WatchedRuns(program, session, pool, plan.limits, recorder, front_end)
+        runs = WatchedRuns(program, session, pool, plan.limits, recorder, front_end, any_request=request.slow)
         with closing(runs):
             yield Investigator(request, runs, plan.start, python_version, plan.named_builds)

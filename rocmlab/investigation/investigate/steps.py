@@ -243,8 +243,8 @@ def _run_unwatched(investigator: Investigator, state: InvestigationState) -> Res
     """Run the program without the recorder. Return None instead, unless it ends soon and by itself."""
     run = state.last_run
     timed_out = run.end.failure == "timeout"
-    was_stopped = run.end.stopped_by == USER or (run.end.status is None and not timed_out)
-    if was_stopped or run.serves or run.seconds > UNWATCHED_RUN_S:
+    was_stopped = run.was_cut or (run.end.stopped_by == USER and not run.end.finished)
+    if was_stopped or not investigator.runs.ends_by_itself or run.seconds > UNWATCHED_RUN_S:
         return None
     extra_s = min(UNWATCHED_RUN_S, investigator.runs.limits.call_seconds) if timed_out else UNWATCHED_RUN_S
     trials = investigator.unwatched_trials(state, timeout=run.seconds + extra_s)
@@ -265,7 +265,9 @@ def search_switches(investigator: Investigator, state: InvestigationState) -> In
     run, culprit = state.last_run, blame.leading_culprit(state.last_run)
     if not _can_switches_help(state, culprit):
         return state
-    if state.first_run.end.stopped_by == USER and state.first_run.end.failure != "timeout":
+    first = state.first_run
+    was_stopped = first.end.stopped_by == USER and first.was_cut and not first.serves
+    if was_stopped or (first.has_served and not investigator.runs.ends_by_itself):
         return state.with_note(
             "The switches were not searched: that takes many runs, and this program does not end."
         )

@@ -19,8 +19,10 @@ from rocmlab.investigation.recording.culprits import Culprit
 from rocmlab.investigation.recording.run_end import USER
 from rocmlab.investigation.repro.reproduce import without_figures
 from rocmlab.investigation.search.trials import UNCHANGED, TrialLog
+from rocmlab.knowledge.switches import owner_of
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import UNFINISHED, UNTESTED, Result
+from rocmlab.model.words import spell_option
 
 
 class VisibleFailure(NamedTuple):
@@ -52,7 +54,6 @@ class WatchedTrials:
     ) -> None:
         self.runs, self.machine, self.allows_others = runs, machine, allows_others
         self.failing_run, self.culprit = failing_run, culprit
-        self.to_repeat = WorkToRepeat(failing_run, culprit)
         self.last_run: dict[
             str, ProgramRun
         ] = {}  # by a change's key: the last that passed, or else the first
@@ -92,13 +93,28 @@ class WatchedTrials:
         had_its_time = bool(earlier and earlier.was_cut) or not change.words
         brief = had_its_time and self.failing_run.was_cut
         doing = activity.current().doing  # as the log has just announced it
-        run = self.runs.watch(doing, self.start.plus(change), self.to_repeat, stop, brief)
+        run = self.runs.watch(doing, self.start.plus(change), self._work_for(change), stop, brief)
         result = self._judge(run, change)
         if result.verdict == "pass" or not earlier:
             self.last_run[change.key] = run
-        if result.details.get(UNTESTED) and run.serves:
-            stop.request()  # nobody is making its requests
+        if result.details.get(UNTESTED) and run.serves and not (run.has_served and self.runs.ends_by_itself):
+            if self.runs.ends_by_itself and run.end.stopped_by != USER:
+                why = run.end.unchecked or "it did no work for them"
+                self.runs.session.halted = (
+                    f"Its requests were made again, but {why}. With {spell_option('request')}, "
+                    "name a command that makes it do what failed."
+                )
+            self.runs.stop.request()  # no other run would get its work either
         return result
+
+    def _work_for(self, change: Change) -> WorkToRepeat:
+        """Return what a trial must get through. With an application's setting, other calls may do that."""
+        is_applications = any(map(owner_of, change.active_switches))
+        return (
+            WorkToRepeat(self.failing_run)
+            if is_applications
+            else WorkToRepeat(self.failing_run, self.culprit)
+        )
 
     def _as_result(self, run: ProgramRun) -> Result:
         return replace(result_with_faults(run), machine=self.machine.name)
@@ -113,7 +129,7 @@ class WatchedTrials:
             return result
         if run.failed and change.words and not self._is_another_fault(run, change):
             return result
-        if why := self._why_untested(run):
+        if why := self._why_untested(run, self._work_for(change)):
             return replace(result, verdict="unsupported", impact="", message=why, details={UNTESTED: True})
         unfinished = run.failed or not run.end.finished or bool(run.end.unchecked) or run.left_running > 0
         details = {**result.details, "failures": 0, UNFINISHED: unfinished}
@@ -151,18 +167,21 @@ class WatchedTrials:
         # A new failure that two different changes lead to is the doing of neither.
         return self._new_failures.setdefault(failure, change.key) != change.key
 
-    def _why_untested(self, run: ProgramRun) -> str:
+    def _why_untested(self, run: ProgramRun, to_repeat: WorkToRepeat) -> str:
         """Return why a run without the fault says nothing of the change, or nothing if it does count."""
-        to_repeat, culprit = self.to_repeat, self.culprit
+        culprit = self.culprit
         if run.end.stopped_by == USER and not run.end.finished:
             return "it was stopped"
         if run.end.status is None and not run.end.failure:
-            return "" if to_repeat.is_done_in(run.journals) else "it did not come as far as the failure"
+            if to_repeat.is_done_in(run.journals):
+                return ""
+            if not (run.end.finished and run.has_served):
+                return (run.serves and run.end.unchecked) or "it did not come as far as the failure"
         if to_repeat.reaches_culprit(run.journals):
             return ""
         # With right numbers a program may well take fewer steps, as a language model does that now ends its
         # sentence.
-        ended_sooner = run.end.status == 0 and culprit and run.journals.passes(culprit.site, culprit.backward)
+        ended_sooner = run.end.finished and culprit and run.journals.passes(culprit.site, culprit.backward)
         had_wrong_numbers = any(old.how == "wrong" or old.growth for old in self.failing_run.culprits)
         if ended_sooner and had_wrong_numbers:
             return ""

@@ -10,7 +10,7 @@ from rocmlab.engine.child import Child
 from rocmlab.engine.exits import has_crashed, how_it_ended
 from rocmlab.investigation.program import printed
 from rocmlab.investigation.program.reports import Reports
-from rocmlab.investigation.program.supervision import SETTLE_S, Halt, Supervision
+from rocmlab.investigation.program.supervision import Halt, Supervision
 from rocmlab.investigation.recording import run_end
 from rocmlab.investigation.recording.run_end import RunEnd
 from rocmlab.model.errors import exception_line
@@ -22,6 +22,7 @@ _FROM_A_LAUNCHER = re.compile(
     r"|Ray(Task|Actor)Error|WorkerCrashedError)\b"
     r"|.*(Engine core initialization failed|DataLoader worker .* (exited|is killed))"
 )
+_ENDS_A_SERVER = (run_end.USER, run_end.CALLER, run_end.SERVED)
 _NO_KEYBOARD = "asked for input, and had no keyboard"
 
 
@@ -116,10 +117,10 @@ def _outlived_error(end: RunEnd, supervision: Supervision) -> RunEnd | None:
         for _, event in supervision.journals.events("invalid")
         if event["refused"]
     )
-    for text in (stream.errors for stream in supervision.streams):
-        if error := printed.caught_error_in(text):
+    for stream in supervision.streams:
+        if error := stream.caught_error:
             if error not in end.log:
-                end = replace(end, log=f"{end.log}\n{text}".lstrip())
+                end = replace(end, log=f"{end.log}\n{stream.errors}".lstrip())
             break
     else:
         error = supervision.journals.first_kernel_error() or next(refused, "") or next(children, "")
@@ -135,7 +136,6 @@ def classify(supervision: Supervision, child: Child, halt: Halt | None, log: str
     stopped_by = halt.by if halt else ""
     exceptions = supervision.reports["exception"]
     status = child.status if stopped_by in ("", run_end.HELPERS, run_end.PATTERN) else None
-    idle_server = supervision.serves and supervision.idle_seconds >= SETTLE_S
     end = RunEnd(
         halt.message if halt and status is None else "ran to its end",
         status=status,
@@ -146,7 +146,7 @@ def classify(supervision: Supervision, child: Child, halt: Halt | None, log: str
         exception=exception_line(*exceptions[0]) if status and exceptions else "",
         in_search=bool(halt and halt.in_search),
         limit_s=halt.limit_s if halt else None,
-        finished=status == 0 or (idle_server and stopped_by in (run_end.USER, run_end.CALLER)),
+        finished=status == 0 or (supervision.is_resting and stopped_by in _ENDS_A_SERVER),
     )
     if supervision.matches and not status:
         return end.failed("wrong", f"printed {supervision.matches[0]!r}", cause=run_end.PATTERN)

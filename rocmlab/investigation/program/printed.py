@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from rocmlab.engine.log import decoded
@@ -13,20 +13,13 @@ from rocmlab.investigation.program.program import parse_pattern
 
 LONGEST_LINE = 16 << 10
 MOST_EXCERPTS, EXCERPT_BYTES = 16, 32 << 10
+RECENT_BYTES = 64 << 10
 _TRACEBACK = "Traceback (most recent call last):"
 _GPU_FAULT = re.compile(
     r"Memory access fault by GPU.*|HW Exception by GPU.*|HSA_STATUS_ERROR_\w+.*"
     r"|\b(HIP|CUDA) error: (?!out of memory).*"
 )
-_COMFYUI_ERROR = re.compile(r"!!! Exception during processing ?!!! *(.+)")
-_ERROR_SIGNS = (
-    b"Traceback (",
-    b" by GPU",
-    b"HSA_STATUS_ERROR",
-    b"HIP error",
-    b"CUDA error",
-    b"!!! Exception",
-)
+_ERROR_SIGNS = r"Traceback \(| by GPU|HSA_STATUS_ERROR|HIP error|CUDA error"
 # A program goes on well without an optional package, or without a client that has left.
 _HARMLESS = re.compile(
     r"(ImportError|ModuleNotFoundError|PackageNotFoundError|KeyboardInterrupt|SystemExit|CancelledError"
@@ -39,7 +32,7 @@ _CURRENT_THREAD = re.compile(r"^Current thread (0x[0-9a-f]+)", re.MULTILINE)
 _USAGE = re.compile(r"^\s*usage: ", re.IGNORECASE | re.MULTILINE)
 _LACKS_ARGUMENT = re.compile(r"sys\.argv.*\n([ ~^]*\n)?(IndexError|ValueError: not enough values).*\s*\Z")
 # In the stacks that a crash or a hang prints: the launcher's threads, and its frames.
-_OWN_FILE = r".*rocmlab.worker.(recorder.\w+|observe|guard).py"
+_OWN_FILE = r".*rocmlab.worker.(recorder.\w+|observe|guard|traffic).py"
 _OWN_FRAMES = re.compile(
     r"^(Current t|T)hread .*\n  File .* in (show_where_it_hangs|pass_on_interrupt)\n\n?"
     rf'|^  File "(site.sitecustomize.py|{_OWN_FILE})", line \d+ in .*\n'
@@ -55,26 +48,43 @@ class OutputScanner:
     """Searches a program's standard output or error, as it comes, for the failure pattern and for errors.
 
     It sees all of the stream, of which the log keeps only the ends. `matches` gets the first line that has
-    the failure pattern. `excerpts` has the last places with a sign of error.
+    the failure pattern. `log_errors` are the patterns of an application's own lines about an error.
     """
 
-    def __init__(self, pattern: str, matches: list[str]) -> None:
+    def __init__(self, pattern: str, log_errors: Sequence[str], matches: list[str]) -> None:
         self._pattern = parse_pattern(pattern) if pattern else None
-        self._matches = matches
+        self._matches, self._log_errors = matches, log_errors
+        self._signs = [re.compile(sign.encode(), re.MULTILINE) for sign in (_ERROR_SIGNS, *log_errors)]
         self._unfinished_line = b""
-        self.excerpts: deque[bytearray] = deque(maxlen=MOST_EXCERPTS)
-        self.tail = b""
+        # The last places with a sign of error, each after its offset in the stream.
+        self._excerpts: deque[tuple[int, bytearray]] = deque(maxlen=MOST_EXCERPTS)
+        self._recent = bytearray()
+        self.size = 0  # of the stream so far
+        self.start = 0  # the offset before which an error does not count: a server was only starting then
         self.closed = False  # the program is being stopped, and what it says to that is no failure
 
     def __call__(self, data: bytes) -> None:
         if self.closed:
             return
-        if self.excerpts and len(self.excerpts[-1]) < EXCERPT_BYTES:
-            self.excerpts[-1] += data
-        elif any(sign in self.tail[-32:] + data for sign in _ERROR_SIGNS):
-            self.excerpts.append(bytearray(self.tail + data))
-        self.tail = (self.tail + data)[-400:]
+        tail = self.tail
+        if self._excerpts and len(self._excerpts[-1][1]) < EXCERPT_BYTES:
+            self._excerpts[-1][1].extend(data)
+        elif any(sign.search(tail[-100:] + data) for sign in self._signs):
+            self._excerpts.append((self.size - len(tail), bytearray(tail + data)))
+        self._recent += data
+        del self._recent[:-RECENT_BYTES]
+        self.size += len(data)
         self._search_lines(data)
+
+    @property
+    def tail(self) -> bytes:
+        """The last few lines."""
+        return bytes(self._recent[-400:])
+
+    @property
+    def since_start(self) -> str:
+        """The end of what was printed after `start`."""
+        return decoded(bytes(self._recent[max(0, len(self._recent) - self.size + self.start) :]))
 
     def _search_lines(self, data: bytes) -> None:
         """Look for the failure pattern in each line that `data` completes. Empty data ends the last line."""
@@ -91,8 +101,33 @@ class OutputScanner:
 
     @property
     def errors(self) -> str:
-        """The text round the last signs of error."""
-        return "\n".join(decoded(bytes(excerpt)) for excerpt in list(self.excerpts))
+        """The text round the last signs of error after `start`."""
+        return _joined(excerpt[max(0, self.start - offset) :] for offset, excerpt in list(self._excerpts))
+
+    @property
+    def caught_error(self) -> str:
+        """The first error that the program has printed after `start`, or nothing."""
+        return self._first_error_in(self.errors)
+
+    @property
+    def error_at_start(self) -> str:
+        """The first error that it has printed before that, also a missing package, or nothing."""
+        early = (excerpt[: max(0, self.start - offset)] for offset, excerpt in list(self._excerpts))
+        text = _joined(early)
+        return self._first_error_in(text) or next(exceptions_in(text), "")
+
+    def _first_error_in(self, text: str) -> str:
+        serious = (exception for exception in exceptions_in(text) if not _HARMLESS.match(exception))
+        matches = (re.search(line, text, re.MULTILINE) for line in self._log_errors)
+        return (
+            next(serious, "")
+            or gpu_fault_in(text)
+            or next((match[1][:400] for match in matches if match), "")
+        )
+
+
+def _joined(excerpts: Iterable[bytearray]) -> str:
+    return "\n".join(decoded(bytes(excerpt)) for excerpt in excerpts if excerpt)
 
 
 def _exception_after(frames: list[str]) -> str:
@@ -121,15 +156,6 @@ def gpu_fault_in(text: str) -> str:
     """Return the first line in which a GPU's runtime reports a fault, or nothing."""
     match = _GPU_FAULT.search(text)
     return match[0].strip()[:400] if match else ""
-
-
-def caught_error_in(text: str) -> str:
-    """Return the first error that a program printed and outlived, or nothing."""
-    serious = (exception for exception in exceptions_in(text) if not _HARMLESS.match(exception))
-    if error := next(serious, "") or gpu_fault_in(text):
-        return error
-    match = _COMFYUI_ERROR.search(text)
-    return match[1][:400] if match else ""
 
 
 def crashed_threads(log: str) -> set[int]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import signal
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -17,10 +18,13 @@ _STOP_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGPIPE", "SIGQUIT", "0xC000013
 
 
 class Reports:
-    """Reads what the Pythons of one run report. `reports[name]` lists the values sent under that name."""
+    """Reads what the Pythons of one run report. `reports[name]` lists the values sent under that name.
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    `on_page` is given each web page that the program has wanted to open.
+    """
+
+    def __init__(self, folder: Path, on_page: Callable[[str], None]) -> None:
+        self._folder, self._on_page = folder, on_page
         self._offsets: defaultdict[Path, int] = defaultdict(int)
         self._received: defaultdict[str, list[tuple[int, Any]]] = defaultdict(list)
         # The id of each Python's real process, under that id and under the id of any that stands for it.
@@ -38,6 +42,8 @@ class Reports:
     def _add(self, pid: int, **report: Any) -> None:
         if "started" in report:
             self.pythons.update(dict.fromkeys(filter(None, (pid, report.pop("started"))), pid))
+        if "opens" in report:
+            self._on_page(report["opens"])
         for name, value in report.items():
             self._received[name].append((pid, value))
 

@@ -7,38 +7,44 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, replace
-from functools import cached_property
+from contextlib import closing
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from rocmlab.engine import activity
 from rocmlab.engine.child import Child, Listener, UserProgramOptions
 from rocmlab.engine.databases import private_databases
-from rocmlab.engine.exits import how_it_ended
+from rocmlab.engine.exits import how_it_ended, is_not_found
 from rocmlab.engine.stop import Stop
 from rocmlab.engine.user_files import RunFiles
 from rocmlab.investigation.program import fixed_py, printed
+from rocmlab.investigation.program.application import application_of
 from rocmlab.investigation.program.change import Change
 from rocmlab.investigation.program.ending import classify
 from rocmlab.investigation.program.permission import FILES, GPU, gpu_warning
 from rocmlab.investigation.program.program import Program
 from rocmlab.investigation.program.reports import Reports
+from rocmlab.investigation.program.servers import server_run, start_users_command, with_outcome_of_requests
 from rocmlab.investigation.program.session import Session
-from rocmlab.investigation.program.supervision import Limits, Supervision
+from rocmlab.investigation.program.supervision import Halt, Limits, Supervision
 from rocmlab.investigation.recording.call_summary import CallSummary, summarize_calls
 from rocmlab.investigation.recording.culprits import Culprit, culprits
 from rocmlab.investigation.recording.journals import Journals
-from rocmlab.investigation.recording.run_end import CHECK, RunEnd
+from rocmlab.investigation.recording.run_end import CHECK, UNASKED, USER, RunEnd
+from rocmlab.investigation.serving.exchange import Exchange
+from rocmlab.investigation.serving.nodes import find_node
+from rocmlab.investigation.serving.pictures import Picture
 from rocmlab.knowledge.variables import variables
 from rocmlab.model.errors import LabError
 from rocmlab.model.result import Check
-from rocmlab.model.words import last_line
+from rocmlab.model.words import is_in_notebook, last_line
 from rocmlab.worker import launch
 from rocmlab.worker.recorder import journal
 from rocmlab.worker.recorder.watcher import WAITED, RecorderOptions
 
 INTERRUPT_S = 10.0  # between a program's interrupt and its kill, for it to save its work
-_NOT_FOUND = (126, 127, 9009)  # what shells exit with
 
 
 @dataclass(frozen=True)
@@ -71,6 +77,8 @@ class ProgramRun:
     left_running: int = 0  # processes that it left behind, and that were stopped
     gpu_risk: str = ""  # how it hung or faulted the GPU, if it did
     notes: tuple[str, ...] = ()
+    picture: Picture | None = None  # the last that it drew, if it was watched or is a server
+    work_requests: tuple[Exchange, ...] = field(default=(), repr=False)  # they are private
 
     @cached_property
     def summary(self) -> CallSummary:
@@ -81,7 +89,11 @@ class ProgramRun:
     def culprits(self) -> list[Culprit]:
         """The calls that could explain its failure, the likeliest first."""
         # With no result to reach, a NaN counts wherever it is.
-        return culprits(self.journals, self.end, bool(self.end.stdout.strip() or self.files.written))
+        found = culprits(self.journals, self.end, bool(self.end.stdout.strip() or self.files.written))
+        application = application_of(self.program)
+        if not (application and (graph := application.nodes)):
+            return found
+        return [replace(call, node=find_node(call.site.node, self.work_requests, graph)) for call in found]
 
     @property
     def failed(self) -> bool:
@@ -111,8 +123,10 @@ def _environment(program: Program, change: Change, databases: Path) -> dict[str,
 
 
 def _recorder_options(
-    watch: Watch, limits: Limits, env: dict[str, str | None], scratch: Path
+    program: Program, watch: Watch, limits: Limits, env: dict[str, str | None], scratch: Path
 ) -> RecorderOptions:
+    application = application_of(program)
+    graph = application.nodes if application else None
     listed = variables() if watch.capture else {}
     return RecorderOptions(
         str(scratch / "journals"),
@@ -124,6 +138,7 @@ def _recorder_options(
         tensors=watch.tensors,
         waits=watch.waits,
         judges=watch.judges,
+        running_node=[graph.module, graph.variable, graph.attribute] if graph else [],
     )
 
 
@@ -141,7 +156,7 @@ def _command(
         words = [str(scratch / "cell.py")]
         Path(words[0]).write_text(program.cell.source(program.cell_values), encoding="utf-8")
     settings = {
-        **{name: str(scratch / name) for name in ("reports", "interrupt", "waiting")},
+        **{name: str(scratch / name) for name in ("reports", "traffic", "interrupt", "waiting")},
         "input": str(session.input_tape),
         "deadline": time.time() + limits.run_seconds if limits.run_seconds < 1e6 else None,
         "guard": {
@@ -151,7 +166,7 @@ def _command(
         "package": str(Path(launch.__file__).parents[1]),
         "recorder": recorder and asdict(recorder),
     }
-    for folder in ("reports", "journals", "site"):
+    for folder in ("reports", "traffic", "journals", "site"):
         (scratch / folder).mkdir()
     file = scratch / "site" / "sitecustomize.py"  # under that name it needs no temporary copy
     file.write_text(fixed_py.observed_source(change, words, settings), encoding="utf-8")
@@ -159,22 +174,15 @@ def _command(
 
 
 def _run_check(end: RunEnd, program: Program, limit: float, session: Session, stop: Stop) -> RunEnd:
-    """Run the user's check command, and return the ending with its verdict.
-
-    It runs without the change, which could bend its judgement. Its `python` is the program's.
-    """
-    if end.failure:
+    """Run the user's check command, and return the ending with its verdict."""
+    if end.failure or end.unchecked:
         return end
     if not end.finished:
         return replace(end, unchecked="the check was not run, since the program did not reach its end")
-    path = os.pathsep.join((str(Path(program.python).parent), os.environ.get("PATH", "")))
-    env = {"PATH": path, "PYTHONDONTWRITEBYTECODE": "1"}
-    with Child(
-        program.check, env=env, cwd=program.folder, care=UserProgramOptions(session.files.heartbeat)
-    ) as child:
+    with start_users_command(program.check, program, session) as child:
         child.wait(limit, stop)
     last_words = last_line(child.output)
-    if child.status in _NOT_FOUND or "is not recognized as an internal" in child.output:
+    if is_not_found(child.status, child.output):
         raise LabError(f"the check cannot be run: {last_words}")
     if child.status is None:
         return replace(end, unchecked=f"the check timed out after {limit:g} s")
@@ -221,6 +229,42 @@ def _tee(first: Listener, second: Listener) -> Listener:
     return tell
 
 
+def _supervision(
+    program: Program, limits: Limits, watch: Watch | None, session: Session, scratch: Path
+) -> Supervision:
+    """Return what follows a run whose own files are in `scratch`."""
+    application = application_of(program)
+    server = server_run(program, session, scratch / "traffic")
+    return Supervision(
+        limits,
+        Journals(scratch / "journals", watched=bool(watch)),
+        Reports(scratch / "reports", on_page=session.open_page),
+        scratch / "waiting",
+        partial(printed.OutputScanner, program.fail_pattern, application.log_errors if application else ()),
+        server,
+        session.files.changed_paths,
+        watch.until if watch else None,
+        wants_recording=not watch and server.needs_person and not session.has_asked_for_requests,
+    )
+
+
+def _ending(
+    program: Program, supervision: Supervision, child: Child, halt: Halt | None, scratch: Path
+) -> tuple[RunEnd, tuple[str, ...]]:
+    """Return how a run ended by its process and its output, and a note on a server's early error."""
+    stderr, stdout = supervision.streams
+    early_error = stderr.error_at_start or stdout.error_at_start
+    log = stderr.since_start if stderr.error_at_start else child.output  # that error would be diagnosed
+    end = classify(supervision, child, halt, printed.without_own_frames(log, scratch))
+    if program.fail_pattern:
+        note = "".join(supervision.matches[:1]) or f"no line matches {program.fail_pattern}"
+        end = replace(end, checks=(Check("output", not supervision.matches, note=note),))
+    note = (
+        f"As it started it printed an error, which did not keep it from serving: {early_error.rstrip('.')}."
+    )
+    return end, (note,) if early_error else ()
+
+
 def _run_once(
     program: Program,
     change: Change,
@@ -234,11 +278,10 @@ def _run_once(
 ) -> ProgramRun:
     """Start the program, follow it to its end, check it, and put the user's files back."""
     env = _environment(program, change, databases)
-    recorder = _recorder_options(watch, limits, env, scratch) if watch else None
+    recorder = _recorder_options(program, watch, limits, env, scratch) if watch else None
     command = _command(program, change, limits, recorder, session, scratch)
-    journals, reports = Journals(scratch / "journals", watched=bool(watch)), Reports(scratch / "reports")
-    until = watch.until if watch else None
-    supervision = Supervision(limits, journals, reports, scratch / "waiting", program.fail_pattern, until)
+    supervision = _supervision(program, limits, watch, session, scratch)
+    journals, reports, server = supervision.journals, supervision.reports, supervision.server
     listeners = [*map(_tee, supervision.streams, shown)] if shown else supervision.streams
     # A captured script writes to the terminal itself, so that its colours and bars work.
     direct = bool(watch and watch.capture and shown) and sys.stdout.isatty()
@@ -247,11 +290,13 @@ def _run_once(
     with session.files.protected(stop) as (before, files):
         child = Child(command, env=env, cwd=program.folder, listeners=listeners, direct=direct, care=care)
         try:
-            with child:
+            with child, closing(server):
                 if halt := supervision.wait(child, stop, hidden=not shown, insists=session.protects):
                     child.ignore_further_output()
                     for stream in supervision.streams:
                         stream.closed = True
+                # A server may delete its previews as it ends.
+                picture = supervision.picture() if watch or server.was_asked else None
         finally:
             session.add_survivors(child.survivors)
             session.files.note_unlogged_changes(before, files)
@@ -260,13 +305,12 @@ def _run_once(
         if not halt:
             reports.read()
             journals.read()
-        end = classify(supervision, child, halt, printed.without_own_frames(child.output, scratch))
-        if program.fail_pattern:
-            note = "".join(supervision.matches[:1]) or f"no line matches {program.fail_pattern}"
-            end = replace(end, checks=(Check("output", not supervision.matches, note=note),))
+        end, notes = _ending(program, supervision, child, halt, scratch)
+        end = with_outcome_of_requests(end, server, picture)
         if program.check:
             end = _run_check(end, program, limits.check_seconds, session, stop)
         session.hide_input()
+        session.note_requests(server, end)
         session.has_gpu |= journals.used_gpu or bool(reports["gpu"])
         run = ProgramRun(
             program,
@@ -275,7 +319,7 @@ def _run_once(
             journals,
             reports,
             files,
-            round(child.seconds, 3),
+            round(child.seconds - supervision.seconds_after_work, 3),
             child.peak_bytes,
             supervision.serves,
             supervision.calls_before_serving,
@@ -283,9 +327,39 @@ def _run_once(
             unwatched=tuple(supervision.unwatched.values()),
             left_running=child.left_running,
             gpu_risk=_gpu_risk(end, child, session),
+            notes=tuple(map(program.secrets.masked, notes)),
+            picture=picture,
+            work_requests=tuple(server.workload.work_requests),
         )
         files.worked = not end.failure and not culprits(journals, end, True)
     return run
+
+
+def _record_requests(program: Program, change: Change, limits: Limits, session: Session, stop: Stop) -> None:
+    """Run a server so that its user can make the requests that unwatched runs are then sent.
+
+    The run is watched, since only its torch calls show which requests give it work.
+    """
+    session.has_asked_for_requests = True
+
+    def until_work_is_done(run: Supervision) -> str:
+        if run.serves and not waiting.detail:
+            waiting.detail = f"make it do its work once, at {run.server.url or 'its port'}"
+            told = sys.stdout if is_in_notebook() else sys.stderr  # a notebook shows standard error in red
+            print(
+                f"{program.name} is a server: {waiting.detail}. rocmlab repeats that.", file=told, flush=True
+            )
+        if run.server.is_done and run.server.workload.worked_between(run.server.began):
+            return "finished its requests"
+        return "got no request" if run.idle_seconds > limits.check_seconds else ""
+
+    watched = Limits(call_seconds=limits.check_seconds, check_seconds=limits.check_seconds)
+    with activity.doing(f"Starting {program.name}, to record your request") as waiting:
+        run = run_program(
+            program, change, watched, Watch(judges=False, until=until_work_is_done), session, stop
+        )
+    if run.end.stopped_by == USER and not session.recording:
+        raise KeyboardInterrupt
 
 
 def run_program(
@@ -300,6 +374,7 @@ def run_program(
 ) -> ProgramRun:
     """Run the program once with a change, from the user's own files and input, and put those files back.
 
+    A server's run ends once it has done the work of its requests, which its user makes only once.
     `shown` are given its standard error and its standard output. Runs share what they tune only through a
     common folder of `databases`. It raises Halted if the last run has made another one unsafe, and the user
     does not agree to it.
@@ -321,6 +396,9 @@ def run_program(
         session.side = change.packages
         if run.gpu_risk:
             session.add_risk(GPU, run.gpu_risk)
+        if run.end.stopped_by == UNASKED:
+            _record_requests(program, change, limits, session, stop)
+            continue
         unprotected = run.reports["unprotected"]
         if not (unprotected and session.protects):
             return run

@@ -1,9 +1,11 @@
-"""What all the runs of one command share: the user's files, their input, and permission to run again."""
+"""What all the runs of one command share: the user's files, input and requests, and permission."""
 
 from __future__ import annotations
 
 import os
 import stat
+import threading
+import webbrowser
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
@@ -12,6 +14,9 @@ from rocmlab.engine.log import decoded
 from rocmlab.engine.user_files import RunFiles, UserFiles
 from rocmlab.investigation.program.permission import FILES, Ask, Permission
 from rocmlab.investigation.program.program import Program
+from rocmlab.investigation.recording.run_end import RunEnd
+from rocmlab.investigation.serving.server import ServerRun
+from rocmlab.investigation.serving.workload import Recording, private_texts
 from rocmlab.model.words import join_words, relative_if_inside
 
 MOST_LISTED_FILES = 5
@@ -27,7 +32,7 @@ def _listed_files(paths: Iterable[Path], folder: Path) -> str:
 
 
 class Session(Permission, AbstractContextManager["Session"]):
-    """Holds what one command's runs of a program share: the user's files, input and permission.
+    """Holds what one command's runs of a program share: the user's files, input, requests and permission.
 
     It can be used again after it has been closed.
     """
@@ -37,6 +42,9 @@ class Session(Permission, AbstractContextManager["Session"]):
         self.program = program
         self.protects = True  # until the user agrees to go on without a copy of some file
         self.strays: dict[Path, None] = {}  # files from unseen writers, so that later runs start differently
+        self.recording: Recording | None = None  # of a server's requests, once its user has made them
+        self.has_asked_for_requests = False  # a run has waited for those, so no other does
+        self._may_open_pages = not program.request
         self._files: UserFiles | None = None
         self._notes: dict[str, None] = {}
         self._input_start: int | None = None  # the place in the lab's input, if that is a file
@@ -108,6 +116,21 @@ class Session(Permission, AbstractContextManager["Session"]):
         if data:
             lines = (line.strip() for line in decoded(data).splitlines())
             self.program.secrets.add(line for line in lines if len(line) >= SHORTEST_INPUT)
+
+    def open_page(self, url: str) -> None:
+        """Open the first page that the program asks for. A browser of its own would be ended with it."""
+        if self._may_open_pages and not self.recording and url.startswith(("http://", "https://", "file:")):
+            self._may_open_pages = False
+            threading.Thread(target=webbrowser.open, args=(url,), daemon=True).start()
+
+    def note_requests(self, server: ServerRun, end: RunEnd) -> None:
+        """Keep a run's requests out of logs. If a person has made them, keep them for the later runs."""
+        for exchange in server.workload.exchanges:
+            self.program.secrets.add(private_texts(exchange))
+        if server.needs_person and end.status != 0:  # a program that ends by itself needs none
+            self.recording = server.workload.recording(
+                server.ports, end.finished and end.failure in ("", "wrong")
+            )
 
     def add_survivors(self, pids: Iterable[int]) -> None:
         """Note processes that a kill did not end. Nothing is run while one of them exists."""

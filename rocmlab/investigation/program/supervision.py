@@ -28,8 +28,12 @@ from rocmlab.investigation.recording.run_end import (
     KEYBOARD,
     LIMIT,
     PATTERN,
+    SERVED,
+    UNASKED,
     USER,
 )
+from rocmlab.investigation.serving.pictures import Picture, last_picture
+from rocmlab.investigation.serving.server import ServerRun
 from rocmlab.model.axes import real_number, whole_number
 from rocmlab.model.words import last_line
 from rocmlab.worker.miopen_search import FAST, FIND_MODE, PATIENCE
@@ -39,7 +43,8 @@ GRACE_S = 3.0  # for a program to end by itself once it has printed its failure
 TRACEBACK_S = 1.5  # for it to say where it hangs
 HELPERS_S = 5.0  # that processes which it has left behind may sit idle
 STUCK_S = 5.0  # a call that has lasted this long when the run is stopped has hung
-SETTLE_S = 1.0  # a server that has done nothing for this long has finished its work
+SETTLE_S = 1.0  # a server that has done nothing for this long when the user stops it was not at work
+UNASKED_S = 3.0  # an unwatched program that listens, and rests for this long, waits for requests
 LONGEST_BUILD_S = 3600.0
 BUSY_SHARE = 0.1  # of one core, for a server; the timers of a sleeping program use less than a fifth of it
 SOCKETS_SHARE = 0.05  # of the time, for reading the machine's table of connections, which can take seconds
@@ -85,6 +90,8 @@ class Supervision:
     """Follows one running program, and decides when it must be stopped.
 
     `until` is called with this object as the program runs. A text from it ends the run, and says why.
+    `written` returns the files that the program has written so far. With `wants_recording`, a server is
+    stopped once it waits for requests.
     """
 
     def __init__(
@@ -93,13 +100,18 @@ class Supervision:
         journals: Journals,
         reports: Reports,
         waiting: Path,
-        pattern: str,
+        scanner: Callable[[list[str]], OutputScanner],
+        server: ServerRun,
+        written: Callable[[], list[Path]],
         until: Callable[[Supervision], str] | None,
+        wants_recording: bool,
     ) -> None:
+        self.server, self._written, self._wants_recording = server, written, wants_recording
+        self._start_time = self._seen_time = time.time()
         self.limits, self.journals, self.reports, self.until = limits, journals, reports, until
         self._input_marker = waiting  # it exists while the program waits for input
         self.matches: list[str] = []
-        self.streams = [OutputScanner(pattern, self.matches) for _ in range(2)]
+        self.streams = [scanner(self.matches) for _ in range(2)]
         self.serves = False  # it waits for connections
         self.calls_before_serving = 0
         self.unwatched: dict[int, str] = {}  # the scripts of Pythons that use torch and never reported
@@ -116,6 +128,7 @@ class Supervision:
         self._exit_time = math.inf  # when its first process ended and left others behind
         self._question_time = math.inf  # since when it has waited for input
         self._question_is_shown = False
+        self._printed_before_requests = [0, 0]  # bytes of each stream
         self._processor_seconds = 0.0  # that its processes had used at the last census
 
     @property
@@ -131,6 +144,22 @@ class Supervision:
             if self.journals.unfinished_calls
             else max(0.0, self._census_time - max(self.called, self.worked))
         )
+
+    @property
+    def is_resting(self) -> bool:
+        """Whether it is a server that has no work left."""
+        is_idle = self.idle_seconds >= SETTLE_S and not self.server.owes_work
+        return self.serves and (self.server.is_done or is_idle)
+
+    @property
+    def seconds_after_work(self) -> float:
+        """How long a server has rested since it finished its requests. That is no part of its time."""
+        return max(0.0, self._seen_time - self.server.last_activity) if self.server.is_done else 0.0
+
+    def picture(self) -> Picture | None:
+        """Return the last picture that the program has drawn: for a server, since it was given work."""
+        since = self.server.began if self.serves or self.server.was_asked else self._start_time
+        return last_picture(self._written(), self.server.workload.tape.exchanges, since)
 
     def _is_server(self, family: list[psutil.Process]) -> bool:
         """Return whether one of these processes waits for clients on a TCP port.
@@ -176,27 +205,41 @@ class Supervision:
         if share > BUSY_SHARE:
             self.worked = self.now
         self._processor_seconds, self._census_time = used, self.now
-        if self.until and (self.now > self._sockets_due or self.serves):
+        may_serve = self.until or self.reports["listens"] or not self.server.needs_person
+        if may_serve and (self.now > self._sockets_due or self.serves):
             self.reports.read()  # a process group is reported before it listens
             sure = self.serves and self.reports["listens"] and not self.reports["process_group"]
             serves = bool(sure) or self._is_server(family)
             self.serves = serves and not child.only_helpers_left
             self._sockets_due = self.now + (time.monotonic() - self.now) / SOCKETS_SHARE
 
-    def _update(self, child: Child, census: bool) -> None:
-        """Read what the program has reported and recorded.
-
-        With `census`, look at its processes if that is due.
-        """
+    def _update(self, child: Child) -> None:
+        """Read what the program has reported, recorded and been asked, and look at its processes if due."""
         self.now, listened = time.monotonic(), bool(self.reports["listens"])
+        self._seen_time = time.time()
+        printed = [stream.size for stream in self.streams]
         self.reports.read()
         if self.journals.read(retire=True):
             self.called = self.now
         self.active = max(self.active, self.called, child.last_output_time)
         if not (self.serves or listened):
             self.calls_before_serving = self.journals.calls
-        if census and self.now > self._census_time + _CENSUS_S:
+        listens = bool(self.reports["listens"])
+        needs_census = (
+            self.journals.watched or child.only_helpers_left or listens or not self.server.needs_person
+        )
+        if needs_census and (self.now > self._census_time + _CENSUS_S or listens != listened):
             self._take_census(child)
+        calls = self.called == self.now or bool(self.journals.unfinished_calls)
+        is_busy = calls or self.worked == self.now
+        self.server.update(
+            self.reports["address"], self.serves, calls if self.journals.watched else is_busy, is_busy
+        )
+        if not self.server.was_asked:
+            self._printed_before_requests = printed
+        else:  # an error at a server's start, such as a plug-in's, did not keep it from serving
+            for stream, size in zip(self.streams, self._printed_before_requests):
+                stream.start = size
 
     def _hang_halt(self, child: Child) -> Halt | None:
         """Return a halt if the program hangs, or has built kernels for too long. Else return None.
@@ -229,7 +272,11 @@ class Supervision:
                 return Halt(HANG, f"hung for {now - wait.since:.3g} s")
             if not wait.invalid and now > waited_since + limit:
                 return Halt(HANG, f"hung for {limit:.3g} s")
-        if self._census_time > max(self.active, self._last_preparation_time) + limit and not self.serves:
+        waits_for_clients = self.serves and not self.server.owes_work
+        if (
+            self._census_time > max(self.active, self._last_preparation_time) + limit
+            and not waits_for_clients
+        ):
             return Halt(HANG, f"hung: no call, no output and no work for {limit:g} s")
         return None
 
@@ -269,7 +316,8 @@ class Supervision:
             return Halt(LIMIT, f"was stopped after {limits.calls:,} call(s), as asked")
         if limits.seconds and self.seconds > limits.seconds:
             return Halt(LIMIT, f"was stopped after {limits.seconds:g} s, as asked")
-        if self.now > self._match_time + GRACE_S:  # a training run would go on for hours with its NaN
+        # A training run would go on for hours with its NaN. A server's request is never cut short.
+        if self.now > self._match_time + GRACE_S and not (self.serves and self.server.owes_work):
             return Halt(PATTERN)
         if child.only_helpers_left and not self.journals.unfinished_calls:
             return self._helpers_halt()
@@ -280,10 +328,19 @@ class Supervision:
             self.active = self.now
         else:
             self._question_time, self._question_is_shown = math.inf, False
+        if self.server.is_done and not self.server.needs_person:
+            return Halt(SERVED, "finished its requests")
+        if (
+            self._wants_recording
+            and self.serves
+            and (self.server.workload.protocol or self.idle_seconds > UNASKED_S)
+        ):
+            return Halt(UNASKED)
         if self.seconds > limits.run_seconds + TRACEBACK_S:
             if self._input_marker.exists():
                 return Halt(KEYBOARD)
-            return Halt(HANG, f"timed out after {limits.run_seconds:g} s")
+            waited = ", while it waited for a request" if self.is_resting and self.server.needs_person else ""
+            return Halt(HANG, f"timed out after {limits.run_seconds:g} s{waited}")
         if self.journals.watched and (hang := self._hang_halt(child)):
             return hang
         why = self.until and self.until(self)
@@ -292,8 +349,8 @@ class Supervision:
     def _wait_until_idle(self, child: Child) -> None:
         """Watch a server that the user has stopped for a moment longer, to learn whether it was at work."""
         deadline = time.monotonic() + 2 * SETTLE_S + _CENSUS_S
-        while self.idle_seconds < SETTLE_S and time.monotonic() < deadline and not child.wait(_POLL_S):
-            self._update(child, census=True)
+        while not self.is_resting and time.monotonic() < deadline and not child.wait(_POLL_S):
+            self._update(child)
 
     def wait(self, child: Child, stop: Stop, hidden: bool, insists: bool) -> Halt | None:
         """Return why the program has to be stopped, or None once it has ended.
@@ -304,7 +361,7 @@ class Supervision:
         self.start = time.monotonic()
         try:
             while not child.wait(_POLL_S, stop):
-                self._update(child, census=self.journals.watched or child.only_helpers_left)
+                self._update(child)
                 if halt := self._reason_to_stop(child, hidden, insists):
                     return halt
         except (KeyboardInterrupt, Stopped) as interruption:
@@ -312,17 +369,22 @@ class Supervision:
                 isinstance(interruption, Stopped) and not stop.clear_soft_request()
             ):
                 raise
-            self._update(child, census=True)
+            self._update(child)
             if self.serves:
                 self._wait_until_idle(child)
-            is_done = self.serves and self.idle_seconds >= SETTLE_S
-            return Halt(USER, "was stopped once it had no more work" if is_done else "was interrupted")
+            return Halt(
+                USER, "was stopped once it had no more work" if self.is_resting else "was interrupted"
+            )
+        self.server.workload.tape.read()
         return None
 
     def stuck_call_seconds(self) -> float:
-        """Return how long the oldest call in flight has lasted, if that is a hang and no search or build."""
+        """Return how long the oldest call in flight has lasted, if that is a hang and no search or build.
+
+        With none in flight, it is the time for which a server has done nothing about the work that it owes.
+        """
         if self._last_preparation_time > self.now - _CENSUS_S - STUCK_S:
             return 0.0
         calls = (busy.since for busy in self.journals.live_calls if busy.doing != journal.JUDGING)
-        lasted = self.now - min(calls, default=self.now)
+        lasted = self.now - min(calls, default=self.active if self.server.owes_work else self.now)
         return lasted if lasted >= STUCK_S else 0.0

@@ -10,6 +10,7 @@ from typing import Any
 from rocmlab.investigation.recording.call_summary import op_of, result_of
 from rocmlab.investigation.recording.journals import BusyThread, Event, Journals, ProcessJournal, is_foreign
 from rocmlab.investigation.recording.run_end import CAUGHT, CHECK, HANG, PATTERN, RunEnd
+from rocmlab.investigation.serving.nodes import Node
 from rocmlab.model.call import Site
 from rocmlab.model.case import Case
 from rocmlab.model.outcome import Outcome
@@ -61,6 +62,7 @@ class Culprit:
     time: float = 0.0
     message: str = ""  # what was wrong, or what it raised
     owner: str = ""  # triton, extension or a custom operator's library; empty for PyTorch's own operators
+    node: Node | None = None  # of the user's workflow, in an application such as ComfyUI
     certain: bool = True  # that the failure came from this call, and did not only happen during it
 
     @property
@@ -88,6 +90,7 @@ class Culprit:
             "line": site.line,
             "own_line": site.own_line,
             "module": site.module,
+            "node": vars(self.node) if self.node else None,
             "backward": self.backward,
             "rank": int(self.rank) if self.rank.isdigit() else None,
             "device": self.device,

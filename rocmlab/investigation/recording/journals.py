@@ -122,8 +122,8 @@ class ProcessJournal:
 
     def site(self, step: int) -> Site:
         """Return where in the program a step is."""
-        *texts, layers = self.steps[step]["site"]
-        return Site(*texts, tuple(layers))  # type: ignore[call-arg]
+        site = Site(*self.steps[step]["site"])
+        return site._replace(layers=tuple(site.layers))
 
     def of_call(self, call: int, field: int) -> float:
         """Return one of a distinct call's numbers, such as its COUNT."""

@@ -15,6 +15,8 @@ USAGE = "usage"  # the program complained of its command line
 CAUGHT = "caught"  # it went on after an error
 CHILD = "child"  # a process of its own crashed
 CHECK = "check"  # the user's check command failed
+REPLY = "reply"  # a server answered a request with an error
+PICTURE = "picture"  # a server drew a black picture
 LAUNCHER = "launcher"  # it only passes on that a process of its own has failed
 
 # The values of `RunEnd.stopped_by`: who or what made rocmlab stop the program.
@@ -22,6 +24,8 @@ USER = "user"
 LIMIT = "limit"  # it had made as many calls, or run for as long, as was allowed
 HANG = "hang"
 CALLER = "caller"  # the `until` function of the run
+SERVED = "served"  # a server had finished its requests
+UNASKED = "unasked"  # an unwatched server waited for requests, and none has been recorded
 HELPERS = "helpers"  # only processes that the program had left behind still ran
 FILES = "files"  # it was about to change a file whose original cannot be kept
 
@@ -50,7 +54,7 @@ class RunEnd:
     limit_s: float | None = None  # the time that this search was allowed
     finished: bool = False  # it ran to its end, or is a server that had nothing more to do
     checks: tuple[Check, ...] = ()  # of the failure pattern and the check command
-    unchecked: str = ""  # why the check command gave no verdict
+    unchecked: str = ""  # why the check command gave no verdict, or a server did not get its requests
     time: float = 0.0  # when it was last looked at, by `time.monotonic`
 
     @property

@@ -58,7 +58,7 @@ class PlainTrials:
 
     @property
     def program(self) -> Program:
-        return self.runner.session.program
+        return self.runner.session.program.under(self.runner.build.python)
 
     @property
     def machine(self) -> Machine:

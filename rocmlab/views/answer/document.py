@@ -25,6 +25,7 @@ from rocmlab.views.blocks import (
     NewOutput,
     Only,
     Paragraph,
+    Pictures,
     Stack,
     Table,
     dim,
@@ -83,6 +84,7 @@ def answer_document(answer: Answer, files: Mapping[str, Path], attachments: Atta
     blocks: list[Block] = [
         in_html(_banner(answer, attachments, example_note)),
         in_text(Definitions(lines)),
+        in_html(_pictures(answer)),
         Stack([in_text(*map(Paragraph, origin)), *remarks]),
         *build_blocks(answer),
         *_evidence(answer),
@@ -124,6 +126,10 @@ def answer_remarks(answer: Answer) -> list[str]:
         remarks.append(f"{known.title}. That accounts for the error, and is {known}.")
     if culprit and culprit.growth:
         remarks += growth_remarks(culprit.growth)
+    if answer.picture_before and answer.picture_before.is_black and (after := answer.picture_after):
+        remarks.append(
+            f"Its picture was black, and with the workaround it {'still is' if after.is_black else 'is not'}."
+        )
     remarks += _fault_remarks(answer)
     for call in answer.harmless:
         value = capitalised(nonfinite_name(call.growth))
@@ -196,6 +202,19 @@ def _banner(answer: Answer, attachments: Attachments, example_note: str) -> Bann
         details=[Definitions(list(facts.items()))],
         css="rl-answer",
     )
+
+
+def _pictures(answer: Answer) -> Pictures:
+    """Return the last picture that the program drew as it is, and the one with the workaround."""
+    before, after = answer.picture_before, answer.picture_after
+    captioned = []
+    if before:
+        captioned.append((before.png, "Before" if after else "Its last picture"))
+    if after:
+        captioned.append(
+            (after.png, "With the workaround" + ("" if before else "; without it there was none"))
+        )
+    return Pictures(captioned, shared=answer.shares_pictures)
 
 
 def _evidence(answer: Answer) -> Iterator[Block]:

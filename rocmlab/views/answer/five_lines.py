@@ -11,7 +11,7 @@ from rocmlab.investigation.recording.run_end import CAUGHT, USAGE
 from rocmlab.model.errors import DEVICE_ERROR
 from rocmlab.model.outcome import Outcome
 from rocmlab.model.words import is_in_notebook, join_words, spell_command, spell_option
-from rocmlab.views.culprit import call_site, what_happened
+from rocmlab.views.culprit import call_site, capitalised, what_happened
 from rocmlab.views.phrases import as_sentence, count
 
 WHAT_TO_DO = "What to do"
@@ -113,8 +113,8 @@ def _nothing_found(answer: Answer) -> str:
 
 
 def _where(answer: Answer) -> str:
-    if answer.culprit and (site := call_site(answer.culprit)):
-        return site
+    if answer.culprit and (site := call_site(answer.culprit, private=True)):
+        return capitalised(site) if answer.culprit.node else site
     if _cause_of_end(answer) == USAGE:
         return "In its command line"
     if answer.ending and (line := _innermost_own_line(answer.ending.log)):
@@ -242,7 +242,7 @@ def _how_to_close_gaps(answer: Answer) -> str:
     if answer.unseen:
         return "If its result is wrong, look first at the work that was not seen"
     if UNASKED_GAP in answer.gaps:
-        return "Investigate it again, and make it do what failed before you stop it"
+        return "Investigate it again, and make it do what failed once it is up"
     if answer.stopped or CUT_GAP in answer.gaps:
         return "Let it run to its end, with arguments that make it short"
     return "Nothing. If the result is still wrong, look at the model, its data and what was left out"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import weakref
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -34,13 +35,17 @@ def _short_path(path: str, beside: str = "") -> str:
 class Sites:
     """Finds the site of the call that is being made, and remembers it for that call's backward pass."""
 
-    def __init__(self, launcher: str, script: str = "") -> None:
-        """Take the frames of the file `launcher` for a workaround's, and name files beside `script` alone."""
+    def __init__(self, launcher: str, script: str = "", running_node: Sequence[str] = ()) -> None:
+        """Take the frames of the file `launcher` for a workaround's, and name files beside `script` alone.
+
+        `running_node` is as in `RecorderOptions`.
+        """
+        self._running_node = running_node
         self._launcher, self._beside = launcher, script and str(Path(script).absolute().parent)
         self._module_call = torch.nn.Module._wrapped_call_impl.__code__
         self._kinds: dict[int, int] = {}
         self._codes: list[CodeType] = []  # so that no other takes their `id`
-        self._known: dict[tuple[int, int, int], tuple[Site, Any]] = {}
+        self._known: dict[tuple[int, int, int, str], tuple[Site, Any]] = {}
         self._paths: weakref.WeakKeyDictionary[Any, dict[int, str]] = weakref.WeakKeyDictionary()
         self._prefixes: dict[int, str] = {}
         self._numbers, self._forward = [-1] * REMEMBERED, [NOWHERE] * REMEMBERED
@@ -116,6 +121,12 @@ class Sites:
         path = ".".join(filter(None, (self._prefix(model, frames[inside:][::-1]), layers[0])))
         return Site(line, own_line, path, type(called[0]).__name__, type(model).__name__, tuple(layers))
 
+    def _node_id(self) -> str:
+        """Return the id of the application's node that is running, or nothing."""
+        module, variable, attribute = self._running_node
+        context = getattr(sys.modules.get(module), variable, None)
+        return str(getattr(context.get(None), attribute, "")) if context else ""
+
     def here(self, skipped: int = 2) -> Site:
         """Return the site of the program's innermost frame and module, above `skipped` frames of rocmlab."""
         kinds, code, offset, module = self._kinds, 0, 0, None
@@ -129,12 +140,13 @@ class Sites:
             elif kind == _MODULE and module is None:
                 module = frame.f_locals["self"]
             frame = frame.f_back
-        known = self._known.get((code, offset, id(module)))
+        node = self._node_id() if self._running_node else ""
+        known = self._known.get((code, offset, id(module), node))
         if known is None or known[1]() is not module:
             if len(self._known) >= REMEMBERED:
                 self._known.clear()
             alive = (lambda: None) if module is None else weakref.ref(module)
-            known = self._known[code, offset, id(module)] = self._describe(), alive
+            known = self._known[code, offset, id(module), node] = self._describe()._replace(node=node), alive
         return known[0]
 
     def remember(self, site: Site) -> None:

@@ -41,7 +41,8 @@ class _ProcessRecorder:
         with self.lock:
             if self.watcher is None:
                 script = "".join(sys.argv[:1]) if options.launcher and not options.capture else ""
-                self.watcher = Watcher(options, Journal(options.folder), Sites(options.launcher, script))
+                sites = Sites(options.launcher, script, options.running_node)
+                self.watcher = Watcher(options, Journal(options.folder), sites)
                 if self.handlers:
                     self.handlers[0] = self.watcher.handle
             return self.watcher

@@ -11,6 +11,7 @@ import math
 import threading
 import zlib
 from collections import deque
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -57,6 +58,7 @@ class RecorderOptions:
     tensors: str = ""  # the folder to save some in
     waits: bool = False  # for the GPU, after every call
     judges: bool = True
+    running_node: Sequence[str] = ()  # a module, its context variable, and the attribute with the node's id
 
     @property
     def is_only_for_cases(self) -> bool:
