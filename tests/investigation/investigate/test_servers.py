@@ -105,7 +105,7 @@ def test_a_gradio_app_gets_a_fix_from_one_request(show, monkeypatch):
 
 def test_comfyui_gets_its_own_flag_at_its_own_node(show):
     Path("comfy").mkdir()
-    Path("comfy/cli_args.py").write_text('FLAGS = "--fp16-vae", "--fp32-vae"')
+    Path("comfy/cli_args.py").write_text('parser.add_argument("--fp32-vae")')
     Path("comfy_execution").mkdir()
     Path("comfy_execution/utils.py").write_text(
         "import contextvars; current_executing_context = contextvars.ContextVar('node')"
