@@ -24,6 +24,7 @@ from rocmlab.engine.last_line import terminal_lent
 from rocmlab.engine.log import HEAD_BYTES, LogReader
 from rocmlab.engine.stop import Stop
 from rocmlab.model.case import Env
+from rocmlab.model.embedded import without_user_site
 
 Listener = Callable[[bytes], None]
 # A process that starts the GPU, such as a notebook's, sets this. In its children it blinds torch's profiler.
@@ -110,6 +111,7 @@ class Child:
         self._temporary = tempfile.TemporaryDirectory(prefix="rocmlab-", ignore_cleanup_errors=True)
         self._folder = Path(self._temporary.name)
         # Variables and a working folder that suit the program could stop the lab's own Python from starting.
+        command = command if isinstance(command, str) else without_user_site(command)
         plan = {"command": command, "env": {**NOT_INHERITED, **(env or {})}, "cwd": cwd, "scratch": scratch}
         options = vars(care) if care else {}
         text = json.dumps({**plan, "options": options}, default=os.fspath)

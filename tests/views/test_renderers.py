@@ -25,6 +25,7 @@ from rocmlab.views.blocks import (
     NewOutput,
     Only,
     Paragraph,
+    Pictures,
     RawHtml,
     Section,
     Stack,
@@ -64,7 +65,7 @@ def blocks_that_hold(text):
 @pytest.mark.parametrize("render", RENDERERS)
 def test_every_renderer_shows_every_block(render):
     blocks = blocks_that_hold("marker")
-    textless = {dict[str, typing.Any], RawHtml, NewOutput, Only}
+    textless = {dict[str, typing.Any], Pictures, RawHtml, NewOutput, Only}
     assert set(map(type, blocks)) == set(typing.get_args(Block)) - textless
     assert [block for block in blocks if "marker" not in render([block])] == []
 

@@ -134,7 +134,8 @@ class _SpeedSearch:
             return log.seconds - log.used_s > 2 * (ROUNDS + 1) * usual
 
         times: dict[ProgramCandidate, float] = {}
-        for change in program_candidates(log.runs()[0], log.trials.machine, log.operators(), "speed"):
+        machine, program = log.trials.machine, log.trials.program
+        for change in program_candidates(log.runs()[0], machine, log.operators(), "speed", program):
             if times and not has_time():
                 log.notes.append("There was no time to try every change.")
                 break

@@ -243,7 +243,7 @@ def _time_table(calls: CallSummary) -> Table:
 
 def _lines_to_paste(answer: Answer) -> Block:
     fix = answer.workaround
-    if not (fix and fix.snippet):
+    if not (fix and fix.applied.python_lines()):  # a flag is not pasted
         return Stack(())
     where = "at the top of the script" if fix.applied.variables else "right after import torch"
     blocks: list[Block] = [
