@@ -82,6 +82,11 @@ class InvestigationForm(TaskPane[Investigation]):
             form, on_stop=self.stop, start=("Investigate", self.start), on_build=self.try_another_build
         )
         super().__init__(screen, on_change)
+        self._inputs["share_pictures"].observe(lambda change: self._amend_answer(self._as_ticked), "value")
+
+    def _as_ticked(self, answer: Investigation) -> Investigation:
+        """Return an answer whose Share button heeds the tick. The user may want to see the pictures first."""
+        return replace(answer, shares_pictures=self._inputs["share_pictures"].value)
 
     def _unfold_if_used(self) -> None:
         if any(self._inputs[name].value for name in _RARE_FIELDS):
@@ -151,9 +156,8 @@ class InvestigationForm(TaskPane[Investigation]):
         def work(stop: Stop) -> Investigation:
             early_stop, front_end.stop = front_end.stop, stop
             early_stop.check()  # Stop may have been pressed before this thread had started
-            if self._on_start_page:
-                return run_investigation(_with_page_defaults(request), front_end)
-            return run_investigation(request, front_end)
+            whole = _with_page_defaults(request) if self._on_start_page else request
+            return self._as_ticked(run_investigation(whole, front_end))
 
         self._begin("Starting", work)
 

@@ -64,7 +64,7 @@ class TaskScreen:
         """Show that work has started, in place of the last result."""
         self._enable_start(False)
         show_if(False, self.build_button)
-        self._board.show(None)
+        self.show_answer(None)
         self._tail = b""
         self._draw_tail()
         self.status.begin(text)
@@ -82,13 +82,17 @@ class TaskScreen:
         self.status.show_progress(current.text, current.done, current.total)
         self._draw_tail()
 
+    def show_answer(self, view: View | None) -> None:
+        """Show a result with its Share button, or with None take it away."""
+        self._board.show(view)
+
     def end(self, view: View | None, ending: str, problem: str) -> None:
         """Show how the work has ended. The program's output stays only if there is no `view`."""
         if view:
             self._tail = b""
         self._draw_tail()
         self.show_notice("")
-        self._board.show(view)
+        self.show_answer(view)
         self.status.end(ending)
         self.status.show_problem(problem)
         self._enable_start(True)
@@ -174,6 +178,15 @@ class TaskPane(Generic[AnswerType]):
         self._on_change()
         show_if(answer and self._offers_build(answer), self.screen.build_button)
         self.screen.end(view, ending, problem)
+
+    def _amend_answer(self, amend: Callable[[AnswerType], AnswerType]) -> None:
+        """Put what `amend` makes of the last answer in its place, if there is one."""
+        with self._lock:
+            if self.answer:
+                self.answer = amend(self.answer)
+                self.answer_view = self.answer.view()
+                self._on_change()
+                self.screen.show_answer(self.answer_view)
 
     def _offers_build(self, answer: AnswerType) -> bool:
         """Return whether the button for another build goes with this answer."""

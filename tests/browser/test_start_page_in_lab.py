@@ -1,12 +1,17 @@
 """start_here, the form and the paste box, as a new user meets them."""
 
+import base64
+import io
+import json
 import sys
 import venv
 
 import nbformat
 import pytest
+from PIL import Image
 from playwright.sync_api import expect
 
+import rocmlab
 from rocmlab.engine import interpreter
 from rocmlab.engine.interpreter import find_python
 from tests.browser.driving import (
@@ -20,7 +25,9 @@ from tests.browser.driving import (
     switch_notebook,
     write_notebook,
 )
+from tests.browser.stand_in_comfyui import WORKFLOW, write_comfyui
 from tests.pythons import CUDA, comfyui_portable, waiting
+from tests.servers import PROMPT
 from tests.waiting import survivors, until
 
 MARKUP = "<img src=x onerror=alert(1)>"
@@ -140,6 +147,53 @@ def test_a_python_is_found_or_typed_and_holds_for_the_other_notebooks(page, home
     switch_notebook(page, "other")
     run_all(page)
     expect(page.locator(".jp-OutputArea-output pre")).to_have_text(find_python(home / "my app"))
+
+
+def shared_page(page, task):
+    """Press Share, and return the page that it offers."""
+    task.get_by_role("button", name="Share").click()
+    with page.expect_download() as download:
+        task.get_by_role("link", name="Download report").click()
+    return download.value.path().read_text(encoding="utf-8")
+
+
+def test_one_click_and_one_request_lead_to_a_servers_fix_and_its_pictures_stay_private(page, home):
+    folder = write_comfyui(home / "AI" / "ComfyUI <i>mine")
+    set_height(page, 720)
+    run_cells(page, "import rocmlab\nrocmlab.start(device='cpu')")
+    card, task = page.locator(".rl-application", has_text="ComfyUI <i>mine"), page.locator(".rl-task:visible")
+    card.get_by_role("button", name="Investigate ComfyUI").click()
+
+    link = task.get_by_role("link", name="Open http://127.0.0.1:")
+    expect(link).to_be_in_viewport()
+    with page.expect_popup() as opened:
+        link.click()
+    queue = "(body) => fetch('/api/prompt', { method: 'POST', body }).then((reply) => reply.status)"
+    assert opened.value.evaluate(queue, json.dumps({"prompt": WORKFLOW})) == 200
+    opened.value.close()
+
+    answer = task.locator(".rl-answer")
+    expect(answer).to_contain_text("--fp32-vae")
+    assert "proven" in answer.inner_text().lower() and "Quixote decoder" in answer.inner_text()
+    assert (link.count(), task.get_by_role("button", name="Stop").count()) == (0, 0)
+    sources = task.locator(".rl-pictures img").evaluate_all("(all) => all.map((it) => it.src.split(',')[1])")
+    pictures = (Image.open(io.BytesIO(base64.b64decode(source))) for source in sources)
+    assert [picture.convert("L").getpixel((0, 0)) for picture in pictures] == [0, 100]
+    assert not (folder / "last.png").exists()
+
+    save(page)
+    notebooks = home / "rocmlab-notebooks"
+    notebook = notebooks / page.evaluate("window.jupyterapp.shell.currentWidget.context.path")
+    files = (rocmlab.report(notebook, home / "notebook.html"), notebooks / "main-investigation/report.html")
+    words = (PROMPT, "Quixote", "zebulon")
+    for text in (shared_page(page, task), *(file.read_text(encoding="utf-8") for file in files)):
+        assert "--fp32-vae" in text and not [private for private in (*sources, *words) if private in text]
+    assert PROMPT not in notebook.read_text(encoding="utf-8")
+
+    task.get_by_label("Show my pictures").check()
+    expect(task.get_by_role("link", name="Download report")).to_have_count(0)
+    text = shared_page(page, task)
+    assert [private for private in (*sources, *words) if private in text] == sources
 
 
 def test_elsewhere_the_folder_is_named_and_a_new_run_ends_the_old_one(page, home):
