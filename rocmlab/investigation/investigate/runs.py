@@ -10,6 +10,7 @@ from rocmlab.engine.child import Listener
 from rocmlab.engine.pool import Pool
 from rocmlab.engine.stop import Stop, Stopped
 from rocmlab.investigation.investigate.request import FrontEnd
+from rocmlab.investigation.program.case_permission import with_permission
 from rocmlab.investigation.program.change import Change
 from rocmlab.investigation.program.program import Program
 from rocmlab.investigation.program.run import ProgramRun, Watch, run_program
@@ -177,12 +178,13 @@ class WatchedRuns:
         self._side_pools: dict[str, Pool] = {}
 
     def pool_for(self, run: ProgramRun) -> Pool:
-        """Return the workers that have the same packages as a run had."""
-        if not (side := run.change.packages):
-            return self.pool
-        if side.folder not in self._side_pools:
-            self._side_pools[side.folder] = Pool(self.pool.python, side)
-        return self._side_pools[side.folder]
+        """Return the workers that have the same packages as a run had. They ask after a GPU hang."""
+        pool = self.pool
+        if side := run.change.packages:
+            if side.folder not in self._side_pools:
+                self._side_pools[side.folder] = Pool(self.pool.python, side)
+            pool = self._side_pools[side.folder]
+        return pool if self.session.may_hang_freely else with_permission(pool, self.session, self.stop)
 
     def close_idle_workers(self) -> None:
         """End the workers that hold GPU memory."""

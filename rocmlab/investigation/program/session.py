@@ -134,7 +134,7 @@ class Session(Permission, AbstractContextManager["Session"]):
 
     def add_survivors(self, pids: Iterable[int]) -> None:
         """Note processes that a kill did not end. Nothing is run while one of them exists."""
-        self._survivors += pids
+        super().add_survivors(pids)
         if problem := self._survivor_problem():
             self._notes[problem] = None
 

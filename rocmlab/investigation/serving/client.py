@@ -99,7 +99,7 @@ class ServerClient:
         def has_arrived() -> bool:
             latest = self._tape.latest_from(client_port)
             if latest is None or latest is earlier:  # an unanswered turn may go on
-                return latest is not None and len(latest.raw) > earlier_size
+                return latest is not None and (latest.is_closed or len(latest.raw) > earlier_size)
             return latest.start >= began
 
         self.wait_until(has_arrived, deadline)

@@ -12,6 +12,7 @@ from typing import Any
 import h11
 
 JsonPath = tuple[str | int, ...]
+OTHER_PROTOCOL = "a request"  # the `line` of one that is not HTTP
 _LONGEST_HEAD = 1 << 20
 
 
@@ -81,11 +82,13 @@ class HttpMessage:
 class Exchange:
     """A request and its reply. In another protocol than HTTP, they are one turn of each side.
 
-    Times are by `time.time`. `client_port` and `port` are the two ends of its connection.
+    Times are by `time.time`. `client_port` and `port` are the two ends of its connection. In a WebSocket,
+    `line` is that of the request which opened it.
     """
 
-    def __init__(self, port: int, client_port: int, start: float) -> None:
+    def __init__(self, port: int, client_port: int, start: float, line: str = "") -> None:
         self.port, self.client_port = port, client_port
+        self.line = line or OTHER_PROTOCOL  # the method and the path, as in `POST /prompt`
         self.start = self.end = start  # of its first byte, and of its last so far
         self.raw = bytearray()  # all of the request, unless that is HTTP
         self.request = HttpMessage(h11.Connection(h11.SERVER, _LONGEST_HEAD))
@@ -104,6 +107,7 @@ class Exchange:
         if isinstance(head := self.request.head, h11.Request):
             self.method, self.raw = head.method.decode(), bytearray()
             self.path, _, self.query = head.target.decode("latin-1").partition("?")
+            self.line = f"{self.method} {self.path}"
             # The method decides whether a reply has a body, and only an upgrade may be answered by one.
             upgrade = [(b"upgrade", value) for value in self.request.headers(b"upgrade")]
             self._reply_parser.send(
@@ -123,11 +127,6 @@ class Exchange:
         if self.method:
             self.reply.add(b"")
         self.is_closed = True
-
-    @property
-    def line(self) -> str:
-        """The method and the path, as in `POST /prompt`."""
-        return f"{self.method} {self.path}" if self.method else "a request"
 
     @property
     def status(self) -> int:

@@ -131,7 +131,12 @@ class Resender:
             self._connections[recorded.client_port] = client.connect(address)
         connection = self._connections[recorded.client_port]
         data = _http_request(recorded, address[1], self._renames) if recorded.method else bytes(recorded.raw)
-        sent = _Sent(recorded, client.send(connection, data), connection)
+        try:
+            sent = _Sent(recorded, client.send(connection, data), connection)
+        except OSError:
+            if recorded.method:
+                raise
+            return  # the server has hung up before the client's last word
         if not recorded.is_answered and (recorded.has_reply or recorded.is_closed) and recorded.only_reads:
             return  # a stream of events may have no end
         self._awaited.append(sent)

@@ -74,7 +74,8 @@ class Tape:
         if exchange is None or exchange.has_reply:
             if exchange:
                 exchange.is_closed = True  # its client has gone on, so the reply was whole
-            exchange = connection.exchange = Exchange(connection.port, connection.client_port, time)
+            goes_on = exchange.line if exchange and (exchange.status == 101 or not exchange.method) else ""
+            exchange = connection.exchange = Exchange(connection.port, connection.client_port, time, goes_on)
             self._exchanges.append((exchange, connection.opened))
         had_head = bool(exchange.method)
         exchange.add_request(data, time)

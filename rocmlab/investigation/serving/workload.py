@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from urllib.parse import parse_qsl
 
 from rocmlab.engine.log import decoded
-from rocmlab.investigation.serving.exchange import Exchange, json_texts
+from rocmlab.investigation.serving.exchange import OTHER_PROTOCOL, Exchange, json_texts
 from rocmlab.investigation.serving.resend import RecordedRequest
 from rocmlab.investigation.serving.tape import Tape
 from rocmlab.knowledge.applications import ServerProtocol
@@ -101,6 +101,9 @@ class Workload:
             for exchange in self.exchanges
             if exchange.is_open
             and (
+                exchange.method or exchange.line == OTHER_PROTOCOL
+            )  # a WebSocket's message need have no reply
+            and (
                 self.protocol
                 or (self._gives_work(exchange) and not (exchange.only_reads and exchange.has_reply))
             )
@@ -141,7 +144,7 @@ class Workload:
             if (is_idle_poll and not self.protocol) or (exchange.method and not exchange.request.is_whole):
                 continue
             after_work = (
-                not self.protocol
+                not (self.protocol and exchange.method)
                 and self.worked_between(last_rest, exchange.start + LAG_S)
                 and not self.worked_between(exchange.start + LAG_S, exchange.end + 1.0)
                 and exchange.start > last_rest
