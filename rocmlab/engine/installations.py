@@ -75,7 +75,7 @@ def describe_installation(python: str, origin: str) -> Installation:
     return Installation(python, origin)
 
 
-def _conda_environments() -> Iterator[Path]:
+def conda_environments() -> Iterator[Path]:
     """Yield conda's environments. conda lists every one that it has made; mamba and a copied one may not."""
     yield from map(Path, filter(None, text_of(Path.home() / ".conda/environments.txt").splitlines()))
     parents = filter(None, (Path.home(), *map(os.environ.get, ("LOCALAPPDATA", "PROGRAMDATA"))))
@@ -93,7 +93,7 @@ def _candidates() -> Iterator[tuple[Path, str]]:
     for variable in ("VIRTUAL_ENV", "CONDA_PREFIX"):
         if folder := os.environ.get(variable):
             yield Path(folder), "active environment"
-    yield from ((folder, f"conda {folder.name}") for folder in _conda_environments())
+    yield from ((folder, f"conda {folder.name}") for folder in conda_environments())
     for found in application_folders():
         yield (found.python_home, found.manager) if isinstance(found, ManagedCopy) else found
 
