@@ -1,6 +1,7 @@
 """Helpers for tests that run a user's program."""
 
 import hashlib
+import json
 import sys
 from pathlib import Path
 
@@ -49,3 +50,14 @@ def snapshot(folder, without=()):
             digest = hashlib.sha256(path.read_bytes()).hexdigest()[:16]
             found[name.as_posix()] = (digest, oct(status.st_mode), status.st_mtime_ns)
     return found
+
+
+def notebook_text(*cells):
+    """A notebook with these code cells, each after a cell of text."""
+    kinds = ("markdown", "code")
+    listed = [
+        {"cell_type": kind, "metadata": {}, "source": text.splitlines(True)}
+        for text in cells
+        for kind in kinds
+    ]
+    return json.dumps({"nbformat": 4, "cells": listed}, ensure_ascii=False)

@@ -16,7 +16,8 @@ from rocmlab.engine.saving import Output
 from rocmlab.engine.sweep import SweepJob, sweep
 from rocmlab.engine.workers import CaseOptions
 from rocmlab.investigation.program.builds import PythonBuild
-from rocmlab.investigation.program.program import Program, is_command
+from rocmlab.investigation.program.installed_commands import is_command
+from rocmlab.investigation.program.program import Program
 from rocmlab.investigation.program.request import PathLike, Pythons, each_python, warn_of_repeated_runs
 from rocmlab.investigation.program.results import ProgramRunner
 from rocmlab.investigation.program.session import Session

@@ -36,6 +36,7 @@ def next_step(program: Program) -> str:
 
 def _investigate_command(program: Program) -> str:
     """Return the call or the command that investigates a program, as this user would give it."""
+    program = program.as_named
     script = program.path or program.command
     if is_in_notebook():
         arguments = [spell_option("module", program.module) if program.module else repr(script)]

@@ -6,6 +6,7 @@ Like those of `launch.py`, these functions are copied into `fixed.py`, and impor
 from __future__ import annotations
 
 import os
+import sys
 from typing import Any
 
 
@@ -49,7 +50,8 @@ def parse_cell(name: str, text: str) -> tuple[Any, list[tuple[int, str]]]:
     import re
     import textwrap
 
-    lines, left_out = textwrap.dedent(text).split("\n"), []
+    lines = textwrap.dedent(text).split("\n")
+    left_out: list[tuple[int, str]] = []
     first = next((at for at, line in enumerate(lines) if line.strip()), 0)
     if lines[first].startswith("%%"):
         magic, *words = lines[first].split()
@@ -109,6 +111,7 @@ def run_notebook(path: str, names: dict[str, Any]) -> None:
     import inspect
     import linecache
     import re
+    import traceback
 
     class Display:
         """Stands for all of IPython, and prints what it is asked to show."""
@@ -140,7 +143,11 @@ def run_notebook(path: str, names: dict[str, Any]) -> None:
         if tree.body and isinstance(last := tree.body[-1], ast.Expr) and not text.rstrip().endswith(";"):
             last.value = ast.Call(ast.Name("__ipython__", ast.Load()), [last.value], [])
         code = compile(ast.fix_missing_locations(tree), name, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, True)
-        result = eval(code, names)
-        if code.co_flags & inspect.CO_COROUTINE:
-            loop = loop or __import__("asyncio").new_event_loop()
-            loop.run_until_complete(result)
+        try:
+            result = eval(code, names)
+            if code.co_flags & inspect.CO_COROUTINE:
+                loop = loop or __import__("asyncio").new_event_loop()
+                loop.run_until_complete(result)
+        except Exception:  # Python's own hook cannot show a cell's lines, and would show this frame
+            sys.excepthook = lambda kind, error, at: traceback.print_exception(kind, error, at and at.tb_next)
+            raise

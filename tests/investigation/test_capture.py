@@ -290,7 +290,7 @@ def test_the_command_runs_a_module_with_its_arguments_and_input(cli, tmp_path):
         ({"module": "also"}, "not both"),
         ({"script": "missing.py"}, "there is no script"),
         ({"script": "."}, "is a folder"),
-        ({"script": "work.ipynb"}, "is a notebook"),
+        ({"script": "work.ipynb"}, "is not a notebook"),
         ({"calls": 0}, "calls needs"),
         ({"seconds": -1}, "seconds must be"),
         ({"args": "'open"}, "not closed"),
@@ -303,6 +303,7 @@ def test_bad_arguments_are_refused_before_the_script_runs(options, cause, tmp_pa
     monkeypatch.chdir(tmp_path)
     (tmp_path / "script.py").write_text("open('ran', 'w')", encoding="utf-8")
     (tmp_path / "call-0.pt").touch()
+    (tmp_path / "work.ipynb").touch()
     with pytest.raises(rocmlab.LabError, match=cause):
         rocmlab.capture(**{"script": "script.py", **options})
     assert not (tmp_path / "ran").exists()

@@ -18,6 +18,7 @@ from rocmlab.engine.workers import CaseOptions
 from rocmlab.investigation.analysis.logs import diagnosis_of
 from rocmlab.investigation.analysis.workload import WorkloadItem, run_workload
 from rocmlab.investigation.capture.cases import RecordedCases, other_calls, script_result, workload
+from rocmlab.investigation.program.builds import pythons_for
 from rocmlab.investigation.program.change import Change
 from rocmlab.investigation.program.permission import Ask, Halted, halt_as_error
 from rocmlab.investigation.program.request import PathLike, ProgramRequest
@@ -96,7 +97,8 @@ def _run_script(python: str, session: Session, limits: Limits, watch: Watch, sto
     """Run the session's program once, with its output shown."""
     program = session.program.under(python)
     if sys.stdout.isatty() and sys.stderr.isatty():  # the script gets the terminal, so no progress can show
-        print(f"Running {program.name}. Ctrl-C stops it, and checks its calls so far.", file=sys.stderr)
+        running = f"Running {program.name}. Ctrl-C stops it, and checks its calls so far."
+        print(*program.notes, running, sep="\n", file=sys.stderr)
     sys.stdout.flush()
     shown = (echo_to(sys.stderr), echo_to(sys.stdout))
     with halt_as_error(), doing(f"Running {program.name}"):
@@ -179,5 +181,6 @@ def run_capture(request: CaptureRequest, ask: Ask | None, wording: CaptureWordin
     limits = asked_limits(options.timeout, request.calls, request.seconds)
     folder = _tensor_folder(request.tensors, request.overwrite) if request.tensors else ""
     watch = Watch(capture=request.ops, tensors=folder)
-    with output, Pool(request.python) as pool, Session(program, request.yes, ask) as session:
+    python = pythons_for(program, [request.python])[0] if program.start_script else request.python
+    with output, Pool(python, inherited=program.env) as pool, Session(program, request.yes, ask) as session:
         return capture_session(pool, session, options, wording, request.device, output, limits, watch)

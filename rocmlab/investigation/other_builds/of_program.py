@@ -74,7 +74,8 @@ class ProgramBuilds:
         installer = SideInstaller(own.python, self._consent, stop)
         for text in texts:
             if text != OWN_BUILD and text not in self._others:
-                with Pool(own.python, installer.environment_for(self._packages(text))) as pool:
+                side = installer.environment_for(self._packages(text))
+                with Pool(own.python, side, self._program.env) as pool:
                     self._others[text] = describe_build(pool, own.machine.python, stop)
         others = {
             build.side.folder: build for text in texts if (build := self._others.get(text)) and build.side

@@ -19,7 +19,8 @@ from rocmlab.engine.pool import Pool
 from rocmlab.engine.process import START_S
 from rocmlab.engine.stop import Stop
 from rocmlab.engine.sweep import run_in_threads
-from rocmlab.investigation.program.program import Program, python_of
+from rocmlab.investigation.program.installed_commands import python_of
+from rocmlab.investigation.program.program import Program
 from rocmlab.knowledge.versions import age_key
 from rocmlab.model.errors import LabError, UnusableTorch
 from rocmlab.model.machine import Machine
@@ -71,8 +72,15 @@ def build_labels(pythons: Sequence[str], machines: Sequence[Machine]) -> list[st
 def checked_python_version(python: str, program: Program, stop: Stop) -> str:
     """Return a Python's version. Raise LabError if it cannot start the program."""
     program.under(python).words()  # it raises if this Python lacks the program's command
-    command = [python, "-B", "-c", _VERSION_AND_MODULE, program.module.partition(".")[0]]
-    with Child(command, cwd=program.folder, listeners=[lambda data: None] * 2) as child:
+    command = [
+        python,
+        *program.python_flags,
+        "-B",
+        "-c",
+        _VERSION_AND_MODULE,
+        program.module.partition(".")[0],
+    ]
+    with Child(command, env=program.env, cwd=program.folder, listeners=[lambda data: None] * 2) as child:
         child.wait(START_S, stop)
     try:
         version, has_module = json.loads(child.stdout.splitlines()[-1])
@@ -96,7 +104,12 @@ def describe_build(pool: Pool, version: str, stop: Stop) -> PythonBuild:
 
 
 def pythons_for(program: Program, pythons: Sequence[str | os.PathLike[str] | None]) -> list[str]:
-    """Return the paths of the Pythons to run a program under. By default a command gets its own."""
+    """Return the paths of the Pythons to run a program under. By default a command gets its own.
+
+    So does a start script that names one.
+    """
+    if program.start_script and program.start_script.start.python and not any(pythons):
+        return [program.start_script.start.python]
     chosen = any(pythons) or chosen_python()
     if program.command and not chosen and (commands_python := python_of(program.command)):
         with suppress(LabError):  # it may be the shim of a version manager
@@ -118,7 +131,8 @@ def open_builds(
 
     def describe(python: str) -> None:
         version = checked_python_version(python, program, stop)
-        with Pool(python) as pool:  # closed at once: the program may need all of the GPU's memory
+        # It is closed at once: the program may need all of the GPU's memory.
+        with Pool(python, inherited=program.env) as pool:
             described[python] = describe_build(pool, version, stop)
 
     run_in_threads([partial(describe, python) for python in dict.fromkeys(paths)], stop)

@@ -15,14 +15,16 @@ from typing import Any
 
 from rocmlab.engine import outputs
 from rocmlab.investigation.program.change import Change, held_lines
+from rocmlab.investigation.program.keeping import KeptChange, keeping_file, make_runnable, start_script_copy
 from rocmlab.investigation.program.program import Program
+from rocmlab.investigation.program.start_script.read import is_start_script
 from rocmlab.knowledge.switches import active_switches, switches
 from rocmlab.model import shell
 from rocmlab.model.errors import LabError
 from rocmlab.model.words import relative_if_inside
-from rocmlab.ops.core.source import indented, printed
+from rocmlab.ops.core.source import env_assignments, indented, printed
 from rocmlab.privacy.arguments import without_stand_ins
-from rocmlab.worker import guard, launch, observe
+from rocmlab.worker import guard, launch, notebook, observe
 
 _WIDTH = 100
 
@@ -48,6 +50,16 @@ def _workaround_function(change: Change, observed: bool) -> str:
     if observed:
         lines.append("observer.start_recorder()")
     return "\n".join(("def apply_workaround(torch):", *indented(lines or ["pass"])))
+
+
+def _holders(change: Change) -> list[Any]:
+    """Return `hold`, if the lines of a change call it."""
+    return [launch.hold] if any(switches()[name].holds for name in active_switches(change.switches)) else []
+
+
+def _runners(words: Sequence[str]) -> list[Any]:
+    """Return `run_notebook`, if these words name a notebook."""
+    return [notebook.run_notebook] if "".join(words[:1]).lower().endswith(".ipynb") else []
 
 
 def _comment(text: str) -> str:
@@ -78,9 +90,9 @@ def _source(
         functions.append(launch.use_side_environment)
         settings.append(f"PACKAGES = {change.packages.settings!a}")
         arguments += ", lambda: use_side_environment(**PACKAGES)"
-    if any(switches()[name].holds for name in active_switches(change.switches)):
-        functions.append(launch.hold)
-    used = printed(*functions)
+    if notebook.run_notebook in helpers:
+        arguments += ", run_file=run_notebook"
+    used = printed(*functions, *_holders(change))
     return "\n\n\n".join(
         (
             "\n".join((*head, *settings)),
@@ -98,7 +110,8 @@ def observed_source(change: Change, words: Sequence[str], settings: Mapping[str,
         f"observer = load_module({observe.__file__!a}).Observer(",
         f"    globals(), load_module({guard.__file__!a}), {dict(settings)!a})",
     ]
-    return _source(change, ["import os", "import sys"], [launch.load_module], ascii(list(words)), observer)
+    helpers = [launch.load_module, *_runners(words)]
+    return _source(change, ["import os", "import sys"], helpers, ascii(list(words)), observer)
 
 
 def fixed_source(change: Change, about: Sequence[str], program: Program | None, folder: Path) -> str:
@@ -115,7 +128,34 @@ def fixed_source(change: Change, about: Sequence[str], program: Program | None, 
             words = [nearby, words[0]]
     where = "  # from this file's folder, and else where it was" if helpers else ""
     head = [*map(_comment, about), "import os", "import sys", "", f"PROGRAM = {words!a}{where}"]
-    return _source(change, head, helpers, named)
+    return _source(change, head, [*helpers, *_runners(words)], named)
+
+
+def first_cell(change: Change) -> str:
+    """Return a change as the first cell of a notebook. Like fixed.py, it waits for the import of torch."""
+    variables = without_stand_ins(change.variables)
+    head = [_comment(f"{change.words or 'A workaround'}. Keep this cell first, and restart the kernel.")]
+    if early := [name for name in variables if name.startswith(("LD_", "GLIBC_", "MALLOC_", "PYTHON"))]:
+        head.append(_comment(f"Also set {', '.join(early)} before Jupyter starts, since a cell is too late."))
+    blocks = ["\n".join((*head, "import os", "import sys", env_assignments(variables))).strip()]
+    if change.packages:
+        blocks += [
+            *printed(launch.use_side_environment),
+            f"use_side_environment(**{change.packages.settings!a})",
+        ]
+    if change.lines:
+        blocks += [_workaround_function(change, False), *printed(launch.after_import, *_holders(change))]
+        blocks.append('after_import({"torch": apply_workaround})')
+    return "\n\n\n".join(blocks) + "\n"
+
+
+def kept_change(program: Program, change: Change, place: Path, fixed_py: Path) -> KeptChange:
+    """Return the file that `keeping_file` names, for `place`: a start script's copy, or a notebook's cell."""
+    if program.start_script:
+        return start_script_copy(program, change, place, fixed_py)
+    cell = first_cell(change)
+    advice = f"Paste {place.name} into a new first cell of {program.name}, and restart its kernel."
+    return KeptChange(cell.encode(), advice, text=cell)
 
 
 def _starting_lines(python: str, launcher: str, takes: str) -> dict[str, str]:
@@ -155,9 +195,8 @@ def start_command(program: Program, launcher: Path, here: Path | None = None) ->
     """Return the line that runs the launcher as the program was run, for a terminal in the folder `here`."""
     folder = program.folder
     name = relative_if_inside(launcher, folder)
-    line = shell.command(
-        [shell.shortest_name(program.python) if here else program.python, name, *program.args]
-    )
+    python = shell.shortest_name(program.python) if here else program.python
+    line = shell.command([python, *program.python_flags, name, *program.args])
     return line if here == folder else shell.in_folder(str(folder), line)
 
 
@@ -170,14 +209,19 @@ class LauncherFile:
     lines: Mapping[str, str]  # that start it, by `bat` and `sh`
     about: Sequence[str]
     is_example: bool = False  # its program comes with rocmlab
+    kept: Path | None = None  # the copy of its program's start script, or the cell for its notebook
+    advice: str = ""  # on that file
 
 
 def require_place(path: str | os.PathLike[str], script: str, overwrite: bool) -> Path:
     """Return the absolute path for a launcher of `script`. Raise LabError if it may not be written there."""
     place = outputs.expand_home(path).absolute()
+    is_the_program = Path(script).is_file() and place.exists() and place.samefile(script)
+    if is_start_script(Path(script)) and place.suffix.lower() == Path(script).suffix.lower():
+        place = place.with_suffix(".py")  # the copy gets the name that was asked for
     if place.suffix.lower() != ".py" or place.name == "sitecustomize.py":
         raise LabError(f"a launcher needs a name like fixed.py, not {place.name}")
-    if place.exists() and Path(script).is_file() and place.samefile(script):
+    if is_the_program:
         raise LabError(f"{path} is the program itself; give the launcher another name")
     return outputs.writable_path(place, overwrite)
 
@@ -192,6 +236,10 @@ def launcher_text(place: Path, change: Change, about: Sequence[str], program: Pr
     else:
         runs = f"Runs a program with a workaround: `python {place.name} PROGRAM.py ARGUMENTS`."
     head = [runs, *about]
+    if program and program.start_script:
+        head[0] = (
+            f"Applies a workaround. The copy of {program.name} starts it, with your variables and flags."
+        )
     if secrets := sorted(change.variables.keys() - without_stand_ins(change.variables).keys()):
         head.append(f"It holds no secret, so set these yourself: {', '.join(secrets)}.")
     if change.packages:
@@ -208,11 +256,23 @@ def write(
     program: Program | None = None,
     overwrite: bool = False,
 ) -> LauncherFile:
-    """Write a launcher. For a notebook's cell, or with no `program`, it takes any program."""
-    place = require_place(path, program.path if program else "", overwrite)
+    """Write a launcher. For a notebook's cell, or with no `program`, it takes any program.
+
+    The copy of a start script, or the cell for a notebook, is written beside it.
+    """
+    place = require_place(path, program.as_named.path if program else "", overwrite)
     is_example = bool(program and program.is_example)
     program = program.under(python) if program and not program.cell else None
     text = launcher_text(place, change, about, program)
+    if program and (name := keeping_file(program)):
+        beside = place.with_suffix(Path(name).suffix) if program.start_script else place.with_name(name)
+        for own in program.files:
+            if any(new.exists() and new.samefile(own) for new in (place, beside)):
+                raise LabError(f"{own} is the program itself; give the launcher another name")
+        kept = kept_change(program, change, outputs.writable_path(beside, overwrite), place)
+        outputs.write_whole(place, text)
+        make_runnable(outputs.write_whole(beside, kept.content))
+        return LauncherFile(place, text, {}, tuple(about), is_example, beside, kept.advice)
     outputs.write_whole(place, text)
     lines = shell_lines(change, python, str(place), "" if program else "PROGRAM.py")
     return LauncherFile(place, text, lines, tuple(about), is_example)

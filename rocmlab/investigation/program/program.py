@@ -9,30 +9,37 @@ import hashlib
 import os
 import re
 import shlex
-import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from rocmlab.engine.interpreter import find_python
 from rocmlab.investigation.program.cell import NotebookCell
+from rocmlab.investigation.program.installed_commands import (
+    SHELL_SUFFIXES,
+    SUFFIXES,
+    command_path,
+    is_command,
+    require_python,
+)
+from rocmlab.investigation.program.notebook import notebook_notes
+from rocmlab.investigation.program.start_script.read import is_start_script, read_start_script
+from rocmlab.investigation.program.start_script.records import StartScript
+from rocmlab.knowledge.applications import application_in, applications
 from rocmlab.model.case import PROGRAM_AXES, SCRIPT
 from rocmlab.model.errors import LabError
 from rocmlab.model.resources import DATA
 from rocmlab.model.words import spell_option
 from rocmlab.privacy.arguments import Secrets
 
-SUFFIXES = (".py", ".pyw")
-_SHELL_SCRIPTS = (".sh", ".bat", ".cmd", ".ps1")
-
 
 @dataclass(frozen=True)
 class Program:
     """A script, a module, a command or a notebook's cell, with its arguments and its tests of failure.
 
-    Exactly one of the first four fields is set.
+    Exactly one of the first four fields is set. A notebook is a script too. Where the user has named a
+    `start_script`, the fields are those of the program that it starts.
     """
 
     path: str = ""
@@ -46,7 +53,9 @@ class Program:
     request: str = ""  # for a server: the shell command that makes it do its work
     python: str = ""  # the one that runs it; see `under`
     python_flags: Sequence[str] = ()  # the interpreter's own, such as -s
-    env: Mapping[str, str | None] = field(default_factory=dict)  # what its launcher script sets or unsets
+    env: Mapping[str, str | None] = field(default_factory=dict)  # what its start script sets or unsets
+    start_script: StartScript | None = field(default=None, compare=False)
+    notes: Sequence[str] = ()  # on the lines of its start script or notebook that are left out
     cell_values: Mapping[str, Any] = field(default_factory=dict)  # for the names of a cell
     secrets: Secrets = field(default_factory=Secrets, compare=False)
 
@@ -80,7 +89,22 @@ class Program:
     @property
     def name(self) -> str:
         """What the program is called in messages."""
+        if self.start_script:
+            return self.start_script.path.name
         return "cell.py" if self.cell else self.module or self.command or Path(self.path).name
+
+    @property
+    def is_notebook(self) -> bool:
+        """Whether it is a whole notebook."""
+        return self.path.lower().endswith(".ipynb")
+
+    @property
+    def as_named(self) -> Program:
+        """The program as its user names it, for a command that is printed: by its start script, if any."""
+        script = self.start_script
+        if not script:
+            return self
+        return replace(self, path=str(script.path), module="", command="", args=script.args, cwd=script.cwd)
 
     @property
     def is_example(self) -> bool:
@@ -95,10 +119,17 @@ class Program:
         return {SCRIPT: self.name, **{name: text for name, text in options.items() if text}}
 
     @property
+    def files(self) -> list[Path]:
+        """Its script, if it has one, and its start script with those that this calls."""
+        scripts = [Path(self.path)] if self.path else []
+        return [*scripts, *self.start_script.files] if self.start_script else scripts
+
+    @property
     def digest(self) -> str:
-        """A hash of the script's text, or nothing if the program is no file."""
+        """A hash of the script's text, and its start script's, or nothing if the program is no file."""
         with suppress(OSError):
-            return hashlib.sha256(Path(self.path).read_bytes()).hexdigest()[:16]
+            if texts := [path.read_bytes() for path in self.files]:
+                return hashlib.sha256(b"".join(texts)).hexdigest()[:16]
         return ""
 
     def option(self, name: str, value: str | None = None) -> str:
@@ -117,61 +148,11 @@ class Program:
         return [str(Path(self.path).absolute())] if self.path else []
 
 
-def _command_folders(python: str) -> list[Path]:
-    """Return the folders in which pip may put a Python's commands."""
-    return [Path(python).parent, Path(python).parent / "Scripts"]
-
-
-def python_of(command: str) -> str | None:
-    """Return the Python of the environment that a command on the PATH belongs to, if it belongs to one."""
-    path = shutil.which(command)
-    if not path:
-        return None
-    for folder in Path(path).parents[:2]:
-        for name in ("python.exe", "python", "python3"):
-            python = folder / name
-            if python.is_file() and Path(path).parent in _command_folders(str(python)):
-                return str(python)
-    return None
-
-
-def _find_command(command: str, python: str) -> Path | None:
-    """Return the file of a command that this Python can run."""
-    for ending in ("-script.py", ".exe", ""):
-        for folder in _command_folders(python):
-            if (file := folder / f"{command}{ending}").is_file():
-                return file
-    # A command that pip put in the user's own folder belongs to no environment.
-    on_path = shutil.which(command)
-    return Path(on_path).absolute() if on_path and not python_of(command) else None
-
-
-def command_path(command: str, python: str) -> str:
-    """Return the path of a Python's copy of a command. Raise LabError if it has none that is Python."""
-    file = _find_command(command, python)
-    if file is None:
-        if elsewhere := shutil.which(command):
-            _require_python(Path(elsewhere))
-        hint = f"; it is installed for {other}" if (other := python_of(command)) else ""
-        raise LabError(f"{python} has no command {command}{hint}")
-    _require_python(file)
-    return str(file)
-
-
-def is_command(word: str, pythons: Sequence[str | os.PathLike[str] | None]) -> bool:
-    """Return whether a word names an installed command, on the PATH or of one of these Pythons."""
-    if not re.fullmatch(r"[\w.+-]+", word) or word.lower().endswith(SUFFIXES) or Path(word).is_file():
-        return False
-    return bool(shutil.which(word)) or any(
-        _find_command(word, find_python(python)) for python in pythons or [None]
-    )
-
-
 def is_program(word: object, pythons: Sequence[str | os.PathLike[str] | None] = ()) -> bool:
     """Return whether an argument, which could also name a run file, names a program."""
     if not isinstance(word, (str, os.PathLike)):
         return False
-    if Path(word).suffix.lower() in (*SUFFIXES, *_SHELL_SCRIPTS, ".exe", ".ipynb"):
+    if Path(word).suffix.lower() in (*SUFFIXES, *SHELL_SUFFIXES, ".exe", ".ipynb"):
         return True
     with suppress(OSError):
         if Path(word).is_file():  # what is read from a pipe is gone
@@ -180,36 +161,15 @@ def is_program(word: object, pythons: Sequence[str | os.PathLike[str] | None] = 
     return is_command(os.fspath(word), pythons)
 
 
-def _require_python(path: Path) -> None:
-    """Raise LabError if a file is a shell script or a native program."""
-    if path.suffix.lower() in SUFFIXES:
-        return
-    with path.open("rb") as file:
-        start = file.read(512)
-    if path.suffix.lower() == ".exe":
-        import zipfile
-
-        is_foreign = not zipfile.is_zipfile(path)
-    else:  # pip starts a command through sh where the path of its Python is long or has a space
-        is_foreign = b"\0" in start or (
-            start[:2] == b"#!" and b"python" not in start and b"'''exec" not in start
-        )
-    if is_foreign or path.suffix.lower() in _SHELL_SCRIPTS:
-        raise LabError(f"{path} is not a Python program; name the Python script that it starts")
-
-
 def _checked_script(script: str | os.PathLike[str], cwd: str) -> str:
-    """Return the path of a Python script, which is also looked for in `cwd`. Raise LabError for any other."""
+    """Return the path of a file, which is also looked for in `cwd`. Raise LabError if there is none."""
     path = Path(os.path.expanduser(script))  # noqa: PTH111  # Path.expanduser raises on an unknown user
-    if path.suffix == ".ipynb":
-        raise LabError(f"{path} is a notebook; make a script of it with `jupyter nbconvert --to script`")
     if cwd and not path.exists() and (cwd / path).exists():
         path = cwd / path
     if path.is_dir():
         raise LabError(f"{path} is a folder; name the script in it")
     if not path.is_file():
         raise LabError(f"there is no script {path}")
-    _require_python(path)
     return os.fspath(script) if path == Path(script) else str(path)
 
 
@@ -232,6 +192,32 @@ def parse_pattern(pattern: str) -> re.Pattern[str]:
     if pattern and compiled.search("") and compiled.search("\0"):
         raise LabError(f"the failure pattern {pattern!r} matches every line")
     return compiled
+
+
+def _started_by(script: StartScript, named: Program) -> Program:
+    """Return the program that a start script starts, with the tests of failure of the one that was named."""
+    start, env = script.start, dict(script.env)
+    args = list(start.args)
+    # An application may take more of its command line from a variable. A change can only alter the line.
+    name = application_in(Path(start.script).parent) if start.script else ""
+    if name and env.get(variable := applications()[name].command_line.variable):
+        args += shlex.split(env[variable] or "")
+        env[variable] = None
+    settings = [f"{name}={value}" for name, value in env.items() if value]
+    return replace(
+        named,
+        path=start.script,
+        module=start.module,
+        command=start.command,
+        args=args,
+        cwd=str(start.origin.folder),
+        python=start.python,
+        python_flags=start.python_flags,
+        env=env,
+        start_script=script,
+        notes=script.notes,
+        secrets=Secrets([*args, *settings, *named.check.split(), *named.request.split()]),
+    )
 
 
 def program_of(
@@ -270,4 +256,11 @@ def program_of(
         return Program(module=module or "", args=words, **common)
     if isinstance(script, str) and not Path(folder, script).is_file() and is_command(script, pythons):
         return Program(command=script, args=words, **common)
-    return Program(_checked_script(script, folder), args=words, **common)
+    program = Program(_checked_script(script, folder), args=words, **common)
+    path = Path(program.path)
+    if program.is_notebook:  # Jupyter runs it in its own folder
+        return replace(program, cwd=folder or str(path.absolute().parent), notes=notebook_notes(path))
+    if is_start_script(path):
+        return _started_by(read_start_script(path, words, folder, pythons), program)
+    require_python(path)
+    return program

@@ -122,13 +122,14 @@ class SweepRequest(ProgramRequest):
 
 
 def warn_of_repeated_runs(program: Program) -> None:
-    """Say, once for each program, that it will be run several times.
+    """Say, once for each program, that it will be run several times, and what of it is left out.
 
     Nothing is printed from a widget's thread, since a form has said so itself.
     """
-    key = str(Path(program.path).absolute()) if program.path else program.name
+    path = program.as_named.path
+    key = str(Path(path).absolute()) if path else program.name
     if key in _warned_of or not in_main_thread():
         return
     _warned_of.add(key)
     stream = sys.stdout if is_in_notebook() else sys.stderr  # a notebook would show standard error in red
-    print(SEVERAL_TIMES.format(program.name), file=stream, flush=True)
+    print(*program.notes, SEVERAL_TIMES.format(program.name), sep="\n", file=stream, flush=True)
