@@ -33,7 +33,7 @@ def _usual_places() -> list[Path]:
     return list(dict.fromkeys((*(Path.home() / name for name in _IN_HOME), Path.cwd().parent, *roots)))
 
 
-def _title_by_name(folder: Path) -> str:
+def title_by_name(folder: Path) -> str:
     """Return the title of the application that a folder is named after, or nothing."""
     for application in applications().values():
         if application.folder and any(name in folder.name.lower() for name in application.folder.names):
@@ -45,7 +45,7 @@ def _likely(folder: Path, depth: int = _MOST_NESTED) -> Iterator[LikelyFolder]:
     """Yield a folder if it is an application's. If it is only named so, yield those in it too."""
     if name := application_in(folder):
         yield LikelyFolder(folder, applications()[name].title)
-    elif title := _title_by_name(folder):
+    elif title := title_by_name(folder):
         yield LikelyFolder(folder, title)
         for inner in subfolders(folder) if depth else ():
             yield from _likely(inner, depth - 1)
@@ -63,5 +63,5 @@ def application_folders() -> Iterator[ManagedCopy | LikelyFolder]:
         for folder in (*near, *below):
             if "stability" in folder.name.lower():
                 yield from stability_matrix_copies(folder / "Data")
-        for folder in (*near, *filter(_title_by_name, below)):
+        for folder in (*near, *filter(title_by_name, below)):
             yield from _likely(folder)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from rocmlab.engine.application_folders import application_folders
+from rocmlab.engine.application_folders import application_folders, title_by_name
 from rocmlab.engine.application_managers import ManagedCopy
 from rocmlab.engine.installations import Installation, describe_installation
 from rocmlab.engine.interpreter import pythons_in
@@ -118,6 +118,8 @@ def _ways_to_start(folder: Path, managed: ManagedCopy | None) -> list[FoundAppli
         return []
     title, script = application.title, folder / ((managed and managed.script) or own.scripts[0])
     installation = _own_python(managed.python_home if managed else folder, title)
+    if not (installation or managed) and title_by_name(folder.parent) == title:
+        installation = _own_python(folder.parent, title)  # that folder is the application's too
     plain = FoundApplication(title, folder, script.name, script, installation, cwd=folder)
     if managed:
         args, env = tuple(split_arguments(managed.arguments)), _usable_variables(managed.env)

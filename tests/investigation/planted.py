@@ -13,6 +13,7 @@ class Planted:
 
     def __init__(self, pool, fault=""):
         self.pool, self.python, self.side = pool, pool.python, pool.side
+        self.hooks, self.tell_hooks = pool.hooks, pool.tell_hooks
         self.source = textwrap.dedent(fault)
         # In a namespace of its own, as a fault inside torch would be.
         self.fault = f"exec({self.source!r}, {{'torch': torch}})\n"

@@ -70,6 +70,13 @@ def test_a_checkout_is_known_by_its_files_and_listed_once(place, name, title, ho
     assert title in found.title and (found.python, found.cwd) == (python, home / place)
 
 
+def test_an_environment_beside_it_is_its_own_only_in_a_folder_that_is_named_after_it(home):
+    for parent in ("comfy", "work"):
+        application(home / parent / "ComfyUI")
+    python, _ = (environment(home / parent / "venv", ROCM) for parent in ("comfy", "work"))
+    assert [found.python for found in found_in(home)] == [python, None]
+
+
 def test_the_old_desktop_is_started_from_its_resources_with_the_users_settings(home):
     code = comfyui_with_flags(home / "AppData/Local/Programs/ComfyUI/resources/ComfyUI")
     base = home / "Documents/ComfyUI"
