@@ -20,7 +20,7 @@ from pathlib import Path
 from rocmlab.engine.child import Child
 from rocmlab.investigation.program.start_script import commands
 from rocmlab.investigation.program.start_script.bash_syntax import parse_bash
-from rocmlab.investigation.program.start_script.reading import LONGEST_S, Printed, Reading, ReadingOver
+from rocmlab.investigation.program.start_script.reading import LONGEST_S, Printed, ReadingOver, ScriptReading
 from rocmlab.investigation.program.start_script.records import ScriptCommand, ScriptPlace
 from rocmlab.investigation.program.start_script.script_text import script_text, with_edits
 from rocmlab.model.errors import LabError
@@ -77,7 +77,7 @@ def _printing(printed: Printed) -> str:
 class _BashReader:
     """Answers the questions of the bash that evaluates one script."""
 
-    def __init__(self, reading: Reading, scratch: Path) -> None:
+    def __init__(self, reading: ScriptReading, scratch: Path) -> None:
         self.reading, self.scratch = reading, scratch
         self._places: list[tuple[ScriptPlace, bool]] = []
         self._callers: list[ScriptCommand] = []
@@ -217,7 +217,7 @@ class _BashReader:
             file.write(os.fsencode(code))
 
 
-def read_bash(reading: Reading, args: Sequence[str], folder: Path, env: Mapping[str, str]) -> None:
+def read_bash(reading: ScriptReading, args: Sequence[str], folder: Path, env: Mapping[str, str]) -> None:
     """Go through a shell script that begins in `folder` with `env`, and note what it does in `reading`."""
     if os.name == "nt":
         raise LabError(

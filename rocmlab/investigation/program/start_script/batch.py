@@ -26,7 +26,7 @@ from rocmlab.investigation.program.start_script.batch_syntax import (
     BatchParser,
     Statement,
 )
-from rocmlab.investigation.program.start_script.reading import Printed, Reading, ReadingOver
+from rocmlab.investigation.program.start_script.reading import Printed, ReadingOver, ScriptReading
 from rocmlab.investigation.program.start_script.records import BATCH_SUFFIXES, ScriptCommand, ScriptPlace
 from rocmlab.investigation.program.start_script.script_text import readable, script_text
 from rocmlab.model.read_only import command_name
@@ -59,7 +59,7 @@ class _BatchCall:
 class _BatchReader:
     """The state of the cmd that follows one file. Each `_do_NAME` method is one of cmd's own commands."""
 
-    def __init__(self, reading: Reading, folder: Path, env: Mapping[str, str]) -> None:
+    def __init__(self, reading: ScriptReading, folder: Path, env: Mapping[str, str]) -> None:
         self.reading, self.folder, self.env = reading, folder, dict(env)
         self.status, self.delayed, self.is_captured = 0, False, False
         self.output = self.input = ""  # of the last command, and for the next one in a pipe
@@ -361,7 +361,7 @@ class _BatchReader:
         self.output = "".join(readable(script_text(Path(name))) for name in self._matches(rest))
 
 
-def read_batch(reading: Reading, args: Sequence[str], folder: Path, env: Mapping[str, str]) -> None:
+def read_batch(reading: ScriptReading, args: Sequence[str], folder: Path, env: Mapping[str, str]) -> None:
     """Go through a .bat file that begins in `folder` with `env`, and note what it does in `reading`."""
     parser = BatchParser(reading.path, script_text(reading.path))
     with suppress(ReadingOver):

@@ -12,7 +12,7 @@ from rocmlab.engine.child import NOT_INHERITED
 from rocmlab.engine.interpreter import chosen_python, find_python
 from rocmlab.investigation.program.start_script.bash import has_bash_line, read_bash
 from rocmlab.investigation.program.start_script.batch import read_batch
-from rocmlab.investigation.program.start_script.reading import UNKNOWN, Reading
+from rocmlab.investigation.program.start_script.reading import UNKNOWN, ScriptReading
 from rocmlab.investigation.program.start_script.records import BATCH_SUFFIXES, PythonStart, StartScript
 from rocmlab.model.errors import LabError
 from rocmlab.model.words import join_words, spell_option
@@ -33,7 +33,7 @@ def is_start_script(path: Path) -> bool:
     )
 
 
-def _the_program(reading: Reading) -> PythonStart:
+def _the_program(reading: ScriptReading) -> PythonStart:
     """Return the one start that is the program. Raise LabError if there is none, or there are several."""
     starts = reading.programs or reading.starts
     if not starts:
@@ -61,7 +61,7 @@ def _the_program(reading: Reading) -> PythonStart:
     return first
 
 
-def _require_runnable(start: PythonStart, reading: Reading, has_python: bool) -> None:
+def _require_runnable(start: PythonStart, reading: ScriptReading, has_python: bool) -> None:
     """Raise LabError unless rocmlab can start the program just as the script would."""
     place, python = start.origin.place, spell_option("python")
     if unknown := _UNKNOWN.search(" ".join((*start.origin.words, str(start.origin.folder)))):
@@ -82,7 +82,9 @@ def _require_runnable(start: PythonStart, reading: Reading, has_python: bool) ->
         )
 
 
-def _notes(reading: Reading, start: PythonStart, python: str, unknown_names: Sequence[str]) -> Iterator[str]:
+def _notes(
+    reading: ScriptReading, start: PythonStart, python: str, unknown_names: Sequence[str]
+) -> Iterator[str]:
     """Yield each way in which the runs differ from a start by the script. They quote no value."""
     name, place = reading.path.name, start.origin.place
     yield from dict.fromkeys(reading.notes)
@@ -109,7 +111,7 @@ def _changed(before: Mapping[str, str], after: Mapping[str, str]) -> dict[str, s
 
 
 def _read_from(folder: Path, path: Path, args: Sequence[str], cwd: str, python: str) -> StartScript:
-    reading, is_batch = Reading(path), path.suffix.lower() in BATCH_SUFFIXES
+    reading, is_batch = ScriptReading(path), path.suffix.lower() in BATCH_SUFFIXES
     env = {name: value for name, value in os.environ.items() if name not in NOT_INHERITED}
     home = None
     if active := python or chosen_python():  # a plain `python` or `vllm` is then that one's

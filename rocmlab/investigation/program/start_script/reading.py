@@ -42,7 +42,7 @@ class Printed(NamedTuple):
     text: str = ""
 
 
-class Reading:
+class ScriptReading:
     """One pass through a start script, and all that has been noted on the way."""
 
     def __init__(self, path: Path) -> None:
