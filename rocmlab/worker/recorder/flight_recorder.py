@@ -160,7 +160,7 @@ class RankWriter:
         self._lock, self._has_ended = _thread.allocate_lock(), False
         self._exit: Fields = {}
         self._write({})
-        _thread.start_new_thread(self._follow, ())
+        _thread.start_new_thread(self._keep_file_current, ())
 
     def _write(self, state: Fields) -> None:
         """Replace the file. With no `state`, it says only that this rank is going on."""
@@ -230,7 +230,7 @@ class RankWriter:
         self._write({"time": time.time(), "collectives": collectives, **place, **more})
         return not all(collective["finished"] for collective in collectives)
 
-    def _follow(self) -> None:
+    def _keep_file_current(self) -> None:
         """Write the state whenever that is due, until the rank ends."""
         counts: list[int] = []
         written: list[Frame] | None = None  # the stack in the file, if that has one
