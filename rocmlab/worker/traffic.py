@@ -21,7 +21,9 @@ TCP_FAMILIES = (2, 10, 23, 30)  # the address families of IPv4, and of IPv6 on e
 # A record is this header and then its data: the time, the kind, the connection's number, the data's length.
 HEADER = struct.Struct("<dBII")
 PORTS = struct.Struct("<HH")  # the data of OPENED and CONNECTED: the server's port, and the client's
-OPENED, RECEIVED, SENT, CLOSED, CONNECTED = range(5)  # with the last, the program itself is a client
+OPENED, RECEIVED, SENT, CLOSED = range(4)
+CONNECTED = 4  # the program itself is a client
+UNREADABLE = 5  # a client has come whose requests cannot be written down
 MOST_RECEIVED, MOST_SENT = 256 << 20, 64 << 20  # bytes of one connection that are written down
 
 
@@ -72,28 +74,35 @@ class _TapedTransport(_Proxy):
     def writelines(self, pieces: Any) -> None:
         self.write(b"".join(pieces))
 
+    def set_protocol(self, protocol: Any) -> None:
+        """Go on taping when the server hands the connection over, as it does for a WebSocket."""
+        if type(protocol) is not _TapedProtocol and not hasattr(protocol, "get_buffer"):
+            protocol = _TapedProtocol(protocol)
+            protocol.connection = self.connection
+        self._real.set_protocol(protocol)
+
 
 class _TapedProtocol(_Proxy):
     """The receiving side of a connection in asyncio."""
 
     tape: TapeWriter
-    _taped: _TapedConnection | None = None
+    connection: _TapedConnection | None = None
 
     def connection_made(self, transport: Any) -> None:
         addresses = [transport.get_extra_info(name) for name in ("sockname", "peername")]
         if all(isinstance(address, tuple) for address in addresses):  # the client may have left already
             transport = _TapedTransport(transport)
-            transport.connection = self._taped = _TapedConnection(self.tape, *addresses)
+            transport.connection = self.connection = _TapedConnection(self.tape, *addresses)
         self._real.connection_made(transport)
 
     def data_received(self, data: bytes) -> None:
-        if self._taped:
-            self._taped.note(RECEIVED, data)
+        if self.connection:
+            self.connection.note(RECEIVED, data)
         self._real.data_received(data)
 
     def connection_lost(self, error: Exception | None) -> None:
-        if self._taped:
-            self._taped.close()
+        if self.connection:
+            self.connection.close()
         self._real.connection_lost(error)
 
 
@@ -192,7 +201,12 @@ class TapeWriter:
             if own in connections:
                 connections.pop(own).close()
 
+        def on_detach(own: Any, *rest: Any) -> None:  # TLS takes it over, or another process
+            if connections.pop(own, None):
+                self.write(UNREADABLE, 0)
+
         actions: dict[str, Callable[..., None]] = {
+            "detach": on_detach,
             "accept": on_accept,
             "recv": on_recv,
             "recv_into": on_recv_into,
@@ -212,6 +226,7 @@ class TapeWriter:
             def make_protocol() -> Any:
                 protocol = protocol_factory()
                 if kwargs.get("ssl") or hasattr(protocol, "get_buffer"):
+                    self.write(UNREADABLE, 0)
                     return protocol
                 taped = _TapedProtocol(protocol)
                 taped.tape = self

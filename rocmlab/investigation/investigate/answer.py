@@ -14,6 +14,7 @@ from rocmlab.investigation.investigate import blame
 from rocmlab.investigation.investigate.fixing import COMPILATION_OFF, ProgramFault
 from rocmlab.investigation.investigate.state import InvestigationState, Investigator
 from rocmlab.investigation.investigate.trying_builds import BuildSearch
+from rocmlab.investigation.program.application import title_of
 from rocmlab.investigation.program.change import Change, together
 from rocmlab.investigation.program.folder import missing_file_notes
 from rocmlab.investigation.program.results import result_with_faults
@@ -203,7 +204,7 @@ def conclude(investigator: Investigator, state: InvestigationState, is_final: bo
     fix, nodes = _fix_of(state), [culprit.node] if culprit and culprit.node else []
     is_changed_run = state.last_run is not first and not state.one_sided
     return Answer(
-        name=program.name,
+        name=title_of(program),
         outcome=outcome_with_gaps(blame.outcome_of(state, culprit, run), gaps),
         call_summary=seen,
         machines=tuple(state.machines.values()),
@@ -298,7 +299,7 @@ def _fix_of(state: InvestigationState) -> Fix | None:
 
 def _how_far_it_came(run: ProgramRun) -> str:
     """Return a sentence on how the last run with the changes went."""
-    name, end = run.program.name, run.end
+    name, end = title_of(run.program), run.end
     if run.failed:
         return f"It mends one fault, but with it {name} {result_with_faults(run).message}"
     if not end.finished:

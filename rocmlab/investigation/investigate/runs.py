@@ -68,19 +68,13 @@ class _RunMonitor:
     """Reports how far a run has come, and ends one that has nothing more to show.
 
     A run that has done the work `to_repeat` is ended once it has lasted `enough_s`. Before that is known, a
-    server is ended once a request has failed, or with `any_request` once it has finished one.
+    server is ended once a request has failed, or with `runs.any_request` once it has finished one.
     """
 
     def __init__(
-        self,
-        doing: str,
-        to_repeat: WorkToRepeat | None,
-        enough_s: float,
-        any_request: bool,
-        front_end: FrontEnd,
+        self, runs: WatchedRuns, doing: str, to_repeat: WorkToRepeat | None, enough_s: float
     ) -> None:
-        self.doing, self.to_repeat, self.enough_s = doing, to_repeat, enough_s
-        self.any_request, self.front_end = any_request, front_end
+        self.runs, self.doing, self.to_repeat, self.enough_s = runs, doing, to_repeat, enough_s
         self.faulty_since = math.inf
         self._shown_address = ""
         self._last_look = 0.0  # the server's last activity when its result was last looked at
@@ -97,7 +91,8 @@ class _RunMonitor:
         if not run.server.needs_person:  # it is given its requests, and ends with them
             activity.step(self.doing, detail)
             return ""
-        self.show_address(run.server.url)
+        if not self.to_repeat or self.runs.needs_person:
+            self.show_address(run.server.url)
         activity.step(f"{self.doing}. {self._what_user_should_do(run)}", detail)
         return self._why_end_server(run, bool(faulty))
 
@@ -105,17 +100,17 @@ class _RunMonitor:
         """Tell the front end where the server waits for its user, or with nothing that it no longer does."""
         if address != self._shown_address:
             self._shown_address = address
-            self.front_end.show_address(address)
+            self.runs.front_end.show_address(address)
 
     def _what_user_should_do(self, run: Supervision) -> str:
         at = f" at {run.server.url}" if run.server.url else ""
-        if self.to_repeat and self.to_repeat.run.has_served:
+        if self.runs.needs_person:
             return f"Its requests could not be recorded, so make it do the same again{at}"
         if self.to_repeat:
-            return "It has started this time"
+            return "It has started"
         if self._last_look:
             return "Nothing has failed so far. Make it do what failed, or else press Stop or Ctrl-C"
-        return f"Make it do {'its work' if self.any_request else 'what failed'} once{at}"
+        return f"Make it do {'its work' if self.runs.any_request else 'what failed'} once{at}"
 
     def _why_end_script(self, run: Supervision, faulty_functions: set[str]) -> str:
         to_repeat = self.to_repeat
@@ -140,11 +135,10 @@ class _RunMonitor:
             return "was stopped once it had finished the same work"
         if (has_worked or server.is_done) and server.last_activity > self._last_look:
             self._last_look = server.last_activity
-            if has_fault or _has_failed(run):
+            is_enough = self.runs.any_request and has_worked and not to_repeat
+            if is_enough or has_fault or _has_failed(run):
                 return "finished its request"
-            if self.any_request and has_worked and not to_repeat:
-                return "finished its request"
-        patience_s = PATIENCE * run.limits.call_seconds
+        patience_s = run.limits.call_seconds * (PATIENCE if self.runs.needs_person else 1)
         if to_repeat and run.idle_seconds > patience_s:
             return f"was stopped after {patience_s:g} s without a request"
         return ""
@@ -203,9 +197,15 @@ class WatchedRuns:
 
     @property
     def ends_by_itself(self) -> bool:
-        """Whether later runs need nobody: the program is no server, or its requests are made for it."""
+        """Whether an unwatched run ends: the program is no server, or its requests are made for it."""
         serves = self.first_run is not None and self.first_run.serves
         return not serves or bool(self.program.request or self.session.recording)
+
+    @property
+    def needs_person(self) -> bool:
+        """Whether its user must give a server its work in each run, since that could not be recorded."""
+        has_served = self.first_run is not None and self.first_run.has_served
+        return has_served and not self.ends_by_itself and self.session.missed_requests
 
     def watch(
         self,
@@ -252,10 +252,10 @@ class WatchedRuns:
         self.close_idle_workers()  # the program may need all of the GPU's memory
         self.session.require_permission(self.program.python, stop)
         limits, enough_s = self._limits_for(to_repeat)
-        monitor = _RunMonitor(doing, to_repeat, 0 if brief else enough_s, self.any_request, self.front_end)
+        monitor = _RunMonitor(self, doing, to_repeat, 0 if brief else enough_s)
         recorder = replace(recorder, until=monitor)
         outputs: tuple[Listener, ...] = ()
-        if self.first_run is None or not self.ends_by_itself:  # its user must see when it is up
+        if self.first_run is None or self.needs_person:  # its user must see when it is up
             outputs = (self.front_end.show_output, self.front_end.show_output)
         self.front_end.program_is_running = True
         try:
@@ -275,7 +275,7 @@ class WatchedRuns:
             waited = max(LEAST_CALL_S, *(run.end.time - call.since for call in run.end.in_flight))
             self.limits = replace(self.limits, call_seconds=min(self.limits.call_seconds, math.ceil(waited)))
         if to_repeat:
-            waited_for_user = not self.ends_by_itself and (run.failed or to_repeat.is_done_in(run.journals))
+            waited_for_user = self.needs_person and (run.failed or to_repeat.is_done_in(run.journals))
             if not waited_for_user:
                 self.stop.request()
 

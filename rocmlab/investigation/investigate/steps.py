@@ -26,6 +26,7 @@ from rocmlab.investigation.investigate.state import (
     OneSidedFailure,
 )
 from rocmlab.investigation.investigate.watched_trials import WatchedTrials
+from rocmlab.investigation.program.application import title_of
 from rocmlab.investigation.program.builds import describe_build
 from rocmlab.investigation.program.permission import GPU
 from rocmlab.investigation.program.results import result_with_faults
@@ -88,7 +89,7 @@ def watch_program(investigator: Investigator) -> InvestigationState:
     """Run the program as it is, with every call watched."""
     runs = investigator.runs
     investigator.state_now = lambda: _first_state(investigator, runs.first_run) if runs.first_run else None
-    run = runs.watch(f"Watching {runs.program.name}", investigator.start)
+    run = runs.watch(f"Watching {title_of(runs.program)}", investigator.start)
     return _first_state(investigator, run)
 
 
@@ -267,7 +268,7 @@ def search_switches(investigator: Investigator, state: InvestigationState) -> In
         return state
     first = state.first_run
     was_stopped = first.end.stopped_by == USER and first.was_cut and not first.serves
-    if was_stopped or (first.has_served and not investigator.runs.ends_by_itself):
+    if was_stopped or investigator.runs.needs_person:
         return state.with_note(
             "The switches were not searched: that takes many runs, and this program does not end."
         )

@@ -97,7 +97,7 @@ class WatchedTrials:
         result = self._judge(run, change)
         if result.verdict == "pass" or not earlier:
             self.last_run[change.key] = run
-        if result.details.get(UNTESTED) and run.serves and not (run.has_served and self.runs.ends_by_itself):
+        if result.details.get(UNTESTED) and run.serves and (self.runs.needs_person or not run.has_served):
             if self.runs.ends_by_itself and run.end.stopped_by != USER:
                 why = run.end.unchecked or "it did no work for them"
                 self.runs.session.halted = (

@@ -130,3 +130,8 @@ def application_of(program: Program) -> Application | None:
         if not used.is_imported or (used.entry.server and used.entry.server.when_imported):
             return used.entry
     return None
+
+
+def title_of(program: Program) -> str:
+    """Return what its user calls a program: the application that it starts, or else its own name."""
+    return next((used.entry.title for used in applications_of(program) if not used.is_imported), program.name)

@@ -43,6 +43,7 @@ class Session(Permission, AbstractContextManager["Session"]):
         self.protects = True  # until the user agrees to go on without a copy of some file
         self.strays: dict[Path, None] = {}  # files from unseen writers, so that later runs start differently
         self.recording: Recording | None = None  # of a server's requests, once its user has made them
+        self.missed_requests = False  # a server may have been given work in a way that cannot be recorded
         self.has_asked_for_requests = False  # a run has waited for those, so no other does
         self._may_open_pages = not program.request
         self._files: UserFiles | None = None
@@ -128,6 +129,11 @@ class Session(Permission, AbstractContextManager["Session"]):
         for exchange in server.workload.exchanges:
             self.program.secrets.add(private_texts(exchange))
         if server.needs_person and end.status != 0:  # a program that ends by itself needs none
+            tape = server.workload.tape
+            is_unknown_kind = server.workload.protocol and not all(
+                request.only_reads for request in tape.exchanges
+            )
+            self.missed_requests = not server.ports or tape.has_unreadable_client or bool(is_unknown_kind)
             self.recording = server.workload.recording(
                 server.ports, end.finished and end.failure in ("", "wrong")
             )

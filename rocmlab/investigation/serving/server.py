@@ -173,7 +173,8 @@ class ServerRun:
         # A reply that is the result, or an error in its place, comes when the work is over.
         last = requests[-1] if requests else None
         has_result = last and (last.status >= 500 or next(pictures_in_reply(last), None))
-        return REST_S if has_result or self._protocol else REST_UNKNOWN_S
+        is_in_websocket = last and not last.method and not last.is_closed
+        return REST_S if has_result or (self._protocol and not is_in_websocket) else REST_UNKNOWN_S
 
     def _is_resting(self) -> bool:
         return not self.workload.awaited and time.time() - self.last_activity >= self._rest_s()

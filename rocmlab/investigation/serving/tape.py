@@ -28,6 +28,7 @@ class Tape:
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._lock = folder, threading.Lock()
+        self.has_unreadable_client = False  # such as one that encrypts its requests
         self._offsets: defaultdict[Path, int] = defaultdict(int)
         self._connections: dict[tuple[Path, int], _Connection] = {}
         self._opened: dict[tuple[int, int], float] = {}  # when each was accepted, by its two ports
@@ -54,6 +55,8 @@ class Tape:
     def _add(self, key: tuple[Path, int], kind: int, data: bytes, time: float) -> None:
         if kind == traffic.CONNECTED:
             self._own[traffic.PORTS.unpack(data)] = time
+        elif kind == traffic.UNREADABLE:
+            self.has_unreadable_client = True
         elif kind == traffic.OPENED:
             port, client_port = traffic.PORTS.unpack(data)
             self._connections[key] = _Connection(port, client_port, time)

@@ -221,7 +221,8 @@ def _evidence(answer: Answer) -> Iterator[Block]:
     """Yield what backs the five lines: a usage message, known causes, a symptom, or the operators' times."""
     if answer.end:
         yield Log(answer.end.usage)
-    if diagnosis := answer.diagnosis:
+    diagnosis, fix = answer.diagnosis, answer.workaround
+    if diagnosis and not (fix and fix.proven and diagnosis.findings[0].confidence == "low"):  # a mere guess
         yield in_html(*cause_blocks(diagnosis.findings, diagnosis.facts))
         yield in_text(*cause_blocks(diagnosis.findings[:1], diagnosis.facts))
     if answer.symptom:

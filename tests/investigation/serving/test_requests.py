@@ -25,7 +25,10 @@ from rocmlab.investigation.serving.client import GaveUp, ServerClient, loopback_
 from rocmlab.investigation.serving.exchange import Exchange
 from rocmlab.investigation.serving.pictures import last_picture
 from rocmlab.investigation.serving.tape import Tape
+from rocmlab.investigation.serving.workload import Workload
+from rocmlab.knowledge.applications import applications
 from rocmlab.model.errors import LabError
+from rocmlab.worker import traffic
 from tests.programs import CACHE, COUNT
 from tests.servers import PROMPT, THREADED, User, fetch
 from tests.waiting import until
@@ -116,10 +119,38 @@ while True:
                 connection.sendall(word)
                 connection.recv(2)
 
-    monkeypatch.setattr(server.Workload, "worked_between", lambda self, start, end=None: end is not None)
+    monkeypatch.setattr(Workload, "worked_between", lambda self, start, end=None: end is not None)
     served = serve(source)
     served.by_user(User(act))
     assert served.by_itself().end.finished and seen(2) == ["\x01load", "\x01draw"]
+
+
+def test_a_connection_is_followed_when_asyncio_hands_it_over(serve):
+    source = f"""{SEEN}
+import asyncio
+class Messages(asyncio.Protocol):
+    def data_received(self, data):
+        seen(data.decode()); self.transport.write(b"ok")
+class Http(asyncio.Protocol):
+    def connection_made(self, transport):
+        Messages.transport = transport
+    def data_received(self, data):
+        Messages.transport.set_protocol(Messages())
+        Messages.transport.write(b"HTTP/1.1 101 OK\\r\\n\\r\\n")
+async def main():
+    await (await asyncio.get_running_loop().create_server(Http, "127.0.0.1", 0)).serve_forever()
+asyncio.run(main())
+"""
+
+    def act(url):
+        with socket.create_connection(("127.0.0.1", int(url.rpartition(":")[2]))) as connection:
+            for data in (b"POST /join HTTP/1.1\r\nHost: x\r\nUpgrade: websocket\r\n\r\n", b"\x01draw"):
+                connection.sendall(data)
+                connection.recv(100)
+
+    served = serve(source)
+    served.by_user(User(act))
+    assert served.by_itself().end.finished and seen(2) == ["\x01draw"]
 
 
 def test_its_own_requests_and_its_start_up_errors_are_not_the_users(serve):
@@ -238,3 +269,25 @@ def test_the_last_picture_is_read_from_a_reply_or_a_file_without_its_prompt(tmp_
     (tmp_path / "cut.png").write_bytes(png("red")[:60])
     picture = last_picture([*tmp_path.iterdir(), tmp_path / "deleted.png"], [exchange], since=5)
     assert (picture.is_black, picture.size) == (False, (600, 300)) and PROMPT.encode() not in picture.png
+
+
+def test_a_websockets_messages_count_as_the_request_that_opened_it(tmp_path):
+    records = [
+        (traffic.OPENED, traffic.PORTS.pack(80, 1000)),
+        (traffic.RECEIVED, b"GET /queue/join HTTP/1.1\r\nHost: x\r\nUpgrade: websocket\r\n\r\n"),
+        (traffic.SENT, b"HTTP/1.1 101 Switching Protocols\r\nUpgrade: websocket\r\n\r\n\x81\x01?"),
+        (traffic.RECEIVED, b"\x81\x81first"),
+        (traffic.SENT, b"\x81\x01?"),
+        (traffic.RECEIVED, b"\x81\x81second"),
+    ]
+    with (tmp_path / "tape").open("wb") as file:
+        for at, (kind, data) in enumerate(records):
+            file.write(traffic.HEADER.pack(100 + at, kind, 0, len(data)) + data)
+    workload = Workload(Tape(tmp_path), applications()["a1111"].server)
+    workload.tape.read()
+    sent = [request.exchange for request in workload.recording([80], is_whole=True).requests]
+    assert [(exchange.status, exchange.raw) for exchange in sent[1:]] == [
+        (0, b"\x81\x81first"),
+        (0, b"\x81\x81second"),
+    ]
+    assert sent[0].status == 101 and not workload.awaited
