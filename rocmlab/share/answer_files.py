@@ -15,6 +15,7 @@ from rocmlab.investigation.finding.evidence import Evidence
 from rocmlab.investigation.investigate.answer import Answer, Fix, conclude
 from rocmlab.investigation.investigate.state import InvestigationPlan, Investigator
 from rocmlab.investigation.program import fixed_py
+from rocmlab.investigation.program.keeping import PURPOSES, keeping_file, make_runnable
 from rocmlab.investigation.program.program import Program
 from rocmlab.investigation.program.session import Session
 from rocmlab.investigation.repro.script_text import saved_places
@@ -66,7 +67,7 @@ def write_answer(
     Without the `session` it is only the answer so far, and the work goes on.
     """
     is_finished = session is not None and answer.is_finished
-    files = folder.places(_file_names(answer, session), is_finished)
+    files = folder.places(_file_names(answer, program, session), is_finished)
     contents: dict[str, str | bytes | Path] = {}
     if TENSORS in files:
         saved = _saved_inputs(answer)
@@ -87,6 +88,10 @@ def write_answer(
             command=fixed_py.start_command(program, launcher, None),
             command_here=fixed_py.start_command(program, launcher, Path.cwd()),
         )
+        if name := keeping_file(program):
+            kept = fixed_py.kept_change(program, fix.applied, files[name], launcher)
+            contents[name], texts[name] = kept.content, kept.text
+            attachments = replace(attachments, command=kept.command, keeping=kept.advice)
     if session and LAST_RUN in files:
         attachments = replace(attachments, written=session.kept_names)
     contents |= {name: text for name, text in texts.items() if text}
@@ -98,13 +103,16 @@ def write_answer(
         # These go last: they may be large, and a full disk must not keep the rest from being written.
         contents[LAST_RUN] = session.files.kept
     folder.write({files[name]: content for name, content in contents.items()}, is_finished)
+    for path in files.values():
+        make_runnable(path)
     return written
 
 
-def _file_names(answer: Answer, session: Session | None) -> list[str]:
+def _file_names(answer: Answer, program: Program, session: Session | None) -> list[str]:
     """Return the names of the files that this answer has."""
     script = answer.evidence.script if answer.evidence else None
     optional = {
+        **{name: answer.workaround and name == keeping_file(program) for name in PURPOSES},
         "fixed.py": answer.workaround,
         "repro.py": script and script.reproduced,
         TENSORS: _saved_inputs(answer),

@@ -200,7 +200,14 @@ def conclude(investigator: Investigator, state: InvestigationState, is_final: bo
     seen = run.summary if culprit and not first.culprits else first.summary
     seen = replace(seen, unseen={**first.summary.unseen, **seen.unseen})
     gaps = gaps_of(seen, _gap_of_cut_run(first), first.end.unchecked, STOPPED_GAP if stopped else "")
-    notes = (*first.summary.notes, *first.notes, *run.notes, *state.notes, *session.file_notes)
+    notes = (
+        *program.notes,
+        *first.summary.notes,
+        *first.notes,
+        *run.notes,
+        *state.notes,
+        *session.file_notes,
+    )
     fix, nodes = _fix_of(state), [culprit.node] if culprit and culprit.node else []
     is_changed_run = state.last_run is not first and not state.one_sided
     return Answer(

@@ -58,7 +58,7 @@ def _failing_call(
     machine, options = state.machine_of(culprit), CaseOptions(False, runs.limits.call_seconds, stop=runs.stop)
     alone = reproduce_alone(runs.pool, machine, culprit, without_stand_ins(run.change.variables), options)
     runs.pool.close_idle_workers()
-    return FailingCall(runs.program.python, machine, alone, options) if alone else None
+    return FailingCall(runs.program.python, machine, alone, options, runs.program.env) if alone else None
 
 
 def try_other_builds(investigator: Investigator, state: InvestigationState) -> InvestigationState:

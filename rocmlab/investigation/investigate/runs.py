@@ -176,7 +176,7 @@ class WatchedRuns:
         pool = self.pool
         if side := run.change.packages:
             if side.folder not in self._side_pools:
-                self._side_pools[side.folder] = Pool(self.pool.python, side)
+                self._side_pools[side.folder] = Pool(self.pool.python, side, self.program.env)
             pool = self._side_pools[side.folder]
         return pool if self.session.may_hang_freely else with_permission(pool, self.session, self.stop)
 

@@ -134,7 +134,10 @@ class Investigator:
 def open_investigator(plan: InvestigationPlan, front_end: FrontEnd) -> Iterator[Investigator]:
     """Open the session that protects the user's files, and the workers, for the length of the block."""
     request, program = plan.request, plan.program
-    with Session(program, request.yes, front_end.ask) as session, Pool(program.python) as pool:
+    with (
+        Session(program, request.yes, front_end.ask) as session,
+        Pool(program.python, inherited=program.env) as pool,
+    ):
         python_version = checked_python_version(program.python, program, front_end.stop)
         warn_of_repeated_runs(program)
         pool.warm([{}])

@@ -25,6 +25,7 @@ from rocmlab.investigation.search.proof import (
     prove,
 )
 from rocmlab.investigation.search.trials import TrialLog
+from rocmlab.model.case import Env
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
 from rocmlab.model.packages import Packages
@@ -51,12 +52,13 @@ class FailingCall:
     machine: Machine
     failure: Result
     options: CaseOptions
+    inherited: Env  # the variables of the program's start script
 
     def run(self, *sides: SideEnvironment | None) -> list[Result]:
         """Run the call once with each one's packages, in new interpreters: forks would share their luck."""
         case, results = self.failure.case, []
         with ExitStack() as stack:
-            pools = [stack.enter_context(Pool(self.python, side)) for side in sides]
+            pools = [stack.enter_context(Pool(self.python, side, self.inherited)) for side in sides]
             for pool in pools:  # importing torch takes most of the time, so they do that side by side
                 pool.warm([case.env])
             for pool in pools:

@@ -119,7 +119,12 @@ def _environment(program: Program, change: Change, databases: Path) -> dict[str,
     if program.cell:  # it may import what lies beside the notebook
         env["PYTHONPATH"] = os.pathsep.join(filter(None, (str(program.folder), os.environ.get("PYTHONPATH"))))
     chosen = program.secrets.revealed(change.variables)
-    return {**env, **program.env, **chosen, **private_databases(chosen, databases, program.folder)}
+    return {
+        **env,
+        **program.env,
+        **chosen,
+        **private_databases(chosen, databases, program.folder, program.env),
+    }
 
 
 def _recorder_options(

@@ -38,7 +38,7 @@ class Session(Permission, AbstractContextManager["Session"]):
     """
 
     def __init__(self, program: Program, yes: bool = False, ask: Ask | None = None) -> None:
-        super().__init__(program.name, yes, ask)
+        super().__init__(program.name, yes, ask, program.env)
         self.program = program
         self.protects = True  # until the user agrees to go on without a copy of some file
         self.strays: dict[Path, None] = {}  # files from unseen writers, so that later runs start differently

@@ -170,13 +170,14 @@ class Supervision:
         has_ranks = any(process_journal.rank for process_journal in self.journals)
         groups = self.reports.senders("process_group")
         for process in family:
+            ports = in_python = set(self.reports.sent_by(process.pid, "listens"))
             with suppress(psutil.Error, OSError, RuntimeError):  # the last two if Windows gives no table
                 connections = process.net_connections("tcp")
                 ports = {socket.laddr.port for socket in connections if socket.status == psutil.CONN_LISTEN}
-                if has_ranks or process.pid in groups:
-                    ports &= set(self.reports.sent_by(process.pid, "listens"))
-                if ports:
-                    return True
+            if has_ranks or process.pid in groups:
+                ports = ports & in_python
+            if ports:
+                return True
         return False
 
     def _note_unwatched(self, process: psutil.Process) -> None:
@@ -317,7 +318,7 @@ class Supervision:
         if limits.seconds and self.seconds > limits.seconds:
             return Halt(LIMIT, f"was stopped after {limits.seconds:g} s, as asked")
         # A training run would go on for hours with its NaN. A server's request is never cut short.
-        if self.now > self._match_time + GRACE_S and not (self.serves and self.server.owes_work):
+        if self.now > self._match_time + GRACE_S and not (self.server.was_asked and not self.is_resting):
             return Halt(PATTERN)
         if child.only_helpers_left and not self.journals.unfinished_calls:
             return self._helpers_halt()

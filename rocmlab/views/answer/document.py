@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from rocmlab.investigation.investigate.answer import CUT_GAP, Answer
+from rocmlab.investigation.program.keeping import PURPOSES
 from rocmlab.investigation.recording.call_summary import CallSummary
 from rocmlab.model.words import join_words, relative_if_inside
 from rocmlab.views.answer.builds import build_blocks, build_remarks
@@ -53,6 +54,7 @@ from rocmlab.views.redaction import command_lines
 
 TENSORS, LAST_RUN = "tensors.safetensors", "last-run"
 FILES = {
+    **PURPOSES,
     "fixed.py": "runs your program with the workaround, and needs no rocmlab",
     "repro.py": "shows the fault with torch alone",
     TENSORS: "the real inputs, which the fault needs",
@@ -72,6 +74,7 @@ class Attachments:
     texts: Mapping[str, str] = field(default_factory=dict)  # of its files, by name
     command: str = ""  # that starts fixed.py, from any terminal
     command_here: str = ""  # and from the one that rocmlab was started in
+    keeping: str = ""  # how to keep the fix, for a start script or a notebook
     written: str = ""  # the names of the files that the program's last run wrote
 
 
@@ -115,7 +118,9 @@ def answer_document(answer: Answer, files: Mapping[str, Path], attachments: Atta
 
 def lines_for_terminal(answer: Answer, attachments: Attachments) -> list[tuple[str, str]]:
     """Return the five lines, with the command that starts fixed.py from the current folder."""
-    return five_lines(answer, f"`{attachments.command_here}`" if attachments.command_here else "")
+    return five_lines(
+        answer, f"`{attachments.command_here}`" if attachments.command_here else "", attachments.keeping
+    )
 
 
 def answer_remarks(answer: Answer) -> list[str]:
@@ -188,7 +193,9 @@ def _tone(answer: Answer) -> str:
 
 
 def _banner(answer: Answer, attachments: Attachments, example_note: str) -> Banner:
-    (_, what), *others = five_lines(answer, "In a terminal, this command" if attachments.command else "")
+    (_, what), *others = five_lines(
+        answer, "In a terminal, this command" if attachments.command else "", attachments.keeping
+    )
     facts: dict[str, Inline | Stack] = dict(others)
     advice = dict(others)[WHAT_TO_DO]
     facts[WHAT_TO_DO] = Stack([Paragraph(prose(advice)), CodeBox(attachments.command)])

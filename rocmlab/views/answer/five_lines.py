@@ -50,13 +50,16 @@ _ADVICE_BY_OUTCOME: dict[Outcome, str] = {
 }
 
 
-def five_lines(answer: Answer, starts_fixed_py: str = "") -> list[tuple[str, str]]:
-    """Return each line after its label. `starts_fixed_py` names the command for that, if it was written."""
+def five_lines(answer: Answer, starts_fixed_py: str = "", keeping: str = "") -> list[tuple[str, str]]:
+    """Return each line after its label. `starts_fixed_py` names the command for that, if it was written.
+
+    `keeping` takes its place for a start script or a notebook, and says how to keep the fix there.
+    """
     return [
         ("What", _one_line(_what(answer))),
         ("Where", _one_line(_where(answer))),
         ("Whose fault", _one_line(_whose_fault(answer))),
-        (WHAT_TO_DO, _what_to_do(answer, starts_fixed_py)),
+        (WHAT_TO_DO, _what_to_do(answer, starts_fixed_py, keeping)),
         ("Checked", _one_line(_checked(answer))),
     ]
 
@@ -132,7 +135,7 @@ def _innermost_own_line(log: str) -> str:
     # A crash and a hang list the innermost frame first.
     path, line = frames[0] if "most recent call first" in log else frames[-1]
     file_name = re.split(r"[/\\]", path)[-1]
-    return f"{file_name}:{line}"
+    return f"{path}, line {line}" if path.startswith("cell ") else f"{file_name}:{line}"
 
 
 # Whose fault
@@ -197,7 +200,7 @@ def _ruled_out(answer: Answer) -> str:
 # What to do
 
 
-def _what_to_do(answer: Answer, starts_fixed_py: str) -> str:
+def _what_to_do(answer: Answer, starts_fixed_py: str, keeping: str) -> str:
     fix = answer.workaround
     if not fix:
         advice = _one_line(_advice_without_fix(answer))
@@ -207,7 +210,7 @@ def _what_to_do(answer: Answer, starts_fixed_py: str) -> str:
     doubt = "" if fix.proven else "Not proven, but try this. "
     change = " ".join(fix.change.split())  # but the command's own spaces must stay
     way = f"{starts_fixed_py} runs your program that way" if starts_fixed_py else "The lines are below"
-    return f"{doubt}{change}. {way}."
+    return f"{doubt}{change}. {keeping or f'{way}.'}"
 
 
 def _advice_without_fix(answer: Answer) -> str:

@@ -70,6 +70,8 @@ class Sites:
 
     def _line(self, frame: FrameType) -> str:
         path = frame.f_code.co_filename
+        if path.startswith("cell "):  # of a notebook that runs as a program
+            return f"{path}, line {frame.f_lineno}"
         return f"{'cell' if 'ipykernel_' in path else _short_path(path, self._beside)}:{frame.f_lineno}"
 
     def _path(self, root: Any, module: Any) -> str | None:

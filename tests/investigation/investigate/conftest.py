@@ -40,10 +40,12 @@ def investigate(pool, tmp_path, monkeypatch):
     usual = {"out": "out", "shrink_seconds": 1, "device": None if target.ON_GPU else "cpu"}
     new_pool, python_path = state.Pool, os.environ.get("PYTHONPATH")
 
-    def pool_for(python):
+    def pool_for(python, inherited):
         """The session's workers save an import of torch, but they would lack a planted fault."""
-        is_alike = python == pool.python and os.environ.get("PYTHONPATH") == python_path
-        return nullcontext(pool) if is_alike and not target.IS_DEVICE_RUN else new_pool(python)
+        is_alike = python == pool.python and os.environ.get("PYTHONPATH") == python_path and not inherited
+        return (
+            nullcontext(pool) if is_alike and not target.IS_DEVICE_RUN else new_pool(python, None, inherited)
+        )
 
     monkeypatch.setattr(state, "Pool", pool_for)
 
