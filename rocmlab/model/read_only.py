@@ -8,7 +8,7 @@ from pathlib import PureWindowsPath
 
 _ALWAYS = (
     "arch basename bc cat cut dirname egrep expr fgrep findstr free getconf grep head id ldd ls lscpu lspci "
-    "nproc printenv pwd readlink realpath rev rocm_agent_enumerator rocminfo seq stat test tr uname wc "
+    "nproc printenv pwd readlink realpath rev rocm_agent_enumerator rocminfo seq stat tr uname wc "
     "whoami hipinfo amdgpu-arch offload-arch lsb_release"
 )
 # Each of these is safe if all of its arguments, joined by spaces, match.
@@ -43,6 +43,8 @@ def command_name(word: str) -> str:
 def is_read_only(words: Sequence[str]) -> bool:
     """Return whether a command is known to change nothing, to use no network, and to end by itself."""
     name, arguments = command_name(words[0]), " ".join(words[1:])
+    if re.search(r"[/\\]", words[0]) and not PureWindowsPath(words[0]).root:  # the user's own, of that name
+        return False
     if name in _ONLY_WITH:
         return bool(re.fullmatch(_ONLY_WITH[name], arguments))
     if name in _UNLESS:

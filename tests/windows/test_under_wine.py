@@ -178,3 +178,33 @@ def test_a_side_environment_mends_a_program_under_the_embedded_python(windows, i
     assert "Removed 1 side environment" in windows.run(ROCMLAB, "environments", "--remove=all")
     cloned = windows.path(CHECKOUT / "start.py").stat().st_mtime
     assert [path for path in (installed / "python_embeded").rglob("*") if path.stat().st_mtime > cloned] == []
+
+
+# As ComfyUI-Manager does, it restarts itself once, if it is asked to.
+RESTARTS = """
+import os, sys
+assert sys.flags.no_user_site and os.path.samefile(os.environ["HOME_OF_IT"], ".")
+if sys.argv[-1] == "--restart":
+    os.execv(sys.executable, [f'"{sys.executable}"', f'"{sys.argv[0]}"', *sys.argv[1:-1]])
+print(sys.argv[1:], os.environ["MIOPEN_FIND_MODE"])
+"""
+RUN_AMD_GPU = r"""@echo off
+rem Größe
+set "HOME_OF_IT=%~dp0"
+set MIOPEN_FIND_MODE=2
+echo updated> updated.txt
+.\python_embeded\python.exe -s ComfyUI\main.py --windows-standalone-build %*
+pause
+"""
+
+
+def test_a_bat_file_gets_a_copy_that_cmd_runs_and_that_survives_a_restart(windows):
+    portable = windows.path(PORTABLE)
+    (portable / "ComfyUI/main.py").write_text(RESTARTS + OVERFLOWS)
+    (portable / "run_amd_gpu.bat").write_text(RUN_AMD_GPU, encoding="cp850", newline="\r\n")
+    said = windows.run(ROCMLAB, "investigate", PORTABLE / "run_amd_gpu.bat", "--out=my answer", status=1)
+    assert "Double-click fixed.bat" in " ".join(said.split()) and "Not proven" not in said, said
+    assert not (portable / "updated.txt").exists()
+    said = windows.run("cmd", "/c", r"my answer\fixed.bat", "--restart", PYTHONDONTWRITEBYTECODE="1")
+    assert "['--windows-standalone-build'] 2" in said and "mean 64.0" in said, said
+    assert (portable / "updated.txt").exists()

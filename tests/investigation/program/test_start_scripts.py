@@ -107,7 +107,16 @@ def test_reading_a_shell_script_changes_nothing(app, write):
 
 @pytest.mark.parametrize(
     "line",
-    ["sed -n '1w x'", "sed s/a/b/e", "date -s 1", "ldconfig", "git pull", "rocm-smi --gpureset", "tail -f x"],
+    [
+        "sed -n '1w x'",
+        "sed s/a/b/e",
+        "date -s 1",
+        "ldconfig",
+        "git pull",
+        "rocm-smi --gpureset",
+        "tail -f x",
+        "./ls",
+    ],
 )
 def test_a_tool_that_also_looks_is_not_run_to_change(line):
     assert not is_read_only(line.replace("'", "").split())

@@ -125,7 +125,7 @@ class _BatchCopy(_BashCopy):
             nearby = os.path.relpath(text, self.place.parent)
             if Path(text).is_absolute() and nearby.isascii() and ";" not in text:
                 end = os.sep if text.endswith(os.sep) else ""
-                return f'@for %%p in ("%~dp0{nearby.replace("%", "%%")}") do @set "{name}=%%~fp{end}"'
+                return f'@set "{name}=%~dp0{nearby.replace("%", "%%")}{end}"'
         return f"@{shell.assignment(name, text, 'bat')}"
 
     def head(self, about: str, first_on_path: str) -> Edit:
