@@ -52,7 +52,7 @@ def bisect(
     `index_url` into side environments, after a question that `yes` answers; your Python is not changed. The
     same call resumes a bisection that was stopped. The folder `out` gets `issue.md`, `report.html` and
     `run.jsonl`. The result has `last_good` and `first_bad`, or `last_bad` and `first_good`.
-    The script may also be a .sh or .bat launcher, or a notebook, with the options of `rocmlab.run`.
+    The script may also be a .sh or .bat file, or a notebook, with the options of `rocmlab.run`.
     """
     run = program if isinstance(program, RunRecord) else None
     asked = BisectRequest(

@@ -57,7 +57,7 @@ def compare(
 
     Give runs or run files: `compare(old, new)`. Each Python in `python` adds a run of the first run's
     cases; `allow_env` applies variables of that run's that rocmlab does not list. Or give an operator,
-    or a script, a .sh or .bat launcher or a notebook, with the options of `run`:
+    or a script, a .sh or .bat file or a notebook, with the options of `run`:
     `compare(op, python=[old, new], layout="channels_last")`.
     """
     asked = SweepRequest(

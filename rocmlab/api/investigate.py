@@ -104,7 +104,7 @@ def investigate(
     gets `run.jsonl` and `report.html`, and where they apply `fixed.py`, `repro.py`, `issue.md` and
     `last-run`. With `slow`, the question is where the time goes. The watching ends with the program, after
     `calls` calls or `seconds` seconds, or on Ctrl-C. `timeout` is how long one call may take. `finding`
-    follows another culprit than the likeliest. `script` may also be a .sh or .bat launcher, or a notebook.
+    follows another culprit than the likeliest. `script` may also be a .sh or .bat file, or a notebook.
 
     With a server, do once what fails: your requests are recorded, and sent again to each later run. The shell
     command `request` sends them in your place, to the address in the variable ROCMLAB_URL. `report.html`

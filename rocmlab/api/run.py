@@ -59,7 +59,7 @@ def run(
     `resume` continues that file. `ray` is the address of a Ray cluster; `each_kind` repeats the sweep on
     each kind of GPU instead of splitting it.
 
-    In place of an operator, give a script, an installed command, a .sh or .bat launcher, a notebook or a
+    In place of an operator, give a script, an installed command, a .sh or .bat file, a notebook or a
     `module`. It runs with `args` in `cwd`, `repeat` times for each setting of `env` and of `switches`, such
     as `{"vendor": ["on", "off"]}`, under each of `python`. It fails if it exits with an error, prints a line
     that matches `fail_pattern`, or if the shell command `check` fails afterwards. A server gets the requests

@@ -14,6 +14,7 @@ from rocmlab.engine.sweep import timestamp
 from rocmlab.engine.workers import CaseOptions
 from rocmlab.investigation.finding.choose import pick_finding
 from rocmlab.investigation.program import fixed_py
+from rocmlab.investigation.program.builds import pythons_for
 from rocmlab.investigation.program.program import Program, is_program
 from rocmlab.investigation.program.request import PathLike, parse_seconds
 from rocmlab.investigation.program.results import ProgramRunner
@@ -146,7 +147,7 @@ def workaround(
     After a GPU hang it asks before each further run, unless `yes`.
 
     For a program it searches for `seconds` for the smallest set of switches that mends it, or with `slow`
-    for the fastest. Give the script, .sh or .bat launcher or notebook in place of `run`, with the options of
+    for the fastest. Give the script, .sh or .bat file or notebook in place of `run`, with the options of
     `rocmlab.run`. A run file never chooses what starts, so beside one, name the `script` or `module`.
     `.launcher()` writes a `fixed.py`.
     """
@@ -185,7 +186,8 @@ def workaround(
 
     with log_ticks():
         search = search_for_call(asked, loaded, usual_asker())
-    return Workarounds(**vars(search), _python=find_python(python), _program=program)
+    programs_python = pythons_for(program, [python])[0] if program else find_python(python)
+    return Workarounds(**vars(search), _python=programs_python, _program=program)
 
 
 def search_program(

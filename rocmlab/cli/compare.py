@@ -41,8 +41,7 @@ def compare(
         Optional[list[str]],
         typer.Argument(
             metavar="RUN RUN2... | OP [SETTINGS] | SCRIPT [-- ARGS]",
-            help="Run files, the baseline first. Or an operator, script, launcher or notebook, "
-            "as for `rocmlab run`.",
+            help="Run files, the baseline first. Or an operator, script or notebook, as for `rocmlab run`.",
         ),
     ] = None,
     python: Annotated[

@@ -118,7 +118,7 @@ Redact = Annotated[bool, typer.Option(help="Remove names, home paths, serials an
 
 # The options of the user's own program.
 _PROGRAM = "For a script"
-PROGRAM_KINDS = "A script, an installed command, a .sh or .bat launcher or a notebook"
+PROGRAM_KINDS = "A script, an installed command, a .sh or .bat file or a notebook"
 Module = Annotated[
     Optional[str],
     typer.Option("-m", "--module", help="Run this module, as python -m does.", rich_help_panel=_PROGRAM),

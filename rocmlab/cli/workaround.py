@@ -93,7 +93,8 @@ def workaround(
         if as_json:
             data = search.to_dict()
             if written:
-                data["launcher"] = {"path": str(written.path), "lines": written.lines}
+                kept = written.kept and str(written.kept)
+                data["launcher"] = {"path": str(written.path), "lines": written.lines, "kept": kept}
             say(json.dumps(data, indent=2))
         else:
             say(f"{search.machine}\n\n{search!r}")

@@ -1,6 +1,6 @@
 """The copies of applications that another program installs and starts, as its own settings describe them.
 
-That is ComfyUI Desktop, old and new, and Stability Matrix. None has a launcher file, so the command is put
+That is ComfyUI Desktop, old and new, and Stability Matrix. None has a start script, so the command is put
 together here as their sources do it:
 
     Comfy-Org/desktop:        src/main-process/comfyServer.ts, comfyDesktopApp.ts

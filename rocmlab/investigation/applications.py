@@ -16,6 +16,7 @@ from rocmlab.engine.installations import Installation, describe_installation
 from rocmlab.engine.interpreter import pythons_in
 from rocmlab.engine.looking_around import files_in, text_of
 from rocmlab.investigation.program.program import split_arguments
+from rocmlab.investigation.program.start_script.records import BATCH_SUFFIXES
 from rocmlab.knowledge.applications import OwnFolder, application_in, applications
 from rocmlab.knowledge.variables import EnvGrid, env_grid
 from rocmlab.model.case import UNSET
@@ -23,7 +24,7 @@ from rocmlab.model.errors import LabError
 from rocmlab.model.shell import rocmlab_command
 from rocmlab.privacy.arguments import is_secret
 
-LAUNCHER_SUFFIXES = (".bat", ".cmd") if os.name == "nt" else (".sh",)
+START_SCRIPT_SUFFIXES = BATCH_SUFFIXES if os.name == "nt" else (".sh",)
 
 
 def env_settings(env: EnvGrid) -> list[str]:
@@ -41,10 +42,10 @@ class FoundApplication:
 
     title: str
     folder: Path  # the application's own
-    started_by: str  # the name of a launcher, of a script, or of the program that manages it
+    started_by: str  # the name of a start script, of a script, or of the program that manages it
     program: Path
     installation: Installation | None  # its own Python, if it has one
-    cwd: Path | None = None  # None for a launcher, which says where it runs, and with which Python
+    cwd: Path | None = None  # None for a start script, which says where it runs, and with which Python
     args: tuple[str, ...] = ()
     env: Mapping[str, str] = field(default_factory=dict)
 
@@ -90,14 +91,16 @@ def _own_python(home: Path, title: str) -> Installation | None:
     return max(installations, key=lambda installation: bool(installation.torch), default=None)
 
 
-def _launchers(folder: Path, own: OwnFolder, installation: Installation | None) -> list[Path]:
-    """Return an application's usual launchers, and then the user's own, which name its script."""
+def _start_scripts(folder: Path, own: OwnFolder, installation: Installation | None) -> list[Path]:
+    """Return an application's usual start scripts, and then the user's own, which name its script."""
     usual = [Path(os.path.normpath(folder / name)) for name in own.launchers]
-    usual = [path for path in usual if path.suffix in LAUNCHER_SUFFIXES and path.is_file()]
+    usual = [path for path in usual if path.suffix in START_SCRIPT_SUFFIXES and path.is_file()]
     is_portable = installation and not Path(installation.python).is_relative_to(folder)
     homes = (folder.parent, folder) if is_portable else (folder,)
     names_script = re.compile(rf"\b({'|'.join(map(re.escape, own.scripts))})\b")
-    others = (path for home in homes for path in files_in(home) if path.suffix.lower() in LAUNCHER_SUFFIXES)
+    others = (
+        path for home in homes for path in files_in(home) if path.suffix.lower() in START_SCRIPT_SUFFIXES
+    )
     return list(dict.fromkeys((*usual, *(path for path in others if names_script.search(text_of(path))))))
 
 
@@ -124,9 +127,12 @@ def _ways_to_start(folder: Path, managed: ManagedCopy | None) -> list[FoundAppli
     if managed:
         args, env = tuple(split_arguments(managed.arguments)), _usable_variables(managed.env)
         return [replace(plain, started_by=managed.manager, cwd=managed.cwd, args=args, env=env)]
-    # A launcher goes first, since it has the user's own variables and flags.
-    launchers = _launchers(folder, own, installation)
-    return [*(FoundApplication(title, folder, path.name, path, installation) for path in launchers), plain]
+    # A start script goes first, since it has the user's own variables and flags.
+    start_scripts = _start_scripts(folder, own, installation)
+    return [
+        *(FoundApplication(title, folder, path.name, path, installation) for path in start_scripts),
+        plain,
+    ]
 
 
 def find_applications() -> Iterator[FoundApplication]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -10,9 +11,10 @@ from typing import Any
 import ipywidgets as widgets
 
 from rocmlab.api.investigate import Investigation, run_investigation
+from rocmlab.engine.installations import describe_installation
 from rocmlab.engine.outputs import expand_home
 from rocmlab.engine.stop import Stop
-from rocmlab.investigation.applications import LAUNCHER_SUFFIXES, FoundApplication
+from rocmlab.investigation.applications import FoundApplication
 from rocmlab.investigation.investigate.request import FrontEnd, InvestigateRequest
 from rocmlab.lab.form_fields import PROGRAM_FIELDS, fill_in, request_from, text_fields, typed_values
 from rocmlab.lab.task_pane import TaskPane, TaskScreen
@@ -44,17 +46,28 @@ def _make_fields(request: InvestigateRequest, on_start_page: bool) -> dict[str, 
     return inputs
 
 
+def _is_scripts_choice(python: str) -> bool:
+    """Return whether a start script means this Python. The PATH's, if it has no torch, is not meant.
+
+    Whoever runs such a script has activated an environment first.
+    """
+    if python in map(shutil.which, ("python", "python3")):
+        return bool(describe_installation(python, "").torch)
+    return bool(python)
+
+
 def _with_page_defaults(request: InvestigateRequest) -> InvestigateRequest:
     """Return a request of the start page. A script runs in its own folder, unless another is named.
 
-    A launcher says itself where it runs, and with which Python.
+    A start script says itself where it runs. The page's Python is for one that names none.
     """
     script = expand_home(request.script or "")
-    if script.suffix.lower() in LAUNCHER_SUFFIXES:
-        return replace(request, python=None)
-    if request.cwd or not script.is_file():
+    if not script.is_file():
         return request
-    return replace(request, cwd=script.absolute().parent)
+    without_python = replace(request, python=None)
+    if start_script := without_python.program().start_script:
+        return without_python if _is_scripts_choice(start_script.start.python) else request
+    return replace(request, cwd=request.cwd or script.absolute().parent)
 
 
 class InvestigationForm(TaskPane[Investigation]):

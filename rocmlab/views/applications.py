@@ -27,5 +27,5 @@ def applications_document(found: Sequence[FoundApplication]) -> Document:
     else:
         titles = join_words((each.title for each in applications().values() if each.folder), "or")
         headline = f"Found no {titles} in the usual places."
-        remark = f"Give {spell_command('investigate')} the launcher or the script that starts yours."
+        remark = f"Give {spell_command('investigate')} the file that starts yours."
     return Document(headline, [Banner(headline, remarks=[prose(remark)]), *map(_entry, found)])

@@ -40,17 +40,17 @@ def comfyui_with_flags(folder):
     return folder
 
 
-def test_the_portable_has_an_entry_for_each_launcher_with_amds_first(home, monkeypatch):
-    monkeypatch.setattr(finding, "LAUNCHER_SUFFIXES", (".bat",))
+def test_the_portable_has_an_entry_for_each_start_script_with_amds_first(home, monkeypatch):
+    monkeypatch.setattr(finding, "START_SCRIPT_SUFFIXES", (".bat",))
     folder = home / "Downloads/AI/ComfyUI_portable_amd/ComfyUI_windows_portable"
     python = comfyui_portable(folder)
     for name in ("a copy of mine.bat", "run_cpu.bat", "run_amd_gpu.bat"):
         write(folder / name, "rem größer\r\npython -s ComfyUI\\main.py\r\n", "cp1252")
     write(folder / "update.bat", "git pull")
 
-    *launchers, script = found_in(home)
-    assert [it.started_by for it in launchers] == ["run_amd_gpu.bat", "run_cpu.bat", "a copy of mine.bat"]
-    assert {(it.python, it.cwd, it.installation.build) for it in launchers} == {(None, None, "ROCm 7.2")}
+    *start_scripts, script = found_in(home)
+    assert [it.started_by for it in start_scripts] == ["run_amd_gpu.bat", "run_cpu.bat", "a copy of mine.bat"]
+    assert {(it.python, it.cwd, it.installation.build) for it in start_scripts} == {(None, None, "ROCm 7.2")}
     assert (script.program, script.python) == (folder / "ComfyUI/main.py", python)
 
 

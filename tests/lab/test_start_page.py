@@ -1,7 +1,9 @@
 """The start page and its tasks, without a browser."""
 
 import gzip
+import os
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -9,7 +11,7 @@ import rocmlab
 from rocmlab.diagnosis.reader import MAX_BYTES
 from rocmlab.engine import interpreter
 from rocmlab.engine.stop import Stopped
-from rocmlab.investigation.applications import LAUNCHER_SUFFIXES
+from rocmlab.investigation.applications import START_SCRIPT_SUFFIXES
 from rocmlab.investigation.program.program import program_of
 from rocmlab.knowledge.variables import env_grid
 from rocmlab.lab import investigation_form
@@ -127,15 +129,20 @@ def press_application(page, started_by, requests):
 
 
 @pytest.mark.quick
-def test_one_press_investigates_an_application_and_a_launcher_keeps_its_own_python(empty_home, requests):
+def test_one_press_investigates_an_application_and_a_start_script_keeps_its_own_python(
+    empty_home, requests, monkeypatch
+):
+    monkeypatch.setenv("PATH", str(Path(environment(empty_home / "no torch")).parent), prepend=os.pathsep)
     folder = application(empty_home / "a <b>&c/ComfyUI")
     python = environment(folder / "venv", ROCM)
-    (launcher := folder / f"mine{LAUNCHER_SUFFIXES[0]}").write_text("python main.py")
+    (start_script := folder / f"mine{START_SCRIPT_SUFFIXES[0]}").write_text(f'"{python}" main.py')
+    (folder / f"plain{START_SCRIPT_SUFFIXES[0]}").write_text("python main.py")
     page = rocmlab.start()
 
-    request = press_application(page, launcher.name, requests)
-    assert (request.script, request.python, request.cwd) == (str(launcher), None, "")
+    request = press_application(page, start_script.name, requests)
+    assert (request.script, request.python, request.cwd) == (str(start_script), None, "")
     assert "a &lt;b&gt;&amp;c" in page._screen._applications.html and not request.share_pictures
+    assert press_application(page, f"plain{START_SCRIPT_SUFFIXES[0]}", requests).python == python
     request = press_application(page, "main.py", requests)
     assert (request.script, request.python, request.cwd) == (str(folder / "main.py"), python, str(folder))
     assert interpreter.read_remembered_python(empty_home / "lab") is None
