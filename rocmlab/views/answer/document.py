@@ -166,6 +166,16 @@ def _fault_remarks(answer: Answer) -> Iterator[str]:
             times = two_digits(fault.change.cost)
             how_long = "about as long" if times == "1" else f"{times} times as long"
             yield f"With the workaround, {op_name(fault.culprit.op)} takes {how_long}."
+        elif fault.change and fault.change.price:
+            yield f"What it costs: {fault.change.price[:1].lower()}{fault.change.price[1:]}"
+        tried = (*fault.failed, *fault.untested, fault.change and fault.change.words)
+        others = [
+            way.change
+            for way in (fault.search.workarounds if fault.search else ())
+            if way.change not in tried
+        ]
+        if fault.change and others:
+            yield f"By itself the call also passes with this, which the program was not run with: {others[0]}."
         if fault.failed:
             yield f"The program was also run, in vain, with: {'; '.join(fault.failed)}."
         if fault.untested:
