@@ -229,6 +229,7 @@ def write_copy(script, change, **options):
     "start",
     [
         'A=1 exec python main.py --fp16-vae "$@"',
+        'export A=1; time python main.py "$@"',
         'A=1 python -m main "$@" | cat',
         'S=main.py; env A=1 python "$S" "$@"',
         'cd venv; exec bash ../inner.sh "$@"',

@@ -23,6 +23,7 @@ from rocmlab.model.read_only import command_name
 
 Edit = tuple[int, int, str]
 OWN_ARGUMENTS = "\0arguments"  # among the words of a command, it stands for those that the copy is given
+_OF_BASH_ITSELF = ("exec", "time", "command")  # so they must stay before `env`
 _TAKE_A_LINE = ("eval", "bash", "sh", "cmd", "start")  # their words are not the program's
 
 
@@ -155,7 +156,7 @@ def _start_edits(copy: _BashCopy, line: ScriptCommand, new: NewStart) -> list[Ed
     """Return the edits to the line that leads to the program. It is kept if it can be, and else replaced."""
     start, spans = copy.script.start, line.place.words
     words = [copy.text[slice(*span)] for span in spans]
-    begin, end = spans[words[0] == "exec"][0], spans[-1][1]
+    begin, end = spans[words[0] in _OF_BASH_ITSELF][0], spans[-1][1]
     target = _target_span(copy.script, words)
     is_plain = line.place == start.origin.place and line.env == start.origin.env and not start.through
     is_plain = is_plain and command_name(words[0]) not in _TAKE_A_LINE
