@@ -1,11 +1,9 @@
 """`rocmlab applications`."""
 
-import json
-
 import typer
 
 from rocmlab.cli import options
-from rocmlab.cli.printing import say
+from rocmlab.cli.printing import print_result
 
 
 def applications(as_json: options.Json = False) -> None:
@@ -13,10 +11,7 @@ def applications(as_json: options.Json = False) -> None:
     from rocmlab.api import applications as api
 
     listed = api.applications()
-    if as_json:
-        say(json.dumps(listed.to_dict(), indent=2))
-    else:
-        listed.document().print()
+    print_result(listed, as_json)
 
 
 def register(app: typer.Typer) -> None:

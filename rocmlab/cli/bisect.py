@@ -1,6 +1,5 @@
 """`rocmlab bisect`."""
 
-import json
 from pathlib import Path
 from typing import Annotated, Optional
 
@@ -8,7 +7,7 @@ import typer
 
 from rocmlab.cli import options
 from rocmlab.cli.parsing import ProgramCommand, script_arguments
-from rocmlab.cli.printing import exit_with, say
+from rocmlab.cli.printing import exit_with, print_result
 from rocmlab.model.errors import LabError
 
 _END = "A version, a nightly's day or latest, with which it {}. Default: yours."
@@ -75,10 +74,7 @@ def bisect(
         allow_env=allow_env,
         yes=yes,
     )
-    if as_json:
-        say(json.dumps(bisection.to_dict(), indent=2))
-    else:
-        bisection.document().print()
+    print_result(bisection, as_json)
     exit_with(bisection.overall_status, "any")
 
 

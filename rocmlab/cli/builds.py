@@ -1,12 +1,11 @@
 """`rocmlab builds`."""
 
-import json
 from typing import Annotated, Optional
 
 import typer
 
 from rocmlab.cli import options
-from rocmlab.cli.printing import exit_with, say
+from rocmlab.cli.printing import exit_with, print_result
 
 
 def builds(
@@ -50,10 +49,7 @@ def builds(
     result = api.builds(
         gfx=gfx, os=system, python_version=python_version, python=python, shell=shell, check=check
     )
-    if as_json:
-        say(json.dumps(result.to_dict(), indent=2))
-    else:
-        result.document().print()
+    print_result(result, as_json)
     exit_with(result.overall_status, "serious")
 
 

@@ -1,6 +1,5 @@
 """`rocmlab compare`."""
 
-import json
 from collections import defaultdict
 from pathlib import Path
 from typing import Annotated, Any, Optional
@@ -9,7 +8,7 @@ import typer
 
 from rocmlab.cli import options
 from rocmlab.cli.parsing import ProgramCommand, script_arguments
-from rocmlab.cli.printing import exit_with
+from rocmlab.cli.printing import exit_with, print_result
 from rocmlab.model.errors import LabError, unknown_name
 from rocmlab.ops import operators
 
@@ -102,10 +101,7 @@ def compare(
         yes=yes,
         **axes,
     )
-    if as_json:
-        print(json.dumps(comparison.to_dict(), indent=2))
-    else:
-        comparison.document().print()
+    print_result(comparison, as_json)
     if out:
         report(comparison, out, redact=redact, overwrite=overwrite)
     exit_with(status_between(comparison.differences), fail_on)

@@ -1,12 +1,12 @@
 """`rocmlab diagnose`."""
 
-import json
 from typing import Annotated, Optional
 
 import typer
 
 from rocmlab.cli import options
 from rocmlab.cli.parsing import LogCommand, log_source
+from rocmlab.cli.printing import print_result
 from rocmlab.model.errors import LabError
 
 
@@ -41,10 +41,7 @@ def diagnose(
     if file is None and not example:
         raise LabError("name a log file, or - to read standard input")
     diagnosis = diagnose.diagnose(log_source(context, file), example=example, shell=shell)
-    if as_json:
-        print(json.dumps(diagnosis.to_dict(), indent=2))
-    else:
-        diagnosis.document().print()
+    print_result(diagnosis, as_json)
     if diagnosis.findings:
         raise typer.Exit(1)
 

@@ -1,12 +1,11 @@
 """`rocmlab doctor` and `rocmlab probe`."""
 
-import json
 from typing import Annotated, Optional
 
 import typer
 
 from rocmlab.cli import options
-from rocmlab.cli.printing import exit_with, say
+from rocmlab.cli.printing import exit_with, print_result
 
 
 def doctor(
@@ -31,10 +30,7 @@ def doctor(
     report = api.doctor(
         python=python, device=device, timeout=timeout, build=build, index_url=index_url, yes=yes
     )
-    if as_json:
-        say(json.dumps(report.to_dict(), indent=2))
-    else:
-        report.document().print()
+    print_result(report, as_json)
     exit_with(report.overall_status, "serious")
 
 
@@ -65,10 +61,7 @@ def probe(
     from rocmlab.api import doctor as api
 
     report = api.probe(name, python=python, gfx=gfx, compiler=compiler, package=package, headers=headers)
-    if as_json:
-        say(json.dumps(report.to_dict(), indent=2))
-    else:
-        report.document().print()
+    print_result(report, as_json)
     exit_with(report.overall_status, "serious")
 
 

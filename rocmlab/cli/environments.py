@@ -1,12 +1,11 @@
 """`rocmlab environments`."""
 
-import json
 from typing import Annotated, Optional
 
 import typer
 
 from rocmlab.cli import options
-from rocmlab.cli.printing import say
+from rocmlab.cli.printing import print_result
 
 
 def environments(
@@ -19,10 +18,7 @@ def environments(
     from rocmlab.api import environments as api
 
     listed = api.environments(remove)
-    if as_json:
-        say(json.dumps(listed.to_dict(), indent=2))
-    else:
-        listed.document().print()
+    print_result(listed, as_json)
 
 
 def register(app: typer.Typer) -> None:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import typer
 
@@ -29,6 +30,14 @@ def name_interrupted(resumed: Path | None) -> None:
     if resumed:
         for case in in_flight(expand_home(resumed)):
             say(f"This case was running when the run stopped, so it goes last: {case.label()}")
+
+
+def print_result(result: Any, as_json: bool) -> None:
+    """Print a result's document, or its `to_dict()` as JSON."""
+    if as_json:
+        say(json.dumps(result.to_dict(), indent=2))
+    else:
+        result.document().print()
 
 
 def exit_with(overall_status: Status, fail_on: str) -> NoReturn:

@@ -1,13 +1,12 @@
 """`rocmlab replay`."""
 
-import json
 from typing import Annotated, Optional
 
 import typer
 
 from rocmlab.cli import options
 from rocmlab.cli.parsing import LogCommand, log_source
-from rocmlab.cli.printing import exit_with
+from rocmlab.cli.printing import exit_with, print_result
 
 
 def replay(
@@ -53,10 +52,7 @@ def replay(
         overwrite=overwrite,
         yes=yes,
     )
-    if as_json:
-        print(json.dumps(result.to_dict(), indent=2))
-    else:
-        result.document().print()
+    print_result(result, as_json)
     if not isinstance(result, Listing):
         exit_with(result.overall_status, fail_on)
 

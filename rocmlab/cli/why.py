@@ -1,12 +1,12 @@
 """`rocmlab why OP`: one command for each operator, with the settings of `rocmlab run`."""
 
-import json
 from typing import Annotated, Any, Optional
 
 import typer
 
 from rocmlab.cli import options
 from rocmlab.cli.options import add_operator_commands
+from rocmlab.cli.printing import print_result
 from rocmlab.diagnosis.dispatch_facts import PREDICTED_OPS
 from rocmlab.ops import operator
 
@@ -27,10 +27,7 @@ def why(
     from rocmlab.api import why
 
     answer = why.why(op, torch=torch, rocm=rocm, fork=fork, env=env, **axes)
-    if as_json:
-        print(json.dumps(answer.to_dict(), indent=2))
-    else:
-        answer.document().print()
+    print_result(answer, as_json)
 
 
 def register(app: typer.Typer) -> None:
