@@ -50,6 +50,8 @@ class Investigation(WrittenAnswer):
             "diagnosis": [finding.id for finding in self.diagnosis.findings] if self.diagnosis else [],
             "symptom": self.symptom.id if self.symptom else None,
             "builds": self._builds_as_json(),
+            "ranks": self.end.ranks.to_dict() if self.end and self.end.ranks else None,
+            "kernel": vars(self.end.kernel) if self.end and self.end.kernel else None,
             "times": [vars(times) for times in self.call_summary.times],
             "notes": answer_remarks(self),
             "stopped": self.stopped,

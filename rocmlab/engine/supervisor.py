@@ -27,6 +27,7 @@ import psutil
 # fill.
 PLAN, STOP, KILL, EXITED, ENDING = "plan", "stop", "kill", "exited", "ending"
 ENDING_BYTES = 4096
+RESTART = "restart"  # beside the interrupt file; worker/observe.py writes it
 POLL_S = 0.02
 LISTING_S = 0.5  # outside Linux an orphan can be known only from an earlier list of the processes
 DEATH_S = 5.0  # a killed process may take this long to give its memory back
@@ -80,15 +81,18 @@ class _ProcessTree:
             ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would pass on ignoring it
         env = {name: value for name, value in {**os.environ, **plan["env"]}.items() if value is not None}
-        command = plan["command"]
+        self.start(plan["command"], isinstance(plan["command"], str), env, plan["cwd"])
+
+    def start(self, command: str | list[str], shell: bool, env: dict[str, str], cwd: str | None) -> None:
+        """Start the program's first process."""
         repeats_input = bool(self.options.get("input_tape")) and _input_is_a_pipe()
         self.write_heartbeat()
         try:
             self.program = subprocess.Popen(
                 command,
-                shell=isinstance(command, str),
+                shell=shell,
                 env=env,
-                cwd=plan["cwd"],
+                cwd=cwd,
                 stdin=subprocess.PIPE if repeats_input else None,
                 start_new_session=True,
                 preexec_fn=_die_with_parent if sys.platform == "linux" else None,
@@ -100,6 +104,23 @@ class _ProcessTree:
             threading.Thread(
                 target=_repeat_input, args=(self.options["input_tape"], self.program.stdin), daemon=True
             ).start()
+
+    def is_running(self) -> bool:
+        """Return whether the program runs. If it has ended in order to restart, start it again.
+
+        Windows has no real `exec`, so there the program leaves its next command in a file.
+        """
+        if self.program.poll() is None:
+            return True
+        if not self.options.get("interrupt_file"):
+            return False
+        order = Path(self.options["interrupt_file"]).with_name(RESTART)
+        with suppress(FileNotFoundError):
+            command, env, cwd = json.loads(order.read_bytes())
+            order.unlink()
+            self.start(command, False, env, cwd)
+            return True
+        return False
 
     def write_heartbeat(self, text: bytes = b"") -> None:
         """Touch the heartbeat, to show that the user's files may still be changing.
@@ -177,7 +198,7 @@ def _run(plan: dict[str, Any], folder: Path, lab: psutil.Process) -> dict[str, A
         return is_alive(lab) and not (folder / STOP).exists()
 
     start, tree = time.monotonic(), _ProcessTree(plan)
-    tree.wait_while(lambda: tree.program.poll() is None and is_wanted())
+    tree.wait_while(lambda: is_wanted() and tree.is_running())
     status, seconds = tree.program.poll(), time.monotonic() - start
     ending: dict[str, Any] = {"status": status, "seconds": seconds}
     if grace_seconds := tree.options.get("grace_seconds"):

@@ -22,7 +22,9 @@ from rocmlab.investigation.repro.script_text import saved_places
 from rocmlab.model.record import RunRecord
 from rocmlab.model.result import Result
 from rocmlab.share.issue_of_run import issue_of
+from rocmlab.views.answer.debug_agent import kernel_remark
 from rocmlab.views.answer.document import FILES, LAST_RUN, TENSORS, Attachments, answer_document
+from rocmlab.views.answer.ranks import wait_sentence
 from rocmlab.views.culprit import call_site, culprit_sentence
 from rocmlab.views.document import Document, Documented
 from rocmlab.views.page import view_page
@@ -164,6 +166,10 @@ def _issue(answer: Answer) -> str:
     notes = []
     if culprit and culprit.site.line:
         notes.append(f"A program met it at {call_site(culprit)}.")
+    if answer.end and answer.end.kernel and answer.end.kernel.name:
+        notes.append(kernel_remark(answer.end.kernel))
+    if answer.end and answer.end.ranks:
+        notes.append(wait_sentence(answer.end.ranks))
     if answer.workaround:
         notes.append(" ".join(_about(answer.workaround)))
     run = RunRecord((answer.machine,), (result,), answer.created, tuple(notes))

@@ -235,6 +235,8 @@ def fixed_py_document(file: LauncherFile) -> Document:
     about = [ByFormat(html=sentence) for sentence in file.about]
     written = "Wrote ", ByFormat(html=str(file.path), text=monospace(str(file.path))), promise
     blocks: list[Block] = [Banner(written, remarks=about, example=example)]
+    if file.advice:
+        blocks.append(Paragraph(prose(file.advice)))
     for kind, line in file.lines.items():
         where = _SHELL_FILES[kind], ByFormat(html=", start the program with"), ":"
         blocks += [Paragraph(where, dim=True), CodeBox(line)]

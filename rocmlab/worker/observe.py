@@ -22,6 +22,7 @@ from contextlib import suppress
 from typing import Any, Callable
 
 POLL_S = 0.1
+RESTARTED = "ROCMLAB_RESTARTED"  # a variable of the Python that takes the place of the first, on Windows
 
 
 def report_crashes() -> None:
@@ -86,7 +87,7 @@ class Observer:
 
     def __init__(self, launcher: dict[str, Any], guard: Any, settings: dict[str, Any]) -> None:
         self.launcher, self.settings = launcher, settings
-        self.is_main = launcher["__name__"] == "__main__"
+        self.is_main = launcher["__name__"] == "__main__" or bool(os.environ.pop(RESTARTED, ""))
         self.first_pid, self.has_torch = os.getpid(), False
         # Only forks share a file, since only their system appends to one safely.
         self.file = os.path.join(settings["reports"], f"{time.time_ns()}-{self.first_pid}")
@@ -99,6 +100,8 @@ class Observer:
         self.install_hooks(guard)
         if sys.platform == "win32":
             _thread.start_new_thread(self.pass_on_interrupt, ())
+            if self.is_main:
+                os.execv = os.execve = self.restart_through_supervisor  # type: ignore[assignment]
         else:
             os.register_at_fork(after_in_child=self.report_start)
         if self.is_main and settings["deadline"]:
@@ -256,6 +259,18 @@ class Observer:
         actions["torch.distributed.distributed_c10d"] = self.watch_process_groups
         actions["torch.distributed.launcher.api"] = lambda torchrun: self.report(process_group=True)
         self.launcher["after_import"](actions)
+
+    def restart_through_supervisor(self, path: Any, words: Any, env: Any = None) -> None:
+        """End this process, and have the supervisor start its successor.
+
+        Windows' own `exec` exits with 0 and leaves an orphan, whose ending nobody would learn.
+        """
+        line = " ".join((f'"{os.fsdecode(path)}"', *map(os.fsdecode, words[1:])))  # as Windows joins them
+        variables = {**(os.environ if env is None else env), RESTARTED: "1"}
+        order = os.path.join(os.path.dirname(self.settings["interrupt"]), "restart")
+        with open(order, "w", encoding="utf-8") as file:
+            json.dump([line, variables, os.getcwd()], file)
+        os._exit(0)
 
     def pass_on_interrupt(self) -> None:
         """Raise SIGINT here once the lab asks, since Windows can send Ctrl-C only to a whole console."""

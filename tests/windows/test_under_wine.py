@@ -208,3 +208,11 @@ def test_a_bat_file_gets_a_copy_that_cmd_runs_and_that_survives_a_restart(window
     said = windows.run("cmd", "/c", r"my answer\fixed.bat", "--restart", PYTHONDONTWRITEBYTECODE="1")
     assert "['--windows-standalone-build'] 2" in said and "mean 64.0" in said, said
     assert (portable / "updated.txt").exists()
+
+
+def test_a_failure_after_a_restart_is_the_programs(windows):
+    restart = "os.execv(sys.executable, [f'\"{sys.executable}\"', f'\"{sys.argv[0]}\"', *sys.argv[1:], 'x'])"
+    (windows.home / "again.py").write_text(f"import os, sys\nif len(sys.argv) < 3: {restart}\nint('late')")
+    said = windows.run(ROCMLAB, "run", "again.py", "--python", EMBEDDED, status=1)
+    assert "ValueError" in said and "late" in said, said
+    assert survivors(windows.pythons()) == []

@@ -85,7 +85,7 @@ def outcome_of(state: InvestigationState, culprit: Culprit | None, run: ProgramR
     """Return the outcome of a program's run. `healthy` says only that it did not fail."""
     if state.one_sided:
         return "unknown"
-    if run.end.is_bad_start:
+    if run.end.is_bad_start or (run.end.is_ranks_mistake and not culprit):
         return "script"
     build_proof = state.build_search and state.build_search.proof
     other_packages_work = build_proof and build_proof.holds and not culprit and run is state.searched_run

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from rocmlab.engine import activity
@@ -10,6 +11,7 @@ from rocmlab.engine.child import Listener
 from rocmlab.engine.pool import Pool
 from rocmlab.engine.stop import Stop, Stopped
 from rocmlab.investigation.investigate.request import FrontEnd
+from rocmlab.investigation.program import debug_agent
 from rocmlab.investigation.program.case_permission import with_permission
 from rocmlab.investigation.program.change import Change
 from rocmlab.investigation.program.program import Program
@@ -92,7 +94,7 @@ class _RunMonitor:
             activity.step(self.doing, detail)
             return ""
         if not self.to_repeat or self.runs.needs_person:
-            self.show_address(run.server.url)
+            self.show_address("" if run.server.workload.work_requests else run.server.url)
         activity.step(f"{self.doing}. {self._what_user_should_do(run)}", detail)
         return self._why_end_server(run, bool(faulty))
 
@@ -110,6 +112,8 @@ class _RunMonitor:
             return "It has started"
         if self._last_look:
             return "Nothing has failed so far. Make it do what failed, or else press Stop or Ctrl-C"
+        if run.server.workload.work_requests:
+            return "It is working on your request"
         return f"Make it do {'its work' if self.runs.any_request else 'what failed'} once{at}"
 
     def _why_end_script(self, run: Supervision, faulty_functions: set[str]) -> str:
@@ -170,6 +174,7 @@ class WatchedRuns:
         self.limits, self.recorder = limits, recorder
         self.first_run: ProgramRun | None = None
         self._side_pools: dict[str, Pool] = {}
+        self._has_looked_for_agent = False
 
     def pool_for(self, run: ProgramRun) -> Pool:
         """Return the workers that have the same packages as a run had. They ask after a GPU hang."""
@@ -272,7 +277,7 @@ class WatchedRuns:
     def _heed_users_stop(self, run: ProgramRun, to_repeat: WorkToRepeat | None) -> None:
         """Wait no longer for a hung call than the user did, and end the investigation if they meant that."""
         if run.end.failure == "timeout":
-            waited = max(LEAST_CALL_S, *(run.end.time - call.since for call in run.end.in_flight))
+            waited = max([LEAST_CALL_S, *(run.end.time - call.since for call in run.end.in_flight)])
             self.limits = replace(self.limits, call_seconds=min(self.limits.call_seconds, math.ceil(waited)))
         if to_repeat:
             waited_for_user = self.needs_person and (run.failed or to_repeat.is_done_in(run.journals))
@@ -303,14 +308,43 @@ class WatchedRuns:
             or LIBRARY_FAILURE.search(run.end.exception)
             or (culprit and culprit.how in ("unseen", "error", "misuse"))
         )
-        if not (run.ran_ahead and place_in_doubt):
+        same_work, waiting = WorkToRepeat(run, culprit), replace(self.recorder, waits=True)
+
+        def run_again(doing: str, change: Change) -> ProgramRun:
+            return self._run_once(doing, run.change.plus(change), waiting, to_repeat or same_work, stop)
+
+        run, again = self._repeat_under_debug_agent(run, run_again)
+        if not (run.ran_ahead and place_in_doubt) or run.end.is_ranks_mistake:
             return run
-        same_work = WorkToRepeat(run, culprit)
-        doing, waiting = "Watching again, and waiting for each kernel", replace(self.recorder, waits=True)
-        again = self._run_once(doing, run.change.plus(_SERIALISED), waiting, to_repeat or same_work, stop)
+        again = again or run_again("Watching again, and waiting for each kernel", _SERIALISED)
+        again = replace(again, end=replace(again.end, kernel=run.end.kernel))
         if again.failed or (not run.end.failure and same_work.reaches_culprit(again.journals)):
             return replace(again, change=run.change)
         if again.was_cut:
             return run
         note = "It passes when each kernel is waited for: suspect a race. The call named may be innocent."
         return replace(run, notes=(*run.notes, note))
+
+    def _repeat_under_debug_agent(
+        self, run: ProgramRun, run_again: Callable[[str, Change], ProgramRun]
+    ) -> tuple[ProgramRun, ProgramRun | None]:
+        """Repeat the first run that has a GPU memory fault under AMD's debug agent, if that is installed.
+
+        Return `run` with the kernel's name, and the new run unless the agent may have spoilt that.
+        """
+        if self._has_looked_for_agent or not (
+            run.end.failure and debug_agent.shows_memory_fault(run.end.log)
+        ):
+            return run, None
+        self._has_looked_for_agent = True
+        env = {**self.program.env, **run.change.variables}
+        if not (agent := debug_agent.find_agent(self.program.python, run.change.packages, env)):
+            return run, None
+        with debug_agent.output_folder(self.session.files.temporary) as folder:
+            again = run_again(
+                "Watching again, under AMD's debug agent", _SERIALISED.plus(agent.change(folder))
+            )
+            kernel = agent.kernel_in(folder)
+        # Any other failure may be the agent's own doing.
+        is_usable = not again.end.failure or debug_agent.shows_memory_fault(again.end.log)
+        return replace(run, end=replace(run.end, kernel=kernel)), again if is_usable else None

@@ -130,7 +130,11 @@ def try_builds(investigator: Investigator, state: InvestigationState) -> Investi
 def look_inside_compiled_code(investigator: Investigator, state: InvestigationState) -> InvestigationState:
     """Watch a compiled program with compilation off too, since only eager code shows every call."""
     run, culprit = state.first_run, blame.leading_culprit(state.first_run)
-    explained = run.end.is_bad_start or (culprit and culprit.outcome in ("kernel", "overflow"))
+    explained = (
+        run.end.is_bad_start
+        or run.end.is_ranks_mistake
+        or (culprit and culprit.outcome in ("kernel", "overflow"))
+    )
     if "compiled" not in run.summary.unseen or explained or state.has_working_build:
         return state
 
@@ -222,7 +226,12 @@ def check_that_watching_caused_nothing(
     if not run.failed:
         return state
     lacked_memory = bool(culprit and culprit.how == "memory")
-    explained = run.culprits or run.end.is_bad_start or blame.outcome_of(state, None, run) == "setup"
+    explained = (
+        run.culprits
+        or run.end.is_bad_start
+        or run.end.is_ranks_mistake
+        or blame.outcome_of(state, None, run) == "setup"
+    )
     if explained and not lacked_memory:
         return state
 

@@ -10,7 +10,8 @@ from functools import lru_cache
 from pathlib import Path
 
 from rocmlab.engine.encoding import decoded_lines
-from rocmlab.investigation.program.program import SUFFIXES, Program
+from rocmlab.investigation.program.installed_commands import SUFFIXES
+from rocmlab.investigation.program.program import Program
 from rocmlab.knowledge.applications import Application, application_in, applications
 
 _IMPORT = re.compile(r"^[ \t]*(?:from +([\w.]+) +import +\(?\s*([\w, ]*)|import +([\w., ]+))", re.MULTILINE)

@@ -34,7 +34,7 @@ _LACKS_ARGUMENT = re.compile(r"sys\.argv.*\n([ ~^]*\n)?(IndexError|ValueError: n
 # In the stacks that a crash or a hang prints: the launcher's threads, and its frames.
 _OWN_FILE = r".*rocmlab.worker.(recorder.\w+|observe|guard|traffic).py"
 _OWN_FRAMES = re.compile(
-    r"^(Current t|T)hread .*\n  File .* in (show_where_it_hangs|pass_on_interrupt)\n\n?"
+    r"^(Current t|T)hread .*\n  File .* in (show_where_it_hangs|pass_on_interrupt|_keep_file_current)\n\n?"
     rf'|^  File "(site.sitecustomize.py|{_OWN_FILE})", line \d+ in .*\n'
     rf'|^  File "{_OWN_FILE}", line \d+, in .*\n(    .*\n)*',
     re.MULTILINE,

@@ -25,6 +25,7 @@ from rocmlab.investigation.program.change import Change
 from rocmlab.investigation.program.ending import classify
 from rocmlab.investigation.program.permission import FILES, GPU, gpu_warning
 from rocmlab.investigation.program.program import Program
+from rocmlab.investigation.program.rank_ending import with_ranks
 from rocmlab.investigation.program.reports import Reports
 from rocmlab.investigation.program.servers import server_run, start_users_command, with_outcome_of_requests
 from rocmlab.investigation.program.session import Session
@@ -202,7 +203,11 @@ def _gpu_risk(end: RunEnd, child: Child, session: Session) -> str:
     """Return a warning if the run hung, reset or faulted the GPU."""
     in_a_gpu_call = any(busy.on_gpu for busy in end.in_flight[:1])
     ignored_interrupt = child.ignored_interrupt and session.has_gpu and not end.in_flight
-    hung = end.failure == "timeout" and not end.in_search and (in_a_gpu_call or ignored_interrupt)
+    hung = (
+        end.failure == "timeout"
+        and not (end.in_search or end.is_ranks_mistake)
+        and (in_a_gpu_call or ignored_interrupt)
+    )
     return gpu_warning(session.program.name, end.log, hung) if end.failure else ""
 
 
@@ -297,6 +302,7 @@ def _run_once(
         try:
             with child, closing(server):
                 if halt := supervision.wait(child, stop, hidden=not shown, insists=session.protects):
+                    supervision.ranks.ask()
                     child.ignore_further_output()
                     for stream in supervision.streams:
                         stream.closed = True
@@ -311,7 +317,7 @@ def _run_once(
             reports.read()
             journals.read()
         end, notes = _ending(program, supervision, child, halt, scratch)
-        end = with_outcome_of_requests(end, server, picture)
+        end = with_outcome_of_requests(with_ranks(end, supervision), server, picture)
         if program.check:
             end = _run_check(end, program, limits.check_seconds, session, stop)
         session.hide_input()

@@ -18,6 +18,7 @@ from rocmlab.engine.child import Child
 from rocmlab.engine.log import decoded
 from rocmlab.engine.stop import Stop, Stopped
 from rocmlab.investigation.program.printed import OutputScanner
+from rocmlab.investigation.program.ranks import RankMonitor
 from rocmlab.investigation.program.reports import Reports
 from rocmlab.investigation.recording.journals import Journals
 from rocmlab.investigation.recording.run_end import (
@@ -49,6 +50,7 @@ LONGEST_BUILD_S = 3600.0
 BUSY_SHARE = 0.1  # of one core, for a server; the timers of a sleeping program use less than a fifth of it
 SOCKETS_SHARE = 0.05  # of the time, for reading the machine's table of connections, which can take seconds
 _POLL_S = 0.1
+_TICKS_S = 0.03  # processor time is counted in ticks, so a sleeping program can seem to use this much at once
 _CENSUS_S = 0.5  # between looks at the program's processes, each of which lists all of the machine's
 _COMPILER = re.compile(
     r"(cc1\w*|clang.*|hipcc|nvcc|cicc|ptxas|ninja|g?make|g\+\+|gcc|c\+\+|ld(\.\w+)?|cl|link)(\.exe)?"
@@ -109,6 +111,7 @@ class Supervision:
         self.server, self._written, self._wants_recording = server, written, wants_recording
         self._start_time = self._seen_time = time.time()
         self.limits, self.journals, self.reports, self.until = limits, journals, reports, until
+        self.ranks = RankMonitor(journals, STUCK_S)
         self._input_marker = waiting  # it exists while the program waits for input
         self.matches: list[str] = []
         self.streams = [scanner(self.matches) for _ in range(2)]
@@ -130,6 +133,7 @@ class Supervision:
         self._question_is_shown = False
         self._printed_before_requests = [0, 0]  # bytes of each stream
         self._processor_seconds = 0.0  # that its processes had used at the last census
+        self._surplus_s = 0.0  # of those, lately, beyond what a sleeping program uses
 
     @property
     def seconds(self) -> float:
@@ -195,13 +199,17 @@ class Supervision:
         family, used = child.family(), 0.0
         for process in family:
             with suppress(psutil.Error, OSError):
-                used += sum(process.cpu_times()[:4])
+                if process.pid not in self.journals.held_up:  # RCCL keeps a processor spinning as it waits
+                    used += sum(process.cpu_times()[:4])
                 if _COMPILER.fullmatch(process.name().lower()):
                     self._last_compiler_time = self.now
                 if self.journals.watched and sys.platform != "darwin":
                     self._note_unwatched(process)
-        share = abs(used - self._processor_seconds) / max(self.now - self._census_time, _POLL_S)
-        if share > BUSY_SHARE / 5:
+        elapsed = max(self.now - self._census_time, _POLL_S)
+        share = abs(used - self._processor_seconds) / elapsed
+        surplus = self._surplus_s + (share - BUSY_SHARE / 5 - self.ranks.idle_share) * elapsed
+        self._surplus_s = min(max(surplus, 0.0), _TICKS_S)
+        if surplus > _TICKS_S:
             self.active = self.now
         if share > BUSY_SHARE:
             self.worked = self.now
@@ -222,6 +230,8 @@ class Supervision:
         self.reports.read()
         if self.journals.read(retire=True):
             self.called = self.now
+        self.ranks.read()
+        self.journals.held_up = self.ranks.held_up
         self.active = max(self.active, self.called, child.last_output_time)
         if not (self.serves or listened):
             self.calls_before_serving = self.journals.calls
@@ -273,6 +283,9 @@ class Supervision:
                 return Halt(HANG, f"hung for {now - wait.since:.3g} s")
             if not wait.invalid and now > waited_since + limit:
                 return Halt(HANG, f"hung for {limit:.3g} s")
+        without_calls = now - max(self.called, self._last_preparation_time, self._last_compiler_time)
+        if waited := self.ranks.hang_seconds(self._census_time - self.active, without_calls, limit):
+            return Halt(HANG, f"hung for {waited:.0f} s")
         waits_for_clients = self.serves and not self.server.owes_work
         if (
             self._census_time > max(self.active, self._last_preparation_time) + limit

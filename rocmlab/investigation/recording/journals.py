@@ -255,6 +255,7 @@ class Journals:
         self._running: dict[Path, ProcessJournal] = {}
         self._ended: dict[Hashable, ProcessJournal] = {}  # by likeness
         self._no_room = False
+        self.held_up: set[int] = set()  # processes that wait for another rank, whose calls are not what hangs
 
     def __iter__(self) -> Iterator[ProcessJournal]:
         return iter(self._known.values())
@@ -331,12 +332,15 @@ class Journals:
     @property
     def live_calls(self) -> list[BusyThread]:
         """The calls in flight in the processes that still run, since only those can hang."""
-        return [busy for busy in self.busy_threads if not busy.process.ended]
+        return [
+            busy for busy in self.busy_threads if not (busy.process.ended or busy.process.pid in self.held_up)
+        ]
 
     @property
     def unfinished_calls(self) -> list[UnfinishedCall]:
         """The unfinished calls of the processes that are still read."""
-        return [wait for process in self._running.values() for wait in process.waits]
+        processes = (process for process in self._running.values() if process.pid not in self.held_up)
+        return [wait for process in processes for wait in process.waits]
 
     def _steps_at(self, process: ProcessJournal, site: Site, backward: bool) -> Iterator[int]:
         for number, step in process.steps.items():

@@ -7,7 +7,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from rocmlab.investigation.recording.faulted_kernel import FaultedKernel
 from rocmlab.investigation.recording.journals import BusyThread
+from rocmlab.investigation.recording.rank_wait import RankWait
 from rocmlab.model.result import IN_SEARCH, Check
 
 # The values of `RunEnd.cause`: what a failure was, where its verdict does not say it all.
@@ -17,6 +19,7 @@ CHILD = "child"  # a process of its own crashed
 CHECK = "check"  # the user's check command failed
 REPLY = "reply"  # a server answered a request with an error
 PICTURE = "picture"  # a server drew a black picture
+COLLECTIVE = "collective"  # its ranks did not all call the same collectives
 LAUNCHER = "launcher"  # it only passes on that a process of its own has failed
 
 # The values of `RunEnd.stopped_by`: who or what made rocmlab stop the program.
@@ -56,6 +59,8 @@ class RunEnd:
     checks: tuple[Check, ...] = ()  # of the failure pattern and the check command
     unchecked: str = ""  # why the check command gave no verdict, or a server did not get its requests
     time: float = 0.0  # when it was last looked at, by `time.monotonic`
+    ranks: RankWait | None = None  # what its ranks waited for, if that bears on how it ended
+    kernel: FaultedKernel | None = None  # what AMD's debug agent said, if it was also run under that
 
     @property
     def details(self) -> dict[str, bool]:
@@ -66,6 +71,11 @@ class RunEnd:
     def is_bad_start(self) -> bool:
         """Whether the program lacked its arguments or its input."""
         return self.cause in (USAGE, KEYBOARD)
+
+    @property
+    def is_ranks_mistake(self) -> bool:
+        """Whether a rank skipped a collective, or called another one than the rest."""
+        return self.cause == COLLECTIVE
 
     def failed(self, failure: str, message: str, reason: str = "", cause: str = "") -> RunEnd:
         """Return this ending as a failure. The `reason` is by default made from the message."""

@@ -17,6 +17,7 @@ SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".ppm")
 THUMBNAIL = (384, 384)
 BLACK = 1  # of 255: the most that a lossy format makes of black
 MOST_TRIED = 5  # files or replies that turn out to be no picture
+MOST_IN_FOLDER = 10_000  # paths that are looked at in one new folder
 _IN_BASE64 = re.compile(r"(?:data:image/\w+;base64,)?((?:iVBORw0KGgo|/9j/|UklGR)[\w+/=]+)")
 
 
@@ -59,9 +60,17 @@ def pictures_in_reply(exchange: Exchange) -> Iterator[io.BytesIO]:
                     yield io.BytesIO(base64.b64decode(match[1]))
 
 
+def _with_contents(paths: Iterable[Path]) -> Iterator[Path]:
+    """Yield each path, and what is in it: the undo log names a new folder, and none of its files."""
+    for path in paths:
+        yield path
+        with suppress(OSError):
+            yield from itertools.islice(path.rglob("*"), MOST_IN_FOLDER)
+
+
 def _newest_first(paths: Iterable[Path], since: float) -> list[Path]:
     times = {}
-    for path in paths:
+    for path in _with_contents(paths):
         with suppress(OSError):
             if path.suffix.lower() in SUFFIXES and (written := path.stat().st_mtime) >= since:
                 times[path] = written

@@ -293,7 +293,7 @@ class ProgramSubject(Subject):
         return program_cases.expand(self._program, env, switch_values, repeat, self._device, cell_values)
 
     def python_code(self, axes: Grid, env: Grid) -> str:
-        program = self._program
+        program = self._program.as_named
         if program.cell:
             return ""
         _, switch_values, repeat = _split_axes(axes)

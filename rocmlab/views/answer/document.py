@@ -11,7 +11,9 @@ from rocmlab.investigation.program.keeping import PURPOSES
 from rocmlab.investigation.recording.call_summary import CallSummary
 from rocmlab.model.words import join_words, relative_if_inside
 from rocmlab.views.answer.builds import build_blocks, build_remarks
-from rocmlab.views.answer.five_lines import WHAT_TO_DO, five_lines
+from rocmlab.views.answer.debug_agent import kernel_remark
+from rocmlab.views.answer.five_lines import WHAT_TO_DO, five_lines, leading_wait
+from rocmlab.views.answer.ranks import wait_sentence, wait_table
 from rocmlab.views.blocks import (
     Badge,
     Banner,
@@ -135,6 +137,10 @@ def answer_remarks(answer: Answer) -> list[str]:
         remarks.append(
             f"Its picture was black, and with the workaround it {'still is' if after.is_black else 'is not'}."
         )
+    if answer.end and answer.end.kernel:
+        remarks.append(kernel_remark(answer.end.kernel))
+    if answer.end and answer.end.ranks and not leading_wait(answer):
+        remarks.append(wait_sentence(answer.end.ranks))
     remarks += _fault_remarks(answer)
     for call in answer.harmless:
         value = capitalised(nonfinite_name(call.growth))
@@ -175,7 +181,7 @@ def _fault_remarks(answer: Answer) -> Iterator[str]:
             if way.change not in tried
         ]
         if fault.change and others:
-            yield f"By itself the call also passes with this, which the program was not run with: {others[0]}."
+            yield f"Not tried on the program, though the call by itself passes with it: {others[0]}."
         if fault.failed:
             yield f"The program was also run, in vain, with: {'; '.join(fault.failed)}."
         if fault.untested:
@@ -238,6 +244,7 @@ def _evidence(answer: Answer) -> Iterator[Block]:
     """Yield what backs the five lines: a usage message, known causes, a symptom, or the operators' times."""
     if answer.end:
         yield Log(answer.end.usage)
+        yield from wait_table(answer.end.ranks)
     diagnosis, fix = answer.diagnosis, answer.workaround
     if diagnosis and not (fix and fix.proven and diagnosis.findings[0].confidence == "low"):  # a mere guess
         yield in_html(*cause_blocks(diagnosis.findings, diagnosis.facts))

@@ -7,10 +7,13 @@ import re
 from rocmlab.investigation.investigate.answer import CUT_GAP, UNASKED_GAP, Answer
 from rocmlab.investigation.program.printed import gpu_fault_in
 from rocmlab.investigation.program.results import PIPE_ANSWERS
+from rocmlab.investigation.recording.rank_wait import TOGETHER, RankWait
 from rocmlab.investigation.recording.run_end import CAUGHT, USAGE
 from rocmlab.model.errors import DEVICE_ERROR
 from rocmlab.model.outcome import Outcome
 from rocmlab.model.words import is_in_notebook, join_words, spell_command, spell_option
+from rocmlab.views.answer import ranks
+from rocmlab.views.answer.debug_agent import short_kernel_name
 from rocmlab.views.culprit import call_site, capitalised, what_happened
 from rocmlab.views.phrases import as_sentence, count
 
@@ -77,6 +80,14 @@ def _cause_of_end(answer: Answer) -> str:
     return answer.end.cause if answer.end else ""
 
 
+def leading_wait(answer: Answer) -> RankWait | None:
+    """Return the ranks' wait if it is the best account of the failure. Otherwise it is only a remark."""
+    end = answer.end
+    if not (end and end.ranks and end.failure) or answer.culprit or answer.outcome == "setup":
+        return None
+    return end.ranks if end.is_ranks_mistake or end.ranks.kind == TOGETHER else None
+
+
 # What
 
 
@@ -89,6 +100,8 @@ def _what(answer: Answer) -> str:
         if _cause_of_end(answer) == CAUGHT and answer.culprit.how in _RAISES:
             return f"{happened}. {answer.name} caught that, and went on"
         return happened
+    if wait := leading_wait(answer):
+        return ranks.wait_sentence(wait)
     if ending and ending.is_finding:
         ended = f"{answer.name} {ending.message}"
         return f"{answer.symptom.title}: {ended}" if answer.symptom else ended
@@ -118,6 +131,10 @@ def _nothing_found(answer: Answer) -> str:
 def _where(answer: Answer) -> str:
     if answer.culprit and (site := call_site(answer.culprit, private=True)):
         return capitalised(site) if answer.culprit.node else site
+    if (wait := leading_wait(answer)) and (place := ranks.wait_place(wait)):
+        return place
+    if answer.end and answer.end.kernel and answer.end.kernel.name:
+        return f"In the GPU kernel {short_kernel_name(answer.end.kernel.name)}"
     if _cause_of_end(answer) == USAGE:
         return "In its command line"
     if answer.ending and (line := _innermost_own_line(answer.ending.log)):
@@ -175,6 +192,8 @@ def _why_nobody_is_blamed(answer: Answer) -> str:
     ending, unseen_kernels = answer.ending, answer.call_summary.unseen_kernels
     if not answer.failed:
         return "Not known, since not everything was checked"
+    if leading_wait(answer):
+        return "Not known. No rank skipped it, so suspect the communication library, or the ranks' link"
     if unseen_kernels:
         return f"Not known. It may come from work that was not seen: {'; '.join(unseen_kernels)}"
     if _how(answer) in ("crash", "timeout", "error"):
@@ -229,6 +248,8 @@ def _advice_without_fix(answer: Answer) -> str:
             return PIPE_ANSWERS
         where = f"with {spell_option('args')}" if is_in_notebook() else "after --"
         return f"Give it its arguments {where}. Its usage message is below"
+    if answer.end and answer.end.is_ranks_mistake and not answer.culprit:
+        return ranks.wait_advice(answer.end.ranks)
     if answer.stopped:
         return "It was stopped before a workaround was proven"
     if answer.culprit and answer.culprit.owner and answer.outcome == "kernel":

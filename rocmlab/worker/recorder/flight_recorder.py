@@ -23,7 +23,7 @@ from typing import Any
 
 from rocmlab.model.errors import one_line
 from rocmlab.ops.core.lazy import torch
-from rocmlab.worker.recorder.sites import _short_path
+from rocmlab.worker.recorder.sites import short_path
 
 SUFFIX = ".rank"
 QUESTION = "where-are-the-ranks"  # the file with which the lab asks
@@ -63,7 +63,7 @@ class _Places:
         frames = [(path, line) for path, line, _ in stack if self._is_programs(path)]
         own_frames = [frame for frame in frames if "-packages" not in frame[0]]
         return {
-            name: "".join(f"{_short_path(path, self._beside)}:{line}" for path, line in found[:1])
+            name: "".join(f"{short_path(path, self._beside)}:{line}" for path, line in found[:1])
             for name, found in (("line", frames), ("own_line", own_frames))
         }
 

@@ -23,7 +23,7 @@ NOWHERE = Site()
 
 
 @cache
-def _short_path(path: str, beside: str = "") -> str:
+def short_path(path: str, beside: str = "") -> str:
     """Return a path from the working folder, or else from the folder `beside` or from its package."""
     with suppress(ValueError, OSError):
         path = str(Path(path).relative_to(Path.cwd()))
@@ -57,7 +57,7 @@ class Sites:
         """Work out and remember whether a frame is a module's call, the program's own, or neither."""
         code = frame.f_code
         package = str(frame.f_globals.get("__name__")).partition(".")[0]
-        is_generated = _short_path(code.co_filename).startswith(_GENERATED) or "inductor" in code.co_filename
+        is_generated = short_path(code.co_filename).startswith(_GENERATED) or "inductor" in code.co_filename
         if code is self._module_call:
             kind = _MODULE
         elif package in _PLUMBING or code.co_filename == self._launcher or is_generated:
@@ -72,7 +72,7 @@ class Sites:
         path = frame.f_code.co_filename
         if path.startswith("cell "):  # of a notebook that runs as a program
             return f"{path}, line {frame.f_lineno}"
-        return f"{'cell' if 'ipykernel_' in path else _short_path(path, self._beside)}:{frame.f_lineno}"
+        return f"{'cell' if 'ipykernel_' in path else short_path(path, self._beside)}:{frame.f_lineno}"
 
     def _path(self, root: Any, module: Any) -> str | None:
         """Return a module's path below another, or None if it is not there."""

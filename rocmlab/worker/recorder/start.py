@@ -12,6 +12,7 @@ from typing import Any, Callable
 
 from rocmlab.ops.aten.traits import Traits
 from rocmlab.worker.recorder import unseen
+from rocmlab.worker.recorder.flight_recorder import follow_ranks
 from rocmlab.worker.recorder.journal import Journal
 from rocmlab.worker.recorder.mode import intercepted
 from rocmlab.worker.recorder.ranked_calls import CaseRecorder
@@ -102,6 +103,7 @@ def main(settings: dict[str, Any], is_first_process: bool) -> None:
     if (options.is_only_for_cases and not is_first_process) or not os.path.isdir(options.folder):  # noqa: PTH112
         return
     recorder = _until_exit.enter_context(recording(options))
+    follow_ranks(options.folder, options.launcher)
     if is_first_process and options.capture:
         recorder.record_cases()
     # Only the thread that entered the mode can leave it.

@@ -270,6 +270,10 @@ def test_the_last_picture_is_read_from_a_reply_or_a_file_without_its_prompt(tmp_
     picture = last_picture([*tmp_path.iterdir(), tmp_path / "deleted.png"], [exchange], since=5)
     assert (picture.is_black, picture.size) == (False, (600, 300)) and PROMPT.encode() not in picture.png
 
+    (today := tmp_path / "outputs" / "today").mkdir(parents=True)
+    (today / "black.png").write_bytes(png("black"))
+    assert last_picture([tmp_path / "outputs"], [], since=5).is_black  # the undo log has only the new folder
+
 
 def test_a_websockets_messages_count_as_the_request_that_opened_it(tmp_path):
     records = [
