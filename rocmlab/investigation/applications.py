@@ -93,7 +93,7 @@ def _own_python(home: Path, title: str) -> Installation | None:
 
 def _start_scripts(folder: Path, own: OwnFolder, installation: Installation | None) -> list[Path]:
     """Return an application's usual start scripts, and then the user's own, which name its script."""
-    usual = [Path(os.path.normpath(folder / name)) for name in own.launchers]
+    usual = [Path(os.path.normpath(folder / name)) for name in own.start_scripts]
     usual = [path for path in usual if path.suffix in START_SCRIPT_SUFFIXES and path.is_file()]
     is_portable = installation and not Path(installation.python).is_relative_to(folder)
     homes = (folder.parent, folder) if is_portable else (folder,)

@@ -43,7 +43,7 @@ class OwnFolder(files.DataEntry):
 
     files: tuple[str, ...] = Field(min_length=1)  # all of these are in it
     scripts: tuple[str, ...] = Field(min_length=1)  # the Python scripts that start it, the usual one first
-    launchers: tuple[str, ...] = ()  # the usual .bat and .sh files, from that folder; the likeliest first
+    start_scripts: tuple[str, ...] = ()  # the usual .bat and .sh files, from that folder; the likeliest first
     names: tuple[str, ...] = ()  # one of these is usually part of the folder's name, in lower case
 
 

@@ -126,6 +126,9 @@ class TapeWriter:
         self.folder, self.report = folder, report
         self.numbers = itertools.count()
         self._connections: weakref.WeakKeyDictionary[Any, _TapedConnection] = weakref.WeakKeyDictionary()
+        self._listeners: weakref.WeakKeyDictionary[Any, Any] = (
+            weakref.WeakKeyDictionary()
+        )  # each reports its end
         self._tapes_sockets = False
         self._start_new_file()
         if sys.platform != "win32":
@@ -152,17 +155,21 @@ class TapeWriter:
     def _report_listener(self, listener: Any) -> None:
         if listener.family in TCP_FAMILIES:
             host, port = listener.getsockname()[:2]
-            self.report(listens=port, address=[host, port])
+            self.report(listens=[host, port])
 
     def _watch_sockets(self, socket: Any) -> None:
         """Report each port on which Python code listens, and note the connections that it makes itself."""
         connect = socket.socket.connect
 
         def on_listen(listener: Any, *rest: Any) -> None:
-            if listener.family in TCP_FAMILIES and not self._tapes_sockets:
+            if listener.family not in TCP_FAMILIES:
+                return
+            if not self._tapes_sockets:
                 self._tapes_sockets = True
                 self._tape_sockets(socket)
             self._report_listener(listener)
+            port = listener.getsockname()[1]
+            self._listeners[listener] = weakref.finalize(listener, self.report, stops_listening=port)
 
         @functools.wraps(connect)
         def noting_connect(client: Any, address: Any) -> None:
@@ -200,10 +207,14 @@ class TapeWriter:
         def on_close(own: Any, *rest: Any) -> None:
             if own in connections:
                 connections.pop(own).close()
+            elif own in self._listeners:
+                self._listeners.pop(own)()
 
         def on_detach(own: Any, *rest: Any) -> None:  # TLS takes it over, or another process
             if connections.pop(own, None):
                 self.write(UNREADABLE, 0)
+            elif own in self._listeners:
+                self._listeners.pop(own).detach()
 
         actions: dict[str, Callable[..., None]] = {
             "detach": on_detach,

@@ -53,7 +53,6 @@ class DebugAgent:
         variables = {
             TOOLS: library,
             "HSA_ENABLE_DEBUG": "1",
-            "HSA_DISABLE_COREDUMP_ON_EXCEPTION": "1",  # it would put the GPU's memory into the working folder
             # New agents put the process's id for %p. The user's own options could save code objects.
             "ROCM_DEBUG_AGENT_OPTIONS": f"--disable-linux-signals --output={folder}/waves-%p",
         }

@@ -29,6 +29,7 @@ class Reports:
         self._received: defaultdict[str, list[tuple[int, Any]]] = defaultdict(list)
         # The id of each Python's real process, under that id and under the id of any that stands for it.
         self.pythons: dict[int, int] = {}
+        self.open_ports: set[tuple[int, int]] = set()  # on which Python code listens, each after its process
 
     def read(self) -> None:
         """Take in the reports that have been written since the last call."""
@@ -42,6 +43,9 @@ class Reports:
     def _add(self, pid: int, **report: Any) -> None:
         if "started" in report:
             self.pythons.update(dict.fromkeys(filter(None, (pid, report.pop("started"))), pid))
+        if "listens" in report:
+            self.open_ports.add((pid, report["listens"][1]))
+        self.open_ports.discard((pid, report.get("stops_listening", 0)))
         if "opens" in report:
             self._on_page(report["opens"])
         for name, value in report.items():
@@ -49,10 +53,6 @@ class Reports:
 
     def __getitem__(self, name: str) -> list[Any]:
         return [value for _, value in self._received[name]]
-
-    def sent_by(self, pid: int, name: str) -> list[Any]:
-        """Return the values that one process has sent under a name."""
-        return [value for sender, value in self._received[name] if sender == pid]
 
     def senders(self, name: str) -> set[int]:
         """Return the processes that have sent anything under a name."""

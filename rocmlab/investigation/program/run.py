@@ -115,6 +115,8 @@ class ProgramRun:
 def _environment(program: Program, change: Change, databases: Path) -> dict[str, str | None]:
     """Return the variables to set for a run. None unsets one."""
     env: dict[str, str | None] = {"PYTHONUNBUFFERED": "1", "PYTHONDONTWRITEBYTECODE": "1"}
+    # Each run with a GPU fault would leave a copy of the GPU's memory in the working folder.
+    env["HSA_DISABLE_COREDUMP_ON_EXCEPTION"] = "1"
     if "matplotlib_inline" in os.environ.get("MPLBACKEND", ""):  # a notebook's, which needs a notebook
         env["MPLBACKEND"] = "Agg"
     if program.cell:  # it may import what lies beside the notebook

@@ -126,7 +126,7 @@ class Supervision:
         self._last_compiler_time = -math.inf
         self._last_preparation_time = -math.inf  # when a first call was last seen to search or build kernels
         self._census_time = self.start  # the last look at its processes
-        self._sockets_due = -math.inf
+        self._sockets_due, self._listens_natively = -math.inf, False
         self._match_time = math.inf  # when the failure pattern was printed
         self._exit_time = math.inf  # when its first process ended and left others behind
         self._question_time = math.inf  # since when it has waited for input
@@ -166,22 +166,29 @@ class Supervision:
         return last_picture(self._written(), self.server.workload.tape.exchanges, since)
 
     def _is_server(self, family: list[psutil.Process]) -> bool:
-        """Return whether one of these processes waits for clients on a TCP port.
+        """Return whether one of these processes waits for clients on a TCP port."""
+        self.reports.read()  # a process group is reported before it listens
+        if {pid for pid, _ in self.reports.open_ports} & {process.pid for process in family}:
+            return True
+        if self.now > self._sockets_due and (self.until or not self.server.needs_person):
+            self._listens_natively = self._has_native_listener(family)
+            self._sockets_due = self.now + (time.monotonic() - self.now) / SOCKETS_SHARE
+        return self._listens_natively
 
-        The ranks of a process group and their launcher listen for each other from native code, which does not
-        count.
+    def _has_native_listener(self, family: list[psutil.Process]) -> bool:
+        """Return whether native code listens in one of these processes.
+
+        The ranks of a process group and their launcher listen for each other in that way, and do not count.
         """
-        has_ranks = any(process_journal.rank for process_journal in self.journals)
-        groups = self.reports.senders("process_group")
+        if any(process_journal.rank for process_journal in self.journals):
+            return False
         for process in family:
-            ports = in_python = set(self.reports.sent_by(process.pid, "listens"))
             with suppress(psutil.Error, OSError, RuntimeError):  # the last two if Windows gives no table
-                connections = process.net_connections("tcp")
-                ports = {socket.laddr.port for socket in connections if socket.status == psutil.CONN_LISTEN}
-            if has_ranks or process.pid in groups:
-                ports = ports & in_python
-            if ports:
-                return True
+                listens = any(
+                    socket.status == psutil.CONN_LISTEN for socket in process.net_connections("tcp")
+                )
+                if listens and process.pid not in self.reports.senders("process_group"):
+                    return True
         return False
 
     def _note_unwatched(self, process: psutil.Process) -> None:
@@ -214,13 +221,7 @@ class Supervision:
         if share > BUSY_SHARE:
             self.worked = self.now
         self._processor_seconds, self._census_time = used, self.now
-        may_serve = self.until or self.reports["listens"] or not self.server.needs_person
-        if may_serve and (self.now > self._sockets_due or self.serves):
-            self.reports.read()  # a process group is reported before it listens
-            sure = self.serves and self.reports["listens"] and not self.reports["process_group"]
-            serves = bool(sure) or self._is_server(family)
-            self.serves = serves and not child.only_helpers_left
-            self._sockets_due = self.now + (time.monotonic() - self.now) / SOCKETS_SHARE
+        self.serves = self._is_server(family) and not child.only_helpers_left
 
     def _update(self, child: Child) -> None:
         """Read what the program has reported, recorded and been asked, and look at its processes if due."""
@@ -244,7 +245,7 @@ class Supervision:
         calls = self.called == self.now or bool(self.journals.unfinished_calls)
         is_busy = calls or self.worked == self.now
         self.server.update(
-            self.reports["address"], self.serves, calls if self.journals.watched else is_busy, is_busy
+            self.reports["listens"], self.serves, calls if self.journals.watched else is_busy, is_busy
         )
         if not self.server.was_asked:
             self._printed_before_requests = printed

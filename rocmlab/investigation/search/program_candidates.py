@@ -32,7 +32,8 @@ SIGN = 4  # the failure's text has a sign of what it switches
 OWN = 2  # it takes back something that the user has set
 USED, UNUSED = 1, -4  # whether the program uses the operators that it steers
 _SEVERAL_RANKS = re.compile(  # in a program's command line, or in its output
-    r"\[rank[1-9]|[NR]CCL (WARN|INFO|error|collective)|ProcessGroupNCCL|distributed_c10d|ChildFailedError|--multi.gpu"
+    r"\[rank[1-9]|[NR]CCL (WARN|INFO|error|collective)|ProcessGroupNCCL|distributed_c10d"
+    r"|ChildFailedError|--multi.gpu"
     r"|(nproc.per.node|nnodes|num.processes|parallel.size|\b[tpd]p(.size)?)[= ](?!1\b)\w"
 )
 
