@@ -30,6 +30,7 @@ class Handler(BaseHTTPRequestHandler):
 ThreadingHTTPServer(("127.0.0.1", 0), Handler).serve_forever()
 """
 PROMPT = "my own lighthouse at dusk"
+ASKS = "python -c \"import os, urllib.request as web; web.urlopen(os.environ['ROCMLAB_URL'], b'{}')\""
 _NO_PROXY = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 

@@ -15,10 +15,12 @@ from rocmlab.investigation.bisection.search import VersionRuns, boundary, next_v
 from rocmlab.investigation.bisection.subjects import BisectedProgram
 from rocmlab.investigation.bisection.versions import find_version, versions_from
 from rocmlab.investigation.program.permission import Permission
+from rocmlab.investigation.serving import server
 from rocmlab.model.errors import LabError
 from tests.cli.in_process import run_main
 from tests.indexes import every_byte
 from tests.programs import COUNT
+from tests.servers import ASKS, THREADED
 from tests.waiting import until
 
 quick = pytest.mark.quick
@@ -167,6 +169,13 @@ def test_the_first_mended_version_and_one_that_fails_otherwise(bisect, users_pyt
         3,
         "<b>first mended: 4</b>",
     )
+
+
+def test_a_server_is_bisected_with_its_request_command(bisect, monkeypatch):
+    monkeypatch.setattr(server, "REST_UNKNOWN_S", 0.1)
+    program = THREADED.replace("{model}", "from lib import draw")
+    found = bisect(["draw = dict", "draw = int"], program, good="1", bad="2", request=ASKS)
+    assert (found.last_good, found.first_bad) == ("1", "2")
 
 
 def test_a_fault_in_every_third_run(bisect):

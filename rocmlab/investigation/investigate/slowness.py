@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from rocmlab.investigation.investigate.fixing import MOST_TRIES, ProgramFault, remedies_for
-from rocmlab.investigation.investigate.runs import WorkToRepeat
+from rocmlab.investigation.investigate.monitor import WorkToRepeat
 from rocmlab.investigation.investigate.state import InvestigationState, Investigator
 from rocmlab.investigation.program.change import Change
 from rocmlab.investigation.program.run import ProgramRun

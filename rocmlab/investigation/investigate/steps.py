@@ -17,7 +17,7 @@ from rocmlab.investigation.finding.evidence import gather_evidence
 from rocmlab.investigation.investigate import blame, build_steps, slowness
 from rocmlab.investigation.investigate.answer import Answer, conclude
 from rocmlab.investigation.investigate.fixing import COMPILATION_OFF, FaultFixer
-from rocmlab.investigation.investigate.runs import WorkToRepeat
+from rocmlab.investigation.investigate.monitor import WorkToRepeat
 from rocmlab.investigation.investigate.state import (
     UNWATCHED,
     WATCHED,

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from rocmlab.engine import activity
 from rocmlab.engine.stop import Stop
-from rocmlab.investigation.investigate.runs import WatchedRuns, WorkToRepeat
+from rocmlab.investigation.investigate.monitor import WorkToRepeat
+from rocmlab.investigation.investigate.runs import WatchedRuns
 from rocmlab.investigation.program.change import Change
 from rocmlab.investigation.program.program import Program
 from rocmlab.investigation.program.results import plain_verdict, result_with_faults

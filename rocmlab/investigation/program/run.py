@@ -247,16 +247,18 @@ def _supervision(
     """Return what follows a run whose own files are in `scratch`."""
     application = application_of(program)
     server = server_run(program, session, scratch / "traffic")
+    wants_recording = not watch and server.needs_person and not session.has_asked_for_requests
+    will_restart = wants_recording and server.workload.protocol  # so its page would be opened too early
     return Supervision(
         limits,
         Journals(scratch / "journals", watched=bool(watch)),
-        Reports(scratch / "reports", on_page=session.open_page),
+        Reports(scratch / "reports", on_page=(lambda url: None) if will_restart else session.open_page),
         scratch / "waiting",
         partial(printed.OutputScanner, program.fail_pattern, application.log_errors if application else ()),
         server,
         session.files.changed_paths,
         watch.until if watch else None,
-        wants_recording=not watch and server.needs_person and not session.has_asked_for_requests,
+        wants_recording,
     )
 
 

@@ -157,8 +157,9 @@ class Supervision:
 
     @property
     def seconds_after_work(self) -> float:
-        """How long a server has rested since it finished its requests. That is no part of its time."""
-        return max(0.0, self._seen_time - self.server.last_activity) if self.server.is_done else 0.0
+        """How long a server has rested since its requests were answered. That is no part of its time."""
+        is_answered = self.server.was_asked and not self.server.owes_work
+        return max(0.0, self._seen_time - self.server.last_activity) if is_answered else 0.0
 
     def picture(self) -> Picture | None:
         """Return the last picture that the program has drawn: for a server, since it was given work."""
@@ -351,7 +352,8 @@ class Supervision:
             and (self.server.workload.protocol or self.idle_seconds > UNASKED_S)
         ):
             return Halt(UNASKED)
-        if self.seconds > limits.run_seconds + TRACEBACK_S:
+        rest_s = 0.0 if self.server.needs_person else self.seconds_after_work
+        if self.seconds - rest_s > limits.run_seconds + TRACEBACK_S:
             if self._input_marker.exists():
                 return Halt(KEYBOARD)
             waited = ", while it waited for a request" if self.is_resting and self.server.needs_person else ""

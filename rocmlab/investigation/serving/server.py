@@ -152,6 +152,8 @@ class ServerRun:
         """Return whether the work is done: by the application's own queue, or else by a rest."""
         if self.workload.awaited or self.workload.worked_between(now - QUEUE_POLL_S):
             return False
+        if self.is_done and self.last_activity < self._queue_due - QUEUE_POLL_S:
+            return True  # nothing has happened since the queue was empty
         if self._protocol and self._protocol.queue and (address := self._address):
             if now < self._queue_due:
                 return False

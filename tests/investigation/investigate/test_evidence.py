@@ -7,7 +7,7 @@ import tempfile
 import pytest
 
 import rocmlab
-from rocmlab.investigation.investigate import runs
+from rocmlab.investigation.investigate.monitor import RunMonitor
 from rocmlab.investigation.recording import run_end
 from rocmlab.lab.investigation_form import investigation_form
 from tests.ops.planting import around_kernel
@@ -47,13 +47,13 @@ def test_a_call_that_hangs_at_stop_is_named(tmp_path, monkeypatch, plant):
     plant(around_kernel("gelu.default", "import time; time.sleep(600)"))
     monkeypatch.chdir(tmp_path)
     (tmp_path / "train.py").write_text(f"import torch\n{GELU}")
-    seen, follow = [], runs._RunMonitor.__call__
+    seen, follow = [], RunMonitor.__call__
 
     def noting(monitor, run):
         seen.append(run.stuck_call_seconds())
         return follow(monitor, run)
 
-    monkeypatch.setattr(runs._RunMonitor, "__call__", noting)
+    monkeypatch.setattr(RunMonitor, "__call__", noting)
     form = investigation_form("train.py", out="out", device="cpu")
     form.start()
     until(lambda: any(seen), 200)

@@ -19,7 +19,7 @@ from rocmlab.investigation.program.change import Change
 from rocmlab.investigation.program.program import program_of
 from rocmlab.investigation.program.run import Watch, run_program
 from rocmlab.investigation.program.session import Session
-from rocmlab.investigation.program.supervision import Limits
+from rocmlab.investigation.program.supervision import Limits, Supervision
 from rocmlab.investigation.serving import server
 from rocmlab.investigation.serving.client import GaveUp, ServerClient, loopback_address
 from rocmlab.investigation.serving.exchange import Exchange
@@ -30,7 +30,7 @@ from rocmlab.knowledge.applications import applications
 from rocmlab.model.errors import LabError
 from rocmlab.worker import traffic
 from tests.programs import CACHE, COUNT
-from tests.servers import PROMPT, THREADED, User, fetch
+from tests.servers import ASKS, PROMPT, THREADED, User, fetch
 from tests.waiting import until
 
 SEEN = f"{COUNT}def seen(text): open('{CACHE}/seen', 'a').write(f'{{n}} {{text}}\\n')\n"
@@ -207,6 +207,19 @@ def test_the_request_command_gets_the_address_and_its_verdict_counts(serve):
     good, bad = served.by_itself(), served.by_itself()
     assert (good.end.finished, good.end.failure) == (True, "")
     assert bad.end.failure == "wrong" and bad.end.reason.endswith("not one")
+
+
+def test_the_rest_after_its_work_is_no_part_of_a_servers_time(serve, monkeypatch):
+    monkeypatch.setattr(server, "REST_UNKNOWN_S", 0.5)
+    served, real = serve(threaded("draw = dict"), request=ASKS), Supervision._update
+
+    def as_if_it_had_rested_long(run, child):
+        real(run, child)
+        if run.seconds_after_work:
+            run.start, run._seen_time = run.now - 100, run._seen_time + 100
+
+    monkeypatch.setattr(Supervision, "_update", as_if_it_had_rested_long)
+    assert served.by_itself().end.message == "finished its requests"
 
 
 def test_a_request_command_that_gives_no_work_is_the_users_mistake(serve):
