@@ -34,14 +34,17 @@ class WorkToRepeat:
         culprit = self.culprit
         return not culprit or journals.passes(culprit.site, culprit.backward) >= culprit.passes
 
-    def is_done_in(self, journals: Journals) -> bool:
-        """Return whether a run that has not ended has come far enough."""
+    def is_done_in(self, journals: Journals, serves: bool = False) -> bool:
+        """Return whether a run that has not ended has come far enough. `serves` is as in `Supervision`."""
         earlier = self.run
         if not (self.reaches_culprit(journals) and journals.covers(earlier.journals)):
             return False
         # A run must get beyond a failure that broke the work off. A server need not: if it failed amid a
         # request's calls, then making those calls shows that the request has come.
-        return not self.broke_off or earlier.has_served or journals.work > earlier.journals.work
+        has_come_up = serves and not earlier.serves
+        return (
+            not self.broke_off or earlier.has_served or has_come_up or journals.work > earlier.journals.work
+        )
 
 
 def _faulty_functions(journals: Journals) -> set[str]:
@@ -86,7 +89,7 @@ class RunMonitor:
             activity.step(self.doing, detail)
             return ""
         if not self.to_repeat or self.user.must_repeat:
-            self.show_address("" if run.server.workload.work_requests else run.server.url)
+            self.show_address("" if run.server.has_worked else run.server.url)
         activity.step(f"{self.doing}. {self._what_user_should_do(run)}", detail)
         return self._why_end_server(run, bool(faulty))
 
@@ -102,9 +105,9 @@ class RunMonitor:
             return f"Its requests could not be recorded, so make it do the same again{at}"
         if self.to_repeat:
             return "It has started"
-        if self._last_look:
+        if run.server.has_worked and run.server.is_done:
             return "Nothing has failed so far. Make it do what failed, or else press Stop or Ctrl-C"
-        if run.server.workload.work_requests:
+        if run.server.has_worked:
             return "It is working on your request"
         return f"Make it do {'its work' if self.user.any_request else 'what failed'} once{at}"
 
@@ -127,7 +130,7 @@ class RunMonitor:
         is_over = server.is_done or (not server.owes_work and run.idle_seconds >= REST_UNKNOWN_S)
         if not is_over:
             return ""
-        if to_repeat and to_repeat.is_done_in(run.journals):
+        if to_repeat and to_repeat.is_done_in(run.journals, serves=True):
             return "was stopped once it had finished the same work"
         if (has_worked or server.is_done) and server.last_activity > self._last_look:
             self._last_look = server.last_activity

@@ -99,7 +99,7 @@ class WatchedTrials:
         if result.verdict == "pass" or not earlier:
             self.last_run[change.key] = run
         if result.details.get(UNTESTED) and run.serves and (self.runs.needs_person or not run.has_served):
-            if self.runs.ends_by_itself and run.end.stopped_by != USER:
+            if (self.program.request or self.runs.session.recording) and run.end.stopped_by != USER:
                 why = run.end.unchecked or "it did no work for them"
                 self.runs.session.halted = (
                     f"Its requests were made again, but {why}. With {spell_option('request')}, "
@@ -174,7 +174,7 @@ class WatchedTrials:
         if run.end.stopped_by == USER and not run.end.finished:
             return "it was stopped"
         if run.end.status is None and not run.end.failure:
-            if to_repeat.is_done_in(run.journals):
+            if to_repeat.is_done_in(run.journals, run.serves):
                 return ""
             if not (run.end.finished and run.has_served):
                 return (run.serves and run.end.unchecked) or "it did not come as far as the failure"

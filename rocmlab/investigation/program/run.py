@@ -364,7 +364,7 @@ def _record_requests(program: Program, change: Change, limits: Limits, session: 
             print(
                 f"{program.name} is a server: {waiting.detail}. rocmlab repeats that.", file=told, flush=True
             )
-        if run.server.is_done and run.server.workload.worked_between(run.server.began):
+        if run.server.is_done and run.server.has_worked:
             return "finished its requests"
         return "got no request" if run.idle_seconds > limits.check_seconds else ""
 

@@ -64,7 +64,7 @@ def with_outcome_of_requests(end: RunEnd, server: ServerRun, picture: Picture | 
     if (command := server.command_end) and command.status:
         last_words = last_line(command.output)
         reason = f"the request command {how_it_ended(command.status)}" + (last_words and f": {last_words}")
-        gave_work = server.workload.work_requests or server.workload.worked_between(server.began)
+        gave_work = server.workload.work_requests or server.has_worked
         if is_not_found(command.status, command.output) or not gave_work:
             raise LabError(f"the server at {server.url or 'its port'} was given no work, and {reason}")
         return end.failed("wrong", f"served, and {reason}", reason, run_end.CHECK)

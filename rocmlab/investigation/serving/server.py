@@ -104,6 +104,11 @@ class ServerRun:
         return min(self._sending_began, self.workload.began)
 
     @property
+    def has_worked(self) -> bool:
+        """Whether it has been seen to work since then. A page also posts requests as it loads."""
+        return self.workload.worked_between(self.began)
+
+    @property
     def was_asked(self) -> bool:
         """Whether any request has come that could matter. What the program did before was its start."""
         if self._sending_began < math.inf:

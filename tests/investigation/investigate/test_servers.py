@@ -9,10 +9,11 @@ from PIL import Image
 
 import rocmlab
 from rocmlab.api.investigate import run_investigation
+from rocmlab.investigation.investigate import monitor
 from rocmlab.investigation.investigate.request import FrontEnd, InvestigateRequest
 from tests.ops.planting import around_kernel
 from tests.programs import runs_made
-from tests.servers import PROMPT, User, fetch, write_server
+from tests.servers import PROMPT, THREADED, User, fetch, write_server
 
 GELU = """
 import torch
@@ -150,6 +151,13 @@ def test_an_error_that_it_catches_or_a_crash_gets_a_fix(show, plant, fault):
     assert (found.outcome, found.culprit.op, found.workaround.proven) == ("kernel", "aten.gelu.default", True)
     assert "drawing" in found.ending.log
     assert not [name for name, file in found.files.items() if PROMPT in file.read_text(encoding="utf-8")]
+
+
+def test_a_server_that_fails_as_it_starts_needs_no_request(investigate, plant, monkeypatch):
+    monkeypatch.setattr(monitor, "REST_UNKNOWN_S", 1.0)
+    plant(around_kernel("gelu.default", "os.abort()"))
+    found = investigate(THREADED.replace("{model}", "import torch; torch.nn.functional.gelu(torch.ones(4))"))
+    assert found.workaround.proven and "With it train.py started" in found.workaround.evidence, found
 
 
 def test_a_change_is_not_tested_by_a_run_that_skips_the_work(show, plant):
