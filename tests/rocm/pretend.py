@@ -32,6 +32,9 @@ class Clock:
     def __init__(self, folder, readings):
         self.folder, self.readings, self.ahead, self.seen = folder, readings, 0.0, {}
 
+    def time(self):
+        return time.time()
+
     def monotonic(self):
         for wish in self.folder.glob("*.elapse"):
             self.seen[wish] = seen = self.seen.get(wish, 0) + 1

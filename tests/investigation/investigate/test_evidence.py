@@ -63,10 +63,10 @@ def test_a_call_that_hangs_at_stop_is_named(tmp_path, monkeypatch, plant):
 
 
 UNSEEN = {
-    "an isolated child": (
+    "an isolated child behind a shell": (
         "import subprocess, sys\n"
         "work = 'import time, torch; torch.ones(2).exp(); time.sleep(3)'\n"
-        "subprocess.run([sys.executable, '-I', '-c', work])",
+        'subprocess.run(f\'"{sys.executable}" -I -c "{work}"\', shell=True)',
         "child",
     ),
     "compiled code": ("torch.compile(lambda x: x.sin() + 1, backend='aot_eager')(torch.ones(3))", "compile"),
