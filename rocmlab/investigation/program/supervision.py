@@ -245,10 +245,12 @@ class Supervision:
             self._take_census(child)
         calls = self.called == self.now or bool(self.journals.unfinished_calls)
         is_busy = calls or self.worked == self.now
+        was_asked = self.server.was_asked
         self.server.update(
             self.reports["listens"], self.serves, calls if self.journals.watched else is_busy, is_busy
         )
-        if not self.server.was_asked:
+        # A person's request is seen only after it has come, and rocmlab's own before it is made.
+        if not (self.server.was_asked if self.server.needs_person else was_asked):
             self._printed_before_requests = printed
         else:  # an error at a server's start, such as a plug-in's, did not keep it from serving
             for stream, size in zip(self.streams, self._printed_before_requests):

@@ -65,7 +65,7 @@ class ServerRun:
         self._sending_began = self._sending_ended = math.inf
         self._last_busy = time.time()  # when it last worked, or kept a processor busy
         self._queue_due, self._queue_is_busy = 0.0, False
-        self._problem = ""
+        self._problem, self._served_before = "", False
         self.command_end: CommandEnd | None = None
         self.is_done = False  # it has been given work, and has finished all of it
 
@@ -148,8 +148,9 @@ class ServerRun:
         if is_busy:
             self._last_busy = now
         self.workload.tape.read()
-        if serves and not self.needs_person and self._sender.ident is None:
-            self._sender.start()
+        if serves and self._served_before and not self.needs_person and self._sender.ident is None:
+            self._sender.start()  # not at once: what it printed as it started must have been read
+        self._served_before = serves
         has_its_work = self.workload.work_requests if self.needs_person else self._sending_ended < math.inf
         self.is_done = serves and bool(has_its_work) and self._has_finished(now)
 

@@ -1,6 +1,5 @@
 """A server's user does what fails once. rocmlab notices, and makes the later requests itself."""
 
-import socket
 import textwrap
 from pathlib import Path
 
@@ -85,8 +84,6 @@ def test_a_gradio_app_gets_a_fix_from_one_request(show, monkeypatch):
     monkeypatch.setenv("GRADIO_ANALYTICS_ENABLED", "False")
     monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
     monkeypatch.setenv("GRADIO_TEMP_DIR", str(Path("__pycache__").absolute()))
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        monkeypatch.setenv("GRADIO_SERVER_PORT", str(free.getsockname()[1]))
     app = "gradio.Interface(lambda prompt: decode(['first']), 'text', 'image', api_name='draw').launch()"
     Path("app.py").write_text(f"import gradio\n{DECODER}\n{app}")
 

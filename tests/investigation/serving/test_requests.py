@@ -31,7 +31,6 @@ from rocmlab.model.errors import LabError
 from rocmlab.worker import traffic
 from tests.programs import CACHE, COUNT
 from tests.servers import ASKS, PROMPT, THREADED, User, fetch
-from tests.waiting import until
 
 SEEN = f"{COUNT}def seen(text): open('{CACHE}/seen', 'a').write(f'{{n}} {{text}}\\n')\n"
 
@@ -47,9 +46,9 @@ class Served:
         self.program = program_of("server.py", **options).under(sys.executable)
         self.session = stack.enter_context(Session(self.program))
 
-    def by_user(self, user):
+    def by_user(self, user, is_up=lambda run: True):
         def until_done(run):
-            if run.serves and not user.threads:
+            if run.serves and not user.threads and is_up(run):
                 user(run.server.url)
             return "finished its request" if run.server.is_done and user.results else ""
 
@@ -170,8 +169,13 @@ def test_its_own_requests_and_its_start_up_errors_are_not_the_users(serve):
         http.server.HTTPServer.server_activate = warm_up
         """)
     )
-    act = lambda url: until(Path(CACHE, "seen").exists) and fetch(url, {"prompt": PROMPT})  # noqa: E731
-    first = served.by_user(User(act))
+    # The line in the access log comes last.
+    first = served.by_user(
+        User(),
+        is_up=lambda run: (
+            run._printed_before_requests[0] == run.streams[0].size and b'" 200' in run.streams[0].tail
+        ),
+    )
     assert [json.loads(sent.exchange.request.body) for sent in served.session.recording.requests] == [
         {"prompt": PROMPT}
     ]
