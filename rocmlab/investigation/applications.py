@@ -56,12 +56,12 @@ class FoundApplication:
 
     @property
     def variables(self) -> EnvGrid:
-        """Its variables as `investigate` takes them, each with its one value."""
+        """The application's environment variables as the `env` of `investigate`: `{name: [value]}`."""
         return {name: [value] for name, value in self.env.items()}
 
     @property
     def command(self) -> str:
-        """The line that investigates it."""
+        """The `rocmlab investigate` command line for this application."""
         words = ["investigate", str(self.program)]
         words += ["--python", self.python] if self.python else []
         words += ["--cwd", str(self.cwd)] if self.cwd else []

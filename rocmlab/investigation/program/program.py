@@ -120,7 +120,7 @@ class Program:
 
     @property
     def files(self) -> list[Path]:
-        """Its script, if it has one, and its start script with those that this calls."""
+        """The program's source files: the Python script, the start script, and the scripts that one calls."""
         scripts = [Path(self.path)] if self.path else []
         return [*scripts, *self.start_script.files] if self.start_script else scripts
 

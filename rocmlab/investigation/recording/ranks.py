@@ -87,7 +87,10 @@ class RankState:
 
     @property
     def waits_in(self) -> Collective | None:
-        """Its oldest unfinished collective, or its last one if it has ended for lack of another rank."""
+        """The collective in which this rank waits for the others, or None.
+
+        That is the oldest unfinished one. If the rank failed because another was gone, it may be the last.
+        """
         unfinished = next((call for call in self.collectives if not call.finished), None)
         if self.collectives and PEER_ERROR.search(self.error):  # a collective that fails counts as finished
             return unfinished or self.collectives[-1]

@@ -105,7 +105,7 @@ class ServerRun:
 
     @property
     def has_worked(self) -> bool:
-        """Whether it has been seen to work since then. A page also posts requests as it loads."""
+        """Whether the server has computed since its first request for work. A loading page posts too."""
         return self.workload.worked_between(self.began)
 
     @property

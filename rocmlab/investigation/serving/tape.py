@@ -88,7 +88,7 @@ class Tape:
 
     @property
     def exchanges(self) -> list[Exchange]:
-        """Those with clients outside the program, the earliest first, but for the parts of a web page."""
+        """The exchanges with outside clients, the earliest first, without a page's scripts and styles."""
         outside = (
             exchange
             for exchange, opened in list(self._exchanges)

@@ -85,7 +85,7 @@ class Workload:
 
     @property
     def work_requests(self) -> list[Exchange]:
-        """Those that gave the server work, or may have."""
+        """The exchanges that gave the server work, or may have, the earliest first."""
         return list(filter(self._gives_work, self.exchanges))
 
     @property
@@ -112,11 +112,12 @@ class Workload:
     def failed_reply(self) -> str:
         """Return the first reply that tells of a failure, in words that follow the program's name."""
         patterns = self.protocol.reply_errors if self.protocol else ()
+        began = self.began
         for exchange in self.exchanges:
             was_starting = exchange.status == _NOT_YET_UP and not self.worked_between(exchange.start)
             if exchange.status >= 500 and self._gives_work(exchange) and not was_starting:
                 return f"answered {exchange.line} with the error {exchange.status}"
-            if patterns and exchange.is_answered and exchange.start >= self.began:
+            if patterns and exchange.is_answered and exchange.start >= began:
                 text = exchange.reply.content.decode(errors="replace")
                 if any(re.search(pattern, text) for pattern in patterns):
                     return f"answered {exchange.line} with an error"
@@ -124,12 +125,12 @@ class Workload:
 
     def _longest_pause_s(self) -> float:
         """Return the longest time for which the server rested, and then went on with no new request."""
-        requests = self.work_requests
+        requests, began = self.work_requests, self.began
         times = sorted((*self.work_times, *(request.end for request in requests)))
         pauses = (
             after - before
             for before, after in zip(times, times[1:])
-            if before >= self.began
+            if before >= began
             and not any(request.start < after and request.end > before for request in requests)
         )
         return max(pauses, default=0.0)
