@@ -39,6 +39,7 @@ class Investigation(WrittenAnswer):
             "outcome": self.outcome,
             "state": self.state,
             "culprit": self.culprit.to_dict() if self.culprit else None,
+            "narrowed": self.narrowed.to_dict() if self.narrowed else None,
             "coverage": self.coverage,
             "unseen": self.unseen,
             "workaround": {name: getattr(fix, name) for name in fix_fields} if fix else None,

@@ -74,7 +74,8 @@ class ResultDetails(TypedDict, total=False):
     module: str  # the calling torch.nn.Module
     backward: bool
     op: str  # a named operator, or an ATen name
-    function: str  # the ATen function
+    function: str  # the ATen function, or the name of other work
+    work: str  # the kind of that work, such as `triton`
     floating: bool  # it works on floating-point numbers
     judged: Count  # how many of the calls were judged
     untimed: Count  # how many of the calls were not timed

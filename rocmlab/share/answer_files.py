@@ -81,6 +81,8 @@ def write_answer(
         files.pop("issue.md", None)
     if "repro.py" in files and answer.evidence and answer.evidence.script:
         texts["repro.py"] = answer.evidence.script.source
+    elif "repro.py" in files and answer.narrowed:
+        texts["repro.py"] = answer.narrowed.script
     attachments = Attachments(texts)
     if fix := answer.workaround:
         launcher = files["fixed.py"]
@@ -116,7 +118,7 @@ def _file_names(answer: Answer, program: Program, session: Session | None) -> li
     optional = {
         **{name: answer.workaround and name == keeping_file(program) for name in PURPOSES},
         "fixed.py": answer.workaround,
-        "repro.py": script and script.reproduced,
+        "repro.py": (script and script.reproduced) or (answer.narrowed and answer.narrowed.script),
         TENSORS: _saved_inputs(answer),
         "issue.md": answer.blames_pytorch and answer.failed,
         LAST_RUN: session and session.files.kept_paths,
@@ -128,7 +130,7 @@ def _saved_inputs(answer: Answer) -> str:
     """Return the temporary file of the call's real inputs, if it fails only with those."""
     if answer.fault and answer.fault.alone:
         return str(answer.fault.alone.case.get("data") or "")
-    return ""
+    return answer.narrowed.tensors if answer.narrowed else ""
 
 
 def _with_inputs_moved(answer: Answer, old: str, new: Path) -> Answer:

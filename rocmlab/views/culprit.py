@@ -9,11 +9,17 @@ from rocmlab.investigation.recording.culprits import Culprit, Growth
 from rocmlab.investigation.serving.nodes import ADD_ONS, Node
 from rocmlab.model.result import IN_SEARCH, leading_check
 from rocmlab.model.words import join_words
+from rocmlab.model.work_kinds import COMPILED, EXTENSION, GRAPH, TRITON
 from rocmlab.views.headlines import LONG_SEARCH
 from rocmlab.views.phrases import as_sentence, count, duration_of_seconds, magnitude, op_name
 
 LATER_WORK_UNCHECKED = "What the program would have done later was not checked."
-_OWNERS = {"triton": "the Triton kernel", "extension": "the extension's function"}
+_WORK_NAMES = {
+    COMPILED: "the compiled function {}",
+    TRITON: "the Triton kernel {}",
+    EXTENSION: "the extension's function {}",
+    GRAPH: "the replay of a GPU graph",
+}
 _MOST_ON_THE_WAY, _MOST_OWN_OUTPUTS = 6, 8
 
 
@@ -85,13 +91,14 @@ def capitalised(text: str) -> str:
 
 
 def _subject(culprit: Culprit) -> str:
-    if culprit.owner in _OWNERS:
-        return f"{_OWNERS[culprit.owner]} {culprit.op}"
-    if culprit.owner:
-        return f"the custom operator {'::'.join(culprit.op.split('.')[:2])}"
-    name = op_name(culprit.op)
+    if culprit.work in _WORK_NAMES:
+        name = _WORK_NAMES[culprit.work].format(culprit.op)
+    elif culprit.work:
+        name = f"the custom operator {'::'.join(culprit.op.split('.')[:2])}"
+    else:
+        name = op_name(culprit.op)
     dtype = culprit.result.case.get("dtype") if culprit.result else ""
-    if dtype and culprit.how not in ("slow", "misuse"):
+    if dtype and culprit.how not in ("slow", "misuse") and culprit.work not in _WORK_NAMES:
         name += f" in {dtype}"
     return f"the backward pass of {name}" if culprit.backward else name
 
@@ -105,7 +112,7 @@ def _failure(culprit: Culprit) -> str:
     failures = {
         "crash": f"crashes: {message}",
         "timeout": LONG_SEARCH if in_kernel_search else "hangs",
-        "error": f"fails: {message}" if culprit.owner else f"fails on valid input: {message}",
+        "error": f"fails: {message}" if culprit.work else f"fails on valid input: {message}",
         "misuse": f"was given input that it cannot take: {message}",
         "memory": f"ran out of memory: {message}",
         "overflow": f"overflows: the true value is {magnitude(growth.true or 0)}, "

@@ -14,6 +14,7 @@ from rocmlab.investigation.investigate import blame
 from rocmlab.investigation.investigate.fixing import COMPILATION_OFF, ProgramFault
 from rocmlab.investigation.investigate.state import InvestigationState, Investigator
 from rocmlab.investigation.investigate.trying_builds import BuildSearch
+from rocmlab.investigation.investigate.work_search import WorkFindings
 from rocmlab.investigation.program.application import title_of
 from rocmlab.investigation.program.change import Change, together
 from rocmlab.investigation.program.folder import missing_file_notes
@@ -123,6 +124,11 @@ class Answer:
     def fault(self) -> ProgramFault | None:
         """The culprit's own among the `faults`."""
         return next((fault for fault in self.faults if fault.culprit is self.culprit), None)
+
+    @property
+    def narrowed(self) -> WorkFindings | None:
+        """What is known of the culprit's fault, if that is in work that is no ATen call."""
+        return self.fault.narrowed if self.fault else None
 
     @property
     def failed(self) -> bool:

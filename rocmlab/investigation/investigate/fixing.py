@@ -6,7 +6,6 @@ import itertools
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from rocmlab.engine import activity
 from rocmlab.engine.plan import make_case
@@ -16,6 +15,7 @@ from rocmlab.engine.stop import Stopped
 from rocmlab.engine.workers import CaseOptions
 from rocmlab.investigation.investigate.runs import WatchedRuns
 from rocmlab.investigation.investigate.watched_trials import WatchedTrials
+from rocmlab.investigation.investigate.work_search import ChangeToTry, WorkFindings, WorkSearch
 from rocmlab.investigation.program.change import Change
 from rocmlab.investigation.program.run import ProgramRun
 from rocmlab.investigation.recording.culprits import Culprit
@@ -41,6 +41,7 @@ MOST_SETTINGS = 3  # of those, the application's own
 QUICK_WORK, QUICK_ELEMENTS = 1 << 30, 1 << 21  # the size of a case that is judged within a second or so
 LONGEST_ATTEMPT_S = 30.0  # to make the call fail by itself
 COMPILATION_OFF = Change("Turn torch.compile off", switches={"compile": "off"})
+WORK_SEARCHES: dict[str, type[WorkSearch]] = {}  # by the kind of work
 AVOIDED_CALL = "By itself the call fails each time, and with this the program no longer makes it."
 STEADY_CALL = "By itself the call fails each time, and passes with this."
 
@@ -53,6 +54,7 @@ class ProgramFault:
     run: ProgramRun  # the run that showed it
     alone: Result | None = None  # the same failure without the program
     search: SearchResult | None = None  # for a workaround to that failure
+    narrowed: WorkFindings | None = None  # in the place of those two, if it is no ATen call
     change: Change | None = None  # the program has passed with it
     proof: Proof | None = None  # of that change
     run_after: ProgramRun | None = None  # the run with that change, which no longer has this fault
@@ -139,13 +141,8 @@ def remedies_for(culprit: Culprit, machine: Machine) -> list[Remedy]:
     return list(remedies.values())
 
 
-class _ChangeToTry(NamedTuple):
-    change: Change
-    why_no_luck: str = ""  # if set, one pass of the program proves the change, for this reason
-
-
-def _untested(remedies: Iterable[Remedy]) -> Iterator[_ChangeToTry]:
-    return (_ChangeToTry(Change.of_remedy(remedy)) for remedy in remedies)
+def _untested(remedies: Iterable[Remedy]) -> Iterator[ChangeToTry]:
+    return (ChangeToTry(Change.of_remedy(remedy)) for remedy in remedies)
 
 
 class FaultFixer:
@@ -158,6 +155,7 @@ class FaultFixer:
         self.log = self.trials.new_log()
         self._fault = ProgramFault(culprit, run)
         self._call_search: CallSearch | None = None
+        self._work_search: WorkSearch | None = None
         self._options = CaseOptions(False, runs.limits.call_seconds, stop=runs.stop)
 
     def fix(self) -> ProgramFault:
@@ -179,6 +177,7 @@ class FaultFixer:
         fault = replace(
             self._fault,
             search=self._call_search.found if self._call_search else None,
+            narrowed=self._work_search.found if self._work_search else None,
             failed=tuple(change.words for change in tried if log.rate(change).failures),
             untested=tuple(change.words for change in tried if not log.runs(change)),
         )
@@ -231,7 +230,7 @@ class FaultFixer:
         )
         return "" if is_made else AVOIDED_CALL
 
-    def _application_settings(self) -> Iterator[_ChangeToTry]:
+    def _application_settings(self) -> Iterator[ChangeToTry]:
         """Yield the application's own settings that bear on the fault. Its user can keep one without us."""
         culprit, run = self.culprit, self._fault.run
         dtype = str(culprit.result.case.get("dtype") or "") if culprit.result else ""
@@ -239,23 +238,26 @@ class FaultFixer:
         changes = application_changes(
             run.program, self.machine, culprit.how, culprit.op, culprit.site, dtype, run.end.log
         )
-        return map(_ChangeToTry, changes[:MOST_SETTINGS])
+        return map(ChangeToTry, changes[:MOST_SETTINGS])
 
-    def _changes(self) -> Generator[_ChangeToTry]:
+    def _changes(self) -> Generator[ChangeToTry]:
         """Yield the changes that suit this kind of fault, the best first."""
         culprit, growth = self.culprit, self.culprit.growth
-        if culprit.outcome == "kernel" and culprit.result and not culprit.owner:
+        if culprit.outcome == "kernel" and culprit.result and not culprit.work:
             yield from self._changes_for_kernel()
             return
+        if culprit.outcome == "kernel" and (search := WORK_SEARCHES.get(culprit.work)):
+            self._work_search = search(self.runs, self.machine, culprit, self._fault.run)
+            yield from self._work_search.changes()
         yield from self._application_settings()
         if culprit.how == "overflow" and growth:
             yield from _untested(wider_layer_remedies(culprit.site.model, culprit.site.layers, growth.dtype))
         elif culprit.how == "underflow":
             yield from _untested(wider_optimizer_remedies())
         elif culprit.how == "compile":
-            yield _ChangeToTry(COMPILATION_OFF)
+            yield ChangeToTry(COMPILATION_OFF)
 
-    def _changes_for_kernel(self) -> Generator[_ChangeToTry]:
+    def _changes_for_kernel(self) -> Generator[ChangeToTry]:
         """Yield the application's settings, and then what fixes the call by itself.
 
         If it does not fail by itself, yield all that might fix it.
@@ -287,7 +289,7 @@ class FaultFixer:
         env = without_stand_ins(self._fault.run.change.variables)
         return reproduce_alone(self.pool, self.machine, culprit, env, self._options)
 
-    def _workarounds(self, search: CallSearch) -> Generator[_ChangeToTry]:
+    def _workarounds(self, search: CallSearch) -> Generator[ChangeToTry]:
         """Yield each change with which the call passes by itself."""
         activity.step(f"Trying workarounds on the {self.culprit.op} call")
         with closing(search.workarounds()) as workarounds:
@@ -296,9 +298,9 @@ class FaultFixer:
                 # A variable that is read early takes another interpreter, which may be a luckier one.
                 is_steady = always_fails and not workaround.before_import
                 change = replace(workaround.applied, words=workaround.change)
-                yield _ChangeToTry(change, STEADY_CALL if is_steady else "")
+                yield ChangeToTry(change, STEADY_CALL if is_steady else "")
 
-    def _aten_workarounds(self, alone: Result) -> Generator[_ChangeToTry]:
+    def _aten_workarounds(self, alone: Result) -> Generator[ChangeToTry]:
         """Yield changes to the ATen operator, for a program that does not call it by its usual function."""
         cases = tuple(case for case in self.culprit.cases if case.op != alone.case.op)
         if cases and (result := self._reproduce_alone(replace(self.culprit, cases=cases, data=""))):

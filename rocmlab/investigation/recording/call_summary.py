@@ -9,13 +9,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from rocmlab.investigation.recording.journals import Event, Journals, ProcessJournal, is_foreign
+from rocmlab.investigation.recording.journals import Event, Journals, ProcessJournal, work_kind
 from rocmlab.knowledge.faults import known_fault
 from rocmlab.model.call import Site
 from rocmlab.model.case import Case
 from rocmlab.model.codec import decode_result
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Latency, Result
+from rocmlab.model.work_kinds import CUSTOM
 from rocmlab.ops.core.hardware import cause_of
 from rocmlab.worker.recorder import journal
 
@@ -182,6 +183,8 @@ def result_of(process: ProcessJournal, number: int, verdict: Event | None) -> Re
         "whole": event.get("whole", True),
         "live": True,
     }
+    if kind := work_kind(process.steps[step]):
+        details["work"] = kind
     result = replace(result, case=case, machine=call["device"], details=details)
     # A journal does not describe its machine, but only AMD's kernels get a cause.
     return replace(result, known=known_fault(result, Machine(kind="rocm"))) if cause_of(result) else result
@@ -236,14 +239,17 @@ def _layers(journals: Journals) -> list[LayerSummary]:
     return sorted(measured, key=lambda layer: layer.backward)
 
 
-def _unseen(journals: Journals, children: Sequence[str], left_running: int) -> dict[str, str]:
+def _unseen(
+    journals: Journals, results: Sequence[Result], children: Sequence[str], left_running: int
+) -> dict[str, str]:
     """Return a description of each kind of work that ran and could not be watched."""
     names: defaultdict[str, list[str]] = defaultdict(list)
     for _, event in journals.events("noticed"):
         names[event["noticed"]].append(event["name"])
-    for function in (call["function"] for process in journals for call in process.calls.values()):
-        if is_foreign(function):
-            names["custom"].append("::".join(function.split(".")[:2]))
+    for result in results:
+        if result.is_unjudged and (kind := result.details.get("work")):
+            function = result.details["function"]
+            names[kind].append("::".join(function.split(".")[:2]) if kind == CUSTOM else function)
     for script in children:
         names["child"].append(Path(script).name or "python")
     if left_running:
@@ -269,11 +275,12 @@ def summarize_calls(journals: Journals, children: Sequence[str] = (), left_runni
             f"It has more than {journal.MOST_CALLS:,} distinct calls. {unlisted:,} calls beyond those were "
             "taken for repeats of their operator."
         )
+    results = tuple(_results(journals))
     return CallSummary(
-        tuple(_results(journals)),
+        results,
         tuple(_layers(journals)),
         journals.calls,
         sum(process.stands_for for process in journals if process.calls),
         tuple(notes),
-        _unseen(journals, children, left_running),
+        _unseen(journals, results, children, left_running),
     )

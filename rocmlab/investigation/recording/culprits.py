@@ -3,12 +3,19 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rocmlab.investigation.recording.call_summary import op_of, result_of
-from rocmlab.investigation.recording.journals import BusyThread, Event, Journals, ProcessJournal, is_foreign
+from rocmlab.investigation.recording.journals import (
+    BusyThread,
+    Event,
+    Journals,
+    ProcessJournal,
+    work_kind,
+    work_owner,
+)
 from rocmlab.investigation.recording.run_end import CAUGHT, CHECK, HANG, PATTERN, RunEnd
 from rocmlab.investigation.serving.nodes import Node
 from rocmlab.model.call import Site
@@ -61,7 +68,9 @@ class Culprit:
     growth: Growth | None = None
     time: float = 0.0
     message: str = ""  # what was wrong, or what it raised
-    owner: str = ""  # triton, extension or a custom operator's library; empty for PyTorch's own operators
+    work: str = ""  # its kind, such as COMPILED, if it is no ATen call
+    owner: str = ""  # the package that such work belongs to, or PROGRAM; empty for PyTorch's own
+    facts: Mapping[str, Any] = field(default_factory=dict)  # from `Work.evidence`
     node: Node | None = None  # of the user's workflow, in an application such as ComfyUI
     certain: bool = True  # that the failure came from this call, and did not only happen during it
 
@@ -95,18 +104,12 @@ class Culprit:
             "rank": int(self.rank) if self.rank.isdigit() else None,
             "device": self.device,
             "call": self.repeat,
+            "work": self.work or "aten",
             "owner": self.owner or "torch",
             "message": self.message,
             "case": result.case.to_json() if result else None,
             "growth": vars(self.growth) if self.growth else None,
         }
-
-
-def _owner(step: Event) -> str:
-    """Return whose code a step runs, or nothing for PyTorch's own."""
-    if "outside" in step:
-        return str(step["outside"])
-    return str(step["function"].partition(".")[0]) if is_foreign(step["function"]) else ""
 
 
 def culprit_at(how: str, process: ProcessJournal, event: Event, **changes: Any) -> Culprit:
@@ -120,7 +123,9 @@ def culprit_at(how: str, process: ProcessJournal, event: Event, **changes: Any) 
         event["repeat"],
         event["pass"],
         time=event["time"],
-        owner=_owner(step),
+        work=work_kind(step),
+        owner=work_owner(step),
+        facts=event.get("facts", {}),
     )
     if not call:  # a view, or no ATen call
         return replace(culprit, message=changes.get("message", ""))

@@ -20,6 +20,7 @@ import psutil
 from rocmlab.engine.log import whole_lines_from
 from rocmlab.engine.supervisor import is_alive
 from rocmlab.model.call import Site
+from rocmlab.model.work_kinds import COMPILED, CUSTOM
 from rocmlab.worker.miopen_search import may_search
 from rocmlab.worker.recorder import journal
 
@@ -84,6 +85,16 @@ def _reaches_miopen(name: str, device: str, axes: Mapping[str, Any]) -> bool:
 def is_foreign(function: str) -> bool:
     """Return whether a step's function is another library's: no ATen operator, and no collective."""
     return not function.startswith("aten.") and "c10d" not in function
+
+
+def work_kind(step: Event) -> str:
+    """Return the kind of a step's work, or nothing for an ATen call."""
+    return str(step.get("work") or (CUSTOM if is_foreign(step["function"]) else ""))
+
+
+def work_owner(step: Event) -> str:
+    """Return whose code a step runs, or nothing for PyTorch's own."""
+    return str(step.get("owner", step["function"].partition(".")[0] if work_kind(step) else ""))
 
 
 def _read_numbers(file: BinaryIO, start: int, count: int) -> array[float]:
@@ -209,6 +220,12 @@ class ProcessJournal:
             tuple(front[at : at + journal.THREAD])
             for at in range(journal.THREADS, journal.DISTINCT, journal.THREAD)
         )
+        if calls_before != self.header[journal.CALLS]:  # work inside which calls are made does not hang
+            self._busy = {
+                slot: busy
+                for slot, busy in self._busy.items()
+                if self.steps.get(busy.step, {}).get("work") != COMPILED
+            }
         self._busy = {
             slot: self._busy.get(slot) or self._busy_thread(slot)  # one that has not moved keeps its time
             for slot in slots

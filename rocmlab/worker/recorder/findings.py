@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import time
 from collections import deque
@@ -20,9 +21,11 @@ from rocmlab.ops.core.hardware import cause_of
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.real_calls import TOO_LARGE, Named, dtype_of, peak
 from rocmlab.ops.core.tensor_files import SUFFIX, write_safetensors
+from rocmlab.ops.core.work import Work
 from rocmlab.worker.guard import is_called_from
 from rocmlab.worker.recorder import journal
 from rocmlab.worker.recorder.calls import DistinctCall, OperatorStep
+from rocmlab.worker.recorder.judged_work import WorkCall, case_of, judge_work, own_work
 from rocmlab.worker.recorder.judging import Judged, Judgement, JudgeThread, not_judged, slice_choices
 from rocmlab.worker.recorder.nonfinite import NonfiniteTracker, Origin, has_numbers, largest
 
@@ -102,14 +105,21 @@ class Findings:
                 return judged.case(is_measured and call.is_readable).to_json()
             return {"op": "aten", "function": call.traits.label}
 
+        self._report_call(call, step, self.judge_thread.run(describe), _is_floating(arguments))
+
+    def introduce_work(self, call: DistinctCall, step: OperatorStep, work: Work) -> None:
+        """Describe new distinct work to the lab, before its first run."""
+        self._report_call(call, step, case_of(work).to_json(), _is_floating({"read": work.read}))
+
+    def _report_call(self, call: DistinctCall, step: OperatorStep, case: Any, is_floating: bool) -> None:
         self.journal.write(
             call=call.number,
             name=call.name,
             function=call.traits.label,
             device=str(call.device),
             at=step.number,
-            case=self.judge_thread.run(describe),
-            floating=_is_floating(arguments),
+            case=case,
+            floating=is_floating,
             part=call.part and [call.part.case, call.part.grad_layout],
         )
         if not call.is_readable:
@@ -151,6 +161,10 @@ class Findings:
 
     # Verdicts.
 
+    def may_learn(self, call: DistinctCall) -> bool:
+        """Return whether judging a call again could tell anything new."""
+        return call.worst < SERIOUS and (call.worst != UNJUDGED or call.turn < 4)
+
     def judge(
         self, call: DistinctCall, step: OperatorStep, real: RealCall | None, is_sound: bool, is_suspect: bool
     ) -> None:
@@ -160,15 +174,17 @@ class Findings:
             self._report_verdict(call, step, None, Judgement(not_judged(reason)))
             return
         step.was_judged = True
-        if call.worst < SERIOUS and (call.worst != UNJUDGED or call.turn < 4):
+        if self.may_learn(call):
             self._report_verdict(call, step, *self._judgement(call, real, is_suspect, with_truth=False))
 
     def _judgement(
         self, call: DistinctCall, real: RealCall | None, is_suspect: bool, with_truth: bool
-    ) -> tuple[Judged | None, Judgement]:
+    ) -> tuple[Judged | Work | None, Judgement]:
         if real is None:
             return None, Judgement(not_judged(call.traits.unjudged or TOO_LARGE))
         choices, call.turn = slice_choices(call.turn, is_suspect), call.turn + 1
+        if isinstance(real, WorkCall):
+            return real.work, judge_work(real.work, real.named_results)
         # Only this thread knows. A checkpoint's layers, which run again inside the pass, count too.
         in_backward = torch._C._current_graph_task_id() != -1
 
@@ -178,22 +194,31 @@ class Findings:
 
         return self.judge_thread.run(work)
 
-    def _evidence(self, call: DistinctCall, judged: Judged, severity: int) -> dict[str, Any]:
-        """Return the event's fields with cases like this very call, and a file of its tensors."""
+    def _evidence_stem(self, call: DistinctCall, severity: int) -> Path | None:
+        """Return how the files of a wrong call's evidence are to be named, unless enough have been saved."""
+        key = call.traits.label, severity
+        if not self.folder or len(self.saved) >= MOST_SAVES or key in self.saved:
+            return None
+        self.saved.add(key)
+        return Path(self.folder, f"{call.name}-{time.time_ns()}")
+
+    def _evidence(self, judged: Judged | Work, stem: Path | None) -> dict[str, Any]:
+        """Return an event's fields: cases like a wrong call and a file of its tensors, or work's facts."""
         fields: dict[str, Any] = {}
-        with suppress(Exception):
+        try:
+            if isinstance(judged, Work):
+                with own_work():
+                    return {"facts": judged.evidence(stem)}
             fields["cases"] = [judged.case().to_json(), judged.as_any_call().to_json()]
-            path, kind = Path(self.folder, f"{call.name}-{time.time_ns()}{SUFFIX}"), call.traits.label
-            if self.folder and len(self.saved) < MOST_SAVES and (kind, severity) not in self.saved:
-                self.saved.add((kind, severity))
-                try:
-                    fields["data"] = str(path) if judged.save(path) else ""
-                except OSError:
-                    self.note("unsaved")
+            if stem:
+                fields["data"] = f"{stem}{SUFFIX}" if judged.save(stem.with_suffix(SUFFIX)) else ""
+        except Exception as error:
+            if isinstance(error, OSError):
+                self.note("unsaved")
         return fields
 
     def _report_verdict(
-        self, call: DistinctCall, step: OperatorStep, judged: Judged | None, judgement: Judgement
+        self, call: DistinctCall, step: OperatorStep, judged: Judged | Work | None, judgement: Judgement
     ) -> None:
         """Report a verdict, with its whole result only if it is the call's worst so far."""
         result, severity = judgement.result, _severity(judgement.result)
@@ -202,7 +227,8 @@ class Findings:
             call.worst = severity
             fields = {"result": encode(result), "whole": judgement.whole}
             if judged and result.is_serious:
-                fields.update(self.judge_thread.run(lambda: self._evidence(call, judged, severity)))
+                gather = functools.partial(self._evidence, judged, self._evidence_stem(call, severity))
+                fields.update(gather() if isinstance(judged, Work) else self.judge_thread.run(gather))
         if fields or severity != UNJUDGED:
             self.journal.write(judged=result.shown, ratio=result.ratio, **fields, **self._moment(call, step))
 
@@ -310,6 +336,8 @@ class Findings:
             if how == "made" and (not kind or count & (count - 1) == 0):  # the 1st, 2nd, 4th and so on
                 kind, fields = self._judge_origin(call, step, real, input_peak, nonfinite[0])
             is_new = kind == "wrong" or origin is None  # else it is the earlier infinity that has become NaN
+            if isinstance(real, WorkCall) and not is_nan and kind in ("mathematics", "unjudged"):
+                is_new = False  # it may have been asked for, as a mask's is
             if is_new and step.origin_kinds.get(is_nan) != kind:
                 fields.update(_output_fields(nonfinite[0]), fed=input_peak)
                 self._report_origin(call, step, kind, is_nan, fields)

@@ -58,25 +58,25 @@ def _run_as_call(
     if ranked is None or call is None or watcher.is_at_limit:
         return replacement()
     step = watcher.add_step(traits, *watcher.sites.now())
-    slot = watcher.enter_outer_slot(step)
-    count = numbers[call.at] = numbers[call.at] + 1
-    if count == 1:
-        watcher.findings.introduce(call, step, traits.by_name(args, kwargs), is_measured=False)
-    numbers[slot + journal.CALL], numbers[slot + journal.DOING] = call.number, journal.CALLING
-    # The calls that it makes are part of it, and no cases themselves.
-    cases.thread.stand_in = lambda traits, args, kwargs, copies: watcher.handle(traits, args, kwargs)
-    start = perf_counter() - watcher.own_s
-    try:
-        output = replacement()
-        watcher.add_time(call, count, max(0.0, perf_counter() - watcher.own_s - start))
-        return output
-    except Exception as error:
-        with torch._C._DisableTorchDispatch():
-            watcher.report_error(call, traits, args, kwargs, error, waited=True)
-            cases.keep_failed(ranked, forward)
-        raise
-    finally:
-        cases.thread.stand_in, numbers[slot + journal.DOING] = None, journal.IDLE
+    with watcher.outer_slot(step) as slot:
+        count = numbers[call.at] = numbers[call.at] + 1
+        if count == 1:
+            watcher.findings.introduce(call, step, traits.by_name(args, kwargs), is_measured=False)
+        numbers[slot + journal.CALL], numbers[slot + journal.DOING] = call.number, journal.CALLING
+        # The calls that it makes are part of it, and no cases themselves.
+        cases.thread.stand_in = lambda traits, args, kwargs, copies: watcher.handle(traits, args, kwargs)
+        start = perf_counter() - watcher.own_s
+        try:
+            output = replacement()
+            watcher.add_time(call, count, max(0.0, perf_counter() - watcher.own_s - start))
+            return output
+        except Exception as error:
+            with torch._C._DisableTorchDispatch():
+                watcher.report_error(call, traits, args, kwargs, error, waited=True)
+                cases.keep_failed(ranked, forward)
+            raise
+        finally:
+            cases.thread.stand_in = None
 
 
 def _wrap(cases: CaseRecorder, path: str, builtin: Callable[..., Any]) -> None:

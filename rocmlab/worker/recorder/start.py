@@ -8,13 +8,16 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any, Callable
+from typing import Any
 
 from rocmlab.ops.aten.traits import Traits
+from rocmlab.ops.core.work import Work
 from rocmlab.worker.recorder import unseen
 from rocmlab.worker.recorder.flight_recorder import follow_ranks
 from rocmlab.worker.recorder.journal import Journal
+from rocmlab.worker.recorder.judged_work import threads_at_own_work
 from rocmlab.worker.recorder.mode import intercepted
+from rocmlab.worker.recorder.outside import OutsideWatcher
 from rocmlab.worker.recorder.ranked_calls import CaseRecorder
 from rocmlab.worker.recorder.replaced_functions import watch_replaced_functions
 from rocmlab.worker.recorder.sites import Sites
@@ -33,6 +36,7 @@ class _ProcessRecorder:
     def __init__(self, options: RecorderOptions) -> None:
         self.options, self.handlers = options, [self.handle_first_call]
         self.watcher: Watcher | None = None
+        self.outside: OutsideWatcher  # from when there is a watcher
         self.cases: CaseRecorder | None = None
         self.lock = threading.Lock()
 
@@ -44,6 +48,7 @@ class _ProcessRecorder:
                 script = "".join(sys.argv[:1]) if options.launcher and not options.capture else ""
                 sites = Sites(options.launcher, script, options.running_node)
                 self.watcher = Watcher(options, Journal(options.folder), sites)
+                self.outside = OutsideWatcher(self.watcher)
                 if self.handlers:
                     self.handlers[0] = self.watcher.handle
             return self.watcher
@@ -60,9 +65,11 @@ class _ProcessRecorder:
     def note(self, kind: str, name: str = "") -> None:
         self.open().findings.note(kind, name)
 
-    def run_outside(self, kind: str, name: str, work: Callable[[], Any]) -> Any:
-        self.note(kind, name)
-        return self.open().run_outside(kind, name, work)
+    def run_work(self, work: Work) -> Any:
+        if not self.handlers or threading.get_ident() in threads_at_own_work:
+            return work.run()
+        self.open()
+        return self.outside.run(work)
 
     def let_go_of_journal(self) -> None:
         """Stop writing to the journal, as a fork must. Its next call opens its own, if it needs one."""

@@ -13,11 +13,13 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from importlib.machinery import ExtensionFileLoader
-from typing import Any, Callable, Protocol
+from typing import Any, Protocol
 
+from rocmlab.model.work_kinds import COMPILED, EXTENSION, TRITON
+from rocmlab.ops.core.work import Work
 from rocmlab.worker.launch import after_import
 
-COMPILED, UNCOMPILED, TRITON, EXTENSION, THREAD = "compiled", "eager", "triton", "extension", "threads"
+UNCOMPILED, THREAD = "eager", "threads"
 # These packages' threads make no torch calls. A pool's threads are watched, however old they are.
 _IDLE_THREADS = {"IPython", "ipykernel", "zmq", "tornado", "tqdm", "debugpy", "pydevd", "_pydevd_bundle"}
 _IDLE_THREADS |= {
@@ -37,7 +39,7 @@ class UnseenWorkListener(Protocol):
 
     def note(self, kind: str, name: str = "") -> None: ...
 
-    def run_outside(self, kind: str, name: str, work: Callable[[], Any]) -> Any: ...
+    def run_work(self, work: Work) -> Any: ...
 
 
 def older_threads() -> list[str]:
@@ -95,8 +97,8 @@ class _LibraryPatches(ExitStack):
 
         def launch(kernel: Any, *args: Any, **kwargs: Any) -> Any:
             name = f"{kernel.fn.__module__}.{kernel.fn.__name__}".removeprefix("__main__.")
-            call = functools.partial(run, kernel, *args, **kwargs)
-            return call() if kwargs.get("warmup") else self.listener.run_outside(TRITON, name, call)
+            work = Work(TRITON, name, functools.partial(run, kernel), args, kwargs, owner=TRITON)
+            return work.run() if kwargs.get("warmup") else self.listener.run_work(work)
 
         self.replace(kind, "run", launch)
 
@@ -104,8 +106,8 @@ class _LibraryPatches(ExitStack):
         """Wrap a compiled module's functions that take tensors, as pybind11's docstrings show them to."""
 
         def wrapped(name: str, function: Any) -> Any:
-            return lambda *args, **kwargs: self.listener.run_outside(
-                EXTENSION, name, functools.partial(function, *args, **kwargs)
+            return lambda *args, **kwargs: self.listener.run_work(
+                Work(EXTENSION, name, function, args, kwargs, owner=name.partition(".")[0])
             )
 
         if str(getattr(module, "__name__", "torch")).partition(".")[0] in ("torch", "functorch", "triton"):

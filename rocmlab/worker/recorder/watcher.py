@@ -10,14 +10,15 @@ import itertools
 import math
 import threading
 import zlib
+from array import array
 from collections import deque
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from threading import get_ident
 from time import perf_counter, sleep
-from typing import Any, Callable, NamedTuple
+from typing import Any
 
 from rocmlab.model.call import Site
 from rocmlab.ops.aten import checked_inputs
@@ -29,6 +30,7 @@ from rocmlab.ops.core.real_calls import MOST_UNCUT, Named, peak
 from rocmlab.worker.recorder import journal, judging, peaks
 from rocmlab.worker.recorder.calls import CasePart, DistinctCall, OperatorStep
 from rocmlab.worker.recorder.findings import Findings
+from rocmlab.worker.recorder.judged_work import WorkTraits
 from rocmlab.worker.recorder.nonfinite import has_numbers, largest
 from rocmlab.worker.recorder.sites import NOWHERE, Sites
 
@@ -74,13 +76,6 @@ class _ThreadState:
     slot: int  # where its numbers begin in the journal
     step: OperatorStep  # its last
     outer_slot: int = 0  # a second slot, for work inside which ATen calls may come
-
-
-class OutsideWork(NamedTuple):
-    """Work that is no ATen call, in the place of an operator."""
-
-    kind: str
-    label: str
 
 
 class Watcher:
@@ -222,7 +217,7 @@ class Watcher:
             return self.add_call(key, traits, args, kwargs, part)
         return call
 
-    def add_step(self, traits: Traits | OutsideWork, site: Site, backward: bool) -> OperatorStep:
+    def add_step(self, traits: Traits, site: Site, backward: bool) -> OperatorStep:
         """Return the step of this operator at this site, after numbering it if it is new."""
         with self.lock:
             if (
@@ -233,7 +228,7 @@ class Watcher:
             if key not in self.steps:
                 number = min(len(self.steps), journal.MOST_STEPS - 1)
                 self.steps[key] = OperatorStep(number, site, backward, deque(maxlen=24))
-                kind = {"outside": traits.kind} if isinstance(traits, OutsideWork) else {}
+                kind = {"work": traits.kind, "owner": traits.owner} if isinstance(traits, WorkTraits) else {}
                 self.journal.write(step=number, function=traits.label, site=site, backward=backward, **kind)
             return self.steps[key]
 
@@ -287,6 +282,12 @@ class Watcher:
         if len(pending.owners) >= peaks.MOST or (traits.reads_back and not getattr(output, "is_cuda", False)):
             self.flush()
 
+    def queue_tensors(self, step: OperatorStep, tensors: list[Any]) -> None:
+        """Have a step's tensors searched for NaN later."""
+        self.peaks.add(step, tensors)
+        if len(self.peaks.owners) >= peaks.MOST:
+            self.flush()
+
     def flush(self) -> None:
         """Read the peaks of the queued outputs. After a new NaN, wait for the GPU again for a while."""
         if self.peaks.owners:
@@ -307,6 +308,12 @@ class Watcher:
     def time_within_allowance(self, part: float) -> float:
         """Return the time from which the judging so far is within this part of its allowance."""
         return self.start + (self.judging_s / part - ALLOWED_S) / SHARE
+
+    def charge_judging(self, call: DistinctCall, since: float) -> None:
+        """Take the time of a judgement from the allowance, unless it was the call's first."""
+        if self.numbers[call.at] > 1:
+            self.judging_s += perf_counter() - since
+        self.may_judge_from = self.time_within_allowance(1)
 
     def check_input(self, call: DistinctCall, step: OperatorStep, arguments: Named) -> int:
         """Return what the thread is about to do: CALLING, or INVALID.
@@ -409,9 +416,7 @@ class Watcher:
             is_owed = not step.was_judged and ended > self.time_within_allowance(0.5)
         if self.judges_routinely and (is_due or is_owed):
             findings.judge(call, step, real, is_sound, has_jumped)
-            if self.numbers[call.at] > 1:
-                self.judging_s += perf_counter() - ended
-            self.may_judge_from = self.time_within_allowance(1)
+            self.charge_judging(call, ended)
         if real and outputs and math.isfinite(size) and traits.keeps_nan and (is_due or traits.solves):
             findings.look_for_swallowed(call, step, real)
 
@@ -472,34 +477,19 @@ class Watcher:
         while not Path(self.options.interrupt).exists() and perf_counter() < deadline:
             sleep(0.02)
 
-    def enter_outer_slot(self, step: OperatorStep) -> int:
-        """Count work inside which ATen calls may come, and return the slot that shows it in flight."""
+    @contextmanager
+    def outer_slot(self, step: OperatorStep) -> Iterator[int]:
+        """Count work inside which ATen calls may come, and yield the slot that shows it in flight.
+
+        Afterwards the slot shows the work that this was a part of, if any.
+        """
         numbers, thread = self.numbers, self.this_thread()
         slot = thread.outer_slot = thread.outer_slot or self.add_slot()
+        around = numbers[slot : slot + journal.THREAD].tolist()
         numbers[journal.CALLS] = numbers[slot + journal.SERIAL] = numbers[journal.CALLS] + 1
         numbers[step.at] += 1
         numbers[slot + journal.STEP] = step.number
-        return slot
-
-    def run_outside(self, kind: str, name: str, work: Callable[[], Any]) -> Any:
-        """Run a Triton kernel or an extension's function as a call in flight, and wait for it like one."""
-        step = self.add_step(OutsideWork(kind, name), *self.sites.now())
-        numbers, slot = self.numbers, self.enter_outer_slot(step)
-        numbers[slot + journal.DOING] = journal.OUTSIDE
-        on_gpu = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
-        waits = (
-            on_gpu and numbers[slot + journal.SERIAL] <= self.waits_until and not self.is_recording_graph()
-        )
         try:
-            if self.peaks.held and not self.is_recording_graph():
-                with torch._C._DisableTorchDispatch():
-                    self.peaks.measure()  # the work may write anywhere
-            output = work()
-            if waits:
-                torch.cuda.current_stream().synchronize()
-            return output
-        except Exception as error:
-            self.findings.report_outside_error(step, error, is_certain=waits or not on_gpu)
-            raise
+            yield slot
         finally:
-            numbers[slot + journal.DOING] = journal.IDLE
+            numbers[slot : slot + journal.THREAD] = array("d", around)
