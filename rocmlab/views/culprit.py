@@ -57,6 +57,23 @@ def call_site(culprit: Culprit, private: bool = False) -> str:
     return ", ".join(filter(None, parts))
 
 
+def work_remarks(culprit: Culprit) -> list[str]:
+    """Return what more is known of where a stray write, or a graph's wrong result, came about."""
+    facts = culprit.facts
+    if culprit.how == "stray":
+        after = f"after {facts['intact_after']} and " if facts["intact_after"] else ""
+        return [
+            f"That tensor was intact {after}just before the call at {culprit.site.line}, and changed just "
+            "after it. So that call writes out of bounds, or to a wrong address."
+        ]
+    if culprit.work == GRAPH and facts:
+        return [
+            f"The graph was captured at {facts['captured_at']}. Outside it, its calls give other numbers, "
+            f"first in the result of {facts['result_of']} at {facts['result_line']}."
+        ]
+    return []
+
+
 def _node_name(node: Node, private: bool) -> str:
     name = f"the node {node.title if private else node.kind} (#{node.id})"
     if private and node.model_files:
@@ -113,6 +130,7 @@ def _failure(culprit: Culprit) -> str:
         "crash": f"crashes: {message}",
         "timeout": LONG_SEARCH if in_kernel_search else "hangs",
         "error": f"fails: {message}" if culprit.work else f"fails on valid input: {message}",
+        "stray": message,
         "misuse": f"was given input that it cannot take: {message}",
         "memory": f"ran out of memory: {message}",
         "overflow": f"overflows: the true value is {magnitude(growth.true or 0)}, "

@@ -44,7 +44,7 @@ def culprits_worth_fixing(run: ProgramRun) -> list[Culprit]:
     if run.end.is_bad_start:
         return []
     if _has_own_error(run):
-        return [culprit for culprit in run.culprits if culprit.how == "wrong"]
+        return [culprit for culprit in run.culprits if culprit.how in ("wrong", "stray")]
     return run.culprits
 
 

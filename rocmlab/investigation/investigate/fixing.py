@@ -13,6 +13,7 @@ from rocmlab.engine.pool import Pool
 from rocmlab.engine.search_runner import run_alone
 from rocmlab.engine.stop import Stopped
 from rocmlab.engine.workers import CaseOptions
+from rocmlab.investigation.investigate.graph_search import GraphSearch
 from rocmlab.investigation.investigate.runs import WatchedRuns
 from rocmlab.investigation.investigate.watched_trials import WatchedTrials
 from rocmlab.investigation.investigate.work_search import ChangeToTry, WorkFindings, WorkSearch
@@ -30,6 +31,7 @@ from rocmlab.model.case import Case, Env
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Result
+from rocmlab.model.work_kinds import GRAPH
 from rocmlab.ops import operator
 from rocmlab.ops.core.hardware import cause_of
 from rocmlab.ops.core.remedies import Remedy
@@ -41,7 +43,7 @@ MOST_SETTINGS = 3  # of those, the application's own
 QUICK_WORK, QUICK_ELEMENTS = 1 << 30, 1 << 21  # the size of a case that is judged within a second or so
 LONGEST_ATTEMPT_S = 30.0  # to make the call fail by itself
 COMPILATION_OFF = Change("Turn torch.compile off", switches={"compile": "off"})
-WORK_SEARCHES: dict[str, type[WorkSearch]] = {}  # by the kind of work
+WORK_SEARCHES: dict[str, type[WorkSearch]] = {GRAPH: GraphSearch}  # by the kind of work
 AVOIDED_CALL = "By itself the call fails each time, and with this the program no longer makes it."
 STEADY_CALL = "By itself the call fails each time, and passes with this."
 
@@ -246,7 +248,8 @@ class FaultFixer:
         if culprit.outcome == "kernel" and culprit.result and not culprit.work:
             yield from self._changes_for_kernel()
             return
-        if culprit.outcome == "kernel" and (search := WORK_SEARCHES.get(culprit.work)):
+        search = WORK_SEARCHES.get(culprit.work)
+        if search and culprit.outcome == "kernel" and culprit.how != "stray":
             self._work_search = search(self.runs, self.machine, culprit, self._fault.run)
             yield from self._work_search.changes()
         yield from self._application_settings()

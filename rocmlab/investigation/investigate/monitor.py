@@ -51,7 +51,10 @@ def _faulty_functions(journals: Journals) -> set[str]:
     """Return the operators that have been wrong, or have made a NaN that has reached a result."""
     wrong = [(process, event) for process, event in journals.events("judged") if event["judged"] == "wrong"]
     nonfinite = [origin for origin in unabsorbed_origins(journals, cut=True) if reached_a_result(*origin)]
-    return {process.steps[event["at"]]["function"] for process, event in (*wrong, *nonfinite)}
+    return {
+        process.steps[event["at"]]["function"]
+        for process, event in (*wrong, *nonfinite, *journals.events("stray"))
+    }
 
 
 @dataclass(frozen=True)

@@ -26,8 +26,6 @@ NOTICES = {
     "unread": "Some outputs could not be searched for NaN, probably for want of memory.",
     "unsaved": "A faulty call's real inputs could not be saved, probably for want of disk space.",
     "eager": "It uses torch.compile, which this torch cannot do while watched: that code ran uncompiled.",
-    "graph": "It records a GPU graph, whose replays cannot be seen. "
-    "vLLM runs without them under --enforce-eager.",
 }
 # The kinds of work that cannot be watched, with a place for their names.
 UNSEEN = {

@@ -27,14 +27,14 @@ from rocmlab.worker.recorder import journal
 
 # By how the culprit failed. `_failure` in views/culprit.py has the words for each of these ways.
 _OUTCOMES: dict[str, Outcome] = {
-    **dict.fromkeys(("wrong", "crash", "timeout", "error", "compile"), "kernel"),
+    **dict.fromkeys(("wrong", "crash", "timeout", "error", "compile", "stray"), "kernel"),
     **dict.fromkeys(("overflow", "mathematics", "underflow"), "overflow"),
     **dict.fromkeys(("misuse", "memory", "given", "swallowed"), "script"),
     **dict.fromkeys(("unjudged", "unseen"), "unknown"),
     "slow": "slow",
 }
 _DEVICE_ASSERTION = re.compile(r"HSA_STATUS_ERROR_EXCEPTION|[Dd]evice-side assert(ion .* failed| triggered)")
-_WITH_MESSAGE = ("wrong", "crash", "timeout", "error", "misuse", "memory")  # their result has one
+_WITH_MESSAGE = ("wrong", "stray", "crash", "timeout", "error", "misuse", "memory")  # their result has one
 
 
 @dataclass(frozen=True)
@@ -256,6 +256,13 @@ def _counted_origin(
     return origin_of(*min(counted, key=lambda pair: pair[1]["origin"] == "given"))
 
 
+def _stray_write(process: ProcessJournal, event: Event) -> Culprit:
+    """Return a kernel that has changed a tensor which it was not given."""
+    message = f"changes a tensor that it was not given: {event['stray']}"
+    culprit = culprit_at("stray", process, event, verdict="wrong", impact="serious", message=message)
+    return replace(culprit, facts={"tensor": event["stray"], "intact_after": event["after"]})
+
+
 def _order(culprit: Culprit) -> tuple[bool, bool, bool, float]:
     """Return the key that sorts the culprits with wrong values, the likeliest first.
 
@@ -292,4 +299,6 @@ def culprits(journals: Journals, end: RunEnd, has_results: bool = False) -> list
         and any(culprit.growth for culprit in with_wrong_values)
         and re.search(r"nan|inf|assert|prob|between 0", failed[0].message + end.log[-4000:], re.IGNORECASE)
     )
-    return [*with_wrong_values, *failed] if has_refused_nan else [*failed, *with_wrong_values]
+    # Spoilt memory can lead to anything.
+    strays = [_stray_write(*pair) for pair in journals.events("stray")]
+    return strays + ([*with_wrong_values, *failed] if has_refused_nan else [*failed, *with_wrong_values])

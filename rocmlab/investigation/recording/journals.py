@@ -25,7 +25,7 @@ from rocmlab.worker.miopen_search import may_search
 from rocmlab.worker.recorder import journal
 
 Event = dict[str, Any]
-_WORTH_REPORTING = ("origin", "raised", "invalid", "noticed", "enough", "ranked")  # kinds of events
+_WORTH_REPORTING = ("origin", "raised", "invalid", "stray", "noticed", "enough", "ranked")  # kinds of events
 _CASTS = ("aten._to_copy", "aten.copy_", "aten.clone")  # a change adds and removes these
 
 

@@ -45,6 +45,7 @@ from rocmlab.views.culprit import (
     growth_remarks,
     nonfinite_name,
     what_happened,
+    work_remarks,
 )
 from rocmlab.views.diagnosis import cause_blocks, symptom_card
 from rocmlab.views.document import Document
@@ -131,6 +132,8 @@ def answer_remarks(answer: Answer) -> list[str]:
     culprit = answer.culprit
     if culprit and culprit.cause and culprit.result and (known := culprit.result.known):
         remarks.append(f"{known.title}. That accounts for the error, and is {known}.")
+    if culprit:
+        remarks += work_remarks(culprit)
     if culprit and culprit.growth:
         remarks += growth_remarks(culprit.growth)
     if answer.picture_before and answer.picture_before.is_black and (after := answer.picture_after):

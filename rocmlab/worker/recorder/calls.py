@@ -36,6 +36,7 @@ class DistinctCall:
     due: float = 1  # the next repeat to judge
     turn: int = 0  # how often it was judged
     worst: int = -1  # the highest severity among its reported verdicts
+    has_strayed: bool = False  # it has changed a tensor that it was not given
     error: str = ""  # the last one that was reported
     complaint: str = ""  # the last one about its input that was reported
 

@@ -159,6 +159,14 @@ class Findings:
             call.complaint = complaint
             self.journal.write(invalid=complaint, refused=refused, **self._moment(call, step))
 
+    def report_stray_write(self, call: DistinctCall, step: OperatorStep, tensor: str) -> None:
+        """Report that a kernel has changed this tensor, which it was not given."""
+        call.has_strayed = True
+        earlier = next((before for before in reversed(self.trail.copy()) if before.site != step.site), None)
+        self.journal.write(
+            stray=tensor, after=earlier.site.line if earlier else "", **self._moment(call, step)
+        )
+
     # Verdicts.
 
     def may_learn(self, call: DistinctCall) -> bool:

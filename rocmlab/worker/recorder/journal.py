@@ -10,6 +10,7 @@ Each event is known by its first key:
     call, step               a new distinct call, or a new step, with its number
     judged, origin           a verdict; the start of a NaN or an infinity
     raised, invalid          a call's exception; an input that its kernel does not take
+    stray                    a tensor that a kernel changed, and was not given
     noticed, enough          something about the whole program; the limit on calls
     ranked, hardest, called  in a capture: a new case, its hardest input so far, a line that calls it
     saved, unsaved           in a capture: the file of a case's tensors, or why there is none

@@ -10,6 +10,7 @@ from contextlib import suppress
 from time import perf_counter
 from typing import Any
 
+from rocmlab.model.work_kinds import EXTENSION, GRAPH, TRITON
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.real_calls import peak
 from rocmlab.ops.core.work import Work
@@ -17,7 +18,12 @@ from rocmlab.worker.recorder import journal
 from rocmlab.worker.recorder.calls import DistinctCall, OperatorStep
 from rocmlab.worker.recorder.judged_work import WorkCall, WorkTraits, own_work
 from rocmlab.worker.recorder.nonfinite import has_numbers
+from rocmlab.worker.recorder.stray_writes import Bystanders
 from rocmlab.worker.recorder.watcher import Watcher
+
+
+def _uses_gpu() -> bool:
+    return bool(torch.cuda.is_initialized())  # type: ignore[no-untyped-call]
 
 
 class OutsideWatcher:
@@ -30,7 +36,8 @@ class OutsideWatcher:
     def run(self, work: Work) -> Any:
         """Do a piece of work and record it, and return its output."""
         watcher, numbers = self.watcher, self.numbers
-        if torch.cuda.is_initialized() and watcher.is_recording_graph():  # type: ignore[no-untyped-call]
+        if _uses_gpu() and watcher.is_recording_graph():
+            self.findings.note(GRAPH)
             return work.run()
         traits = self._traits.get((work.kind, work.label)) or self._add_traits(work)
         if not (call := self._distinct_call(traits, work)):
@@ -45,7 +52,8 @@ class OutsideWatcher:
         waits = waits or bool(watcher.tracker.on_their_way)
         with watcher.outer_slot(step) as slot:
             numbers[slot + journal.CALL] = call.number
-            self._prepare(call, step, slot, work, waits, is_due)
+            bystanders = self._prepare(call, step, slot, work, waits, is_due)
+            calls_before = numbers[journal.CALLS]
             numbers[slot + journal.DOING], start = journal.OUTSIDE, perf_counter()
             try:
                 output = work.run()
@@ -60,6 +68,9 @@ class OutsideWatcher:
             if watcher.options.judges and call.is_readable:
                 try:
                     with own_work():
+                        if bystanders:
+                            saw_other_calls = numbers[journal.CALLS] != calls_before
+                            watcher.look_for_stray_write(call, step, bystanders, saw_other_calls)
                         self._examine(call, step, work, output, waits, is_due)
                 except Exception:  # no memory, or a kind of tensor that cannot be read
                     self.findings.note("unread")
@@ -72,33 +83,39 @@ class OutsideWatcher:
         """Return the distinct call that stands for the work, or None if its tensors cannot be described."""
         with suppress(Exception):
             key = traits, work.signature()
-            return self.watcher.distinct.get(key) or self.watcher.add_call(key, traits, work.read, {})
+            if call := self.watcher.distinct.get(key):
+                return call
+            # Work that is given no tensor is taken to run on the GPU.
+            device = "cuda" if not work.read and _uses_gpu() else None
+            return self.watcher.add_call(key, traits, work.read, {"device": device})
         return None
 
     def _prepare(
         self, call: DistinctCall, step: OperatorStep, slot: int, work: Work, waits: bool, is_due: bool
-    ) -> None:
-        """Finish the GPU's earlier work, and have the inputs kept if the work is to be judged."""
+    ) -> Bystanders | None:
+        """Finish the GPU's earlier work, and have the inputs kept if the work is to be judged.
+
+        Return the tensors that must be as they were afterwards, if those are watched.
+        """
         watcher = self.watcher
-        if not (waits or watcher.peaks.held):
-            return
+        if not waits:
+            if watcher.peaks.held:
+                with torch._C._DisableTorchDispatch():
+                    watcher.peaks.measure()  # the work may write anywhere
+            return None
         with own_work():
-            if not waits:
-                watcher.peaks.measure()  # the work may write anywhere
-                return
-            self.numbers[slot + journal.DOING] = journal.WAITING
             if self.numbers[call.at] == 1:
                 self.findings.introduce_work(call, step, work)
+            self.numbers[slot + journal.DOING] = journal.WAITING
             watcher.wait_for_gpu(call.gpu)
             self.numbers[slot + journal.DOING] = journal.JUDGING
-            if (
-                is_due
-                and watcher.options.judges
-                and watcher.judges_routinely
-                and self.findings.may_learn(call)
-            ):
+            is_judged = is_due and watcher.options.judges and watcher.judges_routinely
+            if is_judged and self.findings.may_learn(call):
                 with suppress(Exception):  # its `reference` then says why it cannot be judged
                     work.keep_inputs()
+            if is_due and work.kind in (TRITON, EXTENSION):
+                return watcher.bystanders_of(call, work.kind, [work.args, work.kwargs])
+        return None
 
     def _examine(
         self, call: DistinctCall, step: OperatorStep, work: Work, output: Any, waits: bool, is_due: bool

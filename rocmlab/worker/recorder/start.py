@@ -8,12 +8,13 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
+from typing import Any, Callable
 
 from rocmlab.ops.aten.traits import Traits
 from rocmlab.ops.core.work import Work
 from rocmlab.worker.recorder import unseen
 from rocmlab.worker.recorder.flight_recorder import follow_ranks
+from rocmlab.worker.recorder.graphs import Graphs
 from rocmlab.worker.recorder.journal import Journal
 from rocmlab.worker.recorder.judged_work import threads_at_own_work
 from rocmlab.worker.recorder.mode import intercepted
@@ -37,6 +38,7 @@ class _ProcessRecorder:
         self.options, self.handlers = options, [self.handle_first_call]
         self.watcher: Watcher | None = None
         self.outside: OutsideWatcher  # from when there is a watcher
+        self.graphs: Graphs
         self.cases: CaseRecorder | None = None
         self.lock = threading.Lock()
 
@@ -48,7 +50,7 @@ class _ProcessRecorder:
                 script = "".join(sys.argv[:1]) if options.launcher and not options.capture else ""
                 sites = Sites(options.launcher, script, options.running_node)
                 self.watcher = Watcher(options, Journal(options.folder), sites)
-                self.outside = OutsideWatcher(self.watcher)
+                self.outside, self.graphs = OutsideWatcher(self.watcher), Graphs(self.watcher)
                 if self.handlers:
                     self.handlers[0] = self.watcher.handle
             return self.watcher
@@ -68,8 +70,26 @@ class _ProcessRecorder:
     def run_work(self, work: Work) -> Any:
         if not self.handlers or threading.get_ident() in threads_at_own_work:
             return work.run()
-        self.open()
+        watcher = self.open()
+        if watcher.is_in_known_capture and watcher.is_recording_graph():
+            return self.graphs.capture_work(work)
         return self.outside.run(work)
+
+    def begin_capture(self, graph: Any, is_inductors: bool) -> None:
+        self.open().is_in_known_capture = True
+        if self.handlers and not is_inductors:
+            self.graphs.begin_capture(graph)
+            self.graphs.handle_next, self.handlers[0] = self.handlers[0], self.graphs.handle
+
+    def end_capture(self) -> None:
+        self.open().is_in_known_capture = False
+        if self.handlers and self.graphs.capturing:
+            self.handlers[0] = self.graphs.handle_next
+            self.graphs.end_capture()
+
+    def run_replay(self, graph: Any, replay: Callable[[], Any]) -> Any:
+        self.open()
+        return self.run_work(self.graphs.replay_of(graph, replay))
 
     def let_go_of_journal(self) -> None:
         """Stop writing to the journal, as a fork must. Its next call opens its own, if it needs one."""

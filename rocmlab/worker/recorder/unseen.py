@@ -7,17 +7,17 @@ waited for, so that its fault is not laid on the next ATen call.
 from __future__ import annotations
 
 import functools
-import inspect
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from importlib.machinery import ExtensionFileLoader
 from typing import Any, Protocol
 
-from rocmlab.model.work_kinds import COMPILED, EXTENSION, TRITON
+from rocmlab.model.work_kinds import COMPILED, TRITON
 from rocmlab.ops.core.work import Work
 from rocmlab.worker.launch import after_import
+from rocmlab.worker.recorder.extensions import watch_compiled_modules, watch_ctypes_libraries
+from rocmlab.worker.recorder.graphs import GraphListener, watch_graphs
 
 UNCOMPILED, THREAD = "eager", "threads"
 # These packages' threads make no torch calls. A pool's threads are watched, however old they are.
@@ -34,7 +34,7 @@ _IDLE_THREADS |= {
 }
 
 
-class UnseenWorkListener(Protocol):
+class UnseenWorkListener(GraphListener, Protocol):
     """What hears of unseen work, and runs the part of it that can be waited for."""
 
     def note(self, kind: str, name: str = "") -> None: ...
@@ -102,34 +102,6 @@ class _LibraryPatches(ExitStack):
 
         self.replace(kind, "run", launch)
 
-    def patch_extension(self, module: Any) -> None:
-        """Wrap a compiled module's functions that take tensors, as pybind11's docstrings show them to."""
-
-        def wrapped(name: str, function: Any) -> Any:
-            return lambda *args, **kwargs: self.listener.run_work(
-                Work(EXTENSION, name, function, args, kwargs, owner=name.partition(".")[0])
-            )
-
-        if str(getattr(module, "__name__", "torch")).partition(".")[0] in ("torch", "functorch", "triton"):
-            return
-        for name, function in list(vars(module).items()):
-            signature = (function.__doc__ or "").partition("\n")[0] if inspect.isbuiltin(function) else ""
-            if "torch.Tensor" in signature or "at::Tensor" in signature:
-                self.replace(module, name, wrapped(f"{module.__name__}.{name}", function))
-
-    def patch_extensions(self) -> None:
-        """Wrap the compiled modules that are loaded, and those that will be."""
-        load = ExtensionFileLoader.exec_module
-
-        def load_and_wrap(loader: Any, module: Any) -> None:
-            load(loader, module)
-            self.patch_extension(module)
-
-        self.replace(ExtensionFileLoader, "exec_module", load_and_wrap)
-        for module in list(sys.modules.values()):
-            if type(module) is type(sys) and isinstance(vars(module).get("__loader__"), ExtensionFileLoader):
-                self.patch_extension(module)
-
 
 @contextmanager
 def noticed(listener: UnseenWorkListener, can_compile: bool) -> Iterator[None]:
@@ -138,7 +110,9 @@ def noticed(listener: UnseenWorkListener, can_compile: bool) -> Iterator[None]:
     `can_compile` says whether torch.compile works meanwhile.
     """
     with _LibraryPatches(listener, can_compile) as hooks:
-        hooks.patch_extensions()
+        watch_compiled_modules(hooks.replace, listener.run_work)
+        watch_ctypes_libraries(hooks, hooks.replace, listener.run_work)
+        watch_graphs(hooks.replace, listener)
         before = list(sys.meta_path)
         launchers = dict.fromkeys(("triton.runtime.jit", "triton.runtime.interpreter"), hooks.patch_triton)
         after_import(

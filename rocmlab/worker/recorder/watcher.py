@@ -21,6 +21,7 @@ from time import perf_counter, sleep
 from typing import Any
 
 from rocmlab.model.call import Site
+from rocmlab.model.work_kinds import CUSTOM, GRAPH
 from rocmlab.ops.aten import checked_inputs
 from rocmlab.ops.aten.real_call import RealCall
 from rocmlab.ops.aten.slicing import slice_call
@@ -33,6 +34,7 @@ from rocmlab.worker.recorder.findings import Findings
 from rocmlab.worker.recorder.judged_work import WorkTraits
 from rocmlab.worker.recorder.nonfinite import has_numbers, largest
 from rocmlab.worker.recorder.sites import NOWHERE, Sites
+from rocmlab.worker.recorder.stray_writes import Bystanders, StrayWrites
 
 # A GPU is waited for after each of this many calls: at the start, and after a NaN that came unseen.
 WAITED = 10_000
@@ -93,6 +95,8 @@ class Watcher:
         self.judges_routinely = not options.is_only_for_cases
         self.most_calls = options.calls if options.calls and self.judges_routinely else math.inf
         self.is_at_limit = False
+        self.is_in_known_capture = False  # of a GPU graph whose replays will be seen
+        self.strays = StrayWrites()
         self.own_s = 0.0  # spent around the calls that were waited for
         self.start, self.judging_s = perf_counter(), 0.0
         self.may_judge_from = self.time_within_allowance(1)
@@ -122,7 +126,7 @@ class Watcher:
         call = call or self.add_call(key, traits, args, kwargs)
         if call is None or (call.gpu is not None and self.is_recording_graph()):
             if call:
-                self.findings.note("graph")
+                self.findings.note("capture" if self.is_in_known_capture else GRAPH)
             return traits.run(*args, **kwargs)
         numbers, thread = self.numbers, self.threads.get(get_ident()) or self.add_thread()
         if (serial := numbers[journal.CALLS] + 1) > self.most_calls:
@@ -354,6 +358,8 @@ class Watcher:
             numbers[slot + journal.DOING] = journal.JUDGING
             if count == 1:
                 self.findings.introduce(call, step, arguments, self.options.judges and self.judges_routinely)
+            is_custom = is_due and not traits.is_aten and call.is_readable
+            bystanders = self.bystanders_of(call, CUSTOM, [args, kwargs]) if is_custom else None
             if traits.writes and call.is_readable:
                 real = self.with_inputs_copied(RealCall(traits, arguments, arguments), call.turn)
         except Exception as error:
@@ -374,6 +380,8 @@ class Watcher:
         self.add_time(call, count, end - start)
         if is_due:
             call.due = 2 * count
+        if bystanders:
+            self.look_for_stray_write(call, step, bystanders, saw_other_calls=True)
         if self.options.judges and call.is_readable:
             try:
                 self.examine(call, step, arguments, real, output, is_due, end)
@@ -383,6 +391,19 @@ class Watcher:
             self.tracker.reach_all(traits.tensors_read(arguments))  # a NaN cannot be followed further
         self.own_s += start - entered + perf_counter() - end
         return output
+
+    def bystanders_of(self, call: DistinctCall, kind: str, arguments: list[Any]) -> Bystanders | None:
+        """Return the tensors that a kernel from outside ATen is not given, if they are to be watched."""
+        if not (self.options.judges and self.judges_routinely) or call.has_strayed:
+            return None
+        return self.strays.before(kind, call.traits.label, call.device, arguments)
+
+    def look_for_stray_write(
+        self, call: DistinctCall, step: OperatorStep, bystanders: Bystanders, saw_other_calls: bool
+    ) -> None:
+        """Report the kernel that has just run, if it has changed one of those tensors."""
+        if name := bystanders.name_of_changed(saw_other_calls):
+            self.findings.report_stray_write(call, step, name)
 
     def add_time(self, call: DistinctCall, count: float, seconds: float) -> None:
         """Record the time of a distinct call's `count`th run. The first is kept apart."""
@@ -438,7 +459,7 @@ class Watcher:
             self.peaks.measure()
             # The judge's thread has a workspace of its own, which may pin a large block. But the
             # workspaces must stay once a GPU graph uses one.
-            if ("graph", "") not in self.findings.noted:
+            if not {("capture", ""), (GRAPH, "")} & self.findings.noted:
                 getattr(torch._C, "_cuda_clearCublasWorkspaces", bool)()
             return traits.run(*args, **kwargs)
         except Exception as last:
