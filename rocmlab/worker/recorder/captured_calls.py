@@ -5,7 +5,6 @@ No tensor is held, since that would change which memory the graph uses. Each is 
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from importlib import import_module
@@ -94,7 +93,7 @@ class CapturedCalls:
             self.memories[storage._cdata] = Memory(storage, is_output)
         memory = self.memories[storage._cdata]
         memory.nbytes = max(memory.nbytes, storage.nbytes())
-        return Place(memory, value.dtype, value.storage_offset(), tuple(value.shape), value.stride())
+        return Place(memory, value.dtype, int(value.storage_offset()), tuple(value.shape), value.stride())
 
     def add(
         self, name: str, line: str, function: Any, args: Any, kwargs: Mapping[str, Any], output: Any
@@ -116,7 +115,7 @@ class CapturedCalls:
         call = CapturedCall(name, line, traits.run if traits else function, arguments, outputs, traits)
         self.calls.append(call)
         for place in map(self._place, results):
-            if isinstance(place, Place) and math.prod(place.shape):
+            if isinstance(place, Place) and 0 not in place.shape:
                 self.results.pop(place, None)
                 self.results[place] = call
 

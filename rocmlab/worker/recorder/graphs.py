@@ -52,7 +52,7 @@ def _is_same(one: Any, other: Any) -> bool:
     )
 
 
-class Replay(Work):
+class GraphReplay(Work):
     """One replay of a graph."""
 
     def __init__(self, graph: CapturedGraph, replay: Callable[[], Any], watcher: Watcher) -> None:
@@ -78,7 +78,7 @@ class Replay(Work):
         if (storage := memory.storage()) is not None:
             return storage
         if memory in self.graph.earlier and self.graph.earlier[memory]():
-            construct = torch._C._construct_storage_from_data_pointer
+            construct: Any = torch._C._construct_storage_from_data_pointer
             return construct(memory.address, memory.device, memory.nbytes).clone()
         user = next(c for c in self.graph.captured.calls if any(p.memory is memory for p in c.places))
         raise Unjudged(
@@ -236,11 +236,11 @@ class Graphs:
                 self._write_down(work.label, work.function, work.args, work.kwargs, output)
         return output
 
-    def replay_of(self, graph: Any, replay: Callable[[], Any]) -> Replay:
+    def replay_of(self, graph: Any, replay: Callable[[], Any]) -> GraphReplay:
         """Return a replay of this torch.cuda.CUDAGraph as work."""
         if graph not in self._known:
             self._add(graph).captured.obstacle = "it was captured before the watching began"
-        return Replay(self._known[graph], replay, self.watcher)
+        return GraphReplay(self._known[graph], replay, self.watcher)
 
 
 class GraphListener(Protocol):

@@ -17,7 +17,7 @@ from rocmlab.worker.recorder.flight_recorder import follow_ranks
 from rocmlab.worker.recorder.graphs import Graphs
 from rocmlab.worker.recorder.journal import Journal
 from rocmlab.worker.recorder.judged_work import threads_at_own_work
-from rocmlab.worker.recorder.mode import intercepted
+from rocmlab.worker.recorder.mode import Handler, intercepted
 from rocmlab.worker.recorder.outside import OutsideWatcher
 from rocmlab.worker.recorder.ranked_calls import CaseRecorder
 from rocmlab.worker.recorder.replaced_functions import watch_replaced_functions
@@ -35,7 +35,8 @@ class _ProcessRecorder:
     """Gives the mode its handler. It opens the journal late, so a process that makes no call has none."""
 
     def __init__(self, options: RecorderOptions) -> None:
-        self.options, self.handlers = options, [self.handle_first_call]
+        self.options = options
+        self.handlers: list[Handler] = [self.handle_first_call]
         self.watcher: Watcher | None = None
         self.outside: OutsideWatcher  # from when there is a watcher
         self.graphs: Graphs

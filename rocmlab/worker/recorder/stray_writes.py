@@ -26,20 +26,20 @@ LONGEST_TABLE = 1 << 16  # of addresses, in a tensor
 _MAY_HOLD_ADDRESSES = ctypes.Structure, ctypes.Array, type(ctypes.byref(ctypes.c_int()))
 
 
-class Span(NamedTuple):
+class Extent(NamedTuple):
     """The addresses from a tensor's first element to just beyond its last."""
 
     start: int
     end: int
 
     @classmethod
-    def of(cls, tensor: Any) -> Span:
-        """Return the span of a dense tensor."""
+    def of(cls, tensor: Any) -> Extent:
+        """Return the extent of a dense tensor."""
         last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
         return cls(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size())
 
-    def distance(self, other: Span) -> int:
-        """Return the bytes between two spans, or a negative number if they overlap."""
+    def distance(self, other: Extent) -> int:
+        """Return the bytes between two extents, or a negative number if they overlap."""
         return max(self.start - other.end, other.start - self.end)
 
 
@@ -73,8 +73,8 @@ def raw_addresses(arguments: Iterable[Any]) -> list[int]:
 
 def points_into_a_tensor(addresses: list[int]) -> bool:
     """Return whether one of these addresses lies in a live tensor."""
-    spans = map(Span.of, live_tensors()) if addresses else ()
-    return any(span.start <= address < span.end for span in spans for address in addresses)
+    extents = map(Extent.of, live_tensors()) if addresses else ()
+    return any(extent.start <= address < extent.end for extent in extents for address in addresses)
 
 
 def _checksums(tensors: list[Any]) -> list[int]:
@@ -111,7 +111,8 @@ def _name(tensor: Any) -> str:
 
 
 def _subclasses(kind: type) -> list[type]:
-    return [kind, *(below for child in type.__subclasses__(kind) for below in _subclasses(child))]
+    children: list[type] = type.__subclasses__(kind)
+    return [kind, *(below for child in children for below in _subclasses(child))]
 
 
 @dataclass
@@ -136,10 +137,10 @@ class Bystanders:
             self.tensors, self.versions, self.sums, _checksums(self.tensors)
         ):
             if version != _version(tensor) or (version is None and saw_other_calls):
-                written.append(Span.of(tensor))
+                written.append(Extent.of(tensor))
             elif old != new:
                 changed.append(tensor)
-        unexplained = [t for t in changed if all(Span.of(t).distance(span) >= 0 for span in written)]
+        unexplained = [t for t in changed if all(Extent.of(t).distance(extent) >= 0 for extent in written)]
         return max(unexplained, key=lambda t: (isinstance(t, torch.nn.Parameter), -t.numel()), default=None)
 
 
@@ -176,26 +177,26 @@ class StrayWrites:
         given = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and _has_plain_memory(leaf)]
         addresses = set(raw_addresses(arguments))
         addresses.update(raw_addresses(tensor for tensor in live if tensor.data_ptr() in addresses))
-        spans = [*map(Span.of, given), *(Span(at, at + 1) for at in addresses)]
+        extents = [*map(Extent.of, given), *(Extent(at, at + 1) for at in addresses)]
         storages = {tensor.untyped_storage().data_ptr() for tensor in given}
         if kind == EXTENSION:
-            for span in spans:
-                self._given_to.setdefault(span.start, set()).add(label)
-        if not 0 < len(spans) <= MOST_TENSORS:
+            for extent in extents:
+                self._given_to.setdefault(extent.start, set()).add(label)
+        if not 0 < len(extents) <= MOST_TENSORS:
             return []
 
         nearby = []
         for tensor in live:
-            span = Span.of(tensor)
-            if tensor.device != device or span.end - span.start != tensor.nbytes:
+            extent = Extent.of(tensor)
+            if tensor.device != device or extent.end - extent.start != tensor.nbytes:
                 continue
-            if (tensor.is_cpu and tensor.is_shared()) or self._given_to.get(span.start, set()) - {label}:
+            if (tensor.is_cpu and tensor.is_shared()) or self._given_to.get(extent.start, set()) - {label}:
                 continue  # another process may write to it, or the extension may have kept it for that
             # An operator may keep a cache of its own, and a view may only say where a larger buffer starts.
             may_be_meant = kind == CUSTOM or tensor.untyped_storage().data_ptr() in storages
             if may_be_meant and not (isinstance(tensor, torch.nn.Parameter) and tensor.numel() > 1):
                 continue
-            if (distance := min(map(span.distance, spans))) >= 0:
+            if (distance := min(map(extent.distance, extents))) >= 0:
                 nearby.append((distance, tensor))
         nearby.sort(key=lambda pair: pair[0])
         chosen, room = [], MOST_BYTES.get(device.type, 0)
