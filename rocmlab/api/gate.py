@@ -17,9 +17,9 @@ def gate(*outcomes: Any, fail: bool | str) -> None:
 
     `fail="serious"` lets minor findings through. Either way it raises if a result is incomplete.
     """
-    views, fails = [result.view() for result in outcomes], parse_fail("fail", fail)
-    if not fails:
+    if not (fails := parse_fail("fail", fail)):
         return
+    views = [result.view() for result in outcomes]
     fail_on = "any" if fails is True else fails
     with_findings = [view for view in views if view.overall_status.exit_status(fail_on) == 1]
     if with_findings:

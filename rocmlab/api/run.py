@@ -49,6 +49,7 @@ def run(
     request: str | None = None,
     builds: NamedBuilds = None,
     index_url: str | None = None,
+    against_eager: bool = False,
     yes: bool = False,
     **axes: Any,
 ) -> Run:
@@ -65,6 +66,9 @@ def run(
     that matches `fail_pattern`, or if the shell command `check` fails afterwards. A server gets the requests
     that you make in its first run, or those of the shell command `request`, which finds its address in the
     variable ROCMLAB_URL. Your files are put back after each run.
+
+    With `against_eager`, each function that the program gives to torch.compile is judged against its own
+    uncompiled code, and timed beside it. For that time it is called again, once the program has ended.
 
     It also runs with each of `builds`, such as `["torch==2.9.1", "without xformers"]`, which are downloaded
     from `index_url` into side environments. `yes` agrees to that, and goes on after a GPU hang or without the
@@ -87,6 +91,7 @@ def run(
         repeat=repeat,
         builds=builds,
         index_url=index_url,
+        against_eager=against_eager,
     )
     if not is_operator(op, python):
         refuse_options("a script", ray=ray, each_kind=each_kind, **dict.fromkeys(axes, True))

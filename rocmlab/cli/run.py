@@ -61,6 +61,10 @@ def script(
     ] = None,
     build: options.Builds = None,
     index_url: options.IndexUrl = None,
+    against_eager: Annotated[
+        bool,
+        typer.Option("--against-eager", help="Judge and time what it gives to torch.compile, against eager."),
+    ] = False,
     repeat: options.Repeat = 1,
     module: options.Module = None,
     cwd: options.Cwd = None,
@@ -105,6 +109,7 @@ def script(
         switches=switch,
         builds=build,
         index_url=index_url,
+        against_eager=against_eager,
         repeat=repeat,
         timing=timing,
         out=out,

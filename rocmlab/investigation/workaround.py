@@ -29,7 +29,7 @@ from rocmlab.model.case import PROGRAM_AXES, Case
 from rocmlab.model.errors import LabError
 from rocmlab.model.record import RunRecord, name_of
 from rocmlab.model.result import Result
-from rocmlab.model.words import is_in_notebook, join_words, spell_option
+from rocmlab.model.words import is_in_notebook, join_words, spell_command, spell_option
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,6 +100,8 @@ def search_from_result(
 
     A run file chooses nothing else. If the caller has just made the run, `swept` fills in the rest.
     """
+    if result.case.is_against_eager:
+        raise LabError(f"to mend a compiled function, give the program to {spell_command('investigate')}")
     request, recorded = (
         replace(request, slow=request.slow or result.verdict == "pass"),
         run.machine_of(result),

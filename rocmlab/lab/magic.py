@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import os
+import re
+from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from rocmlab.api.questions import usual_asker
@@ -37,17 +40,33 @@ def _parse_line(line: str) -> argparse.Namespace:
         parser.add_argument(flag, action="append", default=[])
     for flag in ("--device", "--cwd", "--fail-pattern", "--check", "--request", "--repeat", "--index-url"):
         parser.add_argument(flag)
-    parser.add_argument("--yes", action="store_true")
+    for flag in ("--against-eager", "--yes"):
+        parser.add_argument(flag, action="store_true")
+    parser.add_argument("--name")
     parser.add_argument("--timeout", type=float, default=defaults.TIMEOUT_S)
     return parser.parse_intermixed_args(split_arguments(line))
 
 
-def _read_cell(line: str, text: str, namespace: dict[str, Any]) -> tuple[SweepRequest, dict[str, str]]:
+def _named_pythons(words: list[str], namespace: dict[str, Any]) -> list[Any]:
+    """Return the Pythons of the line. `{name}` stands for a variable of the notebook, which may be empty."""
+    pythons = []
+    for word in words:
+        variable = re.fullmatch(r"\{(\w+)\}", word)
+        if variable and not isinstance(namespace.get(variable[1]), (str, os.PathLike)):
+            raise LabError(
+                f"--python {word} needs a variable of that name with a path; run the cells above first"
+            )
+        pythons.append(namespace[variable[1]] if variable else word)
+    return [python for python in pythons if python]
+
+
+def _read_cell(
+    options: argparse.Namespace, text: str, namespace: dict[str, Any]
+) -> tuple[SweepRequest, dict[str, str]]:
     """Return what the magic asks for, and the values that its line gives to the cell's own names.
 
     Each `NAME=A,B` on the line is a name in the cell, or else a switch, or else (in capitals) a variable.
     """
-    options = _parse_line(line)
     toggles = dict(split_settings(options.toggles, "toggle"))
     cell = NotebookCell(text, namespace, toggles)
     cell_values = {axis.name: toggles.pop(axis.name) for axis in cell.axes if axis.name in toggles}
@@ -66,7 +85,7 @@ def _read_cell(line: str, text: str, namespace: dict[str, Any]) -> tuple[SweepRe
         fail_pattern=options.fail_pattern,
         check=options.check,
         request=options.request,
-        python=options.python,
+        python=_named_pythons(options.python, namespace),
         env=options.env,
         device=options.device,
         timeout=options.timeout,
@@ -75,6 +94,7 @@ def _read_cell(line: str, text: str, namespace: dict[str, Any]) -> tuple[SweepRe
         repeat=options.repeat or 1,
         builds=options.build,
         index_url=options.index_url,
+        against_eager=options.against_eager,
     )
     return request, cell_values
 
@@ -83,10 +103,20 @@ def cell_panel(line: str, text: str, namespace: dict[str, Any]) -> Panel | Run:
     """Return the panel for a cell, whose notebook has the variables `namespace`.
 
     Under papermill nobody could use a panel, so this returns the run that the panel would start with.
+    `--name` keeps either in a variable of the notebook.
     """
-    request, cell_values = _read_cell(line, text, namespace)
-    if not is_unattended():
-        return program_panel(request, cell_values)
+    options = _parse_line(line)
+    if options.name is not None and not options.name.isidentifier():
+        raise LabError(f"--name needs the name of a variable, not {options.name!r}")
+    start = _first_run if is_unattended() else program_panel
+    shown = start(*_read_cell(options, text, namespace))
+    if options.name:
+        namespace[options.name] = shown
+    return shown
+
+
+def _first_run(request: SweepRequest, cell_values: Mapping[str, Any]) -> Run:
+    """Return the run of the settings that a cell's first line gives."""
     program = request.program()
     cases = expand(program, request.env, request.switches, request.repeat, request.device, cell_values)
     with Session(program, request.yes, usual_asker()) as session:

@@ -15,7 +15,7 @@ DEFAULT = "default"  # the value of a switch that is left alone
 SCRIPT = "script"  # the `op` of a program
 # These axes of a program tell a reader what was run. Nothing is ever started from them.
 # Any other axis of a program is a variable of a notebook's cell.
-PROGRAM_AXES = ("script", "args", "fail_pattern", "check", "repeat")
+PROGRAM_AXES = ("script", "args", "fail_pattern", "check", "repeat", "against_eager")
 _LONG_LIST = re.compile(r"(?<=values=)\[[^\[\]]{24,}\]")
 # The axes whose values explain themselves.
 _MAIN_AXES = ("op", "script", "test", "function", "arguments", "shape", "dtype", "layout", "mode", "values")
@@ -55,6 +55,11 @@ class Case:
     def is_script(self) -> bool:
         """Whether this is a setting of the user's program, rather than a call of an operator."""
         return self.op == SCRIPT
+
+    @property
+    def is_against_eager(self) -> bool:
+        """Whether this is a setting of a program whose compiled functions are compared with eager."""
+        return self.is_script and bool(self.get("against_eager"))
 
     def __getitem__(self, axis: str) -> Any:
         return self.axes[axis]

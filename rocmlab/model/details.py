@@ -64,6 +64,11 @@ class ResultDetails(TypedDict, total=False):
     untested: bool  # the run shows neither that a change works nor that it fails
     unfinished: bool  # the run got past its fault, and was then cut short or met another
 
+    # Of a program whose compiled functions are compared with eager:
+    functions: dict[str, dict[str, Microseconds]]  # the fields of `FunctionTimes` for each, by its name
+    compile_cache: bool  # some of the compiled code came from torch's cache
+    graph_breaks: Count
+
     # Of a call that a program made, or that a log lists:
     count: Count  # how often it was made
     passes: dict[str, Count]  # how often a log lists each pass

@@ -11,6 +11,7 @@ from rocmlab.diagnosis.library_commands.writing import library_commands
 from rocmlab.investigation.analysis.workload import call_count, ranked, spent_s, total_us
 from rocmlab.model.case import format_value
 from rocmlab.model.ending import Ending
+from rocmlab.model.function_times import total_times
 from rocmlab.model.record import calls_among
 from rocmlab.model.result import Result
 
@@ -47,6 +48,12 @@ def _row(result: Result) -> dict[str, Any]:
     if case.is_script:
         found |= {name: value for name, value in asdict(Ending.of(result)).items() if name != "digest"}
         found["stderr"] = result.log
+    if case.is_against_eager:
+        times = total_times(result)
+        found |= {
+            name: getattr(times, name) or None
+            for name in ("compile_us", "compiled_us", "eager_us", "speedup")
+        }
     axes = {}
     for name, value in {**case.axes, **case.switches}.items():
         column = f"case_{name}" if name in found else name

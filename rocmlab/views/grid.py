@@ -15,8 +15,10 @@ from typing import NamedTuple
 
 from markupsafe import Markup
 
+from rocmlab.model.function_times import total_times
 from rocmlab.model.record import RunRecord, name_of, tally
 from rocmlab.model.result import Result
+from rocmlab.views.against_eager import speed_against_eager, warm_time
 from rocmlab.views.grid_layout import LONGEST_VALUE, NOT_RUN, Combination, GridLayout, GridPlace
 from rocmlab.views.labels import MARKS, urgency
 from rocmlab.views.phrases import duration
@@ -103,6 +105,9 @@ def _grid_of(layout: GridLayout) -> _VerdictGrid:
 
 def _cell_of(place: GridPlace) -> _GridCell:
     result = place.result
+    if result.case.is_against_eager:
+        about = (result.is_finding and failure_rate(result)) or speed_against_eager(total_times(result))
+        return _GridCell(place.number, result, about, warm_time(result))
     if result.case.is_script:
         return _GridCell(place.number, result, failure_rate(result), wall_time(result))
     time = duration(result.latency.median_us) if result.latency else ""

@@ -46,6 +46,8 @@ def program_facts(result: Result) -> list[str]:
         facts.append(f"exit status {ending.status} ({cause[0]})")
     else:
         facts.append(f"exit status {ending.status}")
+    if result.case.is_against_eager:  # its time and its memory include the judge's
+        return facts
     if taken := wall_time(result):
         facts.append(f"wall time {taken}")
     if ending.peak_bytes:

@@ -20,6 +20,7 @@ from rocmlab.model.ending import Ending
 from rocmlab.model.record import RunRecord, are_different_calls, calls_among, is_captured, only_scripts
 from rocmlab.model.result import Result
 from rocmlab.model.words import spell_option
+from rocmlab.views.against_eager import next_step, speed_remark
 from rocmlab.views.headlines import script_ending
 from rocmlab.views.labels import library_of
 from rocmlab.views.phrases import as_sentence, count
@@ -58,6 +59,9 @@ def _remarks_on_programs(run: RunRecord) -> Iterator[str]:
         which = f"{count(len(flaky), 'setting')} failed" if len(flaky) > 1 else "It fails"
         example = f"{failure_rate(flaky[0])} with {flaky[0].case.label()}"
         yield f"{which} only sometimes: {example}. A few passes prove little."
+    if against_eager := [result for result in run.results if result.case.is_against_eager]:
+        yield from _not_judged(run) if len(run.results) > 1 else ()
+        yield from filter(None, (speed_remark(against_eager), next_step(against_eager)))
     if any(result.verdict == "pass" and not result.checks for result in run.results):
         judges = f"{spell_option('fail_pattern')} and {spell_option('check')} judge its results too"
         yield f"A pass means only that it exited with status 0. {judges}."

@@ -14,6 +14,7 @@ from rocmlab.model.case import Case
 from rocmlab.model.ending import Ending
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Check, Known, Result
+from rocmlab.views.against_eager import compiled_facts, times_table
 from rocmlab.views.as_html import to_html
 from rocmlab.views.blocks import (
     Badge,
@@ -62,6 +63,7 @@ def result_blocks(result: Result, machine: Machine) -> list[Block]:
         Paragraph(" · ".join(filter(None, facts)), dim=True),
         *log_advice(result, machine),
         Table(_CHECK_COLUMNS, [_check_row(check, result) for check in result.checks], css="", scrolls=False),
+        times_table(result),
         _kernels(result),
         Folded(log_title, [Log(result.log)], is_open=result.is_finding),
         Folded("Standard output", [Log(Ending.of(result).stdout)], is_open=stdout_matters),
@@ -113,6 +115,7 @@ def _facts(result: Result) -> Iterator[str]:
     """Yield where a result ran and how long it took, as clauses."""
     if result.case.is_script:
         yield from program_facts(result)
+        yield from compiled_facts(result)
         return
     if result.backend:
         yield f"backend {result.backend}"

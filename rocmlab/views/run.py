@@ -10,6 +10,7 @@ from rocmlab.investigation.analysis.groups import Group, by_cause
 from rocmlab.model.record import RunRecord, is_captured
 from rocmlab.model.result import Result
 from rocmlab.model.words import spell_command
+from rocmlab.views.against_eager import against_eager_table
 from rocmlab.views.as_html import to_html
 from rocmlab.views.blocks import (
     Banner,
@@ -202,10 +203,12 @@ def _text_banner(run: RunRecord) -> Banner:
 
 def _result_table(results: Sequence[Result]) -> Table:
     """Return a row for each result, or no rows if there are too many."""
-    rows = []
-    if len(results) <= MOST_TEXT_ROWS:
-        for label, result in zip(short_labels(results), results):
-            rows.append((verdict_badge(result), label, *_figures(result)))
+    if len(results) > MOST_TEXT_ROWS:
+        results = ()
+    if any(result.case.is_against_eager for result in results):
+        return against_eager_table(results)
+    labelled = zip(short_labels(results), results)
+    rows = [(verdict_badge(result), label, *_figures(result)) for label, result in labelled]
     return Table(_TEXT_COLUMNS, rows, plain_titles="none")
 
 

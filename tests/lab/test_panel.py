@@ -164,7 +164,13 @@ def test_a_script_runs_once_for_each_setting_and_its_buttons_mend_it(tmp_path, m
         assert "Wrote" in press(panel, "Launcher")
         assert subprocess.run([sys.executable, "fixed.py"]).returncode == 0
 
-        assert list(panel._screen.selected_case.buttons) == ["Workaround", "Report", "Launcher", "Compare"]
+        assert list(panel._screen.selected_case.buttons) == [
+            "Investigate",
+            "Workaround",
+            "Report",
+            "Launcher",
+            "Compare",
+        ]
         before = runs_made()
         assert press(panel, "Compare", sys.executable)
         assert runs_made() == before + 2

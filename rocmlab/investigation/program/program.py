@@ -51,6 +51,7 @@ class Program:
     fail_pattern: str = ""
     check: str = ""
     request: str = ""  # for a server: the shell command that makes it do its work
+    against_eager: bool = False  # its compiled functions are judged and timed, and must be right
     python: str = ""  # the one that runs it; see `under`
     python_flags: Sequence[str] = ()  # the interpreter's own, such as -s
     env: Mapping[str, str | None] = field(default_factory=dict)  # what its start script sets or unsets
@@ -115,7 +116,8 @@ class Program:
     def axes(self) -> dict[str, Any]:
         """The axes that all of its cases have. Secrets in them are masked."""
         args, check = shlex.join(self.secrets.masked_arguments(self.args)), self.secrets.masked(self.check)
-        options = {"args": args, "fail_pattern": self.fail_pattern, "check": check}
+        options: dict[str, Any] = {"args": args, "fail_pattern": self.fail_pattern, "check": check}
+        options["against_eager"] = self.against_eager
         return {SCRIPT: self.name, **{name: text for name, text in options.items() if text}}
 
     @property

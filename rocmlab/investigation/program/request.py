@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from rocmlab.engine.activity import in_main_thread
@@ -82,11 +82,12 @@ class ProgramRequest:
             self.request,
         )
 
-    def only_case(self, program: Program, work: str) -> Case:
+    def only_case(self, program: Program, work: str, switches: SwitchGrid = None) -> Case:
         """Return the one setting that `work`, such as "a search", starts from. Several are refused."""
-        case, *others = expand(program, self.env, device=self.device)
+        case, *others = expand(program, self.env, switches, device=self.device)
         if others:
-            raise LabError(f"{work} starts from one setting; give each variable one value")
+            what = "variable and switch" if switches else "variable"
+            raise LabError(f"{work} starts from one setting; give each {what} one value")
         return case
 
 
@@ -98,6 +99,10 @@ class SweepRequest(ProgramRequest):
     repeat: int = 1
     builds: str | Sequence[str] | None = None  # each is tried beside the Python's own
     index_url: str | None = field(default=None, repr=False)  # it may hold credentials
+    against_eager: bool = False
+
+    def program(self) -> Program:
+        return replace(super().program(), against_eager=bool(self.against_eager))
 
     def cases(self, program: Program) -> list[Case]:
         """Return a case for every combination of the variables and the switches."""
@@ -117,6 +122,7 @@ class SweepRequest(ProgramRequest):
             repeat=self.repeat != 1,
             builds=self.builds,
             index_url=self.index_url,
+            against_eager=self.against_eager,
             **more,
         )
 

@@ -15,6 +15,7 @@ from rocmlab.engine.stop import Stop, Stopped
 from rocmlab.engine.workers import CaseOptions
 from rocmlab.investigation.analysis.ineffective import ALREADY
 from rocmlab.investigation.analysis.logs import diagnosis_of
+from rocmlab.investigation.program.against_eager import TIMER, with_compiled_verdict, with_times
 from rocmlab.investigation.program.builds import PythonBuild
 from rocmlab.investigation.program.change import Change
 from rocmlab.investigation.program.folder import missing_file_notes
@@ -84,14 +85,19 @@ def watched_result(run: ProgramRun) -> Result:
     )
 
 
-def result_with_faults(run: ProgramRun) -> Result:
-    """Return a watched run's result, in which a program that exits 0 with wrong numbers has failed."""
+def _with_faults(run: ProgramRun) -> ProgramRun:
+    """Return a watched run in which a program that exits 0 with wrong numbers has failed."""
     if run.end.failure or not run.culprits:
-        return watched_result(run)
+        return run
     first = run.culprits[0]
     what = "NaN or infinity" if first.growth else "wrong numbers"
     message = f"{run.end.message}, and got {what} from {first.op} at {first.site.line}"
-    return watched_result(replace(run, end=run.end.failed("wrong", message)))
+    return replace(run, end=run.end.failed("wrong", message))
+
+
+def result_with_faults(run: ProgramRun) -> Result:
+    """Return a watched run's result, in which a program that exits 0 with wrong numbers has failed."""
+    return watched_result(_with_faults(run))
 
 
 def plain_verdict(run: ProgramRun, case: Case) -> Result:
@@ -194,7 +200,7 @@ def merge_runs(runs: Sequence[Result]) -> Result:
 
 @dataclass(frozen=True)
 class ProgramRunner:
-    """Runs the cases of a session's program under one build, unwatched."""
+    """Runs the cases of a session's program under one build. They are watched only against eager."""
 
     session: Session
     build: PythonBuild
@@ -229,9 +235,29 @@ class ProgramRunner:
         """
         limits = Limits(run_seconds=options.timeout, check_seconds=options.timeout)
         started_alike = not self.session.strays
-        run = self.start(case, change or Change.of_case(case), limits, options.stop, tuned=tuned)
-        result = plain_result(run, self.build, case, options.timing)
+        change = change or Change.of_case(case)
+        if self.session.program.against_eager:
+            result = self._against_eager(case, change, limits, options)
+        else:
+            run = self.start(case, change, limits, options.stop, tuned=tuned)
+            result = plain_result(run, self.build, case, options.timing)
         return result if started_alike else replace(result, details={**result.details, FILES_DIFFER: True})
+
+    def _against_eager(self, case: Case, change: Change, limits: Limits, options: CaseOptions) -> Result:
+        """Time a case's compiled functions in one run, and judge them in another.
+
+        The timed run is the first, since the other would fill the compiler's cache for it.
+        """
+        timed = self.start(case, change.plus(TIMER), limits, options.stop) if options.timing else None
+        if timed and (timed.end.failure not in ("", "wrong") or timed.reports["refused"]):
+            return with_times(plain_result(timed, self.build, case, timing=False), timed)
+        watched = _with_faults(self.start(case, change, limits, options.stop, Watch()))
+        result = plain_result(watched, self.build, case, timing=False)
+        if timed and timed.end.failure and not result.is_finding:
+            result = plain_result(timed, self.build, case, timing=False)
+        result = with_compiled_verdict(result, watched)
+        result = replace(result, details={**result.details, "stdout": watched.end.stdout})
+        return with_times(result, timed) if timed else result
 
     def run(self, case: Case, options: CaseOptions) -> Result:
         """Run a case as often as it says. A failure is kept, even if the later runs are stopped."""

@@ -53,6 +53,7 @@ class PanelButton:
     about: str  # its tooltip
     about_for_program: str = ""  # where that is another
     offered_for: type = Subject
+    against_eager: bool = False  # it is also offered where compiled functions are compared with eager
     needs_finding: bool = False
     field: str = ""  # what its text field asks for, if it has one
     field_is_optional: bool = False
@@ -67,6 +68,10 @@ def _save_in_folder(name: str, text: str) -> Markup:
 
 def _workaround(subject: Subject, press: ButtonPress) -> View:
     return subject.search_workarounds(press)
+
+
+def _investigate(subject: ProgramSubject, press: ButtonPress) -> View:
+    return subject.investigate(press)
 
 
 def _shrink(subject: OperatorSubject, press: ButtonPress) -> View | ShrunkCase:
@@ -120,6 +125,14 @@ def _capture(subject: OperatorSubject, press: ButtonPress) -> OtherRun:
 
 BUTTONS = (
     PanelButton(
+        "Investigate",
+        _investigate,
+        "Find the faulty lines of the selected case, prove a fix, and write a script that shows the fault.",
+        offered_for=ProgramSubject,
+        against_eager=True,
+        needs_finding=True,
+    ),
+    PanelButton(
         "Workaround",
         _workaround,
         "Try changes on the selected case: what mends it, or speeds it up.",
@@ -151,6 +164,7 @@ BUTTONS = (
         "Compare",
         _compare,
         "Compare these cases with an earlier build.",
+        against_eager=True,
         field="Another Python, or a run",
         is_about_run=True,
     ),
@@ -169,5 +183,6 @@ def buttons_for(subject: Subject) -> list[PanelButton]:
     """Return the buttons that a subject's panel has, in order, each with its tooltip there."""
     buttons = [entry for entry in BUTTONS if isinstance(subject, entry.offered_for)]
     if isinstance(subject, ProgramSubject):
+        buttons = [entry for entry in buttons if entry.against_eager or not subject.is_against_eager]
         return [replace(entry, about=entry.about_for_program or entry.about) for entry in buttons]
     return buttons

@@ -25,6 +25,7 @@ from rocmlab.lab.panel.subjects import BUILD, ButtonPress, OperatorSubject, Prog
 from rocmlab.model import defaults
 from rocmlab.model.result import Result
 from rocmlab.views.progress import is_unattended
+from rocmlab.views.view import View
 
 _JOB_KIND = "button"
 
@@ -150,6 +151,10 @@ class Panel:
         self._state.background.wait(timeout)
         return self.run
 
+    def view(self) -> View:
+        """Wait for the run, and return its view. So `rocmlab.gate` takes a panel as it takes a run."""
+        return self.wait().view()
+
     def close(self) -> None:
         """Stop what is running, and end the workers. The next toggle starts them again."""
         self._state.background.close()
@@ -195,6 +200,7 @@ def explore(
     timeout: float | None = None,
     builds: NamedBuilds = None,
     index_url: str | None = None,
+    against_eager: bool = False,
     yes: bool = False,
     **axes: Any,
 ) -> Panel:
@@ -216,6 +222,7 @@ def explore(
         repeat=repeat,
         builds=builds,
         index_url=index_url,
+        against_eager=against_eager,
     )
     pythons = asked.pythons
     if not is_operator(op, pythons):

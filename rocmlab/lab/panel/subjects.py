@@ -9,22 +9,25 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any
 
+from rocmlab.api.investigate import run_investigation
 from rocmlab.api.results import Run
 from rocmlab.api.run import run_program_cases
 from rocmlab.api.workaround import ProgramWorkarounds, Workarounds, search_program
 from rocmlab.engine import plan
 from rocmlab.engine.interpreter import find_python
-from rocmlab.engine.pool import Pool
+from rocmlab.engine.outputs import write_under_free_name
+from rocmlab.engine.pool import Pool, device_turn
 from rocmlab.engine.runners import Runner, local_runners
 from rocmlab.engine.stop import Stop
 from rocmlab.engine.workers import CaseOptions
 from rocmlab.investigation.analysis.compare import without_repeats
 from rocmlab.investigation.comparing import sweep_under_each
 from rocmlab.investigation.finding.evidence import Evidence
+from rocmlab.investigation.investigate.request import FrontEnd, InvestigateRequest
 from rocmlab.investigation.other_builds.of_program import OWN_BUILD, ProgramBuilds
 from rocmlab.investigation.program import cases as program_cases
 from rocmlab.investigation.program import fixed_py
@@ -34,7 +37,7 @@ from rocmlab.investigation.program.case_permission import with_permission
 from rocmlab.investigation.program.change import Change
 from rocmlab.investigation.program.permission import Ask, Permission, halt_as_error
 from rocmlab.investigation.program.program import Program
-from rocmlab.investigation.program.request import SEVERAL_TIMES, PathLike, SweepRequest
+from rocmlab.investigation.program.request import SEVERAL_TIMES, PathLike, ProgramRequest, SweepRequest
 from rocmlab.investigation.program.results import ProgramRunner
 from rocmlab.investigation.program.session import Session
 from rocmlab.investigation.search.of_call import related_findings, search_call
@@ -61,6 +64,10 @@ from rocmlab.views.view import View
 
 BUILD = "build"  # the toggle of a program's builds
 _CODE_WIDTH = 100  # characters of Python on one line
+_COMPILER_SWITCHES = ("compile_backend", "compile_mode", "compile_dynamic")
+_COMPILER_VARIABLES = ("TORCHINDUCTOR_FORCE_DISABLE_CACHES", "TORCHINDUCTOR_EMULATE_PRECISION_CASTS")
+_CALLED_AGAIN = " Its compiled functions are also called again after it ends, to time them."
+_FILES_TURN = "the user's files"  # a turn like a device's: an investigation's files are no run's to put back
 _NO_SEARCH_YET = "press Workaround first: the launcher is written for what that finds"
 
 
@@ -215,8 +222,10 @@ class OperatorSubject(Subject):
         self.pool.close()
 
 
-def _switch_axis(name: str, switch: Switch) -> Axis:
-    starts_unfolded = "cpu" in switch.used_by and (switch.ops or owner_of(name))
+def _switch_axis(name: str, switch: Switch, program: Program) -> Axis:
+    starts_unfolded = "cpu" in switch.used_by and bool(switch.ops or owner_of(name))
+    if program.against_eager:
+        starts_unfolded = name in _COMPILER_SWITCHES
     choices = (DEFAULT, *switch.words())
     parse = partial(parse_switch_value, name)
     return Axis(name, switch.about, DEFAULT, parse, choices, advanced=not starts_unfolded)
@@ -245,19 +254,24 @@ def _program_offer(program: Program, builds: ProgramBuilds) -> ToggleOffer:
     about = "Another build of torch or of a package, which is downloaded beside yours after a question."
     choices = (OWN_BUILD, *(builds.worth_trying() if has_build else ()))
     build = Axis(BUILD, about, OWN_BUILD, builds.checked, choices, advanced=False, separator="\n")
+    against_eager = program.against_eager
     return ToggleOffer(
         SCRIPT,
-        title,
+        f"{title}, compiled against eager" if against_eager else title,
         axes=(
             *cell_axes,
             *([build] if has_build else []),
-            *(_switch_axis(name, switch) for name, switch in offered_switches(program).items()),
+            *(_switch_axis(name, switch, program) for name, switch in offered_switches(program).items()),
             program_cases.REPEAT,
         ),
-        variables=(*_cell_variables(program), "OMP_NUM_THREADS"),
+        variables=(
+            *_cell_variables(program),
+            *(_COMPILER_VARIABLES if against_eager else ()),
+            "OMP_NUM_THREADS",
+        ),
         why_ignored=_why_switch_is_ignored,
         folded_title="More switches",
-        warning=SEVERAL_TIMES.format(title),
+        warning=SEVERAL_TIMES.format(title) + (_CALLED_AGAIN if against_eager else ""),
         open_axes={BUILD: "another, as torch==2.9.1"} if has_build else {},
     )
 
@@ -275,7 +289,8 @@ class ProgramSubject(Subject):
     runs_on_every_runner = True
 
     def __init__(self, request: SweepRequest) -> None:
-        self._program = request.program()
+        self._request, self._program = request, request.program()
+        self.is_against_eager = self._program.against_eager
         self._session = Session(self._program, request.yes, lambda question, stop: self.ask(question, stop))
         self._timeout = CaseOptions(timeout=request.timeout).timeout
         self._pythons, self._device = request.pythons, request.device
@@ -303,6 +318,7 @@ class ProgramSubject(Subject):
             "cwd": program.cwd,
             "fail_pattern": program.fail_pattern,
             "check": program.check,
+            "against_eager": program.against_eager,
             "switches": switch_values,
             "env": env,
             "repeat": repeat if repeat > 1 else None,
@@ -324,12 +340,26 @@ class ProgramSubject(Subject):
     def _run_case(self, build: PythonBuild, case: Case, options: CaseOptions) -> Result:
         """Run a case once, for both its verdict and its time. Its notes say what became of the files."""
         runner = ProgramRunner(self._session, build)
-        with halt_as_error():
+        with halt_as_error(), device_turn(_FILES_TURN, options.stop):
             result = runner.run(case, replace(options, timing=True, timeout=self._timeout))
         return replace(result, notes=(*result.notes, *self._session.notes))
 
     def _build_of(self, machine: Machine) -> PythonBuild:
         return next(build for build in self._builds if build.machine == machine)
+
+    def investigate(self, press: ButtonPress) -> View:
+        """Investigate the program in the selected setting. A cell is first saved, for its fix to start."""
+        case, build = press.result.case, self._build_of(press.machine)
+        if build.side:
+            raise LabError("Investigate runs your own build; select one of its cases")
+        given = {field.name: getattr(self._request, field.name) for field in fields(ProgramRequest)}
+        variables = self._program.secrets.revealed(case.env)
+        given |= {"python": build.python, "device": None, "env": {n: [v] for n, v in variables.items()}}
+        with device_turn(_FILES_TURN, press.stop):
+            if cell := self._program.cell:
+                given["script"] = write_under_free_name(self._program.name, cell.source(case.axes))
+            request = InvestigateRequest(**given, switches=Change.of_case(case).active_switches)
+            return run_investigation(request, FrontEnd(ask=self.ask, stop=press.stop)).view()
 
     def search_workarounds(self, press: ButtonPress) -> View:
         case, is_for_speed = press.result.case, press.result.verdict == "pass"

@@ -1,4 +1,7 @@
-"""The plots of a run: error and time for an operator; failure rate, wall time and memory for a program."""
+"""The plots of a run: error and time for an operator; failure rate, wall time and memory for a program.
+
+A program that is run against eager has the error and the times of its compiled functions instead.
+"""
 
 from __future__ import annotations
 
@@ -17,6 +20,7 @@ from rocmlab.views.blocks import Figure
 from rocmlab.views.grid_layout import GridLayout
 from rocmlab.views.phrases import duration
 from rocmlab.views.plots import scales
+from rocmlab.views.plots.against_eager import compiling_plot, warm_call_plot
 from rocmlab.views.plots.case_plot import CasePlot, CasePoint
 from rocmlab.views.plots.plotly_json import INK, Trace
 from rocmlab.views.plots.versions import builds_plot
@@ -35,7 +39,11 @@ def run_plots(results: Sequence[Result], run: RunRecord | None = None) -> list[F
     cases = CasePlot(layout)
     if only_scripts(results):
         endings = [Ending.of(result) for result in results]
-        plots = [_failure_plot(cases, endings), _wall_time_plot(cases), _memory_plot(cases, endings)]
+        plots = [_failure_plot(cases, endings)]
+        if all(result.case.is_against_eager for result in results):
+            plots += [error_plot(cases), warm_call_plot(cases), compiling_plot(cases)]
+        else:
+            plots += [_wall_time_plot(cases), _memory_plot(cases, endings)]
         if run and any(machine.side for machine in run.machines):
             broken = first_to_break(run)
             plots.insert(0, builds_plot(run, broken[0] if broken else None))
