@@ -25,6 +25,8 @@ from rocmlab.model.machine import Machine
 from rocmlab.model.result import UNFINISHED, UNTESTED, Result
 from rocmlab.model.words import spell_option
 
+LEAST_SHARE = 0.5  # of the calls that a server made before its failure
+
 
 class VisibleFailure(NamedTuple):
     """What a program's user could see of a run's failure, without rocmlab."""
@@ -178,6 +180,9 @@ class WatchedTrials:
                 return ""
             if not (run.end.finished and run.has_served):
                 return (run.serves and run.end.unchecked) or "it did not come as far as the failure"
+            # Another setting may do the same work in fewer calls, but not all of it in so few.
+            if to_repeat.broke_off and run.journals.work < LEAST_SHARE * self.failing_run.journals.work:
+                return "it did only a part of the work that came before the failure"
         if to_repeat.reaches_culprit(run.journals):
             return ""
         # With right numbers a program may well take fewer steps, as a language model does that now ends its

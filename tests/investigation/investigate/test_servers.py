@@ -2,6 +2,7 @@
 
 import textwrap
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from PIL import Image
@@ -10,6 +11,7 @@ import rocmlab
 from rocmlab.api.investigate import run_investigation
 from rocmlab.investigation.investigate import monitor
 from rocmlab.investigation.investigate.request import FrontEnd, InvestigateRequest
+from rocmlab.investigation.investigate.watched_trials import WatchedTrials
 from tests.ops.planting import around_kernel
 from tests.programs import runs_made
 from tests.servers import PROMPT, THREADED, User, fetch, write_server
@@ -162,6 +164,16 @@ def test_a_change_is_not_tested_by_a_run_that_skips_the_work(show, plant):
     found = show(write_server(f"{GELU}\nif n > 1: draw = len"))
     assert (found.outcome, found.workaround, found.fault.failed) == ("kernel", None, ())
     assert len(found.fault.untested) == 1 and "it did no work for them" in found.to_dict()["answer"][3]
+
+
+@pytest.mark.parametrize(("calls", "counts"), [(10, False), (80, True)])
+def test_a_switch_is_not_tested_by_a_server_that_does_a_small_part_of_the_work(calls, counts):
+    crashed = SimpleNamespace(end=SimpleNamespace(failure="crash"), journals=SimpleNamespace(work=100))
+    end = SimpleNamespace(stopped_by="", status=None, failure="", finished=True)
+    journals = SimpleNamespace(work=calls, covers=lambda earlier: False)
+    trial = SimpleNamespace(end=end, journals=journals, serves=True, has_served=True)
+    trials = WatchedTrials(None, None, crashed, None, allows_others=False)
+    assert (not trials._why_untested(trial, monitor.WorkToRepeat(crashed))) is counts
 
 
 @pytest.mark.parametrize(
