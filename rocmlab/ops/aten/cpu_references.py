@@ -7,6 +7,8 @@ from __future__ import annotations
 
 from typing import Any, Callable
 
+from rocmlab.ops.aten.product_references import PRODUCT_REFERENCES
+from rocmlab.ops.aten.rnn_references import CELL_REFERENCES, LAYER_REFERENCES
 from rocmlab.ops.attention.operator import attention
 from rocmlab.ops.batchnorm.operator import batch_norm
 from rocmlab.ops.core.lazy import torch
@@ -67,11 +69,6 @@ def fused_rms_norm_backward(grad: Any, x: Any, shape: Any, rstd: Any, weight: An
     pull = grad if weight is None else grad * weight
     grad_x = (pull - y * (pull * y).mean([*range(-len(shape), 0)], keepdim=True)) * rstd
     return [grad_x if wanted[0] else None, (grad * y).sum_to_size(shape) if wanted[1] else None]
-
-
-def scaled_mm(a: Any, b: Any, scale_a: Any, scale_b: Any, bias: Any = None, *_: Any, **__: Any) -> Any:
-    """Stand for the scaled float8 product."""
-    return a @ b * scale_a * scale_b + (0 if bias is None else bias)
 
 
 def flash_attention(
@@ -145,7 +142,9 @@ CPU_REFERENCES: dict[str, Callable[..., Any]] = {
     "miopen_depthwise_convolution": miopen_convolution,
     "_fused_rms_norm": fused_rms_norm,
     "_fused_rms_norm_backward": fused_rms_norm_backward,
-    "_scaled_mm": scaled_mm,
+    **PRODUCT_REFERENCES,
+    **LAYER_REFERENCES,
+    **CELL_REFERENCES,
     "_scaled_dot_product_flash_attention": flash_attention,
     "_scaled_dot_product_efficient_attention": biased_attention,
     "_scaled_dot_product_cudnn_attention": biased_attention,

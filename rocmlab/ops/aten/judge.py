@@ -9,16 +9,18 @@ from __future__ import annotations
 
 import math
 import re
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from rocmlab.model.call import Call
 from rocmlab.model.case import Case
 from rocmlab.model.errors import LabError, one_line
 from rocmlab.model.result import Check
+from rocmlab.ops.aten import product_judge
+from rocmlab.ops.aten.product_references import OFFSETS_POSITION, PRODUCT_REFERENCES
 from rocmlab.ops.conv.rounding import weight_roundings
 from rocmlab.ops.core import general_judge, hardware
-from rocmlab.ops.core.budget import Comparison, Unjudged, narrow_eps, wide
+from rocmlab.ops.core.budget import DEVIATIONS, Comparison, Unjudged, check_mean, narrow_eps, wide
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.prepared_call import PreparedCall, Tensors
 from rocmlab.ops.core.real_calls import Named
@@ -28,6 +30,8 @@ PRODUCT_NAME = re.compile(
     r"(^|_|add|b|sp)(mm|mv)(_|$)|matmul|einsum|dot|conv(?!ert)|rnn|^(lstm|gru)|(^|_)(bi|tri)?linear(?!\dd)"
     r"|attention|transformer|cdist|linalg_(?!vector)"
 )
+# These add `beta` times their first argument to a product. With a `beta` of 0 it may hold anything.
+ADDS_INPUT = r"_?(b?add(b?mm|mv|r))(_activation)?"
 _CONVOLUTION_NAME = re.compile(r"conv(?!ert)")
 _FUSED_ATTENTION_NAME = re.compile(r"(flash|efficient|cudnn)_attention")
 
@@ -35,8 +39,6 @@ SOLVER_LIMIT = 20  # in units of eps, as in LAPACK's own tests
 _GENERAL_EIG_NAME = re.compile(r"linalg_eig(vals)?$")
 _JACOBI_NAME = re.compile(r"svd|linalg_(eigh|eigvalsh|pinv|cond)|nuclear_norm")
 
-# A sample's mean may be off by this many deviations. Chance exceeds that about once in 1e15 samples.
-DEVIATIONS = 8
 LEAST_FOR_VARIANCE = 256  # the fewest numbers whose variance is judged
 
 # Why the float64 method cannot judge an operator, by a pattern for its name.
@@ -125,7 +127,12 @@ def _require_kernel(function: str) -> None:
 def prepare(case: Case, call: Call, device: torch.device, cleanup: ExitStack) -> PreparedCall:
     """Build the call's inputs, once this torch is seen to have its operator."""
     _require_kernel(case["function"])
-    return PreparedCall(case, call, device, cleanup)
+    prepared = PreparedCall(case, call, device, cleanup)
+    if case["function"].split(".")[1] in OFFSETS_POSITION:
+        with suppress(KeyError):  # torch refuses a call that lacks a matrix
+            if problem := product_judge.offsets_problem(product_judge.arguments_by_name(prepared)):
+                raise LabError(f"{problem}, and a kernel would read outside its matrices")
+    return prepared
 
 
 def why_unjudged(function: str) -> str:
@@ -151,6 +158,11 @@ def judge(prepared: PreparedCall, got: Tensors) -> list[Check]:
         raise Unjudged("its output is not a dense tensor")
     if not prepared.call.judged_form:  # a workaround in a wider dtype converts the outputs back to these
         prepared.details["dtypes"] = [str(getattr(t, "dtype", "")).removeprefix("torch.") for t in outputs]
+    name = function.split(".")[1]
+    if name in PRODUCT_REFERENCES and not prepared.call.leaves:
+        return product_judge.judge(prepared, got, _extra_error)
+    if re.fullmatch(ADDS_INPUT, name.rstrip("_")) and prepared.call.keywords.get("beta") == 0:
+        prepared.unread = [*prepared.tensors][:1]
     pointwise = torch.Tag.pointwise in prepared.function.tags
     return general_judge.judge(prepared, got, pointwise and not prepared.call.leaves, _extra_error)
 
@@ -172,21 +184,8 @@ def unsupported_reason(prepared: PreparedCall, error: Exception) -> str:
     return ""
 
 
-def _check_mean(name: str, numbers: Any, mean: float, deviation: float, rounding: float) -> Check:
-    """Check that numbers from a distribution with this mean and deviation have about that mean."""
-    # The second term is for few numbers, or rare ones, whose mean is not yet normal.
-    budget = DEVIATIONS * deviation / math.sqrt(len(numbers)) + DEVIATIONS**2 / 2 / len(numbers) + rounding
-    actual = float(numbers.mean())
-    if not math.isfinite(actual):
-        return Check(name, False, note="not finite")
-    error = abs(actual - mean)
-    if error <= budget:
-        return Check(name, True, error, budget)
-    return Check(name, False, error, budget, f"{actual:.3g} where {mean:.3g} is right")
-
-
 def _check_share_of_ones(numbers: Any, p: float) -> Check:
-    return _check_mean("share of ones", numbers.flatten(), p, math.sqrt(p * (1 - p)), 2.0**-8)
+    return check_mean("share of ones", numbers.flatten(), p, math.sqrt(p * (1 - p)), 2.0**-8)
 
 
 def _check_dropout(arguments: Named, results: list[Any]) -> list[Check]:
@@ -205,7 +204,7 @@ def _check_integers(drawn: Any, low: int, high: int) -> list[Check]:
     """Check that whole numbers look uniform from `low` up to, but without, `high`."""
     shares = (drawn.cpu().double().flatten() - low + 0.5) / (high - low)
     inside = bool(shares.min() >= 0 and shares.max() <= 1)
-    return [_range_check(inside), _check_mean("mean", shares, 0.5, 1 / math.sqrt(12), 0)]
+    return [_range_check(inside), check_mean("mean", shares, 0.5, 1 / math.sqrt(12), 0)]
 
 
 def _range_check(inside: bool) -> Check:
@@ -221,11 +220,11 @@ def _check_sample(drawn: Any, mean: Any, deviation: Any, kurtosis: float, reach:
     rounding = 2 * limits.eps * (abs(mean) + reach * deviation + limits.tiny) / deviation
     checks = [
         _range_check(bool(numbers.abs().max() <= reach + rounding)),
-        _check_mean("mean", numbers, 0, 1, rounding),
+        check_mean("mean", numbers, 0, 1, rounding),
     ]
     if len(numbers) >= LEAST_FOR_VARIANCE:
         square_rounding = rounding * (2 + rounding)
-        checks.append(_check_mean("variance", numbers.square(), 1, math.sqrt(kurtosis - 1), square_rounding))
+        checks.append(check_mean("variance", numbers.square(), 1, math.sqrt(kurtosis - 1), square_rounding))
     return checks
 
 

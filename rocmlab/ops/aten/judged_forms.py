@@ -9,8 +9,10 @@ from __future__ import annotations
 from typing import Any, Callable
 
 from rocmlab.ops.aten.arguments import Arguments
+from rocmlab.ops.aten.product_references import OFFSETS_POSITION, written_part
 from rocmlab.ops.core.budget import wide
 from rocmlab.ops.core.lazy import torch
+from rocmlab.ops.core.source import literals
 
 
 def gram(vectors: Any) -> Any:
@@ -76,6 +78,7 @@ MEANINGFUL_OUTPUTS = {
     **dict.fromkeys(("_batch_norm_with_update", "_batch_norm_no_update", "_fused_rms_norm"), 1),
     **{f"_scaled_dot_product_{name}_attention": 1 for name in ("flash", "efficient", "cudnn")},
     "_scaled_dot_product_efficient_attention_backward": 3,
+    **dict.fromkeys(("_cudnn_rnn", "miopen_rnn", "mkldnn_rnn_layer"), 3),
     "_linalg_slogdet": 2,
 }
 # The function that gives the judged form, and its further arguments; {} is the first tensor.
@@ -120,6 +123,8 @@ def judged_form(
     if name in _FACTORS and first:
         helper, more = _FACTORS[name]
         return f"{helper.__name__}(output{more.format(first)})", (helper,)
+    if offsets := arguments.positional[OFFSETS_POSITION[name] :][:1] if name in OFFSETS_POSITION else ():
+        return f"written_part(output, {literals((*arguments.positional[:2], *offsets))})", (written_part,)
     if name in _FLAGS_POSITION:
         return _asked_outputs(name, arguments), ()
     has_no_indices = name.endswith("median") and overload == "default"

@@ -21,6 +21,7 @@ from rocmlab.model.result import Result
 from rocmlab.ops.aten import judge, judged_forms
 from rocmlab.ops.aten.arguments import Arguments, Symbol, TensorArgument, parse
 from rocmlab.ops.aten.cpu_references import CPU_REFERENCES
+from rocmlab.ops.aten.rnn_references import LAYER_REFERENCES
 from rocmlab.ops.core import remedies, tensors
 from rocmlab.ops.core.remedies import Remedy, RemedyTarget
 from rocmlab.ops.core.simplify import (
@@ -203,7 +204,8 @@ def _remedies(result: Result, call: Call, machine: Machine) -> Iterator[Remedy]:
     """Yield remedies that replace the kernel, for calls in the failing dtype only."""
     function = result.case["function"]
     specs = [spec for name, spec in call.used.items() if name != "grad"]
-    if not specs:
+    # A recurrent layer's two kernels share a workspace, so neither can be changed by itself.
+    if not specs or function.split(".")[1] in LAYER_REFERENCES:
         return
     floating = [spec.dtype for spec in specs if is_floating(spec.dtype)]
     narrowest = min(floating, key=ITEM_BYTES.__getitem__, default=specs[0].dtype)

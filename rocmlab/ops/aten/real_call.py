@@ -9,6 +9,7 @@ from typing import Any, Callable
 
 from rocmlab.model.errors import OUT_OF_MEMORY, LabError, one_line
 from rocmlab.ops.aten import judge, operator
+from rocmlab.ops.aten.rnn_references import LAYER_REFERENCES
 from rocmlab.ops.aten.to_case import NoCase, similar_case
 from rocmlab.ops.aten.traits import Traits, tensors_in
 from rocmlab.ops.core import general_judge, hardware
@@ -91,9 +92,28 @@ def prepare_real_call(real: RealCall, device: torch.device) -> PreparedCall:
         case = similar_case(
             real.traits.function, real.traits.as_arguments(real.before), device, measured=False
         )
-        return PreparedCall(case, operator.call(case), device, ExitStack(), named_tensors(real, real.before))
+        tensors = named_tensors(real, real.before)
+        prepared = PreparedCall(case, operator.call(case), device, ExitStack(), tensors)
     except (NoCase, LabError) as reason:
         raise Unjudged(str(reason)) from None
+    prepared.is_part, prepared.tf32 = not real.whole, _allows_for_tf32(real) and _uses_tf32(real, device)
+    return prepared
+
+
+def _allows_for_tf32(real: RealCall) -> bool:
+    """Return whether it is known what TF32 does to this operator: it cuts the factors, and no more."""
+    traits = real.traits
+    return traits.adds_input or traits.is_grouped or traits.name in LAYER_REFERENCES
+
+
+def _uses_tf32(real: RealCall, device: torch.device) -> bool:
+    """Return whether the program lets a product compute in TF32, and the GPU can."""
+    dtypes = {tensor.dtype for tensor in tensors_in(real.before.values())}
+    if not (torch.float32 in dtypes and hardware.has_tf32(device)):
+        return False
+    if part := re.search("conv|rnn", real.traits.name):
+        return allows_tf32(torch.backends.cudnn, part[0])
+    return allows_tf32(torch.backends.cuda.matmul) and all(dtype.itemsize > 1 for dtype in dtypes)
 
 
 def lowered_precision_reason(real: RealCall, device: torch.device, knows_tf32: bool) -> str:
@@ -106,17 +126,14 @@ def lowered_precision_reason(real: RealCall, device: torch.device, knows_tf32: b
         return ""
     dtypes = {tensor.dtype for tensor in tensors_in(real.before.values())}
     if not hardware.arch(device):
-        parts = (getattr(torch.backends.mkldnn, part, None) for part in ("matmul", "conv"))
+        parts = (getattr(torch.backends.mkldnn, part, None) for part in ("matmul", "conv", "rnn"))
         rough = any(getattr(part, "fp32_precision", "") in ("bf16", "tf32") for part in parts)
         return "the program allows 16-bit arithmetic in float32" if rough and torch.float32 in dtypes else ""
     if torch.float16 in dtypes and getattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", False):
         return "the program allows sums in float16"
-    if re.search("conv|rnn", name):
-        tf32 = allows_tf32(torch.backends.cudnn, "conv")
-    else:
-        tf32 = allows_tf32(torch.backends.cuda.matmul)
-    uses_tf32 = tf32 and torch.float32 in dtypes and hardware.has_tf32(device)
-    return "TF32 is allowed" if uses_tf32 and not knows_tf32 else ""
+    return (
+        "TF32 is allowed" if _uses_tf32(real, device) and not (knows_tf32 or _allows_for_tf32(real)) else ""
+    )
 
 
 def blame_exception(real: RealCall, device: torch.device, error: Exception) -> str:

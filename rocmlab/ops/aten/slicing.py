@@ -7,12 +7,17 @@ out.
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, Callable
 
+from rocmlab.ops.aten.product_parts import product_parts
+from rocmlab.ops.aten.product_references import PRODUCT_REFERENCES
 from rocmlab.ops.aten.real_call import RealCall, map_tensors
+from rocmlab.ops.aten.rnn_parts import rnn_parts
+from rocmlab.ops.aten.rnn_references import LAYER_REFERENCES
 from rocmlab.ops.aten.traits import tensors_in
+from rocmlab.ops.core.budget import wide
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.real_calls import Named, SliceChoice, fits_within, peak, spaced_slices
 
@@ -24,6 +29,9 @@ _ALONG_DIM = (
 )
 # Each of these works on as many of the last dimensions as the digit in its name says.
 _SPATIAL = r"\w*(?:pool|upsample_\w+?|ion_pad)(\d)d\w*"
+# Each of these losses has a term for each element, which its `reduction` may add up or average.
+ELEMENT_LOSSES = r"(mse|smooth_l1|huber|soft_margin)_loss|binary_cross_entropy(_with_logits)?"
+MEAN = 1  # of those reductions
 _SHAPE_ARGUMENTS = ("size", "input_size", "input_sizes")  # arguments that give the output's shape
 
 # For an argument's name and tensor: which of its dimensions runs along each of the call's free axes.
@@ -89,6 +97,18 @@ def _product_axes(real: RealCall, result: Any) -> FreeAxes:
     return result.shape, lambda name, tensor: of_operands.get(name) or of_others(name, tensor)
 
 
+def _label_axes(real: RealCall) -> FreeAxes:
+    """Return the free axes of a loss that looks up a label's score: those of the labels."""
+    rank = real.before["target"].dim()
+
+    def places(name: str, tensor: Any) -> Sequence[int | None]:
+        if name == "weight" or not tensor.dim():
+            return [None] * rank
+        return range(rank) if tensor.dim() == rank else [0, *range(2, rank + 1)]
+
+    return real.before["target"].shape, places
+
+
 def _trailing_dimensions(real: RealCall) -> int | None:
     """Return how many of the last dimensions the operator works on, if it leaves the others alone."""
     stem = real.traits.stem
@@ -104,16 +124,18 @@ def _trailing_dimensions(real: RealCall) -> int | None:
 def _free_axes(real: RealCall, result: Any) -> FreeAxes | None:
     """Return the free axes of a call with this first result, or None if none are known."""
     stem, rank = real.traits.stem, result.dim()
-    if real.traits.pointwise:
+    if real.traits.pointwise or (rank and re.fullmatch(f"({ELEMENT_LOSSES})(_backward)?", stem)):
         return result.shape, _broadcast_places(rank)
     if re.fullmatch(_ALONG_DIM, stem):
         return _axes_beside_dim(real, tensors_in([*real.before.values(), result]))
-    if re.fullmatch("addmm|baddbmm|b?mm", stem):
+    if re.fullmatch("addmm|_addmm_activation|baddbmm|b?mm", stem):
         return _product_axes(real, result)
     if stem in ("embedding", "embedding_dense_backward"):
         return result.shape[-1:], lambda name, t: [None if name == "indices" else t.dim() - 1]
-    if stem == "nll_loss_backward" and rank == 2:
-        return result.shape[:1], lambda name, t: [0 if t.dim() and name != "weight" else None]
+    if re.fullmatch("nll_loss(2d)?_(for|back)ward", stem) and rank and real.before["target"].dim():
+        return _label_axes(real)
+    if re.fullmatch("_thnn_fused_(lstm|gru)_cell", stem):
+        return result.shape[:1], lambda name, t: [0 if t.dim() == 2 else None]
     trailing = _trailing_dimensions(real)
     if trailing is None:
         return None
@@ -131,6 +153,10 @@ def slice_call(real: RealCall, aim: SliceChoice) -> RealCall:
     through = [0 if dim is None else element[dim] for dim in places("", result)]
     cuts = spaced_slices(sizes, through, fits_within(real.elements, sizes, aim.most))
 
+    is_mean_gradient = re.fullmatch(f"({ELEMENT_LOSSES})_backward", real.traits.stem) and (
+        real.before.get("reduction", MEAN) == MEAN
+    )
+
     def cut_tensor(name: str, tensor: Any) -> Any:
         index = [slice(None)] * tensor.dim()
         for dim, size, part in zip(places(name, tensor), sizes, cuts):
@@ -143,8 +169,19 @@ def slice_call(real: RealCall, aim: SliceChoice) -> RealCall:
         for name in _SHAPE_ARGUMENTS:
             if name in cut:
                 cut[name] = [*cut_tensor("", result).shape]
+        if is_mean_gradient:  # the slice's own mean would divide by fewer elements
+            cut["grad_output"] = wide(cut["grad_output"]) * (cut["self"].numel() / result.numel())
         return cut
 
     output = map_tensors(real.output, partial(cut_tensor, ""))
     whole = real.whole and all(part.step == 1 for part in cuts)
     return RealCall(real.traits, cut_arguments(real.before), cut_arguments(real.after), output, whole)
+
+
+def parts_of(real: RealCall, aim: SliceChoice) -> Iterable[RealCall]:
+    """Return the calls, each small enough to judge, that stand for a real one."""
+    if real.traits.name in PRODUCT_REFERENCES:
+        return product_parts(real, aim)
+    if real.traits.name in LAYER_REFERENCES and not real.traits.outs:
+        return rnn_parts(real, aim)
+    return [slice_call(real, aim)]

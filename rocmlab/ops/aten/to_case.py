@@ -15,6 +15,7 @@ from rocmlab.ops.core.tensors import DTYPE
 
 MOST_NUMBERS = 2500  # the most that an exact case spells out
 MOST_SPELT = 16  # a similar case spells out a tensor of whole numbers that has no more elements than this
+MOST_OFFSETS = 1024  # and one that may be offsets, which must keep their order
 SAMPLE = 4096  # the elements of a larger tensor that are measured, to draw numbers like them
 
 # Gives the range that a tensor was drawn from, if it is a plain uniform sample.
@@ -98,6 +99,9 @@ def _similar_numbers(tensor: Any) -> dict[str, Any]:
     A sample serves, since a case keeps two digits.
     """
     if tensor.numel() <= (1 if tensor.is_floating_point() else MOST_SPELT):
+        return {"values": _exact_numbers(tensor)}
+    is_short_list = tensor.dtype == torch.int32 and tensor.dim() == 1 and len(tensor) <= MOST_OFFSETS
+    if is_short_list and bool((tensor.diff() >= 0).all()):
         return {"values": _exact_numbers(tensor)}
     fits = fits_within(tensor.numel(), tensor.shape, SAMPLE)
     sample = tensor.detach()[tuple(spaced_slices(tensor.shape, [0] * tensor.dim(), fits))].cpu()

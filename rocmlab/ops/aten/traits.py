@@ -9,8 +9,10 @@ from contextlib import contextmanager
 from typing import Any
 
 from rocmlab.ops.aten.arguments import Arguments
-from rocmlab.ops.aten.judge import why_unjudged
+from rocmlab.ops.aten.judge import ADDS_INPUT, why_unjudged
 from rocmlab.ops.aten.judged_forms import MEANINGFUL_OUTPUTS
+from rocmlab.ops.aten.product_references import OFFSETS_POSITION, written_part
+from rocmlab.ops.aten.rnn_references import LAYER_REFERENCES
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.real_calls import Named
 
@@ -141,7 +143,9 @@ class Traits:
         self.pointwise = (
             "pointwise" in tags or named(_POINTWISE) or self.lists
         ) and self.name not in _WHOLE_LISTS
-        self.random = "nondeterministic_seeded" in tags
+        self.random = "nondeterministic_seeded" in tags and self.name not in LAYER_REFERENCES
+        self.adds_input = named(ADDS_INPUT)
+        self.is_grouped = self.name in OFFSETS_POSITION
         self.overwrites = named(_OVERWRITES)
         self.shape_only = named(_SHAPE_ONLY)
         self.moves = named(_MOVES)
@@ -182,6 +186,8 @@ class Traits:
         """
         if output is None:
             return tensors_in([arguments.get(name) for name in self.writes])
+        if self.is_grouped:
+            return [written_part(output, arguments["self"], arguments["mat2"], arguments.get("offs"))]
         if not isinstance(output, (tuple, list)):
             return [output]
         if self.mask:
@@ -193,7 +199,8 @@ class Traits:
         """Return the tensors whose numbers a call uses."""
         if self.shape_only:
             return []
-        unread = ("self", *self.outs) if self.overwrites and self.writes else self.outs
+        skips_self = (self.overwrites and self.writes) or (self.adds_input and arguments.get("beta") == 0)
+        unread = ("self", *self.outs) if skips_self else self.outs
         return tensors_in([value for name, value in arguments.items() if name not in unread])
 
     def numbers_used(self, arguments: Named) -> list[Any]:

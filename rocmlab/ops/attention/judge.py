@@ -48,8 +48,11 @@ class _QueryBlock:
     Each `error` bounds the error of a sound kernel.
     """
 
-    def __init__(self, dtype: torch.dtype, scale: float, q: Any, k: Any, v: Any, mask: Any) -> None:
-        self.q, self.k, self.v, self.scale = q, k, v, scale
+    def __init__(
+        self, dtype: torch.dtype, scale: float, q: Any, k: Any, v: Any, mask: Any, kept: Any
+    ) -> None:
+        """`kept` is dropout's factor for each weight, or 1."""
+        self.q, self.k, self.v, self.scale, self.kept = q, k, v, scale, kept
         # Kernels store the scaled query, the weights and their gradients in the input's dtype.
         self.stored = narrow_eps(dtype) / 2
         self.dot = sum_error(max(q.shape[-1], v.shape[-1]), dtype) + self.stored
@@ -70,7 +73,7 @@ class _QueryBlock:
         # The weights add up to 1, so each can also lose what the others gain.
         error = error.maximum(self.weights * error.sum(-1, keepdim=True).clamp_(max=1))
         rounding = self.weights * (self.stored + step) + self.floor
-        self.output = _weighted_sum(self.weights, error + rounding, v)
+        self.output = _weighted_sum(self.weights * kept, (error + rounding) * kept, v)
         # The backward pass computes the weights anew, and does not normalise them again.
         self.most = most.clamp_(max=1e30)
         self.error = (most - self.weights).maximum(error).add_(rounding)
@@ -84,6 +87,7 @@ class _QueryBlock:
         self.vague |= bool((self.error > VAGUE_WEIGHT_ERROR).any())
         pulls = grad @ self.v.mT  # the gradient of the weights
         pulls_error = (grad.square() @ self.v.square().mT).sqrt_().add_(pulls.abs()).mul_(self.dot)
+        pulls, pulls_error = pulls.mul_(self.kept), pulls_error.mul_(self.kept)
         # Fused kernels take each row's mean pull from the stored output.
         mean = (grad * output).sum(-1, keepdim=True)
         stored = (grad.square() * (walking + (self.dot * output).square())).sum(-1, keepdim=True)
@@ -94,7 +98,7 @@ class _QueryBlock:
         keys, queries = self.k * self.scale, self.q * self.scale
         yield "grad_query", _weighted_sum(slopes, error, keys, mean_error * (self.weights @ keys).abs())
         yield "grad_key", _weighted_sum(slopes.mT, error.mT, queries)
-        yield "grad_value", _weighted_sum(self.weights.mT, self.error.mT, grad)
+        yield "grad_value", _weighted_sum((self.weights * self.kept).mT, (self.error * self.kept).mT, grad)
 
 
 def _block_mask(prepared: PreparedCall, batch: int, heads: slice, rows: slice) -> torch.Tensor | None:
@@ -158,7 +162,8 @@ class _AttentionJudge:
         for rows in slices_of(self.length, self.block_rows):
             q = wide(self.inputs["query"][batch, heads, rows])
             mask = _block_mask(self.prepared, batch, heads, rows)
-            block = _QueryBlock(self.dtype, self.scale, q, k, v, mask)
+            kept = self.inputs["kept"][batch, heads, rows] if "kept" in self.inputs else 1.0
+            block = _QueryBlock(self.dtype, self.scale, q, k, v, mask, kept)
             self._compare("output", (sample, heads, rows), block.output, self.keys)
             if "grad" in self.inputs:
                 for name, estimate in block.gradients(wide(self.inputs["grad"][batch, heads, rows])):

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from rocmlab.ops.core.budget import Unjudged
+from rocmlab.ops.attention.dropout import Dropout
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.real_calls import (
     Named,
@@ -25,12 +25,13 @@ KEY_GRADIENTS = 1 << 25  # the most scores that are summed for the gradients of 
 _ALONG_KEYS = ("key", "value", "grad_key", "grad_value")
 
 
-def _piece(reading: Reading, got: Named, lag: int, batch: slice, key_heads: slice, rows: slice) -> Piece:
+def _piece(reading: Reading, got: Named, lag: int, dropout: Dropout | None, cuts: Sequence[slice]) -> Piece:
     """Return the piece with some queries of the heads that some of the keys' heads serve.
 
     Under a causal mask, the first query sees `lag` keys after the first one.
     """
     query, key = reading.tensors["query"], reading.tensors["key"]
+    batch, key_heads, rows = cuts
 
     def cut(name: str, tensor: Any) -> Any:
         if name in _ALONG_KEYS:
@@ -39,6 +40,7 @@ def _piece(reading: Reading, got: Named, lag: int, batch: slice, key_heads: slic
         return full[batch, :, rows].unflatten(1, (key.shape[1], -1))[:, key_heads].cpu().flatten(1, 2)
 
     tensors = {name: cut(name, tensor) for name, tensor in reading.tensors.items()}
+    visible = torch.ones(1, 1, dtype=torch.bool)
     if reading.axes["causal"]:
         visible = torch.arange(key.shape[2]) <= torch.arange(query.shape[2])[rows, None] + lag
         tensors["mask"] = tensors["mask"].where(visible, -torch.inf) if "mask" in tensors else visible
@@ -46,13 +48,16 @@ def _piece(reading: Reading, got: Named, lag: int, batch: slice, key_heads: slic
     axes = {"shape": shape, "kv_heads": tensors["key"].shape[1], "kv_length": key.shape[2], "causal": False}
     axes["mask"] = "bias" if "mask" in tensors else "none"
     results = {name: cut(name, tensor) for name, tensor in got.items()}
-    return Piece(axes, tensors, results, shape == query.shape)
+    if not dropout:
+        return Piece(axes, tensors, results, shape == query.shape)
+    kept, checks = dropout.factors(reading.returned, cuts, visible)
+    return Piece(axes, tensors, results, shape == query.shape, {"kept": kept}, checks)
 
 
-def _pieces(lag: int, dropout: float, reading: Reading, got: Named, choice: SliceChoice) -> Iterator[Piece]:
+def _pieces(
+    lag: int, dropout: Dropout | None, reading: Reading, got: Named, choice: SliceChoice
+) -> Iterator[Piece]:
     """Yield a piece of some queries and, if the keys' gradients are not in that, one of a whole head."""
-    if dropout:
-        raise Unjudged("it draws random numbers")
     batch, heads, length, size = reading.tensors["query"].shape
     _, key_heads, keys, _ = reading.tensors["key"].shape
     group, most = heads // key_heads, SCORES * choice.most
@@ -64,12 +69,14 @@ def _pieces(lag: int, dropout: float, reading: Reading, got: Named, choice: Slic
 
     cuts = spaced_slices((batch, key_heads, length), (at[0], at[1] // group, at[2]), fits)
     if "grad_key" not in got or cuts[2].step == 1:  # the keys' gradients need every query
-        yield _piece(reading, got, lag, *cuts)
+        yield _piece(reading, got, lag, dropout, cuts)
         return
-    yield _piece(reading, {"grad_query": first}, lag, *cuts)
+    yield _piece(reading, {"grad_query": first}, lag, dropout, cuts)
     if choice.thorough and group * length * keys <= KEY_GRADIENTS:
         at = choice.through(got["grad_key"])
-        yield _piece(reading, got, lag, slice(at[0], at[0] + 1), slice(at[1], at[1] + 1), slice(None))
+        yield _piece(
+            reading, got, lag, dropout, (slice(at[0], at[0] + 1), slice(at[1], at[1] + 1), slice(None))
+        )
 
 
 def _read(backend: str, ends_at_last_key: bool, arguments: Named) -> Reading | None:
@@ -95,7 +102,8 @@ def _read(backend: str, ends_at_last_key: bool, arguments: Named) -> Reading | N
         axes["softmax_scale"] = arguments["scale"]
     lag = key.shape[2] - query.shape[2] if ends_at_last_key else 0
     outputs = ("output",) if grad is None else ("grad_query", "grad_key", "grad_value")
-    return Reading(axes, tensors, outputs, partial(_pieces, lag, arguments["dropout_p"]), backend)
+    dropout = Dropout(backend, arguments) if arguments["dropout_p"] else None
+    return Reading(axes, tensors, outputs, partial(_pieces, lag, dropout), backend)
 
 
 def _forced_backend(reading: Reading) -> dict[str, str]:

@@ -15,6 +15,7 @@ from rocmlab.ops.core.budget import (
     Comparison,
     first_malformed_check,
     narrow_eps,
+    rms,
     slices_of,
     sum_error,
     wide,
@@ -112,15 +113,23 @@ def _compared(prepared: PreparedCall, got: Tensors, split: bool = False) -> list
     bias = wide(given["bias"]).view(-1, *[1] * len(g.kernel)) if "bias" in given else 0.0
     grad_weight, grad_bias = torch.zeros_like(weight), weight.new_zeros(g.output[1])
     product_level = grad_level = 0.0
+    around = rms(wide(given["surroundings"])) if "surroundings" in given else 0.0  # of a cropped piece
     step = max(1, PIECE * g.input[0] // (math.prod(g.input) + math.prod(g.output)))
     for part in slices_of(g.input[0], step):
         x = wide(given["input"][part])
         if "output" in got:
-            compare("output", part, computed("output", x, weight), _level(x) * weight_level, bias)
+            compare(
+                "output", part, computed("output", x, weight), max(_level(x), around) * weight_level, bias
+            )
         if "grad" in given:
             grad = wide(given["grad"][part])
             if "grad_input" in got:
-                compare("grad_input", part, computed("grad_input", grad, weight), _level(grad) * weight_level)
+                compare(
+                    "grad_input",
+                    part,
+                    computed("grad_input", grad, weight),
+                    max(_level(grad), around) * weight_level,
+                )
             if "grad_weight" in got:
                 grad_weight += computed("grad_weight", x, grad)
             grad_bias += grad.transpose(0, 1).flatten(1).sum(1)

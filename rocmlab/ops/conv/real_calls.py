@@ -8,6 +8,7 @@ from typing import Any
 
 from rocmlab.model.case import Case, format_value
 from rocmlab.model.errors import one_line
+from rocmlab.ops.conv.cropping import Crop
 from rocmlab.ops.conv.geometry import Geometry, shortest_form
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.real_calls import (
@@ -19,6 +20,7 @@ from rocmlab.ops.core.real_calls import (
     Reading,
     SliceChoice,
     allows_tf32,
+    fits_within,
     input_axes,
     layout_name,
     present,
@@ -27,6 +29,7 @@ from rocmlab.ops.core.real_calls import (
 )
 
 HELD, WORK = 4, 256  # elements of input and output, and multiplications, for each that a piece may have
+SAMPLE = 4096  # elements that show the size of the numbers around a cropped piece
 _ALL = slice(None)
 _SHAPE_ARGUMENTS = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
 _FUNCTIONS = [f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3)]
@@ -50,22 +53,6 @@ def _cut(g: Geometry, name: str, tensor: Any, batch: slice, groups: slice, ins: 
     if name.endswith("bias"):
         return channels(tensor, 0, outs)
     return channels(tensor[batch], 1, ins if name.endswith("input") else outs)
-
-
-def _cropped(g: Geometry, piece: Piece, row: int, most: int) -> Piece:
-    """Return the piece with only the output's rows around this one, and the padded input that they read."""
-    x, length = piece.tensors["input"], g.output[2]
-    rows = max(1, length * most // x.numel())
-    start = min(max(0, row - rows // 2), length - rows)
-    first = start * g.stride[0] - g.padding[0]
-    end = first + (rows - 1) * g.stride[0] + g.dilation[0] * (g.kernel[0] - 1) + 1
-    inside = x[:, :, max(0, first) : max(0, end)].cpu()
-    before = min(max(0, -first), end - first)
-    zeros = (*[0] * 2 * (x.dim() - 3), before, end - first - before - inside.shape[2])
-    x = torch.nn.functional.pad(inside, zeros)
-    axes = {**piece.axes, "shape": tuple(x.shape), "padding": (0, *g.padding[1:])}
-    got = {"output": piece.got["output"][:, :, start : start + rows]}
-    return Piece(axes, {**piece.tensors, "input": x}, got, False)
 
 
 def _places(g: Geometry, name: str, at: Sequence[int]) -> tuple[int | None, ...]:
@@ -102,16 +89,27 @@ def _slices(g: Geometry, places: Sequence[int | None], most: int) -> list[slice]
 def _piece(reading: Reading, g: Geometry, got: Named, choice: SliceChoice) -> Piece:
     first_name, first_result = next(iter(got.items()))
     at = choice.through(first_result)
+    axes: Named = {}
+    if crop := Crop.around(g, first_name, at[2:], HELD * choice.most):
+        g, axes = crop.geometry, crop.axes
     cuts = _slices(g, _places(g, first_name, at), choice.most)
-    tensors = {name: _cut(g, name, tensor, *cuts) for name, tensor in reading.tensors.items()}
+
+    def part(name: str, tensor: Any) -> Any:
+        if not crop:
+            return _cut(g, name, tensor, *cuts)
+        return crop.padded(name, _cut(g, name, crop.inside(name, tensor), *cuts))
+
+    tensors = {name: part(name, tensor) for name, tensor in reading.tensors.items()}
     groups, weight = len(range(g.groups)[cuts[1]]), tensors["weight"]
-    axes = {"shape": tuple(tensors["input"].shape), "groups": groups, "strides": None}
+    axes.update(shape=tuple(tensors["input"].shape), groups=groups, strides=None)
     axes["out_channels"] = weight.shape[1] * groups if g.transposed else len(weight)
-    got = {name: _cut(g, name, tensor, *cuts) for name, tensor in got.items()}
-    piece = Piece(axes, tensors, got, all(cut.step == 1 for cut in cuts))
-    if first_name == "output" and not g.transposed and tensors["input"].numel() > 2 * HELD * choice.most:
-        return _cropped(g, piece, at[2], HELD * choice.most)
-    return piece
+    got = {name: part(name, tensor) for name, tensor in got.items()}
+    if not crop:
+        return Piece(axes, tensors, got, all(cut.step == 1 for cut in cuts))
+    # Fast algorithms bring errors into the window from the rest of the tensor that is read.
+    read = reading.tensors["input" if first_name == "output" else "grad"]
+    sample = spaced_slices(read.shape, [0] * read.dim(), fits_within(read.numel(), read.shape, SAMPLE))
+    return Piece(axes, tensors, got, False, {"surroundings": read[tuple(sample)]})
 
 
 def _pieces(reading: Reading, got: Named, choice: SliceChoice) -> Iterator[Piece]:

@@ -22,6 +22,8 @@ TF32_ERROR = 8 * 2.0**-11
 MINOR_PLACES = 4
 # It is also minor if the excess is within this many budgets, and within this share of the output's size.
 MINOR_BUDGETS, MINOR_SHARE = 3, 1e-3
+# A sample's mean may be off by this many deviations. Chance exceeds that about once in 1e15 samples.
+DEVIATIONS = 8
 
 Index = tuple[slice, ...]
 
@@ -102,6 +104,19 @@ def scalar_check(name: str, error: float, budget: float, note: str = "") -> Chec
         return Check(name, False, budget=budget, note="not finite")
     minor = budget < error <= budget + min(MINOR_BUDGETS * budget, MINOR_SHARE)
     return Check(name, error <= budget, error, budget, note if error > budget else "", minor)
+
+
+def check_mean(name: str, numbers: Any, mean: float, deviation: float, rounding: float) -> Check:
+    """Check that numbers from a distribution with this mean and deviation have about that mean."""
+    # The second term is for few numbers, or rare ones, whose mean is not yet normal.
+    budget = DEVIATIONS * deviation / math.sqrt(len(numbers)) + DEVIATIONS**2 / 2 / len(numbers) + rounding
+    actual = float(numbers.mean())
+    if not math.isfinite(actual):
+        return Check(name, False, note="not finite")
+    error = abs(actual - mean)
+    if error <= budget:
+        return Check(name, True, error, budget)
+    return Check(name, False, error, budget, f"{actual:.3g} where {mean:.3g} is right")
 
 
 class Comparison:

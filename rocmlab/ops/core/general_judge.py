@@ -35,6 +35,8 @@ CAP = 0.1  # an error beyond this share of an element's size is never a pass, ho
 MOST_DOUBTFUL = 0.01  # the share of an output's elements that may go unjudged
 VANISHING = 1e-10  # an output below this share of the inputs' size is zero, but for float64's own rounding
 NORMS = 4  # a sum's spread is at least this many roundings of its terms' norm, once it has moved many times
+TF32_ROUNDOFF = 2.0**-10  # it keeps 10 bits of a factor, and may cut the rest off
+SAME_KERNEL = "on the CPU, with no floating dtype below float64, its reference is the same kernel"
 
 # Takes a result's name and the length of its sums. It returns the further error that the hardware or the
 # algorithm may make, relative to the size of the partial sums.
@@ -77,7 +79,9 @@ class _Truth:
     def __init__(self, prepared: PreparedCall, extra_error: ExtraError | None) -> None:
         self.prepared, self.extra_error = prepared, extra_error
         self.roundoffs = {
-            name: spacing(t.dtype) / 2 for name, t in prepared.tensors.items() if _is_floating(t)
+            name: max(spacing(t.dtype) / 2, TF32_ROUNDOFF if prepared.tf32 else 0)
+            for name, t in prepared.tensors.items()
+            if _is_floating(t) and name not in prepared.unread
         }
         self.inputs, rng_state = reference_inputs(prepared), torch.get_rng_state()
         try:
@@ -171,7 +175,7 @@ def _check_with_budget(name: str, got: torch.Tensor, truth: _Truth, pointwise: b
     spread = own_spread + row_spread + rms(smooth) + roundoff * size
 
     terms = 0.0 if pointwise else _most_terms(truth.inputs, true)
-    largest = max((rms(t) for t in truth.inputs.values() if _is_floating(t)), default=0.0)
+    largest = max((rms(truth.inputs[name]) for name in truth.roundoffs), default=0.0)
     # The arithmetic is float32 at the least, so it moves a result far less than one 16-bit rounding does.
     arithmetic = torch.float64 if roundoff < 2.0**-24 else torch.float32
     relative = sum_error(terms, arithmetic, FUNCTION_STEPS)
@@ -214,7 +218,8 @@ def _check_results(truth: _Truth, got: Tensors, pointwise: bool) -> list[Checked
     checks: list[Checked] = []
     for name, true in truth.results.items():
         actual: Any = got.get(name)
-        if not torch.is_tensor(true) or (actual is None and name in _unwanted_outputs(truth.prepared)):
+        may_lack = actual is None and (truth.prepared.is_part or name in _unwanted_outputs(truth.prepared))
+        if may_lack or not torch.is_tensor(true):
             continue
         if name in truth.inputs:  # an input that it may write
             before = truth.inputs[name]
@@ -279,7 +284,7 @@ def judge(
     In a `pointwise` call each element depends on one of each input, so it has no sum and shares no error.
     """
     if _is_its_own_reference(prepared, got):
-        raise Unjudged("on the CPU, with no floating dtype below float64, its reference is the same kernel")
+        raise Unjudged(SAME_KERNEL)
     truth = _Truth(prepared, extra_error)
     checked = _check_results(truth, got, pointwise)
     if all(check.passed and _is_plainly_right(check, doubtful) for check, doubtful in checked):

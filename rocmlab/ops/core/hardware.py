@@ -35,6 +35,7 @@ ALLOWANCE_NOTES = {
     "bits on this GPU, by design.",
     "truncated terms": "The check allows for RDNA 3's cutting each term of a 16-bit product short, by "
     "design, which adds up in a long sum.",
+    "float8 sums": "The check allows for a GPU's keeping about 13 bits of a sum of float8 products.",
     "Jacobi rotations": "The check allows for a GPU's solving by Jacobi rotations, whose error grows with "
     "the size of the matrix.",
 }

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import lru_cache
 from types import CodeType
@@ -32,6 +32,9 @@ class PreparedCall:
 
     timed = True
     in_backward = False  # a program made the call during a backward pass
+    tf32 = False  # the program lets the kernel cut its float32 factors to TF32
+    is_part = False  # it was cut from a larger call, and may lack some of that call's results
+    unread: Sequence[str] = ()  # the inputs whose numbers play no part, and may be garbage
 
     def __init__(
         self, case: Case, call: Call, device: torch.device, cleanup: ExitStack, tensors: Tensors | None = None

@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import Any, Callable, NamedTuple
 
 from rocmlab.model.call import strides_of
+from rocmlab.model.result import Check
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.tensors import layout_of
 
@@ -76,6 +78,8 @@ class Piece(NamedTuple):
     tensors: Named
     got: Named
     whole: bool  # it holds every element of these results
+    further: Mapping[str, Any] = MappingProxyType({})  # tensors for the judge that no case has
+    checks: Sequence[Check] = ()  # that were made in cutting it
 
 
 @dataclass(frozen=True)
@@ -93,6 +97,7 @@ class Reading:
     backend: str = "native"
     by_channel: bool = False  # the hardest channel speaks for the input's values
     written: Named = field(default_factory=dict)  # results that are inputs, as the schema names them
+    returned: Any = None  # all that the call has returned, once it is being judged
     problem: str = ""  # why no case can stand for the call, which capture then says
 
     @property

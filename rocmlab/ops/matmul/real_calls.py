@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rocmlab.ops.core.budget import slices_of
@@ -34,7 +34,7 @@ def _worst(scores: torch.Tensor) -> Any:
     return scores.cpu().topk(min(len(scores), judge.WORST_ROWS)).indices.to(scores.device)
 
 
-def _suspects(a: Any, b: Any, got: Any, bias: Any) -> tuple[Any, Any]:
+def suspects(a: Any, b: Any, got: Any, bias: Any) -> tuple[Any, Any]:
     """Return the worst rows, by random projections that read every element, and their worst columns."""
     rows = _worst(judge.projected_errors(a, b, got, bias, 0, _in_float32))
     left, scores = _in_float32(a[rows]), []
@@ -51,25 +51,29 @@ def _piece(a: Any, b: Any, got: Any, bias: Any, whole: bool = False) -> Piece:
     return Piece(axes, present(input=a, other=b, bias=bias), {"output": got}, whole)
 
 
-def _pieces(reading: Reading, results: Named, choice: SliceChoice) -> Iterator[Piece]:
-    """Yield a piece of evenly spaced rows and columns, and then, if asked, pieces of the suspect ones."""
-    matrices = (reading.tensors["input"], reading.tensors["other"], results["output"])
-    a, b, got = (matrix if matrix.dim() == 3 else matrix[None] for matrix in matrices)
-    bias, inner = reading.tensors.get("bias"), a.shape[2]
+def spaced_piece(shape: Sequence[int], inner: int, at: Sequence[int], choice: SliceChoice) -> list[slice]:
+    """Return the items, rows and columns to judge, of an output whose sums have `inner` terms."""
 
     def fits(items: int, rows: int, columns: int) -> bool:
         held = max(rows * columns, inner * max(rows, columns) // OPERAND, rows * inner * columns // WORK)
         return items * held <= choice.most
 
-    at = choice.through(got)
-    items, rows, columns = spaced_slices(got.shape, at, fits)
+    return spaced_slices(shape, at, fits)
+
+
+def _pieces(reading: Reading, results: Named, choice: SliceChoice) -> Iterator[Piece]:
+    """Yield a piece of evenly spaced rows and columns, and then, if asked, pieces of the suspect ones."""
+    matrices = (reading.tensors["input"], reading.tensors["other"], results["output"])
+    a, b, got = (matrix if matrix.dim() == 3 else matrix[None] for matrix in matrices)
+    bias, at = reading.tensors.get("bias"), choice.through(got)
+    items, rows, columns = spaced_piece(got.shape, a.shape[2], at, choice)
     part = got[items, rows, columns]
     whole = part.shape == got.shape
     yield _piece(a[items, rows], b[items, :, columns], part, None if bias is None else bias[columns], whole)
     if choice.thorough and not whole:
         (searched,) = spaced_slices(got.shape[:1], at, lambda items: items <= SEARCHED)
         for left, right, product in zip(a[searched], b[searched], got[searched]):
-            rows, columns = _suspects(left, right, product, bias)
+            rows, columns = suspects(left, right, product, bias)
             added = None if bias is None else bias[columns]
             yield _piece(left[None, rows], right[None, :, columns], product[rows][None, :, columns], added)
 

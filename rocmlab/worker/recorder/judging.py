@@ -19,8 +19,9 @@ from rocmlab.ops import operators
 from rocmlab.ops.aten import judge
 from rocmlab.ops.aten.judge import judge_random
 from rocmlab.ops.aten.real_call import RealCall, lowered_precision_reason, named_tensors, prepare_real_call
-from rocmlab.ops.aten.slicing import pick_from_lists, slice_call
+from rocmlab.ops.aten.slicing import parts_of, pick_from_lists
 from rocmlab.ops.aten.to_case import NoCase, similar_case
+from rocmlab.ops.aten.totals import judge_total
 from rocmlab.ops.aten.traits import Traits, tensors_in
 from rocmlab.ops.core import hardware
 from rocmlab.ops.core.budget import Unjudged
@@ -122,6 +123,7 @@ class _JudgedPiece(NamedTuple):
     prepared: PreparedCall | None
     checks: list[Check]
     whole: bool
+    true_peak: float | None = None  # of its float64 result, if it has no `prepared` to compute that
 
 
 class _Remarks:
@@ -186,18 +188,19 @@ class Judged:
         results = dict(zip(reading.outputs, self.real.results))
         got = {name: tensor.detach() for name, tensor in results.items() if name and tensor is not None}
         got.update({name: self.real.after[argument] for name, argument in reading.written.items()})
-        reading = replace(reading, tensors={name: t.detach() for name, t in reading.tensors.items()})
+        tensors = {name: tensor.detach() for name, tensor in reading.tensors.items()}
+        reading = replace(reading, tensors=tensors, returned=self.real.output)
         if not (got and reading.pieces):
             return
         for piece in reading.pieces(reading, got, choice):
             case = op.case({**reading.axes, **piece.axes})
             prepared = PreparedCall(case, op.call_of(case), self.device, ExitStack(), piece.tensors)
             prepared.backend, prepared.in_backward = reading.backend, self.in_backward
-            checks = op.judge(prepared, piece.got)
-            yield _JudgedPiece(prepared, [check for check in checks if check.name in piece.got], piece.whole)
+            prepared.tensors.update(piece.further)
+            checks = [check for check in op.judge(prepared, piece.got) if check.name in piece.got]
+            yield _JudgedPiece(prepared, [*piece.checks, *checks], piece.whole)
 
-    def _judge_as_any_call(self, choice: SliceChoice) -> _JudgedPiece:
-        part = slice_call(self.real, choice)
+    def _judge_as_any_call(self, part: RealCall) -> _JudgedPiece:
         traits = part.traits
         if traits.random:
             checks = judge_random(traits.stem, {**traits.defaults, **part.before}, part.results)
@@ -212,7 +215,9 @@ class Judged:
     def _judge_pieces(self, choice: SliceChoice) -> list[_JudgedPiece]:
         if self.op and self.reading:
             return list(self._judge_as_named(self.op, self.reading, choice))
-        return [self._judge_as_any_call(choice)]
+        if total := judge_total(self.real, choice):
+            return [_JudgedPiece(None, [total.check], True, abs(total.true))]
+        return [self._judge_as_any_call(part) for part in parts_of(self.real, choice)]
 
     def _verdict(self, case: Case, choices: list[SliceChoice], with_truth: bool) -> Judgement:
         if self.real.traits.unjudged:
@@ -224,13 +229,14 @@ class Judged:
         for choice in choices:
             pieces = self._judge_pieces(choice)
             whole = bool(pieces) and all(piece.whole for piece in pieces)
+            is_one_piece = whole and (len(pieces) == 1 or self.reading)  # else a place in it means nothing
             for piece in pieces:
                 remarks.add(piece.prepared.details if piece.prepared else {}, piece.checks)
                 for check in piece.checks:
-                    check = check if whole else replace(check, at=None, ceiling=None)
+                    check = check if is_one_piece else replace(check, at=None, ceiling=None)
                     worst[check.name] = max(worst.get(check.name, check), check, key=_badness)
             if with_truth and pieces:
-                true_peak = _true_peak([piece.prepared for piece in pieces if piece.prepared])
+                true_peak = _true_peak(pieces)
             if whole:
                 break
         if not worst:
@@ -271,10 +277,12 @@ def _badness(check: Check) -> tuple[bool, bool, float]:
     return not check.passed, not check.minor, check.ratio or (0 if check.passed else math.inf)
 
 
-def _true_peak(trials: list[PreparedCall]) -> float | None:
-    """Return the largest magnitude among the trials' float64 results, or NaN if they hold one."""
+def _true_peak(pieces: list[_JudgedPiece]) -> float | None:
+    """Return the largest magnitude among the pieces' float64 results, or NaN if they hold one."""
+    trials = (piece.prepared for piece in pieces if piece.prepared)
     results: list[Any] = [
         t for prepared in trials for t in prepared.reference(reference_inputs(prepared)).values()
     ]
     peaks = [peak(t) for t in results if torch.is_tensor(t) and t.is_floating_point() and t.numel()]
+    peaks += [piece.true_peak for piece in pieces if piece.true_peak is not None]
     return math.nan if any(map(math.isnan, peaks)) else max(peaks, default=None)
