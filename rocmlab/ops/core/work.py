@@ -6,18 +6,19 @@ no formula for its rounding, so healthy runs of the same work show how much erro
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import CodeType
 from typing import Any, Callable
 
 from rocmlab.model.call import Site
 from rocmlab.model.result import Check
-from rocmlab.ops.core.budget import Comparison, Unjudged, first_true_index, malformed_check, rms
+from rocmlab.ops.core.budget import Unjudged, malformed_check
+from rocmlab.ops.core.healthy_runs import check_tensor
 from rocmlab.ops.core.lazy import torch
 
 Tensors = dict[str, Any]  # by name
-HEALTHY_ERRORS = 4  # a result may be this many times as far off as a healthy run's worst element
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,11 @@ class Reference:
     true: Tensors  # the same work in float64, or as near to that as it can be run
     healthy: Sequence[Tensors] = ()  # the same work by other means, with roundings like those of the real one
     whole: bool = True  # False if only a part of the results is here
+    # A source that can round at random makes more runs, but only for a result that would fail without them.
+    further: Callable[[], Iterator[list[Tensors]]] | None = None  # healthy ones, a batch at a time
+    rough: Callable[[], list[Tensors]] | None = (
+        None  # with larger errors, which cross the steps that lie near
+    )
 
 
 @dataclass(eq=False)
@@ -46,6 +52,10 @@ class Work:
     site: Site | None = None  # if not the place of the call
     backward: bool = False  # with a `site`: it is the backward pass of the work there
     is_urgent: bool = False  # judge it, even if work with its signature has been judged lately
+    only_if_urgent: bool = False  # it cannot be judged at any other time
+    defined_in: CodeType | None = (
+        None  # the function whose first line is its site, in the place of the call's
+    )
     notes: list[str] = field(default_factory=list)  # for its result, on how it was judged
 
     @property
@@ -70,6 +80,10 @@ class Work:
         """Do the work as the program has asked, and return its output."""
         return self.function(*self.args, **self.kwargs)
 
+    def when_finished(self, examine: Callable[[], None]) -> None:
+        """Call `examine` once the results are there, which is usually at once. It comes right after `run`."""
+        examine()
+
     def results(self, output: Any) -> Tensors:
         """Return the tensors that the work has computed. They are searched for NaN, and judged."""
         leaves = torch.utils._pytree.tree_leaves(output)
@@ -91,38 +105,38 @@ class Work:
         return {}
 
 
-def _check_exactly(name: str, got: Any, true: Any, healthy: list[Any]) -> Check:
-    """Check whole numbers or truth values. An element that differs in a healthy run is passed over."""
-    wrong = got != true
-    for other in healthy:
-        wrong &= other == true
-    if not wrong.any():
-        return Check(name, True)
-    at = first_true_index(wrong)
-    return Check(name, False, note=f"{got[at].item()} where {true[at].item()} is right", at=at)
-
-
-def _check_numbers(name: str, got: Any, true: Any, healthy: list[Any]) -> Check:
-    """Check floating numbers, allowing a few times the error of the healthy runs."""
-    comparison, true = Comparison(name, got.dtype), true.double()
-    errors = (float((other.double() - true).abs().nan_to_num(0, 0).max()) for other in healthy)
-    allowed = HEALTHY_ERRORS * max(errors, default=0.0) + comparison.limits.eps * rms(true)
-    return comparison.add(got.double(), true, allowed).check
+def _check_results_once(
+    results: Tensors, true: Tensors, runs: Sequence[Tensors], is_sampled: bool, rough: Sequence[Tensors] = ()
+) -> list[Check]:
+    """Check each result that `true` has, with the healthy `runs` so far."""
+    checks = []
+    for name, right in true.items():
+        got, healthy = results.get(name), [run[name] for run in runs if name in run]
+        dtype = healthy[0].dtype if healthy else getattr(got, "dtype", right.dtype)
+        if malformed := malformed_check(name, got, right.shape, dtype):
+            checks.append(malformed)
+        elif right.numel():
+            others = [
+                [t for run in group if (t := run.get(name)) is not None and t.shape == right.shape]
+                for group in (runs, rough)
+            ]
+            checks.append(check_tensor(name, got, right, others[0], others[1], is_sampled))
+    return checks
 
 
 def check_results(results: Tensors, reference: Reference) -> list[Check]:
-    """Return a check of each result that the reference has."""
-    checks = []
-    for name, true in reference.true.items():
-        got, healthy = results.get(name), [run[name] for run in reference.healthy if name in run]
-        dtype = healthy[0].dtype if healthy else getattr(got, "dtype", true.dtype)
-        if malformed := malformed_check(name, got, true.shape, dtype):
-            checks.append(malformed)
-        elif true.numel():
-            tensors = [t.detach().to(true.device) for t in (results[name], true, *healthy)]
-            got, true, *healthy = (
-                torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in tensors
-            )
-            check = _check_numbers if true.is_floating_point() else _check_exactly
-            checks.append(check(name, got, true, healthy))
-    return checks
+    """Return a check of each result that the reference has. Further runs are made only while one fails."""
+    runs, is_sampled = list(reference.healthy), reference.further is not None
+    checks = {c.name: c for c in _check_results_once(results, reference.true, runs, is_sampled=is_sampled)}
+
+    def failing() -> Tensors:
+        return {name: reference.true[name] for name, c in checks.items() if not (c.passed or c.form)}
+
+    batches = reference.further() if reference.further else iter(())
+    while failing() and (batch := next(batches, None)):
+        runs += batch
+        checks.update({c.name: c for c in _check_results_once(results, failing(), runs, is_sampled=True)})
+    if failing() and reference.rough:
+        again = _check_results_once(results, failing(), runs, is_sampled=is_sampled, rough=reference.rough())
+        checks.update({check.name: check for check in again})
+    return list(checks.values())

@@ -69,10 +69,19 @@ class Sites:
         return kind
 
     def _line(self, frame: FrameType) -> str:
-        path = frame.f_code.co_filename
+        return self._place(frame.f_code.co_filename, frame.f_lineno)
+
+    def _place(self, path: str, number: int) -> str:
         if path.startswith("cell "):  # of a notebook that runs as a program
-            return f"{path}, line {frame.f_lineno}"
-        return f"{'cell' if 'ipykernel_' in path else short_path(path, self._beside)}:{frame.f_lineno}"
+            return f"{path}, line {number}"
+        return f"{'cell' if 'ipykernel_' in path else short_path(path, self._beside)}:{number}"
+
+    def of_function(self, code: CodeType, site: Site) -> Site:
+        """Return a site with a function's first line as its line, unless that function is torch's."""
+        if short_path(code.co_filename).startswith(_GENERATED):
+            return site
+        line = self._place(code.co_filename, code.co_firstlineno)
+        return site._replace(line=line, own_line=site.own_line if "-packages" in code.co_filename else line)
 
     def _path(self, root: Any, module: Any) -> str | None:
         """Return a module's path below another, or None if it is not there."""

@@ -1,0 +1,1 @@
+"""Compiled regions: their calls are intercepted, judged against the uncompiled function, and narrowed."""

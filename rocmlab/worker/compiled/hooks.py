@@ -1,0 +1,182 @@
+"""Where compiled code is intercepted: inside each compiled function, around each graph, and in its backward.
+
+Dynamo's own wrappers stay in place, since it knows them by their identity. The hooks go into their closures.
+They are below torch.compile and above the compilers' caches, so they see a cached graph too.
+"""
+
+from __future__ import annotations
+
+import functools
+import gc
+import operator
+import sys
+import threading
+import weakref
+from collections import deque
+from contextlib import ExitStack
+from types import CodeType, FunctionType
+from typing import Any, Callable
+
+from rocmlab.model.work_kinds import COMPILED
+from rocmlab.ops.core.lazy import torch
+from rocmlab.ops.core.work import Tensors, Work
+from rocmlab.worker.compiled.gradients import NodeOutputs, compiled_node
+from rocmlab.worker.compiled.regions import Graph, Region, RunningCall, describe_graph
+from rocmlab.worker.compiled.repeat import repeating_threads
+from rocmlab.worker.compiled.works import BackwardWork, ForwardWork
+
+# A guard that is missing shows only on a later call. So every call is judged, until that has taken this
+# many seconds; after that only those that the recorder picks.
+EVERY_CALL_S = 2.0
+MOST_WAITING = 4  # judged calls of one graph that are kept for their backward pass
+_DYNAMO_WRAPPERS = ("torch._dynamo.eval_frame", "torch._dynamo.output_graph", "torch._dynamo.utils")
+_GRAPH_WRAPPER = "do not trace Dynamo-compiled graph"  # Dynamo's remark on the wrapper of each graph
+
+
+class _Watching:
+    """The recorder that hears of compiled work, and the time that is left for judging every call."""
+
+    def __init__(self, run_work: Callable[[Work], Any]) -> None:
+        self.run_work, self.seconds_left = run_work, EVERY_CALL_S
+
+
+_watching: list[_Watching] = []  # compiled functions outlive it, and their hooks then do nothing
+_thread = threading.local()  # `calls` has this thread's running calls, the innermost last
+
+
+def _cell(function: Any, name: str) -> Any:
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or ())).get(name)
+
+
+class _RegionHook:
+    """Stands between Dynamo's wrapper and the function, and hands the function's output to its judge."""
+
+    def __init__(self, region: Region) -> None:
+        self.region = region
+
+    def __reduce__(self) -> Any:
+        return operator.getitem, ([self.region.inner], 0)
+
+    def __call__(*given: Any, **kwargs: Any) -> Any:
+        # Dynamo is on here, and would trace any Python function that this one calls.
+        frames = torch._C._dynamo.eval_frame
+        region, args, callback = given[0].region, given[1:], frames.set_eval_frame(None)
+        if threading.get_ident() in repeating_threads:
+            getattr(frames, "set_fullgraph_compiled_frame_count", bool)(1)  # or `fullgraph` would complain
+            return region.inner(*args, **kwargs)
+        calls = vars(_thread).setdefault("calls", [])
+        calls.append(running := RunningCall(region, args, kwargs, sys._getframe()))
+        frames.set_eval_frame(callback)
+        try:
+            output = region.inner(*args, **kwargs)
+        finally:
+            frames.set_eval_frame(None)
+            calls.pop()
+            when_returned, running.when_returned, running.frame = running.when_returned, None, None
+        if when_returned:
+            when_returned(output)
+        return output
+
+
+class _GraphHook:
+    """Stands in for a compiled graph, and hands its forward and backward runs to the recorder."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.runs = graph, 0
+        self.waiting: deque[tuple[Any, ...]] = deque(maxlen=MOST_WAITING)  # a weak node, and how to judge it
+
+    def __call__(self, *args: Any) -> Any:
+        graph, calls = self.graph, getattr(_thread, "calls", ())
+        is_traced = torch._guards.TracingContext.try_get() is not None  # its tensors hold no numbers
+        if not _watching or is_traced:
+            return graph.compiled(*args)
+        watching, frame = _watching[-1], sys._getframe(1)
+        while frame.f_back and frame.f_globals.get("__name__") in _DYNAMO_WRAPPERS:
+            frame = frame.f_back
+        if not calls:  # Dynamo was turned on in some other way
+            return watching.run_work(Work(COMPILED, frame.f_code.co_name, graph.compiled, args))
+        running = calls[-1]
+        is_whole = graph.is_whole(running, frame)
+        if not graph.label:
+            graph.name_after(running.region, frame.f_code, is_whole)
+        running.graphs, self.runs = running.graphs + 1, self.runs + 1
+        work = ForwardWork(graph, running, args, is_whole)
+        if self.runs > 1 and 0 < graph.judged_s <= watching.seconds_left:
+            work.is_urgent = True
+            watching.seconds_left -= graph.judged_s
+        work.when_judged = functools.partial(self._await_backward, torch._C._autograd._get_sequence_nr())
+        output = watching.run_work(work)
+        if work.interruption:
+            raise work.interruption
+        return output
+
+    def _await_backward(self, first_node: int, work: ForwardWork, results: Tensors) -> None:
+        """Keep a judged call until its backward pass, and intercept that."""
+        if (node := compiled_node(list(results.values()), first_node)) is None:
+            return
+        kind = node._forward_cls
+        if "watched_backward" not in vars(kind):
+            kind.watched_backward = functools.partial(self._backward, work.region, kind.backward)
+            kind.backward = staticmethod(kind.watched_backward)
+        self.waiting.append(
+            (weakref.ref(node, self._forget), work.call, NodeOutputs(node, results), work.notes[:1])
+        )
+
+    def _forget(self, node: Any) -> None:
+        for entry in [entry for entry in self.waiting if entry[0] is node]:
+            self.waiting.remove(entry)
+
+    def _backward(self, region: Region, backward: Callable[..., Any], *args: Any) -> Any:
+        if not _watching:
+            return backward(*args)
+        work = BackwardWork(self.graph, region, backward, args)
+        for node, *judged in list(self.waiting):
+            if node() is args[0]:
+                self._forget(node)
+                work.follow(*judged)
+        return _watching[-1].run_work(work)
+
+
+def _hook_region(wrapper: Any) -> None:
+    """Put a hook into the wrapper that torch.compile has made, unless it has one."""
+    is_wrapper = type(wrapper) is FunctionType and wrapper.__code__.co_name == "compile_wrapper"
+    if is_wrapper and not isinstance((cell := _cell(wrapper, "fn")).cell_contents, _RegionHook):
+        context = _cell(wrapper, "self").cell_contents
+        cell.cell_contents = _RegionHook(Region(cell.cell_contents, weakref.ref(wrapper), context))
+
+
+def _hook_earlier_code(frames: Any) -> None:
+    """Put hooks into the functions and the graphs that were compiled before the watching."""
+    methods = (frames._TorchDynamoContext.__call__, frames.DisableContext.__call__)
+    codes = [code for method in methods for code in method.__code__.co_consts if isinstance(code, CodeType)]
+    for function in gc.get_referrers(*codes):
+        _hook_region(function)
+        if getattr(function, "_torchdynamo_disable_msg", "") == _GRAPH_WRAPPER:
+            cell = _cell(function, "fn")
+            if not isinstance(cell.cell_contents, _GraphHook):
+                cell.cell_contents = _GraphHook(Graph(cell.cell_contents))
+
+
+def watch_compiled_code(
+    dynamo: Any, undo: ExitStack, replace: Callable[[Any, str, Any], None], run_work: Callable[[Work], Any]
+) -> None:
+    """Hand each run of a compiled graph to `run_work`, until `undo` is closed. `replace` makes patches."""
+    frames, graphs = dynamo.eval_frame, dynamo.output_graph.OutputGraph
+    wrap, compile_graph = frames._TorchDynamoContext.__call__, graphs.call_user_compiler
+
+    def wrap_and_hook(context: Any, function: Any) -> Any:
+        _hook_region(wrapper := wrap(context, function))
+        return wrapper
+
+    def compile_and_hook(output_graph: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+        if output_graph.export:
+            return compile_graph(output_graph, module, *args, **kwargs)
+        known = describe_graph(output_graph, module)
+        return _GraphHook(Graph(compile_graph(output_graph, module, *args, **kwargs), **known))
+
+    frames.skip_code(_RegionHook.__call__.__code__)
+    _hook_earlier_code(frames)
+    replace(frames._TorchDynamoContext, "__call__", wrap_and_hook)
+    replace(graphs, "call_user_compiler", compile_and_hook)
+    _watching.append(watching := _Watching(run_work))
+    undo.callback(_watching.remove, watching)

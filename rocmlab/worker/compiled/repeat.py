@@ -1,0 +1,83 @@
+"""Calling the program's uncompiled function once more, so that the program cannot tell."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from importlib import import_module
+from threading import get_ident
+from typing import Any, Callable
+
+from rocmlab.ops.core.lazy import torch
+from rocmlab.worker.compiled.shadow import Shadows
+
+_RAW_MEMORY = ("data_ptr", "numpy", "__array__", "__dlpack__")  # these give other code a tensor's memory
+repeating_threads: set[int] = set()  # a compiled function that one of them calls runs uncompiled
+
+
+class _MutedStream:
+    """An output stream that drops what a repeat prints."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> Any:
+        return len(text) if get_ident() in repeating_threads else self._stream.write(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+@functools.cache
+def _mode_class() -> Any:
+    """Return the class of the mode that gives every torch function stand-ins for the real tensors."""
+
+    def substitute(self: Any, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = self.shadows.stand_ins.in_place_of((tuple(args), dict(kwargs or {})))
+        if getattr(function, "__name__", "") in _RAW_MEMORY:
+            with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+                self.shadows.hand_over(args[0])
+        return function(*args, **kwargs)
+
+    return type("StandInMode", (torch.overrides.TorchFunctionMode,), {"__torch_function__": substitute})
+
+
+def stand_in_mode(shadows: Shadows) -> Any:
+    """Return a function mode under which the real tensors, their history and their hooks are out of reach."""
+    mode = _mode_class()()
+    mode.shadows = shadows
+    return mode
+
+
+@contextmanager
+def repeating(shadows: Shadows) -> Iterator[None]:
+    """Shadow this thread's calls in the block, mute it, and have it take the branches that Dynamo took."""
+    thread, functorch = get_ident(), import_module("torch._functorch.utils")
+    unwrap, handle = functorch.unwrap_dead_wrappers, logging.Logger.handle
+
+    def in_repeat(own: Callable[..., Any], usual: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args: (own if get_ident() == thread else usual)(*args)
+
+    with ExitStack() as stack:
+
+        def replace(owner: Any, name: str, new: Any) -> None:
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, new)
+
+        repeating_threads.add(thread)
+        stack.callback(repeating_threads.discard, thread)
+        replace(sys, "stdout", _MutedStream(sys.stdout))
+        replace(sys, "stderr", _MutedStream(sys.stderr))
+        replace(logging.Logger, "handle", in_repeat(lambda *args: None, handle))
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
+        replace(torch.compiler, "_is_compiling_flag", True)
+        # No mode sees the arguments of an autograd.Function, but they all pass here.
+        with_stand_ins = in_repeat(lambda args: unwrap(shadows.stand_ins.in_place_of(args)), unwrap)
+        replace(functorch, "unwrap_dead_wrappers", with_stand_ins)
+        stack.enter_context(shadows.intercepting())
+        yield
