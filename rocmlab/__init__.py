@@ -106,7 +106,7 @@ def load_ipython_extension(shell: Any) -> None:
 
         %%rocmlab [NAME=A,B ...] [--env NAME=0,1] [--switch vendor=on,off] [--python PATH] [--repeat N]
                   [--fail-pattern REGEX] [--check COMMAND] [--request COMMAND] [--timeout S] [--cwd FOLDER]
-                  [--build BUILD] [--index-url URL] [--device DEVICE] [--yes]
+                  [--build BUILD] [--index-url URL] [--device DEVICE] [--against-eager] [--name NAME] [--yes]
         """
         return import_module("rocmlab.lab.magic").cell_panel(line, cell, shell.user_ns)
 

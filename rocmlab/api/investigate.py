@@ -16,6 +16,7 @@ from rocmlab.investigation.investigate.state import InvestigationPlan, open_inve
 from rocmlab.investigation.other_builds.asked import NamedBuilds
 from rocmlab.investigation.program.permission import halt_as_error
 from rocmlab.investigation.program.request import PathLike
+from rocmlab.knowledge.switches import SwitchGrid
 from rocmlab.knowledge.variables import EnvGrid
 from rocmlab.model import defaults
 from rocmlab.model.words import is_in_notebook
@@ -87,6 +88,7 @@ def investigate(
     slow: bool = False,
     cwd: PathLike | None = None,
     env: EnvGrid = None,
+    switches: SwitchGrid = None,
     device: str | None = None,
     fail_pattern: str | None = None,
     check: str | None = None,
@@ -129,6 +131,7 @@ def investigate(
         slow=slow,
         cwd=cwd,
         env=env,
+        switches=switches,
         device=device,
         fail_pattern=fail_pattern,
         check=check,

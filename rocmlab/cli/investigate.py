@@ -46,6 +46,12 @@ def investigate(
         ),
     ] = None,
     env: options.OneEnv = None,
+    switch: Annotated[
+        Optional[list[str]],
+        typer.Option(
+            metavar="NAME=VALUE", help="A switch that every run has.", autocompletion=options.complete_switch
+        ),
+    ] = None,
     finding: Annotated[
         int, typer.Option(metavar="N", help="Follow another culprit than the likeliest, 0.")
     ] = 0,
@@ -81,6 +87,7 @@ def investigate(
         slow=slow,
         cwd=cwd,
         env=env,
+        switches=switch,
         device=device,
         fail_pattern=fail_pattern,
         check=check,

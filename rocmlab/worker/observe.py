@@ -18,7 +18,8 @@ import signal
 import stat
 import sys
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, Callable
 
 POLL_S = 0.1
@@ -324,22 +325,32 @@ class Observer:
         if in_force:
             atexit.register(report_effect)  # not now, since asking can start the GPU
 
-    def start_recorder(self) -> None:
-        """Start the recorder, if the run is watched. The program may import another rocmlab, or have none."""
+    @contextmanager
+    def own_package(self) -> Iterator[None]:
+        """Let the block import the lab's rocmlab. The program may import another, or have none."""
 
         def unload_rocmlab() -> dict[str, Any]:
             names = [name for name in sys.modules if name.partition(".")[0] == "rocmlab"]
             return {name: sys.modules.pop(name) for name in names}
 
-        if not self.settings["recorder"]:
-            return
         programs_modules = unload_rocmlab()
         sys.modules["rocmlab"] = type(sys)("rocmlab")
         sys.modules["rocmlab"].__path__ = [self.settings["package"]]
         try:
-            start = importlib.import_module("rocmlab.worker.recorder.start")
-            launcher = os.path.abspath(self.launcher["__file__"])
-            start.main({**self.settings["recorder"], "launcher": launcher}, self.is_main)
+            yield
         finally:
             unload_rocmlab()
             sys.modules.update(programs_modules)
+
+    def start_compile_timer(self) -> None:
+        """Have all that this Python compiles timed, and reported as it exits."""
+        with self.own_package():
+            importlib.import_module("rocmlab.worker.compile_timer").start(self.report)
+
+    def start_recorder(self) -> None:
+        """Start the recorder, if the run is watched."""
+        if self.settings["recorder"]:
+            with self.own_package():
+                start = importlib.import_module("rocmlab.worker.recorder.start")
+                launcher = os.path.abspath(self.launcher["__file__"])
+                start.main({**self.settings["recorder"], "launcher": launcher}, self.is_main)

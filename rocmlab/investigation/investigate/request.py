@@ -10,6 +10,7 @@ from rocmlab.engine.stop import Stop
 from rocmlab.investigation.other_builds.asked import NamedBuilds, parse_index
 from rocmlab.investigation.program.permission import Ask
 from rocmlab.investigation.program.request import PathLike, ProgramRequest, parse_seconds
+from rocmlab.knowledge.switches import SwitchGrid
 from rocmlab.model import defaults
 from rocmlab.model.axes import whole_number
 from rocmlab.model.errors import LabError
@@ -22,6 +23,7 @@ class InvestigateRequest(ProgramRequest):
 
     script: PathLike | None = None
     python: PathLike | None = None
+    switches: SwitchGrid = None  # one value of each, which every run has
     out: PathLike | None = None
     overwrite: bool = False
     slow: bool = False  # the program works, and the question is where its time goes
