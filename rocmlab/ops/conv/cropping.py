@@ -17,7 +17,7 @@ from rocmlab.ops.core.lazy import torch
 LEAST = 8  # elements along each dimension of a window
 
 
-class _Extent(NamedTuple):
+class _CropDimension(NamedTuple):
     """One dimension of a crop. Either range may reach beyond its tensor, which is taken for zero there."""
 
     source: range
@@ -26,16 +26,16 @@ class _Extent(NamedTuple):
     output_padding: int
 
 
-def _extent(g: Geometry, dim: int, window: range, is_source: bool) -> _Extent:
+def _crop_dimension(g: Geometry, dim: int, window: range, is_source: bool) -> _CropDimension:
     """Return what a window of the source or of the target needs of the other, along one dimension."""
     stride, reach = g.stride[dim], g.dilation[dim] * (g.kernel[dim] - 1)
     if not is_source:
         first = window.start * stride - g.padding[dim]
-        return _Extent(range(first, first + (len(window) - 1) * stride + reach + 1), window, 0, 0)
+        return _CropDimension(range(first, first + (len(window) - 1) * stride + reach + 1), window, 0, 0)
     first = (window.start + g.padding[dim] - reach) // stride  # of the targets that touch the window
     padding = window.start + g.padding[dim] - first * stride
     steps, left_over = divmod(len(window) + 2 * padding - reach - 1, stride)
-    return _Extent(window, range(first, first + steps + 1), padding, left_over)
+    return _CropDimension(window, range(first, first + steps + 1), padding, left_over)
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Crop:
     """A smaller convolution, one of whose results is a window of that result of a larger one."""
 
     whole: Geometry
-    extents: Sequence[_Extent]
+    dimensions: Sequence[_CropDimension]
 
     @classmethod
     def around(cls, g: Geometry, result: str, at: Sequence[int], most: int) -> Crop | None:
@@ -63,17 +63,17 @@ class Crop:
         starts = (min(max(0, middle - n // 2), length - n) for middle, n, length in zip(at, sizes, own[2:]))
         is_source = (result == "output") == g.transposed
         windows = (range(start, start + size) for start, size in zip(starts, sizes))
-        return cls(g, [_extent(g, dim, window, is_source) for dim, window in enumerate(windows)])
+        return cls(g, [_crop_dimension(g, dim, window, is_source) for dim, window in enumerate(windows)])
 
     def _ranges(self, name: str) -> list[range]:
         is_source = name.endswith("input") != self.whole.transposed
-        return [extent.source if is_source else extent.target for extent in self.extents]
+        return [each.source if is_source else each.target for each in self.dimensions]
 
     @property
     def axes(self) -> dict[str, Any]:
         """The axes in which its case differs from the whole one's, but for the shape."""
-        left_over = tuple(extent.output_padding if self.whole.transposed else 0 for extent in self.extents)
-        return {"padding": tuple(extent.padding for extent in self.extents), "output_padding": left_over}
+        left_over = tuple(each.output_padding if self.whole.transposed else 0 for each in self.dimensions)
+        return {"padding": tuple(each.padding for each in self.dimensions), "output_padding": left_over}
 
     @property
     def geometry(self) -> Geometry:
