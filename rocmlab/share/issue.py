@@ -58,12 +58,17 @@ def issue_text(
 
     `arguments` are command lines to hide, besides the run's own. The `title` is by default the result's.
     """
-    blocks: list[Block] = [Paragraph((verbatim("# "), title or _title(run, result)))]
-    for heading, field in _form_fields(run, result, evidence, form).items():
-        blocks += [Heading(verbatim(heading), major=True), *(field or [_NO_RESPONSE])]
     printed = (evidence.collect_env, evidence.script.output if evidence.script else "")
-    hide: Callable[[str], str] = cache(redactor_for(run, *printed, arguments=arguments)) if redact else str
-    scale = 1.0
+    hide = redactor_for(run, *printed, arguments=arguments) if redact else str
+    return issue_in_form(title or _title(run, result), _form_fields(run, result, evidence, form), hide)
+
+
+def issue_in_form(title: str, fields: FormFields, redact: Callable[[str], str]) -> str:
+    """Return a title and a form's fields as Markdown, with its logs shortened until GitHub takes it."""
+    blocks: list[Block] = [Paragraph((verbatim("# "), title))]
+    for heading, field in fields.items():
+        blocks += [Heading(verbatim(heading), major=True), *(field or [_NO_RESPONSE])]
+    hide, scale = cache(redact), 1.0
     while scale > _SMALLEST_SCALE:
         text = to_markdown(blocks, hide, scale) + "\n"
         if _fits(text):
@@ -86,6 +91,11 @@ def _title(run: RunRecord, result: Result | None) -> str:
     return f"{label} {symptom} on {machine.device_name or machine.device}"
 
 
+def pytorch_fields(description: list[Block], versions: list[Block]) -> FormFields:
+    """Return the fields of PyTorch's form."""
+    return {"🐛 Describe the bug": description, "Versions": versions}
+
+
 def _form_fields(run: RunRecord, result: Result | None, evidence: Evidence, form: str) -> FormFields:
     """Return the sections of an issue, dealt into the fields of the form."""
     machine = run.machine_of(result) if result else run.machine
@@ -99,8 +109,7 @@ def _form_fields(run: RunRecord, result: Result | None, evidence: Evidence, form
         finding = [nothing, Bullets(remarks_on(run)[:MOST_NOTES])]
         versions, steps, proof, tried = [environment(machine)], [], [], []
     if form == "pytorch":
-        description = [*finding, Section("To reproduce", steps), *proof, *tried]
-        return {"🐛 Describe the bug": description, "Versions": versions}
+        return pytorch_fields([*finding, Section("To reproduce", steps), *proof, *tried], versions)
     return {
         "Problem Description": [*finding, *proof],
         **_rocm_machine_fields(machine, evidence.processor, result.backend if result else ""),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from rocmlab.diagnosis.prediction import difference_from_prediction
@@ -112,11 +112,11 @@ class IssueSections:
 
     def proof(self) -> list[Block]:
         """Return the checks, the failed ones first, and the passing cases next to this one."""
-        case, checks = self.result.case, sorted(self.result.checks, key=lambda check: check.passed)
+        case, checks = self.result.case, self.result.checks
         blocks: list[Block] = []
         if any(check.ratio is not None for check in checks):
             blocks.append(Paragraph(verbatim(_JUDGE_OF_ANY_CALL if "function" in case.axes else _JUDGE)))
-        blocks.append(Table(("check", "verdict", "error", "budget", "note"), [*map(_check_row, checks)]))
+        blocks.append(check_table(checks))
         if neighbours := list(self._passing_neighbours()):
             figures = ("runs", "wall time") if case.is_script else ("backend", "worst error / budget")
             blocks.append(Paragraph(verbatim("These pass in the same sweep:")))
@@ -212,6 +212,12 @@ class IssueSections:
                 yield setting, str(Ending.of(other).runs), wall_time(other)
             else:
                 yield setting, other.backend, "" if other.ratio is None else f"{other.ratio:.2g}"
+
+
+def check_table(checks: Sequence[Check]) -> Table:
+    """Return a row for each check, the failed ones first."""
+    rows = map(_check_row, sorted(checks, key=lambda check: check.passed))
+    return Table(("check", "verdict", "error", "budget", "note"), list(rows))
 
 
 def _check_row(check: Check) -> tuple[str, ...]:

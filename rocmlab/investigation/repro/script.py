@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import re
+import shutil
 import tempfile
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -57,14 +59,18 @@ class Script:
         return bool(raised) and without_figures(raised[-1]) == without_figures(self.result.message)
 
 
-def run_script(pool: Pool, text: str, seconds: float, stop: Stop) -> tuple[int | None, str]:
+def run_script(
+    pool: Pool, text: str, seconds: float, stop: Stop, beside: Mapping[str, Path] | None = None
+) -> tuple[int | None, str]:
     """Run a script as its reader will, in the Python of a pool. Return its status and the end of its output.
 
-    The status is None if it was stopped, or outlasted `seconds`.
+    The status is None if it was stopped, or outlasted `seconds`. `beside` has its files, by name.
     """
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         path = Path(folder, "repro.py")
         path.write_text(text, encoding="utf-8")
+        for name, file in (beside or {}).items():
+            shutil.copyfile(file, path.with_name(name))
         start = boot_words("launch", pool.side) if pool.side else ["-B"]
         command = [pool.python, "-u", "-W", "ignore:Failed to initialize NumPy", *start, str(path)]
         env = private_databases({}, Path(folder), Path())

@@ -1,0 +1,335 @@
+"""Narrow a wrong call of a compiled region down: to its lines, to a stage and a step, to a fix and a script.
+
+This runs inside the user's program, in a run that is made for it, and ends that program. `_Narrower.run` is
+the list of steps. What they learn is written down as they go, so that a crash or a stop loses nothing.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import linecache
+import os
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from importlib import import_module
+from pathlib import Path
+from typing import Any, Callable
+from weakref import WeakKeyDictionary
+
+from rocmlab.model.errors import one_line
+from rocmlab.ops.core.lazy import torch
+from rocmlab.ops.core.work import Work
+from rocmlab.worker.compiled import narrow_record as record
+from rocmlab.worker.compiled.narrow_bisect import CONTROLS, STAGES, Blame, bisect
+from rocmlab.worker.compiled.narrow_fixes import NO_CACHES, STATIC_SHAPES, applied, fixes_for
+from rocmlab.worker.compiled.narrow_graphs import as_function, keep_traced_graphs, whole_graph
+from rocmlab.worker.compiled.narrow_lines import Frame, frames_of, function_at, innermost, where_graph_parts
+from rocmlab.worker.compiled.narrow_pieces import FUNCTION, Piece, name_of, smallest_piece, tensors_of
+from rocmlab.worker.compiled.narrow_record import Narrowing, NarrowingOrder, ReproScript, SourceLine
+from rocmlab.worker.compiled.narrow_script import ScriptCall, ScriptWriter, changed_settings, made_up_inputs
+from rocmlab.worker.compiled.narrow_trials import OutOfTime, Subject, Trials
+from rocmlab.worker.compiled.narrow_values import Unwritable
+from rocmlab.worker.compiled.region_call import RegionCall
+from rocmlab.worker.compiled.works import CompiledWork
+from rocmlab.worker.launch import after_import
+from rocmlab.worker.recorder.judged_work import own_work
+from rocmlab.worker.recorder.judging import JudgeThread
+from rocmlab.worker.recorder.watcher import Watcher
+
+MOST_REPEATS, LEAST_REPEATS, REPEATS_S = 20, 3, 2.0
+UNSTEADY_RUNS = 10  # of each compiled version, if the fault does not always show
+SMALL_SIZE, MANY_ELEMENTS, MOST_RESIZES = 32, 1 << 14, 3
+MOST_SHARED = 40  # operations; a script with more of them tells much of the user's model
+CLEAR_DIFFERENCE = 0.05  # between compiled and eager, on made-up values that the judge has not seen
+
+
+class _Narrower:
+    """The steps for one wrong call. `graph_args` are what its graph was given."""
+
+    def __init__(
+        self,
+        order: NarrowingOrder,
+        tensors: str,
+        place: Callable[[str, int], str],
+        work: CompiledWork,
+        graph_args: Sequence[Any],
+    ) -> None:
+        assert work.call is not None
+        self.order, self.tensors, self.place, self.work, self.graph_args = (
+            order,
+            tensors,
+            place,
+            work,
+            graph_args,
+        )
+        self.known = Narrowing()
+        self.trials = Trials(work.backward, lambda: self.learn(compilations=self.known.compilations + 1))
+        options = {
+            name: value
+            for name, value in work.settings.items()
+            if value or (name, value) == ("dynamic", False)
+        }
+        options.pop("fullgraph", None)
+        self.backend = options["backend"]
+        if self.backend not in torch._dynamo.list_backends(()):
+            options["backend"] = work.graph.backend
+        self.as_called = Subject(work.call, options)
+        self.wrong: Subject | None = None  # the smallest that has been compiled anew, and was wrong
+        self.whole: Piece | None = None
+        self.graph_is_right = False  # the compiled code does what Dynamo's graph says
+        self.blame: Blame | None = None
+        self.settings = changed_settings()
+
+    def learn(self, **fields: Any) -> None:
+        """Add to what is known, and tell the lab."""
+        self.known = replace(self.known, **fields)
+        draft = self.order.file.with_suffix(".part")
+        draft.write_text(self.known.to_json(), encoding="utf-8")
+        for _ in range(20):
+            with suppress(PermissionError):  # on Windows, while the lab reads it
+                draft.replace(self.order.file)
+                return
+            time.sleep(0.05)
+
+    def run(self) -> None:
+        """Take each step, until its share of the time is up. One that fails does not end the others."""
+        start = time.monotonic()
+        steps = (
+            (self.repeat_call, 0.2),
+            (self.cut_graph, 0.6),
+            (self.compile_whole_call, 0.7),
+            (self.find_stage, 0.85),
+            (self.find_lines, 0.9),
+            (self.find_fix, 0.95),
+            (self.write_scripts, 1.0),
+        )
+        for step, share in steps:
+            self.trials.deadline = start + share * self.order.seconds
+            try:
+                step()
+            except OutOfTime:
+                self.learn(ran_out_of_time=True)
+            except Exception as error:
+                self.learn(errors=(*self.known.errors, f"rocmlab met {one_line(error)}"))
+        self.learn(is_finished=True)
+
+    def repeat_call(self) -> None:
+        """Run the program's own compiled code again, to see whether it is always wrong, and against what."""
+        self.learn(doing="Repeating the wrong call")
+        graph, call, start = self.work.graph, self.as_called.call, time.monotonic()
+        compiled = self.work.region.compiled if graph.is_judged_whole else graph.compiled
+        verdicts: list[bool | None] = []
+        while len(verdicts) < (LEAST_REPEATS if time.monotonic() > start + REPEATS_S else MOST_REPEATS):
+            verdicts.append(self.trials.is_right(call, compiled))
+        self.learn(repeats=len(verdicts) - verdicts.count(None), failures=verdicts.count(False))
+        self.trials.runs = UNSTEADY_RUNS if True in verdicts else 1
+        self.whole = whole_graph(graph, call, self.graph_args)
+        self.learn(operations=len(self.whole.nodes))
+        if graph.is_judged_whole and True not in verdicts:
+            with call.conditions.restored():
+                by_itself = RegionCall(graph.uncompiled(), self.whole.inputs, written=self.whole.may_write)
+            self.graph_is_right = bool(self.trials.is_right(by_itself, graph.compiled))
+
+    def _wrong_piece(self, make: Callable[[], Piece]) -> Piece | None:
+        """Return the piece that `make` gives if it is wrong, after taking it as the smallest so far."""
+        if not (subject := self.trials.wrong_piece(make, self.as_called.options)):
+            return None
+        assert subject.piece
+        self.wrong, nodes = subject, subject.piece.nodes
+        self.learn(
+            needed=tuple(map(name_of, nodes)), doing=f"Cutting its graph down: {len(nodes):,} operations left"
+        )
+        self._learn_lines(frames_of(nodes))
+        return subject.piece
+
+    def cut_graph(self) -> None:
+        """Cut Dynamo's graph down to the nodes that the fault needs, and find what else it needs."""
+        # Code from these caches would not show what the compiler does now.
+        import_module("torch._inductor.config").fx_graph_cache = False
+        import_module("torch._functorch.config").enable_autograd_cache = False
+        if not self.whole or self.graph_is_right:
+            return
+        self.learn(doing=f"Cutting down its graph of {self.known.operations:,} operations")
+        if not (piece := smallest_piece(as_function(self.whole), self._wrong_piece)):
+            return
+        if piece.sets_modes:
+            piece = self._wrong_piece(lambda: piece.keeping(piece.units, with_modes=False)) or piece
+        if piece.is_dynamic:
+            self.learn(needs_dynamic_shapes=not self._wrong_piece(lambda: replace(piece, is_dynamic=False)))
+
+    def compile_whole_call(self) -> None:
+        """If no piece is wrong, compile the call itself anew. If that is right, it was given older code."""
+        if self.wrong:
+            return
+        self.learn(doing="Compiling the call anew")
+        attempts = [self.as_called.with_backend("eager")] if self.graph_is_right else []
+        attempts.append(self.as_called)
+        if self.whole and self.whole.is_dynamic:
+            attempts.append(replace(self.as_called, options={**self.as_called.options, "dynamic": True}))
+        verdicts = []
+        for subject in attempts:
+            verdicts.append(self.trials.passes(subject))
+            if verdicts[-1] is False:
+                self.wrong = subject
+                return
+        if None not in verdicts and self.known.failures == self.known.repeats > 0:
+            with (
+                import_module("torch._inductor.config").patch(fx_graph_cache=True),
+                import_module("torch._functorch.config").patch(enable_autograd_cache=True),
+            ):
+                is_cached = not self.graph_is_right and self.trials.passes(self.as_called) is False
+            self.learn(
+                stage=record.CACHE if is_cached else record.GUARDS, fix=NO_CACHES if is_cached else None
+            )
+
+    def find_stage(self) -> None:
+        """Find the first stage of the compiler that is wrong, and the step without which it is right."""
+        if not (wrong := self.wrong):
+            return
+        backend = "eager" if wrong.options["backend"] == "eager" else self.backend
+
+        def passes(other: str) -> bool | None:
+            return self.trials.passes(wrong.with_backend(other))
+
+        def tell(part: str) -> None:
+            self.learn(doing=f"Bisecting the compiler: {part.replace('_', ' ')}")
+
+        if backend in STAGES:
+            self.blame = bisect(passes, backend, self.order.folder, tell, self._learn_blame)
+        else:
+            first_wrong = next((other for other in ("eager", "aot_eager") if passes(other) is False), "")
+            self._learn_blame(Blame(first_wrong))
+        if self.blame:
+            self._learn_blame(self.blame)
+
+    def _learn_blame(self, blame: Blame) -> None:
+        self.blame = blame
+        self.learn(stage=blame.stage, step_kind=blame.kind, step=blame.name)
+
+    def _learn_lines(self, frames: Sequence[Frame]) -> None:
+        files = [path for path, _ in frames]
+        lines = tuple(
+            SourceLine(self.place(*frame), function_at(frame), linecache.getline(*frame).strip())
+            for frame in sorted(frames, key=lambda frame: (files.index(frame[0]), frame[1]))
+        )
+        code = self.work.region.code
+        outer = getattr(code, "co_qualname", getattr(code, "co_name", ""))
+        inner = dict.fromkeys(line.function for line in lines if line.function not in ("", outer, "forward"))
+        may_break = not self.work.settings["fullgraph"]
+        self.learn(lines=lines, inner_functions=tuple(inner) if may_break else ())
+
+    def find_lines(self) -> None:
+        """If no piece gives the lines, take the lowering's, or where the graph parts from the function."""
+        if self.known.lines:
+            return
+        call = self.as_called.call
+        if self.blame and (frame := innermost(self.blame.stack)):
+            self._learn_lines([frame])
+        elif self.whole and self.graph_is_right:
+            self._learn_lines(where_graph_parts(call, self.whole))
+
+    def find_fix(self) -> None:
+        """Find the narrowest change to the compiler with which the wrong code is right."""
+        if not (self.wrong and self.blame):
+            return
+        devices = {form.tensor.device.type for form in self.wrong.call.inputs.forms.values()}
+        for fix in fixes_for(self.blame, devices):
+            self.learn(doing=f"Trying a fix on that call. {fix.words}")
+            with applied(fix):
+                if self.trials.passes(self.wrong):
+                    self.learn(fix=fix)
+                    return
+        if self.known.needs_dynamic_shapes and "dynamic" not in self.as_called.options:
+            self.learn(fix=STATIC_SHAPES)
+
+    def _resized(self, piece: Piece) -> Piece:
+        """Return a wrong piece with smaller tensors. One with indices stays, since they could overrun."""
+        values = [*piece.inputs, *(node.meta.get("example_value") for node in piece.nodes)]
+        if any(not (t.is_floating_point() or t.dtype == torch.bool) for t in tensors_of(values)):
+            return piece
+        sizes = {size for tensor in tensors_of(piece.inputs) for size in tensor.shape if size > SMALL_SIZE}
+        for size in sorted(sizes, reverse=True)[:MOST_RESIZES]:
+            if sum(tensor.numel() for tensor in tensors_of(piece.inputs)) > MANY_ELEMENTS:
+                resize = functools.partial(piece.resized, size, SMALL_SIZE)
+                smaller = self.trials.wrong_piece(resize, self.as_called.options)
+                piece = smaller.piece if smaller and smaller.piece else piece
+        return piece
+
+    def _scripts_of_piece(self, writer: ScriptWriter, piece: Piece) -> Iterator[ReproScript | None]:
+        """Yield a script with made-up values if those are wrong too, and else one with the real values."""
+        piece = self._resized(piece)
+        call = ScriptCall(FUNCTION, piece.inputs, {}, piece.modes, piece.source)
+        made_up = replace(piece, inputs=made_up_inputs(piece.inputs), read_only=frozenset())
+        for real in (False, True):
+            if real or self.trials.wrong_piece(lambda: made_up, self.as_called.options):
+                script = writer.tried(writer.draft(call, real))
+                yield script and replace(script, is_private=len(piece.nodes) > MOST_SHARED)
+
+    def _scripts_of_function(self, writer: ScriptWriter) -> Iterator[ReproScript | None]:
+        """Yield a script that has the program's own function."""
+        function, call = self.work.region.function, self.as_called.call
+        if not self.work.graph.is_judged_whole:
+            raise Unwritable("its graph cannot be written as Python")
+        modes = self.whole.modes if self.whole else ()
+        for real in (False, True):
+            with call.as_before() as (args, kwargs):
+                draft = writer.draft(ScriptCall(function, args, kwargs, modes), real)
+            yield writer.tried(draft, 0 if real else CLEAR_DIFFERENCE)
+
+    def write_scripts(self) -> None:
+        """Write the first script that shows the fault here."""
+        if not (wrong := self.wrong):
+            self.learn(no_script="compiled anew, the call is right" if self.known.stage else "")
+            return
+        self.learn(doing="Writing repro.py")
+        first_wrong = self.blame.backend if self.blame else ""
+        options = wrong.with_backend(first_wrong).options if first_wrong else wrong.options
+        writer = ScriptWriter(
+            options, CONTROLS.get(first_wrong, "eager"), self.settings, self.work.backward, self.tensors
+        )
+        scripts = (
+            self._scripts_of_piece(writer, wrong.piece) if wrong.piece else self._scripts_of_function(writer)
+        )
+        try:
+            script = next(filter(None, scripts), None)
+            self.learn(script=script, no_script="" if script else "no script of that call showed the fault")
+        except Unwritable as reason:
+            self.learn(no_script=str(reason))
+
+
+def catch_wrong_call(watcher: Watcher, fields: dict[str, Any]) -> None:
+    """Narrow down the first wrong call that a NarrowingOrder's `fields` name, and then end this process.
+
+    This must come before the program compiles anything.
+    """
+    order = NarrowingOrder(**fields)
+    graph_args: WeakKeyDictionary[RegionCall, Sequence[Any]] = WeakKeyDictionary()
+
+    def narrow(work: CompiledWork, args: Sequence[Any]) -> None:
+        # Autograd's own thread for the GPU may be the one that waits for this.
+        with own_work(), torch.autograd.set_multithreading_enabled(False):
+            torch.compile = inspect.unwrap(torch.compile)  # a switch may overrule its keywords
+            _Narrower(order, watcher.options.tensors, watcher.sites._place, work, args).run()
+
+    def on_judged(work: Work, is_wrong: bool) -> None:
+        if not (isinstance(work, CompiledWork) and work.call and work.label == order.label):
+            return
+        if not work.backward:
+            graph_args[work.call] = work.args
+        if not (is_wrong and work.backward == order.backward):
+            return
+        try:
+            Path(order.folder, "taken").mkdir()
+        except OSError:  # another rank does it
+            return
+        try:
+            # In a new thread it is away from the program's modes, and from its backward pass.
+            JudgeThread().run(functools.partial(narrow, work, graph_args[work.call]))
+        finally:
+            os._exit(0)  # its compiled code is gone, and it has nothing more to show
+
+    after_import({"torch._dynamo.output_graph": keep_traced_graphs})
+    watcher.findings.on_judged_work = on_judged

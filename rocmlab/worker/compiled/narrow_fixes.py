@@ -1,0 +1,186 @@
+"""The lines that get round a fault of the compiler, and leave the rest of the program compiled.
+
+The functions that `printed` is given are copied into `fixed.py`. They run right after `import torch`, before
+the program has defined anything, so they go by names.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from importlib import import_module
+from typing import Any, Callable
+
+from rocmlab.ops.core.lazy import torch
+from rocmlab.ops.core.source import literal, printed
+from rocmlab.worker.compiled import narrow_record as record
+from rocmlab.worker.compiled.narrow_bisect import Blame
+from rocmlab.worker.compiled.narrow_pieces import executed
+from rocmlab.worker.compiled.narrow_record import CompilerFix
+
+MOST_OPERATORS = 3  # that are tried after the one that the bisector has named
+_EVERYWHERE = "Everything stays compiled, and may be a little slower."
+# Settings of inductor that the bisector does not try, with the kind of device that they bear on.
+_SETTINGS = (
+    ("inplace_buffers", False, ""),
+    ("allow_buffer_reuse", False, ""),
+    ("constant_and_index_propagation", False, ""),
+    ("split_reductions", False, "cuda"),
+    ("triton.persistent_reductions", False, "cuda"),
+    ("max_fusion_size", 1, ""),
+    ("cpp.simdlen", 1, "cpu"),
+)
+
+
+def use_eager_kernel(operator: str) -> None:
+    """Make inductor call an operator's eager kernel, and generate no code for it."""
+    from torch._inductor import graph
+
+    inductor: Any = graph
+    usual = inductor.fallback_node_due_to_unsupported_type
+    inductor.fallback_node_due_to_unsupported_type = lambda node: str(node.target) == operator or usual(node)
+    torch.compiler.config.cache_key_tag += f" eager {operator}"  # or code from the cache would be used
+
+
+def do_not_decompose(operator: str) -> None:
+    """Keep an operator whole, where the compiler would write it as simpler ones."""
+    from torch._inductor import compile_fx, decomposition
+
+    inductor: Any = compile_fx
+    usual = inductor.select_decomp_table
+
+    def select_others() -> dict[Any, Any]:
+        table = {key: value for key, value in usual().items() if str(key) != operator}
+        for key in [key for key in decomposition.decompositions if str(key) == operator]:
+            del decomposition.decompositions[key]
+        return table
+
+    inductor.select_decomp_table = select_others
+    torch.compiler.config.cache_key_tag += f" whole {operator}"  # or code from the cache would be used
+
+
+def skip_pass(name: str) -> None:
+    """Make inductor skip a pass, in a torch that has no setting for that."""
+    from torch.fx.passes.graph_transform_observer import GraphTransformObserver
+
+    observer: Any = GraphTransformObserver
+    usual = observer._check_disable_pass
+    observer._check_disable_pass = lambda self: self.passname == name or usual(self)
+    torch.compiler.config.cache_key_tag += f" without {name}"  # or code from the cache would be used
+
+
+def do_not_trace(name: str) -> None:
+    """Make Dynamo break its graph at the function with this qualified name, and run that eagerly."""
+    from torch._dynamo import trace_rules
+
+    rules: Any = trace_rules
+    usual = rules.check_verbose
+
+    def check(function: Any, *args: Any, **kwargs: Any) -> Any:
+        code = function.get_code() if hasattr(function, "get_code") else function
+        if getattr(code, "co_qualname", getattr(code, "co_name", "")) == name:
+            return rules.SkipResult(True, "it is compiled wrongly")
+        return usual(function, *args, **kwargs)
+
+    rules.check_verbose = check
+
+
+def region_name(function: Any) -> str:
+    """Return the name of what torch.compile is given: a function's own, or that of a module's class."""
+    if getattr(function, "__name__", "") == "_call_impl":  # from Module.compile()
+        function = function.__self__
+    function = getattr(function, "func", function) if not isinstance(function, torch.nn.Module) else function
+    return str(getattr(function, "__qualname__", type(function).__name__)).rpartition("<locals>.")[2]
+
+
+def do_not_compile(name: str) -> None:
+    """Make torch.compile leave the function, or the class of module, with this name as it is."""
+    usual = torch.compile
+
+    def compile_others(model: Any = None, **options: Any) -> Any:
+        if model is None:
+            return lambda model: compile_others(model, **options)
+        return torch.compiler.disable(model) if region_name(model) == name else usual(model, **options)
+
+    torch.compile = compile_others
+
+
+def calling(function: Callable[[str], None], name: str) -> str:
+    """Return lines that define one of the functions above, and call it."""
+    return "\n\n".join((*printed(function), f"{function.__name__}({literal(name)})"))
+
+
+def _setting(module: str, name: str, value: Any, price: str = _EVERYWHERE) -> CompilerFix:
+    line = f"{module}.config.{name} = {literal(value)}"
+    return CompilerFix(f"Set {line}", price, f"import {module}.config\n{line}")
+
+
+def _eager_kernel(operator: str) -> CompilerFix:
+    return CompilerFix(
+        f"Have inductor call the eager kernel of {operator}",
+        f"Everything stays compiled, but {operator} is fused with nothing.",
+        calling(use_eager_kernel, operator),
+    )
+
+
+def _without_pass(name: str) -> CompilerFix:
+    code = f"import torch._inductor.config\ntorch._inductor.config.disabled_passes += {literal(f',{name}')}"
+    has_setting = hasattr(import_module("torch._inductor.config"), "disabled_passes")
+    words = f"Turn off inductor's pass {name}"
+    return CompilerFix(words, _EVERYWHERE, code if has_setting else calling(skip_pass, name))
+
+
+def fixes_for(blame: Blame, devices: set[str]) -> Iterator[CompilerFix]:
+    """Yield the changes to the compiler that may get round a fault, the narrowest first."""
+    if blame.kind == record.PASS:
+        yield _without_pass(blame.name)
+    elif blame.kind == record.DECOMPOSITION:
+        words = f"Do not decompose {blame.name}"
+        yield CompilerFix(words, _EVERYWHERE, calling(do_not_decompose, blame.name))
+    elif blame.kind == record.SETTING:
+        module = "torch._inductor" if blame.stage == record.INDUCTOR else "torch._functorch"
+        yield _setting(module, blame.name, blame.value)
+    elif blame.kind == record.LOWERING:
+        yield from map(_eager_kernel, (blame.name, *blame.later[:MOST_OPERATORS]))
+    if blame.stage == record.INDUCTOR:
+        for name, value, device in _SETTINGS:
+            if not device or device in devices:
+                yield _setting(
+                    "torch._inductor", name, value, "Everything stays compiled, but may be slower."
+                )
+
+
+STATIC_SHAPES = _setting(
+    "torch._dynamo",
+    "automatic_dynamic_shapes",
+    False,
+    "Each new shape is compiled anew, up to Dynamo's limit.",
+)
+NO_CACHES = _setting("torch._inductor", "fx_graph_cache", False, "Each start compiles everything anew.")
+
+
+@contextmanager
+def applied(fix: CompilerFix) -> Iterator[None]:
+    """Run a fix's own lines, and undo them after the block."""
+    replaced = {
+        "torch._inductor.graph": "fallback_node_due_to_unsupported_type",
+        "torch._inductor.compile_fx": "select_decomp_table",
+    }
+    with ExitStack() as undo:
+        for module, name in replaced.items():
+            undo.callback(setattr, import_module(module), name, getattr(import_module(module), name))
+        observer = import_module("torch.fx.passes.graph_transform_observer").GraphTransformObserver
+        undo.callback(setattr, observer, "_check_disable_pass", observer._check_disable_pass)
+        table = import_module("torch._inductor.decomposition").decompositions
+        undo.callback(table.update, dict(table))
+        for module in ("torch._inductor", "torch._functorch", "torch.compiler"):
+            config = import_module(f"{module}.config")
+            undo.callback(_restore, config, config.get_config_copy())
+        executed(f"import torch\n{fix.code}")
+        yield
+
+
+def _restore(config: Any, before: dict[str, Any]) -> None:
+    for name, value in config.get_config_copy().items():
+        if isinstance(value, (bool, int, str)) and value != before[name]:
+            setattr(config, name, before[name])
