@@ -29,7 +29,7 @@ _STAGES = {
 _SHOWN_AS = {record.PARTITIONER: record.DECOMPOSITIONS, record.GUARDS: record.DYNAMO}
 _CAUSES = {
     record.DYNAMO: "Dynamo turns the function into a graph that does something else",
-    record.GUARDS: "Dynamo used code that it had compiled for an earlier call, and that does not fit this one",
+    record.GUARDS: "Dynamo used code that it had compiled for an earlier call, which does not fit this one",
     record.CACHE: "The compiler took code from its cache that does not fit this call",
     record.AOT_AUTOGRAD: "AOTAutograd rewrites the graph wrongly",
     record.PARTITIONER: "It goes wrong as AOTAutograd decomposes the graph, or splits off its backward",

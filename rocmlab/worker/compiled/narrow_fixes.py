@@ -34,9 +34,9 @@ _SETTINGS = (
 
 def use_eager_kernel(operator: str) -> None:
     """Make inductor call an operator's eager kernel, and generate no code for it."""
-    from torch._inductor import graph
+    from importlib import import_module
 
-    inductor: Any = graph
+    inductor: Any = import_module("torch._inductor.graph")
     usual = inductor.fallback_node_due_to_unsupported_type
     inductor.fallback_node_due_to_unsupported_type = lambda node: str(node.target) == operator or usual(node)
     torch.compiler.config.cache_key_tag += f" eager {operator}"  # or code from the cache would be used
@@ -44,15 +44,15 @@ def use_eager_kernel(operator: str) -> None:
 
 def do_not_decompose(operator: str) -> None:
     """Keep an operator whole, where the compiler would write it as simpler ones."""
-    from torch._inductor import compile_fx, decomposition
+    from importlib import import_module
 
-    inductor: Any = compile_fx
-    usual = inductor.select_decomp_table
+    inductor: Any = import_module("torch._inductor.compile_fx")
+    usual, known = inductor.select_decomp_table, torch._inductor.decomposition.decompositions
 
     def select_others() -> dict[Any, Any]:
         table = {key: value for key, value in usual().items() if str(key) != operator}
-        for key in [key for key in decomposition.decompositions if str(key) == operator]:
-            del decomposition.decompositions[key]
+        for key in [key for key in known if str(key) == operator]:
+            del known[key]  # or inductor would refuse to call its eager kernel
         return table
 
     inductor.select_decomp_table = select_others
@@ -61,9 +61,9 @@ def do_not_decompose(operator: str) -> None:
 
 def skip_pass(name: str) -> None:
     """Make inductor skip a pass, in a torch that has no setting for that."""
-    from torch.fx.passes.graph_transform_observer import GraphTransformObserver
+    from importlib import import_module
 
-    observer: Any = GraphTransformObserver
+    observer = import_module("torch.fx.passes.graph_transform_observer").GraphTransformObserver
     usual = observer._check_disable_pass
     observer._check_disable_pass = lambda self: self.passname == name or usual(self)
     torch.compiler.config.cache_key_tag += f" without {name}"  # or code from the cache would be used
@@ -71,9 +71,9 @@ def skip_pass(name: str) -> None:
 
 def do_not_trace(name: str) -> None:
     """Make Dynamo break its graph at the function with this qualified name, and run that eagerly."""
-    from torch._dynamo import trace_rules
+    from importlib import import_module
 
-    rules: Any = trace_rules
+    rules: Any = import_module("torch._dynamo.trace_rules")
     usual = rules.check_verbose
 
     def check(function: Any, *args: Any, **kwargs: Any) -> Any:
