@@ -43,11 +43,14 @@ class OutsideWatcher:
         if not (call := self._distinct_call(traits, work)):
             self.findings.note(work.kind, work.label)
             return work.run()
-        step = watcher.add_step(traits, *((work.site, work.backward) if work.site else watcher.sites.now()))
+        site, backward = (work.site, work.backward) if work.site else watcher.sites.now()
+        if work.defined_in:
+            site, backward = watcher.sites.of_function(work.defined_in, site), work.backward
+        step = watcher.add_step(traits, site, backward)
         step.last = call
         count = numbers[call.at] = numbers[call.at] + 1
         is_due = count >= call.due and (count == 1 or perf_counter() > watcher.may_judge_from)
-        is_due = is_due or work.is_urgent
+        is_due = work.is_urgent or (is_due and not work.only_if_urgent)
         waits = is_due or call.gpu is None or numbers[journal.CALLS] < watcher.waits_until
         waits = waits or bool(watcher.tracker.on_their_way)
         with watcher.outer_slot(step) as slot:
@@ -64,8 +67,10 @@ class OutsideWatcher:
                 raise
             if waits:
                 watcher.add_time(call, count, perf_counter() - start)
-            numbers[slot + journal.DOING] = journal.JUDGING
-            if watcher.options.judges and call.is_readable:
+
+        def examine() -> None:
+            with watcher.outer_slot(step, is_counted=False) as slot:
+                numbers[slot + journal.CALL], numbers[slot + journal.DOING] = call.number, journal.JUDGING
                 try:
                     with own_work():
                         if bystanders:
@@ -74,7 +79,10 @@ class OutsideWatcher:
                         self._examine(call, step, work, output, waits, is_due)
                 except Exception:  # no memory, or a kind of tensor that cannot be read
                     self.findings.note("unread")
-            return output
+
+        if watcher.options.judges and call.is_readable:
+            work.when_finished(examine)
+        return output
 
     def _add_traits(self, work: Work) -> WorkTraits:
         return self._traits.setdefault((work.kind, work.label), WorkTraits(work))

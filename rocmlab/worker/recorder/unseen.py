@@ -13,8 +13,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
 
-from rocmlab.model.work_kinds import COMPILED, TRITON
+from rocmlab.model.work_kinds import TRITON
 from rocmlab.ops.core.work import Work
+from rocmlab.worker.compiled.hooks import watch_compiled_code
 from rocmlab.worker.launch import after_import
 from rocmlab.worker.recorder.extensions import watch_compiled_modules, watch_ctypes_libraries
 from rocmlab.worker.recorder.graphs import GraphListener, watch_graphs
@@ -79,16 +80,9 @@ class _LibraryPatches(ExitStack):
             self.replace(module, "compile", noted)
 
     def patch_dynamo(self, module: Any) -> None:
-        """Report each graph that is compiled. Many libraries call torch.compile on code that never runs."""
-        compile = module.OutputGraph.call_user_compiler
-        if sys.modules["torch._dynamo.utils"].counters["stats"]["unique_graphs"]:  # from before the watching
-            self.listener.note(COMPILED)
-
-        def noted(*args: Any, **kwargs: Any) -> Any:
-            self.listener.note(COMPILED)
-            return compile(*args, **kwargs)
-
-        self.replace(module.OutputGraph, "call_user_compiler", noted)
+        """Have each run of a compiled graph go through the listener."""
+        if self.can_compile:
+            watch_compiled_code(module, self, self.replace, self.listener.run_work)
 
     def patch_triton(self, module: Any) -> None:
         """Have each launch of a Triton kernel run through the listener."""
@@ -115,9 +109,7 @@ def noticed(listener: UnseenWorkListener, can_compile: bool) -> Iterator[None]:
         watch_graphs(hooks.replace, listener)
         before = list(sys.meta_path)
         launchers = dict.fromkeys(("triton.runtime.jit", "triton.runtime.interpreter"), hooks.patch_triton)
-        after_import(
-            {"torch": hooks.patch_torch, "torch._dynamo.output_graph": hooks.patch_dynamo, **launchers}
-        )
+        after_import({"torch": hooks.patch_torch, "torch._dynamo": hooks.patch_dynamo, **launchers})
         added = [finder for finder in sys.meta_path if finder not in before]
         try:
             yield

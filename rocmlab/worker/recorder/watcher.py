@@ -499,7 +499,7 @@ class Watcher:
             sleep(0.02)
 
     @contextmanager
-    def outer_slot(self, step: OperatorStep) -> Iterator[int]:
+    def outer_slot(self, step: OperatorStep, is_counted: bool = True) -> Iterator[int]:
         """Count work inside which ATen calls may come, and yield the slot that shows it in flight.
 
         Afterwards the slot shows the work that this was a part of, if any.
@@ -507,8 +507,8 @@ class Watcher:
         numbers, thread = self.numbers, self.this_thread()
         slot = thread.outer_slot = thread.outer_slot or self.add_slot()
         around = numbers[slot : slot + journal.THREAD].tolist()
-        numbers[journal.CALLS] = numbers[slot + journal.SERIAL] = numbers[journal.CALLS] + 1
-        numbers[step.at] += 1
+        numbers[journal.CALLS] = numbers[slot + journal.SERIAL] = numbers[journal.CALLS] + is_counted
+        numbers[step.at] += is_counted
         numbers[slot + journal.STEP] = step.number
         try:
             yield slot
