@@ -83,7 +83,7 @@ class InvestigationPlan:
 
     request: InvestigateRequest
     program: Program  # under the Python that will run it
-    start: Change  # the user's own variables and device
+    start: Change  # the user's own variables, switches and device
     limits: Limits
     named_builds: tuple[Packages, ...]
 
@@ -91,7 +91,7 @@ class InvestigationPlan:
     def of(cls, request: InvestigateRequest) -> InvestigationPlan:
         """Check a request, and refuse whatever is wrong with it."""
         program = request.program()
-        case = request.only_case(program, "an investigation")
+        case = request.only_case(program, "an investigation", request.switches)
         request = request.validated()
         limits = asked_limits(CaseOptions(timeout=request.timeout).timeout, request.calls, request.seconds)
         (python,) = pythons_for(program, [request.python])
@@ -106,7 +106,7 @@ class Investigator:
 
     request: InvestigateRequest
     runs: WatchedRuns
-    start: Change  # the user's own variables and device
+    start: Change  # the user's own variables, switches and device
     python_version: str
     named_builds: tuple[Packages, ...] = ()
     # Returns the state at this very moment, also in the middle of a step, which renews it as it goes.
