@@ -21,7 +21,9 @@ from rocmlab.investigation.program.session import Session
 from rocmlab.investigation.repro.script_text import saved_places
 from rocmlab.model.record import RunRecord
 from rocmlab.model.result import Result
+from rocmlab.share.issue_of_compiled import compiled_issue
 from rocmlab.share.issue_of_run import issue_of
+from rocmlab.views.answer.compiled import findings_of
 from rocmlab.views.answer.debug_agent import kernel_remark
 from rocmlab.views.answer.document import FILES, LAST_RUN, TENSORS, Attachments, answer_document
 from rocmlab.views.answer.ranks import wait_sentence
@@ -83,7 +85,8 @@ def write_answer(
         texts["repro.py"] = answer.evidence.script.source
     elif "repro.py" in files and answer.narrowed:
         texts["repro.py"] = answer.narrowed.script
-    attachments = Attachments(texts)
+    found = findings_of(answer)
+    attachments = Attachments(texts, private=("repro.py",) if found and found.script_is_private else ())
     if fix := answer.workaround:
         launcher = files["fixed.py"]
         texts["fixed.py"] = fixed_py.launcher_text(launcher, fix.applied, _about(fix), program)
@@ -165,6 +168,8 @@ def _issue(answer: Answer) -> str:
     result = answer.smallest or (culprit.result if culprit else None) or answer.ending
     if result is None or not answer.blames_pytorch or not result.is_finding:
         return ""
+    if found := findings_of(answer):
+        return compiled_issue(answer, found, _about(answer.workaround) if answer.workaround else ())
     notes = []
     if culprit and culprit.site.line:
         notes.append(f"A program met it at {call_site(culprit)}.")

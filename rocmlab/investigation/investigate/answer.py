@@ -11,7 +11,8 @@ from rocmlab.engine.sweep import timestamp
 from rocmlab.investigation.analysis.logs import diagnosis_of, symptom_of
 from rocmlab.investigation.finding.evidence import Evidence
 from rocmlab.investigation.investigate import blame
-from rocmlab.investigation.investigate.fixing import COMPILATION_OFF, ProgramFault
+from rocmlab.investigation.investigate.compiled_search import COMPILATION_OFF
+from rocmlab.investigation.investigate.fixing import ProgramFault
 from rocmlab.investigation.investigate.state import InvestigationState, Investigator
 from rocmlab.investigation.investigate.trying_builds import BuildSearch
 from rocmlab.investigation.investigate.work_search import WorkFindings

@@ -13,6 +13,7 @@ from rocmlab.engine.pool import Pool
 from rocmlab.engine.search_runner import run_alone
 from rocmlab.engine.stop import Stopped
 from rocmlab.engine.workers import CaseOptions
+from rocmlab.investigation.investigate.compiled_search import COMPILATION_OFF, CompiledSearch
 from rocmlab.investigation.investigate.graph_search import GraphSearch
 from rocmlab.investigation.investigate.runs import WatchedRuns
 from rocmlab.investigation.investigate.watched_trials import WatchedTrials
@@ -31,7 +32,7 @@ from rocmlab.model.case import Case, Env
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Result
-from rocmlab.model.work_kinds import GRAPH
+from rocmlab.model.work_kinds import COMPILED, GRAPH
 from rocmlab.ops import operator
 from rocmlab.ops.core.hardware import cause_of
 from rocmlab.ops.core.remedies import Remedy
@@ -42,8 +43,10 @@ MOST_TRIES = 8  # changes that the program is run with, for one fault
 MOST_SETTINGS = 3  # of those, the application's own
 QUICK_WORK, QUICK_ELEMENTS = 1 << 30, 1 << 21  # the size of a case that is judged within a second or so
 LONGEST_ATTEMPT_S = 30.0  # to make the call fail by itself
-COMPILATION_OFF = Change("Turn torch.compile off", switches={"compile": "off"})
-WORK_SEARCHES: dict[str, type[WorkSearch]] = {GRAPH: GraphSearch}  # by the kind of work
+WORK_SEARCHES: dict[str, type[WorkSearch]] = {
+    COMPILED: CompiledSearch,
+    GRAPH: GraphSearch,
+}  # by the kind of work
 AVOIDED_CALL = "By itself the call fails each time, and with this the program no longer makes it."
 STEADY_CALL = "By itself the call fails each time, and passes with this."
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from rocmlab.engine import activity
+from rocmlab.investigation.investigate.compiled_trials import passes_in_its_place, region_of
 from rocmlab.investigation.program.run import ProgramRun
 from rocmlab.investigation.program.supervision import SETTLE_S, Supervision
 from rocmlab.investigation.recording.culprits import Culprit, reached_a_result, unabsorbed_origins
@@ -31,8 +32,16 @@ class WorkToRepeat:
 
     def reaches_culprit(self, journals: Journals) -> bool:
         """Return whether a run has passed the culprit's line as often as it took for the fault to show."""
-        culprit = self.culprit
-        return not culprit or journals.passes(culprit.site, culprit.backward) >= culprit.passes
+        return not self.culprit or self.passes_in(journals) >= self.culprit.passes
+
+    def passes_in(self, journals: Journals) -> int:
+        """Return how often a run has passed the culprit's line, or done its compiled work in another way."""
+        if not (culprit := self.culprit):
+            return 0
+        passes = journals.passes(culprit.site, culprit.backward)
+        if region_of(culprit) and passes < culprit.passes:
+            return max(passes, passes_in_its_place(journals, self.run.journals, culprit.backward))
+        return passes
 
     def is_done_in(self, journals: Journals, serves: bool = False) -> bool:
         """Return whether a run that has not ended has come far enough. `serves` is as in `Supervision`."""

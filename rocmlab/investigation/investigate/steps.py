@@ -16,7 +16,8 @@ from rocmlab.engine.stop import Stop, Stopped
 from rocmlab.investigation.finding.evidence import gather_evidence
 from rocmlab.investigation.investigate import blame, build_steps, slowness
 from rocmlab.investigation.investigate.answer import Answer, conclude
-from rocmlab.investigation.investigate.fixing import COMPILATION_OFF, FaultFixer
+from rocmlab.investigation.investigate.compiled_search import COMPILATION_OFF
+from rocmlab.investigation.investigate.fixing import FaultFixer
 from rocmlab.investigation.investigate.monitor import WorkToRepeat
 from rocmlab.investigation.investigate.state import (
     UNWATCHED,

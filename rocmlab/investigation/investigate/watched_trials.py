@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from rocmlab.engine import activity
 from rocmlab.engine.stop import Stop
+from rocmlab.investigation.investigate.compiled_trials import region_of
 from rocmlab.investigation.investigate.monitor import WorkToRepeat
 from rocmlab.investigation.investigate.runs import WatchedRuns
 from rocmlab.investigation.program.change import Change
@@ -148,6 +149,8 @@ class WatchedTrials:
             return any(new.how in ("overflow", "unseen") or new.site == culprit.site for new in run.culprits)
         if culprit.how == "underflow":
             return any(new.site == culprit.site for new in run.culprits)
+        if region := region_of(culprit):
+            return region in map(region_of, run.culprits)
         # A healthy library's known method, which has a cause, stays when another fault of that operator goes.
         return any(new.op == culprit.op for new in run.culprits if culprit.cause or not new.cause)
 
@@ -172,7 +175,6 @@ class WatchedTrials:
 
     def _why_untested(self, run: ProgramRun, to_repeat: WorkToRepeat) -> str:
         """Return why a run without the fault says nothing of the change, or nothing if it does count."""
-        culprit = self.culprit
         if run.end.stopped_by == USER and not run.end.finished:
             return "it was stopped"
         if run.end.status is None and not run.end.failure:
@@ -187,7 +189,7 @@ class WatchedTrials:
             return ""
         # With right numbers a program may well take fewer steps, as a language model does that now ends its
         # sentence.
-        ended_sooner = run.end.finished and culprit and run.journals.passes(culprit.site, culprit.backward)
+        ended_sooner = run.end.finished and to_repeat.passes_in(run.journals)
         had_wrong_numbers = any(old.how == "wrong" or old.growth for old in self.failing_run.culprits)
         if ended_sooner and had_wrong_numbers:
             return ""

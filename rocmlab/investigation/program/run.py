@@ -56,6 +56,7 @@ class Watch:
     tensors: str = ""  # the folder to save real inputs in
     waits: bool = False  # for the GPU, after every call
     judges: bool = True
+    narrowing: dict[str, Any] | None = None  # the fields of a NarrowingOrder, for a wrong compiled region
     until: Callable[[Supervision], str] | None = None  # a text from it ends the run, and says why
 
 
@@ -146,6 +147,7 @@ def _recorder_options(
         tensors=watch.tensors,
         waits=watch.waits,
         judges=watch.judges,
+        narrowing=watch.narrowing,
         running_node=[graph.module, graph.variable, graph.attribute] if graph else [],
     )
 

@@ -11,6 +11,7 @@ from rocmlab.investigation.program.keeping import PURPOSES
 from rocmlab.investigation.recording.call_summary import CallSummary
 from rocmlab.model.words import join_words, relative_if_inside
 from rocmlab.views.answer.builds import build_blocks, build_remarks
+from rocmlab.views.answer.compiled import compiled_blocks, compiled_remarks, findings_of
 from rocmlab.views.answer.debug_agent import kernel_remark
 from rocmlab.views.answer.five_lines import WHAT_TO_DO, five_lines, leading_wait
 from rocmlab.views.answer.ranks import wait_sentence, wait_table
@@ -54,6 +55,7 @@ from rocmlab.views.plots.answer import answer_plots
 from rocmlab.views.program_search import program_search_headline
 from rocmlab.views.ranking import ranking_blocks
 from rocmlab.views.redaction import command_lines
+from rocmlab.views.view import LAB_ONLY
 
 TENSORS, LAST_RUN = "tensors.safetensors", "last-run"
 FILES = {
@@ -79,6 +81,7 @@ class Attachments:
     command_here: str = ""  # and from the one that rocmlab was started in
     keeping: str = ""  # how to keep the fix, for a start script or a notebook
     written: str = ""  # the names of the files that the program's last run wrote
+    private: tuple[str, ...] = ()  # the names of the texts that a shared page leaves out
 
 
 def answer_document(answer: Answer, files: Mapping[str, Path], attachments: Attachments) -> Document:
@@ -92,6 +95,7 @@ def answer_document(answer: Answer, files: Mapping[str, Path], attachments: Atta
         in_text(Definitions(lines)),
         in_html(_pictures(answer)),
         Stack([in_text(*map(Paragraph, origin)), *remarks]),
+        *compiled_blocks(answer),
         *build_blocks(answer),
         *_evidence(answer),
         in_html(_lines_to_paste(answer), _file_boxes(files, attachments)),
@@ -134,6 +138,8 @@ def answer_remarks(answer: Answer) -> list[str]:
         remarks.append(f"{known.title}. That accounts for the error, and is {known}.")
     if culprit:
         remarks += work_remarks(culprit)
+    if found := findings_of(answer):
+        remarks += compiled_remarks(found)
     if culprit and culprit.growth:
         remarks += growth_remarks(culprit.growth)
     if answer.picture_before and answer.picture_before.is_black and (after := answer.picture_after):
@@ -314,7 +320,8 @@ def _file_boxes(files: Mapping[str, Path], attachments: Attachments) -> Stack:
         # engine/answer_folder.py knows a folder's own files by these names in bold.
         line = strong(path.name), " ", dim(_purpose(name, attachments))
         if text := attachments.texts.get(name):
-            blocks.append(Folded(line, [CodeBox(text, file_name=path.name)]))
+            box = Stack([CodeBox(text, file_name=path.name)], css=LAB_ONLY * (name in attachments.private))
+            blocks.append(Folded(line, [box]))
         else:
             blocks.append(Paragraph(line, css="rl-file-line"))
     return Stack(blocks, css="rl-files")

@@ -13,6 +13,7 @@ from rocmlab.model.errors import DEVICE_ERROR
 from rocmlab.model.outcome import Outcome
 from rocmlab.model.words import is_in_notebook, join_words, spell_command, spell_option
 from rocmlab.views.answer import ranks
+from rocmlab.views.answer.compiled import compiled_blame, compiled_place, findings_of
 from rocmlab.views.answer.debug_agent import short_kernel_name
 from rocmlab.views.culprit import call_site, capitalised, what_happened
 from rocmlab.views.phrases import as_sentence, count
@@ -129,6 +130,8 @@ def _nothing_found(answer: Answer) -> str:
 
 
 def _where(answer: Answer) -> str:
+    if answer.culprit and (found := findings_of(answer)) and found.lines:
+        return compiled_place(found, answer.culprit)
     if answer.culprit and (site := call_site(answer.culprit, private=True)):
         return capitalised(site) if answer.culprit.node else site
     if (wait := leading_wait(answer)) and (place := ranks.wait_place(wait)):
@@ -177,6 +180,8 @@ def _whose_fault(answer: Answer) -> str:
 
 def _kernels_owner(answer: Answer) -> str:
     culprit, fault = answer.culprit, answer.fault
+    if found := findings_of(answer):
+        return compiled_blame(found)
     if culprit and culprit.owner:
         return f"Whoever wrote {culprit.op.removesuffix('.default')}: it is no operator of PyTorch's"
     vendor = _VENDORS.get(answer.machine.kind, "PyTorch's")

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Callable
 
 from rocmlab.model.codec import encode
 from rocmlab.model.errors import DEVICE_ERROR, OUT_OF_MEMORY, one_line
@@ -75,6 +75,7 @@ class Findings:
         self.noted: set[tuple[str, str]] = set()
         self.saved: set[tuple[str, int]] = set()
         self.late_origins = 0
+        self.on_judged_work: Callable[[Work, bool], None] | None = None  # it hears whether that is wrong
 
     def note(self, kind: str, name: str = "") -> None:
         """Report something about the program as a whole, the first time that it comes up."""
@@ -239,6 +240,8 @@ class Findings:
                 fields.update(gather() if isinstance(judged, Work) else self.judge_thread.run(gather))
         if fields or severity != UNJUDGED:
             self.journal.write(judged=result.shown, ratio=result.ratio, **fields, **self._moment(call, step))
+        if self.on_judged_work and isinstance(judged, Work):
+            self.on_judged_work(judged, result.is_serious)
 
     # NaN and infinity.
 

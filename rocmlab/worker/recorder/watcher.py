@@ -62,6 +62,7 @@ class RecorderOptions:
     tensors: str = ""  # the folder to save some in
     waits: bool = False  # for the GPU, after every call
     judges: bool = True
+    narrowing: dict[str, Any] | None = None  # the fields of a NarrowingOrder, for a wrong compiled region
     running_node: Sequence[str] = ()  # a module, its context variable, and the attribute with the node's id
 
     @property
