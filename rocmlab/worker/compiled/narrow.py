@@ -140,7 +140,7 @@ class _Narrower:
         assert subject.piece
         self.wrong, nodes = subject, subject.piece.nodes
         self.learn(
-            needed=tuple(map(name_of, nodes)), doing=f"Cutting its graph down: {len(nodes):,} operations left"
+            needed=tuple(map(name_of, nodes)), doing=f"Cutting its graph down: {len(nodes):,} left"
         )
         self._learn_lines(frames_of(nodes))
         return subject.piece
@@ -152,7 +152,7 @@ class _Narrower:
         import_module("torch._functorch.config").enable_autograd_cache = False
         if not self.whole or self.graph_is_right:
             return
-        self.learn(doing=f"Cutting down its graph of {self.known.operations:,} operations")
+        self.learn(doing="Cutting its graph down to the operations that the fault needs")
         if not (piece := smallest_piece(as_function(self.whole), self._wrong_piece)):
             return
         if piece.sets_modes:

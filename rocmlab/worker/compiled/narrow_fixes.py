@@ -46,16 +46,18 @@ def do_not_decompose(operator: str) -> None:
     """Keep an operator whole, where the compiler would write it as simpler ones."""
     from importlib import import_module
 
-    inductor: Any = import_module("torch._inductor.compile_fx")
-    usual, known = inductor.select_decomp_table, torch._inductor.decomposition.decompositions
+    tracer: Any = import_module("torch.fx.experimental.proxy_tensor")
+    usual = tracer.maybe_handle_decomp
 
-    def select_others() -> dict[Any, Any]:
-        table = {key: value for key, value in usual().items() if str(key) != operator}
-        for key in [key for key in known if str(key) == operator]:
-            del known[key]  # or inductor would refuse to call its eager kernel
-        return table
+    def decompose_others(mode: Any, op: Any, *args: Any) -> Any:
+        if str(op) != operator:
+            return usual(mode, op, *args)
+        lowering = import_module("torch._inductor.lowering")
+        if op not in lowering.lowerings:  # inductor then calls its eager kernel
+            lowering.make_fallback(op, lowering.constrain_to_fx_strides, warn=False, override_decomp=True)
+        return NotImplemented
 
-    inductor.select_decomp_table = select_others
+    tracer.maybe_handle_decomp = decompose_others
     torch.compiler.config.cache_key_tag += f" whole {operator}"  # or code from the cache would be used
 
 
@@ -164,15 +166,13 @@ def applied(fix: CompilerFix) -> Iterator[None]:
     """Run a fix's own lines, and undo them after the block."""
     replaced = {
         "torch._inductor.graph": "fallback_node_due_to_unsupported_type",
-        "torch._inductor.compile_fx": "select_decomp_table",
+        "torch.fx.experimental.proxy_tensor": "maybe_handle_decomp",
     }
     with ExitStack() as undo:
         for module, name in replaced.items():
             undo.callback(setattr, import_module(module), name, getattr(import_module(module), name))
         observer = import_module("torch.fx.passes.graph_transform_observer").GraphTransformObserver
         undo.callback(setattr, observer, "_check_disable_pass", observer._check_disable_pass)
-        table = import_module("torch._inductor.decomposition").decompositions
-        undo.callback(table.update, dict(table))
         for module in ("torch._inductor", "torch._functorch", "torch.compiler"):
             config = import_module(f"{module}.config")
             undo.callback(_restore, config, config.get_config_copy())
