@@ -24,11 +24,11 @@ from rocmlab.investigation.program.run import run_program
 from rocmlab.investigation.program.supervision import Supervision
 from rocmlab.investigation.recording.run_end import USER
 from rocmlab.investigation.repro.script import run_script
+from rocmlab.model.narrowing import SHOWS_FAULT, TENSORS_BESIDE, Narrowing, NarrowingOrder
 from rocmlab.model.words import last_line
 from rocmlab.ops.core.source import env_assignments
 from rocmlab.privacy.arguments import without_stand_ins
 from rocmlab.worker.compiled.narrow_fixes import calling, do_not_compile, do_not_trace
-from rocmlab.worker.compiled.narrow_record import SHOWS_FAULT, TENSORS_BESIDE, Narrowing, NarrowingOrder
 
 COMPILATION_OFF = Change("Turn torch.compile off", switches={"compile": "off"})
 LEAST_S, MOST_S, RUNS = 180.0, 900.0, 5  # narrowing may take as long as so many runs, within these bounds

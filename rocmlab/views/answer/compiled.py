@@ -10,14 +10,14 @@ from dataclasses import replace
 from rocmlab.investigation.investigate.answer import Answer
 from rocmlab.investigation.investigate.compiled_search import CompiledFindings
 from rocmlab.investigation.recording.culprits import Culprit
+from rocmlab.model import narrowing as record
 from rocmlab.model.call import Site
+from rocmlab.model.narrowing import Narrowing
 from rocmlab.model.words import join_words
 from rocmlab.views.blocks import Badge, Block, Inline, Paragraph, Stack, Table, in_html, monospace
 from rocmlab.views.culprit import call_site
 from rocmlab.views.phrases import count
 from rocmlab.views.view import LAB_ONLY
-from rocmlab.worker.compiled import narrow_record as record
-from rocmlab.worker.compiled.narrow_record import Narrowing
 
 MOST_LINES, MOST_OPERATIONS, MOST_FUNCTIONS = 8, 8, 3
 _STAGES = {

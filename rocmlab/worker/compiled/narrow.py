@@ -19,16 +19,16 @@ from pathlib import Path
 from typing import Any, Callable
 from weakref import WeakKeyDictionary
 
+from rocmlab.model import narrowing as record
 from rocmlab.model.errors import one_line
+from rocmlab.model.narrowing import Narrowing, NarrowingOrder, ReproScript, SourceLine
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.work import Work
-from rocmlab.worker.compiled import narrow_record as record
 from rocmlab.worker.compiled.narrow_bisect import CONTROLS, STAGES, Blame, bisect
 from rocmlab.worker.compiled.narrow_fixes import NO_CACHES, STATIC_SHAPES, applied, fixes_for
 from rocmlab.worker.compiled.narrow_graphs import as_function, keep_traced_graphs, whole_graph
 from rocmlab.worker.compiled.narrow_lines import Frame, frames_of, function_at, innermost, where_graph_parts
 from rocmlab.worker.compiled.narrow_pieces import FUNCTION, Piece, name_of, smallest_piece, tensors_of
-from rocmlab.worker.compiled.narrow_record import Narrowing, NarrowingOrder, ReproScript, SourceLine
 from rocmlab.worker.compiled.narrow_script import ScriptCall, ScriptWriter, changed_settings, made_up_inputs
 from rocmlab.worker.compiled.narrow_trials import OutOfTime, Subject, Trials
 from rocmlab.worker.compiled.narrow_values import Unwritable
@@ -139,9 +139,7 @@ class _Narrower:
             return None
         assert subject.piece
         self.wrong, nodes = subject, subject.piece.nodes
-        self.learn(
-            needed=tuple(map(name_of, nodes)), doing=f"Cutting its graph down: {len(nodes):,} left"
-        )
+        self.learn(needed=tuple(map(name_of, nodes)), doing=f"Cutting its graph down: {len(nodes):,} left")
         self._learn_lines(frames_of(nodes))
         return subject.piece
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import Any, Callable
 
-from rocmlab.worker.compiled import narrow_record as record
+from rocmlab.model import narrowing as record
 
 # By the backend of torch.compile that is the first to run them.
 STAGES = {

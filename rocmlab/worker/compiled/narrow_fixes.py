@@ -11,12 +11,12 @@ from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from typing import Any, Callable
 
+from rocmlab.model import narrowing as record
+from rocmlab.model.narrowing import CompilerFix
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.source import literal, printed
-from rocmlab.worker.compiled import narrow_record as record
 from rocmlab.worker.compiled.narrow_bisect import Blame
 from rocmlab.worker.compiled.narrow_pieces import executed
-from rocmlab.worker.compiled.narrow_record import CompilerFix
 
 MOST_OPERATORS = 3  # that are tried after the one that the bisector has named
 _EVERYWHERE = "Everything stays compiled, and may be a little slower."

@@ -10,11 +10,11 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from rocmlab.model.narrowing import SHOWS_FAULT, TENSORS_BESIDE, ReproScript
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.source import indented, literal, printed
 from rocmlab.ops.core.tensor_files import SUFFIX, read_safetensors, write_safetensors
 from rocmlab.worker.compiled.narrow_pieces import executed
-from rocmlab.worker.compiled.narrow_record import SHOWS_FAULT, TENSORS_BESIDE, ReproScript
 from rocmlab.worker.compiled.narrow_values import Unwritable, ValueWriter
 from rocmlab.worker.recorder.judging import MOST_SAVED
 
