@@ -79,7 +79,7 @@ LARGE = {
 }
 
 
-def training_step(name, precision):
+def training_step(name, precision, compiled=False):
     """A function that makes one step, and returns its loss. `precision` is a dtype, or autocast."""
     kind, config, inputs = {**SMALL, **LARGE}[name]
     autocast = precision == "autocast"
@@ -90,10 +90,11 @@ def training_step(name, precision):
     batch = {n: x.to(DEVICE, dtype if x.is_floating_point() else x.dtype) for n, x in inputs(config).items()}
     optimizer = (torch.optim.AdamW if autocast else torch.optim.SGD)(model.parameters(), lr=1e-4)
     scaler = torch.amp.GradScaler(DEVICE, enabled=autocast and DEVICE == "cuda")
+    forward = torch.compile(model) if compiled else model
 
     def step():
         with torch.autocast(DEVICE, enabled=autocast):
-            loss = model(**batch).loss
+            loss = forward(**batch).loss
         scaler.scale(loss).backward()
         scaler.step(optimizer)
         scaler.update()
@@ -106,6 +107,7 @@ def training_step(name, precision):
 if __name__ == "__main__":
     import sys
 
-    step = training_step(*sys.argv[1:3])
-    for number in range(int(sys.argv[3]) if sys.argv[3:] else 2):
+    words = [word for word in sys.argv[1:] if word != "--compiled"]
+    step = training_step(*words[:2], compiled="--compiled" in sys.argv)
+    for number in range(int(words[2]) if words[2:] else 2):
         print(f"step {number} loss {step():.4f}")

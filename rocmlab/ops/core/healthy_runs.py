@@ -24,6 +24,7 @@ ROUGH_NOISES = 2  # of the rough runs, within which an element is passed over
 OUTLIER = 200  # times the lower quartile of the noise, which is a third of a deviation
 FUNCTION_STEPS = 32  # roundings of float32 arithmetic, in which a kernel's functions may differ from torch's
 OVERALL_ERRORS, FEWEST_FOR_OVERALL = 3, 64  # a healthy run's mean errors; and elements, for a mean to count
+MASKED = -9_000.0  # an element below this may be one that a mask has hidden, as most can be
 SAMPLE, PIECE = 1 << 12, 1 << 23  # elements
 
 
@@ -77,10 +78,10 @@ class _NumberCheck:
     def add(self, part: tuple[slice, ...], got: Any, true: Any, healthy: list[Any], rough: list[Any]) -> None:
         """Compare a piece. All are in float64."""
         noise, size = _furthest(true, healthy), true.abs().nan_to_num_(0, 0)
-        in_use = (size > 0) | (noise > 0)
+        in_use = ((size > 0) | (noise > 0)) & ~(true < MASKED)
         is_usual = in_use & (noise <= OUTLIER * _lower_quartile(noise, in_use)) & (noise < math.inf)
         usual_noise = noise.where(is_usual, 0)
-        typical = 3 * _lower_quartile(size, size > 0)
+        typical = 3 * _lower_quartile(size, in_use & (size > 0))
         allowed = OWN_NOISES * noise + SHARED_NOISES * _shared_noise(usual_noise, is_usual)
         allowed += self.arithmetic * (size + typical)
         if not self.is_sampled:  # a run or two may be lucky at any one element, and no more can be had

@@ -46,6 +46,11 @@ def _autocast_settings() -> dict[str, tuple[bool, Any]]:
     return {"cpu": (core.is_autocast_cpu_enabled(), core.get_autocast_cpu_dtype())}
 
 
+def saves_through_hooks() -> bool:
+    """Return whether tensors for the backward pass go through hooks now, as they do inside a checkpoint."""
+    return bool(getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", bool)(False))
+
+
 class Conditions:
     """The modes and the random state of this thread at one time."""
 
@@ -67,7 +72,7 @@ class Conditions:
             stack.enter_context(torch.set_grad_enabled(self.grad))
             for kind, (is_on, dtype) in self.autocast.items():
                 stack.enter_context(torch.autocast(kind, dtype, is_on, cache_enabled=False))
-            if getattr(core._autograd, "_top_saved_tensors_default_hooks", bool)(False):  # a checkpoint's
+            if saves_through_hooks():
                 stack.enter_context(torch.autograd.graph.saved_tensors_hooks(torch.detach, lambda t: t))
             while core._len_torch_function_stack():
                 stack.callback(core._push_on_torch_function_stack, core._pop_torch_function_stack())

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from rocmlab.ops.core.budget import Unjudged
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.work import Tensors
+from rocmlab.worker.compiled.conditions import saves_through_hooks
 from rocmlab.worker.compiled.kept_inputs import StandIns
 
 _NOT_MATCHED = "its gradients could not be matched to the function's results"
@@ -32,6 +34,13 @@ def compiled_node(tensors: Sequence[Any], first: int) -> Any:
     """Return the node that a compiled graph has made for its backward pass, or None if it has made none."""
     nodes = _nodes_behind(tensors, first)
     return next((node for node in nodes if type(node).__name__ == "CompiledFunctionBackward"), None)
+
+
+def saved_by(node: Any) -> Sequence[Any]:
+    """Return what a compiled node has just saved for its backward pass, if that can be read harmlessly."""
+    with suppress(RuntimeError):  # one has been overwritten since
+        return () if node is None or saves_through_hooks() else node.saved_tensors
+    return ()
 
 
 class _Part(NamedTuple):

@@ -20,7 +20,7 @@ from typing import Any, Callable
 from rocmlab.model.work_kinds import COMPILED
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.work import Tensors, Work
-from rocmlab.worker.compiled.gradients import NodeOutputs, compiled_node
+from rocmlab.worker.compiled.gradients import NodeOutputs
 from rocmlab.worker.compiled.regions import Graph, Region, RunningCall, describe_graph
 from rocmlab.worker.compiled.repeat import repeating_threads
 from rocmlab.worker.compiled.works import BackwardWork, ForwardWork
@@ -62,7 +62,7 @@ class _RegionHook:
         frames = torch._C._dynamo.eval_frame
         region, args, callback = given[0].region, given[1:], frames.set_eval_frame(None)
         if threading.get_ident() in repeating_threads:
-            getattr(frames, "set_fullgraph_compiled_frame_count", bool)(1)  # or `fullgraph` would complain
+            getattr(frames, "set_fullgraph_compiled_frame_count", bool)(-1)  # or `fullgraph` would complain
             return region.inner(*args, **kwargs)
         calls = vars(_thread).setdefault("calls", [])
         calls.append(running := RunningCall(region, args, kwargs, sys._getframe()))
@@ -104,16 +104,14 @@ class _GraphHook:
         if self.runs > 1 and 0 < graph.judged_s <= watching.seconds_left:
             work.is_urgent = True
             watching.seconds_left -= graph.judged_s
-        work.when_judged = functools.partial(self._await_backward, torch._C._autograd._get_sequence_nr())
+        work.on_node = self._await_backward
         output = watching.run_work(work)
         if work.interruption:
             raise work.interruption
         return output
 
-    def _await_backward(self, first_node: int, work: ForwardWork, results: Tensors) -> None:
+    def _await_backward(self, work: ForwardWork, node: Any, results: Tensors) -> None:
         """Keep a judged call until its backward pass, and intercept that."""
-        if (node := compiled_node(list(results.values()), first_node)) is None:
-            return
         kind = node._forward_cls
         if "watched_backward" not in vars(kind):
             kind.watched_backward = functools.partial(self._backward, work.region, kind.backward)

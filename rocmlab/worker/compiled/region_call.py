@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -17,7 +18,13 @@ from rocmlab.ops.core.work import Reference, Tensors, check_results
 from rocmlab.worker.compiled import structure
 from rocmlab.worker.compiled.conditions import Conditions
 from rocmlab.worker.compiled.draws import CompiledDraws
-from rocmlab.worker.compiled.gradients import gradient_name, gradients_of, seeded_like
+from rocmlab.worker.compiled.gradients import (
+    compiled_node,
+    gradient_name,
+    gradients_of,
+    saved_by,
+    seeded_like,
+)
 from rocmlab.worker.compiled.kept_inputs import NO_MEMORY, KeptInputs, StandIns, is_plain
 from rocmlab.worker.compiled.python_state import PythonState
 from rocmlab.worker.compiled.repeat import repeating, stand_in_mode
@@ -53,6 +60,10 @@ class _Repeat:
     wide: Tensors = field(default_factory=dict)  # their shadows
     random: set[str] = field(default_factory=set)  # the names of those that depend on random numbers
     narrowest_read: float = 0.0
+
+
+def _is_wrong(checks: Iterable[Check]) -> bool:
+    return any(not (check.passed or check.minor) for check in checks)
 
 
 def _named_arguments(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[tuple[str, Any]]:
@@ -167,19 +178,18 @@ class RegionCall:
             on for on, _ in self.conditions.autocast.values()
         )
 
+    def _rounded_at_random(self, is_backward: bool, seeds: Iterable[int], jitter: float) -> list[Tensors]:
+        return [self._repeat(is_backward, seed, jitter).wide for seed in seeds]
+
+    def _batches(self, is_backward: bool) -> Iterator[list[Tensors]]:
+        return (self._rounded_at_random(is_backward, seeds, 1) for seeds in HEALTHY_BATCHES)
+
     def reference(self, is_backward: bool = False) -> Reference:
         """Return the right results, or the right gradients for the `output_gradients`."""
-
-        def runs(seeds: Iterable[int], jitter: float) -> list[Tensors]:
-            return [self._repeat(is_backward, seed, jitter).wide for seed in seeds]
-
         repeat = self._repeat(is_backward)
-        return Reference(
-            repeat.wide,
-            [repeat.own],
-            further=lambda: (runs(seeds, 1) for seeds in HEALTHY_BATCHES),
-            rough=lambda: runs(ROUGH_SEEDS, ROUGH),
-        )
+        further = functools.partial(self._batches, is_backward)
+        rough = functools.partial(self._rounded_at_random, is_backward, ROUGH_SEEDS, ROUGH)
+        return Reference(repeat.wide, [repeat.own], further=further, rough=rough)
 
     def forget_references(self) -> None:
         """Free the memory of the uncompiled runs."""
@@ -187,49 +197,66 @@ class RegionCall:
 
     # Comparing.
 
-    def _unless_random(self, checks: list[Check], repeat: _Repeat) -> list[Check]:
-        """Return the checks, but raise Unjudged if other random numbers could explain all that failed."""
-        failed = [check for check in checks if not (check.passed or check.minor)]
-        doubtful = [check for check in failed if check.name in repeat.random and not check.form]
-        if doubtful and len(doubtful) == len(failed):
+    def _check_numbers(self, results: Mapping[str, Any], names: list[str], is_backward: bool) -> list[Check]:
+        """Check these results. Raise Unjudged if other random numbers could explain all that is wrong."""
+        reference, repeat = self.reference(is_backward), self._repeat(is_backward)
+        guessed = () if self.draws.are_confirmed else repeat.random
+        certain = {name: reference.true[name] for name in names if name not in guessed}
+        checks = check_results(dict(results), replace(reference, true=certain))
+        # These can only pass, so they are worth no more than one batch of further runs.
+        uncertain = {name: reference.true[name] for name in names if name in guessed}
+        first_batch = functools.partial(itertools.islice, self._batches(is_backward), 1)
+        others = check_results(dict(results), Reference(uncertain, reference.healthy, further=first_batch))
+        checks += [check for check in others if check.passed or check.form]
+        if not (_is_wrong(checks) or all(check.passed for check in others)):
             raise Unjudged(UNREPEATED_DRAWS)
-        return [check for check in checks if check not in doubtful]
+        return checks
 
-    def check_forward(self, got: Effects) -> list[Check]:
-        """Compare what a compiled run has done with what the uncompiled function does."""
-        reference, repeat = self.reference(), self._repeat(is_backward=False)
+    def _check_effects(self, got: Effects) -> list[Check]:
+        repeat = self._repeat(is_backward=False)
         right, earlier = repeat.effects, self.state.earlier_values()
-        results = {**got.inputs, **got.values}
         # What only one side has put into an older object is compared with what was there before.
-        unchanged = {name: earlier[name] for name in right.values.keys() - results.keys() if name in earlier}
-        results.update(unchanged)
-        expected = {
-            **{n: earlier[n] for n in got.values if n in earlier and n not in right.values},
-            **right.values,
+        results = {
+            **{name: earlier[name] for name in right.values if name in earlier},
+            **got.inputs,
+            **got.values,
         }
-        names = [name for name in reference.true if name in results or OUTPUT in name]
-        true = {name: reference.true[name] for name in names}
+        expected = {**{name: earlier[name] for name in got.values if name in earlier}, **right.values}
         untouched = {name: right.inputs[name] for name in sorted(got.overwritten - right.overwritten)}
-        checks = check_results(results, replace(reference, true=true))
+        names = [name for name in repeat.wide if name in results or name.startswith(OUTPUT)]
+        checks = self._check_numbers(results, names, is_backward=False)
         checks += check_results(results, Reference(untouched, [untouched]))
-        checks = self._unless_random(checks, repeat)
-        checks += structure.check_values(results, expected, repeat.narrowest_read)
-        if all(check.passed for check in checks):
+        if self.draws.are_confirmed or not repeat.narrowest_read:
+            checks += structure.check_values(results, expected, repeat.narrowest_read)
+        if not _is_wrong(checks):
             checks += structure.check_tensors(results, {**right.inputs, **right.values}, right.inputs.keys())
         return checks
 
+    def check_forward(self, got: Effects) -> list[Check]:
+        """Compare what a compiled run has done with what the uncompiled function does.
+
+        If they differ in what is random, the numbers are drawn in the other way too: inductor's, or torch's.
+        """
+        try:
+            return self._check_effects(got)
+        except Unjudged as reason:
+            if str(reason) != UNREPEATED_DRAWS:
+                raise
+        self._repeats.clear()
+        self.draws.change_way()
+        return self._check_effects(got)
+
     def check_backward(self, gradients: Tensors) -> list[Check]:
         """Compare a compiled run's gradients, by their inputs' names, with the uncompiled function's."""
-        reference, forms = self.reference(is_backward=True), self.inputs.forms
+        own = self._repeat(is_backward=True).own
+        like = {name: own[gradient_name(name)] for name in gradients}
         results = {
-            gradient_name(name): torch.zeros_like(reference.healthy[0][gradient_name(name)])
+            gradient_name(name): torch.zeros_like(like[name])
             if gradient is None
-            else gradient.to(forms[name].dtype)
+            else gradient.to(like[name].dtype)
             for name, gradient in gradients.items()
         }
-        true = {name: reference.true[name] for name in results}
-        checks = check_results(results, replace(reference, true=true))
-        return self._unless_random(checks, self._repeat(is_backward=True))
+        return self._check_numbers(results, list(results), is_backward=True)
 
     # Other compiled versions.
 
@@ -249,9 +276,14 @@ class RegionCall:
         stand_ins, forms = StandIns(self.inputs), self.inputs.forms
         with self._as_before(stand_ins) as (args, kwargs):
             used = {name: stand_ins.made_for(form.tensor) for name, form in forms.items()}
+            first_node = torch._C._autograd._get_sequence_nr()
             values = self._values(compiled(*args, **kwargs))
-            checks = self.check_forward(Effects(values, used, self.inputs.overwritten(used)))
-            if not (backward and all(check.passed or check.minor for check in checks)):
+            got = Effects(values, used, self.inputs.overwritten(used))
+            if self._repeat(is_backward=False).random:
+                self._repeats.clear()
+                self.draws.expect(True, saved_by(compiled_node(list(got.tensors.values()), first_node)))
+            checks = self.check_forward(got)
+            if not backward or _is_wrong(checks):
                 return checks
             if self.output_gradients is None:
                 self.output_gradients = seeded_like(self._repeat(is_backward=False).effects.values)

@@ -23,7 +23,7 @@ from rocmlab.ops.aten.traits import Traits, call_decomposed, tensors_in
 from rocmlab.ops.core.budget import Unjudged, unit_roundoff
 from rocmlab.ops.core.lazy import torch
 from rocmlab.worker.compiled.conditions import RandomState
-from rocmlab.worker.compiled.draws import CompiledDraws
+from rocmlab.worker.compiled.draws import REDRAWN, CompiledDraws
 from rocmlab.worker.compiled.kept_inputs import NO_MEMORY, StandIns, is_plain, spare_bytes, view_of
 
 FUNCTION_ROUNDINGS = 4  # by which a library's float32 function may be off
@@ -78,6 +78,8 @@ class Shadows:
         self._shadows: WeakKeyDictionary[Any, tuple[Any, Any]] = WeakKeyDictionary()  # with the real dtype
         self._spare: dict[Any, int] = {}
         self._generators: dict[Any, Any] = {}
+        self._last_stem = ""
+        draws.start_repeat()
 
     # The shadows.
 
@@ -247,7 +249,7 @@ class Shadows:
         """Make a call that computes nothing. Memory that it leaves unwritten may hold anything."""
         if traits.stem.lstrip("_").startswith(("resize", "set")):
             self._allow_writing([args[0]] if traits.stem != "set" else [])
-        output = traits.function(*args, **kwargs)
+        output, self._last_stem = traits.function(*args, **kwargs), traits.stem
         if _EMPTIES.fullmatch(traits.stem) and is_plain(output):
             view_of(output.untyped_storage(), torch.uint8).zero_()
             self._claim([output], False)
@@ -258,6 +260,30 @@ class Shadows:
         elif traits.stem == "lift_fresh":  # it may have the memory of an array of the program's
             output = output.clone()
             self._claim([output], False)
+        return output
+
+    def _draw_as_inductor(self, traits: Traits, arguments: dict[str, Any], follows_empty: bool) -> Any:
+        """Make a random call with inductor's numbers. Return its output, or None if torch is to draw."""
+        if traits.stem == "native_dropout":
+            tensor, dropped = arguments["input"], arguments["p"]
+            if arguments["train"] is False or dropped in (0, 1):
+                return None
+            self._claim([kept := self.draws.kept_by_dropout(tensor, dropped)], True)
+            with self.intercepting():
+                return tensor * kept * (1 / (1 - dropped)), kept
+        if traits.label == "aten.bernoulli_.float" and follows_empty:  # how a CPU's dropout begins
+            output = arguments["self"]
+            numbers = self.draws.kept_by_dropout(output, 1 - arguments.get("p", 0.5))
+        elif traits.stem in REDRAWN:
+            positional, keywords = traits.as_arguments(arguments)
+            with RandomState().wound_back():
+                output = traits.function(*positional, **keywords)
+            if (numbers := self.draws.redraw(traits, arguments, output)) is None:
+                return None
+        else:
+            return None
+        self._claim([output.copy_(numbers)], True)
+        self._store(output, numbers.to(self._wider(output.dtype)), is_new=False)
         return output
 
     def call(self, traits: Traits, args: Any, kwargs: Any) -> Any:
@@ -273,7 +299,9 @@ class Shadows:
             return None  # it is called only for a side effect
         if traits.returns_python_number and _is_floating(args[0]):
             self.narrowest_read = max(self.narrowest_read, torch.finfo(args[0].dtype).eps)
-        if traits.random and (drawn := self.draws.as_compiled(traits, arguments, self)) is not None:
+        follows_empty, self._last_stem = self._last_stem == "empty_like", traits.stem
+        may_redraw = traits.random and self.draws.as_inductor and arguments.get("generator") is None
+        if may_redraw and (drawn := self._draw_as_inductor(traits, arguments, follows_empty)) is not None:
             return drawn
 
         storages = [tensor.untyped_storage() for tensor in tensors if is_plain(tensor)]
@@ -283,6 +311,8 @@ class Shadows:
         before = RandomState(arguments.get("generator")) if may_draw else None
         output = traits.function(*args, **kwargs)
         has_drawn = before is not None and before.has_moved_on()
+        if has_drawn:
+            self.draws.note_eager_draw(traits, output)
         results = [*_outputs(output), *written]
         self._claim(results, has_drawn or any(storage in self.random for storage in storages))
 

@@ -13,7 +13,7 @@ from rocmlab.model.work_kinds import COMPILED
 from rocmlab.ops.core.budget import Unjudged
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.work import Reference, Tensors, Work
-from rocmlab.worker.compiled.gradients import NodeOutputs, gradient_name
+from rocmlab.worker.compiled.gradients import NodeOutputs, compiled_node, gradient_name, saved_by
 from rocmlab.worker.compiled.region_call import Effects, RegionCall
 from rocmlab.worker.compiled.regions import Graph, Region, RunningCall
 
@@ -51,6 +51,15 @@ class CompiledWork(Work):
         finally:
             self.graph.judged_s += time.perf_counter() - start
 
+    @contextmanager
+    def _then_forgetting(self) -> Iterator[None]:
+        """Free the references after the block, since the call may be kept until its backward pass."""
+        try:
+            yield
+        finally:
+            if not self._wrong:
+                self._kept_call().forget_references()
+
     def _noted(self, checks: list[Check]) -> list[Check]:
         self._wrong = [check.name for check in checks if not (check.passed or check.minor)]
         self.notes += self._kept_call().notes
@@ -81,7 +90,9 @@ class ForwardWork(CompiledWork):
         self._function_output: list[Any] = []
         self._effects: Effects | None = None
         self.interruption: Exception | None = None
-        self.when_judged: Callable[[ForwardWork, Tensors], None] = lambda work, results: None
+        self._first_node = torch._C._autograd._get_sequence_nr()
+        # This is told of the autograd node of a run that is judged, and of the results that it leads to.
+        self.on_node: Callable[[ForwardWork, Any, Tensors], None] = lambda work, node, results: None
 
     @property
     def read(self) -> list[Any]:
@@ -159,8 +170,11 @@ class ForwardWork(CompiledWork):
             return {**super().results(output), **{f"written_{at}": t for at, t in enumerate(self.written)}}
         with self._timed():
             self._effects = self.call.effects(self._function_output[0] if self._is_whole else output)
-        self.when_judged(self, self._effects.tensors)
-        return self._effects.tensors
+        results = self._effects.tensors
+        if (node := compiled_node(list(results.values()), self._first_node)) is not None:
+            self.on_node(self, node, results)
+        self.call.draws.expect("eager" not in self.settings["backend"], saved_by(node))
+        return results
 
     def reference(self) -> Reference:
         """Return the results of the uncompiled call."""
@@ -170,7 +184,7 @@ class ForwardWork(CompiledWork):
     def checks(self, results: Tensors, reference: Reference) -> list[Check]:
         """Compare all that the call has done."""
         assert self._effects is not None
-        with self._timed():
+        with self._timed(), self._then_forgetting():
             return self._noted(self._kept_call().check_forward(self._effects))
 
 
@@ -240,5 +254,5 @@ class BackwardWork(CompiledWork):
 
     def checks(self, results: Tensors, reference: Reference) -> list[Check]:
         """Compare the gradients."""
-        with self._timed():
+        with self._timed(), self._then_forgetting():
             return self._noted(self._kept_call().check_backward(self._gradients))

@@ -1,0 +1,123 @@
+"""The judge of compiled regions. One watched run of cases.py serves all these tests."""
+
+from collections import defaultdict
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.on_device
+
+CASES = str(Path(__file__).with_name("cases.py"))
+AGAINST_FUNCTION, AGAINST_GRAPH = "against the uncompiled function", "against Dynamo's own graph"
+
+
+@pytest.fixture(scope="module")
+def judged(watched):
+    """The results of each compiled function, by its name and by whether they are of the backward pass."""
+    load = f"""
+        import importlib.util, sys
+        spec = importlib.util.spec_from_file_location("compiled_cases", {CASES!r})
+        cases = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(cases)
+        cases.before_watching(DEVICE)
+    """
+    seen = watched("cases.run(DEVICE)", before=load)
+    results = defaultdict(list, printed=watched.printed)
+    for result in seen.run.results:
+        if result.details.get("work") == "compiled":
+            results[result.details["op"], result.details["backward"]].append(result)
+    return results
+
+
+def failures(results):
+    return {
+        check.name: check.note for r in results for check in r.checks if not (check.passed or check.minor)
+    }
+
+
+def test_the_programs_cannot_tell_that_they_are_judged(judged):
+    assert "RAISED" not in judged["printed"], judged["printed"]
+
+
+WRONG = {
+    "one_element": ("output", "0.5 where"),
+    "one_in_ten_thousand": ("output", "is right"),
+    "three_percent_in_bfloat16": ("output", ""),
+    "a_nan": ("output", "nan where"),
+    "a_lost_nan": ("output", "0 where nan"),
+    "sign_of_infinity": ("output", "inf where -inf"),
+    "whole_number": ("output", "9 where 2"),
+    "truth_value": ("output", "False where True"),
+    "first_of_equals": ("output", "1 where 0"),
+    "dtype": ("output", "where torch.float16"),
+    "shape": ("output", "1x256 is expected"),
+    "beside_a_mask": ("output", "is right"),
+    "beside_steps": ("output", "99 where"),
+    "overwrites_input": ("x", "is right"),
+    "forgets_input": ("cache", "0 where 1"),
+    "forgets_statistics": ("self.running_mean", "0 where"),
+    "is_no_copy": ("output", "shares its memory with x"),
+    "is_no_view": ("output", "should share its memory with x"),
+    "is_detached": ("output", "no gradient"),
+    "appended": ("kept[0]", "is right"),
+    "size": ("output[1]", "11 where 10"),
+    "second_size": ("output", "4 where 5"),
+    "stale_guard": ("output", "2 where 3"),
+    "beside_draws": ("output[0]", "is right"),
+    "wrong_with_dropout": ("output", "is right"),
+    "run_earlier": ("output", "is right"),
+    "wrapped_earlier": ("output", "is right"),
+}
+
+
+@pytest.mark.parametrize("name", WRONG)
+def test_a_planted_fault_is_found_in_the_result_that_it_spoils(judged, name):
+    result, words = WRONG[name]
+    assert words in failures(judged[name, False]).get(result, "none"), judged[name, False]
+    assert result in failures(judged[name, False])
+    assert all(AGAINST_FUNCTION in result.notes[0] for result in judged[name, False])
+
+
+def test_a_zero_of_the_other_sign_is_minor(judged):
+    [result] = judged["sign_of_zero", False]
+    assert result.is_finding and not result.is_serious
+
+
+@pytest.mark.parametrize(
+    ("name", "of"), [("gradient", "x"), ("gradient_of_views", "x"), ("gradient_of_weight", "self.weight")]
+)
+def test_a_wrong_gradient_is_laid_on_the_backward_pass(judged, name, of):
+    assert {result.verdict for result in judged[name, False]} == {"pass"}
+    assert f"gradient of {of}" in failures(judged[name, True]), judged[name, True]
+
+
+FORWARD = "steps_and_ties overflows_eagerly unwritten in_float64 inference aliased bits branches"
+BOTH = "side_effects autocast nested checkpoint_inside checkpoint_outside overwrites_with_grad complex"
+BOTH += " own_gradient compiled_in_place same_draws inductors_dropout"
+HEALTHY = [(name, False) for name in f"{FORWARD} {BOTH} in_a_thread inductors_draws".split()]
+HEALTHY += [(name, True) for name in BOTH.split()]
+
+
+@pytest.mark.parametrize(("name", "backward"), HEALTHY)
+def test_healthy_code_passes_against_its_own_function(judged, name, backward):
+    results = judged[name, backward]
+    assert {result.verdict for result in results} == {"pass"}, [result.message for result in results]
+    assert all(AGAINST_FUNCTION in result.notes[0] for result in results), results
+
+
+def test_a_function_that_cannot_be_repeated_is_judged_by_its_graphs(judged):
+    def of(name):
+        return [r for key, results in list(judged.items()) if key[0].startswith(name) for r in results]
+
+    assert [result.verdict for result in of("after_a_break")] == ["pass", "wrong"]
+    for name, why in {
+        "after_a_break": "graph breaks",
+        "prints": "graph breaks",
+        "iterates": "iterator",
+    }.items():
+        assert of(name) and all(AGAINST_GRAPH in r.notes[0] and why in r.notes[0] for r in of(name)), of(name)
+
+
+def test_other_random_numbers_are_no_fault_and_no_pass(judged):
+    [result] = judged["other_draws", False]
+    assert result.verdict == "unsupported" and "random numbers" in result.message
