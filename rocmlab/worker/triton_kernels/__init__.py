@@ -1,0 +1,1 @@
+"""Triton launches as work that is watched and judged. docs/reference/triton.md describes the method."""
