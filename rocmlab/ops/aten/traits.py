@@ -13,6 +13,7 @@ from rocmlab.ops.aten.judge import ADDS_INPUT, why_unjudged
 from rocmlab.ops.aten.judged_forms import MEANINGFUL_OUTPUTS
 from rocmlab.ops.aten.product_references import OFFSETS_POSITION, written_part
 from rocmlab.ops.aten.rnn_references import LAYER_REFERENCES
+from rocmlab.ops.core.custom_operators import package_of
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.real_calls import Named
 
@@ -55,6 +56,10 @@ _KEEPS_NAN = (
     r"b?mm|mv|dot|sum|mean|prod|cumsum|var|std|_(log_)?softmax|native_(layer|group)_norm|_fft_\w+"
     r"|add|sub|mul|div|neg|abs|exp|log|sin|cos|tanh|sigmoid|r?sqrt|relu|gelu|silu|mish|softplus"
 )
+_TORCHS_NAMESPACES = (
+    r"aten|(debug|rng)?prims?|profiler|_?quantiz\w+|_?inductor\w*|mkl\w*|onednn|prepacked|sparse|symm_mem|fsdp"
+    r"|_dtensor|export|onnx\w*|static_runtime|flex_lib"
+)
 _SCALER = "_amp_foreach_non_finite_check_and_unscale"
 # These take lists of tensors too, but reduce each tensor.
 _WHOLE_LISTS = ("_foreach_norm", "_foreach_max", "_foreach_powsum")
@@ -77,11 +82,15 @@ def _counting_versions(run: Any, *args: Any, **kwargs: Any) -> Any:
 class Traits:
     """The facts about one operator, worked out once from its schema and its name."""
 
+    is_custom = False  # a library or the program has added it
+
     def __init__(self, function: Any) -> None:
         self.function, self.run, self.label = function, function._op, str(function)
         namespace, self.name, self.overload = self.label.split(".")
         self.is_aten = namespace == "aten"
         self.is_collective = "c10d" in namespace  # its tensors are not ready when it returns
+        self.is_custom = not (self.is_collective or re.fullmatch(_TORCHS_NAMESPACES, namespace))
+        self.owner = package_of(function) if self.is_custom else ""
         self.stem = self.name.removeprefix("_foreach_").rstrip("_") if self.is_aten else ""
         tags = {tag.name for tag in function.tags}
         self._read_kernels(namespace, tags)
@@ -145,6 +154,7 @@ class Traits:
         ) and self.name not in _WHOLE_LISTS
         self.random = "nondeterministic_seeded" in tags and self.name not in LAYER_REFERENCES
         self.adds_input = named(ADDS_INPUT)
+        self.is_tf32_by_default = named(r"_?convolution(_backward)?") or self.name in LAYER_REFERENCES
         self.is_grouped = self.name in OFFSETS_POSITION
         self.overwrites = named(_OVERWRITES)
         self.shape_only = named(_SHAPE_ONLY)

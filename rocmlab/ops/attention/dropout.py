@@ -15,6 +15,7 @@ from typing import Any
 from rocmlab.model.errors import one_line
 from rocmlab.model.result import Check
 from rocmlab.ops.core.budget import Unjudged, check_mean, slices_of
+from rocmlab.ops.core.custom_operators import span_of
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.real_calls import Named
 
@@ -26,8 +27,7 @@ _SAVED = {"efficient": _SEED, "flash": (*_LENGTHS, *_SEED), "cudnn": (*_LENGTHS,
 
 def _zeros_as(tensor: Any) -> Any:
     """Return zeros with a tensor's very strides, since a kernel may depend on their alignment."""
-    span = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride()))
-    return tensor.new_zeros(span).as_strided(tensor.shape, tensor.stride())
+    return tensor.new_zeros(span_of(tensor)).as_strided(tensor.shape, tensor.stride())
 
 
 @dataclass(frozen=True)
