@@ -16,6 +16,7 @@ from rocmlab.engine.workers import CaseOptions
 from rocmlab.investigation.investigate.compiled_search import COMPILATION_OFF, CompiledSearch
 from rocmlab.investigation.investigate.graph_search import GraphSearch
 from rocmlab.investigation.investigate.runs import WatchedRuns
+from rocmlab.investigation.investigate.triton_search import TritonSearch
 from rocmlab.investigation.investigate.watched_trials import WatchedTrials
 from rocmlab.investigation.investigate.work_search import ChangeToTry, WorkFindings, WorkSearch
 from rocmlab.investigation.program.change import Change
@@ -32,7 +33,7 @@ from rocmlab.model.case import Case, Env
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Result
-from rocmlab.model.work_kinds import COMPILED, GRAPH
+from rocmlab.model.work_kinds import COMPILED, GRAPH, TRITON
 from rocmlab.ops import operator
 from rocmlab.ops.core.hardware import cause_of
 from rocmlab.ops.core.remedies import Remedy
@@ -46,6 +47,7 @@ LONGEST_ATTEMPT_S = 30.0  # to make the call fail by itself
 WORK_SEARCHES: dict[str, type[WorkSearch]] = {
     COMPILED: CompiledSearch,
     GRAPH: GraphSearch,
+    TRITON: TritonSearch,
 }  # by the kind of work
 AVOIDED_CALL = "By itself the call fails each time, and with this the program no longer makes it."
 STEADY_CALL = "By itself the call fails each time, and passes with this."

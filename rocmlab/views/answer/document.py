@@ -15,6 +15,7 @@ from rocmlab.views.answer.compiled import compiled_blocks, compiled_remarks, fin
 from rocmlab.views.answer.debug_agent import kernel_remark
 from rocmlab.views.answer.five_lines import WHAT_TO_DO, five_lines, leading_wait
 from rocmlab.views.answer.ranks import wait_sentence, wait_table
+from rocmlab.views.answer.triton import triton_remarks
 from rocmlab.views.blocks import (
     Badge,
     Banner,
@@ -137,7 +138,7 @@ def answer_remarks(answer: Answer) -> list[str]:
     if culprit and culprit.cause and culprit.result and (known := culprit.result.known):
         remarks.append(f"{known.title}. That accounts for the error, and is {known}.")
     if culprit:
-        remarks += work_remarks(culprit)
+        remarks += work_remarks(culprit) + triton_remarks(culprit)
     if found := findings_of(answer):
         remarks += compiled_remarks(found)
     if culprit and culprit.growth:

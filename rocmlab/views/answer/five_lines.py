@@ -12,9 +12,11 @@ from rocmlab.investigation.recording.run_end import CAUGHT, USAGE
 from rocmlab.model.errors import DEVICE_ERROR
 from rocmlab.model.outcome import Outcome
 from rocmlab.model.words import is_in_notebook, join_words, spell_command, spell_option
+from rocmlab.model.work_kinds import TRITON
 from rocmlab.views.answer import ranks
 from rocmlab.views.answer.compiled import compiled_blame, compiled_place, findings_of
 from rocmlab.views.answer.debug_agent import short_kernel_name
+from rocmlab.views.answer.triton import triton_advice, triton_blame
 from rocmlab.views.culprit import call_site, capitalised, what_happened
 from rocmlab.views.phrases import as_sentence, count
 
@@ -182,6 +184,8 @@ def _kernels_owner(answer: Answer) -> str:
     culprit, fault = answer.culprit, answer.fault
     if found := findings_of(answer):
         return compiled_blame(found)
+    if culprit and culprit.work == TRITON:
+        return triton_blame(culprit)
     if culprit and culprit.owner:
         return f"Whoever wrote {culprit.op.removesuffix('.default')}: it is no operator of PyTorch's"
     vendor = _VENDORS.get(answer.machine.kind, "PyTorch's")
@@ -257,6 +261,8 @@ def _advice_without_fix(answer: Answer) -> str:
         return ranks.wait_advice(answer.end.ranks)
     if answer.stopped:
         return "It was stopped before a workaround was proven"
+    if answer.culprit and "fault" in answer.culprit.facts and answer.culprit.work == TRITON:
+        return triton_advice(answer.culprit)
     if answer.culprit and answer.culprit.owner and answer.outcome == "kernel":
         return "Check that kernel and what it is given, or report it to its authors"
     if answer.outcome != "unknown" and _how(answer) in _ADVICE_BY_FAILURE:

@@ -13,12 +13,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
 
-from rocmlab.model.work_kinds import TRITON
 from rocmlab.ops.core.work import Work
 from rocmlab.worker.compiled.hooks import watch_compiled_code
 from rocmlab.worker.launch import after_import
 from rocmlab.worker.recorder.extensions import watch_compiled_modules, watch_ctypes_libraries
 from rocmlab.worker.recorder.graphs import GraphListener, watch_graphs
+from rocmlab.worker.triton_kernels.launches import TritonWatcher
 
 UNCOMPILED, THREAD = "eager", "threads"
 # These packages' threads make no torch calls. A pool's threads are watched, however old they are.
@@ -84,18 +84,6 @@ class _LibraryPatches(ExitStack):
         if self.can_compile:
             watch_compiled_code(module, self, self.replace, self.listener.run_work)
 
-    def patch_triton(self, module: Any) -> None:
-        """Have each launch of a Triton kernel run through the listener."""
-        kind = getattr(module, "JITFunction" if module.__name__.endswith("jit") else "InterpretedFunction")
-        run = kind.run
-
-        def launch(kernel: Any, *args: Any, **kwargs: Any) -> Any:
-            name = f"{kernel.fn.__module__}.{kernel.fn.__name__}".removeprefix("__main__.")
-            work = Work(TRITON, name, functools.partial(run, kernel), args, kwargs, owner=TRITON)
-            return work.run() if kwargs.get("warmup") else self.listener.run_work(work)
-
-        self.replace(kind, "run", launch)
-
 
 @contextmanager
 def noticed(listener: UnseenWorkListener, can_compile: bool) -> Iterator[None]:
@@ -108,7 +96,7 @@ def noticed(listener: UnseenWorkListener, can_compile: bool) -> Iterator[None]:
         watch_ctypes_libraries(hooks, hooks.replace, listener.run_work)
         watch_graphs(hooks.replace, listener)
         before = list(sys.meta_path)
-        launchers = dict.fromkeys(("triton.runtime.jit", "triton.runtime.interpreter"), hooks.patch_triton)
+        launchers = TritonWatcher(hooks, hooks.replace, listener.run_work).patches
         after_import({"torch": hooks.patch_torch, "torch._dynamo": hooks.patch_dynamo, **launchers})
         added = [finder for finder in sys.meta_path if finder not in before]
         try:
