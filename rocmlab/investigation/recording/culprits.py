@@ -112,6 +112,14 @@ class Culprit:
         }
 
 
+def _foreseen(process: ProcessJournal, event: Event) -> Mapping[str, Any]:
+    """Return what was known against the work that an event is about, just before it ran."""
+    same = (
+        one for one in process.events["foreseen"] if (one["at"], one["pass"]) == (event["at"], event["pass"])
+    )
+    return next((one["foreseen"] for one in same), {})
+
+
 def culprit_at(how: str, process: ProcessJournal, event: Event, **changes: Any) -> Culprit:
     """Return the call that an event is about as a culprit. `changes` are made to its result."""
     step, call = process.steps[event["at"]], process.calls.get(event["of"])
@@ -125,7 +133,7 @@ def culprit_at(how: str, process: ProcessJournal, event: Event, **changes: Any) 
         time=event["time"],
         work=work_kind(step),
         owner=work_owner(step),
-        facts=event.get("facts", {}),
+        facts=event.get("facts") or (_foreseen(process, event) if how in ("crash", "error") else {}),
     )
     if not call:  # a view, or no ATen call
         return replace(culprit, message=changes.get("message", ""))

@@ -154,6 +154,10 @@ class Findings:
             step.error, whose = message, "kernel" if is_certain else "earlier"
             self.journal.write(raised=message, blame=whose, **self._moment(None, step))
 
+    def report_forecast(self, call: DistinctCall, step: OperatorStep, facts: dict[str, Any]) -> None:
+        """Report why work that is about to run may crash. Afterwards there may be no process to tell it."""
+        self.journal.write(foreseen=facts, **self._moment(call, step))
+
     def report_invalid(self, call: DistinctCall, step: OperatorStep, complaint: str, refused: bool) -> None:
         """Report an input that the kernel does not take, and whether the call was `refused` for that."""
         if complaint != call.complaint:

@@ -39,6 +39,8 @@ class OutsideWatcher:
         if _uses_gpu() and watcher.is_recording_graph():
             self.findings.note(GRAPH)
             return work.run()
+        if work.is_trial:
+            return self._run_trial(work)
         traits = self._traits.get((work.kind, work.label)) or self._add_traits(work)
         if not (call := self._distinct_call(traits, work)):
             self.findings.note(work.kind, work.label)
@@ -84,6 +86,22 @@ class OutsideWatcher:
             work.when_finished(examine)
         return output
 
+    def _run_trial(self, work: Work) -> Any:
+        """Do work that is only marked as in flight, at a step of its own. It waits for the GPU by itself."""
+        key = f"{work.kind} trial", work.label
+        step = self.watcher.add_step(
+            self._traits.setdefault(key, WorkTraits(work)), *self.watcher.sites.now()
+        )
+        if _uses_gpu():
+            torch.cuda.current_stream().synchronize()
+        with self.watcher.outer_slot(step) as slot:
+            self.numbers[slot + journal.DOING] = journal.OUTSIDE
+            try:
+                return work.run()
+            except Exception as error:
+                self.findings.report_outside_error(step, error, is_certain=True)
+                raise
+
     def _add_traits(self, work: Work) -> WorkTraits:
         return self._traits.setdefault((work.kind, work.label), WorkTraits(work))
 
@@ -121,6 +139,8 @@ class OutsideWatcher:
             if is_judged and self.findings.may_learn(call):
                 with suppress(Exception):  # its `reference` then says why it cannot be judged
                     work.keep_inputs()
+                    if facts := work.forecast():
+                        self.findings.report_forecast(call, step, facts)
             if is_due and work.kind in (TRITON, EXTENSION):
                 return watcher.bystanders_of(call, work.kind, [work.args, work.kwargs])
         return None
