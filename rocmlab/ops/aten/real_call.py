@@ -16,7 +16,7 @@ from rocmlab.ops.core import general_judge, hardware
 from rocmlab.ops.core.budget import Unjudged
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.prepared_call import PreparedCall
-from rocmlab.ops.core.real_calls import MOST_UNCUT, TOO_LARGE, Named, allows_tf32
+from rocmlab.ops.core.real_calls import MOST_UNCUT, TOO_LARGE, Named, allows_tf32, products_allow_tf32
 
 _MISUSE = re.compile(
     r"device-side assert|out of (bounds|range)|same device|same dtype|should be the same|LinAlgError"
@@ -113,7 +113,7 @@ def _uses_tf32(real: RealCall, device: torch.device) -> bool:
         return False
     if part := re.search("conv|rnn", real.traits.name):
         return allows_tf32(torch.backends.cudnn, part[0])
-    return allows_tf32(torch.backends.cuda.matmul) and all(dtype.itemsize > 1 for dtype in dtypes)
+    return products_allow_tf32() and all(dtype.itemsize > 1 for dtype in dtypes)
 
 
 def lowered_precision_reason(real: RealCall, device: torch.device, knows_tf32: bool) -> str:

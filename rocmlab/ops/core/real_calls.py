@@ -154,6 +154,11 @@ def allows_tf32(owner: Any, newer: str = "") -> bool:
         return bool((getattr(owner, newer) if newer else owner).fp32_precision == "tf32")
 
 
+def products_allow_tf32() -> bool:
+    """Return whether the program lets a GPU's matrix products compute in TF32."""
+    return allows_tf32(torch.backends.cuda.matmul)
+
+
 def dtype_of(tensor: torch.Tensor) -> str:
     """Return the value of the `dtype` axis for a tensor."""
     return str(tensor.dtype).removeprefix("torch.")

@@ -14,9 +14,9 @@ from rocmlab.ops.core.real_calls import (
     Reader,
     Reading,
     SliceChoice,
-    allows_tf32,
     dtype_of,
     present,
+    products_allow_tf32,
     spaced_slices,
 )
 from rocmlab.ops.matmul import judge
@@ -104,7 +104,7 @@ def _read(arguments: Named) -> Reading | None:
         **_layout_axes(b, "other_"),
         "mode": "eval",
         "bias": bias is not None,
-        "tf32": a.is_cuda and a.dtype == torch.float32 and allows_tf32(torch.backends.cuda.matmul),
+        "tf32": a.is_cuda and a.dtype == torch.float32 and products_allow_tf32(),
     }
     if a.dim() == 3:
         axes["batch"] = len(a)

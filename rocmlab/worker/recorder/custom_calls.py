@@ -17,7 +17,7 @@ from rocmlab.ops.core.budget import Unjudged, spacing
 from rocmlab.ops.core.custom_operators import span_of, strided_copy
 from rocmlab.ops.core.general_judge import SAME_KERNEL
 from rocmlab.ops.core.lazy import torch
-from rocmlab.ops.core.real_calls import TOO_LARGE, Named, allows_tf32, dtype_of
+from rocmlab.ops.core.real_calls import TOO_LARGE, Named, dtype_of, products_allow_tf32
 from rocmlab.ops.core.work import Reference, Tensors, Work
 from rocmlab.worker.recorder.custom_checks import check_custom_results
 from rocmlab.worker.recorder.custom_effects import Conduct, why_not_repeated
@@ -185,7 +185,7 @@ class CustomCall(Work):
     def _roundoff(self, conduct: Conduct) -> float:
         """Return by how much rounding may move a number in the real call."""
         roundoff = max(spacing(self._narrowest) / 2, LEAST_ROUNDOFF)
-        may_cut = "triton" in conduct.kinds or self._has_tf32_call or allows_tf32(torch.backends.cuda.matmul)
+        may_cut = "triton" in conduct.kinds or self._has_tf32_call or products_allow_tf32()
         return max(roundoff, TF32_ROUNDOFF) if may_cut and hardware.has_tf32(self.device) else roundoff
 
     def _further_runs(self, route: Route, roundoff: float) -> list[tuple[Route, float]]:
