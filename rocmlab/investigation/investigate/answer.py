@@ -118,7 +118,7 @@ class Answer:
 
     @property
     def unseen(self) -> list[str]:
-        """The work that ran, and could not be watched."""
+        """The work that ran, and could not be judged."""
         return list(self.call_summary.unseen.values())
 
     @property
@@ -252,7 +252,7 @@ def gaps_of(seen: CallSummary, *other_gaps: str) -> tuple[str, ...]:
     """Return why a program in which nothing was found cannot be called healthy. `other_gaps` come first."""
     gaps = [gap for gap in other_gaps if gap]
     if seen.unseen:
-        gaps.append(f"it ran work that cannot be watched: {'; '.join(seen.unseen.values())}")
+        gaps.append(f"it ran work that could not be judged: {'; '.join(seen.unseen.values())}")
     if any(result.is_own_error for result in seen.results):
         gaps.append(OWN_ERROR)
     if not seen.judged:

@@ -31,12 +31,18 @@ _IMPORT_OF_COMPANION = re.compile(
 )
 # The program was written for another version of torch, or of one of those.
 _LACKING_IN_TORCH = re.compile(r"(Import|ModuleNotFound|Attribute)Error: .*'torch(vision|audio)?[.']")
+_COMPILERS_FRAME = re.compile(r'File ".*torch[/\\]_(dynamo|inductor)[/\\]')
 _FAILS_THE_CALL = ("crash", "timeout", "error")
 
 
 def _has_own_error(run: ProgramRun) -> bool:
     """Return whether the program ended on a mistake that can only be its own."""
     return run.end.is_bad_start or (run.end.failure == "error" and bool(_OWN_ERROR.match(run.end.exception)))
+
+
+def ended_in_compiler(end: RunEnd) -> bool:
+    """Return whether a program failed with torch.compile's own code on its stack."""
+    return bool(end.failure and _COMPILERS_FRAME.search(end.log))
 
 
 def culprits_worth_fixing(run: ProgramRun) -> list[Culprit]:

@@ -56,10 +56,5 @@ class GraphSearch(WorkSearch):
     def changes(self) -> Generator[ChangeToTry]:
         lines = (self.culprit.facts.get(name) for name in ("captured_at", "result_line"))
         self.found = WorkFindings(tuple(dict.fromkeys(filter(None, lines))))
-        kinds = {result.details.get("work") for result in self.run.summary.results}
-        if not (kinds | self.run.journals.noticed) & {
-            COMPILED,
-            TRITON,
-            EXTENSION,
-        }:  # the lines would miss those
+        if not self.run.summary.work_kinds & {COMPILED, TRITON, EXTENSION}:  # the lines would miss those
             yield ChangeToTry(WITHOUT_GRAPHS, "With this, no graph is replayed any more.")

@@ -41,6 +41,7 @@ from rocmlab.model.errors import LabError
 from rocmlab.model.outcome import SWITCHES_MAY_HELP
 from rocmlab.model.result import Result
 from rocmlab.model.words import spell_option
+from rocmlab.model.work_kinds import COMPILED
 
 MOST_FAULTS = 4
 # A program that is no longer than this is also run unwatched, where that could differ.
@@ -129,14 +130,20 @@ def try_builds(investigator: Investigator, state: InvestigationState) -> Investi
 
 @stoppable
 def look_inside_compiled_code(investigator: Investigator, state: InvestigationState) -> InvestigationState:
-    """Watch a compiled program with compilation off too, since only eager code shows every call."""
+    """Watch a compiled program with compilation off too, if it fails unexplained or was not all judged.
+
+    Only eager code shows every call, and so the very one that overflows.
+    """
     run, culprit = state.first_run, blame.leading_culprit(state.first_run)
     explained = (
         run.end.is_bad_start
         or run.end.is_ranks_mistake
-        or (culprit and culprit.outcome in ("kernel", "overflow"))
+        or (culprit and culprit.outcome == "kernel")
+        or (culprit and culprit.outcome == "overflow" and culprit.work != COMPILED)
     )
-    if "compiled" not in run.summary.unseen or explained or state.has_working_build:
+    compiles = COMPILED in run.summary.work_kinds or blame.ended_in_compiler(run.end)
+    may_show_more = COMPILED in run.summary.unseen or (run.failed and compiles)
+    if not may_show_more or explained or state.has_working_build:
         return state
 
     uncompiled = run.change.plus(COMPILATION_OFF)
@@ -144,7 +151,7 @@ def look_inside_compiled_code(investigator: Investigator, state: InvestigationSt
     if eager.culprits:
         state = replace(state, last_run=eager, needs_compilation_off=True)
         return state.with_note("The call was found with torch.compile off.")
-    if run.end.failure and not eager.failed:
+    if run.failed and not eager.failed and eager.end.finished:
         return _fix_fault(investigator, state, Culprit("compile", "torch.compile"))
     judged = f"{eager.summary.judged:,} of {len(eager.summary.results):,} distinct calls were judged"
     return state.with_note(f"It was also watched with torch.compile off: {judged}, with no serious fault.")

@@ -141,9 +141,9 @@ class WatchedTrials:
 
     def _shows_same_fault(self, run: ProgramRun) -> bool:
         culprit = self.culprit
-        if culprit is None or culprit.how == "compile":
+        if culprit is None:
             return bool(run.end.failure)
-        if culprit.how == "slow":
+        if culprit.how in ("slow", "compile"):
             return run.failed
         if culprit.how == "overflow":  # if it has only moved, a larger part must be widened
             return any(new.how in ("overflow", "unseen") or new.site == culprit.site for new in run.culprits)
@@ -173,10 +173,19 @@ class WatchedTrials:
         # A new failure that two different changes lead to is the doing of neither.
         return self._new_failures.setdefault(failure, change.key) != change.key
 
+    def _has_blinded_the_judge(self, run: ProgramRun) -> bool:
+        """Return whether more work of the wrong culprit's kind went unjudged than in the failing run."""
+        culprit = self.culprit
+        if not (culprit and culprit.work and culprit.how == "wrong"):
+            return False
+        return run.summary.unjudged_work(culprit.work) > self.failing_run.summary.unjudged_work(culprit.work)
+
     def _why_untested(self, run: ProgramRun, to_repeat: WorkToRepeat) -> str:
         """Return why a run without the fault says nothing of the change, or nothing if it does count."""
         if run.end.stopped_by == USER and not run.end.finished:
             return "it was stopped"
+        if self._has_blinded_the_judge(run):
+            return "with it, the work that had been wrong could not be judged"
         if run.end.status is None and not run.end.failure:
             if to_repeat.is_done_in(run.journals, run.serves):
                 return ""

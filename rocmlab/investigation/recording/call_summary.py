@@ -27,12 +27,12 @@ NOTICES = {
     "unsaved": "A faulty call's real inputs could not be saved, probably for want of disk space.",
     "eager": "It uses torch.compile, which this torch cannot do while watched: that code ran uncompiled.",
 }
-# The kinds of work that cannot be watched, with a place for their names.
+# The kinds of work that may go unjudged, with a place for their names.
 UNSEEN = {
     "triton": "Triton kernels ({})",
     "extension": "a compiled extension's functions ({})",
     "custom": "custom operators ({})",
-    "compiled": "code that torch.compile compiled",
+    "compiled": "code that torch.compile compiled ({})",
     "eager": "code that torch.compile would compile",
     "graph": "the replays of a GPU graph",
     "threads": "threads that began before the watching ({})",
@@ -96,12 +96,22 @@ class CallSummary:
     calls: int
     processes: int
     notes: tuple[str, ...]
-    unseen: Mapping[str, str] = field(default_factory=dict)  # what ran and could not be watched, by its kind
+    unseen: Mapping[str, str] = field(default_factory=dict)  # what ran and could not be judged, by its kind
 
     @property
     def unseen_kernels(self) -> list[str]:
         """The descriptions of the unseen work that can fault on a GPU."""
         return [text for kind, text in self.unseen.items() if kind in GPU_WORK]
+
+    @property
+    def work_kinds(self) -> set[str]:
+        """The kinds of work that ran and are no ATen calls, judged or not."""
+        kinds = {result.details["work"] for result in self.results if "work" in result.details}
+        return kinds | self.unseen.keys() & set(GPU_WORK)
+
+    def unjudged_work(self, kind: str) -> int:
+        """Return how many distinct calls of a kind of work were not judged."""
+        return sum(result.is_unjudged and result.details.get("work") == kind for result in self.results)
 
     @property
     def operators(self) -> list[str]:
@@ -240,7 +250,7 @@ def _layers(journals: Journals) -> list[LayerSummary]:
 def _unseen(
     journals: Journals, results: Sequence[Result], children: Sequence[str], left_running: int
 ) -> dict[str, str]:
-    """Return a description of each kind of work that ran and could not be watched."""
+    """Return a description of each kind of work that ran and could not be judged."""
     names: defaultdict[str, list[str]] = defaultdict(list)
     for _, event in journals.events("noticed"):
         names[event["noticed"]].append(event["name"])

@@ -69,7 +69,6 @@ UNSEEN = {
         'subprocess.run(f\'"{sys.executable}" -I -c "{work}"\', shell=True)',
         "child",
     ),
-    "compiled code": ("torch.compile(lambda x: x.sin() + 1, backend='aot_eager')(torch.ones(3))", "compile"),
     "a custom operator": (
         "@torch.library.custom_op('mine::double', mutates_args=())\n"
         "def double(x: torch.Tensor) -> torch.Tensor:\n"

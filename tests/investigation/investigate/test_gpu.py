@@ -139,8 +139,7 @@ def test_compiled_code_and_a_graph_run_as_they_do_unwatched(investigate):
         assert y.equal(x.cos())
     """
     found = investigate(source)
-    assert (found.failed, found.state) == (False, "incomplete"), found
-    assert "GPU graph" in repr(found) and "torch.compile off" in repr(found), found
+    assert (found.outcome, found.call_summary.work_kinds) == ("healthy", {"compiled", "graph"}), found
 
 
 @pytest.mark.alone
@@ -206,13 +205,7 @@ def test_a_triton_kernel_that_reads_out_of_bounds_is_not_laid_on_the_next_call(i
     )
     assert (found.culprit.op, found.culprit.owner, found.culprit.site.line) == (
         "gather",
-        "triton",
+        "program",
         "train.py:11",
     ), found
     assert not found.blames_pytorch and "issue.md" not in found.files
-
-
-@pytest.mark.needs("triton")
-def test_a_triton_kernel_that_ends_well_is_still_unseen(investigate):
-    found = investigate(TRITON.replace("STRIDE", "0").replace("EARLIER_CALLS", "0"))
-    assert (found.outcome, found.state) == ("unknown", "incomplete") and "gather" in found.unseen[0], found

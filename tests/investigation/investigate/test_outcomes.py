@@ -139,17 +139,35 @@ def test_slow_tells_first_calls_from_later_ones(investigate, plant):
 COMPILED = """
     import torch
     def broken(graph, inputs):
-        return lambda *args: [out * float("nan") for out in graph(*args)]
+        raise RuntimeError("no kernel could be generated")
     y = torch.compile(lambda x: x.sin() + 1, backend=broken)(torch.ones(3))
     assert y.isfinite().all()
 """
 
 
-def test_compiled_code_is_said_to_be_so_and_tried_without(investigate, short_proof, python):
+def test_a_compiler_that_fails_is_tried_without(investigate, short_proof, python):
     found = investigate(COMPILED)
-    assert (found.outcome, found.culprit.op) == ("kernel", "torch.compile")
-    assert found.workaround.proven and found.call_summary.unseen["compiled"] in repr(found)
+    assert (found.outcome, found.culprit.op, found.workaround.proven) == ("kernel", "torch.compile", True), (
+        found
+    )
     python("out/fixed.py")
+
+
+def test_an_overflow_in_compiled_code_is_laid_on_its_own_call(investigate):
+    source = """
+        import torch
+        @torch.compile(backend="aot_eager")
+        def scaled(x):
+            y = x.sin() + 300
+            return y * y
+        print(scaled(torch.ones(3, dtype=torch.float16, device=DEVICE)))
+    """
+    found = investigate(source, search_seconds=1)
+    assert (found.outcome, found.culprit.op, found.culprit.site.line) == (
+        "overflow",
+        "aten.mul.Tensor",
+        "train.py:5",
+    ), found
 
 
 def test_an_old_torch_says_that_compiled_code_ran_eagerly(investigate, torch23):
