@@ -105,7 +105,7 @@ def difference_between(ours: TracedTensor, theirs: TracedTensor) -> float:
     return distance and distance / max(_size(ours), _size(theirs))
 
 
-class _Inputs(NamedTuple):
+class _CallInputs(NamedTuple):
     """What a call was computed from, with unmatched tensors looked through."""
 
     matched: set[int]
@@ -113,9 +113,9 @@ class _Inputs(NamedTuple):
     roles: set[str]  # of the call, and of the unmatched ones
 
 
-def _inputs_of(trace: LayerTrace, place: int, matched: Mapping[int, int]) -> _Inputs | None:
+def _inputs_of(trace: LayerTrace, place: int, matched: Mapping[int, int]) -> _CallInputs | None:
     """Return a call's inputs, or None if they lie too far back."""
-    found = _Inputs(set(), [], {trace.tensors[place].step.role})
+    found = _CallInputs(set(), [], {trace.tensors[place].step.role})
     waiting, seen = list(trace.tensors[place].sources), set()
     while waiting:
         if (source := waiting.pop()) in seen:
@@ -181,7 +181,7 @@ class _Comparer:
         return self.partings[-1]
 
     def _why_apart(
-        self, place: int, difference: float, fed: float, ours: _Inputs, theirs: _Inputs
+        self, place: int, difference: float, fed: float, ours: _CallInputs, theirs: _CallInputs
     ) -> tuple[str, float]:
         """Return why a call's output is apart though no earlier tensor is, and its inputs' difference."""
         tensor, other = self.ours.tensors[place], self.theirs.tensors[self.matches[place]]

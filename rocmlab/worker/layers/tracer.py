@@ -46,13 +46,13 @@ class TraceOptions:
     suspects: Sequence[Sequence[Any]] = ()  # as in `SecondLook`
 
 
-class _Operator(NamedTuple):
+class _TracedOperator(NamedTuple):
     name: str
     role: str
     copies: bool
 
 
-class _Memory:
+class _TracedMemory:
     """What is known of one block of memory: its last writer, and the views of it that are in the trace."""
 
     def __init__(self, writer: int | None = None, update: TraceStep | None = None) -> None:
@@ -92,8 +92,8 @@ class Tracer:
         self._watcher, self._writer = watcher, TraceWriter(watcher.options.folder)
         self._draws = SharedDraws() if options.shares_draws else None
         self._second_look = SecondLook(watcher, options.suspects) if watcher.options.judges else None
-        self._memory: weakref.WeakKeyDictionary[Any, _Memory] = weakref.WeakKeyDictionary()
-        self._operators: dict[Traits, _Operator] = {}
+        self._memory: weakref.WeakKeyDictionary[Any, _TracedMemory] = weakref.WeakKeyDictionary()
+        self._operators: dict[Traits, _TracedOperator] = {}
         self._line_marks: dict[str, int] = {}
         self._in_work: set[int] = set()  # threads whose calls are a part of some other work
         self._is_open = True
@@ -176,7 +176,7 @@ class Tracer:
         """Put a call's inputs into the trace, and return what does that for its output."""
         if not (operator := self._operators.get(traits)):
             facts = trace_roles.shared_name(traits), trace_roles.role_of(traits), trace_roles.copies(traits)
-            operator = self._operators[traits] = _Operator(*facts)
+            operator = self._operators[traits] = _TracedOperator(*facts)
         read = traits.tensors_read(arguments)
         if traits.returns_python_number:
             self._note_results(read)
@@ -241,7 +241,7 @@ class Tracer:
         """Return the places of these tensors in the trace, after adding those that are not there yet."""
         places = []
         for tensor in map(_without_repeats, filter(_is_readable, tensors)):
-            memory = self._memory.setdefault(_storage(tensor), _Memory())
+            memory = self._memory.setdefault(_storage(tensor), _TracedMemory())
             if (place := memory.places.get(region := _region(tensor))) is None:
                 site, backward = self._watcher.sites.now()
                 step, sources = memory.update or _GIVEN._replace(site=site, backward=backward), []
@@ -260,7 +260,7 @@ class Tracer:
     def _pass_on(self, tensor: Any, place: int | None, update: TraceStep | None = None) -> None:
         """Note that a tensor holds the numbers of a place in the trace, or that an optimizer wrote it."""
         if _is_readable(tensor) and (place is not None or update):
-            memory = self._memory[_storage(tensor)] = _Memory(place, update)
+            memory = self._memory[_storage(tensor)] = _TracedMemory(place, update)
             if place is not None:
                 memory.places[_region(_without_repeats(tensor))] = place
 
