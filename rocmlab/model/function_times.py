@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
+from dataclasses import astuple, dataclass, fields
 
 from rocmlab.model.result import Result
 
@@ -23,6 +23,12 @@ class FunctionTimes:
         """Eager's time over the compiled one's, if both are known."""
         return self.eager_us / self.compiled_us if self.eager_us and self.compiled_us > 1e-6 else None
 
+    @property
+    def differs_from_eager(self) -> bool:
+        """Whether the two times are further apart than their spreads, and than a tenth."""
+        spread = (self.compiled_spread_us + self.eager_spread_us) / 2
+        return abs(self.compiled_us - self.eager_us) > max(spread, min(self.compiled_us, self.eager_us) / 10)
+
 
 def function_times(result: Result) -> dict[str, FunctionTimes]:
     """Return the times of each function that a program has compiled, by its name."""
@@ -36,8 +42,4 @@ def function_times(result: Result) -> dict[str, FunctionTimes]:
 def total_times(result: Result) -> FunctionTimes:
     """Return the time of all of a program's compiling, and of one warm call of each compiled function."""
     each = function_times(result).values()
-    return FunctionTimes(
-        compile_us=sum(times.compile_us for times in each),
-        compiled_us=sum(times.compiled_us for times in each),
-        eager_us=sum(times.eager_us for times in each),
-    )
+    return FunctionTimes(*map(sum, zip(*map(astuple, each))))

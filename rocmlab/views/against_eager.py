@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from rocmlab.model.function_times import FunctionTimes, function_times, total_times
+from rocmlab.model.record import varying_settings
 from rocmlab.model.result import Result
 from rocmlab.model.words import is_in_notebook, spell_command
 from rocmlab.views.blocks import Column, Table
@@ -12,7 +13,6 @@ from rocmlab.views.labels import short_labels, verdict_badge
 from rocmlab.views.phrases import count, duration, two_digits
 from rocmlab.views.program_figures import failure_rate
 
-ALIKE = 1.1  # times within this factor are not told apart
 _COLUMNS = (
     "function",
     *(Column(title, figures=True) for title in ("compiling", "compiled call", "eager call")),
@@ -24,8 +24,8 @@ def speed_against_eager(times: FunctionTimes) -> str:
     """Return how many times faster or slower than eager it is, or nothing if that was not timed."""
     if not (speedup := times.speedup):
         return ""
-    if 1 / ALIKE < speedup < ALIKE:
-        return "as fast as eager"
+    if not times.differs_from_eager:
+        return "about as fast"
     return f"{two_digits(speedup)}× faster" if speedup > 1 else f"{two_digits(1 / speedup)}× slower"
 
 
@@ -101,25 +101,17 @@ def next_step(results: Sequence[Result]) -> str:
 
 
 def speed_remark(results: Sequence[Result]) -> str:
-    """Return a sentence on the right case that gains most over eager, or nothing if none was timed."""
+    """Return a sentence on the passing case that gains most over eager, or nothing if none was timed."""
     right = [result for result in results if result.verdict == "pass" and total_times(result).speedup]
     if not right:
         return ""
     best = max(right, key=lambda result: total_times(result).speedup or 0)
-    times = total_times(best)
-    which = "" if len(results) == 1 else f", at best ({best.case.label(_differing(best, results))})"
-    sentence = (
-        f"A compiled call takes {duration(times.compiled_us)} and an eager one {duration(times.eager_us)}"
-    )
-    if (times.speedup or 0) < ALIKE or not times.compile_us:
-        return f"{sentence}{which}."
-    calls = float(two_digits(max(1, times.compile_us / (times.eager_us - times.compiled_us))))
-    return f"{sentence}{which}. About {count(round(calls), 'call')} pay for its compiling."
-
-
-def _differing(one: Result, results: Sequence[Result]) -> list[str] | None:
-    """Return the settings in which some result differs from this one, or None if none does."""
-    own = one.case.settings
-    return [
-        name for name in own if any(other.case.settings.get(name) != own[name] for other in results)
-    ] or None
+    times, lead = total_times(best), "Compiled code"
+    if varying := varying_settings(results):
+        lead = f"At best, with {best.case.label(varying)}, compiled code"
+    both = f"{duration(times.compiled_us)} a call, against eager's {duration(times.eager_us)}"
+    sentence, saved = f"{lead} is {speed_against_eager(times)}: {both}.", times.eager_us - times.compiled_us
+    if saved <= 0 or not (times.differs_from_eager and times.compile_us):
+        return sentence
+    calls = round(float(two_digits(max(1, times.compile_us / saved))))
+    return f"{sentence} Its compiling has paid off after about {count(calls, 'call')}."

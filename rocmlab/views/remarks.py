@@ -61,7 +61,7 @@ def _remarks_on_programs(run: RunRecord) -> Iterator[str]:
         yield f"{which} only sometimes: {example}. A few passes prove little."
     if against_eager := [result for result in run.results if result.case.is_against_eager]:
         yield from _not_judged(run) if len(run.results) > 1 else ()
-        yield from filter(None, (speed_remark(against_eager), next_step(against_eager)))
+        yield from filter(None, [next_step(against_eager) or speed_remark(against_eager)])
     if any(result.verdict == "pass" and not result.checks for result in run.results):
         judges = f"{spell_option('fail_pattern')} and {spell_option('check')} judge its results too"
         yield f"A pass means only that it exited with status 0. {judges}."

@@ -28,10 +28,11 @@ def _badness(check: Check) -> tuple[bool, bool, float]:
 
 def _worst_checks(calls: list[Result]) -> list[Check]:
     """Return the worst check of each compiled function, forward and backward, the worst first."""
-    checks = [(_name(call), check) for call in calls for check in call.checks]
+    checks = [(call, check) for call in calls for check in call.checks]
     worst: dict[str, Check] = {}
-    for name, check in sorted(checks, key=lambda named: _badness(named[1]), reverse=True):
-        worst.setdefault(name, replace(check, name=f"{name}: {check.name}"))
+    for call, check in sorted(checks, key=lambda pair: _badness(pair[1]), reverse=True):
+        name, note = _name(call), check.note or " ".join(call.notes)
+        worst.setdefault(name, replace(check, name=f"{name}: {check.name}", note=note))
     return list(worst.values())[:MOST_CHECKS]
 
 
@@ -42,8 +43,7 @@ def with_compiled_verdict(ending: Result, watched: ProgramRun) -> Result:
     """
     calls = [call for call in watched.summary.results if call.details.get("work") == COMPILED]
     checks = _worst_checks(calls)
-    notes = dict.fromkeys((*ending.notes, *(note for call in calls for note in call.notes)))
-    result = replace(ending, checks=(*ending.checks, *checks), notes=tuple(notes))
+    result = replace(ending, checks=(*ending.checks, *checks))
     judged = Result.of_checks(result.case, checks)
     is_wrong = judged.is_serious and ending.verdict in ("pass", "wrong")
     if is_wrong or (ending.verdict == "pass" and judged.is_finding):

@@ -6,6 +6,7 @@ The rest of the panel knows only the interface, `Subject`.
 from __future__ import annotations
 
 import os
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -235,10 +236,10 @@ def _cell_variables(program: Program) -> list[str]:
     """Return the variables that a cell reads, and those of the operators that it names."""
     if not program.cell:
         return []
-    text = program.cell.text.lower().replace("_", "")
+    text = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", program.cell.text).lower()
     names = list(program.cell.variables)
     for op in operators().values():
-        if op.name in text:
+        if re.search(r"(?<![a-z])" + "_?".join(op.name), text):  # at the start of a word, or of a part of one
             names += op.variables
     return list(dict.fromkeys(names))
 
@@ -254,14 +255,14 @@ def _program_offer(program: Program, builds: ProgramBuilds) -> ToggleOffer:
     about = "Another build of torch or of a package, which is downloaded beside yours after a question."
     choices = (OWN_BUILD, *(builds.worth_trying() if has_build else ()))
     build = Axis(BUILD, about, OWN_BUILD, builds.checked, choices, advanced=False, separator="\n")
-    against_eager = program.against_eager
+    against_eager, build_axes = program.against_eager, [build] if has_build else []
+    switch_axes = [_switch_axis(name, switch, program) for name, switch in offered_switches(program).items()]
     return ToggleOffer(
         SCRIPT,
         f"{title}, compiled against eager" if against_eager else title,
         axes=(
             *cell_axes,
-            *([build] if has_build else []),
-            *(_switch_axis(name, switch, program) for name, switch in offered_switches(program).items()),
+            *((*switch_axes, *build_axes) if against_eager else (*build_axes, *switch_axes)),
             program_cases.REPEAT,
         ),
         variables=(

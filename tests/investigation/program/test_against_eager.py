@@ -9,11 +9,13 @@ import pytest
 import rocmlab
 from rocmlab.engine.stop import Stop
 from rocmlab.investigation.program.against_eager import TIMER, with_times
+from rocmlab.investigation.program.cell import NotebookCell
 from rocmlab.investigation.program.program import program_of
 from rocmlab.investigation.program.run import run_program
 from rocmlab.investigation.program.session import Session
 from rocmlab.investigation.program.supervision import Limits
 from rocmlab.lab.magic import cell_panel
+from rocmlab.lab.panel.subjects import _cell_variables
 from rocmlab.model.case import Case
 from rocmlab.model.function_times import function_times
 from rocmlab.model.record import RunRecord
@@ -165,9 +167,20 @@ def run_with(*times):
 def test_the_fastest_right_setting_is_named_with_the_calls_that_pay_for_it():
     slow = {"compile_us": 1e6, "compiled_us": 400, "eager_us": 200}
     text = run_with(slow, {**slow, "compiled_us": 100}).document().text()
-    assert "(compile_dynamic=off). About 10,000 calls pay for its compiling." in " ".join(text.split())
+    assert "At best, with compile_dynamic=off, compiled code is 2x faster" in text
+    assert "paid off after about 10,000 calls" in " ".join(text.split())
     assert "2x slower" in text
-    assert "pay for" not in run_with(slow).document().text()
+    assert "paid off" not in run_with(slow).document().text()
+    noisy = run_with({**slow, "compiled_us": 100, "eager_spread_us": 300}).document().text()
+    assert "about as fast" in noisy
+    assert "paid off" not in noisy
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(("text", "offered"), [("x * weight", False), ("torch.linalg.eigvals(x)", True)])
+def test_an_operators_variables_are_offered_only_for_a_word_that_names_it(text, offered):
+    program = program_of(NotebookCell(text, {}, {}))
+    assert ("TORCH_LINALG_PREFER_CUSOLVER" in _cell_variables(program)) == offered
 
 
 @pytest.mark.quick
