@@ -294,9 +294,9 @@ class LaunchWork(Work):
             try:
                 judged.append((judge_sample(sample), sample))
             except Unjudged as reason:
-                reasons.append(reason)
+                reasons.append(str(reason))  # the exception would keep the tensors alive
         if not judged:
-            raise reasons[-1]
+            raise Unjudged(reasons[-1])
         self.verdict, sample = max(judged, key=lambda pair: (bool(pair[0].fault), _has_failed(pair[0])))
         first = self.samples[0]
         ran = f"{len(first.truth.programs):,} of its {first.count:,} programs"

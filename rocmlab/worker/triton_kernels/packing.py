@@ -146,8 +146,9 @@ class PackedLaunch:
             cells = zip(function.__code__.co_freevars, function.__closure__ or ())
             scope = {**function.__globals__, **{name: cell.cell_contents for name, cell in cells}}
             for name, paths in _names_in(text).items():
-                with suppress(KeyError, Unjudged):  # a local name, or one that the kernel may never come to
-                    source.names[name] = self._constant(scope[name], paths)
+                is_local = name in function.__code__.co_varnames  # then only a default can mean the global
+                with suppress(KeyError, Unjudged):  # the kernel may never come to it
+                    source.names[name] = self._constant(scope[name], None if is_local else paths)
         return messages.FunctionNumber(self._function_numbers[id(jitted)])
 
     def _items(self, value: Any, items: list[Any]) -> Any:

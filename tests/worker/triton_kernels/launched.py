@@ -184,6 +184,48 @@ def launch_to_float8():
     to_float8[(4,)](randn(4, 256), torch.empty(4, 256, dtype=torch.float8_e4m3fn, device=DEVICE), 256)
 
 
+def scaled_by_torch(a, scales, b, c):
+    sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    numbers = torch.cat([sizes, -sizes])[torch.stack([a & 15, a >> 4], -1).flatten(1).long()]
+    c.copy_(numbers * (2 ** (scales - 127.0)).repeat_interleave(32, 1) @ b.float())
+
+
+@triton.jit
+@by(scaled_by_torch)
+def product_in_float4(a, scales, b, c):
+    rows, inner = tl.arange(0, 64)[:, None], tl.arange(0, 64)[None, :]
+    left = tl.load(a + rows * 32 + tl.arange(0, 32)[None, :])
+    factors = tl.load(scales + rows * 2 + tl.arange(0, 2)[None, :])
+    right = tl.load(b + rows * 64 + inner)
+    tl.store(c + rows * 64 + inner, tl.dot_scaled(left, factors, "e2m1", right, None, "bf16"))
+
+
+@launches
+def launch_product_in_float4():
+    a, scales = (
+        torch.randint(*ends, (64, n)).byte().to(DEVICE) for *ends, n in [(0, 256, 32), (124, 130, 2)]
+    )
+    product_in_float4[(1,)](a, scales, randn(64, 64, dtype=torch.bfloat16), zeros(64, 64))
+
+
+@triton.jit
+def after_a_graph_break(x, y, N: tl.constexpr):
+    tl.store(y + row_of(N), tl.load(x + row_of(N)) + 1)
+
+
+@launches
+def launch_after_a_graph_break():
+    def function(x, y):
+        try:  # Dynamo cannot resume in here, so it runs the whole function as Python
+            torch._dynamo.graph_break()
+            after_a_graph_break[(2,)](x, y, 32)
+        finally:
+            pass
+
+    torch.compile(function, backend="eager")(randn(64), zeros(64))
+    assert not [name for name in torch._dynamo.utils.counters["graph_break"] if "rocmlab" in name]
+
+
 @triton.jit
 def recurrence(gate, value, later_gate, later_value):
     return gate * later_gate, value * later_gate + later_value

@@ -30,6 +30,7 @@ from rocmlab.worker.triton_kernels.interpreter.run_state import CannotInterpret,
 Handle = Any  # the interpreter's array with its dtype
 _ADDITIONS = "additions"  # a handle's attribute: how many in 16 bits it has been through, one after another
 _ALL = np.ones(1, bool)
+_FLOAT4 = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).reshape(-1)  # by their four bits
 _SELECTIONS = (np.fmin, np.fmax, np.minimum, np.maximum)
 _ATOMICS: dict[str, Any] = {
     **dict.fromkeys(("ADD", "FADD"), np.add),
@@ -79,6 +80,22 @@ def _from_bits(bits: Array, dtype: Any) -> Array:
 def _lanes(handle: Handle, pointers: Handle) -> Array:
     """Return a handle's data with one element for each pointer."""
     return np.broadcast_to(handle.data, pointers.data.shape).reshape(-1)
+
+
+def _scaled(values: Array, scales: Handle, form: str, is_packed_inside: bool) -> Array:
+    """Return an operand of `tl.dot_scaled` as plain numbers. Its last axis is the one that is summed."""
+    if form == "E2M1":  # two numbers in each byte, the low half first
+        axis = -1 if is_packed_inside else -2
+        halves = np.stack([values & 15, values >> 4], axis)
+        shape = [size * (2 if at == axis % values.ndim else 1) for at, size in enumerate(values.shape)]
+        values = _FLOAT4[halves].reshape(shape)
+    if scales is None:
+        return values
+    factors = scales.data
+    if not scales.dtype.is_floating():  # powers of two
+        powers = factors.astype(np.uint8)
+        factors = np.where(powers == 255, np.nan, 2.0 ** (powers - 127.0))
+    return values * factors.repeat(values.shape[-1] // factors.shape[-1], -1)
 
 
 class JudgeBuilder(interpreter.InterpreterBuilder):  # type: ignore[misc]
@@ -204,8 +221,15 @@ class JudgeBuilder(interpreter.InterpreterBuilder):  # type: ignore[misc]
         total = self.rounder.product(left.data, right.data, start.data, format_of(left.dtype), precision.name)
         return self._rounded(total, dtype, (start,), is_addition=True)
 
-    def create_dot_scaled(self, *_: Any) -> Handle:
-        raise CannotInterpret("it calls tl.dot_scaled")
+    def create_dot_scaled(self, *operands: Any) -> Handle:
+        left, left_scale, left_format, right, right_scale, right_format, _, *is_packed_inside, start = (
+            operands
+        )
+        left = _scaled(left.data, left_scale, left_format.name, is_packed_inside[0])
+        right = _scaled(right.data.swapaxes(-1, -2), right_scale, right_format.name, is_packed_inside[1])
+        self.run.spend(start.data.size * (2 + left.shape[-1] / 64) + left.size + right.size)
+        total = self.rounder.product(left, right.swapaxes(-1, -2), start.data, FORMATS["fp8e4nv"], "")
+        return self._rounded(total, start.dtype.scalar, (start,), is_addition=True)
 
     def create_inline_asm(self, *_: Any) -> Handle:
         raise CannotInterpret("it has inline assembly")

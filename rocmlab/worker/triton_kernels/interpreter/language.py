@@ -6,6 +6,7 @@ import dataclasses
 import sys
 import types
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import reduce
 from typing import Any, Callable
 
@@ -126,6 +127,15 @@ def _is_contiguous(values: Array, length: int) -> Any:
     return not steps.size or (steps == steps.flat[0]).all()
 
 
+def _with_constant_texts(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a function of Triton's that takes plain texts, where it expects the compiler's constants."""
+
+    def constant(value: Any) -> Any:
+        return tl.constexpr(value) if isinstance(value, str) else value
+
+    return lambda *args, **named: function(*map(constant, args), **{n: constant(v) for n, v in named.items()})
+
+
 def use_target(target: tuple[str, Any, int] | None) -> None:
     """Answer the kernel's questions about the GPU as the program's Triton does, without touching a GPU."""
     answer = target and triton.backends.compiler.GPUTarget(*target)
@@ -148,9 +158,12 @@ def install_language() -> None:
     for owner in (tl, tl.core, tl.tensor):
         owner.reduce = _whole_blocks_first(_reduce, interpreter.ReduceOps, "keep_dims")
         owner.associative_scan = _whole_blocks_first(_scan, interpreter.ScanOps, "reverse")
-    tl.range = loop
+    tl.range = tl.core.range = loop
+    tl.dot_scaled = _with_constant_texts(tl.dot_scaled)
     tl.condition = lambda condition, **_: condition
     tl.static_print = lambda *_, **__: None
     tl.multiple_of = _checked_hint(lambda values, factor: not values.flat[0] % factor)
     tl.max_contiguous = _checked_hint(_is_contiguous)
+    with suppress(AttributeError):  # these only order one launch after another
+        tl.extra.cuda.gdc_wait = tl.extra.cuda.gdc_launch_dependents = lambda: None
     install_libdevice(builder, semantic)

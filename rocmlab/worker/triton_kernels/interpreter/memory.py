@@ -12,11 +12,12 @@ from typing import Callable
 import numpy as np
 
 from rocmlab.worker.triton_kernels.interpreter.formats import Array
-from rocmlab.worker.triton_kernels.interpreter.run_state import CannotInterpret, RunState
+from rocmlab.worker.triton_kernels.interpreter.run_state import CannotInterpret, RunState, TooMuchEffort
 from rocmlab.worker.triton_kernels.messages import PAGE, PageRequest, StorageLayout, StrayAccess
 
 _SPACING = 48  # bits between two storages' addresses
 FETCHED_WHOLE = 16  # pages; a storage up to this size comes at once
+MOST_FETCHED = 1 << 28  # bytes of one storage
 Fetch = Callable[[PageRequest], bytes]
 
 
@@ -42,11 +43,13 @@ class PagedStorage:
     def _add_pages(self, pages: Array) -> None:
         if len(self.slots) <= FETCHED_WHOLE:
             pages = np.arange(len(self.slots))
+        if (self.used + len(pages)) * PAGE > MOST_FETCHED:
+            raise TooMuchEffort("its programs touch too much memory for the interpreter")
         spans = np.split(pages, np.flatnonzero(np.diff(pages) > 1) + 1)
         data = self.fetch(PageRequest(self.number, [(int(span[0]), int(span[-1]) + 1) for span in spans]))
         start, end = self.used * PAGE, (self.used + len(pages)) * PAGE
         if end > len(self.pool):
-            pool = np.zeros(2 * end, np.uint8)
+            pool = np.zeros(min(2 * end, len(self.slots) * PAGE), np.uint8)
             pool[:start] = self.pool[:start]
             self.pool = pool
         self.pool[start : start + len(data)] = np.frombuffer(data, np.uint8)
