@@ -255,7 +255,9 @@ def test_an_extensions_call_is_counted_only_if_it_has_tensors(watched):
         torch.ops.extension.noise()
     """
     seen = watched(work, before=before, after="library._destroy()")
-    assert seen.coverage["reasons"] == {"it is not an ATen operator": {"extension.noise.default": 1}}
+    assert seen.coverage["reasons"] == {
+        "it takes no floating numbers that could be widened": {"extension.noise.default": 1}
+    }
     assert (seen.coverage["floating"], seen.coverage["unjudged"]) == (1, 1)
 
 

@@ -14,6 +14,7 @@ from rocmlab.engine.search_runner import run_alone
 from rocmlab.engine.stop import Stopped
 from rocmlab.engine.workers import CaseOptions
 from rocmlab.investigation.investigate.compiled_search import COMPILATION_OFF, CompiledSearch
+from rocmlab.investigation.investigate.custom_search import CustomOperatorSearch
 from rocmlab.investigation.investigate.graph_search import GraphSearch
 from rocmlab.investigation.investigate.runs import WatchedRuns
 from rocmlab.investigation.investigate.triton_search import TritonSearch
@@ -33,7 +34,7 @@ from rocmlab.model.case import Case, Env
 from rocmlab.model.errors import LabError
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Result
-from rocmlab.model.work_kinds import COMPILED, GRAPH, TRITON
+from rocmlab.model.work_kinds import COMPILED, CUSTOM, GRAPH, TRITON
 from rocmlab.ops import operator
 from rocmlab.ops.core.hardware import cause_of
 from rocmlab.ops.core.remedies import Remedy
@@ -46,6 +47,7 @@ QUICK_WORK, QUICK_ELEMENTS = 1 << 30, 1 << 21  # the size of a case that is judg
 LONGEST_ATTEMPT_S = 30.0  # to make the call fail by itself
 WORK_SEARCHES: dict[str, type[WorkSearch]] = {
     COMPILED: CompiledSearch,
+    CUSTOM: CustomOperatorSearch,
     GRAPH: GraphSearch,
     TRITON: TritonSearch,
 }  # by the kind of work

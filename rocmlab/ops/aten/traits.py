@@ -172,7 +172,7 @@ class Traits:
         )  # it gives the program a Python number
         self.reads_back = named("_local_scalar_dense|_to_copy|copy")  # it may copy numbers to the CPU
         if not self.is_aten:
-            self.unjudged = "it is not an ATen operator"
+            self.unjudged = "" if self.is_custom else "it is not an ATen operator"
         elif named(r"_amp_\w+"):
             self.unjudged = "it is the loss scaler's own"
         else:

@@ -12,7 +12,7 @@ from rocmlab.investigation.recording.run_end import CAUGHT, USAGE
 from rocmlab.model.errors import DEVICE_ERROR
 from rocmlab.model.outcome import Outcome
 from rocmlab.model.words import is_in_notebook, join_words, spell_command, spell_option
-from rocmlab.model.work_kinds import TRITON
+from rocmlab.model.work_kinds import CUSTOM, PROGRAM, TRITON
 from rocmlab.views.answer import ranks
 from rocmlab.views.answer.compiled import compiled_blame, compiled_place, findings_of
 from rocmlab.views.answer.debug_agent import short_kernel_name
@@ -186,6 +186,9 @@ def _kernels_owner(answer: Answer) -> str:
         return compiled_blame(found)
     if culprit and culprit.work == TRITON:
         return triton_blame(culprit)
+    if culprit and culprit.work == CUSTOM:
+        whose = "Your program's" if culprit.owner == PROGRAM else f"That of the package {culprit.owner}"
+        return f"{whose}, not PyTorch's: it defines {'::'.join(culprit.op.split('.')[:2])}"
     if culprit and culprit.owner:
         return f"Whoever wrote {culprit.op.removesuffix('.default')}: it is no operator of PyTorch's"
     vendor = _VENDORS.get(answer.machine.kind, "PyTorch's")

@@ -71,6 +71,17 @@ def _mode_class(handlers: list[Handler]) -> tuple[Any, bool]:
 
 
 @contextmanager
+def passed_to(handler: Handler) -> Iterator[None]:
+    """Have `handler` make this thread's calls in the block."""
+    mode = _mode_class([handler])[0]()
+    torch._C._push_on_torch_dispatch_stack(mode)
+    try:
+        yield
+    finally:
+        torch._C._pop_torch_dispatch_stack(None)
+
+
+@contextmanager
 def intercepted(handlers: list[Handler]) -> Iterator[bool]:
     """Intercept this thread, those that start meanwhile, and pools' work.
 

@@ -30,8 +30,9 @@ from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.real_calls import MOST_UNCUT, Named, peak
 from rocmlab.worker.recorder import journal, judging, peaks
 from rocmlab.worker.recorder.calls import CasePart, DistinctCall, OperatorStep
+from rocmlab.worker.recorder.custom_calls import as_custom_call
 from rocmlab.worker.recorder.findings import Findings
-from rocmlab.worker.recorder.judged_work import WorkTraits
+from rocmlab.worker.recorder.judged_work import WorkCall, WorkTraits
 from rocmlab.worker.recorder.nonfinite import has_numbers, largest
 from rocmlab.worker.recorder.sites import NOWHERE, Sites
 from rocmlab.worker.recorder.stray_writes import Bystanders, StrayWrites
@@ -234,6 +235,8 @@ class Watcher:
                 number = min(len(self.steps), journal.MOST_STEPS - 1)
                 self.steps[key] = OperatorStep(number, site, backward, deque(maxlen=24))
                 kind = {"work": traits.kind, "owner": traits.owner} if isinstance(traits, WorkTraits) else {}
+                if traits.is_custom:
+                    kind = {"work": CUSTOM, "owner": traits.owner}
                 self.journal.write(step=number, function=traits.label, site=site, backward=backward, **kind)
             return self.steps[key]
 
@@ -363,6 +366,9 @@ class Watcher:
             bystanders = self.bystanders_of(call, CUSTOM, [args, kwargs]) if is_custom else None
             if traits.writes and call.is_readable:
                 real = self.with_inputs_copied(RealCall(traits, arguments, arguments), call.turn)
+            if traits.is_custom and call.is_readable and self.options.judges and real:
+                is_judged = is_due and self.judges_routinely and self.findings.may_learn(call)
+                real = as_custom_call(real, args, kwargs, call.device, is_judged)
         except Exception as error:
             self.report_error(None, traits, args, kwargs, error, waited=False)
             raise
@@ -372,7 +378,7 @@ class Watcher:
         )
         start = perf_counter()
         try:
-            output = traits.run(*args, **kwargs)
+            output = real.work.run() if isinstance(real, WorkCall) else traits.run(*args, **kwargs)
             if not traits.is_collective:
                 self.wait_for_gpu(call.gpu)
         except Exception as error:

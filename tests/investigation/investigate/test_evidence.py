@@ -72,7 +72,7 @@ UNSEEN = {
     "a custom operator": (
         "@torch.library.custom_op('mine::double', mutates_args=())\n"
         "def double(x: torch.Tensor) -> torch.Tensor:\n"
-        "    return x * 3\n"
+        "    return x * torch.rand(2)\n"
         "double(torch.ones(2).half())",
         "double",
     ),
