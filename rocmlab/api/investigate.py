@@ -22,6 +22,7 @@ from rocmlab.model import defaults
 from rocmlab.model.words import is_in_notebook
 from rocmlab.share.answer_files import WrittenAnswer, claim_folder, write_answer, write_answer_so_far
 from rocmlab.views.answer.document import answer_remarks, lines_for_terminal
+from rocmlab.views.layers import comparisons_as_json
 from rocmlab.views.progress import log_steps, working
 
 
@@ -52,6 +53,7 @@ class Investigation(WrittenAnswer):
             "diagnosis": [finding.id for finding in self.diagnosis.findings] if self.diagnosis else [],
             "symptom": self.symptom.id if self.symptom else None,
             "builds": self._builds_as_json(),
+            "compared": comparisons_as_json(self.compared.comparisons) if self.compared else None,
             "ranks": self.end.ranks.to_dict() if self.end and self.end.ranks else None,
             "kernel": vars(self.end.kernel) if self.end and self.end.kernel else None,
             "times": [vars(times) for times in self.call_summary.times],
@@ -86,6 +88,8 @@ def investigate(
     overwrite: bool = False,
     share_pictures: bool = False,
     slow: bool = False,
+    wrong: bool = False,
+    against: PathLike | Sequence[PathLike] | None = None,
     cwd: PathLike | None = None,
     env: EnvGrid = None,
     switches: SwitchGrid = None,
@@ -111,6 +115,10 @@ def investigate(
     `calls` calls or `seconds` seconds, or on Ctrl-C. `timeout` is how long one call may take. `finding`
     follows another culprit than the likeliest. `script` may also be a .sh or .bat file, or a notebook.
 
+    With `wrong`, the program runs but its result is wrong. Its runs are then compared layer by layer: with
+    its own repeat, with itself in float32, and with the `builds`. `against` adds a device, such as "cpu", or
+    the `layers.json.gz` that such an investigation has written on another machine.
+
     With a server, do once what fails: your requests are recorded, and sent again to each later run. The shell
     command `request` sends them in your place, to the address in the variable ROCMLAB_URL. `report.html`
     shows the pictures before and after the fix only with `share_pictures`.
@@ -129,6 +137,8 @@ def investigate(
         overwrite=overwrite,
         share_pictures=share_pictures,
         slow=slow,
+        wrong=wrong,
+        against=against,
         cwd=cwd,
         env=env,
         switches=switches,

@@ -31,6 +31,15 @@ def investigate(
         typer.Option("--share-pictures", help="Let report.html show the pictures before and after the fix."),
     ] = False,
     slow: Annotated[bool, typer.Option("--slow", help="It works: find where its time goes.")] = False,
+    wrong: Annotated[
+        bool, typer.Option("--wrong", help="It runs, but its result is wrong: compare whole runs.")
+    ] = False,
+    against: Annotated[
+        Optional[list[str]],
+        typer.Option(
+            metavar="TRACE|DEVICE", help="Also compare it with this layers.json.gz, or with cpu or cuda:N."
+        ),
+    ] = None,
     builds: Annotated[
         bool, typer.Option("--builds", help="Also try other builds and packages, which downloads them.")
     ] = False,
@@ -85,6 +94,8 @@ def investigate(
         overwrite=overwrite,
         share_pictures=share_pictures,
         slow=slow,
+        wrong=wrong,
+        against=against,
         cwd=cwd,
         env=env,
         switches=switch,

@@ -8,6 +8,7 @@ Outcome = Literal[
     "healthy",  # all of the program's work was seen, and nothing serious was found
     "kernel",  # a call to torch failed on valid input
     "overflow",  # torch was right, and the dtype or the mathematics made the NaN
+    "precision",  # each kernel was right, and the dtype is too coarse for the result
     "script",  # the program's own error
     "setup",  # a known fault of the installation
     "slow",  # the user asked where the time goes

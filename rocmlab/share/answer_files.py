@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from rocmlab.engine import runfile
+from rocmlab.engine import runfile, trace_file
 from rocmlab.engine.answer_folder import AnswerFolder, answer_folder
 from rocmlab.engine.plan import vary
 from rocmlab.engine.user_files import file_stem
@@ -19,6 +19,7 @@ from rocmlab.investigation.program.keeping import PURPOSES, keeping_file, make_r
 from rocmlab.investigation.program.program import Program
 from rocmlab.investigation.program.session import Session
 from rocmlab.investigation.repro.script_text import saved_places
+from rocmlab.model.layer_trace import TRACE_FILE
 from rocmlab.model.record import RunRecord
 from rocmlab.model.result import Result
 from rocmlab.share.issue_of_compiled import compiled_issue
@@ -104,6 +105,8 @@ def write_answer(
     contents |= {name: text for name, text in texts.items() if text}
 
     written = WrittenAnswer(**vars(answer), files=files, _attachments=attachments)
+    if answer.compared and TRACE_FILE in files:
+        contents[TRACE_FILE] = trace_file.content(answer.compared.trace)
     contents["run.jsonl"] = runfile.content(written.record)
     contents["report.html"] = view_page(written.view(), f"Investigation of {answer.name}", redact=True)
     if session and LAST_RUN in files:
@@ -124,6 +127,7 @@ def _file_names(answer: Answer, program: Program, session: Session | None) -> li
         "repro.py": (script and script.reproduced) or (answer.narrowed and answer.narrowed.script),
         TENSORS: _saved_inputs(answer),
         "issue.md": answer.blames_pytorch and answer.failed,
+        TRACE_FILE: answer.compared and answer.compared.trace.tensors,
         LAST_RUN: session and session.files.kept_paths,
     }
     return [name for name in FILES if name not in optional or optional[name]]

@@ -10,6 +10,7 @@ from rocmlab.investigation.serving.nodes import ADD_ONS, Node
 from rocmlab.model.result import IN_SEARCH, leading_check
 from rocmlab.model.words import join_words
 from rocmlab.model.work_kinds import COMPILED, EXTENSION, GRAPH, TRITON
+from rocmlab.views import layers
 from rocmlab.views.headlines import LONG_SEARCH
 from rocmlab.views.phrases import as_sentence, count, duration_of_seconds, magnitude, op_name
 
@@ -27,6 +28,8 @@ def what_happened(culprit: Culprit, calls: CallSummary) -> str:
     """Return what a culprit did, as a sentence without its full stop."""
     if culprit.how == "compile":
         return "It fails when torch.compile compiles it, and works when it does not"
+    if culprit.how in ("coarse", "parts"):
+        return layers.what_parted(culprit)
     did = _takes_long(calls.times) if culprit.how == "slow" else _failure(culprit)
     return capitalised(f"{_subject(culprit)} {did}")
 

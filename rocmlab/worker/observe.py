@@ -260,6 +260,11 @@ class Observer:
         actions["torch.distributed.distributed_c10d"] = self.watch_process_groups
         actions["torch.distributed.launcher.api"] = lambda torchrun: self.report(process_group=True)
         self.launcher["after_import"](actions)
+        if self.settings["seeds"]:
+            self.seeds = self.load_beside("seeds.py")
+            self.launcher["after_import"](
+                {"random": self.seeds.seed_python, "numpy.random": self.seeds.seed_numpy}
+            )
 
     def restart_through_supervisor(self, path: Any, words: Any, env: Any = None) -> None:
         """End this process, and have the supervisor start its successor.
@@ -348,7 +353,9 @@ class Observer:
             importlib.import_module("rocmlab.worker.compile_timer").start(self.report)
 
     def start_recorder(self) -> None:
-        """Start the recorder, if the run is watched."""
+        """Seed torch if runs are to be compared, and start the recorder if the run is watched."""
+        if self.settings["seeds"]:
+            self.seeds.seed_torch(sys.modules["torch"])
         if self.settings["recorder"]:
             with self.own_package():
                 start = importlib.import_module("rocmlab.worker.recorder.start")

@@ -11,6 +11,7 @@ from rocmlab.engine.sweep import timestamp
 from rocmlab.investigation.analysis.logs import diagnosis_of, symptom_of
 from rocmlab.investigation.finding.evidence import Evidence
 from rocmlab.investigation.investigate import blame
+from rocmlab.investigation.investigate.compared_runs import ComparedRuns
 from rocmlab.investigation.investigate.compiled_search import COMPILATION_OFF
 from rocmlab.investigation.investigate.fixing import ProgramFault
 from rocmlab.investigation.investigate.state import InvestigationState, Investigator
@@ -97,6 +98,7 @@ class Answer:
     picture_after: Picture | None = None  # and with the workaround
     shares_pictures: bool = False  # a shared page may show those
     reran_without_judging: bool = False  # the program had died while a call was being judged
+    compared: ComparedRuns | None = None  # if its whole runs were compared
 
     @property
     def machine(self) -> Machine:
@@ -176,6 +178,8 @@ class Answer:
             results.append(ending)
         elif self.failed and not any(result.is_serious for result in results):  # each kernel was right
             program, message = Case(SCRIPT, {SCRIPT: self.name}), "got NaN, infinity or an error."
+            if self.culprit and self.culprit.how in ("coarse", "parts"):
+                message = f"parts from {self.culprit.facts['other']}."
             results.append(
                 Result(program, "wrong", message=message, impact="serious", details={"captured": True})
             )
@@ -207,6 +211,7 @@ def conclude(investigator: Investigator, state: InvestigationState, is_final: bo
     seen = run.summary if culprit and not first.culprits else first.summary
     seen = replace(seen, unseen={**first.summary.unseen, **seen.unseen})
     gaps = gaps_of(seen, _gap_of_cut_run(first), first.end.unchecked, STOPPED_GAP if stopped else "")
+    gaps += state.compared.gaps if state.compared else ()
     notes = (
         *program.notes,
         *first.summary.notes,
@@ -245,6 +250,7 @@ def conclude(investigator: Investigator, state: InvestigationState, is_final: bo
         picture_after=state.last_run.picture if fix and is_changed_run else None,
         shares_pictures=investigator.request.share_pictures,
         reran_without_judging=not investigator.runs.recorder.judges,
+        compared=state.compared,
     )
 
 

@@ -79,7 +79,7 @@ def explanation(state: InvestigationState) -> tuple[Culprit | None, ProgramRun]:
 
 def _explains_what_user_saw(fault: ProgramFault, first_run: ProgramRun) -> bool:
     """Return whether a fault is the one to name. It is not, if fixing it left the failure just as it was."""
-    if fault.culprit.how not in ("slow", "compile") and not leading_culprit(fault.run):
+    if fault.culprit.how not in ("slow", "compile", "coarse", "parts") and not leading_culprit(fault.run):
         return False
     if not fault.run_after or not fault.run_after.failed:
         return True

@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import os
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from rocmlab.engine.child import Listener
 from rocmlab.engine.stop import Stop
+from rocmlab.engine.trace_file import read_trace
 from rocmlab.investigation.other_builds.asked import NamedBuilds, parse_index
+from rocmlab.investigation.program.cases import expand
+from rocmlab.investigation.program.change import Change
 from rocmlab.investigation.program.permission import Ask
-from rocmlab.investigation.program.request import PathLike, ProgramRequest, parse_seconds
+from rocmlab.investigation.program.program import Program
+from rocmlab.investigation.program.request import PathLike, ProgramRequest, each_python, parse_seconds
 from rocmlab.knowledge.switches import SwitchGrid
 from rocmlab.model import defaults
 from rocmlab.model.axes import whole_number
 from rocmlab.model.errors import LabError
+from rocmlab.model.layer_trace import LayerTrace
 from rocmlab.model.words import spell_command, spell_option
 
 
@@ -27,6 +34,10 @@ class InvestigateRequest(ProgramRequest):
     out: PathLike | None = None
     overwrite: bool = False
     slow: bool = False  # the program works, and the question is where its time goes
+    wrong: bool = False  # it runs, but its result is wrong, so whole runs are compared too
+    against: PathLike | Sequence[PathLike] | None = (
+        None  # layer traces or devices, to compare it with as well
+    )
     calls: int | None = None  # the watching ends after this many calls
     seconds: float | None = None  # or after this long
     finding: int = 0  # which of the culprits to follow first
@@ -46,14 +57,32 @@ class InvestigateRequest(ProgramRequest):
             raise LabError(
                 f"to find a slower build, use {spell_command('bisect')} with {spell_option('slow', True)}"
             )
+        if (self.wrong or self.against) and self.slow:
+            raise LabError(
+                f"ask either why it is wrong or why it is slow: {spell_option('wrong', True)} and "
+                f"{spell_option('slow', True)} take different runs"
+            )
         return replace(
             self,
+            wrong=bool(self.wrong or self.against),
             index_url=parse_index(self.index_url),
             slow=bool(self.slow),
             finding=whole_number("finding", "", 0, least=0).parse(self.finding),
             search_seconds=parse_seconds("search_seconds", self.search_seconds),
             shrink_seconds=parse_seconds("shrink_seconds", self.shrink_seconds),
         )
+
+    def runs_to_compare(self, program: Program) -> dict[str, LayerTrace | Change]:
+        """Return what `against` names: a layer trace, or the change that chooses another device."""
+        others: dict[str, LayerTrace | Change] = {}
+        for name in filter(None, map(os.fspath, each_python(self.against))):
+            if name == "cuda":
+                raise LabError(f"{spell_option('against')} needs the number of the other GPU, such as cuda:1")
+            if re.fullmatch(r"cpu|cuda:\d+", name):
+                others["the CPU" if name == "cpu" else name] = Change.of_case(expand(program, device=name)[0])
+            else:
+                others[name] = read_trace(name)
+        return others
 
 
 @dataclass

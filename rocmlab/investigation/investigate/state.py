@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from rocmlab.engine.pool import Pool
 from rocmlab.engine.stop import Stop
 from rocmlab.engine.workers import CaseOptions
+from rocmlab.investigation.investigate.compared_runs import ComparedRuns
 from rocmlab.investigation.investigate.fixing import ProgramFault
 from rocmlab.investigation.investigate.request import FrontEnd, InvestigateRequest
 from rocmlab.investigation.investigate.runs import WatchedRuns
@@ -26,9 +27,11 @@ from rocmlab.investigation.program.supervision import Limits, asked_limits
 from rocmlab.investigation.recording.culprits import Culprit
 from rocmlab.investigation.search.result import SearchResult
 from rocmlab.investigation.search.trials import PlainTrials, TrialLog
+from rocmlab.model.layer_trace import LayerTrace
 from rocmlab.model.machine import Machine
 from rocmlab.model.packages import Packages
 from rocmlab.model.result import Result
+from rocmlab.worker.layers.tracer import TraceOptions
 
 WATCHED, UNWATCHED = "watched", "unwatched"
 
@@ -56,6 +59,7 @@ class InvestigationState:
     build_search: BuildSearch | None = None  # if the user has asked for one
     searched_run: ProgramRun | None = None  # the failing run that a search over switches or builds began with
     one_sided: OneSidedFailure | None = None
+    compared: ComparedRuns | None = None  # if the user has said that the result is wrong
     notes: tuple[str, ...] = ()
 
     @property
@@ -86,6 +90,7 @@ class InvestigationPlan:
     start: Change  # the user's own variables, switches and device
     limits: Limits
     named_builds: tuple[Packages, ...]
+    against: Mapping[str, LayerTrace | Change]  # further runs to compare the program with
 
     @classmethod
     def of(cls, request: InvestigateRequest) -> InvestigationPlan:
@@ -97,7 +102,8 @@ class InvestigationPlan:
         (python,) = pythons_for(program, [request.python])
         texts = [] if isinstance(request.builds, bool) else each_build(request.builds)
         builds = tuple(parse_build(text, request.index_url or "", python) for text in texts)
-        return cls(request, program.under(python), Change.of_case(case), limits, builds)
+        against = request.runs_to_compare(program)
+        return cls(request, program.under(python), Change.of_case(case), limits, builds, against)
 
 
 @dataclass
@@ -109,6 +115,7 @@ class Investigator:
     start: Change  # the user's own variables, switches and device
     python_version: str
     named_builds: tuple[Packages, ...] = ()
+    against: Mapping[str, LayerTrace | Change] = field(default_factory=dict)
     # Returns the state at this very moment, also in the middle of a step, which renews it as it goes.
     state_now: Callable[[], InvestigationState | None] = field(default=lambda: None, init=False)
 
@@ -141,7 +148,8 @@ def open_investigator(plan: InvestigationPlan, front_end: FrontEnd) -> Iterator[
         python_version = checked_python_version(program.python, program, front_end.stop)
         warn_of_repeated_runs(program)
         pool.warm([{}])
-        recorder = Watch(tensors=str(session.files.temporary), waits=request.slow)
+        layers = TraceOptions() if request.wrong else None
+        recorder = Watch(tensors=str(session.files.temporary), waits=request.slow, layers=layers)
         runs = WatchedRuns(program, session, pool, plan.limits, recorder, front_end, any_request=request.slow)
         with closing(runs):
-            yield Investigator(request, runs, plan.start, python_version, plan.named_builds)
+            yield Investigator(request, runs, plan.start, python_version, plan.named_builds, plan.against)

@@ -14,7 +14,7 @@ from dataclasses import replace
 from rocmlab.engine import activity
 from rocmlab.engine.stop import Stop, Stopped
 from rocmlab.investigation.finding.evidence import gather_evidence
-from rocmlab.investigation.investigate import blame, build_steps, slowness
+from rocmlab.investigation.investigate import blame, build_steps, slowness, wrong_results
 from rocmlab.investigation.investigate.answer import Answer, conclude
 from rocmlab.investigation.investigate.compiled_search import COMPILATION_OFF
 from rocmlab.investigation.investigate.fixing import FaultFixer
@@ -60,6 +60,7 @@ def investigate(investigator: Investigator) -> Answer:
     state = look_inside_compiled_code(investigator, state)
     state = fix_each_fault(investigator, state)
     state = turn_compilation_back_on(investigator, state)
+    state = compare_runs(investigator, state)
     state = check_that_watching_hid_nothing(investigator, state)
     state = check_that_watching_caused_nothing(investigator, state)
     state = try_builds(investigator, state)  # on a failure that has shown only since
@@ -203,6 +204,17 @@ def turn_compilation_back_on(investigator: Investigator, state: InvestigationSta
     if calls_seen and not run.failed and run.end.finished == eager.end.finished:
         return replace(state, last_run=run, needs_compilation_off=False)
     return state
+
+
+@stoppable
+def compare_runs(investigator: Investigator, state: InvestigationState) -> InvestigationState:
+    """If the user says that the result is wrong, compare whole runs, and fix a call that those show wrong."""
+    if not investigator.request.wrong:
+        return state
+    compared = wrong_results.compare_whole_runs(investigator, state)
+    if compared.last_run is state.last_run or not compared.last_run.culprits:
+        return compared
+    return fix_each_fault(investigator, try_builds(investigator, compared))
 
 
 @stoppable

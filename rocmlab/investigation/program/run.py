@@ -33,15 +33,18 @@ from rocmlab.investigation.program.supervision import Halt, Limits, Supervision
 from rocmlab.investigation.recording.call_summary import CallSummary, summarize_calls
 from rocmlab.investigation.recording.culprits import Culprit, culprits
 from rocmlab.investigation.recording.journals import Journals
+from rocmlab.investigation.recording.layer_events import read_layer_trace
 from rocmlab.investigation.recording.run_end import CHECK, UNASKED, USER, RunEnd
 from rocmlab.investigation.serving.exchange import Exchange
 from rocmlab.investigation.serving.nodes import find_node
 from rocmlab.investigation.serving.pictures import Picture
 from rocmlab.knowledge.variables import variables
 from rocmlab.model.errors import LabError
+from rocmlab.model.layer_trace import LayerTrace
 from rocmlab.model.result import Check
 from rocmlab.model.words import is_in_notebook, last_line
 from rocmlab.worker import launch
+from rocmlab.worker.layers.tracer import TraceOptions
 from rocmlab.worker.recorder import journal
 from rocmlab.worker.recorder.watcher import WAITED, RecorderOptions
 
@@ -58,6 +61,7 @@ class Watch:
     judges: bool = True
     narrowing: dict[str, Any] | None = None  # the fields of a NarrowingOrder, for a wrong compiled region
     until: Callable[[Supervision], str] | None = None  # a text from it ends the run, and says why
+    layers: TraceOptions | None = None  # write a layer trace, and give a program without seeds fixed ones
 
 
 @dataclass(frozen=True)
@@ -81,6 +85,7 @@ class ProgramRun:
     notes: tuple[str, ...] = ()
     picture: Picture | None = None  # the last that it drew, if it was watched or is a server
     work_requests: tuple[Exchange, ...] = field(default=(), repr=False)  # they are private
+    layers: LayerTrace = field(default_factory=LayerTrace, repr=False)  # empty unless it was asked for
 
     @cached_property
     def summary(self) -> CallSummary:
@@ -148,6 +153,7 @@ def _recorder_options(
         waits=watch.waits,
         judges=watch.judges,
         narrowing=watch.narrowing,
+        layers=asdict(watch.layers) if watch.layers else {},
         running_node=[graph.module, graph.variable, graph.attribute] if graph else [],
     )
 
@@ -175,6 +181,7 @@ def _command(
         },
         "package": str(Path(launch.__file__).parents[1]),
         "recorder": recorder and asdict(recorder),
+        "seeds": bool(recorder and recorder.layers),
     }
     for folder in ("reports", "traffic", "journals", "site"):
         (scratch / folder).mkdir()
@@ -294,6 +301,8 @@ def _run_once(
 ) -> ProgramRun:
     """Start the program, follow it to its end, check it, and put the user's files back."""
     env = _environment(program, change, databases)
+    if watch and watch.layers:  # the order of a set of words may choose the data
+        env.setdefault("PYTHONHASHSEED", os.environ.get("PYTHONHASHSEED", "0"))
     recorder = _recorder_options(program, watch, limits, env, scratch) if watch else None
     command = _command(program, change, limits, recorder, session, scratch)
     supervision = _supervision(program, limits, watch, session, scratch)
@@ -347,6 +356,7 @@ def _run_once(
             notes=tuple(map(program.secrets.masked, notes)),
             picture=picture,
             work_requests=tuple(server.workload.work_requests),
+            layers=read_layer_trace(journals.folder, bool(files.written)),
         )
         files.worked = not end.failure and not culprits(journals, end, True)
     return run

@@ -30,7 +30,8 @@ _OUTCOMES: dict[str, Outcome] = {
     **dict.fromkeys(("wrong", "crash", "timeout", "error", "compile", "stray"), "kernel"),
     **dict.fromkeys(("overflow", "mathematics", "underflow"), "overflow"),
     **dict.fromkeys(("misuse", "memory", "given", "swallowed"), "script"),
-    **dict.fromkeys(("unjudged", "unseen"), "unknown"),
+    **dict.fromkeys(("unjudged", "unseen", "parts"), "unknown"),
+    "coarse": "precision",
     "slow": "slow",
 }
 _DEVICE_ASSERTION = re.compile(r"HSA_STATUS_ERROR_EXCEPTION|[Dd]evice-side assert(ion .* failed| triggered)")
@@ -70,7 +71,7 @@ class Culprit:
     message: str = ""  # what was wrong, or what it raised
     work: str = ""  # its kind, such as COMPILED, if it is no ATen call
     owner: str = ""  # the package that such work belongs to, or PROGRAM; empty for PyTorch's own
-    facts: Mapping[str, Any] = field(default_factory=dict)  # from `Work.evidence`
+    facts: Mapping[str, Any] = field(default_factory=dict)  # from `Work.evidence`, or from comparing runs
     node: Node | None = None  # of the user's workflow, in an application such as ComfyUI
     certain: bool = True  # that the failure came from this call, and did not only happen during it
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from rocmlab.investigation.investigate.answer import CUT_GAP, Answer
 from rocmlab.investigation.program.keeping import PURPOSES
 from rocmlab.investigation.recording.call_summary import CallSummary
+from rocmlab.model.layer_trace import TRACE_FILE
 from rocmlab.model.words import join_words, relative_if_inside
 from rocmlab.views.answer.builds import build_blocks, build_remarks
 from rocmlab.views.answer.compiled import compiled_blocks, compiled_remarks, findings_of
@@ -51,6 +52,7 @@ from rocmlab.views.culprit import (
 )
 from rocmlab.views.diagnosis import cause_blocks, symptom_card
 from rocmlab.views.document import Document
+from rocmlab.views.layers import comparison_remarks
 from rocmlab.views.phrases import count, duration_of_seconds, op_name, two_digits
 from rocmlab.views.plots.answer import answer_plots
 from rocmlab.views.program_search import program_search_headline
@@ -67,6 +69,7 @@ FILES = {
     "issue.md": "a report that is ready to file; read it first",
     "report.html": "this answer with its plots, to share",
     "run.jsonl": "every distinct call, for rocmlab's workaround, shrink and compare",
+    TRACE_FILE: "a fingerprint of each layer's output, to compare with another machine's; it has no prompt",
     LAST_RUN: "what your program wrote",
 }
 MOST_TIMES = 8
@@ -151,6 +154,7 @@ def answer_remarks(answer: Answer) -> list[str]:
         remarks.append(kernel_remark(answer.end.kernel))
     if answer.end and answer.end.ranks and not leading_wait(answer):
         remarks.append(wait_sentence(answer.end.ranks))
+    remarks += comparison_remarks(answer.compared)
     remarks += _fault_remarks(answer)
     for call in answer.harmless:
         value = capitalised(nonfinite_name(call.growth))

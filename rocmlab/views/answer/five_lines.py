@@ -13,6 +13,7 @@ from rocmlab.model.errors import DEVICE_ERROR
 from rocmlab.model.outcome import Outcome
 from rocmlab.model.words import is_in_notebook, join_words, spell_command, spell_option
 from rocmlab.model.work_kinds import CUSTOM, PROGRAM, TRITON
+from rocmlab.views import layers
 from rocmlab.views.answer import ranks
 from rocmlab.views.answer.compiled import compiled_blame, compiled_place, findings_of
 from rocmlab.views.answer.debug_agent import short_kernel_name
@@ -37,6 +38,7 @@ _BLAME_BY_FAILURE = {
 }
 _BLAME_BY_OUTCOME: dict[Outcome, str] = {  # `_whose_fault` works out the others
     "healthy": "Nobody's",
+    "precision": "The dtype's: each call was computed right, but it has too few digits for this",
     "script": "The program's own, not the GPU's",
     "setup": "The installation's, not your program's",
 }
@@ -50,6 +52,7 @@ _ADVICE_BY_FAILURE = {
     "slow": "No change that was tried is faster and still right. Fewer shapes mean fewer first calls",
 }
 _ADVICE_BY_OUTCOME: dict[Outcome, str] = {
+    "precision": "Compute that part, and what feeds it, in float32",
     "script": "Mend the program at that line",
     "setup": "Install torch, torchvision and torchaudio again, as one build",
     "kernel": "No workaround was proven. Report the fault",
@@ -204,6 +207,8 @@ def _why_nobody_is_blamed(answer: Answer) -> str:
     ending, unseen_kernels = answer.ending, answer.call_summary.unseen_kernels
     if not answer.failed:
         return "Not known, since not everything was checked"
+    if answer.culprit and answer.culprit.how == "parts":
+        return layers.who_parted(answer.culprit)
     if leading_wait(answer):
         return "Not known. No rank skipped it, so suspect the communication library, or the ranks' link"
     if unseen_kernels:
@@ -268,6 +273,8 @@ def _advice_without_fix(answer: Answer) -> str:
         return triton_advice(answer.culprit)
     if answer.culprit and answer.culprit.owner and answer.outcome == "kernel":
         return "Check that kernel and what it is given, or report it to its authors"
+    if answer.culprit and answer.culprit.how == "parts":
+        return layers.advice_on_parting(answer.culprit)
     if answer.outcome != "unknown" and _how(answer) in _ADVICE_BY_FAILURE:
         return _ADVICE_BY_FAILURE[_how(answer)]
     return _ADVICE_BY_OUTCOME.get(
@@ -283,7 +290,7 @@ def _how_to_close_gaps(answer: Answer) -> str:
         return "Investigate it again, and make it do what failed once it is up"
     if answer.stopped or CUT_GAP in answer.gaps:
         return "Let it run to its end, with arguments that make it short"
-    return "Nothing. If the result is still wrong, look at the model, its data and what was left out"
+    return layers.advice_if_still_wrong(answer.compared)
 
 
 # Checked
@@ -302,6 +309,8 @@ def _checked(answer: Answer) -> str:
             "The other repeats were only searched for NaN"
         )
     sentences.append(judged)
+    if other_runs := layers.compared_with(answer.compared):
+        sentences.append(other_runs)
     if coverage["in_part"]:
         sentences.append(
             f"Of {count(coverage['in_part'], 'distinct call')}, only a part of the output was judged"

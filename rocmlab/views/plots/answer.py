@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+from rocmlab.investigation.analysis.layer_comparison import FLOAT32, REPEAT
 from rocmlab.investigation.investigate.answer import Answer
 from rocmlab.investigation.recording.call_summary import LayerSummary, OperatorTime, layer_name
 from rocmlab.investigation.recording.culprits import Culprit
 from rocmlab.views.blocks import Figure
 from rocmlab.views.labels import MARKS
 from rocmlab.views.phrases import magnitude, op_name
+from rocmlab.views.plots.layers import MOST_TICKS, parting_plot, tick_text
 from rocmlab.views.plots.plotly_json import INK, MOST_POINTS, SERIES, Shape, Trace, axis, escape, figure
 from rocmlab.views.plots.scales import clip_error
 
-MOST_TICKS, LONGEST_TICK, MOST_BARS = 12, 26, 12
+MOST_BARS = 12
 FLOAT16_MAX = 65504
 MASK_SIZE = 1e37  # a mask is a huge number on purpose, and would flatten the rest of a plot
 _RED = MARKS["wrong"].colour
@@ -33,7 +35,16 @@ def answer_plots(answer: Answer) -> list[Figure]:
     of_values = [layers.error_plot(), layers.size_plot(uses_float16), _history_plot(answer.culprit)]
     of_time = _time_plot(calls.times)
     plots = [of_time, *of_values] if is_slow else [*of_values, of_time]
-    return [plot for plot in plots if plot]
+    return [plot for plot in (*_parting_plots(answer), *plots) if plot]
+
+
+def _parting_plots(answer: Answer) -> Iterator[Figure | None]:
+    """Yield a plot of each comparison with another run, one with a fault first. An exact repeat has none."""
+    if not (compared := answer.compared):
+        return
+    for comparison in sorted(compared.comparisons, key=lambda comparison: not comparison.fault):
+        if comparison.kind != REPEAT or any(tensor.difference for tensor in comparison.tensors):
+            yield parting_plot(comparison, compared.with_fix if comparison.kind == FLOAT32 else None)
 
 
 class _LayerPlots:
@@ -114,7 +125,7 @@ class _LayerPlots:
         ticks = list(range(0, count, math.ceil(count / MOST_TICKS)))
         return axis(
             tickvals=ticks,
-            ticktext=[_tick_text(self.layers[x].name) for x in ticks],
+            ticktext=[tick_text(self.layers[x].name) for x in ticks],
             tickangle=-30,
             range=[-1, count],
             showgrid=False,
@@ -195,11 +206,6 @@ def _time_plot(times: Sequence[OperatorTime]) -> Figure | None:
 
 def _title_of(layer: LayerSummary) -> str:
     return f"{layer.name} (backward)" if layer.backward else layer.name
-
-
-def _tick_text(name: str) -> str:
-    """Return a layer's name for the axis: of a long one, the end."""
-    return escape(name if len(name) <= LONGEST_TICK else f"…{name[1 - LONGEST_TICK :]}")
 
 
 def _error_point(x: int, layer: LayerSummary) -> _TipPoint:

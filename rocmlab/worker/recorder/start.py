@@ -12,6 +12,7 @@ from typing import Any, Callable
 
 from rocmlab.ops.aten.traits import Traits
 from rocmlab.ops.core.work import Work
+from rocmlab.worker.layers.tracer import TraceOptions, Tracer
 from rocmlab.worker.recorder import unseen
 from rocmlab.worker.recorder.flight_recorder import follow_ranks
 from rocmlab.worker.recorder.graphs import Graphs
@@ -41,6 +42,7 @@ class _ProcessRecorder:
         self.outside: OutsideWatcher  # from when there is a watcher
         self.graphs: Graphs
         self.cases: CaseRecorder | None = None
+        self.tracer: Tracer | None = None
         self.lock = threading.Lock()
 
     def open(self) -> Watcher:
@@ -52,12 +54,15 @@ class _ProcessRecorder:
                 sites = Sites(options.launcher, script, options.running_node)
                 self.watcher = Watcher(options, Journal(options.folder), sites)
                 self.outside, self.graphs = OutsideWatcher(self.watcher), Graphs(self.watcher)
+                if options.layers:
+                    self.tracer = Tracer(self.watcher, TraceOptions(**options.layers))
                 if self.handlers:
-                    self.handlers[0] = self.watcher.handle
+                    self.handlers[0] = (self.tracer or self.watcher).handle
             return self.watcher
 
     def handle_first_call(self, traits: Traits, args: Any, kwargs: Any) -> Any:
-        return self.open().handle(traits, args, kwargs)
+        watcher = self.open()
+        return (self.tracer or watcher).handle(traits, args, kwargs)
 
     def record_cases(self) -> None:
         """Have the calls that capture ranks tied to their cases."""
@@ -74,7 +79,7 @@ class _ProcessRecorder:
         watcher = self.open()
         if watcher.is_in_known_capture and watcher.is_recording_graph():
             return self.graphs.capture_work(work)
-        return self.outside.run(work)
+        return self.tracer.run_work(work, self.outside.run) if self.tracer else self.outside.run(work)
 
     def begin_capture(self, graph: Any, is_inductors: bool) -> None:
         self.open().is_in_known_capture = True
@@ -97,6 +102,9 @@ class _ProcessRecorder:
         self.watcher, self.lock = None, threading.Lock()
         if self.cases:
             self.cases.is_open = False
+        if self.tracer:
+            self.tracer.close()
+            self.tracer = None
         if self.handlers:
             self.handlers[0] = _run_unwatched if self.options.is_only_for_cases else self.handle_first_call
 
@@ -104,6 +112,8 @@ class _ProcessRecorder:
         with suppress(RuntimeError):  # the GPU has failed, and the program has been told
             if self.watcher:
                 self.watcher.flush()
+            if self.tracer:
+                self.tracer.flush()
 
 
 @contextmanager

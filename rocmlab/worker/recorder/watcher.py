@@ -65,6 +65,7 @@ class RecorderOptions:
     judges: bool = True
     narrowing: dict[str, Any] | None = None  # the fields of a NarrowingOrder, for a wrong compiled region
     running_node: Sequence[str] = ()  # a module, its context variable, and the attribute with the node's id
+    layers: dict[str, Any] = field(default_factory=dict)  # the fields of `TraceOptions`, for a layer trace
 
     @property
     def is_only_for_cases(self) -> bool:
