@@ -53,9 +53,8 @@ class Work:
     backward: bool = False  # with a `site`: it is the backward pass of the work there
     is_urgent: bool = False  # judge it, even if work with its signature has been judged lately
     only_if_urgent: bool = False  # it cannot be judged at any other time
-    defined_in: CodeType | None = (
-        None  # the function whose first line is its site, in the place of the call's
-    )
+    defined_in: CodeType | None = None  # a function whose first line is its site
+    is_trial: bool = False  # as an autotuner's is: its results are thrown away, so only a crash of it counts
     notes: list[str] = field(default_factory=list)  # for its result, on how it was judged
 
     @property
@@ -75,6 +74,10 @@ class Work:
 
     def keep_inputs(self) -> None:
         """Copy what `reference` needs and `run` will overwrite. It is called only if a judgement is due."""
+
+    def forecast(self) -> dict[str, Any]:
+        """Return the evidence for a crash of the work, if `keep_inputs` has found a reason to expect one."""
+        return {}
 
     def run(self) -> Any:
         """Do the work as the program has asked, and return its output."""
