@@ -4,11 +4,18 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Generator, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
+from rocmlab.engine import activity
+from rocmlab.engine.log import last_line
+from rocmlab.investigation.investigate.compiled_search import START_S
 from rocmlab.investigation.investigate.work_search import ChangeToTry, WorkFindings, WorkSearch
 from rocmlab.investigation.program.change import Change
+from rocmlab.investigation.repro.script import run_script
 from rocmlab.model import triton_faults as faults
+from rocmlab.model.narrowing import TENSORS_BESIDE
+from rocmlab.model.work_kinds import PROGRAM
 
 MOST_CONFIGS = 3  # of an autotuner's, that are tried
 USUAL_WARPS = 4
@@ -69,10 +76,14 @@ class TritonFindings(WorkFindings):
 
     fault: str = ""  # one of those in model/triton_faults.py; empty if the interpreter did not tell
     defined: str = ""  # the kernel's file and line
+    no_script: str = ""  # why a kernel that was compiled wrongly has none
+    script_is_private: bool = False  # it has the user's own source
 
 
 class TritonSearch(WorkSearch):
     """Tries other ways to launch a kernel. The recorder has already told what is wrong with it."""
+
+    found: TritonFindings
 
     @property
     def _name(self) -> str:
@@ -125,11 +136,32 @@ class TritonSearch(WorkSearch):
             price = "Each launch copies its 16-bit tensors to float32 and back."
             yield self._launch_change("on float32 copies of its tensors", _IN_FLOAT32, price)
 
+    def _check_script(self) -> None:
+        """Run the recorder's script in a process of its own, and keep it if it shows the fault there."""
+        facts, runs, found = self.culprit.facts, self.runs, self.found
+        if "script" not in facts:
+            return
+        activity.step("Trying repro.py in a process of its own")
+        runs.session.require_permission(runs.program.python, runs.stop)
+        beside, seconds = {TENSORS_BESIDE: Path(facts["tensors"])}, START_S + runs.limits.call_seconds
+        status, output = run_script(runs.pool_for(self.run), facts["script"], seconds, runs.stop, beside)
+        if status == 1 and faults.SCRIPT_SAYS_WRONG in output:
+            is_private = self.culprit.owner == PROGRAM
+            self.found = replace(
+                found, script=facts["script"], tensors=facts["tensors"], script_is_private=is_private
+            )
+        elif status == 0:
+            self.found = replace(found, no_script="the same launch is right in a process of its own")
+        else:
+            why = last_line(output) if status else "it was cut short"
+            self.found = replace(found, no_script=f"its trial in a process of its own failed: {why}")
+
     def changes(self) -> Generator[ChangeToTry]:
         facts = self.culprit.facts
         fault = facts.get("fault", "")
-        lines = (facts["line"],) if fault else ()
-        self.found = TritonFindings(lines, fault=fault, defined=facts.get("defined", ""))
+        known = {name: facts.get(name, "") for name in ("fault", "defined", "no_script")}
+        self.found = TritonFindings((facts["line"],) if fault else (), **known)
+        self._check_script()
         if fault in (faults.OVERFLOW, faults.LONG_SUM):
             yield from (ChangeToTry(change, WRONG_SOURCE) for change in self._wider_inputs())
         elif fault in (faults.STRAY_READ, faults.STRAY_WRITE):  # another block size may fit its tensors

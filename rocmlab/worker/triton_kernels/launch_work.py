@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import math
-import sys
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -13,16 +12,15 @@ from pathlib import Path
 from typing import Any
 
 from rocmlab.model.result import Check
-from rocmlab.model.triton_faults import MISCOMPILED
 from rocmlab.ops.core.budget import Unjudged
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.real_calls import peak
 from rocmlab.ops.core.work import Reference, Tensors, Work
 from rocmlab.worker.recorder.judged_work import own_work
 from rocmlab.worker.recorder.nonfinite import has_numbers
-from rocmlab.worker.recorder.sites import short_path
+from rocmlab.worker.triton_kernels.evidence import WrongLaunch
 from rocmlab.worker.triton_kernels.messages import Grid
-from rocmlab.worker.triton_kernels.packing import PackedLaunch, constant_names, definition_of, tensor_of
+from rocmlab.worker.triton_kernels.packing import PackedLaunch, constant_names, tensor_of
 from rocmlab.worker.triton_kernels.process import InterpreterProcess
 from rocmlab.worker.triton_kernels.sample import (
     ENOUGH_EFFORT,
@@ -36,7 +34,6 @@ MOST_SHAPES = 8  # of one kernel that are distinct; later ones are so only if th
 FILLED = 0.9  # a tensor is taken to be written whole, if the sample suggests this share
 MOST_SEARCHED = 1 << 24  # elements of another tensor that is searched for NaN, before the launch and after
 MOST_CANDIDATES, CANDIDATE_EFFORT = 4096, 4e8  # in the search for the program that wrote a NaN
-REPEATS = 5  # of a wrong launch, on copies, to learn whether it always is
 OVERWRITTEN = "it overwrites its own input, and this launch was not one of those that are judged"
 SETTINGS = ("num_warps", "num_stages", "waves_per_eu", "matrix_instr_nonkdim", "kpack")
 _SIMPLE = (int, float, str, type(None))
@@ -85,10 +82,6 @@ def _constant_key(value: Any) -> Hashable:
     return getattr(value, "__name__", None) or str(value).partition(" at 0x")[0]
 
 
-def _place(path: str, number: int) -> str:
-    return f"{short_path(path, str(Path(sys.argv[0]).absolute().parent))}:{number}"
-
-
 def _first_nonfinite(tensor: Any) -> int:
     """Return the place, in row order, of a tensor's first NaN or infinity."""
     return int(tensor.isfinite().reshape(-1).byte().argmin())
@@ -104,6 +97,7 @@ class LaunchWork(Work):
     refusal: str = ""
     finite_before: set[str] = field(default_factory=set)
     verdict: LaunchVerdict | None = None
+    deciding: GridSample | None = None  # the sample that has given it
 
     def _bind(self, args: Sequence[Any], kwargs: Any) -> dict[str, Any]:
         given = {**self.kernel.defaults, **dict(zip(self.kernel.names, args)), **kwargs}
@@ -244,7 +238,8 @@ class LaunchWork(Work):
 
     def forecast(self) -> dict[str, Any]:
         """Return the facts for a crash of the launch, if its source reaches outside its arguments."""
-        self.verdict = stray_verdict(self.samples[0], must_matter=False) if self.samples else None
+        if self.samples:
+            self.verdict, self.deciding = stray_verdict(self.samples[0], must_matter=False), self.samples[0]
         return self.evidence(None) if self.verdict else {}
 
     # After it.
@@ -297,7 +292,9 @@ class LaunchWork(Work):
                 reasons.append(str(reason))  # the exception would keep the tensors alive
         if not judged:
             raise Unjudged(reasons[-1])
-        self.verdict, sample = max(judged, key=lambda pair: (bool(pair[0].fault), _has_failed(pair[0])))
+        self.verdict, self.deciding = max(
+            judged, key=lambda pair: (bool(pair[0].fault), _has_failed(pair[0]))
+        )
         first = self.samples[0]
         ran = f"{len(first.truth.programs):,} of its {first.count:,} programs"
         self.notes.append(f"Judged by {ran}, in Triton's interpreter and in float64.")
@@ -305,56 +302,23 @@ class LaunchWork(Work):
             self.notes.append("Its atomic operations were judged on copies, with a smaller grid.")
         elif first.has_atomics and not first.is_whole:
             self.notes.append("What it writes with atomic operations was not judged.")
-        return replace(sample.reference, whole=first.reference.whole)
+        return replace(self.deciding.reference, whole=first.reference.whole)
 
     def checks(self, results: Tensors, reference: Reference) -> list[Check]:
         return self.verdict.checks if self.verdict else []
 
-    def _other_configs(self) -> list[str]:
-        """Return the autotuner's other configs that can run, the fastest first."""
-        if self.tuner is None:
-            return []
-        timings = getattr(self.tuner, "configs_timings", None) or dict.fromkeys(self.tuner.configs, 0.0)
-        times = {
-            str(one): min(time) if isinstance(time, (list, tuple)) else time for one, time in timings.items()
-        }
-        chosen = str(self.tuner.best_config)
-        return [
-            one for one in sorted(times, key=times.__getitem__) if one != chosen and times[one] < math.inf
-        ]
-
-    def _is_steady(self) -> bool:
-        """Return whether a launch that was compiled wrongly is wrong each time that it is repeated."""
-        sample = self.samples[-1]
-        is_index_lost = any(one.is_read and not one.dtype.is_floating_point for one in sample.outputs)
-        if not self.verdict or self.verdict.fault != MISCOMPILED or is_index_lost:
-            return False
-        with suppress(Unjudged, RuntimeError):
-            for _ in range(REPEATS):
-                sample.read_results(self._launch_on_copies(sample))
-                if all(check.passed or check.minor for check in sample.check(sample.got)):
-                    return False
-            return True
-        return False
-
     def evidence(self, stem: Path | None) -> dict[str, Any]:
-        assert self.verdict and self.verdict.line
-        function, line, launch = self.kernel.jitted.fn, self.verdict.line, self.samples[0].launch
-        return {
-            "fault": self.verdict.fault,
-            "line": _place(line.path, line.number),
-            "text": line.text,
-            "access": self.verdict.access,
-            "defined": _place(function.__code__.co_filename, definition_of(self.kernel.jitted)[1]),
-            "triton": sys.modules["triton"].__version__,
-            "backend": launch.target[0] if launch.target else "interpreter",
-            "settings": {name: self.kwargs[name] for name in SETTINGS if self.kwargs.get(name) is not None},
-            "is_steady": self._is_steady(),
-            "configs": self._other_configs(),
-            "has_dot": any(".dot(" in source.text for source in launch.functions),
-            "has_loop": any(" range(" in one.text or ".range(" in one.text for one in launch.functions),
-            "narrow": any(has_numbers(tensor) and tensor.itemsize == 2 for tensor in self.tensors.values()),
+        assert self.verdict and self.deciding
+        others = {*self.kernel.names, "grid", "warmup"}
+        options = {
+            name: value
+            for name, value in self.kwargs.items()
+            if isinstance(value, (int, float, str)) and (name in SETTINGS or name not in others)
         }
+        kernel = self.kernel.jitted
+        return WrongLaunch(
+            self.verdict, self.deciding, kernel, options, self.tuner, self._launch_on_copies
+        ).facts(stem)
 
 
 def _has_failed(verdict: LaunchVerdict) -> bool:

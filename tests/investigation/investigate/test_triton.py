@@ -65,7 +65,7 @@ def _triton(monkeypatch, tmp_path):
     ids=["setting", "autotuner"],
 )
 def test_a_kernel_that_is_compiled_wrongly_gets_another_setting(
-    investigate, plant, python, decorator, change
+    investigate, plant, python, monkeypatch, decorator, change
 ):
     plant(with_triton.MISCOMPILER)
     found = investigate(SOFTMAX.replace("DECORATOR", decorator))
@@ -78,6 +78,10 @@ def test_a_kernel_that_is_compiled_wrongly_gets_another_setting(
     assert "not your program's: the kernel's source is right" in repr(found), found
     assert (found.workaround.change, found.workaround.proven) == (change, True), found
     assert "issue.md" not in found.files and python("out/fixed.py") == "True\n"
+    # The script has been seen to fail. With a Triton that compiles rightly, it passes.
+    assert "tl.exp(" in found.files["repro.py"].read_text(encoding="utf-8"), found
+    monkeypatch.setenv("PYTHONPATH", os.environ["PYTHONPATH"].partition(os.pathsep)[2])
+    assert "y is off by" in python("out/repro.py")
 
 
 def test_a_packages_kernel_that_sums_in_float16_gets_wider_inputs(investigate, python, tmp_path, monkeypatch):
