@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rocmlab.engine import activity
-from rocmlab.engine.log import last_line
 from rocmlab.investigation.investigate.compiled_search import START_S
 from rocmlab.investigation.investigate.work_search import ChangeToTry, WorkFindings, WorkSearch
 from rocmlab.investigation.program.change import Change
 from rocmlab.investigation.repro.script import run_script
 from rocmlab.model import triton_faults as faults
 from rocmlab.model.narrowing import TENSORS_BESIDE
+from rocmlab.model.words import last_line
 from rocmlab.model.work_kinds import PROGRAM
 
 MOST_CONFIGS = 3  # of an autotuner's, that are tried
