@@ -11,22 +11,32 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Callable
 
 from rocmlab.ops.aten.traits import Traits
 from rocmlab.ops.core.lazy import torch
 from rocmlab.worker.compiled.conditions import RandomState
 
 MOST_SEEDS, COMPARED = 4096, 512  # and the elements of a mask by which it is recognised
-REDRAWN = ("rand", "rand_like", "uniform", "randn", "randn_like", "normal", "bernoulli")  # stems
+REDRAWN = (
+    "rand",
+    "rand_like",
+    "uniform",
+    "randn",
+    "randn_like",
+    "normal",
+    "randint",
+    "randint_like",
+    "bernoulli",
+)
 _WORD, _LARGEST_SEED = 0xFFFFFFFF, 2**63 - 1
 _MULTIPLIERS, _KEY_STEPS = (0xD2511F53, 0xCD9E8D57), (0x9E3779B9, 0xBB67AE85)  # Philox's
 _TO_UNIFORM = 4.6566127342e-10  # from 31 bits to just under 1
 _GENERATOR_OUTPUTS = ("rng_state", "philox_offset")  # of a fused attention
 
 
-def _philox(seed: int, counters: Any) -> list[Any]:
-    """Return four uniform numbers for each counter, as inductor's kernels on that device make them."""
+def _philox_words(seed: int, counters: Any) -> list[Any]:
+    """Return four random 32-bit words for each counter, as inductor's kernels on that device make them."""
     keys = [seed & _WORD, (seed >> 32) & _WORD if counters.is_cuda else 0]
     words = [counters, *[torch.zeros_like(counters)] * 3]
     for _ in range(10):
@@ -39,6 +49,12 @@ def _philox(seed: int, counters: Any) -> list[Any]:
             first & _WORD,
         ]
         keys = [(key + step) & _WORD for key, step in zip(keys, _KEY_STEPS)]
+    return words
+
+
+def _philox(seed: int, counters: Any) -> list[Any]:
+    """Return four uniform numbers for each counter."""
+    words = _philox_words(seed, counters)
     bits = (word.minimum(_WORD - word) if counters.is_cuda else word & (_WORD >> 1) for word in words)
     return [number.float() * _TO_UNIFORM for number in bits]
 
@@ -51,6 +67,12 @@ def _normal(seed: int, count: int, device: Any) -> Any:
     radius, angle = _philox(seed, torch.arange(count, device=device))[:2]
     radius, angle = (radius.clamp(1e-7), angle) if radius.is_cuda else (1 - radius, 1 - angle)
     return ((-2 * radius.double().log()).sqrt() * (2 * math.pi * angle.double()).cos()).float()
+
+
+def _whole_numbers(seed: int, count: int, device: Any, width: int) -> Any:
+    """Return the remainders of random 64-bit numbers, for a `width` below 2**31."""
+    low, high = _philox_words(seed, torch.arange(count, device=device))[:2]
+    return (high % width * (2**32 % width) + low) % width
 
 
 def _in_memory_order(tensor: Any, like: Any) -> Any:
@@ -127,23 +149,22 @@ class CompiledDraws:
 
     def redraw(self, traits: Traits, arguments: dict[str, Any], like: Any) -> Any:
         """Return the numbers that inductor has for a call whose output is `like`, or None if it has none."""
-        values = {**traits.defaults, **arguments}
-        if traits.stem in ("rand", "rand_like", "uniform"):
-            draw, low, width = _uniform, values.get("from", 0), values.get("to", 1) - values.get("from", 0)
-        elif traits.stem in ("randn", "randn_like") or traits.name == "normal_":
-            draw, low, width = _normal, values.get("mean", 0), values.get("std", 1)
-        elif traits.stem == "bernoulli" and (like.is_cuda or traits.name == "bernoulli"):
-            numbers = _filled(
-                like, torch.float32, _uniform(self._next_seed(like.device), like.numel(), like.device)
-            )
+        values, stem = {**traits.defaults, **arguments}, traits.stem.removesuffix("_like")
+
+        def drawn(draw: Callable[..., Any], *settings: Any) -> Any:
             self.are_confirmed = False
-            return numbers < values.get("p", values["self"])
-        else:
-            return None
-        self.are_confirmed = False
-        return _filled(
-            like, torch.float32, draw(self._next_seed(like.device), like.numel(), like.device) * width + low
-        )
+            numbers = draw(self._next_seed(like.device), like.numel(), like.device, *settings)
+            return _filled(like, numbers.dtype, numbers)
+
+        if stem in ("rand", "uniform"):
+            return drawn(_uniform) * (values.get("to", 1) - values.get("from", 0)) + values.get("from", 0)
+        if stem == "randn" or traits.name == "normal_":
+            return drawn(_normal) * values.get("std", 1) + values.get("mean", 0)
+        if stem == "randint" and (width := values["high"] - values.get("low", 0)) < 2**31:
+            return drawn(_whole_numbers, width) + values.get("low", 0)
+        if stem == "bernoulli" and (like.is_cuda or traits.name == stem):  # a CPU's `bernoulli_` is torch's
+            return drawn(_uniform) < values.get("p", values["self"])
+        return None
 
     def note_eager_draw(self, traits: Traits, output: Any) -> None:
         """Note that a kernel of torch's has drawn numbers. The graph may have saved where it began."""

@@ -12,8 +12,7 @@ import operator
 import sys
 import threading
 import weakref
-from collections import deque
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from types import CodeType, FunctionType
 from typing import Any, Callable
 
@@ -82,33 +81,40 @@ class _GraphHook:
     """Stands in for a compiled graph, and hands its forward and backward runs to the recorder."""
 
     def __init__(self, graph: Graph) -> None:
-        self.graph, self.runs = graph, 0
-        self.waiting: deque[tuple[Any, ...]] = deque(maxlen=MOST_WAITING)  # a weak node, and how to judge it
+        self.graph = graph
+        self.waiting: dict[Any, tuple[Any, ...]] = {}  # by a weak reference to a node: how to judge it
 
     def __call__(self, *args: Any) -> Any:
-        graph, calls = self.graph, getattr(_thread, "calls", ())
         is_traced = torch._guards.TracingContext.try_get() is not None  # its tensors hold no numbers
         if not _watching or is_traced:
-            return graph.compiled(*args)
+            return self.graph.compiled(*args)
         watching, frame = _watching[-1], sys._getframe(1)
         while frame.f_back and frame.f_globals.get("__name__") in _DYNAMO_WRAPPERS:
             frame = frame.f_back
-        if not calls:  # Dynamo was turned on in some other way
-            return watching.run_work(Work(COMPILED, frame.f_code.co_name, graph.compiled, args))
-        running = calls[-1]
-        is_whole = graph.is_whole(running, frame)
-        if not graph.label:
-            graph.name_after(running.region, frame.f_code, is_whole)
-        running.graphs, self.runs = running.graphs + 1, self.runs + 1
-        work = ForwardWork(graph, running, args, is_whole)
-        if self.runs > 1 and 0 < graph.judged_s <= watching.seconds_left:
-            work.is_urgent = True
-            watching.seconds_left -= graph.judged_s
-        work.on_node = self._await_backward
+        try:
+            work = self._forward_work(watching, _thread.calls[-1], frame, args)
+        except Exception:  # Dynamo was turned on in some other way, so there is no call to judge it by
+            work = None
+        if work is None:
+            return watching.run_work(Work(COMPILED, frame.f_code.co_name, self.graph.compiled, args))
         output = watching.run_work(work)
         if work.interruption:
             raise work.interruption
         return output
+
+    def _forward_work(self, watching: _Watching, running: RunningCall, frame: Any, args: Any) -> ForwardWork:
+        """Return the work of a run of the graph. `frame` is Dynamo's version of the code that it is from."""
+        graph = self.graph
+        is_whole = graph.is_whole(running, frame)
+        if not graph.label:
+            graph.name_after(running.region, frame.f_code, is_whole)
+        running.graphs += 1
+        work = ForwardWork(graph, running, args, is_whole)
+        if 0 < graph.judged_s <= watching.seconds_left:
+            work.is_urgent = True
+            watching.seconds_left -= graph.judged_s
+        work.on_node = self._await_backward
+        return work
 
     def _await_backward(self, work: ForwardWork, node: Any, results: Tensors) -> None:
         """Keep a judged call until its backward pass, and intercept that."""
@@ -116,31 +122,27 @@ class _GraphHook:
         if "watched_backward" not in vars(kind):
             kind.watched_backward = functools.partial(self._backward, work.region, kind.backward)
             kind.backward = staticmethod(kind.watched_backward)
-        self.waiting.append(
-            (weakref.ref(node, self._forget), work.call, NodeOutputs(node, results), work.notes[:1])
-        )
-
-    def _forget(self, node: Any) -> None:
-        for entry in [entry for entry in self.waiting if entry[0] is node]:
-            self.waiting.remove(entry)
+        for oldest in list(self.waiting)[: 1 - MOST_WAITING]:
+            self.waiting.pop(oldest, None)
+        reference = weakref.ref(node, lambda dead: self.waiting.pop(dead, None))
+        self.waiting[reference] = work.call, NodeOutputs(node, results), work.notes[:1]
 
     def _backward(self, region: Region, backward: Callable[..., Any], *args: Any) -> Any:
         if not _watching:
             return backward(*args)
         work = BackwardWork(self.graph, region, backward, args)
-        for node, *judged in list(self.waiting):
-            if node() is args[0]:
-                self._forget(node)
-                work.follow(*judged)
+        if judged := self.waiting.pop(weakref.ref(args[0]), None):
+            work.follow(*judged)
         return _watching[-1].run_work(work)
 
 
 def _hook_region(wrapper: Any) -> None:
     """Put a hook into the wrapper that torch.compile has made, unless it has one."""
     is_wrapper = type(wrapper) is FunctionType and wrapper.__code__.co_name == "compile_wrapper"
-    if is_wrapper and not isinstance((cell := _cell(wrapper, "fn")).cell_contents, _RegionHook):
-        context = _cell(wrapper, "self").cell_contents
-        cell.cell_contents = _RegionHook(Region(cell.cell_contents, weakref.ref(wrapper), context))
+    if is_wrapper and (cell := _cell(wrapper, "fn")) and not isinstance(cell.cell_contents, _RegionHook):
+        with suppress(Exception):  # its graphs are then watched, and said to be unjudged
+            context = _cell(wrapper, "self").cell_contents
+            cell.cell_contents = _RegionHook(Region(cell.cell_contents, weakref.ref(wrapper), context))
 
 
 def _hook_earlier_code(frames: Any) -> None:

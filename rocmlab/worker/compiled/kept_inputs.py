@@ -162,7 +162,7 @@ class StandIns:
         with torch._C.DisableTorchFunction():
             if not torch._C._has_storage(tensor) or tensor.untyped_storage() in self.may_write:
                 return tensor
-            with torch._C._DisableTorchDispatch(), torch.inference_mode(False), torch.enable_grad():
+            with torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch(), torch.inference_mode(False):
                 return self._make(self._inputs.by_id.get(id(tensor)) or _form_of(tensor))
 
     def made_for(self, tensor: Any) -> Any:
@@ -177,7 +177,7 @@ class StandIns:
         if form.requires_grad:
             self.leaves[id(real)] = made
         if form.grad_fn is not None:
-            made = _inner_node().apply(made)
+            made = super(torch.autograd.Function, _inner_node()).apply(made)  # type: ignore[misc]
         vars(made).update(vars(real))
         self._made[id(real)] = real, made
         if form.grad is not None:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 import sys
 import sysconfig
+import threading
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from enum import Enum
-from threading import active_count
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -21,6 +21,8 @@ PLAIN_VALUES = (type(None), bool, int, float, complex, str, bytes)
 _PLAIN_TYPES = frozenset(PLAIN_VALUES)
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _STANDARD_HOLDERS = ("SimpleNamespace", "Namespace", "_local", "UserDict", "UserList", "ChainMap")
+# The threads of these modules leave the program's objects alone.
+_SERVICE_THREADS = ("torch.", "tqdm.", "ipykernel.", "IPython.", "rocmlab.", "concurrent.futures.process")
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers")  # a torch module shows their entries as attributes
 
 Items = list[tuple[Any, Any]]  # a key or a position, and the value there
@@ -44,6 +46,20 @@ def _is_programs(module: Any) -> bool:
     name = str(module)
     is_ours = name.partition(".")[0] in ("torch", "rocmlab")
     return not (is_ours or _is_standard(name) or "-packages" in _file_of(name))
+
+
+def _is_only_thread() -> bool:
+    """Return whether no other thread may be changing the program's objects now."""
+    this = threading.current_thread()
+    # The program waits for autograd's own thread, of which `threading` knows only a dummy.
+    waiting = threading.main_thread() if isinstance(this, threading._DummyThread) else this
+    others = (thread for thread in threading.enumerate() if thread not in (this, waiting))
+    works = (
+        getattr(thread, "_target", None) or type(thread)
+        for thread in others
+        if not isinstance(thread, threading._DummyThread)
+    )
+    return all(str(getattr(work, "__module__", "")).startswith(_SERVICE_THREADS) for work in works)
 
 
 def _names_in(code: CodeType) -> set[str]:
@@ -259,9 +275,12 @@ class PythonState:
         return changed
 
     def earlier_values(self) -> dict[str, Any]:
-        """Return what `changes` could name, as it was when it was copied. Only places that changed count."""
+        """Return what `changes` could name, as it was when it was copied.
+
+        There is nothing if another thread may have made those changes.
+        """
         values: dict[str, Any] = {}
-        for place, before in self._places:
+        for place, before in self._places if _is_only_thread() else ():
             if id(place) in self._changed_by_call:
                 values.update({place.name_of(key): value for key, value in before})
                 if type(place) is _Place:
@@ -276,7 +295,7 @@ class PythonState:
         """
         present = [place.read() for place, _ in self._places]
         moved = [not _are_same(now, before) for now, (_, before) in zip(present, self._places)]
-        own = set(self._changed_by_call)
+        own, is_alone = set(self._changed_by_call), _is_only_thread()
         try:
             for has_moved, (place, before) in zip(moved, self._places):
                 if has_moved:
@@ -284,7 +303,7 @@ class PythonState:
             yield
         finally:
             for has_moved, now, (place, _) in zip(moved, present, self._places):
-                is_ours = has_moved or id(place) in own or active_count() == 1
+                is_ours = has_moved or id(place) in own or is_alone
                 if is_ours and not _are_same(place.read(), now):
                     place.write(now)
 

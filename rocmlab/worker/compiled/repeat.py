@@ -8,7 +8,6 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from importlib import import_module
 from threading import get_ident
 from typing import Any, Callable
 
@@ -16,6 +15,12 @@ from rocmlab.ops.core.lazy import torch
 from rocmlab.worker.compiled.shadow import Shadows
 
 _RAW_MEMORY = ("data_ptr", "numpy", "__array__", "__dlpack__")  # these give other code a tensor's memory
+# Tensors pass these on their way into an autograd.Function, `vmap` and `grad`, which no function mode sees.
+_UNSEEN_BY_MODES = (
+    ("torch._functorch.utils", "unwrap_dead_wrappers"),
+    ("torch._functorch.vmap", "_add_batch_dim"),
+    ("torch._functorch.eager_transforms", "_wrap_for_grad"),
+)
 repeating_threads: set[int] = set()  # a compiled function that one of them calls runs uncompiled
 
 
@@ -56,8 +61,10 @@ def stand_in_mode(shadows: Shadows) -> Any:
 @contextmanager
 def repeating(shadows: Shadows) -> Iterator[None]:
     """Shadow this thread's calls in the block, mute it, and have it take the branches that Dynamo took."""
-    thread, functorch = get_ident(), import_module("torch._functorch.utils")
-    unwrap, handle = functorch.unwrap_dead_wrappers, logging.Logger.handle
+    thread, handle = get_ident(), logging.Logger.handle
+
+    def with_stand_ins(function: Callable[..., Any], *args: Any) -> Any:
+        return function(*shadows.stand_ins.in_place_of(args))
 
     def in_repeat(own: Callable[..., Any], usual: Callable[..., Any]) -> Callable[..., Any]:
         return lambda *args: (own if get_ident() == thread else usual)(*args)
@@ -76,8 +83,8 @@ def repeating(shadows: Shadows) -> Iterator[None]:
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
         replace(torch.compiler, "_is_compiling_flag", True)
-        # No mode sees the arguments of an autograd.Function, but they all pass here.
-        with_stand_ins = in_repeat(lambda args: unwrap(shadows.stand_ins.in_place_of(args)), unwrap)
-        replace(functorch, "unwrap_dead_wrappers", with_stand_ins)
+        for module, name in _UNSEEN_BY_MODES:
+            if usual := getattr(sys.modules.get(module), name, None):
+                replace(sys.modules[module], name, in_repeat(functools.partial(with_stand_ins, usual), usual))
         stack.enter_context(shadows.intercepting())
         yield

@@ -69,12 +69,22 @@ class Shadows:
     """The shadows of one repeat, and the handling of its ATen calls."""
 
     def __init__(
-        self, stand_ins: StandIns, draws: CompiledDraws, wide: Any, jitter: float = 0, seed: int = 0
+        self,
+        stand_ins: StandIns,
+        draws: CompiledDraws,
+        wide: Any,
+        jitter: float = 0,
+        seed: int = 0,
+        keeps_casts: bool = False,
     ) -> None:
         self.stand_ins, self.draws, self.wide, self.jitter, self.seed = stand_ins, draws, wide, jitter, seed
         self.written: WeakSet[Any] = WeakSet()  # storages
         self.random: WeakSet[Any] = WeakSet()  # the storages whose numbers depend on random ones
         self.narrowest_read = 0.0  # the spacing of the narrowest dtype of which a number went to Python
+        self.keeps_casts, self.widens_a_cast = keeps_casts, False
+        self._casts: WeakSet[Any] = (
+            WeakSet()
+        )  # the storages that hold a tensor which was cast to fewer digits
         self._shadows: WeakKeyDictionary[Any, tuple[Any, Any]] = WeakKeyDictionary()  # with the real dtype
         self._spare: dict[Any, int] = {}
         self._generators: dict[Any, Any] = {}
@@ -262,6 +272,19 @@ class Shadows:
             self._claim([output], False)
         return output
 
+    def _follow_casts(self, traits: Traits, tensors: list[Any], result: Any) -> bool:
+        """Return whether a call casts to fewer digits, and note whether it widens what was cast so."""
+        floating = [
+            tensor for tensor in (*tensors, result) if tensor.is_floating_point() and is_plain(tensor)
+        ]
+        if not floating or floating[-1] is not result:
+            return False
+        narrower = (tensor for tensor in floating if tensor.dtype.itemsize < result.dtype.itemsize)
+        self.widens_a_cast |= any(tensor.untyped_storage() in self._casts for tensor in narrower)
+        if is_cast := traits.stem == "_to_copy" and floating[0].dtype.itemsize > result.dtype.itemsize:
+            self._casts.add(result.untyped_storage())
+        return is_cast
+
     def _draw_as_inductor(self, traits: Traits, arguments: dict[str, Any], follows_empty: bool) -> Any:
         """Make a random call with inductor's numbers. Return its output, or None if torch is to draw."""
         if traits.stem == "native_dropout":
@@ -329,6 +352,9 @@ class Shadows:
         if wide is None:  # the same kernel, then, on the shadows in its own dtypes
             with before.wound_back() if before else nullcontext():
                 wide = self._repeat(traits, arguments, shadows, _laid_out_like)
+        if self._follow_casts(traits, tensors, made[0]) and self.keeps_casts:
+            self._store(made[0], wide[0].to(made[0].dtype), is_new=False)
+            return output
         computes = not (traits.moves or _SELECTS.fullmatch(traits.stem))
         overwritten, stored = set(map(id, written)), set()
         for result, values in zip(results, wide):

@@ -14,7 +14,8 @@ from rocmlab.ops.core.budget import Unjudged
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.work import Reference, Tensors, Work
 from rocmlab.worker.compiled.gradients import NodeOutputs, compiled_node, gradient_name, saved_by
-from rocmlab.worker.compiled.region_call import Effects, RegionCall
+from rocmlab.worker.compiled.kept_call import Effects
+from rocmlab.worker.compiled.region_call import RegionCall
 from rocmlab.worker.compiled.regions import Graph, Region, RunningCall
 
 AGAINST_FUNCTION = "Judged against the uncompiled function in float64."

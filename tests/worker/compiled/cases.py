@@ -90,6 +90,15 @@ def wrong_numbers():
     compiled("beside_steps", lambda x: (x * 3.3).floor(), first_output(with_one(99)))(x.half())
 
 
+def wrong_casts():
+    def without_casts(graph, examples):
+        return lambda x: (x * 3,)
+
+    compiled("cast_left_out", lambda x: x.bfloat16().float() * 3, without_casts)(torch.randn(256))
+    compiled("cast_kept", lambda x: x.bfloat16().float() * 3)(torch.randn(256))
+    compiled("more_digits", lambda x: (x.bfloat16() * 3).float(), without_casts)(torch.randn(256))
+
+
 def wrong_effects():
     def overwrite(outputs, inputs):
         inputs[0].add_(1)
@@ -252,6 +261,9 @@ def ways_to_call():
     compiled("bits", lambda x: (x * 0.3).view(torch.int32) >> 23)(x.detach())
     compiled("branches", lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)))(x.detach())
 
+    per_row = torch.func.vmap(torch.func.grad(lambda row: row.sin().sum()))
+    compiled("transforms", lambda x: per_row(x))(x * 2).pow(3).sum().backward()
+
     class Halved(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: x * 1)
         backward = staticmethod(lambda ctx, gradient: gradient / 2)
@@ -284,7 +296,11 @@ def with_inductor():
 
     x = torch.randn(64, 32, requires_grad=True)
     compiled("inductors_dropout", noisy, "inductor")(x).sum().backward()
-    draws = compiled("inductors_draws", lambda x: x * torch.rand_like(x) + torch.randn(32), "inductor")
+    draws = compiled(
+        "inductors_draws",
+        lambda x: x * torch.rand_like(x) + torch.randn(32) * torch.randint(2, 9, (32,)),
+        "inductor",
+    )
     draws(x.detach())
 
     def spoilt(graph, examples):
@@ -312,7 +328,7 @@ def compiled_earlier():
 
 def run(device):
     """Run every case, and print those that raise."""
-    groups = [wrong_numbers, wrong_effects, wrong_later, wrong_gradients, rounding_is_no_fault]
+    groups = [wrong_numbers, wrong_casts, wrong_effects, wrong_later, wrong_gradients, rounding_is_no_fault]
     groups += [side_effects_happen_once, ways_to_call, random_numbers, with_inductor]
     compiled_earlier()
     torch.set_default_device(None if device == "cpu" else device)

@@ -53,6 +53,7 @@ WRONG = {
     "shape": ("output", "1x256 is expected"),
     "beside_a_mask": ("output", "is right"),
     "beside_steps": ("output", "99 where"),
+    "cast_left_out": ("output", "a cast was left out"),
     "overwrites_input": ("x", "is right"),
     "forgets_input": ("cache", "0 where 1"),
     "forgets_statistics": ("self.running_mean", "0 where"),
@@ -92,9 +93,10 @@ def test_a_wrong_gradient_is_laid_on_the_backward_pass(judged, name, of):
 
 
 FORWARD = "steps_and_ties overflows_eagerly unwritten in_float64 inference aliased bits branches"
+FORWARD += " cast_kept more_digits in_a_thread inductors_draws"
 BOTH = "side_effects autocast nested checkpoint_inside checkpoint_outside overwrites_with_grad complex"
-BOTH += " own_gradient compiled_in_place same_draws inductors_dropout"
-HEALTHY = [(name, False) for name in f"{FORWARD} {BOTH} in_a_thread inductors_draws".split()]
+BOTH += " own_gradient compiled_in_place same_draws inductors_dropout transforms"
+HEALTHY = [(name, False) for name in f"{FORWARD} {BOTH}".split()]
 HEALTHY += [(name, True) for name in BOTH.split()]
 
 
