@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rocmlab.engine import activity
-from rocmlab.investigation.investigate.compiled_search import START_S
+from rocmlab.engine.process import START_S
 from rocmlab.investigation.investigate.work_search import ChangeToTry, WorkFindings, WorkSearch
 from rocmlab.investigation.program.change import Change
 from rocmlab.investigation.repro.script import run_script

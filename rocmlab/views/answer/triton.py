@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from rocmlab.investigation.investigate.triton_search import TritonFindings
+from rocmlab.investigation.investigate.work_search import WorkFindings
 from rocmlab.investigation.recording.culprits import Culprit
 from rocmlab.model import triton_faults as faults
 from rocmlab.model.work_kinds import PROGRAM, TRITON
@@ -52,8 +54,17 @@ def triton_advice(culprit: Culprit) -> str:
     return f"Report it to {culprit.owner or 'PyTorch'}. {advice}" if is_theirs else advice
 
 
-def triton_remarks(culprit: Culprit) -> list[str]:
-    """Return where a Triton kernel is defined, and the line in it at which it goes wrong."""
+def _script_remarks(found: WorkFindings | None) -> list[str]:
+    if not isinstance(found, TritonFindings):
+        return []
+    if found.script:
+        private = " It has your kernel's source, so report.html leaves it out." * found.script_is_private
+        return [f"repro.py makes that one launch, on its real tensors, for Triton's authors.{private}"]
+    return [f"There is no repro.py: {found.no_script}."] if found.no_script else []
+
+
+def triton_remarks(culprit: Culprit, found: WorkFindings | None = None) -> list[str]:
+    """Return where a Triton kernel is defined, the line at which it goes wrong, and what shows that."""
     facts = culprit.facts
     if culprit.work != TRITON or "fault" not in facts:
         return []
@@ -61,4 +72,4 @@ def triton_remarks(culprit: Culprit) -> list[str]:
     settings = ", ".join(f"{name}={value}" for name, value in facts["settings"].items())
     launched = f", and was launched with {settings}" if settings else ""
     where = f"The kernel is defined at {facts['defined']}{launched}."
-    return [f"{where} At {facts['line']} {happens}: {facts['text']}"]
+    return [f"{where} At {facts['line']} {happens}: {facts['text']}", *_script_remarks(found)]

@@ -91,7 +91,8 @@ class _KernelText:
             padding = [value.padding] if value.padding != "zero" else []
             return f"{kind}({self.value(value.base)}, {', '.join(map(literal, [*rest, *padding]))})"
         if isinstance(value, messages.NamedItems):
-            return f"collections.namedtuple('Items', {list(value.values)}){self.value((*value.values.values(),))}"
+            items = self.value(tuple(value.values.values()))
+            return f"collections.namedtuple('Items', {list(value.values)}){items}"
         if isinstance(value, tuple):
             return f"({''.join(f'{self.value(item)}, ' for item in value).rstrip()})"
         return literal(value.value if isinstance(value, messages.TypedNumber) else value)

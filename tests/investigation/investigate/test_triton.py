@@ -80,6 +80,7 @@ def test_a_kernel_that_is_compiled_wrongly_gets_another_setting(
     assert "issue.md" not in found.files and python("out/fixed.py") == "True\n"
     # The script has been seen to fail. With a Triton that compiles rightly, it passes.
     assert "tl.exp(" in found.files["repro.py"].read_text(encoding="utf-8"), found
+    assert "def main" not in found.files["report.html"].read_text(encoding="utf-8")
     monkeypatch.setenv("PYTHONPATH", os.environ["PYTHONPATH"].partition(os.pathsep)[2])
     assert "y is off by" in python("out/repro.py")
 
