@@ -86,7 +86,7 @@ def write_answer(
         texts["repro.py"] = answer.evidence.script.source
     elif "repro.py" in files and answer.narrowed:
         texts["repro.py"] = answer.narrowed.script
-    found = findings_of(answer)
+    found = answer.narrowed
     attachments = Attachments(texts, private=("repro.py",) if found and found.script_is_private else ())
     if fix := answer.workaround:
         launcher = files["fixed.py"]

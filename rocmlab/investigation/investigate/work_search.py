@@ -28,6 +28,7 @@ class WorkFindings:
     lines: tuple[str, ...] = ()  # of source, that the fault needs, each as file:number
     script: str = ""  # the text of repro.py, which has been seen to fail in a process of its own
     tensors: str = ""  # a file that the script needs beside it, as tensors.safetensors
+    script_is_private: bool = False  # it has the user's source, so nothing that is shared may hold it
 
     def to_dict(self) -> dict[str, Any]:
         """Return the findings as the answer's JSON has them."""

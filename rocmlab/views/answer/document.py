@@ -141,7 +141,7 @@ def answer_remarks(answer: Answer) -> list[str]:
     if culprit and culprit.cause and culprit.result and (known := culprit.result.known):
         remarks.append(f"{known.title}. That accounts for the error, and is {known}.")
     if culprit:
-        remarks += work_remarks(culprit) + triton_remarks(culprit)
+        remarks += work_remarks(culprit) + triton_remarks(culprit, answer.narrowed)
     if found := findings_of(answer):
         remarks += compiled_remarks(found)
     if culprit and culprit.growth:
