@@ -103,6 +103,41 @@ def test_a_float8_product(watched, passes_and_is_caught, form):
     passes_and_is_caught(SCALED[form], [f"{name}.default"], "y[..., 40, 77] += 30", before=FLOAT8)
 
 
+# A kernel for scales of 8 bits, which only the newest GPUs have. It is given the scales as they mean, too.
+MICROSCALED = """
+def tiled(scales):
+    rows, blocks = torch.meshgrid(arange(len(scales)), arange(scales.shape[1]), indexing="ij")
+    tile = rows // 128 * (scales.shape[1] // 4) + blocks // 4
+    places = tile * 512 + rows % 32 * 16 + rows % 128 // 32 * 4 + blocks % 4
+    return empty(scales.numel()).index_put_((places,), scales)
+
+def side(rows):
+    scales, codes = 2.0 ** randint(-3, 3, (rows, 8)), randint(16, (rows, 256), dtype=torch.uint8)
+    numbers = tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])[(codes % 8).long()] * (1 - 2.0 * (codes // 8))
+    packed = (codes[:, ::2] + 16 * codes[:, 1::2]).view(torch.float4_e2m1fn_x2)
+    stored = (tiled(scales) if {swizzle} else scales).to(torch.float8_e8m0fnu)
+    meant = numbers * scales.repeat_interleave(32, 1)
+    return packed if {float4} else numbers.to(torch.float8_e4m3fn), stored, meant
+
+(a, scale_a, left), (b, scale_b, right) = side(256), side(128)
+library = torch.library.Library("aten", "IMPL")
+library.impl("_scaled_mm_v2", lambda *_: (left @ right.T * {factor}).bfloat16(), "CPU")
+"""
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.1, "wrong")])
+@pytest.mark.parametrize(("swizzle", "float4"), [(0, False), (1, False), (1, True)])
+def test_scales_of_8_bits(watched, swizzle, float4, factor, verdict):
+    require(watched, "_scaled_mm_v2")
+    before = MICROSCALED.format(swizzle=swizzle, float4=float4, factor=factor)
+    work = (
+        f"torch._scaled_mm_v2(a, b.T, [scale_a], [3], [{swizzle}], [scale_b], [3], [{swizzle}], None, None)"
+    )
+    seen = watched(work, before=before, after="library._destroy()", constants=SMALL_PIECES)
+    assert verdicts(seen, "_scaled_mm_v2.default") == {verdict}, seen
+
+
 @pytest.mark.parametrize("garbage", ["torch.nan", "1e37"])
 @pytest.mark.parametrize("call", ["baddbmm(c, a, b", "addbmm(c[0], a, b", "addmm(c[0], a[0], b[0]"])
 def test_what_a_product_ignores_may_hold_anything(passes_and_is_caught, watched, call, garbage):

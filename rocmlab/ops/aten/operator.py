@@ -21,6 +21,7 @@ from rocmlab.model.result import Result
 from rocmlab.ops.aten import judge, judged_forms
 from rocmlab.ops.aten.arguments import Arguments, Symbol, TensorArgument, parse
 from rocmlab.ops.aten.cpu_references import CPU_REFERENCES
+from rocmlab.ops.aten.product_references import scaled_mm, scaled_mm_v2
 from rocmlab.ops.aten.rnn_references import LAYER_REFERENCES
 from rocmlab.ops.core import remedies, tensors
 from rocmlab.ops.core.remedies import Remedy, RemedyTarget
@@ -219,6 +220,10 @@ def _remedies(result: Result, call: Call, machine: Machine) -> Iterator[Remedy]:
     changed_an_input = any(check.name in call.written for check in result.checks)
     if changed_an_input or re.search(r"_\.|out", function):  # an in-place or an out form
         target = replace(target, written="not torch.equal(convert(t), copy)")
+    if call.definition in (scaled_mm, scaled_mm_v2):  # these kernels take nothing but float8
+        asked = "next((t for t in given if isinstance(t, torch.dtype)), x.dtype)"
+        yield from remedies.definition_remedies(replace(target, dtype=asked), call.definition)
+        return
     yield from remedies.conversion_remedies(target, call)
     yield from remedies.cpu_remedies(target, machine, last_resort=False)
     before = [f"parts = torch._decomp.decomposition_table[torch.ops.{function}]"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,7 +20,7 @@ from rocmlab.ops.core.general_judge import SAME_KERNEL
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.real_calls import TOO_LARGE, Named, dtype_of, products_allow_tf32
 from rocmlab.ops.core.work import Reference, Tensors, Work
-from rocmlab.worker.recorder.custom_checks import check_custom_results
+from rocmlab.worker.recorder.custom_checks import check_custom_results, is_far
 from rocmlab.worker.recorder.custom_effects import Conduct, why_not_repeated
 from rocmlab.worker.recorder.custom_reruns import (
     GuardedRerun,
@@ -35,6 +36,7 @@ MOST_ELEMENTS = 1 << 27  # of all its tensors; a custom operator's call cannot b
 QUICK_ON_CPU, MOST_ON_CPU = 1 << 23, 1 << 25  # a larger call is first tried on its own device, or only there
 MOVES = 8  # runs on moved inputs, at the most
 LEAST_ROUNDOFF = 2.0**-18  # 64 roundings of float32, for the sums and functions that a kernel computes in it
+UNEVEN = 0.987654321  # of a rounding, so that a move changes all the bits that a wider dtype has added
 TF32_ROUNDOFF = 2.0**-11
 _harmless: dict[Traits, Conduct] = {}  # of each operator's last observed call, if that had no obstacle
 _checks_dtypes: dict[tuple[Any, ...], bool] = {}
@@ -103,9 +105,7 @@ class CustomCall(Work):
         if why := self._obstacle or (self._conduct.obstacle if self._conduct else "its inputs were not kept"):
             raise Unjudged(why)
         assert self._conduct
-        # Python code may only have stood before a compiled kernel, as a workaround does.
-        kernels = torch._C._dispatch_dump(self.traits.function.name())
-        if re.search(rf"^{self.device.type.upper()}: .* :: \((?!none)", kernels, re.MULTILINE):
+        if self._has_compiled_kernel(self.device.type.upper()):  # a workaround's code may stand before it
             self._conduct.kinds.add("extension")
         _harmless[self.traits] = self._conduct
         return self._conduct
@@ -126,6 +126,11 @@ class CustomCall(Work):
 
     def _has_kernel(self, key: str) -> bool:
         return bool(self.traits.function.has_kernel_for_dispatch_key(getattr(torch._C.DispatchKey, key)))
+
+    def _has_compiled_kernel(self, key: str) -> bool:
+        """Return whether the dispatcher knows a signature in C++ for the kernel with this key."""
+        kernels = torch._C._dispatch_dump(self.traits.function.name())
+        return bool(re.search(rf"^{key}: .* :: \((?!none)", kernels, re.MULTILINE))
 
     def _device_of(self, route: Route) -> Any:
         return torch.device("cpu") if route.on_cpu else self.device
@@ -155,7 +160,7 @@ class CustomCall(Work):
             if roundoff and has_numbers(made):
                 memory = made.as_strided((made.untyped_storage().nbytes() // made.element_size(),), (1,))
                 signs = torch.randint(2, memory.shape, generator=self._seeded, dtype=torch.int8) * 2 - 1
-                moves = memory.nan_to_num(0, 0, 0) * roundoff
+                moves = memory.nan_to_num(0, 0, 0) * (roundoff * UNEVEN)
                 # A whole number may be an index or a count, and must still be cut to the same one.
                 is_whole = memory == memory.round()
                 memory += moves.clamp(0, 0.25).where(is_whole, moves * signs.to(memory.device))
@@ -188,30 +193,32 @@ class CustomCall(Work):
         may_cut = "triton" in conduct.kinds or self._has_tf32_call or products_allow_tf32()
         return max(roundoff, TF32_ROUNDOFF) if may_cut and hardware.has_tf32(self.device) else roundoff
 
-    def _further_runs(self, route: Route, roundoff: float) -> list[tuple[Route, float]]:
-        """Return the reruns that show what rounding explains, as the arguments of `_rerun`.
-
-        The CPU's kernel in the call's own dtype shows how roughly the operator's authors mean it to compute.
-        """
-        own_dtype = [(Route(on_cpu=True), 0.0)] if self._device_of(route) != self.device else []
-        return [*own_dtype, *[(route, roundoff)] * MOVES]
+    def _healthy_runs(self, route: Route, true: Tensors, roundoff: float) -> Iterator[Tensors]:
+        """Yield results that show how much rounding explains. Each is computed when it is asked for."""
+        # Moves at random cancel in a long sum, whose own roundings need not.
+        yield {name: t * (1 + roundoff) if has_numbers(t) else t for name, t in true.items()}
+        for _ in range(MOVES):
+            with suppress(KernelRaised):  # a move may leave the operator's domain
+                yield self._rerun(route, roundoff)
+        # A second compiled kernel shows how roughly the operator's authors mean it to compute in this dtype.
+        if self._device_of(route) != self.device and self._has_compiled_kernel("CPU"):
+            with suppress(KernelRaised):
+                results = self._rerun(Route(on_cpu=True))
+                alike = (
+                    name for name, t in results.items() if has_numbers(t) and t.shape == true[name].shape
+                )
+                yield {name: results[name] for name in alike if not is_far(results[name], true[name])}
 
     def reference(self) -> Reference:
         conduct = self._settle_conduct()
         route, true = self._truth(conduct)
-        roundoff = self._roundoff(conduct)
         where = "by its CPU kernel" if self._device_of(route) != self.device else "by itself"
         self.notes.append(f"Judged {where}, in {str(route.wide).removeprefix('torch.')}.")
-        # Moves at random cancel in a long sum, whose own roundings need not.
-        leaning = {name: t * (1 + roundoff) if has_numbers(t) else t for name, t in true.items()}
-        healthy = [leaning]
-        self._reference = Reference(true, healthy)
-        for further in self._further_runs(route, roundoff):
+        for run in self._healthy_runs(route, true, self._roundoff(conduct)):
+            self._reference = Reference(true, [*self._reference.healthy, run])
             with suppress(Unjudged):
                 if all(check.passed for check in self.checks(self._got, self._reference)):
                     return self._reference
-            with suppress(KernelRaised):  # a move may leave the operator's domain
-                healthy.append(self._rerun(*further))
         if _is_serious(self.checks(self._got, self._reference)) and (
             self._is_wrong_on(route) or not self._is_wrong_on(Route(on_cpu=False))
         ):

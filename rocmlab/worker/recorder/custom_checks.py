@@ -15,6 +15,14 @@ from rocmlab.worker.recorder.custom_reruns import blank_of
 _ILL_CONDITIONED = "differs from the reference, but one rounding of the inputs changes it as much"
 
 
+def is_far(got: Any, true: Any) -> bool:
+    """Return whether over a tenth of a floating result's numbers are off by over a tenth of their size."""
+    true, limits = wide(true), torch.finfo(got.dtype)
+    share = CAP + limits.eps  # float8's own rounding is as large
+    near = torch.isclose(wide(got), true, share, share * rms(true) + limits.tiny, equal_nan=True)
+    return bool((~near).sum() > CAP * near.numel())
+
+
 def _check_whole_numbers(name: str, got: Any, true: Any, healthy: list[Any]) -> Check:
     """Check whole numbers. Rounding decides some, so a few times as many may differ as in a healthy run."""
     wrong = got != true
@@ -30,7 +38,10 @@ def _check_whole_numbers(name: str, got: Any, true: Any, healthy: list[Any]) -> 
 def _check_floating(name: str, got: Any, true: Any, healthy: list[Any]) -> Check:
     """Check floating numbers. A large error is never a pass, however ill-conditioned the call."""
     check = check_tensor(name, got, true, [other.to(got.dtype) for other in healthy], is_sampled=True)
-    if check.passed and rms(wide(got) - true) > CAP * rms(true) + torch.finfo(got.dtype).tiny:
+    if check.passed and is_far(got, true.to(got.dtype) if got.element_size() > 1 else true):
+        raise Unjudged(f"{name} {_ILL_CONDITIONED}")
+    # A kernel that misreads a wider input takes its last bits for numbers, and so changes wildly.
+    if not check.passed and any(is_far(other, true) for other in healthy):
         raise Unjudged(f"{name} {_ILL_CONDITIONED}")
     return check
 
