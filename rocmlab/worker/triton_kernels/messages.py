@@ -176,6 +176,7 @@ class RunReply:
     false_hints: list[KernelLine] = field(default_factory=list)  # such as a `tl.multiple_of` that is untrue
     missing_barrier: KernelLine | None = None  # it meets what other threads of its program may have stored
     reads_whole_numbers: bool = False  # so its addresses may depend on its data
+    reads_huge_numbers: bool = False  # in a real run
     doubt: str = ""  # why a right kernel might write something else
 
 

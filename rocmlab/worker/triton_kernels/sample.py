@@ -18,7 +18,7 @@ from rocmlab.worker.triton_kernels.packing import TORCH_DTYPES, PackedLaunch
 from rocmlab.worker.triton_kernels.process import InterpreterProcess
 
 # A million of effort takes the interpreter a few milliseconds.
-MOST_EFFORT = 1e9
+MOST_EFFORT = 5e8
 ENOUGH_EFFORT = (5e7, 4e7, 4e7, 2e6)  # to start no first, second, third and further program that writes
 WHOLE_GRID_EFFORT = 4e7  # that a grid of atomic operations may take, all of whose programs must be run
 MOST_PROGRAMS = 256  # that are tried, where most write nothing

@@ -64,6 +64,8 @@ def stray_verdict(sample: GridSample, must_matter: bool) -> LaunchVerdict | None
 
 def _source_verdict(sample: GridSample, checks: list[Check], real: RunReply) -> LaunchVerdict:
     """Return the verdict on a source that is wrong in its own dtypes, with a line that is enough for that."""
+    if real.overflows and real.reads_huge_numbers:
+        raise Unjudged("it overflows, but its input is huge already, as memory that was never written may be")
     suspects = [(faults.OVERFLOW, line) for line in real.overflows]
     suspects += [(faults.LONG_SUM, line) for line in real.long_sums]
     for fault, line in suspects[:MOST_SUSPECT_LINES]:

@@ -8,6 +8,7 @@ were a whole number, and reads and writes this process's real memory.
 from __future__ import annotations
 
 import math
+from functools import cache
 from typing import Any, Callable
 
 import numpy as np
@@ -26,6 +27,7 @@ from rocmlab.worker.triton_kernels.interpreter.formats import (
 from rocmlab.worker.triton_kernels.interpreter.memory import LaunchMemory
 from rocmlab.worker.triton_kernels.interpreter.rounding import Rounder
 from rocmlab.worker.triton_kernels.interpreter.run_state import CannotInterpret, RunState
+from rocmlab.worker.triton_kernels.messages import REAL
 
 Handle = Any  # the interpreter's array with its dtype
 _ADDITIONS = "additions"  # a handle's attribute: how many in 16 bits it has been through, one after another
@@ -44,12 +46,18 @@ _ATOMICS: dict[str, Any] = {
 _EXPONENTIALS, _NEAR_ZERO = (np.exp, np.exp2), (np.log, np.log2, np.sin, np.cos)
 _EXACT_FUNCTIONS = (np.abs, np.negative, np.floor, np.ceil, np.trunc, np.rint, np.copysign)
 FUNCTION_ERROR = 4  # roundings, of a GPU's division, roots and other functions
+HUGE = 1e20  # no model has such a number, but memory from `torch.empty` may. A mask's is negative
 _declared_dtype = interpreter._get_np_dtype
+
+
+@cache
+def _array_dtype_of(name: str) -> Any:
+    return np.dtype(np.float64) if tl.dtype(name).is_floating() else _declared_dtype(tl.dtype(name))
 
 
 def array_dtype(dtype: Any) -> Any:
     """Return the numpy dtype that holds one of Triton's here."""
-    return np.dtype(np.float64) if dtype.scalar.is_floating() else _declared_dtype(dtype)
+    return _array_dtype_of("uint64" if dtype.scalar.is_ptr() else dtype.scalar.name)
 
 
 def format_of(dtype: Any) -> FloatFormat:
@@ -257,6 +265,8 @@ class JudgeBuilder(interpreter.InterpreterBuilder):  # type: ignore[misc]
             values[lanes] = _from_bits(storage.read(places, _size(dtype)), dtype)
             self.log.add_load(storage, places, _size(dtype))
         self.run.reply.reads_whole_numbers |= not dtype.is_floating()
+        if self.run.request.rounding == REAL:
+            self.run.reply.reads_huge_numbers |= bool(((values > HUGE) & (values < np.inf)).any())
         return TensorHandle(values.reshape(pointers.data.shape), dtype)
 
     def create_masked_store(self, pointers: Handle, value: Handle, mask: Handle, *_: Any) -> None:

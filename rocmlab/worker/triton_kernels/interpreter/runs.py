@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import traceback
+from dataclasses import replace
 
 import numpy as np
 
@@ -64,6 +65,9 @@ class InterpretedLaunch:
             self._run_programs(run)
             run.reply.written = builder.log.written()
         except CannotInterpret as reason:
+            if isinstance(reason, TooMuchEffort) and request.enough_effort and run.reply.programs:
+                self.memory.restore()  # the programs before it will do, as the first of causal attention does
+                return self.run(replace(request, programs=run.reply.programs, enough_effort=()))
             return RunRefusal(str(reason))
         except Exception as error:
             return RunRefusal(self._why_it_raised(run, error))
