@@ -11,7 +11,7 @@ import inspect
 import linecache
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from importlib import import_module
@@ -21,18 +21,21 @@ from weakref import WeakKeyDictionary
 
 from rocmlab.model import narrowing as record
 from rocmlab.model.errors import one_line
-from rocmlab.model.narrowing import Narrowing, NarrowingOrder, ReproScript, SourceLine
+from rocmlab.model.narrowing import Narrowing, NarrowingOrder, SourceLine
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.work import Work
 from rocmlab.worker.compiled.narrow_bisect import CONTROLS, STAGES, Blame, bisect
 from rocmlab.worker.compiled.narrow_fixes import NO_CACHES, STATIC_SHAPES, applied, fixes_for
 from rocmlab.worker.compiled.narrow_graphs import as_function, keep_traced_graphs, whole_graph
 from rocmlab.worker.compiled.narrow_lines import Frame, frames_of, function_at, innermost, where_graph_parts
-from rocmlab.worker.compiled.narrow_pieces import FUNCTION, Piece, name_of, smallest_piece, tensors_of
-from rocmlab.worker.compiled.narrow_script import ScriptCall, ScriptWriter, changed_settings, made_up_inputs
+from rocmlab.worker.compiled.narrow_pieces import Piece, name_of, smallest_piece
+from rocmlab.worker.compiled.narrow_repro import script_of_function, script_of_piece
+from rocmlab.worker.compiled.narrow_script import ScriptWriter, changed_settings
+from rocmlab.worker.compiled.narrow_statements import first_wrong_statement
 from rocmlab.worker.compiled.narrow_trials import OutOfTime, Subject, Trials
 from rocmlab.worker.compiled.narrow_values import Unwritable
 from rocmlab.worker.compiled.region_call import RegionCall
+from rocmlab.worker.compiled.regions import Graph
 from rocmlab.worker.compiled.works import CompiledWork
 from rocmlab.worker.launch import after_import
 from rocmlab.worker.recorder.judged_work import own_work
@@ -41,13 +44,13 @@ from rocmlab.worker.recorder.watcher import Watcher
 
 MOST_REPEATS, LEAST_REPEATS, REPEATS_S = 20, 3, 2.0
 UNSTEADY_RUNS = 10  # of each compiled version, if the fault does not always show
-SMALL_SIZE, MANY_ELEMENTS, MOST_RESIZES = 32, 1 << 14, 3
-MOST_SHARED = 40  # operations; a script with more of them tells much of the user's model
-CLEAR_DIFFERENCE = 0.05  # between compiled and eager, on made-up values that the judge has not seen
 
 
 class _Narrower:
-    """The steps for one wrong call. `graph_args` are what its graph was given."""
+    """The steps for one wrong call.
+
+    `graph_args` are what its graph was given, and `first_call` is the right one that had it compiled.
+    """
 
     def __init__(
         self,
@@ -56,6 +59,7 @@ class _Narrower:
         place: Callable[[str, int], str],
         work: CompiledWork,
         graph_args: Sequence[Any],
+        first_call: RegionCall | None,
     ) -> None:
         assert work.call is not None
         self.order, self.tensors, self.place, self.work, self.graph_args = (
@@ -65,7 +69,7 @@ class _Narrower:
             work,
             graph_args,
         )
-        self.known = Narrowing()
+        self.first_call, self.known = first_call, Narrowing()
         self.trials = Trials(work.backward, lambda: self.learn(compilations=self.known.compilations + 1))
         options = {
             name: value
@@ -104,7 +108,7 @@ class _Narrower:
             (self.find_stage, 0.85),
             (self.find_lines, 0.9),
             (self.find_fix, 0.95),
-            (self.write_scripts, 1.0),
+            (self.write_script, 1.0),
         )
         for step, share in steps:
             self.trials.deadline = start + share * self.order.seconds
@@ -220,14 +224,28 @@ class _Narrower:
         self.learn(lines=lines, inner_functions=tuple(inner) if may_break else ())
 
     def find_lines(self) -> None:
-        """If no piece gives the lines, take the lowering's, or where the graph parts from the function."""
+        """Find the lines in other ways, if no piece has given them.
+
+        They are the lowering's, or where the graph parts from the function, and the first wrong statement.
+        """
         if self.known.lines:
             return
-        call = self.as_called.call
-        if self.blame and (frame := innermost(self.blame.stack)):
-            self._learn_lines([frame])
-        elif self.whole and self.graph_is_right:
-            self._learn_lines(where_graph_parts(call, self.whole))
+        self.learn(doing="Looking for the lines")
+        call, wrong = self.as_called.call, self.wrong
+        frames = list(filter(None, [self.blame and innermost(self.blame.stack)]))
+        if self.whole and self.graph_is_right:
+            frames = where_graph_parts(call, self.whole)
+        self._learn_lines(frames)
+        if wrong and self.work.graph.is_judged_whole:
+            backend = self.blame.backend if self.blame else ""
+            wrong = wrong.with_backend(backend) if backend else wrong
+
+            def is_wrong(beginning: RegionCall) -> bool:
+                return self.trials.passes(replace(wrong, call=beginning)) is False
+
+            with suppress(Unwritable):
+                statement = first_wrong_statement(self.work.region.function, call, is_wrong)
+                self._learn_lines(list(dict.fromkeys((*frames, *statement))))
 
     def find_fix(self) -> None:
         """Find the narrowest change to the compiler with which the wrong code is right."""
@@ -243,56 +261,25 @@ class _Narrower:
         if self.known.needs_dynamic_shapes and "dynamic" not in self.as_called.options:
             self.learn(fix=STATIC_SHAPES)
 
-    def _resized(self, piece: Piece) -> Piece:
-        """Return a wrong piece with smaller tensors. One with indices stays, since they could overrun."""
-        values = [*piece.inputs, *(node.meta.get("example_value") for node in piece.nodes)]
-        if any(not (t.is_floating_point() or t.dtype == torch.bool) for t in tensors_of(values)):
-            return piece
-        sizes = {size for tensor in tensors_of(piece.inputs) for size in tensor.shape if size > SMALL_SIZE}
-        for size in sorted(sizes, reverse=True)[:MOST_RESIZES]:
-            if sum(tensor.numel() for tensor in tensors_of(piece.inputs)) > MANY_ELEMENTS:
-                resize = functools.partial(piece.resized, size, SMALL_SIZE)
-                smaller = self.trials.wrong_piece(resize, self.as_called.options)
-                piece = smaller.piece if smaller and smaller.piece else piece
-        return piece
-
-    def _scripts_of_piece(self, writer: ScriptWriter, piece: Piece) -> Iterator[ReproScript | None]:
-        """Yield a script with made-up values if those are wrong too, and else one with the real values."""
-        piece = self._resized(piece)
-        call = ScriptCall(FUNCTION, piece.inputs, {}, piece.modes, piece.source)
-        made_up = replace(piece, inputs=made_up_inputs(piece.inputs), read_only=frozenset())
-        for real in (False, True):
-            if real or self.trials.wrong_piece(lambda: made_up, self.as_called.options):
-                script = writer.tried(writer.draft(call, real))
-                yield script and replace(script, is_private=len(piece.nodes) > MOST_SHARED)
-
-    def _scripts_of_function(self, writer: ScriptWriter) -> Iterator[ReproScript | None]:
-        """Yield a script that has the program's own function."""
-        function, call = self.work.region.function, self.as_called.call
-        if not self.work.graph.is_judged_whole:
-            raise Unwritable("its graph cannot be written as Python")
-        modes = self.whole.modes if self.whole else ()
-        for real in (False, True):
-            with call.as_before() as (args, kwargs):
-                draft = writer.draft(ScriptCall(function, args, kwargs, modes), real)
-            yield writer.tried(draft, 0 if real else CLEAR_DIFFERENCE)
-
-    def write_scripts(self) -> None:
+    def write_script(self) -> None:
         """Write the first script that shows the fault here."""
-        if not (wrong := self.wrong):
+        earlier = self.first_call if self.known.stage == record.GUARDS else None
+        if not (self.wrong or earlier):
             self.learn(no_script="compiled anew, the call is right" if self.known.stage else "")
             return
         self.learn(doing="Writing repro.py")
-        first_wrong = self.blame.backend if self.blame else ""
-        options = wrong.with_backend(first_wrong).options if first_wrong else wrong.options
-        writer = ScriptWriter(
-            options, CONTROLS.get(first_wrong, "eager"), self.settings, self.work.backward, self.tensors
-        )
-        scripts = (
-            self._scripts_of_piece(writer, wrong.piece) if wrong.piece else self._scripts_of_function(writer)
-        )
+        wrong, backend = self.wrong or self.as_called, self.blame.backend if self.blame else ""
+        options = wrong.with_backend(backend).options if backend else wrong.options
+        control = CONTROLS.get(backend, "")
+        writer = ScriptWriter(options, control, self.settings, self.work.backward, self.tensors)
         try:
-            script = next(filter(None, scripts), None)
+            if wrong.piece:
+                script = script_of_piece(writer, wrong.piece, self.trials, self.as_called.options)
+            elif self.whole and self.work.graph.is_judged_whole:
+                calls = [*filter(None, [earlier]), wrong.call]
+                script = script_of_function(writer, self.work.region.function, calls, self.whole.modes)
+            else:
+                raise Unwritable("its graph cannot be written as Python")
             self.learn(script=script, no_script="" if script else "no script of that call showed the fault")
         except Unwritable as reason:
             self.learn(no_script=str(reason))
@@ -305,18 +292,22 @@ def catch_wrong_call(watcher: Watcher, fields: dict[str, Any]) -> None:
     """
     order = NarrowingOrder(**fields)
     graph_args: WeakKeyDictionary[RegionCall, Sequence[Any]] = WeakKeyDictionary()
+    first_calls: dict[Graph, RegionCall] = {}
 
     def narrow(work: CompiledWork, args: Sequence[Any]) -> None:
+        first = first_calls.get(work.graph)
         # Autograd's own thread for the GPU may be the one that waits for this.
         with own_work(), torch.autograd.set_multithreading_enabled(False):
             torch.compile = inspect.unwrap(torch.compile)  # a switch may overrule its keywords
-            _Narrower(order, watcher.options.tensors, watcher.sites._place, work, args).run()
+            _Narrower(order, watcher.options.tensors, watcher.sites._place, work, args, first).run()
 
     def on_judged(work: Work, is_wrong: bool) -> None:
         if not (isinstance(work, CompiledWork) and work.call and work.label == order.label):
             return
         if not work.backward:
             graph_args[work.call] = work.args
+            if not is_wrong:
+                first_calls.setdefault(work.graph, work.call)
         if not (is_wrong and work.backward == order.backward):
             return
         try:

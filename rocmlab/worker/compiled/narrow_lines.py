@@ -41,11 +41,12 @@ def frames_of(nodes: Iterable[Any]) -> list[Frame]:
     return list(dict.fromkeys(filter(None, frames)))
 
 
-def _codes_in(code: CodeType) -> Iterator[CodeType]:
+def codes_in(code: CodeType) -> Iterator[CodeType]:
+    """Yield some code, and that of all the functions and classes in it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _codes_in(constant)
+            yield from codes_in(constant)
 
 
 @cache
@@ -53,7 +54,7 @@ def _functions_by_line(path: str) -> dict[int, str]:
     names: dict[int, str] = {}
     with suppress(SyntaxError, ValueError), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        for code in _codes_in(compile("".join(linecache.getlines(path)), path, "exec", dont_inherit=True)):
+        for code in codes_in(compile("".join(linecache.getlines(path)), path, "exec", dont_inherit=True)):
             if code.co_flags & inspect.CO_OPTIMIZED and not code.co_name.endswith(("comp>", "expr>")):
                 name = getattr(code, "co_qualname", code.co_name)
                 names.update((number, name) for _, number in findlinestarts(code) if number)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -69,23 +69,6 @@ def changed_settings() -> list[str]:
 
 
 @dataclass(frozen=True)
-class ScriptCall:
-    """The call that a script makes. `function` is a name that `source` defines, or else the program's own."""
-
-    function: Any
-    args: Sequence[Any]
-    kwargs: Mapping[str, Any] = field(default_factory=dict)
-    modes: Sequence[str] = ()
-    source: str = ""
-
-    def statements(self, write: ValueWriter) -> tuple[list[str], str]:
-        """Return the statements that make its values, and its call by `compile`."""
-        function = self.function if self.source else write(self.function)
-        arguments = write.arguments(self.args, self.kwargs)
-        return write.statements, f"compile({function})({arguments})"
-
-
-@dataclass(frozen=True)
 class ScriptWriter:
     """Writes scripts that compile a call as `options` say, and as `control` does, which is right."""
 
@@ -94,13 +77,6 @@ class ScriptWriter:
     settings: Sequence[str]  # lines
     backward: bool
     folder: str  # for the real tensors
-
-    def _run_function(self, call: ScriptCall, write: ValueWriter) -> str:
-        statements, compiled_call = call.statements(write)
-        last = [f"return {compiled_call}, [{', '.join(write.tensors)}]"]
-        if call.modes:
-            last = [f"with {', '.join(call.modes)}:", *indented(last)]
-        return "\n".join(("def run(compile):", *indented(["torch.manual_seed(0)", *statements, *last])))
 
     def _comparison(self) -> str:
         if not all(isinstance(value, (str, bool, dict)) for value in self.options.values()):
@@ -116,7 +92,7 @@ class ScriptWriter:
 
     def _verdict(self, tolerance: float) -> str:
         control = self.control or "a second eager run"
-        figures = f"{{control_error:.2g}} for {control}, {{compiled_error:.2g}} for {self.options['backend']}"
+        figures = f"{{control_error:.2g}} for {control}, {{compiled_error:.2g}} for compiled"
         return "\n".join(
             (
                 f'print(f"Difference from eager: {figures}")',
@@ -125,14 +101,16 @@ class ScriptWriter:
             )
         )
 
-    def draft(self, call: ScriptCall, real: bool) -> ReproScript:
-        """Return a script for a call, without its verdict, or raise Unwritable.
+    def draft(self, write: ValueWriter, call: str, modes: Sequence[str], source: str = "") -> ReproScript:
+        """Return a script without its verdict, or raise Unwritable.
 
-        With `real` it reads the call's own values from a file.
+        `call` is an expression of what `write` has written, and of `compile`. `source` has more definitions.
         """
-        write = ValueWriter(real)
-        run = self._run_function(call, write)
-        definitions = [*write.definitions.values(), *filter(None, [call.source])]
+        body = [*write.statements, f"return {call}, [{', '.join(write.tensors)}]"]
+        if modes:
+            body = [f"with {', '.join(modes)}:", *indented(body)]
+        run = "\n".join(("def run(compile):", *indented(["torch.manual_seed(0)", *body])))
+        definitions = [*write.definitions.values(), *filter(None, [source])]
         settings = [*self.settings, "torch._inductor.config.fx_graph_cache = False  # compile it anew"]
         if _RANDOM.search("".join(definitions)):
             settings.append("torch._inductor.config.fallback_random = True  # eager's random numbers")
@@ -154,7 +132,7 @@ class ScriptWriter:
             _BACKWARD if self.backward else _FORWARD,
         ]
         text = "\n\n\n".join((*blocks, *printed(difference), *reading, self._comparison()))
-        return ReproScript(text, path, is_private=not call.source)
+        return ReproScript(text, path, is_private=not source)
 
     def tried(self, draft: ReproScript, least: float = 0.0) -> ReproScript | None:
         """Run a draft here. Return it with its verdict, if it differs from eager by more than `least`."""
@@ -166,14 +144,6 @@ class ScriptWriter:
         if measured["compiled_error"] <= least or not measured["control_error"] * MARGIN < tolerance:
             return None
         return replace(draft, text=f"{draft.text}\n{self._verdict(tolerance)}\n")
-
-
-def made_up_inputs(inputs: Sequence[Any]) -> list[Any]:
-    """Return the very values that a script makes up in the place of these."""
-    write = ValueWriter(real=False)
-    listed = write.arguments(inputs, {})
-    lines = ("import torch", "torch.manual_seed(0)", *write.statements, f"inputs = [{listed}]")
-    return list(executed("\n".join(lines))["inputs"])
 
 
 def _compiler(options: Mapping[str, Any]) -> str:

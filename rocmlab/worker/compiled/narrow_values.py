@@ -12,7 +12,7 @@ import sys
 import sysconfig
 from collections import OrderedDict
 from types import CodeType
-from typing import Any
+from typing import Any, Callable
 
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.source import literal, printed
@@ -83,7 +83,7 @@ def _is_compile(decorator: ast.expr) -> bool:
     return ast.unparse(called) in ("torch.compile", "compile")
 
 
-def _definition(value: Any) -> Any:
+def definition_of(value: Any) -> Any:
     """Return the syntax tree of a function or a class, or raise Unwritable."""
     path = value.__code__.co_filename if inspect.isfunction(value) else _file_of_class(value)
     for node in ast.walk(ast.parse("".join(linecache.getlines(path)))):
@@ -95,6 +95,15 @@ def _definition(value: Any) -> Any:
             if (first, getattr(node, "name", "<lambda>")) == (code.co_firstlineno, code.co_name):
                 return node
     raise Unwritable(f"the source of {value.__name__} is not at hand")
+
+
+def _data_attributes(code: Any) -> list[str]:
+    """Return the names of a class's variables, or of the attribute with a function's default arguments."""
+    if inspect.isfunction(code):
+        return ["__defaults__"] if code.__defaults__ else []
+    kinds = (int, float, str, list, dict, torch.Tensor)
+    is_enum = issubclass(code, enum.Enum)
+    return [n for n, value in vars(code).items() if isinstance(value, kinds) and not (is_enum or n[0] == "_")]
 
 
 class _AtTopLevel(ast.NodeTransformer):
@@ -122,6 +131,9 @@ class ValueWriter:
         self._names: dict[int, tuple[Any, str]] = {}
         self._bases: dict[Any, tuple[str, Any]] = {}  # by storage: the name of a tensor that covers it
         self._bound: set[str] = set()
+        self._changeable: list[
+            tuple[Callable[[], str], str]
+        ] = []  # what writes a statement, and its last one
 
     def __call__(self, value: Any) -> str:
         """Return an expression for a value, or raise Unwritable."""
@@ -143,7 +155,28 @@ class ValueWriter:
             return f"{self(type(value))}.{value.name}"
         if type(value) in (tuple, slice, range, functools.partial) or hasattr(value, "_fields"):
             return self._immutable(value)
-        return self._assign(value, self._mutable(value))
+        name = self._assign(value, self._mutable(value))
+        self._may_change(lambda: self._refill(name, value), is_made=True)
+        return name
+
+    def _may_change(self, statement: Callable[[], str], is_made: bool = False) -> None:
+        """Write a statement that gives something its state, unless it `is_made` so, and remember how."""
+        text = statement()
+        self._changeable.append((statement, text))
+        if not is_made:
+            self.statements.append(text)
+
+    def write_changes(self) -> None:
+        """Write statements for whatever has changed in the objects and the variables so far."""
+        for statement, before in list(self._changeable):
+            if (now := statement()) != before:
+                self.statements.append(now)
+
+    def _refill(self, name: str, value: Any) -> str:
+        text = self._mutable(value)
+        if isinstance(value, (dict, set)):
+            return f"{name}.clear(); {name}.update({text})"
+        return f"{name}[:] = {text}" if isinstance(value, list) else f"vars({name}).update(vars({text}))"
 
     def _assign(self, value: Any, expression: str, name: str = "") -> str:
         if len(self.statements) >= MOST_LINES:
@@ -178,7 +211,8 @@ class ValueWriter:
         state = {
             name: item
             for name, item in vars(value).items()
-            if name != "_compiled_call_impl" and not (name in blank and blank[name] == item)
+            if name not in ("_compiled_call_impl", "_is_torch_compile")
+            and not (name in blank and blank[name] == item)
         }
         self.definitions.setdefault("rebuilt", "\n\n\n".join(printed(rebuilt)))
         return f"rebuilt({self.arguments((kind,), state)})"
@@ -234,16 +268,17 @@ class ValueWriter:
 
     def _define(self, value: Any) -> str:
         """Write a function or a class of the program, and whatever it names."""
-        node = _definition(value)
+        node = definition_of(value)
         name = getattr(node, "name", f"function{len(self._names)}")
         self._names[id(value)] = value, name
         members = [value] if inspect.isfunction(value) else vars(value).values()
         functions = [inspect.unwrap(getattr(member, "__func__", member)) for member in members]
         functions = [member for member in functions if inspect.isfunction(member) and _is_programs(member)]
         closed = {
-            variable: cell.cell_contents
+            variable: cell
             for function in functions
             for variable, cell in zip(function.__code__.co_freevars, function.__closure__ or ())
+            if variable != "__class__"
         }
         outer = functions[0].__globals__ if functions else vars(sys.modules[value.__module__])
         local = {variable for function in functions for variable in function.__code__.co_varnames}
@@ -251,20 +286,26 @@ class ValueWriter:
             if hasattr(part, "decorator_list"):
                 part.decorator_list = [entry for entry in part.decorator_list if not _is_compile(entry)]
         for used in dict.fromkeys(part.id for part in ast.walk(node) if isinstance(part, ast.Name)):
-            if used in closed or (used in outer and used not in local):
-                self._bind(used, closed[used] if used in closed else outer[used])
+            if used in closed:
+                self._bind(used, functools.partial(getattr, closed[used], "cell_contents"))
+            elif used in outer and used not in local:
+                self._bind(used, functools.partial(outer.get, used))
         text = ast.unparse(_AtTopLevel(set(closed)).visit(node))
         self.definitions[name] = f"{name} = {text}" if isinstance(node, ast.Lambda) else text
+        for attribute in _data_attributes(value):
+            self._may_change(functools.partial(self._set_attribute, name, value, attribute))
         return name
 
-    def _bind(self, name: str, value: Any) -> None:
+    def _set_attribute(self, name: str, owner: Any, attribute: str) -> str:
+        return f"{name}.{attribute} = {self(getattr(owner, attribute))}"
+
+    def _bind(self, name: str, read: Callable[[], Any]) -> None:
         """Give a global name its value: code at the top level, and data anew before each call."""
         if name in self._bound:
             return
         self._bound.add(name)
-        if (expression := self(value)) == name:
-            return
-        if inspect.ismodule(value) or inspect.isclass(value) or inspect.isfunction(value):
+        value = read()
+        is_code = inspect.ismodule(value) or inspect.isclass(value) or inspect.isroutine(value)
+        if is_code and (expression := self(value)) != name:
             self.definitions[name] = f"{name} = {expression}"
-        else:
-            self.statements.append(f"globals()[{name!a}] = {expression}")
+        self._may_change(lambda: f"globals()[{name!a}] = {self(read())}", is_made=is_code)
