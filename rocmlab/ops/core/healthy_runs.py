@@ -159,5 +159,6 @@ def check_tensor(
     rows = max(1, PIECE * len(true) // true.numel()) if true.dim() else 0
     for part in [(cut,) for cut in slices_of(len(true), rows)] if rows else [()]:
         runs = ([run[part].double() for run in group] for group in (healthy, rough))
-        check.add(part, got[part].double(), true[part].double(), *runs)
+        with torch._C.DisableTorchFunction():  # such as the program's default device
+            check.add(part, got[part].double(), true[part].double(), next(runs), next(runs))
     return check.check

@@ -6,7 +6,7 @@ import inspect
 import itertools
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any, Callable, NamedTuple
 
@@ -19,10 +19,12 @@ from rocmlab.worker.compiled.draws import CompiledDraws
 from rocmlab.worker.compiled.gradients import (
     gradients_of,
 )
-from rocmlab.worker.compiled.kept_inputs import NO_MEMORY, KeptInputs, StandIns, is_plain
+from rocmlab.worker.compiled.kept_inputs import NO_MEMORY, KeptInputs, StandIns, giving_memory_back, is_plain
 from rocmlab.worker.compiled.python_state import PythonState
+from rocmlab.worker.compiled.random_rounding import RandomRounding
 from rocmlab.worker.compiled.repeat import repeating, stand_in_mode
-from rocmlab.worker.compiled.shadow import Shadows
+from rocmlab.worker.compiled.shadowed_calls import ShadowedCalls
+from rocmlab.worker.compiled.shadows import Shadows
 
 OUTPUT = "output"
 # The repeats with random roundings that are made before a result is called wrong, by their seeds.
@@ -53,7 +55,16 @@ class Repeat:
     wide: Tensors = field(default_factory=dict)  # their shadows
     random: set[str] = field(default_factory=set)  # the names of those that depend on random numbers
     narrowest_read: float = 0.0  # the spacing of the narrowest dtype of which a number went to Python
+    has_custom_operator: bool = False  # then what it has put into older objects is left out
     widens_a_cast: bool = False  # it has narrowed a tensor, and then computed with that in a wider dtype
+
+
+def _drop(tensor: Any) -> None:
+    return None
+
+
+def _refuse(nothing: None) -> Any:
+    raise RuntimeError("a tensor that was not saved is needed")
 
 
 def _readable(name: str) -> str:
@@ -110,6 +121,7 @@ class KeptCall:
         self.output_gradients: Tensors | None = None  # by the names of the results that they belong to
         self.notes: list[str] = []  # on how it was judged
         self._wide = torch.float64
+        self._needs_saved = False  # the function itself takes gradients, and so needs what autograd saves
         self._repeats: dict[tuple[bool, int, bool], Repeat] = {}
 
     def _values(self, output: Any) -> dict[str, Any]:
@@ -124,13 +136,21 @@ class KeptCall:
         inputs = {name: form.tensor for name, form in self.inputs.forms.items()}
         return Effects(self._values(output), inputs, self.inputs.overwritten(inputs))
 
-    def _run_uncompiled(self, shadows: Shadows, is_backward: bool) -> Repeat:
-        stand_ins, forms = shadows.stand_ins, self.inputs.forms
-        with self.state.wound_back(), self.conditions.restored(stand_in_mode(shadows)), repeating(shadows):
+    def _run_uncompiled(self, calls: ShadowedCalls, is_backward: bool) -> Repeat:
+        stand_ins, shadows, forms = calls.stand_ins, calls.shadows, self.inputs.forms
+        with ExitStack() as stack:
+            stack.enter_context(self.state.wound_back())
+            stack.enter_context(self.conditions.restored(stand_in_mode(stand_ins, calls.hand_over)))
+            stack.enter_context(repeating(stand_ins))
+            stack.enter_context(calls.intercepting())
+            if not (is_backward or self._needs_saved):  # so that no activation, and no shadow of one, is kept
+                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_drop, _refuse))
             output = self.conditions.context.copy().run(self.function, *self.args, **self.kwargs)
             values = stand_ins.in_place_of(self._values(output))
+            if calls.has_custom_operator:  # it runs twice here, and a compiler may merge or drop its calls
+                values = {name: value for name, value in values.items() if name.startswith(OUTPUT)}
             inputs = {name: stand_ins.of(form.tensor) for name, form in forms.items()}
-            written = {name for name, tensor in inputs.items() if tensor.untyped_storage() in shadows.written}
+            written = {name for name, tensor in inputs.items() if tensor.untyped_storage() in calls.written}
             written |= {name for name, tensor in inputs.items() if tensor.shape != forms[name].layout[1]}
             repeat = Repeat(Effects(values, inputs, written))
             repeat.own = repeat.effects.tensors
@@ -140,32 +160,41 @@ class KeptCall:
                 repeat = Repeat(own=gradients_of({**inputs, **values}, given, leaves, stand_ins))
         if not all(map(is_plain, repeat.own.values())):
             raise Unjudged("it returns a tensor that is sparse, quantized or wrapped in another")
-        if shadows.jitter:  # its numbers fit their own dtypes, and nothing else of it is needed
+        if calls.rounding:  # its numbers fit their own dtypes, and nothing else of it is needed
             return Repeat(wide={name: shadows.of(t).to(t.dtype) for name, t in repeat.own.items()})
         repeat.wide = {name: shadows.of(tensor) for name, tensor in repeat.own.items()}
-        repeat.random = {name for name, t in repeat.own.items() if t.untyped_storage() in shadows.random}
-        repeat.narrowest_read, repeat.widens_a_cast = shadows.narrowest_read, shadows.widens_a_cast
+        repeat.random = {name for name, t in repeat.own.items() if t.untyped_storage() in calls.random}
+        repeat.narrowest_read, repeat.widens_a_cast = calls.narrowest_read, calls.widens_a_cast
+        repeat.has_custom_operator = calls.has_custom_operator
         return repeat
 
-    def _repeat(
-        self, is_backward: bool, seed: int = 0, jitter: float = 0, keeps_casts: bool = False
-    ) -> Repeat:
-        """Return an uncompiled run. Where float64 does not fit, a call in 16 bits is shadowed in float32."""
+    def _repeat(self, is_backward: bool, seed: int = 0, size: float = 1, keeps_casts: bool = False) -> Repeat:
+        """Return an uncompiled run. With a `seed` it rounds at random, with errors of this `size`."""
         while (key := (is_backward, seed, keeps_casts)) not in self._repeats:
-            shadows = Shadows(StandIns(self.inputs), self.draws, self._wide, jitter, seed, keeps_casts)
+            rounding = RandomRounding(seed, size) if seed else None
+            calls = ShadowedCalls(
+                StandIns(self.inputs), Shadows(self._wide), self.draws, rounding, keeps_casts
+            )
             try:
-                self._repeats[key] = self._run_uncompiled(shadows, is_backward)
+                with giving_memory_back():
+                    self._repeats[key] = self._run_uncompiled(calls, is_backward)
             except Exception as error:
-                is_memory = str(error) == NO_MEMORY or OUT_OF_MEMORY.search(str(error))
-                if not is_memory and isinstance(error, Unjudged):
-                    raise
-                if not is_memory:
-                    raise Unjudged(f"uncompiled, it raises {one_line(error)}") from error
-                if self._wide == torch.float32 or not self._is_16_bit():
-                    raise Unjudged(NO_MEMORY) from None
-                self._wide = torch.float32
-                self.notes.append("There was no memory for float64, so float32 stands in for it.")
+                self._try_another_way(error, is_backward)
         return self._repeats[key]
+
+    def _try_another_way(self, error: Exception, is_backward: bool) -> None:
+        """Change how the call is repeated, after this error. Raise Unjudged if there is no way left."""
+        if str(error) == NO_MEMORY or OUT_OF_MEMORY.search(str(error)):
+            if self._wide == torch.float32 or not self._is_16_bit():
+                raise Unjudged(NO_MEMORY) from None
+            self._wide = torch.float32
+            self.notes.append("There was no memory for float64, so float32 stands in for it.")
+        elif isinstance(error, Unjudged):
+            raise error
+        elif is_backward or self._needs_saved:
+            raise Unjudged(f"uncompiled, it raises {one_line(error)}") from error
+        else:
+            self._needs_saved = True
 
     def _is_16_bit(self) -> bool:
         dtypes = [form.dtype for form in self.inputs.forms.values() if form.dtype.is_floating_point]
@@ -179,8 +208,8 @@ class KeptCall:
         If it `keeps_casts`, the float64 run rounds wherever the function casts to a narrower dtype.
         """
 
-        def runs(seeds: Iterable[int], jitter: float) -> list[Tensors]:
-            return [self._repeat(is_backward, seed, jitter, keeps_casts).wide for seed in seeds]
+        def runs(seeds: Iterable[int], size: float) -> list[Tensors]:
+            return [self._repeat(is_backward, seed, size, keeps_casts).wide for seed in seeds]
 
         repeat = self._repeat(is_backward, keeps_casts=keeps_casts)
         return Reference(

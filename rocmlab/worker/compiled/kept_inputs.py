@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -14,7 +14,7 @@ from rocmlab.ops.core.lazy import torch
 
 MOST_KEPT = 1 << 28  # bytes of inputs that are copied, although the call is not known to overwrite them
 NO_MEMORY = "there was no memory left to judge it"
-_CPU_MEMORY = 1 << 32  # that may be taken where the system does not say how much is free
+_CPU_MEMORY = 1 << 33  # bytes that are taken to be free, where the system does not say
 
 
 def spare_bytes(device: Any) -> int:
@@ -22,10 +22,29 @@ def spare_bytes(device: Any) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return (torch.cuda.mem_get_info(device)[0] + cached) // 2
+    free = []
+    with suppress(OSError, IndexError):
+        free.append(
+            int(Path("/proc/meminfo").read_text("ascii").partition("MemAvailable:")[2].split()[0]) << 10
+        )
+    with suppress(OSError, ValueError):  # a container's limit, if it has one
+        limit, usage = (
+            Path("/sys/fs/cgroup", name).read_text("ascii") for name in ("memory.max", "memory.stat")
+        )
+        free.append(int(limit) - int(usage.split()[1]))  # the first figure is of the memory that has no file
+    return min(free, default=_CPU_MEMORY) // 2
+
+
+@contextmanager
+def giving_memory_back() -> Iterator[None]:
+    """Free the GPU memory that the block has reserved, if that is much. Libraries need some too."""
+    uses_gpu = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+    before = torch.cuda.memory_reserved() if uses_gpu else 0
     try:
-        return int(Path("/proc/meminfo").read_text("ascii").partition("MemAvailable:")[2].split()[0]) * 512
-    except (OSError, IndexError):
-        return _CPU_MEMORY
+        yield
+    finally:
+        if uses_gpu and torch.cuda.memory_reserved() - before > MOST_KEPT * 4:
+            torch.cuda.empty_cache()
 
 
 def is_plain(tensor: Any) -> bool:
@@ -88,7 +107,10 @@ class KeptInputs:
                 raise Unjudged(NO_MEMORY)
             room -= 0 if is_written else storage.nbytes()
             if is_written or min(room, spare[storage.device]) >= 0:
-                self.copies[storage] = storage.clone()
+                try:
+                    self.copies[storage] = storage.clone()
+                except torch.cuda.OutOfMemoryError:
+                    raise Unjudged(NO_MEMORY) from None
 
     def overwritten(self, tensors: Mapping[str, Any]) -> set[str]:
         """Return the names of those that are seen to have changed. `tensors` has them, or their stand-ins."""

@@ -77,7 +77,7 @@ class RegionCall(KeptCall):
     def _check_effects(self, got: Effects) -> list[Check]:
         repeat = self._repeat(is_backward=False)
         # What only one side has put into an older object is compared with what was there before.
-        right, earlier = repeat.effects, self.state.earlier_values()
+        right, earlier = repeat.effects, {} if repeat.has_custom_operator else self.state.earlier_values()
         results = {name: earlier[name] for name in right.values if name in earlier} | got.inputs | got.values
         expected = {name: earlier[name] for name in got.values if name in earlier} | right.values
         untouched = {name: right.inputs[name] for name in sorted(got.overwritten - right.overwritten)}

@@ -74,7 +74,7 @@ class Graph:
     backend: Any = None
     ends_at_break: bool | None = None
     written: frozenset[int] = frozenset()  # the positions of the inputs that it overwrites
-    also_changes: tuple[Any, ...] = ()  # the global objects that its frame changes
+    also_changes: tuple[Any, ...] = ()  # the global objects that its frame may change
     takes_arrays: bool = False  # numpy's, which a repeat of the function could overwrite
     label: str = ""
     number: int = 0  # among the graphs with its label
@@ -153,21 +153,31 @@ def _changed_globals(output_graph: Any) -> tuple[Any, ...]:
     )
 
 
+def _custom_operators(targets: list[Any]) -> list[Any]:
+    """Return the definitions of a graph's custom operators. Dynamo does not see what they change."""
+    definitions = getattr(sys.modules.get("torch._library.custom_ops"), "OPDEFS", {})
+    names = {
+        getattr(getattr(target, "overloadpacket", target), "_qualified_op_name", "") for target in targets
+    }
+    return [definitions[name] for name in names if name in definitions]
+
+
 def describe_graph(output_graph: Any, module: Any) -> dict[str, Any]:
     """Return the fields of a `Graph` that Dynamo knows, before a backend has changed its module."""
     inputs = [node for node in module.graph.nodes if node.op == "placeholder"]
     values = [node.meta.get("example_value") for node in inputs]
+    graphs = [inner.graph for inner in module.modules() if isinstance(inner, torch.fx.GraphModule)]
+    targets = [node.target for graph in graphs for node in graph.nodes]
     fields = {"module": module, "backend": output_graph.compiler_fn, "ends_at_break": True}
     with suppress(Exception):  # then the graph is judged by itself, with what is known
         fields["source"] = module.graph.python_code("self")
-        fields["written"] = frozenset(
-            at
-            for at, v in enumerate(values)
-            if isinstance(v, torch.Tensor) and (v.is_inference() or v._version)
-        )
+        # Dynamo does not know which tensors a Triton kernel writes, nor counts an inference tensor's writes.
+        has_triton = any("triton_kernel" in str(target) for target in targets)
+        tensors = ((at, value) for at, value in enumerate(values) if isinstance(value, torch.Tensor))
+        fields["written"] = frozenset(at for at, t in tensors if has_triton or t.is_inference() or t._version)
         fields["takes_arrays"] = any(
             "NumpyTensorSource" in repr(arg.source) for arg in output_graph.graphargs
         )
-        fields["also_changes"] = _changed_globals(output_graph)
+        fields["also_changes"] = (*_changed_globals(output_graph), *_custom_operators(targets))
         fields["ends_at_break"] = output_graph.compile_subgraph_reason.graph_break
     return fields

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
+import os
 import sys
 import warnings
 from collections.abc import Iterator
@@ -11,8 +12,9 @@ from contextlib import ExitStack, contextmanager
 from threading import get_ident
 from typing import Any, Callable
 
+from rocmlab.ops.core.budget import Unjudged
 from rocmlab.ops.core.lazy import torch
-from rocmlab.worker.compiled.shadow import Shadows
+from rocmlab.worker.compiled.kept_inputs import StandIns
 
 _RAW_MEMORY = ("data_ptr", "numpy", "__array__", "__dlpack__")  # these give other code a tensor's memory
 # Tensors pass these on their way into an autograd.Function, `vmap` and `grad`, which no function mode sees.
@@ -42,29 +44,32 @@ def _mode_class() -> Any:
     """Return the class of the mode that gives every torch function stand-ins for the real tensors."""
 
     def substitute(self: Any, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = self.shadows.stand_ins.in_place_of((tuple(args), dict(kwargs or {})))
+        args, kwargs = self.stand_ins.in_place_of((tuple(args), dict(kwargs or {})))
         if getattr(function, "__name__", "") in _RAW_MEMORY:
             with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-                self.shadows.hand_over(args[0])
+                self.hand_over(args[0])
         return function(*args, **kwargs)
 
     return type("StandInMode", (torch.overrides.TorchFunctionMode,), {"__torch_function__": substitute})
 
 
-def stand_in_mode(shadows: Shadows) -> Any:
-    """Return a function mode under which the real tensors, their history and their hooks are out of reach."""
+def stand_in_mode(stand_ins: StandIns, hand_over: Callable[[Any], None]) -> Any:
+    """Return a function mode under which the real tensors, their history and their hooks are out of reach.
+
+    `hand_over` is told of each tensor whose memory is given to other code.
+    """
     mode = _mode_class()()
-    mode.shadows = shadows
+    mode.stand_ins, mode.hand_over = stand_ins, hand_over
     return mode
 
 
 @contextmanager
-def repeating(shadows: Shadows) -> Iterator[None]:
-    """Shadow this thread's calls in the block, mute it, and have it take the branches that Dynamo took."""
+def repeating(stand_ins: StandIns) -> Iterator[None]:
+    """Mute this thread in the block, and have it take the branches that Dynamo took."""
     thread, handle = get_ident(), logging.Logger.handle
 
     def with_stand_ins(function: Callable[..., Any], *args: Any) -> Any:
-        return function(*shadows.stand_ins.in_place_of(args))
+        return function(*stand_ins.in_place_of(args))
 
     def in_repeat(own: Callable[..., Any], usual: Callable[..., Any]) -> Callable[..., Any]:
         return lambda *args: (own if get_ident() == thread else usual)(*args)
@@ -86,5 +91,29 @@ def repeating(shadows: Shadows) -> Iterator[None]:
         for module, name in _UNSEEN_BY_MODES:
             if usual := getattr(sys.modules.get(module), name, None):
                 replace(sys.modules[module], name, in_repeat(functools.partial(with_stand_ins, usual), usual))
-        stack.enter_context(shadows.intercepting())
         yield
+
+
+_threads_without_files: set[int] = set()
+
+
+@functools.cache
+def _refuse_writes() -> None:
+    """Add the audit hook for `without_writing_files`. It cannot be removed, so it is added late."""
+
+    def refuse(event: str, args: tuple[Any, ...]) -> None:
+        if event == "open" and get_ident() in _threads_without_files and args[2] & (os.O_WRONLY | os.O_RDWR):
+            raise Unjudged("a custom operator in it writes a file")
+
+    sys.addaudithook(refuse)
+
+
+@contextmanager
+def without_writing_files() -> Iterator[None]:
+    """Raise Unjudged if this thread opens a file for writing in the block."""
+    _refuse_writes()
+    _threads_without_files.add(get_ident())
+    try:
+        yield
+    finally:
+        _threads_without_files.discard(get_ident())

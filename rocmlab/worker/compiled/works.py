@@ -137,7 +137,9 @@ class ForwardWork(CompiledWork):
                 self._reason = f"it was compiled before the watching began, and {why}"
             elif why:
                 try:
-                    self.call = RegionCall(graph.uncompiled(), self.args, {}, self._tensors, written)
+                    self.call = RegionCall(
+                        graph.uncompiled(), self.args, {}, self._tensors, written, graph.also_changes
+                    )
                 except Unjudged as reason:
                     self._reason = str(reason)
 

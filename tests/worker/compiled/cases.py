@@ -7,15 +7,26 @@ import collections
 import contextlib
 import io
 import random
+import shutil
+import tempfile
 import threading
 import traceback
+import types
 import warnings
+from pathlib import Path
+from unittest import mock
 
 import torch
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
+
+from rocmlab.ops.core.budget import Unjudged
+from rocmlab.worker.compiled import kept_inputs, shadows
+from rocmlab.worker.compiled.region_call import RegionCall
+from rocmlab.worker.recorder.judged_work import own_work
 
 calls_of_global = 0
 
@@ -31,9 +42,11 @@ def first_output(change):
 
 def altered_gradients(change):
     def compile_backward(graph, examples):
-        return lambda *inputs: [g if g is None else change(g) for g in graph(*inputs)]
+        return make_boxed_func(lambda *inputs: [g if g is None else change(g) for g in graph(*inputs)])
 
-    return aot_autograd(fw_compiler=lambda graph, examples: graph.forward, bw_compiler=compile_backward)
+    return aot_autograd(
+        fw_compiler=lambda graph, examples: make_boxed_func(graph), bw_compiler=compile_backward
+    )
 
 
 def as_if_fused(graph, examples):
@@ -234,6 +247,48 @@ def side_effects_happen_once():
     assert list(numbers) == [1, 2, 3]
 
 
+def custom_operators():
+    calls, path = [], Path(tempfile.mkdtemp(), "log")
+
+    @torch.library.custom_op("compiled_cases::logged", mutates_args=())
+    def logged(x: torch.Tensor, writes: bool) -> torch.Tensor:
+        calls.append(1)
+        if writes:
+            with path.open("a") as log:
+                log.write("once")
+        return x * 2
+
+    logged.register_fake(lambda x, writes: torch.empty_like(x))
+    with own_work():  # the recorder's judge of a custom operator calls it too
+        x = torch.randn(5)
+        for writes in (False, True):
+            call = RegionCall(lambda x, writes: logged(x.sin(), writes), (x, writes))
+            effects = call.effects(call.function(x, writes))
+            try:
+                assert all(check.passed for check in call.check_forward(effects)) and not writes
+            except Unjudged as reason:
+                assert writes and "writes a file" in str(reason)
+    assert (len(calls), path.read_text()) == (2, "once")
+    shutil.rmtree(path.parent)
+    compiled("custom_operator", lambda x: torch.ops.compiled_cases.logged(x.sin(), False))(x)
+
+
+def little_memory():
+    def chain(x, weight):
+        for _ in range(6):
+            x = (x @ weight).tanh()
+        return x
+
+    x, weight = torch.randn(256, 64).bfloat16().requires_grad_(), (torch.randn(64, 64) / 8).bfloat16()
+    with mock.patch.object(kept_inputs, "MOST_KEPT", 0):  # so that no input is copied
+        for name, room in {"fits_in_float32": 800_000, "does_not_fit": 10_000}.items():
+            with mock.patch.object(shadows, "spare_bytes", lambda device, room=room: room):
+                function = compiled(name, types.FunctionType(chain.__code__.replace(), globals()))
+                function(x, weight).sum().backward()
+        compiled("large_cache", lambda cache: cache.add_(1) * 2)(cache := torch.zeros(4))
+    assert cache.tolist() == [1] * 4
+
+
 def ways_to_call():
     x = torch.randn(4, 8, requires_grad=True)
 
@@ -263,6 +318,13 @@ def ways_to_call():
 
     per_row = torch.func.vmap(torch.func.grad(lambda row: row.sin().sum()))
     compiled("transforms", lambda x: per_row(x))(x * 2).pow(3).sum().backward()
+
+    def loss_near_its_bounds(x):  # a probability that a rounding took beyond 1 would end a GPU's process
+        return (
+            F.binary_cross_entropy(x.sigmoid(), torch.ones_like(x)) + x[(x.sigmoid() * 63.9999).long()].sum()
+        )
+
+    compiled("near_bounds", loss_near_its_bounds, first_output(torch.neg))(torch.linspace(10, 17, 64))
 
     class Halved(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: x * 1)
@@ -330,6 +392,7 @@ def run(device):
     """Run every case, and print those that raise."""
     groups = [wrong_numbers, wrong_casts, wrong_effects, wrong_later, wrong_gradients, rounding_is_no_fault]
     groups += [side_effects_happen_once, ways_to_call, random_numbers, with_inductor]
+    groups += [custom_operators, little_memory]
     compiled_earlier()
     torch.set_default_device(None if device == "cpu" else device)
     try:

@@ -66,6 +66,7 @@ WRONG = {
     "stale_guard": ("output", "2 where 3"),
     "beside_draws": ("output[0]", "is right"),
     "wrong_with_dropout": ("output", "is right"),
+    "near_bounds": ("output", "is right"),
     "run_earlier": ("output", "is right"),
     "wrapped_earlier": ("output", "is right"),
 }
@@ -93,7 +94,7 @@ def test_a_wrong_gradient_is_laid_on_the_backward_pass(judged, name, of):
 
 
 FORWARD = "steps_and_ties overflows_eagerly unwritten in_float64 inference aliased bits branches"
-FORWARD += " cast_kept more_digits in_a_thread inductors_draws"
+FORWARD += " cast_kept more_digits custom_operator large_cache in_a_thread inductors_draws"
 BOTH = "side_effects autocast nested checkpoint_inside checkpoint_outside overwrites_with_grad complex"
 BOTH += " own_gradient compiled_in_place same_draws inductors_dropout transforms"
 HEALTHY = [(name, False) for name in f"{FORWARD} {BOTH}".split()]
@@ -123,3 +124,11 @@ def test_a_function_that_cannot_be_repeated_is_judged_by_its_graphs(judged):
 def test_other_random_numbers_are_no_fault_and_no_pass(judged):
     [result] = judged["other_draws", False]
     assert result.verdict == "unsupported" and "random numbers" in result.message
+
+
+def test_with_little_memory_float32_stands_in_and_with_less_nothing_is_judged(judged):
+    [forward], [backward] = judged["fits_in_float32", False], judged["fits_in_float32", True]
+    assert (forward.verdict, backward.verdict) == ("pass", "pass")
+    assert "float32" not in str(forward.notes) and "float32 stands in" in str(backward.notes)
+    results = judged["does_not_fit", False] + judged["does_not_fit", True]
+    assert [(r.verdict, "no memory" in r.message) for r in results] == [("unsupported", True)] * 2
