@@ -77,7 +77,7 @@ def layers(dtype):
         "add_norm": lambda: liger.liger_fused_add_rms_norm(hidden(), hidden(), randn(WIDTH), 1e-6),
         "layer_norm": lambda: liger.liger_layer_norm(hidden(), randn(WIDTH), randn(WIDTH), 1e-6),
         "group_norm": lambda: liger.liger_group_norm(randn(8, 64, 1024), randn(64), randn(64), 64, 8, 1e-6),
-        "poly_norm": lambda: liger.liger_poly_norm(hidden(), randn(3), randn(1)),
+        "poly_norm": lambda: liger.liger_poly_norm(hidden(), randn(3), randn()),
         "dyt": lambda: liger.liger_dyt(hidden(), randn(1), randn(WIDTH), randn(WIDTH)),
         "swiglu": lambda: liger.liger_swiglu(hidden() * 1, hidden() * 1),
         "geglu": lambda: liger.liger_geglu(hidden() * 1, hidden() * 1),

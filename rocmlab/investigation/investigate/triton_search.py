@@ -20,7 +20,7 @@ from rocmlab.model.work_kinds import PROGRAM
 MOST_CONFIGS = 3  # of an autotuner's, that are tried
 USUAL_WARPS = 4
 STEADY_LAUNCH = "The same launch was wrong each time that it was repeated, and with this the kernel is right."
-WRONG_SOURCE = "Its source fails on these inputs in the interpreter too, and with this the kernel is right."
+WRONG_SOURCE = "Its source fails in the interpreter too, at no rare value, and with this the kernel is right."
 _KERNELS = "from triton.runtime.jit import JITFunction"
 _INTERPRETED_KERNELS = "from triton.runtime.interpreter import InterpretedFunction as JITFunction"
 _LAUNCH = """\
@@ -163,10 +163,11 @@ class TritonSearch(WorkSearch):
         self.found = TritonFindings((facts["line"],) if fault else (), **known)
         self._check_script()
         if fault in (faults.OVERFLOW, faults.LONG_SUM):
-            yield from (ChangeToTry(change, WRONG_SOURCE) for change in self._wider_inputs())
+            changes = [*self._wider_inputs()]
         elif fault in (faults.STRAY_READ, faults.STRAY_WRITE):  # another block size may fit its tensors
-            yield from (ChangeToTry(change, WRONG_SOURCE) for change in self._configs())
+            changes = [*self._configs()]
         else:
-            why = STEADY_LAUNCH if facts.get("is_steady") else ""
-            for change in (*self._configs(), *self._settings(), *self._wider_inputs()):
-                yield ChangeToTry(change, why)
+            changes = [*self._configs(), *self._settings(), *self._wider_inputs()]
+        why = WRONG_SOURCE if fault in faults.OF_SOURCE else STEADY_LAUNCH
+        for change in changes:
+            yield ChangeToTry(change, why if facts.get("is_steady") else "")

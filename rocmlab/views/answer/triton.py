@@ -16,6 +16,7 @@ _WHAT_HAPPENS = {
     faults.STRAY_READ: "it {access}",
     faults.STRAY_WRITE: "it {access}",
     faults.FALSE_HINT: "it tells the compiler something that is untrue of these inputs",
+    faults.NO_OTHER: "it loads with a mask and no `other`, and uses the lanes that this leaves undefined",
     faults.NO_BARRIER: "it meets what other threads of its program have stored, with no barrier between",
 }
 _ADVICE = {
@@ -25,6 +26,7 @@ _ADVICE = {
     faults.STRAY_READ: "Give the load at {line} a mask, or check the sizes and strides that it is given",
     faults.STRAY_WRITE: "Give the store at {line} a mask, or check the sizes and strides that it is given",
     faults.FALSE_HINT: "Take the hint out of {line}, or give the kernel inputs of which it is true",
+    faults.NO_OTHER: "Give the load at {line} `other=0`. If that does not help, report it to Triton",
     faults.NO_BARRIER: "Put `tl.debug_barrier()` before {line}. If that does not help, report it to Triton",
 }
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Callable
 
 from rocmlab.model.result import leading_check
-from rocmlab.model.triton_faults import MISCOMPILED
+from rocmlab.model.triton_faults import LONG_SUM, MISCOMPILED, OVERFLOW, STRAY_READ, STRAY_WRITE
 from rocmlab.ops.core.budget import Unjudged
 from rocmlab.ops.core.tensor_files import SUFFIX
 from rocmlab.worker.recorder.nonfinite import has_numbers
@@ -66,6 +66,7 @@ class WrongLaunch:
     def facts(self, stem: Path | None) -> dict[str, Any]:
         """Return the facts as JSON. The name of a file of tensors may begin with `stem`."""
         launch, line, place = self.sample.launch, self.verdict.line, Sites("", "".join(sys.argv[:1]))._place
+        programs = self.sample.truth.programs
         assert line
         facts = {
             "fault": self.verdict.fault,
@@ -83,4 +84,8 @@ class WrongLaunch:
         }
         if self.verdict.fault == MISCOMPILED:
             facts.update(self._script(stem) if stem else {}, is_steady=self._is_steady())
+        elif self.verdict.fault in (OVERFLOW, LONG_SUM):  # in every program, and so at no rare value
+            facts["is_steady"] = self.sample.wrong_programs() == len(programs) >= min(2, self.sample.count)
+        elif self.verdict.fault in (STRAY_READ, STRAY_WRITE):
+            facts["is_steady"] = not self.sample.truth.reads_whole_numbers
         return facts

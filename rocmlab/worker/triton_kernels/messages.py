@@ -134,6 +134,7 @@ class RunRequest:
     only_line: KernelLine | None = None  # a real run is healthy in all other lines
     enough_effort: Sequence[float] = ()  # the nth program starts only below the nth; the last is for the rest
     outside_value: int = 0  # what a read outside every argument gives
+    ones_at: KernelLine | None = None  # a load with no `other`, whose masked lanes get one and not zero
     finds_races: bool = False
     until_written: tuple[int, int] | None = None  # it ends with the program that writes this storage's byte
 
@@ -174,6 +175,7 @@ class RunReply:
     overflows: list[KernelLine] = field(default_factory=list)  # of a real run, in order
     long_sums: list[KernelLine] = field(default_factory=list)  # where a real run sums on and on in 16 bits
     false_hints: list[KernelLine] = field(default_factory=list)  # such as a `tl.multiple_of` that is untrue
+    undefined_loads: list[KernelLine] = field(default_factory=list)  # with masked lanes and no `other`
     missing_barrier: KernelLine | None = None  # it meets what other threads of its program may have stored
     reads_whole_numbers: bool = False  # so its addresses may depend on its data
     reads_huge_numbers: bool = False  # in a real run

@@ -38,7 +38,7 @@ TORCH_DTYPES = {  # by Triton's names
     **_WHOLE_NUMBERS,
 }
 _TRITON_DTYPES = {f"torch.{torch_name}": name for name, torch_name in TORCH_DTYPES.items()}
-_PLAIN = (bool, int, float, str, type(None))
+_PLAIN: tuple[Any, ...] = (bool, int, float, str)
 _IMPORTABLE = ("triton", "math", "builtins", "operator", "functools")
 _launch_numbers = itertools.count()
 Paths = dict[str, Any]  # the attributes that source takes of a name, and those that it takes of them
@@ -83,7 +83,7 @@ def _names_in(text: str) -> Paths:
     def note(node: ast.AST) -> Paths:
         if isinstance(node, ast.Attribute):
             return note(node.value).setdefault(node.attr, {})  # type: ignore[no-any-return]
-        return paths.setdefault(node.id, {}) if isinstance(node, ast.Name) else {}  # type: ignore[no-any-return]
+        return paths.setdefault(node.id, {}) if isinstance(node, ast.Name) else {}
 
     paths: Paths = {}
     for node in ast.walk(ast.parse(text)):
@@ -161,8 +161,12 @@ class PackedLaunch:
             return self._constant(value.value, paths)
         if isinstance(value, enum.Enum):
             return self._constant(value.value)
-        if plain := next((kind for kind in _PLAIN if isinstance(value, kind)), None):
-            return value if type(value) is plain else plain(value)
+        if value is None or type(value) in _PLAIN:
+            return value
+        if plain := next(
+            (kind for kind in _PLAIN if isinstance(value, kind)), None
+        ):  # such as numpy's float64
+            return plain(value)
         if isinstance(value, (tuple, list)):
             return self._items(value, [self._constant(item) for item in value])
         if isinstance(value, self.language.dtype):
@@ -205,9 +209,11 @@ class PackedLaunch:
             return self._pointer(name, value)
         if getattr(value, "round_f32_to_tf32", False):
             raise Unjudged("a descriptor rounds its numbers to TF32")
-        sizes = (tuple(map(int, part)) for part in (value.shape, value.strides, value.block_shape))
+        shape, strides, block = (
+            tuple(map(int, part)) for part in (value.shape, value.strides, value.block_shape)
+        )
         padding = getattr(value, "padding", "zero")
-        return messages.DescriptorArgument(self._pointer(name, value.base), *sizes, padding)  # type: ignore[call-arg]
+        return messages.DescriptorArgument(self._pointer(name, value.base), shape, strides, block, padding)
 
     def _pointer(self, name: str, value: Any) -> messages.TensorPointer:
         tensor, dtype = tensor_of(value), _TRITON_DTYPES.get(str(value.dtype), str(value.dtype))

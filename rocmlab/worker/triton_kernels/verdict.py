@@ -110,6 +110,9 @@ def _compilation_verdict(sample: GridSample) -> LaunchVerdict:
             raise Unjudged(MAYBE_RIVALS)
     if sample.truth.false_hints:
         return LaunchVerdict(checks, faults.FALSE_HINT, sample.truth.false_hints[0])
+    for line in sample.truth.undefined_loads[:MOST_SUSPECT_LINES]:
+        if _is_serious(sample.check(sample.values_in(sample.run(ones_at=line)))):
+            return LaunchVerdict(checks, faults.NO_OTHER, line)
     if survey.missing_barrier:
         return LaunchVerdict(checks, faults.NO_BARRIER, survey.missing_barrier)
     return LaunchVerdict(checks, faults.MISCOMPILED, sample.store_of(leading_check(checks)))

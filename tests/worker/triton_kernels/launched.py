@@ -227,6 +227,21 @@ def launch_after_a_graph_break():
 
 
 @triton.jit
+@by(lambda x, y, n: y.copy_((x.long() % 2**32 * 1000 >> 32) + (x / 8).int() + x[x >= 0].bincount()[:32]))
+def whole_numbers(x, y, N: tl.constexpr):
+    values = tl.load(x + tl.arange(0, N))
+    counts = tl.histogram(values, N, values >= 0)
+    tl.store(y + tl.arange(0, N), tl.umulhi(values, tl.full((N,), 1000, tl.int32)) + values // 8 + counts)
+
+
+@launches
+def launch_whole_numbers():
+    whole_numbers[(1,)](
+        torch.arange(-30, 34, 2, dtype=torch.int32, device=DEVICE), zeros(32, dtype=torch.int32), 32
+    )
+
+
+@triton.jit
 def recurrence(gate, value, later_gate, later_value):
     return gate * later_gate, value * later_gate + later_value
 
@@ -459,6 +474,18 @@ def lacks_a_barrier(x, y, N: tl.constexpr):
 @launches
 def launch_lacks_a_barrier():
     lacks_a_barrier[(1,)](randn(64), zeros(128), 64)
+
+
+@triton.jit
+@by(then=lambda x, y, *sizes: y.add_(5))
+def sums_undefined_lanes(x, y, n, N: tl.constexpr):
+    values = tl.load(x + tl.arange(0, N), tl.arange(0, N) < n)
+    tl.store(y, tl.sum(values))
+
+
+@launches
+def launch_sums_undefined_lanes():
+    sums_undefined_lanes[(1,)](randn(20), zeros(1), 20, 32)
 
 
 # Kernels that cannot be judged.

@@ -74,6 +74,7 @@ def test_only_the_launch_that_an_autotuner_chose_is_recorded(results):
         ("returns_zeros", "miscompiled", "tl.store("),
         ("wrong_in_its_last_element", "miscompiled", "tl.store("),
         ("wrong_atomics", "miscompiled", "tl.atomic_add("),
+        ("sums_undefined_lanes", "no other", "values = tl.load("),
         ("lacks_a_barrier", "no barrier", "tl.load(y + N - 1"),
     ],
 )
@@ -87,6 +88,10 @@ def test_a_wrong_kernel_gets_its_kind_of_fault_and_its_line(results, facts, kern
 
 def test_a_stray_access_names_its_argument_and_its_element(facts):
     assert facts["writes_too_far"]["access"] == "writes element 127 of y, whose memory holds 100"
+
+
+def test_an_overflow_at_a_rare_value_is_not_taken_to_come_every_time(facts):
+    assert facts["sums_in_float16"]["is_steady"] and not facts["overflows_in_one_late_row"]["is_steady"]
 
 
 def test_a_launch_that_overwrites_its_input_is_repeated_from_that_input(facts):

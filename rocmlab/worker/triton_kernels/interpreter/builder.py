@@ -47,6 +47,7 @@ _EXPONENTIALS, _NEAR_ZERO = (np.exp, np.exp2), (np.log, np.log2, np.sin, np.cos)
 _EXACT_FUNCTIONS = (np.abs, np.negative, np.floor, np.ceil, np.trunc, np.rint, np.copysign)
 FUNCTION_ERROR = 4  # roundings, of a GPU's division, roots and other functions
 HUGE = 1e20  # no model has such a number, but memory from `torch.empty` may. A mask's is negative
+ANY_ORDER = "it lets the compiler put a block's elements in any order"
 _declared_dtype = interpreter._get_np_dtype
 
 
@@ -180,6 +181,10 @@ class JudgeBuilder(interpreter.InterpreterBuilder):  # type: ignore[misc]
             return self.function(operation, left, right)
         self.run.spend(left.data.size)
         dtype = left.dtype.scalar
+        if operation is np.fmod and not (dtype.is_floating() or right.data.all()):
+            self.run.doubt("it divides a whole number by zero, which is undefined")
+        if operation in (np.left_shift, np.right_shift) and right.data.max() >= dtype.primitive_bitwidth:
+            self.run.doubt("it shifts a number by more bits than it has, which is undefined")
         if dtype.is_bool() and operation in (np.add, np.subtract):
             operation = np.logical_xor
         values = operation(left.data, right.data)
@@ -216,9 +221,27 @@ class JudgeBuilder(interpreter.InterpreterBuilder):  # type: ignore[misc]
         return self.binary_op(self.binary_op(value, low, larger), high, smaller)
 
     def create_idiv(self, left: Handle, right: Handle) -> Handle:
-        if not right.data.all():
-            self.run.doubt("it divides a whole number by zero, which is undefined")
-        return super().create_idiv(left, right)
+        whole = left.data - self.binary_op(left, right, np.fmod).data  # a GPU rounds toward zero
+        return TensorHandle(whole // right.data, left.dtype.scalar)
+
+    def create_umulhi(self, left: Handle, right: Handle) -> Handle:
+        unsigned = (TensorHandle(one.data.view(f"u{one.data.itemsize}"), one.dtype) for one in (left, right))
+        return TensorHandle(super().create_umulhi(*unsigned).data.view(left.data.dtype), left.dtype.scalar)
+
+    def create_histogram(self, values: Handle, bins: int, mask: Handle = None) -> Handle:
+        counts = (values.data >= 0) & (values.data < bins) & (True if mask is None else mask.data)
+        return TensorHandle(
+            np.bincount(values.data[counts].astype(int), minlength=bins).astype("i4"), tl.int32
+        )
+
+    def create_reshape(self, values: Handle, shape: Any, may_reorder: bool) -> Handle:
+        if may_reorder:
+            self.run.doubt(ANY_ORDER)
+        return super().create_reshape(values, shape, may_reorder)
+
+    def create_cat(self, left: Handle, right: Handle) -> Handle:
+        self.run.doubt(ANY_ORDER)
+        return super().create_cat(left, right)
 
     def create_dot(self, left: Handle, right: Handle, start: Handle, precision: Any, *_: Any) -> Handle:
         self.run.spend(start.data.size * (2 + left.data.shape[-1] / 64))
@@ -227,6 +250,7 @@ class JudgeBuilder(interpreter.InterpreterBuilder):  # type: ignore[misc]
             product = (left.data.astype(float) @ right.data.astype(float)).astype(np.int64)
             return TensorHandle((product + start.data).astype(start.data.dtype), dtype)
         total = self.rounder.product(left.data, right.data, start.data, format_of(left.dtype), precision.name)
+        total = self.rounder.in_narrow_sum(total, format_of(dtype), left.data.shape[-1])
         return self._rounded(total, dtype, (start,), is_addition=True)
 
     def create_dot_scaled(self, *operands: Any) -> Handle:
@@ -259,6 +283,9 @@ class JudgeBuilder(interpreter.InterpreterBuilder):  # type: ignore[misc]
 
     def create_masked_load(self, pointers: Handle, mask: Handle, other: Handle, *_: Any, **__: Any) -> Handle:
         dtype, is_on = pointers.dtype.scalar.element_ty, np.asarray(mask.data)
+        if other is None and not is_on.all():  # those lanes are undefined, though most GPUs give zero
+            line = self.run.reply.undefined_loads[self.run.note_line(self.run.reply.undefined_loads)]
+            other = self.constant(line == self.run.request.ones_at, dtype)
         values = np.where(is_on, self.run.request.outside_value, 0 if other is None else other.data)
         values = np.broadcast_to(values, pointers.data.shape).astype(array_dtype(dtype)).reshape(-1)
         for storage, lanes, places in self.memory.locate(self.run, pointers.data, is_on, _size(dtype), False):

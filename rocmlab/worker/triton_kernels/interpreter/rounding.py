@@ -92,3 +92,9 @@ class Rounder:
         sizes = np.linalg.norm(left, axis=-1)[..., None] * np.linalg.norm(right, axis=-2)[..., None, :]
         scatter = np.nan_to_num(sizes, posinf=0) * self.noise(total)
         return total * (1 - roundoff * terms / _TERMS_AT_ONCE) + roundoff * scatter
+
+    def in_narrow_sum(self, total: Array, form: FloatFormat, terms: int) -> Array:
+        """Return a matrix product with the further error of a matrix unit that sums it in 16 bits."""
+        if self.kind != HEALTHY or form.size > 2:
+            return total
+        return total * (1 + form.roundoff * terms / _TERMS_AT_ONCE * self.noise(total))
