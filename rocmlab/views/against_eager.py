@@ -14,7 +14,7 @@ from rocmlab.views.phrases import count, duration, two_digits
 from rocmlab.views.program_figures import failure_rate
 
 _COLUMNS = (
-    "function",
+    Column("function"),
     *(Column(title, figures=True) for title in ("compiling", "compiled call", "eager call")),
     Column(css="rl-dim"),
 )
@@ -24,9 +24,10 @@ def speed_against_eager(times: FunctionTimes) -> str:
     """Return how many times faster or slower than eager it is, or nothing if that was not timed."""
     if not (speedup := times.speedup):
         return ""
+    word = "faster" if speedup > 1 else "slower"
     if not times.differs_from_eager:
-        return "about as fast"
-    return f"{two_digits(speedup)}× faster" if speedup > 1 else f"{two_digits(1 / speedup)}× slower"
+        return f"not clearly {word}"
+    return f"{two_digits(max(speedup, 1 / speedup))}× {word}"
 
 
 def warm_time(result: Result) -> str:
@@ -82,11 +83,8 @@ def against_eager_table(results: Sequence[Result]) -> Table:
         figures = (error, warm_time(result), eager, speed_against_eager(times), compile_time(result))
         rows.append((verdict_badge(result), label, *figures, failure_rate(result)))
     titles = ("error/rounding", "compiled", "eager", "", "compiling", "runs")
-    columns = (
-        Column("verdict"),
-        Column("case", wraps=True),
-        *(Column(title, figures=True) for title in titles),
-    )
+    columns = [Column("verdict"), Column("case", wraps=True)]
+    columns += (Column(title, figures=True) for title in titles)
     return Table(columns, rows, plain_titles="unruled")
 
 
@@ -114,4 +112,4 @@ def speed_remark(results: Sequence[Result]) -> str:
     if saved <= 0 or not (times.differs_from_eager and times.compile_us):
         return sentence
     calls = round(float(two_digits(max(1, times.compile_us / saved))))
-    return f"{sentence} Its compiling has paid off after about {count(calls, 'call')}."
+    return f"{sentence} Its compiling pays off after about {count(calls, 'call')}."

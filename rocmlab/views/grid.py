@@ -107,7 +107,7 @@ def _cell_of(place: GridPlace) -> _GridCell:
     result = place.result
     if result.case.is_against_eager:
         time = ", ".join(filter(None, (warm_time(result), speed_against_eager(total_times(result)))))
-        return _GridCell(place.number, result, failure_rate(result), time)
+        return _GridCell(place.number, result, *filter(None, (failure_rate(result), time)))
     if result.case.is_script:
         return _GridCell(place.number, result, failure_rate(result), wall_time(result))
     time = duration(result.latency.median_us) if result.latency else ""

@@ -11,7 +11,7 @@ import functools
 import io
 import sys
 import threading
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout
 from dataclasses import dataclass
 from time import perf_counter
@@ -19,7 +19,7 @@ from typing import Any, Callable
 
 from rocmlab.model.errors import one_line
 from rocmlab.ops.core.lazy import real_torch, torch
-from rocmlab.worker.timing import median_and_spread, wall_samples, warm_samples
+from rocmlab.worker.timing import median_and_spread, recording_load, wall_samples, warm_samples
 
 MOST_FUNCTIONS = 8  # that are called again
 
@@ -165,7 +165,7 @@ class _CompiledFunction:
         }
 
 
-def _identity(model: Any) -> tuple[Hashable, str]:
+def _identity(model: Any) -> tuple[object, str]:
     """Return what tells a function or a module from others, and its name. Modules go by their class."""
     module = model if isinstance(model, torch.nn.Module) else getattr(model, "__self__", None)
     if isinstance(module, torch.nn.Module) and getattr(model, "__name__", "_call_impl") == "_call_impl":
@@ -200,7 +200,7 @@ class _CompileTimer:
 
     def __init__(self, report: Callable[..., None]) -> None:
         self.report = report
-        self.functions: dict[Hashable, _CompiledFunction] = {}
+        self.functions: dict[object, _CompiledFunction] = {}
         self.inside = threading.local()  # has `call` while this thread is in a compiled function
 
     def followed(self, model: Any, compiled: Callable[..., Any]) -> Callable[..., Any]:
@@ -248,6 +248,13 @@ class _CompileTimer:
         self.report(
             compiler={"compile_cache": hits > 0, "graph_breaks": sum(counters["graph_break"].values())}
         )
+        load: dict[str, Any] = {}
+        with recording_load(load):
+            (micros,) = wall_samples(self.report_functions, 1)
+        self.report(waited_for_cores=load.get("cpu_wait_us", 0) / micros)
+
+    def report_functions(self) -> None:
+        """Time each function's warm call, and report that with its compiling."""
         for number, function in enumerate(self.functions.values()):
             times = {"compile_us": function.compile_s * 1e6, "backward": int(function.last.has_backward)}
             problem = function.problem or ("too many functions came before it" * (number >= MOST_FUNCTIONS))

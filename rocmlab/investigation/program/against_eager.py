@@ -11,15 +11,17 @@ from rocmlab.investigation.program.change import Change
 from rocmlab.investigation.program.run import ProgramRun
 from rocmlab.model.result import Check, Result
 from rocmlab.model.work_kinds import COMPILED
+from rocmlab.worker.recorder.unseen import UNCOMPILED
 
 TIMER = Change(code="observer.start_compile_timer()")  # every run's launcher has an `observer`
-NOTHING_COMPILED = "it ran nothing that torch.compile compiled"
 FAILED_IN_REPEATS = "The program itself had ended. This came as its compiled functions were called again."
+BUSY = "Other programs kept the processor busy while it was timed, so its times may be too long."
+MOST_WAITING = 0.25  # its threads' wait for a core, as a share of the time that the timing took
 MOST_CHECKS = 24
 
 
 def _name(call: Result) -> str:
-    return call.details["function"] + (", backward" if call.details["backward"] else "")
+    return str(call.details["function"]) + (", backward" if call.details["backward"] else "")
 
 
 def _badness(check: Check) -> tuple[bool, bool, float]:
@@ -34,6 +36,16 @@ def _worst_checks(calls: list[Result]) -> list[Check]:
         name, note = _name(call), check.note or " ".join(call.notes)
         worst.setdefault(name, replace(check, name=f"{name}: {check.name}", note=note))
     return list(worst.values())[:MOST_CHECKS]
+
+
+def _why_not_judged(calls: list[Result], watched: ProgramRun) -> str:
+    """Return why a run's compiled calls do not speak for all of its compiled code, or nothing if they do."""
+    unseen = watched.summary.unseen
+    if UNCOMPILED in unseen:
+        return "this torch cannot compile while it is watched"
+    if COMPILED in unseen:
+        return f"it ran {unseen[COMPILED]}, which could not be watched"
+    return "" if calls else "it ran nothing that torch.compile compiled"
 
 
 def with_compiled_verdict(ending: Result, watched: ProgramRun) -> Result:
@@ -54,11 +66,8 @@ def with_compiled_verdict(ending: Result, watched: ProgramRun) -> Result:
     if unjudged := next((call for call in calls if call.is_unjudged), None):
         message = f"{_name(unjudged)}: {unjudged.message}"
         return replace(result, verdict="unsupported", unjudged=unjudged.unjudged, message=message)
-    unseen = watched.summary.unseen
-    if missed := unseen.get(COMPILED) or unseen.get("eager"):
-        return replace(result, verdict="unsupported", unjudged="method", message=f"it has {missed}, unseen")
-    if not calls:
-        return replace(result, verdict="unsupported", unjudged="method", message=NOTHING_COMPILED)
+    if why := _why_not_judged(calls, watched):
+        return replace(result, verdict="unsupported", unjudged="method", message=why)
     return result
 
 
@@ -67,7 +76,10 @@ def with_times(result: Result, timed: ProgramRun) -> Result:
     reported = timed.reports["compiled_function"]
     masked = timed.program.secrets.masked
     notes = [masked(f"{name} has no time for a warm call: {why}.") for name, _, why in reported if why]
-    if timed.end.failure and timed.reports["compiler"]:
+    # The timer reports `compiler` before its repeats, and `waited_for_cores` after them.
+    if any(share > MOST_WAITING for share in timed.reports["waited_for_cores"]):
+        notes.append(BUSY)
+    if timed.end.failure and timed.reports["compiler"] and not timed.reports["waited_for_cores"]:
         notes.append(FAILED_IN_REPEATS)
     details = {**result.details, "functions": {name: times for name, times, _ in reported}}
     for facts in timed.reports["compiler"][:1]:

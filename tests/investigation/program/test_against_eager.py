@@ -8,7 +8,7 @@ import pytest
 
 import rocmlab
 from rocmlab.engine.stop import Stop
-from rocmlab.investigation.program.against_eager import TIMER, with_times
+from rocmlab.investigation.program.against_eager import BUSY, FAILED_IN_REPEATS, TIMER, with_times
 from rocmlab.investigation.program.cell import NotebookCell
 from rocmlab.investigation.program.program import program_of
 from rocmlab.investigation.program.run import run_program
@@ -106,10 +106,23 @@ def test_each_functions_last_call_is_repeated_as_it_was_made(write, tmp_path):
         "double": (True, 0),
     }
     assert all(own.compile_us for own in times.values())
-    (note,) = result.notes
+    (note,) = set(result.notes) - {BUSY}
     assert note.startswith("once has no time for a warm call: calling it again raised IndexError")
     first, *repeats = (tmp_path / "__pycache__" / "calls").read_text().splitlines()
     assert (first, set(repeats)) == ("1.0 True False", {"2.0 True False"})
+
+
+def test_a_crash_in_the_timers_repeats_fails_the_case_and_says_so(write):
+    source = """
+    import os, torch
+    calls = []
+    def fragile(graph, inputs):
+        return lambda x: os.abort() if calls else graph(x)
+    calls.append(torch.compile(lambda x: x + 1, backend=fragile)(torch.ones(1)))
+    """
+    (result,) = rocmlab.run(write(source), against_eager=True).results
+    assert result.verdict == "crash"
+    assert FAILED_IN_REPEATS in result.notes
 
 
 def test_a_program_that_compiles_nothing_does_not_pass(write, cli):
@@ -168,12 +181,12 @@ def test_the_fastest_right_setting_is_named_with_the_calls_that_pay_for_it():
     slow = {"compile_us": 1e6, "compiled_us": 400, "eager_us": 200}
     text = run_with(slow, {**slow, "compiled_us": 100}).document().text()
     assert "At best, with compile_dynamic=off, compiled code is 2x faster" in text
-    assert "paid off after about 10,000 calls" in " ".join(text.split())
+    assert "pays off after about 10,000 calls" in " ".join(text.split())
     assert "2x slower" in text
-    assert "paid off" not in run_with(slow).document().text()
+    assert "pays off" not in run_with(slow).document().text()
     noisy = run_with({**slow, "compiled_us": 100, "eager_spread_us": 300}).document().text()
-    assert "about as fast" in noisy
-    assert "paid off" not in noisy
+    assert "not clearly faster" in noisy
+    assert "pays off" not in noisy
 
 
 @pytest.mark.quick
