@@ -97,7 +97,9 @@ SCALED = {
 def test_a_float8_product(watched, passes_and_is_caught, form):
     name = f"_scaled{'_grouped' * ('grouped' in form)}_mm{'_v2' * ('newer' in form)}"
     require(watched, name)
-    watched(f"try: {SCALED[form]}\nexcept (RuntimeError, ValueError): print('refused')", before=FLOAT8)
+    watched(
+        f"try: {SCALED[form]}\nexcept (RuntimeError, TypeError, ValueError): print('refused')", before=FLOAT8
+    )
     if "refused" in watched.printed:
         pytest.skip("this device has no such kernel")
     passes_and_is_caught(SCALED[form], [f"{name}.default"], "y[..., 40, 77] += 30", before=FLOAT8)

@@ -26,7 +26,8 @@ FAST_SUM_LEAN = 2.0**-17  # with `use_fast_accum` it never does, and the sum los
 
 def offsets_problem(arguments: Named) -> str:
     """Return why a grouped product's offsets do not divide its matrices. The text is empty if they do."""
-    a, b, offs = arguments["self"], arguments["mat2"], arguments.get("offs")
+    a, b = arguments["self"], arguments["mat2"]
+    offs: Any = arguments.get("offs")
     if not all(map(torch.is_tensor, (a, b, offs))) or offs.dim() != 1 or min(a.dim(), b.dim()) < 2:
         return ""  # it has none, or torch refuses the call
     length = len(a) if a.dim() < b.dim() else b.shape[-1] if b.dim() < a.dim() else len(b)

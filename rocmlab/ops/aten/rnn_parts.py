@@ -66,14 +66,14 @@ def _most_work(arguments: Named, weights: list[Any], work: int, choice: SliceCho
 
 def rnn_parts(real: RealCall, choice: SliceChoice) -> Iterator[RealCall]:
     """Yield the call without its scratch: whole, or with evenly spaced sequences."""
-    arguments = {name: None if name in _SCRATCH else value for name, value in real.before.items()}
+    arguments: Named = {name: None if name in _SCRATCH else value for name, value in real.before.items()}
     output, is_whole = list(real.output), True
     if arguments.get("dropout") and arguments["train"] and arguments["num_layers"] > 1:
         (arguments, output), is_whole = _first_layer(real, arguments), False
     if "dropout" in arguments:
         arguments["dropout"] = 0.0
     weights = tensors_in(value for name, value in arguments.items() if name.startswith("weight"))
-    x, batch = arguments["input"], arguments.get("hx", arguments.get("hx_")).shape[-2]
+    x, batch = arguments["input"], arguments["hx" if "hx" in arguments else "hx_"].shape[-2]
     work = x.numel() // x.shape[-1] * sum(weight.numel() for weight in weights)
     if work > MOST_FOR_ONE * batch:
         raise Unjudged(TOO_LARGE)

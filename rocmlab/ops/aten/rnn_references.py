@@ -13,7 +13,8 @@ from rocmlab.ops.core.lazy import torch
 def recurrent(x: Any, weights: Any, per_layer: int, hx: Any, cx: Any, mode: int, *settings: Any) -> Any:
     """Return the output and the last states. `settings` are a vendor's kernel's, from `num_layers` on."""
     layers, batch_first, dropout, train, bidirectional, batch_sizes = settings[:6]
-    function = (torch.rnn_relu, torch.rnn_tanh, torch.lstm, torch.gru)[mode]  # as every library numbers them
+    # Every library numbers its modes so.
+    function: Any = (torch.rnn_relu, torch.rnn_tanh, torch.lstm, torch.gru)[mode]
     state = hx if cx is None else (hx, cx)
     options = (state, weights, per_layer >= 4, layers, dropout, train, bidirectional)
     results = (
@@ -33,7 +34,9 @@ def recurrent_gradients(forward: Any, inputs: Any, output: Any, grads: Any) -> A
     results = forward(*leaves)
     if (results[0] - output).norm() > 0.1 * output.norm():
         raise ValueError("its `output` is not the result of its input and weights")
-    total = sum((y * grad).sum() for y, grad in zip(results, grads) if y is not None and grad is not None)
+    total: Any = sum(
+        (y * grad).sum() for y, grad in zip(results, grads) if y is not None and grad is not None
+    )
     found = iter(torch.autograd.grad(total, [t for t in leaves if t is not None], materialize_grads=True))
     return [t if t is None else next(found) for t in leaves]
 

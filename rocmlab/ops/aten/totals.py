@@ -63,7 +63,8 @@ def _label_terms(arguments: Named) -> Iterator[_Terms]:
 def _element_terms(real: RealCall, arguments: Named) -> Iterator[_Terms]:
     """Yield the terms of a loss that has one for each element, by the same operator without its reduction."""
     names = [name for name, value in arguments.items() if torch.is_tensor(value)]
-    for parts in _pieces(*torch.broadcast_tensors(*(arguments[name].detach() for name in names))):
+    broadcast: Any = torch.broadcast_tensors
+    for parts in _pieces(*broadcast(*(arguments[name].detach() for name in names))):
         given = {**arguments, **dict(zip(names, map(wide, parts))), "reduction": 0}
         terms = real.traits.function(*given.values())
         # These take the logarithm of one plus a small number, or the difference of a score and its like.
@@ -77,7 +78,7 @@ def judge_total(real: RealCall, choice: SliceChoice) -> Total | None:
     is_loss = re.fullmatch(f"{_LABEL_LOSS}|{ELEMENT_LOSSES}", traits.stem)
     if not (is_loss or traits.stem in ("sum", "mean")) or traits.outs or not torch.is_tensor(output):
         return None
-    arguments = {name: real.before.get(name, traits.defaults.get(name)) for name in traits.names}
+    arguments: Named = {name: real.before.get(name, traits.defaults.get(name)) for name in traits.names}
     x = arguments["self"]
     is_real = x.is_floating_point() and output.is_floating_point()
     if output.numel() != 1 or x.numel() <= WHOLE_PIECES * choice.most or not is_real:

@@ -196,7 +196,8 @@ class Traits:
         """
         if output is None:
             return tensors_in([arguments.get(name) for name in self.writes])
-        if self.is_grouped:
+        # Reading the offsets waits for the GPU, which would break the capture of a graph.
+        if self.is_grouped and not (output.is_cuda and torch.cuda.is_current_stream_capturing()):
             return [written_part(output, arguments["self"], arguments["mat2"], arguments.get("offs"))]
         if not isinstance(output, (tuple, list)):
             return [output]

@@ -69,10 +69,10 @@ class Dropout:
         for part in slices_of(len(pairs), out.shape[3]):
             (members, places), grad = pairs[part].T, torch.zeros_like(out)
             columns = torch.arange(len(places), device=out.device)
-            grad.unflatten(1, (key_count, group))[:, :, members, places, columns] = 1
+            torch.unflatten(grad, 1, (key_count, group))[:, :, members, places, columns] = 1
             grad_value = kernel(grad, **{name: given.get(name) for name in names[1:]})[2]
             parts.append((grad_value[batch, key_heads, :, : len(places)] > 0.5).cpu())
-        return torch.cat(parts, -1).mT.unflatten(2, (group, -1)).flatten(1, 2)
+        return torch.unflatten(torch.cat(parts, -1).mT, 2, (group, -1)).flatten(1, 2)
 
     def factors(self, returned: Any, cuts: Sequence[slice], visible: Any) -> tuple[Any, list[Check]]:
         """Return dropout's factor for each weight of a piece, and the check that the right share is kept.

@@ -79,7 +79,7 @@ class Crop:
     def geometry(self) -> Geometry:
         """Its geometry, with all the samples and channels."""
         g = self.whole
-        shapes = {
+        shapes: dict[str, Any] = {
             name: (*getattr(g, name)[:2], *map(len, self._ranges(name))) for name in ("input", "output")
         }
         return replace(g, **shapes, **self.axes)
@@ -95,7 +95,7 @@ class Crop:
         if name.endswith(("weight", "bias")):
             return inside
         ranges = self._ranges(name)
-        full = torch.zeros(*inside.shape[:2], *map(len, ranges), dtype=inside.dtype)
+        full: Any = torch.zeros(*inside.shape[:2], *map(len, ranges), dtype=inside.dtype)
         starts = (max(0, -part.start) for part in ranges)
         full[(..., *(slice(start, start + size) for start, size in zip(starts, inside.shape[2:])))] = (
             inside.cpu()
