@@ -51,7 +51,7 @@ class CompilerFix:
 
 
 @dataclass(frozen=True)
-class ReproScript:
+class CompiledScript:
     """A script that has shown the fault inside the program. It is yet to be run in a process of its own."""
 
     text: str
@@ -76,7 +76,7 @@ class Narrowing:
     needs_dynamic_shapes: bool = False
     inner_functions: tuple[str, ...] = ()  # that hold the lines, and at which the graph may break
     fix: CompilerFix | None = None  # the wrong code has been compiled rightly with it
-    script: ReproScript | None = None
+    script: CompiledScript | None = None
     no_script: str = ""  # why there is none
     compilations: int = 0
     ran_out_of_time: bool = False
@@ -87,7 +87,7 @@ class Narrowing:
         data = json.loads(text)
         records = {
             "lines": tuple(SourceLine(**line) for line in data["lines"]),
-            "script": data["script"] and ReproScript(**data["script"]),
+            "script": data["script"] and CompiledScript(**data["script"]),
             "fix": data["fix"] and CompilerFix(**data["fix"]),
         }
         plain = {name: tuple(value) if isinstance(value, list) else value for name, value in data.items()}

@@ -22,17 +22,17 @@ from weakref import WeakKeyDictionary
 from rocmlab.model import narrowing as record
 from rocmlab.model.errors import one_line
 from rocmlab.model.narrowing import Narrowing, NarrowingOrder, SourceLine
-from rocmlab.ops.core.lazy import torch
+from rocmlab.ops.core.lazy import real_torch, torch
 from rocmlab.ops.core.work import Work
-from rocmlab.worker.compiled.narrow_bisect import CONTROLS, STAGES, Blame, bisect
+from rocmlab.worker.compiled.narrow_bisect import CONTROLS, STAGES, CompilerBlame, bisect
 from rocmlab.worker.compiled.narrow_fixes import NO_CACHES, STATIC_SHAPES, applied, fixes_for
 from rocmlab.worker.compiled.narrow_graphs import as_function, keep_traced_graphs, whole_graph
 from rocmlab.worker.compiled.narrow_lines import Frame, frames_of, function_at, innermost, where_graph_parts
-from rocmlab.worker.compiled.narrow_pieces import Piece, name_of, smallest_piece
+from rocmlab.worker.compiled.narrow_pieces import GraphPiece, name_of, smallest_piece
 from rocmlab.worker.compiled.narrow_repro import script_of_function, script_of_piece
 from rocmlab.worker.compiled.narrow_script import ScriptWriter, changed_settings
 from rocmlab.worker.compiled.narrow_statements import first_wrong_statement
-from rocmlab.worker.compiled.narrow_trials import OutOfTime, Subject, Trials
+from rocmlab.worker.compiled.narrow_trials import CallToCompile, Compilations, OutOfTime
 from rocmlab.worker.compiled.narrow_values import Unwritable
 from rocmlab.worker.compiled.region_call import RegionCall
 from rocmlab.worker.compiled.regions import Graph
@@ -70,7 +70,9 @@ class _Narrower:
             graph_args,
         )
         self.first_call, self.known = first_call, Narrowing()
-        self.trials = Trials(work.backward, lambda: self.learn(compilations=self.known.compilations + 1))
+        self.trials = Compilations(
+            work.backward, lambda: self.learn(compilations=self.known.compilations + 1)
+        )
         options = {
             name: value
             for name, value in work.settings.items()
@@ -80,11 +82,11 @@ class _Narrower:
         self.backend = options["backend"]
         if self.backend not in torch._dynamo.list_backends(()):
             options["backend"] = work.graph.backend
-        self.as_called = Subject(work.call, options)
-        self.wrong: Subject | None = None  # the smallest that has been compiled anew, and was wrong
-        self.whole: Piece | None = None
+        self.as_called = CallToCompile(work.call, options)
+        self.wrong: CallToCompile | None = None  # the smallest that has been compiled anew, and was wrong
+        self.whole: GraphPiece | None = None
         self.graph_is_right = False  # the compiled code does what Dynamo's graph says
-        self.blame: Blame | None = None
+        self.blame: CompilerBlame | None = None
         self.settings = changed_settings()
 
     def learn(self, **fields: Any) -> None:
@@ -137,7 +139,7 @@ class _Narrower:
                 by_itself = RegionCall(graph.uncompiled(), self.whole.inputs, written=self.whole.may_write)
             self.graph_is_right = bool(self.trials.is_right(by_itself, graph.compiled))
 
-    def _wrong_piece(self, make: Callable[[], Piece]) -> Piece | None:
+    def _wrong_piece(self, make: Callable[[], GraphPiece]) -> GraphPiece | None:
         """Return the piece that `make` gives if it is wrong, after taking it as the smallest so far."""
         if not (subject := self.trials.wrong_piece(make, self.as_called.options)):
             return None
@@ -203,11 +205,11 @@ class _Narrower:
             self.blame = bisect(passes, backend, self.order.folder, tell, self._learn_blame)
         else:
             first_wrong = next((other for other in ("eager", "aot_eager") if passes(other) is False), "")
-            self._learn_blame(Blame(first_wrong))
+            self._learn_blame(CompilerBlame(first_wrong))
         if self.blame:
             self._learn_blame(self.blame)
 
-    def _learn_blame(self, blame: Blame) -> None:
+    def _learn_blame(self, blame: CompilerBlame) -> None:
         self.blame = blame
         self.learn(stage=blame.stage, step_kind=blame.kind, step=blame.name)
 
@@ -298,7 +300,7 @@ def catch_wrong_call(watcher: Watcher, fields: dict[str, Any]) -> None:
         first = first_calls.get(work.graph)
         # Autograd's own thread for the GPU may be the one that waits for this.
         with own_work(), torch.autograd.set_multithreading_enabled(False):
-            torch.compile = inspect.unwrap(torch.compile)  # a switch may overrule its keywords
+            real_torch().compile = inspect.unwrap(torch.compile)  # a switch may overrule its keywords
             _Narrower(order, watcher.options.tensors, watcher.sites._place, work, args, first).run()
 
     def on_judged(work: Work, is_wrong: bool) -> None:

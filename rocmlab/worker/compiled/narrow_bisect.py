@@ -23,7 +23,7 @@ CONTROLS = dict(zip(STAGES, ("", *STAGES)))  # the backend before each
 
 
 @dataclass(frozen=True)
-class Application:
+class StepUse:
     """One use of a pass, of a decomposition or of a lowering, as the bisector counts them."""
 
     name: str  # of the pass, or of the operator, such as aten.flip.default
@@ -31,7 +31,7 @@ class Application:
 
 
 @dataclass(frozen=True)
-class Blame:
+class CompilerBlame:
     """The first backend that is wrong, and the part of it without which it is right."""
 
     backend: str  # empty for one that is not among STAGES
@@ -51,17 +51,17 @@ class Blame:
         )
 
 
-def _application(subsystem: str, describe: Callable[[], str] | None) -> Application:
+def _application(subsystem: str, describe: Callable[[], str] | None) -> StepUse:
     if subsystem == "lowerings":
         node = import_module("torch._inductor.virtualized").V.graph.current_node
-        return Application(str(node.target), node.meta.get("stack_trace") or "")
+        return StepUse(str(node.target), node.meta.get("stack_trace") or "")
     if subsystem == "decomposition" and describe:  # as in <OpOverload(op='aten.silu', overload='default')>
-        return Application(".".join(describe().split("'")[1::2]))
-    return Application(describe() if describe else subsystem)
+        return StepUse(".".join(describe().split("'")[1::2]))
+    return StepUse(describe() if describe else subsystem)
 
 
 @contextmanager
-def _private_bisector(folder: str, seen: list[Application]) -> Iterator[Any]:
+def _private_bisector(folder: str, seen: list[StepUse]) -> Iterator[Any]:
     """Yield the bisector, with its state in `folder`. What it could turn off is added to `seen`."""
     bisector = import_module("torch._inductor.compiler_bisector").CompilerBisector
     usual, disable = vars(bisector)["disable_subsystem"], bisector.disable_subsystem
@@ -88,15 +88,15 @@ def bisect(
     last: str,
     folder: str,
     tell: Callable[[str], None],
-    found_stage: Callable[[Blame], None],
-) -> Blame | None:
+    found_stage: Callable[[CompilerBlame], None],
+) -> CompilerBlame | None:
     """Return what to blame for a call that the backend `last` is known to get wrong.
 
     `passes` compiles the call with a backend, and returns whether it is right, or None if it cannot tell.
     `tell` hears what is tried next, and `found_stage` the backend as soon as that is known.
     """
-    seen: list[Application] = []
-    when_wrong: list[Application] = []  # what was seen in the last compilation that was wrong
+    seen: list[StepUse] = []
+    when_wrong: list[StepUse] = []  # what was seen in the last compilation that was wrong
     verdicts: dict[tuple[Any, ...], bool] = {}  # the bisector goes through the same subsystems many times
 
     def is_right() -> bool:
@@ -104,7 +104,7 @@ def bisect(
         if not subsystem:  # a backend that raises has shown no wrong result
             tell(backend)
             if is_wrong := backend == last or (backend in STAGES and passes(backend) is False):
-                found_stage(Blame(backend))
+                found_stage(CompilerBlame(backend))
             return not is_wrong
         state = bisector.get_run_state(backend, subsystem)
         key = subsystem, state, state == "bisect" and bisector.get_bisect_range(backend, subsystem)
@@ -119,15 +119,15 @@ def bisect(
     with _private_bisector(folder, seen) as bisector:
         found = bisector.do_bisect(is_right)
     if not (found and found.subsystem):
-        return found and Blame(found.backend)  # type: ignore[no-any-return]
+        return found and CompilerBlame(found.backend)  # type: ignore[no-any-return]
     subsystem = bisector.get_subsystem_object(found.backend, found.subsystem)
     if hasattr(subsystem, "config_field"):
-        return Blame(found.backend, record.SETTING, subsystem.config_field, subsystem.config_value)
+        return CompilerBlame(found.backend, record.SETTING, subsystem.config_field, subsystem.config_value)
     if found.subsystem == "cudagraphs":
-        return Blame(found.backend, record.SETTING, "triton.cudagraphs", False)
+        return CompilerBlame(found.backend, record.SETTING, "triton.cudagraphs", False)
     first, *later = when_wrong[found.bisect_number :]
     kind = {"lowerings": record.LOWERING, "decomposition": record.DECOMPOSITION}.get(
         found.subsystem, record.PASS
     )
     others = dict.fromkeys(use.name for use in later if use.name != first.name)
-    return Blame(found.backend, kind, first.name, later=tuple(others), stack=first.stack)
+    return CompilerBlame(found.backend, kind, first.name, later=tuple(others), stack=first.stack)

@@ -15,7 +15,7 @@ from rocmlab.model import narrowing as record
 from rocmlab.model.narrowing import CompilerFix
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.source import literal, printed
-from rocmlab.worker.compiled.narrow_bisect import Blame
+from rocmlab.worker.compiled.narrow_bisect import CompilerBlame
 from rocmlab.worker.compiled.narrow_pieces import executed
 
 MOST_OPERATORS = 3  # that are tried after the one that the bisector has named
@@ -132,7 +132,7 @@ def _without_pass(name: str) -> CompilerFix:
     return CompilerFix(words, _EVERYWHERE, code if has_setting else calling(skip_pass, name))
 
 
-def fixes_for(blame: Blame, devices: set[str]) -> Iterator[CompilerFix]:
+def fixes_for(blame: CompilerBlame, devices: set[str]) -> Iterator[CompilerFix]:
     """Yield the changes to the compiler that may get round a fault, the narrowest first."""
     if blame.kind == record.PASS:
         yield _without_pass(blame.name)

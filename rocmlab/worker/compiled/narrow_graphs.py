@@ -1,4 +1,4 @@
-"""Dynamo's graph of a wrong call as a `Piece`, with the inputs that it had."""
+"""Dynamo's graph of a wrong call as a `GraphPiece`, with the inputs that it had."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 from rocmlab.ops.core.lazy import torch
 from rocmlab.worker.compiled.kept_inputs import StandIns
-from rocmlab.worker.compiled.narrow_pieces import Piece, copy_of, modes_in_force, name_of
+from rocmlab.worker.compiled.narrow_pieces import GraphPiece, copy_of, modes_in_force, name_of
 from rocmlab.worker.compiled.region_call import RegionCall
 from rocmlab.worker.compiled.regions import Graph
 
@@ -40,7 +40,7 @@ def _has_symbols(node: Any) -> bool:
     return any(isinstance(size, (torch.SymInt, torch.SymFloat)) for size in sizes)
 
 
-def whole_graph(graph: Graph, call: RegionCall, args: Sequence[Any]) -> Piece:
+def whole_graph(graph: Graph, call: RegionCall, args: Sequence[Any]) -> GraphPiece:
     """Return a graph just as it was traced. `args` are what it was given in that call."""
     traced, inputs = graph.module.traced_graph, StandIns(call.inputs).in_place_of(list(args))
     with call.conditions.restored():
@@ -48,7 +48,7 @@ def whole_graph(graph: Graph, call: RegionCall, args: Sequence[Any]) -> Piece:
     storages = {at: arg.untyped_storage() for at, arg in enumerate(inputs) if isinstance(arg, torch.Tensor)}
     written = {storages[at] for at in graph.written}
     is_dynamic = any(map(_has_symbols, traced.find_nodes(op="placeholder")))
-    return Piece(traced, graph.module, inputs, modes, is_dynamic, frozenset(storages.values()) - written)
+    return GraphPiece(traced, graph.module, inputs, modes, is_dynamic, frozenset(storages.values()) - written)
 
 
 def _unwraps_number(node: Any) -> bool:
@@ -56,6 +56,6 @@ def _unwraps_number(node: Any) -> bool:
     return name_of(node) == "item" and bool(node.args[0].meta.get("is_python_number"))
 
 
-def as_function(whole: Piece) -> Piece:
+def as_function(whole: GraphPiece) -> GraphPiece:
     """Return a whole graph as a piece that Dynamo can trace again, with none of the program's names."""
     return whole.keeping([unit for unit in whole.units if not _unwraps_number(unit[0])])

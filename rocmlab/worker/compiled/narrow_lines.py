@@ -17,7 +17,7 @@ from types import CodeType
 from typing import Any, Callable
 
 from rocmlab.ops.core.lazy import torch
-from rocmlab.worker.compiled.narrow_pieces import PIECE_FILE, Piece, tensors_of
+from rocmlab.worker.compiled.narrow_pieces import PIECE_FILE, GraphPiece, tensors_of
 from rocmlab.worker.compiled.region_call import RegionCall
 
 Frame = tuple[str, int]  # a file, and a line's number
@@ -84,7 +84,7 @@ def _eager_results(call: Callable[[], Any]) -> list[tuple[Any, Frame]]:
     """Make a call, and return the fingerprint of each tensor that it computes, with its line."""
     results: list[tuple[Any, Frame]] = []
 
-    class Follower(torch.overrides.TorchFunctionMode):
+    class _ResultFollower(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             value, frame = function(*args, **(kwargs or {})), sys._getframe(1)
             while frame.f_back and not _is_programs(frame.f_code.co_filename):
@@ -96,15 +96,16 @@ def _eager_results(call: Callable[[], Any]) -> list[tuple[Any, Frame]]:
             )
             return value
 
-    with Follower():
+    with _ResultFollower():
         call()
     return results
 
 
-def where_graph_parts(call: RegionCall, graph: Piece) -> list[Frame]:
+def where_graph_parts(call: RegionCall, graph: GraphPiece) -> list[Frame]:
     """Return the first line at which a call's graph computes something that the uncompiled call does not.
 
-    If there is none, return the first whose result the graph lacks, or nothing if they agree on every tensor.
+    If there is none, return the first whose result the graph lacks. The first line that it has skipped
+    altogether is returned too.
     """
     with call.as_before() as (args, kwargs):
         eager = _eager_results(lambda: call.function(*args, **kwargs))
@@ -116,4 +117,7 @@ def where_graph_parts(call: RegionCall, graph: Piece) -> list[Frame]:
         )
     in_eager, in_graph = {mark for mark, _ in eager}, {mark for mark, _ in traced}
     extra = frames_of(node for mark, node in traced if node.op.startswith("call") and mark not in in_eager)
-    return extra[:1] or [frame for mark, frame in eager if mark not in in_graph][:1]
+    missing = [frame for mark, frame in eager if mark not in in_graph]
+    in_nodes = frames_of(graph.nodes)
+    skipped = [frame for frame in missing if frame not in in_nodes]
+    return list(dict.fromkeys((*skipped[:1], *(extra[:1] or missing[:1]))))

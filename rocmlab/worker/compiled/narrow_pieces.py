@@ -122,7 +122,7 @@ def _import_of(name: str, value: Any) -> str:
 
 
 @dataclass(frozen=True)
-class Piece:
+class GraphPiece:
     """A graph, and the values to call it with."""
 
     graph: Any
@@ -194,7 +194,7 @@ class Piece:
             has_history = (id(given) in may_write and given.requires_grad for given in self.inputs)
             runner.run(*(copy.clone() if cloned else copy for copy, cloned in zip(copies, has_history)))
 
-    def keeping(self, units: Sequence[Sequence[Any]], with_modes: bool = True) -> Piece:
+    def keeping(self, units: Sequence[Sequence[Any]], with_modes: bool = True) -> GraphPiece:
         """Return the piece that has only these of its `units`."""
         kept = {node for unit in units for node in unit}
         if with_modes:
@@ -204,7 +204,7 @@ class Piece:
         graph, inputs = cut.finish(self.graph)
         return replace(self, graph=graph, inputs=inputs, modes=self.modes if with_modes else ())
 
-    def resized(self, old: int, new: int) -> Piece:
+    def resized(self, old: int, new: int) -> GraphPiece:
         """Return it with every size `old` made `new`, in its inputs and among its numbers."""
 
         def smaller(value: Any) -> Any:
@@ -293,7 +293,9 @@ def _windows(count: int) -> list[tuple[int, int]]:
     return [(0, half), (half, count), (quarter, count - quarter)]
 
 
-def smallest_piece(piece: Piece, if_wrong: Callable[[Callable[[], Piece]], Piece | None]) -> Piece | None:
+def smallest_piece(
+    piece: GraphPiece, if_wrong: Callable[[Callable[[], GraphPiece]], GraphPiece | None]
+) -> GraphPiece | None:
     """Cut a piece down for as long as it stays wrong. Return what is left, or None if it is not wrong at all.
 
     `if_wrong` is given what makes a piece, and returns that piece if it is compiled wrongly. A small piece

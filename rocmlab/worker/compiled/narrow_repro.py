@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from rocmlab.model.narrowing import ReproScript
+from rocmlab.model.narrowing import CompiledScript
 from rocmlab.ops.core.lazy import torch
-from rocmlab.worker.compiled.narrow_pieces import FUNCTION, Piece, executed, tensors_of
+from rocmlab.worker.compiled.narrow_pieces import FUNCTION, GraphPiece, executed, tensors_of
 from rocmlab.worker.compiled.narrow_script import ScriptWriter
-from rocmlab.worker.compiled.narrow_trials import Trials
+from rocmlab.worker.compiled.narrow_trials import Compilations
 from rocmlab.worker.compiled.narrow_values import ValueWriter
 from rocmlab.worker.compiled.region_call import RegionCall
 
@@ -20,7 +20,7 @@ MOST_SHARED = 40  # operations; a script with more of them tells much of the use
 CLEAR_DIFFERENCE = 0.05  # between compiled and eager, on made-up values that the judge has not seen
 
 
-def _resized(piece: Piece, trials: Trials, options: Mapping[str, Any]) -> Piece:
+def _resized(piece: GraphPiece, trials: Compilations, options: Mapping[str, Any]) -> GraphPiece:
     """Return a wrong piece with smaller tensors. One with indices stays, since they could overrun."""
     values = [*piece.inputs, *(node.meta.get("example_value") for node in piece.nodes)]
     if any(not (tensor.is_floating_point() or tensor.dtype == torch.bool) for tensor in tensors_of(values)):
@@ -33,7 +33,7 @@ def _resized(piece: Piece, trials: Trials, options: Mapping[str, Any]) -> Piece:
     return piece
 
 
-def _with_made_up_values(piece: Piece) -> Piece:
+def _with_made_up_values(piece: GraphPiece) -> GraphPiece:
     """Return a piece with the very inputs that its script would make up."""
     write = ValueWriter(real=False)
     listed = write.arguments(piece.inputs, {})
@@ -42,8 +42,8 @@ def _with_made_up_values(piece: Piece) -> Piece:
 
 
 def script_of_piece(
-    writer: ScriptWriter, piece: Piece, trials: Trials, options: Mapping[str, Any]
-) -> ReproScript | None:
+    writer: ScriptWriter, piece: GraphPiece, trials: Compilations, options: Mapping[str, Any]
+) -> CompiledScript | None:
     """Return a script of a piece that is wrong with these `options`, or None. It may raise Unwritable."""
     piece = _resized(piece, trials, options)
     for real in (False, True):
@@ -57,7 +57,7 @@ def script_of_piece(
 
 def script_of_function(
     writer: ScriptWriter, function: Any, calls: Sequence[RegionCall], modes: Sequence[str]
-) -> ReproScript | None:
+) -> CompiledScript | None:
     """Return a script with the program's own function, or None. It may raise Unwritable.
 
     It makes the `calls` in turn, of which the last is wrong.

@@ -10,7 +10,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from rocmlab.model.narrowing import SHOWS_FAULT, TENSORS_BESIDE, ReproScript
+from rocmlab.model.narrowing import SHOWS_FAULT, TENSORS_BESIDE, CompiledScript
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.source import indented, literal, printed
 from rocmlab.ops.core.tensor_files import SUFFIX, read_safetensors, write_safetensors
@@ -101,7 +101,7 @@ class ScriptWriter:
             )
         )
 
-    def draft(self, write: ValueWriter, call: str, modes: Sequence[str], source: str = "") -> ReproScript:
+    def draft(self, write: ValueWriter, call: str, modes: Sequence[str], source: str = "") -> CompiledScript:
         """Return a script without its verdict, or raise Unwritable.
 
         `call` is an expression of what `write` has written, and of `compile`. `source` has more definitions.
@@ -132,9 +132,9 @@ class ScriptWriter:
             _BACKWARD if self.backward else _FORWARD,
         ]
         text = "\n\n\n".join((*blocks, *printed(difference), *reading, self._comparison()))
-        return ReproScript(text, path, is_private=not source)
+        return CompiledScript(text, path, is_private=not source)
 
-    def tried(self, draft: ReproScript, least: float = 0.0) -> ReproScript | None:
+    def tried(self, draft: CompiledScript, least: float = 0.0) -> CompiledScript | None:
         """Run a draft here. Return it with its verdict, if it differs from eager by more than `least`."""
         try:
             measured = executed(draft.text.replace(_beside(TENSORS_BESIDE), literal(draft.tensors)))

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Callable
 
 from rocmlab.ops.core.lazy import torch
-from rocmlab.worker.compiled.narrow_pieces import Piece, in_modes
+from rocmlab.worker.compiled.narrow_pieces import GraphPiece, in_modes
 from rocmlab.worker.compiled.region_call import RegionCall
 
 
@@ -17,28 +17,28 @@ class OutOfTime(BaseException):
 
 
 @dataclass(frozen=True)
-class Subject:
+class CallToCompile:
     """A call to be compiled: the program's own, or that of a `piece` of its graph."""
 
     call: RegionCall
     options: Mapping[str, Any]  # of torch.compile, with which it is wrong
-    piece: Piece | None = None
+    piece: GraphPiece | None = None
 
     @classmethod
-    def of_piece(cls, piece: Piece, options: Mapping[str, Any]) -> Subject:
+    def of_piece(cls, piece: GraphPiece, options: Mapping[str, Any]) -> CallToCompile:
         with in_modes(piece.modes):
             call = RegionCall(piece.function(), piece.inputs, written=piece.may_write)
         options = {name: value for name, value in options.items() if name != "dynamic"}
         return cls(call, {**options, "dynamic": True} if piece.is_dynamic else options, piece)
 
-    def with_backend(self, backend: str) -> Subject:
+    def with_backend(self, backend: str) -> CallToCompile:
         """Return it with another backend. Only inductor takes options."""
         kept = {name: v for name, v in self.options.items() if name != "options" or backend == "inductor"}
         return replace(self, options={**kept, "backend": backend})
 
 
 @dataclass
-class Trials:
+class Compilations:
     """Judges compiled versions of calls. Each is run `runs` times, since a fault may not always show."""
 
     backward: bool
@@ -57,7 +57,7 @@ class Trials:
         except Exception:
             return None
 
-    def passes(self, subject: Subject) -> bool | None:
+    def passes(self, subject: CallToCompile) -> bool | None:
         """Compile a call anew, and return whether it is right each time, or None if that cannot be told."""
         self.check_time()
         self.on_compile()
@@ -66,11 +66,11 @@ class Trials:
         verdicts = (self.is_right(subject.call, compiled) for _ in range(self.runs))
         return next((verdict for verdict in verdicts if not verdict), True)
 
-    def wrong_piece(self, make: Callable[[], Piece], options: Mapping[str, Any]) -> Subject | None:
+    def wrong_piece(self, make: Callable[[], GraphPiece], options: Mapping[str, Any]) -> CallToCompile | None:
         """Return the piece that `make` gives, if it can be made and is then compiled wrongly."""
         self.check_time()
         try:
-            subject = Subject.of_piece(make(), options)
+            subject = CallToCompile.of_piece(make(), options)
         except Exception:  # a value that cannot be copied, or code that cannot be printed
             return None
         return subject if self.passes(subject) is False else None
