@@ -11,9 +11,10 @@ import inspect
 import linecache
 import os
 import time
-from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import replace
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
 from typing import Any, Callable
@@ -46,48 +47,58 @@ MOST_REPEATS, LEAST_REPEATS, REPEATS_S = 20, 3, 2.0
 UNSTEADY_RUNS = 10  # of each compiled version, if the fault does not always show
 
 
+@dataclass(frozen=True)
+class _WrongCall:
+    """A call that has been judged wrong, with what only the program's own thread knew of it."""
+
+    work: CompiledWork
+    call: RegionCall
+    graph_args: Sequence[Any]  # that its graph was given
+    first_call: RegionCall | None  # the right one that had its graph compiled
+    caches_casts: bool  # under autocast
+
+    def options(self) -> dict[str, Any]:
+        """Return the keywords with which torch.compile compiles it as the program has."""
+        settings = self.work.settings
+        is_named = settings["backend"] in torch._dynamo.list_backends(())
+        options = {"backend": settings["backend"] if is_named else self.work.graph.backend}
+        if settings["options"]:
+            options["options"] = settings["options"]
+        return options if settings["dynamic"] is None else {**options, "dynamic": settings["dynamic"]}
+
+    def own_code(self, *args: Any, **kwargs: Any) -> Any:
+        """Call the program's compiled function, and raise if Dynamo would compile it anew for that."""
+        torch.set_autocast_cache_enabled(self.caches_casts)  # Dynamo guards on it, and the judge turns it off
+        try:
+            with torch.compiler.set_stance("fail_on_recompile"):
+                return self.work.region.compiled(*args, **kwargs)
+        finally:
+            torch.clear_autocast_cache()
+
+
+@contextmanager
+def _caches(are_used: bool) -> Iterator[None]:
+    """Turn the caches of whole graphs on or off. Those of kernels go by their source, and can stay."""
+    with import_module("torch._inductor.config").patch(fx_graph_cache=are_used):  # noqa: SIM117
+        with import_module("torch._functorch.config").patch(enable_autograd_cache=are_used):
+            yield
+
+
 class _Narrower:
-    """The steps for one wrong call.
+    """The steps for one wrong call."""
 
-    `graph_args` are what its graph was given, and `first_call` is the right one that had it compiled.
-    """
-
-    def __init__(
-        self,
-        order: NarrowingOrder,
-        tensors: str,
-        place: Callable[[str, int], str],
-        work: CompiledWork,
-        graph_args: Sequence[Any],
-        first_call: RegionCall | None,
-    ) -> None:
-        assert work.call is not None
-        self.order, self.tensors, self.place, self.work, self.graph_args = (
-            order,
-            tensors,
-            place,
-            work,
-            graph_args,
-        )
-        self.first_call, self.known = first_call, Narrowing()
-        self.trials = Compilations(
-            work.backward, lambda: self.learn(compilations=self.known.compilations + 1)
-        )
-        options = {
-            name: value
-            for name, value in work.settings.items()
-            if value or (name, value) == ("dynamic", False)
-        }
-        options.pop("fullgraph", None)
-        self.backend = options["backend"]
-        if self.backend not in torch._dynamo.list_backends(()):
-            options["backend"] = work.graph.backend
-        self.as_called = CallToCompile(work.call, options)
+    def __init__(self, order: NarrowingOrder, watcher: Watcher, caught: _WrongCall) -> None:
+        self.order, self.watcher, self.caught, self.work = order, watcher, caught, caught.work
+        self.known, self.settings = Narrowing(), changed_settings()
+        self.trials = Compilations(order.backward, self._count_compilation)
+        self.as_called = CallToCompile(caught.call, caught.options())
         self.wrong: CallToCompile | None = None  # the smallest that has been compiled anew, and was wrong
         self.whole: GraphPiece | None = None
         self.graph_is_right = False  # the compiled code does what Dynamo's graph says
         self.blame: CompilerBlame | None = None
-        self.settings = changed_settings()
+
+    def _count_compilation(self) -> None:
+        self.learn(compilations=self.known.compilations + 1)
 
     def learn(self, **fields: Any) -> None:
         """Add to what is known, and tell the lab."""
@@ -115,29 +126,38 @@ class _Narrower:
         for step, share in steps:
             self.trials.deadline = start + share * self.order.seconds
             try:
-                step()
+                with _caches(False):  # their code would not show what the compiler does now
+                    step()
             except OutOfTime:
                 self.learn(ran_out_of_time=True)
             except Exception as error:
                 self.learn(errors=(*self.known.errors, f"rocmlab met {one_line(error)}"))
         self.learn(is_finished=True)
 
+    def _repeat(self, call: RegionCall, compiled: Callable[..., Any]) -> list[bool]:
+        """Run compiled code again and again, and return whether each run that was judged is right."""
+        start, verdicts = time.monotonic(), list[Any]()
+        while len(verdicts) < (LEAST_REPEATS if time.monotonic() > start + REPEATS_S else MOST_REPEATS):
+            verdicts.append(self.trials.is_right(call, compiled))
+        verdicts = [verdict for verdict in verdicts if verdict is not None]
+        self.learn(repeats=len(verdicts), failures=verdicts.count(False))
+        self.trials.runs = UNSTEADY_RUNS if len(set(verdicts)) > 1 else 1
+        return verdicts
+
     def repeat_call(self) -> None:
         """Run the program's own compiled code again, to see whether it is always wrong, and against what."""
         self.learn(doing="Repeating the wrong call")
-        graph, call, start = self.work.graph, self.as_called.call, time.monotonic()
-        compiled = self.work.region.compiled if graph.is_judged_whole else graph.compiled
-        verdicts: list[bool | None] = []
-        while len(verdicts) < (LEAST_REPEATS if time.monotonic() > start + REPEATS_S else MOST_REPEATS):
-            verdicts.append(self.trials.is_right(call, compiled))
-        self.learn(repeats=len(verdicts) - verdicts.count(None), failures=verdicts.count(False))
-        self.trials.runs = UNSTEADY_RUNS if True in verdicts else 1
-        self.whole = whole_graph(graph, call, self.graph_args)
+        graph, call = self.work.graph, self.as_called.call
+        self.whole = whole_graph(graph, call, self.caught.graph_args)
         self.learn(operations=len(self.whole.nodes))
-        if graph.is_judged_whole and True not in verdicts:
-            with call.conditions.restored():
-                by_itself = RegionCall(graph.uncompiled(), self.whole.inputs, written=self.whole.may_write)
-            self.graph_is_right = bool(self.trials.is_right(by_itself, graph.compiled))
+        if not graph.is_judged_whole:
+            self._repeat(call, graph.compiled)
+            return
+        with call.conditions.restored():
+            by_itself = RegionCall(graph.uncompiled(), self.whole.inputs, written=self.whole.may_write)
+        if all(against_graph := self._repeat(by_itself, graph.compiled)):
+            against_function = self._repeat(call, self.caught.own_code)
+            self.graph_is_right = bool(against_graph) and not any(against_function)
 
     def _wrong_piece(self, make: Callable[[], GraphPiece]) -> GraphPiece | None:
         """Return the piece that `make` gives if it is wrong, after taking it as the smallest so far."""
@@ -151,9 +171,6 @@ class _Narrower:
 
     def cut_graph(self) -> None:
         """Cut Dynamo's graph down to the nodes that the fault needs, and find what else it needs."""
-        # Code from these caches would not show what the compiler does now.
-        import_module("torch._inductor.config").fx_graph_cache = False
-        import_module("torch._functorch.config").enable_autograd_cache = False
         if not self.whole or self.graph_is_right:
             return
         self.learn(doing="Cutting its graph down to the operations that the fault needs")
@@ -179,11 +196,10 @@ class _Narrower:
             if verdicts[-1] is False:
                 self.wrong = subject
                 return
-        if None not in verdicts and self.known.failures == self.known.repeats > 0:
-            with (
-                import_module("torch._inductor.config").patch(fx_graph_cache=True),
-                import_module("torch._functorch.config").patch(enable_autograd_cache=True),
-            ):
+        is_steady = self.known.failures == self.known.repeats > 0
+        parts = self.whole and self.graph_is_right and where_graph_parts(self.as_called.call, self.whole)
+        if None not in verdicts and (is_steady or parts):
+            with _caches(True):
                 is_cached = not self.graph_is_right and self.trials.passes(self.as_called) is False
             self.learn(
                 stage=record.CACHE if is_cached else record.GUARDS, fix=NO_CACHES if is_cached else None
@@ -193,7 +209,7 @@ class _Narrower:
         """Find the first stage of the compiler that is wrong, and the step without which it is right."""
         if not (wrong := self.wrong):
             return
-        backend = "eager" if wrong.options["backend"] == "eager" else self.backend
+        backend = wrong.options["backend"]
 
         def passes(other: str) -> bool | None:
             return self.trials.passes(wrong.with_backend(other))
@@ -201,7 +217,7 @@ class _Narrower:
         def tell(part: str) -> None:
             self.learn(doing=f"Bisecting the compiler: {part.replace('_', ' ')}")
 
-        if backend in STAGES:
+        if isinstance(backend, str) and backend in STAGES:
             self.blame = bisect(passes, backend, self.order.folder, tell, self._learn_blame)
         else:
             first_wrong = next((other for other in ("eager", "aot_eager") if passes(other) is False), "")
@@ -216,7 +232,9 @@ class _Narrower:
     def _learn_lines(self, frames: Sequence[Frame]) -> None:
         files = [path for path, _ in frames]
         lines = tuple(
-            SourceLine(self.place(*frame), function_at(frame), linecache.getline(*frame).strip())
+            SourceLine(
+                self.watcher.sites._place(*frame), function_at(frame), linecache.getline(*frame).strip()
+            )
             for frame in sorted(frames, key=lambda frame: (files.index(frame[0]), frame[1]))
         )
         code = self.work.region.code
@@ -265,7 +283,7 @@ class _Narrower:
 
     def write_script(self) -> None:
         """Write the first script that shows the fault here."""
-        earlier = self.first_call if self.known.stage == record.GUARDS else None
+        earlier = self.caught.first_call if self.known.stage == record.GUARDS else None
         if not (self.wrong or earlier):
             self.learn(no_script="compiled anew, the call is right" if self.known.stage else "")
             return
@@ -273,7 +291,9 @@ class _Narrower:
         wrong, backend = self.wrong or self.as_called, self.blame.backend if self.blame else ""
         options = wrong.with_backend(backend).options if backend else wrong.options
         control = CONTROLS.get(backend, "")
-        writer = ScriptWriter(options, control, self.settings, self.work.backward, self.tensors)
+        writer = ScriptWriter(
+            options, control, self.settings, self.work.backward, self.watcher.options.tensors
+        )
         try:
             if wrong.piece:
                 script = script_of_piece(writer, wrong.piece, self.trials, self.as_called.options)
@@ -296,12 +316,12 @@ def catch_wrong_call(watcher: Watcher, fields: dict[str, Any]) -> None:
     graph_args: WeakKeyDictionary[RegionCall, Sequence[Any]] = WeakKeyDictionary()
     first_calls: dict[Graph, RegionCall] = {}
 
-    def narrow(work: CompiledWork, args: Sequence[Any]) -> None:
-        first = first_calls.get(work.graph)
+    def narrow(caught: _WrongCall) -> None:
+        warnings.simplefilter("ignore")  # the program may have made errors of them
+        real_torch().compile = inspect.unwrap(torch.compile)  # a switch may overrule its keywords
         # Autograd's own thread for the GPU may be the one that waits for this.
         with own_work(), torch.autograd.set_multithreading_enabled(False):
-            real_torch().compile = inspect.unwrap(torch.compile)  # a switch may overrule its keywords
-            _Narrower(order, watcher.options.tensors, watcher.sites._place, work, args, first).run()
+            _Narrower(order, watcher, caught).run()
 
     def on_judged(work: Work, is_wrong: bool) -> None:
         if not (isinstance(work, CompiledWork) and work.call and work.label == order.label):
@@ -317,8 +337,9 @@ def catch_wrong_call(watcher: Watcher, fields: dict[str, Any]) -> None:
         except OSError:  # another rank does it
             return
         try:
+            known = graph_args[work.call], first_calls.get(work.graph), torch.is_autocast_cache_enabled()
             # In a new thread it is away from the program's modes, and from its backward pass.
-            JudgeThread().run(functools.partial(narrow, work, graph_args[work.call]))
+            JudgeThread().run(functools.partial(narrow, _WrongCall(work, work.call, *known)))
         finally:
             os._exit(0)  # its compiled code is gone, and it has nothing more to show
 

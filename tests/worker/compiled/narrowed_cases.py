@@ -3,6 +3,7 @@
 Inductor is given only matrix products, for which it builds no kernel. A line that a fault needs says so.
 """
 
+import binascii
 import inspect
 import os
 import sys
@@ -90,12 +91,12 @@ def in_writes_to_inputs_that_share_memory():
 
 
 def only_with_the_real_values():
-    decomposition.decompositions[aten.nan_to_num.default] = lambda x: x.clone()
+    decomposition.decompositions[aten.nan_to_num.default] = lambda x: x.where(x != 0.75, 0)
 
     def function(x):
         return x.nan_to_num() + 1  # only_with_the_real_values
 
-    torch.compile(function, backend="aot_eager_decomp_partition")(square().fill_diagonal_(torch.inf))
+    torch.compile(function, backend="aot_eager_decomp_partition")(square().fill_diagonal_(0.75))
 
 
 def inside_a_checkpoint():
@@ -112,15 +113,11 @@ def inside_a_checkpoint():
 
 
 def in_dynamo_with_no_tensor():
-    make = torch._dynamo.variables.ConstantVariable.create
-    wrong = staticmethod(
-        lambda value, **rest: make(78 if type(value) is int and value == 77 else value, **rest)
-    )
-    torch._dynamo.variables.ConstantVariable.create = wrong
+    torch.compiler.substitute_in_graph(binascii.crc_hqx, skip_signature_check=True)(lambda data, value: value)
 
     def function(x, count):
         y = x.sin()
-        total = count * 11  # in_dynamo_with_no_tensor
+        total = binascii.crc_hqx(b"abc", count)  # in_dynamo_with_no_tensor
         return y + 1, total
 
     torch.compile(function, backend="eager")(square(), 7)
