@@ -11,14 +11,14 @@ import functools
 import io
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout
+from contextlib import nullcontext, redirect_stdout
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, Callable
 
 from rocmlab.model.errors import one_line
 from rocmlab.ops.core.lazy import real_torch, torch
+from rocmlab.worker.compiled.conditions import Conditions
 from rocmlab.worker.timing import median_and_spread, recording_load, wall_samples, warm_samples
 
 MOST_FUNCTIONS = 8  # that are called again
@@ -31,6 +31,10 @@ def _tensors(value: Any) -> list[Any]:
 def _wait_for_gpu() -> None:
     if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
         torch.cuda.synchronize()
+
+
+def _is_recording_graph() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()  # type: ignore[no-untyped-call]
 
 
 def _counters() -> Any:
@@ -52,15 +56,6 @@ def _leaves_below(outputs: list[Any]) -> list[Any]:
     return [node.variable for node in seen if hasattr(node, "variable")]
 
 
-def _autocasts() -> dict[str, Any]:
-    """Return the dtype of each kind of device on which autocast is on."""
-    if hasattr(torch, "get_autocast_dtype"):
-        kinds = filter(torch.is_autocast_enabled, ("cuda", "cpu"))
-        return {kind: torch.get_autocast_dtype(kind) for kind in kinds}
-    on_gpu = {"cuda": torch.get_autocast_gpu_dtype()} if torch.is_autocast_enabled() else {}
-    return {**on_gpu, **({"cpu": torch.get_autocast_cpu_dtype()} if torch.is_autocast_cpu_enabled() else {})}
-
-
 class _LastCall:
     """A call's arguments and modes, with which it can be made again."""
 
@@ -69,20 +64,9 @@ class _LastCall:
         self.args, self.kwargs = args, kwargs
         if any(tensor.grad_fn for tensor in _tensors((args, kwargs))):
             self.args, self.kwargs = pytree.tree_map_only(torch.Tensor, _without_history, (args, kwargs))
-        self.has_grad, self.is_inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
-        self.autocasts = _autocasts()
+        self.conditions, self.caches_casts = Conditions(), torch.is_autocast_cache_enabled()
         self.has_backward = False  # the program has made a backward pass through its outputs
         self.versions = [(t, None if t.is_inference() else t._version) for t in _tensors((args, kwargs))]
-
-    @contextmanager
-    def modes(self) -> Iterator[None]:
-        """Run the block with the call's own autograd and autocast."""
-        with ExitStack() as stack:
-            stack.enter_context(torch.inference_mode(self.is_inference))
-            stack.enter_context(torch.set_grad_enabled(self.has_grad))
-            for kind, dtype in self.autocasts.items():
-                stack.enter_context(torch.autocast(kind, dtype))
-            yield
 
     def latency(self, function: Callable[..., Any]) -> tuple[float, float]:
         """Return the median and the spread of this call's microseconds, by the wall clock, once it is warm.
@@ -107,6 +91,7 @@ class _LastCall:
                 storage.copy_(copy)
             for leaf in leaves:
                 leaf.grad = None
+            torch.clear_autocast_cache()
             torch.compiler.cudagraph_mark_step_begin()  # type: ignore[no-untyped-call]
             _wait_for_gpu()
 
@@ -114,7 +99,8 @@ class _LastCall:
             prepare()
             return wall_samples(call, 1)[0]
 
-        with self.modes():
+        with self.conditions.restored():
+            torch.set_autocast_cache_enabled(self.caches_casts)  # or Dynamo would compile it again
             sample()  # a GPU graph is recorded in the second call
             latency = median_and_spread(warm_samples(lambda count: [sample() for _ in range(count)]))
             prepare()
@@ -208,7 +194,7 @@ class _CompileTimer:
 
         @functools.wraps(compiled)
         def call(*args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or vars(self.inside):
+            if torch.compiler.is_compiling() or vars(self.inside) or _is_recording_graph():
                 return compiled(*args, **kwargs)
             self.inside.call = True
             try:
