@@ -275,7 +275,7 @@ def test_a_large_sum_that_overflows_is_an_overflow(watched):
 )
 def test_a_large_3d_convolution_is_judged_in_windows(passes_and_is_caught, layer):
     before = f"layer, x = nn.{layer}.to(DEVICE), randn(1, 4, 5, 37, 50, requires_grad=True)"
-    work = "for _ in range(4): layer(x).sin().sum().backward()"
+    work = "for _ in range(4): (y := layer(x)).backward(torch.randn_like(y))"
     functions = ["convolution.default", "convolution_backward.default"]
     passes_and_is_caught(work, functions, "y.mul_(1.05)", before=before)
 
@@ -325,7 +325,7 @@ def test_dropouts_mask_is_recovered(watched, other_seed, share, forward, backwar
 
 
 @gpu_only
-@pytest.mark.parametrize("options", ["", "is_causal=True"])
+@pytest.mark.parametrize("options", ["dropout_p=0.1", "dropout_p=0.125, is_causal=True"])
 @pytest.mark.parametrize("backend", ["flash", "efficient", "cudnn"])
 def test_attention_with_dropout(watched, passes_and_is_caught, backend, options):
     before = f"""
@@ -333,7 +333,7 @@ def test_attention_with_dropout(watched, passes_and_is_caught, backend, options)
         def step():
             torch.manual_seed(1)
             with nn.attention.sdpa_kernel(nn.attention.SDPBackend.{backend.upper()}_ATTENTION):
-                y = F.scaled_dot_product_attention(q, k, v, dropout_p=0.1, {options})
+                y = F.scaled_dot_product_attention(q, k, v, {options})
             y.backward(torch.randn_like(y))
             return y.detach(), rand(4)
     """

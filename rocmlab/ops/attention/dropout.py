@@ -20,6 +20,8 @@ from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.real_calls import Named
 
 SHARE_STEP = 2.0**-7  # a kernel may compare random bytes, and so round the share that it keeps
+# Some of cuDNN's kernels round it to this: https://github.com/pytorch/pytorch/pull/174245
+CUDNN_STEP = 2.0**-4
 # What the backward kernel calls the forward kernel's outputs, by the backend.
 _SEED, _LENGTHS = ("philox_seed", "philox_offset"), ("cum_seq_q", "cum_seq_k", "max_q", "max_k")
 _SAVED = {"efficient": _SEED, "flash": (*_LENGTHS, *_SEED), "cudnn": (*_LENGTHS, *_SEED)}
@@ -56,8 +58,8 @@ class Dropout:
                 given[name] = _zeros_as(given[name])
         return {**given, "grad_input_mask": [True, True, True, False]}
 
-    def _mask(self, returned: Any, cuts: Sequence[slice]) -> Any:
-        """Return which weights are kept, for some samples, heads of the keys, and queries."""
+    def _probe(self, returned: Any, cuts: Sequence[slice]) -> Any:
+        """Return the factor that the kernel gives each weight, for some samples, heads of the keys, and queries."""
         given, (batch, key_heads, rows) = self._probe_arguments(returned), cuts
         kernel = getattr(torch.ops.aten, f"_scaled_dot_product_{self.backend}_attention_backward").default
         names = [argument.name for argument in kernel._schema.arguments]
@@ -71,7 +73,7 @@ class Dropout:
             columns = torch.arange(len(places), device=out.device)
             torch.unflatten(grad, 1, (key_count, group))[:, :, members, places, columns] = 1
             grad_value = kernel(grad, **{name: given.get(name) for name in names[1:]})[2]
-            parts.append((grad_value[batch, key_heads, :, : len(places)] > 0.5).cpu())
+            parts.append(grad_value[batch, key_heads, :, : len(places)].cpu())
         return torch.unflatten(torch.cat(parts, -1).mT, 2, (group, -1)).flatten(1, 2)
 
     def factors(self, returned: Any, cuts: Sequence[slice], visible: Any) -> tuple[Any, list[Check]]:
@@ -80,15 +82,20 @@ class Dropout:
         `returned` is the call's whole output, and `visible` the piece's causal mask.
         """
         try:
-            kept = self._mask(returned, cuts)
+            found = self._probe(returned, cuts)
         except RuntimeError as error:
             raise Unjudged(f"it draws random numbers, and asking which raises {one_line(error)}") from None
-        share, drawn = 1 - self.arguments["dropout_p"], kept[visible.expand_as(kept)].double()
+        kept, share, step = found > 0.5, 1 - self.arguments["dropout_p"], SHARE_STEP
+        drawn, divisor = kept[visible.expand_as(kept)].double(), share
+        if self.backend == "cudnn" and share % CUDNN_STEP and kept.any():
+            step, used = CUDNN_STEP, 1 / float(found[kept].float().median())
+            below = share - share % step
+            divisor = min((share, below, below + step), key=lambda near: abs(near - used))
         checks = []
         if len(drawn):
-            checks.append(check_mean("share kept", drawn, share, math.sqrt(share * (1 - share)), SHARE_STEP))
+            checks.append(check_mean("share kept", drawn, share, math.sqrt(share * (1 - share)), step))
         if not self.is_backward:  # the share is the backward kernel's, and is laid on that one
             if not all(check.passed for check in checks):
                 raise Unjudged("it draws random numbers, and its backward kernel keeps a wrong share")
             checks = []
-        return kept.double() / (share or math.inf), checks
+        return kept.double() / (divisor or math.inf), checks
