@@ -32,15 +32,12 @@ def _is_same(these: Any, those: Any) -> Any:
     return (these == those) | (these.isnan() & those.isnan())
 
 
-def _lower_quartile(sizes: Any, counts: Any) -> Any:
-    """Return the lower quartile of a sample of the `sizes` that `counts` marks, or zero."""
+def _quantiles(sizes: Any, counts: Any, *shares: float) -> list[Any]:
+    """Return these quantiles of a sample of the `sizes` that `counts` marks, or zeros."""
     step = sizes.numel() // SAMPLE | 1  # an odd one does not keep to a few columns
     sample = sizes.flatten()[::step].where(counts.flatten()[::step], math.inf).sort().values
-    return (
-        sample[None]
-        .gather(1, (sample < math.inf).sum().div(4, rounding_mode="floor").view(1, 1))
-        .nan_to_num(0, 0)[0, 0]
-    )
+    count = (sample < math.inf).sum().view(1)
+    return [sample.gather(0, (count * share).long()).nan_to_num(0, 0)[0] for share in shares]
 
 
 def _mean_size(sizes: Any, counts: Any, dims: Any = None) -> Any:
@@ -79,9 +76,10 @@ class _NumberCheck:
         """Compare a piece. All are in float64."""
         noise, size = _furthest(true, healthy), true.abs().nan_to_num_(0, 0)
         in_use = ((size > 0) | (noise > 0)) & ~(true < MASKED)
-        is_usual = in_use & (noise <= OUTLIER * _lower_quartile(noise, in_use)) & (noise < math.inf)
+        is_usual = in_use & (noise <= OUTLIER * _quantiles(noise, in_use, 0.25)[0]) & (noise < math.inf)
         usual_noise = noise.where(is_usual, 0)
-        typical = 3 * _lower_quartile(size, in_use & (size > 0))
+        small, large = _quantiles(size, in_use & (size > 0), 0.25, 0.9)
+        typical = 3 * small
         allowed = OWN_NOISES * noise + SHARED_NOISES * _shared_noise(usual_noise, is_usual)
         allowed += self.arithmetic * (size + typical)
         if not self.is_sampled:  # a run or two may be lucky at any one element, and no more can be had
@@ -91,7 +89,9 @@ class _NumberCheck:
             is_excused |= (got - true).abs().nan_to_num_(math.inf, math.inf) <= ROUGH_NOISES * _furthest(
                 true, rough
             )
-        self.comparison.add(got.where(~is_excused, true), true, allowed, part, size=typical)
+        # Where a formula cancels, a tiny element loses digits. That is minor beside the large ones.
+        beside = large.where((got - true).abs() < size / 2, typical).clamp(typical)
+        self.comparison.add(got.where(~is_excused, true), true, allowed, part, size=beside)
         other_kind = ~(is_excused | true.isfinite() | got.isfinite() | _is_same(got, true))
         if healthy and other_kind.any():
             at = first_true_index(other_kind)

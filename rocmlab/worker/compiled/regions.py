@@ -28,13 +28,17 @@ class Region:
         """`inner` is what the wrapper calls, `compiled` a weak reference to that, and `context` Dynamo's."""
         self.inner, self._compiled, self.context = inner, compiled, context
         given = inspect.unwrap(inner, stop=inspect.ismethod)
-        owner = getattr(given, "__self__", None)
+        owner: Any = getattr(given, "__self__", None)
         is_call = getattr(given, "__name__", "") in _PASSING_FRAMES and isinstance(owner, torch.nn.Module)
         self.function: Any = owner if is_call else given
         self.is_module = isinstance(self.function, torch.nn.Module)
-        written = self.function.forward if self.is_module else getattr(self.function, "func", self.function)
+        written: Any = (
+            self.function.forward if self.is_module else getattr(self.function, "func", self.function)
+        )
         self.code: CodeType | None = getattr(inspect.unwrap(written), "__code__", None)
-        named = type(self.function) if self.is_module or not hasattr(written, "__qualname__") else written
+        named: Any = (
+            type(self.function) if self.is_module or not hasattr(written, "__qualname__") else written
+        )
         self.name = str(named.__name__ if self.is_module else named.__qualname__).rpartition("<locals>.")[2]
 
     @property

@@ -90,6 +90,8 @@ def wrong_numbers():
     compiled("a_lost_nan", lambda x: x.sqrt() * 2, first_output(torch.nan_to_num))(x)
     compiled("sign_of_infinity", lambda x: (x * 0).abs().log(), first_output(torch.neg))(x)
     compiled("sign_of_zero", lambda x: -(x * 0).abs(), first_output(torch.abs))(x)
+    cancels = altered(lambda outputs, inputs: [1 - inputs[0].sigmoid()])
+    compiled("loses_digits", lambda x: (-x).sigmoid(), cancels)(torch.tensor([0.0] * 3 + [14.0, 15.0] * 6))
     compiled("whole_number", lambda n: n // 3, first_output(with_one(9)))(torch.arange(12))
     compiled("truth_value", lambda x: x.abs() >= 0, first_output(with_one(False)))(x)
     compiled("first_of_equals", lambda x: x.argmax(1), first_output(lambda y: y + 1))(torch.ones(3, 4))

@@ -80,8 +80,9 @@ def test_a_planted_fault_is_found_in_the_result_that_it_spoils(judged, name):
     assert all(AGAINST_FUNCTION in result.notes[0] for result in judged[name, False])
 
 
-def test_a_zero_of_the_other_sign_is_minor(judged):
-    [result] = judged["sign_of_zero", False]
+@pytest.mark.parametrize("name", ["sign_of_zero", "loses_digits"])
+def test_a_zeros_sign_and_a_tiny_elements_last_digits_are_minor(judged, name):
+    [result] = judged[name, False]
     assert result.is_finding and not result.is_serious
 
 
