@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 import torch._inductor.compile_fx
 from torch._inductor import decomposition, lowering
+from torch.utils.checkpoint import checkpoint
 
 aten = torch.ops.aten
 DEVICE = sys.argv[2]
@@ -104,9 +105,7 @@ def inside_a_checkpoint():
 
     def function(x):
         y = x.exp()
-        z = torch.utils.checkpoint.checkpoint(
-            lambda y: y.cos(), y, use_reentrant=False
-        )  # inside_a_checkpoint
+        z = checkpoint(lambda y: y.cos(), y, use_reentrant=False)  # inside_a_checkpoint
         return z + 1
 
     torch.compile(function, backend="aot_eager")(square(requires_grad=True))
