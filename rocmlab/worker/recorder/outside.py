@@ -10,7 +10,7 @@ from contextlib import suppress
 from time import perf_counter
 from typing import Any
 
-from rocmlab.model.work_kinds import EXTENSION, GRAPH, TRITON
+from rocmlab.model.work_kinds import COMPILED, EXTENSION, GRAPH, TRITON
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.real_calls import peak
 from rocmlab.ops.core.work import Work
@@ -159,6 +159,7 @@ class OutsideWatcher:
         real = WorkCall(call.traits, arguments, arguments, output, False, work, results)
         outputs = [(tensor, peak(tensor.detach())) for tensor in floating]
         is_sound = self.findings.follow_nonfinite(call, step, arguments, real, outputs)
+        is_sound |= work.kind == COMPILED  # it must treat a NaN as the uncompiled function does
         if is_due:
             call.due = 2 * self.numbers[call.at]
             if watcher.judges_routinely and call.turn == turn:  # a NaN has not had it judged just now

@@ -170,6 +170,17 @@ def test_an_overflow_in_compiled_code_is_laid_on_its_own_call(investigate):
     ), found
 
 
+def test_compiled_code_that_is_given_a_nan_is_judged(watched):
+    work = """
+        def forgetful(graph, inputs):
+            return lambda x: (x + 1,)
+        cleaned = torch.compile(lambda x: x.nan_to_num() + 1, backend=forgetful)
+        print(cleaned(tensor([1.0, float("nan")])))
+    """
+    found = watched(work)
+    assert (found.outcome, found.culprit.work, found.culprit.how) == ("kernel", "compiled", "wrong"), found
+
+
 def test_an_old_torch_says_that_compiled_code_ran_eagerly(investigate, torch23):
     source = "import torch\nprint(torch.compile(lambda x: x.sin() + 1, backend='eager')(torch.ones(3)))"
     found = investigate(source, python=torch23)
