@@ -1,4 +1,4 @@
-"""`rocmlab.compare`: runs against a baseline, or one sweep under several Pythons."""
+"""`rocmlab.compare`: runs against a baseline, one sweep under several Pythons, or layer traces."""
 
 from __future__ import annotations
 
@@ -11,7 +11,9 @@ from rocmlab.api.questions import usual_asker
 from rocmlab.api.results import Run
 from rocmlab.engine.interpreter import find_python
 from rocmlab.engine.plan import expand
+from rocmlab.engine.trace_file import is_trace, read_trace
 from rocmlab.engine.workers import CaseOptions
+from rocmlab.investigation.analysis.layer_comparison import compare_with_trace
 from rocmlab.investigation.comparing import (
     differences_from_first,
     name_runs,
@@ -27,10 +29,11 @@ from rocmlab.knowledge.variables import EnvGrid
 from rocmlab.model import defaults
 from rocmlab.model.errors import LabError
 from rocmlab.model.record import RunRecord
-from rocmlab.model.words import spell_option
+from rocmlab.model.words import spell_command, spell_option
 from rocmlab.ops import operators
 from rocmlab.views.compare import RunComparison
 from rocmlab.views.progress import working
+from rocmlab.views.trace_comparison import TraceComparison
 
 
 @working("Comparing")
@@ -52,13 +55,16 @@ def compare(
     request: str | None = None,
     yes: bool = False,
     **axes: Any,
-) -> RunComparison:
+) -> RunComparison | TraceComparison:
     """Return what was fixed, broke, or got faster or slower in each run, against the first.
 
     Give runs or run files: `compare(old, new)`. Each Python in `python` adds a run of the first run's
     cases; `allow_env` applies variables of that run's that rocmlab does not list. Or give an operator,
     or a script, a .sh or .bat file or a notebook, with the options of `run`:
     `compare(op, python=[old, new], layout="channels_last")`.
+
+    Or give layer traces, the `layers.json.gz` that `investigate(..., wrong=True)` writes on each machine.
+    The result then names and plots the first layer at which their runs part.
     """
     asked = SweepRequest(
         module=module,
@@ -76,6 +82,10 @@ def compare(
         repeat=repeat,
     )
     options, pythons = CaseOptions(timing, timeout), asked.pythons
+    if any(map(is_trace, runs)):
+        asked.refuse_program_options("layer traces", python=pythons, env=env, device=device, **axes)
+        return _compare_traces(runs)
+
     if len(runs) == 1 and isinstance(runs[0], str) and runs[0] in operators() and not module:
         if len(pythons) < 2:
             raise _nothing_to_compare()
@@ -106,6 +116,18 @@ def compare(
     asked.refuse_program_options("a run")
     made = repeat_under_each(loaded[0], pythons, device, options, allow_env)
     return _comparison([*loaded, *made], runs, [find_python(name) for name in pythons])
+
+
+def _compare_traces(files: Sequence[RunRecord | PathLike]) -> TraceComparison:
+    names = [file for file in files if not isinstance(file, RunRecord)]
+    if len(names) < max(2, len(files)):
+        raise LabError(
+            "a layer trace is compared with another one. To compare it with a run of your program, "
+            f"give it to {spell_command('investigate')} as {spell_option('against')}"
+        )
+    first, *later = traces = [read_trace(name) for name in names]
+    comparisons = tuple(compare_with_trace(first, trace) for trace in later)
+    return TraceComparison(first.machine, comparisons, any(trace.is_thinned for trace in traces))
 
 
 def _nothing_to_compare() -> LabError:

@@ -40,7 +40,8 @@ def compare(
         Optional[list[str]],
         typer.Argument(
             metavar="RUN RUN2... | OP [SETTINGS] | SCRIPT [-- ARGS]",
-            help="Run files, the baseline first. Or an operator, script or notebook, as for `rocmlab run`.",
+            help="Run files or layer traces, the baseline first. Or an operator, script or notebook, "
+            "as for `rocmlab run`.",
         ),
     ] = None,
     python: Annotated[
@@ -66,11 +67,10 @@ def compare(
     request: options.Request = None,
     yes: options.Yes = False,
 ) -> None:
-    """Show what was fixed, broke, got faster or slower. Exits 1 on a regression."""
+    """Show what was fixed, broke, got faster or slower, or where two layer traces part. Exits 1 on a regression."""
     from rocmlab.api import compare as api
     from rocmlab.api.report import report
     from rocmlab.engine import outputs
-    from rocmlab.investigation.analysis.compare import status_between
     from rocmlab.investigation.program.program import is_program
 
     if out and out.suffix.lower() not in (".html", ".htm"):
@@ -104,7 +104,7 @@ def compare(
     print_result(comparison, as_json)
     if out:
         report(comparison, out, redact=redact, overwrite=overwrite)
-    exit_with(status_between(comparison.differences), fail_on)
+    exit_with(comparison.document().overall_status, fail_on)
 
 
 def register(app: typer.Typer) -> None:

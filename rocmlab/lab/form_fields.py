@@ -27,10 +27,10 @@ PROGRAM_FIELDS = {  # for each field of the request, its label and its hint
     "request": ("Request command", "optional: it sends a server its request in your place, to ROCMLAB_URL"),
     "out": ("Write to", "a folder for the answer's files; empty for a new one here"),
 }
-_PATH_FIELDS = ("script", "python", "cwd", "out")  # a pasted path may come in quotes
+_PATH_FIELDS = ("script", "python", "cwd", "out", "against")  # a pasted path may come in quotes
 
 
-def _as_typed(request: ProgramRequest, name: str) -> str:
+def as_typed(request: ProgramRequest, name: str) -> str:
     """Return one of a request's values as it would be typed into its field."""
     value = getattr(request, name)
     if name == "env":
@@ -43,7 +43,7 @@ def _as_typed(request: ProgramRequest, name: str) -> str:
 def text_fields(labels: Mapping[str, tuple[str, str]], request: ProgramRequest) -> dict[str, Any]:
     """Return a field for each label and hint, filled in from a request, by the name that it sets there."""
     return {
-        name: widgets.Text(_as_typed(request, name), description=label, placeholder=hint)
+        name: widgets.Text(as_typed(request, name), description=label, placeholder=hint)
         for name, (label, hint) in labels.items()
     }
 
@@ -51,7 +51,7 @@ def text_fields(labels: Mapping[str, tuple[str, str]], request: ProgramRequest) 
 def fill_in(inputs: Mapping[str, Any], request: ProgramRequest, names: Iterable[str]) -> None:
     """Put a request's values into the text fields with these names."""
     for name in names:
-        inputs[name].value = _as_typed(request, name)
+        inputs[name].value = as_typed(request, name)
 
 
 def typed_values(inputs: Mapping[str, Any]) -> dict[str, Any]:

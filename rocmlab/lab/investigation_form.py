@@ -16,7 +16,7 @@ from rocmlab.engine.outputs import expand_home
 from rocmlab.engine.stop import Stop
 from rocmlab.investigation.applications import FoundApplication
 from rocmlab.investigation.investigate.request import FrontEnd, InvestigateRequest
-from rocmlab.lab.form_fields import PROGRAM_FIELDS, fill_in, request_from, text_fields, typed_values
+from rocmlab.lab.form_fields import PROGRAM_FIELDS, as_typed, fill_in, request_from, text_fields, typed_values
 from rocmlab.lab.task_pane import TaskPane, TaskScreen
 from rocmlab.lab.widgets.parts import box, close_all, macros
 
@@ -25,18 +25,20 @@ _ADVICE = (
     "ComfyUI, do what fails once: rocmlab notices the failure, and repeats your request by itself. Press "
     "Stop only if nothing fails, or if the fault is one that rocmlab does not notice."
 )
-_RARE_FIELDS = ("fail_pattern", "env", "request", "out")
+_RARE_FIELDS = ("fail_pattern", "env", "request", "against", "out")
+_AGAINST = ("Compare with", "optional: the layers.json.gz from a machine where it is right; or cpu")
 _START_FIELDS = ("script", "args", "cwd", "env")  # those that say how an application starts
 _TEMPLATE = Path(__file__).with_suffix(".html.j2")
 
 
 def _make_fields(request: InvestigateRequest, on_start_page: bool) -> dict[str, Any]:
     """Return the form's inputs, filled in from a request, by the name of the field that each one sets."""
-    inputs = text_fields(PROGRAM_FIELDS, request)
+    inputs = text_fields({**PROGRAM_FIELDS, "against": _AGAINST}, request)
     if on_start_page:
         close_all(inputs.pop("python"))
         inputs["cwd"].placeholder = "a folder; empty for the script's own"
     ticks = {
+        "wrong": "It runs, but the result is wrong",
         "slow": "It works, but is slow",
         "builds": "Also try other builds of torch; it asks before it downloads",
         "share_pictures": "Show my pictures, before and after the fix, on the page that I share",
@@ -96,6 +98,13 @@ class InvestigationForm(TaskPane[Investigation]):
         )
         super().__init__(screen, on_change)
         self._inputs["share_pictures"].observe(lambda change: self._amend_answer(self._as_ticked), "value")
+        self._inputs["wrong"].observe(lambda change: self._untick("slow", change["new"]), "value")
+        self._inputs["slow"].observe(lambda change: self._untick("wrong", change["new"]), "value")
+
+    def _untick(self, name: str, other_is_ticked: bool) -> None:
+        """Keep to one of two questions that take different runs."""
+        if other_is_ticked:
+            self._inputs[name].value = False
 
     def _as_ticked(self, answer: Investigation) -> Investigation:
         """Return an answer whose Share button heeds the tick. The user may want to see the pictures first."""
@@ -144,6 +153,8 @@ class InvestigationForm(TaskPane[Investigation]):
     def _typed_request(self) -> InvestigateRequest:
         typed = typed_values(self._inputs)
         typed["builds"] = typed["builds"] and (self._request.builds or True)  # the caller may have named some
+        if self._inputs["against"].value == as_typed(self._request, "against"):  # or several of these
+            del typed["against"]
         return replace(self._request, **typed)
 
     def _offers_build(self, answer: Investigation) -> bool:

@@ -97,7 +97,7 @@ def what_parted(culprit: Culprit) -> str:
     differences = _differences(facts["inputs_differ"], facts["output_differs"])
     if culprit.how != COARSE:
         return f"The result of {name} is not that of {facts['other']}: {differences}"
-    dtype = facts["dtype"] if facts["dtype"].endswith("16") else "16 bits"
+    dtype = facts["dtype"]
     result = (
         "other results"
         if facts["result_differs"] is None

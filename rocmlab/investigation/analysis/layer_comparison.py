@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from rocmlab.investigation.analysis.layer_matching import computed_places, is_input, match_tensors
+from rocmlab.investigation.recording.call_summary import layer_name
 from rocmlab.model import layer_trace as roles
 from rocmlab.model.layer_trace import NARROW, LayerTrace, TracedTensor
 
@@ -32,6 +33,7 @@ COARSE = 0.1  # the least difference from float32 for which a dtype is blamed
 STEEP_APART = 0.3  # and the least for which a call is that makes differences larger by design
 CANCELLED = 0.03  # a gradient that is this small beside the one before it may be nothing but rounding
 FEW = 16  # numbers. So few may all be near zero by chance, and then differ by any share
+LEAST_COMPARED = 0.5  # of the tensors, unless a choice, a draw or drift accounts for the rest
 FARTHEST_BACK = 200  # unmatched tensors that are looked through, for a call's inputs
 
 
@@ -66,7 +68,7 @@ class LayerComparison:
     tensors: tuple[ComparedTensor, ...]  # those that both runs have
     partings: tuple[Parting, ...]
     computed: int  # how many tensors our run has
-    results: Mapping[int, float]  # the difference of each result that both have
+    results: Mapping[int, float]  # the difference of each result that both have, but for gradients
 
     @property
     def fault(self) -> Parting | None:
@@ -88,7 +90,21 @@ class LayerComparison:
     def lasting_parting(self) -> Parting | None:
         """The first parting after which results differ, or many tensors. Most others end at the next call."""
         many = max(FEW, len(self.tensors) // 100)
-        return next((p for p in self.partings if p.results or p.followers >= many), None)
+        shown = (p for p in self.partings if p.followers >= many or p.results.keys() & self.results.keys())
+        return next(shown, None)
+
+    @property
+    def gap(self) -> str:
+        """Why a comparison that has found no fault says too little, as a clause. Empty if it says enough."""
+        if self.fault or self.agreeing >= max(1, LEAST_COMPARED * self.computed):
+            return ""
+        lasting = max(self.partings, key=lambda parting: parting.followers, default=None)
+        if lasting and lasting.why in (INPUT, DRAWN):
+            site, how = lasting.tensor.step.site, "was given" if lasting.why == INPUT else "drew"
+            return f"{self.other} {how} other numbers from {layer_name(site)} on, so little could be compared"
+        if lasting and self.agreeing and len(self.tensors) >= LEAST_COMPARED * self.computed / 5:
+            return ""
+        return f"{self.other} has too few layers in common with this one"
 
 
 def _size(tensor: TracedTensor) -> float:
@@ -239,16 +255,22 @@ def compare_layers(ours: LayerTrace, theirs: LayerTrace, kind: str, other: str) 
     comparer = _Comparer(ours, theirs, kind)
     comparer.compare_all()
     compared = comparer.compared
-    results = {place: compared[place].difference for place in sorted(ours.results) if place in compared}
+    shown = (compared[place] for place in sorted(ours.results) if place in compared)
+    results = {result.place: result.difference for result in shown if not result.tensor.step.backward}
     computed = len(computed_places(ours))
     return LayerComparison(kind, other, tuple(compared.values()), tuple(comparer.partings), computed, results)
 
 
-def earlier_tensors(trace: LayerTrace, place: int) -> Iterator[TracedTensor]:
-    """Yield a tensor and all that it was computed from, the nearest first."""
+def compare_with_trace(ours: LayerTrace, theirs: LayerTrace) -> LayerComparison:
+    """Compare our run with one whose trace was sent. Ours must have only the tensors that a file has."""
+    return compare_layers(ours, theirs, ELSEWHERE, f"the run on {theirs.machine or 'another machine'}")
+
+
+def earlier_places(trace: LayerTrace, place: int) -> Iterator[int]:
+    """Yield a tensor's place and those of all that it was computed from, the nearest first."""
     level, seen = [place], {place}
     while level:
-        yield from (trace.tensors[at] for at in level)
+        yield from level
         sources = dict.fromkeys(source for at in level for source in trace.tensors[at].sources)
         level = [source for source in sources if source not in seen]
         seen.update(level)

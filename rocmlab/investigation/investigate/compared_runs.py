@@ -29,7 +29,7 @@ def culprit_of(parting: Parting, comparison: LayerComparison, **facts: Any) -> C
     """Return the call at which two runs part as a culprit, with what the answer says of it as its facts."""
     tensor, step = parting.tensor, parting.tensor.step
     finite = [difference for difference in parting.results.values() if difference <= 2]
-    facts |= {
+    known = {
         "against": comparison.kind,
         "other": comparison.other,
         "dtype": tensor.dtype,
@@ -39,6 +39,7 @@ def culprit_of(parting: Parting, comparison: LayerComparison, **facts: Any) -> C
         "result_differs": max(finite, default=None),
         "turn": tensor.turn,
     }
+    facts = known | facts
     how = COARSE if comparison.kind == FLOAT32 else PARTS
     return Culprit(how, step.name, step.function, step.site, step.backward, passes=tensor.turn, facts=facts)
 

@@ -17,7 +17,7 @@ from rocmlab.investigation.analysis.layer_comparison import (
     LayerComparison,
     Parting,
     compare_layers,
-    earlier_tensors,
+    earlier_places,
 )
 from rocmlab.investigation.analysis.layer_matching import is_input, match_tensors
 from rocmlab.investigation.investigate.compared_runs import culprit_of
@@ -43,7 +43,8 @@ MOST_TRIES = 5  # changes that the program is run with
 # All of the program in float32 agrees with float32 whatever it computes. So where no smaller part helps, the
 # dtype is blamed only if a result differs by this much.
 SPOILT = 0.3
-LEAST_MATCHED = 0.9  # of the tensors that were compared before, which a run with a change must have too
+LEAST_MATCHED = 0.9  # of the spoilt results, which a run with a change must have too
+FLOAT32_ROUNDING = 1e-4  # a larger difference comes from 16 bits
 
 
 def suspect_parting(trace: LayerTrace, comparison: LayerComparison) -> Parting | None:
@@ -53,47 +54,55 @@ def suspect_parting(trace: LayerTrace, comparison: LayerComparison) -> Parting |
     """
     if comparison.fault:
         return comparison.fault
-    drifts = [p for p in comparison.partings if p.why == DRIFT]
-    results = {place: d for p in drifts for place, d in p.results.items() if layer_comparison.COARSE < d <= 2}
+    drifted = {place for parting in comparison.partings if parting.why == DRIFT for place in parting.results}
+    results = {
+        at: d for at, d in comparison.results.items() if at in drifted and layer_comparison.COARSE < d <= 2
+    }
     for place, tensor in enumerate(trace.tensors[: max(results, default=0)]):
         if tensor.step.role == UPDATED and tensor.dtype in NARROW:
             return Parting(DRIFT, place, tensor, 0.0, 0.0, results)
     return None
 
 
-def _lines_behind(trace: LayerTrace, parting: Parting) -> list[dict[str, int]]:
+def _lines_behind(trace: LayerTrace, comparison: LayerComparison, parting: Parting) -> list[dict[str, int]]:
     """Return sets of lines whose rounding leads to a parting, each with its mark, the smallest set first.
 
     That is the call's line with those that feed it, and then all lines before it, if they are few.
     """
     nearest: dict[str, int] = {}
     every: dict[str, int] = {}
-    own = parting.tensor.step.site.line
-    feeding = {parting.tensor}
-    for tensor in earlier_tensors(trace, parting.place):
+    own, feeding = parting.tensor.step.site.line, {parting.place}
+    rounded = {compared.place for compared in comparison.tensors if compared.difference > FLOAT32_ROUNDING}
+    for place in earlier_places(trace, parting.place):
+        tensor = trace.tensors[place]
         line, is_call = tensor.step.site.line, not is_input(tensor) and tensor.step.role != PART
-        if tensor in feeding and (line == own or not is_call):
-            feeding.update(trace.tensors[source] for source in tensor.sources)
-        if is_call and tensor.step.line_mark and (tensor.dtype in NARROW or line == own):
+        if place in feeding and (line == own or not is_call):
+            feeding.update(tensor.sources)
+        if is_call and tensor.step.line_mark and (tensor.dtype in NARROW or place in rounded):
             every.setdefault(line, tensor.step.line_mark)
-            if tensor in feeding:
+            if place in feeding:
                 nearest.setdefault(line, tensor.step.line_mark)
         if len(every) > MOST_LINES:
             break
     return [dict(reversed(lines.items())) for lines in (nearest, every) if 0 < len(lines) <= MOST_LINES]
 
 
-def _smaller_remedies(trace: LayerTrace, parting: Parting) -> Iterator[Remedy]:
+def _coarse_dtype(trace: LayerTrace, parting: Parting) -> str:
+    """Return the dtype whose rounding a parting shows. Its own call may be in float32."""
+    dtypes = (trace.tensors[place].dtype for place in earlier_places(trace, parting.place))
+    return next((dtype for dtype in dtypes if dtype in NARROW), trace.narrow_dtypes[-1])
+
+
+def _smaller_remedies(trace: LayerTrace, comparison: LayerComparison, parting: Parting) -> Iterator[Remedy]:
     """Yield the changes that run a part of the program in float32, the smallest first."""
     step, dtypes = parting.tensor.step, trace.narrow_dtypes
     if step.role == UPDATED:
         yield wider_optimizer_remedies(parting.tensor.dtype)[0]
         return
-    for lines in _lines_behind(trace, parting):
+    for lines in _lines_behind(trace, comparison, parting):
         yield wider_lines_remedy(lines, dtypes)
-    dtype = parting.tensor.dtype if parting.tensor.dtype in NARROW else dtypes[-1]
     for path in list(dict.fromkeys(step.site.layers))[:2]:
-        yield wider_layer_remedy(step.site.model, path, dtype, "float32")
+        yield wider_layer_remedy(step.site.model, path, _coarse_dtype(trace, parting), "float32")
 
 
 class _AgainstFloat32(WatchedTrials):
@@ -169,7 +178,9 @@ class PrecisionFixer:
         self._trials = _AgainstFloat32(runs, machine, run, wide, comparison)
         self._trials.aim_at(parting)
         self._log = self._trials.new_log()
-        self.fault = ProgramFault(culprit_of(parting, comparison), run)
+        self.fault = ProgramFault(
+            culprit_of(parting, comparison, dtype=_coarse_dtype(run.layers, parting)), run
+        )
         self.with_fix: LayerComparison | None = None
 
     @property
@@ -180,7 +191,7 @@ class PrecisionFixer:
 
     def fix(self) -> None:
         """Try the changes in turn. `fault` keeps up, so that it holds after a stop too."""
-        remedies = list(_smaller_remedies(self._trace, self._parting))[: MOST_TRIES - 1]
+        remedies = list(_smaller_remedies(self._trace, self._trials.before, self._parting))[: MOST_TRIES - 1]
         if self.is_dtypes_fault:
             remedies.append(float32_remedy(self._trace.narrow_dtypes))
         for change in map(Change.of_remedy, remedies):

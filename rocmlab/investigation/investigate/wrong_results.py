@@ -16,12 +16,12 @@ from rocmlab.investigation.analysis.layer_comparison import (
     DRIFT,
     ELSEWHERE,
     FLOAT32,
-    INPUT,
     REPEAT,
     UNEXPLAINED,
     LayerComparison,
     Parting,
     compare_layers,
+    compare_with_trace,
 )
 from rocmlab.investigation.investigate.compared_runs import ComparedRuns, culprit_of, unjudged
 from rocmlab.investigation.investigate.fixing import COMPILATION_OFF, ProgramFault
@@ -32,7 +32,6 @@ from rocmlab.investigation.other_builds.candidates import BuildChooser
 from rocmlab.investigation.other_builds.consent import DownloadConsent
 from rocmlab.investigation.program.change import Change
 from rocmlab.investigation.program.run import ProgramRun
-from rocmlab.investigation.recording.call_summary import layer_name
 from rocmlab.model.errors import LabError
 from rocmlab.model.layer_trace import WORK, LayerTrace
 from rocmlab.model.machine import Machine
@@ -42,25 +41,11 @@ from rocmlab.worker.layers.tracer import TraceOptions
 
 MOST_SUSPECTS = 8  # steps of one comparison whose calls are judged
 SUSPECT_GROWTH = 4  # a call that makes a difference this many times as large is worth judging
-LEAST_COMPARED = 0.5  # of the tensors, unless a choice or a draw accounts for the rest
 
 
 def machine_in_words(machine: Machine) -> str:
     """Return a machine as a layer trace names it: without any path."""
     return str(replace(machine, executable="", side=""))
-
-
-def gap_of(comparison: LayerComparison) -> str:
-    """Return why a comparison that has found no fault says too little, or nothing if it says enough."""
-    if comparison.fault or comparison.agreeing >= max(1, LEAST_COMPARED * comparison.computed):
-        return ""
-    lasting = comparison.lasting_parting
-    if lasting and lasting.why == INPUT:
-        where = layer_name(lasting.tensor.step.site)
-        return f"{comparison.other} was given other numbers, from {where} on, so little could be compared"
-    if lasting and comparison.agreeing:
-        return ""
-    return f"{comparison.other} has too few layers in common with this one to be compared"
 
 
 def _suspects(comparison: LayerComparison) -> list[tuple[str, str, str, int]]:
@@ -97,7 +82,7 @@ class _WholeRuns:
 
     def _add(self, comparison: LayerComparison) -> LayerComparison:
         self.found = replace(self.found, comparisons=(*self.found.comparisons, comparison))
-        if gap := gap_of(comparison):
+        if gap := comparison.gap:
             self._add_gap(gap)
         return comparison
 
@@ -190,8 +175,7 @@ class _WholeRuns:
         """Compare the program with the traces, devices and builds that the user has asked for."""
         for name, against in self.investigator.against.items():
             if isinstance(against, LayerTrace):
-                other = f"the run on {against.machine or 'another machine'}"
-                self._add(compare_layers(shared_tensors(self.base.layers), against, ELSEWHERE, other))
+                self._add(compare_with_trace(shared_tensors(self.base.layers), against))
             else:
                 self._compare_with(against, f"on {name}")
         for change in self._other_builds():

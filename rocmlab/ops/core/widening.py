@@ -250,7 +250,7 @@ def optimize_in_float32(dtype: Any) -> None:
             weight.data = data.copy_(weight.data)
             weight.grad = grad
 
-    hooks.register_optimizer_step_pre_hook(before)
+    hooks.register_optimizer_step_pre_hook(torch.no_grad()(before))
     hooks.register_optimizer_step_post_hook(after)
 
 
