@@ -67,7 +67,7 @@ def compare(
     request: options.Request = None,
     yes: options.Yes = False,
 ) -> None:
-    """Show what was fixed, broke, got faster or slower, or where two layer traces part. Exits 1 on a regression."""
+    """Show what was fixed, broke, got faster or slower, or where traces part. Exits 1 on a regression."""
     from rocmlab.api import compare as api
     from rocmlab.api.report import report
     from rocmlab.engine import outputs

@@ -21,7 +21,7 @@ NARROW = ("float16", "bfloat16")
 # The role of a step says how a difference in its inputs may show in its output.
 PLAIN = "plain"  # about as it came in
 ADDS = "adds"  # an addition or a subtraction, which may cancel
-STEEP = "steep"  # much larger, by design: a softmax, or a rounding
+STEEP = "steep"  # much larger, by design: a softmax, a rounding, or a pick of some numbers
 FREE = "free"  # in any size: a sum that cancels, or a result that is not unique
 DRAW = "draw"  # it draws random numbers
 WORK = "work"  # it is no ATen call, and nothing is known of its arithmetic

@@ -14,6 +14,8 @@ _ADDS = r"add|r?sub"
 _STEEP = (
     r"_(safe_|log_|masked_)?softmax\w*|\w*attention\w*|_transformer\w+|sign|sgn|round|floor\w*|ceil|trunc|frac"
     r"|fmod|remainder|(threshold|leaky_relu|hard\w+|softshrink|grid_sampler\w+)_backward"
+    # These pick some of their input's numbers, which may be the small ones.
+    r"|index(_select)?|gather|take|masked_select|nll_loss\w*|relu"
 )
 _FREE = r"(nan)?(sum|mean)|v?dot|trace|angle|atan2"
 _VENDOR = r"^_?(native|cudnn|miopen|mkldnn)_|_legit\w*|_no_update|_with_update"
