@@ -166,7 +166,7 @@ def is_trace(name: object) -> bool:
         path = _file_of(name)
         if path.name == TRACE_FILE:
             return path.exists() or not expand_home(name).is_dir()
-        return bool(re.match(rf'\s*{{\s*"format"\s*:\s*"{FORMAT}"', _text_of(path, 400)))
+        return bool(re.search(rf'"format"\s*:\s*"{FORMAT}"', _text_of(path, 400)))
     except (OSError, EOFError, ValueError, zlib.error):
         return False
 

@@ -66,9 +66,9 @@ def comparison_sentence(comparison: LayerComparison) -> str:
             text += f" Its results differ by up to {percent(max(finite))}."
         return f"{text} What follows from that could not be compared."
     if len(comparison.tensors) > agreeing:
-        text += f" {len(comparison.tensors) - agreeing:,} differ, but no result shows it."
+        text += f" No result shows the difference of {count(len(comparison.tensors) - agreeing, 'tensor')}."
     if unmatched := computed - len(comparison.tensors):
-        text += f" {unmatched:,} have no counterpart there."
+        text += f" The other run has nothing like {count(unmatched, 'tensor')}."
     return text
 
 
@@ -134,7 +134,7 @@ def advice_if_still_wrong(compared: ComparedRuns | None) -> str:
             "which compares whole runs"
         )
     if compared.gaps:
-        return "Give each run the same inputs and a small enough task, so that all of them can be compared"
+        return "Give every run the same inputs, and a task that is small enough to run in float32"
     if any(comparison.kind == layers.ELSEWHERE for comparison in compared.comparisons):
         return "Nothing. If the result is still wrong, look at the model and its data"
     return (

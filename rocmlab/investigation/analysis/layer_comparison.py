@@ -12,7 +12,6 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from rocmlab.investigation.analysis.layer_matching import computed_places, is_input, match_tensors
-from rocmlab.investigation.recording.call_summary import layer_name
 from rocmlab.model import layer_trace as roles
 from rocmlab.model.layer_trace import NARROW, LayerTrace, TracedTensor
 
@@ -101,7 +100,8 @@ class LayerComparison:
         lasting = max(self.partings, key=lambda parting: parting.followers, default=None)
         if lasting and lasting.why in (INPUT, DRAWN):
             site, how = lasting.tensor.step.site, "was given" if lasting.why == INPUT else "drew"
-            return f"{self.other} {how} other numbers from {layer_name(site)} on, so little could be compared"
+            where = site.line or site.module
+            return f"{self.other} {how} other numbers from {where} on, so little could be compared"
         if lasting and self.agreeing and len(self.tensors) >= LEAST_COMPARED * self.computed / 5:
             return ""
         return f"{self.other} has too few layers in common with this one"
@@ -159,13 +159,17 @@ class _Comparer:
         self.matches_back = {their: our for our, their in self.matches.items()}
         self.compared: dict[int, ComparedTensor] = {}
         self.partings: list[Parting] = []
+        self.other_tokens: Parting | None = None  # the parting since which the runs have had other tokens
 
     def compare_all(self) -> None:
         for place, other in self.matches.items():
             tensor, parting = self.ours.tensors[place], None
             difference = difference_between(tensor, self.theirs.tensors[other])
             if difference > self._apart_from(tensor):
-                parting = self._parting_of(place, difference)
+                # Once the runs have looked up other tokens, nothing after that can be compared.
+                has_other_key = tensor.key != self.theirs.tensors[other].key
+                parting = (has_other_key and self.other_tokens) or self._parting_of(place, difference)
+                self.other_tokens = parting if has_other_key else None
                 parting.followers += 1
                 if place in self.ours.results:
                     parting.results[place] = difference
@@ -263,7 +267,8 @@ def compare_layers(ours: LayerTrace, theirs: LayerTrace, kind: str, other: str) 
 
 def compare_with_trace(ours: LayerTrace, theirs: LayerTrace) -> LayerComparison:
     """Compare our run with one whose trace was sent. Ours must have only the tensors that a file has."""
-    return compare_layers(ours, theirs, ELSEWHERE, f"the run on {theirs.machine or 'another machine'}")
+    device_and_torch = " with ".join(theirs.machine.split(", ")[:2])
+    return compare_layers(ours, theirs, ELSEWHERE, f"the run on {device_and_torch or 'another machine'}")
 
 
 def earlier_places(trace: LayerTrace, place: int) -> Iterator[int]:

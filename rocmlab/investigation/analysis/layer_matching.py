@@ -66,6 +66,11 @@ def _matching_positions(ours: Sequence[Hashable], theirs: Sequence[Hashable]) ->
     return pairs
 
 
+def _last_result(trace: LayerTrace, places: Sequence[int]) -> int:
+    """Return the last of these places with a call's first output. Its others are for the backward pass."""
+    return next((place for place in reversed(places) if not trace.tensors[place].step.output), places[-1])
+
+
 def match_tensors(ours: LayerTrace, theirs: LayerTrace) -> dict[int, int]:
     """Return the place in `theirs` for each place in `ours` that has one, in order. Inputs are left out.
 
@@ -79,10 +84,12 @@ def match_tensors(ours: LayerTrace, theirs: LayerTrace) -> dict[int, int]:
     matches, last_i, last_j = {}, -1, -1
     for i, j in [*pairs, (len(our_places), len(their_places))]:
         if i > last_i + 1 and j > last_j + 1:
-            our, their = ours.tensors[our_places[i - 1]], theirs.tensors[their_places[j - 1]]
+            here = _last_result(ours, our_places[last_i + 1 : i])
+            there = _last_result(theirs, their_places[last_j + 1 : j])
+            our, their = ours.tensors[here], theirs.tensors[there]
             is_result = not our.step.backward and PART not in (our.step.role, their.step.role)
             if is_result and (_layer(our), our.size) == (_layer(their), their.size):
-                matches[our_places[i - 1]] = their_places[j - 1]
+                matches[here] = there
         if i < len(our_places):
             matches[our_places[i]] = their_places[j]
         last_i, last_j = i, j

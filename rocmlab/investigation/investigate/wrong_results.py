@@ -135,7 +135,7 @@ class _WholeRuns:
             change = replace(COMPILATION_OFF, words="")
             notes.append("torch.compile was off, which shows each layer")
         if trace.has_own_draws:
-            notes.append("the CPU drew its random numbers in float32, so that every run has the same")
+            notes.append("its random numbers were drawn in a way that every device, dtype and build share")
         self._trace_with(shares_draws=True)
         if notes:
             self.state = self.state.with_note(f"In the runs that were compared, {', and '.join(notes)}.")

@@ -114,9 +114,8 @@ def widen_lines(marks: Any, narrow: Any) -> None:
             return torch.float32
         if value.layout == torch.strided and (kept := unrounded.get(value.untyped_storage())) is not None:
             kept = kept.to(value.device).as_strided(value.shape, value.stride(), value.storage_offset())
-            return value.float() + (kept - value.detach()).where(kept.to(value.dtype) == value, 0).nan_to_num(
-                0, 0, 0
-            )
+            lost = (kept - value.detach()).where(kept.to(value.dtype) == value, 0)  # unless it has changed
+            return value.float() + lost.nan_to_num(0, 0, 0)
         return value.float()
 
     def keep_unrounded(source: Any, copy: Any) -> None:
@@ -124,18 +123,26 @@ def widen_lines(marks: Any, narrow: Any) -> None:
         if is_plain and copy.numel() <= 4096 and not source.is_complex():
             unrounded[copy.untyped_storage()] = wide(source.detach()).float().flatten().clone()
 
+    def mark(output: Any, given: list[Any]) -> Any:
+        for value in tree.tree_leaves(output):
+            if torch.is_tensor(value) and value.dtype is torch.float32 and all(value is not t for t in given):
+                widened[value] = True
+        return output
+
     class WiderLines(torch.overrides.TorchFunctionMode):
         """Gives the calls on some lines float32, and narrows their results where those are used."""
 
         def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             name, kwargs = getattr(function, "__name__", ""), kwargs or {}
-            asks = name in ("__get__", "__set__", "size", "dim", "stride", "data_ptr", "untyped_storage")
-            if (
-                asks
-                or (name == "view" and isinstance(args[-1], torch.dtype))
-                or torch.compiler.is_compiling()
-            ):
+            asks = name in ("__set__", "size", "dim", "stride", "data_ptr", "untyped_storage")
+            reads_bytes = name == "view" and isinstance(args[-1], torch.dtype)
+            if asks or reads_bytes or torch.compiler.is_compiling():
                 return function(*args, **kwargs)
+            if name == "__get__":  # an attribute, such as T or dtype
+                output = function(*args, **kwargs)
+                if args[0] not in widened:
+                    return output
+                return narrow[-1] if output is torch.float32 else mark(output, [args[0]])
             # A tensor that is written in place must stay the one that it is.
             fixed = 1 if re.fullmatch(r"\w*[^_]_|__(i(add|sub|mul|(true)?div)|setitem)__", name) else 0
             values = tree.tree_leaves((args, kwargs))
@@ -147,6 +154,8 @@ def widen_lines(marks: Any, narrow: Any) -> None:
                 rest, kwargs = tree.tree_map(wide, (args[fixed:], kwargs))
                 with torch._C._DisableAutocast():
                     output = function(*args[:fixed], *rest, **kwargs)
+                if carries and name in ("to", "type", "type_as", "half", "bfloat16") and output is args[0]:
+                    output = output.view_as(output)  # a cast that is left out still gives a new tensor
             elif carries and met:
                 rest, kwargs = tree.tree_map_only(
                     torch.Tensor, lambda t: t.to(met) if t in widened else t, (args[fixed:], kwargs)
@@ -156,18 +165,9 @@ def widen_lines(marks: Any, narrow: Any) -> None:
                 output = function(*args, **kwargs)
                 if name in ("to", "half", "bfloat16", "cuda") and is_narrow(output) and output is not args[0]:
                     keep_unrounded(args[0], output)
-                if name == "float" or any(
-                    value is torch.float32 for value in values
-                ):  # it is meant to be wide
+                if name == "float" or any(value is torch.float32 for value in values):  # meant to be wide
                     return output.view_as(output) if carries and torch.is_tensor(output) else output
-            for value in tree.tree_leaves(output) if carries else ():
-                if (
-                    torch.is_tensor(value)
-                    and value.dtype is torch.float32
-                    and all(value is not t for t in values)
-                ):
-                    widened[value] = True
-            return output
+            return mark(output, values) if carries else output
 
     in_every_thread(WiderLines)
 

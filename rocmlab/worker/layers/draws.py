@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from rocmlab.ops.aten.plain_draws import plain_draw
 from rocmlab.ops.aten.real_call import map_tensors
 from rocmlab.ops.aten.traits import Traits, tensors_in
 from rocmlab.ops.core.lazy import torch
@@ -23,9 +24,11 @@ def _where_and_in_what(traits: Traits, arguments: Named) -> tuple[Any, Any]:
 
 
 def is_own_draw(traits: Traits, arguments: Named) -> bool:
-    """Return whether a draw gives numbers that the CPU in float32 would not give."""
+    """Return whether a draw gives numbers that another device, dtype or build would not give."""
     device, dtype = _where_and_in_what(traits, arguments)
-    return device.type != "meta" and (device.type != "cpu" or _is_narrow(dtype))
+    return device.type != "meta" and (
+        device.type != "cpu" or _is_narrow(dtype) or bool(plain_draw(traits, arguments))
+    )
 
 
 class SharedDraws:
@@ -40,7 +43,7 @@ class SharedDraws:
 
         def to_cpu(tensor: Any) -> Any:
             wide = torch.float32 if _is_narrow(tensor.dtype) else tensor.dtype
-            return tensor.to("cpu", wide)
+            return tensor.to("cpu", wide).contiguous()
 
         def back(tensor: Any) -> Any:
             return tensor.to(device, dtype if _is_narrow(dtype) and tensor.is_floating_point() else None)
@@ -54,8 +57,13 @@ class SharedDraws:
         is_gpus = generator is not None and generator.device.type != "cpu"
         if is_gpus:
             on_cpu["generator"] = self._stand_in(generator)
-        call = traits.as_arguments(on_cpu)
-        output = handle(traits, call.positional, dict(call.keywords))
+        if plain := plain_draw(traits, arguments):
+            output = plain({**traits.defaults, **on_cpu})
+            if traits.writes:
+                on_cpu["self"] = output
+        else:
+            call = traits.as_arguments(on_cpu)
+            output = handle(traits, call.positional, dict(call.keywords))
         if is_gpus:
             self._advance(generator, on_cpu["generator"])
         written = [name for name in traits.writes if name in arguments]

@@ -38,6 +38,7 @@ class Fingerprinter:
 
     def sums_of(self, tensor: Any) -> Any:
         """Return a tensor's fingerprint, without waiting for its device. Its layout does not matter."""
+        tensor = tensor.detach()
         if tensor.is_complex():
             tensor = torch.view_as_real(tensor.resolve_conj())
         flat, signs = tensor.reshape(-1), self._signs_on(tensor.device)

@@ -155,14 +155,9 @@ class Tracer:
 
     @contextmanager
     def _harmless(self) -> Iterator[None]:
-        """Keep an error of the block from the program, and its arithmetic from the program's modes."""
-        core: Any = torch._C
+        """Keep the block's errors from the program, and its arithmetic from the program's function modes."""
         try:
-            with (
-                core.DisableTorchFunction(),
-                core._DisableAutocast(),
-                core._AutoDispatchBelowADInplaceOrView(),
-            ):
+            with torch._C.DisableTorchFunction():
                 yield
         except Exception as error:  # no memory, or a dtype that cannot be read
             self._writer.note("error", one_line(error)[:200])

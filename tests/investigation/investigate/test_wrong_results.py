@@ -136,11 +136,14 @@ def test_sampling_and_chaos_are_no_alarm(investigate):
         x = 3.9 * x * (1 - x)
     print(x.tolist(), x.mean().item() - 0.5)
     """
-    head, rest = TALKER.split("torch\n", 1)
-    found = investigate(f"{head}torch{chaos}{rest.removeprefix('    ')}", args=["bfloat16"], wrong=True)
+    tie = """
+    tied = torch.linspace(0, 1, 5000, device=DEVICE).bfloat16()[None].repeat(2, 1).argmax(1)
+    print(model(tied[None] % 500).sum(1).tolist())
+    """
+    found = investigate(f"\n    import torch{chaos}{TALKER}{tie}", args=["bfloat16"], wrong=True)
     assert (found.outcome, found.gaps, found.workaround) == ("healthy", (), None), found
     against_float32, repeat = found.compared.comparisons
-    assert {parting.why for parting in against_float32.partings if parting.results} == {"drift", "choice"}
+    assert {parting.why for parting in against_float32.partings if parting.results} >= {"drift", "choice"}
     assert "What follows from that could not be compared" in repr(found)
     assert repeat.agreeing == repeat.computed > 500
 

@@ -1,0 +1,48 @@
+"""Random operators, made anew from uniform numbers.
+
+A CPU build with MKL draws these in its own way, but every build draws the same uniform numbers.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Callable
+
+from rocmlab.ops.aten.traits import Traits
+from rocmlab.ops.core.lazy import torch
+from rocmlab.ops.core.real_calls import Named
+
+
+def _uniform(arguments: Named) -> Any:
+    shape = arguments["self" if "self" in arguments else "input"].shape
+    return torch.rand(shape, generator=arguments.get("generator"), dtype=torch.float32, device="cpu")
+
+
+def _bernoulli(arguments: Named) -> Any:
+    return (_uniform(arguments) < arguments.get("p", arguments["self"])).to(arguments["self"].dtype)
+
+
+def _dropout(arguments: Named) -> Any:
+    share = 1 - arguments["p"]
+    kept = _uniform(arguments) < share
+    return arguments["input"] * kept * (share and 1 / share), kept
+
+
+def _exponential(arguments: Named) -> Any:
+    drawn = -torch.log1p(-_uniform(arguments)).clamp(max=-1e-12) / arguments.get("lambd", 1)
+    return drawn.to(arguments["self"].dtype)
+
+
+def _multinomial(arguments: Named) -> Any:
+    return (arguments["self"] / _exponential(arguments)).topk(arguments["num_samples"]).indices
+
+
+_DRAWS = {"bernoulli": _bernoulli, "native_dropout": _dropout, "exponential": _exponential}
+
+
+def plain_draw(traits: Traits, arguments: Named) -> Callable[[Named], Any] | None:
+    """Return the function that makes this call's draw from its arguments on the CPU, if it needs one."""
+    if traits.outs:
+        return None
+    if traits.stem == "multinomial" and (arguments["num_samples"] == 1 or not arguments.get("replacement")):
+        return _multinomial
+    return _DRAWS.get(traits.stem)
