@@ -157,6 +157,30 @@ def _hook_earlier_code(frames: Any) -> None:
                 cell.cell_contents = _GraphHook(Graph(cell.cell_contents))
 
 
+def _expecting_a_mode(build_guards: Callable[..., None]) -> Callable[..., None]:
+    """Return a builder of Dynamo's guards whose guards hold under the recorder's dispatch mode.
+
+    torch 2.9 builds them with every mode off, and checks them with the mode on. So it would compile each call
+    anew, and after eight give up.
+    """
+    members = {
+        "__torch_dispatch__": lambda self, function, types, args=(), kwargs=None: function(
+            *args, **kwargs or {}
+        ),
+        "_should_skip_dynamo": classmethod(lambda kind: False),
+    }
+    idle_mode = type("IdleMode", (torch.utils._python_dispatch.TorchDispatchMode,), members)()
+
+    def build(*args: Any, **kwargs: Any) -> None:
+        with ExitStack() as stack:
+            if (calls := getattr(_thread, "calls", ())) and calls[-1].is_in_mode:
+                torch._C._push_on_torch_dispatch_stack(idle_mode)
+                stack.callback(torch._C._pop_torch_dispatch_stack, None)
+            build_guards(*args, **kwargs)
+
+    return build
+
+
 def watch_compiled_code(
     dynamo: Any, undo: ExitStack, replace: Callable[[Any, str, Any], None], run_work: Callable[[Work], Any]
 ) -> None:
@@ -178,5 +202,8 @@ def watch_compiled_code(
     _hook_earlier_code(frames)
     replace(frames._TorchDynamoContext, "__call__", wrap_and_hook)
     replace(graphs, "call_user_compiler", compile_and_hook)
+    if not hasattr(torch._C._dynamo.guards, "set_is_in_mode_without_ignore_compile_internals"):
+        checks = dynamo.guards.CheckFunctionManager
+        replace(checks, "__init__", _expecting_a_mode(checks.__init__))
     _watching.append(watching := _Watching(run_work))
     undo.callback(_watching.remove, watching)

@@ -64,6 +64,7 @@ class RunningCall:
     kwargs: dict[str, Any]
     frame: FrameType | None  # that of the hook which has made it
     python_random: Any = field(default_factory=random.getstate)  # Dynamo draws these before its graph runs
+    is_in_mode: bool = field(default_factory=lambda: bool(torch._C._len_torch_dispatch_stack()))
     graphs: int = 0  # that have run so far
     when_returned: Callable[[Any], None] | None = None  # takes the function's output
 

@@ -161,7 +161,7 @@ class ForwardWork(CompiledWork):
             examine()
 
         if self.interruption:
-            return
+            self.call, self._reason = None, "a checkpoint stopped it early, having all that it needed"
         if self.call and self._is_whole:
             self._running.when_returned = with_output
         else:

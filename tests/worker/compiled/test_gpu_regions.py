@@ -47,7 +47,8 @@ def test_a_fault_in_a_compiled_llama_is_laid_on_its_pass(watched, backward, oper
     seen = watched("model(input_ids=tokens, labels=tokens)[0].backward()", before=before, after=UNPLANT)
     if "NO TRANSFORMERS" in watched.printed:
         pytest.skip("the Python under test has no transformers")
-    assert (backward, "wrong") in verdicts(seen) and ((False, "pass") in verdicts(seen)) == backward
+    found = verdicts(seen)
+    assert (backward, "wrong") in found and ((False, "pass") in found) == backward
     culprit = seen.culprit
     assert (seen.outcome, culprit.op, culprit.facts["backward"]) == ("kernel", "LlamaForCausalLM", backward)
     assert "modeling_llama.py" in culprit.site.line

@@ -20,8 +20,10 @@ def judged(watched):
         cases = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(cases)
         cases.before_watching(DEVICE)
+        from rocmlab.worker.compiled import hooks
+        usual, hooks.EVERY_CALL_S = hooks.EVERY_CALL_S, float('inf')
     """
-    seen = watched("cases.run(DEVICE)", before=load)
+    seen = watched("cases.run(DEVICE)", before=load, after="hooks.EVERY_CALL_S = usual")
     results = defaultdict(list, printed=watched.printed)
     for result in seen.run.results:
         if result.details.get("work") == "compiled":
