@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 # The stages of torch.compile, in their order.
 DYNAMO, AOT_AUTOGRAD, DECOMPOSITIONS, INDUCTOR = "dynamo", "aot_autograd", "decompositions", "inductor"
@@ -13,6 +14,7 @@ BACKEND = "backend"  # one that the program has named in inductor's place
 GUARDS, CACHE = "guards", "cache"  # it is right when compiled anew, so older code was used
 # The kinds of step within a stage.
 PASS, DECOMPOSITION, LOWERING, SETTING = "pass", "decomposition", "lowering", "setting"
+GPU_GRAPHS = "triton.cudagraphs"  # the setting of inductor that a mode such as reduce-overhead turns on
 SHOWS_FAULT = "WRONG: the compiled result is not the eager one"  # what a script prints then
 TENSORS_BESIDE = "tensors.safetensors"  # a script's name for the real inputs
 
@@ -57,6 +59,7 @@ class CompiledScript:
     text: str
     tensors: str = ""  # the file that it needs beside it
     is_private: bool = False  # it has the user's source, or much of their model
+    difference: float = 0.0  # between compiled and eager, as it measures that
 
 
 @dataclass(frozen=True)
@@ -85,13 +88,14 @@ class Narrowing:
     @classmethod
     def from_json(cls, text: str) -> Narrowing:
         data = json.loads(text)
-        records = {
+        records: dict[str, Any] = {
             "lines": tuple(SourceLine(**line) for line in data["lines"]),
             "script": data["script"] and CompiledScript(**data["script"]),
             "fix": data["fix"] and CompilerFix(**data["fix"]),
         }
         plain = {name: tuple(value) if isinstance(value, list) else value for name, value in data.items()}
-        return cls(**{**plain, **records})
+        fields: dict[str, Any] = {**plain, **records}
+        return cls(**fields)
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))

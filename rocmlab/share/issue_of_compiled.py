@@ -63,7 +63,7 @@ def compiled_issue(answer: Answer, found: CompiledFindings, about_fix: Sequence[
     workaround: list[Block] = [Paragraph(" ".join(about_fix) or "None was found.")]
     if known.fix and answer.workaround and known.fix.code in answer.workaround.snippet:
         workaround.append(CodeBox(known.fix.code, language="python"))
-    description = [
+    description: list[Block] = [
         Paragraph(f"{part} from eager by more than rounding explains, with no error, on {answer.machine}."),
         Bullets([*facts, *narrowing_remarks(found)]),
         Section("To reproduce", _reproduction(found)),

@@ -24,11 +24,11 @@ from rocmlab.investigation.program.run import run_program
 from rocmlab.investigation.program.supervision import Supervision
 from rocmlab.investigation.recording.run_end import USER
 from rocmlab.investigation.repro.script import run_script
-from rocmlab.model.narrowing import SHOWS_FAULT, TENSORS_BESIDE, Narrowing, NarrowingOrder
+from rocmlab.model.narrowing import GPU_GRAPHS, SHOWS_FAULT, TENSORS_BESIDE, Narrowing, NarrowingOrder
 from rocmlab.model.words import last_line
 from rocmlab.ops.core.source import env_assignments
 from rocmlab.privacy.arguments import without_stand_ins
-from rocmlab.worker.compiled.narrow_fixes import calling, do_not_compile, do_not_trace
+from rocmlab.worker.compiled.narrow_fixes import NO_GPU_GRAPHS, calling, do_not_compile, do_not_trace
 
 COMPILATION_OFF = Change("Turn torch.compile off", switches={"compile": "off"})
 LEAST_S, MOST_S, RUNS = 180.0, 900.0, 5  # narrowing may take as long as so many runs, within these bounds
@@ -146,7 +146,8 @@ class CompiledSearch(WorkSearch):
     def _fixes(self) -> Iterator[Change]:
         """Yield the changes, from the one that leaves the most compiled to the one that leaves nothing."""
         known = self.found.narrowing
-        if fix := known.fix:
+        uses_gpu_graphs = self.culprit.facts.get("settings", {}).get("options", {}).get(GPU_GRAPHS)
+        if fix := known.fix or (NO_GPU_GRAPHS if uses_gpu_graphs and not known.stage else None):
             yield Change(fix.words, code=fix.code, price=fix.price)
         for name in known.inner_functions[:MOST_FUNCTIONS]:
             yield Change(
@@ -184,7 +185,7 @@ class CompiledSearch(WorkSearch):
         limit = START_S + runs.limits.call_seconds + self.run.seconds
         status, output = run_script(runs.pool_for(self.run), text, limit, runs.stop, beside)
         if status == 1 and SHOWS_FAULT in output.splitlines():
-            shown = {"script": text, "tensors": script.tensors, "script_output": output}
+            shown: dict[str, Any] = {"script": text, "tensors": script.tensors, "script_output": output}
             self.found = replace(self.found, **shown, script_is_private=script.is_private)
         elif status == 0:
             why = "the script that shows the fault inside the program is right in a process of its own"

@@ -131,7 +131,7 @@ def stage_strip(known: Narrowing) -> Inline:
     for place, name in enumerate(_STAGES.values()):
         tone, word = ("good", "right") if place < at_fault else ("bad", "wrong")
         parts += [Badge(f"{name}: {word}", tone, "") if place <= at_fault else name, " → "]
-    return tuple(parts[:-1])  # type: ignore[return-value]
+    return tuple(parts[:-1])
 
 
 def compiled_blocks(answer: Answer) -> Iterator[Block]:

@@ -10,8 +10,11 @@ import functools
 import inspect
 import linecache
 import os
+import sys
+import threading
 import time
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -45,6 +48,7 @@ from rocmlab.worker.recorder.watcher import Watcher
 
 MOST_REPEATS, LEAST_REPEATS, REPEATS_S = 20, 3, 2.0
 UNSTEADY_RUNS = 10  # of each compiled version, if the fault does not always show
+GRAPH_RUNS = 3  # inductor warms up, records a GPU graph, and only then replays it
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,10 @@ class _WrongCall:
     graph_args: Sequence[Any]  # that its graph was given
     first_call: RegionCall | None  # the right one that had its graph compiled
     caches_casts: bool  # under autocast
+
+    @property
+    def uses_gpu_graphs(self) -> bool:
+        return bool(self.work.settings["options"].get(record.GPU_GRAPHS))
 
     def options(self) -> dict[str, Any]:
         """Return the keywords with which torch.compile compiles it as the program has."""
@@ -141,7 +149,8 @@ class _Narrower:
             verdicts.append(self.trials.is_right(call, compiled))
         verdicts = [verdict for verdict in verdicts if verdict is not None]
         self.learn(repeats=len(verdicts), failures=verdicts.count(False))
-        self.trials.runs = UNSTEADY_RUNS if len(set(verdicts)) > 1 else 1
+        steady_runs = GRAPH_RUNS if self.caught.uses_gpu_graphs else 1
+        self.trials.runs = UNSTEADY_RUNS if len(set(verdicts)) > 1 else steady_runs
         return verdicts
 
     def repeat_call(self) -> None:
@@ -177,7 +186,9 @@ class _Narrower:
         if not (piece := smallest_piece(as_function(self.whole), self._wrong_piece)):
             return
         if piece.sets_modes:
-            piece = self._wrong_piece(lambda: piece.keeping(piece.units, with_modes=False)) or piece
+            piece = (
+                self._wrong_piece(functools.partial(piece.keeping, piece.units, with_modes=False)) or piece
+            )
         if piece.is_dynamic:
             self.learn(needs_dynamic_shapes=not self._wrong_piece(lambda: replace(piece, is_dynamic=False)))
 
@@ -198,12 +209,14 @@ class _Narrower:
                 return
         is_steady = self.known.failures == self.known.repeats > 0
         parts = self.whole and self.graph_is_right and where_graph_parts(self.as_called.call, self.whole)
-        if None not in verdicts and (is_steady or parts):
+        may_be_replay = self.caught.uses_gpu_graphs and not self.graph_is_right  # of an earlier call's graph
+        if None not in verdicts and (is_steady or parts) and not may_be_replay:
             with _caches(True):
                 is_cached = not self.graph_is_right and self.trials.passes(self.as_called) is False
-            self.learn(
-                stage=record.CACHE if is_cached else record.GUARDS, fix=NO_CACHES if is_cached else None
-            )
+            if is_cached:
+                self.learn(stage=record.CACHE, fix=NO_CACHES)
+            elif self.caught.first_call:
+                self.learn(stage=record.GUARDS)
 
     def find_stage(self) -> None:
         """Find the first stage of the compiler that is wrong, and the step without which it is right."""
@@ -252,7 +265,8 @@ class _Narrower:
             return
         self.learn(doing="Looking for the lines")
         call, wrong = self.as_called.call, self.wrong
-        frames = list(filter(None, [self.blame and innermost(self.blame.stack)]))
+        lowered = innermost(self.blame.stack if self.blame else "")
+        frames = [lowered] if lowered else []
         if self.whole and self.graph_is_right:
             frames = where_graph_parts(call, self.whole)
         self._learn_lines(frames)
@@ -319,6 +333,10 @@ def catch_wrong_call(watcher: Watcher, fields: dict[str, Any]) -> None:
     def narrow(caught: _WrongCall) -> None:
         warnings.simplefilter("ignore")  # the program may have made errors of them
         real_torch().compile = inspect.unwrap(torch.compile)  # a switch may overrule its keywords
+        if trees := sys.modules.get("torch._inductor.cudagraph_trees"):  # torch 2.9 gives a thread none
+            vars(trees.local).update(
+                tree_manager_containers={}, tree_manager_locks=defaultdict(threading.Lock)
+            )
         # Autograd's own thread for the GPU may be the one that waits for this.
         with own_work(), torch.autograd.set_multithreading_enabled(False):
             _Narrower(order, watcher, caught).run()

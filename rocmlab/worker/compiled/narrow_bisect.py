@@ -119,12 +119,12 @@ def bisect(
     with _private_bisector(folder, seen) as bisector:
         found = bisector.do_bisect(is_right)
     if not (found and found.subsystem):
-        return found and CompilerBlame(found.backend)  # type: ignore[no-any-return]
+        return CompilerBlame(found.backend) if found else None
     subsystem = bisector.get_subsystem_object(found.backend, found.subsystem)
     if hasattr(subsystem, "config_field"):
         return CompilerBlame(found.backend, record.SETTING, subsystem.config_field, subsystem.config_value)
     if found.subsystem == "cudagraphs":
-        return CompilerBlame(found.backend, record.SETTING, "triton.cudagraphs", False)
+        return CompilerBlame(found.backend, record.SETTING, record.GPU_GRAPHS, False)
     first, *later = when_wrong[found.bisect_number :]
     kind = {"lowerings": record.LOWERING, "decomposition": record.DECOMPOSITION}.get(
         found.subsystem, record.PASS

@@ -102,7 +102,9 @@ def do_not_compile(name: str) -> None:
     def compile_others(model: Any = None, **options: Any) -> Any:
         if model is None:
             return lambda model: compile_others(model, **options)
-        return torch.compiler.disable(model) if region_name(model) == name else usual(model, **options)
+        if region_name(model) == name:
+            return torch.compiler.disable(model)  # type: ignore[no-untyped-call]
+        return usual(model, **options)
 
     torch.compile = compile_others
 
@@ -139,6 +141,8 @@ def fixes_for(blame: CompilerBlame, devices: set[str]) -> Iterator[CompilerFix]:
     elif blame.kind == record.DECOMPOSITION:
         words = f"Do not decompose {blame.name}"
         yield CompilerFix(words, _EVERYWHERE, calling(do_not_decompose, blame.name))
+    elif blame.name == record.GPU_GRAPHS:
+        yield NO_GPU_GRAPHS
     elif blame.kind == record.SETTING:
         module = "torch._inductor" if blame.stage == record.INDUCTOR else "torch._functorch"
         yield _setting(module, blame.name, blame.value)
@@ -158,6 +162,12 @@ STATIC_SHAPES = _setting(
     False,
     "Each new shape is compiled anew, up to Dynamo's limit.",
 )
+NO_GPU_GRAPHS = CompilerFix(  # the setting would not do, since a mode of torch.compile overrules it
+    "Have inductor record no GPU graphs",
+    "Everything stays compiled, but each kernel is launched by itself.",
+    "import torch._inductor.compile_fx\n"
+    "torch._inductor.compile_fx.cudagraphify = lambda compiled, *args, **kwargs: compiled",
+)
 NO_CACHES = _setting("torch._inductor", "fx_graph_cache", False, "Each start compiles everything anew.")
 
 
@@ -167,6 +177,7 @@ def applied(fix: CompilerFix) -> Iterator[None]:
     replaced = {
         "torch._inductor.graph": "fallback_node_due_to_unsupported_type",
         "torch.fx.experimental.proxy_tensor": "maybe_handle_decomp",
+        "torch._inductor.compile_fx": "cudagraphify",
     }
     with ExitStack() as undo:
         for module, name in replaced.items():

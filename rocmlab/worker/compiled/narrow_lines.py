@@ -25,14 +25,15 @@ _FRAME = re.compile(r'File "([^"\n]+)", line (\d+)')
 _OWN_FOLDER = f"{Path(__file__).parents[2]}{os.sep}"
 
 
-def _is_programs(path: str) -> bool:
+def is_outside_torch(path: str) -> bool:
+    """Return whether a file is the program's or a library's, and neither torch's nor rocmlab's."""
     return not path.startswith((f"{Path(torch.__file__).parent}{os.sep}", _OWN_FOLDER, PIECE_FILE))
 
 
 def innermost(stack: str) -> Frame | None:
     """Return the innermost frame of a node's stack that is outside torch, or None if there is none."""
     frames = ((path, int(number)) for path, number in reversed(_FRAME.findall(stack)))
-    return next((frame for frame in frames if _is_programs(frame[0])), None)
+    return next((frame for frame in frames if is_outside_torch(frame[0])), None)
 
 
 def frames_of(nodes: Iterable[Any]) -> list[Frame]:
@@ -87,7 +88,7 @@ def _eager_results(call: Callable[[], Any]) -> list[tuple[Any, Frame]]:
     class _ResultFollower(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             value, frame = function(*args, **(kwargs or {})), sys._getframe(1)
-            while frame.f_back and not _is_programs(frame.f_code.co_filename):
+            while frame.f_back and not is_outside_torch(frame.f_code.co_filename):
                 if frame.f_code.co_filename.startswith(_OWN_FOLDER):
                     return value
                 frame = frame.f_back

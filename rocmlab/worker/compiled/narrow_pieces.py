@@ -53,7 +53,8 @@ class _Copier:
         self._copies: dict[int, tuple[Any, Any]] = {}  # each with its original, so that no `id` is used again
 
     def __call__(self, value: Any) -> Any:
-        return torch.utils._pytree.tree_map_only(torch.Tensor, self._copy, value)
+        with torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack():  # vmap may be under way
+            return torch.utils._pytree.tree_map_only(torch.Tensor, self._copy, value)
 
     def _copy(self, tensor: Any) -> Any:
         if id(tensor) not in self._copies:
@@ -83,6 +84,8 @@ def in_modes(modes: Sequence[str]) -> Iterator[None]:
     """Run a block in the modes that `modes_in_force` gave, and undo whatever it does to them."""
     with ExitStack() as stack:
         stack.enter_context(torch.enable_grad())
+        stack.callback(torch._C._functorch.pop_dynamic_layer_stack_and_undo_to_depth, 0)
+        stack.callback(torch._C._autograd._saved_tensors_hooks_enable)
         for device in ("cpu", "cuda"):
             stack.callback(torch.set_autocast_enabled, device, torch.is_autocast_enabled(device))
         for mode in modes:
@@ -97,7 +100,7 @@ def _is_symbolic(node: Any) -> bool:
 
 def _source_of_graph(name: str, graph: Any, root: Any) -> tuple[list[str], list[str]]:
     """Return the imports and the functions of a graph. Those that it passes to an operator come first."""
-    code, imports, functions = graph.python_code("self"), [], []
+    code, imports, functions = graph.python_code("self"), list[str](), list[str]()
     body = _LAST_USE.sub("", code.src.strip())
     body = re.sub(r"def forward\(self,? ?", f"def {name}(", re.sub(r" : [\w.]+(?=[,)])", "", body), count=1)
     for node in graph.nodes:
@@ -178,7 +181,7 @@ class GraphPiece:
 
     def run_eagerly(self, before: Callable[[Any, Any], None], after: Callable[[Any, Any], None]) -> None:
         """Run it on copies. `before` gets each node with the values so far, and `after` with its own."""
-        runner = torch.fx.Interpreter(self.root, graph=self.graph)
+        runner: Any = torch.fx.Interpreter(self.root, graph=self.graph)
         run_node = runner.run_node
 
         def run_and_tell(node: Any) -> Any:
@@ -187,7 +190,7 @@ class GraphPiece:
             after(node, value)
             return value
 
-        runner.run_node = run_and_tell  # type: ignore[method-assign]
+        runner.run_node = run_and_tell
         with in_modes(self.modes):
             # Autograd lets no call write to a leaf that needs a gradient.
             copies, may_write = _Copier(self.read_only)(list(self.inputs)), self.may_write
@@ -281,7 +284,7 @@ class _Cut:
                 node.op == "get_attr" and node not in new and self.kept & set(node.users)
             ):
                 args, kwargs = torch.fx.map_arg((node.args, node.kwargs), new.__getitem__)
-                new[node] = graph.create_node(node.op, node.target, args, kwargs)  # type: ignore[arg-type]
+                new[node] = graph.create_node(node.op, node.target, args, kwargs)
                 new[node].meta.update(node.meta)
         graph.output(tuple(new[node] for node in whole.nodes if node in self.kept and self._is_output(node)))
         return graph, inputs

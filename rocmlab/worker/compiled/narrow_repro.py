@@ -62,7 +62,8 @@ def script_of_function(
 
     It makes the `calls` in turn, of which the last is wrong.
     """
-    for real in (False, True):
+
+    def script(real: bool, least: float) -> CompiledScript | None:
         write, expression = ValueWriter(real), ""
         for call in calls:
             with call.as_before() as (args, kwargs):
@@ -72,6 +73,12 @@ def script_of_function(
                 else:
                     write.statements.append(f"compiled = compile({write(function)})")
                 expression = f"compiled({write.arguments(args, kwargs)})"
-        if script := writer.tried(writer.draft(write, expression, modes), 0 if real else CLEAR_DIFFERENCE):
-            return script
-    return None
+        return writer.tried(writer.draft(write, expression, modes), least)
+
+    if made_up := script(False, CLEAR_DIFFERENCE):
+        return made_up
+    # A smaller difference could be rounding, unless it is like that of the values which were judged.
+    with_real = script(True, 0)
+    if with_real and with_real.difference < 2 * CLEAR_DIFFERENCE:
+        return script(False, with_real.difference / 2) or with_real
+    return with_real

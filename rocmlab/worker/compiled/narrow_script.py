@@ -143,7 +143,8 @@ class ScriptWriter:
         tolerance = min(measured["compiled_error"] / MARGIN, MOST_TOLERANCE)
         if measured["compiled_error"] <= least or not measured["control_error"] * MARGIN < tolerance:
             return None
-        return replace(draft, text=f"{draft.text}\n{self._verdict(tolerance)}\n")
+        text = f"{draft.text}\n{self._verdict(tolerance)}\n"
+        return replace(draft, text=text, difference=measured["compiled_error"])
 
 
 def _compiler(options: Mapping[str, Any]) -> str:

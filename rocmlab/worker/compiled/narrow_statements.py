@@ -14,7 +14,7 @@ from types import CodeType, FunctionType, MethodType
 from typing import Any, Callable
 
 from rocmlab.ops.core.lazy import torch
-from rocmlab.worker.compiled.narrow_lines import Frame, codes_in
+from rocmlab.worker.compiled.narrow_lines import Frame, codes_in, is_outside_torch
 from rocmlab.worker.compiled.narrow_values import definition_of
 from rocmlab.worker.compiled.region_call import RegionCall
 
@@ -48,6 +48,8 @@ def first_wrong_statement(
         region.forward if isinstance(region, torch.nn.Module) else region, stop=inspect.ismethod
     )
     function = inspect.unwrap(getattr(given, "__func__", given))
+    if not (inspect.isfunction(function) and is_outside_torch(function.__code__.co_filename)):
+        return []
     node = definition_of(function)
     if not isinstance(node, ast.FunctionDef):
         return [(function.__code__.co_filename, node.lineno)]

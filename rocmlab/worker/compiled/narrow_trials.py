@@ -62,9 +62,12 @@ class Compilations:
         self.check_time()
         self.on_compile()
         torch._dynamo.reset()
+        counts = torch._dynamo.utils.counters["stats"]
+        graphs = counts["unique_graphs"]
         compiled = torch.compile(subject.call.function, **subject.options)
         verdicts = (self.is_right(subject.call, compiled) for _ in range(self.runs))
-        return next((verdict for verdict in verdicts if not verdict), True)
+        verdict = next((verdict for verdict in verdicts if not verdict), True)
+        return verdict if counts["unique_graphs"] > graphs else None  # Dynamo may leave a call to eager
 
     def wrong_piece(self, make: Callable[[], GraphPiece], options: Mapping[str, Any]) -> CallToCompile | None:
         """Return the piece that `make` gives, if it can be made and is then compiled wrongly."""

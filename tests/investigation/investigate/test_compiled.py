@@ -133,6 +133,19 @@ def test_a_function_that_is_traced_wrongly_runs_eagerly(investigate, plant_in, p
 
 
 @target.gpu_only
+def test_a_function_with_gpu_graphs_is_narrowed_down_too(investigate, plant_in):
+    plant_in("torch._inductor.lowering", WRONG_RSQRT)
+    found = investigate("""
+        import torch
+        scale = torch.compile(lambda x: x.exp().rsqrt() + 1, mode="reduce-overhead")
+        for step in range(4):
+            print(scale(torch.randn(64, device=DEVICE)).sum())
+    """)
+    assert (found.narrowed.narrowing.needed, found.workaround.proven) == (("rsqrt",), True), found
+    assert "repro.py" in found.files, found
+
+
+@target.gpu_only
 @pytest.mark.parametrize(
     ("module", "fault", "step", "backward"),
     [

@@ -8,6 +8,7 @@ import inspect
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch._inductor.compile_fx
@@ -91,6 +92,16 @@ def in_writes_to_inputs_that_share_memory():
     torch.compile(function, backend="aot_eager")(whole, whole[1:, ::2])
 
 
+def inside_vmap():
+    plant_in_aot_autograd(aten.cos.default, aten.sin.default)
+
+    def function(x, weight):
+        y = x.exp() + 1
+        return torch.vmap(lambda row: (row * weight).cos())(y) * 2  # inside_vmap
+
+    torch.compile(function, backend="aot_eager")(square(), square(requires_grad=True))
+
+
 def only_with_the_real_values():
     decomposition.decompositions[aten.nan_to_num.default] = lambda x: x.where(x != 0.75, 0)
 
@@ -140,6 +151,19 @@ def in_a_guard():
     function(square())
     Settings.scale = 3.0
     function(square())
+
+
+def in_the_cache():
+    def earlier(x):
+        return torch.bmm(x, x.mT)
+
+    def function(x):
+        return torch.bmm(x, x.mT)
+
+    usual = lowering.lowerings[aten.bmm.default]
+    with mock.patch.dict(lowering.lowerings, {aten.bmm.default: lambda left, right: usual(right, left)}):
+        torch.compile(earlier)(torch.randn(2, 6, 6, device=DEVICE))
+    torch.compile(function)(torch.randn(2, 6, 6, device=DEVICE))
 
 
 def in_the_programs_backend():

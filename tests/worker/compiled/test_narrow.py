@@ -17,12 +17,21 @@ pytestmark = [
 ]
 
 CASES = Path(__file__).with_name("narrowed_cases.py")
+VMAP = (
+    "_vmap_increment_nesting",
+    "_add_batch_dim",
+    "mul",
+    "cos",
+    "_remove_batch_dim",
+    "_vmap_decrement_nesting",
+)
 # The stage, the step, and the operations that are left.
 FOUND = {
     "in_a_lowering": ("inductor", "aten.bmm.default", ("bmm",)),
     "in_a_decomposition_of_the_backward_pass": ("decompositions", "aten.tanh_backward.default", ("tanh",)),
     "in_aot_autograd_after_a_break_under_autocast": ("aot_autograd", "", ("cos",)),
     "in_writes_to_inputs_that_share_memory": ("aot_autograd", "", ("mul_",)),
+    "inside_vmap": ("aot_autograd", "", VMAP),
     "only_with_the_real_values": ("decompositions", "aten.nan_to_num.default", ("nan_to_num",)),
     "inside_a_checkpoint": ("aot_autograd", "", ()),
     "in_dynamo_with_no_tensor": ("dynamo", "", ()),
@@ -41,7 +50,7 @@ def narrowed(folder):
     """What was learnt of each case. The compiler's cache has the state of a bisection of the user's own."""
     (folder / "cache/bisect").mkdir(parents=True)
     (folder / "cache/bisect/notes.txt").touch()
-    names = [*FOUND, "out_of_time"]
+    names = [*FOUND, "in_the_cache", "out_of_time"]
     env = {
         "TORCHINDUCTOR_CACHE_DIR": str(folder / "cache"),
         "PYTHONPATH": str(Path(rocmlab.__file__).parents[1]),
@@ -66,6 +75,7 @@ def test_a_step_of_the_compiler_is_turned_off_by_itself(narrowed):
         "in_a_lowering": "Have inductor call the eager kernel of aten.bmm.default",
         "in_a_decomposition_of_the_backward_pass": "Do not decompose aten.tanh_backward.default",
         "only_with_the_real_values": "Do not decompose aten.nan_to_num.default",
+        "in_the_cache": "Set torch._inductor.config.fx_graph_cache = False",
     }
 
 
@@ -83,6 +93,11 @@ def test_a_script_has_of_the_program_only_what_the_fault_needs(narrowed):
     assert private == ["inside_a_checkpoint", "in_dynamo_with_no_tensor", "in_a_guard"]
     assert "part" not in scripts["in_writes_to_inputs_that_share_memory"].text.partition("def run")[0]
     assert "backend of the program's own" in narrowed["in_the_programs_backend"].no_script
+
+
+def test_stale_code_is_told_from_a_compiler_that_is_wrong(narrowed):
+    known = narrowed["in_the_cache"]
+    assert (known.stage, known.script, known.no_script) == ("cache", None, "compiled anew, the call is right")
 
 
 def test_with_no_time_nothing_is_claimed(narrowed):
