@@ -191,7 +191,8 @@ class Answer:
         if not faulty or self.outcome != "kernel":
             return results
         same_calls = (call for call in results if call.case == faulty.case and call.machine == faulty.machine)
-        counted = next(same_calls, None)
+        # The forward and the backward pass of compiled code have one case.
+        counted = min(same_calls, key=lambda call: call.verdict != faulty.verdict, default=None)
         leading = (self.fault and self.fault.alone) or faulty
         details = {"count": 1, **(counted.details if counted else {}), **faulty.details, **leading.details}
         return [replace(leading, details=details), *(result for result in results if result is not counted)]
