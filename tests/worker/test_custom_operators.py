@@ -4,7 +4,7 @@ import pytest
 
 from tests import probes
 from tests.ops.planting import KEY
-from tests.target import gpu_only
+from tests.target import ON_GPU, gpu_only
 
 pytestmark = pytest.mark.on_device
 
@@ -174,13 +174,28 @@ library.impl(op, planted, "{key}", with_keyset=True)
 """
 
 
-@pytest.mark.parametrize("name", VISION_CALLS)
-def test_torchvision(watched, pool, name):
+@pytest.fixture
+def with_torchvision(watched):
     watched("ones(1); import importlib.util; print(importlib.util.find_spec('torchvision'))")
     if "None" in watched.printed.split():
         pytest.skip("it needs torchvision")
-    seen = watched(f"{VISION_CALLS[name]}, torchvision.ops.nms(boxes, rand(30), 0.4)", before=VISION)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("name", [*VISION_CALLS, "nms"])
+def test_torchvisions_operators_raise_no_alarm(watched, with_torchvision, name, dtype):
+    if (name, dtype) == ("deform_conv2d", "float16") and not ON_GPU:
+        pytest.skip("it adds its offsets to pixel numbers in float16, and only a second kernel excuses that")
+    given = f"x, weight, offsets, boxes = (t.to(torch.{dtype}) for t in (x, weight, offsets, boxes))"
+    call = VISION_CALLS.get(name, "torchvision.ops.nms(boxes, rand(30).to(boxes), 0.4)")
+    seen = watched(f"try: {call}\nexcept RuntimeError as error: print(error)", before=VISION + given)
+    if "not implemented for" in watched.printed:
+        pytest.skip(f"it has no kernel for {dtype}")
     assert (seen.outcome, seen.unseen) == ("healthy", []), seen
+
+
+@pytest.mark.parametrize("name", VISION_CALLS)
+def test_a_fault_in_torchvision_is_laid_on_it(watched, with_torchvision, pool, name):
     probes.require(pool, "get_kernel")
     before = VISION + PLANT.format(name=name, key=KEY)
     seen = watched(VISION_CALLS[name], before=before, after="library._destroy()")

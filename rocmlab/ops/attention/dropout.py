@@ -59,7 +59,7 @@ class Dropout:
         return {**given, "grad_input_mask": [True, True, True, False]}
 
     def _probe(self, returned: Any, cuts: Sequence[slice]) -> Any:
-        """Return the factor that the kernel gives each weight, for some samples, heads of the keys, and queries."""
+        """Return the kernel's factor for each weight of some samples, heads of the keys, and queries."""
         given, (batch, key_heads, rows) = self._probe_arguments(returned), cuts
         kernel = getattr(torch.ops.aten, f"_scaled_dot_product_{self.backend}_attention_backward").default
         names = [argument.name for argument in kernel._schema.arguments]
