@@ -128,12 +128,18 @@ class _GraphHook:
         self.waiting[reference] = work.call, NodeOutputs(node, results), work.notes[:1]
 
     def _backward(self, region: Region, backward: Callable[..., Any], *args: Any) -> Any:
-        if not _watching:
-            return backward(*args)
-        work = BackwardWork(self.graph, region, backward, args)
-        if judged := self.waiting.pop(weakref.ref(args[0]), None):
-            work.follow(*judged)
-        return _watching[-1].run_work(work)
+        # Dynamo is on here if a compiled function has called `backward`, and must not trace the judge.
+        frames = torch._C._dynamo.eval_frame
+        callback = frames.set_eval_frame(None)
+        try:
+            if not _watching:
+                return backward(*args)
+            work = BackwardWork(self.graph, region, backward, args)
+            if judged := self.waiting.pop(weakref.ref(args[0]), None):
+                work.follow(*judged)
+            return _watching[-1].run_work(work)
+        finally:
+            frames.set_eval_frame(callback)
 
 
 def _hook_region(wrapper: Any) -> None:
@@ -198,7 +204,8 @@ def watch_compiled_code(
         known = describe_graph(output_graph, module)
         return _GraphHook(Graph(compile_graph(output_graph, module, *args, **kwargs), **known))
 
-    frames.skip_code(_RegionHook.__call__.__code__)
+    for hook in (_RegionHook.__call__, _GraphHook._backward):
+        frames.skip_code(hook.__code__)
     _hook_earlier_code(frames)
     replace(frames._TorchDynamoContext, "__call__", wrap_and_hook)
     replace(graphs, "call_user_compiler", compile_and_hook)

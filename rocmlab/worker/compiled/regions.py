@@ -36,10 +36,9 @@ class Region:
             self.function.forward if self.is_module else getattr(self.function, "func", self.function)
         )
         self.code: CodeType | None = getattr(inspect.unwrap(written), "__code__", None)
-        named: Any = (
-            type(self.function) if self.is_module or not hasattr(written, "__qualname__") else written
-        )
-        self.name = str(named.__name__ if self.is_module else named.__qualname__).rpartition("<locals>.")[2]
+        is_python_function = self.code is not None and not self.is_module
+        name = getattr(written, "__qualname__" if is_python_function else "__name__", type(written).__name__)
+        self.name = type(self.function).__name__ if self.is_module else str(name).rpartition("<locals>.")[2]
 
     @property
     def compiled(self) -> Any:

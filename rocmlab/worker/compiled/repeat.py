@@ -7,6 +7,7 @@ import logging
 import os
 import sys
 import warnings
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from threading import get_ident
@@ -44,8 +45,11 @@ def _mode_class() -> Any:
     """Return the class of the mode that gives every torch function stand-ins for the real tensors."""
 
     def substitute(self: Any, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(function, "__name__", "")
+        if name == "register_hook" and self.stand_ins.of(args[0]) is not args[0]:
+            return torch.utils.hooks.RemovableHandle(OrderedDict())  # an input's runs after the compiled pass
         args, kwargs = self.stand_ins.in_place_of((tuple(args), dict(kwargs or {})))
-        if getattr(function, "__name__", "") in _RAW_MEMORY:
+        if name in _RAW_MEMORY:
             with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
                 self.hand_over(args[0])
         return function(*args, **kwargs)

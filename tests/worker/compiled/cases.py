@@ -328,6 +328,17 @@ def ways_to_call():
 
     compiled("near_bounds", loss_near_its_bounds, first_output(torch.neg))(torch.linspace(10, 17, 64))
 
+    def hooks_its_input(x):
+        x.register_hook(lambda gradient: gradient * 3)
+        return x * 2
+
+    compiled("hooks_its_input", hooks_its_input)(x * 1).sum().backward()
+
+    def train(x):
+        (x.sin() * x).sum().backward()
+
+    compiled("calls_backward", train)(x)
+
     class Halved(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: x * 1)
         backward = staticmethod(lambda ctx, gradient: gradient / 2)

@@ -99,7 +99,7 @@ def test_a_wrong_gradient_is_laid_on_the_backward_pass(judged, name, of):
 FORWARD = "steps_and_ties overflows_eagerly unwritten in_float64 inference aliased bits branches"
 FORWARD += " cast_kept more_digits custom_operator large_cache in_a_thread inductors_draws"
 BOTH = "side_effects autocast nested checkpoint_inside checkpoint_outside overwrites_with_grad complex"
-BOTH += " own_gradient compiled_in_place same_draws inductors_dropout transforms"
+BOTH += " own_gradient compiled_in_place same_draws inductors_dropout transforms hooks_its_input"
 HEALTHY = [(name, False) for name in f"{FORWARD} {BOTH}".split()]
 HEALTHY += [(name, True) for name in BOTH.split()]
 
@@ -122,6 +122,10 @@ def test_a_function_that_cannot_be_repeated_is_judged_by_its_graphs(judged):
         "iterates": "iterator",
     }.items():
         assert of(name) and all(AGAINST_GRAPH in r.notes[0] and why in r.notes[0] for r in of(name)), of(name)
+
+
+def test_a_backward_pass_that_a_compiled_function_starts_is_judged(judged):
+    assert [result.verdict for result in judged["calls_backward", True]] == ["pass"]
 
 
 def test_other_random_numbers_are_no_fault_and_no_pass(judged):
