@@ -24,10 +24,9 @@ def speed_against_eager(times: FunctionTimes) -> str:
     """Return how many times faster or slower than eager it is, or nothing if that was not timed."""
     if not (speedup := times.speedup):
         return ""
-    word = "faster" if speedup > 1 else "slower"
     if not times.differs_from_eager:
-        return f"not clearly {word}"
-    return f"{two_digits(max(speedup, 1 / speedup))}× {word}"
+        return "like eager"
+    return f"{two_digits(speedup)}× faster" if speedup > 1 else f"{two_digits(1 / speedup)}× slower"
 
 
 def warm_time(result: Result) -> str:

@@ -19,7 +19,13 @@ from typing import Any, Callable
 from rocmlab.model.errors import one_line
 from rocmlab.ops.core.lazy import real_torch, torch
 from rocmlab.worker.compiled.conditions import Conditions
-from rocmlab.worker.timing import median_and_spread, recording_load, wall_samples, warm_samples
+from rocmlab.worker.timing import (
+    keep_freed_memory,
+    median_and_spread,
+    recording_load,
+    wall_samples,
+    warm_samples,
+)
 
 MOST_FUNCTIONS = 8  # that are called again
 
@@ -235,6 +241,7 @@ class _CompileTimer:
             compiler={"compile_cache": hits > 0, "graph_breaks": sum(counters["graph_break"].values())}
         )
         load: dict[str, Any] = {}
+        keep_freed_memory()
         with recording_load(load):
             (micros,) = wall_samples(self.report_functions, 1)
         self.report(waited_for_cores=load.get("cpu_wait_us", 0) / micros)

@@ -31,7 +31,7 @@ PACE_STEPS, PACE_SAMPLES = 5000, 9  # about a millisecond in all
 
 
 @cache
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """Make glibc keep freed memory, as a GPU's allocator does.
 
     It hands a large tensor's pages back or keeps them depending on the process's history, and faulting them
@@ -138,7 +138,7 @@ def copy_gbps(device: torch.device, room: float) -> float | None:
 
 def measure(call: TimedCall, device: torch.device, bytes_moved: int | None, loop: bool) -> Latency:
     """Return the latency of `call`. With `loop` it is the mean of calls in a row, and else the median."""
-    _keep_freed_memory()
+    keep_freed_memory()
     gpu = device.type == "cuda"
     clock, room = ("GPU events", SCRATCH_SHARE * free_bytes()) if gpu else ("wall", math.inf)
     if loop:

@@ -204,7 +204,7 @@ def test_the_fastest_right_setting_is_named_with_the_calls_that_pay_for_it():
     assert "2x slower" in text
     assert "pays off" not in run_with(slow).document().text()
     noisy = run_with({**slow, "compiled_us": 100, "eager_spread_us": 300}).document().text()
-    assert "not clearly faster" in noisy
+    assert "like eager" in noisy
     assert "pays off" not in noisy
 
 
