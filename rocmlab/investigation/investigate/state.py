@@ -150,6 +150,7 @@ def open_investigator(plan: InvestigationPlan, front_end: FrontEnd) -> Iterator[
         pool.warm([{}])
         layers = TraceOptions() if request.wrong else None
         recorder = Watch(tensors=str(session.files.temporary), waits=request.slow, layers=layers)
-        runs = WatchedRuns(program, session, pool, plan.limits, recorder, front_end, any_request=request.slow)
+        any_request = request.slow or request.wrong  # no failure shows that a server has done its work
+        runs = WatchedRuns(program, session, pool, plan.limits, recorder, front_end, any_request=any_request)
         with closing(runs):
             yield Investigator(request, runs, plan.start, python_version, plan.named_builds, plan.against)
