@@ -25,7 +25,7 @@ from weakref import WeakKeyDictionary
 
 from rocmlab.model import narrowing as record
 from rocmlab.model.errors import one_line
-from rocmlab.model.narrowing import Narrowing, NarrowingOrder, SourceLine
+from rocmlab.model.narrowing import CompiledScript, Narrowing, NarrowingOrder, SourceLine
 from rocmlab.ops.core.lazy import real_torch, torch
 from rocmlab.ops.core.work import Work
 from rocmlab.worker.compiled.narrow_bisect import CONTROLS, STAGES, CompilerBlame, bisect
@@ -295,6 +295,16 @@ class _Narrower:
         if self.known.needs_dynamic_shapes and "dynamic" not in self.as_called.options:
             self.learn(fix=STATIC_SHAPES)
 
+    def _script(
+        self, writer: ScriptWriter, wrong: CallToCompile, earlier: RegionCall | None
+    ) -> CompiledScript | None:
+        if wrong.piece:
+            return script_of_piece(writer, wrong.piece, self.trials, self.as_called.options)
+        if not (self.whole and self.work.graph.is_judged_whole):
+            raise Unwritable("its graph cannot be written as Python")
+        calls = [*filter(None, [earlier]), wrong.call]
+        return script_of_function(writer, self.work.region.function, calls, self.whole.modes)
+
     def write_script(self) -> None:
         """Write the first script that shows the fault here."""
         earlier = self.caught.first_call if self.known.stage == record.GUARDS else None
@@ -309,13 +319,8 @@ class _Narrower:
             options, control, self.settings, self.work.backward, self.watcher.options.tensors
         )
         try:
-            if wrong.piece:
-                script = script_of_piece(writer, wrong.piece, self.trials, self.as_called.options)
-            elif self.whole and self.work.graph.is_judged_whole:
-                calls = [*filter(None, [earlier]), wrong.call]
-                script = script_of_function(writer, self.work.region.function, calls, self.whole.modes)
-            else:
-                raise Unwritable("its graph cannot be written as Python")
+            script = self._script(writer, wrong, earlier)
+            script = script or self._script(replace(writer, compares_numbers=False), wrong, earlier)
             self.learn(script=script, no_script="" if script else "no script of that call showed the fault")
         except Unwritable as reason:
             self.learn(no_script=str(reason))

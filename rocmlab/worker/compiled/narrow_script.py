@@ -27,6 +27,13 @@ _FORWARD = """\
 def results(compile):
     torch._dynamo.reset()
     return torch.utils._pytree.tree_leaves(run(compile))"""
+_SHARING = """\
+def results(compile):
+    torch._dynamo.reset()
+    tensors = [leaf for leaf in torch.utils._pytree.tree_leaves(run(compile)) if torch.is_tensor(leaf)]
+    places = [tensor.untyped_storage().data_ptr() for tensor in tensors]
+    # Which of the outputs and the inputs share their memory, and which need a gradient.
+    return [(places.index(place), tensor.requires_grad) for place, tensor in zip(places, tensors)]"""
 _BACKWARD = """\
 def results(compile):
     torch._dynamo.reset()
@@ -77,6 +84,13 @@ class ScriptWriter:
     settings: Sequence[str]  # lines
     backward: bool
     folder: str  # for the real tensors
+    compares_numbers: bool = True  # or else how the tensors hang together
+
+    @property
+    def _results_function(self) -> str:
+        if not self.compares_numbers:
+            return _SHARING
+        return _BACKWARD if self.backward else _FORWARD
 
     def _comparison(self) -> str:
         if not all(isinstance(value, (str, bool, dict)) for value in self.options.values()):
@@ -129,7 +143,7 @@ class ScriptWriter:
             f"{head}\n\n" + "\n".join(settings),
             *definitions,
             run,
-            _BACKWARD if self.backward else _FORWARD,
+            self._results_function,
         ]
         text = "\n\n\n".join((*blocks, *printed(difference), *reading, self._comparison()))
         return CompiledScript(text, path, is_private=not source)

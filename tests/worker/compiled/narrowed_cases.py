@@ -92,6 +92,15 @@ def in_writes_to_inputs_that_share_memory():
     torch.compile(function, backend="aot_eager")(whole, whole[1:, ::2])
 
 
+def in_a_copy_that_shares_memory():
+    decomposition.decompositions[aten.repeat.default] = lambda x, repeats: x.view(x.shape)
+
+    def function(x):
+        return x.repeat(1, 1), x.sin()  # in_a_copy_that_shares_memory
+
+    torch.compile(function, backend="aot_eager_decomp_partition")(square())
+
+
 def inside_vmap():
     plant_in_aot_autograd(aten.cos.default, aten.sin.default)
 

@@ -31,6 +31,7 @@ FOUND = {
     "in_a_decomposition_of_the_backward_pass": ("decompositions", "aten.tanh_backward.default", ("tanh",)),
     "in_aot_autograd_after_a_break_under_autocast": ("aot_autograd", "", ("cos",)),
     "in_writes_to_inputs_that_share_memory": ("aot_autograd", "", ("mul_",)),
+    "in_a_copy_that_shares_memory": ("decompositions", "aten.repeat.default", ("repeat",)),
     "inside_vmap": ("aot_autograd", "", VMAP),
     "only_with_the_real_values": ("decompositions", "aten.nan_to_num.default", ("nan_to_num",)),
     "inside_a_checkpoint": ("aot_autograd", "", ()),
@@ -74,6 +75,7 @@ def test_a_step_of_the_compiler_is_turned_off_by_itself(narrowed):
     assert {name: known.fix.words for name, known in narrowed.items() if known.fix} == {
         "in_a_lowering": "Have inductor call the eager kernel of aten.bmm.default",
         "in_a_decomposition_of_the_backward_pass": "Do not decompose aten.tanh_backward.default",
+        "in_a_copy_that_shares_memory": "Do not decompose aten.repeat.default",
         "only_with_the_real_values": "Do not decompose aten.nan_to_num.default",
         "in_the_cache": "Set torch._inductor.config.fx_graph_cache = False",
     }
