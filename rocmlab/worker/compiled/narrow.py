@@ -206,6 +206,8 @@ class _Narrower:
             verdicts.append(self.trials.passes(subject))
             if verdicts[-1] is False:
                 self.wrong = subject
+                if not self.known.repeats:  # the program's own code could not be run again
+                    self._repeat(subject.call, torch.compile(subject.call.function, **subject.options))
                 return
         is_steady = self.known.failures == self.known.repeats > 0
         parts = self.whole and self.graph_is_right and where_graph_parts(self.as_called.call, self.whole)

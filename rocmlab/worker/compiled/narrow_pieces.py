@@ -23,6 +23,7 @@ PIECE_FILE = "<piece>"
 _LAST_USE = re.compile(r";  [\w =]+ = None$", re.MULTILINE)
 _SETS_MODE = {"_set_grad_enabled", "_enter_autocast", "_exit_autocast"}
 _SETS_MODE |= {"_enter_inference_mode", "_exit_inference_mode"}
+_ENTERS_OR_EXITS = re.compile(r" +\w+ = [\w.]+\._(enter|exit)_(autocast|inference_mode)\((.*)\)")
 _NOT_FILLED = re.compile(r"(new_)?empty")
 
 
@@ -98,10 +99,27 @@ def _is_symbolic(node: Any) -> bool:
     return isinstance(value, (torch.SymInt, torch.SymFloat))
 
 
+def _with_statements(source: str) -> str:
+    """Write the nodes that enter and leave a mode as `with` statements. Older Dynamos can trace only those."""
+    lines: list[str] = []
+    depth = 0
+    for line in source.splitlines():
+        if not (found := _ENTERS_OR_EXITS.fullmatch(line)):
+            lines.append("    " * depth + line)
+        elif found[1] == "enter":
+            lines.append(f"{'    ' * (depth + 1)}with torch.{found[2]}({found[3]}):")
+            depth += 1
+        else:
+            depth -= 1
+            if lines[-1].lstrip().startswith("with "):  # all that it held has been cut away
+                lines.pop()
+    return "\n".join(lines)
+
+
 def _source_of_graph(name: str, graph: Any, root: Any) -> tuple[list[str], list[str]]:
     """Return the imports and the functions of a graph. Those that it passes to an operator come first."""
     code, imports, functions = graph.python_code("self"), list[str](), list[str]()
-    body = _LAST_USE.sub("", code.src.strip())
+    body = _with_statements(_LAST_USE.sub("", code.src.strip()))
     body = re.sub(r"def forward\(self,? ?", f"def {name}(", re.sub(r" : [\w.]+(?=[,)])", "", body), count=1)
     for node in graph.nodes:
         if node.op == "get_attr":
