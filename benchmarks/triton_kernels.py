@@ -133,9 +133,8 @@ def main(*dtypes):
             watched_s = sum(map(step, forwards))
         launches = [result for result in seen.call_summary.results if result.details.get("work") == "triton"]
         kernels = {result.details["function"] for result in launches}
-        print(
-            f"{name}: {seen.outcome}, {len(kernels)} kernels, {dict(Counter(result.shown for result in launches))}"
-        )
+        verdicts = dict(Counter(result.shown for result in launches))
+        print(f"{name}: {seen.outcome}, {len(kernels)} kernels, {verdicts}")
         print(f"  {first_s:.1f} s at first, with Triton's compiling; then {watched_s:.1f} s, watched")
         for result in (result for result in launches if result.verdict != "pass"):
             print(f"  {result.details['function']}: {result.shown}: {result.message}")
