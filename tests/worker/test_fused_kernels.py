@@ -1,5 +1,7 @@
 """Kernels that the same call in float64 cannot judge: grouped and scaled products, RNNs, large losses."""
 
+from textwrap import dedent
+
 import pytest
 
 from tests.ops.planting import KEY, around_kernel
@@ -140,6 +142,34 @@ def test_scales_of_8_bits(watched, swizzle, float4, factor, verdict):
     assert verdicts(seen, "_scaled_mm_v2.default") == {verdict}, seen
 
 
+# Kernels that only a GPU has, with their results computed beforehand.
+STOOD_FOR = {
+    "_scaled_grouped_mm": """
+        row, column, w = scales(256), scales(4, 96), b.mT.view(4, 96, 512).mT
+        group = torch.bucketize(arange(256), tensor([16, 16, 48]), right=True)
+        true = (a.float()[:, None] @ w.float()[group])[:, 0] * row[:, None] * column[group]
+        call = lambda: torch._scaled_grouped_mm(a, w, row, column, tensor([16, 16, 48, 80]).int(), **out)
+    """,
+    "_scaled_mm_v2": """
+        row, block = scales(256, 4), scales(4, 3)
+        right = b.float() * block.repeat_interleave(128, 0).repeat_interleave(128, 1)
+        true = (a.float() * row.repeat_interleave(128, 1)) @ right
+        call = lambda: F.scaled_mm(a, b, row, Kind.BlockWise1x128, block, Kind.BlockWise128x128)
+    """,
+}
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.1, "wrong")])
+@pytest.mark.parametrize("name", STOOD_FOR)
+def test_scales_by_group_and_by_block(watched, name, factor, verdict):
+    require(watched, name)
+    before = f"{FLOAT8}{dedent(STOOD_FOR[name])}library = torch.library.Library('aten', 'IMPL')\n"
+    before += f"library.impl({name!r}, lambda *_: (true * {factor}).bfloat16(), 'CPU')"
+    seen = watched("call()", before=before, after="library._destroy()", constants=SMALL_PIECES)
+    assert verdicts(seen, f"{name}.default") == {verdict}, seen
+
+
 @pytest.mark.parametrize("garbage", ["torch.nan", "1e37"])
 @pytest.mark.parametrize("call", ["baddbmm(c, a, b", "addbmm(c[0], a, b", "addmm(c[0], a[0], b[0]"])
 def test_what_a_product_ignores_may_hold_anything(passes_and_is_caught, watched, call, garbage):
@@ -210,31 +240,68 @@ def test_a_fused_cell(passes_and_is_caught, kind, dtype):
     passes_and_is_caught(STEP.format("x"), functions, before=before, after=after)
 
 
-# MIOpen's two kernels, with the arguments and results that PyTorch's source gives them, made from nn.GRU.
-MIOPEN = """
-library, aten = torch.library.Library("aten", "IMPL"), torch.ops.aten
-layer = nn.GRU(24, 32, 2, batch_first=True, bidirectional=True)
+# A GPU library's two kernels, with the arguments and results that PyTorch's source gives them. The results
+# are those of nn.GRU on the CPU.
+VENDORS_RNN = """
+library, aten, is_cudnn = torch.library.Library("aten", "IMPL"), torch.ops.aten, "cudnn" in "{name}"
+layer = nn.GRU(24, 32, 2, batch_first=True, bidirectional=True, dropout={dropout})
 x, hx, weights = randn(6, 7, 24), randn(4, 6, 32), [weight.detach() for weight in layer.parameters()]
-y, hy = layer(x.requires_grad_(), hx.requires_grad_())
+given = nn.utils.rnn.pack_padded_sequence(x, [7, 7, 5, 4, 2, 1], True) if {packed} else x
+x, sizes = (given.data, given.batch_sizes.tolist()) if {packed} else (x, [])
+x.requires_grad_()
+y, hy = layer(given, hx.requires_grad_())
+y = y.data if {packed} else y
 grad = torch.randn_like(y)
 grad_x, grad_hx, *grads = torch.autograd.grad(y, [x, hx, *layer.parameters()], grad)
 x, hx, y, hy, scratch = x.detach(), hx.detach(), y.detach(), hy.detach(), empty(9, dtype=torch.uint8)
-library.impl("miopen_rnn", lambda *_: (y * {factor}, hy, empty(0), scratch, empty(5)), "CPU")
-library.impl("miopen_rnn_backward", lambda *_: (grad_x, grad_hx, None, [g * {factor} for g in grads]), "CPU")
-settings = (3, 32, 2, True, 0.0, True, True, [], empty(0))
-"""
-MIOPEN_STEP = """
-aten.miopen_rnn(x, weights, 4, hx, None, *settings)
-aten.miopen_rnn_backward(x, weights, 4, empty(5), hx, None, y, grad, None, None, *settings, scratch,
-                         [True, True, False, True])
+library.impl("{name}", lambda *_: (y, hy * {factor}, empty(0), scratch, empty(5)), "CPU")
+library.impl("{name}_backward", lambda *_: (grad_x, grad_hx * {factor}, None, grads), "CPU")
+settings = (3, 32, *[0] * is_cudnn, 2, not {packed}, {dropout}, True, True, sizes, empty(0))
+def step():
+    aten.{name}(x, weights, 4, *[None] * is_cudnn, hx, None, *settings)
+    aten.{name}_backward(
+        x, weights, 4, empty(5), hx, None, y, grad, None, None, *settings, scratch, [True, True, False, True])
 """
 
 
 @pytest.mark.cpu_only
 @pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.01, "wrong")])
-def test_miopens_recurrent_layer(watched, factor, verdict):
-    seen = watched(MIOPEN_STEP, before=MIOPEN.format(factor=factor), after="library._destroy()")
-    assert verdicts(seen, "miopen_rnn.default") == verdicts(seen, "miopen_rnn_backward.default") == {verdict}
+@pytest.mark.parametrize(
+    ("name", "packed", "dropout", "constants"),
+    [
+        ("miopen_rnn", False, 0.0, {}),
+        ("miopen_rnn", True, 0.0, ONE_SEQUENCE),
+        ("_cudnn_rnn", True, 0.0, {}),
+        ("_cudnn_rnn", False, 0.5, ONE_SEQUENCE),
+    ],
+)
+def test_a_gpu_librarys_recurrent_layer(watched, name, packed, dropout, constants, factor, verdict):
+    before = VENDORS_RNN.format(name=name, packed=packed, dropout=dropout, factor=factor)
+    seen = watched("step()", before=before, after="library._destroy()", constants=constants)
+    assert verdicts(seen, f"{name}.default") == {verdict}, seen
+    assert ("dropout between" if dropout else verdict) in verdicts(seen, f"{name}_backward.default").pop()
+
+
+@pytest.mark.cpu_only
+def test_the_fused_cells_definitions_agree_with_torch(watched):
+    after = """
+        from rocmlab.ops.aten import rnn_references as defined
+        close, (x, h, c, grad_h, grad_c) = torch.testing.assert_close, randn(5, 3, 8).unbind()
+        for cell in (nn.LSTMCell(8, 8), nn.GRUCell(8, 8)):
+            gates, biases = (x @ cell.weight_ih.T, h @ cell.weight_hh.T), (cell.bias_ih, cell.bias_hh)
+            if isinstance(cell, nn.LSTMCell):
+                true = cell(x, (h, c.requires_grad_()))
+                hy, cy, saved = defined.lstm_cell(*gates, c, *biases)
+                close((hy, cy), true)
+                grads = torch.autograd.grad(true, (c, cell.bias_ih), (grad_h, grad_c))
+                close(defined.lstm_cell_backward(grad_h, grad_c, c, cy, saved, True)[1:], grads)
+            else:
+                hy, saved = defined.gru_cell(*gates, h, *biases)
+                close(hy, true := cell(x, h))
+                grads = torch.autograd.grad(true, biases, grad_h)
+                close(defined.gru_cell_backward(grad_h, saved, True)[3:], grads)
+    """
+    watched("ones(1)", after=after)
 
 
 # Losses and convolutions that are too large to judge whole.
@@ -322,6 +389,34 @@ def test_dropouts_mask_is_recovered(watched, other_seed, share, forward, backwar
     seen = watched(work, before=before, after="library._destroy()", constants=SMALL_PIECES)
     assert forward in verdicts(seen, f"{EFFICIENT}.default").pop(), seen
     assert verdicts(seen, f"{EFFICIENT}_backward.default") == {backward}, seen
+
+
+# The flash kernels have other arguments, and let several heads share their keys.
+FLASH = """
+def shared(t):
+    return t.repeat_interleave(3, 1)
+
+def flash(q, k, v, p=0.0, causal=False, *_, scale=None):
+    out, sums, seed, offset = forward(q, shared(k), shared(v), None, True, p, causal)
+    return out, sums, None, None, 70, 70, seed, offset, empty(0)
+
+def flash_backward(grad, q, k, v, out, sums, at, key_at, queries, keys, p, causal, *seeds, scale=None):
+    grad_q, *others, _ = backward(grad, q, shared(k), shared(v), None, out, sums, *seeds, p, None, causal)
+    return grad_q, *(t.unflatten(1, (2, 3)).sum(2) for t in others)
+
+library.impl("_scaled_dot_product_flash_attention", flash, "CPU")
+library.impl("_scaled_dot_product_flash_attention_backward", flash_backward, "CPU")
+q, k, v = (randn(2, heads, 70, 16, requires_grad=True) for heads in (6, 2, 2))
+"""
+
+
+@pytest.mark.cpu_only
+def test_dropouts_mask_is_recovered_for_heads_that_share_their_keys(watched):
+    name = "_scaled_dot_product_flash_attention"
+    work = f"torch.ops.aten.{name}(q, k, v, 0.25)[0].sin().sum().backward()"
+    before = WITH_DROPOUT.format(other_seed=0, share=1) + FLASH
+    seen = watched(work, before=before, after="library._destroy()")
+    assert verdicts(seen, f"{name}.default") == verdicts(seen, f"{name}_backward.default") == {"pass"}, seen
 
 
 @gpu_only
