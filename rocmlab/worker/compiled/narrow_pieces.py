@@ -100,7 +100,7 @@ def _is_symbolic(node: Any) -> bool:
 
 
 def _with_statements(source: str) -> str:
-    """Write the nodes that enter and leave a mode as `with` statements. Older Dynamos can trace only those."""
+    """Write the nodes that enter and leave a mode as `with` statements. An older Dynamo traces no other."""
     lines: list[str] = []
     depth = 0
     for line in source.splitlines():
