@@ -5,13 +5,17 @@ A fix may split the region into other graphs, or leave it to eager. Its work the
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from typing import Any
 
+from rocmlab.investigation.program.run import ProgramRun
 from rocmlab.investigation.recording.culprits import Culprit
 from rocmlab.investigation.recording.journals import Journals
 from rocmlab.model.work_kinds import COMPILED
 from rocmlab.worker.recorder import journal
+
+_COMPILER = re.compile(r"^torch\._(dynamo|inductor)\.exc\.", re.MULTILINE)  # its errors, in a traceback
 
 
 def region_of(culprit: Culprit) -> str:
@@ -19,6 +23,12 @@ def region_of(culprit: Culprit) -> str:
     if culprit.work != COMPILED:
         return ""
     return str(culprit.facts.get("region") or culprit.op.partition(" ")[0])
+
+
+def has_region_fault(run: ProgramRun, region: str, earlier: ProgramRun) -> bool:
+    """Return whether a region is still faulty in a run with a fix, or the compiler now raises for it."""
+    has_new_error = run.end.failure == "error" and run.end.exception != earlier.end.exception
+    return region in map(region_of, run.culprits) or bool(has_new_error and _COMPILER.search(run.end.log))
 
 
 def _passes_by_step(journals: Journals, backward: bool) -> Counter[Any]:

@@ -254,7 +254,10 @@ class _Narrower:
         )
         code = self.work.region.code
         outer = getattr(code, "co_qualname", getattr(code, "co_name", ""))
-        inner = dict.fromkeys(line.function for line in lines if line.function not in ("", outer, "forward"))
+        vague = ("", outer, "forward")  # before Python 3.11, a method's code does not know its class
+        inner = dict.fromkeys(
+            line.function for line in lines if line.function not in vague and "<lambda>" not in line.function
+        )
         may_break = not self.work.settings["fullgraph"]
         self.learn(lines=lines, inner_functions=tuple(inner) if may_break else ())
 
