@@ -35,6 +35,7 @@ FORMAT, VERSION = "rocmlab layer trace", 1
 MOST_TENSORS = 12_000  # that calls have computed. Of a longer run, each step's first turns are kept
 FEWEST_NUMBERS = 128  # a smaller tensor could be read from its fingerprint
 MOST_BYTES = 64 << 20  # of a file's text
+_USUAL_BYTES = 4 << 20
 _GZIP = b"\x1f\x8b"
 
 
@@ -159,14 +160,14 @@ def _file_of(name: str | os.PathLike[str]) -> Path:
 
 
 def is_trace(name: object) -> bool:
-    """Return whether this names a layer trace: by its name, by how it begins, or as an answer's folder."""
+    """Return whether this names a layer trace: by its name or its text, or as an answer's folder."""
     if not isinstance(name, (str, os.PathLike)):
         return False
     try:
         path = _file_of(name)
         if path.name == TRACE_FILE:
             return path.exists() or not expand_home(name).is_dir()
-        return bool(re.search(rf'"format"\s*:\s*"{FORMAT}"', _text_of(path, 400)))
+        return bool(re.search(rf'"format"\s*:\s*"{FORMAT}"', _text_of(path, _USUAL_BYTES)))
     except (OSError, EOFError, ValueError, zlib.error):
         return False
 

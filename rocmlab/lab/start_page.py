@@ -52,7 +52,7 @@ from rocmlab.views.view import View
 TASK_LABELS = {  # each task's title, and when to choose it
     "check": ("Check my GPU", "I am not sure that PyTorch and my GPU work together."),
     "explain": ("Explain this error", "I have an error message, or a log."),
-    "investigate": ("Investigate my program", "It dies, gives NaN or black images, or crawls."),
+    "investigate": ("Investigate my program", "It dies, gives NaN, black images or nonsense, or crawls."),
 }
 _NO_GPU = "No GPU was checked."
 _WHY_NO_GPU = (

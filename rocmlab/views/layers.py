@@ -15,7 +15,7 @@ from rocmlab.model.words import join_words, spell_option
 from rocmlab.views.phrases import count
 
 _WHY = {
-    layers.CHOICE: "a sample or a tie goes the other way",
+    layers.CHOICE: "a sample, a tie or a rounding goes the other way",
     layers.DRAWN: "they draw different random numbers",
     layers.INPUT: "they are given different numbers",
     layers.DRIFT: "rounding has added up, with no one layer to blame",
@@ -98,11 +98,7 @@ def what_parted(culprit: Culprit) -> str:
     if culprit.how != COARSE:
         return f"The result of {name} is not that of {facts['other']}: {differences}"
     dtype = facts["dtype"]
-    result = (
-        "other results"
-        if facts["result_differs"] is None
-        else f"results that are {percent(facts['result_differs'])} off"
-    )
+    result = f"results that are {percent(facts['result_differs'])} off"
     if facts["role"] == UPDATED:
         return f"The optimizer's steps are lost in weights of {dtype}, which gives {result} against float32"
     return f"Rounding to {dtype} spoils {name}, and gives {result}. Against float32, {differences}"

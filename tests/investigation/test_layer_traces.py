@@ -41,6 +41,8 @@ def model(*errors, middle=PLAIN, **options):
         ((0.004, 0.5), PLAIN, FLOAT32, "unexplained", True),
         ((0.004, 0.5, 0.01), PLAIN, FLOAT32, "unexplained", False),  # it reaches no result
         ((0.004, 0.5, 0.01), PLAIN, ELSEWHERE, "unexplained", True),
+        ((0.004, 0.5, 0.03, 0.08), PLAIN, FLOAT32, "unexplained", True),  # it fades, and grows again
+        ((0.02, 0.8), PLAIN, FLOAT32, "drift", False),  # as in guidance, a difference of two models' outputs
         ((0.04, 0.5), PLAIN, FLOAT32, "drift", False),
         ((0.004, 0.5), STEEP, FLOAT32, "drift", False),
         ((0.004, 0.2), STEEP, ELSEWHERE, "drift", False),
@@ -95,7 +97,8 @@ def test_a_long_run_keeps_each_layers_first_passes_and_its_last_layer(saved):
     "change",
     [
         gzip.decompress,
-        lambda data: json.dumps(json.loads(gzip.decompress(data)), indent=2, sort_keys=True).encode("utf-16"),
+        lambda data: json.dumps(dict(reversed(json.loads(gzip.decompress(data)).items()))).encode(),
+        lambda data: json.dumps(json.loads(gzip.decompress(data)), indent=2).encode("utf-16"),
         lambda data: b"\xef\xbb\xbf" + gzip.decompress(data) + b"\r\n",
     ],
 )

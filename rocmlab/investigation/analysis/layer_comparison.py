@@ -29,7 +29,9 @@ DRIFT = "drift"  # rounding has added up, or has grown step by step as in chaos
 APART_FROM_FLOAT32, APART_IN_16_BITS, APART_IN_32_BITS = 0.05, 0.03, 0.005
 GROWTH = 20  # a healthy call's output differs by less than this many times what its inputs do
 COARSE = 0.1  # the least difference from float32 for which a dtype is blamed
-STEEP_APART = 0.3  # and the least for which a call is that makes differences larger by design
+ROUNDED = 0.006  # and the most by which the inputs may differ then: a few roundings to bfloat16
+FAINT = 0.015  # a parting is followed through tensors that differ by this much, since it may grow again
+STEEP_APART = 0.3  # the least difference for which a call is blamed that makes differences larger by design
 CANCELLED = 0.03  # a gradient that is this small beside the one before it may be nothing but rounding
 FEW = 16  # numbers. So few may all be near zero by chance, and then differ by any share
 LEAST_COMPARED = 0.5  # of the tensors, unless a choice, a draw or drift accounts for the rest
@@ -159,6 +161,8 @@ class _Comparer:
         self.matches_back = {their: our for our, their in self.matches.items()}
         self.compared: dict[int, ComparedTensor] = {}
         self.partings: list[Parting] = []
+        self.differences: dict[int, float] = {}  # of the tensors that are apart, each finite
+        self.touched: dict[int, Parting] = {}  # the tensors in which an unexplained parting shows
         self.other_tokens: Parting | None = None  # the parting since which the runs have had other tokens
 
     def compare_all(self) -> None:
@@ -170,10 +174,30 @@ class _Comparer:
                 has_other_key = tensor.key != self.theirs.tensors[other].key
                 parting = (has_other_key and self.other_tokens) or self._parting_of(place, difference)
                 self.other_tokens = parting if has_other_key else None
-                parting.followers += 1
-                if place in self.ours.results:
-                    parting.results[place] = difference
+                self._follow(parting, place, difference)
+            elif difference > FAINT and self.kind == FLOAT32 and (faint := self._faint_parting(place)):
+                self.touched[place] = faint
             self.compared[place] = ComparedTensor(place, tensor, difference, parting)
+
+    def _follow(self, parting: Parting, place: int, difference: float) -> None:
+        """Count a tensor among a parting's followers. Whole numbers differ as much as what chose them."""
+        if math.isinf(difference):
+            sources = (
+                self.differences[source]
+                for source in self.ours.tensors[place].sources
+                if source in self.differences
+            )
+            difference = max(sources, default=0.0)
+        self.differences[place] = difference
+        parting.followers += 1
+        if parting.why == UNEXPLAINED:
+            self.touched[place] = parting
+        if place in self.ours.results:
+            parting.results[place] = difference
+
+    def _faint_parting(self, place: int) -> Parting | None:
+        """Return the unexplained parting that still shows in one of a call's inputs, if only faintly."""
+        return next(filter(None, map(self.touched.get, self.ours.tensors[place].sources)), None)
 
     def _apart_from(self, tensor: TracedTensor) -> float:
         if self.kind == FLOAT32:
@@ -188,7 +212,7 @@ class _Comparer:
         sources = [self.compared[source] for source in ours.matched] if ours else []
         worst = max(sources, key=lambda source: (bool(source.parting), source.difference), default=None)
         if worst and worst.parting:
-            return worst.parting
+            return (worst.parting.why == DRIFT and self._faint_parting(place)) or worst.parting
 
         fed = worst.difference if worst else 0.0
         if not (ours and theirs) or {self.matches[source] for source in ours.matched} != theirs.matched:
@@ -197,6 +221,8 @@ class _Comparer:
             why, fed = self._why_apart(place, difference, fed, ours, theirs)
         if tensor.key != other.key:
             why = INPUT
+        if why == DRIFT and self.kind == FLOAT32 and (faint := self._faint_parting(place)):
+            return faint
         self.partings.append(Parting(why, place, tensor, difference, fed))
         return self.partings[-1]
 
@@ -243,7 +269,7 @@ class _Comparer:
         if self.kind == FLOAT32:
             # Many gradients are zero in theory, and so all noise. One that has underflowed is too small.
             is_noise = step.backward and _size(tensor) > _size(other) / 2
-            return difference > COARSE and roles.STEEP not in on_the_way and not is_noise
+            return fed < ROUNDED and difference > COARSE and roles.STEEP not in on_the_way and not is_noise
         before = _size(self.ours.tensors[tensor.sources[0]]) if tensor.sources else 0.0
         if step.backward and max(_size(tensor), _size(other)) < CANCELLED * before:
             return False

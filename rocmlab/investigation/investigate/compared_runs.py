@@ -28,7 +28,6 @@ class ComparedRuns:
 def culprit_of(parting: Parting, comparison: LayerComparison, **facts: Any) -> Culprit:
     """Return the call at which two runs part as a culprit, with what the answer says of it as its facts."""
     tensor, step = parting.tensor, parting.tensor.step
-    finite = [difference for difference in parting.results.values() if difference <= 2]
     known = {
         "against": comparison.kind,
         "other": comparison.other,
@@ -36,7 +35,7 @@ def culprit_of(parting: Parting, comparison: LayerComparison, **facts: Any) -> C
         "role": step.role,
         "inputs_differ": min(parting.fed, 2),
         "output_differs": min(parting.difference, 2),
-        "result_differs": max(finite, default=None),
+        "result_differs": max(parting.results.values(), default=0.0),
         "turn": tensor.turn,
     }
     facts = known | facts

@@ -84,7 +84,7 @@ def _lines_behind(trace: LayerTrace, comparison: LayerComparison, parting: Parti
                 nearest.setdefault(line, tensor.step.line_mark)
         if len(every) > MOST_LINES:
             break
-    return [dict(reversed(lines.items())) for lines in (nearest, every) if 0 < len(lines) <= MOST_LINES]
+    return [lines for lines in (nearest, every) if 0 < len(lines) <= MOST_LINES]
 
 
 def _coarse_dtype(trace: LayerTrace, parting: Parting) -> str:
@@ -150,7 +150,9 @@ class _AgainstFloat32(WatchedTrials):
                 and not compared.difference < min(2, self.spoilt[matches[compared.place]]) / 4
             ):
                 return "its results are still not float32's"
-        self.results_after[change.key] = [compared.difference for compared in comparable]
+        differences = self.results_after[change.key] = [compared.difference for compared in comparable]
+        if max(differences, default=0.0) > max(self.spoilt.values()) / 2:
+            return "its results are hardly nearer to float32's"
         return ""
 
 

@@ -34,18 +34,12 @@ from rocmlab.investigation.program.change import Change
 from rocmlab.investigation.program.run import ProgramRun
 from rocmlab.model.errors import LabError
 from rocmlab.model.layer_trace import WORK, LayerTrace
-from rocmlab.model.machine import Machine
 from rocmlab.model.work_kinds import COMPILED
 from rocmlab.ops.core.widening import float32_remedy
 from rocmlab.worker.layers.tracer import TraceOptions
 
 MOST_SUSPECTS = 8  # steps of one comparison whose calls are judged
 SUSPECT_GROWTH = 4  # a call that makes a difference this many times as large is worth judging
-
-
-def machine_in_words(machine: Machine) -> str:
-    """Return a machine as a layer trace names it: without any path."""
-    return str(replace(machine, executable="", side=""))
 
 
 def _suspects(comparison: LayerComparison) -> list[tuple[str, str, str, int]]:
@@ -71,7 +65,9 @@ class _WholeRuns:
         self.found = ComparedRuns(self._named(self.base.layers))
 
     def _named(self, trace: LayerTrace) -> LayerTrace:
-        return replace(trace, machine=machine_in_words(self.state.machine_of(None)))
+        """Return a trace with its machine: a GPU if the program has used one, and without any path."""
+        machine = max(self.state.machines.values(), key=lambda machine: machine.kind != "cpu")
+        return replace(trace, machine=str(replace(machine, executable="", side="")))
 
     @property
     def state_now(self) -> InvestigationState:
@@ -242,6 +238,11 @@ class _WholeRuns:
                 needs_off = self.state.needs_compilation_off or (is_uncompiled and bool(fixer.fault.change))
                 self.state = replace(self.state.with_fault(fixer.fault), needs_compilation_off=needs_off)
                 self.found = replace(self.found, with_fix=fixer.with_fix)
+        if comparison.fault and not fixer.is_dtypes_fault:
+            self.state = self.state.with_note(
+                "The dtype is not blamed for that: the results are not far from float32's, and came no "
+                "nearer with that part in float32."
+            )
 
 
 def _is_steady(repeat: LayerComparison, against_float32: LayerComparison, parting: Parting) -> bool:

@@ -5,7 +5,7 @@ Snippets print the functions that take effect in the program, so each imports wh
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from rocmlab.model.words import join_words
@@ -107,20 +107,24 @@ def widen_lines(marks: Any, narrow: Any) -> None:
     def is_narrow(value: Any) -> bool:
         return any((value.dtype if torch.is_tensor(value) else value) is dtype for dtype in narrow)
 
+    def kept_of(tensor: Any) -> Any:
+        is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and torch._C._has_storage(tensor)
+        return unrounded.get(tensor.untyped_storage()) if is_plain else None
+
     def wide(value: Any) -> Any:
-        if not is_narrow(value):
-            return value
         if not torch.is_tensor(value):
-            return torch.float32
-        if value.layout == torch.strided and (kept := unrounded.get(value.untyped_storage())) is not None:
+            return torch.float32 if is_narrow(value) else value
+        if (kept := kept_of(value)) is not None:
             kept = kept.to(value.device).as_strided(value.shape, value.stride(), value.storage_offset())
-            lost = (kept - value.detach()).where(kept.to(value.dtype) == value, 0)  # unless it has changed
+            is_unchanged = sum(kept.to(dtype) == value for dtype in narrow) > 0  # type: ignore[operator]
+            lost = (kept - value.detach()).where(is_unchanged, 0)
             return value.float() + lost.nan_to_num(0, 0, 0)
-        return value.float()
+        return value.float() if is_narrow(value) else value
 
     def keep_unrounded(source: Any, copy: Any) -> None:
-        is_plain = copy.layout == torch.strided and not copy.is_meta and copy.is_contiguous()
-        if is_plain and copy.numel() <= 4096 and not source.is_complex():
+        is_small = copy.layout == torch.strided and copy.numel() <= 4096 and copy.is_contiguous()
+        is_rounded = is_narrow(copy) or (copy.dtype is torch.float32 and kept_of(source) is not None)
+        if is_small and is_rounded and not (copy.is_meta or source.is_complex()):
             unrounded[copy.untyped_storage()] = wide(source.detach()).float().flatten().clone()
 
     def mark(output: Any, given: list[Any]) -> Any:
@@ -163,7 +167,7 @@ def widen_lines(marks: Any, narrow: Any) -> None:
                 return function(*args[:fixed], *rest, **kwargs)
             else:
                 output = function(*args, **kwargs)
-                if name in ("to", "half", "bfloat16", "cuda") and is_narrow(output) and output is not args[0]:
+                if name in ("to", "half", "bfloat16", "float", "cuda") and output is not args[0]:
                     keep_unrounded(args[0], output)
                 if name == "float" or any(value is torch.float32 for value in values):  # meant to be wide
                     return output.view_as(output) if carries and torch.is_tensor(output) else output
@@ -266,15 +270,25 @@ def float32_remedy(dtypes: Sequence[str]) -> Remedy:
     )
 
 
+def _lines_in_words(lines: Iterable[str]) -> str:
+    """Return lines such as `train.py:4` with each file named once."""
+    by_file: dict[str, list[str]] = {}
+    for line in lines:
+        file, _, number = line.replace(", line ", ":").rpartition(":")
+        by_file.setdefault(file, []).append(number)
+    return ", and ".join(
+        f"line{'s' if numbers[1:] else ''} {join_words(sorted(numbers, key=lambda number: number.zfill(9)), 'and')} of {file}"
+        for file, numbers in by_file.items()
+    )
+
+
 def wider_lines_remedy(lines: Mapping[str, int], dtypes: Sequence[str]) -> Remedy:
     """Return the change that runs some lines in float32. Each is given by its name, with its `line_mark`."""
     call = (
         "# Each number is a checksum of one line's text. If you edit that line, write float32 into it.\n"
         f"widen_lines({literal(sorted(set(lines.values())))}, [{_spelt(dtypes)}])"
     )
-    return Remedy(
-        f"Run {join_words(lines, 'and')} in float32", with_private_names(printed(widen_lines), call)
-    )
+    return Remedy(f"Run {_lines_in_words(lines)} in float32", with_private_names(printed(widen_lines), call))
 
 
 def wider_optimizer_remedies(dtype: str = "float16") -> list[Remedy]:

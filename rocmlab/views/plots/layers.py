@@ -13,9 +13,17 @@ from rocmlab.views.labels import MARKS
 from rocmlab.views.layers import percent
 from rocmlab.views.plots.plotly_json import INK, MOST_POINTS, SERIES, Trace, axis, escape, figure
 
-SAME, OTHER = 1e-6, 3.0  # where equal tensors are drawn, and whole numbers that are not equal
+SAME, OTHER = 1e-6, 10.0  # where equal tensors are drawn, and whole numbers that are not equal
 _RED = MARKS["wrong"].colour
-_TICKS = {SAME: "the same", 1e-4: "0.01%", 1e-3: "0.1%", 1e-2: "1%", 0.1: "10%", 1: "100%"}
+_TICKS = {
+    SAME: "the same",
+    1e-4: "0.01%",
+    1e-3: "0.1%",
+    1e-2: "1%",
+    0.1: "10%",
+    1: "100%",
+    OTHER: "other values",
+}
 MOST_TICKS, _LONGEST_TICK, _LONGEST_TITLE = 12, 26, 70
 
 
@@ -47,7 +55,7 @@ def _series(name: str, tensors: Sequence[ComparedTensor], **marker: Any) -> list
         "hovertext": [_tip(compared) for compared in drawn],
         "hoverinfo": "text",
         "cliponaxis": False,
-        "marker": {"size": 8 if len(drawn) < 100 else 4, **marker},
+        "marker": marker,
     }
     return [trace] if drawn else []
 
@@ -74,17 +82,20 @@ def parting_plot(comparison: LayerComparison, with_fix: LayerComparison | None =
         return None
     faulty = [c for c in tensors if fault and c.parting and c.parting.why == UNEXPLAINED]
     harmless = [c for c in tensors if c.parting and not (fault and c.parting.why == UNEXPLAINED)]
+    size = 8 if len(tensors) < 100 else 5
     traces = [
-        *_series("agrees", [compared for compared in tensors if not compared.parting], color=SERIES[0]),
-        *_series("apart, as healthy runs may be", harmless, color=SERIES[5]),
-        *_series("apart", faulty, color=_RED, symbol="x"),
+        *_series(
+            "agrees", [compared for compared in tensors if not compared.parting], size=size, color=SERIES[0]
+        ),
+        *_series("apart, as healthy runs may be", harmless, size=size, color=SERIES[5]),
+        *_series("apart", faulty, size=size, color=_RED, symbol="x"),
     ]
     if with_fix:
         places = {(c.tensor.step, c.tensor.turn): c.place for c in tensors}
         fixed = [
             c._replace(place=at) for c in with_fix.tensors if (at := places.get(c.tensor[:2])) is not None
         ]
-        traces += _series("with the workaround", fixed, color=SERIES[2], symbol="circle-open")
+        traces += _series("with the workaround", fixed, size=size, color=SERIES[2], symbol="circle-open")
     shapes, notes = [], []
     if parting := fault or comparison.lasting_parting:
         x, colour, step = parting.place, _RED if fault else INK, parting.tensor.step

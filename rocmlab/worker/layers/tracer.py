@@ -241,7 +241,7 @@ class Tracer:
                 site, backward = self._watcher.sites.now()
                 step, sources = memory.update or _GIVEN._replace(site=site, backward=backward), []
                 if memory.writer is not None:
-                    step, sources = TraceStep("part", layer_trace.PART, site, backward), [memory.writer]
+                    step, sources = TraceStep("a slice", layer_trace.PART, site, backward), [memory.writer]
                 place = memory.places[region] = self._writer.add(step, tensor, dtype_of(tensor), sources)
             places.append(place)
         return places

@@ -2,12 +2,16 @@
 
 import gzip
 import json
+import math
 
 import pytest
 
 import rocmlab
+from rocmlab.api.investigate import run_investigation
+from rocmlab.investigation.investigate.request import FrontEnd, InvestigateRequest
 from tests.cli.in_process import run_main
 from tests.ops.planting import around_kernel
+from tests.servers import User, write_server
 from tests.target import ON_GPU
 
 
@@ -35,12 +39,14 @@ def test_the_lines_that_round_too_coarsely_run_in_float32(investigate, python, t
     )
     assert (found.outcome, found.culprit.op, found.culprit.site.line) == ("precision", "sin", "train.py:5")
     assert found.workaround.proven and found.state == "serious"
-    assert found.workaround.change == "Run train.py:2, train.py:4 and train.py:5 in float32"
+    assert found.workaround.change == "Run lines 2, 4 and 5 of train.py in float32"
     assert "issue.md" not in found.files
     # The fix finds its lines by their text, so it outlives an edit above them.
     script = tmp_path / "train.py"
     script.write_text(f"# A comment\n{script.read_text()}")
-    assert numbers(python("out/fixed.py")) == pytest.approx(numbers(in_float32(python, tmp_path)), abs=0.01)
+    assert numbers(python("out/fixed.py")) == pytest.approx(
+        [2 * math.sin(0.37 * t) for t in range(1960, 2000)], abs=0.01
+    )
     against_float32 = found.to_dict()["compared"][0]
     assert (against_float32["against"], against_float32["parts"]["line"]) == ("float32", "train.py:5")
     assert "they part: sin, train.py:5" in found.files["report.html"].read_text(encoding="utf-8")
@@ -65,7 +71,7 @@ ROTARY = """
 def test_a_buffer_that_was_rounded_with_its_model_is_used_as_it_was(investigate, python, tmp_path):
     found = investigate(ROTARY, wrong=True)
     assert (found.outcome, found.culprit.site.module, found.workaround.proven) == ("precision", "1", True)
-    assert found.workaround.change == "Run train.py:7 and train.py:8 in float32"
+    assert found.workaround.change == "Run lines 7 and 8 of train.py in float32"
     assert numbers(python("out/fixed.py")) == pytest.approx(numbers(in_float32(python, tmp_path)), abs=0.02)
 
 
@@ -190,17 +196,27 @@ def test_a_colleagues_trace_shows_the_layer_that_is_wrong_here(
     assert rocmlab.compare("theirs", "theirs").overall_status.state == "pass"
 
 
-def test_runs_that_are_given_different_data_are_incomplete_and_no_alarm(investigate):
-    found = investigate(
-        """
-        import os, torch
-        x = torch.tensor(list(os.urandom(200)), dtype=torch.float32, device=DEVICE)
-        print((x / 255).tanh().exp().sum().item())
-        """,
-        wrong=True,
+NOISE = """
+import os, torch
+def draw(request):
+    x = torch.tensor(list(os.urandom(200)), dtype=torch.float32)
+    return (x / 255).tanh().exp().sum().item()
+"""
+
+
+def test_a_server_is_asked_once_and_runs_with_different_data_are_no_alarm(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    user = User()
+    found = run_investigation(
+        InvestigateRequest(script=write_server(NOISE), wrong=True), FrontEnd(show_address=user)
     )
-    assert (found.outcome, found.state, found.culprit) == ("unknown", "incomplete", None)
-    assert "its own repeat was given other numbers from train.py:3 on" in repr(found)
+    assert (found.outcome, found.state, found.culprit, len(user.threads)) == (
+        "unknown",
+        "incomplete",
+        None,
+        1,
+    )
+    assert "its own repeat was given other numbers from server.py:" in repr(found)
 
 
 def test_a_healthy_answer_points_to_the_comparison(investigate):
