@@ -77,7 +77,8 @@ def comparison_remarks(compared: ComparedRuns | None) -> list[str]:
     if not compared:
         return []
     remarks = [comparison_sentence(comparison) for comparison in compared.comparisons]
-    remarks += [f"Not compared: {gap}." for gap in compared.gaps]
+    said = {comparison.gap for comparison in compared.comparisons}
+    remarks += [f"{gap[:1].upper()}{gap[1:]}." for gap in compared.gaps if gap not in said]
     if compared.with_fix:
         remarks.append(f"With the workaround, a{comparison_sentence(compared.with_fix)[1:]}")
     return remarks

@@ -8,15 +8,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from rocmlab.engine.stop import Stop
-from rocmlab.investigation.analysis import layer_comparison
 from rocmlab.investigation.analysis.layer_comparison import (
+    APART_FROM_FLOAT32,
     CHOICE,
+    COARSE,
     DRAWN,
     DRIFT,
     FLOAT32,
     LayerComparison,
     Parting,
     compare_layers,
+    difference_between,
     earlier_places,
 )
 from rocmlab.investigation.analysis.layer_matching import is_input, match_tensors
@@ -55,13 +57,20 @@ def suspect_parting(trace: LayerTrace, comparison: LayerComparison) -> Parting |
     if comparison.fault:
         return comparison.fault
     drifted = {place for parting in comparison.partings if parting.why == DRIFT for place in parting.results}
-    results = {
-        at: d for at, d in comparison.results.items() if at in drifted and layer_comparison.COARSE < d <= 2
-    }
+    results = {at: d for at, d in comparison.results.items() if at in drifted and COARSE < d <= 2}
     for place, tensor in enumerate(trace.tensors[: max(results, default=0)]):
         if tensor.step.role == UPDATED and tensor.dtype in NARROW:
             return Parting(DRIFT, place, tensor, 0.0, 0.0, results)
     return None
+
+
+def has_float32s_results(trace: LayerTrace, parting: Parting, parted: LayerTrace, wide: LayerTrace) -> bool:
+    """Return whether a run that is made of other calls has the results which the run `parted` has spoilt."""
+    matches, own = match_tensors(parted, wide), [trace.tensors[place] for place in trace.results]
+    return all(
+        any(mine.size == true.size and difference_between(mine, true) <= APART_FROM_FLOAT32 for mine in own)
+        for true in (wide.tensors[matches[place]] for place in parting.results)
+    )
 
 
 def _lines_behind(trace: LayerTrace, comparison: LayerComparison, parting: Parting) -> list[dict[str, int]]:

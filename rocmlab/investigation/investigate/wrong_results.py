@@ -26,7 +26,7 @@ from rocmlab.investigation.analysis.layer_comparison import (
 from rocmlab.investigation.investigate.compared_runs import ComparedRuns, culprit_of, unjudged
 from rocmlab.investigation.investigate.fixing import COMPILATION_OFF, ProgramFault
 from rocmlab.investigation.investigate.monitor import WorkToRepeat
-from rocmlab.investigation.investigate.precision import PrecisionFixer, suspect_parting
+from rocmlab.investigation.investigate.precision import PrecisionFixer, has_float32s_results, suspect_parting
 from rocmlab.investigation.investigate.state import InvestigationState, Investigator
 from rocmlab.investigation.other_builds.candidates import BuildChooser
 from rocmlab.investigation.other_builds.consent import DownloadConsent
@@ -127,7 +127,7 @@ class _WholeRuns:
         Return whether the comparisons can go on.
         """
         trace, change, notes = self.base.layers, Change(), []
-        if any(tensor.step.function == COMPILED for tensor in trace.tensors):
+        if COMPILED in self.base.summary.work_kinds:
             change = replace(COMPILATION_OFF, words="")
             notes.append("torch.compile was off, which shows each layer")
         if trace.has_own_draws:
@@ -227,6 +227,13 @@ class _WholeRuns:
         self.state = self.state.with_fault(fault)
 
     def _fix_precision(self, comparison: LayerComparison, parting: Parting, is_steady: bool) -> None:
+        compiled = self.state.last_run
+        if COMPILED in compiled.summary.work_kinds and has_float32s_results(
+            compiled.layers, parting, self.base.layers, self.wide
+        ):  # a compiler keeps the values within one kernel in float32
+            note = "That is so only with torch.compile off. Compiled, its results are float32's."
+            self.state = self.state.with_note(note)
+            return
         self._trace_with(suspects=())
         machine = self.state.machine_of(None)
         fixer = PrecisionFixer(self.runs, machine, self.base, self.wide, comparison, parting, is_steady)

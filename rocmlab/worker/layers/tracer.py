@@ -139,9 +139,11 @@ class Tracer:
         finally:
             self._in_work.discard(thread)
         with own_work(), self._harmless():
-            self._forget([t for t in work.written if not isinstance(t, torch.nn.Parameter)])
+            written = [t for t in work.written if not isinstance(t, torch.nn.Parameter)]
+            self._forget(written)
+            outputs = tensors_in(torch.utils._pytree.tree_leaves(output)) or written  # a kernel returns none
             step = TraceStep(work.label, layer_trace.WORK, site, backward, function=work.kind)
-            self._write_outputs(step, list(work.results(output).values()), work.read, sources)
+            self._write_outputs(step, outputs, work.read, sources)
         return output
 
     def flush(self) -> None:
