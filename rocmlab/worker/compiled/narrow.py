@@ -29,8 +29,8 @@ from rocmlab.model.narrowing import CompiledScript, Narrowing, NarrowingOrder, S
 from rocmlab.ops.core.lazy import real_torch, torch
 from rocmlab.ops.core.work import Work
 from rocmlab.worker.compiled.narrow_bisect import CONTROLS, STAGES, CompilerBlame, bisect
-from rocmlab.worker.compiled.narrow_fixes import NO_CACHES, STATIC_SHAPES, applied, fixes_for
-from rocmlab.worker.compiled.narrow_graphs import as_function, keep_traced_graphs, whole_graph
+from rocmlab.worker.compiled.narrow_fixes import NO_CACHES, STATIC_SHAPES, applied, fixes_for, without_pass
+from rocmlab.worker.compiled.narrow_graphs import keep_traced_graphs, pieces_to_cut, whole_graph
 from rocmlab.worker.compiled.narrow_lines import Frame, frames_of, function_at, innermost, where_graph_parts
 from rocmlab.worker.compiled.narrow_pieces import GraphPiece, name_of, smallest_piece
 from rocmlab.worker.compiled.narrow_repro import script_of_function, script_of_piece
@@ -183,7 +183,8 @@ class _Narrower:
         if not self.whole or self.graph_is_right:
             return
         self.learn(doing="Cutting its graph down to the operations that the fault needs")
-        if not (piece := smallest_piece(as_function(self.whole), self._wrong_piece)):
+        starts = (smallest_piece(start, self._wrong_piece) for start in pieces_to_cut(self.whole))
+        if not (piece := next(filter(None, starts), None)):
             return
         if piece.sets_modes:
             piece = (
@@ -239,6 +240,11 @@ class _Narrower:
             self._learn_blame(CompilerBlame(first_wrong))
         if self.blame:
             self._learn_blame(self.blame)
+        for name in self.blame.repeated_passes if self.blame else ():
+            with applied(without_pass(name)):
+                if self.trials.passes(wrong):
+                    self._learn_blame(CompilerBlame("inductor", record.PASS, name))
+                    return
 
     def _learn_blame(self, blame: CompilerBlame) -> None:
         self.blame = blame

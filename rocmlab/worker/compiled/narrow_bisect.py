@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import tempfile
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
@@ -41,6 +42,8 @@ class CompilerBlame:
     # The operators that were lowered after the one that is blamed. The bisector turned these off with it.
     later: tuple[str, ...] = ()
     stack: str = ""
+    # If no step is blamed: the passes that run in several places, which the bisector never turns off at once.
+    repeated_passes: tuple[str, ...] = ()
 
     @property
     def stage(self) -> str:
@@ -98,6 +101,7 @@ def bisect(
     seen: list[StepUse] = []
     when_wrong: list[StepUse] = []  # what was seen in the last compilation that was wrong
     verdicts: dict[tuple[Any, ...], bool] = {}  # the bisector goes through the same subsystems many times
+    places: dict[str, set[str]] = defaultdict(set)  # the subsystems that run each pass
 
     def is_right() -> bool:
         backend, subsystem = bisector.get_backend(), bisector.get_subsystem()
@@ -114,12 +118,15 @@ def bisect(
             verdicts[key] = passes(backend) is True and state != "find_max_bounds"
             if not verdicts[key]:
                 when_wrong[:] = seen
+            for use in seen if subsystem.endswith("passes") else ():
+                places[use.name].add(subsystem)
         return verdicts[key]
 
     with _private_bisector(folder, seen) as bisector:
         found = bisector.do_bisect(is_right)
     if not (found and found.subsystem):
-        return CompilerBlame(found.backend) if found else None
+        repeated = tuple(name for name, subsystems in places.items() if len(subsystems) > 1)
+        return CompilerBlame(found.backend, repeated_passes=repeated) if found else None
     subsystem = bisector.get_subsystem_object(found.backend, found.subsystem)
     if hasattr(subsystem, "config_field"):
         return CompilerBlame(found.backend, record.SETTING, subsystem.config_field, subsystem.config_value)

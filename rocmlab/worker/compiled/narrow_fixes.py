@@ -127,7 +127,8 @@ def _eager_kernel(operator: str) -> CompilerFix:
     )
 
 
-def _without_pass(name: str) -> CompilerFix:
+def without_pass(name: str) -> CompilerFix:
+    """Return the change that turns a pass of inductor off, wherever it runs."""
     code = f"import torch._inductor.config\ntorch._inductor.config.disabled_passes += {literal(f',{name}')}"
     has_setting = hasattr(import_module("torch._inductor.config"), "disabled_passes")
     words = f"Turn off inductor's pass {name}"
@@ -137,7 +138,7 @@ def _without_pass(name: str) -> CompilerFix:
 def fixes_for(blame: CompilerBlame, devices: set[str]) -> Iterator[CompilerFix]:
     """Yield the changes to the compiler that may get round a fault, the narrowest first."""
     if blame.kind == record.PASS:
-        yield _without_pass(blame.name)
+        yield without_pass(blame.name)
     elif blame.kind == record.DECOMPOSITION:
         words = f"Do not decompose {blame.name}"
         yield CompilerFix(words, _EVERYWHERE, calling(do_not_decompose, blame.name))

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rocmlab.ops.core.lazy import torch
+from rocmlab.worker.compiled.conditions import RandomState
 from rocmlab.worker.compiled.kept_inputs import StandIns
 from rocmlab.worker.compiled.narrow_pieces import GraphPiece, copy_of, modes_in_force, name_of
 from rocmlab.worker.compiled.region_call import RegionCall
@@ -56,6 +57,24 @@ def _unwraps_number(node: Any) -> bool:
     return name_of(node) == "item" and bool(node.args[0].meta.get("is_python_number"))
 
 
-def as_function(whole: GraphPiece) -> GraphPiece:
-    """Return a whole graph as a piece that Dynamo can trace again, with none of the program's names."""
-    return whole.keeping([unit for unit in whole.units if not _unwraps_number(unit[0])])
+def _drawing_nodes(piece: GraphPiece) -> set[Any]:
+    """Return the nodes that draw random numbers."""
+    before, drawing = list[RandomState](), set()
+
+    def note_draw(node: Any, value: Any) -> None:
+        if before.pop().has_moved_on():
+            drawing.add(node)
+
+    piece.run_eagerly(lambda node, values: before.append(RandomState()), note_draw)
+    return drawing
+
+
+def pieces_to_cut(whole: GraphPiece) -> Iterator[GraphPiece]:
+    """Yield a whole graph as a piece that Dynamo can trace again, with none of the program's names.
+
+    If it draws random numbers, it comes first with those as inputs, since that can always be judged.
+    """
+    units = [unit for unit in whole.units if not _unwraps_number(unit[0])]
+    if drawing := _drawing_nodes(whole):
+        yield whole.keeping([unit for unit in units if drawing.isdisjoint(unit)])
+    yield whole.keeping(units)

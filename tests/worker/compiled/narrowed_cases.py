@@ -13,6 +13,7 @@ from unittest import mock
 import torch
 import torch._inductor.compile_fx
 from torch._inductor import decomposition, lowering
+from torch._inductor.fx_passes import post_grad
 from torch.utils.checkpoint import checkpoint
 
 aten = torch.ops.aten
@@ -51,6 +52,19 @@ def in_a_lowering():
         return z[0] @ x
 
     torch.compile(function)(square(), square())
+
+
+def in_a_pass_that_runs_twice():
+    def swap_factors(graph):
+        for node in graph.find_nodes(op="call_function", target=aten.bmm.default):
+            node.args = tuple(sorted(node.args, key=str, reverse=True))
+
+    post_grad.remove_noop_ops = swap_factors
+
+    def function(x, y):
+        return torch.bmm(x, y)  # in_a_pass_that_runs_twice
+
+    torch.compile(function)(*torch.randn(2, 2, 6, 6, device=DEVICE))
 
 
 def in_a_decomposition_of_the_backward_pass():
@@ -178,7 +192,7 @@ def in_the_cache():
 def in_the_programs_backend():
     def function(x):
         y = torch.cos(x.exp())  # in_the_programs_backend
-        return y + 1
+        return y + 1, torch.rand_like(y)
 
     torch.compile(function, backend=replacing(torch.cos, torch.sin))(square())
 

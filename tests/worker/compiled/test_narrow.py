@@ -28,6 +28,7 @@ VMAP = (
 # The stage, the step, and the operations that are left.
 FOUND = {
     "in_a_lowering": ("inductor", "aten.bmm.default", ("bmm",)),
+    "in_a_pass_that_runs_twice": ("inductor", "remove_noop_ops", ("bmm",)),
     "in_a_decomposition_of_the_backward_pass": ("decompositions", "aten.tanh_backward.default", ("tanh",)),
     "in_aot_autograd_after_a_break_under_autocast": ("aot_autograd", "", ("cos",)),
     "in_writes_to_inputs_that_share_memory": ("aot_autograd", "", ("mul_",)),
@@ -74,6 +75,7 @@ def test_the_stage_the_step_and_the_line_are_found(narrowed, name):
 def test_a_step_of_the_compiler_is_turned_off_by_itself(narrowed):
     assert {name: known.fix.words for name, known in narrowed.items() if known.fix} == {
         "in_a_lowering": "Have inductor call the eager kernel of aten.bmm.default",
+        "in_a_pass_that_runs_twice": "Turn off inductor's pass remove_noop_ops",
         "in_a_decomposition_of_the_backward_pass": "Do not decompose aten.tanh_backward.default",
         "in_a_copy_that_shares_memory": "Do not decompose aten.repeat.default",
         "only_with_the_real_values": "Do not decompose aten.nan_to_num.default",
