@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from rocmlab.engine import activity
 from rocmlab.engine.stop import Stop
-from rocmlab.investigation.investigate.compiled_trials import region_of
+from rocmlab.investigation.investigate.compiled_trials import has_region_fault, region_of
 from rocmlab.investigation.investigate.monitor import WorkToRepeat
 from rocmlab.investigation.investigate.runs import WatchedRuns
 from rocmlab.investigation.program.change import Change
@@ -150,7 +150,7 @@ class WatchedTrials:
         if culprit.how == "underflow":
             return any(new.site == culprit.site for new in run.culprits)
         if region := region_of(culprit):
-            return region in map(region_of, run.culprits)
+            return has_region_fault(run, region, self.failing_run)
         # A healthy library's known method, which has a cause, stays when another fault of that operator goes.
         return any(new.op == culprit.op for new in run.culprits if culprit.cause or not new.cause)
 
