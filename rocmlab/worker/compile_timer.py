@@ -83,11 +83,17 @@ class _LastCall:
         saved = [(tensor.untyped_storage(), tensor.untyped_storage().clone()) for tensor in changed]
         leaves: list[Any] = []
 
+        def drop_gradients() -> None:
+            for leaf in leaves:
+                leaf.grad = None
+
         def call() -> None:
             output = function(*self.args, **self.kwargs)
             if self.has_backward:
                 outputs = [tensor for tensor in _tensors(output) if tensor.requires_grad]
-                leaves[:] = leaves or _leaves_below(outputs)
+                if not leaves:
+                    leaves.extend(_leaves_below(outputs))
+                    drop_gradients()  # the program's own may lie in a GPU graph's memory, which is reused
                 with torch.autocast(outputs[0].device.type, enabled=False):
                     torch.autograd.backward(outputs, [torch.ones_like(tensor) for tensor in outputs])
             _wait_for_gpu()
@@ -95,8 +101,7 @@ class _LastCall:
         def prepare() -> None:
             for storage, copy in saved:
                 storage.copy_(copy)
-            for leaf in leaves:
-                leaf.grad = None
+            drop_gradients()
             torch.clear_autocast_cache()
             torch.compiler.cudagraph_mark_step_begin()  # type: ignore[no-untyped-call]
             _wait_for_gpu()

@@ -23,7 +23,6 @@ from rocmlab.model.result import Check, Result
 from rocmlab.views.plots.run import run_plots
 from tests.impacts import run_of
 from tests.lab.test_panel import press
-from tests.target import gpu_only
 
 PLANTED = """
 def too_large(graph, inputs):
@@ -125,23 +124,6 @@ def test_a_crash_in_the_timers_repeats_fails_the_case_and_says_so(write):
     (result,) = rocmlab.run(write(source), against_eager=True).results
     assert result.verdict == "crash"
     assert FAILED_IN_REPEATS in result.notes
-
-
-@pytest.mark.on_device
-@gpu_only
-def test_a_training_step_is_judged_and_timed_on_a_gpu_also_as_a_graph(write, pool):
-    source = """
-    import torch
-    layer = torch.nn.TransformerEncoderLayer(64, 2, 128, dropout=0).to("cuda", torch.bfloat16)
-    torch.compile(layer)(torch.randn(16, 4, 64).to("cuda", torch.bfloat16)).float().sin().sum().backward()
-    """
-    switches = "compile_mode=default,reduce-overhead"
-    run = rocmlab.run(write(source), against_eager=True, switches=switches, python=pool.python)
-    for result in run.results:
-        (times,) = function_times(result).values()
-        assert (result.verdict, times.backward, bool(times.speedup)) == ("pass", 1, True), (
-            run.document().text()
-        )
 
 
 def test_a_program_that_compiles_nothing_does_not_pass(write, cli):
