@@ -107,6 +107,16 @@ def test_a_float8_product(watched, passes_and_is_caught, form):
     passes_and_is_caught(SCALED[form], [f"{name}.default"], "y[..., 40, 77] += 30", before=FLOAT8)
 
 
+@gpu_only
+def test_what_fast_accumulation_loses_by_design_is_allowed(watched):
+    before = f"{FLOAT8}a, b = scales(64, 4096).to(float8), scales(64, 4096).to(float8).mT"
+    call = "torch._scaled_mm(a, b, ones(1), ones(1), use_fast_accum=True, **out)"
+    seen = watched(f"try: {call}\nexcept (RuntimeError, TypeError): print('refused')", before=before)
+    if "refused" in watched.printed:
+        pytest.skip("this device has no such kernel")
+    assert verdicts(seen, "_scaled_mm.default") == {"pass"}, seen
+
+
 # A kernel for scales of 8 bits, which only the newest GPUs have. It is given the scales as they mean, too.
 MICROSCALED = """
 def tiled(scales):

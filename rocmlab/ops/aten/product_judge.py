@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from rocmlab.model.result import Check
@@ -21,7 +22,9 @@ from rocmlab.ops.core.real_calls import Named
 
 # A GPU's float8 instructions keep about 13 bits of a sum, until the kernel adds it to one in float32.
 FLOAT8_SUM_ERROR = 2.0**-8
-FAST_SUM_LEAN = 2.0**-17  # with `use_fast_accum` it never does, and the sum loses this much for each term
+# With `use_fast_accum` it never does. Each term then loses half of the 13th bit of a sum that is, on average,
+# half of the result. Where the terms have both signs, their losses mostly cancel.
+FAST_SUM_LEAN, FAST_SUM_WALK = 2.0**-15, 2.0**-17
 
 
 def offsets_problem(arguments: Named) -> str:
@@ -48,8 +51,14 @@ def _relative_error(prepared: PreparedCall, arguments: Named, output: Any) -> fl
     relative = sum_error(terms, dtype) + narrow_eps(output.dtype) + (TF32_ERROR if prepared.tf32 else 0)
     if dtype.itemsize == 1 and hardware.arch(prepared.device):
         hardware.note_allowance(prepared, "float8 sums")
-        relative += FLOAT8_SUM_ERROR + (terms * FAST_SUM_LEAN if arguments.get("use_fast_accum") else 0)
+        relative += FLOAT8_SUM_ERROR
     return relative
+
+
+def _fast_sum_error(terms: int, true: Any, norm: Any) -> Any:
+    """Return what `use_fast_accum` may lose, over a sum's size. A result that it ruins is a finding."""
+    one_sign = (true.abs() / (norm * math.sqrt(terms))).nan_to_num(0, 0)  # 1 if all the terms are alike
+    return (terms * (FAST_SUM_WALK + FAST_SUM_LEAN * one_sign)).clamp(max=general_judge.CAP)
 
 
 def judge(prepared: PreparedCall, got: Tensors, extra_error: general_judge.ExtraError) -> list[Check]:
@@ -65,9 +74,11 @@ def judge(prepared: PreparedCall, got: Tensors, extra_error: general_judge.Extra
         return [malformed]
     # The definition on the squares of the inputs gives the sum of the squares of each element's terms.
     squares = {name: t.square() if t.is_floating_point() else t for name, t in inputs.items()}
-    size = true.abs() + prepared.reference(squares)["output_0"].sqrt()
-    relative = _relative_error(prepared, arguments, output)
-    relative += extra_error(prepared, "output", arguments["self"].shape[-1])
+    norm, terms = prepared.reference(squares)["output_0"].sqrt(), arguments["self"].shape[-1]
+    size = true.abs() + norm
+    relative = _relative_error(prepared, arguments, output) + extra_error(prepared, "output", terms)
+    if arguments.get("use_fast_accum") and hardware.arch(prepared.device):
+        relative += _fast_sum_error(terms, true, norm)
     actual, comparison = wide(output), Comparison("output_0", output.dtype)
     if output.dtype.itemsize == 1:  # a kernel may saturate a float8 result
         true = true.where(actual.isnan(), true.clamp(comparison.limits.min, comparison.limits.max))

@@ -9,7 +9,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, Callable, NamedTuple, TypeVar
 
 from rocmlab.model.case import Case
@@ -35,6 +35,7 @@ from rocmlab.ops.core.tensor_files import write_safetensors
 from rocmlab.worker.recorder.input_scale import measure
 
 FIRST, REPEAT = 1 << 17, 1 << 15  # elements of a piece
+CLOSING_S = 2.0  # that an interrupted judgement is waited for
 MOST_SAVED = 1 << 28  # bytes of one call's inputs
 _OPERATORS = operators()  # imported now, while this package is the one that `rocmlab` names
 _BAD_ARGUMENTS = (LabError, TypeError, ValueError, IndexError, RuntimeError)  # they are torch's to refuse
@@ -67,8 +68,12 @@ class JudgeThread:
         return value
 
     def close(self) -> None:
-        """End the thread."""
+        """End the thread, once it has let go of its tensors. Freeing one while Python exits aborts it."""
+        is_idle: SimpleQueue[Any] = SimpleQueue()
+        self._jobs.put((bool, is_idle))
         self._jobs.put(None)
+        with suppress(Empty):
+            is_idle.get(timeout=CLOSING_S)
 
 
 @cache
