@@ -3,6 +3,7 @@
     python -m benchmarks.triton_kernels [DTYPE ...]
 
 It needs a GPU and liger-kernel. Each layer makes one forward and one backward pass, at a small model's sizes.
+LIGER_FUSED_MOE_AUTOTUNE=0 spares minutes of tuning.
 """
 
 import sys

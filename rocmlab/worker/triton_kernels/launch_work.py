@@ -31,8 +31,7 @@ from rocmlab.worker.triton_kernels.sample import (
 from rocmlab.worker.triton_kernels.verdict import LaunchVerdict, judge_sample, stray_verdict
 
 MOST_SHAPES = 8  # of one kernel that are distinct; later ones are so only if their sizes differ twofold
-FILLED = 0.9  # a tensor is taken to be written whole, if the sample suggests this share
-MOST_SEARCHED = 1 << 24  # elements of another tensor that is searched for NaN, before the launch and after
+MOST_SEARCHED = 1 << 26  # elements of a tensor whose NaNs are noted before the launch
 MOST_CANDIDATES, CANDIDATE_EFFORT = 4096, 4e8  # in the search for the program that wrote a NaN
 OVERWRITTEN = "it overwrites its own input, and this launch was not one of those that are judged"
 SETTINGS = ("num_warps", "num_stages", "waves_per_eu", "matrix_instr_nonkdim", "kpack")
@@ -47,7 +46,8 @@ class LaunchHabits:
     refusal: str = ""  # why the last could not be
     read: set[str] = field(default_factory=set)
     written: set[str] = field(default_factory=set)
-    filled: set[str] = field(default_factory=set)  # no NaN in these can be left over from `torch.empty`
+    # Whether it writes all of a tensor, so that no NaN in it can be left over from `torch.empty`.
+    fills: dict[str, bool] = field(default_factory=dict)
 
 
 class KnownKernel:
@@ -82,9 +82,9 @@ def _constant_key(value: Any) -> Hashable:
     return getattr(value, "__name__", None) or str(value).partition(" at 0x")[0]
 
 
-def _first_nonfinite(tensor: Any) -> int:
-    """Return the place, in row order, of a tensor's first NaN or infinity."""
-    return int(tensor.isfinite().reshape(-1).byte().argmin())
+def _nonfinite(tensor: Any) -> Any:
+    """Return where a tensor holds NaN or infinity, or None if it holds none."""
+    return None if math.isfinite(peak(tensor.detach())) else ~tensor.isfinite()
 
 
 @dataclass(eq=False)
@@ -95,7 +95,7 @@ class LaunchWork(Work):
     tuner: Any = None  # the autotuner that has chosen its settings
     samples: list[GridSample] = field(default_factory=list)
     refusal: str = ""
-    finite_before: set[str] = field(default_factory=set)
+    old_nonfinite: Tensors = field(default_factory=dict)  # where outputs held NaN or infinity, or None
     verdict: LaunchVerdict | None = None
     deciding: GridSample | None = None  # the sample that has given it
 
@@ -140,7 +140,7 @@ class LaunchWork(Work):
 
     @property
     def written(self) -> list[Any]:
-        names = self.habits.written or self.finite_before or self.tensors
+        names = self.habits.written or self.old_nonfinite or self.tensors
         return [tensor for name, tensor in self.tensors.items() if name in names]
 
     def run(self) -> Any:
@@ -149,10 +149,27 @@ class LaunchWork(Work):
         with own_work():  # with TRITON_INTERPRET, Triton copies the tensors by calls of its own
             return self.function(*self.args, **self.kwargs)
 
+    def _new_nonfinite(self, name: str) -> Any:
+        """Return where the launch has put NaN or infinity into a tensor, or None if it has put none."""
+        now, old = _nonfinite(self.tensors[name]), self.old_nonfinite.get(name)
+        if now is None or old is None:
+            return now
+        if (now & ~old).any():
+            return now & ~old
+        self.habits.fills[name] = False
+        return None
+
     def results(self, output: Any) -> Tensors:
         """Return the tensors in which a NaN must be this launch's."""
-        names = self.habits.filled | self.finite_before
-        return {name: tensor for name, tensor in self.tensors.items() if name in names}
+        results = {}
+        for name, tensor in self.tensors.items():
+            if self.old_nonfinite.get(name) is not None:
+                is_own = self._new_nonfinite(name) is not None or self.habits.fills.get(name)
+            else:
+                is_own = name in self.old_nonfinite or self.habits.fills.get(name)
+            if is_own:
+                results[name] = tensor
+        return results
 
     # Before the launch.
 
@@ -175,11 +192,10 @@ class LaunchWork(Work):
         for name, tensor, storage in sample.launch.tensors:
             if storage in sample.truth.read:
                 habits.read.add(name)
-            if written := sum(len(one.places) for one in sample.outputs if one.written.storage == storage):
+            if any(output.written.storage == storage for output in sample.outputs):
                 habits.written.add(name)
-                in_all = written * sample.count / len(sample.truth.programs)
-                if in_all >= FILLED * sample.launch.storages[storage].numel() / tensor.itemsize:
-                    habits.filled.add(name)
+                size = sample.launch.storages[storage].numel() // tensor.itemsize
+                habits.fills[name] = habits.fills.get(name, True) and sample.elements_in_all(storage) >= size
         return sample
 
     def _sample_of_smaller_grid(self, sample: GridSample) -> GridSample:
@@ -232,9 +248,10 @@ class LaunchWork(Work):
         except Unjudged as reason:
             self.refusal = habits.refusal = str(reason)
         for name, tensor in self.tensors.items():
-            may_be_written = name in habits.written - habits.filled or self.refusal
+            is_replaced = name in habits.read and habits.fills.get(name)  # an old NaN in it is passed on
+            may_be_written = (name in habits.written and not is_replaced) or self.refusal
             if may_be_written and has_numbers(tensor) and tensor.numel() <= MOST_SEARCHED:
-                self.finite_before |= {name} if math.isfinite(peak(tensor.detach())) else set()
+                self.old_nonfinite[name] = _nonfinite(tensor)
 
     def forecast(self) -> dict[str, Any]:
         """Return the facts for a crash of the launch, if its source reaches outside its arguments."""
@@ -244,10 +261,10 @@ class LaunchWork(Work):
 
     # After it.
 
-    def _sample_the_writer(self, sample: GridSample, name: str) -> None:
+    def _sample_the_writer(self, sample: GridSample, name: str, nonfinite: Any) -> None:
         """Make the sample the program that wrote the first NaN or infinity of a tensor."""
         tensor, storage = next((one[1], one[2]) for one in sample.launch.tensors if one[0] == name)
-        place = _first_nonfinite(tensor.detach())
+        place = int(nonfinite.reshape(-1).byte().argmax())
         index = [
             place // math.prod(tensor.shape[axis + 1 :]) % size for axis, size in enumerate(tensor.shape)
         ]
@@ -272,12 +289,14 @@ class LaunchWork(Work):
         overwrites_input = any(output.is_read for output in sample.outputs)
         if is_late and overwrites_input:
             raise Unjudged(OVERWRITTEN)
-        results = {name: tensor for name, tensor in self.results(None).items() if has_numbers(tensor)}
-        nonfinite = [name for name, tensor in results.items() if not math.isfinite(peak(tensor.detach()))]
-        if nonfinite and all(values.double().isfinite().all() for values in sample.got.values()):
-            if overwrites_input:
-                raise Unjudged("it overwrites its own input, and the programs that were run made no NaN")
-            self._sample_the_writer(sample, nonfinite[0])
+        if not all(values.double().isfinite().all() for values in sample.got.values()):
+            return
+        for name, tensor in self.results(None).items():
+            if has_numbers(tensor) and (nonfinite := self._new_nonfinite(name)) is not None:
+                if overwrites_input:
+                    raise Unjudged("it overwrites its own input, and the programs that were run made no NaN")
+                self._sample_the_writer(sample, name, nonfinite)
+                return
 
     def reference(self) -> Reference:
         """Judge the samples, and return the reference of the one that decides. `checks` has its checks."""

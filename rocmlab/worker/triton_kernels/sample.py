@@ -19,7 +19,7 @@ from rocmlab.worker.triton_kernels.process import InterpreterProcess
 
 # A million of effort takes the interpreter a few milliseconds.
 MOST_EFFORT = 5e8
-ENOUGH_EFFORT = (5e7, 4e7, 4e7, 2e6)  # to start no first, second, third and further program that writes
+ENOUGH_EFFORT = (5e7, 4e7, 1e7, 2e6)  # to start no first, second, third and further program that writes
 WHOLE_GRID_EFFORT = 4e7  # that a grid of atomic operations may take, all of whose programs must be run
 MOST_PROGRAMS = 256  # that are tried, where most write nothing
 HEALTHY_RUNS = (1, 3, 8)  # in all, after each batch. They are made for as long as the launch seems wrong
@@ -182,6 +182,14 @@ class GridSample:
     def check(self, values: Tensors) -> list[Check]:
         """Compare values for the sample's elements with the truth."""
         return check_results(self._judged_part(values), self.reference)
+
+    def elements_in_all(self, storage: int) -> float:
+        """Estimate how many elements of a storage the whole grid writes. Its last program may write fewer."""
+        usual = [one for one in self.truth.programs if self.is_whole or one != self.count - 1]
+        outputs = (output for output in self.outputs if output.written.storage == storage)
+        writers = (_array(output.written.programs, torch.int64) for output in outputs)
+        written = sum(int(torch.isin(each, each.new_tensor(usual)).sum()) for each in writers)
+        return written * self.count / max(1, len(usual))
 
     def wrong_programs(self) -> int:
         """Return how many of the sample's programs have left a wrong element."""

@@ -106,6 +106,11 @@ def launch_product():
     for dtype in (torch.float32, torch.float16, torch.bfloat16):
         a, b = randn(100, 300, dtype=dtype), randn(300, 70, dtype=dtype)
         product[(4, 3)](a, b, zeros(100, 70, dtype=dtype), 100, 70, 300, 32)
+    if not ON_CPU:  # an H100 sums these with few digits, and loses 7% of them
+        a, b = (
+            torch.rand(shape, device=DEVICE).to(torch.float8_e4m3fn) for shape in [(64, 4096), (4096, 64)]
+        )
+        product[(1, 1)](a, b, zeros(64, 64), 64, 64, 4096, 64)
 
 
 @triton.jit
@@ -227,7 +232,11 @@ def launch_after_a_graph_break():
 
 
 @triton.jit
-@by(lambda x, y, n: y.copy_((x.long() % 2**32 * 1000 >> 32) + (x / 8).int() + x[x >= 0].bincount()[:32]))
+@by(
+    lambda x, y, n: y.copy_(
+        (x.long() % 2**32 * 1000 >> 32) + (x / 8).int() + x[x >= 0].bincount(minlength=32)
+    )
+)
 def whole_numbers(x, y, N: tl.constexpr):
     values = tl.load(x + tl.arange(0, N))
     counts = tl.histogram(values, N, values >= 0)
@@ -237,8 +246,38 @@ def whole_numbers(x, y, N: tl.constexpr):
 @launches
 def launch_whole_numbers():
     whole_numbers[(1,)](
-        torch.arange(-30, 34, 2, dtype=torch.int32, device=DEVICE), zeros(32, dtype=torch.int32), 32
+        torch.arange(-32, 32, 2, dtype=torch.int32, device=DEVICE), zeros(32, dtype=torch.int32), 32
     )
+
+
+@triton.jit
+def skips_a_row(x, y, N: tl.constexpr):
+    if tl.program_id(0) != 123:
+        tl.store(y + row_of(N), tl.load(x + row_of(N)))
+
+
+@launches
+def launch_skips_a_row():
+    for _ in range(3):
+        skips_a_row[(200,)](randn(200, 32), zeros(200, 32) + torch.nan, 32)  # as `torch.empty` may give
+
+
+def add_rows_backwards(x, rows, total, *sizes):
+    for row, values in zip(rows.flip(0), x.flip(0)):
+        total[row] += values
+
+
+@triton.jit
+@by(add_rows_backwards)
+def atomics_in_float16(x, rows, total, M: tl.constexpr, N: tl.constexpr):
+    at, columns = tl.arange(0, M)[:, None], tl.arange(0, N)[None, :]
+    tl.atomic_add(total + tl.load(rows + at) * N + columns, tl.load(x + at * N + columns))
+
+
+@launches
+def launch_atomics_in_float16():
+    x, rows = randn(64, 128, dtype=torch.float16), torch.arange(64, device=DEVICE).clamp(2)
+    atomics_in_float16[(1,)](x, rows, zeros(64, 128, dtype=torch.float16), 64, 128)
 
 
 @triton.jit

@@ -112,7 +112,7 @@ def test_a_kernel_that_cannot_be_judged_says_why(results, kernel, reason):
     assert result.is_unjudged and reason in result.message, result
 
 
-def test_a_nan_that_was_in_a_cache_before_is_not_laid_on_the_kernel_that_fills_it(journals):
+def test_a_nan_that_was_in_its_output_before_is_not_laid_on_a_kernel(journals):
     origins = {process.steps[event["at"]]["function"] for process, event in journals.events("origin")}
     assert origins == {"overflows_in_one_late_row"}
 

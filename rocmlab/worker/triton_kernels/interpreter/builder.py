@@ -8,7 +8,7 @@ were a whole number, and reads and writes this process's real memory.
 from __future__ import annotations
 
 import math
-from functools import cache
+from functools import cache, partial
 from typing import Any, Callable
 
 import numpy as np
@@ -229,10 +229,11 @@ class JudgeBuilder(interpreter.InterpreterBuilder):  # type: ignore[misc]
         return TensorHandle(super().create_umulhi(*unsigned).data.view(left.data.dtype), left.dtype.scalar)
 
     def create_histogram(self, values: Handle, bins: int, mask: Handle = None) -> Handle:
-        counts = (values.data >= 0) & (values.data < bins) & (True if mask is None else mask.data)
-        return TensorHandle(
-            np.bincount(values.data[counts].astype(int), minlength=bins).astype("i4"), tl.int32
-        )
+        counted = values.data if mask is None else values.data[mask.data]
+        if ((counted < 0) | (counted >= bins)).any():
+            self.run.doubt("it counts a value that has no bin, which some versions of Triton drop")
+        counts = np.bincount(counted[(counted >= 0) & (counted < bins)].astype(int), minlength=bins)
+        return TensorHandle(counts.astype(np.int32), tl.int32)
 
     def create_reshape(self, values: Handle, shape: Any, may_reorder: bool) -> Handle:
         if may_reorder:
@@ -317,8 +318,6 @@ class JudgeBuilder(interpreter.InterpreterBuilder):  # type: ignore[misc]
                 at, firsts = np.unique(places, return_index=True)
                 olds[lanes[firsts]] = old = _from_bits(storage.read(at, _size(dtype)), dtype)
                 values = new_of(old, lanes[firsts])
-                if dtype.is_floating():
-                    values = self.rounder.result(values, format_of(dtype))
                 storage.write(at, bits := _to_bits(values, dtype))
                 self.log.add_store(storage, dtype.name, at, bits, values, is_atomic=True)
                 lanes, places = np.delete(lanes, firsts), np.delete(places, firsts)
@@ -326,6 +325,8 @@ class JudgeBuilder(interpreter.InterpreterBuilder):  # type: ignore[misc]
 
     def create_atomic_rmw(self, kind: Any, pointers: Handle, value: Handle, mask: Handle, *_: Any) -> Handle:
         values, combine = _lanes(value, pointers), _ATOMICS[kind.name]
+        if kind.name == "FADD":
+            combine = partial(self.rounder.atomic_sum, form=format_of(value.dtype))
         return self._update(pointers, mask.data, lambda old, lanes: combine(old, values[lanes]))
 
     def create_atomic_cas(self, pointers: Handle, expected: Handle, value: Handle, *_: Any) -> Handle:

@@ -67,6 +67,14 @@ class Rounder:
             values = moved if form.size == 8 else np.where(to_digits(values, form) == values, values, moved)
         return self.cast(values, form)
 
+    def atomic_sum(self, old: Array, added: Array, form: FloatFormat) -> Array:
+        """Return an atomic addition's result. Even an exact one may be rounded in another order."""
+        total = old + added
+        if self.kind == HEALTHY:
+            sizes = np.nan_to_num(np.abs(old) + np.abs(added), posinf=0) * (old != 0)
+            total = total + 2 * form.roundoff * sizes * self.noise(total)
+        return self.cast(total, form)
+
     def approximation(self, values: Array, form: FloatFormat, error: Array, floor: Array = 0.0) -> Array:
         """Return the result of a function that a GPU gets right to `error` roundings, and `floor` of 1.0."""
         if self.kind == HEALTHY:
@@ -90,6 +98,10 @@ class Rounder:
         )
         terms = left.shape[-1]
         sizes = np.linalg.norm(left, axis=-1)[..., None] * np.linalg.norm(right, axis=-2)[..., None, :]
+        if (
+            operands.size == 1
+        ):  # each term is cut at the sum's last digit, which adds up if they have one sign
+            total = total - _FLOAT8_SUM_ROUNDOFF / 2 * np.abs(total) * (np.sign(left) @ np.sign(right))
         scatter = np.nan_to_num(sizes, posinf=0) * self.noise(total)
         return total * (1 - roundoff * terms / _TERMS_AT_ONCE) + roundoff * scatter
 
