@@ -8,13 +8,14 @@ excuses any other element. docs/reference/compiled-judge.md has the rule in full
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from rocmlab.model.result import Check
-from rocmlab.ops.core.budget import Comparison, first_true_index, slices_of, unit_roundoff
+from rocmlab.ops.core.budget import Comparison, Index, first_true_index, slices_of, unit_roundoff
 from rocmlab.ops.core.lazy import torch
 
 OWN_NOISES = 4  # that an element may be off by
@@ -25,43 +26,84 @@ OUTLIER = 200  # times the lower quartile of the noise, which is a third of a de
 FUNCTION_STEPS = 32  # roundings of float32 arithmetic, in which a kernel's functions may differ from torch's
 OVERALL_ERRORS, FEWEST_FOR_OVERALL = 3, 64  # a healthy run's mean errors; and elements, for a mean to count
 MASKED = -9_000.0  # an element below this may be one that a mask has hidden, as most can be
-SAMPLE, PIECE = 1 << 12, 1 << 23  # elements
+SAMPLE, LINE_SAMPLE = 1 << 12, 16  # elements: of a piece, and of a row or a column
+PIECES = {"cpu": 1 << 17, "cuda": 1 << 23}  # elements that are compared at once; a CPU's stay in its cache
 
 
 def _is_same(these: Any, those: Any) -> Any:
     return (these == those) | (these.isnan() & those.isnan())
 
 
-def _quantiles(sizes: Any, counts: Any, *shares: float) -> list[Any]:
+def _quantiles(sizes: Any, counts: Any, *shares: float) -> list[float]:
     """Return these quantiles of a sample of the `sizes` that `counts` marks, or zeros."""
     step = sizes.numel() // SAMPLE | 1  # an odd one does not keep to a few columns
-    sample = sizes.flatten()[::step].where(counts.flatten()[::step], math.inf).sort().values
-    count = (sample < math.inf).sum().view(1)
-    return [sample.gather(0, (count * share).long()).nan_to_num(0, 0)[0] for share in shares]
+    sample = sizes.flatten()[::step].cpu()[counts.flatten()[::step].cpu()]
+    sample = sample[sample < math.inf]
+    return [float(sample.kthvalue(1 + int(len(sample) * share))[0]) if len(sample) else 0 for share in shares]
 
 
-def _mean_size(sizes: Any, counts: Any, dims: Any = None) -> Any:
-    """Return the root mean square of the `sizes` that `counts` marks, which are zero elsewhere."""
-    terms = counts.sum(dims, keepdim=dims is not None).clamp(1)
-    return torch.linalg.vector_norm(sizes, dim=dims, keepdim=dims is not None) / terms.double().sqrt()
+def _line_quartiles(noise: Any, dim: int) -> Any:
+    """Return the lower quartile of each row's or column's noise, or zero if it is too short to tell."""
+    if noise.shape[dim] < LINE_SAMPLE:
+        return noise.new_zeros(())
+    sample = noise.movedim(dim, 0)[:: noise.shape[dim] // LINE_SAMPLE][:LINE_SAMPLE]
+    return sample.kthvalue(LINE_SAMPLE // 4, 0)[0].unsqueeze(dim)
 
 
-def _shared_noise(noise: Any, counts: Any) -> Any:
-    """Return the noise that each element's neighbours have: in its row, in its column, or anywhere."""
-    overall = _mean_size(noise, counts)
-    if noise.dim() < 2:
-        return overall
-    rows, columns = (_mean_size(noise, counts, dims) for dims in (-1, tuple(range(noise.dim() - 1))))
-    return (rows.clamp(overall) * (columns / overall).nan_to_num(1).clamp(1)).nan_to_num(0, 0)
+def _mean_size(sizes: Any, counts: Any, dim: int | None = None) -> Any:
+    """Return the root mean square of the `sizes` whose `counts` are 1. The others are zero."""
+    keeps = dim is not None
+    return (sizes.square().sum(dim, keepdim=keeps) / counts.sum(dim, keepdim=keeps).clamp(1)).sqrt()
 
 
-def _furthest(true: Any, runs: Sequence[Any]) -> Any:
-    """Return how far each element gets from the truth. It is infinite where only one of them is finite."""
-    furthest = torch.zeros_like(true)
-    for run in runs:
-        apart = (run - true).abs_().nan_to_num_(math.inf, math.inf).masked_fill_(_is_same(run, true), 0)
-        torch.maximum(furthest, apart, out=furthest)
-    return furthest
+def _distance(run: Any, true: Any, dtype: Any) -> Any:
+    """Return how far each element is from the truth. It is infinite where only one of them is finite."""
+    apart = (run.to(true.dtype) - true).to(dtype).abs_()
+    if not math.isfinite(apart.sum()):
+        apart.nan_to_num_(math.inf, math.inf).masked_fill_(_is_same(run, true), 0)
+    return apart
+
+
+class _Noise:
+    """The noise of one piece of a result, as a matrix."""
+
+    def __init__(self, true: Any, healthy: list[Any], dtype: Any) -> None:
+        """Measure it. It is held in `dtype`, in `unit`s that keep its squares within that dtype's range."""
+        self.size = true.to(dtype).abs().nan_to_num_(0, 0)
+        self.runs = [_distance(run, true, dtype) for run in healthy]
+        self.own = functools.reduce(torch.maximum, self.runs) if healthy else torch.zeros_like(self.size)
+        in_use = (self.size + self.own > 0) & ~(true < MASKED)
+        small, self.large = _quantiles(self.size, in_use & (self.size > 0), 0.25, 0.9)
+        self.typical, [quartile] = 3 * small, _quantiles(self.own, in_use, 0.25)
+        self.unit = quartile or self.typical or 1.0
+        self._in_use = self.own.nan_to_num(0, 0).mul_(in_use).div_(self.unit)
+        self._limit = OUTLIER * quartile / self.unit
+        self.is_usual = ((self._in_use > 0) & (self._in_use <= self._limit)).to(dtype)
+
+    def largest_usual(self) -> Any:
+        """Return the largest noise that is not far above the usual."""
+        return (self._in_use * self.is_usual).max() * self.unit
+
+    def mean(self, sizes: Any) -> Any:
+        """Return the root mean square of some sizes, over the elements whose noise is usual."""
+        return (
+            _mean_size(sizes.nan_to_num(0, 0).mul_(self.is_usual).div_(self.unit), self.is_usual).double()
+            * self.unit
+        )
+
+    def shared(self) -> Any:
+        """Return the noise that each element's neighbours have: in its row, in its column, or anywhere."""
+        noise = self._in_use
+        overall = _mean_size(noise * self.is_usual, self.is_usual)
+        # A whole row or column may be far larger than the rest, as a label's gradient is.
+        limits = (OUTLIER * torch.maximum(*(_line_quartiles(noise, dim) for dim in (0, 1)))).clamp_(
+            self._limit
+        )
+        counts = ((noise > 0) & (noise <= limits)).to(noise.dtype)
+        noise = noise * counts
+        rows = _mean_size(noise, counts, 1).clamp(overall)
+        columns = _mean_size(noise.div_(rows.clamp(1e-9)), counts, 0).clamp(1)
+        return rows.nan_to_num(0, 0) * self.unit * (columns if len(noise) > 1 else 1)
 
 
 class _NumberCheck:
@@ -70,58 +112,63 @@ class _NumberCheck:
     def __init__(self, name: str, dtype: Any, is_sampled: bool) -> None:
         self.name, self.is_sampled, self.comparison = name, is_sampled, Comparison(name, dtype)
         self.arithmetic = FUNCTION_STEPS * unit_roundoff(dtype)
-        self.failed: Check | None = None  # for a reason that the comparison does not know
+        self.dtype = torch.promote_types(torch.float32, dtype) if dtype.itemsize > 1 else torch.float32
+        self.others: list[Check] = []  # that the comparison has not made
 
-    def add(self, part: tuple[slice, ...], got: Any, true: Any, healthy: list[Any], rough: list[Any]) -> None:
-        """Compare a piece. All are in float64."""
-        noise, size = _furthest(true, healthy), true.abs().nan_to_num_(0, 0)
-        in_use = ((size > 0) | (noise > 0)) & ~(true < MASKED)
-        is_usual = in_use & (noise <= OUTLIER * _quantiles(noise, in_use, 0.25)[0]) & (noise < math.inf)
-        usual_noise = noise.where(is_usual, 0)
-        small, large = _quantiles(size, in_use & (size > 0), 0.25, 0.9)
-        typical = 3 * small
-        allowed = OWN_NOISES * noise + SHARED_NOISES * _shared_noise(usual_noise, is_usual)
-        allowed += self.arithmetic * (size + typical)
+    def add(self, part: Index, got: Any, true: Any, healthy: list[Any], rough: list[Any]) -> None:
+        """Compare a piece, which lies at `part`."""
+        shape, limits = true.shape, self.comparison.limits
+        got, true, *others = (t.reshape(-1, shape[-1] if shape else 1) for t in (got, true, *healthy, *rough))
+        true, healthy, rough = true.double(), others[: len(healthy)], others[len(healthy) :]
+        noise, error = _Noise(true, healthy, self.dtype), _distance(got, true, self.dtype)
+        allowed = (noise.size + noise.typical).mul_(self.arithmetic).add_(noise.own, alpha=OWN_NOISES)
+        allowed.add_(noise.shared(), alpha=SHARED_NOISES)
         if not self.is_sampled:  # a run or two may be lucky at any one element, and no more can be had
-            allowed += OWN_NOISES * usual_noise.max() + self.comparison.limits.eps * typical
-        is_excused = noise == math.inf  # it overflows, or not, by how it is rounded
-        if rough:
-            is_excused |= (got - true).abs().nan_to_num_(math.inf, math.inf) <= ROUGH_NOISES * _furthest(
-                true, rough
-            )
+            allowed += OWN_NOISES * noise.largest_usual() + limits.eps * noise.typical
+        elif healthy and true.numel() >= FEWEST_FOR_OVERALL:
+            self._check_overall(noise, error)
+        budget = allowed.add(noise.size, alpha=limits.eps).add_(self.comparison.floor)
+        worst, at = (error / budget).flatten().max(0)
+        if worst <= 1:
+            apart, most = (float(t.flatten()[at]) for t in (error, budget))
+            self.others.append(Check(self.name, True, apart, most if most < math.inf else None))
+            return
+        is_excused = noise.own == math.inf  # it overflows, or not, by how it is rounded
+        for run in rough:
+            is_excused |= error <= ROUGH_NOISES * _distance(run, true, self.dtype)
+        got = got.double().where(~is_excused, true)
         # Where a formula cancels, a tiny element loses digits. That is minor beside the large ones.
-        beside = large.where((got - true).abs() < size / 2, typical).clamp(typical)
-        self.comparison.add(got.where(~is_excused, true), true, allowed, part, size=beside)
-        other_kind = ~(is_excused | true.isfinite() | got.isfinite() | _is_same(got, true))
-        if healthy and other_kind.any():
+        beside = torch.where(error < noise.size / 2, max(noise.large, noise.typical), noise.typical)
+        got, true, allowed, beside = (t.reshape(shape) for t in (got, true, allowed, beside))
+        self.comparison.add(got, true, allowed, part, size=beside)
+        if healthy and (other_kind := ~(true.isfinite() | got.isfinite() | _is_same(got, true))).any():
             at = first_true_index(other_kind)
-            self.failed = Check(self.name, False, note=f"{got[at].item()} where {true[at].item()} is right")
-        elif self.is_sampled and healthy and true.numel() >= FEWEST_FOR_OVERALL:
-            self._check_overall(got, true, healthy, is_usual & (noise > 0), size)
+            self.others.append(
+                Check(self.name, False, note=f"{got[at].item()} where {true[at].item()} is right")
+            )
 
-    def _check_overall(self, got: Any, true: Any, healthy: list[Any], counts: Any, size: Any) -> None:
+    def _check_overall(self, noise: _Noise, error: Any) -> None:
         """Check the mean error. A fault that moves every element a little shows only there."""
-        errors = [
-            _mean_size((run - true).nan_to_num_(0, 0, 0).where(counts, 0), counts) for run in (got, *healthy)
-        ]
-        scale, count = _mean_size(size.where(counts, 0), counts), counts.sum().double()
-        scale, count, error, *healthy_errors = torch.stack([scale, count, *errors]).tolist()
+        means = [noise.is_usual.sum().double(), *map(noise.mean, (noise.size, error, *noise.runs))]
+        count, scale, mean, *healthy = torch.stack(means).tolist()
         limits = self.comparison.limits
         budget = (
-            OVERALL_ERRORS * max(healthy_errors)
-            + (self.arithmetic + limits.eps / 2) * scale
-            + self.comparison.floor
+            OVERALL_ERRORS * max(healthy) + (self.arithmetic + limits.eps / 2) * scale + self.comparison.floor
         )
-        if count >= FEWEST_FOR_OVERALL and error > budget:
-            note = f"its elements are off by {error / (scale or 1):.2g} of their size, on the whole"
-            is_minor = error <= min(4 * budget, budget + 1e-3 * scale)
-            self.failed = self.failed or Check(self.name, False, error, budget, note, is_minor)
+        if count >= FEWEST_FOR_OVERALL and mean > budget:
+            note = f"its elements are off by {mean / (scale or 1):.2g} of their size, on the whole"
+            is_minor = mean <= min(4 * budget, budget + 1e-3 * scale)
+            self.others.append(Check(self.name, False, mean, budget, note, is_minor))
 
     @property
     def check(self) -> Check:
-        """The worst of what was found."""
-        found = filter(None, (self.comparison.check, self.failed))
-        return replace(min(found, key=lambda check: (check.passed, check.minor)), ceiling=None)
+        """The worst of what was found. An element's failure comes before the mean's."""
+
+        def rank(check: Check) -> tuple[bool, bool, float]:
+            return check.passed, check.minor, -(check.ratio or 0) if check.passed else 0
+
+        passed = [check for check in self.others if check.passed]
+        return replace(min([*passed, self.comparison.check, *self.others], key=rank), ceiling=None)
 
 
 def _check_exactly(name: str, got: Any, true: Any, others: Sequence[Any]) -> Check:
@@ -133,6 +180,17 @@ def _check_exactly(name: str, got: Any, true: Any, others: Sequence[Any]) -> Che
         return Check(name, True)
     at = first_true_index(wrong)
     return Check(name, False, note=f"{got[at].item()} where {true[at].item()} is right", at=at)
+
+
+def _pieces(shape: Sequence[int], most: int) -> Iterator[Index]:
+    """Yield the parts of a tensor that have about `most` elements each. A long vector is cut, but no row."""
+    inner = math.prod(shape[1:])
+    if not shape:
+        yield ()
+    elif inner <= most or len(shape) == 2:
+        yield from ((cut,) for cut in slices_of(shape[0], max(LINE_SAMPLE, most // inner)))
+    else:
+        yield from ((cut, *rest) for cut in slices_of(shape[0], 1) for rest in _pieces(shape[1:], most))
 
 
 def check_tensor(
@@ -156,9 +214,8 @@ def check_tensor(
     if not true.is_floating_point():
         return _check_exactly(name, got, true, (*healthy, *rough))
     check = _NumberCheck(name, got.dtype, is_sampled)
-    rows = max(1, PIECE * len(true) // true.numel()) if true.dim() else 0
-    for part in [(cut,) for cut in slices_of(len(true), rows)] if rows else [()]:
-        runs = ([run[part].double() for run in group] for group in (healthy, rough))
-        with torch._C.DisableTorchFunction():  # such as the program's default device
-            check.add(part, got[part].double(), true[part].double(), next(runs), next(runs))
+    with torch._C.DisableTorchFunction():  # such as the program's default device
+        for part in _pieces(true.shape, PIECES.get(true.device.type, PIECES["cuda"])):
+            runs = ([run[part] for run in group] for group in (healthy, rough))
+            check.add(part, got[part], true[part], next(runs), next(runs))
     return check.check
