@@ -50,6 +50,12 @@ def _line_quartiles(noise: Any, dim: int) -> Any:
     return sample.kthvalue(LINE_SAMPLE // 4, 0)[0].unsqueeze(dim)
 
 
+def _row_length(shape: Sequence[int]) -> int:
+    """Return how many elements count as one row. Short last dimensions, such as a filter's, go together."""
+    lengths = [math.prod(shape[at:]) for at in range(len(shape) - 1, 0, -1)] or [math.prod(shape)]
+    return next((length for length in lengths if length >= LINE_SAMPLE), lengths[-1])
+
+
 def _mean_size(sizes: Any, counts: Any, dim: int | None = None) -> Any:
     """Return the root mean square of the `sizes` whose `counts` are 1. The others are zero."""
     keeps = dim is not None
@@ -65,45 +71,33 @@ def _distance(run: Any, true: Any, dtype: Any) -> Any:
 
 
 class _Noise:
-    """The noise of one piece of a result, as a matrix."""
+    """The noise of one piece of a result, as a matrix in `dtype`."""
 
     def __init__(self, true: Any, healthy: list[Any], dtype: Any) -> None:
-        """Measure it. It is held in `dtype`, in `unit`s that keep its squares within that dtype's range."""
         self.size = true.to(dtype).abs().nan_to_num_(0, 0)
         self.runs = [_distance(run, true, dtype) for run in healthy]
         self.own = functools.reduce(torch.maximum, self.runs) if healthy else torch.zeros_like(self.size)
         in_use = (self.size + self.own > 0) & ~(true < MASKED)
         small, self.large = _quantiles(self.size, in_use & (self.size > 0), 0.25, 0.9)
         self.typical, [quartile] = 3 * small, _quantiles(self.own, in_use, 0.25)
-        self.unit = quartile or self.typical or 1.0
-        self._in_use = self.own.nan_to_num(0, 0).mul_(in_use).div_(self.unit)
-        self._limit = OUTLIER * quartile / self.unit
-        self.is_usual = ((self._in_use > 0) & (self._in_use <= self._limit)).to(dtype)
 
-    def largest_usual(self) -> Any:
-        """Return the largest noise that is not far above the usual."""
-        return (self._in_use * self.is_usual).max() * self.unit
-
-    def mean(self, sizes: Any) -> Any:
-        """Return the root mean square of some sizes, over the elements whose noise is usual."""
-        return (
-            _mean_size(sizes.nan_to_num(0, 0).mul_(self.is_usual).div_(self.unit), self.is_usual).double()
-            * self.unit
-        )
-
-    def shared(self) -> Any:
-        """Return the noise that each element's neighbours have: in its row, in its column, or anywhere."""
-        noise = self._in_use
-        overall = _mean_size(noise * self.is_usual, self.is_usual)
+        unit = quartile or self.typical or 1.0  # in which squares neither overflow nor vanish
+        noise, limit = self.own.nan_to_num(0, 0).mul_(in_use).div_(unit), OUTLIER * quartile / unit
+        anywhere = ((noise > 0) & (noise <= limit)).to(dtype)
         # A whole row or column may be far larger than the rest, as a label's gradient is.
-        limits = (OUTLIER * torch.maximum(*(_line_quartiles(noise, dim) for dim in (0, 1)))).clamp_(
-            self._limit
-        )
-        counts = ((noise > 0) & (noise <= limits)).to(noise.dtype)
-        noise = noise * counts
-        rows = _mean_size(noise, counts, 1).clamp(overall)
-        columns = _mean_size(noise.div_(rows.clamp(1e-9)), counts, 0).clamp(1)
-        return rows.nan_to_num(0, 0) * self.unit * (columns if len(noise) > 1 else 1)
+        limits = (OUTLIER * torch.maximum(_line_quartiles(noise, 0), _line_quartiles(noise, 1))).clamp_(limit)
+        self._is_usual = ((noise > 0) & (noise <= limits)).to(dtype)
+        noise *= self._is_usual
+        self.largest = noise.max() * unit
+        rows = _mean_size(noise, self._is_usual, 1).clamp(_mean_size(noise * anywhere, anywhere)).clamp(1e-9)
+        columns = _mean_size(noise.div_(rows), self._is_usual, 0).clamp(1) if len(noise) > 1 else 1
+        self.shared = rows.nan_to_num(0, 0) * unit * columns  # that each element's neighbours have
+
+    def means(self, *sizes: Any) -> list[float]:
+        """Return how many elements have a usual noise, and each size's mean over those, in shared noises."""
+        weights = (self._is_usual / self.shared).nan_to_num_(0, 0)
+        means = (_mean_size((size * weights).nan_to_num_(0, 0), self._is_usual) for size in sizes)
+        return list(torch.stack([self._is_usual.sum(), *means]).tolist())
 
 
 class _NumberCheck:
@@ -118,13 +112,13 @@ class _NumberCheck:
     def add(self, part: Index, got: Any, true: Any, healthy: list[Any], rough: list[Any]) -> None:
         """Compare a piece, which lies at `part`."""
         shape, limits = true.shape, self.comparison.limits
-        got, true, *others = (t.reshape(-1, shape[-1] if shape else 1) for t in (got, true, *healthy, *rough))
+        got, true, *others = (t.reshape(-1, _row_length(shape)) for t in (got, true, *healthy, *rough))
         true, healthy, rough = true.double(), others[: len(healthy)], others[len(healthy) :]
         noise, error = _Noise(true, healthy, self.dtype), _distance(got, true, self.dtype)
         allowed = (noise.size + noise.typical).mul_(self.arithmetic).add_(noise.own, alpha=OWN_NOISES)
-        allowed.add_(noise.shared(), alpha=SHARED_NOISES)
+        allowed.add_(noise.shared, alpha=SHARED_NOISES)
         if not self.is_sampled:  # a run or two may be lucky at any one element, and no more can be had
-            allowed += OWN_NOISES * noise.largest_usual() + limits.eps * noise.typical
+            allowed += OWN_NOISES * noise.largest + limits.eps * noise.typical
         elif healthy and true.numel() >= FEWEST_FOR_OVERALL:
             self._check_overall(noise, error)
         budget = allowed.add(noise.size, alpha=limits.eps).add_(self.comparison.floor)
@@ -149,16 +143,13 @@ class _NumberCheck:
 
     def _check_overall(self, noise: _Noise, error: Any) -> None:
         """Check the mean error. A fault that moves every element a little shows only there."""
-        means = [noise.is_usual.sum().double(), *map(noise.mean, (noise.size, error, *noise.runs))]
-        count, scale, mean, *healthy = torch.stack(means).tolist()
-        limits = self.comparison.limits
-        budget = (
-            OVERALL_ERRORS * max(healthy) + (self.arithmetic + limits.eps / 2) * scale + self.comparison.floor
-        )
-        if count >= FEWEST_FOR_OVERALL and mean > budget:
-            note = f"its elements are off by {mean / (scale or 1):.2g} of their size, on the whole"
-            is_minor = mean <= min(4 * budget, budget + 1e-3 * scale)
-            self.others.append(Check(self.name, False, mean, budget, note, is_minor))
+        rounding = noise.size * (self.arithmetic + self.comparison.limits.eps / 2) + self.comparison.floor
+        count, size, last, mean, *healthy = noise.means(noise.size, rounding, error, *noise.runs)
+        budget = OVERALL_ERRORS * max(healthy) + last
+        if count >= FEWEST_FOR_OVERALL and size and mean > budget:
+            note = f"its mean error is {mean / size:.2g} of its size; rounding explains {budget / size:.2g}"
+            is_minor = mean <= min(4 * budget, budget + 1e-3 * size)
+            self.others.append(Check(self.name, False, note=note, minor=is_minor))
 
     @property
     def check(self) -> Check:

@@ -118,7 +118,8 @@ class KeptInputs:
         def has_changed(form: _Form, now: _Form) -> bool:
             if now.layout != form.layout or (copy := self.copies.get(form.storage)) is None:
                 return now.layout != form.layout
-            return not torch.equal(view_of(now.storage, torch.uint8), view_of(copy, torch.uint8))
+            word = torch.uint8 if copy.nbytes() % 8 else torch.int64  # a GPU takes a byte for each
+            return not torch.equal(view_of(now.storage, word), view_of(copy, word))
 
         return {name for name, form in self.forms.items() if has_changed(form, _form_of(tensors[name]))}
 

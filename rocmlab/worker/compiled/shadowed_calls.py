@@ -212,7 +212,8 @@ class ShadowedCalls:
         """Make a call on its wide shadows, or return None if it cannot be. Its first result has `dtype`."""
         if not traits.is_aten or _NEVER_WIDENED.fullmatch(traits.stem):
             return None
-        wider, rounding = self.shadows.wider, self.rounding
+        wider = self.shadows.wider
+        rounding = None if _ASSERT_A_RANGE.fullmatch(traits.stem) else self.rounding
         wide = _mapped(lambda value: wider(value) if isinstance(value, torch.dtype) else value, arguments)
         if "half_to_float" in wide:
             wide["half_to_float"] = False

@@ -15,6 +15,7 @@ from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.work import Reference, Tensors, Work
 from rocmlab.worker.compiled.gradients import NodeOutputs, compiled_node, gradient_name, saved_by
 from rocmlab.worker.compiled.kept_call import Effects
+from rocmlab.worker.compiled.kept_inputs import NO_MEMORY
 from rocmlab.worker.compiled.region_call import RegionCall
 from rocmlab.worker.compiled.regions import Graph, Region, RunningCall
 
@@ -171,8 +172,12 @@ class ForwardWork(CompiledWork):
         """Return the outputs, and the inputs that were overwritten."""
         if self.call is None:
             return {**super().results(output), **{f"written_{at}": t for at, t in enumerate(self.written)}}
-        with self._timed():
-            self._effects = self.call.effects(self._function_output[0] if self._is_whole else output)
+        try:
+            with self._timed():
+                self._effects = self.call.effects(self._function_output[0] if self._is_whole else output)
+        except torch.cuda.OutOfMemoryError:
+            self.call, self._reason = None, NO_MEMORY
+            return self.results(output)
         results = self._effects.tensors
         if (node := compiled_node(list(results.values()), self._first_node)) is not None:
             self.on_node(self, node, results)

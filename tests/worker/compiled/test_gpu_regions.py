@@ -82,4 +82,5 @@ def test_a_region_that_leaves_no_room_for_its_judge_still_runs(watched):
     after = "torch.cuda.set_per_process_memory_fraction(1.0)"
     seen = watched("print('finite', function(x).isfinite().item())", before=before, after=after)
     assert verdicts(seen) == {(False, "unsupported")} and "finite True" in watched.printed
+    assert any("no memory" in result.message for result in seen.run.results)
     assert seen.state == "incomplete" and not seen.culprit
