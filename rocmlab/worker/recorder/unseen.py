@@ -32,6 +32,7 @@ _IDLE_THREADS |= {
     "execnet",
     "pytest_timeout",
     "rocmlab",
+    "torch",  # such as those that wait for inductor's compile workers
 }
 
 
