@@ -32,14 +32,14 @@ _DYNAMO_WRAPPERS = ("torch._dynamo.eval_frame", "torch._dynamo.output_graph", "t
 _GRAPH_WRAPPER = "do not trace Dynamo-compiled graph"  # Dynamo's remark on the wrapper of each graph
 
 
-class _Watching:
+class _Listening:
     """The recorder that hears of compiled work, and the time that is left for judging every call."""
 
     def __init__(self, run_work: Callable[[Work], Any]) -> None:
         self.run_work, self.seconds_left = run_work, EVERY_CALL_S
 
 
-_watching: list[_Watching] = []  # compiled functions outlive it, and their hooks then do nothing
+_watching: list[_Listening] = []  # compiled functions outlive it, and their hooks then do nothing
 _thread = threading.local()  # `calls` has this thread's running calls, the innermost last
 
 
@@ -102,7 +102,7 @@ class _GraphHook:
             raise work.interruption
         return output
 
-    def _forward_work(self, watching: _Watching, running: RunningCall, frame: Any, args: Any) -> ForwardWork:
+    def _forward_work(self, watching: _Listening, running: RunningCall, frame: Any, args: Any) -> ForwardWork:
         """Return the work of a run of the graph. `frame` is Dynamo's version of the code that it is from."""
         graph = self.graph
         is_whole = graph.is_whole(running, frame)
@@ -212,5 +212,5 @@ def watch_compiled_code(
     if not hasattr(torch._C._dynamo.guards, "set_is_in_mode_without_ignore_compile_internals"):
         checks = dynamo.guards.CheckFunctionManager
         replace(checks, "__init__", _expecting_a_mode(checks.__init__))
-    _watching.append(watching := _Watching(run_work))
+    _watching.append(watching := _Listening(run_work))
     undo.callback(_watching.remove, watching)

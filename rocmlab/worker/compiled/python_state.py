@@ -68,7 +68,7 @@ def _names_in(code: CodeType) -> set[str]:
     return set(code.co_names).union(*inner)
 
 
-class _Place:
+class _Holder:
     """Something that holds values and can change. This one is a list, a deque or a set."""
 
     def __init__(self, holder: Any, path: str) -> None:
@@ -92,7 +92,7 @@ class _Place:
         return f"{self.path}[{key if type(key) in _PLAIN_TYPES else type(key).__name__!r}]"
 
 
-class _Entries(_Place):
+class _Entries(_Holder):
     """A dictionary."""
 
     def read(self) -> Items:
@@ -109,7 +109,7 @@ class _Entries(_Place):
         return f"{owner}.{key}".lstrip(".") if table in _MODULE_TABLES else super().name_of(key)
 
 
-class _Attributes(_Place):
+class _Attributes(_Holder):
     """The attributes in an object's dictionary or, given `names`, only those among some global variables."""
 
     def __init__(self, holder: Any, path: str, names: set[str] | None = None) -> None:
@@ -178,13 +178,13 @@ def _holds_values(kind: type) -> bool:
     return kind.__name__ in _STANDARD_HOLDERS or not _is_standard(str(kind.__module__))
 
 
-def _places_of_object(value: Any, path: str) -> Iterator[_Place]:
+def _places_of_object(value: Any, path: str) -> Iterator[_Holder]:
     """Yield the places of a container, or of an instance of any class."""
     kind = type(value)
     if issubclass(kind, dict):
         yield _Entries(value, path)
     elif issubclass(kind, (list, deque, set)):
-        yield _Place(value, path)
+        yield _Holder(value, path)
     if _holds_values(kind):
         if kind.__dictoffset__ or kind.__name__ == "_local":
             yield _Attributes(value, path)
@@ -201,7 +201,7 @@ class PythonState:
     def __init__(self, roots: Iterable[tuple[str, Any]]) -> None:
         """Copy what the named roots can reach. Raise Unjudged if that could not be put back."""
         self.tensors: dict[int, tuple[str, Any]] = {}  # by id, each with the shortest path to it
-        self._places: list[tuple[_Place, Items]] = []
+        self._places: list[tuple[_Holder, Items]] = []
         self._seen: dict[int, Any] = {}
         self._changed_by_call: set[int] = set()
         self._waiting = deque(roots)
@@ -212,7 +212,7 @@ class PythonState:
             if len(self._seen) > MOST_OBJECTS:
                 raise Unjudged("the function can reach too many objects to put them all back")
 
-    def _add(self, place: _Place, is_searched: bool = True) -> None:
+    def _add(self, place: _Holder, is_searched: bool = True) -> None:
         items = place.read()
         self._places.append((place, items))
         if is_searched:
@@ -270,7 +270,7 @@ class PythonState:
                     old = {place.name_of(key): value for key, value in before}
                     new = ((place.name_of(key), value) for key, value in now)
                     changed.update({name: v for name, v in new if name not in old or old[name] is not v})
-                if type(place) is _Place and len(now) != len(before):
+                if type(place) is _Holder and len(now) != len(before):
                     changed[f"len({place.path})"] = len(now)
         return changed
 
@@ -283,7 +283,7 @@ class PythonState:
         for place, before in self._places if _is_only_thread() else ():
             if id(place) in self._changed_by_call:
                 values.update({place.name_of(key): value for key, value in before})
-                if type(place) is _Place:
+                if type(place) is _Holder:
                     values[f"len({place.path})"] = len(before)
         return values
 

@@ -16,24 +16,24 @@ from typing import Any, Callable
 from weakref import WeakSet
 
 from rocmlab.model.errors import OUT_OF_MEMORY
+from rocmlab.ops.aten.random_rounding import RandomRounding, is_rounded
 from rocmlab.ops.aten.traits import Traits, call_decomposed, tensors_in
+from rocmlab.ops.aten.wider_calls import (
+    ASSERT_A_RANGE,
+    NEVER_WIDENED,
+    WIDENED_WITH_FUNCTIONS,
+    with_ties_reversed,
+    written_by,
+)
 from rocmlab.ops.core.budget import Unjudged
 from rocmlab.ops.core.lazy import torch
 from rocmlab.worker.compiled.conditions import RandomState
 from rocmlab.worker.compiled.draws import REDRAWN, CompiledDraws
 from rocmlab.worker.compiled.kept_inputs import StandIns, is_plain, view_of
-from rocmlab.worker.compiled.random_rounding import RandomRounding, is_rounded
 from rocmlab.worker.compiled.repeat import without_writing_files
 from rocmlab.worker.compiled.shadows import Shadows, copy_into
 
-# Each pattern matches whole stems.
 _EMPTIES = re.compile(r"(new_)?empty\w*")
-# These vendors' and fused kernels may take wider numbers for their own kind, without an error.
-_NEVER_WIDENED = re.compile(
-    r"\w*attention(_forward|_backward)?|\w*rnn\w*|_cudnn_\w+|_fused_(adamw?|sgd|adagrad)|_amp_\w+"
-    r"|_(scaled|grouped|weight|cslt|sparse_semi)\w*_mm\w*"
-)
-_ASSERT_A_RANGE = re.compile(r"binary_cross_entropy(_backward)?|bernoulli|multinomial")  # of floating inputs
 
 _traits_of = functools.cache(Traits)
 
@@ -53,21 +53,6 @@ def _outputs(output: Any) -> list[Any]:
     if isinstance(output, (tuple, list)):
         return [tensor for item in output for tensor in _outputs(item)]
     return [output if isinstance(output, torch.Tensor) else None]
-
-
-def _written(traits: Traits, arguments: dict[str, Any]) -> list[Any]:
-    """Return the tensors that a call overwrites. A batch norm that does not train leaves its statistics."""
-    if arguments.get("training") is False and traits.stem.endswith("batch_norm"):
-        return tensors_in([arguments.get(name) for name in traits.outs])
-    return tensors_in([arguments.get(name) for name in traits.writes])
-
-
-def _with_ties_reversed(traits: Traits, arguments: dict[str, Any]) -> Any:
-    """Sort the other way round among equal numbers, as a sort that is not stable may."""
-    tensor, dim = arguments["self"], arguments.get("dim", -1)
-    positional, keywords = traits.as_arguments({**arguments, "self": tensor.flip(dim)})
-    values, indices = traits.function(*positional, **keywords)
-    return values, (tensor.shape[dim] - 1 if tensor.dim() else 0) - indices
 
 
 def _within_range_of(real: Any, shadow: Any) -> Any:
@@ -182,7 +167,7 @@ class ShadowedCalls:
         shadows = {id(tensor): self.shadows.of(tensor) for tensor in tensors}
         for tensor in tensors:
             is_index = tensor.dtype in (torch.int64, torch.int32) and not traits.pointwise
-            if (is_index or _ASSERT_A_RANGE.fullmatch(traits.stem)) and self.shadows.has_one(tensor):
+            if (is_index or ASSERT_A_RANGE.fullmatch(traits.stem)) and self.shadows.has_one(tensor):
                 shadows[id(tensor)] = _within_range_of(tensor, shadows[id(tensor)])
         return shadows | {id(t): shadows[id(t)].clone() for t in written if shadows[id(t)].dtype == t.dtype}
 
@@ -190,7 +175,7 @@ class ShadowedCalls:
         self, traits: Traits, arguments: dict[str, Any], shadows: dict[int, Any], change: Callable[..., Any]
     ) -> list[Any]:
         """Make a call on the shadows, each after `change`. Return its outputs, and then what it wrote."""
-        written = set(map(id, _written(traits, arguments)))
+        written = set(map(id, written_by(traits, arguments)))
 
         def replaced(value: Any) -> Any:
             if not isinstance(value, torch.Tensor):
@@ -200,20 +185,20 @@ class ShadowedCalls:
 
         arguments = _mapped(replaced, arguments)
         if self.rounding and self.rounding.reverses_ties(traits, arguments):
-            output = _with_ties_reversed(traits, arguments)
+            output = with_ties_reversed(traits, arguments)
         else:
             positional, keywords = traits.as_arguments(arguments)
             output = traits.function(*positional, **keywords)
-        return [*_outputs(output), *_written(traits, arguments)]
+        return [*_outputs(output), *written_by(traits, arguments)]
 
     def _repeat_wide(
         self, traits: Traits, arguments: dict[str, Any], shadows: dict[int, Any], dtype: Any, error: float
     ) -> list[Any] | None:
         """Make a call on its wide shadows, or return None if it cannot be. Its first result has `dtype`."""
-        if not traits.is_aten or _NEVER_WIDENED.fullmatch(traits.stem):
+        if not traits.is_aten or NEVER_WIDENED.fullmatch(traits.stem):
             return None
         wider = self.shadows.wider
-        rounding = None if _ASSERT_A_RANGE.fullmatch(traits.stem) else self.rounding
+        rounding = None if ASSERT_A_RANGE.fullmatch(traits.stem) else self.rounding
         wide = _mapped(lambda value: wider(value) if isinstance(value, torch.dtype) else value, arguments)
         if "half_to_float" in wide:
             wide["half_to_float"] = False
@@ -283,7 +268,7 @@ class ShadowedCalls:
         if traits.passive and (traits.is_aten or traits.function._schema.returns):
             return self._passive_call(traits, args, kwargs)
         arguments = traits.by_name(args, kwargs)
-        self._allow_writing(written := _written(traits, arguments))
+        self._allow_writing(written := written_by(traits, arguments))
         if not traits.is_aten:
             self.has_custom_operator = True
             if not (written or traits.function._schema.returns):
@@ -300,7 +285,7 @@ class ShadowedCalls:
         return self._shadowed_call(traits, args, kwargs, written)
 
     def call_with_functions(self, operator: Any, args: Any, kwargs: Any) -> Any:
-        """Make a call of an operator that takes functions: `cond`, flex attention or a Triton launch."""
+        """Make a call of an operator that takes functions, such as `cond`, or launches a Triton kernel."""
         if operator.name() == "cond":
             with self.intercepting():
                 return (args[1] if args[0] else args[2])(*args[3])
@@ -308,7 +293,7 @@ class ShadowedCalls:
             for tensor in tensors_in(kwargs["kwargs"].values()):
                 self.hand_over(tensor)
             return operator(*args, **kwargs)
-        if not operator.name().startswith("flex_attention"):
+        if operator.name() not in WIDENED_WITH_FUNCTIONS:
             raise Unjudged(f"it calls {operator.name()}, which cannot be run in float64")
         output = operator(*args, **kwargs)
         self._claim(_outputs(output), False)
