@@ -48,16 +48,17 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def narrowed(folder):
+def narrowed(pool, folder):
     """What was learnt of each case. The compiler's cache has the state of a bisection of the user's own."""
     (folder / "cache/bisect").mkdir(parents=True)
     (folder / "cache/bisect/notes.txt").touch()
     names = [*FOUND, "in_the_cache", "out_of_time"]
     env = {
         "TORCHINDUCTOR_CACHE_DIR": str(folder / "cache"),
+        "TORCHINDUCTOR_COMPILE_THREADS": "1",  # or each fork would start workers of its own
         "PYTHONPATH": str(Path(rocmlab.__file__).parents[1]),
     }
-    command = [target.PYTHON, CASES, folder, target.device(), *names]
+    command = [pool.python, CASES, folder, target.device(), *names]
     done = subprocess.run(command, env={**os.environ, **env}, capture_output=True, text=True)
     files = {name: folder / name / "narrowing.json" for name in names}
     assert [name for name, file in files.items() if not file.exists()] == [], done.stderr
