@@ -56,6 +56,7 @@ def narrowed(pool, folder):
     env = {
         "TORCHINDUCTOR_CACHE_DIR": str(folder / "cache"),
         "TORCHINDUCTOR_COMPILE_THREADS": "1",  # or each fork would start workers of its own
+        "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # a fork cannot use a GPU that its parent has asked for
         "PYTHONPATH": str(Path(rocmlab.__file__).parents[1]),
     }
     command = [pool.python, CASES, folder, target.device(), *names]
