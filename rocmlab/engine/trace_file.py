@@ -148,8 +148,7 @@ class _StoredTrace(BaseModel):
 def _text_of(path: Path, most_bytes: int) -> str:
     """Return the start of a file as text. A browser or a mail program may have unpacked it."""
     with path.open("rb") as file:
-        is_packed = file.read(2) == _GZIP
-        file.seek(0)
+        is_packed = file.peek(2).startswith(_GZIP)
         data = (gzip.GzipFile(fileobj=file) if is_packed else file).read(most_bytes)
     return file_decoder(data).decode(data, True).lstrip("\ufeff")
 
@@ -167,6 +166,8 @@ def is_trace(name: object) -> bool:
         path = _file_of(name)
         if path.name == TRACE_FILE:
             return path.exists() or not expand_home(name).is_dir()
+        if not path.is_file():  # a pipe can be read only once
+            return False
         return bool(re.search(rf'"format"\s*:\s*"{FORMAT}"', _text_of(path, _USUAL_BYTES)))
     except (OSError, EOFError, ValueError, zlib.error):
         return False

@@ -131,3 +131,13 @@ def test_a_bad_file_is_refused_with_its_cause(saved, change, complaint):
 def test_one_trace_alone_points_to_the_investigation(saved):
     with pytest.raises(rocmlab.LabError, match="as --against"):
         rocmlab.compare(saved(model(0)))
+
+
+def test_the_form_asks_for_the_comparison_and_keeps_to_one_question():
+    form = rocmlab.investigation_form("train.py", slow=True, against=["a.gz", "b.gz"])
+    assert form._inputs["wrong"].description == "It runs, but the result is wrong"
+    form._inputs["wrong"].value = True
+    asked = form._typed_request()
+    assert (asked.wrong, asked.slow, asked.against) == (True, False, ["a.gz", "b.gz"])
+    form._inputs["against"].value = '"C:\\from bob\\layers.json.gz"'
+    assert form._typed_request().against == "C:\\from bob\\layers.json.gz"

@@ -75,7 +75,7 @@ class InvestigateRequest(ProgramRequest):
     def runs_to_compare(self, program: Program) -> dict[str, LayerTrace | Change]:
         """Return what `against` names: a layer trace, or the change that chooses another device."""
         others: dict[str, LayerTrace | Change] = {}
-        for name in filter(None, map(os.fspath, each_python(self.against))):
+        for name in (os.fspath(path) for path in each_python(self.against) if path):
             if name == "cuda":
                 raise LabError(f"{spell_option('against')} needs the number of the other GPU, such as cuda:1")
             if re.fullmatch(r"cpu|cuda:\d+", name):

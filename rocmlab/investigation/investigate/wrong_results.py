@@ -24,7 +24,8 @@ from rocmlab.investigation.analysis.layer_comparison import (
     compare_with_trace,
 )
 from rocmlab.investigation.investigate.compared_runs import ComparedRuns, culprit_of, unjudged
-from rocmlab.investigation.investigate.fixing import COMPILATION_OFF, ProgramFault
+from rocmlab.investigation.investigate.compiled_search import COMPILATION_OFF
+from rocmlab.investigation.investigate.fixing import ProgramFault
 from rocmlab.investigation.investigate.monitor import WorkToRepeat
 from rocmlab.investigation.investigate.precision import PrecisionFixer, has_float32s_results, suspect_parting
 from rocmlab.investigation.investigate.state import InvestigationState, Investigator

@@ -116,7 +116,7 @@ def widen_lines(marks: Any, narrow: Any) -> None:
             return torch.float32 if is_narrow(value) else value
         if (kept := kept_of(value)) is not None:
             kept = kept.to(value.device).as_strided(value.shape, value.stride(), value.storage_offset())
-            is_unchanged = sum(kept.to(dtype) == value for dtype in narrow) > 0  # type: ignore[operator]
+            is_unchanged = sum(kept.to(dtype) == value for dtype in narrow) > 0
             lost = (kept - value.detach()).where(is_unchanged, 0)
             return value.float() + lost.nan_to_num(0, 0, 0)
         return value.float() if is_narrow(value) else value
@@ -276,10 +276,11 @@ def _lines_in_words(lines: Iterable[str]) -> str:
     for line in lines:
         file, _, number = line.replace(", line ", ":").rpartition(":")
         by_file.setdefault(file, []).append(number)
-    return ", and ".join(
-        f"line{'s' if numbers[1:] else ''} {join_words(sorted(numbers, key=lambda number: number.zfill(9)), 'and')} of {file}"
-        for file, numbers in by_file.items()
-    )
+    named = []
+    for file, numbers in by_file.items():
+        listed = join_words(sorted(numbers, key=lambda number: number.zfill(9)), "and")
+        named.append(f"line{'s' if numbers[1:] else ''} {listed} of {file}")
+    return ", and ".join(named)
 
 
 def wider_lines_remedy(lines: Mapping[str, int], dtypes: Sequence[str]) -> Remedy:

@@ -71,7 +71,7 @@ def _layer_axis(tensors: Sequence[ComparedTensor]) -> dict[str, Any]:
             ticks[compared.place], name_before = tick_text(name), name
             free_from = compared.place + (last - first) / MOST_TICKS
     margin = max(1, (last - first) / 80)
-    style = {"tickangle": -30, "showgrid": False, "tickfont": {"size": 10}}
+    style: dict[str, Any] = {"tickangle": -30, "showgrid": False, "tickfont": {"size": 10}}
     return axis(tickvals=[*ticks], ticktext=[*ticks.values()], range=[first - margin, last + margin], **style)
 
 

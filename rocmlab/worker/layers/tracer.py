@@ -219,7 +219,7 @@ class Tracer:
             return None
         memory = self._memory.get(_storage(source))
         if memory is None or memory.writer is None:  # it enters the trace once a call computes with it
-            return lambda output: self._pass_on(output, None, memory and memory.update)
+            return lambda output: self._pass_on(output, None, memory.update if memory else None)
         places = self._places_of([source])
         return lambda output: self._pass_on(output, places[0] if places else None)
 
