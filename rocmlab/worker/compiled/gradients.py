@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.work import Tensors
 from rocmlab.worker.compiled.conditions import saves_through_hooks
 from rocmlab.worker.compiled.kept_inputs import StandIns
+from rocmlab.worker.compiled.python_state import is_programs
 
 _NOT_MATCHED = "its gradients could not be matched to the function's results"
 
@@ -50,12 +52,22 @@ class _Part(NamedTuple):
     layout: tuple[Any, ...]  # its sizes, strides and offset
 
 
+def register_hook_table(node: Any, tensor: Any) -> None:
+    """Do what a node does when one of its outputs gets its first hook, and keep the table of those hooks."""
+    vars(node).get("hooks_of_outputs", {})[tensor.output_nr] = tensor._backward_hooks
+    torch._C._FunctionBase._register_hook_dict(node, tensor)  # type: ignore[attr-defined]
+
+
 class NodeOutputs:
     """Which results of a call the outputs of its compiled node have become."""
 
     def __init__(self, node: Any, results: Tensors) -> None:
         self._parts: dict[int, list[_Part]] = {}
         self._layouts: dict[int, tuple[Any, ...]] = {}
+        self._direct = {name: weakref.ref(t) for name, t in results.items() if t.grad_fn is node}
+        self._numbers = {name: results[name].output_nr for name in self._direct}
+        self._hooks: dict[int, Any] = {}  # the tables of the outputs' hooks, which outlive the tensors
+        node.hooks_of_outputs, type(node)._register_hook_dict = self._hooks, register_hook_table
         for name, tensor in results.items():
             if (found := self._source(node, tensor)) is not None:
                 number, whole = found
@@ -75,6 +87,16 @@ class NodeOutputs:
                 if source is node:
                     return number, whole
         return None
+
+    def observed(self) -> list[str]:
+        """Return the results whose gradients the program asks for, by `retain_grad` or a hook of its own."""
+
+        def is_observed(name: str) -> bool:
+            hooks = self._hooks.get(self._numbers[name], {}).values()
+            modules = (getattr(getattr(hook, "func", hook), "__module__", None) for hook in hooks)
+            return any(map(is_programs, modules)) or getattr(self._direct[name](), "retains_grad", False)
+
+        return list({self._numbers[name]: name for name in self._direct if is_observed(name)}.values())
 
     def by_result(self, gradients: Sequence[Any]) -> Tensors:
         """Return copies of the gradients that the node was given, shared out among the results."""

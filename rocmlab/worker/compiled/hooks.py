@@ -19,7 +19,7 @@ from typing import Any, Callable
 from rocmlab.model.work_kinds import COMPILED
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.work import Tensors, Work
-from rocmlab.worker.compiled.gradients import NodeOutputs
+from rocmlab.worker.compiled.gradients import NodeOutputs, register_hook_table
 from rocmlab.worker.compiled.regions import Graph, Region, RunningCall, describe_graph
 from rocmlab.worker.compiled.repeat import repeating_threads
 from rocmlab.worker.compiled.works import BackwardWork, ForwardWork
@@ -204,7 +204,7 @@ def watch_compiled_code(
         known = describe_graph(output_graph, module)
         return _GraphHook(Graph(compile_graph(output_graph, module, *args, **kwargs), **known))
 
-    for hook in (_RegionHook.__call__, _GraphHook._backward):
+    for hook in (_RegionHook.__call__, _GraphHook._backward, register_hook_table):
         frames.skip_code(hook.__code__)
     _hook_earlier_code(frames)
     replace(frames._TorchDynamoContext, "__call__", wrap_and_hook)

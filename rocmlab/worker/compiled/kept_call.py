@@ -119,6 +119,7 @@ class KeptCall:
         self.inputs = KeptInputs(named, set(map(id, tensors)) if written is None else written)
         self.draws = CompiledDraws()
         self.output_gradients: Tensors | None = None  # by the names of the results that they belong to
+        self.observed: list[str] = []  # the results whose own gradients the program looks at
         self.notes: list[str] = []  # on how it was judged
         self._wide = torch.float64
         self._needs_saved = False  # the function itself takes gradients, and so needs what autograd saves
@@ -156,6 +157,7 @@ class KeptCall:
             repeat.own = repeat.effects.tensors
             if is_backward:
                 leaves = {name: stand_ins.leaves.get(id(form.tensor)) for name, form in forms.items()}
+                leaves.update({name: values[name] for name in self.observed if name in values})
                 given = stand_ins.in_place_of(self.output_gradients)
                 repeat = Repeat(own=gradients_of({**inputs, **values}, given, leaves, stand_ins))
         if not all(map(is_plain, repeat.own.values())):

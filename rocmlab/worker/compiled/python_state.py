@@ -41,7 +41,7 @@ def _is_standard(module: str) -> bool:
     )
 
 
-def _is_programs(module: Any) -> bool:
+def is_programs(module: Any) -> bool:
     """Return whether the module of this name is the program's own, and no library."""
     name = str(module)
     is_ours = name.partition(".")[0] in ("torch", "rocmlab")
@@ -239,10 +239,10 @@ class PythonState:
         elif issubclass(kind, (tuple, frozenset)):
             self._waiting += [(f"{path}[{at}]", item) for at, item in enumerate(value)]
         elif issubclass(kind, ModuleType):
-            if (is_own := _is_programs(value.__name__)) or is_root:
+            if (is_own := is_programs(value.__name__)) or is_root:
                 self._add(_Attributes(value, value.__name__), is_searched=is_own)
         elif issubclass(kind, type):
-            if (is_own := _is_programs(value.__module__)) or is_root:
+            if (is_own := is_programs(value.__module__)) or is_root:
                 self._add(_ClassAttributes(value, value.__name__), is_searched=is_own)
                 self._waiting += [(path, base) for base in value.__bases__]
         elif (hasattr(kind, "__next__") and not hasattr(kind, "close")) or kind.__name__ == "generator":
@@ -255,7 +255,7 @@ class PythonState:
     def _visit_function(self, path: str, function: Any) -> None:
         code = function.__code__
         self._waiting += zip(code.co_freevars, function.__closure__ or ())
-        if _is_programs(function.__globals__.get("__name__")):
+        if is_programs(function.__globals__.get("__name__")):
             self._waiting += [(path, function.__defaults__), (path, function.__kwdefaults__)]
             self._add(_Attributes(function, function.__name__))
             self._add(_Attributes(function.__globals__, "", _names_in(code)))

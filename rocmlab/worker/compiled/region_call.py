@@ -152,5 +152,6 @@ class RegionCall(KeptCall):
                 for name, form in forms.items()
                 if form.requires_grad
             }
+            leaves.update({name: values[name] for name in self.observed if name in values})
             found = gradients_of({**used, **values}, self.output_gradients, leaves)
             return checks + self.check_backward({name: found[gradient_name(name)] for name in leaves})

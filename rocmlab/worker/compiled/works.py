@@ -232,6 +232,7 @@ class BackwardWork(CompiledWork):
         if self.call and self._outputs:
             try:
                 self.call.output_gradients = self._outputs.by_result(self._given)
+                self.call.observed = self._outputs.observed()
             except Unjudged as reason:
                 self.call, self._reason = None, str(reason)
 
@@ -261,6 +262,12 @@ class BackwardWork(CompiledWork):
             return self._kept_call().reference(is_backward=True)
 
     def checks(self, results: Tensors, reference: Reference) -> list[Check]:
-        """Compare the gradients."""
+        """Compare the gradients, and those that the program's hooks on the results were given.
+
+        Uncompiled, a result's gradient includes what flows back from the other results. Compiled, it may not.
+        """
+        call = self._kept_call()
+        given = call.output_gradients or {}
+        observed = {name: given.get(name) for name in call.observed if gradient_name(name) in reference.true}
         with self._timed(), self._then_forgetting():
-            return self._noted(self._kept_call().check_backward(self._gradients))
+            return self._noted(call.check_backward({**observed, **self._gradients}))

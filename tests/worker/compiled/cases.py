@@ -170,6 +170,23 @@ def wrong_gradients():
     layer(layer(layer(x.detach()))).sum().backward()
 
 
+def gradients_of_results():
+    def across_a_break(x):
+        inner = x.exp()
+        total = (inner * x).sum()
+        torch._dynamo.graph_break()
+        inner.register_hook(lambda gradient: None if gradient is None else gradient / 2)
+        return total
+
+    x = torch.randn(4, requires_grad=True)
+    compiled("hook_across_a_break", across_a_break)(x).backward()
+    inner, total = compiled("retained", lambda x: ((y := x.exp()), y.sum()))(x)
+    inner.retain_grad(), total.backward()
+    first, second = compiled("hook_on_a_last_result", lambda x: (x.exp(), x.sin()))(x)
+    first.register_hook(lambda gradient: gradient / 2)
+    (first * second).sum().backward()
+
+
 def rounding_is_no_fault():
     for dtype in (torch.float32, torch.bfloat16):
         x, w = torch.randn(512, 64, dtype=dtype), torch.randn(64, 64, dtype=dtype)
@@ -405,7 +422,7 @@ def run(device):
     """Run every case, and print those that raise."""
     groups = [wrong_numbers, wrong_casts, wrong_effects, wrong_later, wrong_gradients, rounding_is_no_fault]
     groups += [side_effects_happen_once, ways_to_call, random_numbers, with_inductor]
-    groups += [custom_operators, little_memory]
+    groups += [custom_operators, little_memory, gradients_of_results]
     compiled_earlier()
     torch.set_default_device(None if device == "cpu" else device)
     try:

@@ -100,6 +100,7 @@ FORWARD = "steps_and_ties overflows_eagerly unwritten in_float64 inference alias
 FORWARD += " cast_kept more_digits custom_operator large_cache in_a_thread inductors_draws"
 BOTH = "side_effects autocast nested checkpoint_inside checkpoint_outside overwrites_with_grad complex"
 BOTH += " own_gradient compiled_in_place same_draws inductors_dropout transforms hooks_its_input"
+BOTH += " hook_on_a_last_result"
 HEALTHY = [(name, False) for name in f"{FORWARD} {BOTH}".split()]
 HEALTHY += [(name, True) for name in BOTH.split()]
 
@@ -126,6 +127,12 @@ def test_a_function_that_cannot_be_repeated_is_judged_by_its_graphs(judged):
 
 def test_a_backward_pass_that_a_compiled_function_starts_is_judged(judged):
     assert [result.verdict for result in judged["calls_backward", True]] == ["pass"]
+
+
+@pytest.mark.parametrize("name", ["hook_across_a_break", "retained"])
+def test_a_results_gradient_that_lacks_what_flows_through_the_region_is_wrong(judged, name):
+    """That is torch's own fault: a compiled region is one node, so nothing flows between its results."""
+    assert list(failures(judged[name, True])) == ["gradient of output[0]"], judged[name, True]
 
 
 def test_other_random_numbers_are_no_fault_and_no_pass(judged):
