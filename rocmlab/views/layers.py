@@ -61,9 +61,9 @@ def comparison_sentence(comparison: LayerComparison) -> str:
         text += f" The runs part in {place_of(parting)}, where {why}."
         if parting.why != layers.INPUT:
             text += " Healthy runs do that too."
-        finite = [difference for difference in comparison.results.values() if difference < math.inf]
-        if parting.why == layers.DRIFT and finite:
-            text += f" Its results differ by up to {percent(max(finite))}."
+        finite = (difference for difference in comparison.results.values() if difference < math.inf)
+        if parting.why == layers.DRIFT and (worst := max(finite, default=0.0)) > largest:
+            text += f" Its results differ by up to {percent(worst)}."
         return f"{text} What follows from that could not be compared."
     if len(comparison.tensors) > agreeing:
         text += f" No result shows the difference of {count(len(comparison.tensors) - agreeing, 'tensor')}."
@@ -130,6 +130,8 @@ def advice_if_still_wrong(compared: ComparedRuns | None) -> str:
             f"Nothing. If its result is still wrong, investigate it with {spell_option('wrong', True)}, "
             "which compares whole runs"
         )
+    if compared.gaps and any(comparison.fault for comparison in compared.comparisons):
+        return "Investigate it with its dtype set to float32, which is not right either"
     if compared.gaps:
         return "Give every run the same inputs, and a task that is small enough to run in float32"
     if any(comparison.kind == layers.ELSEWHERE for comparison in compared.comparisons):

@@ -193,21 +193,23 @@ class PrecisionFixer:
             culprit_of(parting, comparison, dtype=_coarse_dtype(run.layers, parting)), run
         )
         self.with_fix: LayerComparison | None = None
+        self.float32_differs = False  # a second run in float32 has not given the results of the first
 
     @property
     def is_dtypes_fault(self) -> bool:
         """Whether the dtype is to blame: a smaller part mends the results, or one call has spoilt them."""
         is_spoilt = max(self._parting.results.values()) > SPOILT and self._parting.why != DRIFT
-        return is_spoilt or self.fault.change is not None
+        return (is_spoilt and not self.float32_differs) or self.fault.change is not None
 
     def fix(self) -> None:
         """Try the changes in turn. `fault` keeps up, so that it holds after a stop too."""
         remedies = list(_smaller_remedies(self._trace, self._trials.before, self._parting))[: MOST_TRIES - 1]
-        if self.is_dtypes_fault:
-            remedies.append(float32_remedy(self._trace.narrow_dtypes))
         for change in map(Change.of_remedy, remedies):
             if self._log.key(change) not in self._log.tried and self._is_settled_by(change):
                 return
+        whole = Change.of_remedy(float32_remedy(self._trace.narrow_dtypes))
+        if self.is_dtypes_fault and not self._is_settled_by(whole):
+            self.float32_differs = bool(self._log.runs(whole))
 
     def _is_settled_by(self, change: Change) -> bool:
         log, trials, before = self._log, self._trials, self.fault

@@ -246,7 +246,9 @@ class _WholeRuns:
                 needs_off = self.state.needs_compilation_off or (is_uncompiled and bool(fixer.fault.change))
                 self.state = replace(self.state.with_fault(fixer.fault), needs_compilation_off=needs_off)
                 self.found = replace(self.found, with_fix=fixer.with_fix)
-        if comparison.fault and not fixer.is_dtypes_fault:
+        if fixer.float32_differs:
+            self._add_gap("it parts from float32, but a second run in float32 failed or gave other results")
+        elif comparison.fault and not fixer.is_dtypes_fault:
             self.state = self.state.with_note(
                 "The dtype is not blamed for that: the results are not far from float32's, and came no "
                 "nearer with that part in float32."

@@ -240,3 +240,11 @@ def test_a_gpu_and_the_cpu_draw_the_same_numbers_and_agree(investigate):
     )
     on_cpu = found.compared.comparisons[0]
     assert (found.outcome, on_cpu.other, on_cpu.partings) == ("healthy", "the run on the CPU", ()), found
+
+
+def test_the_dtype_is_not_blamed_if_it_is_float32s_kernel_that_is_wrong(investigate, plant):
+    plant(around_kernel("cos.default", "y.neg_()", "x.dtype == torch.float32"))
+    program = "import torch; print(torch.linspace(0, 1, 300, device=DEVICE).bfloat16().cos().tolist())"
+    found = investigate(program, wrong=True)
+    assert (found.outcome, found.culprit, found.workaround) == ("unknown", None, None), found
+    assert "a second run in float32 failed" in repr(found)
