@@ -41,7 +41,7 @@ def _check_floating(name: str, got: Any, true: Any, healthy: list[Any]) -> Check
     if check.passed and is_far(got, true.to(got.dtype) if got.element_size() > 1 else true):
         raise Unjudged(f"{name} {_ILL_CONDITIONED}")
     # A kernel that misreads a wider input takes its last bits for numbers, and so changes wildly.
-    if not check.passed and any(is_far(other, true) for other in healthy):
+    if any(is_far(other, true) for other in healthy):
         raise Unjudged(f"{name} {_ILL_CONDITIONED}")
     return check
 
