@@ -143,6 +143,11 @@ def test_a_compiled_kernel_is_widened_only_if_it_checks_its_dtype(judged):
     assert judged(UNCHECKED.format("operator.methodcaller('softmax', 1)"))[1] == "pass"
 
 
+def test_an_operator_that_is_given_nothing_is_judged(judged):
+    source = UNCHECKED.format("operator.methodcaller('new_zeros', 4)")
+    assert judged(source, "mine.op(x[:0])")[1] == "pass"
+
+
 def test_a_kernel_that_misreads_a_wider_input_is_not_blamed(judged):
     source = operator("return x.flatten().view(torch.float16)[: x.numel()].nan_to_num(0).to(x.dtype)")
     assert "changes it as much" in judged(source)[1]

@@ -93,8 +93,8 @@ class CustomCall(Work):
     @property
     def _narrowest(self) -> Any:
         """The narrowest floating dtype among the inputs, float8 aside."""
-        dtypes = (tensor.dtype for tensor in self.read if has_numbers(tensor))
-        return max(dtypes, key=spacing, default=None)
+        dtypes = (tensor.dtype for tensor in self.read if tensor.is_floating_point())
+        return max((dtype for dtype in dtypes if dtype.itemsize > 1), key=spacing, default=None)
 
     def _settle_conduct(self) -> Conduct:
         """Return what the operator does, or raise Unjudged if that forbids calling it again."""
@@ -140,12 +140,13 @@ class CustomCall(Work):
         assert self._kept
         is_other_kernel = self._device_of(route) != self.device and self._has_kernel("CPU")
         dtypes = tuple(tensor.dtype for tensor in self.read)
-        if (
-            not (conduct.has_compiled_kernel or is_other_kernel)
-            or tuple(map(route.dtype_for, dtypes)) == dtypes
-        ):
+        if not (conduct.has_compiled_kernel or is_other_kernel):
             return True
-        if (key := (self.traits, route, dtypes)) not in _checks_dtypes:
+        # A kernel may return before it looks at the dtypes if a tensor is empty.
+        is_filled = tuple(bool(tensor.numel()) for tensor in self.read)
+        if not any(filled and route.dtype_for(dtype) != dtype for filled, dtype in zip(is_filled, dtypes)):
+            return True
+        if (key := (self.traits, route, dtypes, is_filled)) not in _checks_dtypes:
             _checks_dtypes[key] = checks_its_dtypes(self.traits, self._kept, self._device_of(route), route)
         return _checks_dtypes[key]
 
@@ -210,6 +211,12 @@ class CustomCall(Work):
                 yield {name: results[name] for name in alike if not is_far(results[name], true[name])}
 
     def reference(self) -> Reference:
+        if (
+            self._got
+            and all(not t.numel() for t in self._got.values())
+            and not all(t.numel() for t in self.read)
+        ):
+            return Reference(self._got)
         conduct = self._settle_conduct()
         route, true = self._truth(conduct)
         where = "by its CPU kernel" if self._device_of(route) != self.device else "by itself"
