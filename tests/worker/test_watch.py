@@ -271,3 +271,8 @@ def test_an_exception_passes_through_and_the_watching_ends():
         model(torch.ones(2, 5))
     assert (seen.outcome, seen.culprit.site.module) == ("script", "0")
     assert torch._C._len_torch_dispatch_stack() == 0
+
+
+def test_a_number_raised_to_a_list_of_tensors_is_judged(watched):
+    seen = watched("torch._foreach_pow(0.9, [full((3,), 2.0), full((2,), 3.0)])")
+    assert (seen.outcome, seen.coverage["unjudged"]) == ("healthy", 0), seen

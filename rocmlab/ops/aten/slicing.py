@@ -41,7 +41,8 @@ FreeAxes = tuple[Sequence[int], Places]  # their sizes, and their places
 
 def pick_from_lists(real: RealCall, aim: SliceChoice) -> RealCall:
     """Cut an optimizer's call on lists of tensors down to one place in the lists. Others stay whole."""
-    count = len(next(iter(real.after.values()))) if real.traits.lists else 1
+    lists = (value for value in real.after.values() if isinstance(value, (list, tuple)))
+    count = len(next(lists)) if real.traits.lists else 1
     if count < 2:
         return real
     place = aim.turn % count
