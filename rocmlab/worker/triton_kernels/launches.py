@@ -11,6 +11,7 @@ from typing import Any, Callable
 
 from rocmlab.model.work_kinds import PROGRAM, TRITON
 from rocmlab.ops.core.budget import Unjudged
+from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.work import Work
 from rocmlab.worker.recorder.judged_work import own_work
 from rocmlab.worker.triton_kernels.launch_work import KnownKernel, LaunchWork
@@ -132,7 +133,10 @@ class TritonWatcher:
 
         def bench_unwatched(*args: Any, **kwargs: Any) -> Any:
             with own_work():  # watching would slow some configs more than others, and change the choice
-                return bench(*args, **kwargs)
+                times = bench(*args, **kwargs)
+            if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+                torch.cuda.current_stream().synchronize()  # a timer of the program's own may not have waited
+            return times
 
         def try_config(tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
             function = tuner

@@ -17,12 +17,12 @@ PROGRAM = Path(__file__).with_name("launched.py")
 
 
 @pytest.fixture(scope="module")
-def journals(tmp_path_factory):
+def journals(pool, tmp_path_factory):
     folder = tmp_path_factory.mktemp("journals")
     env = {**os.environ, **with_triton.VARIABLES}
     env["PYTHONPATH"] = os.pathsep.join([str(Path(rocmlab.__file__).parents[1]), env.get("PYTHONPATH", "")])
     done = subprocess.run(
-        [target.PYTHON, PROGRAM, target.device(), folder], env=env, capture_output=True, text=True
+        [pool.python, PROGRAM, target.device(), folder], env=env, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
     journals = Journals(folder)
