@@ -55,7 +55,7 @@ class _Part(NamedTuple):
 def register_hook_table(node: Any, tensor: Any) -> None:
     """Do what a node does when one of its outputs gets its first hook, and keep the table of those hooks."""
     vars(node).get("hooks_of_outputs", {})[tensor.output_nr] = tensor._backward_hooks
-    torch._C._FunctionBase._register_hook_dict(node, tensor)  # type: ignore[attr-defined]
+    torch._C._FunctionBase._register_hook_dict(node, tensor)
 
 
 class NodeOutputs:

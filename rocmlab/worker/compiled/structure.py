@@ -13,6 +13,7 @@ from rocmlab.ops.core.lazy import torch
 from rocmlab.worker.compiled.kept_inputs import is_plain
 
 ROUNDINGS = 32  # by which a Python float may be off: of float32, or of the dtype that it was read from
+FLIPPED_BY_ROUNDING = 0.1  # the share of zeros that may have the other sign, as a dropped tiny number's may
 
 
 def _is_same_value(got: Any, right: Any, spacing: float) -> bool:
@@ -83,8 +84,9 @@ def check_tensors(
         elif actual.device != expected.device:
             checks.append(Check(name, False, note=f"it is on {actual.device}, and not on {expected.device}"))
         elif actual.is_floating_point() and actual.dtype.itemsize > 1:
-            flipped = (actual == 0) & (expected == 0) & (actual.signbit() != expected.signbit())
-            if flipped.any():
+            zeros = (actual == 0) & (expected == 0)
+            flipped = zeros & (actual.signbit() != expected.signbit())
+            if flipped.sum() > FLIPPED_BY_ROUNDING * zeros.sum():
                 at = first_true_index(flipped)
                 note = f"{actual[at].item()} where {expected[at].item()} is right"
                 checks.append(Check(name, False, note=note, minor=True, at=at))

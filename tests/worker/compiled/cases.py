@@ -204,6 +204,7 @@ def rounding_is_no_fault():
             )
 
         compiled("steps_and_ties", steps, as_if_fused)(x, w)
+    compiled("a_few_signs", lambda x: x.abs() * 0, first_output(with_one(-0.0)))(x)
     compiled("overflows_eagerly", lambda x: x * x / x, as_if_fused)(torch.full((4,), 300.0).half())
     compiled("unwritten", lambda x: x.new_empty(9), first_output(lambda y: y.fill_(3)))(x)
     compiled("in_float64", lambda x: x.sum(0), altered(lambda _, xs: [xs[0].flip(0).sum(0)]))(x.double() / 3)
@@ -390,10 +391,21 @@ def with_inductor():
     compiled("inductors_dropout", noisy, "inductor")(x).sum().backward()
     draws = compiled(
         "inductors_draws",
-        lambda x: x * torch.rand_like(x) + torch.randn(32) * torch.randint(2, 9, (32,)),
+        lambda x: (
+            x * torch.rand_like(x)
+            + torch.randn(32, device=x.device) * torch.randint(2, 9, (32,), device=x.device)
+        ),
         "inductor",
     )
     draws(x.detach())
+
+    def pooled(x):  # as in EfficientNet; inductor's gradient is wrong in torch 2.11 and 2.13 (pytorch#198119)
+        return F.avg_pool2d(x, 8, ceil_mode=True).sum()
+
+    image = torch.ones(1, 2, 7, 7, requires_grad=True)
+    functions = pooled, compiled("overhanging_window", pooled, "inductor")
+    eager, inductors = (torch.autograd.grad(function(image), image)[0] for function in functions)
+    print("the pooling's gradient is", "right" if torch.allclose(eager, inductors) else "wrong")
 
     def spoilt(graph, examples):
         run = torch._inductor.compile(graph, examples)

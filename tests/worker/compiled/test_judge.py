@@ -97,7 +97,7 @@ def test_a_wrong_gradient_is_laid_on_the_backward_pass(judged, name, of):
 
 
 FORWARD = "steps_and_ties overflows_eagerly unwritten in_float64 inference aliased bits branches"
-FORWARD += " cast_kept more_digits custom_operator large_cache in_a_thread inductors_draws"
+FORWARD += " a_few_signs cast_kept more_digits custom_operator large_cache in_a_thread inductors_draws"
 BOTH = "side_effects autocast nested checkpoint_inside checkpoint_outside overwrites_with_grad complex"
 BOTH += " own_gradient compiled_in_place same_draws inductors_dropout transforms hooks_its_input"
 BOTH += " hook_on_a_last_result"
@@ -133,6 +133,13 @@ def test_a_backward_pass_that_a_compiled_function_starts_is_judged(judged):
 def test_a_results_gradient_that_lacks_what_flows_through_the_region_is_wrong(judged, name):
     """That is torch's own fault: a compiled region is one node, so nothing flows between its results."""
     assert list(failures(judged[name, True])) == ["gradient of output[0]"], judged[name, True]
+
+
+def test_a_real_fault_of_inductors_is_found_where_a_plain_comparison_finds_it(judged):
+    [result] = judged["overhanging_window", True]
+    assert f"the pooling's gradient is {'wrong' if result.is_serious else 'right'}" in judged["printed"]
+    assert result.verdict in ("pass", "wrong")
+    print(result.shown, result.message)
 
 
 def test_other_random_numbers_are_no_fault_and_no_pass(judged):
