@@ -5,6 +5,8 @@ A CPU build with MKL draws these in its own way, but every build draws the same 
 
 from __future__ import annotations
 
+import functools
+from importlib import import_module
 from typing import Any, Callable
 
 from rocmlab.ops.aten.traits import Traits
@@ -46,3 +48,21 @@ def plain_draw(traits: Traits, arguments: Named) -> Callable[[Named], Any] | Non
     if traits.stem == "multinomial" and (arguments["num_samples"] == 1 or not arguments.get("replacement")):
         return _multinomial
     return _DRAWS.get(traits.stem)
+
+
+def unfuse_draws() -> None:
+    """Have attention with dropout take the math backend, whose dropout is a call of its own.
+
+    Each fused kernel draws in its own way, and float32 gets another kernel than 16 bits do.
+    """
+    fused, backends = torch.nn.functional.scaled_dot_product_attention, import_module("torch.nn.attention")
+
+    @functools.wraps(fused)
+    def unfused(*args: Any, **kwargs: Any) -> Any:
+        if not (args[4] if len(args) > 4 else kwargs.get("dropout_p")):
+            return fused(*args, **kwargs)
+        with backends.sdpa_kernel(backends.SDPBackend.MATH):
+            return fused(*args, **kwargs)
+
+    torch.jit._builtins._register_builtin(unfused, torch.jit._builtins._find_builtin(fused))  # type: ignore[no-untyped-call]
+    torch.nn.functional.scaled_dot_product_attention = unfused

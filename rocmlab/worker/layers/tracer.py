@@ -18,6 +18,7 @@ from rocmlab.model.call import Site
 from rocmlab.model.errors import one_line
 from rocmlab.model.layer_trace import NARROW, TraceStep
 from rocmlab.ops.aten import trace_roles
+from rocmlab.ops.aten.plain_draws import unfuse_draws
 from rocmlab.ops.aten.traits import Traits, tensors_in
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.real_calls import Named, dtype_of
@@ -52,10 +53,15 @@ class _TracedOperator(NamedTuple):
     copies: bool
 
 
+class _WeightUpdate(NamedTuple):
+    step: TraceStep
+    dtype: str  # of the weights themselves, of which autocast may read a copy
+
+
 class _TracedMemory:
     """What is known of one block of memory: its last writer, and the views of it that are in the trace."""
 
-    def __init__(self, writer: int | None = None, update: TraceStep | None = None) -> None:
+    def __init__(self, writer: int | None = None, update: _WeightUpdate | None = None) -> None:
         self.writer, self.update = writer, update
         self.places: dict[tuple[Any, ...], int] = {}  # by a view's region
 
@@ -97,6 +103,8 @@ class Tracer:
         self._line_marks: dict[str, int] = {}
         self._in_work: set[int] = set()  # threads whose calls are a part of some other work
         self._is_open = True
+        if self._draws:
+            unfuse_draws()
         for name in _READERS:
             setattr(torch.Tensor, name, self._noting_result(getattr(torch.Tensor, name)))
 
@@ -109,8 +117,8 @@ class Tracer:
         is_draw, write_outputs = trace_roles.draws(traits, arguments), None
         with self._harmless():
             write_outputs = self._before(traits, arguments, is_draw)
-        if is_draw and trace_roles.draws_on_any_device(traits) and is_own_draw(traits, arguments):
-            if self._draws:
+        if is_draw and is_own_draw(traits, arguments):
+            if self._draws and trace_roles.draws_on_any_device(traits):
                 output = self._draws.draw(watcher.handle, traits, arguments)
             else:
                 self._writer.note("own draws")
@@ -230,7 +238,7 @@ class Tracer:
 
         def mark(output: Any) -> None:
             for tensor in tensors_in(arguments.get(name) for name in traits.writes):
-                self._pass_on(tensor, None, step)
+                self._pass_on(tensor, None, _WeightUpdate(step, dtype_of(tensor)))
 
         return mark
 
@@ -241,10 +249,11 @@ class Tracer:
             memory = self._memory.setdefault(_storage(tensor), _TracedMemory())
             if (place := memory.places.get(region := _region(tensor))) is None:
                 site, backward = self._watcher.sites.now()
-                step, sources = memory.update or _GIVEN._replace(site=site, backward=backward), []
+                given, sources = _GIVEN._replace(site=site, backward=backward), []
+                step, dtype = memory.update or (given, dtype_of(tensor))
                 if memory.writer is not None:
                     step, sources = TraceStep("a slice", layer_trace.PART, site, backward), [memory.writer]
-                place = memory.places[region] = self._writer.add(step, tensor, dtype_of(tensor), sources)
+                place = memory.places[region] = self._writer.add(step, tensor, dtype, sources)
             places.append(place)
         return places
 
@@ -254,7 +263,7 @@ class Tracer:
         for tensor in filter(_is_readable, tensors):
             self._memory.pop(_storage(tensor), None)
 
-    def _pass_on(self, tensor: Any, place: int | None, update: TraceStep | None = None) -> None:
+    def _pass_on(self, tensor: Any, place: int | None, update: _WeightUpdate | None = None) -> None:
         """Note that a tensor holds the numbers of a place in the trace, or that an optimizer wrote it."""
         if _is_readable(tensor) and (place is not None or update):
             memory = self._memory[_storage(tensor)] = _TracedMemory(place, update)

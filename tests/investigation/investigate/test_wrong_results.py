@@ -231,7 +231,7 @@ def test_a_gpu_and_the_cpu_draw_the_same_numbers_and_agree(investigate):
         import torch
         device = "cuda" if torch.cuda.is_available() else "cpu"
         generator = torch.Generator(device).manual_seed(3)
-        layer = torch.nn.TransformerEncoderLayer(64, 4, 128, 0.0).to(device)
+        layer = torch.nn.TransformerEncoderLayer(64, 4, 128, 0.1).to(device)
         for _ in range(3):
             x = torch.randn(9, 2, 64, device=device, generator=generator) + torch.rand(64, device=device)
             print(layer(x).square().sum().item())
@@ -239,7 +239,9 @@ def test_a_gpu_and_the_cpu_draw_the_same_numbers_and_agree(investigate):
         against="cpu",
     )
     on_cpu = found.compared.comparisons[0]
-    assert (found.outcome, on_cpu.other, on_cpu.partings) == ("healthy", "the run on the CPU", ()), found
+    assert (found.outcome, on_cpu.other, on_cpu.lasting_parting) == ("healthy", "the run on the CPU", None), (
+        found
+    )
 
 
 def test_the_dtype_is_not_blamed_if_it_is_float32s_kernel_that_is_wrong(investigate, plant):
