@@ -14,6 +14,8 @@ from tests.ops.planting import around_kernel
 from tests.servers import User, write_server
 from tests.target import ON_GPU
 
+pytestmark = pytest.mark.on_device
+
 
 def numbers(text):
     return [float(word) for word in text.split()]
