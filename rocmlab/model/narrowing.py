@@ -77,6 +77,7 @@ class Narrowing:
     operations: int = 0  # in Dynamo's graph
     needed: tuple[str, ...] = ()  # those of them that show the fault by themselves
     needs_dynamic_shapes: bool = False
+    needs_earlier_calls: bool = False  # it is right if it is the compiled function's first
     inner_functions: tuple[str, ...] = ()  # that hold the lines, and at which the graph may break
     fix: CompilerFix | None = None  # the wrong code has been compiled rightly with it
     script: CompiledScript | None = None

@@ -1,7 +1,7 @@
 """The search for a faulty compiled region: narrow it down, yield its fixes, and check its script.
 
 The region's function lives only in the user's program. So that is run once more, up to the wrong call, where
-`worker/compiled/narrow.py` takes over.
+`worker/narrowing/steps.py` takes over.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ from rocmlab.model.narrowing import GPU_GRAPHS, SHOWS_FAULT, TENSORS_BESIDE, Nar
 from rocmlab.model.words import last_line
 from rocmlab.ops.core.source import env_assignments
 from rocmlab.privacy.arguments import without_stand_ins
-from rocmlab.worker.compiled.narrow_fixes import NO_GPU_GRAPHS, calling, do_not_compile, do_not_trace
+from rocmlab.worker.narrowing.fixes import NO_GPU_GRAPHS, calling, do_not_compile, do_not_trace
 
 COMPILATION_OFF = Change("Turn torch.compile off", switches={"compile": "off"})
 LEAST_S, MOST_S, RUNS = 180.0, 900.0, 5  # narrowing may take as long as so many runs, within these bounds
@@ -41,6 +41,7 @@ class CompiledFindings(WorkFindings):
     """What is known of a wrong compiled region."""
 
     narrowing: Narrowing = field(default_factory=Narrowing)
+    wrong_results: tuple[str, ...] = ()  # by name, such as an output, or an object that the call changes
     script_output: str = ""
     script_is_private: bool = False  # it has the user's source, or much of their model
     no_script: str = ""  # why there is none
@@ -51,11 +52,13 @@ class CompiledFindings(WorkFindings):
         known = self.narrowing
         return {
             "lines": list(self.lines),
+            "wrong_results": list(self.wrong_results),
             "stage": known.stage or None,
             "step": {"kind": known.step_kind, "name": known.step} if known.step else None,
             "operations": list(known.needed),
             "graph_operations": known.operations,
             "needs_dynamic_shapes": known.needs_dynamic_shapes,
+            "needs_earlier_calls": known.needs_earlier_calls,
             "repeats": known.repeats,
             "failures": known.failures,
             "compilations": known.compilations,
@@ -72,7 +75,7 @@ class CompiledSearch(WorkSearch):
         if self.culprit.how != "wrong":  # it would end the run in which it is narrowed
             yield from map(ChangeToTry, (self._region_eager(), COMPILATION_OFF))
             return
-        self.found = CompiledFindings()
+        self.found = CompiledFindings(wrong_results=tuple(self.culprit.facts.get("wrong", ())))
         self._narrow()
         try:
             for change in self._fixes():

@@ -19,7 +19,7 @@ from rocmlab.views.culprit import call_site
 from rocmlab.views.phrases import count
 from rocmlab.views.view import LAB_ONLY
 
-MOST_LINES, MOST_OPERATIONS, MOST_FUNCTIONS = 8, 8, 3
+MOST_LINES, MOST_OPERATIONS, MOST_FUNCTIONS, MOST_RESULTS = 8, 8, 3, 3
 _STAGES = {
     record.DYNAMO: "Dynamo",
     record.AOT_AUTOGRAD: "AOTAutograd",
@@ -104,6 +104,8 @@ def narrowing_remarks(found: CompiledFindings) -> Iterator[str]:
             yield f"The fault needs {len(known.needed):,} of its {known.operations:,} operations{listed}."
         else:
             yield f"The fault needs its whole graph, of {count(known.operations, 'operation')}{listed}."
+    if known.needs_earlier_calls:
+        yield "That call is right if it is the first, and wrong after the earlier ones."
     if known.needs_dynamic_shapes:
         yield "It is right when it is compiled for fixed shapes."
     if 0 < known.failures < known.repeats:
@@ -117,6 +119,9 @@ def narrowing_remarks(found: CompiledFindings) -> Iterator[str]:
 
 def compiled_remarks(found: CompiledFindings) -> Iterator[str]:
     """Yield the `narrowing_remarks`, and what its user must know of repro.py."""
+    if names := [name for name in found.wrong_results if name != "output"]:
+        others = [f"{len(names) - MOST_RESULTS:,} more"] * (len(names) > MOST_RESULTS)
+        yield f"Wrong after that call: {join_words([*names[:MOST_RESULTS], *others], 'and')}."
     yield from narrowing_remarks(found)
     if found.script_is_private:
         yield "repro.py holds parts of your program, so issue.md and report.html leave it out."

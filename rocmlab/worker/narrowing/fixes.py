@@ -15,8 +15,8 @@ from rocmlab.model import narrowing as record
 from rocmlab.model.narrowing import CompilerFix
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.source import literal, printed
-from rocmlab.worker.compiled.narrow_bisect import CompilerBlame
-from rocmlab.worker.compiled.narrow_pieces import executed
+from rocmlab.worker.narrowing.bisector import CompilerBlame
+from rocmlab.worker.narrowing.pieces import executed
 
 MOST_OPERATORS = 3  # that are tried after the one that the bisector has named
 _EVERYWHERE = "Everything stays compiled, and may be a little slower."

@@ -9,9 +9,9 @@ from typing import Any
 from rocmlab.ops.core.lazy import torch
 from rocmlab.worker.compiled.conditions import RandomState
 from rocmlab.worker.compiled.kept_inputs import StandIns
-from rocmlab.worker.compiled.narrow_pieces import GraphPiece, copy_of, modes_in_force, name_of
 from rocmlab.worker.compiled.region_call import RegionCall
 from rocmlab.worker.compiled.regions import Graph
+from rocmlab.worker.narrowing.pieces import GraphPiece, copy_of, modes_in_force, name_of
 
 
 def keep_traced_graphs(module: Any) -> None:

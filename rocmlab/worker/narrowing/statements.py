@@ -14,9 +14,9 @@ from types import CodeType, FunctionType, MethodType
 from typing import Any, Callable
 
 from rocmlab.ops.core.lazy import torch
-from rocmlab.worker.compiled.narrow_lines import Frame, codes_in, is_outside_torch
-from rocmlab.worker.compiled.narrow_values import definition_of
 from rocmlab.worker.compiled.region_call import RegionCall
+from rocmlab.worker.narrowing.lines import Frame, codes_in, is_outside_torch
+from rocmlab.worker.narrowing.values import definition_of
 
 
 def _with_body(function: Any, node: ast.FunctionDef, body: Sequence[ast.stmt], result: str) -> Any:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Callable
 
 from rocmlab.ops.core.lazy import torch
-from rocmlab.worker.compiled.narrow_pieces import GraphPiece, in_modes
 from rocmlab.worker.compiled.region_call import RegionCall
+from rocmlab.worker.narrowing.pieces import GraphPiece, in_modes
 
 
 class OutOfTime(BaseException):
@@ -23,6 +24,7 @@ class CallToCompile:
     call: RegionCall
     options: Mapping[str, Any]  # of torch.compile, with which it is wrong
     piece: GraphPiece | None = None
+    earlier: Sequence[RegionCall] = ()  # calls that the compiled function must have had before
 
     @classmethod
     def of_piece(cls, piece: GraphPiece, options: Mapping[str, Any]) -> CallToCompile:
@@ -65,6 +67,9 @@ class Compilations:
         counts = torch._dynamo.utils.counters["stats"]
         graphs = counts["unique_graphs"]
         compiled = torch.compile(subject.call.function, **subject.options)
+        for call in subject.earlier:
+            with suppress(Exception), call.as_before() as (args, kwargs):
+                compiled(*args, **kwargs)
         verdicts = (self.is_right(subject.call, compiled) for _ in range(self.runs))
         verdict = next((verdict for verdict in verdicts if not verdict), True)
         return verdict if counts["unique_graphs"] > graphs else None  # Dynamo may leave a call to eager

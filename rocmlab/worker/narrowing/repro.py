@@ -9,11 +9,11 @@ from typing import Any
 
 from rocmlab.model.narrowing import CompiledScript
 from rocmlab.ops.core.lazy import torch
-from rocmlab.worker.compiled.narrow_pieces import FUNCTION, GraphPiece, executed, tensors_of
-from rocmlab.worker.compiled.narrow_script import ScriptWriter
-from rocmlab.worker.compiled.narrow_trials import Compilations
-from rocmlab.worker.compiled.narrow_values import ValueWriter
 from rocmlab.worker.compiled.region_call import RegionCall
+from rocmlab.worker.narrowing.pieces import FUNCTION, GraphPiece, executed, tensors_of
+from rocmlab.worker.narrowing.script import ScriptWriter
+from rocmlab.worker.narrowing.trials import Compilations
+from rocmlab.worker.narrowing.values import ValueWriter
 
 SMALL_SIZE, MANY_ELEMENTS, MOST_RESIZES = 32, 1 << 14, 3
 MOST_SHARED = 40  # operations; a script with more of them tells much of the user's model

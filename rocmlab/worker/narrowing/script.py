@@ -14,12 +14,14 @@ from rocmlab.model.narrowing import SHOWS_FAULT, TENSORS_BESIDE, CompiledScript
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.source import indented, literal, printed
 from rocmlab.ops.core.tensor_files import SUFFIX, read_safetensors, write_safetensors
-from rocmlab.worker.compiled.narrow_pieces import executed
-from rocmlab.worker.compiled.narrow_values import Unwritable, ValueWriter
+from rocmlab.worker.narrowing.pieces import executed
+from rocmlab.worker.narrowing.values import Unwritable, ValueWriter
 from rocmlab.worker.recorder.judging import MOST_SAVED
 
 MARGIN = 4  # the fault's difference is this many times the tolerance, which is above the control's
 MOST_TOLERANCE = 0.1
+NO_CACHE = "torch._inductor.config.fx_graph_cache = False  # compile it anew"
+EMPTY_CACHE = "torch.compiler.config.cache_key_tag = str(torch.seed())  # use no other run's code"
 _RANDOM = re.compile(r"dropout|rand|bernoulli|multinomial|normal_?\(|uniform_", re.IGNORECASE)
 _HEAD = '"""torch.compile gives a wrong result. This script exits with 1 while that is so."""'
 _EAGER = "lambda function: function"
@@ -125,7 +127,7 @@ class ScriptWriter:
             body = [f"with {', '.join(modes)}:", *indented(body)]
         run = "\n".join(("def run(compile):", *indented(["torch.manual_seed(0)", *body])))
         definitions = [*write.definitions.values(), *filter(None, [source])]
-        settings = [*self.settings, "torch._inductor.config.fx_graph_cache = False  # compile it anew"]
+        settings = list(self.settings)
         if _RANDOM.search("".join(definitions)):
             settings.append("torch._inductor.config.fallback_random = True  # eager's random numbers")
         imports, reading, path = ["sys"], [], ""

@@ -254,6 +254,7 @@ class _Cut:
         self.kept, self.copy = kept, copy
         self.given: dict[Any, Any] = {}  # the values of the other nodes, as the kept ones first met them
         self.with_tensors: set[Any] = set()  # the nodes that give any
+        self.on_gpu: set[Any] = set()  # and those that give any there
         self.written: set[int] = set()  # the ids of the copies whose originals a kept node has written to
         self._before: list[tuple[Any, int]] = []
 
@@ -268,10 +269,19 @@ class _Cut:
         self.written |= {id(self.copy(t)) for t, version in self._before if t._version != version}
         if any(not torch._C._functorch.is_functorch_wrapped_tensor(t) for t in tensors_of(value)):
             self.with_tensors.add(node)
+        if any(tensor.is_cuda for tensor in tensors_of(value)):
+            self.on_gpu.add(node)
 
     def _is_output(self, node: Any) -> bool:
         is_used_outside = not node.users or any(user not in self.kept for user in node.users)
-        return node in self.with_tensors and is_used_outside and not _NOT_FILLED.match(name_of(node))
+        # Between a GPU's operations, a value on the CPU would cost a slow build of a C++ kernel.
+        is_aside = self.on_gpu and node not in self.on_gpu and all(user.op != "output" for user in node.users)
+        return (
+            node in self.with_tensors
+            and is_used_outside
+            and not is_aside
+            and not _NOT_FILLED.match(name_of(node))
+        )
 
     def finish(self, whole: Any) -> tuple[Any, list[Any]]:
         """Return the new graph and its inputs. No name in it is one of the program's."""

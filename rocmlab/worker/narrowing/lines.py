@@ -17,8 +17,8 @@ from types import CodeType
 from typing import Any, Callable
 
 from rocmlab.ops.core.lazy import torch
-from rocmlab.worker.compiled.narrow_pieces import PIECE_FILE, GraphPiece, tensors_of
 from rocmlab.worker.compiled.region_call import RegionCall
+from rocmlab.worker.narrowing.pieces import PIECE_FILE, GraphPiece, tensors_of
 
 Frame = tuple[str, int]  # a file, and a line's number
 _FRAME = re.compile(r'File "([^"\n]+)", line (\d+)')
