@@ -143,7 +143,7 @@ def main(settings: dict[str, Any], is_first_process: bool) -> None:
     recorder = _until_exit.enter_context(recording(options))
     follow_ranks(options.folder, options.launcher)
     if options.narrowing:
-        from rocmlab.worker.compiled.narrow import catch_wrong_call  # few runs need it
+        from rocmlab.worker.narrowing.steps import catch_wrong_call  # few runs need it
 
         catch_wrong_call(recorder.open(), options.narrowing)
     if is_first_process and options.capture:
