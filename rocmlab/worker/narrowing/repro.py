@@ -73,6 +73,8 @@ def script_of_function(
                 else:
                     write.statements.append(f"compiled = compile({write(function)})")
                 expression = f"compiled({write.arguments(args, kwargs)})"
+        if write.containers:
+            expression = f"[{expression}, repr([{', '.join(write.containers)}])]"
         return writer.tried(writer.draft(write, expression, modes), least)
 
     if made_up := script(False, CLEAR_DIFFERENCE):

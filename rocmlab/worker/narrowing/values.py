@@ -127,6 +127,7 @@ class ValueWriter:
         self.definitions: dict[str, str] = {}  # by name, for the top level
         self.statements: list[str] = []
         self.tensors: list[str] = []  # the names of those that the statements make
+        self.containers: list[str] = []  # and of the global ones of plain values, which a call may change
         self.saved: dict[str, Any] = {}
         self._names: dict[int, tuple[Any, str]] = {}
         self._bases: dict[Any, tuple[str, Any]] = {}  # by storage: the name of a tensor that covers it
@@ -305,6 +306,9 @@ class ValueWriter:
             return
         self._bound.add(name)
         value = read()
+        items = torch.utils._pytree.tree_leaves(value)
+        if type(value) in (list, dict) and all(isinstance(item, (int, str)) for item in items):
+            self.containers.append(name)
         is_code = inspect.ismodule(value) or inspect.isclass(value) or inspect.isroutine(value)
         if is_code and (expression := self(value)) != name:
             self.definitions[name] = f"{name} = {expression}"
