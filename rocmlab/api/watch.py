@@ -14,8 +14,8 @@ from rocmlab.investigation.recording.journals import Journals
 from rocmlab.investigation.watch import answer_for_block
 from rocmlab.model.errors import LabError
 from rocmlab.views.document import Document, Documented
-from rocmlab.worker.recorder.start import recording
 from rocmlab.worker.recorder.watcher import RecorderOptions
+from rocmlab.worker.start_recorder import recording
 
 
 class Watching(Documented):

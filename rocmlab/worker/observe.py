@@ -358,6 +358,6 @@ class Observer:
             self.seeds.seed_torch(sys.modules["torch"])
         if self.settings["recorder"]:
             with self.own_package():
-                start = importlib.import_module("rocmlab.worker.recorder.start")
+                start = importlib.import_module("rocmlab.worker.start_recorder")
                 launcher = os.path.abspath(self.launcher["__file__"])
                 start.main({**self.settings["recorder"], "launcher": launcher}, self.is_main)

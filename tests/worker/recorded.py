@@ -8,8 +8,8 @@ from unittest import mock
 import torch
 from torch import nn
 
-from rocmlab.worker.recorder.start import recording
 from rocmlab.worker.recorder.watcher import RecorderOptions
+from rocmlab.worker.start_recorder import recording
 
 _MAKERS = ("arange", "empty", "eye", "full", "ones", "rand", "randint", "randn", "tensor", "zeros")
 

@@ -11,7 +11,7 @@ from rocmlab.investigation.program.change import Change
 from rocmlab.investigation.program.run import ProgramRun
 from rocmlab.model.result import Check, Result
 from rocmlab.model.work_kinds import COMPILED
-from rocmlab.worker.recorder.unseen import UNCOMPILED
+from rocmlab.worker.work_sources import UNCOMPILED
 
 TIMER = Change(code="observer.start_compile_timer()")  # every run's launcher has an `observer`
 FAILED_IN_REPEATS = "The program itself had ended. This came as its compiled functions were called again."

@@ -119,7 +119,7 @@ def _kind_of_code(module: str, path: str) -> str:
     package = module.partition(".")[0]
     if package == "triton" or module.startswith("rocmlab.worker.triton"):
         return "triton"
-    if module == "rocmlab.worker.recorder.unseen":  # it has wrapped a compiled module's function
+    if module == "rocmlab.worker.recorder.extensions":  # it has wrapped a compiled module's function
         return "extension"
     if package in ("importlib", "_frozen_importlib", "warnings", "_py_warnings"):
         return "once"  # what it does, it does the first time only

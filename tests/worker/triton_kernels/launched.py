@@ -17,8 +17,8 @@ from triton.language.extra import libdevice
 from triton.language.extra.libdevice import tanh
 
 from rocmlab.worker.recorder.judged_work import own_work
-from rocmlab.worker.recorder.start import recording
 from rocmlab.worker.recorder.watcher import RecorderOptions
+from rocmlab.worker.start_recorder import recording
 from rocmlab.worker.triton_kernels.process import InterpreterProcess
 
 DEVICE, JOURNALS, *NAMES = sys.argv[1:]

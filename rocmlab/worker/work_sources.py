@@ -1,7 +1,6 @@
-"""Notice the work that goes round the dispatch mode: compiled code, Triton, extensions and older threads.
+"""Hooking up every source of work that goes round the dispatch mode, and noticing what cannot be hooked.
 
-It cannot be judged, so it leaves the answer incomplete. A Triton kernel or an extension's function is also
-waited for, so that its fault is not laid on the next ATen call.
+The sources are compiled code, Triton, extensions and GPU graphs. Custom operators come through the mode.
 """
 
 from __future__ import annotations
@@ -36,8 +35,8 @@ _IDLE_THREADS |= {
 }
 
 
-class UnseenWorkListener(GraphListener, Protocol):
-    """What hears of unseen work, and runs the part of it that can be waited for."""
+class WorkListener(GraphListener, Protocol):
+    """The recorder, which runs each piece of work and hears of what cannot be watched."""
 
     def note(self, kind: str, name: str = "") -> None: ...
 
@@ -57,9 +56,9 @@ def older_threads() -> list[str]:
 
 
 class _LibraryPatches(ExitStack):
-    """Wraps the functions that start unseen work, so that `listener` hears of it. Closing it undoes that."""
+    """Wraps the functions that start work, so that `listener` hears of it. Closing it undoes that."""
 
-    def __init__(self, listener: UnseenWorkListener, can_compile: bool) -> None:
+    def __init__(self, listener: WorkListener, can_compile: bool) -> None:
         super().__init__()
         self.listener, self.can_compile = listener, can_compile
 
@@ -87,8 +86,8 @@ class _LibraryPatches(ExitStack):
 
 
 @contextmanager
-def noticed(listener: UnseenWorkListener, can_compile: bool) -> Iterator[None]:
-    """Tell `listener` of such work during the block.
+def hooked(listener: WorkListener, can_compile: bool) -> Iterator[None]:
+    """Hand every source's work to `listener` during the block.
 
     `can_compile` says whether torch.compile works meanwhile.
     """

@@ -12,8 +12,8 @@ from typing import Any, Callable
 
 from rocmlab.ops.aten.traits import Traits
 from rocmlab.ops.core.work import Work
+from rocmlab.worker import work_sources
 from rocmlab.worker.layers.tracer import TraceOptions, Tracer
-from rocmlab.worker.recorder import unseen
 from rocmlab.worker.recorder.flight_recorder import follow_ranks
 from rocmlab.worker.recorder.graphs import Graphs
 from rocmlab.worker.recorder.journal import Journal
@@ -122,10 +122,10 @@ def recording(options: RecorderOptions) -> Iterator[_ProcessRecorder]:
     recorder = _ProcessRecorder(options)
     if sys.platform != "win32":
         os.register_at_fork(after_in_child=recorder.let_go_of_journal)
-    with intercepted(recorder.handlers) as can_compile, unseen.noticed(recorder, can_compile):  # type: ignore[arg-type]
+    with intercepted(recorder.handlers) as can_compile, work_sources.hooked(recorder, can_compile):  # type: ignore[arg-type]
         try:
-            for name in unseen.older_threads():
-                recorder.note(unseen.THREAD, name)
+            for name in work_sources.older_threads():
+                recorder.note(work_sources.THREAD, name)
             yield recorder
         finally:
             recorder.handlers.clear()
