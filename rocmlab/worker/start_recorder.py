@@ -18,7 +18,7 @@ from rocmlab.worker.recorder.flight_recorder import follow_ranks
 from rocmlab.worker.recorder.graphs import Graphs
 from rocmlab.worker.recorder.journal import Journal
 from rocmlab.worker.recorder.judged_work import threads_at_own_work
-from rocmlab.worker.recorder.mode import Handler, intercepted
+from rocmlab.worker.recorder.mode import Handler, intercepted, keep_compiler_out
 from rocmlab.worker.recorder.outside import OutsideWatcher
 from rocmlab.worker.recorder.ranked_calls import CaseRecorder
 from rocmlab.worker.recorder.replaced_functions import watch_replaced_functions
@@ -120,6 +120,8 @@ class _ProcessRecorder:
 def recording(options: RecorderOptions) -> Iterator[_ProcessRecorder]:
     """Record the torch calls of the block, in every thread, into a journal in the options' folder."""
     recorder = _ProcessRecorder(options)
+    for method in (recorder.run_work, recorder.run_replay):  # compiled code may call them between its graphs
+        keep_compiler_out(method)
     if sys.platform != "win32":
         os.register_at_fork(after_in_child=recorder.let_go_of_journal)
     with intercepted(recorder.handlers) as can_compile, work_sources.hooked(recorder, can_compile):  # type: ignore[arg-type]

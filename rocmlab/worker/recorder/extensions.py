@@ -19,6 +19,7 @@ from typing import Any, Callable
 from rocmlab.model.work_kinds import EXTENSION
 from rocmlab.ops.core.work import Work
 from rocmlab.worker.recorder.judged_work import own_work
+from rocmlab.worker.recorder.mode import keep_compiler_out
 from rocmlab.worker.recorder.stray_writes import LOWEST_ADDRESS, points_into_a_tensor, raw_addresses
 
 Replace = Callable[[Any, str, Any], None]  # puts a wrapper in the place of an attribute
@@ -34,8 +35,11 @@ def watch_compiled_modules(replace: Replace, run_work: RunWork) -> None:
     """Wrap the functions that take tensors, as pybind11's docstrings show, in modules loaded now or later."""
 
     def as_work(name: str, function: Any) -> Any:
-        owner = name.partition(".")[0]
-        return lambda *args, **kwargs: run_work(Work(EXTENSION, name, function, args, kwargs, owner=owner))
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return run_work(Work(EXTENSION, name, function, args, kwargs, owner=name.partition(".")[0]))
+
+        keep_compiler_out(call)
+        return call
 
     def wrap(module: Any) -> None:
         if str(getattr(module, "__name__", "torch")).partition(".")[0] in ("torch", "functorch", "triton"):
@@ -76,6 +80,7 @@ def _ctypes_caller(library: str, run_work: RunWork) -> Callable[..., Any]:
         native = call_natively.__get__(function)
         return run_work(Work(EXTENSION, f"{library}.{name}", native, args, owner=library))
 
+    keep_compiler_out(call)
     return call
 
 

@@ -15,7 +15,7 @@ Handler = Callable[[Traits, Any, Any], Any]  # makes the call, from its argument
 _STAND_INS = ("FakeTensor", "FunctionalTensor")  # a compiler's; they hold no numbers
 
 
-def _keep_compiler_out(function: Any) -> bool:
+def keep_compiler_out(function: Any) -> bool:
     """Hide a function from torch.compile, and return whether this torch can do that.
 
     torch's own guard for that imports the compiler, which takes 2 s.
@@ -60,7 +60,7 @@ def _mode_class(handlers: list[Handler]) -> tuple[Any, bool]:
                     core._pop_torch_dispatch_stack(None)
         return handlers[0](traits, args, kwargs)
 
-    can_compile = hasattr(base, "ignore_compile_internals") and _keep_compiler_out(dispatch)
+    can_compile = hasattr(base, "ignore_compile_internals") and keep_compiler_out(dispatch)
     members = {
         "__torch_dispatch__": dispatch,
         "supports_higher_order_operators": True,

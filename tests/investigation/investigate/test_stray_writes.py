@@ -60,6 +60,21 @@ def test_a_write_to_what_was_given_is_no_fault_but_is_not_judged(watched, progra
     assert (found.culprit, found.state) == (None, "incomplete") and "kernels.fill" in found.unseen[0], found
 
 
+def test_compiled_code_that_calls_a_library_compiles_nothing_of_the_recorder(watched, program):
+    call = f"""
+def step(x):
+    x = x.cos()
+    {FILL.format(64)}
+    return x.exp()
+frames = torch._dynamo.utils.counters["frames"]
+before = frames["total"]
+torch.compile(step, backend="eager")(x)
+print(frames["total"] - before)
+"""
+    found = watched(program(call), before="import torch._dynamo")
+    assert "kernels.fill" in found.unseen[0] and int(watched.printed.split()[-2]) < 5, watched.printed
+
+
 @gpu_only
 @pytest.mark.on_device
 @pytest.mark.needs("triton")
