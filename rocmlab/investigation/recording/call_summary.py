@@ -16,8 +16,9 @@ from rocmlab.model.case import Case
 from rocmlab.model.codec import decode_result
 from rocmlab.model.machine import Machine
 from rocmlab.model.result import Latency, Result
-from rocmlab.model.work_kinds import CUSTOM
+from rocmlab.model.work_kinds import COMPILED, CUSTOM
 from rocmlab.ops.core.hardware import cause_of
+from rocmlab.worker.compiled.works import AGAINST_FUNCTION
 from rocmlab.worker.recorder import journal
 
 NEVER_RETURNED = "it raised, or the program ended inside it"
@@ -247,6 +248,11 @@ def _layers(journals: Journals) -> list[LayerSummary]:
     return sorted(measured, key=lambda layer: layer.backward)
 
 
+def _first_few(names: list[str]) -> str:
+    distinct = list(dict.fromkeys(names))
+    return ", ".join(distinct[:MOST_NAMES]) + (", ..." if distinct[MOST_NAMES:] else "")
+
+
 def _unseen(
     journals: Journals, results: Sequence[Result], children: Sequence[str], left_running: int
 ) -> dict[str, str]:
@@ -265,11 +271,20 @@ def _unseen(
     if journals.lost:
         names["lost"].append(tempfile.gettempdir())
 
-    def first_few(all_names: list[str]) -> str:
-        distinct = list(dict.fromkeys(all_names))
-        return ", ".join(distinct[:MOST_NAMES]) + (", ..." if distinct[MOST_NAMES:] else "")
+    return {kind: text.format(_first_few(names[kind])) for kind, text in UNSEEN.items() if kind in names}
 
-    return {kind: text.format(first_few(names[kind])) for kind, text in UNSEEN.items() if kind in names}
+
+def _notes_on_graphs(results: Sequence[Result]) -> list[str]:
+    """Return a note on the compiled functions that passed, though only against Dynamo's graphs of them."""
+    by_graph = [
+        result
+        for result in results
+        if result.details.get("work") == COMPILED
+        and result.verdict == "pass"
+        and AGAINST_FUNCTION not in result.notes
+    ]
+    names = _first_few([result.details["function"] for result in by_graph])
+    return [f"{names}: {result.notes[0]}" for result in by_graph[:1] if result.notes]
 
 
 def summarize_calls(journals: Journals, children: Sequence[str] = (), left_running: int = 0) -> CallSummary:
@@ -284,6 +299,7 @@ def summarize_calls(journals: Journals, children: Sequence[str] = (), left_runni
             "taken for repeats of their operator."
         )
     results = tuple(_results(journals))
+    notes += _notes_on_graphs(results)
     return CallSummary(
         results,
         tuple(_layers(journals)),

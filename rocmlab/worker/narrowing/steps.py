@@ -102,7 +102,7 @@ class _Narrower:
         self.as_called = CallToCompile(caught.call, caught.options())
         self.wrong: CallToCompile | None = None  # the smallest that has been compiled anew, and was wrong
         self.whole: GraphPiece | None = None
-        self.graph_is_right = False  # the compiled code does what Dynamo's graph says
+        self.precedes_graph = False  # the fault lies before what is done to Dynamo's graph
         self.blame: CompilerBlame | None = None
 
     def _count_compilation(self) -> None:
@@ -167,7 +167,9 @@ class _Narrower:
             by_itself = RegionCall(graph.uncompiled(), self.whole.inputs, written=self.whole.may_write)
         if all(against_graph := self._repeat(by_itself, graph.compiled)):
             against_function = self._repeat(call, self.caught.own_code)
-            self.graph_is_right = bool(against_graph) and not any(against_function)
+            self.precedes_graph = bool(against_graph) and not any(against_function)
+        elif where_graph_parts(call, self.whole):  # a wrong graph can be compiled wrongly too
+            self.precedes_graph = self.trials.passes(self.as_called.with_backend("eager")) is False
 
     def _wrong_piece(self, make: Callable[[], GraphPiece]) -> GraphPiece | None:
         """Return the piece that `make` gives if it is wrong, after taking it as the smallest so far."""
@@ -181,7 +183,7 @@ class _Narrower:
 
     def cut_graph(self) -> None:
         """Cut Dynamo's graph down to the nodes that the fault needs, and find what else it needs."""
-        if not self.whole or self.graph_is_right:
+        if not self.whole or self.precedes_graph:
             return
         self.learn(doing="Cutting its graph down to the operations that the fault needs")
         starts = (smallest_piece(start, self._wrong_piece) for start in pieces_to_cut(self.whole))
@@ -199,7 +201,7 @@ class _Narrower:
         if self.wrong:
             return
         self.learn(doing="Compiling the call anew")
-        attempts = [self.as_called.with_backend("eager")] if self.graph_is_right else []
+        attempts = [self.as_called.with_backend("eager")] if self.precedes_graph else []
         attempts.append(self.as_called)
         if self.whole and self.whole.is_dynamic:
             attempts.append(replace(self.as_called, options={**self.as_called.options, "dynamic": True}))
@@ -215,15 +217,15 @@ class _Narrower:
                     self._repeat(subject.call, torch.compile(subject.call.function, **subject.options))
                 return
         is_steady = self.known.failures == self.known.repeats > 0
-        parts = self.whole and self.graph_is_right and where_graph_parts(self.as_called.call, self.whole)
-        may_be_replay = self.caught.uses_gpu_graphs and not self.graph_is_right  # of an earlier call's graph
+        parts = self.whole and self.precedes_graph and where_graph_parts(self.as_called.call, self.whole)
+        may_be_replay = self.caught.uses_gpu_graphs and not self.precedes_graph  # of an earlier call's graph
         if None not in verdicts and (is_steady or parts) and not may_be_replay:
             with _caches(True):
-                is_cached = not self.graph_is_right and self.trials.passes(attempts[-1]) is False
+                is_cached = not self.precedes_graph and self.trials.passes(attempts[-1]) is False
             if is_cached:
                 self.wrong = attempts[-1] if attempts[-1].earlier else None  # those may fill the cache
                 self.learn(stage=record.CACHE, fix=NO_CACHES)
-            elif self.caught.earlier and self.graph_is_right:
+            elif self.caught.earlier and self.precedes_graph:
                 self.learn(stage=record.GUARDS)
 
     def find_stage(self) -> None:
@@ -284,7 +286,7 @@ class _Narrower:
         call, wrong = self.as_called.call, self.wrong
         lowered = innermost(self.blame.stack if self.blame else "")
         frames = [lowered] if lowered else []
-        if self.whole and self.graph_is_right:
+        if self.whole and self.precedes_graph:
             frames = where_graph_parts(call, self.whole)
         self._learn_lines(frames)
         if wrong and self.work.graph.is_judged_whole:

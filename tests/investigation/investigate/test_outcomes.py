@@ -181,6 +181,21 @@ def test_compiled_code_that_is_given_a_nan_is_judged(watched):
     assert (found.outcome, found.culprit.work, found.culprit.how) == ("kernel", "compiled", "wrong"), found
 
 
+def test_an_answer_says_which_compiled_functions_were_judged_only_by_their_graphs(watched):
+    work = """
+        def whole(x):
+            return x.sin()
+        def broken(x):
+            x = x.cos()
+            torch._dynamo.graph_break()
+            return x.exp()
+        for function in (whole, broken):
+            torch.compile(function, backend="eager")(ones(3))
+    """
+    (note,) = watched(work).notes
+    assert note.startswith("broken") and "whole" not in note and "A fault of Dynamo's would not show" in note
+
+
 def test_an_old_torch_says_that_compiled_code_ran_eagerly(investigate, torch23):
     source = "import torch\nprint(torch.compile(lambda x: x.sin() + 1, backend='eager')(torch.ones(3)))"
     found = investigate(source, python=torch23)
