@@ -17,7 +17,8 @@ else:
 ROOT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
 NEEDED = {canonicalize_name(needed.name): needed for needed in map(Requirement, PROJECT["dependencies"])}
-NOT_NEEDED = {"rocmlab", "tomllib", "torch", "ray", *sys.stdlib_module_names}  # torch and ray are extras
+# torch and ray are extras. Triton, and the numpy that its interpreter needs, are the program's own.
+NOT_NEEDED = {"rocmlab", "tomllib", "torch", "ray", "triton", "numpy", *sys.stdlib_module_names}
 
 
 def sources():

@@ -103,7 +103,7 @@ def test_tf32_is_allowed_only_on_a_gpu_that_has_it(op):
 
 def test_a_setting_that_the_gpu_ignores_hides_no_fault_in_a_program(monkeypatch):
     monkeypatch.setattr(torch._C, "_get_cublas_allow_tf32", lambda: True)
-    for arch, shown in {"gfx942": "not judged", "gfx1201": "wrong"}.items():
+    for arch, shown in {"gfx942": "pass", "gfx1201": "wrong"}.items():
         with gpu(arch, *tf32(lambda y: y * 1.003)):
             seen = watched(
                 lambda: torch.addbmm(torch.randn(9, 9), torch.randn(2, 9, 9), torch.randn(2, 9, 9))

@@ -285,7 +285,7 @@ def _advice_without_fix(answer: Answer) -> str:
 def _how_to_close_gaps(answer: Answer) -> str:
     """Return what to do about an answer that has found nothing."""
     if answer.unseen:
-        return "If its result is wrong, look first at the work that was not seen"
+        return "If its result is wrong, look first at the work that was not judged"
     if UNASKED_GAP in answer.gaps:
         return "Investigate it again, and make it do what failed once it is up"
     if answer.stopped or CUT_GAP in answer.gaps:

@@ -202,7 +202,7 @@ def out_of_time():
 
 
 def narrow(case, folder):
-    from rocmlab.worker.recorder import start
+    from rocmlab.worker import start_recorder
 
     folder.mkdir()
     lines, first = inspect.getsourcelines(case)
@@ -216,7 +216,7 @@ def narrow(case, folder):
         "backward": "backward" in case.__name__,
         "seconds": seconds,
     }
-    start.main({"folder": str(folder), "tensors": str(folder), "narrowing": order}, True)
+    start_recorder.main({"folder": str(folder), "tensors": str(folder), "narrowing": order}, True)
     torch.manual_seed(0)
     case()
 
