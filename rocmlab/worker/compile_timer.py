@@ -19,6 +19,7 @@ from typing import Any, Callable
 from rocmlab.model.errors import one_line
 from rocmlab.ops.core.lazy import real_torch, torch
 from rocmlab.worker.compiled.conditions import Conditions
+from rocmlab.worker.compiled.gradients import leaves_behind
 from rocmlab.worker.timing import (
     keep_freed_memory,
     median_and_spread,
@@ -52,16 +53,6 @@ def _without_history(tensor: Any) -> Any:
     return tensor if tensor.grad_fn is None else tensor.detach().requires_grad_()
 
 
-def _leaves_below(outputs: list[Any]) -> list[Any]:
-    """Return the tensors that a backward pass from these outputs gives a gradient."""
-    seen, waiting = set(), [output.grad_fn for output in outputs]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            waiting += [below for below, _ in node.next_functions]
-    return [node.variable for node in seen if hasattr(node, "variable")]
-
-
 class _LastCall:
     """A call's arguments and modes, with which it can be made again."""
 
@@ -92,7 +83,7 @@ class _LastCall:
             if self.has_backward:
                 outputs = [tensor for tensor in _tensors(output) if tensor.requires_grad]
                 if not leaves:
-                    leaves.extend(_leaves_below(outputs))
+                    leaves.extend(leaves_behind(outputs))
                     drop_gradients()  # the program's own may lie in a GPU graph's memory, which is reused
                 with torch.autocast(outputs[0].device.type, enabled=False):
                     torch.autograd.backward(outputs, [torch.ones_like(tensor) for tensor in outputs])

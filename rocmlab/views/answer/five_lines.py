@@ -212,7 +212,7 @@ def _why_nobody_is_blamed(answer: Answer) -> str:
     if leading_wait(answer):
         return "Not known. No rank skipped it, so suspect the communication library, or the ranks' link"
     if unseen_kernels:
-        return f"Not known. It may come from work that was not seen: {'; '.join(unseen_kernels)}"
+        return f"Not known. It may come from work that was not judged: {'; '.join(unseen_kernels)}"
     if _how(answer) in ("crash", "timeout", "error"):
         return "Not known. That call was running, but nothing shows that it is at fault"
     if ending and (gpu_fault_in(ending.log) or DEVICE_ERROR.search(ending.message)):
@@ -316,5 +316,5 @@ def _checked(answer: Answer) -> str:
             f"Of {count(coverage['in_part'], 'distinct call')}, only a part of the output was judged"
         )
     if answer.unseen and answer.failed:  # otherwise the first line says so
-        sentences.append(f"Not seen: {'; '.join(answer.unseen)}")
+        sentences.append(f"Not judged: {'; '.join(answer.unseen)}")
     return " ".join(map(as_sentence, sentences))

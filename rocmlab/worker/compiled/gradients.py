@@ -32,6 +32,11 @@ def _nodes_behind(tensors: Sequence[Any], first: int = 0) -> Iterator[Any]:
             waiting += [following for following, _ in node.next_functions]
 
 
+def leaves_behind(outputs: Sequence[Any]) -> list[Any]:
+    """Return the tensors that a backward pass from these outputs gives a gradient."""
+    return [node.variable for node in _nodes_behind(outputs) if hasattr(node, "variable")]
+
+
 def compiled_node(tensors: Sequence[Any], first: int) -> Any:
     """Return the node that a compiled graph has made for its backward pass, or None if it has made none."""
     nodes = _nodes_behind(tensors, first)
@@ -158,7 +163,7 @@ def gradients_of(
     outputs, found = tuple(results[name] for name in names), [None] * len(leaves)
     if stand_ins:
         ours = set(map(id, stand_ins.leaves.values()))
-        ends = (node.variable for node in _nodes_behind(outputs) if hasattr(node, "variable"))
+        ends = leaves_behind(outputs)
         if any(id(end) not in ours and stand_ins.of(end) is not end for end in ends):
             raise Unjudged("its uncompiled backward pass would reach the program's own tensors")
     if outputs and leaves:
