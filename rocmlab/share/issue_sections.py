@@ -114,7 +114,8 @@ class IssueSections:
         """Return the checks, the failed ones first, and the passing cases next to this one."""
         case, checks = self.result.case, self.result.checks
         blocks: list[Block] = []
-        if any(check.ratio is not None for check in checks):
+        is_operator = "work" not in self.result.details  # the notes of other work say how it was judged
+        if is_operator and any(check.ratio is not None for check in checks):
             blocks.append(Paragraph(verbatim(_JUDGE_OF_ANY_CALL if "function" in case.axes else _JUDGE)))
         blocks.append(check_table(checks))
         if neighbours := list(self._passing_neighbours()):

@@ -41,7 +41,8 @@ def two_digits(ratio: float) -> str:
 
 def op_name(op: str) -> str:
     """Return what a sentence calls an operator: the start of its title, if it has one."""
-    named = operators().get(op)
-    title = re.split("[,:]", named.title)[0] if named else op
+    if not (named := operators().get(op)):
+        return op
+    title = re.split("[,:]", named.title)[0]
     is_acronym = title[1:2].isupper()
     return title if is_acronym else title[0].lower() + title[1:]

@@ -25,7 +25,7 @@ from rocmlab.investigation.bisection.result import BisectionResult
 from rocmlab.investigation.bisection.search import VersionRuns
 from rocmlab.investigation.bisection.subjects import BisectedCase, BisectedProgram, BisectedWork
 from rocmlab.investigation.bisection.versions import NEWEST, find_version, versions_from
-from rocmlab.investigation.finding.choose import pick_finding, validated
+from rocmlab.investigation.finding.choose import pick_finding, runnable
 from rocmlab.investigation.finding.evidence import Evidence, evidence_without_running, gather_evidence
 from rocmlab.investigation.other_builds.asked import parse_index
 from rocmlab.investigation.other_builds.candidates import BuildChooser
@@ -57,7 +57,7 @@ def open_work(
             raise LabError(
                 f"a run file never chooses which script starts; name {name_of(result.case)} itself"
             )
-        python, safe = find_python(request.python), validated(result, request.allow_env)
+        python, safe = find_python(request.python), runnable(result, request.allow_env)
         permission = Permission(name_of(safe.case), request.yes, ask)
         work = BisectedCase(python, safe, run.machine_of(result), request.device, options, permission)
         yield work, python, None

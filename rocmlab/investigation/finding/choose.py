@@ -70,7 +70,7 @@ def open_finding(
     A search names its `purpose`, so that the workers that it will need can be started early.
     """
     picked = pick_finding(run, request.finding, or_slowest=or_slowest)
-    result, related = validated(picked, request.allow_env), tuple(related_findings(run, picked))
+    result, related = runnable(picked, request.allow_env), tuple(related_findings(run, picked))
     recorded = run.machine_of(result)
     with Pool(request.python) as pool:
         machine = most_alike_machine(pool, recorded, result.case, request.device, purpose)
@@ -107,6 +107,16 @@ def validated(result: Result, allow_env: bool = False) -> Result:
     cases = [_validated_case(case) for case in (result.case, *result.depends_on)]
     require_listed((name for case in cases for name in case.env), allow_env)
     return replace(result, case=cases[0], depends_on=tuple(cases[1:]))
+
+
+def runnable(result: Result, allow_env: bool = False) -> Result:
+    """Return a finding as `validated` does, but refuse work that no worker can repeat."""
+    if result.details.get("work"):
+        raise LabError(
+            f"{result.case.get('function')} is no operator of torch's, so it runs only inside its program; "
+            f"{spell_command('investigate')} narrows it down and looks for a fix"
+        )
+    return validated(result, allow_env)
 
 
 def _validated_case(case: Case) -> Case:

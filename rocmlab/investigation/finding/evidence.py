@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from rocmlab.engine.pool import Pool
 from rocmlab.engine.process import START_S
 from rocmlab.engine.stop import Stop, Stopped
-from rocmlab.investigation.finding.choose import FindingRequest, open_finding, pick_finding, validated
+from rocmlab.investigation.finding.choose import FindingRequest, open_finding, pick_finding, runnable
 from rocmlab.investigation.repro.script import Script, run_script, script
 from rocmlab.investigation.repro.script_text import script_source
 from rocmlab.investigation.search.of_call import search_call
@@ -53,7 +53,7 @@ def evidence_for(run: RunRecord, request: FindingRequest, rerun: bool) -> Eviden
     if result.case.is_script:
         return Evidence(not_run="a report never starts your program")
     try:
-        result = validated(result, allow_env=True)  # writing a script applies no variable
+        result = runnable(result, allow_env=True)  # writing a script applies no variable
     except LabError as error:
         return Evidence(no_script=str(error), not_run=str(error))
     if not rerun:

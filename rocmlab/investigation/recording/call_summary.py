@@ -85,7 +85,8 @@ class LayerSummary:
 
 def layer_name(site: Site) -> str:
     """Return what to call a site's layer: its module's path, its class, or its line."""
-    return site.module or site.kind or site.line
+    path = site.module.removeprefix("_orig_mod").lstrip(".")  # torch.compile's name for the model
+    return path or site.kind or site.line
 
 
 @dataclass(frozen=True)

@@ -179,6 +179,9 @@ def test_compiled_code_that_is_given_a_nan_is_judged(watched):
     """
     found = watched(work)
     assert (found.outcome, found.culprit.work, found.culprit.how) == ("kernel", "compiled", "wrong"), found
+    for search in (rocmlab.shrink, rocmlab.workaround):
+        with pytest.raises(rocmlab.LabError, match="runs only inside its program"):
+            search(found.run)
 
 
 def test_an_answer_says_which_compiled_functions_were_judged_only_by_their_graphs(watched):
