@@ -124,7 +124,7 @@ def recording(options: RecorderOptions) -> Iterator[_ProcessRecorder]:
         keep_compiler_out(method)
     if sys.platform != "win32":
         os.register_at_fork(after_in_child=recorder.let_go_of_journal)
-    with intercepted(recorder.handlers) as can_compile, work_sources.hooked(recorder, can_compile):  # type: ignore[arg-type]
+    with intercepted(recorder.handlers) as can_compile, work_sources.hooked(recorder, can_compile):
         try:
             for name in work_sources.older_threads():
                 recorder.note(work_sources.THREAD, name)
