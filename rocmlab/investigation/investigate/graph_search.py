@@ -12,7 +12,7 @@ _LINES = '''\
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-class CapturedCalls(TorchDispatchMode):
+class CallKeeper(TorchDispatchMode):
     """Keeps each call on the GPU that a graph captures, with its tensors."""
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         output = function(*args, **(kwargs or {}))
@@ -24,7 +24,7 @@ class CapturedCalls(TorchDispatchMode):
 
 def begin_capture(graph, *args, begin=torch.cuda.CUDAGraph.capture_begin, **kwargs):
     begin(graph, *args, **kwargs)
-    graph.captured = CapturedCalls()
+    graph.captured = CallKeeper()
     graph.captured.calls = []
     graph.captured.__enter__()
 

@@ -77,7 +77,7 @@ class Crop:
 
     @property
     def geometry(self) -> Geometry:
-        """Its geometry, with all the samples and channels."""
+        """The sizes of the cropped convolution. It keeps all of the samples and channels."""
         g = self.whole
         shapes: dict[str, Any] = {
             name: (*getattr(g, name)[:2], *map(len, self._ranges(name))) for name in ("input", "output")
