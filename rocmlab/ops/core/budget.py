@@ -25,6 +25,8 @@ MINOR_BUDGETS, MINOR_SHARE = 3, 1e-3
 # A sample's mean may be off by this many deviations. Chance exceeds that about once in 1e15 samples.
 DEVIATIONS = 8
 
+NO_MEMORY = "there was no memory left to judge it"  # a reason for Unjudged
+
 Index = tuple[slice, ...]
 
 

@@ -12,7 +12,7 @@ from typing import Any, Callable, NamedTuple
 
 from rocmlab.model.errors import OUT_OF_MEMORY, one_line
 from rocmlab.ops.aten.random_rounding import RandomRounding
-from rocmlab.ops.core.budget import Unjudged
+from rocmlab.ops.core.budget import NO_MEMORY, Unjudged
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.work import Reference, Tensors
 from rocmlab.worker.compiled.conditions import Conditions
@@ -20,7 +20,7 @@ from rocmlab.worker.compiled.draws import CompiledDraws
 from rocmlab.worker.compiled.gradients import (
     gradients_of,
 )
-from rocmlab.worker.compiled.kept_inputs import NO_MEMORY, KeptInputs, StandIns, giving_memory_back, is_plain
+from rocmlab.worker.compiled.kept_inputs import KeptInputs, StandIns, giving_memory_back, is_plain
 from rocmlab.worker.compiled.python_state import PythonState
 from rocmlab.worker.compiled.repeat import repeating, stand_in_mode
 from rocmlab.worker.compiled.shadowed_calls import ShadowedCalls

@@ -9,11 +9,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from rocmlab.ops.core.budget import Unjudged
+from rocmlab.ops.core.budget import NO_MEMORY, Unjudged
 from rocmlab.ops.core.lazy import torch
 
 MOST_KEPT = 1 << 28  # bytes of inputs that are copied, although the call is not known to overwrite them
-NO_MEMORY = "there was no memory left to judge it"
 _CPU_MEMORY = 1 << 33  # bytes that are taken to be free, where the system does not say
 
 

@@ -9,9 +9,9 @@ from __future__ import annotations
 from typing import Any
 from weakref import WeakKeyDictionary, finalize
 
-from rocmlab.ops.core.budget import Unjudged
+from rocmlab.ops.core.budget import NO_MEMORY, Unjudged
 from rocmlab.ops.core.lazy import torch
-from rocmlab.worker.compiled.kept_inputs import NO_MEMORY, is_plain, spare_bytes, view_of
+from rocmlab.worker.compiled.kept_inputs import is_plain, spare_bytes, view_of
 
 
 def copy_into(target: Any, values: Any) -> Any:

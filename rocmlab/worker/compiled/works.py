@@ -10,12 +10,11 @@ from typing import Any, Callable
 
 from rocmlab.model.result import Check
 from rocmlab.model.work_kinds import COMPILED
-from rocmlab.ops.core.budget import Unjudged
+from rocmlab.ops.core.budget import NO_MEMORY, Unjudged
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.work import Reference, Tensors, Work
 from rocmlab.worker.compiled.gradients import NodeOutputs, compiled_node, gradient_name, saved_by
 from rocmlab.worker.compiled.kept_call import Effects
-from rocmlab.worker.compiled.kept_inputs import NO_MEMORY
 from rocmlab.worker.compiled.region_call import RegionCall
 from rocmlab.worker.compiled.regions import Graph, Region, RunningCall
 

@@ -14,7 +14,7 @@ from rocmlab.model.work_kinds import CUSTOM
 from rocmlab.ops.aten.real_call import RealCall, map_tensors
 from rocmlab.ops.aten.traits import Traits
 from rocmlab.ops.core import hardware
-from rocmlab.ops.core.budget import Unjudged, spacing
+from rocmlab.ops.core.budget import NO_MEMORY, Unjudged, spacing
 from rocmlab.ops.core.custom_operators import span_of, strided_copy
 from rocmlab.ops.core.general_judge import SAME_KERNEL
 from rocmlab.ops.core.lazy import torch
@@ -66,7 +66,7 @@ class CustomCall(Work):
         if max(self._elements, sum(map(span_of, self.read))) > MOST_ELEMENTS:
             self._obstacle = self._obstacle or TOO_LARGE
         if not self._obstacle:
-            self._obstacle = "there was no memory left to judge it"
+            self._obstacle = NO_MEMORY
             copies = {id(t): strided_copy(t, t.dtype, t.device) for t in self.read}
             self._kept = {n: map_tensors(v, lambda t: copies[id(t)]) for n, v in self.arguments.items()}
             self._obstacle, self._conduct = "", Conduct()

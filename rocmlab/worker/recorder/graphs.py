@@ -14,7 +14,7 @@ from typing import Any, Callable, Protocol
 from rocmlab.model.result import Check
 from rocmlab.model.work_kinds import COMPILED, GRAPH
 from rocmlab.ops.aten.traits import Traits, tensors_in
-from rocmlab.ops.core.budget import Unjudged
+from rocmlab.ops.core.budget import NO_MEMORY, Unjudged
 from rocmlab.ops.core.lazy import torch
 from rocmlab.ops.core.work import Reference, Tensors, Work
 from rocmlab.worker.guard import is_called_from
@@ -101,7 +101,7 @@ class GraphReplay(Work):
         except Unjudged as reason:
             self._why_not_kept = str(reason)
         except torch.cuda.OutOfMemoryError:
-            self._why_not_kept = "there was no memory left to judge it"
+            self._why_not_kept = NO_MEMORY
 
     def results(self, output: Any) -> Tensors:
         places = [*enumerate(self.graph.captured.results)]

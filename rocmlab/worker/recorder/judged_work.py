@@ -10,14 +10,13 @@ from importlib import import_module
 from threading import get_ident
 
 from rocmlab.model.case import Case
-from rocmlab.model.errors import OUT_OF_MEMORY, one_line
 from rocmlab.model.result import Result
 from rocmlab.ops.aten.real_call import RealCall
 from rocmlab.ops.aten.traits import Traits
 from rocmlab.ops.core.budget import Unjudged
 from rocmlab.ops.core.real_calls import dtype_of, peak
 from rocmlab.ops.core.work import Tensors, Work
-from rocmlab.worker.recorder.judging import Judgement, not_judged
+from rocmlab.worker.recorder.judging import Judgement, judgement_after
 from rocmlab.worker.recorder.nonfinite import has_numbers, largest
 
 threads_at_own_work: set[int] = set()  # what they launch is rocmlab's, and is not recorded
@@ -73,14 +72,7 @@ def judge_work(work: Work, results: Tensors) -> Judgement:
             if not (checks := work.checks(results, reference)):
                 raise Unjudged("it returns no numbers")
             peaks = [peak(true) for true in reference.true.values() if has_numbers(true)]
-    except Unjudged as reason:
-        return Judgement(not_judged(str(reason)))
     except Exception as error:
-        message = one_line(error)
-        if OUT_OF_MEMORY.search(message):
-            return Judgement(not_judged("there was no memory left to judge it"))
-        return Judgement(
-            not_judged(f"rocmlab's own error while judging, please report it: {message}", "own error")
-        )
+        return judgement_after(error)
     result = replace(Result.of_checks(Case("aten", {}), checks), backend=work.kind, notes=tuple(work.notes))
     return Judgement(result, reference.whole, largest(peaks) if peaks else math.nan)

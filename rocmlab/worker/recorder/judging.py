@@ -24,7 +24,7 @@ from rocmlab.ops.aten.to_case import NoCase, similar_case
 from rocmlab.ops.aten.totals import judge_total
 from rocmlab.ops.aten.traits import Traits, tensors_in
 from rocmlab.ops.core import hardware
-from rocmlab.ops.core.budget import Unjudged
+from rocmlab.ops.core.budget import NO_MEMORY, Unjudged
 from rocmlab.ops.core.general_judge import reference_inputs
 from rocmlab.ops.core.hardware import CAUSE_NOTES, cause_of
 from rocmlab.ops.core.lazy import torch
@@ -263,14 +263,19 @@ class Judged:
         """Judge these parts of the call. The result's case is a blank, and no error reaches the program."""
         try:
             return self._verdict(Case("aten", {}), choices, with_truth)
-        except Unjudged as reason:
-            return Judgement(not_judged(str(reason)))
         except Exception as error:
-            message = one_line(error)
-            if OUT_OF_MEMORY.search(message) or "ALLOC_FAILED" in message:
-                return Judgement(not_judged("there was no memory left to judge it"))
-            own = f"rocmlab's own error while judging, please report it: {message}"
-            return Judgement(not_judged(own, "own error"))
+            return judgement_after(error)
+
+
+def judgement_after(error: Exception) -> Judgement:
+    """Return the judgement of a call whose judge has raised this error: not judged, and why."""
+    if isinstance(error, Unjudged):
+        return Judgement(not_judged(str(error)))
+    message = one_line(error)
+    if OUT_OF_MEMORY.search(message) or "ALLOC_FAILED" in message:
+        return Judgement(not_judged(NO_MEMORY))
+    own = f"rocmlab's own error while judging, please report it: {message}"
+    return Judgement(not_judged(own, "own error"))
 
 
 def not_judged(reason: str, kind: str = "method") -> Result:
